@@ -1,0 +1,66 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include <asio/any_completion_handler.hpp>
+#include <asio/any_io_executor.hpp>
+#include <asio/async_result.hpp>
+#include <asio/deferred.hpp>
+
+#include <convene/communicator.hpp>
+#include <convene/config.hpp>
+
+namespace convene {
+namespace detail {
+
+using connect_signature = void(error, communicator);
+
+class initiate_connect {
+ public:
+  using executor_type = asio::any_io_executor;
+
+  explicit initiate_connect(executor_type executor) noexcept : executor_(std::move(executor)) {}
+
+  executor_type get_executor() const noexcept { return executor_; }
+
+  void operator()(asio::any_completion_handler<connect_signature> handler, config settings) const;
+
+ private:
+  executor_type executor_;
+};
+
+}  // namespace detail
+
+/// Joins the group that `settings` describes. Ranks may start in any order. The communicator's
+/// operations make progress on `executor`, which any number of threads may run.
+///
+/// - **Completion** is `void(error, communicator)`, once every rank is linked to every other.
+/// - **Errors**: `invalid_argument` or `unsupported` for a bad setting; `timed_out`, naming the
+/// ranks
+///   that never came, after `opts.timeout` or else `config::connect_timeout`; `mismatch` if two
+///   ranks have one number, or differ in size, algorithm or protocol version; `peer_lost` if one
+///   dies meanwhile; `limit_exceeded` or `backend_failure` if the system refuses something.
+/// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this
+/// one
+///   fail too.
+template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
+auto connect(asio::any_io_executor executor, config settings, const options& opts = {},
+             Token&& token = {}) {
+  if (opts.timeout) settings.connect_timeout = *opts.timeout;
+  return asio::async_initiate<Token, detail::connect_signature>(
+      detail::initiate_connect(std::move(executor)), token, std::move(settings));
+}
+template <asio::completion_token_for<detail::connect_signature> Token>
+auto connect(asio::any_io_executor executor, config settings, Token&& token) {
+  return convene::connect(std::move(executor), std::move(settings), options(),
+                          std::forward<Token>(token));
+}
+
+/// Makes a group whose `size` ranks are all in this process, and returns them in rank order. It
+/// uses no sockets, so the settings about meeting and linking are ignored. Throws `exception` for a
+/// bad size or setting.
+std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
+                                      const config& settings = {});
+
+}  // namespace convene

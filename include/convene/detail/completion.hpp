@@ -1,0 +1,41 @@
+#pragma once
+
+#include <asio/cancellation_type.hpp>
+
+#include <convene/error.hpp>
+
+namespace convene::detail {
+
+/// A parked handler, with its type erased. Exactly one of its two functions is called, and frees
+/// it.
+class completion {
+ public:
+  completion(const completion&) = delete;
+  completion& operator=(const completion&) = delete;
+
+  /// Calls the handler with `result`, on the handler's executor.
+  virtual void complete() = 0;
+
+  /// Destroys the handler uncalled.
+  virtual void destroy() noexcept = 0;
+
+  error result;
+  completion* next = nullptr;
+
+ protected:
+  completion() = default;
+  ~completion() = default;
+};
+
+/// A terminal cancellation whose emitter is about to free the buffers: the operation has let go of
+/// them by the time `emit` returns.
+inline constexpr auto abandon_buffers =
+    asio::cancellation_type::terminal | static_cast<asio::cancellation_type>(1U << 31U);
+
+/// A cancelled operation may have written part of its output, so `total` cannot be honoured.
+constexpr bool cancels(asio::cancellation_type type) noexcept {
+  return (type & (asio::cancellation_type::terminal | asio::cancellation_type::partial)) !=
+         asio::cancellation_type::none;
+}
+
+}  // namespace convene::detail

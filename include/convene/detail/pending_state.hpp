@@ -1,0 +1,158 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <asio/any_completion_handler.hpp>
+#include <asio/any_io_executor.hpp>
+#include <asio/async_result.hpp>
+#include <asio/cancellation_signal.hpp>
+#include <asio/deferred.hpp>
+
+#include <convene/error.hpp>
+
+namespace convene::detail {
+
+class pending_wait;
+
+/// Where an eager operation and those who wait for it meet. Safe across threads.
+class pending_state {
+ public:
+  explicit pending_state(asio::any_io_executor executor) noexcept
+      : executor_(std::move(executor)) {}
+
+  const asio::any_io_executor& executor() const noexcept { return executor_; }
+  asio::cancellation_slot slot() noexcept { return signal_.slot(); }
+
+  bool ready() const;
+  error outcome() const;
+  void cancel(asio::cancellation_type type);
+
+  /// Keeps `wait` until the operation ends, unless it has ended already.
+  bool add(std::shared_ptr<pending_wait> wait);
+
+  /// The operation's handler was called.
+  void finish(error outcome);
+
+  /// The operation's handler was destroyed uncalled, and so are those that wait for it.
+  void drop() noexcept;
+
+ private:
+  std::vector<std::shared_ptr<pending_wait>> end(error outcome) noexcept;
+
+  asio::any_io_executor executor_;
+  mutable std::mutex mutex_;
+  asio::cancellation_signal signal_;
+  std::vector<std::shared_ptr<pending_wait>> waits_;
+  error outcome_;
+  bool ended_ = false;
+};
+
+template <class Result>
+struct pending_result : pending_state {
+  using pending_state::pending_state;
+  Result value{};
+};
+
+template <>
+struct pending_result<void> : pending_state {
+  using pending_state::pending_state;
+};
+
+/// Someone's interest in an eager operation. When the last goes, the operation is abandoned.
+using pending_claim = std::shared_ptr<pending_state>;
+
+pending_claim make_claim(std::shared_ptr<pending_state> state);
+
+/// The executor of the first operation, or the system's if there is none.
+asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
+
+/// Calls `handler` with the first error in `claims`, once they have all ended.
+void wait_for(std::vector<pending_claim> claims, asio::any_completion_handler<void(error)> handler);
+
+/// The handler that the token `eager` gives to an operation.
+template <class Result>
+class eager_handler {
+ public:
+  using cancellation_slot_type = asio::cancellation_slot;
+
+  explicit eager_handler(std::shared_ptr<pending_result<Result>> state) noexcept
+      : state_(std::move(state)) {}
+  eager_handler(eager_handler&&) noexcept = default;
+  eager_handler& operator=(eager_handler&&) = delete;
+  ~eager_handler() {
+    if (state_) state_->drop();
+  }
+
+  cancellation_slot_type get_cancellation_slot() const noexcept {
+    return state_ ? state_->slot() : cancellation_slot_type();
+  }
+
+  template <class... Value>
+  void operator()(error outcome, Value&&... value) {
+    const auto state = std::move(state_);
+    ((state->value = std::forward<Value>(value)), ...);
+    state->finish(std::move(outcome));
+  }
+
+ private:
+  std::shared_ptr<pending_result<Result>> state_;
+};
+
+/// Waits for operations that each yield a `Result`. `Value` is that, or a vector of them.
+template <class Result, class Value>
+class initiate_wait {
+ public:
+  using executor_type = asio::any_io_executor;
+
+  explicit initiate_wait(std::vector<pending_claim> claims) noexcept : claims_(std::move(claims)) {}
+
+  executor_type get_executor() const noexcept { return executor_of(claims_); }
+
+  template <class Handler>
+  void operator()(Handler&& handler) const {
+    if constexpr (std::is_void_v<Result>) {
+      wait_for(claims_, std::forward<Handler>(handler));
+    } else {
+      const auto add_value = [claims = claims_](error outcome) {
+        return asio::deferred_t::values(std::move(outcome), collect(claims));
+      };
+      asio::async_initiate<void(error)>(initiate_wait<void, void>(claims_),
+                                        asio::deferred(add_value))(std::forward<Handler>(handler));
+    }
+  }
+
+ private:
+  static Result take(const pending_claim& claim) {
+    if (!claim) return Result();
+    return std::exchange(static_cast<pending_result<Result>&>(*claim).value, Result());
+  }
+
+  static auto collect(const std::vector<pending_claim>& claims) {
+    if constexpr (std::is_same_v<Value, Result>) {
+      return take(claims.front());
+    } else {
+      Value values;
+      for (const pending_claim& claim : claims) values.push_back(take(claim));
+      return values;
+    }
+  }
+
+  std::vector<pending_claim> claims_;
+};
+
+template <class Result, class Value, class Token>
+auto async_wait(std::vector<pending_claim> claims, Token&& token) {
+  if constexpr (std::is_void_v<Result>) {
+    return asio::async_initiate<Token, void(error)>(initiate_wait<void, void>(std::move(claims)),
+                                                    token);
+  } else {
+    return asio::async_initiate<Token, void(error, Value)>(
+        initiate_wait<Result, Value>(std::move(claims)), token);
+  }
+}
+
+}  // namespace convene::detail

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include <convene/options.hpp>
+#include <convene/tensor_view.hpp>
+
+namespace convene::detail {
+
+/// These values travel between ranks.
+enum class op_kind : std::uint8_t {
+  all_reduce,
+  reduce,
+  reduce_scatter,
+  broadcast,
+  barrier,
+  all_gather,
+  all_gather_v,
+  gather,
+  scatter,
+  all_to_all,
+  all_to_all_v,
+  send,
+  recv,
+  close,
+};
+
+std::string_view to_string(op_kind kind) noexcept;
+
+constexpr bool is_reduction(op_kind kind) noexcept { return kind <= op_kind::reduce_scatter; }
+constexpr bool is_collective(op_kind kind) noexcept { return kind < op_kind::send; }
+constexpr bool is_rooted(op_kind kind) noexcept {
+  return kind == op_kind::reduce || kind == op_kind::broadcast || kind == op_kind::gather ||
+         kind == op_kind::scatter;
+}
+
+/// A view without its shape, which operations ignore. `Byte` is `std::byte`, const or not.
+template <class Byte>
+struct buffer {
+  buffer(Byte* bytes, std::size_t elements, dtype element) noexcept
+      : data(bytes), count(elements), type(element) {}
+
+  template <class Void>
+  explicit buffer(const tensor_base<Void>& view) noexcept
+      : data(static_cast<Byte*>(view.data())),
+        count(view.size()),
+        type(view.dtype()),
+        where(view.device()) {}
+
+  std::size_t bytes() const noexcept { return count * size_of(type); }
+
+  /// Whether it was given as `{}`, which says nothing about the dtype.
+  bool omitted() const noexcept { return data == nullptr && count == 0 && type == dtype::uint8; }
+
+  Byte* data;
+  std::size_t count;
+  dtype type;
+  device where;
+};
+
+/// A copy of one call's arguments.
+struct request {
+  request(op_kind what, const const_tensor_view& input, const tensor_view& output, int root_or_peer,
+          const options& settings) noexcept
+      : kind(what), peer(root_or_peer), in(input), out(output), opts(settings) {}
+
+  request&& with_counts(std::span<const std::size_t> sent,
+                        std::span<const std::size_t> received) && {
+    send_counts.assign(sent.begin(), sent.end());
+    recv_counts.assign(received.begin(), received.end());
+    return std::move(*this);
+  }
+
+  op_kind kind;
+  int peer;  ///< The root, or the other end of a send or receive.
+  buffer<const std::byte> in;
+  buffer<std::byte> out;
+  options opts;
+  std::vector<std::size_t> send_counts;
+  std::vector<std::size_t> recv_counts;
+};
+
+}  // namespace convene::detail

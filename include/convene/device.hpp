@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+
+struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
+
+namespace convene {
+
+/// Where a tensor's memory is. The default is the host.
+class device {
+ public:
+  constexpr device() noexcept = default;
+
+  static constexpr device host() noexcept { return {}; }
+  static constexpr device cuda(int index) noexcept { return device(index); }
+
+  constexpr bool is_host() const noexcept { return !cuda_; }
+  constexpr bool is_cuda() const noexcept { return cuda_; }
+
+  /// The CUDA device's index; 0 for the host.
+  constexpr int index() const noexcept { return index_; }
+
+  friend constexpr bool operator==(device, device) noexcept = default;
+
+ private:
+  constexpr explicit device(int index) noexcept : cuda_(true), index_(index) {}
+
+  bool cuda_ = false;
+  int index_ = 0;
+};
+
+/// "host", or for instance "cuda:0".
+std::string to_string(device where);
+
+/// The same type as `cudaStream_t`, without CUDA's headers.
+using cuda_stream = CUstream_st*;
+
+}  // namespace convene

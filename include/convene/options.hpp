@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <type_traits>
+
+#include <convene/device.hpp>
+#include <convene/dtype.hpp>
+
+namespace convene {
+
+/// A timeout that never expires.
+inline constexpr std::chrono::nanoseconds forever = std::chrono::nanoseconds::max();
+
+/// The optional arguments of an operation: `{.op = reduce_op::max, .timeout = 2s}`. An operation
+/// ignores those that do not apply to it. New members are only ever added at the end.
+struct options {
+  /// How reductions combine elements.
+  reduce_op op = reduce_op::sum;
+
+  /// Sends and receives match in order, per peer and tag.
+  std::uint32_t tag = 0;
+
+  /// Counted from initiation. Unset, it is `config::timeout`, or none for a send or receive.
+  std::optional<std::chrono::nanoseconds> timeout = std::nullopt;
+
+  /// Reduce in rank order, so that the bits do not depend on the size, link or algorithm.
+  bool reproducible = false;
+
+  /// For device tensors: the stream whose queued work produces the input.
+  cuda_stream stream = nullptr;
+};
+
+// g++ 12 destroys an aggregate temporary of a co_await expression twice.
+static_assert(std::is_trivially_destructible_v<options>);
+
+}  // namespace convene

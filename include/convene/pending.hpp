@@ -1,0 +1,113 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include <asio/async_result.hpp>
+#include <asio/deferred.hpp>
+#include <asio/system_executor.hpp>
+
+#include <convene/detail/pending_state.hpp>
+#include <convene/error.hpp>
+
+namespace convene {
+
+/// The type of `eager`.
+struct eager_t {};
+
+/// A completion token that starts the operation now and returns a `pending` to wait on later.
+inline constexpr eager_t eager;
+
+template <class Result = void>
+class pending;
+
+namespace detail {
+
+struct pending_access {
+  template <class Result>
+  static const pending_claim& claim(const pending<Result>& operation) noexcept {
+    return operation.claim_;
+  }
+
+  template <class Result, class Initiation, class... Args>
+  static pending<Result> start(Initiation&& initiation, Args&&... args) {
+    const auto state = std::make_shared<pending_result<Result>>(
+        asio::get_associated_executor(initiation, asio::system_executor()));
+    pending<Result> operation;
+    operation.claim_ = make_claim(state);
+    std::forward<Initiation>(initiation)(eager_handler<Result>(state), std::forward<Args>(args)...);
+    return operation;
+  }
+};
+
+}  // namespace detail
+
+/// An operation that was started with `eager`. It can be moved but not copied.
+///
+/// Destroying it while nobody waits cancels the operation, which has let go of its buffers when the
+/// destructor returns: declare it after them. If another thread is driving the communicator at that
+/// moment, the destructor waits for that thread's current step.
+template <class Result>
+class [[nodiscard]] pending {
+ public:
+  using result_type = Result;
+
+  /// An empty one, as after a move. Waiting for it is `invalid_argument`.
+  pending() noexcept = default;
+  pending(pending&&) noexcept = default;
+  pending& operator=(pending&&) noexcept = default;
+  ~pending() = default;
+
+  /// Whether it refers to an operation.
+  explicit operator bool() const noexcept { return claim_ != nullptr; }
+
+  /// Whether the operation has ended.
+  bool ready() const { return claim_ && claim_->ready(); }
+
+  /// Waits for the operation to end.
+  ///
+  /// - **Completion** is the operation's own, `void(error)` or `void(error, Result)`. Waiting again
+  ///   gives the same error, but the result goes to the first wait only.
+  /// - **Cancellation** cancels the operation. The wait completes once the buffers are free.
+  template <class Token = asio::deferred_t>
+  auto wait(Token&& token = {}) const {
+    return detail::async_wait<Result, Result>({claim_}, std::forward<Token>(token));
+  }
+
+ private:
+  friend struct detail::pending_access;
+
+  detail::pending_claim claim_;
+};
+
+/// Waits for every one of `operations` to end, even after some have failed.
+///
+/// - **Completion** is `void(error)`, or `void(error, std::vector<Result>)`, with the error of the
+///   first in the vector that failed.
+/// - **Cancellation** cancels them all. The wait completes once all their buffers are free.
+template <class Result, class Token = asio::deferred_t>
+auto wait_all(const std::vector<pending<Result>>& operations, Token&& token = {}) {
+  std::vector<detail::pending_claim> claims;
+  claims.reserve(operations.size());
+  for (const auto& operation : operations) {
+    claims.push_back(detail::pending_access::claim(operation));
+  }
+  return detail::async_wait<Result, std::vector<Result>>(std::move(claims),
+                                                         std::forward<Token>(token));
+}
+
+}  // namespace convene
+
+template <class... Result>
+  requires(sizeof...(Result) <= 1)
+class asio::async_result<convene::eager_t, void(convene::error, Result...)> {
+ public:
+  using return_type = convene::pending<Result...>;
+
+  template <class Initiation, class... Args>
+  static return_type initiate(Initiation&& initiation, convene::eager_t /*token*/, Args&&... args) {
+    return convene::detail::pending_access::start<typename return_type::result_type>(
+        std::forward<Initiation>(initiation), std::forward<Args>(args)...);
+  }
+};

@@ -1,0 +1,29 @@
+#pragma once
+
+namespace convene {
+
+/// How a rank reaches its peers.
+enum class link_kind {
+  automatic,  ///< Shared memory with each peer that can share it, TCP with the others.
+  shm,        ///< The same, with a warning for each peer that falls back to TCP.
+  tcp,        ///< TCP with every peer.
+};
+
+/// What drives TCP sockets.
+enum class io_kind {
+  automatic,  ///< The faster for the number of peers; epoll where io_uring is refused.
+  uring,      ///< io_uring; connecting fails where it is refused.
+  epoll,
+};
+
+/// Whose algorithms run the collectives. Every rank must choose the same.
+enum class algorithm_kind {
+  automatic,  ///< Chosen for each operation, by its size and the group's.
+  gloo,       ///< Gloo's, except for `reduce_scatter` and reproducible reductions.
+  direct,     ///< convene's own.
+};
+
+/// The least serious messages that are written to standard error.
+enum class log_level { off, error, warning, info, debug };
+
+}  // namespace convene

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include <convene/tensor_view.hpp>
+
+namespace convene {
+
+/// Contiguous elements with shared ownership: a copy refers to the same memory. It has the
+/// accessors of `tensor_view`. An lvalue converts to a view; a temporary does not, since the view
+/// could outlive the memory.
+class tensor : public detail::tensor_base<void> {
+ public:
+  /// An empty tensor.
+  tensor() noexcept = default;
+
+  /// Allocates zeroed memory, aligned to 64 bytes. Throws `exception` (`unsupported`) for a device
+  /// other than the host, and `std::bad_alloc`.
+  tensor(convene::dtype type, const convene::shape& extents, convene::device where = {});
+
+  /// Wraps existing memory, which `owner` keeps alive.
+  tensor(const tensor_view& view, std::shared_ptr<void> owner) noexcept
+      : tensor_base(view.data(), view.dtype(), view.shape(), view.device()),
+        owner_(std::move(owner)) {}
+
+  tensor(const tensor&) = default;
+  tensor& operator=(const tensor&) = default;
+
+  /// Moving leaves `other` empty.
+  tensor(tensor&& other) noexcept { swap(other); }
+  tensor& operator=(tensor&& other) noexcept {
+    tensor(std::move(other)).swap(*this);
+    return *this;
+  }
+  ~tensor() = default;
+
+  operator tensor_view() const& noexcept { return {data(), dtype(), shape(), device()}; }
+  operator const_tensor_view() const& noexcept { return {data(), dtype(), shape(), device()}; }
+  operator tensor_view() const&& = delete;
+  operator const_tensor_view() const&& = delete;
+
+ private:
+  void swap(tensor& other) noexcept {
+    std::swap<tensor_base>(*this, other);
+    owner_.swap(other.owner_);
+  }
+
+  std::shared_ptr<void> owner_;
+};
+
+}  // namespace convene

@@ -1,0 +1,168 @@
+#include <numeric>
+
+#include <asio/co_spawn.hpp>
+#include <asio/strand.hpp>
+
+#include <convene/connect.hpp>
+
+#include "comm/membership.hpp"
+#include "comm/settings.hpp"
+#include "link/pairing.hpp"
+#include "rendezvous/meeting.hpp"
+
+namespace convene {
+namespace {
+
+comm::engine_settings engine_settings_of(const config& settings) {
+  return {.rank = settings.rank,
+          .size = settings.size,
+          .algorithm = settings.algorithm,
+          .timeout = settings.timeout,
+          .liveness = settings.liveness};
+}
+
+void check_meeting_settings(const config& settings) {
+  if (settings.size == 1) return;
+  if (settings.port == 0 || settings.host.empty()) {
+    core::raise(
+        errc::invalid_argument,
+        "{} ranks need a place to meet: set MASTER_ADDR to rank 0's host and MASTER_PORT to a "
+        "free port there (or config::host and config::port)",
+        settings.size);
+  }
+  if (!settings.secret.empty()) {
+    core::raise(errc::unsupported, "secret (CONVENE_SECRET) is set, but ranks cannot authenticate");
+  }
+}
+
+template <class Connection>
+std::vector<int> peers_of(const std::vector<Connection>& connections) {
+  std::vector<int> peers;
+  peers.reserve(connections.size());
+  for (const Connection& c : connections) peers.push_back(c.peer);
+  return peers;
+}
+
+/// Takes one rank from its settings to a linked engine.
+class connector {
+ public:
+  connector(asio::any_io_executor executor, const asio::any_io_executor& strand,
+            const config& settings)
+      : executor_(std::move(executor)),
+        settings_(settings),
+        log_(settings.log, settings.rank),
+        tasks_(strand),
+        pairing_(tasks_, settings.rank, settings.size, settings.link, log_),
+        meeting_(
+            tasks_,
+            {settings.host, settings.port, settings.name, settings.network_interface,
+             settings.external_store},
+            {.version = mesh::protocol_version,
+             .rank = settings.rank,
+             .size = settings.size,
+             .terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm)),
+             .address = {}},
+            [this](const asio::ip::address& address) { return pairing_.listen(address); }) {}
+
+  asio::awaitable<communicator> run() {
+    tasks_.spawn(time_out());
+    tasks_.spawn(form());
+    error cause = co_await tasks_.join();
+    if (!cause) co_return detail::membership::make_handle(std::move(engine_));
+    if (cause == errc::cancelled && cause.ranks().empty()) {
+      cause = error(errc::cancelled, fmt::format("cancelled by rank {}", settings_.rank),
+                    {settings_.rank});
+    }
+    meeting_.abandon(cause);
+    throw exception(cause);
+  }
+
+ private:
+  asio::awaitable<void> time_out() {
+    co_await core::sleep_for(settings_.connect_timeout);
+    throw exception(meeting_.lateness(settings_.connect_timeout, pairing_.unlinked()));
+  }
+
+  asio::awaitable<void> form() {
+    link::connections links;
+    if (settings_.size > 1) {
+      std::vector<std::string> addresses = co_await meeting_.gather();
+      links = co_await pairing_.link_all(std::move(addresses), meeting_.number());
+    }
+    // The engine comes first, so that a rank that cannot have one fails the others' connect too.
+    bool one_host = links.tcp.empty();
+    make_engine(std::move(links));
+    if (settings_.size > 1) one_host = co_await meeting_.conclude(one_host);
+    engine_->set_one_host(one_host);
+    tasks_.end();
+  }
+
+  void make_engine(link::connections links) {
+    const int rank = settings_.rank;
+    engine_ = comm::engine::create(executor_, engine_settings_of(settings_),
+                                   link::make_local_hub(rank, 1), {&rank, 1});
+    if (const auto peers = peers_of(links.shm); !peers.empty()) {
+      engine_->add_links(link::make_shm_transport(engine_->endpoint(), rank,
+                                                  std::move(links.doorbell), std::move(links.shm)),
+                         peers);
+    }
+    if (const auto peers = peers_of(links.tcp); !peers.empty()) {
+      engine_->add_links(
+          link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp), settings_.io, log_),
+          peers);
+    }
+  }
+
+  asio::any_io_executor executor_;
+  const config& settings_;
+  core::logger log_;
+  core::scope tasks_;
+  link::pairing pairing_;
+  rendezvous::meeting meeting_;
+  std::shared_ptr<comm::engine> engine_;
+};
+
+asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, config settings) {
+  co_await asio::this_coro::reset_cancellation_state(asio::enable_partial_cancellation());
+  comm::check_settings(settings);
+  check_meeting_settings(settings);
+  connector steps(std::move(executor), co_await asio::this_coro::executor, settings);
+  co_return co_await steps.run();
+}
+
+}  // namespace
+
+void detail::initiate_connect::operator()(asio::any_completion_handler<connect_signature> handler,
+                                          config settings) const {
+  const auto to_result = [](const std::exception_ptr& thrown, communicator world) {
+    return asio::deferred_t::values(
+        thrown ? core::within("connect", core::to_error(thrown)) : error(), std::move(world));
+  };
+  asio::co_spawn(asio::make_strand(executor_), connect_on_strand(executor_, std::move(settings)),
+                 asio::deferred(to_result))(std::move(handler));
+}
+
+std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
+                                      const config& settings) {
+  config own = settings;
+  own.rank = 0;
+  own.size = size;
+  try {
+    comm::check_settings(own);
+  } catch (const exception& e) {
+    throw exception(core::within("local_world", e.error()));
+  }
+  std::vector<int> ranks(static_cast<std::size_t>(size));
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const auto hub = link::make_local_hub(0, size);
+  std::vector<communicator> world;
+  world.reserve(ranks.size());
+  for (const int rank : ranks) {
+    own.rank = rank;
+    world.push_back(detail::membership::make_handle(
+        comm::engine::create(executor, engine_settings_of(own), hub, ranks)));
+  }
+  return world;
+}
+
+}  // namespace convene

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "link/transport.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::comm {
+
+/// A rank's transports, as one.
+class link_set {
+ public:
+  explicit link_set(mesh::node& node)
+      : node_(node), by_peer_(static_cast<std::size_t>(node.size())) {}
+
+  void add(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
+    for (const int peer : peers) {
+      by_peer_[static_cast<std::size_t>(peer)] = transport.get();
+      node_.set_max_payload(peer, transport->max_payload());
+    }
+    transports_.push_back(std::move(transport));
+  }
+
+  /// Closes every link. After it, the other functions do nothing.
+  void clear() noexcept { transports_.clear(); }
+
+  bool write() {
+    if (transports_.empty()) return false;
+    for (const int peer : node_.new_writers())
+      by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
+    node_.new_writers().clear();
+    return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
+  }
+
+  bool read() { return count(&link::transport::read) > 0; }
+  bool prepare_to_sleep() {
+    return count(&link::transport::prepare_to_sleep) == transports_.size();
+  }
+  bool drained() { return count(&link::transport::drained) == transports_.size(); }
+
+  void check() {
+    for (const auto& t : transports_) t->check();
+  }
+
+  void wake() {
+    for (const auto& t : transports_) t->wake();
+  }
+
+ private:
+  /// Asks every transport, whatever the others say.
+  template <class Question>
+  std::size_t count(Question question) {
+    std::size_t yes = 0;
+    for (const auto& t : transports_) yes += std::invoke(question, *t) ? 1U : 0U;
+    return yes;
+  }
+
+  mesh::node& node_;
+  std::vector<std::unique_ptr<link::transport>> transports_;
+  std::vector<link::transport*> by_peer_;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,84 @@
+#include "comm/settings.hpp"
+
+#include <array>
+
+#include "core/failure.hpp"
+#include "rendezvous/environment.hpp"
+
+namespace convene {
+namespace {
+
+using namespace std::string_view_literals;
+
+// In the order of the enumerators.
+constexpr std::array link_keywords{"auto"sv, "shm"sv, "tcp"sv};
+constexpr std::array io_keywords{"auto"sv, "uring"sv, "epoll"sv};
+constexpr std::array algorithm_keywords{"auto"sv, "gloo"sv, "direct"sv};
+constexpr std::array log_keywords{"off"sv, "error"sv, "warning"sv, "info"sv, "debug"sv};
+constexpr std::array truth_keywords{"false"sv, "true"sv};
+
+constexpr std::size_t max_name_bytes = 1024;
+
+template <class Setting>
+void read_setting(Setting& setting, const char* variable,
+                  std::span<const std::string_view> keywords) {
+  if (const auto index = rendezvous::read_keyword(variable, keywords))
+    setting = static_cast<Setting>(*index);
+}
+
+void require_positive(std::chrono::nanoseconds duration, std::string_view name) {
+  if (duration.count() > 0) return;
+  core::raise(errc::invalid_argument, "{} is {}, but must be positive", name,
+              core::name_duration(duration));
+}
+
+}  // namespace
+
+config::config() = default;
+
+config config::from_environment() {
+  config settings;
+  const rendezvous::placement place = rendezvous::read_placement(max_size);
+  settings.rank = place.rank;
+  settings.size = place.size;
+  settings.host = rendezvous::read_text("MASTER_ADDR").value_or(settings.host);
+  settings.port =
+      static_cast<std::uint16_t>(rendezvous::read_number("MASTER_PORT", 1, 65535).value_or(0));
+  settings.secret = rendezvous::read_text("CONVENE_SECRET").value_or("");
+  settings.network_interface = rendezvous::read_text("CONVENE_INTERFACE").value_or("");
+  read_setting(settings.link, "CONVENE_LINK", link_keywords);
+  read_setting(settings.io, "CONVENE_IO", io_keywords);
+  read_setting(settings.algorithm, "CONVENE_ALGORITHM", algorithm_keywords);
+  read_setting(settings.log, "CONVENE_LOG", log_keywords);
+  read_setting(settings.external_store, "TORCHELASTIC_USE_AGENT_STORE", truth_keywords);
+  return settings;
+}
+
+void comm::check_settings(const config& settings) {
+  if (settings.size < 1 || settings.size > config::max_size) {
+    core::raise(settings.size < 1 ? errc::invalid_argument : errc::limit_exceeded,
+                "the size is {}, but a group has 1 to {} ranks", settings.size, config::max_size);
+  }
+  if (settings.rank < 0 || settings.rank >= settings.size) {
+    core::raise(errc::invalid_argument, "the rank is {}, but the ranks are 0 to {}", settings.rank,
+                settings.size - 1);
+  }
+  if (settings.name.size() > max_name_bytes) {
+    core::raise(errc::limit_exceeded, "the name has {} bytes, but may have at most {}",
+                settings.name.size(), max_name_bytes);
+  }
+  require_positive(settings.timeout, "timeout");
+  require_positive(settings.connect_timeout, "connect_timeout");
+  require_positive(settings.liveness, "liveness");
+  if (settings.cuda_device)
+    core::raise(errc::unsupported, "cuda_device is set, but there is no GPU backend");
+  if (settings.backend)
+    core::raise(errc::unsupported, "backend is set, but backends cannot be plugged in");
+}
+
+std::string_view comm::keyword_of(algorithm_kind algorithm) noexcept {
+  const auto index = static_cast<std::size_t>(algorithm);
+  return index < algorithm_keywords.size() ? algorithm_keywords[index] : "unknown";
+}
+
+}  // namespace convene

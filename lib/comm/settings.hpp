@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include <convene/config.hpp>
+
+namespace convene::comm {
+
+/// Throws `exception` for a setting that no group can have.
+void check_settings(const config& settings);
+
+/// As `CONVENE_ALGORITHM` spells it.
+std::string_view keyword_of(algorithm_kind algorithm) noexcept;
+
+}  // namespace convene::comm

@@ -1,0 +1,196 @@
+#include "comm/validate.hpp"
+
+#include <cstdint>
+
+#include "core/failure.hpp"
+#include "tensor/kernels.hpp"
+
+namespace convene::comm {
+namespace {
+
+using detail::op_kind;
+using detail::request;
+
+template <class... Args>
+error invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return core::failure(errc::invalid_argument, format, std::forward<Args>(args)...);
+}
+
+bool reads_input(const request& args, int rank) noexcept {
+  if (args.kind == op_kind::scatter) return rank == args.peer;
+  return args.kind != op_kind::broadcast && args.kind != op_kind::barrier &&
+         args.kind != op_kind::recv;
+}
+
+bool uses_output(const request& args, int rank) noexcept {
+  if (args.kind == op_kind::reduce || args.kind == op_kind::gather) return rank == args.peer;
+  return args.kind != op_kind::barrier && args.kind != op_kind::send;
+}
+
+template <class Byte>
+error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name) {
+  if (size_of(buffer.type) == 0) {
+    return invalid("the {}'s dtype is {}, which is not one", name, static_cast<int>(buffer.type));
+  }
+  if (buffer.data == nullptr && buffer.count > 0) {
+    return invalid("the {} has {} elements at a null pointer", name, buffer.count);
+  }
+  if (!buffer.where.is_host()) {
+    return core::failure(errc::unsupported, "the {} is on {}, and there is no GPU backend", name,
+                         to_string(buffer.where));
+  }
+  return {};
+}
+
+error check_reduction(const request& args) {
+  if (args.opts.op < reduce_op::sum || args.opts.op > reduce_op::average) {
+    return invalid("the reduction is {}, which is not one", static_cast<int>(args.opts.op));
+  }
+  if (kernels::is_reducible(args.in.type)) return {};
+  return core::failure(errc::unsupported, "{} cannot be reduced", to_string(args.in.type));
+}
+
+error check_counts(const std::vector<std::size_t>& counts, std::string_view name, std::size_t size,
+                   std::size_t elements, std::string_view buffer) {
+  if (counts.size() != size) {
+    return invalid("{} has {} entries, but there are {} ranks", name, counts.size(), size);
+  }
+  std::size_t total = 0;
+  for (const std::size_t count : counts) {
+    if (__builtin_add_overflow(total, count, &total))
+      return invalid("{} add up to over 2^64", name);
+  }
+  if (total == elements) return {};
+  return invalid("{} add up to {}, but the {} has {} elements", name, total, buffer, elements);
+}
+
+error check_pieces(std::size_t whole, std::string_view whole_name, std::size_t piece,
+                   std::string_view piece_name, std::size_t size) {
+  if (whole % size == 0 && whole / size == piece) return {};
+  return invalid("the {} has {} elements, but needs {} ranks times the {}'s {}", whole_name, whole,
+                 size, piece_name, piece);
+}
+
+/// For a rank that uses both buffers.
+error check_sizes(const request& args, std::size_t rank, std::size_t size) {
+  const std::size_t in = args.in.count;
+  const std::size_t out = args.out.count;
+  switch (args.kind) {
+    case op_kind::all_gather:
+    case op_kind::gather:
+      return check_pieces(out, "output", in, "input", size);
+    case op_kind::reduce_scatter:
+    case op_kind::scatter:
+      return check_pieces(in, "input", out, "output", size);
+    case op_kind::all_gather_v:
+      if (error e = check_counts(args.recv_counts, "counts", size, out, "output")) return e;
+      if (args.recv_counts[rank] == in) return {};
+      return invalid("counts[{}] is {}, but the input has {} elements", rank,
+                     args.recv_counts[rank], in);
+    case op_kind::all_to_all_v:
+      if (error e = check_counts(args.send_counts, "send_counts", size, in, "input")) return e;
+      if (error e = check_counts(args.recv_counts, "recv_counts", size, out, "output")) return e;
+      if (args.send_counts[rank] == args.recv_counts[rank]) return {};
+      return invalid("rank {} sends itself {} elements, but expects {}", rank,
+                     args.send_counts[rank], args.recv_counts[rank]);
+    default:
+      if (in != out) return invalid("the input has {} elements, but the output has {}", in, out);
+      if (args.kind != op_kind::all_to_all || in % size == 0) return {};
+      return invalid("{} elements cannot be divided among {} ranks", in, size);
+  }
+}
+
+/// Where the input starts, in bytes from the output, if the operation is done in place.
+std::optional<std::int64_t> in_place_offset(const request& args, std::size_t rank) noexcept {
+  switch (args.kind) {
+    case op_kind::all_reduce:
+    case op_kind::reduce:
+      return 0;
+    case op_kind::all_gather:
+    case op_kind::gather:
+      return static_cast<std::int64_t>(rank * args.in.bytes());
+    case op_kind::reduce_scatter:
+    case op_kind::scatter:
+      return -static_cast<std::int64_t>(rank * args.out.bytes());
+    case op_kind::all_gather_v: {
+      std::size_t before = 0;
+      for (std::size_t r = 0; r < rank; ++r) before += args.recv_counts[r];
+      return static_cast<std::int64_t>(before * size_of(args.out.type));
+    }
+    default:
+      return std::nullopt;
+  }
+}
+
+error check_overlap(const request& args, std::size_t rank) {
+  const auto in = reinterpret_cast<std::uintptr_t>(args.in.data);
+  const auto out = reinterpret_cast<std::uintptr_t>(args.out.data);
+  if (args.in.count == 0 || args.out.count == 0 || in + args.in.bytes() <= out ||
+      out + args.out.bytes() <= in) {
+    return {};
+  }
+  const auto offset = static_cast<std::int64_t>(in - out);
+  const auto allowed = in_place_offset(args, rank);
+  if (offset == allowed) return {};
+  return invalid(
+      "the input ({} bytes) overlaps the output ({} bytes), at an offset of {} bytes; {}",
+      args.in.bytes(), args.out.bytes(), offset,
+      allowed ? fmt::format("in place, the offset is {}", *allowed) : "it cannot be done in place");
+}
+
+/// FNV-1a.
+std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
+  std::uint32_t hash = 2166136261U;
+  for (const std::byte b : std::as_bytes(std::span(counts))) {
+    hash = (hash ^ std::to_integer<std::uint32_t>(b)) * 16777619U;
+  }
+  return hash;
+}
+
+}  // namespace
+
+error validate(const request& args, int rank, int size) {
+  if (args.peer < 0 || args.peer >= size) {
+    return invalid("the {} is {}, but the ranks are 0 to {}",
+                   is_rooted(args.kind) ? "root" : "peer", args.peer, size - 1);
+  }
+  const bool in = reads_input(args, rank);
+  const bool out = uses_output(args, rank);
+  if (error e = in ? check_buffer(args.in, "input") : error()) return e;
+  if (error e = out ? check_buffer(args.out, "output") : error()) return e;
+  if (in && out) {
+    if (args.in.type != args.out.type && !args.in.omitted() && !args.out.omitted()) {
+      return invalid("the input is {}, but the output is {}", to_string(args.in.type),
+                     to_string(args.out.type));
+    }
+    const auto own = static_cast<std::size_t>(rank);
+    if (error e = check_sizes(args, own, static_cast<std::size_t>(size))) return e;
+    if (error e = check_overlap(args, own)) return e;
+  }
+  return is_reduction(args.kind) ? check_reduction(args) : error();
+}
+
+mesh::signature signature_of(const request& args, int rank) noexcept {
+  const op_kind kind = args.kind;
+  mesh::signature sig{.kind = kind == op_kind::recv ? op_kind::send : kind};
+  if (reads_input(args, rank) && !args.in.omitted()) {
+    sig.type = static_cast<std::uint8_t>(args.in.type);
+  } else if (uses_output(args, rank) && !args.out.omitted()) {
+    sig.type = static_cast<std::uint8_t>(args.out.type);
+  }
+  if (kind == op_kind::broadcast || kind == op_kind::scatter || kind == op_kind::recv ||
+      kind == op_kind::reduce_scatter || kind == op_kind::all_gather_v) {
+    sig.count = args.out.count;
+  } else if (kind != op_kind::all_to_all_v) {
+    sig.count = args.in.count;
+  }
+  if (is_rooted(kind)) sig.extra = static_cast<std::uint32_t>(args.peer);
+  if (kind == op_kind::all_gather_v) sig.extra = digest(args.recv_counts);
+  if (is_reduction(kind)) {
+    sig.op = static_cast<std::uint8_t>(args.opts.op);
+    sig.flags = args.opts.reproducible ? mesh::signature::reproducible : 0;
+  }
+  return sig;
+}
+
+}  // namespace convene::comm

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <chrono>
+
+namespace convene::core {
+
+using clock = std::chrono::steady_clock;
+using time_point = clock::time_point;
+
+inline constexpr time_point never = time_point::max();
+
+/// `start + delay`, or `never` if that is past the end of time.
+constexpr time_point after(time_point start, std::chrono::nanoseconds delay) noexcept {
+  return delay >= never - start ? never : start + delay;
+}
+
+}  // namespace convene::core

@@ -1,0 +1,80 @@
+#pragma once
+
+// Control messages as bytes. Integers are little-endian; a string is a u64 length and its bytes.
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include <convene/error.hpp>
+
+namespace convene::core {
+
+static_assert(std::endian::native == std::endian::little, "convene needs a little-endian machine");
+
+template <class T>
+concept scalar = std::is_integral_v<T> || std::is_enum_v<T>;
+
+class encoder {
+ public:
+  template <scalar T>
+  encoder& put(T value) {
+    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    return *this;
+  }
+
+  encoder& put(std::string_view text) {
+    put(std::uint64_t{text.size()});
+    bytes_ += text;
+    return *this;
+  }
+
+  /// Takes at most `max_error_bytes`; a long message is cut short.
+  encoder& put(const error& cause);
+
+  const std::string& bytes() const noexcept { return bytes_; }
+
+  static constexpr std::size_t max_error_bytes = 4096;
+
+ private:
+  std::string bytes_;
+};
+
+/// Reads what `encoder` wrote, trusting none of it. A read past the end or of a malformed value
+/// gives an empty result and clears `ok()`.
+class decoder {
+ public:
+  explicit decoder(std::string_view bytes) noexcept : rest_(bytes) {}
+
+  template <scalar T>
+  T get() noexcept {
+    T value{};
+    const std::string_view bytes = take(sizeof value);
+    if (ok_) std::memcpy(&value, bytes.data(), sizeof value);
+    return value;
+  }
+
+  std::string_view get_string() noexcept { return take(get<std::uint64_t>()); }
+
+  error get_error();
+
+  bool ok() const noexcept { return ok_; }
+  std::size_t remaining() const noexcept { return rest_.size(); }
+
+ private:
+  std::string_view take(std::uint64_t size) noexcept {
+    ok_ = ok_ && size <= rest_.size();
+    if (!ok_) return {};
+    const std::string_view taken = rest_.substr(0, size);
+    rest_.remove_prefix(size);
+    return taken;
+  }
+
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+}  // namespace convene::core

@@ -1,0 +1,58 @@
+#include "core/failure.hpp"
+
+#include <cerrno>
+#include <new>
+
+namespace convene::core {
+
+error system_failure(std::string_view action, std::error_code reason) {
+  const int value = reason.value();
+  const bool exhausted = value == EMFILE || value == ENFILE || value == ENOMEM || value == ENOBUFS;
+  return failure(exhausted ? errc::limit_exceeded : errc::backend_failure, "{}: {}{}", action,
+                 reason.message(), value == EMFILE ? " (raise the limit with ulimit -n)" : "");
+}
+
+void raise_errno(std::string_view action) {
+  throw exception(system_failure(action, {errno, std::system_category()}));
+}
+
+error to_error(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const exception& e) {
+    return e.error();
+  } catch (const std::system_error& e) {
+    if (e.code().value() == ECANCELED) return error(errc::cancelled);
+    return system_failure("a system call failed", e.code());
+  } catch (const std::bad_alloc&) {
+    return error(errc::limit_exceeded, "out of memory");
+  } catch (const std::exception& e) {
+    return error(errc::backend_failure, e.what());
+  }
+}
+
+error within(std::string_view operation, const error& cause) {
+  return error(cause.code(), fmt::format("{}: {}", operation, cause.message()),
+               {cause.ranks().begin(), cause.ranks().end()});
+}
+
+std::string name_ranks(std::span<const int> sorted) {
+  std::string text = sorted.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0; first < sorted.size();) {
+    std::size_t last = first;
+    while (last + 1 < sorted.size() && sorted[last + 1] == sorted[last] + 1) ++last;
+    if (last - first < 3) last = first;
+    if (first > 0) text += ", ";
+    text += std::to_string(sorted[first]);
+    if (last > first) text += fmt::format("-{}", sorted[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+std::string name_duration(std::chrono::nanoseconds duration) {
+  const double seconds = std::chrono::duration<double>(duration).count();
+  return seconds >= 1 ? fmt::format("{:g} s", seconds) : fmt::format("{:g} ms", seconds * 1e3);
+}
+
+}  // namespace convene::core

@@ -1,0 +1,46 @@
+#pragma once
+
+// Helpers for making errors and wording them.
+
+#include <chrono>
+#include <exception>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include <convene/error.hpp>
+
+namespace convene::core {
+
+template <class... Args>
+error failure(errc code, fmt::format_string<Args...> format, Args&&... args) {
+  return error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void raise(errc code, fmt::format_string<Args...> format, Args&&... args) {
+  throw exception(failure(code, format, std::forward<Args>(args)...));
+}
+
+/// "`action`: the system's reason", as `limit_exceeded` if a resource ran out.
+error system_failure(std::string_view action, std::error_code reason);
+
+/// Throws `system_failure` for `errno`.
+[[noreturn]] void raise_errno(std::string_view action);
+
+/// The error that a thrown exception stands for.
+error to_error(const std::exception_ptr& thrown);
+
+/// `cause`, with "`operation`: " before its message.
+error within(std::string_view operation, const error& cause);
+
+/// "rank 3", or "ranks 1, 4-7".
+std::string name_ranks(std::span<const int> sorted);
+
+/// For instance "250 ms".
+std::string name_duration(std::chrono::nanoseconds duration);
+
+}  // namespace convene::core

@@ -1,0 +1,121 @@
+#include <atomic>
+
+#include <asio/post.hpp>
+#include <asio/system_executor.hpp>
+
+#include <convene/detail/completion.hpp>
+#include <convene/detail/pending_state.hpp>
+
+namespace convene::detail {
+
+/// One handler that waits for some operations.
+class pending_wait {
+ public:
+  pending_wait(std::vector<pending_claim> claims, asio::any_completion_handler<void(error)> handler)
+      : claims_(std::move(claims)),
+        handler_(std::move(handler)),
+        executor_(asio::prefer(asio::get_associated_executor(handler_, executor_of(claims_)),
+                               asio::execution::outstanding_work.tracked)),
+        remaining_(claims_.size() + 1) {}
+
+  static void start(const std::shared_ptr<pending_wait>& self) {
+    auto slot = asio::get_associated_cancellation_slot(self->handler_);
+    if (slot.is_connected()) {
+      slot.assign([weak = std::weak_ptr(self)](asio::cancellation_type type) {
+        if (const auto wait = weak.lock()) wait->cancel(type);
+      });
+    }
+    for (const pending_claim& claim : self->claims_) {
+      if (!claim || !claim->add(self)) self->remaining_.fetch_sub(1);
+    }
+    if (self->remaining_.fetch_sub(1) != 1) return;
+    // Never inside the initiating call.
+    asio::post(executor_of(self->claims_), [self] { self->complete(); });
+  }
+
+  void one_ended() {
+    if (remaining_.fetch_sub(1) == 1) complete();
+  }
+
+ private:
+  void cancel(asio::cancellation_type type) const {
+    for (const pending_claim& claim : claims_) {
+      if (claim) claim->cancel(type);
+    }
+  }
+
+  error first_error() const {
+    for (const pending_claim& claim : claims_) {
+      if (!claim) return error(errc::invalid_argument, "wait: the pending operation is empty");
+      if (error outcome = claim->outcome()) return outcome;
+    }
+    return {};
+  }
+
+  void complete() {
+    const asio::any_completion_executor executor = std::move(executor_);
+    executor.execute([handler = std::move(handler_), outcome = first_error()]() mutable {
+      std::move(handler)(std::move(outcome));
+    });
+  }
+
+  std::vector<pending_claim> claims_;
+  asio::any_completion_handler<void(error)> handler_;
+  asio::any_completion_executor executor_;
+  std::atomic<std::size_t> remaining_;
+};
+
+bool pending_state::ready() const {
+  const std::lock_guard lock(mutex_);
+  return ended_;
+}
+
+error pending_state::outcome() const {
+  const std::lock_guard lock(mutex_);
+  return outcome_;
+}
+
+void pending_state::cancel(asio::cancellation_type type) {
+  const std::lock_guard lock(mutex_);
+  if (!ended_) signal_.emit(type);
+}
+
+bool pending_state::add(std::shared_ptr<pending_wait> wait) {
+  const std::lock_guard lock(mutex_);
+  if (!ended_) waits_.push_back(std::move(wait));
+  return !ended_;
+}
+
+std::vector<std::shared_ptr<pending_wait>> pending_state::end(error outcome) noexcept {
+  const std::lock_guard lock(mutex_);
+  ended_ = true;
+  outcome_ = std::move(outcome);
+  return std::move(waits_);
+}
+
+void pending_state::finish(error outcome) {
+  for (const auto& wait : end(std::move(outcome))) wait->one_ended();
+}
+
+void pending_state::drop() noexcept {
+  end(error(errc::closed, "wait: the operation's executor was destroyed"));
+}
+
+pending_claim make_claim(std::shared_ptr<pending_state> state) {
+  pending_state* claimed = state.get();
+  return {claimed, [state = std::move(state)](pending_state* p) { p->cancel(abandon_buffers); }};
+}
+
+asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {
+  for (const pending_claim& claim : claims) {
+    if (claim) return claim->executor();
+  }
+  return asio::system_executor();
+}
+
+void wait_for(std::vector<pending_claim> claims,
+              asio::any_completion_handler<void(error)> handler) {
+  pending_wait::start(std::make_shared<pending_wait>(std::move(claims), std::move(handler)));
+}
+
+}  // namespace convene::detail

@@ -1,0 +1,246 @@
+#include "core/poller.hpp"
+
+#include <sched.h>
+
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include <asio/execution/context.hpp>
+#include <asio/post.hpp>
+
+namespace convene::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+// With the last step's overrun, a turn holds the thread for about 200 µs.
+constexpr auto turn_length = 150us;
+// A peer that is running answers within this, so a system call would only add latency.
+constexpr auto yield_after = 2us;
+// An idle turn gives other handlers the thread; coming back costs under 1 µs.
+constexpr auto idle_turn_length = 10us;
+// Waking from sleep costs about 12 µs; spinning covers the gaps in a steady stream of operations.
+constexpr auto sleep_after = 100us;
+// Reading the clock costs more than a poll that finds nothing.
+constexpr int polls_per_clock_read = 8;
+
+}  // namespace
+
+/// Stops a context's pollers when it is destroyed. It is created after the reactor and therefore
+/// shut down before it, while the coroutines that own the buffers are still alive.
+class poller::service final : public asio::execution_context::service {
+ public:
+  static inline asio::execution_context::id id;
+
+  explicit service(asio::execution_context& context) : asio::execution_context::service(context) {}
+
+  void add(poller& p) {
+    const std::lock_guard lock(mutex_);
+    pollers_.emplace(&p, p.weak_from_this());
+  }
+
+  void remove(poller& p) {
+    const std::lock_guard lock(mutex_);
+    pollers_.erase(&p);
+  }
+
+ private:
+  void shutdown() override {
+    std::vector<std::shared_ptr<poller>> alive;
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& entry : pollers_) {
+        if (auto p = entry.second.lock()) alive.push_back(std::move(p));
+      }
+    }
+    std::vector<detail::completion*> handlers;
+    for (const auto& p : alive) {
+      p->submit_and_wait([&] {
+        p->stopped_.store(true, std::memory_order_release);
+        p->stop();
+        p->unwatch_all();
+        p->timer_.reset();
+        p->executor_ = nullptr;
+        p->service_ = nullptr;
+        p->last_finished_ = nullptr;
+        handlers.push_back(std::exchange(p->first_finished_, nullptr));
+      });
+    }
+    for (detail::completion* handler : handlers) {
+      while (handler != nullptr) std::exchange(handler, handler->next)->destroy();
+    }
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<poller*, std::weak_ptr<poller>> pollers_;
+};
+
+poller::poller(const asio::any_io_executor& executor) : executor_(executor), timer_(executor) {}
+
+poller::~poller() {
+  unwatch_all();
+  if (service_ != nullptr) service_->remove(*this);
+}
+
+void poller::attach(bool spin) {
+  spin_ = spin;
+  service_ = &asio::use_service<service>(asio::query(executor_, asio::execution::context));
+  service_->add(*this);
+}
+
+void poller::watch(int fd) { watched_.push_back({asio::posix::stream_descriptor(executor_, fd)}); }
+
+void poller::unwatch_all() noexcept {
+  for (watched& w : watched_) {
+    if (w.descriptor.is_open()) w.descriptor.release();
+  }
+  if (stopped()) watched_.clear();  // Otherwise an aborted wait may yet refer to its entry.
+}
+
+std::function<void()> poller::make_waker() {
+  return [weak = weak_from_this(), executor = executor_] {
+    asio::post(executor, [weak] {
+      if (const auto self = weak.lock()) self->resume([] {});
+    });
+  };
+}
+
+void poller::submit_and_wait(const std::function<void()>& work) {
+  std::atomic<bool> done{false};
+  submit([&] {
+    work();
+    done.store(true, std::memory_order_release);
+  });
+  while (!done.load(std::memory_order_acquire)) std::this_thread::yield();
+}
+
+void poller::complete(detail::completion& finished) noexcept {
+  (last_finished_ != nullptr ? last_finished_->next : first_finished_) = &finished;
+  last_finished_ = &finished;
+}
+
+/// The start of each of our Asio handlers; `reset` notes that it is no longer outstanding.
+template <class Reset>
+void poller::resume(Reset reset) {
+  if (!lock_.try_lock()) {
+    submit(std::move(reset));  // The holder posts a turn if one is needed.
+    return;
+  }
+  reset();
+  turn();
+}
+
+/// Entered with the lock, and releases it.
+void poller::turn() {
+  if (stopped() || (first_finished_ == nullptr && !busy())) {
+    unlock();
+    return;
+  }
+  if (asleep_) rouse();
+  const time_point start = clock::now();
+  time_point now = start;
+  if (std::exchange(roused_, false)) last_progress_ = now;
+  tick(now);
+
+  for (int idle_polls = 0; now - start < turn_length;) {
+    if (first_finished_ != nullptr) {
+      if (!call_next_handler()) return;
+      if (first_finished_ == nullptr && !busy()) break;
+    } else if (lock_.run_deferred() || poll()) {
+      if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
+    } else {
+      if (spin_ && ++idle_polls < polls_per_clock_read && now - last_progress_ < yield_after)
+        continue;
+      idle_polls = 0;
+      now = clock::now();
+      if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_turn_length) break;
+      continue;
+    }
+    now = last_progress_ = clock::now();
+  }
+  unlock();
+}
+
+/// Returns whether this thread has the lock again. While the handler runs, other work has a turn
+/// posted, which another thread may take, and which survives an exception from the handler.
+bool poller::call_next_handler() {
+  detail::completion& finished = *std::exchange(first_finished_, first_finished_->next);
+  if (first_finished_ == nullptr) last_finished_ = nullptr;
+  unlock();
+  finished.complete();
+  if (!lock_.try_lock()) return false;
+  if (!asleep_) return true;
+  unlock();
+  return false;
+}
+
+/// Returns whether to poll again in this turn.
+bool poller::idle_step(time_point now) {
+  if (!busy()) return false;
+  if (!spin_ || now - last_progress_ >= sleep_after) {
+    sleep();
+    return false;
+  }
+  if (now - last_progress_ >= yield_after) sched_yield();  // The peer may need this core.
+  return true;
+}
+
+/// Something has happened, so the spinning starts afresh.
+void poller::rouse() {
+  roused_ = true;
+  if (std::exchange(asleep_, false)) wake();
+}
+
+void poller::sleep() {
+  if (!prepare_to_sleep()) {
+    wake();
+    return;
+  }
+  asleep_ = true;
+  for (watched& w : watched_) {
+    if (!w.descriptor.is_open() || std::exchange(w.waiting, true)) continue;
+    w.descriptor.async_wait(asio::posix::descriptor_base::wait_read,
+                            [self = shared_from_this(), &w](asio::error_code) {
+                              self->resume([&w] { w.waiting = false; });
+                            });
+  }
+  // The timer is also what keeps `run()` from returning. An early expiry costs less than setting
+  // it for every sleep.
+  const time_point deadline = next_deadline();
+  if (timer_set_ && timer_->expiry() <= deadline) return;
+  timer_->expires_at(deadline);
+  timer_set_ = true;
+  ++timer_waits_;
+  timer_->async_wait([self = shared_from_this()](asio::error_code) {
+    self->resume([p = self.get()] {
+      if (--p->timer_waits_ == 0) p->timer_set_ = false;
+    });
+  });
+}
+
+void poller::cancel_waits() {
+  if (std::exchange(timer_set_, false)) timer_->cancel();
+  for (watched& w : watched_) {
+    if (w.waiting && w.descriptor.is_open()) w.descriptor.cancel();
+  }
+}
+
+/// Whoever lets go of the lock sees to it that work has a turn or a sleep, and idleness neither.
+void poller::unlock() {
+  do {
+    if (lock_.run_deferred()) rouse();
+    if (stopped() || asleep_ || turn_posted_) continue;
+    if (first_finished_ == nullptr && !busy()) {
+      cancel_waits();
+      continue;
+    }
+    turn_posted_ = true;
+    asio::post(executor_, [self = shared_from_this()] {
+      self->resume([p = self.get()] { p->turn_posted_ = false; });
+    });
+  } while (!lock_.try_unlock());
+}
+
+}  // namespace convene::core

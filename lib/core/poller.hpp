@@ -1,0 +1,137 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include <asio/any_io_executor.hpp>
+#include <asio/posix/stream_descriptor.hpp>
+#include <asio/steady_timer.hpp>
+
+#include <convene/detail/completion.hpp>
+
+#include "core/clock.hpp"
+#include "core/combining_lock.hpp"
+
+namespace convene::core {
+
+/// Drives non-blocking work on an Asio executor, and calls the handlers of what has finished.
+///
+/// It runs in turns, each one posted handler of at most 200 µs. When nothing progresses it spins
+/// briefly, then sleeps in Asio's reactor; with nothing to wait for it leaves the executor no work.
+///
+/// All state, the derived class's too, is guarded by one lock, under which no handler is called or
+/// destroyed. The virtual functions run under it.
+class poller : public std::enable_shared_from_this<poller> {
+ public:
+  poller(const poller&) = delete;
+  poller& operator=(const poller&) = delete;
+  virtual ~poller();
+
+  /// Empty once the executor's context has been destroyed.
+  const asio::any_io_executor& executor() const noexcept { return executor_; }
+
+  /// Whether the executor's context has been destroyed.
+  bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
+
+  /// From any thread, without waiting: runs `work` under the lock, now or as soon as the holder
+  /// can, and in the order of these calls.
+  template <class Work>
+  void submit(Work work) {
+    if (lock_.try_lock()) {
+      const unlocker unlock{*this};
+      rouse();
+      work();
+    } else if (lock_.defer(std::move(work))) {
+      unlock();
+    }
+  }
+
+  /// As `submit`, but returns only when `work` has run.
+  void submit_and_wait(const std::function<void()>& work);
+
+ protected:
+  explicit poller(const asio::any_io_executor& executor);
+
+  /// Call once, when a `shared_ptr` owns the object. `spin` says whether events come from other
+  /// processes, so that spinning may catch one sooner than sleeping.
+  void attach(bool spin);
+
+  /// Ends a sleep when `fd` becomes readable. It stays open until `unwatch_all`.
+  void watch(int fd);
+  void unwatch_all() noexcept;
+
+  /// A function that ends a sleep, callable from any thread.
+  std::function<void()> make_waker();
+
+  /// Queues a handler, to be called from a turn.
+  void complete(detail::completion& finished) noexcept;
+
+  /// Does a bounded step of work. Returns whether anything progressed.
+  virtual bool poll() = 0;
+
+  /// Handles what is due by `now`. Called at the start of each turn.
+  virtual void tick(time_point now) = 0;
+
+  /// Whether there is anything to wait for.
+  virtual bool busy() const = 0;
+
+  /// When `tick` is next needed.
+  virtual time_point next_deadline() const = 0;
+
+  /// Asks to be woken by the next event. Returns false if one has come already.
+  virtual bool prepare_to_sleep() = 0;
+
+  /// Follows every `prepare_to_sleep`.
+  virtual void wake() = 0;
+
+  /// The context is being destroyed: let go of all buffers, and `complete` every handler.
+  virtual void stop() = 0;
+
+ private:
+  class service;
+
+  struct unlocker {
+    poller& self;
+    ~unlocker() { self.unlock(); }
+  };
+
+  struct watched {
+    asio::posix::stream_descriptor descriptor;
+    bool waiting = false;
+  };
+
+  template <class Reset>
+  void resume(Reset reset);
+  void turn();
+  bool call_next_handler();
+  bool idle_step(time_point now);
+  void rouse();
+  void sleep();
+  void cancel_waits();
+  void unlock();
+
+  asio::any_io_executor executor_;
+  service* service_ = nullptr;
+  std::atomic<bool> stopped_{false};
+  combining_lock lock_;
+
+  detail::completion* first_finished_ = nullptr;
+  detail::completion* last_finished_ = nullptr;
+
+  std::optional<asio::steady_timer> timer_;
+  std::list<watched> watched_;
+  unsigned timer_waits_ = 0;  // Cancelled ones count until their handlers have run.
+  bool timer_set_ = false;
+
+  time_point last_progress_;
+  bool spin_ = false;
+  bool turn_posted_ = false;
+  bool asleep_ = false;
+  bool roused_ = false;
+};
+
+}  // namespace convene::core

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <coroutine>
+#include <span>
+#include <utility>
+
+#include <convene/detail/request.hpp>
+
+#include "core/pool.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::cpu {
+
+/// What an algorithm works with: one operation's checked arguments, and its messages.
+class call {
+ public:
+  call(mesh::node& node, mesh::exchange& messages, core::pool& memory,
+       const detail::request& arguments, dtype element) noexcept
+      : args(arguments),
+        type(element),
+        rank(node.rank()),
+        size(node.size()),
+        pool(memory),
+        node_(node),
+        exchange_(messages) {}
+
+  const detail::request& args;
+  const dtype type;
+  const int rank;
+  const int size;
+  core::pool& pool;
+
+  /// The rank `distance` places further round the ring, in either direction.
+  int ahead(int distance) const noexcept { return (rank + distance + size) % size; }
+
+  void send(mesh::transfer& t, int peer, std::span<const std::byte> data) {
+    node_.send(exchange_, t, peer, data);
+  }
+
+  void receive(mesh::transfer& t, int peer, std::span<std::byte> data,
+               mesh::consumer* sink = nullptr) {
+    node_.receive(exchange_, t, peer, data, sink);
+  }
+
+  /// Call before `t` goes away. It is still in use only if an exception is passing.
+  void retire(const mesh::transfer& t) {
+    if (!t.done())
+      node_.fail(exchange_, error(errc::backend_failure, "an algorithm was cut short"));
+  }
+
+  /// Once the operation has failed, the algorithm is never resumed from these.
+  class awaiter {
+   public:
+    bool await_ready() const noexcept { return !yield_ && !call_.failed() && call_.wait_is_over(); }
+    void await_suspend(std::coroutine_handle<> waiting) const noexcept {
+      call_.waiting_ = waiting;
+      if (yield_) call_.node_.make_ready(call_.exchange_);
+    }
+    void await_resume() const noexcept {}
+
+   private:
+    friend class call;
+    awaiter(call& c, bool yield) noexcept : call_(c), yield_(yield) {}
+    call& call_;
+    bool yield_;
+  };
+
+  /// Waits until `transfers` are done.
+  awaiter wait(std::span<const mesh::transfer> transfers) noexcept {
+    awaited_ = transfers;
+    return {*this, false};
+  }
+
+  /// Gives the loop back for a moment.
+  awaiter yield() noexcept { return {*this, true}; }
+
+  bool failed() const noexcept { return static_cast<bool>(exchange_.failure); }
+
+  /// Continues the algorithm if what it waits for has happened.
+  void advance() {
+    if (waiting_ && wait_is_over()) std::exchange(waiting_, nullptr).resume();
+  }
+
+ private:
+  bool wait_is_over() noexcept {
+    while (!awaited_.empty() && awaited_.front().done()) awaited_ = awaited_.subspan(1);
+    return awaited_.empty();
+  }
+
+  mesh::node& node_;
+  mesh::exchange& exchange_;
+  std::span<const mesh::transfer> awaited_;
+  std::coroutine_handle<> waiting_;
+};
+
+/// The transfers of an algorithm.
+class transfer_array : public core::pooled_array<mesh::transfer> {
+ public:
+  transfer_array(call& c, int count)
+      : pooled_array(c.pool, static_cast<std::size_t>(count)), call_(c) {}
+  ~transfer_array() {
+    for (const mesh::transfer& t : *this) call_.retire(t);
+  }
+
+  mesh::transfer& at(int index) const noexcept { return (*this)[static_cast<std::size_t>(index)]; }
+
+ private:
+  call& call_;
+};
+
+}  // namespace convene::cpu

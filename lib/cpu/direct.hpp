@@ -1,0 +1,21 @@
+#pragma once
+
+// convene's own algorithms, as coroutines over the mesh. Their reductions fold in rank order.
+
+#include "cpu/task.hpp"
+
+namespace convene::cpu::direct {
+
+/// Any operation that only moves data, in one step: each piece goes straight to its rank.
+task exchange(call& c);
+
+/// A dissemination barrier, in log2(size) steps.
+task barrier(call& c);
+
+/// Any reduction, in one step: each rank is sent all that it needs of every input, and folds it.
+task reduce_at_receivers(call& c);
+
+/// `all_reduce` or `reduce` as a reduce-scatter and a gather, which moves the least data.
+task reduce_in_shares(call& c);
+
+}  // namespace convene::cpu::direct

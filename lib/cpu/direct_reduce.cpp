@@ -1,0 +1,150 @@
+// Reductions go in rounds of bounded size, two at a time, so that one's data travels while the
+// other is folded.
+
+#include <algorithm>
+#include <optional>
+
+#include "cpu/direct.hpp"
+#include "cpu/fold_step.hpp"
+#include "cpu/routes.hpp"
+
+namespace convene::cpu::direct {
+namespace {
+
+using detail::op_kind;
+
+constexpr std::size_t line = 64;
+
+/// The most that a rank folds in one round. Its scratch holds that much from each peer.
+std::size_t segment_bytes(const call& c) noexcept {
+  const std::size_t share = (std::size_t{1} << 20) / static_cast<std::size_t>(c.size - 1);
+  return std::min(std::bit_floor(share), slice_bytes);
+}
+
+/// What there is of `size` bytes at `offset`.
+template <class Byte>
+std::span<Byte> part(std::span<Byte> whole, std::size_t offset, std::size_t size) noexcept {
+  offset = std::min(offset, whole.size());
+  return whole.subspan(offset, std::min(size, whole.size() - offset));
+}
+
+bool gets_result(const call& c, int rank) noexcept {
+  return c.args.kind != op_kind::reduce || rank == c.args.peer;
+}
+
+/// The part of every input that goes into `rank`'s result.
+std::span<const std::byte> input_for(const call& c, int rank) noexcept {
+  const std::span in(c.args.in.data, c.args.in.bytes());
+  if (c.args.kind != op_kind::reduce_scatter) return gets_result(c, rank) ? in : in.first(0);
+  return in.subspan(static_cast<std::size_t>(rank) * c.args.out.bytes(), c.args.out.bytes());
+}
+
+void post_segment(call& c, fold_step& step, std::size_t offset, std::size_t size) {
+  for (int distance = 1; distance < c.size; ++distance) {
+    const int peer = c.ahead(distance);
+    step.send(peer, part(input_for(c, peer), offset, size));
+  }
+  const auto own = part(input_for(c, c.rank), offset, size);
+  step.receive(own, own.empty() ? nullptr : c.args.out.data + offset);
+}
+
+/// One round of `reduce_in_shares`: each rank folds its share of a chunk, and hands on the result.
+class share_round {
+ public:
+  share_round(call& c, std::size_t share)
+      : fold(c, share),
+        result_(c.pool, gets_result(c, c.rank) ? 0 : share),
+        gathering_(c, 2 * (c.size - 1)),
+        call_(c),
+        share_(share) {}
+
+  void scatter(std::size_t chunk) {
+    chunk_ = chunk;
+    for (int distance = 1; distance < call_.size; ++distance) {
+      fold.send(call_.ahead(distance), share_of(call_.args.in, call_.ahead(distance)));
+    }
+    fold.receive(share_of(call_.args.in, call_.rank), folded().data());
+  }
+
+  void gather() {
+    for (int distance = 1; distance < call_.size; ++distance) {
+      const int to = call_.ahead(distance);
+      const int from = call_.ahead(-distance);
+      if (gets_result(call_, to) && !folded().empty()) {
+        call_.send(gathering_.at(2 * distance - 2), to, folded());
+      }
+      if (gets_result(call_, call_.rank) && !share_of(call_.args.out, from).empty()) {
+        call_.receive(gathering_.at(2 * distance - 1), from, share_of(call_.args.out, from));
+      }
+    }
+  }
+
+  std::span<const mesh::transfer> gathered() const noexcept { return gathering_; }
+
+  fold_step fold;
+
+ private:
+  template <class Byte>
+  std::span<Byte> share_of(const detail::buffer<Byte>& whole, int rank) const noexcept {
+    const std::size_t index =
+        chunk_ * static_cast<std::size_t>(call_.size) + static_cast<std::size_t>(rank);
+    return part(std::span(whole.data, whole.bytes()), index * share_, share_);
+  }
+
+  std::span<std::byte> folded() const noexcept {
+    if (result_.empty()) return share_of(call_.args.out, call_.rank);
+    return result_.first(share_of(call_.args.in, call_.rank).size());
+  }
+
+  core::pooled_array<std::byte> result_;  // For a rank that has no output.
+  transfer_array gathering_;
+  call& call_;
+  std::size_t share_;
+  std::size_t chunk_ = 0;
+};
+
+}  // namespace
+
+task reduce_at_receivers(call& c) {
+  const std::size_t total = input_for(c, c.args.peer).size();
+  const std::size_t segment = std::min(total, segment_bytes(c));
+  const std::size_t capacity = gets_result(c, c.rank) ? segment : 0;
+  fold_step first(c, capacity);
+  std::optional<fold_step> second;
+  fold_step* current = &first;
+  fold_step* next = total > segment ? &second.emplace(c, capacity) : nullptr;
+
+  post_segment(c, *current, 0, segment);
+  for (std::size_t offset = segment; offset < total; offset += segment) {
+    post_segment(c, *next, offset, segment);
+    co_await c.wait(current->transfers());
+    current->finish();
+    std::swap(current, next);
+  }
+  co_await c.wait(current->transfers());
+  current->finish();
+}
+
+task reduce_in_shares(call& c) {
+  const auto ranks = static_cast<std::size_t>(c.size);
+  const std::size_t lines = (c.args.in.bytes() + ranks * line - 1) / (ranks * line);
+  const std::size_t share = std::clamp(lines * line, line, segment_bytes(c));
+  const std::size_t chunks = (lines * line + share - 1) / share;
+  share_round first(c, share);
+  std::optional<share_round> second;
+  share_round* current = &first;
+  share_round* other = chunks > 1 ? &second.emplace(c, share) : &first;
+
+  current->scatter(0);
+  for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
+    co_await c.wait(other->gathered());
+    if (chunk + 1 < chunks) other->scatter(chunk + 1);
+    co_await c.wait(current->fold.transfers());
+    current->fold.finish();
+    current->gather();
+    std::swap(current, other);
+  }
+  co_await c.wait(other->gathered());
+}
+
+}  // namespace convene::cpu::direct

@@ -1,0 +1,58 @@
+#include "cpu/fold_step.hpp"
+
+namespace convene::cpu {
+
+fold_step::fold_step(call& c, std::size_t capacity)
+    : call_(c),
+      capacity_(capacity),
+      scratch_(c.pool, capacity * static_cast<std::size_t>(c.size - 1)),
+      sources_(c.pool, static_cast<std::size_t>(c.size)),
+      transfers_(c, 2 * (c.size - 1)) {}
+
+void fold_step::send(int peer, std::span<const std::byte> data) {
+  if (!data.empty()) call_.send(transfers_.at(index_of(peer)), peer, data);
+}
+
+void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
+  own_ = own;
+  out_ = out;
+  folded_ = 0;
+  if (own.empty()) return;
+  // A message that is already here is consumed as its receive is posted, before the later ones are.
+  for (mesh::transfer& t : receives()) t.moved = 0;
+  for (int step = 1; step < call_.size; ++step) {
+    const int peer = call_.ahead(-step);
+    call_.receive(receives()[static_cast<std::size_t>(index_of(peer))], peer,
+                  {scratch_of(peer), own.size()}, this);
+  }
+}
+
+bool fold_step::consume(const mesh::transfer& receive, std::span<const std::byte> bytes) {
+  const std::size_t end = receive.moved + bytes.size();
+  for (const mesh::transfer& other : receives()) {
+    if (&other != &receive && other.moved < end) return false;
+  }
+  for (const mesh::transfer& sent : sends()) {
+    if (!sent.done() && sent.source == out_ && sent.moved < end) return false;
+  }
+  fold_to(receive.moved);
+  fold_to(end, receive.peer, bytes.data());
+  return true;
+}
+
+void fold_step::finish() { fold_to(own_.size()); }
+
+void fold_step::fold_to(std::size_t end, int peer, const std::byte* fresh) {
+  if (end == folded_) return;
+  for (int r = 0; r < call_.size; ++r) {
+    const std::byte* whole = r == call_.rank ? own_.data() : scratch_of(r);
+    sources_[static_cast<std::size_t>(r)] = r == peer ? fresh : whole + folded_;
+  }
+  const reduce_op op = call_.args.opts.op;
+  kernels::find_fold(call_.type, op)(out_ + folded_, sources_,
+                                     (end - folded_) / size_of(call_.type),
+                                     kernels::divisor_of(op, call_.size));
+  folded_ = end;
+}
+
+}  // namespace convene::cpu

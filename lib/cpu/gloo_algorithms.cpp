@@ -1,0 +1,233 @@
+// Gloo's collectives, unmodified. Its own copies and reductions cannot yield, so it is fed pieces
+// of bounded size, and large local copies are kept from it.
+
+#include "cpu/gloo_algorithms.hpp"
+
+#include <algorithm>
+
+#include <gloo/allgather.h>
+#include <gloo/allgatherv.h>
+#include <gloo/allreduce.h>
+#include <gloo/alltoallv.h>
+#include <gloo/barrier.h>
+#include <gloo/broadcast.h>
+#include <gloo/gather.h>
+#include <gloo/reduce.h>
+#include <gloo/scatter.h>
+
+#include "cpu/gloo_transport.hpp"
+#include "cpu/routes.hpp"
+#include "tensor/kernels.hpp"
+
+namespace convene::cpu {
+namespace {
+
+using detail::op_kind;
+
+// Small enough to stay in the cache between the two halves of a ring, and to bound the scratch.
+constexpr std::size_t chunk_bytes = std::size_t{2} << 20;
+
+/// Gloo needs only the size of an element.
+template <class Options>
+void set_elements(Options& opts, gloo_session& session, dtype type, const std::byte* in,
+                  std::byte* out, std::size_t count) {
+  const std::size_t bytes = count * size_of(type);
+  const auto set = [&]<class T>(T /*element*/) {
+    if (in != out) opts.template setInput<T>(session.buffer(in, bytes));
+    opts.template setOutput<T>(session.buffer(out, bytes));
+  };
+  if (size_of(type) == 1) set(std::uint8_t());
+  if (size_of(type) == 4) set(std::uint32_t());
+  if (size_of(type) == 8) set(std::uint64_t());
+
+  const auto fold = kernels::find_fold(type, session.operation().args.opts.op);
+  opts.setReduceFunction([fold](void* result, const void* a, const void* b, std::size_t n) {
+    const std::array sources{static_cast<const std::byte*>(a), static_cast<const std::byte*>(b)};
+    fold(static_cast<std::byte*>(result), sources, n, 1);
+  });
+  opts.setMaxSegmentSize(slice_bytes);
+}
+
+void reduce_chunk(gloo_session& session, dtype type, const std::byte* in, std::byte* out,
+                  std::size_t count) {
+  const detail::request& args = session.operation().args;
+  if (args.kind == op_kind::reduce) {
+    gloo::ReduceOptions opts(session.context());
+    set_elements(opts, session, type, in, out, count);
+    opts.setRoot(args.peer);
+    gloo::reduce(opts);
+  } else {
+    // BCUBE takes fewer steps, but reduces whole buffers at once.
+    using algorithm = gloo::AllreduceOptions::Algorithm;
+    gloo::AllreduceOptions opts(session.context());
+    set_elements(opts, session, type, in, out, count);
+    opts.setAlgorithm(count * size_of(type) <= slice_bytes ? algorithm::BCUBE : algorithm::RING);
+    gloo::allreduce(opts);
+  }
+}
+
+/// Applies a kernel with one source, in slices.
+void convert(gloo_session& session, kernels::fold_function kernel, detail::buffer<std::byte> to,
+             const std::byte* from, dtype from_type, int divisor) {
+  const std::size_t step = slice_bytes / std::max(size_of(to.type), size_of(from_type));
+  for (std::size_t done = 0; done < to.count; done += step) {
+    if (done > 0) session.yield();
+    const std::byte* source = from + done * size_of(from_type);
+    kernel(to.data + done * size_of(to.type), {&source, 1}, std::min(step, to.count - done),
+           divisor);
+  }
+}
+
+/// 16-bit floats travel as float32, so that they are rounded only once.
+void reduction(gloo_session& session) {
+  const call& c = session.operation();
+  const detail::request& args = c.args;
+  const bool half = kernels::is_half(c.type);
+  const bool gets_result = args.kind == op_kind::all_reduce || c.rank == args.peer;
+  const dtype wide = half ? dtype::float32 : c.type;
+  const int divisor = kernels::divisor_of(args.opts.op, c.size);
+  const std::size_t chunk = std::min(args.in.count, chunk_bytes / size_of(wide));
+  const core::pooled_array<std::byte> scratch(c.pool,
+                                              half || !gets_result ? chunk * size_of(wide) : 0);
+
+  for (std::size_t done = 0; done < args.in.count; done += chunk) {
+    const std::size_t count = std::min(chunk, args.in.count - done);
+    const std::byte* in = args.in.data + done * size_of(c.type);
+    std::byte* out = gets_result ? args.out.data + done * size_of(c.type) : nullptr;
+    std::byte* work = scratch.empty() ? out : scratch.data();
+    if (half) convert(session, kernels::find_widen(c.type), {work, count, wide}, in, c.type, 1);
+    reduce_chunk(session, wide, half ? work : in, work, count);
+    if (gets_result && (half || divisor != 1)) {
+      const auto last =
+          half ? kernels::find_narrow(c.type) : kernels::find_fold(wide, args.opts.op);
+      convert(session, last, {out, count, c.type}, work, wide, divisor);
+    }
+  }
+}
+
+void barrier(gloo_session& session) {
+  gloo::BarrierOptions opts(session.context());
+  gloo::barrier(opts);
+}
+
+void broadcast(gloo_session& session) {
+  const detail::request& args = session.operation().args;
+  gloo::BroadcastOptions opts(session.context());
+  opts.setOutput<std::byte>(session.buffer(args.out.data, args.out.bytes()));
+  opts.setRoot(args.peer);
+  gloo::broadcast(opts);
+}
+
+/// In place, as is the next: this rank's piece is there already.
+void all_gather(gloo_session& session) {
+  const detail::request& args = session.operation().args;
+  gloo::AllgatherOptions opts(session.context());
+  opts.setOutput<std::byte>(session.buffer(args.out.data, args.out.bytes()));
+  gloo::allgather(opts);
+}
+
+void all_gather_v(gloo_session& session) {
+  const call& c = session.operation();
+  std::vector<std::size_t> sizes = c.args.recv_counts;
+  for (std::size_t& size : sizes) size *= size_of(c.type);
+  gloo::AllgathervOptions opts(session.context());
+  opts.setOutput<std::byte>(session.buffer(c.args.out.data, c.args.out.bytes()), std::move(sizes));
+  gloo::allgatherv(opts);
+}
+
+void gather(gloo_session& session) {
+  const call& c = session.operation();
+  const std::size_t piece = c.args.in.bytes();
+  const auto rank = static_cast<std::size_t>(c.rank);
+  for (std::size_t offset = 0; offset < piece; offset += slice_bytes) {
+    const std::size_t bytes = std::min(slice_bytes, piece - offset);
+    gloo::GatherOptions opts(session.context());
+    opts.setRoot(c.args.peer);
+    opts.setInput<std::byte>(session.buffer(c.args.in.data + offset, bytes));
+    if (c.rank == c.args.peer) {
+      // Gloo takes the slices to be adjacent. The base is such that its own copy lands rightly.
+      const auto slice_of = [&](int peer) {
+        return c.args.out.data + static_cast<std::size_t>(peer) * piece + offset;
+      };
+      opts.setOutput<std::byte>(session.buffer(slice_of(c.rank) - rank * bytes,
+                                               static_cast<std::size_t>(c.size) * bytes, slice_of));
+    }
+    gloo::gather(opts);
+    if (offset + bytes < piece) session.yield();
+  }
+}
+
+void scatter(gloo_session& session) {
+  const call& c = session.operation();
+  const std::size_t piece = c.args.out.bytes();
+  for (std::size_t offset = 0; offset < piece; offset += slice_bytes) {
+    const std::size_t bytes = std::min(slice_bytes, piece - offset);
+    gloo::ScatterOptions opts(session.context());
+    opts.setRoot(c.args.peer);
+    opts.setOutput<std::byte>(session.buffer(c.args.out.data + offset, bytes));
+    std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> slices;
+    for (std::size_t from = offset; c.rank == c.args.peer && from < c.args.in.bytes();
+         from += piece) {
+      slices.push_back(session.buffer(c.args.in.data + from, bytes));
+    }
+    opts.setInputs<std::byte>(std::move(slices));
+    gloo::scatter(opts);
+  }
+}
+
+/// Either kind, with this rank's own piece left out.
+void all_to_all(gloo_session& session) {
+  call& c = session.operation();
+  const routes all(c);
+  std::vector<std::int64_t> given(all.size());
+  std::vector<std::int64_t> taken(all.size());
+  for (std::size_t peer = 0; peer < all.size(); ++peer) {
+    if (static_cast<int>(peer) == c.rank) continue;
+    given[peer] = std::ssize(all[peer].give.value());
+    taken[peer] = std::ssize(all[peer].take.value());
+  }
+  const route& own = all.of(c.rank);
+  const std::size_t own_bytes = own.give.value().size();
+  gloo::AlltoallvOptions opts(session.context());
+  opts.setInput<std::byte>(
+      session.buffer(c.args.in.data, c.args.in.bytes() - own_bytes,
+                     [&](int peer) { return all.of(peer).give.value().data(); }),
+      std::move(given));
+  opts.setOutput<std::byte>(
+      session.buffer(c.args.out.data, c.args.out.bytes() - own_bytes,
+                     [&](int peer) { return all.of(peer).take.value().data(); }),
+      std::move(taken));
+  gloo::alltoallv(opts);
+}
+
+task after_own_copy(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&)) {
+  const routes all(c);
+  co_await copy_own(c, all);
+  co_await runtime.run(c, algorithm);
+}
+
+}  // namespace
+
+task run_on_gloo(call& c, gloo_runtime& runtime) {
+  switch (c.args.kind) {
+    case op_kind::barrier:
+      return runtime.run(c, barrier);
+    case op_kind::broadcast:
+      return runtime.run(c, broadcast);
+    case op_kind::gather:
+      return runtime.run(c, gather);
+    case op_kind::scatter:
+      return runtime.run(c, scatter);
+    case op_kind::all_gather:
+      return after_own_copy(c, runtime, all_gather);
+    case op_kind::all_gather_v:
+      return after_own_copy(c, runtime, all_gather_v);
+    case op_kind::all_to_all:
+    case op_kind::all_to_all_v:
+      return after_own_copy(c, runtime, all_to_all);
+    default:
+      return runtime.run(c, reduction);
+  }
+}
+
+}  // namespace convene::cpu

@@ -1,0 +1,76 @@
+#pragma once
+
+// Gloo's transport interface, on the mesh. Its waits park a fiber, which a coroutine awaits.
+
+#include <functional>
+#include <memory>
+
+#include <gloo/context.h>
+#include <gloo/transport/unbound_buffer.h>
+
+#include "cpu/fiber.hpp"
+#include "cpu/task.hpp"
+
+namespace convene::cpu {
+
+class gloo_session;
+
+/// What one rank's Gloo calls share.
+class gloo_runtime {
+ public:
+  gloo_runtime(int rank, int size);
+
+  /// Runs `algorithm` on a fiber.
+  task run(call& c, void (*algorithm)(gloo_session&));
+
+ private:
+  friend class gloo_session;
+
+  std::shared_ptr<gloo::Context> context_;
+  fiber_pool fibers_;
+  gloo_session* current_ = nullptr;  // Whose fiber is running.
+};
+
+/// One operation on its fiber. The waits throw if the operation is stopped.
+class gloo_session {
+ public:
+  /// Says where a peer's message lies, in place of the offset that Gloo gives.
+  using locator = std::function<const std::byte*(int peer)>;
+
+  gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(gloo_session&));
+  gloo_session(const gloo_session&) = delete;
+  gloo_session& operator=(const gloo_session&) = delete;
+  ~gloo_session();
+
+  call& operation() const noexcept { return call_; }
+  const std::shared_ptr<gloo::Context>& context() const noexcept { return runtime_.context_; }
+
+  /// Gloo takes no const memory, but never writes an input.
+  std::unique_ptr<gloo::transport::UnboundBuffer> buffer(const void* data, std::size_t size,
+                                                         locator locate = {});
+
+  /// On the fiber: parks it until `t` is done.
+  void wait(const mesh::transfer& t);
+
+  /// On the fiber: gives the loop back for a moment.
+  void yield() { park(nullptr); }
+
+  /// From the coroutine: runs the fiber, and returns whether it has parked rather than ended.
+  bool resume();
+
+  /// What it has parked for.
+  call::awaiter awaited() const noexcept {
+    return awaited_ != nullptr ? call_.wait({awaited_, 1}) : call_.yield();
+  }
+
+ private:
+  void park(const mesh::transfer* awaited);
+
+  gloo_runtime& runtime_;
+  call& call_;
+  std::unique_ptr<fiber> fiber_;
+  const mesh::transfer* awaited_ = nullptr;
+  bool stopping_ = false;
+};
+
+}  // namespace convene::cpu

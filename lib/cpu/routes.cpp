@@ -1,0 +1,91 @@
+#include "cpu/routes.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace convene::cpu {
+namespace {
+
+using detail::op_kind;
+
+// Up to this, copying takes less time than letting the queued sends go first.
+constexpr std::size_t short_copy = std::size_t{4} << 10;
+
+/// Hands out a buffer's pieces in rank order: equal ones, or as many elements as `counts` says.
+template <class Byte>
+class cutter {
+ public:
+  cutter(const call& c, const detail::buffer<Byte>& whole, const std::vector<std::size_t>& counts)
+      : next_(whole.data),
+        counts_(counts),
+        element_(size_of(c.type)),
+        equal_(whole.count / static_cast<std::size_t>(c.size)) {}
+
+  std::span<Byte> piece(std::size_t rank) noexcept {
+    const std::size_t bytes = (counts_.empty() ? equal_ : counts_[rank]) * element_;
+    return {std::exchange(next_, next_ + bytes), bytes};
+  }
+
+ private:
+  Byte* next_;
+  const std::vector<std::size_t>& counts_;
+  std::size_t element_;
+  std::size_t equal_;
+};
+
+task copy_in_slices(call& c, std::byte* to, std::span<const std::byte> from) {
+  for (std::size_t offset = 0; offset < from.size(); offset += slice_bytes) {
+    co_await c.yield();
+    std::memcpy(to + offset, from.data() + offset, std::min(slice_bytes, from.size() - offset));
+  }
+}
+
+}  // namespace
+
+routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size)) {
+  const detail::request& args = c.args;
+  const std::span in(args.in.data, args.in.bytes());
+  const std::span out(args.out.data, args.out.bytes());
+  cutter ins(c, args.in, args.send_counts);
+  cutter outs(c, args.out, args.recv_counts);
+  const bool is_root = c.rank == args.peer;
+
+  for (std::size_t peer = 0; peer < size(); ++peer) {
+    route& r = (*this)[peer];
+    const bool to_root = static_cast<int>(peer) == args.peer;
+    switch (args.kind) {
+      case op_kind::broadcast:
+        if (is_root) r.give = out;
+        if (to_root) r.take = out;
+        break;
+      case op_kind::gather:
+        if (to_root) r.give = in;
+        if (is_root) r.take = outs.piece(peer);
+        break;
+      case op_kind::scatter:
+        if (is_root) r.give = ins.piece(peer);
+        if (to_root) r.take = out;
+        break;
+      case op_kind::all_gather:
+      case op_kind::all_gather_v:
+        r = {.give = in, .take = outs.piece(peer)};
+        break;
+      default:  // An all-to-all; or a reduction in a group of one, which is the same.
+        r = {.give = ins.piece(peer), .take = outs.piece(peer)};
+    }
+  }
+}
+
+task copy(call& c, std::byte* to, std::span<const std::byte> from) {
+  if (to == from.data() || from.empty()) return {};
+  if (from.size() > short_copy) return copy_in_slices(c, to, from);
+  std::memcpy(to, from.data(), from.size());
+  return {};
+}
+
+task copy_own(call& c, const routes& all) {
+  const route& own = all.of(c.rank);
+  return own.give && own.take ? copy(c, own.take->data(), *own.give) : task();
+}
+
+}  // namespace convene::cpu

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "cpu/task.hpp"
+
+namespace convene::cpu {
+
+/// The longest that an algorithm copies or reduces in one go, about 50 µs.
+inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
+
+/// What one rank gives to a peer, and takes from it, in an operation that only moves data.
+struct route {
+  std::optional<std::span<const std::byte>> give;
+  std::optional<std::span<std::byte>> take;
+};
+
+/// The routes of a call, by rank. The rank's own is its local copy.
+class routes : public core::pooled_array<route> {
+ public:
+  explicit routes(call& c);
+
+  const route& of(int peer) const noexcept { return (*this)[static_cast<std::size_t>(peer)]; }
+};
+
+/// Copies in slices, unless the two are the same memory. A short copy is done before it returns.
+task copy(call& c, std::byte* to, std::span<const std::byte> from);
+
+/// Makes the local copy, if the call has one.
+task copy_own(call& c, const routes& all);
+
+}  // namespace convene::cpu

@@ -1,0 +1,86 @@
+#include "link/frame_reader.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace convene::link {
+namespace {
+
+// What is read beyond the current frame may have to be copied again, but saves a system call.
+constexpr std::size_t read_ahead = std::size_t{16} << 10;
+
+}  // namespace
+
+std::optional<frame_head> frame_reader::buffered_head() const noexcept {
+  if (end_ - begin_ < sizeof(frame_head)) return std::nullopt;
+  frame_head head{};
+  std::memcpy(&head, &buffer_[begin_], sizeof head);
+  return head;
+}
+
+/// Decided as late as possible, so that the receive is most likely to have been posted.
+void frame_reader::begin_landing() {
+  const auto head = buffered_head();
+  if (!head) return;
+  std::byte* place = owner_->landing(peer_, *head);
+  if (place == nullptr) return;
+  const std::size_t received = end_ - begin_ - sizeof *head;
+  std::memcpy(place, buffer_.data() + begin_ + sizeof *head, received);
+  begin_ = end_;
+  landing_ = {.head = *head, .received = received, .place = place};
+}
+
+std::span<iovec> frame_reader::prepare() {
+  if (!landing_) begin_landing();
+
+  std::size_t count = 0;
+  if (landing_) {
+    landing_->place = owner_->landing(peer_, landing_->head);
+    if (landing_->place == nullptr) {
+      discard_.resize(landing_->head.length);
+      landing_->place = discard_.data();
+    }
+    targets_[count++] = {landing_->place + landing_->received,
+                         landing_->head.length - landing_->received};
+  }
+
+  if (begin_ > 0) {
+    std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+  }
+  const auto head = buffered_head();
+  const std::size_t limit = (head ? sizeof *head + head->length : end_) + read_ahead;
+  if (buffer_.size() < limit) buffer_.resize(limit);
+  targets_[count++] = {buffer_.data() + end_, limit - end_};
+  return std::span(targets_).first(count);
+}
+
+bool frame_reader::commit(std::size_t bytes) {
+  if (landing_) {
+    const std::size_t landed = std::min(bytes, landing_->head.length - landing_->received);
+    landing_->received += landed;
+    bytes -= landed;
+    if (landing_->received < landing_->head.length) return true;
+    const landing_frame whole = *landing_;
+    landing_.reset();
+    // Another peer's frame, read in the same batch, may have ended the operation since `prepare`.
+    // The endpoint then drops this one without looking at the payload.
+    if (!owner_->received(peer_, whole.head, whole.place)) return false;
+  }
+  end_ += bytes;
+  return deliver_buffered();
+}
+
+bool frame_reader::deliver_buffered() {
+  while (const auto head = buffered_head()) {
+    if (head->length > max_payload_) return false;
+    const std::size_t size = sizeof *head + head->length;
+    if (end_ - begin_ < size) break;
+    if (!owner_->received(peer_, *head, buffer_.data() + begin_ + sizeof *head)) return false;
+    begin_ += size;
+  }
+  return true;
+}
+
+}  // namespace convene::link

@@ -1,0 +1,189 @@
+#include "link/local.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+namespace convene::link {
+namespace {
+
+constexpr std::size_t payload_limit = std::size_t{64} << 10;
+constexpr std::size_t mailbox_capacity = std::size_t{256} << 10;
+
+/// What precedes each payload in a mailbox.
+struct envelope {
+  frame_head head;
+  int sender;
+  bool hang_up;
+};
+
+struct mailbox {
+  /// Requires the mutex.
+  void signal() {
+    signalled.store(true, std::memory_order_release);
+    if (std::exchange(asleep, false)) waker();
+  }
+
+  void append(const void* data, std::size_t size) {
+    const auto* bytes = static_cast<const std::byte*>(data);
+    letters.insert(letters.end(), bytes, bytes + size);
+  }
+
+  std::mutex mutex;
+  std::vector<std::byte> letters;
+  std::vector<int> waiting_for_room;
+  std::function<void()> waker;
+  std::atomic<bool> signalled{false};
+  bool asleep = false;
+  bool closed = false;
+};
+
+}  // namespace
+
+class local_hub {
+ public:
+  local_hub(int first, int count) : first_(first), boxes_(static_cast<std::size_t>(count)) {}
+
+  mailbox& of(int rank) { return boxes_[static_cast<std::size_t>(rank - first_)]; }
+  std::span<mailbox> all() { return boxes_; }
+
+  void signal(const std::vector<int>& ranks) {
+    for (const int rank : ranks) {
+      const std::lock_guard lock(of(rank).mutex);
+      of(rank).signal();
+    }
+  }
+
+ private:
+  int first_;
+  std::vector<mailbox> boxes_;
+};
+
+namespace {
+
+class local_transport final : public transport {
+ public:
+  local_transport(endpoint& owner, std::shared_ptr<local_hub> hub, int rank,
+                  std::function<void()> waker)
+      : owner_(owner), hub_(std::move(hub)), mine_(hub_->of(rank)), rank_(rank) {
+    mine_.waker = std::move(waker);
+  }
+
+  ~local_transport() override {
+    {
+      const std::lock_guard lock(mine_.mutex);
+      mine_.closed = true;
+      mine_.asleep = false;
+      mine_.waker = nullptr;
+      mine_.letters = std::vector<std::byte>();
+    }
+    const envelope last{.head = {}, .sender = rank_, .hang_up = true};
+    for (mailbox& box : hub_->all()) {
+      const std::lock_guard lock(box.mutex);
+      if (box.closed) continue;
+      box.append(&last, sizeof last);
+      box.signal();
+    }
+  }
+
+  std::size_t max_payload() const noexcept override { return payload_limit; }
+
+  bool write() override {
+    return serve_writers([this](int peer, std::size_t& total) { return write_to(peer, total); }) >
+           0;
+  }
+
+  bool read() override {
+    if (offset_ == taken_.size()) {
+      if (!mine_.signalled.load(std::memory_order_acquire)) return false;
+      take_mail();
+      if (taken_.empty()) return true;
+    }
+    envelope letter{};
+    std::memcpy(&letter, &taken_[offset_], sizeof letter);
+    const std::byte* payload = taken_.data() + offset_ + sizeof letter;
+    offset_ += sizeof letter + letter.head.length;
+    if (letter.hang_up) {
+      owner_.disconnected(letter.sender, "its communicator was destroyed");
+    } else if (!owner_.received(letter.sender, letter.head, payload)) {
+      owner_.disconnected(letter.sender, malformed);
+    }
+    return true;
+  }
+
+  bool prepare_to_sleep() override {
+    const std::lock_guard lock(mine_.mutex);
+    mine_.asleep = offset_ == taken_.size() && !mine_.signalled.load(std::memory_order_relaxed);
+    return mine_.asleep;
+  }
+
+  void wake() override {
+    const std::lock_guard lock(mine_.mutex);
+    mine_.asleep = false;
+  }
+
+ private:
+  /// Returns whether `peer` may have more.
+  bool write_to(int peer, std::size_t& total) {
+    std::array<frame, 16> frames;
+    const std::size_t count = owner_.outgoing(peer, frames, payload_limit);
+    if (count == 0) return false;
+
+    mailbox& box = hub_->of(peer);
+    const std::lock_guard lock(box.mutex);
+    if (box.closed) return true;  // Its hang-up is on the way to us.
+    if (box.letters.size() >= mailbox_capacity) {
+      auto& waiting = box.waiting_for_room;
+      if (std::find(waiting.begin(), waiting.end(), rank_) == waiting.end())
+        waiting.push_back(rank_);
+      return true;
+    }
+    std::size_t bytes = 0;
+    for (const frame& f : std::span(frames).first(count)) {
+      envelope letter{.head = {}, .sender = rank_, .hang_up = false};
+      std::memcpy(&letter.head, f.head.data(), sizeof letter.head);
+      box.append(&letter, sizeof letter);
+      box.append(f.payload.data(), f.payload.size());
+      bytes += f.size();
+    }
+    box.signal();
+    owner_.written(peer, bytes);
+    total += bytes;
+    return true;
+  }
+
+  void take_mail() {
+    taken_.clear();
+    offset_ = 0;
+    std::vector<int> waiting;
+    {
+      const std::lock_guard lock(mine_.mutex);
+      mine_.signalled.store(false, std::memory_order_relaxed);
+      taken_.swap(mine_.letters);
+      waiting.swap(mine_.waiting_for_room);
+    }
+    hub_->signal(waiting);
+  }
+
+  endpoint& owner_;
+  std::shared_ptr<local_hub> hub_;
+  mailbox& mine_;
+  int rank_;
+  std::vector<std::byte> taken_;
+  std::size_t offset_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<local_hub> make_local_hub(int first, int count) {
+  return std::make_shared<local_hub>(first, count);
+}
+
+std::unique_ptr<transport> make_local_transport(endpoint& owner, std::shared_ptr<local_hub> hub,
+                                                int rank, std::function<void()> waker) {
+  return std::make_unique<local_transport>(owner, std::move(hub), rank, std::move(waker));
+}
+
+}  // namespace convene::link

@@ -1,0 +1,133 @@
+#pragma once
+
+// A queue of frames from one process to another, in memory that both have mapped.
+//
+// Each frame takes a slot, one cache line that holds its head and a payload of up to 8 bytes. The
+// reader polls the next slot's stamp, so a small frame costs one cache miss. Larger payloads lie
+// whole in a data area; both ends work out where from the lengths alone.
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "link/transport.hpp"
+
+namespace convene::link {
+
+/// The shared part, which the data area follows. All zero is its initial state.
+struct ring {
+  static constexpr std::uint32_t slot_count = 256;
+  static constexpr std::size_t line = 64;
+
+  struct alignas(line) slot {
+    std::atomic<std::uint32_t> stamp;  // The frame's number, from 1.
+    frame_head head;
+    std::array<std::byte, 8> small;
+  };
+
+  // Two lines apart, because processors fetch lines in pairs.
+  alignas(2 * line) std::atomic<std::uint32_t> frames_read;
+  std::atomic<std::uint64_t> data_read;
+  alignas(2 * line) std::atomic<std::uint32_t> reader_asleep;
+  std::atomic<std::uint32_t> writer_asleep;
+  alignas(2 * line) std::array<slot, slot_count> slots;
+};
+
+static_assert(sizeof(ring::slot) == ring::line);
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+/// What the two ends have in common.
+class ring_end {
+ public:
+  /// `memory` holds a `ring` and `capacity` more bytes; `capacity` is a power of two.
+  ring_end(std::byte* memory, std::size_t capacity) noexcept
+      : shared_(reinterpret_cast<ring*>(memory)),
+        data_(memory + sizeof(ring)),
+        capacity_(capacity) {}
+
+  ring& shared() const noexcept { return *shared_; }
+
+ protected:
+  static bool is_small(std::size_t length) noexcept { return length <= sizeof(ring::slot::small); }
+
+  ring::slot& next_slot() const noexcept { return shared_->slots[frames_ % ring::slot_count]; }
+
+  /// Where the next payload starts, counted in bytes since the beginning. It never wraps around.
+  std::uint64_t start_of(std::size_t length) const noexcept {
+    const std::size_t room = capacity_ - (position_ & (capacity_ - 1));
+    return length <= room ? position_ : position_ + room;
+  }
+
+  std::uint64_t end_of(std::size_t length) const noexcept {
+    if (is_small(length)) return position_;
+    return start_of(length) + ((length + ring::line - 1) & ~(ring::line - 1));
+  }
+
+  std::byte* payload_of(std::size_t length) const noexcept {
+    return is_small(length) ? next_slot().small.data()
+                            : data_ + (start_of(length) & (capacity_ - 1));
+  }
+
+  ring* shared_;
+  std::byte* data_;
+  std::size_t capacity_;
+  std::uint64_t position_ = 0;
+  std::uint32_t frames_ = 0;
+};
+
+class ring_writer : public ring_end {
+ public:
+  using ring_end::ring_end;
+
+  /// `length` is at most half the capacity.
+  bool has_room(std::size_t length) noexcept {
+    if (fits(length)) return true;
+    frames_read_ = shared_->frames_read.load(std::memory_order_acquire);
+    data_read_ = shared_->data_read.load(std::memory_order_acquire);
+    return fits(length);
+  }
+
+  /// Requires `has_room`.
+  void push(const frame& whole) noexcept {
+    const std::size_t length = whole.payload.size();
+    ring::slot& slot = next_slot();
+    if (length > 0) std::memcpy(payload_of(length), whole.payload.data(), length);
+    std::memcpy(&slot.head, whole.head.data(), sizeof slot.head);
+    position_ = end_of(length);
+    slot.stamp.store(++frames_, std::memory_order_release);
+  }
+
+ private:
+  bool fits(std::size_t length) const noexcept {
+    return frames_ - frames_read_ < ring::slot_count && end_of(length) - data_read_ <= capacity_;
+  }
+
+  // The reader's progress as last seen: its cache line is fetched only when the ring looks full.
+  std::uint32_t frames_read_ = 0;
+  std::uint64_t data_read_ = 0;
+};
+
+class ring_reader : public ring_end {
+ public:
+  using ring_end::ring_end;
+
+  bool has_frame() const noexcept {
+    return next_slot().stamp.load(std::memory_order_acquire) == frames_ + 1;
+  }
+
+  /// A copy, which the other process cannot change once it has been checked.
+  frame_head head() const noexcept { return next_slot().head; }
+
+  /// Requires `length` to be at most the capacity.
+  const std::byte* payload(std::size_t length) const noexcept { return payload_of(length); }
+
+  void pop(std::size_t length) noexcept {
+    position_ = end_of(length);
+    shared_->data_read.store(position_, std::memory_order_release);
+    shared_->frames_read.store(++frames_, std::memory_order_release);
+  }
+};
+
+}  // namespace convene::link

@@ -1,0 +1,181 @@
+#include "link/shm.hpp"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "link/ring.hpp"
+
+namespace convene::link {
+namespace {
+
+// Small enough for the reader to start on a message while the writer is still copying it.
+constexpr std::size_t preferred_payload = std::size_t{32} << 10;
+
+/// Orders a store before a load. A sleeper stores its flag and then looks at the ring; its peer
+/// changes the ring and then looks at the flag. With this between, one of them sees the other.
+void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
+struct channel {
+  channel(shm_connection&& c, int rank)
+      : connection(std::move(c)),
+        in(connection.memory.ring_memory(connection.peer < rank), connection.memory.capacity()),
+        out(connection.memory.ring_memory(rank < connection.peer), connection.memory.capacity()) {}
+
+  void ring_if(std::atomic<std::uint32_t>& asleep) const noexcept {
+    if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {
+      eventfd_write(connection.doorbell.get(), 1);
+    }
+  }
+
+  shm_connection connection;
+  ring_reader in;
+  ring_writer out;
+  std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
+  bool hung_up = false;
+  bool open = true;
+};
+
+class shm_transport final : public transport {
+ public:
+  shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
+                std::vector<shm_connection> connections)
+      : owner_(owner),
+        doorbell_(std::move(doorbell)),
+        events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
+        max_payload_(std::min(preferred_payload, connections.front().memory.capacity() / 4)) {
+    // Edge-triggered, so the doorbell need never be read.
+    add_event(doorbell_.get(), EPOLLIN, nullptr);
+    channels_.reserve(connections.size());
+    for (shm_connection& connection : connections) {
+      const auto peer = static_cast<std::size_t>(connection.peer);
+      by_peer_.resize(std::max(by_peer_.size(), peer + 1));
+      by_peer_[peer] = &channels_.emplace_back(std::move(connection), rank);
+      add_event(by_peer_[peer]->connection.socket.get(), EPOLLRDHUP, by_peer_[peer]);
+    }
+  }
+
+  std::size_t max_payload() const noexcept override { return max_payload_; }
+  int descriptor() const noexcept override { return events_.get(); }
+
+  bool write() override {
+    serve_writers([this](int peer, std::size_t& total) { return write_to(of(peer), total); });
+    if (written_to_.empty()) return false;
+    store_load_fence();
+    for (const channel* c : written_to_) c->ring_if(c->out.shared().reader_asleep);
+    written_to_.clear();
+    return true;
+  }
+
+  /// One frame from each peer, so that its operation can post the next receive before the next.
+  bool read() override {
+    std::size_t total = 0;
+    for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
+      if (++next_reader_ >= channels_.size()) next_reader_ = 0;
+      total += read_from(channels_[next_reader_]);
+    }
+    return total > 0;
+  }
+
+  void check() override {
+    std::array<epoll_event, 64> ready;
+    const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
+    for (const epoll_event& event :
+         std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
+      if (event.data.ptr != nullptr) static_cast<channel*>(event.data.ptr)->hung_up = true;
+    }
+  }
+
+  bool prepare_to_sleep() override {
+    check();  // Also clears a doorbell that rang as the last sleep was ending.
+    set_asleep(1);
+    store_load_fence();
+    return std::none_of(channels_.begin(), channels_.end(), [](channel& c) {
+      return c.open && (c.hung_up || c.in.has_frame() ||
+                        (c.blocked_length && c.out.has_room(*c.blocked_length)));
+    });
+  }
+
+  void wake() override { set_asleep(0); }
+
+ private:
+  channel& of(int peer) { return *by_peer_[static_cast<std::size_t>(peer)]; }
+
+  void add_event(int fd, std::uint32_t events, channel* source) {
+    epoll_event event{.events = events | EPOLLET, .data = {.ptr = source}};
+    if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
+      core::raise_errno("cannot watch a shared-memory link");
+    }
+  }
+
+  void set_asleep(std::uint32_t value) {
+    for (const channel& c : channels_) {
+      c.in.shared().reader_asleep.store(value, std::memory_order_relaxed);
+      if (c.blocked_length) c.out.shared().writer_asleep.store(value, std::memory_order_relaxed);
+    }
+  }
+
+  bool write_to(channel& c, std::size_t& total) {
+    c.blocked_length.reset();
+    const std::size_t count = owner_.outgoing(c.connection.peer, frames_, max_payload_);
+    std::size_t bytes = 0;
+    for (const frame& f : std::span(frames_).first(count)) {
+      if (!c.out.has_room(f.payload.size())) {
+        c.blocked_length = f.payload.size();
+        break;
+      }
+      c.out.push(f);
+      bytes += f.size();
+    }
+    if (bytes > 0) {
+      owner_.written(c.connection.peer, bytes);
+      written_to_.push_back(&c);
+      total += bytes;
+    }
+    return count > 0;
+  }
+
+  /// Returns a measure of the work done.
+  std::size_t read_from(channel& c) {
+    if (!c.open) return 0;
+    if (!c.in.has_frame()) return c.hung_up ? close(c, "its process ended") : 0;
+    const frame_head head = c.in.head();
+    if (head.length > max_payload_ ||
+        !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
+      return close(c, malformed);
+    }
+    c.in.pop(head.length);
+    store_load_fence();
+    c.ring_if(c.in.shared().writer_asleep);
+    return sizeof head + head.length;
+  }
+
+  std::size_t close(channel& c, std::string_view why) {
+    c.open = false;
+    epoll_ctl(events_.get(), EPOLL_CTL_DEL, c.connection.socket.get(), nullptr);
+    c.connection.socket = {};
+    owner_.disconnected(c.connection.peer, why);
+    return 1;
+  }
+
+  endpoint& owner_;
+  core::descriptor doorbell_;
+  core::descriptor events_;
+  std::size_t max_payload_;
+  std::vector<channel> channels_;
+  std::vector<channel*> by_peer_;
+  std::vector<channel*> written_to_;
+  std::array<frame, 16> frames_;
+  std::size_t next_reader_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<transport> make_shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
+                                              std::vector<shm_connection> connections) {
+  return std::make_unique<shm_transport>(owner, rank, std::move(doorbell), std::move(connections));
+}
+
+}  // namespace convene::link

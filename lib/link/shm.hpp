@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/descriptor.hpp"
+#include "link/segment.hpp"
+#include "link/transport.hpp"
+
+namespace convene::link {
+
+struct shm_connection {
+  int peer = 0;
+  segment memory;
+  core::descriptor socket;    ///< Carries nothing more, and closes when the peer does.
+  core::descriptor doorbell;  ///< The eventfd that wakes the peer.
+};
+
+/// `doorbell` is this rank's own eventfd. `connections` is not empty.
+std::unique_ptr<transport> make_shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
+                                              std::vector<shm_connection> connections);
+
+}  // namespace convene::link

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace convene::link {
+
+enum class direction { in, out };
+
+/// One `recvmsg` or `sendmsg` that does not wait.
+struct socket_call {
+  int fd = -1;
+  msghdr message{};
+  ssize_t result = 0;  ///< The bytes moved, or minus the error number.
+};
+
+struct readiness {
+  int fd;
+  direction way;
+};
+
+/// How the TCP link talks to the kernel.
+class socket_driver {
+ public:
+  virtual ~socket_driver() = default;
+
+  /// Makes all the calls. They have ended when it returns, which is what lets a cancelled operation
+  /// give back its buffer at once.
+  virtual void run(direction way, std::span<socket_call> calls) = 0;
+
+  /// Asks for `collect` to report when `fd` is ready, or is so already. It may report it more
+  /// often.
+  virtual void want(int fd, direction way) = 0;
+
+  /// Call before closing `fd`.
+  virtual void forget(int fd) = 0;
+
+  /// Appends the sockets that have become ready.
+  virtual void collect(std::vector<readiness>& ready) = 0;
+
+  /// After a `collect`, becomes readable when there is more to collect.
+  virtual int descriptor() const noexcept = 0;
+};
+
+std::unique_ptr<socket_driver> make_epoll_driver();
+
+/// Throws `exception` where the kernel or a sandbox refuses io_uring.
+std::unique_ptr<socket_driver> make_uring_driver(std::size_t sockets);
+
+}  // namespace convene::link

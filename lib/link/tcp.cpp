@@ -1,0 +1,234 @@
+#include "link/tcp.hpp"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <unordered_map>
+
+#include "link/frame_reader.hpp"
+#include "link/socket_driver.hpp"
+
+namespace convene::link {
+namespace {
+
+constexpr std::size_t payload_limit = std::size_t{256} << 10;
+constexpr std::size_t frames_per_call = 32;
+// With this few peers, trying to read each costs less than asking which is readable.
+constexpr std::size_t blind_read_peers = 2;
+// From this many peers, batching the calls pays for the ring's overhead (docs/performance.md).
+constexpr std::size_t uring_peers = 4;
+
+bool would_block(ssize_t result) noexcept { return result == -EAGAIN || result == -EINTR; }
+
+std::size_t total_size(const msghdr& message) noexcept {
+  std::size_t size = 0;
+  for (const iovec& part : std::span(message.msg_iov, message.msg_iovlen)) size += part.iov_len;
+  return size;
+}
+
+struct channel {
+  int fd() const noexcept { return connection.socket.get(); }
+
+  tcp_connection connection;
+  frame_reader reader;
+  std::array<iovec, 2 * frames_per_call> parts{};
+  bool readable = false;
+  bool writable = true;
+};
+
+std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
+                                             const core::logger& log) {
+  if (io == io_kind::uring || (io == io_kind::automatic && peers >= uring_peers)) {
+    try {
+      auto driver = make_uring_driver(peers);
+      log(log_level::info, "TCP runs on io_uring");
+      return driver;
+    } catch (const exception& refused) {
+      if (io == io_kind::uring) throw;
+      log(log_level::info, "{}", refused.what());
+    }
+  }
+  log(log_level::info, "TCP runs on epoll");
+  return make_epoll_driver();
+}
+
+class tcp_transport final : public transport {
+ public:
+  tcp_transport(endpoint& owner, std::vector<tcp_connection> connections,
+                std::unique_ptr<socket_driver> driver)
+      : owner_(owner), driver_(std::move(driver)) {
+    channels_.reserve(connections.size());
+    for (tcp_connection& connection : connections) {
+      const int peer = connection.peer;
+      channels_.push_back({std::move(connection), frame_reader(owner, peer, payload_limit)});
+      by_peer_[peer] = by_fd_[channels_.back().fd()] = &channels_.back();
+      driver_->want(channels_.back().fd(), direction::in);
+    }
+  }
+
+  ~tcp_transport() override {
+    for (channel& c : channels_) {
+      if (!c.connection.socket) continue;
+      // Closing with unread input resets the connection, and discards what is still to be sent.
+      recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
+      hang_up(c);
+    }
+  }
+
+  std::size_t max_payload() const noexcept override { return payload_limit; }
+  int descriptor() const noexcept override { return driver_->descriptor(); }
+
+  bool write() override {
+    serve_writers(
+        [this](int peer, std::size_t& total) { return prepare_write(*by_peer_[peer], total); });
+    return run_calls(direction::out, &tcp_transport::finish_write);
+  }
+
+  bool read() override {
+    const bool blind = channels_.size() <= blind_read_peers;
+    const bool woken = (!blind || has_blocked_writer()) && collect();
+    std::size_t total = 0;
+    for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
+      if (++next_reader_ >= channels_.size()) next_reader_ = 0;
+      channel& c = channels_[next_reader_];
+      if (c.connection.socket && (blind || c.readable)) total += add_call(c, c.reader.prepare());
+    }
+    return run_calls(direction::in, &tcp_transport::finish_read) || woken;
+  }
+
+  bool prepare_to_sleep() override {
+    for (const channel& c : channels_) {
+      if (c.connection.socket) driver_->want(c.fd(), direction::in);
+    }
+    return !collect() && std::none_of(channels_.begin(), channels_.end(),
+                                      [](const channel& c) { return c.readable; });
+  }
+
+  void wake() override {}
+
+  /// What the peer's kernel has acknowledged is safe from a reset.
+  bool drained() override {
+    return std::all_of(channels_.begin(), channels_.end(), [](const channel& c) {
+      int unacknowledged = 0;
+      return !c.connection.socket || ioctl(c.fd(), SIOCOUTQ, &unacknowledged) != 0 ||
+             unacknowledged == 0;
+    });
+  }
+
+ private:
+  bool has_blocked_writer() {
+    return std::any_of(writers().begin(), writers().end(),
+                       [this](int peer) { return !by_peer_[peer]->writable; });
+  }
+
+  /// Returns whether any socket has become ready.
+  bool collect() {
+    ready_.clear();
+    driver_->collect(ready_);
+    bool changed = false;
+    for (const readiness& event : ready_) {
+      channel& c = *by_fd_[event.fd];
+      bool& flag = event.way == direction::in ? c.readable : c.writable;
+      if (c.connection.socket && !std::exchange(flag, true)) changed = true;
+    }
+    return changed;
+  }
+
+  std::size_t add_call(channel& c, std::span<iovec> parts) {
+    socket_call& call = calls_.emplace_back();
+    call.fd = c.fd();
+    call.message.msg_iov = parts.data();
+    call.message.msg_iovlen = parts.size();
+    called_.push_back(&c);
+    return total_size(call.message);
+  }
+
+  bool run_calls(direction way, bool (tcp_transport::*finish)(channel&, const socket_call&)) {
+    if (calls_.empty()) return false;
+    driver_->run(way, calls_);
+    bool progress = false;
+    for (std::size_t i = 0; i < calls_.size(); ++i)
+      progress |= (this->*finish)(*called_[i], calls_[i]);
+    calls_.clear();
+    called_.clear();
+    return progress;
+  }
+
+  bool prepare_write(channel& c, std::size_t& total) {
+    if (!c.writable && c.connection.socket) return true;
+    const std::size_t count = owner_.outgoing(c.connection.peer, frames_, payload_limit);
+    if (count == 0) return false;
+    std::size_t used = 0;
+    for (const frame& f : std::span(frames_).first(count)) {
+      for (const std::span<const std::byte> part : {f.head, f.payload}) {
+        if (!part.empty()) c.parts[used++] = {const_cast<std::byte*>(part.data()), part.size()};
+      }
+    }
+    total += add_call(c, std::span(c.parts).first(used));
+    return true;
+  }
+
+  bool finish_write(channel& c, const socket_call& call) {
+    if (call.result > 0) owner_.written(c.connection.peer, static_cast<std::size_t>(call.result));
+    if (call.result == static_cast<ssize_t>(total_size(call.message))) return true;
+    c.writable = false;
+    if (call.result >= 0 || would_block(call.result)) {
+      driver_->want(c.fd(), direction::out);
+      return call.result > 0;
+    }
+    // The peer may have finished and left: what it sent is still to be read, up to the end.
+    shutdown(c.fd(), SHUT_RDWR);
+    c.readable = true;
+    return true;
+  }
+
+  bool finish_read(channel& c, const socket_call& call) {
+    if (call.result == 0) return close(c, "its connection closed");
+    if (call.result < 0 && !would_block(call.result)) {
+      return close(c, "its connection failed: " +
+                          std::system_category().message(static_cast<int>(-call.result)));
+    }
+    c.readable = call.result == static_cast<ssize_t>(total_size(call.message));
+    if (!c.readable && channels_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
+    if (call.result < 0) return false;
+    return c.reader.commit(static_cast<std::size_t>(call.result)) || close(c, malformed);
+  }
+
+  void hang_up(channel& c) {
+    shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
+    driver_->forget(c.fd());
+    c.connection.socket = {};
+    c.readable = false;
+  }
+
+  bool close(channel& c, std::string_view why) {
+    hang_up(c);
+    owner_.disconnected(c.connection.peer, why);
+    return true;
+  }
+
+  endpoint& owner_;
+  std::unique_ptr<socket_driver> driver_;
+  std::vector<channel> channels_;
+  std::unordered_map<int, channel*> by_peer_;
+  std::unordered_map<int, channel*> by_fd_;
+  std::size_t next_reader_ = 0;
+
+  std::array<frame, frames_per_call> frames_;
+  std::vector<socket_call> calls_;
+  std::vector<channel*> called_;
+  std::vector<readiness> ready_;
+};
+
+}  // namespace
+
+std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
+                                              std::vector<tcp_connection> connections, io_kind io,
+                                              const core::logger& log) {
+  auto driver = choose_driver(io, connections.size(), log);
+  return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(driver));
+}
+
+}  // namespace convene::link

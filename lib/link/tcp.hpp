@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <convene/settings.hpp>
+
+#include "core/descriptor.hpp"
+#include "core/log.hpp"
+#include "link/transport.hpp"
+
+namespace convene::link {
+
+struct tcp_connection {
+  int peer = 0;
+  core::descriptor socket;
+};
+
+/// Throws `exception` if `io` demands io_uring and that is refused.
+std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
+                                              std::vector<tcp_connection> connections, io_kind io,
+                                              const core::logger& log);
+
+}  // namespace convene::link

@@ -1,0 +1,111 @@
+#pragma once
+
+// What the links and the layer above them ask of each other. A link carries frames between two
+// ranks, reliably and in order. No call here blocks, and none leaves the kernel holding a buffer.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace convene::link {
+
+/// The start of a frame, followed by `length` bytes of payload. Links do not look at the rest.
+struct alignas(8) frame_head {
+  std::uint32_t length;
+  std::array<std::byte, 44> rest;
+};
+
+/// What is still to be written of a frame.
+struct frame {
+  std::span<const std::byte> head;
+  std::span<const std::byte> payload;
+
+  std::size_t size() const noexcept { return head.size() + payload.size(); }
+};
+
+/// The source and sink of frames.
+class endpoint {
+ public:
+  /// Fills `frames` with the next ones for `peer`, stopping once they add up to `bytes`, and
+  /// returns how many. They stay valid, and unconsumed, until the next call that concerns `peer`.
+  virtual std::size_t outgoing(int peer, std::span<frame> frames, std::size_t bytes) = 0;
+
+  /// The first `bytes` of what `outgoing` gave are in the kernel or the ring.
+  virtual void written(int peer, std::size_t bytes) = 0;
+
+  /// Where the payload that follows `head` will end up, if the link may put it there itself. Ask
+  /// before each read: once it turns null, the payload is no longer wanted.
+  virtual std::byte* landing(int peer, const frame_head& head) = 0;
+
+  /// A whole frame has arrived. Returns false if it breaks the protocol.
+  virtual bool received(int peer, const frame_head& head, const std::byte* payload) = 0;
+
+  /// The link has ended, after all the frames that it carried. `why` reads "its process ended".
+  virtual void disconnected(int peer, std::string_view why) = 0;
+
+ protected:
+  ~endpoint() = default;
+};
+
+inline constexpr std::string_view malformed = "it sent a malformed frame";
+
+/// All of one rank's links of one kind.
+class transport {
+ public:
+  virtual ~transport() = default;
+
+  /// The largest payload of a frame: a multiple of 8, and the same at both ends.
+  virtual std::size_t max_payload() const noexcept = 0;
+
+  /// There are frames for `peer`. It is served until `outgoing` has no more.
+  void want_write(int peer) { writers_.push_back(peer); }
+  bool has_writers() const noexcept { return !writers_.empty(); }
+
+  /// Each does a bounded amount, and returns whether it did anything.
+  virtual bool write() = 0;
+  virtual bool read() = 0;
+
+  /// Looks for events that `read` is too hurried for. Called about every millisecond.
+  virtual void check() {}
+
+  /// Arranges for the next event to end a sleep. Returns false if there is work already.
+  virtual bool prepare_to_sleep() = 0;
+  virtual void wake() = 0;
+
+  /// Becomes readable to end a sleep; -1 if the transport has another way.
+  virtual int descriptor() const noexcept { return -1; }
+
+  /// Whether destroying the transport would now lose nothing.
+  virtual bool drained() { return true; }
+
+ protected:
+  /// The most that one call of `write` or `read` moves, give or take a frame.
+  static constexpr std::size_t step_bytes = std::size_t{512} << 10;
+
+  /// Calls `serve(peer, total)` for the peers that may have frames, in turn, until `total` reaches
+  /// `step_bytes`. `serve` returns false when, and only when, `outgoing` gave none.
+  template <class Serve>
+  std::size_t serve_writers(Serve serve) {
+    std::size_t total = 0;
+    for (std::size_t visits = writers_.size(); visits > 0 && total < step_bytes; --visits) {
+      if (next_writer_ >= writers_.size()) next_writer_ = 0;
+      if (serve(writers_[next_writer_], total)) {
+        ++next_writer_;
+      } else {
+        writers_.erase(writers_.begin() + static_cast<std::ptrdiff_t>(next_writer_));
+      }
+    }
+    return total;
+  }
+
+  const std::vector<int>& writers() const noexcept { return writers_; }
+
+ private:
+  std::vector<int> writers_;
+  std::size_t next_writer_ = 0;
+};
+
+}  // namespace convene::link

@@ -1,0 +1,121 @@
+#pragma once
+
+// The mesh's view of an operation and of its sends and receives. The caller owns these objects, and
+// keeps them in place until they are done or their exchange has ended.
+
+#include <cstddef>
+#include <cstdint>
+
+#include <boost/intrusive/list.hpp>
+
+#include <convene/error.hpp>
+
+#include "mesh/header.hpp"
+
+namespace convene::mesh {
+
+template <class Tag>
+using hook =
+    boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
+                                     boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+
+template <class T, class Tag>
+using list = boost::intrusive::list<T, boost::intrusive::base_hook<hook<Tag>>,
+                                    boost::intrusive::constant_time_size<false>>;
+
+// What a list holds its members for.
+struct in_queue;
+struct in_owner;
+
+template <class Tag>
+void unlink(hook<Tag>& member) noexcept {
+  member.unlink();
+}
+
+template <class Tag>
+bool is_linked(const hook<Tag>& member) noexcept {
+  return member.is_linked();
+}
+
+struct exchange;
+struct lane;
+struct transfer;
+
+/// A frame waiting to be written.
+struct outgoing : hook<in_queue> {
+  header head;
+  const std::byte* payload = nullptr;
+  bool is_notice = false;  ///< The outbox owns it. Otherwise it is a `transfer`.
+};
+
+/// Takes a message's bytes as they arrive, straight from the link.
+class consumer {
+ public:
+  /// `bytes` belong at `receive.moved`. Returns false to have them copied there as usual.
+  virtual bool consume(const transfer& receive, std::span<const std::byte> bytes) = 0;
+
+ protected:
+  ~consumer() = default;
+};
+
+/// One message, sent or received. A receive waits in its inbox by the hook of `outgoing`.
+struct transfer : outgoing, hook<in_owner> {
+  enum class phase : std::uint8_t {
+    idle,       ///< Unused, or done.
+    queued,     ///< A send whose first frame has not been written whole.
+    offered,    ///< A send that waits for its grant.
+    streaming,  ///< A send that has been granted.
+    posted,     ///< A receive that has not matched.
+    granted,    ///< A receive that waits for data.
+  };
+
+  bool done() const noexcept { return state == phase::idle; }
+
+  phase state = phase::idle;
+  int peer = 0;
+  std::uint64_t size = 0;
+  std::uint64_t moved = 0;
+  const std::byte* source = nullptr;
+  std::byte* target = nullptr;
+  consumer* sink = nullptr;
+  exchange* owner = nullptr;
+};
+
+/// A frame that came before its receive. The payload of a `message` follows it in memory.
+struct arrival : hook<in_queue> {
+  std::byte* payload() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
+  std::size_t stored() const noexcept { return head.type == frame_type::message ? head.length : 0; }
+
+  header head;
+  int peer = 0;
+  std::uint64_t size = 0;
+  error withdrawn;  ///< Set if the sender has given it up.
+};
+
+/// Where messages and receives meet, first in, first out for each peer.
+struct inbox {
+  list<transfer, in_queue> posted;
+  list<arrival, in_queue> arrived;
+};
+
+/// One operation.
+struct exchange : hook<in_queue>, hook<in_owner> {
+  bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
+
+  /// Whether the ring of checks lets a collective succeed.
+  bool checked() const noexcept { return heard_previous && own.done(); }
+
+  signature sig;
+  lane* home = nullptr;  ///< Null before it has begun and after it has ended.
+  std::uint64_t sequence = 0;
+  int peer = 0;  ///< Of a send or receive, whose `sequence` is its tag.
+  error failure;
+
+  list<transfer, in_owner> transfers;  ///< Those not done.
+  inbox messages;                      ///< A collective's.
+  transfer own;  ///< A collective's check; or, for the caller to use, the one send or receive.
+  bool told_next = false;
+  bool heard_previous = false;
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include <convene/error.hpp>
+
+namespace convene::mesh {
+
+/// The collectives that failed elsewhere before this rank started them, each with its first cause.
+class failed_ranges {
+ public:
+  /// Adds the numbers from `first` up to `end`.
+  void add(std::uint64_t first, std::uint64_t end, const error& cause);
+
+  /// Why `sequence` failed; empty if it has not.
+  error find(std::uint64_t sequence) const noexcept;
+
+  /// As `find`, and forgets it. Numbers are taken in order.
+  error take(std::uint64_t sequence) noexcept {
+    if (ranges_.empty()) return {};
+    error cause = find(sequence);
+    if (ranges_.begin()->second.end <= sequence + 1) ranges_.erase(ranges_.begin());
+    return cause;
+  }
+
+  std::size_t size() const noexcept { return ranges_.size(); }
+
+ private:
+  struct range {
+    std::uint64_t end;
+    error cause;
+  };
+
+  std::map<std::uint64_t, range> ranges_;  // By first number; they do not overlap.
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,59 @@
+#pragma once
+
+// The frames of the mesh protocol, which docs/architecture.md explains.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "link/transport.hpp"
+#include "mesh/signature.hpp"
+
+namespace convene::mesh {
+
+/// Ranks compare it when they meet. Raise it with any change to what travels between them, the
+/// choice and order of an algorithm's messages included.
+inline constexpr std::uint32_t protocol_version = 1;
+
+enum class frame_type : std::uint8_t {
+  // Addressed to an operation, and carrying its signature.
+  message,    ///< A whole message, sent unasked within the budget.
+  offer,      ///< A message that waits for a grant. `number` is its ticket, the payload its size.
+  check,      ///< Nothing but the signature.
+  probe,      ///< A check from an operation that is tired of waiting. It asks for `progress`.
+  withdrawn,  ///< Stands for a send that was cancelled before its frame left; the payload says why.
+
+  // About the offer whose ticket is `number`.
+  grant,   ///< The receive is posted: send the data.
+  data,    ///< The next part of the message.
+  revoke,  ///< The sender has given up; the payload says why.
+  refuse,  ///< The receiver has; the payload says why.
+
+  // About a lane.
+  failed,    ///< `number` collectives from `sequence` on have failed; the payload says why.
+  broken,    ///< Its order is in doubt; the payload says why.
+  progress,  ///< The sender has started `sequence` collectives.
+  leave,     ///< The same, and it will start no more operations.
+
+  credit,  ///< `number` bytes of the budget are free again.
+};
+
+struct header {
+  std::uint32_t length = 0;
+  frame_type type{};
+  std::array<std::uint8_t, 3> unused{};
+  std::uint64_t lane = 0;
+  std::uint64_t sequence = 0;  ///< A collective's number on its lane, or a send's tag.
+  std::uint64_t number = 0;
+  signature sig{};
+
+  bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
+};
+
+static_assert(sizeof(header) == sizeof(link::frame_head));
+static_assert(std::has_unique_object_representations_v<header>, "padding would leak to the wire");
+
+/// What an unasked message of `length` bytes takes from the budget.
+constexpr std::size_t charge_for(std::size_t length) noexcept { return length + 128; }
+
+}  // namespace convene::mesh

@@ -1,0 +1,272 @@
+// The node's handling of the frames that carry messages.
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "core/codec.hpp"
+#include "core/failure.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::mesh {
+namespace {
+
+using phase = transfer::phase;
+
+bool carries_cause(frame_type type) noexcept {
+  return type == frame_type::withdrawn || type == frame_type::revoke ||
+         type == frame_type::refuse || type == frame_type::failed || type == frame_type::broken;
+}
+
+bool is_message(frame_type type) noexcept {
+  return type != frame_type::check && type != frame_type::probe;
+}
+
+transfer* first_posted(inbox& box, int peer) noexcept {
+  const auto found = std::find_if(box.posted.begin(), box.posted.end(),
+                                  [peer](const transfer& t) { return t.peer == peer; });
+  return found == box.posted.end() ? nullptr : &*found;
+}
+
+error disagreement(int a, std::string_view a_did, int b, std::string_view b_did) {
+  if (b < a) {
+    std::swap(a, b);
+    std::swap(a_did, b_did);
+  }
+  return error(errc::mismatch, fmt::format("rank {} {}, but rank {} {}", a, a_did, b, b_did),
+               a == b ? std::vector{a} : std::vector{a, b});
+}
+
+}  // namespace
+
+bool node::received(int peer, const link::frame_head& raw, const std::byte* payload) {
+  const auto head = std::bit_cast<header>(raw);
+  peer_state& p = of(peer);
+  if (p.gone) return true;
+
+  error cause;
+  if (carries_cause(head.type)) {
+    cause = core::decoder({reinterpret_cast<const char*>(payload), head.length}).get_error();
+    if (!cause) return false;
+  }
+  std::uint64_t size = head.length;
+  switch (head.type) {
+    case frame_type::message:
+      p.spent += charge_for(head.length);
+      return p.spent <= budget_ && route({peer, head, size, payload, cause});
+    case frame_type::offer:
+      if (head.length != sizeof size || head.number <= p.last_offer) return false;
+      p.last_offer = head.number;
+      std::memcpy(&size, payload, sizeof size);
+      return route({peer, head, size, nullptr, cause});
+    case frame_type::check:
+    case frame_type::probe:
+    case frame_type::withdrawn:
+      return head.point_to_point() == is_message(head.type) &&
+             route({peer, head, 0, nullptr, cause});
+    case frame_type::grant:
+      return on_grant(peer, head);
+    case frame_type::data:
+      return on_data(peer, head, payload);
+    case frame_type::credit:
+      if (head.number > budget_ - p.credit) return false;
+      p.credit += head.number;
+      return true;
+    default:
+      return on_notice(peer, head, cause);
+  }
+}
+
+std::byte* node::landing(int peer, const link::frame_head& raw) {
+  const auto head = std::bit_cast<header>(raw);
+  const transfer* t = nullptr;
+  if (head.type == frame_type::data) {
+    const auto found = of(peer).receiving.find(head.number);
+    if (found != of(peer).receiving.end()) t = found->second;
+  } else if (head.type == frame_type::message && !head.point_to_point()) {
+    // A user's receive must not match before the message is whole, or cancelling it would lose
+    // that.
+    const auto l = lanes_.find(head.lane);
+    exchange* x = l == lanes_.end() ? nullptr : l->second.find(head.sequence);
+    if (x != nullptr && agree(x->sig, head.sig)) t = first_posted(x->messages, peer);
+  }
+  return t != nullptr && head.length <= t->size - t->moved ? t->target + t->moved : nullptr;
+}
+
+bool node::route(const incoming& frame) {
+  const header& head = frame.head;
+  lane& l = open(head.lane);
+  lane::member& sender = l.of(frame.peer);
+  if (sender.left) return false;
+  if (l.left || l.broken) {
+    free_budget(frame.peer, head);
+    return true;
+  }
+  if (head.point_to_point()) {
+    accept(l.tags[lane::tag_key(frame.peer, head.sequence)], frame);
+    l.tidy(frame.peer, head.sequence);
+    return true;
+  }
+
+  sender.started = std::max(sender.started, head.sequence + 1);
+  exchange* x = l.find(head.sequence);
+  if (x != nullptr && inspect(*x, frame.peer, head)) {
+    if (is_message(head.type)) accept(x->messages, frame);
+  } else if (head.sequence >= l.started && !l.doomed.find(head.sequence)) {
+    park(l.early[head.sequence], frame);
+  } else {
+    if (head.type == frame_type::probe) report_progress(l, frame.peer);
+    free_budget(frame.peer, head);
+  }
+  return true;
+}
+
+void node::report_progress(const lane& l, int peer) {
+  notify(peer, {.type = frame_type::progress, .lane = l.key, .sequence = l.started});
+}
+
+/// Compares the signatures, and returns whether they agree. If not, the lane is broken.
+bool node::inspect(exchange& x, int peer, const header& head) {
+  if (!agree(x.sig, head.sig)) {
+    break_lane(
+        *x.home,
+        disagreement(rank_, "called " + to_string(x.sig), peer, "called " + to_string(head.sig)),
+        true);
+    return false;
+  }
+  if (head.type == frame_type::probe) report_progress(*x.home, peer);
+  if (peer == previous_rank() && !std::exchange(x.heard_previous, true)) make_ready(x);
+  return true;
+}
+
+void node::adopt_early(exchange& x, lane& l) {
+  auto entry = l.early.extract(l.early.begin());
+  list<arrival, in_queue>& queue = entry.mapped();
+  while (!queue.empty()) {
+    arrival& waiting = queue.front();
+    queue.pop_front();
+    if (x.home != nullptr && inspect(x, waiting.peer, waiting.head) &&
+        is_message(waiting.head.type)) {
+      x.messages.arrived.push_back(waiting);
+    } else {
+      free_budget(waiting.peer, waiting.head);
+      release(waiting);
+    }
+  }
+}
+
+void node::accept(inbox& box, const incoming& frame) {
+  if (transfer* t = first_posted(box, frame.peer)) {
+    unlink<in_queue>(*t);
+    match(*t, frame);
+  } else {
+    park(box.arrived, frame);
+  }
+}
+
+void node::match_arrival(transfer& t, arrival& waiting) {
+  unlink<in_queue>(waiting);
+  match(t, {waiting.peer, waiting.head, waiting.size, waiting.payload(), waiting.withdrawn});
+  release(waiting);
+}
+
+void node::match(transfer& t, const incoming& frame) {
+  exchange& x = *t.owner;
+  const header& head = frame.head;
+  free_budget(frame.peer, head);
+  if (frame.withdrawn) {
+    abandon(x, frame.withdrawn, false);
+  } else if (frame.size != t.size || !agree(x.sig, head.sig)) {
+    const error cause = disagreement(frame.peer, "sends " + name_amount(head.sig, frame.size),
+                                     rank_, "expects " + name_amount(x.sig, t.size));
+    if (!x.point_to_point()) return break_lane(*x.home, cause, true);
+    if (head.type == frame_type::offer) {
+      notify(frame.peer, {.type = frame_type::refuse, .number = head.number}, cause);
+    }
+    abandon(x, cause, false);
+  } else if (head.type == frame_type::message) {
+    absorb(t, {frame.payload, head.length});
+    complete(t);
+  } else if (of(frame.peer).gone || x.home->of(frame.peer).left) {
+    abandon(x, absence(*x.home, frame.peer), true);
+  } else {
+    t.state = phase::granted;
+    t.head.number = head.number;
+    of(frame.peer).receiving.emplace(head.number, &t);
+    notify(frame.peer, {.type = frame_type::grant, .number = head.number});
+  }
+}
+
+void node::absorb(transfer& t, std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  std::byte* place = t.target + t.moved;
+  if ((t.sink == nullptr || !t.sink->consume(t, bytes)) && place != bytes.data()) {
+    std::memcpy(place, bytes.data(), bytes.size());
+  }
+  t.moved += bytes.size();
+}
+
+bool node::on_grant(int peer, const header& head) {
+  peer_state& p = of(peer);
+  const auto found = p.sending.find(head.number);
+  if (found == p.sending.end()) return true;  // Given up meanwhile.
+  transfer& t = *found->second;
+  if (t.state != phase::offered) return false;
+  t.state = phase::streaming;
+  p.out.push_data(t, p.max_payload);
+  want_write(peer);
+  return true;
+}
+
+bool node::on_data(int peer, const header& head, const std::byte* payload) {
+  peer_state& p = of(peer);
+  const auto found = p.receiving.find(head.number);
+  if (found == p.receiving.end()) return true;  // Given up meanwhile.
+  transfer& t = *found->second;
+  if (head.length != std::min<std::uint64_t>(p.max_payload, t.size - t.moved)) return false;
+  absorb(t, {payload, head.length});
+  if (t.moved == t.size) {
+    p.receiving.erase(found);
+    complete(t);
+  }
+  return true;
+}
+
+void node::park(list<arrival, in_queue>& queue, const incoming& frame) {
+  const std::size_t stored = frame.head.type == frame_type::message ? frame.head.length : 0;
+  auto* waiting = new (pool_.allocate(sizeof(arrival) + stored)) arrival;
+  waiting->head = frame.head;
+  waiting->peer = frame.peer;
+  waiting->size = frame.size;
+  waiting->withdrawn = frame.withdrawn;
+  if (stored > 0) std::memcpy(waiting->payload(), frame.payload, stored);
+  if (frame.head.type == frame_type::offer)
+    of(frame.peer).offers.emplace(frame.head.number, waiting);
+  queue.push_back(*waiting);
+}
+
+void node::release(arrival& waiting) noexcept {
+  if (waiting.head.type == frame_type::offer) of(waiting.peer).offers.erase(waiting.head.number);
+  const std::size_t size = sizeof(arrival) + waiting.stored();
+  waiting.~arrival();
+  pool_.deallocate(&waiting, size);
+}
+
+void node::discard_all(list<arrival, in_queue>& queue) {
+  while (!queue.empty()) {
+    free_budget(queue.front().peer, queue.front().head);
+    release(queue.front());
+  }
+}
+
+/// Credit goes back in batches, so that it adds few frames.
+void node::free_budget(int peer, const header& head) {
+  if (head.type != frame_type::message) return;
+  peer_state& p = of(peer);
+  p.freed += charge_for(head.length);
+  if (p.freed < budget_ / 4) return;
+  p.spent -= p.freed;
+  notify(peer, {.type = frame_type::credit, .number = std::exchange(p.freed, 0)});
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,78 @@
+#include "mesh/outbox.hpp"
+
+#include <algorithm>
+
+namespace convene::mesh {
+namespace {
+
+// An algorithm's segments are no longer, so they finish in the order in which it waits for them.
+constexpr std::size_t turn_bytes = std::size_t{256} << 10;
+
+}  // namespace
+
+outbox::notice::notice(const header& h, std::string text) : bytes(std::move(text)) {
+  head = h;
+  head.length = static_cast<std::uint32_t>(bytes.size());
+  payload = reinterpret_cast<const std::byte*>(bytes.data());
+  is_notice = true;
+}
+
+void outbox::push_data(transfer& send, std::size_t max_payload) noexcept {
+  send.head.type = frame_type::data;
+  send.head.length =
+      static_cast<std::uint32_t>(std::min<std::uint64_t>(max_payload, send.size - send.moved));
+  send.payload = send.source + send.moved;
+  if (send.moved % turn_bytes == 0) {
+    bulk_.push_back(send);
+  } else {
+    bulk_.push_front(send);
+  }
+}
+
+void outbox::push_notice(const header& head, std::string payload) {
+  if (head.type == frame_type::failed && !urgent_.empty()) {
+    outgoing& last = urgent_.back();
+    const bool begun = begun_bytes_ > 0 && &last == &urgent_.front();
+    if (!begun && last.head.type == head.type && last.head.lane == head.lane &&
+        last.head.sequence + last.head.number == head.sequence &&
+        static_cast<notice&>(last).bytes == payload) {
+      last.head.number += head.number;
+      return;
+    }
+  }
+  urgent_.push_back(*new notice(head, std::move(payload)));
+}
+
+void outbox::replace(transfer& send, const header& head, std::string payload) {
+  urgent_.insert(urgent_.iterator_to(send), *new notice(head, std::move(payload)));
+  unlink<in_queue>(send);
+}
+
+std::size_t outbox::gather(std::span<link::frame> frames, std::size_t bytes) noexcept {
+  const std::size_t most = std::min(frames.size(), gathered_.size());
+  std::size_t count = 0;
+  std::size_t total = 0;
+  for (list<outgoing, in_queue>* queue : {&urgent_, &bulk_}) {
+    for (auto it = queue->begin(); it != queue->end() && count < most && total < bytes; ++it) {
+      frames[count] = {std::as_bytes(std::span(&it->head, 1)), {it->payload, it->head.length}};
+      total += frames[count].size();
+      gathered_[count++] = &*it;
+    }
+  }
+  if (begun_bytes_ > 0) {
+    const std::size_t of_head = std::min(begun_bytes_, sizeof(header));
+    frames[0] = {frames[0].head.subspan(of_head),
+                 frames[0].payload.subspan(begun_bytes_ - of_head)};
+  }
+  return count;
+}
+
+void outbox::clear() noexcept {
+  urgent_.clear_and_dispose([](outgoing* frame) {
+    if (frame->is_notice) delete static_cast<notice*>(frame);
+  });
+  bulk_.clear();
+  begun_bytes_ = 0;
+}
+
+}  // namespace convene::mesh

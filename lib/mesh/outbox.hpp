@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "mesh/exchange.hpp"
+
+namespace convene::mesh {
+
+/// The frames waiting to go to one peer. Granted data goes after everything else, and the transfers
+/// that have some take turns, so a small message never waits for a large one.
+class outbox {
+ public:
+  outbox() = default;
+  outbox(const outbox&) = delete;
+  outbox& operator=(const outbox&) = delete;
+  ~outbox() { clear(); }
+
+  bool empty() const noexcept { return urgent_.empty() && bulk_.empty(); }
+
+  void push(transfer& send) noexcept { urgent_.push_back(send); }
+
+  /// Queues the next `data` frame of a granted send, first in line unless it has had its turn.
+  void push_data(transfer& send, std::size_t max_payload) noexcept;
+
+  /// Queues a frame that the outbox owns. A `failed` that continues the one before extends it.
+  void push_notice(const header& head, std::string payload = {});
+
+  /// Whether part of the send's frame has been written.
+  bool has_begun(const transfer& send) const noexcept {
+    return begun_bytes_ > 0 && &urgent_.front() == &send;
+  }
+
+  /// Takes the send's frame out of the queue, and puts a notice in its place.
+  void replace(transfer& send, const header& head, std::string payload);
+
+  /// As `link::endpoint::outgoing`.
+  std::size_t gather(std::span<link::frame> frames, std::size_t bytes) noexcept;
+
+  /// As `link::endpoint::written`. Calls `sent(transfer&)` for each send whose frame is now out.
+  template <class Sent>
+  void consume(std::size_t bytes, Sent sent) {
+    bytes += std::exchange(begun_bytes_, 0);
+    for (std::size_t i = 0; bytes > 0; ++i) {
+      outgoing& frame = *gathered_[i];
+      unlink<in_queue>(frame);
+      const std::size_t size = sizeof(header) + frame.head.length;
+      if (bytes < size) {
+        begun_bytes_ = bytes;
+        urgent_.push_front(frame);  // Nothing may come between the parts of a frame.
+        return;
+      }
+      bytes -= size;
+      if (frame.is_notice) {
+        delete static_cast<notice*>(&frame);
+      } else {
+        sent(static_cast<transfer&>(frame));
+      }
+    }
+  }
+
+  void clear() noexcept;
+
+ private:
+  struct notice : outgoing {
+    notice(const header& h, std::string text);
+    std::string bytes;
+  };
+
+  list<outgoing, in_queue> urgent_;
+  list<outgoing, in_queue> bulk_;
+  std::size_t begun_bytes_ = 0;  // Of the first urgent frame.
+  std::array<outgoing*, 32> gathered_{};
+};
+
+}  // namespace convene::mesh

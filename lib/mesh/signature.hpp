@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <convene/detail/request.hpp>
+
+namespace convene::mesh {
+
+/// What the ranks of one operation must agree on. Every message carries it.
+struct signature {
+  /// The dtype of a rank that passed only `{}`, which agrees with any.
+  static constexpr std::uint8_t any_dtype = 0xFF;
+  static constexpr std::uint8_t reproducible = 1;
+
+  std::uint64_t count = 0;
+  std::uint32_t extra = 0;  ///< The root, or a digest of the counts of `all_gather_v`.
+  detail::op_kind kind{};
+  std::uint8_t type = any_dtype;
+  std::uint8_t op = 0;
+  std::uint8_t flags = 0;
+
+  friend bool operator==(const signature&, const signature&) = default;
+};
+
+inline bool agree(signature a, signature b) noexcept {
+  if (a.type == signature::any_dtype || b.type == signature::any_dtype) a.type = b.type;
+  return a == b;
+}
+
+/// For instance "reduce(sum) of 8 float32 with root 2".
+std::string to_string(const signature& s);
+
+/// `bytes` as a number of elements, for instance "3 float32".
+std::string name_amount(const signature& s, std::uint64_t bytes);
+
+}  // namespace convene::mesh

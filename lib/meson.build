@@ -1,0 +1,101 @@
+public_includes = include_directories('../include')
+private_includes = include_directories('.')
+
+highway = dependency('libhwy', version: '>=1.0', include_type: 'system')
+uring = dependency('liburing', version: '>=2.2', include_type: 'system')
+boost_context = dependency('boost', modules: ['context'], include_type: 'system')
+
+# The reductions are bound by memory, so AVX-512 has little to add, and SSSE3 has SSE4 above it.
+highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3|HWY_AVX3_DL)']
+
+library_args = warnings + highway_args
+if get_option('b_sanitize') == 'thread'
+  # g++ warns that it cannot model fences; ours order memory between processes.
+  library_args += cxx.get_supported_arguments('-Wno-tsan')
+endif
+
+libconvene = static_library(
+  'convene',
+  'comm/communicator.cpp',
+  'comm/connect.cpp',
+  'comm/engine.cpp',
+  'comm/settings.cpp',
+  'comm/validate.cpp',
+  'core/codec.cpp',
+  'core/error.cpp',
+  'core/failure.cpp',
+  'core/net.cpp',
+  'core/pending.cpp',
+  'core/poller.cpp',
+  'core/scope.cpp',
+  'cpu/algorithm.cpp',
+  'cpu/direct_move.cpp',
+  'cpu/direct_reduce.cpp',
+  'cpu/fiber.cpp',
+  'cpu/fold_step.cpp',
+  'cpu/gloo_algorithms.cpp',
+  'cpu/gloo_transport.cpp',
+  'cpu/routes.cpp',
+  'link/epoll_driver.cpp',
+  'link/frame_reader.cpp',
+  'link/local.cpp',
+  'link/pairing.cpp',
+  'link/segment.cpp',
+  'link/shm.cpp',
+  'link/shm_handshake.cpp',
+  'link/tcp.cpp',
+  'link/uring_driver.cpp',
+  'mesh/failed_ranges.cpp',
+  'mesh/failure.cpp',
+  'mesh/matching.cpp',
+  'mesh/node.cpp',
+  'mesh/outbox.cpp',
+  'mesh/signature.cpp',
+  'rendezvous/addresses.cpp',
+  'rendezvous/coordinator.cpp',
+  'rendezvous/environment.cpp',
+  'rendezvous/meeting.cpp',
+  'rendezvous/messages.cpp',
+  'rendezvous/store.cpp',
+  'rendezvous/store_client.cpp',
+  'rendezvous/store_protocol.cpp',
+  'rendezvous/store_server.cpp',
+  'tensor/kernels.cpp',
+  'tensor/names.cpp',
+  'tensor/tensor.cpp',
+  include_directories: [public_includes, private_includes],
+  dependencies: [asio, threads, fmt, gloo, highway, uring, boost_context],
+  cpp_args: library_args,
+  install: true,
+)
+
+convene_dep = declare_dependency(
+  link_with: libconvene,
+  include_directories: public_includes,
+  dependencies: [asio, threads],
+)
+meson.override_dependency('convene', convene_dep)
+
+install_subdir('../include/convene', install_dir: get_option('includedir'))
+
+# A program must be compiled with the same Asio as the library, so it gets ours.
+asio_headers = asio.get_variable(pkgconfig: 'includedir', internal: 'includedir')
+system_asio = asio_headers in ['/usr/include', '/usr/local/include']
+pkgconfig_cflags = ['-std=c++20']
+if get_option('install_asio').enabled() or (get_option('install_asio').auto() and not system_asio)
+  asio_copy = get_option('includedir') / 'convene-asio'
+  install_data(asio_headers / 'asio.hpp', install_dir: asio_copy)
+  install_subdir(asio_headers / 'asio', install_dir: asio_copy)
+  pkgconfig_cflags += '-isystem${includedir}/convene-asio'
+elif not system_asio
+  pkgconfig_cflags += '-isystem' + asio_headers
+endif
+
+# Spelled out, because Meson would otherwise make the file require the build's own Asio package.
+import('pkgconfig').generate(
+  name: 'convene',
+  description: 'Collectives and tensor transfers that a C++20 server can co_await',
+  version: meson.project_version(),
+  libraries: ['-L${libdir}', '-lconvene', gloo, boost_context, fmt, highway, uring, threads],
+  extra_cflags: pkgconfig_cflags,
+)

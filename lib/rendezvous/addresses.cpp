@@ -1,0 +1,71 @@
+#include "rendezvous/addresses.hpp"
+
+#include <ifaddrs.h>
+
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "core/failure.hpp"
+
+namespace convene::rendezvous {
+namespace {
+
+/// Leaves out link-local IPv6 addresses, which mean nothing on another host.
+std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
+  if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6))
+    return std::nullopt;
+  core::tcp::endpoint endpoint;
+  std::memcpy(endpoint.data(), raw,
+              raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+  const asio::ip::address address = endpoint.address();
+  if (address.is_v6() && address.to_v6().is_link_local()) return std::nullopt;
+  return address;
+}
+
+}  // namespace
+
+asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std::uint16_t port) {
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  std::vector<core::tcp::endpoint> endpoints;
+  asio::error_code is_name;
+  const asio::ip::address address = asio::ip::make_address(host, is_name);
+  if (!is_name) {
+    endpoints.emplace_back(address, port);
+    co_return endpoints;
+  }
+  // Asio looks names up on a thread of its own.
+  core::tcp::resolver resolver(co_await asio::this_coro::executor);
+  const std::string service = std::to_string(port);
+  const auto results =
+      co_await resolver.async_resolve(host, service, core::tcp::resolver::numeric_service);
+  for (const auto& result : results) endpoints.push_back(result.endpoint());
+  co_return endpoints;
+}
+
+asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) core::raise_errno("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+
+  std::optional<asio::ip::address> found;
+  std::set<std::string> names;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const auto address = usable_address(entry->ifa_addr);
+    if (!address) continue;
+    names.insert(entry->ifa_name);
+    if (entry->ifa_name != name) continue;
+    if (address->is_v6() == prefer_v6) return *address;
+    if (!found) found = address;
+  }
+  if (found) return *found;
+  core::raise(
+      errc::invalid_argument,
+      "network_interface (CONVENE_INTERFACE) is \"{}\", but the interfaces with an address are: {}",
+      name, fmt::join(names, ", "));
+}
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,82 @@
+#include "rendezvous/environment.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include <fmt/format.h>
+
+#include "core/failure.hpp"
+
+namespace convene::rendezvous {
+namespace {
+
+struct launcher {
+  const char* rank;
+  const char* size;
+};
+
+// Innermost first: torchrun and mpirun inherit the variables of a Slurm job around them.
+constexpr std::array launchers{
+    launcher{"RANK", "WORLD_SIZE"},
+    launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+    launcher{"PMI_RANK", "PMI_SIZE"},
+    launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+};
+
+}  // namespace
+
+std::optional<std::string> read_text(const char* name) {
+  const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
+  const std::string_view value = raw != nullptr ? raw : "";
+  constexpr std::string_view blanks = " \t\r\n";
+  const std::size_t first = value.find_first_not_of(blanks);
+  if (first == std::string_view::npos) return std::nullopt;
+  return std::string(value.substr(first, value.find_last_not_of(blanks) + 1 - first));
+}
+
+std::optional<int> read_number(const char* name, int least, int most) {
+  const auto text = read_text(name);
+  if (!text) return std::nullopt;
+  const char* last = text->data() + text->size();
+  int value = 0;
+  const auto [end, failed] = std::from_chars(text->data(), last, value);
+  if (failed != std::errc() || end != last || value < least || value > most) {
+    core::raise(errc::invalid_argument, "{} is \"{}\", but must be a whole number from {} to {}",
+                name, *text, least, most);
+  }
+  return value;
+}
+
+std::optional<std::size_t> read_keyword(const char* name,
+                                        std::span<const std::string_view> keywords) {
+  const auto text = read_text(name);
+  if (!text) return std::nullopt;
+  std::string lower = *text;
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  const auto found = std::find(keywords.begin(), keywords.end(), lower);
+  if (found == keywords.end()) {
+    core::raise(errc::invalid_argument, "{} is \"{}\", but must be one of: {}", name, *text,
+                fmt::join(keywords, ", "));
+  }
+  return found - keywords.begin();
+}
+
+placement read_placement(int max_size) {
+  for (const launcher& l : launchers) {
+    const auto size = read_number(l.size, 1, max_size);
+    // A Slurm batch script has a rank, but is one process and in no step.
+    if (!size && (!read_text(l.rank) || &l == &launchers.back())) continue;
+    const auto rank = read_number(l.rank, 0, size.value_or(max_size) - 1);
+    if (size == 1) return {};
+    if (!rank || !size) {
+      core::raise(errc::invalid_argument, "{} is set, but {} is not", size ? l.size : l.rank,
+                  size ? l.rank : l.size);
+    }
+    return {*rank, *size};
+  }
+  return {};
+}
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "rendezvous/store_protocol.hpp"
+
+namespace convene::rendezvous {
+
+/// The keys and values behind a store server. It does no I/O.
+class store {
+ public:
+  /// One connection's conversation.
+  class session {
+   public:
+    /// `reply` is given the bytes for the client, also while another session is being served.
+    session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply);
+    session(const session&) = delete;
+    session& operator=(const session&) = delete;
+    ~session();
+
+    /// Returns false if the connection must be closed.
+    bool execute(const store_request& request);
+
+   private:
+    friend class store;
+
+    bool add(const std::string& key, std::int64_t amount);
+    bool compare_set(const std::string& key, const std::string& expected,
+                     const std::string& desired);
+    bool get(const std::vector<std::string>& keys);
+    void wait(const std::vector<std::string>& keys);
+    void pop(const std::string& key);
+    void list_keys();
+
+    template <class T>
+    void answer(const T& value);
+
+    std::shared_ptr<store> store_;
+    std::function<void(std::string_view)> reply_;
+    std::set<std::string> awaited_;
+    bool validated_ = false;
+  };
+
+  /// The most that it holds, keys and bookkeeping included.
+  static constexpr std::size_t capacity = std::size_t{256} << 20;
+
+ private:
+  bool contains(const std::string& key) const {
+    return values_.contains(key) || queues_.contains(key);
+  }
+  std::string_view value_of(const std::string& key) const;
+  bool set(const std::string& key, std::string_view value);
+  bool erase(const std::string& key);
+  bool push(const std::string& key, const std::string& value);
+  void announce(const std::string& key);
+
+  std::map<std::string, std::string> values_;
+  std::map<std::string, std::deque<std::string>> queues_;  // None is empty.
+  std::set<session*> sessions_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,68 @@
+#include "rendezvous/store_client.hpp"
+
+#include "core/codec.hpp"
+#include "rendezvous/store_protocol.hpp"
+
+namespace convene::rendezvous {
+namespace {
+
+/// The start of a request about one key. PyTorch's client puts a slash before every key.
+core::encoder about(query what, std::string_view key) {
+  core::encoder request;
+  request.put(what);
+  if (what == query::check || what == query::wait) request.put(std::uint64_t{1});
+  request.put("/" + std::string(key));
+  return request;
+}
+
+}  // namespace
+
+asio::awaitable<void> store_client::validate() {
+  // In one write: PyTorch's server drops a client whose frame comes in two.
+  const std::string request = core::encoder().put(query::validate).put(store_magic).bytes();
+  co_await core::write_all(socket_, request);
+}
+
+asio::awaitable<bool> store_client::contains(std::string_view key) {
+  const std::string request = about(query::check, key).bytes();
+  co_await core::write_all(socket_, request);
+  const std::string reply = co_await core::read_exactly(socket_, 1);
+  co_return reply[0] == 0;
+}
+
+asio::awaitable<void> store_client::set(std::string_view key, std::string_view value) {
+  const std::string request = about(query::set, key).put(value).bytes();
+  co_await core::write_all(socket_, request);
+}
+
+asio::awaitable<std::string> store_client::get(std::string_view key) {
+  const std::string wait = about(query::wait, key).bytes();
+  co_await core::write_all(socket_, wait);
+  co_await core::read_exactly(socket_, 1);
+  const std::string request = about(query::get, key).bytes();
+  co_await core::write_all(socket_, request);
+  co_return co_await read_string();
+}
+
+asio::awaitable<bool> store_client::compare_set(std::string_view key, std::string_view expected,
+                                                std::string_view desired) {
+  const std::string request = about(query::compare_set, key).put(expected).put(desired).bytes();
+  co_await core::write_all(socket_, request);
+  const std::string stored = co_await read_string();
+  co_return stored == desired;
+}
+
+asio::awaitable<void> store_client::watch() {
+  co_await core::read_exactly(socket_, 1);
+  throw std::system_error(std::make_error_code(std::errc::protocol_error));
+}
+
+asio::awaitable<std::string> store_client::read_string() {
+  const std::string prefix = co_await core::read_exactly(socket_, sizeof(std::uint64_t));
+  const auto size = core::decoder(prefix).get<std::uint64_t>();
+  if (size > max_value_bytes)
+    throw std::system_error(std::make_error_code(std::errc::protocol_error));
+  co_return co_await core::read_exactly(socket_, size);
+}
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,70 @@
+#pragma once
+
+// The protocol of PyTorch's TCPStore, as of PyTorch 2.3 and later. A request is a one-byte query
+// and its arguments, encoded as by `core::encoder`. There is no error reply: a bad request is
+// answered by closing the connection.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace convene::rendezvous {
+
+enum class query : std::uint8_t {
+  validate,
+  set,
+  compare_set,
+  get,
+  add,
+  check,
+  wait,
+  count_keys,
+  delete_key,
+  append,
+  multi_get,
+  multi_set,
+  cancel_wait,
+  ping,
+  queue_push,
+  queue_pop,
+  queue_length,
+  list_keys,
+};
+
+inline constexpr std::uint32_t store_magic = 0x3C85F7CE;
+
+// The first three are PyTorch's own limits.
+inline constexpr std::size_t max_key_bytes = 8192;
+inline constexpr std::size_t max_value_bytes = std::size_t{8} << 20;
+inline constexpr std::size_t max_keys_in_request = 131072;
+inline constexpr std::size_t max_request_bytes = std::size_t{64} << 20;
+
+struct store_request {
+  query what{};
+  std::vector<std::string> strings;  ///< Keys and values, in the order sent.
+  std::int64_t number = 0;
+};
+
+/// Cuts a client's bytes into requests, however they are split. It keeps only what has arrived.
+class request_parser {
+ public:
+  enum class status { incomplete, complete, malformed };
+
+  void feed(std::string_view bytes);
+
+  /// After `complete`, `request()` holds the next request.
+  status next();
+  store_request& request() noexcept { return request_; }
+
+ private:
+  status parse_field(char field);
+
+  std::string buffer_;
+  std::size_t parsed_ = 0;
+  std::string expected_;  // The fields still to come, last first.
+  std::size_t request_bytes_ = 0;
+  store_request request_;
+};
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,152 @@
+// How each dtype is loaded into vector lanes and stored again. Compiled once for each instruction
+// set, hence Highway's toggling guard.
+
+#if defined(CONVENE_TENSOR_FORMATS_INL_HPP) == defined(HWY_TARGET_TOGGLE)
+#ifdef CONVENE_TENSOR_FORMATS_INL_HPP
+#undef CONVENE_TENSOR_FORMATS_INL_HPP
+#else
+#define CONVENE_TENSOR_FORMATS_INL_HPP
+#endif
+
+#include <cstddef>
+#include <cstdint>
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace convene::kernels::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class T>
+struct plain {
+  using lane = T;
+  static constexpr std::size_t size = sizeof(T);
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    return hn::LoadU(d, reinterpret_cast<const T*>(from));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, std::byte* to) {
+    hn::StoreU(v, d, reinterpret_cast<T*>(to));
+  }
+};
+
+/// The bits of a narrow type, each in the low end of a 32-bit lane.
+template <class Narrow>
+struct low_bits {
+  using lane = std::uint32_t;
+  static constexpr std::size_t size = sizeof(Narrow);
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    return hn::PromoteTo(d, plain<Narrow>::load(hn::Rebind<Narrow, D>(), from));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, std::byte* to) {
+    const hn::Rebind<Narrow, D> narrow;
+    const auto low = hn::And(v, hn::Set(d, hwy::LimitsMax<Narrow>()));
+    plain<Narrow>::store(narrow, hn::DemoteTo(narrow, hn::BitCast(hn::RebindToSigned<D>(), low)),
+                         to);
+  }
+};
+
+/// There is no vector multiplication of bytes.
+using widened_byte = low_bits<std::uint8_t>;
+
+/// Highway's own conversion to bfloat16 truncates.
+struct bfloat16 {
+  using lane = float;
+  static constexpr std::size_t size = 2;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    const hn::RebindToUnsigned<D> du;
+    return hn::BitCast(d, hn::ShiftLeft<16>(low_bits<std::uint16_t>::load(du, from)));
+  }
+
+  /// A NaN in `v` must be the default one, which rounding cannot carry into infinity.
+  template <class D>
+  static HWY_INLINE void store(D /*d*/, hn::Vec<D> v, std::byte* to) {
+    const hn::RebindToUnsigned<D> du;
+    const auto bits = hn::BitCast(du, v);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
+    const auto rounded = hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd);
+    low_bits<std::uint16_t>::store(du, hn::ShiftRight<16>(rounded), to);
+  }
+};
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+
+struct float16 {
+  using lane = float;
+  static constexpr std::size_t size = 2;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    return hn::PromoteTo(d, plain<hwy::float16_t>::load(hn::Rebind<hwy::float16_t, D>(), from));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D /*d*/, hn::Vec<D> v, std::byte* to) {
+    const hn::Rebind<hwy::float16_t, D> narrow;
+    plain<hwy::float16_t>::store(narrow, hn::DemoteTo(narrow, v), to);
+  }
+};
+
+#else
+
+/// Without the instructions, Highway's conversions truncate and lose infinities and NaN.
+struct float16 {
+  using lane = float;
+  static constexpr std::size_t size = 2;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    const hn::RebindToUnsigned<D> du;
+    const hn::RebindToSigned<D> di;
+    const auto bits = low_bits<std::uint16_t>::load(du, from);
+    const auto magnitude = hn::And(bits, hn::Set(du, 0x7FFF));
+    const auto shifted = hn::ShiftLeft<13>(magnitude);
+    const auto normal = hn::Add(shifted, hn::Set(du, exponent_shift));
+    const auto special = hn::Or(shifted, hn::Set(du, 0x7F80'0000));
+    const auto subnormal = hn::BitCast(
+        du, hn::Mul(hn::ConvertTo(d, hn::BitCast(di, magnitude)), hn::Set(d, 0x1p-24F)));
+    auto wide = hn::IfThenElse(hn::Lt(magnitude, hn::Set(du, infinity)), normal, special);
+    wide = hn::IfThenElse(hn::Lt(magnitude, hn::Set(du, 0x400)), subnormal, wide);
+    return hn::BitCast(d, hn::Or(wide, hn::ShiftLeft<16>(hn::Xor(bits, magnitude))));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> v, std::byte* to) {
+    const hn::RebindToUnsigned<D> du;
+    const auto size_of_v = hn::Abs(v);
+    const auto magnitude = hn::BitCast(du, size_of_v);
+    const auto odd = hn::And(hn::ShiftRight<13>(magnitude), hn::Set(du, 1));
+    const auto rounded = hn::Add(hn::Add(magnitude, hn::Set(du, 0xFFF - exponent_shift)), odd);
+    const auto normal = hn::Min(hn::ShiftRight<13>(rounded), hn::Set(du, infinity));
+    // At 0.5, floats are spaced as the subnormals are, so the addition does the rounding.
+    const auto half = hn::Set(d, 0.5F);
+    const auto subnormal =
+        hn::Sub(hn::BitCast(du, hn::Add(size_of_v, half)), hn::BitCast(du, half));
+    const auto tiny = hn::RebindMask(du, hn::Lt(size_of_v, hn::Set(d, 0x1p-14F)));
+    auto narrow = hn::IfThenElse(tiny, subnormal, normal);
+    narrow = hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(v)), hn::Set(du, 0x7E00), narrow);
+    const auto sign = hn::ShiftRight<16>(hn::Xor(hn::BitCast(du, v), magnitude));
+    low_bits<std::uint16_t>::store(du, hn::Or(narrow, sign), to);
+  }
+
+ private:
+  static constexpr std::uint32_t exponent_shift = (127U - 15U) << 23U;
+  static constexpr std::uint32_t infinity = 0x7C00;
+};
+
+#endif
+
+}  // namespace convene::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,184 @@
+#include "tensor/kernels.hpp"
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+// Highway compiles the rest of this file once for each instruction set.
+#define HWY_TARGET_INCLUDE "tensor/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "tensor/formats-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace convene::kernels::HWY_NAMESPACE {
+
+struct sum {
+  template <class V>
+  static HWY_INLINE V apply(V a, V b) {
+    return hn::Add(a, b);
+  }
+};
+
+struct product {
+  template <class V>
+  static HWY_INLINE V apply(V a, V b) {
+    return hn::Mul(a, b);
+  }
+};
+
+/// Min or max. Of equal values, such as 0 and -0, the first stays.
+template <bool Greatest>
+struct extreme {
+  template <class V>
+  static HWY_INLINE V apply(V a, V b) {
+    if constexpr (std::is_floating_point_v<hn::TFromV<V>>) {
+      // A NaN in `a` stays because it compares false.
+      const auto better = Greatest ? hn::Gt(b, a) : hn::Lt(b, a);
+      return hn::IfThenElse(hn::Or(better, hn::IsNaN(b)), b, a);
+    } else {
+      return Greatest ? hn::Max(a, b) : hn::Min(a, b);
+    }
+  }
+};
+
+template <class Out, class D>
+HWY_INLINE void finish(D d, hn::Vec<D> v, std::byte* out, std::size_t index, int divisor) {
+  using lane = hn::TFromD<D>;
+  if constexpr (std::is_floating_point_v<lane>) {
+    if (divisor != 1) v = hn::Div(v, hn::Set(d, static_cast<lane>(divisor)));
+    v = hn::IfThenElse(hn::IsNaN(v), hn::Set(d, std::numeric_limits<lane>::quiet_NaN()), v);
+  }
+  Out::store(d, v, out + index * Out::size);
+}
+
+/// Folds elements from `index` on, two vectors at a time, and returns where it stopped.
+template <class In, class Out, class Op, class D>
+HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte* const> sources,
+                                  std::size_t index, std::size_t count, int divisor) {
+  const std::size_t lanes = hn::Lanes(d);
+  const std::byte* first = sources.front();
+  for (; index + 2 * lanes <= count; index += 2 * lanes) {
+    const std::size_t low = index * In::size;
+    const std::size_t high = low + lanes * In::size;
+    auto a = In::load(d, first + low);
+    auto b = In::load(d, first + high);
+    for (const std::byte* source : sources.subspan(1)) {
+      a = Op::apply(a, In::load(d, source + low));
+      b = Op::apply(b, In::load(d, source + high));
+    }
+    finish<Out>(d, a, out, index, divisor);
+    finish<Out>(d, b, out, index + lanes, divisor);
+  }
+  return index;
+}
+
+template <class In, class Out, class Op>
+void fold(std::byte* out, std::span<const std::byte* const> sources, std::size_t count,
+          int divisor) {
+  const hn::ScalableTag<typename In::lane> wide;
+  const hn::CappedTag<typename In::lane, 1> one;
+  for (auto i = fold_pairs<In, Out, Op>(wide, out, sources, 0, count, divisor); i < count; ++i) {
+    auto v = In::load(one, sources.front() + i * In::size);
+    for (const std::byte* source : sources.subspan(1)) {
+      v = Op::apply(v, In::load(one, source + i * In::size));
+    }
+    finish<Out>(one, v, out, i, divisor);
+  }
+}
+
+/// No instruction set divides integers in vectors. A double holds the 32-bit quotients exactly.
+template <class T>
+void fold_integer_average(std::byte* out, std::span<const std::byte* const> sources,
+                          std::size_t count, int divisor) {
+  using bits = plain<std::make_unsigned_t<T>>;
+  using wide = std::conditional_t<sizeof(T) == 8, T, double>;
+  fold<bits, bits, sum>(out, sources, count, 1);
+  if (divisor == 1) return;
+  for (std::size_t i = 0; i < count; ++i) {
+    T value;
+    std::memcpy(&value, out + i * sizeof value, sizeof value);
+    value = static_cast<T>(static_cast<wide>(value) / static_cast<wide>(divisor));
+    std::memcpy(out + i * sizeof value, &value, sizeof value);
+  }
+}
+
+template <class Format>
+fold_function select_float(reduce_op op) {
+  if (op == reduce_op::product) return fold<Format, Format, product>;
+  if (op == reduce_op::min) return fold<Format, Format, extreme<false>>;
+  if (op == reduce_op::max) return fold<Format, Format, extreme<true>>;
+  return fold<Format, Format, sum>;
+}
+
+template <class T>
+fold_function select_integer(reduce_op op) {
+  // Unsigned arithmetic wraps, and gives the same bits for either sign.
+  using bits = plain<std::make_unsigned_t<T>>;
+  using factors = std::conditional_t<sizeof(T) == 1, widened_byte, bits>;
+  if (op == reduce_op::product) return fold<factors, factors, product>;
+  if (op == reduce_op::min) return fold<plain<T>, plain<T>, extreme<false>>;
+  if (op == reduce_op::max) return fold<plain<T>, plain<T>, extreme<true>>;
+  if (op == reduce_op::average) return fold_integer_average<T>;
+  return fold<bits, bits, sum>;
+}
+
+fold_function select_fold(dtype type, reduce_op op) {
+  switch (type) {
+    case dtype::int8:
+      return select_integer<std::int8_t>(op);
+    case dtype::uint8:
+      return select_integer<std::uint8_t>(op);
+    case dtype::int32:
+      return select_integer<std::int32_t>(op);
+    case dtype::uint32:
+      return select_integer<std::uint32_t>(op);
+    case dtype::int64:
+      return select_integer<std::int64_t>(op);
+    case dtype::uint64:
+      return select_integer<std::uint64_t>(op);
+    case dtype::float16:
+      return select_float<float16>(op);
+    case dtype::bfloat16:
+      return select_float<bfloat16>(op);
+    case dtype::float32:
+      return select_float<plain<float>>(op);
+    case dtype::float64:
+      return select_float<plain<double>>(op);
+    default:
+      return nullptr;
+  }
+}
+
+fold_function select_widen(dtype half) {
+  return half == dtype::float16 ? fold<float16, plain<float>, sum>
+                                : fold<bfloat16, plain<float>, sum>;
+}
+
+fold_function select_narrow(dtype half) {
+  return half == dtype::float16 ? fold<plain<float>, float16, sum>
+                                : fold<plain<float>, bfloat16, sum>;
+}
+
+}  // namespace convene::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace convene::kernels {
+
+HWY_EXPORT(select_fold);
+HWY_EXPORT(select_widen);
+HWY_EXPORT(select_narrow);
+
+fold_function find_fold(dtype type, reduce_op op) noexcept {
+  return HWY_DYNAMIC_DISPATCH(select_fold)(type, op);
+}
+
+fold_function find_widen(dtype half) noexcept { return HWY_DYNAMIC_DISPATCH(select_widen)(half); }
+
+fold_function find_narrow(dtype half) noexcept { return HWY_DYNAMIC_DISPATCH(select_narrow)(half); }
+
+}  // namespace convene::kernels
+#endif

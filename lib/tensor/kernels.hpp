@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <convene/dtype.hpp>
+
+namespace convene::kernels {
+
+/// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
+/// `divisor`. `out` may be one of the sources; nothing need be aligned.
+///
+/// 16-bit floats are folded in float32 and rounded once, to nearest even. Every NaN that comes out
+/// is the same NaN, so the bits depend neither on the processor nor on how a buffer is cut up.
+using fold_function = void (*)(std::byte* out, std::span<const std::byte* const> sources,
+                               std::size_t count, int divisor);
+
+constexpr bool is_reducible(dtype type) noexcept { return type < dtype::int16; }
+
+constexpr bool is_half(dtype type) noexcept {
+  return type == dtype::float16 || type == dtype::bfloat16;
+}
+
+/// The `divisor` that completes `op` over `ranks` values.
+constexpr int divisor_of(reduce_op op, int ranks) noexcept {
+  return op == reduce_op::average ? ranks : 1;
+}
+
+/// The fastest kernel that this processor can run. `type` is reducible; `average` is a sum.
+fold_function find_fold(dtype type, reduce_op op) noexcept;
+
+/// Sums that read `half` and write float32, and the reverse: with one source, conversions.
+fold_function find_widen(dtype half) noexcept;
+fold_function find_narrow(dtype half) noexcept;
+
+}  // namespace convene::kernels
