@@ -1,0 +1,49 @@
+// convene-run is two processes. The one that the user starts only passes signals to the other, the
+// supervisor, which can therefore clean up even when the first is killed with SIGKILL.
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "options.hpp"
+#include "process.hpp"
+#include "supervisor.hpp"
+
+namespace {
+
+using namespace convene::run;
+
+int relay_signals(pid_t supervisor, const sigset_t& signals) {
+  while (true) {
+    const int signal = sigwaitinfo(&signals, nullptr);
+    int wait_status = 0;
+    if (signal == SIGCHLD && waitpid(supervisor, &wait_status, WNOHANG) == supervisor) {
+      return exit_status(wait_status);
+    }
+    if (signal > 0 && signal != SIGCHLD) kill(supervisor, signal);
+    if (signal == SIGTSTP) kill(getpid(), SIGSTOP);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const auto parsed = parse_options(argc, argv);
+  const auto* opts = std::get_if<options>(&parsed);
+  if (opts == nullptr) return *std::get_if<int>(&parsed);
+
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));  // If ignored, it would discard exit statuses.
+  const sigset_t signals = handled_signals();
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  const pid_t self = getpid();
+  const pid_t supervisor = fork();
+  if (supervisor > 0) return relay_signals(supervisor, signals);
+  if (supervisor < 0 || setsid() < 0 || prctl(PR_SET_PDEATHSIG, abandoned_signal()) != 0 ||
+      getppid() != self) {
+    std::perror("convene-run: cannot start");
+    return 125;
+  }
+  return supervise(*opts);
+}

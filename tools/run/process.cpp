@@ -1,0 +1,128 @@
+#include "process.hpp"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+namespace convene::run {
+namespace {
+
+/// Runs in the child, and returns only if that fails. The launcher has no other threads.
+void become(const launch& what, pid_t parent) {
+  // In a session of its own, a rank gets a terminal's signals once, from us, and can still read it.
+  if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
+  if (!what.input && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0) return;
+  if (what.output >= 0 &&
+      (dup2(what.output, STDOUT_FILENO) < 0 || dup2(what.errors, STDERR_FILENO) < 0))
+    return;
+  if (what.processor) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(*what.processor, &set);
+    if (sched_setaffinity(0, sizeof set, &set) != 0) return;
+  }
+  for (const auto& [name, value] : what.environment) setenv(name.c_str(), value.c_str(), 1);
+
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  std::vector<char*> argv;
+  argv.reserve(what.command.size() + 1);
+  for (const std::string& word : what.command) argv.push_back(const_cast<char*>(word.c_str()));
+  argv.push_back(nullptr);
+  execvp(argv[0], argv.data());
+}
+
+std::vector<pid_t> children() {
+  std::vector<pid_t> found;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    // "pid (name) state parent ...", where the name may hold anything.
+    std::string stat;
+    std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
+    pid_t pid = 0;
+    pid_t parent = 0;
+    char state = 0;
+    std::istringstream(stat) >> pid;
+    std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
+    if (pid > 0 && parent == getpid()) found.push_back(pid);
+  }
+  return found;
+}
+
+}  // namespace
+
+std::pair<core::descriptor, core::descriptor> make_pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) core::raise_errno("cannot make a pipe");
+  return {core::descriptor(ends[0]), core::descriptor(ends[1])};
+}
+
+pid_t start_process(const launch& what) {
+  auto [report, reporter] = make_pipe();  // Closed unwritten by a successful exec.
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) core::raise_errno("cannot start a process");
+  int reason = 0;
+  if (pid == 0) {
+    become(what, parent);
+    reason = errno;
+    _exit(write(reporter.get(), &reason, sizeof reason) < 0 ? 125 : 126);
+  }
+  reporter = {};
+  if (read(report.get(), &reason, sizeof reason) <= 0) return pid;
+  throw launch_error(fmt::format("cannot run {}: {}", what.command.front(),
+                                 std::system_category().message(reason)),
+                     reason == ENOENT ? 127 : 126);
+}
+
+int exit_status(int wait_status) noexcept {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+std::vector<std::size_t> allowed_processors() {
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) != 0) core::raise_errno("cannot list the processors");
+  std::vector<std::size_t> allowed;
+  for (std::size_t processor = 0; processor < CPU_SETSIZE; ++processor) {
+    if (CPU_ISSET(processor, &set)) allowed.push_back(processor);
+  }
+  return allowed;
+}
+
+void kill_children() {
+  while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+    const std::vector<pid_t> pids = children();
+    if (pids.empty()) return;
+    for (const pid_t pid : pids) kill(pid, SIGKILL);
+    for (const pid_t pid : pids) waitpid(pid, nullptr, 0);
+  }
+}
+
+// Sockets that both set SO_REUSEADDR can share a port as long as only one listens.
+port_reservation::port_reservation(std::uint16_t wanted)
+    : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket") {
+  sockaddr_in address{.sin_family = AF_INET,
+                      .sin_port = htons(wanted),
+                      .sin_addr = {htonl(INADDR_LOOPBACK)},
+                      .sin_zero = {}};
+  auto* raw = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  const int on = 1;
+  if (setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      bind(socket_.get(), raw, size) != 0 || getsockname(socket_.get(), raw, &size) != 0) {
+    core::raise_errno(wanted == 0 ? "cannot reserve a port"
+                                  : fmt::format("cannot use port {}", wanted));
+  }
+  port_ = ntohs(address.sin_port);
+}
+
+}  // namespace convene::run
