@@ -1,0 +1,75 @@
+#include "harness.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "report.hpp"
+
+namespace convene::bench {
+namespace {
+
+constexpr double least_batch_seconds = 100e-6;
+constexpr std::size_t least_batches = 5;
+
+measurement measure_one(const plan& p, contender& library, workload& w) {
+  const auto batch = [&](int times) { return library.greatest(library.time(w, times, 0)); };
+  w.fill(0);
+  batch(w.size);  // Touches the pages, and makes lazy connections.
+  int times = 1;
+  while (std::min(batch(times), batch(times)) < least_batch_seconds) times *= 2;
+  const bool rooted = w.op == operation::reduce || w.op == operation::broadcast ||
+                      w.op == operation::gather || w.op == operation::scatter;
+  if (rooted) times = (times + w.size - 1) / w.size * w.size;
+
+  std::vector<double> batches;
+  for (double total = 0; batches.size() < least_batches || total < p.time_per_size.count();) {
+    total += batches.emplace_back(batch(times));
+  }
+  const auto median = batches.begin() + std::ssize(batches) / 2;
+  std::nth_element(batches.begin(), median, batches.end());
+
+  const int root = w.size - 1;
+  w.fill(root);
+  library.time(w, 1, root);
+  const double wrong = library.greatest(static_cast<double>(w.count_wrong(root)));
+  return {.seconds = *median / times / (w.op == operation::ping_pong ? 2 : 1),
+          .wrong = static_cast<std::size_t>(wrong)};
+}
+
+}  // namespace
+
+int measure(const plan& p, contender& library) {
+  if (p.op == operation::ping_pong && library.size() < 2) throw std::invalid_argument("ping_pong needs two ranks");
+  std::optional<report> table;
+  if (library.rank() == 0) table.emplace(p, library.size());
+  bool all_right = true;
+  for (const std::size_t bytes : p.sizes) {
+    row r;
+    for (const bool in_place : {false, true}) {
+      if (in_place && !(p.in_place_too && workload::can_be_in_place(p.op))) break;
+      workload w(p, bytes, in_place, library.rank(), library.size());
+      r.bytes = w.bytes();
+      r.count = w.piece;
+      r.bus_factor = w.bus_factor();
+      const measurement m = measure_one(p, library, w);
+      (in_place ? r.in_place.emplace() : r.out_of_place) = m;
+      all_right = all_right && m.wrong == 0;
+    }
+    if (table) table->add(r);
+  }
+  if (table) table->finish();
+  return all_right ? 0 : 1;
+}
+
+int run_main(int argc, char** argv, const std::function<int(const plan&)>& body) {
+  try {
+    const auto parsed = parse_plan(argc, argv);
+    return std::holds_alternative<int>(parsed) ? std::get<int>(parsed) : body(std::get<plan>(parsed));
+  } catch (const std::exception& e) {
+    fmt::print(stderr, "{}\n", e.what());
+    return 1;
+  }
+}
+
+}  // namespace convene::bench

@@ -1,0 +1,39 @@
+harness = static_library(
+  'harness',
+  'harness.cpp',
+  'plan.cpp',
+  'report.cpp',
+  'workload.cpp',
+  dependencies: [convene_dep, cli11, json, fmt],
+  cpp_args: warnings,
+)
+
+convene_bench = executable(
+  'convene-bench',
+  'convene.cpp',
+  'responsiveness.cpp',
+  link_with: harness,
+  dependencies: [convene_dep, fmt],
+  cpp_args: warnings,
+  install: true,
+)
+
+# The same harness around other libraries, for compare.py: `meson compile peers`.
+peers = []
+foreach name, peer : {
+  'gloo': ['gloo.cpp', gloo],
+  'openmpi': ['mpi.cpp', dependency('ompi-c', required: false, include_type: 'system')],
+  'mpich': ['mpi.cpp', dependency('mpich', required: false, include_type: 'system')],
+}
+  if peer[1].found()
+    peers += executable(
+      name + '-bench',
+      peer[0],
+      link_with: harness,
+      dependencies: [convene_dep, peer[1]],
+      cpp_args: warnings + ['-O3'],  # So that Gloo's reduction, a template, is vectorised.
+      build_by_default: false,
+    )
+  endif
+endforeach
+alias_target('peers', peers)

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Checks that includes point down the layers, and that public headers include no private ones."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# From the bottom up. Layers on one level may not include each other.
+LEVELS = [["core"], ["tensor"], ["link", "rendezvous"], ["mesh"], ["cpu"], ["comm"]]
+LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
+
+# Every public header belongs to a layer.
+PUBLIC = {
+    "core": "error settings pending detail/completion detail/pending_state",
+    "tensor": "device dtype options shape tensor tensor_view detail/request",
+    "comm": "communicator config connect convene detail/operation",
+}
+LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[layer].split()}
+
+# The protocol and the algorithms do no I/O, so that simulations can drive them.
+WITHOUT_IO = {"tensor", "mesh", "cpu"}
+IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|core/(poller|net|scope|clock)")
+
+INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
+
+
+def check_include(layer: str, public: bool, quoted: bool, header: str) -> str | None:
+    if layer in WITHOUT_IO and IO_HEADER.match(header):
+        return f"{layer} does no I/O"
+    if quoted and public:
+        return "a public header may not include a private one"
+    if quoted:
+        target = header.split("/")[0] if ".." not in header else None
+    elif header.startswith("convene/"):
+        target = LAYER_OF_PUBLIC.get(header.removeprefix("convene/"))
+    else:
+        return None
+    if target not in LEVEL_OF:
+        return "it is in no layer"
+    if target != layer and LEVEL_OF[target] >= LEVEL_OF[layer]:
+        return f"{target} is not below {layer}"
+    return None
+
+
+def check_file(path: Path, layer: str | None, public: bool) -> Iterator[str]:
+    if layer is None or layer not in LEVEL_OF:
+        yield f"{path}: it is in no layer; add it to {Path(__file__).name}"
+        return
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+        match = INCLUDE.match(line)
+        if match and (problem := check_include(layer, public, match[1] == '"', match[2])):
+            yield f"{path}:{number}: includes {match[2]}, but {problem}"
+
+
+def check_tree(root: Path) -> Iterator[str]:
+    headers = root / "include" / "convene"
+    for path in sorted(headers.rglob("*.hpp")):
+        yield from check_file(path, LAYER_OF_PUBLIC.get(path.relative_to(headers).as_posix()), True)
+    for path in sorted((root / "lib").rglob("*.[ch]pp")):
+        yield from check_file(path, path.relative_to(root / "lib").parts[0], False)
+
+
+def main() -> int:
+    problems = list(check_tree(Path(sys.argv[1] if len(sys.argv) > 1 else ".")))
+    print("\n".join(problems) or "Includes point down the layers.")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,111 @@
+# shellcheck shell=bash
+# How tools/dev gets what it needs. Sourced from the root of the checkout.
+
+deps=$PWD/build/deps
+
+say() { echo "dev: $*"; }
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) && return
+  echo "$output" >&2
+  return 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+llvm_tool() { if has "$1-19"; then echo "$1-19"; else echo "$1"; fi; }
+
+# Installs the missing ones of these Debian packages; elsewhere, lists them.
+need_packages() {
+  if ! has apt-get || ! has dpkg-query; then
+    say "this needs your distribution's equivalents of these Debian packages: $*"
+    return
+  fi
+  local missing=() package sudo=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  [[ ${#missing[@]} == 0 ]] && return
+  if [[ $EUID != 0 ]]; then
+    has sudo || die "as root, run: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  say "installing with apt: ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq || say "apt-get update failed; trying with the lists that it has"
+  quietly "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+# Installs a conda-forge package in build/deps/NAME, and shows pkg-config only the named files of it.
+# Returns 1 if it cannot.
+conda_package() {
+  local name=$1 spec=$2 files=$3 file
+  shift 3
+  [[ -e $deps/pkgconfig/$name.pc ]] && return
+  has micromamba || return 1
+  say "installing $spec from conda-forge in build/deps/$name"
+  rm -rf "${deps:?}/$name"
+  quietly micromamba create -y -p "$deps/$name" --override-channels -c conda-forge "$@" "$spec" ||
+    return 1
+  mkdir -p "$deps/pkgconfig"
+  for file in $files; do cp "$deps/$name"/*/pkgconfig/"$file.pc" "$deps/pkgconfig/"; done
+}
+
+# NAME from the system if it has VERSION or later, else from conda-forge, else from its wrap.
+need_library() {
+  local name=$1 version=$2 pinned=$3 files=$4
+  pkg-config --atleast-version="$version" "$name" ||
+    conda_package "$name" "$name=$pinned" "$files" --no-deps ||
+    say "using $name $pinned from subprojects/$name.wrap, which Meson downloads"
+}
+
+need_build_dependencies() {
+  need_packages g++ meson ninja-build pkg-config cmake python3 ca-certificates libgloo-dev \
+    libboost-context-dev liburing-dev libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+  need_library asio 1.34 1.36.0 asio
+  # conda-forge's later builds of Catch2 do not link with g++ 12.
+  need_library catch2 3 3.6.0 "catch2 catch2-with-main"
+}
+
+pkg_config_path() {
+  local path=${PKG_CONFIG_PATH:-}
+  echo "$deps/pkgconfig${path:+,${path//:/,}}"
+}
+
+need_python_linters() {
+  [[ -x $deps/python/bin/mypy ]] && return
+  need_packages python3-venv
+  say "installing ruff and mypy from PyPI in build/deps/python"
+  python3 -m venv "$deps/python"
+  quietly "$deps/python/bin/pip" install ruff==0.8.4 mypy==1.14.0
+}
+
+need_mpi() {
+  need_packages pkg-config openmpi-bin libopenmpi-dev
+  if pkg-config --exists mpich; then
+    :
+  elif conda_package mpich mpich mpich; then
+    # Its pkg-config file names libraries that the package does not bring.
+    sed -i "s|^Libs:.*|Libs: -L\${libdir} -Wl,-rpath,\${libdir} -lmpi|" "$deps/pkgconfig/mpich.pc"
+  else
+    say "going on without MPICH"
+  fi
+  # A build that was configured before they came has not seen them.
+  if [[ ! -e build/release/has-mpi ]]; then
+    mkdir -p build/release
+    rm -f build/release/options
+    touch build/release/has-mpi
+  fi
+}
+
+mpich_launcher() {
+  if [[ -e $deps/pkgconfig/mpich.pc ]]; then echo "$deps/mpich/bin/mpiexec"; else echo mpiexec.mpich; fi
+}
