@@ -8,7 +8,7 @@ boost_context = dependency('boost', modules: ['context'], include_type: 'system'
 # The reductions are bound by memory, so AVX-512 has little to add, and SSSE3 has SSE4 above it.
 highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3|HWY_AVX3_DL)']
 
-library_args = warnings + highway_args
+library_args = warnings + highway_args + ['-fno-semantic-interposition']
 if get_option('b_sanitize') == 'thread'
   # g++ warns that it cannot model fences; ours order memory between processes.
   library_args += cxx.get_supported_arguments('-Wno-tsan')
@@ -36,6 +36,7 @@ libconvene = static_library(
   'cpu/gloo_algorithms.cpp',
   'cpu/gloo_transport.cpp',
   'cpu/routes.cpp',
+  'cpu/short_step.cpp',
   'link/epoll_driver.cpp',
   'link/frame_reader.cpp',
   'link/local.cpp',
@@ -45,6 +46,7 @@ libconvene = static_library(
   'link/shm_handshake.cpp',
   'link/tcp.cpp',
   'link/uring_driver.cpp',
+  'mesh/ahead.cpp',
   'mesh/failed_ranges.cpp',
   'mesh/failure.cpp',
   'mesh/matching.cpp',

@@ -41,6 +41,7 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& set
       node_(rank(), size(), mesh::node::budget_for(size()), pool_),
       lane_(&node_.open(world_lane)),
       links_(node_),
+      short_step_(node_),
       group_{.size = settings.size, .preference = settings.algorithm} {}
 
 engine::~engine() { unwatch_all(); }
@@ -60,6 +61,7 @@ void engine::start(detail::operation& op, asio::cancellation_slot slot) {
       const auto self = std::static_pointer_cast<engine>(weak.lock());
       if (!self || !detail::cancels(type)) return;
       const auto work = [e = self.get(), ticket] {
+        e->settle_short_step();
         if (ticket->target != nullptr) e->cancel(*ticket->target);
       };
       type == detail::abandon_buffers ? self->submit_and_wait(work) : self->submit(work);
@@ -75,42 +77,90 @@ void engine::release() {
   });
 }
 
-void engine::begin(detail::operation& op, std::shared_ptr<cancel_ticket> ticket) {
-  job& j = pool_.make<job>(op, std::move(ticket));
-  if (j.ticket) j.ticket->target = &j;
-  if (j.kind() == op_kind::close) {
-    if (stage_ == stage::closed) return end(j);
-    if (stage_ == stage::open) stage_ = stage::closing;
-    closers_.push_back(j);
-    schedule(j);
-    return advance_closing();
-  }
+void engine::begin(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
+  settle_short_step();
+  if (op.args.kind == op_kind::close) return begin_close(make_job(op, std::move(ticket)));
 
   ++operations_;
   if (stage_ != stage::open) {
+    job& j = make_job(op, std::move(ticket));
     j.failure = error(errc::closed, "the communicator has been closed", {rank()});
     return end(j);
   }
   linger_until_.reset();
-  if (const error cause = validate(op.args, rank(), size())) return refuse(j, cause);
+  if (const error cause = validate(op.args, rank(), size())) {
+    return refuse(make_job(op, std::move(ticket)), cause);
+  }
+  const mesh::signature sig = signature_of(op.args, rank());
+  const auto started = op.args.opts.timeout ? core::clock::now() : core::never;
+  if (operations_ == 1 && is_collective(sig.kind) &&
+      short_step_.start(*lane_, op.args, sig, cpu::choose(group_, sig))) {
+    stepping_ = {&op, std::move(ticket), started};
+  } else {
+    launch(make_job(op, std::move(ticket)), sig, started);
+  }
+  links_.write();
+}
 
-  if (is_collective(j.kind())) {
-    node_.begin_collective(j, *lane_, signature_of(op.args, rank()));
+job& engine::make_job(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
+  job& j = pool_.make<job>(op, std::move(ticket));
+  if (j.ticket) j.ticket->target = &j;
+  return j;
+}
+
+/// `started` is `never` if the clock has not been read.
+void engine::launch(job& j, const mesh::signature& sig, core::time_point started) {
+  if (!is_collective(j.kind())) {
+    begin_transfer(j, sig);
+  } else {
+    node_.begin_collective(j, *lane_, sig);
     if (running_ < max_running && unadmitted_.empty()) {
       run(j);
     } else {
       unadmitted_.push_back(j);
     }
-  } else {
-    begin_transfer(j);
   }
-  links_.write();
-  schedule(j);  // Reads the clock, which is free once the data is on its way.
+  if (started != core::never) {
+    schedule(j, started);
+  } else {
+    unscheduled_.push_back(j);
+  }
 }
 
-void engine::begin_transfer(job& j) {
+void engine::begin_close(job& j) {
+  if (stage_ == stage::closed) return end(j);
+  if (stage_ == stage::open) stage_ = stage::closing;
+  closers_.push_back(j);
+  schedule(j, core::clock::now());
+  advance_closing();
+}
+
+bool engine::poll_short_step() {
+  const auto outlook = short_step_.try_finish(*lane_, stepping_.op->args);
+  if (outlook == mesh::node::outlook::some_missing) return false;
+  if (outlook == mesh::node::outlook::something_else) {
+    settle_short_step();
+    return true;
+  }
+  complete(*std::exchange(stepping_.op, nullptr));
+  stepping_.ticket.reset();
+  --operations_;
+  links_.write();
+  note_idleness();
+  return true;
+}
+
+/// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
+void engine::settle_short_step() {
+  if (stepping_.op == nullptr) return;
+  job& j = make_job(*std::exchange(stepping_.op, nullptr), std::move(stepping_.ticket));
+  j.sent_ahead = true;
+  launch(j, signature_of(j.user.args, rank()), stepping_.started);
+}
+
+void engine::begin_transfer(job& j, const mesh::signature& sig) {
   const detail::request& args = j.user.args;
-  node_.begin_point_to_point(j, *lane_, signature_of(args, rank()), args.peer, args.opts.tag);
+  node_.begin_point_to_point(j, *lane_, sig, args.peer, args.opts.tag);
   if (j.kind() == op_kind::send) {
     node_.send(j, j.own, args.peer, {args.in.data, args.in.bytes()});
   } else {
@@ -126,14 +176,26 @@ void engine::refuse(job& j, const error& cause) {
   end(j);
 }
 
-void engine::schedule(job& j) {
+void engine::schedule(job& j, core::time_point now) {
   const bool transfer = j.kind() == op_kind::send || j.kind() == op_kind::recv;
-  const auto now = core::clock::now();
   j.timeout =
       std::max(j.user.args.opts.timeout.value_or(transfer ? forever : settings_.timeout), 0ns);
   j.deadline = core::after(now, j.timeout);
   j.due = is_collective(j.kind()) ? now + std::min(probe_after, j.timeout / 2) : j.deadline;
   jobs_.insert(jobs_.end(), j);
+}
+
+void engine::schedule_all(core::time_point now) {
+  while (!unscheduled_.empty()) {
+    schedule(unscheduled_.front(), now);
+    unscheduled_.pop_front();
+  }
+}
+
+bool engine::prepare_to_sleep() {
+  settle_short_step();
+  schedule_all(core::clock::now());
+  return links_.prepare_to_sleep() && !node_.has_ready();
 }
 
 void engine::run(job& j) {
@@ -153,6 +215,7 @@ void engine::run(job& j) {
 }
 
 bool engine::poll() {
+  if (stepping_.op != nullptr) return poll_short_step();
   // A frame that is read before its receive has been posted must be copied, so jobs go first.
   bool progress = false;
   if (!node_.has_ready() || ++reads_put_off_ % 4 == 0) progress = links_.read();
@@ -170,7 +233,7 @@ bool engine::advance_jobs() {
       j = &unadmitted_.front();
       unadmitted_.pop_front();
     } else if (node_.has_ready()) {
-      j = static_cast<job*>(node_.take_ready());
+      j = &static_cast<job&>(node_.take_ready());
     } else {
       break;
     }
@@ -204,6 +267,7 @@ void engine::tick(core::time_point now) {
     links_.check();
     if (operations_ == 0) note_idleness();
   }
+  schedule_all(now);
   // A turn's worth; the next turn takes more.
   for (int count = 0; count < 256 && !jobs_.empty() && jobs_.begin()->due <= now; ++count) {
     job& j = *jobs_.begin();
@@ -281,7 +345,9 @@ void engine::close_links() {
   while (!closers_.empty()) end(closers_.front());
 }
 
-bool engine::busy() const { return !jobs_.empty() || linger_until_.has_value(); }
+bool engine::busy() const {
+  return operations_ > 0 || !closers_.empty() || linger_until_.has_value();
+}
 
 core::time_point engine::next_deadline() const {
   const auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;
@@ -297,6 +363,8 @@ void engine::wake() {
 void engine::stop() {
   const error cause(errc::closed, fmt::format("rank {} has left", rank()), {rank()});
   if (stage_ == stage::open) stage_ = stage::closing;
+  settle_short_step();
+  schedule_all({});
   while (!jobs_.empty()) interrupt(*jobs_.begin(), cause);
   advance_closing();
   close_links();

@@ -8,6 +8,7 @@
 #include "core/poller.hpp"
 #include "core/pool.hpp"
 #include "cpu/algorithm.hpp"
+#include "cpu/short_step.hpp"
 #include "link/local.hpp"
 #include "mesh/node.hpp"
 
@@ -61,14 +62,20 @@ class engine final : public core::poller {
   void tick(core::time_point now) override;
   bool busy() const override;
   core::time_point next_deadline() const override;
-  bool prepare_to_sleep() override { return links_.prepare_to_sleep(); }
+  bool prepare_to_sleep() override;
   void wake() override;
   void stop() override;
 
-  void begin(detail::operation& op, std::shared_ptr<cancel_ticket> ticket);
-  void begin_transfer(job& j);
+  void begin(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  job& make_job(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  void launch(job& j, const mesh::signature& sig, core::time_point started);
+  void begin_close(job& j);
+  void begin_transfer(job& j, const mesh::signature& sig);
+  bool poll_short_step();
+  void settle_short_step();
   void refuse(job& j, const error& cause);
-  void schedule(job& j);
+  void schedule(job& j, core::time_point now);
+  void schedule_all(core::time_point now);
   void run(job& j);
   bool advance_jobs();
   void advance(job& j);
@@ -86,10 +93,20 @@ class engine final : public core::poller {
   mesh::node node_;
   mesh::lane* lane_;
   link_set links_;
+  cpu::short_step short_step_;
   cpu::group_facts group_;
   cpu::algorithms algorithms_;
 
+  /// The operation that is in the short step, and has no job.
+  struct {
+    detail::operation* op = nullptr;
+    std::shared_ptr<cancel_ticket> ticket;
+    core::time_point started;
+  } stepping_;
+
   job_schedule jobs_;
+  // Jobs with the default timeout get their deadline between turns, and most end before that.
+  mesh::list<job, in_unscheduled> unscheduled_;
   mesh::list<job, in_admission> unadmitted_;
   mesh::list<job, in_admission> closers_;
   std::size_t operations_ = 0;  // The jobs other than `close`.

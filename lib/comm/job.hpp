@@ -15,6 +15,7 @@ namespace convene::comm {
 
 struct job;
 struct in_admission;
+struct in_unscheduled;
 
 /// Lets a cancellation slot reach a job. It is read and cleared under the engine's lock.
 struct cancel_ticket {
@@ -25,6 +26,7 @@ struct cancel_ticket {
 struct job
     : mesh::exchange,
       mesh::hook<in_admission>,
+      mesh::hook<in_unscheduled>,
       boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
   job(detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
       : user(op), ticket(std::move(cancellation)) {}
@@ -45,7 +47,7 @@ struct job
   cpu::task algorithm;
 };
 
-/// Every job, by when it is due.
+/// Jobs by when it is due.
 using job_schedule = boost::intrusive::multiset<job, boost::intrusive::constant_time_size<false>>;
 
 }  // namespace convene::comm

@@ -19,7 +19,9 @@ class link_set {
   void add(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
     for (const int peer : peers) {
       by_peer_[static_cast<std::size_t>(peer)] = transport.get();
-      node_.set_max_payload(peer, transport->max_payload());
+      link::ring_pair* rings = transport->rings_to(peer);
+      node_.set_link(peer, transport->max_payload(), rings);
+      if (rings != nullptr) with_rings_ = transport.get();
     }
     transports_.push_back(std::move(transport));
   }
@@ -27,15 +29,15 @@ class link_set {
   /// Closes every link. After it, the other functions do nothing.
   void clear() noexcept { transports_.clear(); }
 
+  /// Call after anything that may have sent.
   bool write() {
-    if (transports_.empty()) return false;
-    for (const int peer : node_.new_writers())
-      by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
-    node_.new_writers().clear();
-    return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
+    if (node_.take_ring_use()) with_rings_->announce();
+    return node_.has_writers() && write_queued();
   }
 
-  bool read() { return count(&link::transport::read) > 0; }
+  bool read() {
+    return count([](link::transport& t) { return t.read(); }) > 0;
+  }
   bool prepare_to_sleep() {
     return count(&link::transport::prepare_to_sleep) == transports_.size();
   }
@@ -50,6 +52,14 @@ class link_set {
   }
 
  private:
+  bool write_queued() {
+    if (transports_.empty()) return false;
+    for (const int peer : node_.new_writers())
+      by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
+    node_.new_writers().clear();
+    return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
+  }
+
   /// Asks every transport, whatever the others say.
   template <class Question>
   std::size_t count(Question question) {
@@ -61,6 +71,7 @@ class link_set {
   mesh::node& node_;
   std::vector<std::unique_ptr<link::transport>> transports_;
   std::vector<link::transport*> by_peer_;
+  link::transport* with_rings_ = nullptr;
 };
 
 }  // namespace convene::comm

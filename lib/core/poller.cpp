@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 // With the last step's overrun, a turn holds the thread for about 200 µs.
 constexpr auto turn_length = 150us;
 // A peer that is running answers within this, so a system call would only add latency.
-constexpr auto yield_after = 2us;
+constexpr auto yield_after = 4us;
 // An idle turn gives other handlers the thread; coming back costs under 1 µs.
 constexpr auto idle_turn_length = 10us;
 // Waking from sleep costs about 12 µs; spinning covers the gaps in a steady stream of operations.

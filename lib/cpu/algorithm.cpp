@@ -14,15 +14,16 @@ constexpr std::size_t step_cost_on_host = std::size_t{8} << 10;
 constexpr std::size_t step_cost_on_network = std::size_t{64} << 10;
 // Past this, a message to every peer costs more than Gloo's logarithmic steps.
 constexpr int max_flat_size = 16;
+constexpr int max_flat_barrier = 4;
 
 algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t bytes) noexcept {
-  if (kind == op_kind::barrier) return algorithm::barrier;
+  if (kind == op_kind::barrier && group.size > max_flat_barrier) return algorithm::barrier;
   if (!is_reduction(kind) || group.size == 1) return algorithm::exchange;
   if (kind == op_kind::reduce_scatter) return algorithm::reduce_at_receivers;
   // The busiest rank takes (n - 1) inputs in one step, or 2 (n - 1) / n of one in two.
   const auto n = static_cast<double>(group.size);
-  const double extra = static_cast<double>(bytes) * (n - 1) * (n - 2) / n;
-  return extra <= (group.one_host ? step_cost_on_host : step_cost_on_network)
+  const double step_cost = group.one_host ? step_cost_on_host : step_cost_on_network;
+  return static_cast<double>(bytes) * (n - 1) * (n - 2) <= step_cost * n
              ? algorithm::reduce_at_receivers
              : algorithm::reduce_in_shares;
 }
@@ -38,7 +39,8 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
   const auto type = static_cast<dtype>(sig.type);
   // Gloo would have to carry them as float32, which doubles the traffic.
   if (is_reduction(sig.kind) && size_of(type) == 2) return false;
-  const bool small = bytes <= step_cost_on_network / static_cast<std::size_t>(group.size - 1);
+  const bool small = bytes <= step_cost_on_network &&
+                     bytes * static_cast<std::size_t>(group.size - 1) <= step_cost_on_network;
   if (group.size <= max_flat_size) return !group.one_host && !small;
   return !group.one_host || sig.kind == op_kind::broadcast ||
          (sig.kind == op_kind::all_reduce && bytes <= step_cost_on_network);

@@ -30,8 +30,11 @@ class call {
   const int size;
   core::pool& pool;
 
-  /// The rank `distance` places further round the ring, in either direction.
-  int ahead(int distance) const noexcept { return (rank + distance + size) % size; }
+  /// The rank `distance` places further round the ring, less than once round in either direction.
+  int ahead(int distance) const noexcept {
+    const int place = rank + distance;
+    return place < 0 ? place + size : place - (place >= size ? size : 0);
+  }
 
   void send(mesh::transfer& t, int peer, std::span<const std::byte> data) {
     node_.send(exchange_, t, peer, data);

@@ -2,9 +2,20 @@
 
 // convene's own algorithms, as coroutines over the mesh. Their reductions fold in rank order.
 
+#include <algorithm>
+#include <bit>
+
+#include "cpu/routes.hpp"
 #include "cpu/task.hpp"
 
 namespace convene::cpu::direct {
+
+/// The most that a rank folds in one round of a reduction. Its scratch holds that much from each
+/// peer.
+constexpr std::size_t segment_bytes(int ranks) noexcept {
+  return std::min((std::size_t{2} << 20) >> std::bit_width(static_cast<unsigned>(ranks - 1)),
+                  slice_bytes);
+}
 
 /// Any operation that only moves data, in one step: each piece goes straight to its rank.
 task exchange(call& c);

@@ -15,12 +15,6 @@ using detail::op_kind;
 
 constexpr std::size_t line = 64;
 
-/// The most that a rank folds in one round. Its scratch holds that much from each peer.
-std::size_t segment_bytes(const call& c) noexcept {
-  const std::size_t share = (std::size_t{1} << 20) / static_cast<std::size_t>(c.size - 1);
-  return std::min(std::bit_floor(share), slice_bytes);
-}
-
 /// What there is of `size` bytes at `offset`.
 template <class Byte>
 std::span<Byte> part(std::span<Byte> whole, std::size_t offset, std::size_t size) noexcept {
@@ -103,16 +97,20 @@ class share_round {
   std::size_t chunk_ = 0;
 };
 
-}  // namespace
+task reduce_one_segment(call& c, std::size_t total) {
+  fold_step step(c, gets_result(c, c.rank) ? total : 0);
+  post_segment(c, step, 0, total);
+  co_await c.wait(step.transfers());
+  step.finish();
+}
 
-task reduce_at_receivers(call& c) {
-  const std::size_t total = input_for(c, c.args.peer).size();
-  const std::size_t segment = std::min(total, segment_bytes(c));
+task reduce_segments(call& c, std::size_t total) {
+  const std::size_t segment = segment_bytes(c.size);
   const std::size_t capacity = gets_result(c, c.rank) ? segment : 0;
   fold_step first(c, capacity);
-  std::optional<fold_step> second;
+  fold_step second(c, capacity);
   fold_step* current = &first;
-  fold_step* next = total > segment ? &second.emplace(c, capacity) : nullptr;
+  fold_step* next = &second;
 
   post_segment(c, *current, 0, segment);
   for (std::size_t offset = segment; offset < total; offset += segment) {
@@ -125,10 +123,17 @@ task reduce_at_receivers(call& c) {
   current->finish();
 }
 
+}  // namespace
+
+task reduce_at_receivers(call& c) {
+  const std::size_t total = input_for(c, c.args.peer).size();
+  return total <= segment_bytes(c.size) ? reduce_one_segment(c, total) : reduce_segments(c, total);
+}
+
 task reduce_in_shares(call& c) {
   const auto ranks = static_cast<std::size_t>(c.size);
   const std::size_t lines = (c.args.in.bytes() + ranks * line - 1) / (ranks * line);
-  const std::size_t share = std::clamp(lines * line, line, segment_bytes(c));
+  const std::size_t share = std::clamp(lines * line, line, segment_bytes(c.size));
   const std::size_t chunks = (lines * line + share - 1) / share;
   share_round first(c, share);
   std::optional<share_round> second;

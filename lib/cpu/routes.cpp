@@ -70,7 +70,7 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
       case op_kind::all_gather_v:
         r = {.give = in, .take = outs.piece(peer)};
         break;
-      default:  // An all-to-all; or a reduction in a group of one, which is the same.
+      default:  // An all-to-all; or a barrier, or a reduction by one rank, which are cases of it.
         r = {.give = ins.piece(peer), .take = outs.piece(peer)};
     }
   }

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "link/transport.hpp"
 
@@ -49,6 +50,9 @@ class ring_end {
 
   ring& shared() const noexcept { return *shared_; }
 
+  /// Whether this end has moved on since it was last asked.
+  bool take_news() noexcept { return std::exchange(reported_, frames_) != frames_; }
+
  protected:
   static bool is_small(std::size_t length) noexcept { return length <= sizeof(ring::slot::small); }
 
@@ -75,6 +79,7 @@ class ring_end {
   std::size_t capacity_;
   std::uint64_t position_ = 0;
   std::uint32_t frames_ = 0;
+  std::uint32_t reported_ = 0;
 };
 
 class ring_writer : public ring_end {
@@ -89,12 +94,12 @@ class ring_writer : public ring_end {
     return fits(length);
   }
 
-  /// Requires `has_room`.
-  void push(const frame& whole) noexcept {
-    const std::size_t length = whole.payload.size();
+  /// `head` points to the bytes of a `frame_head`. Requires `has_room`.
+  void push(const void* head, std::span<const std::byte> payload) noexcept {
+    const std::size_t length = payload.size();
     ring::slot& slot = next_slot();
-    if (length > 0) std::memcpy(payload_of(length), whole.payload.data(), length);
-    std::memcpy(&slot.head, whole.head.data(), sizeof slot.head);
+    if (length > 0) std::memcpy(payload_of(length), payload.data(), length);
+    std::memcpy(&slot.head, head, sizeof slot.head);
     position_ = end_of(length);
     slot.stamp.store(++frames_, std::memory_order_release);
   }
@@ -117,8 +122,8 @@ class ring_reader : public ring_end {
     return next_slot().stamp.load(std::memory_order_acquire) == frames_ + 1;
   }
 
-  /// A copy, which the other process cannot change once it has been checked.
-  frame_head head() const noexcept { return next_slot().head; }
+  /// The other process could still change it: copy what is to be checked and then used.
+  const frame_head& head() const noexcept { return next_slot().head; }
 
   /// Requires `length` to be at most the capacity.
   const std::byte* payload(std::size_t length) const noexcept { return payload_of(length); }
@@ -128,6 +133,11 @@ class ring_reader : public ring_end {
     shared_->data_read.store(position_, std::memory_order_release);
     shared_->frames_read.store(++frames_, std::memory_order_release);
   }
+};
+
+struct ring_pair {
+  ring_reader in;
+  ring_writer out;
 };
 
 }  // namespace convene::link

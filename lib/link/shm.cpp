@@ -18,11 +18,11 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 /// changes the ring and then looks at the flag. With this between, one of them sees the other.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-struct channel {
+struct channel : ring_pair {
   channel(shm_connection&& c, int rank)
-      : connection(std::move(c)),
-        in(connection.memory.ring_memory(connection.peer < rank), connection.memory.capacity()),
-        out(connection.memory.ring_memory(rank < connection.peer), connection.memory.capacity()) {}
+      : ring_pair{{c.memory.ring_memory(c.peer < rank), c.memory.capacity()},
+                  {c.memory.ring_memory(rank < c.peer), c.memory.capacity()}},
+        connection(std::move(c)) {}
 
   void ring_if(std::atomic<std::uint32_t>& asleep) const noexcept {
     if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {
@@ -31,8 +31,6 @@ struct channel {
   }
 
   shm_connection connection;
-  ring_reader in;
-  ring_writer out;
   std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
   bool hung_up = false;
   bool open = true;
@@ -58,15 +56,22 @@ class shm_transport final : public transport {
   }
 
   std::size_t max_payload() const noexcept override { return max_payload_; }
+  ring_pair* rings_to(int peer) noexcept override { return &of(peer); }
   int descriptor() const noexcept override { return events_.get(); }
 
   bool write() override {
-    serve_writers([this](int peer, std::size_t& total) { return write_to(of(peer), total); });
-    if (written_to_.empty()) return false;
+    const std::size_t bytes =
+        serve_writers([this](int peer, std::size_t& total) { return write_to(of(peer), total); });
+    if (bytes > 0) announce();
+    return bytes > 0;
+  }
+
+  void announce() noexcept override {
     store_load_fence();
-    for (const channel* c : written_to_) c->ring_if(c->out.shared().reader_asleep);
-    written_to_.clear();
-    return true;
+    for (channel& c : channels_) {
+      if (c.out.take_news()) c.ring_if(c.out.shared().reader_asleep);
+      if (c.in.take_news()) c.ring_if(c.in.shared().writer_asleep);
+    }
   }
 
   /// One frame from each peer, so that its operation can post the next receive before the next.
@@ -76,6 +81,7 @@ class shm_transport final : public transport {
       if (++next_reader_ >= channels_.size()) next_reader_ = 0;
       total += read_from(channels_[next_reader_]);
     }
+    if (total > 0) announce();
     return total > 0;
   }
 
@@ -126,12 +132,11 @@ class shm_transport final : public transport {
         c.blocked_length = f.payload.size();
         break;
       }
-      c.out.push(f);
+      c.out.push(f.head.data(), f.payload);
       bytes += f.size();
     }
     if (bytes > 0) {
       owner_.written(c.connection.peer, bytes);
-      written_to_.push_back(&c);
       total += bytes;
     }
     return count > 0;
@@ -147,8 +152,6 @@ class shm_transport final : public transport {
       return close(c, malformed);
     }
     c.in.pop(head.length);
-    store_load_fence();
-    c.ring_if(c.in.shared().writer_asleep);
     return sizeof head + head.length;
   }
 
@@ -166,7 +169,6 @@ class shm_transport final : public transport {
   std::size_t max_payload_;
   std::vector<channel> channels_;
   std::vector<channel*> by_peer_;
-  std::vector<channel*> written_to_;
   std::array<frame, 16> frames_;
   std::size_t next_reader_ = 0;
 };

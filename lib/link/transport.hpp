@@ -52,6 +52,8 @@ class endpoint {
 
 inline constexpr std::string_view malformed = "it sent a malformed frame";
 
+struct ring_pair;
+
 /// All of one rank's links of one kind.
 class transport {
  public:
@@ -60,8 +62,15 @@ class transport {
   /// The largest payload of a frame: a multiple of 8, and the same at both ends.
   virtual std::size_t max_payload() const noexcept = 0;
 
+  /// The link's rings, if it has them. The endpoint may use them itself, and then calls `announce`.
+  virtual ring_pair* rings_to(int /*peer*/) noexcept { return nullptr; }
+
+  /// Wakes the peers that wait for what has been written to the rings, or for the room made.
+  virtual void announce() noexcept {}
+
   /// There are frames for `peer`. It is served until `outgoing` has no more.
   void want_write(int peer) { writers_.push_back(peer); }
+
   bool has_writers() const noexcept { return !writers_.empty(); }
 
   /// Each does a bounded amount, and returns whether it did anything.

@@ -114,6 +114,7 @@ struct exchange : hook<in_queue>, hook<in_owner> {
   list<transfer, in_owner> transfers;  ///< Those not done.
   inbox messages;                      ///< A collective's.
   transfer own;  ///< A collective's check; or, for the caller to use, the one send or receive.
+  bool sent_ahead = false;  ///< Its one message to each peer is out, so `send` does nothing.
   bool told_next = false;
   bool heard_previous = false;
 };

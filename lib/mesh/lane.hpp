@@ -25,6 +25,15 @@ struct lane {
 
   std::uint64_t first_live() const noexcept { return started - live.size(); }
 
+  /// Whether the next collective has no reason yet to fail.
+  bool untroubled() const noexcept { return !broken && !lost && !closed && doomed.size() == 0; }
+
+  /// Counts a collective that began and ended without an exchange.
+  void skip() {
+    ++started;
+    if (!live.empty()) live.push_back(nullptr);
+  }
+
   /// The collective with that number, if it has begun here and not ended.
   exchange* find(std::uint64_t sequence) const noexcept {
     return sequence < started && sequence >= first_live() ? live[sequence - first_live()] : nullptr;

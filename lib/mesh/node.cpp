@@ -12,6 +12,9 @@ using phase = transfer::phase;
 // A larger send would be copied twice whenever its receive is late, as a user's often is.
 constexpr std::size_t max_unasked_send = std::size_t{64} << 10;
 
+// An operation may send to every peer in one step, and a step must be short.
+constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
+
 header address_of(const exchange& x, frame_type type) noexcept {
   return {.type = type, .lane = x.home->key, .sequence = x.sequence, .sig = x.sig};
 }
@@ -24,7 +27,11 @@ std::size_t node::budget_for(int size) noexcept {
 }
 
 node::node(int rank, int size, std::size_t budget, core::pool& memory)
-    : rank_(rank), budget_(budget), pool_(memory), peers_(static_cast<std::size_t>(size)) {
+    : rank_(rank),
+      size_(size),
+      budget_(budget),
+      pool_(memory),
+      peers_(static_cast<std::size_t>(size)) {
   for (peer_state& p : peers_) p.credit = budget;
 }
 
@@ -53,7 +60,8 @@ void node::begin_collective(exchange& x, lane& l, const signature& sig, const er
   x.sig = sig;
   x.home = &l;
   x.sequence = l.started++;
-  x.told_next = x.heard_previous = size() == 1;
+  x.heard_previous = size() == 1;
+  x.told_next = size() == 1 || x.sent_ahead;
   l.live.push_back(&x);
 
   const error doomed = l.doomed.take(x.sequence);
@@ -80,6 +88,13 @@ void node::begin_point_to_point(exchange& x, lane& l, const signature& sig, int 
   if (l.broken) abandon(x, l.broken, false);
 }
 
+bool node::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
+  if (head.length > max_direct_payload || !p.can_write_now(head.length)) return false;
+  p.rings->out.push(&head, {payload, head.length});
+  used_rings_ = true;
+  return true;
+}
+
 void node::track(exchange& x, transfer& t, int peer, std::size_t size, phase state) {
   t.owner = &x;
   t.peer = peer;
@@ -90,16 +105,13 @@ void node::track(exchange& x, transfer& t, int peer, std::size_t size, phase sta
 }
 
 void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> data) {
-  if (x.home == nullptr) return;
+  if (x.home == nullptr || x.sent_ahead) return;
   peer_state& p = of(peer);
   if (p.gone || x.home->of(peer).left) {
     abandon(x, absence(*x.home, peer), true);
     return;
   }
-  track(x, t, peer, data.size(), phase::queued);
-  t.source = data.data();
   x.told_next = x.told_next || peer == next_rank();
-
   const std::size_t limit =
       x.point_to_point() ? std::min(p.max_payload, max_unasked_send) : p.max_payload;
   if (data.size() <= limit && charge_for(data.size()) <= p.credit) {
@@ -107,12 +119,22 @@ void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> d
     t.head = address_of(x, frame_type::message);
     t.head.length = static_cast<std::uint32_t>(data.size());
     t.payload = data.data();
+    if (write_now(p, t.head, t.payload)) {
+      t.peer = peer;
+      if (x.point_to_point()) {
+        finish(x);
+        make_ready(x);
+      }
+      return;
+    }
   } else {
     t.head = address_of(x, frame_type::offer);
     t.head.length = sizeof t.size;
     t.head.number = ++p.last_ticket;
     t.payload = reinterpret_cast<const std::byte*>(&t.size);
   }
+  track(x, t, peer, data.size(), phase::queued);
+  t.source = data.data();
   p.out.push(t);
   want_write(peer);
 }
@@ -138,8 +160,9 @@ void node::receive(exchange& x, transfer& t, int peer, std::span<std::byte> data
 
 void node::close_ring(exchange& x) {
   if (x.home == nullptr || std::exchange(x.told_next, true)) return;
-  track(x, x.own, next_rank(), 0, phase::queued);
   x.own.head = address_of(x, frame_type::check);
+  if (write_now(of(next_rank()), x.own.head, nullptr)) return;
+  track(x, x.own, next_rank(), 0, phase::queued);
   of(next_rank()).out.push(x.own);
   want_write(next_rank());
 }
@@ -175,7 +198,7 @@ void node::finish(exchange& x) {
     unlink<in_owner>(x);
     return;
   }
-  discard_all(x.messages.arrived);
+  if (!x.messages.arrived.empty()) discard_all(x.messages.arrived);
   l.live[x.sequence - l.first_live()] = nullptr;
   while (!l.live.empty() && l.live.front() == nullptr) l.live.pop_front();
 }
@@ -188,19 +211,10 @@ void node::complete(transfer& t) {
   if (t.owner->point_to_point()) finish(*t.owner);
 }
 
-exchange* node::take_ready() noexcept {
-  if (ready_.empty()) return nullptr;
-  exchange& x = ready_.front();
-  ready_.pop_front();
-  return &x;
-}
-
-void node::make_ready(exchange& x) noexcept {
-  if (!is_linked<in_queue>(x)) ready_.push_back(x);
-}
-
 void node::want_write(int peer) {
-  if (!std::exchange(of(peer).writing, true)) new_writers_.push_back(peer);
+  if (std::exchange(of(peer).writing, true)) return;
+  new_writers_.push_back(peer);
+  ++writers_;
 }
 
 void node::notify(int peer, const header& head, const error& cause) {
@@ -219,8 +233,8 @@ void node::notify_members(lane& l, const header& head, const error& cause) {
 }
 
 bool node::has_output() const noexcept {
-  return std::any_of(peers_.begin(), peers_.end(),
-                     [](const peer_state& p) { return !p.out.empty(); });
+  return has_writers() && std::any_of(peers_.begin(), peers_.end(),
+                                      [](const peer_state& p) { return !p.out.empty(); });
 }
 
 std::size_t node::records() const noexcept {
@@ -235,8 +249,9 @@ std::size_t node::records() const noexcept {
 
 std::size_t node::outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) {
   peer_state& p = of(peer);
-  p.writing = !p.out.empty();
-  return p.writing ? p.out.gather(frames, bytes) : 0;
+  if (!p.out.empty()) return p.out.gather(frames, bytes);
+  if (std::exchange(p.writing, false)) --writers_;
+  return 0;
 }
 
 void node::written(int peer, std::size_t bytes) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/pool.hpp"
+#include "link/ring.hpp"
 #include "link/transport.hpp"
 #include "mesh/lane.hpp"
 #include "mesh/outbox.hpp"
@@ -28,10 +29,13 @@ class node final : public link::endpoint {
   ~node();
 
   int rank() const noexcept { return rank_; }
-  int size() const noexcept { return static_cast<int>(peers_.size()); }
+  int size() const noexcept { return size_; }
 
   /// Call for every peer, this rank included, before anything else.
-  void set_max_payload(int peer, std::size_t bytes) noexcept { of(peer).max_payload = bytes; }
+  void set_link(int peer, std::size_t max_payload, link::ring_pair* rings) noexcept {
+    of(peer).max_payload = max_payload;
+    of(peer).rings = rings;
+  }
 
   /// The lane with that key, which is valid until `leave`. A key is used once.
   lane& open(std::uint64_t key);
@@ -68,13 +72,37 @@ class node final : public link::endpoint {
   /// Ends a collective whose transfers are all done. A send or receive ends by itself.
   void finish(exchange& x);
 
+  /// Writes the messages of the lane's next collective before it has begun, if all can go into the
+  /// rings now: to rank r, `size` bytes at `data + r * stride`. No frame may be read, and nothing
+  /// else begun, until `finish_ahead`, or `begin_collective` with `sent_ahead` set.
+  bool send_ahead(lane& l, const signature& sig, const std::byte* data, std::size_t size,
+                  std::size_t stride) noexcept;
+
+  /// What is at the front of the rings. For each peer whose message is, it sets `payloads[peer]`.
+  enum class outlook { all_here, some_missing, something_else };
+  outlook look_ahead(const lane& l, const signature& sig, std::size_t size,
+                     std::span<const std::byte*> payloads) const noexcept;
+
+  /// After `all_here`: takes the messages, and counts the collective as done.
+  void finish_ahead(lane& l, std::size_t size);
+
   bool has_ready() const noexcept { return !ready_.empty(); }
-  exchange* take_ready() noexcept;
-  void make_ready(exchange& x) noexcept;
+  exchange& take_ready() noexcept {
+    exchange& x = ready_.front();
+    ready_.pop_front();
+    return x;
+  }
+  void make_ready(exchange& x) noexcept {
+    if (!is_linked<in_queue>(x)) ready_.push_back(x);
+  }
 
   /// The peers that have got frames since `outgoing` last gave them none. The caller clears it.
   std::vector<int>& new_writers() noexcept { return new_writers_; }
+  bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
+
+  /// Whether it has used any link's rings itself since this was last asked.
+  bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
   /// How many lanes, unmatched frames, tickets and failed ranges it holds.
   std::size_t records() const noexcept;
@@ -87,10 +115,17 @@ class node final : public link::endpoint {
 
  private:
   struct peer_state {
+    /// Whether a frame can skip the outbox.
+    bool can_write_now(std::size_t length) noexcept {
+      return rings != nullptr && length <= max_payload && !gone && out.nothing_urgent() &&
+             rings->out.has_room(length);
+    }
+
     outbox out;
     bool writing = false;  // It is among the link's writers.
     error gone;
     std::size_t max_payload = 0;
+    link::ring_pair* rings = nullptr;
 
     std::size_t credit = 0;  // What we may still send unasked.
     std::size_t spent = 0;   // What it has sent unasked, less the credit that we have returned.
@@ -117,6 +152,7 @@ class node final : public link::endpoint {
   int previous_rank() const noexcept { return (rank_ == 0 ? size() : rank_) - 1; }
 
   // node.cpp: starting and ending things here.
+  bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
   void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
   void complete(transfer& t);
   void want_write(int peer);
@@ -156,6 +192,7 @@ class node final : public link::endpoint {
   void on_leave(lane& l, int peer, std::uint64_t started);
 
   int rank_;
+  int size_;
   std::size_t budget_;
   core::pool& pool_;
   std::vector<peer_state> peers_;
@@ -163,6 +200,8 @@ class node final : public link::endpoint {
   lane* last_lane_ = nullptr;
   list<exchange, in_queue> ready_;
   std::vector<int> new_writers_;
+  std::size_t writers_ = 0;  // How many peers are `writing`.
+  bool used_rings_ = false;
 };
 
 }  // namespace convene::mesh

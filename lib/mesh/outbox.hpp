@@ -18,6 +18,9 @@ class outbox {
 
   bool empty() const noexcept { return urgent_.empty() && bulk_.empty(); }
 
+  /// If so, a new frame would be first in line.
+  bool nothing_urgent() const noexcept { return urgent_.empty(); }
+
   void push(transfer& send) noexcept { urgent_.push_back(send); }
 
   /// Queues the next `data` frame of a granted send, first in line unless it has had its turn.

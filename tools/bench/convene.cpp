@@ -39,7 +39,8 @@ auto initiate(const communicator& world, const workload& w, int root) {
 
 class convene_contender final : public contender {
  public:
-  convene_contender() : world_(run(connect(io_.get_executor(), config::from_environment(), asio::use_future))) {}
+  convene_contender()
+      : world_(run(connect(io_.get_executor(), config::from_environment(), asio::use_future))) {}
 
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }

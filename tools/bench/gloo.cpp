@@ -1,5 +1,5 @@
-// The harness around stock Gloo, with its own TCP transport on loopback: float32 sums, out of place.
-// Start it with convene-run, and GLOO_STORE set to an empty folder.
+// The harness around stock Gloo, with its own TCP transport on loopback: float32 sums, out of
+// place. Start it with convene-run, and GLOO_STORE set to an empty folder.
 
 #include <cstdlib>
 
@@ -33,8 +33,8 @@ class gloo_contender final : public contender {
   }
 
   static bool has(operation op) {
-    return op == operation::all_reduce || op == operation::all_gather || op == operation::all_to_all ||
-           op == operation::broadcast || op == operation::barrier;
+    return op == operation::all_reduce || op == operation::all_gather ||
+           op == operation::all_to_all || op == operation::broadcast || op == operation::barrier;
   }
 
   int rank() const override { return context_->rank; }

@@ -40,7 +40,8 @@ measurement measure_one(const plan& p, contender& library, workload& w) {
 }  // namespace
 
 int measure(const plan& p, contender& library) {
-  if (p.op == operation::ping_pong && library.size() < 2) throw std::invalid_argument("ping_pong needs two ranks");
+  if (p.op == operation::ping_pong && library.size() < 2)
+    throw std::invalid_argument("ping_pong needs two ranks");
   std::optional<report> table;
   if (library.rank() == 0) table.emplace(p, library.size());
   bool all_right = true;
@@ -65,7 +66,8 @@ int measure(const plan& p, contender& library) {
 int run_main(int argc, char** argv, const std::function<int(const plan&)>& body) {
   try {
     const auto parsed = parse_plan(argc, argv);
-    return std::holds_alternative<int>(parsed) ? std::get<int>(parsed) : body(std::get<plan>(parsed));
+    return std::holds_alternative<int>(parsed) ? std::get<int>(parsed)
+                                               : body(std::get<plan>(parsed));
   } catch (const std::exception& e) {
     fmt::print(stderr, "{}\n", e.what());
     return 1;

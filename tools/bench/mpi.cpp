@@ -54,7 +54,8 @@ class mpi_contender final : public contender {
       case operation::all_gather:
         return MPI_Allgather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, world_);
       case operation::all_gather_v:
-        return MPI_Allgatherv(in, n, MPI_FLOAT, out, counts_.data(), offsets_.data(), MPI_FLOAT, world_);
+        return MPI_Allgatherv(in, n, MPI_FLOAT, out, counts_.data(), offsets_.data(), MPI_FLOAT,
+                              world_);
       case operation::gather:
         return MPI_Gather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, root, world_);
       case operation::scatter:
@@ -62,7 +63,8 @@ class mpi_contender final : public contender {
       case operation::all_to_all:
         return MPI_Alltoall(in, n, MPI_FLOAT, out, n, MPI_FLOAT, world_);
       case operation::all_to_all_v:
-        return MPI_Alltoallv(in, counts_.data(), offsets_.data(), MPI_FLOAT, out, counts_.data(), offsets_.data(), MPI_FLOAT, world_);
+        return MPI_Alltoallv(in, counts_.data(), offsets_.data(), MPI_FLOAT, out, counts_.data(),
+                             offsets_.data(), MPI_FLOAT, world_);
       case operation::ping_pong:
         break;
     }

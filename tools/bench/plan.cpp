@@ -7,7 +7,8 @@ namespace {
 
 constexpr const char* about = "Times one operation over a range of sizes, and checks its results.";
 
-constexpr const char* details = R"(A size is the larger of a rank's two buffers, in bytes; K, M and G are powers
+constexpr const char* details =
+    R"(A size is the larger of a rank's two buffers, in bytes; K, M and G are powers
 of 1024. A time is the median over batches of at least 100 us, each as long as
 on its slowest rank. Roots take turns. ping_pong is half a round trip of send
 and recv. The exit status is 1 if any result is wrong.
@@ -16,7 +17,8 @@ Example: convene-run -n 2 --pin convene-bench all_gather -b 1K -e 16M -f 4)";
 
 /// Adds an option whose value is the name of one of the first `count` enumerators.
 template <class Enum>
-void add_choice(CLI::App& app, const std::string& option, Enum& value, std::size_t count, const std::string& help) {
+void add_choice(CLI::App& app, const std::string& option, Enum& value, std::size_t count,
+                const std::string& help) {
   std::vector<std::string> names;
   names.reserve(count);
   for (std::size_t i = 0; i < count; ++i) names.emplace_back(to_string(static_cast<Enum>(i)));
@@ -44,14 +46,25 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
   CLI::App app(about);
   app.footer(details);
   add_choice(app, "operation", p.op, operation_names.size(), "What to time");
-  app.add_option("-b,--min-bytes", least, "The smallest size (default: 8)")->transform(bytes)->check(sensible);
-  app.add_option("-e,--max-bytes", most, "The largest size (default: 16M)")->transform(bytes)->check(sensible);
-  app.add_option("-f,--factor", factor, "From one size to the next (default: 2)")->check(CLI::Range(2, 1 << 20).description(""));
+  app.add_option("-b,--min-bytes", least, "The smallest size (default: 8)")
+      ->transform(bytes)
+      ->check(sensible);
+  app.add_option("-e,--max-bytes", most, "The largest size (default: 16M)")
+      ->transform(bytes)
+      ->check(sensible);
+  app.add_option("-f,--factor", factor, "From one size to the next (default: 2)")
+      ->check(CLI::Range(2, 1 << 20).description(""));
   app.add_option("--sizes", p.sizes, "These sizes instead, as in 8,1K,1M")
-      ->delimiter(',')->allow_extra_args(false)->transform(bytes)->check(sensible);
-  add_choice(app, "-d,--dtype", p.type, static_cast<std::size_t>(dtype::float64) + 1, "The elements' type");
-  add_choice(app, "-o,--op", p.reduction, static_cast<std::size_t>(reduce_op::average) + 1, "The reduction");
-  app.add_option("-t,--time", seconds, "Seconds for each measurement (default: 0.05)")->check(CLI::Range(0.0, 3600.0).description(""));
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(bytes)
+      ->check(sensible);
+  add_choice(app, "-d,--dtype", p.type, static_cast<std::size_t>(dtype::float64) + 1,
+             "The elements' type");
+  add_choice(app, "-o,--op", p.reduction, static_cast<std::size_t>(reduce_op::average) + 1,
+             "The reduction");
+  app.add_option("-t,--time", seconds, "Seconds for each measurement (default: 0.05)")
+      ->check(CLI::Range(0.0, 3600.0).description(""));
   app.add_flag("--out-of-place", out_of_place, "Leave out the in-place measurements");
   app.add_flag("--json", p.json, "Print JSON instead of a table");
   app.add_flag("--responsiveness", p.responsiveness,
@@ -66,7 +79,8 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
 
   if (p.op == operation::barrier) p.sizes = {0};
   if (p.sizes.empty()) {
-    for (std::size_t size = least; size <= most; size = std::max<std::size_t>(size * factor, 1)) p.sizes.push_back(size);
+    for (std::size_t size = least; size <= most; size = std::max<std::size_t>(size * factor, 1))
+      p.sizes.push_back(size);
   }
   p.time_per_size = std::chrono::duration<double>(seconds);
   p.in_place_too = !out_of_place;

@@ -30,7 +30,9 @@ inline constexpr std::array<std::string_view, 12> operation_names{
     "all_reduce",   "reduce", "reduce_scatter", "broadcast",  "barrier",      "all_gather",
     "all_gather_v", "gather", "scatter",        "all_to_all", "all_to_all_v", "ping_pong"};
 
-constexpr std::string_view to_string(operation op) { return operation_names[static_cast<std::size_t>(op)]; }
+constexpr std::string_view to_string(operation op) {
+  return operation_names[static_cast<std::size_t>(op)];
+}
 
 constexpr bool reduces(operation op) { return op <= operation::reduce_scatter; }
 

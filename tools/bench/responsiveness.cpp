@@ -26,7 +26,8 @@ double peak_mebibytes() {
 }
 
 /// Returns how late a timer was, each time, while the all-reduces ran.
-asio::awaitable<std::vector<double>> record_lateness(communicator world, std::span<const float> in, std::span<float> out) {
+asio::awaitable<std::vector<double>> record_lateness(communicator world, std::span<const float> in,
+                                                     std::span<float> out) {
   std::vector<double> milliseconds;
   asio::steady_timer timer(world.get_executor());
   for (int i = 0; i < repetitions; ++i) {
@@ -48,7 +49,8 @@ asio::awaitable<double> wait_for_latecomer(communicator world) {
   asio::steady_timer timer(world.get_executor(), world.rank() == 0 ? 2s : 0s);
   co_await timer.async_wait();
   co_await world.barrier();
-  co_return 100.0 * static_cast<double>(std::clock() - used_before) / CLOCKS_PER_SEC / seconds_since(start);
+  co_return 100.0 * static_cast<double>(std::clock() - used_before) / CLOCKS_PER_SEC /
+      seconds_since(start);
 }
 
 asio::awaitable<int> measure(bool json) {
@@ -56,27 +58,33 @@ asio::awaitable<int> measure(bool json) {
   std::vector<float> out(elements, -1);
   const double memory_before = peak_mebibytes();
 
-  const auto world = co_await connect(co_await asio::this_coro::executor, config::from_environment());
+  const auto world =
+      co_await connect(co_await asio::this_coro::executor, config::from_environment());
   std::vector<double> lateness = co_await record_lateness(world, in, out);
   std::sort(lateness.begin(), lateness.end());
   const auto right = std::count(out.begin(), out.end(), static_cast<float>(world.size()));
 
   co_await world.barrier();
   const double waiting = co_await wait_for_latecomer(world);
-  std::array figures{lateness.at(lateness.size() * 99 / 100), lateness.back(), peak_mebibytes() - memory_before,
-                     waiting, static_cast<double>(std::ssize(out) - right)};
+  std::array figures{lateness.at(lateness.size() * 99 / 100), lateness.back(),
+                     peak_mebibytes() - memory_before, waiting,
+                     static_cast<double>(std::ssize(out) - right)};
   co_await world.all_reduce(figures, figures, {.op = reduce_op::max});
   co_await world.close();
 
   const auto [p99, worst, memory, cpu, wrong] = figures;
   if (world.rank() == 0 && json) {
-    fmt::print(R"({{"late_p99_ms": {}, "late_max_ms": {}, "memory_mib": {}, "waiting_cpu_percent": {}, "wrong": {}}})" "\n",
-               p99, worst, memory, cpu, wrong);
+    fmt::print(
+        R"({{"late_p99_ms": {}, "late_max_ms": {}, "memory_mib": {}, "waiting_cpu_percent": {}, "wrong": {}}})"
+        "\n",
+        p99, worst, memory, cpu, wrong);
   } else if (world.rank() == 0) {
-    fmt::print("During a 256 MiB all_reduce ({} wrong elements):\n"
-               "  a timer on the same loop was late by {:.2f} ms at p99, and {:.2f} ms at worst\n"
-               "  the process had grown by {:.1f} MiB since before it connected\n"
-               "A rank that waited 2 s used {:.3f}% of a core.\n", wrong, p99, worst, memory, cpu);
+    fmt::print(
+        "During a 256 MiB all_reduce ({} wrong elements):\n"
+        "  a timer on the same loop was late by {:.2f} ms at p99, and {:.2f} ms at worst\n"
+        "  the process had grown by {:.1f} MiB since before it connected\n"
+        "A rank that waited 2 s used {:.3f}% of a core.\n",
+        wrong, p99, worst, memory, cpu);
   }
   co_return wrong == 0 ? 0 : 1;
 }

@@ -17,7 +17,8 @@ std::uint64_t half_bits(double value, int fraction_bits, int bias) {
   if (value == 0) return 0;
   int exponent = 0;
   const double fraction = std::frexp(static_cast<float>(value), &exponent);
-  const auto rounded = static_cast<std::uint64_t>(std::nearbyint(std::ldexp(fraction, fraction_bits + 1)));
+  const auto rounded =
+      static_cast<std::uint64_t>(std::nearbyint(std::ldexp(fraction, fraction_bits + 1)));
   return (static_cast<std::uint64_t>(exponent + bias - 2) << fraction_bits) + rounded;
 }
 
@@ -40,7 +41,8 @@ workload::workload(const plan& p, std::size_t bytes, bool in_place, int own_rank
     : op(p.op), reduction(p.reduction), rank(own_rank), size(ranks) {
   const bool exchanges = op == operation::all_to_all || op == operation::all_to_all_v;
   const bool splits = exchanges || op == operation::reduce_scatter || op == operation::scatter;
-  const bool joins = exchanges || op == operation::all_gather || op == operation::all_gather_v || op == operation::gather;
+  const bool joins = exchanges || op == operation::all_gather || op == operation::all_gather_v ||
+                     op == operation::gather;
   const auto n = static_cast<std::size_t>(size);
   piece = bytes / size_of(p.type) / (splits || joins ? n : 1);
   counts.assign(n, piece);
@@ -60,7 +62,8 @@ bool workload::can_be_in_place(operation op) {
 /// Small whole numbers. In a reduction few ranks count for each element, so every dtype is exact.
 double workload::input_at(int source, std::size_t index) const {
   const std::size_t phase = index % period + static_cast<std::size_t>(source);
-  if (!reduces(op)) return static_cast<double>((phase + 16 * static_cast<std::size_t>(source)) % 127 + 1);
+  if (!reduces(op))
+    return static_cast<double>((phase + 16 * static_cast<std::size_t>(source)) % 127 + 1);
   if (phase % static_cast<std::size_t>(size) >= 4) return reduction == reduce_op::product ? 1 : 0;
   return static_cast<double>(phase / 2 % 3 + 1);
 }
