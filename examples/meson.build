@@ -1,4 +1,4 @@
-examples = {}
+examples = []
 foreach name : ['hello', 'train']
-  examples += {name: executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings)}
+  examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings)
 endforeach

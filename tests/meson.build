@@ -1,0 +1,49 @@
+if not get_option('tools') or not get_option('examples')
+  error('The tests need the tools and the examples: enable them, or set -Dtests=false')
+endif
+
+catch2 = dependency('catch2-with-main', version: '>=3', include_type: 'system', default_options: ['tests=false', 'werror=false'])
+python = find_program('python3')
+
+test_includes = [include_directories('.'), private_includes]
+# The oracle does far more work than the tests around it, whose build time is what counts.
+oracle = static_library('oracle', 'support/oracle.cpp', include_directories: test_includes, dependencies: convene_dep, cpp_args: warnings)
+test_target = {
+  'include_directories': test_includes,
+  'link_with': oracle,
+  'dependencies': [convene_dep, fmt, highway, catch2],
+  'cpp_args': warnings + highway_args,
+  'override_options': ['optimization=1'],
+}
+
+subdir('contract')
+
+units = {
+  'core': ['core/core_test.cpp'],
+  'tensor': ['tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
+  'link': ['link/link_test.cpp'],
+  'mesh': ['mesh/node_test.cpp', 'mesh/simulation.cpp'],
+  'cpu': ['cpu/cpu_test.cpp'],
+  'comm': ['comm/arguments_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
+}
+foreach suite, sources : units
+  test(suite, executable(suite + '_test', sources, kwargs: test_target), suite: suite, timeout: 300)
+endforeach
+
+actor = executable('actor', 'support/actor.cpp', kwargs: test_target)
+compiler = cxx.cmd_array()
+if get_option('b_sanitize') != 'none'
+  compiler += '-fsanitize=' + get_option('b_sanitize')
+endif
+foreach script : ['link/test_links', 'rendezvous/test_connect', 'rendezvous/test_store', 'tools/test_programs', 'tools/test_run']
+  test(
+    script,
+    python,
+    args: ['-B', '-m', 'unittest', script + '.py'],
+    workdir: meson.current_source_dir(),
+    env: {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)},
+    depends: [actor, convene_run, convene_bench, examples],
+    suite: script.split('/')[0],
+    timeout: 600,
+  )
+endforeach

@@ -1,0 +1,87 @@
+// Usage: contract [--local RANKS] [--threads COUNT] [SCENARIO...]
+// Without --local it is one rank, to be started by convene-run.
+
+#include <thread>
+
+#include <asio/co_spawn.hpp>
+#include <asio/io_context.hpp>
+#include <asio/strand.hpp>
+
+#include <convene/connect.hpp>
+
+#include "contract/scenario.hpp"
+
+namespace convene::test {
+namespace {
+
+step run_rank(asio::any_io_executor executor, communicator world, config settings, scenario s) {
+  if (!world) world = co_await connect(executor, settings);
+  co_await s.run(world);
+  co_await world.close();
+}
+
+void run_scenario(const std::string& name, int local_ranks, int threads) {
+  config settings = config::from_environment();
+  settings.timeout = 200s;
+  if (std::getenv("CONTRACT_MIXED_LINKS") != nullptr && settings.rank % 3 == 1)
+    settings.link = link_kind::tcp;
+
+  asio::io_context io;
+  std::atomic<int> unfinished = std::max(local_ranks, 1);
+  for (communicator& world : local_ranks > 0 ? local_world(io.get_executor(), local_ranks, settings)
+                                             : std::vector<communicator>(1)) {
+    const int rank = world ? world.rank() : settings.rank;
+    const auto report = [&, rank](const std::exception_ptr& thrown) {
+      try {
+        if (thrown) std::rethrow_exception(thrown);
+        --unfinished;
+      } catch (const std::exception& e) {
+        fmt::print(stderr, "{} failed on rank {}: {}\n", name, rank, e.what());
+        std::_Exit(1);
+      }
+    };
+    // Asio's cancellation needs a strand; the communicator is given none.
+    asio::any_io_executor home = io.get_executor();
+    if (threads > 1) home = asio::make_strand(io);
+    asio::co_spawn(home,
+                   run_rank(io.get_executor(), std::move(world), settings, scenarios().at(name)),
+                   report);
+  }
+  {
+    std::vector<std::jthread> others;
+    for (int i = 1; i < threads; ++i) others.emplace_back([&io] { io.run(); });
+    io.run();
+  }
+  EXPECT_IN(name, unfinished == 0);
+}
+
+}  // namespace
+}  // namespace convene::test
+
+int main(int argc, char** argv) try {
+  using namespace convene::test;
+  std::map<std::string, int> settings{{"--local", 0}, {"--threads", 1}};
+  std::vector<std::string> names;
+  for (int i = 1; i < argc; ++i) {
+    if (settings.contains(argv[i]) && i + 1 < argc) {
+      settings[argv[i]] = std::stoi(argv[i + 1]);
+      ++i;
+    } else {
+      names.emplace_back(argv[i]);
+    }
+  }
+  const bool all = names.empty();
+  for (const auto& [name, s] : scenarios()) {
+    if (all && s.by_default) names.push_back(name);
+  }
+  for (const std::string& name : names) {
+    const auto start = std::chrono::steady_clock::now();
+    run_scenario(name, settings["--local"], settings["--threads"]);
+    if (convene::config::from_environment().rank != 0) continue;
+    fmt::print("{}: {} ms\n", name, (std::chrono::steady_clock::now() - start) / 1ms);
+    static_cast<void>(std::fflush(stdout));
+  }
+} catch (const std::exception& e) {
+  std::fprintf(stderr, "%s\n", e.what());
+  return 1;
+}

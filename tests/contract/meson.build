@@ -1,0 +1,50 @@
+contract = executable(
+  'contract',
+  'errors.cpp',
+  'main.cpp',
+  'order.cpp',
+  'results.cpp',
+  'trial.cpp',
+  kwargs: test_target,
+)
+
+# A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].
+runs = []
+foreach link : ['local', 'shm', 'tcp']
+  runs += [['', 1, link, 'auto', [], {}]]
+  foreach ranks : [2, 3, 5, 8]
+    foreach algorithm : ['auto', 'gloo', 'direct']
+      # On one host and at these sizes, auto is direct.
+      if algorithm != 'direct' or link == 'tcp'
+        runs += [['', ranks, link, algorithm, [], {}]]
+      endif
+    endforeach
+  endforeach
+  foreach algorithm : ['auto', 'gloo']
+    runs += [['four threads', 3, link, algorithm, ['--threads', '4'], {}]]
+    runs += [['crowded', 2, link, algorithm, ['a_hundred_thousand_in_flight'], {}]]
+    if link != 'local'
+      runs += [['large', 2, link, algorithm, ['more_than_two_gibibytes'], {}]]
+    endif
+  endforeach
+endforeach
+runs += [
+  ['io_uring', 2, 'tcp', 'auto', [], {'CONVENE_IO': 'uring'}],
+  ['io_uring, four threads', 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
+  ['epoll', 5, 'tcp', 'auto', [], {'CONVENE_IO': 'epoll'}],
+  ['mixed with TCP', 5, 'shm', 'auto', [], {'CONTRACT_MIXED_LINKS': '1'}],
+  ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement'], {}],
+]
+
+foreach run : runs
+  local = run[2] == 'local'
+  test(
+    '@0@ ranks, @1@, @2@'.format(run[1], run[2], run[3]) + (run[0] == '' ? '' : ', ' + run[0]),
+    local ? contract : convene_run,
+    args: (local ? ['--local', run[1].to_string()] : ['-n', run[1].to_string(), contract]) + run[4],
+    env: {'CONVENE_LINK': local or run[2] == 'shm' ? 'auto' : 'tcp', 'CONVENE_ALGORITHM': run[3]} + run[5],
+    suite: run[0] == 'large' ? 'large' : 'contract',
+    is_parallel: run[0] != 'large',
+    timeout: 300,
+  )
+endforeach

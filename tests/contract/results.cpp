@@ -1,0 +1,192 @@
+// Every collective against the oracle: buffers (rule 5) and numbers (rule 9).
+
+#include <cmath>
+#include <cstring>
+
+#include <convene/tensor.hpp>
+
+#include "contract/trial.hpp"
+
+namespace convene::test {
+namespace {
+
+constexpr std::array reduction_kinds{op_kind::all_reduce, op_kind::reduce, op_kind::reduce_scatter};
+
+SCENARIO(every_count_and_placement) {
+  const auto ranks = static_cast<std::size_t>(world.size());
+  const std::array<std::size_t, 6> counts{0, 1, ranks - 1, 7, 1021, 20011};
+  std::uint64_t seed = 0;
+  for (const op_kind kind : data_collectives) {
+    for (const std::size_t count : counts) {
+      for (std::size_t variant = 0; variant < 4; ++variant) {
+        ++seed;
+        co_await run_trial(world, {.kind = kind,
+                                   .count = count,
+                                   .type = count % 4 == 1 ? dtype::float32 : dtype::int32,
+                                   .root = static_cast<int>(mix(seed) % ranks),
+                                   .in_place = variant % 2 == 1,
+                                   .misalignment = variant / 2,
+                                   .omit_unused = mix(seed + 1000) % 2 == 0,
+                                   .seed = seed});
+      }
+    }
+  }
+}
+
+/// Several segments and rounds of every algorithm, and more than a ring or a socket holds.
+SCENARIO(large_counts) {
+  const auto ranks = static_cast<std::size_t>(world.size());
+  std::uint64_t seed = 0;
+  for (const op_kind kind : data_collectives) {
+    const bool whole =
+        kind == op_kind::all_reduce || kind == op_kind::reduce || kind == op_kind::broadcast;
+    for (std::size_t variant = 0; variant < 2; ++variant) {
+      ++seed;
+      co_await run_trial(world, {.kind = kind,
+                                 .count = whole ? 300007 : 300007 / ranks,
+                                 .type = dtype::uint64,
+                                 .root = static_cast<int>(seed % ranks),
+                                 .in_place = variant == 1,
+                                 .misalignment = seed % 3,
+                                 .seed = seed});
+    }
+  }
+}
+
+SCENARIO(every_dtype_and_reduction) {
+  std::uint64_t seed = 0;
+  for (const dtype type : reducible_dtypes) {
+    for (const reduce_op op : reductions) {
+      for (const op_kind kind : reduction_kinds) {
+        ++seed;
+        co_await run_trial(world, {.kind = kind,
+                                   .count = seed % 2 == 0 ? 3U : 1021U,
+                                   .type = type,
+                                   .opts = {.op = op},
+                                   .root = world.size() - 1,
+                                   .in_place = seed % 4 < 2,
+                                   .misalignment = seed % 5,
+                                   .seed = seed});
+      }
+    }
+  }
+}
+
+SCENARIO(dtypes_that_only_move) {
+  for (const dtype type :
+       std::array{dtype::int16, dtype::boolean, dtype::float8_e4m3, dtype::float8_e5m2}) {
+    for (const op_kind kind : data_collectives) {
+      const trial t(world, {.kind = kind, .count = 33, .type = type});
+      const error e = co_await outcome_of(t.operation());
+      if (is_reduction(kind)) {
+        EXPECT_ERROR(e, errc::unsupported, to_string(type));
+      } else {
+        EXPECT_IN(e.message(), !e);
+        t.verify();
+      }
+    }
+  }
+}
+
+SCENARIO(reproducible_is_the_fold_in_rank_order) {
+  for (const dtype type : std::array{dtype::float32, dtype::float64, dtype::bfloat16}) {
+    for (const std::size_t count : std::array<std::size_t, 3>{5, 3001, 70001}) {
+      for (const op_kind kind : reduction_kinds) {
+        if (count > 3001 && (type != dtype::float32 || kind == op_kind::reduce_scatter)) continue;
+        co_await run_trial(world,
+                           {.kind = kind,
+                            .count = count,
+                            .type = type,
+                            .opts = {.op = count == 5 ? reduce_op::product : reduce_op::average,
+                                     .reproducible = true},
+                            .generate = rough_floats});
+      }
+    }
+  }
+}
+
+SCENARIO(all_ranks_get_the_same_bits) {
+  const auto rank = static_cast<std::uint64_t>(world.rank());
+  for (const std::size_t count : std::array<std::size_t, 3>{5, 3001, 70001}) {
+    for (const bool with_nans : std::array{false, true}) {
+      bytes mine =
+          with_nans ? random_bytes(4 * count, rank) : rough_floats(dtype::float32, count, rank);
+      co_await world.all_reduce(view_of(mine, dtype::float32), view_of(mine, dtype::float32));
+      bytes rank_zeros = mine;
+      co_await world.broadcast(rank_zeros, 0);
+      EXPECT(mine == rank_zeros);
+    }
+  }
+}
+
+/// At 2048 these are 2 or more apart, so a sum that is rounded at each step loses every 1.
+SCENARIO(half_floats_are_rounded_once) {
+  for (const dtype type : std::array{dtype::float16, dtype::bfloat16}) {
+    const double big = type == dtype::float16 ? 2048 : 256;
+    for (const std::size_t count : std::array<std::size_t, 2>{9, 600001}) {
+      if (count > 9 && type == dtype::float16) continue;
+      const bytes one = to_floats(type, std::array{world.rank() == 0 ? big : 1.0});
+      const bytes sum = to_floats(type, std::array{big + world.size() - 1});
+      std::vector<std::uint16_t> data(count,
+                                      std::bit_cast<std::uint16_t>(std::array{one[0], one[1]}));
+      const tensor_view view(data.data(), type, shape(count));
+      co_await world.all_reduce(view, view);
+      EXPECT(data == std::vector(count, std::bit_cast<std::uint16_t>(std::array{sum[0], sum[1]})));
+    }
+  }
+}
+
+SCENARIO(min_and_max_keep_nan) {
+  const auto ranks = static_cast<std::size_t>(world.size());
+  for (const dtype type :
+       std::array{dtype::float16, dtype::bfloat16, dtype::float32, dtype::float64}) {
+    for (const reduce_op op : std::array{reduce_op::min, reduce_op::max}) {
+      std::vector<double> values(ranks + 1, world.rank());
+      values[static_cast<std::size_t>(world.rank())] = NAN;
+      bytes data = to_floats(type, values);
+      co_await world.all_reduce(view_of(data, type), view_of(data, type), {.op = op});
+      for (std::size_t i = 0; i < ranks; ++i) EXPECT(std::isnan(float_at(type, data, i)));
+      EXPECT(float_at(type, data, ranks) == (op == reduce_op::min ? 0 : world.size() - 1));
+    }
+  }
+}
+
+SCENARIO(integers_wrap_and_their_average_truncates) {
+  std::array average{world.rank() == 0 ? 1 - 3 * world.size() : 0};
+  co_await world.all_reduce(average, average, {.op = reduce_op::average});
+  EXPECT(average[0] == -2);
+  std::array<std::int8_t, 1> sum{static_cast<std::int8_t>(world.rank() == 0 ? 127 : 1)};
+  co_await world.all_reduce(sum, sum);
+  EXPECT(sum[0] == (world.size() == 1 ? 127 : -130 + world.size()));
+}
+
+SLOW_SCENARIO(more_than_two_gibibytes) {
+  const std::size_t count = (std::size_t{1} << 31U) + 4099;
+  const tensor data(dtype::uint8, shape(count));
+  const std::span<std::uint8_t> values = data.as<std::uint8_t>();
+  const auto pattern = [](std::size_t i, int factor) {
+    return static_cast<std::uint8_t>(static_cast<int>(i % 251) * factor);
+  };
+  const auto holds = [&](int factor) {
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < count; ++i) wrong += values[i] != pattern(i, factor) ? 1U : 0U;
+    return wrong == 0;
+  };
+  for (std::size_t i = 0; i < count; ++i) values[i] = pattern(i, world.rank() + 1);
+
+  const int total = world.size() * (world.size() + 1) / 2;
+  co_await world.all_reduce(data, data);
+  EXPECT(holds(total));
+
+  if (world.rank() != 0) std::memset(values.data(), 0, count);
+  co_await world.broadcast(data, 0);
+  EXPECT(holds(total));
+
+  if (world.rank() == 1) std::memset(values.data(), 0, count);
+  if (world.rank() == 0) co_await world.send(data, 1);
+  if (world.rank() == 1) co_await world.recv(data, 0);
+  EXPECT(holds(total));
+}
+
+}  // namespace
+}  // namespace convene::test

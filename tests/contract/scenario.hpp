@@ -1,0 +1,91 @@
+#pragma once
+
+// The contract suite: what every link, algorithm and backend must do. A scenario is one rank's
+// part, and gets a group of its own, of any size. Ranks may be processes or threads, so a failed
+// expectation throws rather than use a test framework.
+
+#include <chrono>
+#include <map>
+#include <stdexcept>
+#include <string>
+
+#include <asio/as_tuple.hpp>
+#include <asio/awaitable.hpp>
+#include <asio/steady_timer.hpp>
+#include <fmt/core.h>
+
+#include <convene/communicator.hpp>
+#include <convene/pending.hpp>
+
+#include "support/oracle.hpp"
+
+namespace convene::test {
+
+using namespace std::chrono_literals;
+
+using step = asio::awaitable<void>;
+
+struct scenario {
+  step (*run)(communicator world);
+  bool by_default;
+};
+
+inline std::map<std::string, scenario>& scenarios() {
+  static std::map<std::string, scenario> all;
+  return all;
+}
+
+#define CONVENE_SCENARIO(name, by_default)                                                 \
+  step name(communicator world);                                                           \
+  const bool name##_added = scenarios().emplace(#name, scenario{name, by_default}).second; \
+  step name(communicator world)
+
+#define SCENARIO(name) CONVENE_SCENARIO(name, true)
+
+/// Runs only when it is named.
+#define SLOW_SCENARIO(name) CONVENE_SCENARIO(name, false)
+
+inline void expect(bool holds, const char* file, int line, std::string_view what,
+                   std::string_view context = {}) {
+  if (!holds)
+    throw std::logic_error(fmt::format("{}:{}: expected {} {}", file, line, what, context));
+}
+
+#define EXPECT(condition) expect(static_cast<bool>(condition), __FILE__, __LINE__, #condition)
+#define EXPECT_IN(context, condition) \
+  expect(static_cast<bool>(condition), __FILE__, __LINE__, #condition, context)
+
+/// That `e` has this code, and `text` in its message.
+#define EXPECT_ERROR(e, code, text)                                                               \
+  expect((e) == (code) && (e).message().find(text) != std::string_view::npos, __FILE__, __LINE__, \
+         fmt::format("{} with \"{}\", but got:", #code, text), (e).message())
+
+/// Awaits an operation, and returns its error instead of throwing it.
+template <class Operation>
+asio::awaitable<error> outcome_of(Operation operation) {
+  auto [e] = co_await std::move(operation)(asio::as_tuple);
+  co_return e;
+}
+
+inline step pause(std::chrono::nanoseconds delay) {
+  asio::steady_timer timer(co_await asio::this_coro::executor, delay);
+  co_await timer.async_wait();
+}
+
+inline tensor_view view_of(bytes& data, dtype type) {
+  return {data.data(), type, shape(data.size() / size_of(type))};
+}
+
+inline int next_rank(const communicator& world) { return (world.rank() + 1) % world.size(); }
+inline int previous_rank(const communicator& world) {
+  return (world.rank() + world.size() - 1) % world.size();
+}
+
+/// That the communicator is still in order.
+inline step expect_usable(communicator world) {
+  std::array value{world.rank() + 1};
+  co_await world.all_reduce(value, value);
+  EXPECT(value[0] == world.size() * (world.size() + 1) / 2);
+}
+
+}  // namespace convene::test

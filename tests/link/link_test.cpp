@@ -1,0 +1,121 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "link/frame_reader.hpp"
+#include "link/ring.hpp"
+#include "link/segment.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+link::frame_head head_of(std::size_t length) { return {static_cast<std::uint32_t>(length), {}}; }
+
+TEST_CASE("a ring carries frames of every length between threads, round and round") {
+  constexpr std::size_t capacity = 4096;
+  constexpr std::uint64_t frames = 20000;
+  const auto length_of = [](std::uint64_t i) {
+    return mix(i) % (i / 1000 % 2 == 0 ? 12 : capacity / 2 + 1);
+  };
+  const link::segment memory(link::segment::create(capacity), capacity);
+
+  const std::jthread writer([&] {
+    link::ring_writer out(memory.ring_memory(true), capacity);
+    for (std::uint64_t i = 0; i < frames; ++i) {
+      while (!out.has_room(length_of(i))) std::this_thread::yield();
+      const link::frame_head head = head_of(length_of(i));
+      out.push(&head, random_bytes(head.length, i));
+    }
+  });
+  link::ring_reader in(memory.ring_memory(true), capacity);
+  int wrong = 0;
+  for (std::uint64_t i = 0; i < frames; ++i) {
+    while (!in.has_frame()) std::this_thread::yield();
+    const std::size_t length = in.head().length;
+    wrong += bytes(in.payload(length), in.payload(length) + length) == random_bytes(length_of(i), i)
+                 ? 0
+                 : 1;
+    in.pop(length);
+  }
+  CHECK(wrong == 0);
+  CHECK_FALSE(in.has_frame());
+}
+
+TEST_CASE("only sealed memory of the right size is mapped") {
+  const core::descriptor sealed = link::segment::create(4096);
+  CHECK_THROWS_AS(link::segment(sealed, 8192), exception);
+  const core::descriptor loose(memfd_create("test", 0));
+  REQUIRE(ftruncate(loose.get(), lseek(sealed.get(), 0, SEEK_END)) == 0);
+  CHECK_THROWS_AS(link::segment(loose, 4096), exception);
+}
+
+struct recorder final : link::endpoint {
+  std::size_t outgoing(int /*peer*/, std::span<link::frame> /*frames*/,
+                       std::size_t /*bytes*/) override {
+    return 0;
+  }
+  void written(int /*peer*/, std::size_t /*bytes*/) override {}
+  void disconnected(int /*peer*/, std::string_view /*why*/) override {}
+  std::byte* landing(int /*peer*/, const link::frame_head& /*head*/) override { return place; }
+  bool received(int /*peer*/, const link::frame_head& head, const std::byte* payload) override {
+    payloads.emplace_back(payload, payload + head.length);
+    return true;
+  }
+
+  /// Feeds `data` to the reader, in pieces of at most `most` bytes.
+  bool feed(std::span<const std::byte> data, std::size_t most) {
+    while (!data.empty()) {
+      const iovec target = reader.prepare().front();
+      const std::size_t size = std::min({data.size(), most, target.iov_len});
+      std::memcpy(target.iov_base, data.data(), size);
+      data = data.subspan(size);
+      if (!reader.commit(size)) return false;
+    }
+    return true;
+  }
+
+  bool feed_head(std::size_t length, std::size_t most) {
+    const link::frame_head head = head_of(length);
+    return feed(std::as_bytes(std::span(&head, 1)), most);
+  }
+
+  link::frame_reader reader{*this, 0, 100000};
+  std::byte* place = nullptr;
+  std::vector<bytes> payloads;
+};
+
+TEST_CASE("a frame reader finds the frames however the stream is cut") {
+  const std::vector sent{bytes(), random_bytes(1, 1), random_bytes(100000, 2), random_bytes(47, 3)};
+  for (const std::size_t most : {1U, 47U, 5000U, 200000U}) {
+    recorder r;
+    for (const bytes& payload : sent)
+      REQUIRE((r.feed_head(payload.size(), most) && r.feed(payload, most)));
+    CHECK(r.payloads == sent);
+  }
+}
+
+TEST_CASE("a frame reader refuses an overlong frame before reading it") {
+  recorder r;
+  CHECK_FALSE(r.feed_head(100001, 100));
+}
+
+TEST_CASE("a frame reader stops writing to a place that is no longer wanted") {
+  const bytes payload(1000, std::byte{1});
+  bytes target(payload.size());
+  recorder r;
+  r.place = target.data();
+  REQUIRE((r.feed_head(payload.size(), 100) && r.feed(std::span(payload).first(400), 100)));
+  r.place = nullptr;
+  REQUIRE(r.feed(std::span(payload).subspan(400), 100));
+  CHECK(std::ranges::count(target, std::byte{1}) == 400);
+  REQUIRE((r.feed_head(payload.size(), 100) && r.feed(payload, 100)));
+  CHECK(r.payloads.back() == payload);
+}
+
+}  // namespace
+}  // namespace convene::test

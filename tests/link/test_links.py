@@ -1,0 +1,65 @@
+"""Which link a pair of processes ends up with, and what is left when one of them is killed."""
+
+import os
+import tempfile
+
+from support.processes import ProcessTest
+
+
+class LinkTest(ProcessTest):
+    def test_the_link_is_chosen_per_peer(self):
+        links = ("auto", "tcp", "auto")
+        logs = self.all_succeed(
+            [self.rank(r, 3, CONVENE_LINK=links[r], CONVENE_LOG="info") for r in range(3)]
+        )
+        self.assertIn("linked to rank 1 by TCP", logs[0])
+        self.assertIn("linked to rank 2 by shared memory", logs[0])
+
+    def test_both_ends_fall_back_to_tcp_whichever_cannot_share_memory(self):
+        # With io_uring, only the handshake needs recvmsg.
+        settings = {"CONVENE_LINK": "shm", "CONVENE_IO": "uring"}
+        for unable, call in ((1, "memfd_create"), (0, "recvmsg"), (1, "recvmsg")):
+            flags = [("--refuse", call) if r == unable else () for r in range(2)]
+            logs = self.all_succeed([self.rank(r, 2, *flags[r], **settings) for r in range(2)])
+            for rank, log in enumerate(logs):
+                self.assertIn(f"warning: linked to rank {1 - rank} by TCP", log)
+
+    def test_auto_falls_back_where_io_uring_is_refused(self):
+        settings = {"CONVENE_LINK": "tcp", "CONVENE_LOG": "info"}
+        refused = ("--refuse", "io_uring_setup")
+        logs = self.all_succeed(
+            [self.rank(r, 8, *(refused if r == 1 else ()), **settings) for r in range(8)]
+        )
+        self.assertIn("TCP runs on io_uring", logs[0])
+        self.assertIn("io_uring is not available: Operation not permitted", logs[1])
+        self.assertIn("TCP runs on epoll", logs[1])
+
+    def test_demanding_io_uring_where_it_is_refused_fails_every_rank(self):
+        settings = {"CONVENE_LINK": "tcp", "CONVENE_IO": "uring"}
+        ranks = [
+            self.rank(0, 2, **settings),
+            self.rank(1, 2, "--refuse", "io_uring_setup", **settings),
+        ]
+        self.all_fail(ranks, "connect: .*io_uring is not available")
+
+    def test_running_out_of_descriptors_is_an_error(self):
+        starved = self.rank(0, 12, prefix=("prlimit", "--nofile=24"))
+        for rank in range(1, 12):
+            self.rank(rank, 12, "--timeout", 5000)
+        self.all_fail([starved], "ulimit -n")
+
+    def test_a_killed_rank_is_named_and_leaves_no_files(self):
+        for link, io in (("shm", "auto"), ("tcp", "epoll"), ("tcp", "uring")):
+            folder = self.enterContext(tempfile.TemporaryDirectory())
+            settings = {"CONVENE_LINK": link, "CONVENE_IO": io, "TMPDIR": folder, "cwd": folder}
+            ranks = [self.rank(r, 4, "--repeat", "yes", **settings) for r in range(4)]
+            for rank in ranks:
+                self.assertEqual(rank.stdout.readline(), "ok 10\n")
+            victim = ranks.pop(1)
+            with open(f"/proc/{victim.pid}/maps", encoding="utf-8") as maps:
+                shared = [line for line in maps if line.split()[1] == "rw-s"]
+            self.assertEqual(sum("/memfd:convene" in line for line in shared), 3 * (link == "shm"))
+            self.assertEqual([m for m in shared if "/memfd:" not in m and "io_uring" not in m], [])
+            victim.kill()
+            self.all_fail(ranks, r"error \[1\] all_reduce: rank 1 was lost")
+            self.assertEqual(os.listdir(folder), [])

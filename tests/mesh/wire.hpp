@@ -1,0 +1,124 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <random>
+#include <stdexcept>
+
+#include "link/frame_reader.hpp"
+#include "link/ring.hpp"
+
+namespace convene::test {
+
+class dice {
+ public:
+  explicit dice(std::uint64_t seed) : engine_(seed) {}
+
+  std::size_t below(std::size_t bound) { return engine_() % bound; }
+  int rank(int size) { return static_cast<int>(below(static_cast<std::size_t>(size))); }
+  bool one_in(std::size_t times) { return below(times) == 0; }
+
+  /// Up to `most`, as often small as large.
+  std::size_t amount(std::size_t most) {
+    return below(std::max<std::size_t>(most >> below(10), 1) + 1);
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+/// One direction of a simulated link. Each call moves a random amount, and returns whether any.
+class wire {
+ public:
+  static constexpr std::size_t max_payload = 2048;
+
+  /// A byte stream, as over TCP; or else a real ring.
+  wire(link::endpoint& sender, int from, link::endpoint& receiver, int to, bool is_ring)
+      : sender_(sender),
+        receiver_(receiver),
+        from_(from),
+        to_(to),
+        reader_(receiver, from, max_payload) {
+    if (is_ring) memory_ = std::make_unique<ring_memory>();
+  }
+
+  /// Call on one direction with the other. Returns the sender's rings, if they are rings.
+  link::ring_pair* pair_with(wire& back) {
+    if (!memory_) return nullptr;
+    rings_ = std::make_unique<link::ring_pair>(
+        link::ring_pair{{back.memory_->bytes.data(), capacity}, {memory_->bytes.data(), capacity}});
+    back.in_ = &rings_->in;
+    return rings_.get();
+  }
+
+  bool write(dice& d) {
+    std::array<link::frame, 4> frames;
+    const std::size_t count = sender_.outgoing(to_, frames, 1 + d.amount(4000));
+    std::size_t room = std::min(1 + d.amount(4000), capacity - stream_.size());
+    std::size_t bytes = 0;
+    for (const link::frame& f : std::span(frames).first(count)) {
+      if (rings_) {
+        if (!rings_->out.has_room(f.payload.size())) break;
+        rings_->out.push(f.head.data(), f.payload);
+        bytes += f.size();
+        continue;
+      }
+      for (std::span<const std::byte> part : {f.head, f.payload}) {
+        part = part.first(std::min(room, part.size()));
+        stream_.insert(stream_.end(), part.begin(), part.end());
+        room -= part.size();
+        bytes += part.size();
+      }
+    }
+    if (bytes > 0) sender_.written(to_, bytes);
+    return bytes > 0;
+  }
+
+  bool read(dice& d, long& landings) {
+    if (in_ != nullptr) {
+      if (!in_->has_frame()) return false;
+      const link::frame_head head = in_->head();
+      accept(receiver_.received(from_, head, in_->payload(head.length)));
+      in_->pop(head.length);
+      return true;
+    }
+    if (stream_.empty()) return false;
+    const std::span<iovec> targets = reader_.prepare();
+    landings += std::ssize(targets) - 1;
+    const std::size_t wanted = std::min(stream_.size(), 1 + d.amount(4000));
+    std::size_t bytes = 0;
+    for (const iovec& target : targets) {
+      const auto size = static_cast<std::ptrdiff_t>(std::min(target.iov_len, wanted - bytes));
+      std::copy_n(stream_.begin(), size, static_cast<std::byte*>(target.iov_base));
+      stream_.erase(stream_.begin(), stream_.begin() + size);
+      bytes += static_cast<std::size_t>(size);
+    }
+    accept(reader_.commit(bytes));
+    return true;
+  }
+
+ private:
+  static constexpr std::size_t capacity = 2 * max_payload;
+
+  struct alignas(link::ring) ring_memory {
+    std::array<std::byte, sizeof(link::ring) + capacity> bytes{};
+  };
+
+  static void accept(bool well_formed) {
+    if (!well_formed) throw std::logic_error("a node refused another's frame");
+  }
+
+  link::endpoint& sender_;
+  link::endpoint& receiver_;
+  int from_;
+  int to_;
+  link::frame_reader reader_;
+  std::deque<std::byte> stream_;
+  std::unique_ptr<ring_memory> memory_;
+  std::unique_ptr<link::ring_pair> rings_;
+  link::ring_reader* in_ = nullptr;
+};
+
+}  // namespace convene::test

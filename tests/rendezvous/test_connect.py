@@ -1,0 +1,207 @@
+"""How ranks meet, and what they say when they cannot."""
+
+import os
+import re
+import shutil
+import struct
+import subprocess
+import time
+
+from support import store_client as q
+from support.processes import ACTOR, ProcessTest, eventually
+
+
+def listening(process):
+    """The addresses at which it listens for TCP."""
+    table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return [row.split()[3].rpartition(":")[0] for row in table if f"pid={process.pid}," in row]
+
+
+class MeetingTest(ProcessTest):
+    def coordinator(self):
+        """Its port and the meeting's number."""
+        _, port, number = q.StoreClient(self.dial()).get(b"/convene/default").split()
+        return int(port), int(number)
+
+    def test_ranks_start_in_any_order(self):
+        for order in ((0, 1, 2), (2, 1, 0), (1, 0, 2)):
+            ranks = []
+            for rank in order:
+                ranks.append(self.rank(rank, 3))
+                time.sleep(0.1)
+            self.all_succeed(ranks)
+
+    def test_the_host_may_be_a_name_or_either_kind_of_address(self):
+        for host in ("localhost", "::1", "[::1]", " 127.0.0.1 "):
+            self.all_succeed(
+                [self.rank(r, 2, MASTER_ADDR=host, CONVENE_LINK="tcp") for r in range(2)]
+            )
+
+    def test_ranks_listen_only_on_the_address_that_routes_to_the_store(self):
+        for host, shown in (("127.0.0.1", "127.0.0.1"), ("::1", "[::1]")):
+            ranks = [self.rank(r, 3, MASTER_ADDR=host) for r in range(2)]
+            # Rank 0 also listens as the store and as the coordinator.
+            eventually(lambda ranks=ranks: [len(listening(r)) for r in ranks] == [3, 1])
+            self.assertEqual({a for r in ranks for a in listening(r)}, {shown})
+            self.all_succeed([*ranks, self.rank(2, 3, MASTER_ADDR=host)])
+
+    def test_an_interface_can_be_named(self):
+        self.all_succeed([self.rank(r, 2, CONVENE_INTERFACE="lo") for r in range(2)])
+        wrong = self.rank(0, 2, CONVENE_INTERFACE="nope0")
+        self.all_fail([wrong], r'CONVENE_INTERFACE\) is "nope0", but .* are: .*lo')
+
+    def test_a_timeout_names_the_ranks_that_never_came(self):
+        for impatient in (0, 2):
+            ranks = [
+                self.rank(r, 8, "--timeout", 2000 if r == impatient else 60000) for r in (0, 2)
+            ]
+            expected = rf"rank {impatient} timed out after 2 s: ranks 1, 3-7 never came"
+            self.all_fail(ranks, r"error \[1,3,4,5,6,7\] connect: " + expected)
+
+    def test_a_timeout_names_an_absent_rank_0_and_the_address(self):
+        self.all_fail(
+            [self.rank(1, 2, "--timeout", 300)],
+            rf"error \[0\] .* rank 0 never came to 127.0.0.1 port {self.port}: .*refused",
+        )
+
+    def test_two_ranks_with_one_number_are_told(self):
+        for numbers, twice in (((0, 1, 1), 1), ((0, 0, 1), 0)):
+            ranks = [self.rank(r, 3) for r in numbers]
+            self.all_fail(
+                ranks, rf"error \[{twice}\] .* two processes both claim to be rank {twice}"
+            )
+
+    def test_different_sizes_are_told(self):
+        self.all_fail(
+            [self.rank(0, 2), self.rank(1, 3)],
+            "rank 0 has a group size of 2, but rank 1 has a group size of 3",
+        )
+
+    def test_different_algorithms_are_told(self):
+        self.all_fail(
+            [self.rank(0, 2), self.rank(1, 2, CONVENE_ALGORITHM="gloo")],
+            "rank 0 has CONVENE_ALGORITHM=auto, but rank 1 has CONVENE_ALGORITHM=gloo",
+        )
+
+    def test_different_protocol_versions_are_told(self):
+        host = self.rank(0, 2)
+        port, number = self.coordinator()
+        hello = struct.pack("<BQIi", 0, number, 999, 1) + b"whatever it has come to hold"
+        newer = self.dial(port)
+        newer.sendall(struct.pack("<I", len(hello)) + hello)
+        message = r"rank 0 has protocol version \d+, but rank 1 has protocol version 999"
+        self.all_fail([host], message)
+        self.assertRegex(newer.recv(65536).decode("latin-1"), message)
+
+    def test_a_rank_that_dies_while_waiting_is_named(self):
+        ranks = [self.rank(r, 4) for r in range(2)]
+        port, number = self.coordinator()
+        terms = b"CONVENE_ALGORITHM=auto"
+        hello = struct.pack("<BQIii", 0, number, 1, 2, 4) + q.encode((terms, b"nowhere"))
+        victim = self.dial(port)
+        victim.sendall(struct.pack("<I", len(hello)) + hello)
+        story = b""
+        while story.count(terms) < 3:
+            story += victim.recv(65536)
+        victim.close()
+        self.all_fail(ranks, r"error \[2\] connect: rank 2 was lost")
+
+    def test_strays_do_not_keep_the_group_from_forming(self):
+        host = self.rank(0, 2, CONVENE_LOG="info", CONVENE_LINK="tcp")
+        link_port = int(re.search(r"listening at 127.0.0.1:(\d+)", host.stderr.readline())[1])
+        for port in (self.port, self.coordinator()[0], link_port):
+            self.dial(port)
+            self.dial(port).close()
+            self.dial(port).sendall(b"\xff" * 100)
+            self.dial(port).sendall(struct.pack("<I", 100) + b"\0" * 100)
+        self.all_succeed([host, self.rank(1, 2)])
+
+    def test_a_launchers_store_serves_one_attempt_after_another(self):
+        # A rank 0 that waits under a name of its own stands in for the launcher.
+        self.rank(0, 2, "--name", "launcher")
+        self.dial()
+        for _ in range(2):
+            second = self.rank(1, 2, TORCHELASTIC_USE_AGENT_STORE="True")
+            time.sleep(0.1)
+            self.all_succeed([self.rank(0, 2, TORCHELASTIC_USE_AGENT_STORE="True"), second])
+
+
+class TwoHostsTest(ProcessTest):
+    """Two network namespaces, joined by two cables."""
+
+    def setUp(self):
+        super().setUp()
+        self.hosts = [f"convene-test-{os.getpid()}-{i}" for i in range(2)]
+        for host in self.hosts:
+            if subprocess.run(["ip", "netns", "add", host], check=False).returncode != 0:
+                self.skipTest("making a network namespace needs root")
+            self.addCleanup(subprocess.check_call, ["ip", "netns", "delete", host])
+        for cable, net in (("front", 1), ("back", 2)):
+            self.ip(0, f"link add {cable} type veth peer name {cable} netns {self.hosts[1]}")
+            for i in range(2):
+                self.ip(i, f"address add 10.77.{net}.{i + 1}/24 dev {cable}")
+                self.ip(i, f"address add fd77:{net}::{i + 1}/64 dev {cable} nodad")
+                self.ip(i, f"link set {cable} up")
+                self.ip(i, "link set lo up")
+
+    def ip(self, host, command):
+        subprocess.check_call(["ip", "-n", self.hosts[host], *command.split()])
+
+    def on_host(self, host, rank, size, **variables):
+        prefix = (shutil.which("ip"), "netns", "exec", self.hosts[host])
+        return self.rank(rank, size, prefix=prefix, CONVENE_LOG="info", **variables)
+
+    def test_ranks_share_memory_within_a_host_and_use_tcp_between_hosts(self):
+        for store, interface, second in (
+            ("10.77.1.1", "", "10.77.1.2"),
+            ("fd77:2::1", "", "[fd77:2::2]"),
+            ("10.77.1.1", "back", "10.77.2.2"),
+        ):
+            settings = {"MASTER_ADDR": store, "CONVENE_INTERFACE": interface}
+            logs = self.all_succeed([self.on_host(r // 2, r, 4, **settings) for r in range(4)])
+            self.assertIn(f"listening at {second}:", logs[3])
+            self.assertIn("linked to rank 2 by shared memory", logs[3])
+            self.assertIn("linked to rank 1 by TCP", logs[3])
+
+    def test_rank_0_on_the_wrong_host_says_so(self):
+        misplaced = self.on_host(1, 0, 2, MASTER_ADDR="10.77.1.1")
+        self.all_fail([misplaced], "rank 0 cannot listen at 10.77.1.1 .*MASTER_ADDR")
+
+
+class EnvironmentTest(ProcessTest):
+    def test_with_no_launcher_it_is_one_rank(self):
+        self.all_succeed([self.start(ACTOR)])
+        self.all_succeed([self.start(ACTOR, RANK="", WORLD_SIZE=" ", CONVENE_LINK="")])
+        self.all_succeed([self.start(ACTOR, SLURM_PROCID=0, SLURM_NTASKS=4)])
+
+    def test_other_launchers_variables_work_and_the_innermost_wins(self):
+        outer = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 9, "MASTER_PORT": self.port}
+        self.all_succeed(
+            [
+                self.start(ACTOR, **outer, OMPI_COMM_WORLD_RANK=0, OMPI_COMM_WORLD_SIZE=3),
+                self.start(ACTOR, **outer, PMI_RANK=1, PMI_SIZE=3),
+                self.start(ACTOR, SLURM_PROCID=2, SLURM_STEP_NUM_TASKS=3, MASTER_PORT=self.port),
+            ]
+        )
+
+    def test_blanks_and_case_are_ignored(self):
+        settings = {"CONVENE_LINK": " TCP\t", "CONVENE_IO": "Epoll\r\n", "CONVENE_LOG": "INFO"}
+        logs = self.all_succeed([self.rank(f" {r} ", "2 ", **settings) for r in range(2)])
+        self.assertIn("TCP runs on epoll", logs[0])
+
+    def test_a_bad_value_names_its_variable(self):
+        for variables, message in (
+            ({"RANK": "one"}, 'RANK is "one", but must be a whole number from 0 to 1'),
+            ({"RANK": 2}, 'RANK is "2", but must be a whole number from 0 to 1'),
+            ({"RANK": ""}, "WORLD_SIZE is set, but RANK is not"),
+            ({"WORLD_SIZE": ""}, "RANK is set, but WORLD_SIZE is not"),
+            ({"WORLD_SIZE": 1025}, 'WORLD_SIZE is "1025", but .* from 1 to 1024'),
+            ({"MASTER_PORT": "80x"}, 'MASTER_PORT is "80x"'),
+            ({"MASTER_PORT": ""}, "2 ranks need a place to meet: set MASTER_ADDR"),
+            ({"CONVENE_LINK": "{udp}"}, 'CONVENE_LINK is "{udp}", but .*: auto, shm, tcp'),
+            ({"CONVENE_IO": "poll"}, "CONVENE_IO is"),
+            ({"CONVENE_ALGORITHM": "ring"}, "CONVENE_ALGORITHM is"),
+            ({"CONVENE_LOG": "loud"}, "CONVENE_LOG is"),
+            ({"CONVENE_SECRET": "hush"}, r"CONVENE_SECRET\) is set, but ranks cannot authenticate"),
+        ):
+            self.all_fail([self.rank(0, 2, **variables)], message)

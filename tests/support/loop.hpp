@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include <asio/io_context.hpp>
+
+#include <convene/connect.hpp>
+
+namespace convene::test {
+
+using namespace std::chrono_literals;
+
+/// Two in-process ranks on one loop.
+struct two_ranks {
+  void run() {
+    io.restart();
+    io.run();
+  }
+
+  asio::io_context io;
+  std::vector<communicator> world = local_world(io.get_executor(), 2);
+};
+
+/// A handler that keeps its error.
+inline auto store_in(std::optional<error>& outcome) {
+  return [&outcome](error e) { outcome = std::move(e); };
+}
+
+inline bool succeeded(const std::optional<error>& outcome) { return outcome && !*outcome; }
+
+/// For instance of "/proc/self/fd".
+inline std::ptrdiff_t entries_in(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+}  // namespace convene::test

@@ -1,0 +1,94 @@
+"""What the tests of whole processes share. Meson gives them the programs' paths."""
+
+import os
+import socket
+import subprocess
+import time
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ["BUILD_ROOT"])
+RUN = str(BUILD / "tools/run/convene-run")
+ACTOR = str(BUILD / "tests/actor")
+PATIENCE = 60
+
+LAUNCHER_PREFIXES = (
+    "CONVENE_",
+    "MASTER_",
+    "RANK",
+    "WORLD_SIZE",
+    "OMPI_",
+    "PMI_",
+    "SLURM_",
+    "TORCH",
+)
+ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
+
+
+def eventually(question):
+    """Returns the first true answer."""
+    deadline = time.monotonic() + PATIENCE
+    while not (answer := question()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("it never happened")
+        time.sleep(0.005)
+    return answer
+
+
+class ProcessTest(unittest.TestCase):
+    def setUp(self):
+        # Reserved as convene-run does it, in both families.
+        reservation = self.enterContext(socket.socket(socket.AF_INET6))
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        reservation.bind(("::", 0))
+        self.port = reservation.getsockname()[1]
+
+    def start(self, *command, cwd=None, **variables):
+        process = self.enterContext(
+            subprocess.Popen(
+                [str(word) for word in command],
+                env={**ENVIRONMENT, **{k: str(v) for k, v in variables.items()}},
+                cwd=cwd,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+        self.addCleanup(process.kill)
+        return process
+
+    def finish(self, process, status=0, stdin=None):
+        """Returns its output and its errors."""
+        output, errors = process.communicate(stdin, timeout=5 * PATIENCE)
+        self.assertEqual(process.returncode, status, output + errors)
+        return output, errors
+
+    def rank(self, rank, size, *flags, prefix=(), **variables):
+        place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": self.port}
+        return self.start(*prefix, ACTOR, *flags, **{**place, **variables})
+
+    def all_succeed(self, ranks):
+        """Returns what each logged."""
+        results = [self.finish(rank) for rank in ranks]
+        for output, _ in results:
+            self.assertEqual(output, f"ok {len(ranks) * (len(ranks) + 1) // 2}\n")
+        return [errors for _, errors in results]
+
+    def all_fail(self, ranks, pattern):
+        for rank in ranks:
+            self.assertRegex(self.finish(rank, 1)[0], pattern)
+
+    def dial(self, port=None):
+        """Connects to a loopback port as soon as one of our ranks listens there."""
+
+        def attempt():
+            try:
+                made = socket.create_connection(("127.0.0.1", port or self.port), PATIENCE)
+            except ConnectionRefusedError:
+                return None
+            return self.enterContext(made)
+
+        return eventually(attempt)
