@@ -98,6 +98,13 @@ import('pkgconfig').generate(
   name: 'convene',
   description: 'Collectives and tensor transfers that a C++20 server can co_await',
   version: meson.project_version(),
-  libraries: ['-L${libdir}', '-lconvene', gloo, boost_context, fmt, highway, uring, threads],
+  libraries: [
+    '-L${libdir}',
+    '-lconvene',
+    gloo.partial_dependency(link_args: true),
+    boost_context.partial_dependency(link_args: true),
+    threads,
+  ],
+  requires: ['fmt', 'libhwy', 'liburing'],
   extra_cflags: pkgconfig_cflags,
 )

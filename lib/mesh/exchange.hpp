@@ -65,7 +65,7 @@ struct transfer : outgoing, hook<in_owner> {
     queued,     ///< A send whose first frame has not been written whole.
     offered,    ///< A send that waits for its grant.
     streaming,  ///< A send that has been granted.
-    posted,     ///< A receive that has not matched.
+    posted,     ///< A receive that has not matched, or a send with nowhere to go.
     granted,    ///< A receive that waits for data.
   };
 

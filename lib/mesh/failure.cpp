@@ -12,7 +12,6 @@ namespace {
 
 using phase = transfer::phase;
 
-constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
 constexpr int any_peer = -1;
 
 bool is_last_frame(const transfer& send) noexcept {
@@ -101,7 +100,7 @@ void node::fail_point_to_point(lane& l, int peer, const error& cause) {
 void node::break_lane(lane& l, const error& cause, bool tell) {
   if (l.broken) return;
   l.broken = cause;
-  fail_collectives(l, 0, endless, cause, false);
+  fail_collectives(l, 0, lane::endless, cause, false);
   fail_point_to_point(l, any_peer, cause);
   forget_arrivals(l);
   if (tell) notify_members(l, {.type = frame_type::broken, .lane = l.key}, cause);
@@ -117,7 +116,7 @@ void node::forget_arrivals(lane& l) {
 void node::release_if_deserted(lane& l) {
   if (!l.left) return;
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_ && !l.of(peer).left && !of(peer).gone) return;
+    if (!is_absent(l, peer)) return;
   }
   last_lane_ = nullptr;
   lanes_.erase(std::uint64_t{l.key});
@@ -127,6 +126,12 @@ void node::release_if_deserted(lane& l) {
 error node::absence(lane& l, int peer) {
   if (!l.of(peer).left) return of(peer).gone;
   return error(errc::closed, fmt::format("rank {} has left", peer), {peer});
+}
+
+/// `x` needs an absent peer. If that peer started this collective and then left, the collective has
+/// failed somewhere, and the notice that says why is on its way.
+void node::strand(exchange& x, int peer) {
+  if (x.point_to_point() || !x.home->of(peer).left) abandon(x, absence(*x.home, peer), true);
 }
 
 bool node::on_notice(int peer, const header& head, const error& cause) {
@@ -174,7 +179,7 @@ void node::on_leave(lane& l, int peer, std::uint64_t started) {
   if (started < l.closed_from) {
     l.closed_from = started;
     l.closed = cause;
-    fail_collectives(l, started, endless, cause, false);
+    fail_collectives(l, started, lane::endless, cause, false);
   }
   fail_point_to_point(l, peer, cause);
   release_if_deserted(l);
@@ -188,7 +193,7 @@ void node::disconnected(int peer, std::string_view why) {
     lane& l = (it++)->second;
     if (!l.of(peer).left) {
       if (!l.lost) l.lost = p.gone;
-      fail_collectives(l, 0, endless, p.gone, true);
+      fail_collectives(l, 0, lane::endless, p.gone, true);
       fail_point_to_point(l, peer, p.gone);
     }
     release_if_deserted(l);

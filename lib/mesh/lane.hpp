@@ -14,6 +14,8 @@ namespace convene::mesh {
 /// One order of operations, shared by all ranks. It exists here from the first frame or local use
 /// until every rank has left it.
 struct lane {
+  static constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
+
   struct member {
     std::uint64_t started = 0;  ///< It has started at least this many collectives.
     bool left = false;
@@ -56,7 +58,7 @@ struct lane {
   error broken;       ///< Fails every operation.
   error lost;         ///< Fails every collective.
   error closed;       ///< Fails the collectives from `closed_from` on.
-  std::uint64_t closed_from = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t closed_from = endless;
 
   std::uint64_t started = 0;
   std::deque<exchange*> live;  ///< The latest collectives, with null for those that have ended.

@@ -187,8 +187,8 @@ void node::match(transfer& t, const incoming& frame) {
   } else if (head.type == frame_type::message) {
     absorb(t, {frame.payload, head.length});
     complete(t);
-  } else if (of(frame.peer).gone || x.home->of(frame.peer).left) {
-    abandon(x, absence(*x.home, frame.peer), true);
+  } else if (is_absent(*x.home, frame.peer)) {
+    strand(x, frame.peer);
   } else {
     t.state = phase::granted;
     t.head.number = head.number;

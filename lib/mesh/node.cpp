@@ -52,8 +52,18 @@ lane& node::open(std::uint64_t key) {
 void node::leave(lane& l) {
   l.left = true;
   forget_arrivals(l);
+  // The others may hear that this rank has left before they hear of the trouble that made it.
+  if (l.broken) {
+    notify_members(l, {.type = frame_type::broken, .lane = l.key}, l.broken);
+  } else if (l.lost) {
+    notify_members(l,
+                   {.type = frame_type::failed,
+                    .lane = l.key,
+                    .sequence = l.started,
+                    .number = lane::endless - l.started},
+                   l.lost);
+  }
   notify_members(l, {.type = frame_type::leave, .lane = l.key, .sequence = l.started});
-  release_if_deserted(l);
 }
 
 void node::begin_collective(exchange& x, lane& l, const signature& sig, const error& refused) {
@@ -107,9 +117,9 @@ void node::track(exchange& x, transfer& t, int peer, std::size_t size, phase sta
 void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> data) {
   if (x.home == nullptr || x.sent_ahead) return;
   peer_state& p = of(peer);
-  if (p.gone || x.home->of(peer).left) {
-    abandon(x, absence(*x.home, peer), true);
-    return;
+  if (is_absent(*x.home, peer)) {
+    track(x, t, peer, data.size(), phase::posted);
+    return strand(x, peer);
   }
   x.told_next = x.told_next || peer == next_rank();
   const std::size_t limit =
@@ -155,7 +165,7 @@ void node::receive(exchange& x, transfer& t, int peer, std::span<std::byte> data
     return;
   }
   box.posted.push_back(t);
-  if (of(peer).gone || l.of(peer).left) abandon(x, absence(l, peer), true);
+  if (is_absent(l, peer)) strand(x, peer);
 }
 
 void node::close_ring(exchange& x) {
@@ -223,10 +233,11 @@ void node::notify(int peer, const header& head, const error& cause) {
   want_write(peer);
 }
 
-/// A rank that has left a lane is sent only the `leave` that lets it forget the lane.
+/// `leave` goes to all, this rank too, and after it nothing: so it tells them when to forget the
+/// lane.
 void node::notify_members(lane& l, const header& head, const error& cause) {
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_ && (!l.of(peer).left || head.type == frame_type::leave)) {
+    if (head.type == frame_type::leave || (peer != rank_ && !l.of(peer).left)) {
       notify(peer, head, cause);
     }
   }

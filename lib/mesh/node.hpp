@@ -186,7 +186,9 @@ class node final : public link::endpoint {
   void break_lane(lane& l, const error& cause, bool tell);
   void forget_arrivals(lane& l);
   void release_if_deserted(lane& l);
+  bool is_absent(lane& l, int peer) noexcept { return of(peer).gone || l.of(peer).left; }
   error absence(lane& l, int peer);
+  void strand(exchange& x, int peer);
   bool on_notice(int peer, const header& head, const error& cause);
   void on_given_up(int peer, const header& head, const error& cause);
   void on_leave(lane& l, int peer, std::uint64_t started);

@@ -284,12 +284,9 @@ class simulation {
   /// That `e` has one of the causes that this run can explain.
   void check_outcome(const error& e, const script& s, std::uint64_t lane,
                      bool touches_victim) const {
-    // A rank that hears of a failure first may leave before another has heard of it.
-    const bool left = e == errc::closed;
-    const bool explained =
-        (s.cancelled && (left || e == errc::cancelled)) ||
-        (fault_ == fault::mismatch && lane == 0 && (left || e == errc::mismatch)) ||
-        (touches_victim && (left || (e == errc::peer_lost && e.ranks()[0] == victim_)));
+    const bool explained = (s.cancelled && e == errc::cancelled) ||
+                           (fault_ == fault::mismatch && lane == 0 && e == errc::mismatch) ||
+                           (touches_victim && e == errc::peer_lost && e.ranks()[0] == victim_);
     require(!e || explained, fmt::format("nothing fails without a cause, but: {}", e.message()));
   }
 
