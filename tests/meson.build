@@ -19,7 +19,7 @@ test_target = {
 subdir('contract')
 
 units = {
-  'core': ['core/core_test.cpp'],
+  'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
   'tensor': ['tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
   'link': ['link/link_test.cpp'],
   'mesh': ['mesh/node_test.cpp', 'mesh/simulation.cpp'],

@@ -16,7 +16,7 @@ constexpr std::uint64_t world_lane = 0;
 // in the same order, so the oldest is always running everywhere.
 constexpr std::size_t max_running = 64;
 constexpr std::chrono::nanoseconds probe_after = 50ms;
-constexpr auto check_interval = 1ms;
+constexpr auto max_drain_interval = 32ms;
 // Small operations advance in batches, so that their frames share a system call.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
 constexpr std::size_t job_weight = batch_bytes / 16;
@@ -263,7 +263,9 @@ void engine::fail_with(job& j, const std::exception_ptr& thrown) {
 
 void engine::tick(core::time_point now) {
   if (now >= next_check_) {
-    next_check_ = now + check_interval;
+    if (stage_ == stage::leaving)
+      check_interval_ = std::min(2 * check_interval_, max_drain_interval);
+    next_check_ = now + check_interval_;
     links_.check();
     if (operations_ == 0) note_idleness();
   }

@@ -114,6 +114,7 @@ class engine final : public core::poller {
   unsigned reads_put_off_ = 0;
 
   stage stage_ = stage::open;
+  std::chrono::milliseconds check_interval_{1};  // It grows while a slow peer delays leaving.
   core::time_point next_check_;
   /// With no job, until when to go on delivering notices; unset once they are out or given up.
   std::optional<core::time_point> linger_until_;

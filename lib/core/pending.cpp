@@ -18,7 +18,7 @@ class pending_wait {
                                asio::execution::outstanding_work.tracked)),
         remaining_(claims_.size() + 1) {}
 
-  static void start(const std::shared_ptr<pending_wait>& self) {
+  static void start(const std::shared_ptr<pending_wait>& self, const asio::any_io_executor& home) {
     auto slot = asio::get_associated_cancellation_slot(self->handler_);
     if (slot.is_connected()) {
       slot.assign([weak = std::weak_ptr(self)](asio::cancellation_type type) {
@@ -30,7 +30,7 @@ class pending_wait {
     }
     if (self->remaining_.fetch_sub(1) != 1) return;
     // Never inside the initiating call.
-    asio::post(executor_of(self->claims_), [self] { self->complete(); });
+    asio::post(home, [self] { self->complete(); });
   }
 
   void one_ended() {
@@ -113,9 +113,9 @@ asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {
   return asio::system_executor();
 }
 
-void wait_for(std::vector<pending_claim> claims,
+void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
               asio::any_completion_handler<void(error)> handler) {
-  pending_wait::start(std::make_shared<pending_wait>(std::move(claims), std::move(handler)));
+  pending_wait::start(std::make_shared<pending_wait>(std::move(claims), std::move(handler)), home);
 }
 
 }  // namespace convene::detail

@@ -134,10 +134,8 @@ void poller::resume(Reset reset) {
 
 /// Entered with the lock, and releases it.
 void poller::turn() {
-  if (stopped() || (first_finished_ == nullptr && !busy())) {
-    unlock();
-    return;
-  }
+  unlocker held{this};
+  if (stopped() || (first_finished_ == nullptr && !busy())) return;
   if (asleep_) rouse();
   const time_point start = clock::now();
   time_point now = start;
@@ -146,7 +144,9 @@ void poller::turn() {
 
   for (int idle_polls = 0; now - start < turn_length;) {
     if (first_finished_ != nullptr) {
+      held.self = nullptr;
       if (!call_next_handler()) return;
+      held.self = this;
       if (first_finished_ == nullptr && !busy()) break;
     } else if (lock_.run_deferred() || poll()) {
       if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
@@ -160,7 +160,6 @@ void poller::turn() {
     }
     now = last_progress_ = clock::now();
   }
-  unlock();
 }
 
 /// Returns whether this thread has the lock again. While the handler runs, other work has a turn

@@ -42,7 +42,7 @@ class poller : public std::enable_shared_from_this<poller> {
   template <class Work>
   void submit(Work work) {
     if (lock_.try_lock()) {
-      const unlocker unlock{*this};
+      const unlocker held{this};
       rouse();
       work();
     } else if (lock_.defer(std::move(work))) {
@@ -95,8 +95,10 @@ class poller : public std::enable_shared_from_this<poller> {
   class service;
 
   struct unlocker {
-    poller& self;
-    ~unlocker() { self.unlock(); }
+    poller* self;
+    ~unlocker() {
+      if (self != nullptr) self->unlock();
+    }
   };
 
   struct watched {

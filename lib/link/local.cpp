@@ -128,13 +128,16 @@ class local_transport final : public transport {
   /// Returns whether `peer` may have more.
   bool write_to(int peer, std::size_t& total) {
     std::array<frame, 16> frames;
-    const std::size_t count = owner_.outgoing(peer, frames, payload_limit);
+    std::size_t count = owner_.outgoing(peer, frames, payload_limit);
     if (count == 0) return false;
 
     mailbox& box = hub_->of(peer);
     const std::lock_guard lock(box.mutex);
     if (box.closed) return true;  // Its hang-up is on the way to us.
-    if (box.letters.size() >= mailbox_capacity) {
+    const bool full = box.letters.size() >= mailbox_capacity;
+    if (full && frames[0].payload.empty()) {
+      count = 1;  // So that a rank can leave without waiting for an idle peer.
+    } else if (full) {
       auto& waiting = box.waiting_for_room;
       if (std::find(waiting.begin(), waiting.end(), rank_) == waiting.end())
         waiting.push_back(rank_);

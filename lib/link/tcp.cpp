@@ -18,7 +18,7 @@ constexpr std::size_t frames_per_call = 32;
 // With this few peers, trying to read each costs less than asking which is readable.
 constexpr std::size_t blind_read_peers = 2;
 // From this many peers, batching the calls pays for the ring's overhead (docs/performance.md).
-constexpr std::size_t uring_peers = 4;
+constexpr std::size_t uring_peers = 12;
 
 bool would_block(ssize_t result) noexcept { return result == -EAGAIN || result == -EINTR; }
 
@@ -102,8 +102,9 @@ class tcp_transport final : public transport {
     for (const channel& c : channels_) {
       if (c.connection.socket) driver_->want(c.fd(), direction::in);
     }
-    return !collect() && std::none_of(channels_.begin(), channels_.end(),
-                                      [](const channel& c) { return c.readable; });
+    // A step can end, having written nothing, before it has come to every writer.
+    return !collect() && std::ranges::none_of(channels_, &channel::readable) &&
+           std::ranges::none_of(writers(), [this](int peer) { return by_peer_[peer]->writable; });
   }
 
   void wake() override {}

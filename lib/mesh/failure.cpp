@@ -82,7 +82,14 @@ void node::withdraw_send(transfer& t, const error& cause, bool tell) {
 void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                             bool tell) {
   for (std::uint64_t s = std::max(first, l.first_live()); s < std::min(end, l.started); ++s) {
-    if (exchange* x = l.find(s)) abandon(*x, cause, tell);
+    // One notice for each run, since there may be very many.
+    const std::uint64_t run = s;
+    for (; s < end && l.find(s) != nullptr; ++s) abandon(*l.find(s), cause, false);
+    if (tell && s > run) {
+      notify_members(
+          l, {.type = frame_type::failed, .lane = l.key, .sequence = run, .number = s - run},
+          cause);
+    }
   }
   for (auto it = l.early.lower_bound(first); it != l.early.end() && it->first < end;) {
     discard_all(it->second);

@@ -169,7 +169,8 @@ void node::receive(exchange& x, transfer& t, int peer, std::span<std::byte> data
 }
 
 void node::close_ring(exchange& x) {
-  if (x.home == nullptr || std::exchange(x.told_next, true)) return;
+  if (x.home == nullptr || std::exchange(x.told_next, true) || is_absent(*x.home, next_rank()))
+    return;
   x.own.head = address_of(x, frame_type::check);
   if (write_now(of(next_rank()), x.own.head, nullptr)) return;
   track(x, x.own, next_rank(), 0, phase::queued);

@@ -198,6 +198,15 @@ TEST_CASE("operations outlive their handles, and then the rank leaves") {
   CHECK(outcomes[2] == errc::closed);
 }
 
+TEST_CASE_METHOD(two_ranks, "a rank whose sends have completed can close while its peer is idle") {
+  const std::vector<char> data(64 << 10);
+  for (int i = 0; i < 4; ++i) world[0].send(data, 1, asio::detached);
+  std::optional<error> outcome;
+  world[0].close({.timeout = 10s}, store_in(outcome));
+  run();
+  CHECK(succeeded(outcome));
+}
+
 TEST_CASE("notices that a peer does not take keep the loop only for liveness") {
   config settings;
   settings.liveness = 30ms;

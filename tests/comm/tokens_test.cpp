@@ -119,6 +119,17 @@ TEST_CASE_METHOD(tokens, "eager starts at once, and can be waited for after it h
   CHECK(succeeded(outcome));
 }
 
+TEST_CASE_METHOD(tokens, "waiting for an ended operation does not need its loop") {
+  const pending<> started = world[0].all_reduce(ours, ours, eager);
+  second_rank_joins();
+  run();
+  asio::io_context other;
+  std::optional<error> outcome;
+  started.wait(asio::bind_executor(other, store_in(outcome)));
+  other.run_for(10s);
+  CHECK(succeeded(outcome));
+}
+
 TEST_CASE_METHOD(tokens, "a cancelled wait cancels the operation") {
   run_coroutine([&]() -> asio::awaitable<void> {
     const pending<> started = world[0].all_reduce(ours, ours, eager);

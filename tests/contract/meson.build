@@ -11,7 +11,10 @@ contract = executable(
 # A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].
 runs = []
 foreach link : ['local', 'shm', 'tcp']
-  runs += [['', 1, link, 'auto', [], {}]]
+  # One rank has no links, so as a process it is the same for both.
+  if link != 'tcp'
+    runs += [['', 1, link, 'auto', [], {}]]
+  endif
   foreach ranks : [2, 3, 5, 8]
     foreach algorithm : ['auto', 'gloo', 'direct']
       # On one host and at these sizes, auto is direct.
@@ -31,7 +34,7 @@ endforeach
 runs += [
   ['io_uring', 2, 'tcp', 'auto', [], {'CONVENE_IO': 'uring'}],
   ['io_uring, four threads', 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
-  ['epoll', 5, 'tcp', 'auto', [], {'CONVENE_IO': 'epoll'}],
+  ['io_uring', 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],
   ['mixed with TCP', 5, 'shm', 'auto', [], {'CONTRACT_MIXED_LINKS': '1'}],
   ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement'], {}],
 ]

@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,6 +10,7 @@
 #include "link/frame_reader.hpp"
 #include "link/ring.hpp"
 #include "link/segment.hpp"
+#include "link/tcp.hpp"
 #include "support/oracle.hpp"
 
 namespace convene::test {
@@ -54,7 +56,7 @@ TEST_CASE("only sealed memory of the right size is mapped") {
   CHECK_THROWS_AS(link::segment(loose, 4096), exception);
 }
 
-struct recorder final : link::endpoint {
+struct recorder : link::endpoint {
   std::size_t outgoing(int /*peer*/, std::span<link::frame> /*frames*/,
                        std::size_t /*bytes*/) override {
     return 0;
@@ -115,6 +117,38 @@ TEST_CASE("a frame reader stops writing to a place that is no longer wanted") {
   CHECK(std::ranges::count(target, std::byte{1}) == 400);
   REQUIRE((r.feed_head(payload.size(), 100) && r.feed(payload, 100)));
   CHECK(r.payloads.back() == payload);
+}
+
+/// Always has a large frame for every peer.
+struct firehose final : recorder {
+  std::size_t outgoing(int /*peer*/, std::span<link::frame> frames,
+                       std::size_t /*bytes*/) override {
+    frames[0] = {{}, payload};
+    return 1;
+  }
+
+  bytes payload = bytes(256 << 10);
+};
+
+TEST_CASE("TCP does not sleep while a peer has yet to get its turn to be written to") {
+  std::vector<link::tcp_connection> connections;
+  std::vector<core::descriptor> far_ends;
+  firehose source;
+  for (int peer = 0; peer < 3; ++peer) {
+    std::array<int, 2> ends{};
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    connections.push_back({peer, core::descriptor(ends[0])});
+    far_ends.emplace_back(ends[1]);
+    while (peer < 2 &&
+           send(ends[0], source.payload.data(), source.payload.size(), MSG_DONTWAIT) > 0)
+      continue;
+  }
+  const auto transport =
+      link::make_tcp_transport(source, std::move(connections), io_kind::epoll, {});
+  for (int peer = 0; peer < 3; ++peer) transport->want_write(peer);
+  REQUIRE_FALSE(transport->write());
+  CHECK_FALSE(transport->prepare_to_sleep());
+  CHECK(transport->write());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import unittest
 
 from support.processes import ProcessTest
 
@@ -28,7 +29,7 @@ class LinkTest(ProcessTest):
         settings = {"CONVENE_LINK": "tcp", "CONVENE_LOG": "info"}
         refused = ("--refuse", "io_uring_setup")
         logs = self.all_succeed(
-            [self.rank(r, 8, *(refused if r == 1 else ()), **settings) for r in range(8)]
+            [self.rank(r, 13, *(refused if r == 1 else ()), **settings) for r in range(13)]
         )
         self.assertIn("TCP runs on io_uring", logs[0])
         self.assertIn("io_uring is not available: Operation not permitted", logs[1])
@@ -42,6 +43,7 @@ class LinkTest(ProcessTest):
         ]
         self.all_fail(ranks, "connect: .*io_uring is not available")
 
+    @unittest.skipIf("undefined" in os.environ["BUILD_COMPILER"], "UBSan needs descriptors too")
     def test_running_out_of_descriptors_is_an_error(self):
         starved = self.rank(0, 12, prefix=("prlimit", "--nofile=24"))
         for rank in range(1, 12):

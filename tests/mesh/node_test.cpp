@@ -134,6 +134,17 @@ TEST_CASE_METHOD(lone_node, "a probe is answered only for a collective that has 
   CHECK(heads[0].sequence == 1);
 }
 
+TEST_CASE_METHOD(lone_node, "nothing is queued for a rank that has left") {
+  REQUIRE(receive({.type = frame_type::leave, .sequence = 1}));
+  node.disconnected(1, "it has exited");
+  mesh::exchange x;
+  node.begin_collective(x, lane, {});
+  node.close_ring(x);
+  node.send(x, x.own, 1, {});
+  CHECK_FALSE(node.has_output());
+  node.fail(x, error(errc::cancelled));
+}
+
 TEST_CASE("failed ranges keep the first cause and merge equal ones") {
   mesh::failed_ranges ranges;
   ranges.add(2, 4, error(errc::cancelled));

@@ -53,6 +53,9 @@ struct operation : mesh::exchange {
 
 struct rank_state {
   rank_state(int rank, int size, std::size_t budget) : node(rank, size, budget, pool) {}
+  ~rank_state() {
+    for (operation& op : running) node.fail(op, error(errc::closed));
+  }
 
   core::pool pool;
   std::list<operation> running;

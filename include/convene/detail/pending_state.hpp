@@ -70,8 +70,10 @@ pending_claim make_claim(std::shared_ptr<pending_state> state);
 /// The executor of the first operation, or the system's if there is none.
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
 
-/// Calls `handler` with the first error in `claims`, once they have all ended.
-void wait_for(std::vector<pending_claim> claims, asio::any_completion_handler<void(error)> handler);
+/// Calls `handler` with the first error in `claims`, once they have all ended. If they have
+/// already, it does so by way of `home`.
+void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
+              asio::any_completion_handler<void(error)> handler);
 
 /// The handler that the token `eager` gives to an operation.
 template <class Result>
@@ -115,7 +117,11 @@ class initiate_wait {
   template <class Handler>
   void operator()(Handler&& handler) const {
     if constexpr (std::is_void_v<Result>) {
-      wait_for(claims_, std::forward<Handler>(handler));
+      // The operations' own loop may have returned since they ended.
+      executor_type home = get_executor();
+      const auto theirs = asio::get_associated_executor(handler, home);
+      if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) home = theirs;
+      wait_for(claims_, home, std::forward<Handler>(handler));
     } else {
       const auto add_value = [claims = claims_](error outcome) {
         return asio::deferred_t::values(std::move(outcome), collect(claims));
