@@ -86,8 +86,13 @@ system_asio = asio_headers in ['/usr/include', '/usr/local/include']
 pkgconfig_cflags = ['-std=c++20']
 if get_option('install_asio').enabled() or (get_option('install_asio').auto() and not system_asio)
   asio_copy = get_option('includedir') / 'convene-asio'
-  install_data(asio_headers / 'asio.hpp', install_dir: asio_copy)
-  install_subdir(asio_headers / 'asio', install_dir: asio_copy)
+  if asio.type_name() == 'internal'
+    # Meson lets us take a subproject's folder, but not a single file of it.
+    install_subdir(asio_headers, install_dir: asio_copy, strip_directory: true)
+  else
+    install_data(asio_headers / 'asio.hpp', install_dir: asio_copy)
+    install_subdir(asio_headers / 'asio', install_dir: asio_copy)
+  endif
   pkgconfig_cflags += '-isystem${includedir}/convene-asio'
 elif not system_asio
   pkgconfig_cflags += '-isystem' + asio_headers

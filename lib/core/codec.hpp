@@ -53,7 +53,7 @@ class decoder {
   T get() noexcept {
     T value{};
     const std::string_view bytes = take(sizeof value);
-    if (ok_) std::memcpy(&value, bytes.data(), sizeof value);
+    if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
 

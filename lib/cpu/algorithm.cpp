@@ -22,7 +22,8 @@ algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t byte
   if (kind == op_kind::reduce_scatter) return algorithm::reduce_at_receivers;
   // The busiest rank takes (n - 1) inputs in one step, or 2 (n - 1) / n of one in two.
   const auto n = static_cast<double>(group.size);
-  const double step_cost = group.one_host ? step_cost_on_host : step_cost_on_network;
+  const auto step_cost =
+      static_cast<double>(group.one_host ? step_cost_on_host : step_cost_on_network);
   return static_cast<double>(bytes) * (n - 1) * (n - 2) <= step_cost * n
              ? algorithm::reduce_at_receivers
              : algorithm::reduce_in_shares;

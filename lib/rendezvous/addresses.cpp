@@ -21,7 +21,7 @@ std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
   core::tcp::endpoint endpoint;
   std::memcpy(endpoint.data(), raw,
               raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-  const asio::ip::address address = endpoint.address();
+  asio::ip::address address = endpoint.address();
   if (address.is_v6() && address.to_v6().is_link_local()) return std::nullopt;
   return address;
 }

@@ -119,6 +119,7 @@ SCENARIO(more_is_sent_than_the_receiver_will_hold) {
   constexpr std::size_t messages = 100;
   const bytes sent = random_bytes(60000, static_cast<std::uint64_t>(world.rank()));
   std::vector<pending<>> sends;
+  sends.reserve(2 * messages);
   for (std::size_t i = 0; i < 2 * messages; ++i)
     sends.push_back(world.send(sent, next_rank(world), eager));
   co_await world.barrier();

@@ -19,7 +19,10 @@ namespace {
 void become(const launch& what, pid_t parent) {
   // In a session of its own, a rank gets a terminal's signals once, from us, and can still read it.
   if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
-  if (!what.input && dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) < 0) return;
+  if (!what.input) {
+    const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (nothing < 0 || dup2(nothing, STDIN_FILENO) < 0) return;
+  }
   if (what.output >= 0 &&
       (dup2(what.output, STDOUT_FILENO) < 0 || dup2(what.errors, STDERR_FILENO) < 0))
     return;

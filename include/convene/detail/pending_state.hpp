@@ -142,6 +142,7 @@ class initiate_wait {
       return take(claims.front());
     } else {
       Value values;
+      values.reserve(claims.size());
       for (const pending_claim& claim : claims) values.push_back(take(claim));
       return values;
     }
