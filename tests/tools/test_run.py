@@ -84,8 +84,9 @@ class LauncherTest(ProcessTest):
         self.assertEqual(self.lines(job, 4), ["done", "done"])
 
     def test_signals_reach_every_rank_once(self):
+        # They reach a rank's children too, so the loop must not depend on one.
         script = """trap 'echo USR1' USR1; trap 'echo TERM; exit 5' TERM; echo ready
-                    for i in $(seq 6000); do sleep 0.01; done 2>/dev/null"""
+                    for ((i = 0; i < 6000; i++)); do sleep 0.01; done 2>/dev/null"""
         job = self.launch(2, script)
         for number, line in ((None, "ready"), (signal.SIGUSR1, "USR1"), (signal.SIGTERM, "TERM")):
             if number:
