@@ -22,7 +22,7 @@ units = {
   'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
   'tensor': ['tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
   'link': ['link/link_test.cpp'],
-  'mesh': ['mesh/node_test.cpp', 'mesh/simulation.cpp'],
+  'mesh': ['mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
 }

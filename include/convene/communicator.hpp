@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <utility>
 
 #include <asio/any_io_executor.hpp>
@@ -16,11 +18,12 @@
 
 namespace convene {
 
-/// One rank's handle to a group, from `connect` or `local_world`. Copies refer to the same rank.
-/// Once the last is dropped and its operations have ended, the rank leaves as by `close`.
+/// One rank's handle to a group, from `connect`, `local_world`, `lane`, `split` or `shrink`. Copies
+/// refer to the same rank. Once the last is dropped and its operations have ended, the rank leaves
+/// as by `close`, except that the lanes that it holds go on.
 ///
 /// Every operation below is an Asio operation, `f(args..., options = {}, token = asio::deferred)`
-/// or `f(args..., token)`, and any thread may start it. For each of them:
+/// or `f(args..., token)`, and any thread may start it. Unless it says otherwise:
 ///
 /// - **Completion** is `void(error)`, exactly once, on the handler's executor, and never inside the
 ///   initiating call. Collectives match in the order in which each rank initiates them, and may
@@ -29,14 +32,13 @@ namespace convene {
 ///   Only their dtype and size matter, not their shape or alignment. An input is not changed unless
 ///   it is also the output ("in place"); any other overlap is refused. After an error, outputs are
 ///   unspecified.
-/// - **Errors**: `invalid_argument` for a wrong size, dtype, root, peer or overlap, before any
-/// buffer
-///   is written; `unsupported` for a device tensor or a dtype that cannot be reduced; `cancelled`;
-///   `timed_out`. These end that one collective, on every rank that has not finished it. `mismatch`
-///   if ranks differ in a collective, which fails all later operations too; `peer_lost` or `closed`
+/// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
+///   `timed_out`, `unsupported` for a device tensor or a dtype that cannot be reduced, and
+///   `invalid_argument` for a wrong size, dtype, root, peer or overlap, found before any buffer is
+///   written. Those that also fail later operations are `mismatch` if ranks differ in a collective,
+///   `aborted`, `limit_exceeded` if a rank is too far ahead of another, and `peer_lost` or `closed`
 ///   if it needs a rank that has died or left.
-/// - **Cancellation** of type `terminal` or `partial` ends it promptly, whatever the other ranks
-/// do.
+/// - **Cancellation** of type `terminal` or `partial` ends it promptly, whatever other ranks do.
 class communicator {
  public:
   using executor_type = asio::any_io_executor;
@@ -219,10 +221,75 @@ class communicator {
     return recv(data, peer, options(), std::forward<Token>(token));
   }
 
+  /// A communicator with the same members and an order of its own, so that concurrent requests may
+  /// reach their collectives in any order on different ranks. It waits for nothing.
+  ///
+  /// Ids belong to this communicator. Every member opens an id equally often, and the k-th openings
+  /// meet. A mismatch, `abort` or `close` on the lane affects neither this communicator nor its
+  /// other lanes. Once a rank has dropped the lane, or has left this communicator without opening
+  /// it, the operations that it never started fail elsewhere with `closed`.
+  ///
+  /// Throws `exception`: `invalid_argument` if this rank still has a handle to an unclosed lane
+  /// with that id, and `limit_exceeded` for a lane of a lane more than 32 deep.
+  [[nodiscard]] communicator lane(std::uint64_t id) const;
+
+  /// A collective that divides the ranks into one group for each `color`, ordered by `key` and then
+  /// by their rank here. The groups use the same links, and do not depend on this communicator.
+  ///
+  /// **Completion** is `void(error, communicator)`. The handle is empty if `color` is negative.
+  template <detail::completion_token<communicator> Token = asio::deferred_t>
+  auto split(int color, int key, const options& opts = {}, Token&& token = {}) const {
+    return initiate<communicator>(detail::request(kind::split, {}, {}, 0, opts).with_color(color, key),
+                                  std::forward<Token>(token));
+  }
+  template <detail::completion_token<communicator> Token>
+  auto split(int color, int key, Token&& token) const {
+    return split(color, key, options(), std::forward<Token>(token));
+  }
+
+  /// Makes a new group of the members that have neither died nor left, in their present order. All
+  /// of them must call it. It works however this communicator has failed, and has an order of its
+  /// own: the k-th calls meet, whatever collectives came between.
+  ///
+  /// - **Completion** is `void(error, communicator)`. All survivors get the same members, perhaps
+  ///   with one that has only just died: then shrink the result.
+  /// - **Errors**: `cancelled` or `timed_out` on one rank fail it on the others, and it can be
+  ///   called again. `peer_lost` means that the others go on without this rank. On a lane whose
+  ///   parent has been aborted it gives `aborted`: shrink the parent.
+  template <detail::completion_token<communicator> Token = asio::deferred_t>
+  auto shrink(const options& opts = {}, Token&& token = {}) const {
+    return initiate<communicator>(detail::request(kind::shrink, {}, {}, 0, opts), std::forward<Token>(token));
+  }
+  template <detail::completion_token<communicator> Token>
+  auto shrink(Token&& token) const {
+    return shrink(options(), std::forward<Token>(token));
+  }
+
+  /// Waits until this communicator breaks: a member is lost, or there is a mismatch, an `abort` or
+  /// a `limit_exceeded`. A member that leaves does not break it. It has no default timeout.
+  ///
+  /// - **Completion** is `void(error, error)`. It *succeeds*, with the cause as its result, so that
+  ///   `work || failed()` ends when either does.
+  /// - **Errors**: `closed` once this rank has closed or dropped the communicator.
+  template <detail::completion_token<error> Token = asio::deferred_t>
+  auto failed(const options& opts = {}, Token&& token = {}) const {
+    return initiate<error>(detail::request(kind::failed, {}, {}, 0, opts), std::forward<Token>(token));
+  }
+  template <detail::completion_token<error> Token>
+  auto failed(Token&& token) const {
+    return failed(options(), std::forward<Token>(token));
+  }
+
+  /// Breaks this communicator and its lanes on every rank: their pending and later operations fail
+  /// with `aborted`. It waits for nothing, so buffers are still their operations' until those
+  /// complete. `shrink` and `close` go on working. On an empty handle it does nothing.
+  void abort() const;
+
   /// Waits for this rank's pending operations, delivers what they sent, and leaves the group,
-  /// without waiting for other ranks to close. Operations started afterwards fail with `closed`, as
-  /// do those of other ranks that this one never started. Closing again succeeds. Cancelling it, or
-  /// its timeout, ends only the wait.
+  /// without waiting for other ranks to close. It closes this communicator's lanes too, but not the
+  /// results of `split` and `shrink`. Operations started afterwards fail with `closed`, as do those
+  /// of other ranks that this one never started. Closing again succeeds, as does closing a broken
+  /// communicator. Cancelling it, or its timeout, ends only the wait.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::request(kind::close, {}, {}, 0, opts), std::forward<Token>(token));
@@ -236,12 +303,12 @@ class communicator {
   friend class detail::membership;
   using kind = detail::op_kind;
 
-  [[noreturn]] static void throw_empty(kind what);
+  [[noreturn]] static void throw_empty(std::string_view operation);
 
-  template <class Token>
+  template <class... Result, class Token>
   auto initiate(detail::request&& args, Token&& token) const {
-    if (!group_) throw_empty(args.kind);
-    return asio::async_initiate<Token, void(error)>(detail::initiate_operation(group_), token,
+    if (!group_) throw_empty(to_string(args.kind));
+    return asio::async_initiate<Token, void(error, Result...)>(detail::initiate_operation<Result...>(group_), token,
                                                     std::move(args));
   }
 

@@ -22,11 +22,12 @@ struct engine_settings {
   std::chrono::nanoseconds liveness{};
 };
 
-/// One rank of a group: takes operations from their start to their handlers.
+/// One rank of a world, and of every communicator that comes from it: takes operations from their
+/// start to their handlers. Its links close when the last of those communicators has left.
 class engine final : public core::poller {
  public:
   /// An engine that is linked to the ranks of `hub`, which are `local_peers` and include its own.
-  /// Give it the links to the others before the first operation.
+  /// Give it the links to the others before `open_world`.
   static std::shared_ptr<engine> create(const asio::any_io_executor& executor,
                                         const engine_settings& settings,
                                         std::shared_ptr<link::local_hub> hub,
@@ -37,27 +38,30 @@ class engine final : public core::poller {
 
   link::endpoint& endpoint() noexcept { return node_; }
   void add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers);
-  void set_one_host(bool one_host) noexcept { group_.one_host = one_host; }
+  void set_one_host(bool one_host) noexcept { one_host_ = one_host; }
 
-  // Any thread may call these.
+  /// Call once.
+  std::shared_ptr<session> open_world();
 
-  int rank() const noexcept { return settings_.rank; }
-  int size() const noexcept { return settings_.size; }
+  // Any thread may call these, for a session that it has yet to release.
 
   /// Takes ownership of `op`.
-  void start(detail::operation& op, asio::cancellation_slot slot);
+  void start(const std::shared_ptr<session>& s, detail::operation& op, asio::cancellation_slot slot);
+
+  std::shared_ptr<session> open_lane(const std::shared_ptr<session>& parent, std::uint64_t id);
+  void abort(const std::shared_ptr<session>& s);
 
   /// The last handle has gone: leave once the operations have ended.
-  void release();
+  void release(const std::shared_ptr<session>& s);
 
  private:
   enum class stage {
     open,
-    closing,  // Waiting for the operations to end.
-    leaving,  // Waiting for the links to deliver.
+    leaving,  // Every session has left; waiting for the links to deliver.
     closed,
   };
 
+  // engine.cpp: the loop, and operations.
   bool poll() override;
   void tick(core::time_point now) override;
   bool busy() const override;
@@ -66,10 +70,10 @@ class engine final : public core::poller {
   void wake() override;
   void stop() override;
 
-  void begin(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
-  job& make_job(detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  void begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  job& make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
   void launch(job& j, const mesh::signature& sig, core::time_point started);
-  void begin_close(job& j);
+  void begin_collective(job& j, const mesh::signature& sig);
   void begin_transfer(job& j, const mesh::signature& sig);
   bool poll_short_step();
   void settle_short_step();
@@ -80,37 +84,51 @@ class engine final : public core::poller {
   bool advance_jobs();
   void advance(job& j);
   void fail_with(job& j, const std::exception_ptr& thrown);
+  void check_links(core::time_point now);
   void cancel(job& j);
   void expire(job& j);
   void interrupt(job& j, const error& cause);
   void end(job& j);
+  void admit_next(session& s);
+
+  // sessions.cpp: communicators coming and going.
+  void enrol(const std::shared_ptr<session>& s, mesh::lane& l);
+  void begin_forming(job& j);
+  void end_forming(job& j);
+  void begin_watch(job& j);
+  void end_watch(job& j);
+  void break_family(session& s, const error& cause);
+  void begin_close(job& j);
+  void close_family(session& s);
+  void advance_closing(session& s);
+  void await_delivery(job& j);
+  void advance_delivery();
   void note_idleness();
-  void advance_closing();
   void close_links();
 
   const engine_settings settings_;
   core::pool pool_;
   mesh::node node_;
-  mesh::lane* lane_;
   link_set links_;
   cpu::short_step short_step_;
-  cpu::group_facts group_;
   cpu::algorithms algorithms_;
+  bool one_host_ = true;
+  int host_;  // The lowest peer that shares memory with this one.
 
   /// The operation that is in the short step, and has no job.
   struct {
     detail::operation* op = nullptr;
+    session* owner = nullptr;
     std::shared_ptr<cancel_ticket> ticket;
     core::time_point started;
   } stepping_;
 
+  mesh::list<session, in_family> groups_;  // The sessions that are not lanes.
   job_schedule jobs_;
   // Jobs with the default timeout get their deadline between turns, and most end before that.
   mesh::list<job, in_unscheduled> unscheduled_;
-  mesh::list<job, in_admission> unadmitted_;
-  mesh::list<job, in_admission> closers_;
-  std::size_t operations_ = 0;  // The jobs other than `close`.
-  std::size_t running_ = 0;     // The collectives that have been admitted.
+  mesh::list<job, in_session> delivering_;  // Closers whose sessions have left.
+  std::size_t operations_ = 0;              // The sum of the sessions'.
   unsigned reads_put_off_ = 0;
 
   stage stage_ = stage::open;

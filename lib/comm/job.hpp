@@ -7,14 +7,14 @@
 
 #include <convene/detail/operation.hpp>
 
+#include "comm/session.hpp"
+#include "comm/split.hpp"
 #include "core/clock.hpp"
 #include "cpu/task.hpp"
-#include "mesh/exchange.hpp"
+#include "mesh/node.hpp"
 
 namespace convene::comm {
 
-struct job;
-struct in_admission;
 struct in_unscheduled;
 
 /// Lets a cancellation slot reach a job. It is read and cleared under the engine's lock.
@@ -22,27 +22,39 @@ struct cancel_ticket {
   job* target = nullptr;
 };
 
+/// What only the rarer kinds of job need.
+struct job_extras {
+  mesh::lane* formed = nullptr;      ///< Of a split or a shrink.
+  std::optional<split_table> table;  ///< Of a split.
+  std::shared_ptr<session> closed;   ///< A close may outlast everything else that refers to it.
+  mesh::notice_mark goodbyes;        ///< What a close waits for, once it has left.
+};
+
 /// An operation in progress.
 struct job
     : mesh::exchange,
-      mesh::hook<in_admission>,
+      mesh::hook<in_session>,
       mesh::hook<in_unscheduled>,
       boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
-  job(detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
-      : user(op), ticket(std::move(cancellation)) {}
+  job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
+      : owner(s), user(op), ticket(std::move(cancellation)) {}
 
   detail::op_kind kind() const noexcept { return user.args.kind; }
+  int rank() const noexcept { return owner.ranks->rank(); }
 
   friend bool operator<(const job& a, const job& b) noexcept { return a.due < b.due; }
 
+  session& owner;
   detail::operation& user;
   std::shared_ptr<cancel_ticket> ticket;
+  std::unique_ptr<job_extras> extras;
 
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;
   core::time_point due;  ///< When to probe, and after that the deadline.
 
-  // A collective's, once it has been admitted.
+  // A collective's.
+  bool admitted = false;
   std::optional<cpu::call> call;
   cpu::task algorithm;
 };

@@ -27,7 +27,11 @@ class link_set {
   }
 
   /// Closes every link. After it, the other functions do nothing.
-  void clear() noexcept { transports_.clear(); }
+  void clear() noexcept {
+    for (int peer = 0; peer < node_.size(); ++peer) node_.set_link(peer, 0, nullptr);
+    node_.take_ring_use();
+    transports_.clear();
+  }
 
   /// Call after anything that may have sent.
   bool write() {

@@ -16,15 +16,18 @@ error invalid(fmt::format_string<Args...> format, Args&&... args) {
   return core::failure(errc::invalid_argument, format, std::forward<Args>(args)...);
 }
 
+bool moves_data(op_kind kind) noexcept {
+  return kind != op_kind::barrier && kind != op_kind::split && kind != op_kind::shrink;
+}
+
 bool reads_input(const request& args, int rank) noexcept {
   if (args.kind == op_kind::scatter) return rank == args.peer;
-  return args.kind != op_kind::broadcast && args.kind != op_kind::barrier &&
-         args.kind != op_kind::recv;
+  return args.kind != op_kind::broadcast && args.kind != op_kind::recv;
 }
 
 bool uses_output(const request& args, int rank) noexcept {
   if (args.kind == op_kind::reduce || args.kind == op_kind::gather) return rank == args.peer;
-  return args.kind != op_kind::barrier && args.kind != op_kind::send;
+  return args.kind != op_kind::send;
 }
 
 template <class Byte>
@@ -150,6 +153,7 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 }  // namespace
 
 error validate(const request& args, int rank, int size) {
+  if (!moves_data(args.kind)) return {};
   if (args.peer < 0 || args.peer >= size) {
     return invalid("the {} is {}, but the ranks are 0 to {}",
                    is_rooted(args.kind) ? "root" : "peer", args.peer, size - 1);

@@ -31,7 +31,8 @@ algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t byte
 
 bool gloo_can(const group_facts& group, const mesh::signature& sig) noexcept {
   const bool has_count = sig.kind != op_kind::barrier && sig.kind != op_kind::all_to_all_v;
-  return group.size > 1 && sig.kind != op_kind::reduce_scatter &&
+  // A split must hear from every rank directly, so that it has seen each open the new lane.
+  return group.size > 1 && sig.kind != op_kind::reduce_scatter && sig.kind != op_kind::split &&
          (sig.flags & mesh::signature::reproducible) == 0 && (sig.count > 0 || !has_count);
 }
 
@@ -73,7 +74,7 @@ task algorithms::make(algorithm chosen, call& c) {
     case algorithm::gloo:
       break;
   }
-  if (!gloo_) gloo_ = std::make_unique<gloo_runtime>(c.rank, c.size);
+  if (!gloo_) gloo_ = std::make_unique<gloo_runtime>();
   return run_on_gloo(c, *gloo_);
 }
 

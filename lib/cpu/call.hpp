@@ -18,8 +18,8 @@ class call {
        const detail::request& arguments, dtype element) noexcept
       : args(arguments),
         type(element),
-        rank(node.rank()),
-        size(node.size()),
+        rank(messages.home->ranks->rank()),
+        size(messages.home->ranks->size()),
         pool(memory),
         node_(node),
         exchange_(messages) {}

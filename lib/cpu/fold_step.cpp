@@ -36,7 +36,7 @@ bool fold_step::consume(const mesh::transfer& receive, std::span<const std::byte
     if (!sent.done() && sent.source == out_ && sent.moved < end) return false;
   }
   fold_to(receive.moved);
-  fold_to(end, receive.peer, bytes.data());
+  fold_to(end, receive.rank, bytes.data());
   return true;
 }
 

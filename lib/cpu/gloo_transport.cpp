@@ -60,7 +60,7 @@ class mesh_buffer final : public transport::UnboundBuffer {
   bool wait_for_oldest(std::list<mesh::transfer>& transfers, int* peer) {
     if (transfers.empty()) not_needed("a wait with nothing to wait for");
     session_.wait(transfers.front());
-    if (peer != nullptr) *peer = transfers.front().peer;
+    if (peer != nullptr) *peer = transfers.front().rank;
     transfers.pop_front();
     return true;
   }
@@ -130,15 +130,18 @@ task await_fiber(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&
 
 }  // namespace
 
-gloo_runtime::gloo_runtime(int rank, int size)
-    : context_(std::make_shared<mesh_context>(rank, size, current_)) {}
+const std::shared_ptr<gloo::Context>& gloo_runtime::context_for(int rank, int size) {
+  std::shared_ptr<gloo::Context>& context = contexts_[{rank, size}];
+  if (!context) context = std::make_shared<mesh_context>(rank, size, current_);
+  return context;
+}
 
 task gloo_runtime::run(call& c, void (*algorithm)(gloo_session&)) {
   return await_fiber(c, *this, algorithm);
 }
 
 gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(gloo_session&))
-    : runtime_(runtime), call_(c), fiber_(runtime.fibers_.take()) {
+    : runtime_(runtime), call_(c), context_(runtime.context_for(c.rank, c.size)), fiber_(runtime.fibers_.take()) {
   fiber_->assign([this, algorithm] { algorithm(*this); });
 }
 

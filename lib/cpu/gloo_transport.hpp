@@ -3,6 +3,7 @@
 // Gloo's transport interface, on the mesh. Its waits park a fiber, which a coroutine awaits.
 
 #include <functional>
+#include <map>
 #include <memory>
 
 #include <gloo/context.h>
@@ -18,15 +19,16 @@ class gloo_session;
 /// What one rank's Gloo calls share.
 class gloo_runtime {
  public:
-  gloo_runtime(int rank, int size);
-
   /// Runs `algorithm` on a fiber.
   task run(call& c, void (*algorithm)(gloo_session&));
 
  private:
   friend class gloo_session;
 
-  std::shared_ptr<gloo::Context> context_;
+  /// A context knows only a rank and a size, so the groups that have those in common share one.
+  const std::shared_ptr<gloo::Context>& context_for(int rank, int size);
+
+  std::map<std::pair<int, int>, std::shared_ptr<gloo::Context>> contexts_;
   fiber_pool fibers_;
   gloo_session* current_ = nullptr;  // Whose fiber is running.
 };
@@ -43,7 +45,7 @@ class gloo_session {
   ~gloo_session();
 
   call& operation() const noexcept { return call_; }
-  const std::shared_ptr<gloo::Context>& context() const noexcept { return runtime_.context_; }
+  const std::shared_ptr<gloo::Context>& context() const noexcept { return context_; }
 
   /// Gloo takes no const memory, but never writes an input.
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer(const void* data, std::size_t size,
@@ -68,6 +70,7 @@ class gloo_session {
 
   gloo_runtime& runtime_;
   call& call_;
+  const std::shared_ptr<gloo::Context>& context_;
   std::unique_ptr<fiber> fiber_;
   const mesh::transfer* awaited_ = nullptr;
   bool stopping_ = false;

@@ -17,12 +17,11 @@ namespace convene::cpu {
 /// caller begins the operation in the usual way, as one that was `sent_ahead`.
 class short_step {
  public:
-  explicit short_step(mesh::node& node)
-      : node_(node), sources_(static_cast<std::size_t>(node.size())) {}
+  explicit short_step(mesh::node& node) noexcept : node_(node) {}
 
   /// Sends the messages, unless the call does not qualify. No other operation is in progress.
   bool start(mesh::lane& l, const detail::request& args, const mesh::signature& sig,
-             algorithm chosen) noexcept;
+             algorithm chosen);
 
   /// Completes the call if the outlook is `all_here`.
   mesh::node::outlook try_finish(mesh::lane& l, const detail::request& args);

@@ -12,7 +12,7 @@ namespace {
 header next_message(const lane& l, const signature& sig, std::size_t size) noexcept {
   return {.length = static_cast<std::uint32_t>(size),
           .type = frame_type::message,
-          .lane = l.key,
+          .lane = l.name,
           .sequence = l.started,
           .sig = sig};
 }
@@ -22,15 +22,15 @@ header next_message(const lane& l, const signature& sig, std::size_t size) noexc
 bool node::send_ahead(lane& l, const signature& sig, const std::byte* data, std::size_t size,
                       std::size_t stride) noexcept {
   if (!l.untroubled() || !l.early.empty()) return false;
-  const peer_state* self = &of(rank_);
-  for (peer_state& p : peers_) {
-    if (&p != self && (charge_for(size) > p.credit || !p.can_write_now(size))) return false;
+  for (const int peer : l.ranks->peers()) {
+    peer_state& p = of(peer);
+    if (peer != rank_ && (charge_for(size) > p.credit || !p.can_write_now(size))) return false;
   }
   const header head = next_message(l, sig, size);
-  for (peer_state& p : peers_) {
-    if (&p != self) {
-      p.credit -= charge_for(size);
-      p.rings->out.push(&head, {data, size});
+  for (const int peer : l.ranks->peers()) {
+    if (peer != rank_) {
+      of(peer).credit -= charge_for(size);
+      of(peer).rings->out.push(&head, {data, size});
     }
     data += stride;
   }
@@ -40,17 +40,19 @@ bool node::send_ahead(lane& l, const signature& sig, const std::byte* data, std:
 
 node::outlook node::look_ahead(const lane& l, const signature& sig, std::size_t size,
                                std::span<const std::byte*> payloads) const noexcept {
-  const header expected = next_message(l, sig, size);
+  header expected = next_message(l, sig, size);
   outlook result = outlook::all_here;
-  for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
-    if (static_cast<int>(peer) == rank_) continue;
-    const link::ring_reader& in = peers_[peer].rings->in;
+  const std::vector<int>& peers = l.ranks->peers();
+  for (std::size_t rank = 0; rank < peers.size(); ++rank) {
+    if (peers[rank] == rank_) continue;
+    const link::ring_reader& in = of(peers[rank]).rings->in;
+    expected.lane = l.of(peers[rank]).name;
     if (!in.has_frame()) {
       result = outlook::some_missing;
     } else if (std::memcmp(&in.head(), &expected, sizeof expected) != 0) {
       return outlook::something_else;
     } else {
-      payloads[peer] = in.payload(size);
+      payloads[rank] = in.payload(size);
     }
   }
   return result;
@@ -59,7 +61,7 @@ node::outlook node::look_ahead(const lane& l, const signature& sig, std::size_t 
 void node::finish_ahead(lane& l, std::size_t size) {
   const header head = next_message(l, {}, size);
   l.skip();
-  for (int peer = 0; peer < size_; ++peer) {
+  for (const int peer : l.ranks->peers()) {
     if (peer == rank_) continue;
     of(peer).rings->in.pop(size);
     of(peer).spent += charge_for(size);

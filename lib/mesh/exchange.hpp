@@ -11,6 +11,7 @@
 #include <convene/error.hpp>
 
 #include "mesh/header.hpp"
+#include "mesh/record.hpp"
 
 namespace convene::mesh {
 
@@ -72,7 +73,8 @@ struct transfer : outgoing, hook<in_owner> {
   bool done() const noexcept { return state == phase::idle; }
 
   phase state = phase::idle;
-  int peer = 0;
+  int rank = 0;  ///< The other end, in the lane's group,
+  int peer = 0;  ///< and in the mesh.
   std::uint64_t size = 0;
   std::uint64_t moved = 0;
   const std::byte* source = nullptr;
@@ -90,6 +92,7 @@ struct arrival : hook<in_queue> {
   int peer = 0;
   std::uint64_t size = 0;
   error withdrawn;  ///< Set if the sender has given it up.
+  record kept;
 };
 
 /// Where messages and receives meet, first in, first out for each peer.
@@ -101,6 +104,7 @@ struct inbox {
 /// One operation.
 struct exchange : hook<in_queue>, hook<in_owner> {
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
+  bool collective() const noexcept { return is_collective(sig.kind); }
 
   /// Whether the ring of checks lets a collective succeed.
   bool checked() const noexcept { return heard_previous && own.done(); }

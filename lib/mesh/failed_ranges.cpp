@@ -4,7 +4,7 @@
 
 namespace convene::mesh {
 
-void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cause) {
+void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account) {
   while (first < end) {
     const auto next = ranges_.upper_bound(first);
     range* before = next == ranges_.begin() ? nullptr : &std::prev(next)->second;
@@ -17,7 +17,7 @@ void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cau
         before->cause.message() == cause.message()) {
       before->end = gap_end;
     } else {
-      ranges_.emplace_hint(next, first, range{gap_end, cause});
+      ranges_.emplace_hint(next, first, range{gap_end, cause, record(account, record::weight_with(cause))});
     }
     first = gap_end;
   }
@@ -27,6 +27,12 @@ error failed_ranges::find(std::uint64_t sequence) const noexcept {
   const auto next = ranges_.upper_bound(sequence);
   if (next == ranges_.begin() || std::prev(next)->second.end <= sequence) return {};
   return std::prev(next)->second.cause;
+}
+
+std::size_t failed_ranges::weight_on(const std::size_t& account) const noexcept {
+  std::size_t total = 0;
+  for (const auto& entry : ranges_) total += entry.second.kept.weight_on(account);
+  return total;
 }
 
 }  // namespace convene::mesh

@@ -5,13 +5,15 @@
 
 #include <convene/error.hpp>
 
+#include "mesh/record.hpp"
+
 namespace convene::mesh {
 
 /// The collectives that failed elsewhere before this rank started them, each with its first cause.
 class failed_ranges {
  public:
-  /// Adds the numbers from `first` up to `end`.
-  void add(std::uint64_t first, std::uint64_t end, const error& cause);
+  /// Adds the numbers from `first` up to `end`, on `account`.
+  void add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account);
 
   /// Why `sequence` failed; empty if it has not.
   error find(std::uint64_t sequence) const noexcept;
@@ -25,11 +27,14 @@ class failed_ranges {
   }
 
   std::size_t size() const noexcept { return ranges_.size(); }
+  std::size_t weight_on(const std::size_t& account) const noexcept;
+  void clear() noexcept { ranges_.clear(); }
 
  private:
   struct range {
     std::uint64_t end;
     error cause;
+    record kept;
   };
 
   std::map<std::uint64_t, range> ranges_;  // By first number; they do not overlap.

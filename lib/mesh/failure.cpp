@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/codec.hpp"
 #include "mesh/node.hpp"
 
 namespace convene::mesh {
@@ -43,17 +42,18 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
   make_ready(x);
   if (x.point_to_point()) {
     l.tidy(x.peer, x.sequence);
-  } else if (tell) {
-    notify_members(l,
-                   {.type = frame_type::failed, .lane = l.key, .sequence = x.sequence, .number = 1},
-                   x.failure);
+  } else if (tell && x.collective()) {
+    tell_failed(l, x.sequence, x.sequence + 1, x.failure);
+  } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed) {
+    // Unless this rank is leaving, the others must not take it for absent and go on without it.
+    notify_all(l, {.type = frame_type::broken}, encoded(x.failure));
   }
 }
 
 void node::withdraw(transfer& t, const error& cause, bool tell) {
   if (t.state == phase::granted) {
     of(t.peer).receiving.erase(t.head.number);
-    if (tell) notify(t.peer, {.type = frame_type::refuse, .number = t.head.number}, cause);
+    if (tell) notify(t.peer, {.type = frame_type::refuse, .number = t.head.number}, encoded(cause));
   } else if (t.state != phase::posted) {
     withdraw_send(t, cause, tell);
   }
@@ -71,12 +71,12 @@ void node::withdraw_send(transfer& t, const error& cause, bool tell) {
     if (t.head.type == frame_type::message) p.credit += charge_for(t.head.length);
     header stand_in = t.head;
     stand_in.type = frame_type::withdrawn;
-    if (tell && !p.gone) p.out.replace(t, stand_in, core::encoder().put(cause).bytes());
+    if (tell && !p.gone) p.out.replace(t, stand_in, encoded(cause));
     return;
   }
   if (t.head.type != frame_type::offer && t.head.type != frame_type::data) return;
   p.sending.erase(t.head.number);
-  if (tell) notify(t.peer, {.type = frame_type::revoke, .number = t.head.number}, cause);
+  if (tell) notify(t.peer, {.type = frame_type::revoke, .number = t.head.number}, encoded(cause));
 }
 
 void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
@@ -85,11 +85,7 @@ void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, con
     // One notice for each run, since there may be very many.
     const std::uint64_t run = s;
     for (; s < end && l.find(s) != nullptr; ++s) abandon(*l.find(s), cause, false);
-    if (tell && s > run) {
-      notify_members(
-          l, {.type = frame_type::failed, .lane = l.key, .sequence = run, .number = s - run},
-          cause);
-    }
+    if (tell && s > run) tell_failed(l, run, s, cause);
   }
   for (auto it = l.early.lower_bound(first); it != l.early.end() && it->first < end;) {
     discard_all(it->second);
@@ -104,13 +100,45 @@ void node::fail_point_to_point(lane& l, int peer, const error& cause) {
   }
 }
 
-void node::break_lane(lane& l, const error& cause, bool tell) {
+void node::tell_failed(const lane& l, std::uint64_t first, std::uint64_t end, const error& cause) {
+  notify_all(l, {.type = frame_type::failed, .sequence = first, .number = end - first},
+             encoded(cause));
+}
+
+/// Every member passes it on, in case the first dies before it has told them all.
+void node::tell_broken(const lane& l) {
+  if (!l.active()) return;
+  notify_all(l, {.type = frame_type::broken, .detail = static_cast<std::uint8_t>(l.sealed ? 1 : 0)},
+             encoded(l.sealed ? l.sealed : l.broken));
+}
+
+void node::break_lane(lane& l, const error& cause) {
   if (l.broken) return;
   l.broken = cause;
-  fail_collectives(l, 0, lane::endless, cause, false);
-  fail_point_to_point(l, any_peer, cause);
+  fail_collectives(l, 0, lane::endless, l.broken, false);
+  fail_point_to_point(l, any_peer, l.broken);
+  end_watchers(l);
   forget_arrivals(l);
-  if (tell) notify_members(l, {.type = frame_type::broken, .lane = l.key}, cause);
+  tell_broken(l);
+}
+
+void node::seal(lane& l, const error& cause) {
+  if (l.sealed) return;
+  l.sealed = cause;
+  l.broken ? tell_broken(l) : break_lane(l, cause);
+  orphan_children(l);
+}
+
+void node::abort(lane& l, const error& cause) {
+  seal(l, cause);
+  tidy_lanes();
+}
+
+void node::end_watchers(lane& l) {
+  while (!l.watchers.empty()) {
+    make_ready(l.watchers.front());
+    finish(l.watchers.front());
+  }
 }
 
 void node::forget_arrivals(lane& l) {
@@ -118,21 +146,17 @@ void node::forget_arrivals(lane& l) {
   for (auto& entry : l.tags) discard_all(entry.second.arrived);
   l.early.clear();
   l.tags.clear();
-}
-
-void node::release_if_deserted(lane& l) {
-  if (!l.left) return;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (!is_absent(l, peer)) return;
-  }
-  last_lane_ = nullptr;
-  lanes_.erase(std::uint64_t{l.key});
+  l.doomed.clear();
 }
 
 /// Why nothing more can be exchanged with `peer`.
-error node::absence(lane& l, int peer) {
-  if (!l.of(peer).left) return of(peer).gone;
-  return error(errc::closed, fmt::format("rank {} has left", peer), {peer});
+error node::absence(const lane& l, int peer) const {
+  const int rank = l.ranks->rank_of(peer);
+  std::string who = fmt::format("rank {}", rank);
+  if (rank != peer) who += fmt::format(" (rank {} of the world)", peer);
+  if (!l.of(peer).left) return error(errc::peer_lost, who + " was lost: " + of(peer).why_gone, {rank});
+  const bool plain = l.depth > 0 && l.of(peer).opened;
+  return error(errc::closed, plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left", {rank});
 }
 
 /// `x` needs an absent peer. If that peer started this collective and then left, the collective has
@@ -141,29 +165,34 @@ void node::strand(exchange& x, int peer) {
   if (x.point_to_point() || !x.home->of(peer).left) abandon(x, absence(*x.home, peer), true);
 }
 
-bool node::on_notice(int peer, const header& head, const error& cause) {
+bool node::on_notice(int peer, const header& head, const std::byte* payload, const error& cause) {
   if (head.type == frame_type::revoke || head.type == frame_type::refuse) {
     on_given_up(peer, head, cause);
     return true;
   }
-  if (head.type > frame_type::leave) return false;
-  // An answer to a probe can follow its sender's `leave`, and must not bring the lane back.
-  if (head.type == frame_type::progress && !lanes_.contains(head.lane)) return true;
+  if (head.type > frame_type::leave || head.lane > of(peer).last_name) return false;
+  lane* const home = named_by(peer, head.lane);
+  if (home == nullptr) return true;
 
-  lane& l = open(head.lane);
+  lane& l = *home;
   lane::member& sender = l.of(peer);
+  if (head.type == frame_type::vote) return on_vote(l, peer, head, payload);
   if (head.type == frame_type::progress) {
     sender.started = std::max(sender.started, head.sequence);
-  } else if (sender.left) {
-    return false;
   } else if (head.type == frame_type::leave) {
     on_leave(l, peer, head.sequence);
   } else if (head.type == frame_type::broken) {
-    break_lane(l, cause, false);
-  } else if (!l.left) {
+    note_dissent(l, peer, cause);
+    head.detail != 0 ? seal(l, cause) : break_lane(l, cause);
+    if (!l.opened()) {
+      l.kept = record(of(peer).records,
+                      record::weight_of_lane(size()) + record::weight_with(l.broken) - 1);
+    }
+  } else if (!l.left && !l.broken) {
     const std::uint64_t end = head.sequence + head.number;
+    if (end < head.sequence) return false;
     sender.started = std::max(sender.started, end);
-    l.doomed.add(std::max(head.sequence, l.started), end, cause);
+    l.doomed.add(std::max(head.sequence, l.started), end, cause, of(peer).records);
     fail_collectives(l, head.sequence, end, cause, false);
   }
   return true;
@@ -177,35 +206,27 @@ void node::on_given_up(int peer, const header& head, const error& cause) {
   } else if (const auto offer = p.offers.find(head.number);
              offer != p.offers.end() && head.type == frame_type::revoke) {
     offer->second->withdrawn = cause;
+    offer->second->kept = record(p.records, record::weight_with(cause));
   }
-}
-
-void node::on_leave(lane& l, int peer, std::uint64_t started) {
-  l.of(peer) = {.started = started, .left = true};
-  const error cause = absence(l, peer);
-  if (started < l.closed_from) {
-    l.closed_from = started;
-    l.closed = cause;
-    fail_collectives(l, started, lane::endless, cause, false);
-  }
-  fail_point_to_point(l, peer, cause);
-  release_if_deserted(l);
 }
 
 void node::disconnected(int peer, std::string_view why) {
   peer_state& p = of(peer);
-  if (p.gone) return;
-  p.gone = error(errc::peer_lost, fmt::format("rank {} was lost: {}", peer, why), {peer});
-  for (auto it = lanes_.begin(); it != lanes_.end();) {
-    lane& l = (it++)->second;
-    if (!l.of(peer).left) {
-      if (!l.lost) l.lost = p.gone;
-      fail_collectives(l, 0, lane::endless, p.gone, true);
-      fail_point_to_point(l, peer, p.gone);
+  if (std::exchange(p.gone, true)) return;
+  p.why_gone = why;
+  for (lane& l : lanes_) {
+    stop_awaiting(l, peer);
+    if (l.active() && !l.of(peer).left) {
+      const error cause = absence(l, peer);
+      if (!l.lost) l.lost = cause;
+      fail_collectives(l, 0, lane::endless, cause, true);
+      fail_point_to_point(l, peer, cause);
+      end_watchers(l);
     }
-    release_if_deserted(l);
+    advance_agreement(l);
   }
   p.out.clear();
+  tidy_lanes();
 }
 
 }  // namespace convene::mesh

@@ -30,10 +30,12 @@ enum class frame_type : std::uint8_t {
   refuse,  ///< The receiver has; the payload says why.
 
   // About a lane.
+  open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
   failed,    ///< `number` collectives from `sequence` on have failed; the payload says why.
-  broken,    ///< Its order is in doubt; the payload says why.
+  broken,    ///< It is unusable, and with `detail` its lanes are too; the payload says why.
+  vote,      ///< The payload is the peers that a shrink keeps; `detail` if that is decided.
   progress,  ///< The sender has started `sequence` collectives.
-  leave,     ///< The same, and it will start no more operations.
+  leave,     ///< The same, and it will start no more operations and open no more lanes.
 
   credit,  ///< `number` bytes of the budget are free again.
 };
@@ -41,8 +43,9 @@ enum class frame_type : std::uint8_t {
 struct header {
   std::uint32_t length = 0;
   frame_type type{};
-  std::array<std::uint8_t, 3> unused{};
-  std::uint64_t lane = 0;
+  std::uint8_t detail = 0;
+  std::array<std::uint8_t, 2> unused{};
+  std::uint64_t lane = 0;      ///< The sender's name for it.
   std::uint64_t sequence = 0;  ///< A collective's number on its lane, or a send's tag.
   std::uint64_t number = 0;
   signature sig{};

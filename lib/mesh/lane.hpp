@@ -1,34 +1,92 @@
 #pragma once
 
-#include <deque>
+#include <compare>
 #include <limits>
 #include <map>
+#include <memory>
 #include <unordered_map>
 #include <vector>
 
+#include <boost/container/deque.hpp>
+
+#include "mesh/agreement.hpp"
 #include "mesh/exchange.hpp"
 #include "mesh/failed_ranges.hpp"
+#include "mesh/group.hpp"
 
 namespace convene::mesh {
 
-/// One order of operations, shared by all ranks. It exists here from the first frame or local use
-/// until every rank has left it.
-struct lane {
+/// What a lane is opened for. One for a split or a shrink starts with its parent's members, is
+/// narrowed once the ranks know who belongs, and is independent of its parent from then on.
+enum class lane_kind : std::uint8_t { plain, split, shrink };
+
+/// Tells apart the lanes of one parent. The k-th openings of an id meet.
+struct lane_id {
+  lane_kind kind = lane_kind::plain;
+  std::uint64_t number = 0;
+
+  friend auto operator<=>(const lane_id&, const lane_id&) = default;
+};
+
+struct in_mesh;
+
+/// One order of operations, shared by a group. It exists here from when the first member opens it
+/// until this rank has left it, all have opened it, and no lane of its own needs it.
+struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   static constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
+  static constexpr std::uint64_t nameless = endless;
+
+  /// How deep plain lanes may nest.
+  static constexpr int max_depth = 32;
 
   struct member {
-    std::uint64_t started = 0;  ///< It has started at least this many collectives.
-    bool left = false;
+    std::uint64_t name = nameless;  ///< What its frames call the lane, until it leaves.
+    std::uint64_t started = 0;      ///< It has started at least this many collectives.
+    bool opened = false;
+    bool left = false;     ///< Or will never open it.
+    bool awaited = false;  ///< It has yet to open it, and this rank has.
   };
 
-  lane(std::uint64_t id, int size) : key(id), members(static_cast<std::size_t>(size)) {}
+  /// The openings of one id that some member has yet to match, oldest first.
+  class openings {
+   public:
+    std::span<lane* const> all() const noexcept { return std::span(lanes_).subspan(first_); }
+    void push(lane& l) { lanes_.push_back(&l); }
+    void pop_oldest() noexcept {
+      if (2 * ++first_ < lanes_.size()) return;
+      lanes_.erase(lanes_.begin(), lanes_.end() - std::ssize(all()));
+      first_ = 0;
+    }
+    void pop_newest() noexcept { lanes_.pop_back(); }
 
-  member& of(int rank) noexcept { return members[static_cast<std::size_t>(rank)]; }
+   private:
+    std::vector<lane*> lanes_;
+    std::size_t first_ = 0;
+  };
+
+  explicit lane(int mesh_size) : members(static_cast<std::size_t>(mesh_size)) {}
+
+  member& of(int peer) noexcept { return members[static_cast<std::size_t>(peer)]; }
+  const member& of(int peer) const noexcept { return members[static_cast<std::size_t>(peer)]; }
+
+  /// Whether this rank has opened it.
+  bool opened() const noexcept { return ranks != nullptr; }
+
+  /// Whether this rank knows its members, and may yet start something on it.
+  bool active() const noexcept { return opened() && !forming && !left; }
+
+  /// Whether the members still match their openings of such lanes of it.
+  bool admits(lane_kind kind) const noexcept {
+    return !orphaned && (!sealed || kind != lane_kind::plain);
+  }
 
   std::uint64_t first_live() const noexcept { return started - live.size(); }
 
   /// Whether the next collective has no reason yet to fail.
   bool untroubled() const noexcept { return !broken && !lost && !closed && doomed.size() == 0; }
+
+  /// Why no collective can succeed any more, unless it is that a member has left.
+  const error& trouble() const noexcept { return broken ? broken : lost; }
 
   /// Counts a collective that began and ended without an exchange.
   void skip() {
@@ -52,21 +110,46 @@ struct lane {
       tags.erase(box);
   }
 
-  std::uint64_t key;
-  std::vector<member> members;
-  bool left = false;  ///< This rank has.
-  error broken;       ///< Fails every operation.
-  error lost;         ///< Fails every collective.
-  error closed;       ///< Fails the collectives from `closed_from` on.
-  std::uint64_t closed_from = endless;
+  // Who is in it.
+  std::shared_ptr<const group> ranks;
+  std::vector<member> members;    ///< By peer.
+  std::uint64_t name = nameless;  ///< What our frames call it. An orphan from birth sends none.
+  bool forming = false;           ///< It has yet to be narrowed.
+  bool left = false;              ///< This rank has.
 
+  // What is wrong with it.
+  error broken;  ///< Fails every operation.
+  error sealed;  ///< Has broken it, and breaks its plain lanes too, present and future.
+  error lost;    ///< Fails every collective.
+  error closed;  ///< Fails the collectives from `closed_from` on.
+  std::uint64_t closed_from = endless;
+  bool orphaned = false;  ///< An ancestor is sealed, so the members may not know it as the same.
+
+  // Its operations.
   std::uint64_t started = 0;
-  std::deque<exchange*> live;  ///< The latest collectives, with null for those that have ended.
+  /// The latest collectives, with null for those that have ended. Unlike the standard deque, an
+  /// empty one allocates nothing.
+  boost::container::deque<exchange*> live;
   std::map<std::uint64_t, list<arrival, in_queue>> early;  ///< For collectives not begun.
   failed_ranges doomed;
-
   list<exchange, in_owner> point_to_point;
   std::unordered_map<std::uint64_t, inbox> tags;  ///< By `tag_key`; none is empty.
+  list<exchange, in_owner> watchers;
+
+  // A shrink's, while it is forming.
+  std::unique_ptr<agreement> survivors;
+  exchange* shrinking = nullptr;
+  error given_up;  ///< By a member that had not decided.
+
+  // Its place in the tree of lanes.
+  lane* parent = nullptr;
+  lane_id id;
+  int depth = 0;
+  bool unmatched = false;  ///< It is among its parent's `pending`.
+  int awaited = 0;         ///< How many members are.
+  record kept;             ///< While it is here only for another rank's sake.
+  list<lane, in_owner> children;
+  std::map<lane_id, openings> pending;  ///< None is empty.
 };
 
 }  // namespace convene::mesh

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 
-#include "core/codec.hpp"
 #include "core/failure.hpp"
 #include "mesh/node.hpp"
 
@@ -40,12 +39,17 @@ error disagreement(int a, std::string_view a_did, int b, std::string_view b_did)
 }  // namespace
 
 bool node::received(int peer, const link::frame_head& raw, const std::byte* payload) {
-  const auto head = std::bit_cast<header>(raw);
-  peer_state& p = of(peer);
-  if (p.gone) return true;
+  if (of(peer).gone) return true;
+  const bool well_formed = dispatch(peer, std::bit_cast<header>(raw), payload);
+  if (!untidy_.empty()) tidy_lanes();
+  return well_formed && (of(peer).records <= limits_.records || shed(peer) || peer == rank_);
+}
 
+bool node::dispatch(int peer, const header& head, const std::byte* payload) {
+  peer_state& p = of(peer);
   error cause;
   if (carries_cause(head.type)) {
+    if (head.length > core::encoder::max_error_bytes) return false;
     cause = core::decoder({reinterpret_cast<const char*>(payload), head.length}).get_error();
     if (!cause) return false;
   }
@@ -53,7 +57,7 @@ bool node::received(int peer, const link::frame_head& raw, const std::byte* payl
   switch (head.type) {
     case frame_type::message:
       p.spent += charge_for(head.length);
-      return p.spent <= budget_ && route({peer, head, size, payload, cause});
+      return p.spent <= limits_.bytes && route({peer, head, size, payload, cause});
     case frame_type::offer:
       if (head.length != sizeof size || head.number <= p.last_offer) return false;
       p.last_offer = head.number;
@@ -69,11 +73,13 @@ bool node::received(int peer, const link::frame_head& raw, const std::byte* payl
     case frame_type::data:
       return on_data(peer, head, payload);
     case frame_type::credit:
-      if (head.number > budget_ - p.credit) return false;
+      if (head.number > limits_.bytes - p.credit) return false;
       p.credit += head.number;
       return true;
+    case frame_type::open:
+      return on_open(peer, head);
     default:
-      return on_notice(peer, head, cause);
+      return on_notice(peer, head, payload, cause);
   }
 }
 
@@ -86,8 +92,8 @@ std::byte* node::landing(int peer, const link::frame_head& raw) {
   } else if (head.type == frame_type::message && !head.point_to_point()) {
     // A user's receive must not match before the message is whole, or cancelling it would lose
     // that.
-    const auto l = lanes_.find(head.lane);
-    exchange* x = l == lanes_.end() ? nullptr : l->second.find(head.sequence);
+    const lane* l = named_by(peer, head.lane);
+    exchange* x = l == nullptr ? nullptr : l->find(head.sequence);
     if (x != nullptr && agree(x->sig, head.sig)) t = first_posted(x->messages, peer);
   }
   return t != nullptr && head.length <= t->size - t->moved ? t->target + t->moved : nullptr;
@@ -95,13 +101,13 @@ std::byte* node::landing(int peer, const link::frame_head& raw) {
 
 bool node::route(const incoming& frame) {
   const header& head = frame.head;
-  lane& l = open(head.lane);
-  lane::member& sender = l.of(frame.peer);
-  if (sender.left) return false;
-  if (l.left || l.broken) {
+  lane* const home = named_by(frame.peer, head.lane);
+  if (home == nullptr || home->left || home->broken) {
     free_budget(frame.peer, head);
-    return true;
+    return head.lane <= of(frame.peer).last_name;
   }
+  lane& l = *home;
+  lane::member& sender = l.of(frame.peer);
   if (head.point_to_point()) {
     accept(l.tags[lane::tag_key(frame.peer, head.sequence)], frame);
     l.tidy(frame.peer, head.sequence);
@@ -122,20 +128,21 @@ bool node::route(const incoming& frame) {
 }
 
 void node::report_progress(const lane& l, int peer) {
-  notify(peer, {.type = frame_type::progress, .lane = l.key, .sequence = l.started});
+  // A peer that asks without ever reading must not fill the outbox.
+  const outbox& out = of(peer).out;
+  if (!l.opened() || out.notices_queued() - out.notices_gone() > limits_.records) return;
+  notify(peer, {.type = frame_type::progress, .lane = l.name, .sequence = l.started});
 }
 
 /// Compares the signatures, and returns whether they agree. If not, the lane is broken.
 bool node::inspect(exchange& x, int peer, const header& head) {
   if (!agree(x.sig, head.sig)) {
-    break_lane(
-        *x.home,
-        disagreement(rank_, "called " + to_string(x.sig), peer, "called " + to_string(head.sig)),
-        true);
+    const group& ranks = *x.home->ranks;
+    break_lane(*x.home, disagreement(ranks.rank(), "called " + to_string(x.sig), ranks.rank_of(peer), "called " + to_string(head.sig)));
     return false;
   }
   if (head.type == frame_type::probe) report_progress(*x.home, peer);
-  if (peer == previous_rank() && !std::exchange(x.heard_previous, true)) make_ready(x);
+  if (peer == x.home->ranks->previous() && !std::exchange(x.heard_previous, true)) make_ready(x);
   return true;
 }
 
@@ -177,11 +184,11 @@ void node::match(transfer& t, const incoming& frame) {
   if (frame.withdrawn) {
     abandon(x, frame.withdrawn, false);
   } else if (frame.size != t.size || !agree(x.sig, head.sig)) {
-    const error cause = disagreement(frame.peer, "sends " + name_amount(head.sig, frame.size),
-                                     rank_, "expects " + name_amount(x.sig, t.size));
-    if (!x.point_to_point()) return break_lane(*x.home, cause, true);
+    const error cause = disagreement(t.rank, "sends " + name_amount(head.sig, frame.size),
+                                     x.home->ranks->rank(), "expects " + name_amount(x.sig, t.size));
+    if (!x.point_to_point()) return break_lane(*x.home, cause);
     if (head.type == frame_type::offer) {
-      notify(frame.peer, {.type = frame_type::refuse, .number = head.number}, cause);
+      notify(frame.peer, {.type = frame_type::refuse, .number = head.number}, encoded(cause));
     }
     abandon(x, cause, false);
   } else if (head.type == frame_type::message) {
@@ -239,6 +246,7 @@ void node::park(list<arrival, in_queue>& queue, const incoming& frame) {
   waiting->peer = frame.peer;
   waiting->size = frame.size;
   waiting->withdrawn = frame.withdrawn;
+  waiting->kept = record(of(frame.peer).records, record::weight_with(frame.withdrawn));
   if (stored > 0) std::memcpy(waiting->payload(), frame.payload, stored);
   if (frame.head.type == frame_type::offer)
     of(frame.peer).offers.emplace(frame.head.number, waiting);
@@ -264,7 +272,7 @@ void node::free_budget(int peer, const header& head) {
   if (head.type != frame_type::message) return;
   peer_state& p = of(peer);
   p.freed += charge_for(head.length);
-  if (p.freed < budget_ / 4) return;
+  if (p.freed < limits_.bytes / 4) return;
   p.spent -= p.freed;
   notify(peer, {.type = frame_type::credit, .number = std::exchange(p.freed, 0)});
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/codec.hpp"
-
 namespace convene::mesh {
 namespace {
 
@@ -16,62 +14,37 @@ constexpr std::size_t max_unasked_send = std::size_t{64} << 10;
 constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
 
 header address_of(const exchange& x, frame_type type) noexcept {
-  return {.type = type, .lane = x.home->key, .sequence = x.sequence, .sig = x.sig};
+  return {.type = type, .lane = x.home->name, .sequence = x.sequence, .sig = x.sig};
 }
 
 }  // namespace
 
-std::size_t node::budget_for(int size) noexcept {
-  const std::size_t share = (std::size_t{8} << 20) / static_cast<std::size_t>(size);
-  return std::max(share, std::size_t{32} << 10);
-}
-
-node::node(int rank, int size, std::size_t budget, core::pool& memory)
+node::node(int rank, int size, const limits& most, core::pool& memory)
     : rank_(rank),
       size_(size),
-      budget_(budget),
+      limits_(most),
       pool_(memory),
-      peers_(static_cast<std::size_t>(size)) {
-  for (peer_state& p : peers_) p.credit = budget;
+      peers_(static_cast<std::size_t>(size)),
+      world_(&make_lane(nullptr, {})) {
+  world_->ranks = std::make_shared<const group>(group::everyone(rank, size));
+  world_->name = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    of(peer).credit = most.bytes;
+    learn_name(*world_, peer, 0);
+  }
 }
 
 node::~node() {
-  for (auto& entry : lanes_) forget_arrivals(entry.second);
-}
-
-lane& node::open(std::uint64_t key) {
-  if (last_lane_ != nullptr && last_lane_->key == key) return *last_lane_;
-  const auto [entry, created] = lanes_.try_emplace(key, key, size());
-  last_lane_ = &entry->second;
-  for (int peer = 0; created && peer < size() && !last_lane_->lost; ++peer) {
-    last_lane_->lost = of(peer).gone;
-  }
-  return *last_lane_;
-}
-
-void node::leave(lane& l) {
-  l.left = true;
-  forget_arrivals(l);
-  // The others may hear that this rank has left before they hear of the trouble that made it.
-  if (l.broken) {
-    notify_members(l, {.type = frame_type::broken, .lane = l.key}, l.broken);
-  } else if (l.lost) {
-    notify_members(l,
-                   {.type = frame_type::failed,
-                    .lane = l.key,
-                    .sequence = l.started,
-                    .number = lane::endless - l.started},
-                   l.lost);
-  }
-  notify_members(l, {.type = frame_type::leave, .lane = l.key, .sequence = l.started});
+  for (peer_state& p : peers_) p.gone = true;  // So that no credit is written to a closed link.
+  while (!lanes_.empty()) destroy(lanes_.front());
 }
 
 void node::begin_collective(exchange& x, lane& l, const signature& sig, const error& refused) {
   x.sig = sig;
   x.home = &l;
   x.sequence = l.started++;
-  x.heard_previous = size() == 1;
-  x.told_next = size() == 1 || x.sent_ahead;
+  x.heard_previous = l.ranks->size() == 1;
+  x.told_next = x.heard_previous || x.sent_ahead;
   l.live.push_back(&x);
 
   const error doomed = l.doomed.take(x.sequence);
@@ -87,15 +60,22 @@ void node::begin_collective(exchange& x, lane& l, const signature& sig, const er
   if (!l.early.empty() && l.early.begin()->first == x.sequence) adopt_early(x, l);
 }
 
-void node::begin_point_to_point(exchange& x, lane& l, const signature& sig, int peer,
+void node::begin_point_to_point(exchange& x, lane& l, const signature& sig, int rank,
                                 std::uint32_t tag) {
   x.sig = sig;
   x.home = &l;
   x.sequence = tag;
-  x.peer = peer;
+  x.peer = l.ranks->peer_of(rank);
   x.told_next = x.heard_previous = true;
   l.point_to_point.push_back(x);
   if (l.broken) abandon(x, l.broken, false);
+}
+
+void node::watch(exchange& x, lane& l) {
+  x.sig = {.kind = detail::op_kind::failed};
+  x.home = &l;
+  l.watchers.push_back(x);
+  if (l.trouble()) end_watchers(l);
 }
 
 bool node::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
@@ -114,14 +94,16 @@ void node::track(exchange& x, transfer& t, int peer, std::size_t size, phase sta
   x.transfers.push_back(t);
 }
 
-void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> data) {
+void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> data) {
+  t.rank = rank;
   if (x.home == nullptr || x.sent_ahead) return;
+  const int peer = x.home->ranks->peer_of(rank);
   peer_state& p = of(peer);
   if (is_absent(*x.home, peer)) {
     track(x, t, peer, data.size(), phase::posted);
     return strand(x, peer);
   }
-  x.told_next = x.told_next || peer == next_rank();
+  x.told_next = x.told_next || peer == x.home->ranks->next();
   const std::size_t limit =
       x.point_to_point() ? std::min(p.max_payload, max_unasked_send) : p.max_payload;
   if (data.size() <= limit && charge_for(data.size()) <= p.credit) {
@@ -130,7 +112,6 @@ void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> d
     t.head.length = static_cast<std::uint32_t>(data.size());
     t.payload = data.data();
     if (write_now(p, t.head, t.payload)) {
-      t.peer = peer;
       if (x.point_to_point()) {
         finish(x);
         make_ready(x);
@@ -149,9 +130,11 @@ void node::send(exchange& x, transfer& t, int peer, std::span<const std::byte> d
   want_write(peer);
 }
 
-void node::receive(exchange& x, transfer& t, int peer, std::span<std::byte> data, consumer* sink) {
+void node::receive(exchange& x, transfer& t, int rank, std::span<std::byte> data, consumer* sink) {
+  t.rank = rank;
   if (x.home == nullptr) return;
   lane& l = *x.home;
+  const int peer = l.ranks->peer_of(rank);
   track(x, t, peer, data.size(), phase::posted);
   t.target = data.data();
   t.sink = sink;
@@ -169,18 +152,19 @@ void node::receive(exchange& x, transfer& t, int peer, std::span<std::byte> data
 }
 
 void node::close_ring(exchange& x) {
-  if (x.home == nullptr || std::exchange(x.told_next, true) || is_absent(*x.home, next_rank()))
-    return;
+  if (x.home == nullptr || std::exchange(x.told_next, true)) return;
+  const int next = x.home->ranks->next();
+  if (is_absent(*x.home, next)) return;
   x.own.head = address_of(x, frame_type::check);
-  if (write_now(of(next_rank()), x.own.head, nullptr)) return;
-  track(x, x.own, next_rank(), 0, phase::queued);
-  of(next_rank()).out.push(x.own);
-  want_write(next_rank());
+  if (write_now(of(next), x.own.head, nullptr)) return;
+  track(x, x.own, next, 0, phase::queued);
+  of(next).out.push(x.own);
+  want_write(next);
 }
 
 void node::probe(exchange& x) {
-  if (x.home == nullptr || x.point_to_point()) return;
-  for (int peer = 0; peer < size(); ++peer) {
+  if (x.home == nullptr || !x.collective()) return;
+  for (const int peer : x.home->ranks->peers()) {
     // Probes would only pile up behind frames that a peer is not taking.
     if (peer != rank_ && x.home->of(peer).started <= x.sequence && of(peer).out.empty()) {
       notify(peer, address_of(x, frame_type::probe));
@@ -189,14 +173,19 @@ void node::probe(exchange& x) {
 }
 
 std::vector<int> node::awaited(exchange& x) const {
-  if (x.point_to_point()) return {x.peer};
+  const lane& l = *x.home;
   std::vector<int> ranks;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_ && x.home->of(peer).started <= x.sequence) ranks.push_back(peer);
+  const auto add = [&](int peer) { ranks.push_back(l.ranks->rank_of(peer)); };
+  if (x.point_to_point()) add(x.peer);
+  for (const int peer : l.ranks->peers()) {
+    if (x.collective() ? peer != rank_ && l.of(peer).started <= x.sequence
+                       : l.shrinking == &x && l.survivors->awaits(peer) && !is_absent(l, peer)) {
+      add(peer);
+    }
   }
-  if (!ranks.empty()) return ranks;
-  for (const transfer& t : x.transfers) ranks.push_back(t.peer);
-  if (!x.heard_previous) ranks.push_back(previous_rank());
+  if (!ranks.empty() || !x.collective()) return ranks;
+  for (const transfer& t : x.transfers) add(t.peer);
+  if (!x.heard_previous) add(l.ranks->previous());
   std::sort(ranks.begin(), ranks.end());
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;
@@ -205,7 +194,8 @@ std::vector<int> node::awaited(exchange& x) const {
 void node::finish(exchange& x) {
   if (x.home == nullptr) return;
   lane& l = *std::exchange(x.home, nullptr);
-  if (x.point_to_point()) {
+  if (!x.collective()) {
+    if (l.shrinking == &x) l.shrinking = nullptr;
     unlink<in_owner>(x);
     return;
   }
@@ -228,19 +218,20 @@ void node::want_write(int peer) {
   ++writers_;
 }
 
-void node::notify(int peer, const header& head, const error& cause) {
-  if (of(peer).gone) return;
-  of(peer).out.push_notice(head, cause ? core::encoder().put(cause).bytes() : std::string());
+void node::notify(int peer, header head, std::string_view payload) {
+  peer_state& p = of(peer);
+  head.length = static_cast<std::uint32_t>(payload.size());
+  if (p.gone || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data()))) return;
+  p.out.push_notice(head, std::string(payload));
   want_write(peer);
 }
 
-/// `leave` goes to all, this rank too, and after it nothing: so it tells them when to forget the
-/// lane.
-void node::notify_members(lane& l, const header& head, const error& cause) {
-  for (int peer = 0; peer < size(); ++peer) {
-    if (head.type == frame_type::leave || (peer != rank_ && !l.of(peer).left)) {
-      notify(peer, head, cause);
-    }
+/// Also to members that have left, who may still hold lanes of `l`.
+void node::notify_all(const lane& l, header head, std::string_view payload) {
+  head.lane = l.name;
+  if (l.name == lane::nameless) return;
+  for (const int peer : l.ranks->peers()) {
+    if (peer != rank_) notify(peer, head, payload);
   }
 }
 
@@ -249,14 +240,19 @@ bool node::has_output() const noexcept {
                                       [](const peer_state& p) { return !p.out.empty(); });
 }
 
-std::size_t node::records() const noexcept {
-  std::size_t count = lanes_.size();
-  for (const auto& [key, l] : lanes_) {
-    count += l.live.size() + l.early.size() + l.doomed.size() + l.tags.size();
+notice_mark node::mark_notices(const group& ranks) const {
+  notice_mark mark;
+  for (const int peer : ranks.peers()) {
+    const outbox& out = of(peer).out;
+    if (out.notices_gone() < out.notices_queued()) mark.emplace_back(peer, out.notices_queued());
   }
-  for (const peer_state& p : peers_)
-    count += p.sending.size() + p.receiving.size() + p.offers.size();
-  return count;
+  return mark;
+}
+
+bool node::has_sent(const notice_mark& mark) const noexcept {
+  return std::ranges::all_of(mark, [this](const auto& entry) {
+    return of(entry.first).out.notices_gone() >= entry.second;
+  });
 }
 
 std::size_t node::outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) {

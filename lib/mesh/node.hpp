@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/codec.hpp"
 #include "core/pool.hpp"
 #include "link/ring.hpp"
 #include "link/transport.hpp"
@@ -12,18 +13,26 @@
 
 namespace convene::mesh {
 
+/// How much a node keeps for each peer that is ahead of it.
+struct limits {
+  static limits for_size(int size) noexcept;
+
+  std::size_t bytes = 0;    ///< Of unasked messages, on the way or unmatched. Senders keep to it.
+  std::size_t records = 0;  ///< Past it, the lanes that hold most of them break.
+};
+
+/// A point in the stream of notices to some peers.
+using notice_mark = std::vector<std::pair<int, std::uint64_t>>;
+
 /// One rank's end of the mesh: it matches messages between ranks, bounds what goes unmatched, and
 /// spreads the news of failures. It does no I/O, reads no clock and is not thread-safe.
 ///
 /// It never calls its user. When a transfer is done or an exchange fails, the exchange joins the
 /// list behind `take_ready`. A failed exchange's transfers have been withdrawn: their buffers are
-/// free.
+/// free. Operations name the ranks of their lane's group; links name peers.
 class node final : public link::endpoint {
  public:
-  /// How many bytes of unasked messages each peer may have on the way or unmatched here.
-  static std::size_t budget_for(int size) noexcept;
-
-  node(int rank, int size, std::size_t budget, core::pool& memory);
+  node(int rank, int size, const limits& most, core::pool& memory);
   node(const node&) = delete;
   node& operator=(const node&) = delete;
   ~node();
@@ -37,8 +46,17 @@ class node final : public link::endpoint {
     of(peer).rings = rings;
   }
 
-  /// The lane with that key, which is valid until `leave`. A key is used once.
-  lane& open(std::uint64_t key);
+  /// The lane of all peers. Like any other, it is valid until `leave`.
+  lane& world() const noexcept { return *world_; }
+
+  /// Opens a lane of `parent`, which is less than `lane::max_depth` deep if it is a plain one.
+  lane& open(lane& parent, lane_id id);
+
+  /// Gives the lane of a split its members, in rank order. They all do the same.
+  void narrow(lane& l, std::vector<int> peers);
+
+  /// Breaks `l` and its plain lanes, on every rank.
+  void abort(lane& l, const error& cause);
 
   /// Tells the others that this rank will start nothing more on `l`. Its exchanges have ended.
   void leave(lane& l);
@@ -47,14 +65,20 @@ class node final : public link::endpoint {
   /// rank if it is `refused`.
   void begin_collective(exchange& x, lane& l, const signature& sig, const error& refused = {});
 
-  /// For one send or receive with `peer`. It may fail at once.
-  void begin_point_to_point(exchange& x, lane& l, const signature& sig, int peer,
+  /// For one send or receive with `rank`. It may fail at once.
+  void begin_point_to_point(exchange& x, lane& l, const signature& sig, int rank,
                             std::uint32_t tag);
 
-  /// The k-th send to a peer in an exchange meets that peer's k-th receive from here, which has the
+  /// Agrees on the survivors, and narrows `l`, which has just been opened for a shrink, to them.
+  void begin_shrink(exchange& x, lane& l);
+
+  /// `x` ends, without failing, once `l` has `trouble`.
+  void watch(exchange& x, lane& l);
+
+  /// The k-th send to a rank in an exchange meets that rank's k-th receive from here, which has the
   /// same size. These do nothing once `x` has failed.
-  void send(exchange& x, transfer& t, int peer, std::span<const std::byte> data);
-  void receive(exchange& x, transfer& t, int peer, std::span<std::byte> data,
+  void send(exchange& x, transfer& t, int rank, std::span<const std::byte> data);
+  void receive(exchange& x, transfer& t, int rank, std::span<std::byte> data,
                consumer* sink = nullptr);
 
   /// Call after a collective's first sends: if none was to the next rank, sends it the signature.
@@ -78,7 +102,7 @@ class node final : public link::endpoint {
   bool send_ahead(lane& l, const signature& sig, const std::byte* data, std::size_t size,
                   std::size_t stride) noexcept;
 
-  /// What is at the front of the rings. For each peer whose message is, it sets `payloads[peer]`.
+  /// What is at the front of the rings. For each rank whose message is, it sets `payloads[rank]`.
   enum class outlook { all_here, some_missing, something_else };
   outlook look_ahead(const lane& l, const signature& sig, std::size_t size,
                      std::span<const std::byte*> payloads) const noexcept;
@@ -101,10 +125,14 @@ class node final : public link::endpoint {
   bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
 
+  /// Marks the notices queued so far for `ranks`, and later tells whether they have all gone.
+  notice_mark mark_notices(const group& ranks) const;
+  bool has_sent(const notice_mark& mark) const noexcept;
+
   /// Whether it has used any link's rings itself since this was last asked.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
-  /// How many lanes, unmatched frames, tickets and failed ranges it holds.
+  /// How many things it holds: lanes, names, unmatched frames, tickets and failed ranges.
   std::size_t records() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;
@@ -123,13 +151,19 @@ class node final : public link::endpoint {
 
     outbox out;
     bool writing = false;  // It is among the link's writers.
-    error gone;
+    bool gone = false;
+    std::string why_gone;
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
 
     std::size_t credit = 0;  // What we may still send unasked.
     std::size_t spent = 0;   // What it has sent unasked, less the credit that we have returned.
     std::size_t freed = 0;   // The part of that which we could return.
+    std::size_t records = 0;  // Ours counts the lanes that we have left before all opened them.
+
+    std::uint64_t last_name = 0;
+    std::unordered_map<std::uint64_t, lane*> lanes;  // By its name for them.
+    lane* recent = nullptr;
 
     std::uint64_t last_ticket = 0;                           // Of our offers,
     std::uint64_t last_offer = 0;                            // and of its.
@@ -148,19 +182,28 @@ class node final : public link::endpoint {
   };
 
   peer_state& of(int peer) noexcept { return peers_[static_cast<std::size_t>(peer)]; }
-  int next_rank() const noexcept { return rank_ + 1 == size() ? 0 : rank_ + 1; }
-  int previous_rank() const noexcept { return (rank_ == 0 ? size() : rank_) - 1; }
+  const peer_state& of(int peer) const noexcept { return peers_[static_cast<std::size_t>(peer)]; }
+  bool is_absent(const lane& l, int peer) const noexcept { return of(peer).gone || l.of(peer).left; }
+
+  /// Null if this rank has no more interest in it.
+  lane* named_by(int peer, std::uint64_t name) noexcept {
+    peer_state& p = of(peer);
+    if (p.recent != nullptr && p.recent->of(peer).name == name) return p.recent;
+    const auto found = p.lanes.find(name);
+    return found == p.lanes.end() ? nullptr : p.recent = found->second;
+  }
 
   // node.cpp: starting and ending things here.
   bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
-  void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
+  static void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
   void complete(transfer& t);
   void want_write(int peer);
-  void notify(int peer, const header& head, const error& cause = {});
-  void notify_members(lane& l, const header& head, const error& cause = {});
+  void notify(int peer, header head, std::string_view payload = {});
+  void notify_all(const lane& l, header head, std::string_view payload = {});
   void frame_sent(transfer& t);
 
   // matching.cpp: frames that come in.
+  bool dispatch(int peer, const header& head, const std::byte* payload);
   bool route(const incoming& frame);
   bool inspect(exchange& x, int peer, const header& head);
   void adopt_early(exchange& x, lane& l);
@@ -183,27 +226,61 @@ class node final : public link::endpoint {
   void fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                         bool tell);
   void fail_point_to_point(lane& l, int peer, const error& cause);
-  void break_lane(lane& l, const error& cause, bool tell);
+  void tell_failed(const lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
+  void tell_broken(const lane& l);
+  void break_lane(lane& l, const error& cause);
+  void seal(lane& l, const error& cause);
+  void end_watchers(lane& l);
   void forget_arrivals(lane& l);
-  void release_if_deserted(lane& l);
-  bool is_absent(lane& l, int peer) noexcept { return of(peer).gone || l.of(peer).left; }
-  error absence(lane& l, int peer);
+  error absence(const lane& l, int peer) const;
   void strand(exchange& x, int peer);
-  bool on_notice(int peer, const header& head, const error& cause);
+  bool on_notice(int peer, const header& head, const std::byte* payload, const error& cause);
   void on_given_up(int peer, const header& head, const error& cause);
+
+  // lanes.cpp: the tree of lanes.
+  lane& make_lane(lane* parent, lane_id id);
+  lane& next_opening(lane& parent, lane_id id, int peer);
+  void learn_name(lane& l, int peer, std::uint64_t name);
+  void forget_name(lane& l, int peer) noexcept;
+  void stop_awaiting(lane& l, int peer);
+  bool on_open(int peer, const header& head);
+  void shut_out(lane& l, int peer);
+  void activate(lane& l);
   void on_leave(lane& l, int peer, std::uint64_t started);
+  void close_from(lane& l, int peer);
+  void orphan_children(lane& l);
+  void drop_unopened(lane& parent, lane_id id);
+  void destroy(lane& l);
+  void reconsider(lane& l) noexcept {
+    if (!is_linked<in_queue>(l)) untidy_.push_back(l);
+  }
+  void tidy_lanes();
+  void retire_matched(lane& parent, lane_id id);
+
+  // shrinking.cpp
+  void send_vote(lane& l);
+  bool on_vote(lane& l, int peer, const header& head, const std::byte* payload);
+  void note_dissent(lane& l, int peer, const error& cause);
+  void advance_agreement(lane& l);
+
+  // limits.cpp
+  bool shed(int peer);
 
   int rank_;
   int size_;
-  std::size_t budget_;
+  limits limits_;
   core::pool& pool_;
   std::vector<peer_state> peers_;
-  std::unordered_map<std::uint64_t, lane> lanes_;
-  lane* last_lane_ = nullptr;
+  list<lane, in_mesh> lanes_;    // Parents come before their children.
+  list<lane, in_queue> untidy_;  // Those that may be due to go.
+  lane* world_;
   list<exchange, in_queue> ready_;
   std::vector<int> new_writers_;
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;
 };
+
+/// The payload of a notice that says why.
+inline std::string encoded(const error& cause) { return core::encoder().put(cause).bytes(); }
 
 }  // namespace convene::mesh

@@ -10,7 +10,7 @@ constexpr std::size_t turn_bytes = std::size_t{256} << 10;
 
 }  // namespace
 
-outbox::notice::notice(const header& h, std::string text) : bytes(std::move(text)) {
+outbox::notice::notice(const header& h, std::string text, bool is_counted) : bytes(std::move(text)), counted(is_counted) {
   head = h;
   head.length = static_cast<std::uint32_t>(bytes.size());
   payload = reinterpret_cast<const std::byte*>(bytes.data());
@@ -40,11 +40,12 @@ void outbox::push_notice(const header& head, std::string payload) {
       return;
     }
   }
-  urgent_.push_back(*new notice(head, std::move(payload)));
+  urgent_.push_back(*new notice(head, std::move(payload), true));
+  ++notices_queued_;
 }
 
 void outbox::replace(transfer& send, const header& head, std::string payload) {
-  urgent_.insert(urgent_.iterator_to(send), *new notice(head, std::move(payload)));
+  urgent_.insert(urgent_.iterator_to(send), *new notice(head, std::move(payload), false));
   unlink<in_queue>(send);
 }
 
@@ -73,6 +74,7 @@ void outbox::clear() noexcept {
   });
   bulk_.clear();
   begun_bytes_ = 0;
+  notices_gone_ = notices_queued_;
 }
 
 }  // namespace convene::mesh

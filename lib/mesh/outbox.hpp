@@ -29,6 +29,10 @@ class outbox {
   /// Queues a frame that the outbox owns. A `failed` that continues the one before extends it.
   void push_notice(const header& head, std::string payload = {});
 
+  /// How many notices have been queued, and how many of those are written or dropped.
+  std::uint64_t notices_queued() const noexcept { return notices_queued_; }
+  std::uint64_t notices_gone() const noexcept { return notices_gone_; }
+
   /// Whether part of the send's frame has been written.
   bool has_begun(const transfer& send) const noexcept {
     return begun_bytes_ > 0 && &urgent_.front() == &send;
@@ -55,6 +59,7 @@ class outbox {
       }
       bytes -= size;
       if (frame.is_notice) {
+        notices_gone_ += static_cast<notice&>(frame).counted ? 1 : 0;
         delete static_cast<notice*>(&frame);
       } else {
         sent(static_cast<transfer&>(frame));
@@ -66,13 +71,16 @@ class outbox {
 
  private:
   struct notice : outgoing {
-    notice(const header& h, std::string text);
+    notice(const header& h, std::string text, bool is_counted);
     std::string bytes;
+    bool counted;  // One that replaces a send is out of order.
   };
 
   list<outgoing, in_queue> urgent_;
   list<outgoing, in_queue> bulk_;
   std::size_t begun_bytes_ = 0;  // Of the first urgent frame.
+  std::uint64_t notices_queued_ = 0;
+  std::uint64_t notices_gone_ = 0;
   std::array<outgoing*, 32> gathered_{};
 };
 

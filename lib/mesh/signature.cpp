@@ -11,7 +11,7 @@ std::string to_string(const signature& s) {
     text += fmt::format("({}{})", to_string(static_cast<reduce_op>(s.op)),
                         (s.flags & signature::reproducible) != 0 ? ", reproducible" : "");
   }
-  if (s.kind == op_kind::barrier) return text;
+  if (s.kind == op_kind::barrier || s.kind == op_kind::split) return text;
   const std::string_view type =
       s.type == signature::any_dtype ? "elements" : to_string(static_cast<dtype>(s.type));
   if (s.kind == op_kind::all_to_all_v) return fmt::format("{} of {}", text, type);

@@ -23,7 +23,7 @@ TEST_CASE("asked for Gloo, it uses Gloo wherever Gloo has the collective") {
     CAPTURE(to_string(kind));
     for (const dtype type : {dtype::float32, dtype::bfloat16}) {
       CHECK((choose(group, call_of(kind, 1, type)) == algorithm::gloo) ==
-            (kind != op_kind::reduce_scatter));
+            (kind != op_kind::reduce_scatter && kind != op_kind::split));
     }
   }
   mesh::signature reproducible = call_of(op_kind::all_reduce, 1000);

@@ -19,6 +19,7 @@ using mesh::frame_type;
 struct lone_node {
   static constexpr std::size_t budget = 4096;
   static constexpr std::size_t max_payload = 1024;
+  static constexpr std::size_t most_records = 128;
 
   lone_node() {
     node.set_link(0, max_payload, nullptr);
@@ -42,26 +43,58 @@ struct lone_node {
   }
 
   core::pool pool;
-  mesh::node node{0, 2, budget, pool};
-  mesh::lane& lane = node.open(0);
+  mesh::node node{0, 2, {.bytes = budget, .records = most_records}, pool};
+  mesh::lane& lane = node.world();
 };
 
 constexpr mesh::signature a_send{.kind = op_kind::send};
 
-TEST_CASE("the mesh keeps its promises in seeded simulations") {
-  const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death);
+std::uint64_t seeds_to_run() {
   const char* setting = std::getenv("SIMULATION_SEEDS");
-  const std::uint64_t seeds = setting != nullptr ? std::stoull(setting) : 750;
+  return setting != nullptr ? std::stoull(setting) : 1000;
+}
+
+TEST_CASE("the mesh keeps its promises in seeded simulations") {
+  const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,
+                                  fault::abortion, fault::desertion, fault::overflow);
   coverage seen;
-  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
     CAPTURE(injected, seed);
-    REQUIRE_NOTHROW(simulate(seed, injected, seen));
+    REQUIRE_NOTHROW(simulate_traffic(seed, {injected}, seen));
   }
   CHECK(seen.successes > 0);
   CHECK(seen.landings > 0);
   CHECK(seen.offers > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
   CHECK((seen.sends_past_recall > 0) == (injected == fault::cancellation));
+}
+
+TEST_CASE("the survivors of a shrink agree in seeded simulations") {
+  const fault injected = GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
+  coverage seen;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(injected, seed);
+    REQUIRE_NOTHROW(simulate_shrinking(seed, {injected}, seen));
+  }
+  CHECK(seen.successes > 0);
+  CHECK((seen.failures > 0) == (injected == fault::cancellation));
+  CHECK((seen.shrinks_with_a_dead_member > 0) == (injected == fault::death));
+}
+
+TEST_CASE("a run keeps its promises whichever step its trouble comes before") {
+  const auto simulate = GENERATE(&simulate_traffic, &simulate_shrinking);
+  const fault injected = GENERATE(fault::cancellation, fault::mismatch, fault::death);
+  if (simulate == &simulate_shrinking && injected == fault::mismatch) return;
+  coverage seen;
+  for (std::uint64_t seed = 0, runs = 0; runs < seeds_to_run(); ++seed) {
+    const std::size_t steps = simulate(seed, {injected, SIZE_MAX}, seen);
+    // A run is repeated once for each of its steps, so short ones give more variety.
+    for (std::size_t step = 0; steps <= 300 && step <= steps; ++step, ++runs) {
+      CAPTURE(injected, seed, step);
+      REQUIRE_NOTHROW(simulate(seed, {injected, step}, seen));
+    }
+  }
+  CHECK(seen.failures + seen.shrinks_with_a_dead_member > 0);
 }
 
 TEST_CASE_METHOD(lone_node, "a small message overtakes a large one") {
@@ -101,6 +134,50 @@ TEST_CASE_METHOD(lone_node, "a peer that overdraws its budget is refused") {
   CHECK_FALSE(receive(head, payload.data()));
 }
 
+TEST_CASE_METHOD(lone_node, "past the limit of records, the lane that holds most breaks") {
+  const std::array lanes{&node.open(lane, {.number = 1}), &node.open(lane, {.number = 2})};
+  for (std::uint64_t id = 1; id <= 2; ++id)
+    REQUIRE(receive({.type = frame_type::open, .lane = id, .number = id}));
+  const std::uint64_t size = 5000;
+  for (std::uint64_t ticket = 1; ticket <= most_records + 1; ++ticket) {
+    CHECK_FALSE(lanes[1]->broken);
+    REQUIRE(receive({.length = 8, .type = frame_type::offer, .lane = ticket % 3 == 0 ? 1U : 2U, .number = ticket, .sig = a_send}, &size));
+  }
+  CHECK(lanes[1]->broken == errc::limit_exceeded);
+  CHECK_FALSE(lanes[0]->broken);
+  CHECK_FALSE(lane.broken);
+  CHECK(sent().back().type == frame_type::broken);
+}
+
+TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and break their parent") {
+  const bool here = GENERATE(false, true);
+  for (std::uint64_t id = 1; id < 1000; ++id) {
+    if (here) node.leave(node.open(lane, {.number = id}));
+    if (!here) REQUIRE(receive({.type = frame_type::open, .lane = id, .number = id}));
+    REQUIRE(node.records() < 3 * most_records);
+  }
+  CHECK(lane.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 3 * most_records);
+}
+
+TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded number of answers") {
+  mesh::exchange x;
+  node.begin_collective(x, lane, {});
+  for (int i = 0; i < 1000; ++i) REQUIRE(receive({.type = frame_type::probe}));
+  CHECK(sent().size() < 2 * most_records);
+  node.fail(x, error(errc::cancelled));
+}
+
+TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink says so") {
+  mesh::exchange x;
+  node.begin_shrink(x, node.open(lane, {.kind = mesh::lane_kind::shrink}));
+  const auto kind = static_cast<std::uint8_t>(mesh::lane_kind::shrink);
+  const mesh::peer_set only_itself(0b10);
+  REQUIRE(receive({.type = frame_type::open, .detail = kind, .lane = 1}));
+  REQUIRE(receive({.length = sizeof only_itself, .type = frame_type::vote, .lane = 1}, &only_itself));
+  CHECK(x.failure == errc::peer_lost);
+}
+
 TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
   const bytes junk(16, std::byte{0xFF});
   CHECK_FALSE(receive({.type = std::bit_cast<frame_type>(std::uint8_t{200})}));
@@ -108,6 +185,18 @@ TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
   CHECK_FALSE(receive({.length = 16, .type = frame_type::failed}, junk.data()));
   CHECK_FALSE(receive({.type = frame_type::credit, .number = 1}));
   CHECK_FALSE(receive({.type = frame_type::check, .sig = a_send}));
+  CHECK_FALSE(receive({.type = frame_type::check, .lane = 1}));
+  CHECK_FALSE(receive({.type = frame_type::leave, .lane = 1}));
+  CHECK_FALSE(receive({.type = frame_type::open, .lane = 0}));
+  CHECK_FALSE(receive({.type = frame_type::open, .detail = 3, .lane = 1}));
+  CHECK_FALSE(receive({.type = frame_type::open, .lane = 1, .sequence = 1}));
+  CHECK_FALSE(receive({.length = 16, .type = frame_type::vote}, junk.data()));
+
+  SECTION("lanes nested without end") {
+    std::uint64_t name = 1;
+    while (name < 100 && receive({.type = frame_type::open, .lane = name, .sequence = name - 1})) ++name;
+    CHECK(name <= mesh::lane::max_depth + 2);
+  }
 
   SECTION("data past the end of its receive") {
     bytes target(8);
@@ -146,11 +235,12 @@ TEST_CASE_METHOD(lone_node, "nothing is queued for a rank that has left") {
 }
 
 TEST_CASE("failed ranges keep the first cause and merge equal ones") {
+  std::size_t account = 0;
   mesh::failed_ranges ranges;
-  ranges.add(2, 4, error(errc::cancelled));
-  ranges.add(4, 6, error(errc::cancelled));
+  ranges.add(2, 4, error(errc::cancelled), account);
+  ranges.add(4, 6, error(errc::cancelled), account);
   CHECK(ranges.size() == 1);
-  ranges.add(1, 8, error(errc::timed_out));
+  ranges.add(1, 8, error(errc::timed_out), account);
   for (std::uint64_t sequence = 0; sequence < 9; ++sequence) {
     CAPTURE(sequence);
     const error cause = ranges.take(sequence);
@@ -158,6 +248,7 @@ TEST_CASE("failed ranges keep the first cause and merge equal ones") {
     CHECK(static_cast<bool>(cause) == (sequence >= 1 && sequence < 8));
   }
   CHECK(ranges.size() == 0);
+  CHECK(account == 0);
 }
 
 }  // namespace

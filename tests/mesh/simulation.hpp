@@ -1,10 +1,21 @@
 #pragma once
 
+// Seeded runs of a few nodes, with bytes delayed and cut up at random. Each returns how many steps
+// it took, and throws `std::logic_error` if the mesh breaks a promise.
+
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace convene::test {
 
-enum class fault { none, cancellation, mismatch, death };
+enum class fault { none, cancellation, mismatch, death, abortion, desertion, overflow };
+
+struct trouble {
+  fault kind = fault::none;
+  /// The step before which it happens, once; the run is the same until then. Unset, it is random.
+  std::optional<std::size_t> step = std::nullopt;
+};
 
 /// How often things happened, so that a test can tell that its seeds reach them.
 struct coverage {
@@ -13,10 +24,13 @@ struct coverage {
   long landings = 0;
   long offers = 0;
   long sends_past_recall = 0;
+  long shrinks_with_a_dead_member = 0;
 };
 
-/// Runs a random programme of collectives, sends and receives on a few lanes of a few nodes, with
-/// bytes delayed and cut up at random. Throws `std::logic_error` if the mesh breaks a promise.
-void simulate(std::uint64_t seed, fault injected, coverage& seen);
+/// Collectives, sends and receives, on a tree of lanes and splits whose ids repeat.
+std::size_t simulate_traffic(std::uint64_t seed, trouble injected, coverage& seen);
+
+/// The survivors of a death shrink, again and again while more die, cancel, abort or leave.
+std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen);
 
 }  // namespace convene::test

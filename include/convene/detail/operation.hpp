@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -20,8 +21,8 @@
 
 namespace convene::detail {
 
-template <class Token>
-concept completion_token = asio::completion_token_for<Token, void(error)>;
+template <class Token, class... Result>
+concept completion_token = asio::completion_token_for<Token, void(error, Result...)>;
 
 /// What the handles of one communicator share.
 class membership;
@@ -36,13 +37,24 @@ class operation : public completion {
   ~operation() = default;
 };
 
+/// One whose handler takes these after the error.
+template <class... Result>
+class operation_yielding : public operation {
+ public:
+  [[no_unique_address]] std::tuple<Result...> values;
+
+ protected:
+  using operation::operation;
+  ~operation_yielding() = default;
+};
+
 const asio::any_io_executor& executor_of(const membership& group) noexcept;
 
 /// Takes ownership of `op`. Any thread may call it.
 void start(membership& group, operation& op, const asio::cancellation_slot& slot);
 
-template <class Handler>
-class handler_operation final : public operation {
+template <class Handler, class... Result>
+class handler_operation final : public operation_yielding<Result...> {
  public:
   using allocator_type = typename std::allocator_traits<asio::associated_allocator_t<
       Handler, asio::recycling_allocator<void>>>::template rebind_alloc<handler_operation>;
@@ -53,7 +65,7 @@ class handler_operation final : public operation {
   }
 
   handler_operation(request&& arguments, Handler&& handler, const asio::any_io_executor& ours)
-      : operation(std::move(arguments)), handler_(std::move(handler)) {
+      : operation_yielding<Result...>(std::move(arguments)), handler_(std::move(handler)) {
     // Compared here, where the type is known: a handler on our executor is simply called.
     const auto& theirs = asio::get_associated_executor(handler_, ours);
     if constexpr (std::is_same_v<executor_type, asio::any_io_executor>) {
@@ -64,13 +76,14 @@ class handler_operation final : public operation {
 
   void complete() override {
     Handler handler = std::move(handler_);
-    error outcome = std::move(result);
+    error outcome = std::move(this->result);
+    [[maybe_unused]] std::tuple<Result...> yielded = std::move(this->values);
     const auto work = std::move(work_);
     free(allocator_of(handler));
     if (work) {
-      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome)));
+      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome), std::get<Result>(std::move(yielded))...));
     } else {
-      std::move(handler)(std::move(outcome));
+      std::move(handler)(std::move(outcome), std::get<Result>(std::move(yielded))...);
     }
   }
 
@@ -94,6 +107,7 @@ class handler_operation final : public operation {
 };
 
 /// The initiation of every operation of a communicator.
+template <class... Result>
 class initiate_operation {
  public:
   using executor_type = asio::any_io_executor;
@@ -105,7 +119,7 @@ class initiate_operation {
 
   template <class Handler>
   void operator()(Handler handler, request args) const {
-    using op_type = handler_operation<Handler>;
+    using op_type = handler_operation<Handler, Result...>;
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
     void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);

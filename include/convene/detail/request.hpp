@@ -24,8 +24,11 @@ enum class op_kind : std::uint8_t {
   scatter,
   all_to_all,
   all_to_all_v,
+  split,
   send,
   recv,
+  shrink,
+  failed,
   close,
 };
 
@@ -75,8 +78,16 @@ struct request {
     return std::move(*this);
   }
 
+  request&& with_color(int group, int place) && noexcept {
+    color = group;
+    key = place;
+    return std::move(*this);
+  }
+
   op_kind kind;
   int peer;  ///< The root, or the other end of a send or receive.
+  int color = 0;
+  int key = 0;
   buffer<const std::byte> in;
   buffer<std::byte> out;
   options opts;

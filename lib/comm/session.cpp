@@ -1,0 +1,29 @@
+#include "comm/session.hpp"
+
+#include "comm/job.hpp"
+#include "core/failure.hpp"
+
+namespace convene::comm {
+
+session::session(std::shared_ptr<session> of, std::uint64_t number)
+    : ranks(of->ranks), facts(of->facts), parent(std::move(of)), id(number), depth_(parent->depth_ + 1) {
+  if (depth_ > mesh::lane::max_depth) {
+    core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep", mesh::lane::max_depth);
+  }
+  const std::lock_guard lock(parent->mutex_);
+  if (!parent->held_ids_.insert(id).second) {
+    core::raise(errc::invalid_argument,
+                "lane: rank {} still holds lane {}; drop or close it before opening it again",
+                ranks->rank(), id);
+  }
+  holds_id_ = true;
+}
+
+void session::give_back_id() noexcept {
+  if (!parent) return;
+  // Under the lock, so that whichever of two callers returns first has seen it done.
+  const std::lock_guard lock(parent->mutex_);
+  if (std::exchange(holds_id_, false)) parent->held_ids_.erase(id);
+}
+
+}  // namespace convene::comm

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "cpu/algorithm.hpp"
+#include "mesh/lane.hpp"
+
+namespace convene::comm {
+
+struct job;
+struct in_session;
+struct in_family;
+
+/// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
+class session : public mesh::hook<in_family> {
+ public:
+  session(std::shared_ptr<const mesh::group> members, const cpu::group_facts& known) noexcept
+      : ranks(std::move(members)), facts(known) {}
+
+  /// Lane `number` of `of`. Throws `exception` if that is held already, or nested too deep.
+  session(std::shared_ptr<session> of, std::uint64_t number);
+
+  /// From any thread: lets the parent's `lane` take this one's id again.
+  void give_back_id() noexcept;
+
+  const std::shared_ptr<const mesh::group> ranks;
+  const cpu::group_facts facts;
+  const std::shared_ptr<session> parent;  ///< Only a lane has one.
+  const std::uint64_t id = 0;
+
+  // The rest of what is public is guarded by the engine's lock.
+
+  mesh::lane* lane = nullptr;  ///< Null once it has left.
+  bool closing = false;        ///< It takes no more operations, and leaves when they have ended.
+  std::size_t operations = 0;  ///< The jobs other than `close` and `failed`.
+  std::size_t running = 0;     ///< The collectives that have been admitted.
+  mesh::list<job, in_session> unadmitted;
+  mesh::list<job, in_session> watchers;
+  mesh::list<job, in_session> closers;
+
+  /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have left.
+  /// This keeps it alive meanwhile.
+  std::shared_ptr<session> self;
+  mesh::list<session, in_family> lanes;
+
+ private:
+  const int depth_ = 0;
+  bool holds_id_ = false;  // Guarded by the parent's mutex.
+  std::mutex mutex_;
+  std::set<std::uint64_t> held_ids_;
+};
+
+}  // namespace convene::comm

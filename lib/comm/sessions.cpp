@@ -1,0 +1,206 @@
+// The engine's handling of communicators: how they come to be, break, and leave.
+
+#include "comm/engine.hpp"
+#include "comm/membership.hpp"
+#include "core/failure.hpp"
+
+namespace convene::comm {
+namespace {
+
+using detail::op_kind;
+
+template <class Result>
+Result& result_of(detail::operation& op) noexcept {
+  return std::get<0>(static_cast<detail::operation_yielding<Result>&>(op).values);
+}
+
+error has_been_closed(const job& j) {
+  return error(errc::closed, "the communicator has been closed", {j.rank()});
+}
+
+}  // namespace
+
+std::shared_ptr<session> engine::open_world() {
+  auto world = std::make_shared<session>(
+      node_.world().ranks, cpu::group_facts{settings_.size, one_host_, settings_.algorithm});
+  submit([this, world] {
+    world->closing = stage_ != stage::open;
+    if (!world->closing) enrol(world, node_.world());
+  });
+  return world;
+}
+
+std::shared_ptr<session> engine::open_lane(const std::shared_ptr<session>& parent,
+                                           std::uint64_t id) {
+  auto s = std::make_shared<session>(parent, id);
+  submit([this, s] {
+    s->closing = s->parent->closing;
+    if (s->closing) return;
+    settle_short_step();
+    // The notice is left for the lane's first operation to write, with its own frames.
+    enrol(s, node_.open(*s->parent->lane, {.number = s->id}));
+  });
+  return s;
+}
+
+void engine::enrol(const std::shared_ptr<session>& s, mesh::lane& l) {
+  s->lane = &l;
+  s->self = s;
+  (s->parent ? s->parent->lanes : groups_).push_back(*s);
+}
+
+/// The new group's lane is opened first, so that however the call ends here, the others hear of it.
+void engine::begin_forming(job& j) {
+  session& s = j.owner;
+  j.extras = std::make_unique<job_extras>();
+  if (j.kind() == op_kind::split) {
+    j.extras->table.emplace(*s.ranks, j.user.args.color, j.user.args.key, host_);
+    j.extras->formed = &node_.open(*s.lane, {mesh::lane_kind::split, s.lane->started});
+  } else {
+    j.extras->formed = &node_.open(*s.lane, {.kind = mesh::lane_kind::shrink});
+    node_.begin_shrink(j, *j.extras->formed);
+  }
+}
+
+void engine::end_forming(job& j) {
+  mesh::lane& l = *j.extras->formed;
+  cpu::group_facts facts = j.owner.facts;
+  if (const auto& table = j.extras->table; table && !j.failure) {
+    std::vector<int> peers = table->members(*j.owner.ranks);
+    if (!peers.empty()) node_.narrow(l, std::move(peers));
+    facts.one_host = table->one_host();
+  }
+  if (l.forming) {
+    node_.leave(l);
+  } else {
+    facts.size = l.ranks->size();
+    auto formed = std::make_shared<session>(l.ranks, facts);
+    enrol(formed, l);
+    result_of<communicator>(j.user) = detail::membership::make_handle(
+        std::static_pointer_cast<engine>(shared_from_this()), std::move(formed));
+  }
+  links_.write();
+}
+
+void engine::begin_watch(job& j) {
+  if (j.owner.lane == nullptr) {
+    j.failure = has_been_closed(j);
+    return end(j);
+  }
+  j.owner.watchers.push_back(j);
+  node_.watch(j, *j.owner.lane);
+  schedule(j, core::clock::now());
+}
+
+void engine::end_watch(job& j) {
+  if (!j.failure) result_of<error>(j.user) = j.owner.lane->trouble();
+}
+
+void engine::abort(const std::shared_ptr<session>& s) {
+  submit([this, s] {
+    settle_short_step();
+    const int rank = s->ranks->rank();
+    break_family(*s, error(errc::aborted, fmt::format("aborted by rank {}", rank), {rank}));
+    links_.write();
+    if (operations_ == 0) note_idleness();
+  });
+}
+
+void engine::break_family(session& s, const error& cause) {
+  if (s.lane != nullptr) return node_.abort(*s.lane, cause);
+  for (session& lane : s.lanes) break_family(lane, cause);
+}
+
+void engine::release(const std::shared_ptr<session>& s) {
+  s->give_back_id();
+  submit([this, s] {
+    if (std::exchange(s->closing, true)) return;
+    settle_short_step();
+    advance_closing(*s);
+    if (operations_ == 0) note_idleness();
+  });
+}
+
+void engine::begin_close(job& j) {
+  session& s = j.owner;
+  schedule(j, core::clock::now());
+  if (s.self) {
+    s.closers.push_back(j);
+    close_family(s);
+  } else {
+    s.give_back_id();
+    await_delivery(j);
+  }
+  if (operations_ == 0) note_idleness();
+}
+
+void engine::close_family(session& s) {
+  const std::shared_ptr<session> alive = s.self;
+  s.closing = true;
+  for (auto it = s.lanes.begin(); it != s.lanes.end();) close_family(*it++);
+  advance_closing(s);
+}
+
+/// `s` may be gone when it returns.
+void engine::advance_closing(session& s) {
+  if (!s.closing || s.operations > 0) return;
+  if (s.lane != nullptr) {
+    while (!s.watchers.empty()) interrupt(s.watchers.front(), has_been_closed(s.watchers.front()));
+    node_.leave(*std::exchange(s.lane, nullptr));
+    s.give_back_id();
+    links_.write();
+  }
+  if (!s.lanes.empty() || !s.self) return;
+
+  const std::shared_ptr<session> alive = std::move(s.self);
+  mesh::unlink<in_family>(s);
+  if (s.parent) advance_closing(*s.parent);
+  if (groups_.empty() && stage_ == stage::open) {
+    stage_ = stage::leaving;
+    linger_until_ = core::after(core::clock::now(), settings_.liveness);
+  }
+  while (!s.closers.empty()) await_delivery(s.closers.front());
+}
+
+void engine::await_delivery(job& j) {
+  mesh::unlink<in_session>(j);
+  if (stage_ == stage::closed) return end(j);
+  j.extras->goodbyes = node_.mark_notices(*j.owner.ranks);
+  if (stage_ == stage::open && j.owner.parent && j.extras->goodbyes.empty()) return end(j);
+  delivering_.push_back(j);
+  next_check_ = {};
+}
+
+/// The last close ends with the links. Any other ends once its goodbyes are written; and a group's
+/// also waits for the peers' kernels, in case the process exits next, unless traffic goes on.
+void engine::advance_delivery() {
+  if (stage_ != stage::open) return;
+  for (auto it = delivering_.begin(); it != delivering_.end();) {
+    job& j = *it++;
+    if (!node_.has_sent(j.extras->goodbyes)) continue;
+    j.extras->goodbyes.clear();
+    if (j.owner.parent || operations_ > 0 || links_.drained()) end(j);
+  }
+}
+
+/// With no operation left, what remains to do is to deliver notices, and perhaps to close the links.
+void engine::note_idleness() {
+  if (stage_ == stage::closed) return;
+  if (stage_ == stage::leaving) {
+    if (!node_.has_output() && links_.drained()) close_links();
+  } else if (!node_.has_output()) {
+    linger_until_.reset();
+  } else if (!linger_until_) {
+    linger_until_ = core::after(core::clock::now(), settings_.liveness);
+  }
+}
+
+void engine::close_links() {
+  stage_ = stage::closed;
+  linger_until_.reset();
+  unwatch_all();
+  links_.clear();
+  while (!delivering_.empty()) end(delivering_.front());
+}
+
+}  // namespace convene::comm

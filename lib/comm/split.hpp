@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <convene/detail/request.hpp>
+
+#include "mesh/group.hpp"
+
+namespace convene::comm {
+
+/// What the ranks of a split tell each other, and the group that follows from it.
+class split_table {
+ public:
+  /// `host` is the same on ranks that share memory.
+  split_table(const mesh::group& parent, int color, int key, int host);
+
+  /// The all-gather that fills it in.
+  const detail::request& gathering() const noexcept { return gathering_; }
+
+  /// The peers with this rank's color, by key and then by rank; none if the color is negative.
+  std::vector<int> members(const mesh::group& parent) const;
+
+  /// Whether they are all on one host.
+  bool one_host() const noexcept;
+
+ private:
+  struct row {
+    std::int32_t color;
+    std::int32_t key;
+    std::int32_t host;
+  };
+
+  row own_;
+  std::vector<row> rows_;
+  detail::request gathering_;
+};
+
+}  // namespace convene::comm

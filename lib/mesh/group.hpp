@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+namespace convene::mesh {
+
+/// Who takes part in a lane. A *peer* is numbered as the mesh links it; a *rank* is its place here.
+class group {
+ public:
+  /// `members` are peers, in rank order, and include `self`.
+  group(std::vector<int> members, int self, int mesh_size)
+      : peers_(std::move(members)), ranks_(static_cast<std::size_t>(mesh_size), -1) {
+    for (int r = 0; r < size(); ++r) ranks_[static_cast<std::size_t>(peer_of(r))] = r;
+    rank_ = rank_of(self);
+    next_ = peer_of((rank_ + 1) % size());
+    previous_ = peer_of((rank_ + size() - 1) % size());
+  }
+
+  static group everyone(int self, int mesh_size) {
+    std::vector<int> all(static_cast<std::size_t>(mesh_size));
+    std::iota(all.begin(), all.end(), 0);
+    return {std::move(all), self, mesh_size};
+  }
+
+  int rank() const noexcept { return rank_; }
+  int size() const noexcept { return static_cast<int>(peers_.size()); }
+  const std::vector<int>& peers() const noexcept { return peers_; }
+
+  int peer_of(int rank) const noexcept { return peers_[static_cast<std::size_t>(rank)]; }
+
+  /// -1 for a peer that is no member.
+  int rank_of(int peer) const noexcept { return ranks_[static_cast<std::size_t>(peer)]; }
+
+  /// The peers on either side in the ring.
+  int next() const noexcept { return next_; }
+  int previous() const noexcept { return previous_; }
+
+ private:
+  std::vector<int> peers_;
+  std::vector<int> ranks_;
+  int rank_ = 0;
+  int next_ = 0;
+  int previous_ = 0;
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,250 @@
+// The node's tree of lanes: opening them, matching the members' openings, and forgetting them.
+//
+// Each rank names its own openings, and says so before it uses one. As a peer's frames come in
+// order, its k-th `open` of an id is matched without any count outliving the lanes themselves.
+
+#include <algorithm>
+
+#include "core/failure.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::mesh {
+
+lane& node::make_lane(lane* parent, lane_id id) {
+  lane& l = pool_.make<lane>(size());
+  lanes_.push_back(l);
+  l.id = id;
+  l.forming = id.kind != lane_kind::plain;
+  if (parent == nullptr) return l;
+  l.parent = parent;
+  l.depth = parent->depth + 1;
+  l.unmatched = true;
+  parent->children.push_back(l);
+  parent->pending[id].push(l);
+  for (int peer = 0; peer < size(); ++peer) l.of(peer).left = parent->of(peer).left;
+  return l;
+}
+
+/// The oldest opening of `id` that `peer` has not matched; a new one if there is none.
+lane& node::next_opening(lane& parent, lane_id id, int peer) {
+  if (const auto found = parent.pending.find(id); found != parent.pending.end()) {
+    const auto all = found->second.all();
+    const auto next =
+        std::ranges::partition_point(all, [peer](const lane* l) { return l->of(peer).opened; });
+    if (next != all.end()) return **next;
+  }
+  lane& l = make_lane(&parent, id);
+  if (peer != rank_) l.kept = record(of(peer).records, record::weight_of_lane(size()));
+  return l;
+}
+
+void node::learn_name(lane& l, int peer, std::uint64_t name) {
+  of(peer).last_name = name;
+  l.of(peer).opened = true;
+  stop_awaiting(l, peer);
+  if (l.of(peer).left) return;
+  l.of(peer).name = name;
+  of(peer).lanes.emplace(name, &l);
+}
+
+void node::forget_name(lane& l, int peer) noexcept {
+  const std::uint64_t name = std::exchange(l.of(peer).name, lane::nameless);
+  if (name == lane::nameless) return;
+  of(peer).lanes.erase(name);
+  of(peer).recent = nullptr;
+}
+
+void node::stop_awaiting(lane& l, int peer) {
+  if (std::exchange(l.of(peer).awaited, false) && --l.awaited == 0) reconsider(l);
+}
+
+lane& node::open(lane& parent, lane_id id) {
+  if (!parent.admits(id.kind)) {
+    lane& orphan = make_lane(nullptr, id);
+    orphan.ranks = parent.ranks;
+    orphan.orphaned = true;
+    orphan.broken = orphan.sealed = orphan.given_up = parent.sealed;
+    return orphan;
+  }
+  lane& l = next_opening(parent, id, rank_);
+  l.ranks = parent.ranks;
+  l.kept = {};
+  l.name = of(rank_).last_name + 1;
+  learn_name(l, rank_, l.name);
+  for (const int peer : l.ranks->peers()) {
+    l.of(peer).awaited = !l.of(peer).opened && !is_absent(l, peer);
+    l.awaited += l.of(peer).awaited ? 1 : 0;
+  }
+  notify_all(l, {.type = frame_type::open,
+                 .detail = static_cast<std::uint8_t>(id.kind),
+                 .sequence = parent.name,
+                 .number = id.number});
+  if (l.forming) {
+    l.depth = 0;
+  } else {
+    activate(l);
+  }
+  reconsider(l);
+  tidy_lanes();
+  return l;
+}
+
+bool node::on_open(int peer, const header& head) {
+  const lane_id id{static_cast<lane_kind>(head.detail), head.number};
+  if (id.kind > lane_kind::shrink || head.lane <= of(peer).last_name ||
+      head.lane == lane::nameless || head.sequence > of(peer).last_name) {
+    return false;
+  }
+  lane* parent = named_by(peer, head.sequence);
+  of(peer).last_name = head.lane;
+  if (parent == nullptr || !parent->admits(id.kind)) return true;
+  if (parent->depth > lane::max_depth) return false;
+  lane& l = next_opening(*parent, id, peer);
+  learn_name(l, peer, head.lane);
+  // The peer learns from our leaving that this rank will never open it.
+  if (parent->left && !l.opened()) drop_unopened(*parent, id);
+  return true;
+}
+
+void node::narrow(lane& l, std::vector<int> peers) {
+  l.ranks = std::make_shared<const group>(std::move(peers), rank_, size());
+  l.forming = false;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (l.ranks->rank_of(peer) < 0) shut_out(l, peer);
+  }
+  activate(l);
+}
+
+/// From now on the peer's frames about `l` are ignored. Its `open` is still matched.
+void node::shut_out(lane& l, int peer) {
+  l.of(peer).left = true;
+  forget_name(l, peer);
+  for (lane& child : l.children) shut_out(child, peer);
+}
+
+/// Now that its members are known, applies what has been heard about them.
+void node::activate(lane& l) {
+  for (const int peer : l.ranks->peers()) {
+    if (l.of(peer).left) {
+      close_from(l, peer);
+    } else if (of(peer).gone && !l.lost) {
+      l.lost = absence(l, peer);
+    }
+  }
+  if (l.broken) tell_broken(l);
+}
+
+void node::leave(lane& l) {
+  // The others may hear that this rank has left before they hear of the loss that made it.
+  if (l.lost && !l.broken) tell_failed(l, l.started, lane::endless, l.lost);
+  notify_all(l, {.type = frame_type::leave, .sequence = l.started});
+  l.left = true;
+  l.survivors.reset();
+  forget_name(l, rank_);
+  forget_arrivals(l);
+  for (auto it = l.pending.begin(); it != l.pending.end();) drop_unopened(l, lane_id((it++)->first));
+  if (l.unmatched) l.kept = record(of(rank_).records, record::weight_of_lane(size()));
+  reconsider(l);
+  tidy_lanes();
+  if (of(rank_).records > limits_.records) shed(rank_);
+}
+
+void node::on_leave(lane& l, int peer, std::uint64_t started) {
+  l.of(peer).started = started;
+  l.of(peer).left = true;
+  forget_name(l, peer);
+  stop_awaiting(l, peer);
+  if (l.active()) {
+    close_from(l, peer);
+    if (!l.point_to_point.empty()) fail_point_to_point(l, peer, absence(l, peer));
+  }
+  advance_agreement(l);
+  for (lane& child : l.children) {
+    if (child.of(peer).opened) continue;
+    child.of(peer).left ? stop_awaiting(child, peer) : on_leave(child, peer, 0);
+  }
+}
+
+/// Fails the collectives that `peer` never started.
+void node::close_from(lane& l, int peer) {
+  const std::uint64_t started = l.of(peer).started;
+  if (started >= l.closed_from) return;
+  l.closed_from = started;
+  l.closed = absence(l, peer);
+  fail_collectives(l, started, lane::endless, l.closed, false);
+}
+
+/// Breaks the plain lanes of `l`, which has just been sealed or orphaned, and stops matching the
+/// openings that it no longer admits.
+void node::orphan_children(lane& l) {
+  std::erase_if(l.pending, [&l](const auto& entry) { return !l.admits(entry.first.kind); });
+  for (auto it = l.children.begin(); it != l.children.end();) {
+    lane& child = *it++;
+    if (l.admits(child.id.kind) || child.orphaned) continue;
+    if (!child.opened()) {
+      destroy(child);
+      continue;
+    }
+    child.unmatched = false;
+    child.kept = {};
+    reconsider(child);
+    if (child.id.kind == lane_kind::plain) {
+      child.orphaned = true;
+      if (child.sealed) orphan_children(child);
+      seal(child, l.sealed);
+    } else if (child.shrinking != nullptr) {
+      abandon(*child.shrinking, l.sealed, true);
+    }
+  }
+  reconsider(l);
+}
+
+void node::drop_unopened(lane& parent, lane_id id) {
+  const auto entry = parent.pending.find(id);
+  lane::openings& openings = entry->second;
+  while (!openings.all().empty() && !openings.all().back()->opened()) {
+    destroy(*openings.all().back());
+    openings.pop_newest();
+  }
+  if (openings.all().empty()) parent.pending.erase(entry);
+}
+
+/// With all beneath it. The caller sees to its parent's `pending`.
+void node::destroy(lane& l) {
+  while (!l.children.empty()) destroy(l.children.front());
+  forget_arrivals(l);
+  for (int peer = 0; peer < size(); ++peer) forget_name(l, peer);
+  pool_.destroy(l);
+}
+
+/// Lanes that this rank has opened go away only here, so that no caller's reference dangles.
+void node::tidy_lanes() {
+  while (!untidy_.empty()) {
+    lane& l = untidy_.front();
+    untidy_.pop_front();
+    if (l.unmatched && l.opened() && l.awaited == 0) retire_matched(*l.parent, l.id);
+    if (l.unmatched) continue;
+    const bool unused = l.left && l.children.empty();
+    if (l.parent != nullptr && (unused || l.id.kind != lane_kind::plain)) {
+      reconsider(*std::exchange(l.parent, nullptr));
+      unlink<in_owner>(l);
+    }
+    if (unused) destroy(l);
+  }
+}
+
+/// A member opens an id in order, so the openings that all have matched are the oldest.
+void node::retire_matched(lane& parent, lane_id id) {
+  const auto entry = parent.pending.find(id);
+  lane::openings& openings = entry->second;
+  for (; !openings.all().empty(); openings.pop_oldest()) {
+    lane& oldest = *openings.all().front();
+    if (!oldest.opened() || oldest.awaited > 0) return;
+    oldest.unmatched = false;
+    oldest.kept = {};
+    reconsider(oldest);
+  }
+  parent.pending.erase(entry);
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <string>
+
+#include "mesh/node.hpp"
+#include "mesh/wire.hpp"
+
+namespace convene::test {
+
+inline void require(bool holds, std::string_view promise) {
+  if (!holds) throw std::logic_error(std::string(promise));
+}
+
+/// Nodes with a simulated link between every two.
+class network {
+ public:
+  network(dice& d, int size, const mesh::limits& most) : dice_(d) {
+    for (int rank = 0; rank < size; ++rank) nodes_.emplace_back(rank, size, most, pool_);
+    for (int a = 0; a < size; ++a) {
+      for (int b = 0; b <= a; ++b) connect(a, b);
+    }
+  }
+
+  mesh::node& node(int rank) { return nodes_[static_cast<std::size_t>(rank)]; }
+
+  /// Some of what it has written may never arrive, as when a host fails.
+  void kill(int rank) { dead_.insert(rank); }
+  bool is_dead(int rank) const { return dead_.contains(rank); }
+
+  // These return whether anything happened.
+
+  bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
+
+  bool read(int rank, int peer) {
+    if (mourned_.contains({rank, peer})) return false;
+    const bool cut_short = is_dead(peer) && dice_.one_in(4);
+    if (!cut_short && wires_.at({peer, rank}).read(dice_, landings)) return true;
+    if (!is_dead(peer)) return false;
+    mourned_.insert({rank, peer});
+    node(rank).disconnected(peer, "it died");
+    return true;
+  }
+
+  bool serve_all_links(int rank) {
+    bool progress = false;
+    for (int peer = 0; peer < std::ssize(nodes_); ++peer) {
+      progress |= write(rank, peer);
+      progress |= read(rank, peer);
+    }
+    return progress;
+  }
+
+  /// Once every rank has left every lane, and nothing more can happen.
+  void check_that_nothing_remains() {
+    for (const mesh::node& n : nodes_) {
+      if (is_dead(n.rank())) continue;
+      require(!n.has_output(), "every frame goes out");
+      require(n.records() == 0, "lanes that all have left leave no state");
+    }
+  }
+
+  long landings = 0;
+
+ private:
+  void connect(int a, int b) {
+    const bool rings = a != b && dice_.one_in(3);
+    wire& there = wires_.try_emplace({a, b}, node(a), a, node(b), b, rings).first->second;
+    wire& back = wires_.try_emplace({b, a}, node(b), b, node(a), a, rings).first->second;
+    const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
+    node(a).set_link(b, payload, there.pair_with(back));
+    node(b).set_link(a, payload, back.pair_with(there));
+  }
+
+  dice& dice_;
+  core::pool pool_;
+  std::deque<mesh::node> nodes_;
+  std::map<std::pair<int, int>, wire> wires_;
+  std::set<int> dead_;
+  std::set<std::pair<int, int>> mourned_;
+};
+
+/// Has ranks `act(rank)` in a random order, each at its own pace so that some fall far behind, until
+/// `sweep()` finds that nothing can happen. Calls `before(step)` once for each step, which is an act
+/// that did something, and returns their number.
+template <class Before, class Act, class Sweep>
+std::size_t run_until_quiet(dice& d, int size, Before before, Act act, Sweep sweep) {
+  std::vector<std::size_t> slowness;
+  while (std::ssize(slowness) < size) slowness.push_back(1 + d.amount(12));
+  std::size_t steps = 0;
+  before(steps);
+  for (int idle = 0;;) {
+    const int rank = d.rank(size);
+    if (!d.one_in(slowness[static_cast<std::size_t>(rank)])) continue;
+    if (!(idle < 100 ? act(rank) : sweep())) {
+      if (idle++ == 100) return steps;
+      continue;
+    }
+    idle = 0;
+    before(++steps);
+  }
+}
+
+}  // namespace convene::test

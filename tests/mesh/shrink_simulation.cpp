@@ -1,0 +1,167 @@
+#include <fmt/format.h>
+
+#include "mesh/network.hpp"
+#include "mesh/simulation.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+constexpr std::size_t shrinks = 3;
+
+/// A rank that shrinks its group, then the result, and so on. After a failure it leaves.
+struct survivor {
+  explicit survivor(mesh::node& n) : node(n), held{&n.world()} {}
+  ~survivor() {
+    if (call) node.fail(*call, error(errc::closed));
+  }
+
+  mesh::node& node;
+  std::vector<mesh::lane*> held;  // The last is the newest.
+  mesh::lane* forming = nullptr;
+  std::optional<mesh::exchange> call;
+  std::vector<std::vector<int>> groups;
+  error failure;
+  bool deserts = false;
+};
+
+class simulation {
+ public:
+  simulation(std::uint64_t seed, trouble injected, coverage& seen)
+      : dice_(seed),
+        fate_(mix(seed) + injected.step.value_or(0)),
+        trouble_(injected),
+        seen_(seen),
+        size_(3 + dice_.rank(5)),
+        net_(dice_, size_, mesh::limits::for_size(size_)) {
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+    if (!dice_.one_in(4)) net_.kill(first_victim_ = dice_.rank(size_));
+  }
+
+  std::size_t run() {
+    const std::size_t when = trouble_.step.value_or(fate_.amount(500));
+    const std::size_t steps = run_until_quiet(
+        dice_, size_,
+        [&](std::size_t step) {
+          if (step == when) inject(at(fate_.rank(size_)));
+          if (trouble_.kind == fault::death && !trouble_.step) strike_the_decided();
+        },
+        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+    check_the_end();
+    return steps;
+  }
+
+ private:
+  survivor& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  /// The worst moment to die is with a decision half told.
+  void strike_the_decided() {
+    for (survivor& s : ranks_) {
+      if (s.call && s.call->home == nullptr && fate_.one_in(30)) net_.kill(s.node.rank());
+      if (fate_.one_in(2000)) net_.kill(s.node.rank());
+    }
+  }
+
+  void inject(survivor& s) {
+    if (net_.is_dead(s.node.rank())) return;
+    if (trouble_.kind == fault::death) net_.kill(s.node.rank());
+    if (trouble_.kind == fault::desertion) s.deserts = true;
+    if (trouble_.kind == fault::cancellation && s.call) s.node.fail(*s.call, error(errc::cancelled));
+    if (trouble_.kind == fault::abortion && !s.held.empty())
+      s.node.abort(*s.held.back(), error(errc::aborted));
+  }
+
+  bool act(survivor& s) {
+    if (net_.is_dead(s.node.rank())) return false;
+    if (dice_.one_in(5)) return advance(s);
+    const int peer = dice_.rank(size_);
+    return dice_.one_in(2) ? net_.write(s.node.rank(), peer) : net_.read(s.node.rank(), peer);
+  }
+
+  bool sweep() {
+    bool progress = false;
+    for (survivor& s : ranks_) {
+      if (net_.is_dead(s.node.rank())) continue;
+      progress |= net_.serve_all_links(s.node.rank());
+      progress |= advance(s);
+    }
+    return progress;
+  }
+
+  bool advance(survivor& s) {
+    if (s.call) return s.node.has_ready() && end_call(s);
+    if (s.held.empty()) return false;
+    const bool finished = s.failure || s.deserts || s.groups.size() == shrinks;
+    if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
+      s.node.leave(*s.held.front());
+      s.held.erase(s.held.begin());
+    } else {
+      s.forming = &s.node.open(*s.held.back(), {.kind = mesh::lane_kind::shrink});
+      s.node.begin_shrink(s.call.emplace(), *s.forming);
+    }
+    return true;
+  }
+
+  bool end_call(survivor& s) {
+    s.failure = s.node.take_ready().failure;
+    s.call.reset();
+    ++(s.failure ? seen_.failures : seen_.successes);
+    if (s.failure) {
+      s.node.leave(*s.forming);
+      return true;
+    }
+    s.held.push_back(s.forming);
+    const std::vector<int>& peers = s.groups.emplace_back(s.forming->ranks->peers());
+    for (const int peer : peers) {
+      require(peer != first_victim_, "a rank that never called it is no member");
+      seen_.shrinks_with_a_dead_member += net_.is_dead(peer) ? 1 : 0;
+    }
+    return true;
+  }
+
+  void check_the_end() {
+    net_.check_that_nothing_remains();
+    for (const survivor& s : ranks_) {
+      if (net_.is_dead(s.node.rank())) continue;
+      require(!s.call, "every shrink ends");
+      require(!s.failure || (trouble_.kind == fault::cancellation && s.failure == errc::cancelled),
+              fmt::format("a shrink fails only if it is cancelled, but: {}", s.failure.message()));
+      for (const survivor& other : ranks_) {
+        if (!net_.is_dead(other.node.rank())) compare(s, other);
+      }
+    }
+  }
+
+  static void compare(const survivor& s, const survivor& other) {
+    for (std::size_t i = 0; i < s.groups.size(); ++i) {
+      const bool member = std::ranges::count(s.groups[i], other.node.rank()) == 1;
+      if (i < other.groups.size()) {
+        require(s.groups[i] == other.groups[i],
+                fmt::format("survivors agree, but have [{}] and [{}]", fmt::join(s.groups[i], " "),
+                            fmt::join(other.groups[i], " ")));
+        require(member, "no survivor is left out");
+      } else if (i == other.groups.size() && other.failure) {
+        require(member, "a rank that gives up is not taken for dead");
+      } else {
+        require(!member, "a rank that has left is no member");
+      }
+    }
+  }
+
+  dice dice_;
+  dice fate_;
+  trouble trouble_;
+  coverage& seen_;
+  int size_;
+  network net_;
+  std::deque<survivor> ranks_;
+  int first_victim_ = -1;
+};
+
+}  // namespace
+
+std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen) {
+  return simulation(seed, injected, seen).run();
+}
+
+}  // namespace convene::test

@@ -1,0 +1,427 @@
+#include <list>
+
+#include <fmt/core.h>
+
+#include "mesh/network.hpp"
+#include "mesh/simulation.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+using detail::op_kind;
+
+/// Between ranks of a lane's group.
+struct message {
+  int from;
+  int to;
+  std::size_t size;
+  std::uint64_t seed;
+};
+
+/// A collective, or one message of a tag: what is to happen, and what did.
+struct script {
+  std::vector<std::vector<message>> steps;
+  int odd_rank = -1;  // It has another signature.
+  bool cancelled = false;
+  std::map<int, error> outcomes;  // By rank; for a message, 0 is the sender and 1 the receiver.
+};
+
+struct lane_plan {
+  bool has(int peer) const { return std::ranges::count(peers, peer) > 0; }
+  int peer_of(int rank) const { return peers.at(static_cast<std::size_t>(rank)); }
+
+  const lane_plan* parent = nullptr;
+  mesh::lane_id id;
+  std::vector<int> peers;
+  std::deque<script> collectives;
+  std::array<std::deque<script>, 3> messages;  // By tag.
+  std::set<errc> excuses;                      // What anything on it may fail with.
+};
+
+/// A lane as one rank holds it.
+struct holding {
+  enum class stage { unopened, forming, open, done };
+
+  lane_plan* plan;
+  stage now = stage::unopened;
+  mesh::lane* lane = nullptr;
+  bool deserting = false;
+};
+
+/// Scripts that one rank must start in order.
+struct queue {
+  holding* home;
+  op_kind kind;
+  std::uint32_t tag;
+  std::deque<script>* scripts;
+  std::size_t next = 0;
+  bool receiving = false;
+};
+
+struct operation : mesh::exchange {
+  queue* source = nullptr;
+  script* plan = nullptr;
+  int rank = 0;
+  std::size_t step = 0;
+  std::list<std::pair<mesh::transfer, bytes>> parts;
+  std::vector<std::pair<const bytes*, message>> expected;
+};
+
+struct rank_state {
+  explicit rank_state(mesh::node& n) : node(n) {}
+  ~rank_state() {
+    for (operation& op : running) node.fail(op, error(errc::closed));
+  }
+
+  holding& holding_of(const lane_plan* plan) { return *std::ranges::find(lanes, plan, &holding::plan); }
+
+  mesh::node& node;
+  std::list<operation> running;
+  std::deque<queue> queues;
+  std::deque<holding> lanes;
+};
+
+using stage = holding::stage;
+
+class simulation {
+ public:
+  simulation(std::uint64_t seed, trouble injected, coverage& seen)
+      : dice_(seed),
+        fate_(mix(seed) + injected.step.value_or(0)),
+        trouble_(injected),
+        seen_(seen),
+        size_((injected.kind == fault::none ? 1 : 2) + dice_.rank(4)),
+        net_(dice_, size_,
+             {.bytes = std::size_t{256} << (3 * dice_.below(4)),
+              .records = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+    for (std::size_t lanes = 1 + dice_.below(5); lanes > 0; --lanes) plan_lane();
+    for (rank_state& r : ranks_) r.lanes.front() = {&plans_.front(), stage::open, &r.node.world()};
+  }
+
+  std::size_t run() {
+    const std::size_t when = trouble_.step.value_or(fate_.amount(1000));
+    const std::size_t steps = run_until_quiet(
+        dice_, size_,
+        [&](std::size_t step) {
+          const bool often = trouble_.kind == fault::cancellation && !trouble_.step;
+          if (often ? fate_.one_in(25) : step == when) inject();
+        },
+        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+    check_the_end();
+    seen_.landings += net_.landings;
+    return steps;
+  }
+
+ private:
+  rank_state& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  template <class Range>
+  static auto& any_of(Range& range, dice& d) {
+    return *std::next(range.begin(), d.rank(static_cast<int>(range.size())));
+  }
+
+  message random_message(int from, int to) {
+    return {from, to, dice_.amount(3000), dice_.below(SIZE_MAX)};
+  }
+
+  void plan_lane() {
+    lane_plan plan;
+    plan.parent = plans_.empty() ? nullptr : &any_of(plans_, dice_);
+    plan.id.number = dice_.below(2);
+    plan.peers = plan.parent != nullptr ? plan.parent->peers : at(0).node.world().ranks->peers();
+    if (trouble_.kind == fault::overflow) {
+      plan.excuses.insert(errc::limit_exceeded);
+    } else if (plan.parent != nullptr && dice_.one_in(3)) {
+      plan.id = {mesh::lane_kind::split, plans_.size()};
+      for (int& peer : plan.peers) std::swap(peer, any_of(plan.peers, dice_));
+      plan.peers.resize(1 + dice_.below(plan.peers.size()));
+    }
+    plan_traffic(plans_.emplace_back(std::move(plan)));
+  }
+
+  void plan_traffic(lane_plan& plan) {
+    const auto size = static_cast<int>(plan.peers.size());
+    plan.collectives.resize(1 + dice_.below(5));
+    for (script& s : plan.collectives) {
+      s.steps.resize(1 + dice_.below(3));
+      for (auto& step : s.steps) {
+        for (std::size_t i = dice_.amount(12); i > 0 && size > 1; --i) {
+          const int from = dice_.rank(size);
+          step.push_back(random_message(from, (from + 1 + dice_.rank(size - 1)) % size));
+        }
+      }
+    }
+    for (rank_state& r : ranks_) r.lanes.push_back({&plan});
+    const auto enqueue = [&](int rank, op_kind kind, std::uint32_t tag, std::deque<script>& scripts) {
+      rank_state& r = at(plan.peer_of(rank));
+      r.queues.push_back({&r.lanes.back(), kind, tag, &scripts});
+    };
+    for (int rank = 0; rank < size; ++rank) enqueue(rank, op_kind::all_reduce, 0, plan.collectives);
+    for (std::uint32_t tag = 0; tag < plan.messages.size(); ++tag) {
+      const int from = dice_.rank(size);
+      const int to = dice_.rank(size);
+      std::deque<script>& sends = plan.messages[tag];
+      sends.resize(dice_.below(5));
+      for (script& s : sends) s.steps = {{random_message(from, to)}};
+      enqueue(from, op_kind::send, tag, sends);
+      enqueue(to, op_kind::recv, tag, sends);
+    }
+  }
+
+  bool act(rank_state& r) {
+    if (net_.is_dead(r.node.rank())) return false;
+    switch (dice_.below(8)) {
+      case 0:
+        return start(r, any_of(r.queues, dice_));
+      case 1:
+      case 2:
+        return net_.write(r.node.rank(), dice_.rank(size_));
+      case 3:
+      case 4:
+        return net_.read(r.node.rank(), dice_.rank(size_));
+      case 5:
+        return advance(r);
+      case 6:
+        return advance_lane(r, any_of(r.lanes, dice_));
+      default:
+        if (!r.running.empty() && dice_.one_in(20)) r.node.probe(any_of(r.running, dice_));
+        return false;
+    }
+  }
+
+  /// Tries everything once, and returns whether anything could still happen.
+  bool sweep() {
+    bool progress = false;
+    for (rank_state& r : ranks_) {
+      if (net_.is_dead(r.node.rank())) continue;
+      for (queue& q : r.queues) progress |= start(r, q);
+      progress |= net_.serve_all_links(r.node.rank());
+      progress |= advance(r);
+      for (holding& h : r.lanes) progress |= advance_lane(r, h);
+    }
+    return progress;
+  }
+
+  static bool advance_lane(rank_state& r, holding& h) {
+    if (h.now == stage::unopened) return open_lane(r, h);
+    if (h.now == stage::forming && h.plan->has(r.node.rank())) {
+      r.node.narrow(*h.lane, h.plan->peers);
+      h.now = stage::open;
+      return true;
+    }
+    const auto unopened = [&](const holding& child) {
+      return child.plan->parent == h.plan && child.now == stage::unopened;
+    };
+    const auto unstarted = [&](const queue& q) { return q.home == &h && q.next < q.scripts->size(); };
+    const auto in_lane = [&](const operation& op) { return op.source->home == &h; };
+    const bool has_plans = h.now == stage::open && !h.deserting &&
+                           (std::ranges::any_of(r.lanes, unopened) || std::ranges::any_of(r.queues, unstarted));
+    if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_lane)) return false;
+    r.node.leave(*std::exchange(h.lane, nullptr));
+    h.now = stage::done;
+    return true;
+  }
+
+  /// Ranks open ids in any order, but the openings of one id in the same.
+  static bool open_lane(rank_state& r, holding& h) {
+    const holding& parent = r.holding_of(h.plan->parent);
+    if (parent.now == stage::done) {
+      h.now = stage::done;
+      return true;
+    }
+    const auto first = std::ranges::find_if(r.lanes, [&](const holding& other) {
+      return other.now == stage::unopened && other.plan->parent == h.plan->parent &&
+             other.plan->id == h.plan->id;
+    });
+    if (parent.now != stage::open || parent.deserting || &*first != &h) return false;
+    h.lane = &r.node.open(*parent.lane, h.plan->id);
+    h.now = h.lane->forming ? stage::forming : stage::open;
+    return true;
+  }
+
+  bool start(rank_state& r, queue& q) {
+    if (q.home->now != stage::open || q.home->deserting || q.next == q.scripts->size()) return false;
+    // With one receive at a time, a cancelled one can be tried again for the same message.
+    if (q.receiving && trouble_.kind == fault::cancellation) return false;
+    mesh::lane& lane = *q.home->lane;
+    operation& op = r.running.emplace_back();
+    op.source = &q;
+    op.plan = &(*q.scripts)[q.next++];
+    op.rank = lane.ranks->rank();
+    if (q.kind == op_kind::all_reduce) {
+      r.node.begin_collective(op, lane, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
+    } else {
+      const message& m = op.plan->steps[0][0];
+      q.receiving = q.kind == op_kind::recv;
+      r.node.begin_point_to_point(op, lane, {.kind = op_kind::send}, q.receiving ? m.from : m.to,
+                                  q.tag);
+    }
+    post_step(r, op);
+    r.node.close_ring(op);
+    r.node.make_ready(op);
+    return true;
+  }
+
+  void post_step(rank_state& r, operation& op) {
+    for (const message& m : op.plan->steps[op.step++]) {
+      if (m.from == op.rank && op.source->kind != op_kind::recv) {
+        auto& [transfer, data] = op.parts.emplace_back();
+        data = random_bytes(m.size, m.seed);
+        r.node.send(op, transfer, m.to, data);
+        seen_.offers += transfer.head.type == mesh::frame_type::offer ? 1 : 0;
+      }
+      if (m.to == op.rank && op.source->kind != op_kind::send) {
+        auto& [transfer, data] = op.parts.emplace_back();
+        data.resize(m.size);
+        op.expected.emplace_back(&data, m);
+        r.node.receive(op, transfer, m.from, data);
+      }
+    }
+  }
+
+  bool advance(rank_state& r) {
+    if (!r.node.has_ready()) return false;
+    auto& op = static_cast<operation&>(r.node.take_ready());
+    while (op.home != nullptr && op.transfers.empty() && op.step < op.plan->steps.size())
+      post_step(r, op);
+    if (op.transfers.empty() && op.checked() && !op.point_to_point()) r.node.finish(op);
+    if (op.home == nullptr) end(r, op);
+    return true;
+  }
+
+  void end(rank_state& r, operation& op) {
+    require(op.transfers.empty(), "an ended operation has let go of its buffers");
+    for (const auto& [data, m] : op.expected) {
+      require(op.failure || *data == random_bytes(m.size, m.seed), "success means right data");
+    }
+    ++(op.failure ? seen_.failures : seen_.successes);
+    const op_kind kind = op.source->kind;
+    op.plan->outcomes[kind == op_kind::all_reduce ? op.rank : (kind == op_kind::recv ? 1 : 0)] =
+        op.failure;
+    op.source->receiving = false;
+    // So that a late read of a buffer shows as wrong data, even without AddressSanitizer.
+    for (auto& part : op.parts) std::fill(part.second.begin(), part.second.end(), std::byte{0xEE});
+    r.running.remove_if([&](const operation& other) { return &other == &op; });
+  }
+
+  void inject() {
+    rank_state& r = any_of(ranks_, fate_);
+    holding& h = any_of(r.lanes, fate_);
+    if (trouble_.kind == fault::death) net_.kill(victim_ = r.node.rank());
+    if (trouble_.kind == fault::cancellation && !r.running.empty()) cancel(r, any_of(r.running, fate_));
+    if (h.now != stage::open) return;
+    if (trouble_.kind == fault::mismatch) differ(r, h);
+    if (trouble_.kind == fault::desertion) {
+      h.deserting = true;
+      excuse(*h.plan, errc::closed);
+      // It would wait for ever for the other end of these, which is its own to start.
+      for (auto it = r.running.begin(); it != r.running.end();) {
+        operation& op = *it++;
+        if (op.source->home == &h && op.point_to_point() && op.peer == r.node.rank()) cancel(r, op);
+      }
+    }
+    // In the library a split that has formed has been seen opened by all, and an abort of its
+    // parent no longer concerns it. Here one may form sooner.
+    const auto is_split = [](const lane_plan& p) { return p.id.kind != mesh::lane_kind::plain; };
+    if (trouble_.kind == fault::abortion && std::ranges::none_of(plans_, is_split)) {
+      r.node.abort(*h.lane, error(errc::aborted));
+      excuse(*h.plan, errc::aborted);
+    }
+  }
+
+  /// On `top` and the lanes beneath it.
+  void excuse(const lane_plan& top, errc code) {
+    for (lane_plan& plan : plans_) {
+      for (const lane_plan* p = &plan; p != nullptr; p = p->parent) {
+        if (p == &top) plan.excuses.insert(code);
+      }
+    }
+  }
+
+  /// Gives the rank's next collective on that lane another signature.
+  static void differ(rank_state& r, holding& h) {
+    const queue& q = *std::ranges::find(r.queues, &h, &queue::home);
+    if (q.next == q.scripts->size() || h.plan->peers.size() == 1) return;
+    (*q.scripts)[q.next].odd_rank = h.lane->ranks->rank();
+    h.plan->excuses.insert(errc::mismatch);
+  }
+
+  void cancel(rank_state& r, operation& op) {
+    if (op.home == nullptr) return;
+    const bool unmatched = op.source->kind == op_kind::recv &&
+                           op.transfers.front().state == mesh::transfer::phase::posted;
+    r.node.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
+    seen_.sends_past_recall += op.failure ? 0 : 1;
+    script& plan = *op.plan;
+    if (unmatched) {
+      --op.source->next;
+    } else if (op.failure) {
+      plan.cancelled = true;
+    }
+    end(r, op);
+    if (unmatched) plan.outcomes.erase(1);
+  }
+
+  /// That `e` has one of the causes that this run can explain.
+  void check_outcome(const error& e, const script& s, const lane_plan& plan,
+                     bool touches_victim) const {
+    const bool explained =
+        (s.cancelled && e == errc::cancelled) ||
+        plan.excuses.contains(static_cast<errc>(e.code().value())) ||
+        (touches_victim && e == errc::peer_lost && plan.peer_of(e.ranks()[0]) == victim_);
+    require(!e || explained, fmt::format("nothing fails without a cause, but: {}", e.message()));
+  }
+
+  void check_collectives(const lane_plan& plan) const {
+    for (const script& s : plan.collectives) {
+      bool reported = s.odd_rank < 0;
+      for (const auto& [rank, e] : s.outcomes) {
+        check_outcome(e, s, plan, plan.has(victim_));
+        reported = reported || e == errc::mismatch;
+        require(rank != s.odd_rank || e, "the rank that differs from all others cannot succeed");
+      }
+      require(reported, "a mismatched call itself reports it");
+    }
+  }
+
+  void check_the_end() {
+    for (rank_state& r : ranks_) {
+      require(r.running.empty() || net_.is_dead(r.node.rank()), "every operation ends");
+    }
+    net_.check_that_nothing_remains();
+    for (lane_plan& plan : plans_) {
+      check_collectives(plan);
+      for (auto& sends : plan.messages) {
+        for (script& s : sends) {
+          const message& m = s.steps[0][0];
+          for (const auto& outcome : s.outcomes) {
+            check_outcome(outcome.second, s, plan,
+                          plan.peer_of(m.from) == victim_ || plan.peer_of(m.to) == victim_);
+          }
+          if (trouble_.kind == fault::cancellation)
+            require(!s.outcomes[0] || s.outcomes[1], "a failed send fails its receive");
+        }
+      }
+    }
+  }
+
+  dice dice_;
+  dice fate_;  // Apart, so that a run is the same until its trouble comes.
+  trouble trouble_;
+  coverage& seen_;
+  int size_;
+  int victim_ = -1;
+  network net_;
+  std::deque<lane_plan> plans_;
+  std::deque<rank_state> ranks_;
+};
+
+}  // namespace
+
+std::size_t simulate_traffic(std::uint64_t seed, trouble injected, coverage& seen) {
+  return simulation(seed, injected, seen).run();
+}
+
+}  // namespace convene::test
