@@ -3,6 +3,7 @@ private_includes = include_directories('.')
 
 highway = dependency('libhwy', version: '>=1.0', include_type: 'system')
 uring = dependency('liburing', version: '>=2.2', include_type: 'system')
+crypto = dependency('libcrypto', version: '>=3', include_type: 'system')
 boost_context = dependency('boost', modules: ['context'], include_type: 'system')
 
 # The reductions are bound by memory, so AVX-512 has little to add, and SSSE3 has SSE4 above it.
@@ -27,10 +28,14 @@ libconvene = static_library(
   'core/codec.cpp',
   'core/error.cpp',
   'core/failure.cpp',
+  'core/gate.cpp',
+  'core/handshake.cpp',
+  'core/lifelines.cpp',
   'core/net.cpp',
   'core/pending.cpp',
   'core/poller.cpp',
   'core/scope.cpp',
+  'core/tcp_state.cpp',
   'cpu/algorithm.cpp',
   'cpu/direct_move.cpp',
   'cpu/direct_reduce.cpp',
@@ -40,6 +45,7 @@ libconvene = static_library(
   'cpu/gloo_transport.cpp',
   'cpu/routes.cpp',
   'cpu/short_step.cpp',
+  'link/contact.cpp',
   'link/epoll_driver.cpp',
   'link/frame_reader.cpp',
   'link/local.cpp',
@@ -61,8 +67,10 @@ libconvene = static_library(
   'mesh/shrinking.cpp',
   'mesh/signature.cpp',
   'rendezvous/addresses.cpp',
+  'rendezvous/conversation.cpp',
   'rendezvous/coordinator.cpp',
   'rendezvous/environment.cpp',
+  'rendezvous/finder.cpp',
   'rendezvous/meeting.cpp',
   'rendezvous/messages.cpp',
   'rendezvous/store.cpp',
@@ -73,7 +81,7 @@ libconvene = static_library(
   'tensor/names.cpp',
   'tensor/tensor.cpp',
   include_directories: [public_includes, private_includes],
-  dependencies: [asio, threads, fmt, gloo, highway, uring, boost_context],
+  dependencies: [asio, threads, fmt, gloo, highway, uring, boost_context, crypto],
   cpp_args: library_args,
   install: true,
 )
@@ -117,6 +125,6 @@ import('pkgconfig').generate(
     boost_context.partial_dependency(link_args: true),
     threads,
   ],
-  requires: ['fmt', 'libhwy', 'liburing'],
+  requires: ['fmt', 'libhwy', 'liburing', 'libcrypto'],
   extra_cflags: pkgconfig_cflags,
 )

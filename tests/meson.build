@@ -17,6 +17,9 @@ test_target = {
 }
 
 subdir('contract')
+if cxx.get_id() == 'clang'
+  subdir('fuzz')
+endif
 
 units = {
   'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
@@ -35,7 +38,19 @@ compiler = cxx.cmd_array()
 if get_option('b_sanitize') != 'none'
   compiler += '-fsanitize=' + get_option('b_sanitize')
 endif
-foreach script : ['link/test_links', 'rendezvous/test_connect', 'rendezvous/test_store', 'tools/test_programs', 'tools/test_run']
+scripts = [
+  'link/test_links',
+  'link/test_liveness',
+  'rendezvous/test_connect',
+  'rendezvous/test_loss',
+  'rendezvous/test_restart',
+  'rendezvous/test_secret',
+  'rendezvous/test_store',
+  'rendezvous/test_strays',
+  'tools/test_programs',
+  'tools/test_run',
+]
+foreach script : scripts
   test(
     script,
     python,

@@ -69,7 +69,8 @@ need_library() {
 
 need_build_dependencies() {
   need_packages g++ meson ninja-build pkg-config cmake python3 ca-certificates libgloo-dev \
-    libboost-context-dev liburing-dev libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+    libboost-context-dev liburing-dev libhwy-dev libfmt-dev libssl-dev libcli11-dev \
+    nlohmann-json3-dev
   need_library asio 1.34 1.36.0 asio
   # conda-forge's later builds of Catch2 do not link with g++ 12.
   need_library catch2 3 3.6.0 "catch2 catch2-with-main"

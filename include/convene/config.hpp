@@ -23,7 +23,8 @@ class config {
 
   /// Reads the variables named below. With no launcher's variables set, it is rank 0 of 1.
   /// Blanks around a value and the case of a keyword are ignored, and an empty value is unset.
-  /// Throws `exception` (`invalid_argument`), naming the variable, for a bad value.
+  /// Throws `exception` (`invalid_argument`), naming the variable, for a bad value, and
+  /// `limit_exceeded` for more than `max_size` ranks.
   static config from_environment();
 
   int rank = 0;  ///< `RANK`
@@ -36,7 +37,11 @@ class config {
 
   /// Tells apart groups that meet at the same host and port at the same time.
   std::string name = "default";
-  /// `CONVENE_SECRET`. Ranks cannot authenticate yet, so setting it is `unsupported`.
+  /// `CONVENE_ATTEMPT`, or torchrun's restart count on a single node. A group ignores what a lower
+  /// attempt has left at its port, and refuses that attempt's ranks.
+  int attempt = 0;
+  /// `CONVENE_SECRET`: only those who have it are let in. Make it long and random. It is never sent,
+  /// and it does not encrypt traffic.
   std::string secret;
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;
@@ -45,7 +50,9 @@ class config {
   std::chrono::nanoseconds timeout = std::chrono::minutes(5);
   /// For `connect`.
   std::chrono::nanoseconds connect_timeout = std::chrono::seconds(60);
-  /// The longest that a rank with nothing else to do waits for a peer to take its notices.
+  /// A host that has gone silent is lost within this; TCP cannot tell in much less than 2.3 s. It
+  /// may be `forever`. It is also the longest that a rank with nothing else to do waits for a peer
+  /// to take its notices.
   std::chrono::nanoseconds liveness = std::chrono::seconds(10);
 
   /// There is no GPU backend yet, so setting it is `unsupported`.

@@ -37,13 +37,12 @@ class initiate_connect {
 ///
 /// - **Completion** is `void(error, communicator)`, once every rank is linked to every other.
 /// - **Errors**: `invalid_argument` or `unsupported` for a bad setting; `timed_out`, naming the
-/// ranks
-///   that never came, after `opts.timeout` or else `config::connect_timeout`; `mismatch` if two
-///   ranks have one number, or differ in size, algorithm or protocol version; `peer_lost` if one
-///   dies meanwhile; `limit_exceeded` or `backend_failure` if the system refuses something.
+///   ranks that never came, after `opts.timeout` or else `config::connect_timeout`; `unauthorized`
+///   if the group has another secret, or is a later attempt; `mismatch` if two ranks have one
+///   number, or differ in size, algorithm or protocol version; `peer_lost` if one dies meanwhile;
+///   `limit_exceeded` past a limit; that or `backend_failure` if the system refuses something.
 /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this
-/// one
-///   fail too.
+///   one fail too.
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
 auto connect(asio::any_io_executor executor, config settings, const options& opts = {},
              Token&& token = {}) {

@@ -21,6 +21,17 @@ comm::engine_settings engine_settings_of(const config& settings) {
           .liveness = settings.liveness};
 }
 
+rendezvous::meeting_place meeting_place_of(const config& settings) {
+  return {.host = settings.host,
+          .port = settings.port,
+          .name = settings.name,
+          .attempt = settings.attempt,
+          .secret = settings.secret,
+          .network_interface = settings.network_interface,
+          .external_store = settings.external_store,
+          .liveness = settings.liveness};
+}
+
 void check_meeting_settings(const config& settings) {
   if (settings.size == 1) return;
   if (settings.port == 0 || settings.host.empty()) {
@@ -29,9 +40,6 @@ void check_meeting_settings(const config& settings) {
         "{} ranks need a place to meet: set MASTER_ADDR to rank 0's host and MASTER_PORT to a "
         "free port there (or config::host and config::port)",
         settings.size);
-  }
-  if (!settings.secret.empty()) {
-    core::raise(errc::unsupported, "secret (CONVENE_SECRET) is set, but ranks cannot authenticate");
   }
 }
 
@@ -52,17 +60,15 @@ class connector {
         settings_(settings),
         log_(settings.log, settings.rank),
         tasks_(strand),
-        pairing_(tasks_, settings.rank, settings.size, settings.link, log_),
+        pairing_(tasks_, {settings.rank, settings.size, settings.link, settings.secret, settings.liveness}, log_),
         meeting_(
-            tasks_,
-            {settings.host, settings.port, settings.name, settings.network_interface,
-             settings.external_store},
+            tasks_, meeting_place_of(settings),
             {.version = mesh::protocol_version,
              .rank = settings.rank,
              .size = settings.size,
              .terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm)),
              .address = {}},
-            [this](const asio::ip::address& address) { return pairing_.listen(address); }) {}
+            [this](const asio::ip::address& address) { return pairing_.listen(address); }, log_) {}
 
   asio::awaitable<communicator> run() {
     tasks_.spawn(time_out());
@@ -107,9 +113,9 @@ class connector {
                          peers);
     }
     if (const auto peers = peers_of(links.tcp); !peers.empty()) {
-      engine_->add_links(
-          link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp), settings_.io, log_),
-          peers);
+      engine_->add_links(link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp),
+                                                  std::move(*links.lifelines), settings_.io, log_),
+                         peers);
     }
   }
 

@@ -44,6 +44,7 @@ config config::from_environment() {
   settings.host = rendezvous::read_text("MASTER_ADDR").value_or(settings.host);
   settings.port =
       static_cast<std::uint16_t>(rendezvous::read_number("MASTER_PORT", 1, 65535).value_or(0));
+  settings.attempt = rendezvous::read_attempt(place.size);
   settings.secret = rendezvous::read_text("CONVENE_SECRET").value_or("");
   settings.network_interface = rendezvous::read_text("CONVENE_INTERFACE").value_or("");
   read_setting(settings.link, "CONVENE_LINK", link_keywords);
@@ -67,6 +68,8 @@ void comm::check_settings(const config& settings) {
     core::raise(errc::limit_exceeded, "the name has {} bytes, but may have at most {}",
                 settings.name.size(), max_name_bytes);
   }
+  if (settings.attempt < 0)
+    core::raise(errc::invalid_argument, "attempt is {}, but counts from 0", settings.attempt);
   require_positive(settings.timeout, "timeout");
   require_positive(settings.connect_timeout, "connect_timeout");
   require_positive(settings.liveness, "liveness");

@@ -61,10 +61,6 @@ class decoder {
 
   error get_error();
 
-  bool ok() const noexcept { return ok_; }
-  std::size_t remaining() const noexcept { return rest_.size(); }
-
- private:
   std::string_view take(std::uint64_t size) noexcept {
     ok_ = ok_ && size <= rest_.size();
     if (!ok_) return {};
@@ -73,6 +69,13 @@ class decoder {
     return taken;
   }
 
+  bool ok() const noexcept { return ok_; }
+  std::size_t remaining() const noexcept { return rest_.size(); }
+
+  /// Whether all was well formed, and nothing is left over.
+  bool finished() const noexcept { return ok_ && rest_.empty(); }
+
+ private:
   std::string_view rest_;
   bool ok_ = true;
 };

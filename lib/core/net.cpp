@@ -1,15 +1,28 @@
 #include "core/net.hpp"
 
-#include <sys/random.h>
-
 #include <asio/as_tuple.hpp>
 #include <asio/cancel_after.hpp>
 #include <asio/read.hpp>
 #include <asio/write.hpp>
 
 #include "core/failure.hpp"
+#include "core/random.hpp"
 
 namespace convene::core {
+namespace {
+
+void check(int result) {
+  if (result < 0) throw std::system_error(asio::error_code(errno, asio::system_category()));
+}
+
+/// Asio could mark it close-on-exec only after another thread has had time to fork.
+descriptor open_socket(int family) {
+  const int fd = ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  check(fd);
+  return descriptor(fd);
+}
+
+}  // namespace
 
 std::string to_string(const tcp::endpoint& endpoint) {
   const std::string address = endpoint.address().to_string();
@@ -17,24 +30,27 @@ std::string to_string(const tcp::endpoint& endpoint) {
                      endpoint.port());
 }
 
-tcp::acceptor listen(const asio::any_io_executor& executor, const tcp::endpoint& endpoint) {
-  tcp::acceptor listener(executor, endpoint, /*reuse_addr=*/true);
-  close_on_exec(listener);
+descriptor listen(const stream_endpoint& endpoint) {
+  descriptor listener = open_socket(endpoint.protocol().family());
+  const int on = 1;
+  check(setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on));
+  check(bind(listener.get(), endpoint.data(), static_cast<socklen_t>(endpoint.size())));
+  check(::listen(listener.get(), SOMAXCONN));
   return listener;
 }
 
-asio::awaitable<tcp::socket> accept(tcp::acceptor& listener) {
-  tcp::socket socket = co_await listener.async_accept();
-  close_on_exec(socket);
+stream adopt(const asio::any_io_executor& executor, descriptor socket, int family) {
+  stream adopted(executor, {family, 0}, socket.get());
+  socket.release();
   asio::error_code already_reset;
-  socket.set_option(tcp::no_delay(true), already_reset);
-  co_return socket;
+  if (family != AF_UNIX) adopted.set_option(tcp::no_delay(true), already_reset);
+  return adopted;
 }
 
-asio::awaitable<tcp::socket> dial(tcp::endpoint endpoint, std::chrono::seconds patience) {
-  tcp::socket socket(co_await asio::this_coro::executor, endpoint.protocol());
-  close_on_exec(socket);
-  socket.set_option(tcp::no_delay(true));
+asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds patience) {
+  const int family = endpoint.protocol().family();
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  stream socket = adopt(executor, open_socket(family), family);
   const auto [failed] =
       co_await socket.async_connect(endpoint, asio::cancel_after(patience, asio::as_tuple));
   if (failed == asio::error::operation_aborted) throw std::system_error(asio::error::timed_out);
@@ -47,20 +63,63 @@ asio::awaitable<tcp::socket> dial(tcp::endpoint endpoint, std::chrono::seconds p
   co_return socket;
 }
 
-asio::awaitable<void> write_all(tcp::socket& socket, std::string_view bytes) {
+tcp::endpoint local_endpoint(int socket) {
+  tcp::endpoint endpoint;
+  auto size = static_cast<socklen_t>(endpoint.capacity());
+  check(getsockname(socket, endpoint.data(), &size));
+  return endpoint;
+}
+
+asio::awaitable<void> write_all(stream& socket, std::string_view bytes) {
   co_await asio::async_write(socket, asio::buffer(bytes));
 }
 
-asio::awaitable<std::string> read_exactly(tcp::socket& socket, std::size_t size) {
-  std::string bytes(size, '\0');
-  co_await asio::async_read(socket, asio::buffer(bytes));
+asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size) {
+  constexpr std::size_t piece = std::size_t{64} << 10;
+  std::string bytes;
+  while (bytes.size() < size) {
+    const std::size_t have = bytes.size();
+    bytes.resize(std::min(size, have + piece));
+    co_await asio::async_read(socket, asio::buffer(bytes) + have);
+  }
   co_return bytes;
 }
 
-std::uint64_t random_number() {
-  std::uint64_t number = 0;
-  if (getrandom(&number, sizeof number, 0) != sizeof number) raise_errno("cannot get random bytes");
-  return number;
+void write_now(stream& socket, std::string_view bytes) noexcept {
+  if (socket.is_open() && !bytes.empty())
+    send(socket.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+asio::awaitable<void> introduce(stream& socket, const credentials& own, introduction self,
+                                std::string whom) {
+  handshake exchange(own, random_value<nonce>(), self);
+  while (exchange.wanted() > 0) {
+    const std::string output = exchange.take_output();
+    co_await write_all(socket, output);
+    const std::string input = co_await read_exactly(socket, exchange.wanted());
+    exchange.receive(input);
+  }
+  if (exchange.state() == handshake::status::stranger) raise_protocol_error();
+  if (exchange.state() != handshake::status::proved)
+    throw exception(refusal(exchange.state(), whom));
+}
+
+error refusal(handshake::status outcome, std::string_view whom) {
+  const char* finding = "has a different secret from this rank's";
+  if (outcome == handshake::status::secret_only_here) finding = "has no secret, but this rank has one";
+  if (outcome == handshake::status::secret_only_there) finding = "has a secret, but this rank has none";
+  return failure(errc::unauthorized,
+                 "{} {}; check that every rank has the same CONVENE_SECRET (config::secret), and "
+                 "that no other job, or earlier run of this one, is meeting at this port",
+                 whom, finding);
+}
+
+void raise_protocol_error() {
+  throw std::system_error(std::make_error_code(std::errc::protocol_error));
+}
+
+bool is_from_system(const std::system_error& e) noexcept {
+  return e.code().category() != error_category();
 }
 
 }  // namespace convene::core

@@ -2,34 +2,58 @@
 
 // Sockets for setting a group up. They are closed on exec, and what fails throws.
 
-#include <fcntl.h>
-
 #include <string>
 #include <string_view>
 
 #include <asio/awaitable.hpp>
+#include <asio/generic/stream_protocol.hpp>
 #include <asio/ip/tcp.hpp>
+
+#include "core/descriptor.hpp"
+#include "core/handshake.hpp"
 
 namespace convene::core {
 
 using tcp = asio::ip::tcp;
 
-template <class Socket>
-void close_on_exec(Socket& socket) noexcept {
-  fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-}
+/// A TCP or Unix socket, and its address.
+using stream = asio::generic::stream_protocol::socket;
+using stream_endpoint = asio::generic::stream_protocol::endpoint;
 
 /// "127.0.0.1:80" or "[::1]:80".
 std::string to_string(const tcp::endpoint& endpoint);
 
-tcp::acceptor listen(const asio::any_io_executor& executor, const tcp::endpoint& endpoint);
-asio::awaitable<tcp::socket> accept(tcp::acceptor& listener);
-asio::awaitable<tcp::socket> dial(tcp::endpoint endpoint, std::chrono::seconds patience);
+/// A listening socket, for a `gate`.
+descriptor listen(const stream_endpoint& endpoint);
 
-asio::awaitable<void> write_all(tcp::socket& socket, std::string_view bytes);
-asio::awaitable<std::string> read_exactly(tcp::socket& socket, std::size_t size);
+/// Takes over a socket that is connected, or is about to be.
+stream adopt(const asio::any_io_executor& executor, descriptor socket, int family);
 
-/// A number that no other process can guess.
-std::uint64_t random_number();
+/// `patience` is for a host that does not answer.
+asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds patience);
+
+tcp::endpoint local_endpoint(int socket);
+
+asio::awaitable<void> write_all(stream& socket, std::string_view bytes);
+
+/// It holds little more memory than the bytes that have arrived.
+asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size);
+
+/// For last words: writes what fits without waiting, and ignores errors.
+void write_now(stream& socket, std::string_view bytes) noexcept;
+
+/// Takes the caller's part in a `handshake`. Throws `exception` (`unauthorized`), which calls the
+/// listener `whom`, if the secrets differ; and another `std::system_error` for any other failure.
+asio::awaitable<void> introduce(stream& socket, const credentials& own, introduction self,
+                                std::string whom);
+
+/// The `unauthorized` error for a caller whose handshake with `whom` ended so.
+error refusal(handshake::status outcome, std::string_view whom);
+
+/// The far end does not speak the protocol.
+[[noreturn]] void raise_protocol_error();
+
+/// Whether the system reported it, and not the library.
+bool is_from_system(const std::system_error& e) noexcept;
 
 }  // namespace convene::core

@@ -78,6 +78,10 @@ asio::awaitable<void> sleep_for(std::chrono::nanoseconds delay) {
   co_await timer.async_wait();
 }
 
+asio::awaitable<void> backoff::wait() {
+  return sleep_for(std::exchange(delay_, std::min(2 * delay_, std::chrono::milliseconds(100))));
+}
+
 asio::awaitable<void> notifier::wait() {
   co_await timer_.async_wait(asio::as_tuple);
   const asio::cancellation_state cancellation = co_await asio::this_coro::cancellation_state;

@@ -38,6 +38,15 @@ class scope {
 
 asio::awaitable<void> sleep_for(std::chrono::nanoseconds delay);
 
+/// Pauses between tries, which grow from 1 ms to 100 ms.
+class backoff {
+ public:
+  asio::awaitable<void> wait();
+
+ private:
+  std::chrono::milliseconds delay_{1};
+};
+
 /// Lets coroutines of one strand wait until `notify` is called.
 class notifier {
  public:

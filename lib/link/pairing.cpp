@@ -2,56 +2,70 @@
 
 #include <sys/eventfd.h>
 
-#include <cstring>
-
-#include "core/codec.hpp"
+#include "core/random.hpp"
 
 namespace convene::link {
 namespace {
 
 // Longer than the kernel's own patience: the meeting's timeout is what ends a hopeless call.
-constexpr auto dial_patience = std::chrono::seconds(3600);
+constexpr auto dial_patience = std::chrono::hours(1);
+// A peer also stops listening when it learns of another's failure, which we are about to learn too.
+constexpr auto time_to_hear_why = std::chrono::seconds(1);
+// Unlike over TCP, being dropped may mean that the peer does not take us for the same user.
+constexpr int shm_tries = 32;
+
+/// Whether the listener hung up during the handshake, as a crowded `gate` does.
+bool was_dropped(const std::system_error& e) noexcept {
+  return e.code() == asio::error::eof || e.code() == asio::error::connection_reset ||
+         e.code() == asio::error::broken_pipe || e.code() == asio::error::not_connected;
+}
 
 }  // namespace
 
-pairing::pairing(core::scope& tasks, int rank, int size, link_kind preference,
-                 const core::logger& log)
+pairing::pairing(core::scope& tasks, pairing_settings settings, const core::logger& log)
     : tasks_(tasks),
-      rank_(rank),
-      preference_(preference),
+      settings_(std::move(settings)),
       log_(log),
       all_linked_(tasks.executor()),
-      linked_(static_cast<std::size_t>(size)),
-      remaining_(size - 1) {
-  linked_[static_cast<std::size_t>(rank)] = true;
+      linked_(static_cast<std::size_t>(settings_.size)),
+      remaining_(settings_.size - 1) {
+  linked_[static_cast<std::size_t>(settings_.rank)] = true;
 }
 
 std::string pairing::listen(const asio::ip::address& address) {
-  const auto endpoint =
-      tcp_listener_.emplace(core::listen(tasks_.executor(), {address, 0})).local_endpoint();
+  core::descriptor listener = core::listen(core::tcp::endpoint(address, 0));
+  const core::tcp::endpoint endpoint = core::local_endpoint(listener.get());
+  tcp_gate_.emplace(tasks_, std::move(listener), log_);
+  made_.lifelines.emplace(settings_.liveness);
   log_(log_level::info, "listening at {}", core::to_string(endpoint));
-  std::string name;
-  if (preference_ != link_kind::tcp) {
+  contact self{.host = address.to_string(), .port = endpoint.port(), .socket_name = {}};
+  if (settings_.preference != link_kind::tcp) {
     try {
       made_.doorbell =
           core::descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd");
-      name = fmt::format("convene-{:016x}{:016x}", core::random_number(), core::random_number());
-      unix_listener_.emplace(listen_for_shm(tasks_.executor(), name));
+      std::string name =
+          fmt::format("convene-{:016x}{:016x}", core::random_value(), core::random_value());
+      shm_gate_.emplace(tasks_, listen_for_shm(name), log_);
+      self.socket_name = std::move(name);
     } catch (const std::system_error& e) {
       log_(log_level::info, "no shared memory: {}", e.what());
-      name.clear();
     }
   }
-  return core::encoder().put(address.to_string()).put(endpoint.port()).put(name).bytes();
+  return encode(self);
 }
 
 asio::awaitable<connections> pairing::link_all(std::vector<std::string> addresses,
                                                std::uint64_t meeting) {
   meeting_ = meeting;
-  tasks_.spawn(accept_tcp());
-  if (unix_listener_) tasks_.spawn(accept_unix());
-  for (int peer = 0; peer < rank_; ++peer) {
-    tasks_.spawn(call(peer, std::move(addresses[static_cast<std::size_t>(peer)])));
+  tcp_gate_->open([this](core::gate::visitor& caller) { return answer_tcp(caller); });
+  if (shm_gate_) shm_gate_->open([this](core::gate::visitor& caller) { return answer_shm(caller); });
+  for (int peer = 0; peer < settings_.rank; ++peer) {
+    std::optional<contact> where = parse_contact(addresses[static_cast<std::size_t>(peer)]);
+    if (!where) {
+      throw exception(
+          error(errc::peer_lost, fmt::format("rank {} sent a malformed address", peer), {peer}));
+    }
+    tasks_.spawn(call(peer, std::move(*where)));
   }
   while (remaining_ > 0) co_await all_linked_.wait();
   co_return std::move(made_);
@@ -66,85 +80,113 @@ std::vector<int> pairing::unlinked() const {
 }
 
 shm_party pairing::party() const noexcept {
-  return {.self = {meeting_, rank_},
+  return {.rank = settings_.rank,
           .doorbell = made_.doorbell.get(),
-          .capacity = segment::capacity_for(static_cast<int>(linked_.size()))};
+          .capacity = segment::capacity_for(settings_.size)};
 }
 
-/// Returns whether `peer` is a rank that was waiting for a link.
-bool pairing::claim(std::int64_t peer, bool shared) {
-  if (peer < 0 || peer >= std::ssize(linked_) || linked_[static_cast<std::size_t>(peer)])
-    return false;
+core::credentials pairing::credentials_for(int listener, std::string_view kind) const {
+  return {settings_.secret, fmt::format("rank {} by {}", listener, kind), meeting_};
+}
+
+/// Whether `peer` is a rank that is still to call.
+bool pairing::awaits(std::uint64_t peer) const noexcept {
+  return std::cmp_greater(peer, settings_.rank) && peer < linked_.size() && !linked_[peer];
+}
+
+void pairing::note_link(int peer, bool shared) {
   linked_[static_cast<std::size_t>(peer)] = true;
-  log_(!shared && preference_ == link_kind::shm ? log_level::warning : log_level::info,
+  log_(!shared && settings_.preference == link_kind::shm ? log_level::warning : log_level::info,
        "linked to rank {} by {}", peer, shared ? "shared memory" : "TCP");
   if (--remaining_ == 0) all_linked_.notify();
-  return true;
 }
 
-asio::awaitable<void> pairing::call(int peer, std::string address) {
-  core::decoder in(address);
-  const std::string host(in.get_string());
-  const auto port = in.get<std::uint16_t>();
-  std::string name(in.get_string());
+void pairing::take_tcp(int peer, core::purpose use, core::stream socket) {
+  core::descriptor connection(socket.release());
+  const auto id = static_cast<core::lifelines::key>(peer);
+  if (use == core::purpose::lifeline) {
+    made_.lifelines->drop(id);  // One from a try that the caller took to have failed.
+    made_.lifelines->add(id, std::move(connection));
+  } else if (made_.lifelines->guard(id, connection.get())) {
+    made_.tcp.push_back({peer, std::move(connection)});
+    note_link(peer, false);
+  }
+}
 
-  if (unix_listener_ && !name.empty()) {
+asio::awaitable<void> pairing::call(int peer, contact where) {
+  if (shm_gate_ && !where.socket_name.empty()) {
+    const bool shared = co_await call_for_shm(peer, where.socket_name);
+    if (shared) co_return;
+  }
+  error cause;
+  try {
+    const core::tcp::endpoint endpoint(asio::ip::make_address(where.host), where.port);
+    co_await call_for_tcp(peer, endpoint, core::purpose::lifeline);
+    co_await call_for_tcp(peer, endpoint, core::purpose::messages);
+    co_return;
+  } catch (const std::system_error& e) {
+    if (!core::is_from_system(e)) throw;
+    cause = core::system_failure(fmt::format("rank {} cannot reach rank {} at {} port {}",
+                                             settings_.rank, peer, where.host, where.port),
+                                 e.code());
+  }
+  if (cause == errc::limit_exceeded) throw exception(cause);
+  co_await core::sleep_for(time_to_hear_why);
+  throw exception(error(errc::peer_lost, std::string(cause.message()), {peer}));
+}
+
+asio::awaitable<bool> pairing::call_for_shm(int peer, std::string name) {
+  const core::credentials own = credentials_for(peer, "shared memory");
+  core::backoff pause;
+  for (int tries = 1; true; ++tries) {
     try {
-      shm_connection link = co_await offer_shm(party(), peer, std::move(name));
-      if (claim(peer, true)) made_.shm.push_back(std::move(link));
+      shm_connection link = co_await offer_shm(party(), own, peer, name);
+      made_.shm.push_back(std::move(link));
+      note_link(peer, true);
+      co_return true;
+    } catch (const std::system_error& e) {
+      if (tasks_.ended()) throw;
+      if (!was_dropped(e) || tries == shm_tries) {
+        log_(log_level::info, "no shared memory with rank {}: {}", peer, e.what());
+        co_return false;
+      }
+    }
+    co_await pause.wait();
+  }
+}
+
+asio::awaitable<void> pairing::call_for_tcp(int peer, core::tcp::endpoint endpoint,
+                                            core::purpose use) {
+  const core::credentials own = credentials_for(peer, "TCP");
+  const core::introduction self{use, static_cast<std::uint64_t>(settings_.rank)};
+  core::backoff pause;
+  while (true) {
+    try {
+      core::stream socket = co_await core::dial(endpoint, dial_patience);
+      co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
+      take_tcp(peer, use, std::move(socket));
       co_return;
     } catch (const std::system_error& e) {
-      log_(log_level::info, "no shared memory with rank {}: {}", peer, e.what());
+      if (!was_dropped(e)) throw;
     }
+    co_await pause.wait();
   }
+}
+
+asio::awaitable<void> pairing::answer_tcp(core::gate::visitor& caller) {
+  const core::credentials own = credentials_for(settings_.rank, "TCP");
+  const core::introduction who = co_await caller.challenge(own);
+  if (awaits(who.caller)) take_tcp(static_cast<int>(who.caller), who.use, caller.admit());
+}
+
+asio::awaitable<void> pairing::answer_shm(core::gate::visitor& caller) {
+  const core::credentials own = credentials_for(settings_.rank, "shared memory");
   try {
-    const core::tcp::endpoint endpoint(asio::ip::make_address(host), port);
-    core::tcp::socket socket = co_await core::dial(endpoint, dial_patience);
-    const greeting self = party().self;
-    co_await core::write_all(socket, {reinterpret_cast<const char*>(&self), sizeof self});
-    if (claim(peer, false)) made_.tcp.push_back({peer, core::descriptor(socket.release())});
-  } catch (const std::system_error& e) {
-    const error cause = core::system_failure(
-        fmt::format("rank {} cannot reach rank {} at {} port {}", rank_, peer, host, port),
-        e.code());
-    throw exception(cause == errc::limit_exceeded
-                        ? cause
-                        : error(errc::peer_lost, std::string(cause.message()), {peer}));
-  }
-}
-
-asio::awaitable<void> pairing::accept_tcp() {
-  while (true) {
-    core::tcp::socket socket = co_await core::accept(tcp_listener_.value());
-    tasks_.spawn(answer_tcp(std::move(socket)));
-  }
-}
-
-asio::awaitable<void> pairing::accept_unix() {
-  while (true) {
-    unix_socket socket = co_await unix_listener_.value().async_accept();
-    tasks_.spawn(answer_unix(std::move(socket)));
-  }
-}
-
-asio::awaitable<void> pairing::answer_tcp(core::tcp::socket socket) {
-  try {
-    const std::string bytes = co_await core::read_exactly(socket, sizeof(greeting));
-    greeting caller;
-    std::memcpy(&caller, bytes.data(), sizeof caller);
-    if (caller.meeting == meeting_ && claim(caller.rank, false)) {
-      made_.tcp.push_back({static_cast<int>(caller.rank), core::descriptor(socket.release())});
-    }
-  } catch (const std::system_error& e) {
-    log_(log_level::debug, "dropped a connection: {}", e.what());
-  }
-}
-
-asio::awaitable<void> pairing::answer_unix(unix_socket socket) {
-  try {
-    shm_connection link = co_await accept_shm(party(), std::move(socket));
-    if (claim(link.peer, true)) made_.shm.push_back(std::move(link));
-  } catch (const std::system_error& e) {
+    shm_connection link = co_await accept_shm(party(), own, caller);
+    if (!awaits(static_cast<std::uint64_t>(link.peer))) co_return;
+    note_link(link.peer, true);
+    made_.shm.push_back(std::move(link));
+  } catch (const exception& e) {
     log_(log_level::info, "no shared memory with a caller: {}", e.what());
   }
 }

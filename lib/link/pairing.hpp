@@ -4,9 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/log.hpp"
-#include "core/net.hpp"
-#include "core/scope.hpp"
+#include "core/gate.hpp"
+#include "link/contact.hpp"
 #include "link/shm_handshake.hpp"
 #include "link/tcp.hpp"
 
@@ -16,14 +15,23 @@ struct connections {
   std::vector<tcp_connection> tcp;
   std::vector<shm_connection> shm;
   core::descriptor doorbell;
+  std::optional<core::lifelines> lifelines;
+};
+
+struct pairing_settings {
+  int rank = 0;
+  int size = 1;
+  link_kind preference = link_kind::automatic;
+  std::string secret;
+  std::chrono::nanoseconds liveness{};
 };
 
 /// Links one rank to all the others. Of each pair the higher rank calls the lower: for shared
-/// memory if both allow it, and over TCP if that fails.
+/// memory if both allow it, and if that fails twice over TCP, for a lifeline and then for frames.
 class pairing {
  public:
   /// Its tasks run in `tasks`, which they end if a peer cannot be reached.
-  pairing(core::scope& tasks, int rank, int size, link_kind preference, const core::logger& log);
+  pairing(core::scope& tasks, pairing_settings settings, const core::logger& log);
 
   /// Starts listening, on `address` only. Returns what other ranks need in order to call.
   std::string listen(const asio::ip::address& address);
@@ -36,21 +44,23 @@ class pairing {
 
  private:
   shm_party party() const noexcept;
-  asio::awaitable<void> call(int peer, std::string address);
-  asio::awaitable<void> accept_tcp();
-  asio::awaitable<void> accept_unix();
-  asio::awaitable<void> answer_tcp(core::tcp::socket socket);
-  asio::awaitable<void> answer_unix(unix_socket socket);
-  bool claim(std::int64_t peer, bool shared);
+  core::credentials credentials_for(int listener, std::string_view kind) const;
+  asio::awaitable<void> call(int peer, contact where);
+  asio::awaitable<bool> call_for_shm(int peer, std::string name);
+  asio::awaitable<void> call_for_tcp(int peer, core::tcp::endpoint endpoint, core::purpose use);
+  asio::awaitable<void> answer_tcp(core::gate::visitor& caller);
+  asio::awaitable<void> answer_shm(core::gate::visitor& caller);
+  void take_tcp(int peer, core::purpose use, core::stream socket);
+  bool awaits(std::uint64_t peer) const noexcept;
+  void note_link(int peer, bool shared);
 
   core::scope& tasks_;
-  const int rank_;
-  const link_kind preference_;
+  const pairing_settings settings_;
   const core::logger log_;
   core::notifier all_linked_;
 
-  std::optional<core::tcp::acceptor> tcp_listener_;
-  std::optional<unix_acceptor> unix_listener_;
+  std::optional<core::gate> tcp_gate_;
+  std::optional<core::gate> shm_gate_;
   std::uint64_t meeting_ = 0;
   std::vector<bool> linked_;
   int remaining_;

@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <optional>
@@ -51,7 +52,15 @@ class shm_transport final : public transport {
       const auto peer = static_cast<std::size_t>(connection.peer);
       by_peer_.resize(std::max(by_peer_.size(), peer + 1));
       by_peer_[peer] = &channels_.emplace_back(std::move(connection), rank);
-      add_event(by_peer_[peer]->connection.socket.get(), EPOLLRDHUP, by_peer_[peer]);
+      channel& c = channels_.back();
+      add_event(c.connection.socket.get(), EPOLLRDHUP, &c);
+      if (c.connection.process) add_event(c.connection.process.get(), EPOLLIN, &c);
+    }
+  }
+
+  ~shm_transport() override {
+    for (channel& c : channels_) {
+      if (c.open) hang_up(c);
     }
   }
 
@@ -155,10 +164,17 @@ class shm_transport final : public transport {
     return sizeof head + head.length;
   }
 
-  std::size_t close(channel& c, std::string_view why) {
+  void hang_up(channel& c) noexcept {
     c.open = false;
-    epoll_ctl(events_.get(), EPOLL_CTL_DEL, c.connection.socket.get(), nullptr);
-    c.connection.socket = {};
+    shutdown(c.connection.socket.get(), SHUT_RDWR);  // A forked child may hold it too.
+    for (core::descriptor* watched : {&c.connection.socket, &c.connection.process}) {
+      epoll_ctl(events_.get(), EPOLL_CTL_DEL, watched->get(), nullptr);
+      *watched = {};
+    }
+  }
+
+  std::size_t close(channel& c, std::string_view why) {
+    hang_up(c);
     owner_.disconnected(c.connection.peer, why);
     return 1;
   }

@@ -14,6 +14,7 @@ struct shm_connection {
   segment memory;
   core::descriptor socket;    ///< Carries nothing more, and closes when the peer does.
   core::descriptor doorbell;  ///< The eventfd that wakes the peer.
+  core::descriptor process;   ///< A pidfd, since a forked child holds `socket` open. May be empty.
 };
 
 /// `doorbell` is this rank's own eventfd. `connections` is not empty.

@@ -1,53 +1,54 @@
 #include "link/shm_handshake.hpp"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <array>
 #include <cstring>
+#include <utility>
 
-#include "core/net.hpp"
+#include <asio/local/stream_protocol.hpp>
 
 namespace convene::link {
 namespace {
 
 constexpr std::size_t max_descriptors = 2;
 
-asio::local::stream_protocol::endpoint abstract_endpoint(const std::string& name) {
-  return {std::string(1, '\0') + name};
+core::stream_endpoint abstract_endpoint(const std::string& name) {
+  return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
 }
 
-/// One step of the handshake. It is so small that it is sent and received whole.
+/// One step of the handshake: a byte, which is there to carry descriptors.
 struct step {
-  step(greeting& body, std::size_t descriptors) : part{&body, sizeof body} {
+  explicit step(std::size_t descriptors) {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = descriptors > 0 ? control.data() : nullptr;
     header.msg_controllen = descriptors > 0 ? CMSG_SPACE(descriptors * sizeof(int)) : 0;
   }
 
-  iovec part;
+  char body = 0;
+  iovec part{&body, 1};
   msghdr header{};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
 
-void send_step(unix_socket& socket, greeting body, std::initializer_list<int> descriptors) {
-  step message(body, descriptors.size());
+void send_step(core::stream& socket, std::initializer_list<int> descriptors) {
+  step message(descriptors.size());
   if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
     std::memcpy(CMSG_DATA(rights), descriptors.begin(), descriptors.size() * sizeof(int));
   }
-  if (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) !=
-      sizeof body) {
+  if (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
     core::raise_errno("cannot pass descriptors");
   }
 }
 
 /// Call when the socket is readable.
-std::vector<core::descriptor> receive_step(unix_socket& socket, std::uint64_t meeting,
-                                           greeting& body, std::size_t expected) {
-  step message(body, expected);
+std::vector<core::descriptor> receive_step(core::stream& socket, std::size_t expected) {
+  step message(expected);
   const ssize_t size =
       recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   std::vector<core::descriptor> descriptors;
@@ -59,66 +60,84 @@ std::vector<core::descriptor> receive_step(unix_socket& socket, std::uint64_t me
       descriptors.emplace_back(fd);
     }
   }
-  if (size != sizeof body || body.meeting != meeting || descriptors.size() != expected) {
+  if (size != 1 || descriptors.size() != expected) {
     core::raise(errc::backend_failure, "the peer did not complete the handshake");
   }
   return descriptors;
 }
 
-void require_same_user(unix_socket& socket) {
+/// Returns the peer's process id, or 0 if it has none in our namespace.
+pid_t require_same_user(core::stream& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
       peer.uid != geteuid()) {
     core::raise(errc::unauthorized, "the peer runs as another user");
   }
+  return peer.pid;
+}
+
+/// Empty if the kernel or a sandbox allows neither way to get a pidfd. The peer takes a step of the
+/// handshake after this, so its id cannot have passed to another process.
+core::descriptor open_process(core::stream& socket, pid_t pid) {
+  constexpr int so_peerpidfd = 77;  // From Linux 6.5. It also works between PID namespaces.
+  int fd = static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
+  socklen_t size = sizeof fd;
+  if (fd < 0 && getsockopt(socket.native_handle(), SOL_SOCKET, so_peerpidfd, &fd, &size) != 0 &&
+      (errno == EMFILE || errno == ENFILE)) {
+    core::raise_errno("cannot watch a process");
+  }
+  return core::descriptor(fd);
 }
 
 }  // namespace
 
-unix_acceptor listen_for_shm(const asio::any_io_executor& executor, const std::string& name) {
-  unix_acceptor listener(executor, abstract_endpoint(name));
-  core::close_on_exec(listener);
-  return listener;
+core::descriptor listen_for_shm(const std::string& name) {
+  return core::listen(abstract_endpoint(name));
 }
 
-asio::awaitable<shm_connection> offer_shm(shm_party party, int peer, std::string name) {
-  unix_socket socket(co_await asio::this_coro::executor, asio::local::stream_protocol());
-  core::close_on_exec(socket);
-  const auto endpoint = abstract_endpoint(name);
-  co_await socket.async_connect(endpoint);
-  require_same_user(socket);
+asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
+                                          std::string name) {
+  core::stream socket = co_await core::dial(abstract_endpoint(name), std::chrono::seconds(10));
+  core::descriptor process = open_process(socket, require_same_user(socket));
+  const core::introduction self{.caller = static_cast<std::uint64_t>(party.rank)};
+  co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
 
   core::descriptor memory = segment::create(party.capacity);
-  shm_connection link{
-      .peer = peer, .memory = segment(memory, party.capacity), .socket = {}, .doorbell = {}};
-  send_step(socket, party.self, {memory.get(), party.doorbell});
+  shm_connection link{.peer = peer,
+                      .memory = segment(memory, party.capacity),
+                      .socket = {},
+                      .doorbell = {},
+                      .process = std::move(process)};
+  send_step(socket, {memory.get(), party.doorbell});
   memory = {};
 
-  co_await socket.async_wait(unix_socket::wait_read);
-  greeting answer;
-  link.doorbell = std::move(receive_step(socket, party.self.meeting, answer, 1)[0]);
-  send_step(socket, party.self, {});
+  co_await socket.async_wait(core::stream::wait_read);
+  link.doorbell = std::move(receive_step(socket, 1)[0]);
+  send_step(socket, {});
   link.socket = core::descriptor(socket.release());
   co_return link;
 }
 
-asio::awaitable<shm_connection> accept_shm(shm_party party, unix_socket socket) {
-  core::close_on_exec(socket);
-  require_same_user(socket);
+asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
+                                           core::gate::visitor& caller) {
+  const pid_t pid = require_same_user(caller.socket());
+  const core::introduction who = co_await caller.challenge(own);
+  core::stream socket = caller.admit();
+  core::descriptor process = open_process(socket, pid);
 
-  co_await socket.async_wait(unix_socket::wait_read);
-  greeting caller;
-  auto offered = receive_step(socket, party.self.meeting, caller, 2);
-  shm_connection link{.peer = static_cast<int>(caller.rank),
+  co_await socket.async_wait(core::stream::wait_read);
+  auto offered = receive_step(socket, 2);
+  shm_connection link{.peer = std::in_range<int>(who.caller) ? static_cast<int>(who.caller) : -1,
                       .memory = segment(offered[0], party.capacity),
                       .socket = {},
-                      .doorbell = std::move(offered[1])};
+                      .doorbell = std::move(offered[1]),
+                      .process = std::move(process)};
   offered.clear();
-  send_step(socket, party.self, {party.doorbell});
+  send_step(socket, {party.doorbell});
 
-  co_await socket.async_wait(unix_socket::wait_read);
-  receive_step(socket, party.self.meeting, caller, 0);
+  co_await socket.async_wait(core::stream::wait_read);
+  receive_step(socket, 0);
   link.socket = core::descriptor(socket.release());
   co_return link;
 }

@@ -1,40 +1,32 @@
 #pragma once
 
 // Setting up a shared-memory link over an abstract Unix socket, which only a process of the same
-// host and network namespace can reach. The caller offers the memory and its doorbell, the listener
-// answers with its doorbell, and the caller confirms. Whoever fails before that closes the socket,
-// so both ends agree on whether there is a link. These functions throw `std::system_error`.
+// host and network namespace can reach. Once each end has checked the other's user and secret, the
+// caller offers the memory and its doorbell, the listener answers with its doorbell, and the caller
+// confirms. Whoever fails before that closes the socket, so both ends agree on whether there is a
+// link. These functions throw `std::system_error`.
 
-#include <cstdint>
 #include <string>
 
-#include <asio/awaitable.hpp>
-#include <asio/local/stream_protocol.hpp>
-
+#include "core/gate.hpp"
 #include "link/shm.hpp"
 
 namespace convene::link {
 
-using unix_socket = asio::local::stream_protocol::socket;
-using unix_acceptor = asio::local::stream_protocol::acceptor;
-
-/// What a caller says first, on either kind of socket.
-struct greeting {
-  std::uint64_t meeting = 0;  ///< The number that only the group's members know.
-  std::int64_t rank = 0;
-};
-
 /// This rank's side of the handshake.
 struct shm_party {
-  greeting self;
+  int rank = 0;
   int doorbell = -1;
   std::size_t capacity = 0;
 };
 
-unix_acceptor listen_for_shm(const asio::any_io_executor& executor, const std::string& name);
+core::descriptor listen_for_shm(const std::string& name);
 
-asio::awaitable<shm_connection> offer_shm(shm_party party, int peer, std::string name);
+asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
+                                          std::string name);
 
-asio::awaitable<shm_connection> accept_shm(shm_party party, unix_socket socket);
+/// The connection's `peer` is what the caller claims, or -1.
+asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
+                                           core::gate::visitor& caller);
 
 }  // namespace convene::link

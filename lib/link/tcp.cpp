@@ -1,12 +1,10 @@
 #include "link/tcp.hpp"
 
-#include <linux/sockios.h>
-#include <sys/ioctl.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <unordered_map>
 
+#include "core/tcp_state.hpp"
 #include "link/frame_reader.hpp"
 #include "link/socket_driver.hpp"
 
@@ -30,6 +28,9 @@ std::size_t total_size(const msghdr& message) noexcept {
 
 struct channel {
   int fd() const noexcept { return connection.socket.get(); }
+  core::lifelines::key lifeline() const noexcept {
+    return static_cast<core::lifelines::key>(connection.peer);
+  }
 
   tcp_connection connection;
   frame_reader reader;
@@ -42,7 +43,7 @@ std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
                                              const core::logger& log) {
   if (io == io_kind::uring || (io == io_kind::automatic && peers >= uring_peers)) {
     try {
-      auto driver = make_uring_driver(peers);
+      auto driver = make_uring_driver(peers + 1);
       log(log_level::info, "TCP runs on io_uring");
       return driver;
     } catch (const exception& refused) {
@@ -56,9 +57,9 @@ std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
 
 class tcp_transport final : public transport {
  public:
-  tcp_transport(endpoint& owner, std::vector<tcp_connection> connections,
+  tcp_transport(endpoint& owner, std::vector<tcp_connection> connections, core::lifelines lifelines,
                 std::unique_ptr<socket_driver> driver)
-      : owner_(owner), driver_(std::move(driver)) {
+      : owner_(owner), lifelines_(std::move(lifelines)), driver_(std::move(driver)) {
     channels_.reserve(connections.size());
     for (tcp_connection& connection : connections) {
       const int peer = connection.peer;
@@ -98,7 +99,10 @@ class tcp_transport final : public transport {
     return run_calls(direction::in, &tcp_transport::finish_read) || woken;
   }
 
+  void check() override { lifelines_.check(); }
+
   bool prepare_to_sleep() override {
+    driver_->want(lifelines_.fd(), direction::in);
     for (const channel& c : channels_) {
       if (c.connection.socket) driver_->want(c.fd(), direction::in);
     }
@@ -112,9 +116,7 @@ class tcp_transport final : public transport {
   /// What the peer's kernel has acknowledged is safe from a reset.
   bool drained() override {
     return std::all_of(channels_.begin(), channels_.end(), [](const channel& c) {
-      int unacknowledged = 0;
-      return !c.connection.socket || ioctl(c.fd(), SIOCOUTQ, &unacknowledged) != 0 ||
-             unacknowledged == 0;
+      return !c.connection.socket || core::is_acknowledged(c.fd());
     });
   }
 
@@ -130,6 +132,11 @@ class tcp_transport final : public transport {
     driver_->collect(ready_);
     bool changed = false;
     for (const readiness& event : ready_) {
+      if (event.fd == lifelines_.fd()) {
+        lifelines_.check();
+        changed = true;
+        continue;
+      }
       channel& c = *by_fd_[event.fd];
       bool& flag = event.way == direction::in ? c.readable : c.writable;
       if (c.connection.socket && !std::exchange(flag, true)) changed = true;
@@ -186,7 +193,10 @@ class tcp_transport final : public transport {
   }
 
   bool finish_read(channel& c, const socket_call& call) {
-    if (call.result == 0) return close(c, "its connection closed");
+    if (call.result == 0) {
+      const std::string_view verdict = lifelines_.verdict(c.lifeline());
+      return close(c, verdict.empty() ? "its connection closed" : verdict);
+    }
     if (call.result < 0 && !would_block(call.result)) {
       return close(c, "its connection failed: " +
                           std::system_category().message(static_cast<int>(-call.result)));
@@ -200,6 +210,7 @@ class tcp_transport final : public transport {
   void hang_up(channel& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
+    lifelines_.drop(c.lifeline());
     c.connection.socket = {};
     c.readable = false;
   }
@@ -211,6 +222,7 @@ class tcp_transport final : public transport {
   }
 
   endpoint& owner_;
+  core::lifelines lifelines_;
   std::unique_ptr<socket_driver> driver_;
   std::vector<channel> channels_;
   std::unordered_map<int, channel*> by_peer_;
@@ -226,10 +238,12 @@ class tcp_transport final : public transport {
 }  // namespace
 
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
-                                              std::vector<tcp_connection> connections, io_kind io,
+                                              std::vector<tcp_connection> connections,
+                                              core::lifelines lifelines, io_kind io,
                                               const core::logger& log) {
   auto driver = choose_driver(io, connections.size(), log);
-  return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(driver));
+  return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(lifelines),
+                                         std::move(driver));
 }
 
 }  // namespace convene::link

@@ -6,6 +6,7 @@
 #include <convene/settings.hpp>
 
 #include "core/descriptor.hpp"
+#include "core/lifelines.hpp"
 #include "core/log.hpp"
 #include "link/transport.hpp"
 
@@ -16,9 +17,11 @@ struct tcp_connection {
   core::descriptor socket;
 };
 
+/// `lifelines` guard the connections, each under its peer's rank.
 /// Throws `exception` if `io` demands io_uring and that is refused.
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
-                                              std::vector<tcp_connection> connections, io_kind io,
+                                              std::vector<tcp_connection> connections,
+                                              core::lifelines lifelines, io_kind io,
                                               const core::logger& log);
 
 }  // namespace convene::link

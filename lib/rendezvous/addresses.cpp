@@ -46,6 +46,11 @@ asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std:
   co_return endpoints;
 }
 
+bool is_loopback(const asio::ip::address& address) {
+  if (address.is_v4() || !address.to_v6().is_v4_mapped()) return address.is_loopback();
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
+}
+
 asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) core::raise_errno("cannot list the network interfaces");

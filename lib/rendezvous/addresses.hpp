@@ -11,6 +11,8 @@ namespace convene::rendezvous {
 /// `host` is a name or an address; an IPv6 address may be in brackets. Throws `std::system_error`.
 asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std::uint16_t port);
 
+bool is_loopback(const asio::ip::address& address);
+
 /// An address of the interface, of the preferred family if it has one. Throws `exception`.
 asio::ip::address interface_address(const std::string& name, bool prefer_v6);
 

@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "core/failure.hpp"
+#include "core/tcp_state.hpp"
 
 namespace convene::rendezvous {
 namespace {
 
 // Ranks that come just after a disagreement should hear of it, rather than wait for their timeout.
 constexpr auto patience_for_latecomers = std::chrono::seconds(2);
+constexpr auto patience_for_delivery = std::chrono::seconds(5);
 
 template <class T>
 error differ(std::string_view what, const member& host, const T& ours, const member& newcomer,
@@ -21,49 +23,59 @@ error differ(std::string_view what, const member& host, const T& ours, const mem
 
 }  // namespace
 
-coordinator::coordinator(core::scope& tasks, core::tcp::acceptor listener, member host,
-                         std::uint64_t number)
+error rival_claims(int rank) {
+  return error(errc::mismatch, fmt::format("two processes both claim to be rank {}", rank), {rank});
+}
+
+coordinator::coordinator(core::scope& tasks, core::descriptor listener, member host,
+                         core::credentials required, std::chrono::nanoseconds liveness,
+                         const core::logger& log)
     : tasks_(tasks),
-      listener_(std::move(listener)),
       host_(std::move(host)),
-      number_(number),
-      changed_(listener_.get_executor()),
+      required_(std::move(required)),
+      changed_(tasks.executor()),
+      lifelines_(liveness),
+      gate_(tasks, std::move(listener), log),
       joined_(static_cast<std::size_t>(host_.size)),
       expected_(host_.size) {
-  tasks_.spawn(accept_guests());
+  tasks_.spawn(watch(lifelines_));
+  gate_.open([this](core::gate::visitor& caller) { return answer(caller); });
 }
 
-asio::awaitable<void> coordinator::accept_guests() {
-  while (true) {
-    core::tcp::socket socket = co_await core::accept(listener_);
-    tasks_.spawn(listen_to(std::move(socket)));
+asio::awaitable<void> coordinator::answer(core::gate::visitor& caller) {
+  const core::introduction who = co_await caller.challenge(required_);
+  if (who.use == core::purpose::lifeline) {
+    lifelines_.add(who.caller, core::descriptor(caller.admit().release()));
+    co_return;
   }
+  message hello;
+  try {
+    hello = co_await read_message(caller.socket(), host_.version, -1);
+  } catch (const exception&) {
+    core::raise_protocol_error();  // It is no rank yet, so it fails nobody.
+  }
+  // A rank that is already forming its next group is turned away, and will come again.
+  if (hello.type != message_type::hello || linked_ == host_.size) co_return;
+  core::stream socket = caller.admit();
+  if (!lifelines_.guard(who.caller, socket.native_handle())) co_return;
+
+  guests_.push_back({.socket = std::move(socket), .ticket = who.caller, .rank = hello.who.rank});
+  tasks_.spawn(tell(guests_.back()));
+  tasks_.spawn(listen_to(guests_.back()));
+  if (const error cause = admit(hello.who)) fail(cause);
 }
 
-asio::awaitable<void> coordinator::listen_to(core::tcp::socket socket) {
-  int rank = -1;
+asio::awaitable<void> coordinator::listen_to(guest& g) {
   try {
-    const std::string hello = co_await read_message(socket);
-    core::decoder in(hello);
-    if (in.get<message_type>() != message_type::hello || in.get<std::uint64_t>() != number_)
-      co_return;
-    const member newcomer = decode_member(in);
-    // A rank that is already forming its next group is turned away, and will come again.
-    if ((newcomer.version == host_.version && !in.ok()) || linked_ == host_.size) co_return;
-
-    guests_.push_back({std::move(socket)});
-    guest& g = guests_.back();
-    tasks_.spawn(tell(g));
-    if (const error cause = admit(newcomer)) fail(cause);
-    rank = newcomer.rank;
     while (true) {
-      const std::string message = co_await read_message(g.socket);
-      hear(rank, message);
+      const message news = co_await read_message(g.socket, host_.version, g.rank);
+      hear(g, news);
     }
-  } catch (const std::system_error&) {
-    if (rank >= 0 && !tasks_.ended()) {
-      fail(error(errc::peer_lost, fmt::format("rank {} was lost", rank), {rank}));
-    }
+  } catch (const std::system_error& e) {
+    if (tasks_.ended()) co_return;
+    g.gone = core::is_from_system(e);
+    fail(g.gone ? loss_of(g.rank, lifelines_.verdict(g.ticket))
+                : core::to_error(std::current_exception()));
   }
 }
 
@@ -77,40 +89,28 @@ error coordinator::admit(const member& newcomer) {
   }
   if (newcomer.terms != host_.terms)
     return differ("", host_, host_.terms, newcomer, newcomer.terms);
-  if (joined_[static_cast<std::size_t>(newcomer.rank)]) {
-    return error(errc::mismatch,
-                 fmt::format("two processes both claim to be rank {}", newcomer.rank),
-                 {newcomer.rank});
-  }
+  if (joined_[static_cast<std::size_t>(newcomer.rank)]) return rival_claims(newcomer.rank);
   joined_[static_cast<std::size_t>(newcomer.rank)] = true;
-  core::encoder message;
-  encode(message.put(message_type::joined), newcomer);
-  add_to_story(message);
+  add_to_story({.type = message_type::joined, .who = newcomer});
   return {};
 }
 
-void coordinator::hear(int rank, const std::string& message) {
-  core::decoder in(message);
-  const auto type = in.get<message_type>();
-  if (type == message_type::linked) {
-    one_host_ = in.get<std::uint8_t>() != 0 && one_host_;
-    if (++linked_ < host_.size) return;
-    add_to_story(core::encoder().put(message_type::linked).put(one_host_));
-    ended_ = true;
-  } else if (const error cause = type == message_type::failed ? in.get_error() : error()) {
-    fail(cause);
-  } else {
-    fail(error(errc::peer_lost, fmt::format("rank {} sent a malformed message", rank), {rank}));
-  }
+void coordinator::hear(guest& g, const message& news) {
+  if (news.type != message_type::linked || std::exchange(g.linked, true))
+    return fail(news.type == message_type::failed ? news.cause : malformed_message(g.rank));
+  one_host_ = one_host_ && news.one_host;
+  if (++linked_ < host_.size) return;
+  add_to_story({.type = message_type::linked, .one_host = one_host_});
+  ended_ = true;
 }
 
-void coordinator::add_to_story(const core::encoder& message) {
-  if (!ended_) story_ += frame(message);
+void coordinator::add_to_story(const message& news) {
+  if (!ended_) story_ += encode(news);
   changed_.notify();
 }
 
 void coordinator::fail(const error& cause) {
-  add_to_story(core::encoder().put(message_type::failed).put(cause));
+  add_to_story({.type = message_type::failed, .cause = cause});
   if (!std::exchange(ended_, true)) awaits_latecomers_ = cause == errc::mismatch;
 }
 
@@ -135,11 +135,20 @@ asio::awaitable<void> coordinator::finish() {
   }
   const auto informed = [this](const guest& g) { return g.gone || g.told == story_.size(); };
   while (!std::all_of(guests_.begin(), guests_.end(), informed)) co_await changed_.wait();
+
+  // On a network that loses packets, the end of the lifelines could overtake the end of the story.
+  const auto delivered = [](guest& g) {
+    return g.gone || g.rank == 0 || core::is_acknowledged(g.socket.native_handle());
+  };
+  const auto give_up = core::clock::now() + patience_for_delivery;
+  core::backoff pause;
+  while (!std::all_of(guests_.begin(), guests_.end(), delivered) && core::clock::now() < give_up)
+    co_await pause.wait();
 }
 
 void coordinator::abandon(const error& cause) {
   fail(cause);
-  for (guest& g : guests_) write_now(g.socket, std::string_view(story_).substr(g.told));
+  for (guest& g : guests_) core::write_now(g.socket, std::string_view(story_).substr(g.told));
 }
 
 }  // namespace convene::rendezvous

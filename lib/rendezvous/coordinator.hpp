@@ -4,18 +4,20 @@
 #include <string>
 #include <vector>
 
-#include "core/scope.hpp"
-#include "rendezvous/messages.hpp"
+#include "core/gate.hpp"
+#include "rendezvous/conversation.hpp"
 
 namespace convene::rendezvous {
+
+error rival_claims(int rank);
 
 /// Rank 0's part in forming a group. Every rank, rank 0 too, connects to it and says who it is. It
 /// checks them against each other, and tells them all the same story: who has joined, and then
 /// either that all are linked or why the meeting has failed.
 class coordinator {
  public:
-  /// Ranks must agree with `host`, and know `number`. Its tasks run in `tasks`.
-  coordinator(core::scope& tasks, core::tcp::acceptor listener, member host, std::uint64_t number);
+  /// Ranks must agree with `host`, and have `required`. Its tasks run in `tasks`.
+  coordinator(core::scope& tasks, core::descriptor listener, member host, core::credentials required, std::chrono::nanoseconds liveness, const core::logger& log);
 
   /// Waits until the story has ended and everybody has been told.
   asio::awaitable<void> finish();
@@ -25,24 +27,28 @@ class coordinator {
 
  private:
   struct guest {
-    core::tcp::socket socket;
+    core::stream socket;
+    core::lifelines::key ticket = 0;
+    int rank = 0;
     std::size_t told = 0;  // Bytes of the story.
+    bool linked = false;
     bool gone = false;
   };
 
-  asio::awaitable<void> accept_guests();
-  asio::awaitable<void> listen_to(core::tcp::socket socket);
+  asio::awaitable<void> answer(core::gate::visitor& caller);
+  asio::awaitable<void> listen_to(guest& g);
   asio::awaitable<void> tell(guest& g);
   error admit(const member& newcomer);
-  void hear(int rank, const std::string& message);
-  void add_to_story(const core::encoder& message);
+  void hear(guest& g, const message& news);
+  void add_to_story(const message& news);
   void fail(const error& cause);
 
   core::scope& tasks_;
-  core::tcp::acceptor listener_;
   const member host_;
-  const std::uint64_t number_;
+  const core::credentials required_;
   core::notifier changed_;
+  core::lifelines lifelines_;
+  core::gate gate_;
 
   std::list<guest> guests_;
   std::vector<bool> joined_;

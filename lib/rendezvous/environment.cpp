@@ -4,6 +4,8 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <limits>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -24,6 +26,16 @@ constexpr std::array launchers{
     launcher{"PMI_RANK", "PMI_SIZE"},
     launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
 };
+
+void check_size_limit(const char* name, int max_size) {
+  const std::string text = read_text(name).value_or("");
+  if (text.find_first_not_of("0123456789") != std::string::npos) return;
+  // However many digits it has: strtoull saturates.
+  if (std::cmp_greater(std::strtoull(text.c_str(), nullptr, 10), max_size)) {
+    core::raise(errc::limit_exceeded, "{} is \"{}\", but a group has from 1 to {} ranks", name, text,
+                max_size);
+  }
+}
 
 }  // namespace
 
@@ -63,8 +75,17 @@ std::optional<std::size_t> read_keyword(const char* name,
   return found - keywords.begin();
 }
 
+int read_attempt(int size) {
+  constexpr int most = std::numeric_limits<int>::max();
+  if (const auto attempt = read_number("CONVENE_ATTEMPT", 0, most)) return *attempt;
+  const auto restarts = read_number("TORCHELASTIC_RESTART_COUNT", 0, most);
+  // Each of torchrun's agents keeps a count of its own, so ranks on several nodes may differ.
+  return restarts && read_number("LOCAL_WORLD_SIZE", 1, most).value_or(size) == size ? *restarts : 0;
+}
+
 placement read_placement(int max_size) {
   for (const launcher& l : launchers) {
+    check_size_limit(l.size, max_size);
     const auto size = read_number(l.size, 1, max_size);
     // A Slurm batch script has a rank, but is one process and in no step.
     if (!size && (!read_text(l.rank) || &l == &launchers.back())) continue;

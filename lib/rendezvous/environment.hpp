@@ -26,4 +26,7 @@ struct placement {
 /// Where the innermost launcher has put this process.
 placement read_placement(int max_size);
 
+/// How often a group of `size` ranks has been restarted, as far as its ranks can agree on it.
+int read_attempt(int size);
+
 }  // namespace convene::rendezvous

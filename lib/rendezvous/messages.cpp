@@ -1,38 +1,71 @@
 #include "rendezvous/messages.hpp"
 
-#include <sys/socket.h>
+#include <sstream>
+
+#include "core/codec.hpp"
+#include "core/failure.hpp"
 
 namespace convene::rendezvous {
 
-void encode(core::encoder& out, const member& m) {
-  out.put(m.version).put(m.rank).put(m.size).put(m.terms).put(m.address);
+static_assert(1 + core::encoder::max_error_bytes <= max_message_bytes);
+
+std::string encode(const notice& n) {
+  return fmt::format("{} {} {} {}", n.host, n.port, n.meeting, n.attempt);
 }
 
-member decode_member(core::decoder& in) {
-  return {.version = in.get<std::uint32_t>(),
-          .rank = in.get<int>(),
-          .size = in.get<int>(),
-          .terms = std::string(in.get_string()),
-          .address = std::string(in.get_string())};
+std::optional<notice> parse_notice(std::string_view text) {
+  constexpr std::size_t max_notice_bytes = 256;
+  if (text.size() > max_notice_bytes) return std::nullopt;
+  notice n;
+  std::istringstream in{std::string(text)};
+  in.imbue(std::locale::classic());
+  in >> n.host >> n.port >> n.meeting >> n.attempt;
+  if (!in || encode(n) != text) return std::nullopt;
+  return n;
 }
 
-std::string frame(const core::encoder& message) {
-  return core::encoder().put(static_cast<std::uint32_t>(message.bytes().size())).bytes() +
-         message.bytes();
-}
-
-asio::awaitable<std::string> read_message(core::tcp::socket& socket) {
-  const std::string prefix = co_await core::read_exactly(socket, sizeof(std::uint32_t));
-  const auto size = core::decoder(prefix).get<std::uint32_t>();
-  if (size > 2 * core::encoder::max_error_bytes) {
-    throw std::system_error(std::make_error_code(std::errc::protocol_error));
+std::string encode(const message& m) {
+  core::encoder out;
+  out.put(m.type);
+  if (m.type == message_type::failed) {
+    out.put(m.cause);
+  } else if (m.type == message_type::linked) {
+    out.put(m.one_host);
+  } else {
+    out.put(m.who.version).put(m.who.rank).put(m.who.size).put(m.who.terms).put(m.who.address);
   }
-  co_return co_await core::read_exactly(socket, size);
+  return core::encoder().put(static_cast<std::uint32_t>(out.bytes().size())).bytes() + out.bytes();
 }
 
-void write_now(core::tcp::socket& socket, std::string_view bytes) noexcept {
-  if (socket.is_open())
-    send(socket.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+std::size_t parse_length(std::string_view prefix) {
+  const auto length = core::decoder(prefix).get<std::uint32_t>();
+  if (length > max_message_bytes) {
+    core::raise(errc::limit_exceeded, "a message of {} bytes, where the limit is {}", length,
+                max_message_bytes);
+  }
+  return length;
+}
+
+std::optional<message> parse_message(std::string_view body, std::uint32_t version) {
+  core::decoder in(body);
+  message m{.type = in.get<message_type>()};
+  if (m.type == message_type::failed) {
+    m.cause = in.get_error();
+  } else if (m.type == message_type::linked) {
+    m.one_host = in.get<std::uint8_t>() != 0;
+  } else if (m.type == message_type::hello || m.type == message_type::joined) {
+    m.who.version = in.get<std::uint32_t>();
+    m.who.rank = in.get<int>();
+    if (in.ok() && m.type == message_type::hello && m.who.version != version) return m;
+    m.who.size = in.get<int>();
+    m.who.terms = in.get_string();
+    m.who.address = in.get_string();
+    if (m.who.address.empty()) return std::nullopt;
+  } else {
+    return std::nullopt;
+  }
+  if (!in.finished()) return std::nullopt;
+  return m;
 }
 
 }  // namespace convene::rendezvous

@@ -1,23 +1,36 @@
 #pragma once
 
 // What the ranks and the coordinator say while a group forms. Each message is a u32 length, a type
-// and its fields. So that ranks of different versions can say so, `hello` up to its rank, and
-// `failed`, never change.
+// and its fields. So that ranks of different versions can say so, the notice, `hello` up to its
+// rank, and `failed` never change. There is no I/O here.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
-#include "core/codec.hpp"
-#include "core/net.hpp"
+#include <convene/error.hpp>
 
 namespace convene::rendezvous {
 
+/// What the store holds for a group, as text: how to find its coordinator.
+struct notice {
+  std::string host;
+  std::uint16_t port = 0;
+  std::uint64_t meeting = 0;  ///< Random.
+  int attempt = 0;
+};
+
+std::string encode(const notice& n);
+
+/// Empty if `text` is malformed.
+std::optional<notice> parse_notice(std::string_view text);
+
 enum class message_type : std::uint8_t {
-  hello,   ///< To the coordinator: the meeting's number, then a `member`.
-  failed,  ///< Either way: an error, which ends the meeting.
-  joined,  ///< To every rank, for every rank: a `member`.
-  linked,  ///< To the coordinator, and from it once all have said it: whether all is on one host.
+  hello,   ///< To the coordinator: `who`.
+  failed,  ///< Either way: `cause`, which ends the meeting.
+  joined,  ///< To every rank, for every rank: `who`.
+  linked,  ///< To the coordinator, and from it once all have said it: `one_host`.
 };
 
 /// What a rank says about itself.
@@ -29,16 +42,24 @@ struct member {
   std::string address;  ///< How to link to it; opaque here.
 };
 
-void encode(core::encoder& out, const member& m);
-member decode_member(core::decoder& in);
+struct message {
+  message_type type{};
+  member who = {};
+  error cause = {};
+  bool one_host = false;
+};
 
-/// Adds the length.
-std::string frame(const core::encoder& message);
+inline constexpr std::size_t length_bytes = 4;
+inline constexpr std::size_t max_message_bytes = 8192;
 
-/// Returns a message without its length. Throws `std::system_error`, also if it is too long.
-asio::awaitable<std::string> read_message(core::tcp::socket& socket);
+/// With its length.
+std::string encode(const message& m);
 
-/// For last words: writes what fits without waiting, and ignores errors.
-void write_now(core::tcp::socket& socket, std::string_view bytes) noexcept;
+/// Takes the first `length_bytes` of a message. Throws `exception` (`limit_exceeded`).
+std::size_t parse_length(std::string_view prefix);
+
+/// Takes the rest, and is empty if that is malformed. Of a `hello` that is not of this `version`,
+/// it gives only the version and the rank.
+std::optional<message> parse_message(std::string_view body, std::uint32_t version);
 
 }  // namespace convene::rendezvous

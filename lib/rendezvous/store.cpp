@@ -66,11 +66,9 @@ void store::session::answer(const T& value) {
 bool store::session::execute(const store_request& request) {
   const std::vector<std::string>& args = request.strings;
   store& s = *store_;
-  if (validated_ == (request.what == query::validate)) return false;
   switch (request.what) {
     case query::validate:
-      validated_ = request.number == store_magic;
-      return validated_;
+      return false;
     case query::set:
     case query::multi_set:
       for (std::size_t i = 0; i < args.size(); i += 2) {
@@ -88,12 +86,9 @@ bool store::session::execute(const store_request& request) {
       return s.set(args[0], std::string(s.value_of(args[0])) + args[1]);
     case query::queue_push:
       return s.push(args[0], args[1]);
-    case query::check: {
-      const bool all =
-          std::all_of(args.begin(), args.end(), [&](const auto& key) { return s.contains(key); });
-      answer(static_cast<std::uint8_t>(all ? 0 : 1));
+    case query::check:
+      check(args);
       break;
-    }
     case query::wait:
       wait(args);
       break;
@@ -149,6 +144,12 @@ bool store::session::get(const std::vector<std::string>& keys) {
   if (bytes > max_request_bytes) return false;
   for (const std::string& key : keys) answer(store_->value_of(key));
   return true;
+}
+
+void store::session::check(const std::vector<std::string>& keys) {
+  if (keys.size() == 1 && keys[0] == probe_key) return answer(store_kind::open);
+  const bool all = std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
+  answer(static_cast<std::uint8_t>(all ? 0 : 1));
 }
 
 void store::session::wait(const std::vector<std::string>& keys) {

@@ -14,7 +14,7 @@ namespace convene::rendezvous {
 /// The keys and values behind a store server. It does no I/O.
 class store {
  public:
-  /// One connection's conversation.
+  /// One connection's conversation, after its `validation`.
   class session {
    public:
     /// `reply` is given the bytes for the client, also while another session is being served.
@@ -33,6 +33,7 @@ class store {
     bool compare_set(const std::string& key, const std::string& expected,
                      const std::string& desired);
     bool get(const std::vector<std::string>& keys);
+    void check(const std::vector<std::string>& keys);
     void wait(const std::vector<std::string>& keys);
     void pop(const std::string& key);
     void list_keys();
@@ -43,7 +44,6 @@ class store {
     std::shared_ptr<store> store_;
     std::function<void(std::string_view)> reply_;
     std::set<std::string> awaited_;
-    bool validated_ = false;
   };
 
   /// The most that it holds, keys and bookkeeping included.

@@ -17,17 +17,31 @@ core::encoder about(query what, std::string_view key) {
 
 }  // namespace
 
-asio::awaitable<void> store_client::validate() {
-  // In one write: PyTorch's server drops a client whose frame comes in two.
-  const std::string request = core::encoder().put(query::validate).put(store_magic).bytes();
-  co_await core::write_all(socket_, request);
-}
-
-asio::awaitable<bool> store_client::contains(std::string_view key) {
-  const std::string request = about(query::check, key).bytes();
+asio::awaitable<void> store_client::open(std::string secret, bool external, std::string whom) {
+  // In one write: PyTorch's server drops a client whose validation comes in two.
+  const std::string request = validation() + probe();
   co_await core::write_all(socket_, request);
   const std::string reply = co_await core::read_exactly(socket_, 1);
-  co_return reply[0] == 0;
+  const auto kind = core::decoder(reply).get<store_kind>();
+  if (kind == store_kind::guarded) {
+    const core::credentials own{std::move(secret), std::string(store_audience)};
+    co_await core::introduce(socket_, own, {}, whom);
+  } else if (kind == store_kind::open && !secret.empty() && !external) {
+    throw exception(core::refusal(core::handshake::status::secret_only_here, whom));
+  } else if (kind != store_kind::open && kind != store_kind::foreign) {
+    core::raise_protocol_error();
+  }
+}
+
+asio::awaitable<std::string> store_client::peek(std::string_view key) {
+  // PyTorch's older server drops a client that gets an absent key.
+  const std::string check = about(query::check, key).bytes();
+  co_await core::write_all(socket_, check);
+  const std::string absent = co_await core::read_exactly(socket_, 1);
+  if (absent[0] != 0) co_return std::string();
+  const std::string request = about(query::get, key).bytes();
+  co_await core::write_all(socket_, request);
+  co_return co_await read_string();
 }
 
 asio::awaitable<void> store_client::set(std::string_view key, std::string_view value) {
@@ -52,16 +66,13 @@ asio::awaitable<bool> store_client::compare_set(std::string_view key, std::strin
   co_return stored == desired;
 }
 
-asio::awaitable<void> store_client::watch() {
-  co_await core::read_exactly(socket_, 1);
-  throw std::system_error(std::make_error_code(std::errc::protocol_error));
-}
-
 asio::awaitable<std::string> store_client::read_string() {
   const std::string prefix = co_await core::read_exactly(socket_, sizeof(std::uint64_t));
   const auto size = core::decoder(prefix).get<std::uint64_t>();
-  if (size > max_value_bytes)
-    throw std::system_error(std::make_error_code(std::errc::protocol_error));
+  if (size > max_value_bytes) {
+    core::raise(errc::limit_exceeded, "the store sent a value of {} bytes, where the limit is {}",
+                size, max_value_bytes);
+  }
   co_return co_await core::read_exactly(socket_, size);
 }
 

@@ -10,31 +10,32 @@ namespace convene::rendezvous {
 /// fails. Keys are named as a PyTorch user would name them.
 class store_client {
  public:
-  explicit store_client(core::tcp::socket socket) noexcept : socket_(std::move(socket)) {}
+  explicit store_client(core::stream socket) noexcept : socket_(std::move(socket)) {}
 
-  /// Must come first.
-  asio::awaitable<void> validate();
+  /// Must come first. Throws `exception` (`unauthorized`), which calls the store `whom`, if it is
+  /// one of ours and its secret is not `secret`. A store that is `external` may also have none.
+  asio::awaitable<void> open(std::string secret, bool external, std::string whom);
+  void close() { socket_.close(); }
 
-  asio::awaitable<bool> contains(std::string_view key);
   asio::awaitable<void> set(std::string_view key, std::string_view value);
 
   /// Waits until `key` exists, and returns its value.
   asio::awaitable<std::string> get(std::string_view key);
+
+  /// The value of `key`, or an empty one if it is absent.
+  asio::awaitable<std::string> peek(std::string_view key);
 
   /// Stores `desired` if the value is `expected`, or is absent and `expected` is empty. Returns
   /// whether the value is now `desired`.
   asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                     std::string_view desired);
 
-  /// Returns only by throwing, when the store goes away.
-  asio::awaitable<void> watch();
-
-  asio::ip::address local_address() const { return socket_.local_endpoint().address(); }
+  asio::ip::address local_address() { return core::local_endpoint(socket_.native_handle()).address(); }
 
  private:
   asio::awaitable<std::string> read_string();
 
-  core::tcp::socket socket_;
+  core::stream socket_;
 };
 
 }  // namespace convene::rendezvous

@@ -12,8 +12,15 @@ namespace {
 constexpr std::array<std::string_view, 18> grammar{
     "u", "kv", "kvv", "k", "ki", "K", "K", "", "k", "kv", "K", "P", "", "u", "kv", "k", "k", ""};
 constexpr char query_field = 'q';
+constexpr std::uint32_t store_magic = 0x3C85F7CE;
 
 }  // namespace
+
+std::string validation() { return core::encoder().put(query::validate).put(store_magic).bytes(); }
+
+std::string probe() {
+  return core::encoder().put(query::check).put(std::uint64_t{1}).put(probe_key).bytes();
+}
 
 void request_parser::feed(std::string_view bytes) {
   buffer_.erase(0, std::exchange(parsed_, 0));

@@ -32,7 +32,20 @@ enum class query : std::uint8_t {
   list_keys,
 };
 
-inline constexpr std::uint32_t store_magic = 0x3C85F7CE;
+/// What every client sends first.
+std::string validation();
+
+/// Our clients follow it with a `check` for `probe_key`. PyTorch's store answers that it is absent,
+/// and ours with a `store_kind`.
+std::string probe();
+inline constexpr std::string_view probe_key = "convene: who is there?";
+
+enum class store_kind : std::uint8_t {
+  foreign = 1,
+  open,
+  guarded,  ///< A `core::handshake` follows, for `store_audience`.
+};
+inline constexpr std::string_view store_audience = "store";
 
 // The first three are PyTorch's own limits.
 inline constexpr std::size_t max_key_bytes = 8192;

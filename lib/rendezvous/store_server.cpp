@@ -1,14 +1,13 @@
 #include "rendezvous/store_server.hpp"
 
-#include "core/scope.hpp"
-#include "rendezvous/store.hpp"
+#include "core/codec.hpp"
 
 namespace convene::rendezvous {
 namespace {
 
 class connection {
  public:
-  connection(core::tcp::socket socket, std::shared_ptr<store> shared)
+  connection(core::stream socket, std::shared_ptr<store> shared)
       : socket_(std::move(socket)),
         changed_(socket_.get_executor()),
         session_(std::move(shared), [this](std::string_view reply) {
@@ -22,6 +21,7 @@ class connection {
     tasks.spawn(read_requests(tasks));
     tasks.spawn(write_replies());
     co_await tasks.join();
+    shutdown(socket_.native_handle(), SHUT_RDWR);  // A forked child may hold it too.
   }
 
  private:
@@ -54,33 +54,42 @@ class connection {
     }
   }
 
-  core::tcp::socket socket_;
+  core::stream socket_;
   core::notifier changed_;
   std::string output_;
   bool writing_ = false;
   store::session session_;
 };
 
-asio::awaitable<void> serve_client(core::tcp::socket socket, std::shared_ptr<store> shared) {
-  connection client(std::move(socket), std::move(shared));
-  co_await client.serve();
-}
-
-asio::awaitable<void> accept_clients(core::tcp::acceptor& listener, core::scope& clients) {
-  const auto shared = std::make_shared<store>();
-  while (true) {
-    core::tcp::socket socket = co_await core::accept(listener);
-    clients.spawn(serve_client(std::move(socket), shared));
+/// Reads exactly `bytes`, and throws at the first that differs.
+asio::awaitable<void> expect(core::stream& socket, std::string bytes) {
+  std::string input(bytes.size(), '\0');
+  while (!bytes.empty()) {
+    const std::size_t size = co_await socket.async_read_some(asio::buffer(input, bytes.size()));
+    if (bytes.compare(0, size, input, 0, size) != 0) core::raise_protocol_error();
+    bytes.erase(0, size);
   }
 }
 
 }  // namespace
 
-asio::awaitable<void> serve_store(core::tcp::acceptor listener) {
-  core::scope clients(listener.get_executor());
-  clients.spawn(accept_clients(listener, clients));
-  const error cause = co_await clients.join();
-  throw exception(cause);
+store_server::store_server(core::scope& tasks, core::descriptor listener, std::string secret,
+                           const core::logger& log)
+    : credentials_{std::move(secret), std::string(store_audience)},
+      gate_(tasks, std::move(listener), log) {
+  gate_.open([this](core::gate::visitor& caller) { return answer(caller); });
+}
+
+asio::awaitable<void> store_server::answer(core::gate::visitor& caller) {
+  co_await expect(caller.socket(), validation());
+  if (!credentials_.secret.empty()) {
+    co_await expect(caller.socket(), probe());
+    caller.note_greeting();
+    core::write_now(caller.socket(), core::encoder().put(store_kind::guarded).bytes());
+    co_await caller.challenge(credentials_);
+  }
+  connection client(caller.admit(), store_);
+  co_await client.serve();
 }
 
 }  // namespace convene::rendezvous

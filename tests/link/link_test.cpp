@@ -144,7 +144,8 @@ TEST_CASE("TCP does not sleep while a peer has yet to get its turn to be written
       continue;
   }
   const auto transport =
-      link::make_tcp_transport(source, std::move(connections), io_kind::epoll, {});
+      link::make_tcp_transport(source, std::move(connections),
+                               core::lifelines(std::chrono::seconds(10)), io_kind::epoll, {});
   for (int peer = 0; peer < 3; ++peer) transport->want_write(peer);
   REQUIRE_FALSE(transport->write());
   CHECK_FALSE(transport->prepare_to_sleep());

@@ -1,14 +1,12 @@
 """How ranks meet, and what they say when they cannot."""
 
-import os
-import re
-import shutil
 import struct
 import subprocess
 import time
 
-from support import store_client as q
+from support.hosts import TwoHosts
 from support.processes import ACTOR, ProcessTest, eventually
+from support.protocol import HELLO, Guest, framed
 
 
 def listening(process):
@@ -18,11 +16,6 @@ def listening(process):
 
 
 class MeetingTest(ProcessTest):
-    def coordinator(self):
-        """Its port and the meeting's number."""
-        _, port, number = q.StoreClient(self.dial()).get(b"/convene/default").split()
-        return int(port), int(number)
-
     def test_ranks_start_in_any_order(self):
         for order in ((0, 1, 2), (2, 1, 0), (1, 0, 2)):
             ranks = []
@@ -85,36 +78,11 @@ class MeetingTest(ProcessTest):
 
     def test_different_protocol_versions_are_told(self):
         host = self.rank(0, 2)
-        port, number = self.coordinator()
-        hello = struct.pack("<BQIi", 0, number, 999, 1) + b"whatever it has come to hold"
-        newer = self.dial(port)
-        newer.sendall(struct.pack("<I", len(hello)) + hello)
+        newer = Guest(self).connect().socket
+        newer.sendall(framed(struct.pack("<BIi", HELLO, 999, 1) + b"whatever it has come to hold"))
         message = r"rank 0 has protocol version \d+, but rank 1 has protocol version 999"
         self.all_fail([host], message)
         self.assertRegex(newer.recv(65536).decode("latin-1"), message)
-
-    def test_a_rank_that_dies_while_waiting_is_named(self):
-        ranks = [self.rank(r, 4) for r in range(2)]
-        port, number = self.coordinator()
-        terms = b"CONVENE_ALGORITHM=auto"
-        hello = struct.pack("<BQIii", 0, number, 1, 2, 4) + q.encode((terms, b"nowhere"))
-        victim = self.dial(port)
-        victim.sendall(struct.pack("<I", len(hello)) + hello)
-        story = b""
-        while story.count(terms) < 3:
-            story += victim.recv(65536)
-        victim.close()
-        self.all_fail(ranks, r"error \[2\] connect: rank 2 was lost")
-
-    def test_strays_do_not_keep_the_group_from_forming(self):
-        host = self.rank(0, 2, CONVENE_LOG="info", CONVENE_LINK="tcp")
-        link_port = int(re.search(r"listening at 127.0.0.1:(\d+)", host.stderr.readline())[1])
-        for port in (self.port, self.coordinator()[0], link_port):
-            self.dial(port)
-            self.dial(port).close()
-            self.dial(port).sendall(b"\xff" * 100)
-            self.dial(port).sendall(struct.pack("<I", 100) + b"\0" * 100)
-        self.all_succeed([host, self.rank(1, 2)])
 
     def test_a_launchers_store_serves_one_attempt_after_another(self):
         # A rank 0 that waits under a name of its own stands in for the launcher.
@@ -126,31 +94,7 @@ class MeetingTest(ProcessTest):
             self.all_succeed([self.rank(0, 2, TORCHELASTIC_USE_AGENT_STORE="True"), second])
 
 
-class TwoHostsTest(ProcessTest):
-    """Two network namespaces, joined by two cables."""
-
-    def setUp(self):
-        super().setUp()
-        self.hosts = [f"convene-test-{os.getpid()}-{i}" for i in range(2)]
-        for host in self.hosts:
-            if subprocess.run(["ip", "netns", "add", host], check=False).returncode != 0:
-                self.skipTest("making a network namespace needs root")
-            self.addCleanup(subprocess.check_call, ["ip", "netns", "delete", host])
-        for cable, net in (("front", 1), ("back", 2)):
-            self.ip(0, f"link add {cable} type veth peer name {cable} netns {self.hosts[1]}")
-            for i in range(2):
-                self.ip(i, f"address add 10.77.{net}.{i + 1}/24 dev {cable}")
-                self.ip(i, f"address add fd77:{net}::{i + 1}/64 dev {cable} nodad")
-                self.ip(i, f"link set {cable} up")
-                self.ip(i, "link set lo up")
-
-    def ip(self, host, command):
-        subprocess.check_call(["ip", "-n", self.hosts[host], *command.split()])
-
-    def on_host(self, host, rank, size, **variables):
-        prefix = (shutil.which("ip"), "netns", "exec", self.hosts[host])
-        return self.rank(rank, size, prefix=prefix, CONVENE_LOG="info", **variables)
-
+class TwoHostsTest(TwoHosts):
     def test_ranks_share_memory_within_a_host_and_use_tcp_between_hosts(self):
         for store, interface, second in (
             ("10.77.1.1", "", "10.77.1.2"),
@@ -195,13 +139,18 @@ class EnvironmentTest(ProcessTest):
             ({"RANK": 2}, 'RANK is "2", but must be a whole number from 0 to 1'),
             ({"RANK": ""}, "WORLD_SIZE is set, but RANK is not"),
             ({"WORLD_SIZE": ""}, "RANK is set, but WORLD_SIZE is not"),
-            ({"WORLD_SIZE": 1025}, 'WORLD_SIZE is "1025", but .* from 1 to 1024'),
+            ({"WORLD_SIZE": 0}, 'WORLD_SIZE is "0", but .* from 1 to 1024'),
             ({"MASTER_PORT": "80x"}, 'MASTER_PORT is "80x"'),
             ({"MASTER_PORT": ""}, "2 ranks need a place to meet: set MASTER_ADDR"),
             ({"CONVENE_LINK": "{udp}"}, 'CONVENE_LINK is "{udp}", but .*: auto, shm, tcp'),
             ({"CONVENE_IO": "poll"}, "CONVENE_IO is"),
             ({"CONVENE_ALGORITHM": "ring"}, "CONVENE_ALGORITHM is"),
             ({"CONVENE_LOG": "loud"}, "CONVENE_LOG is"),
-            ({"CONVENE_SECRET": "hush"}, r"CONVENE_SECRET\) is set, but ranks cannot authenticate"),
+            ({"CONVENE_ATTEMPT": "-1"}, 'CONVENE_ATTEMPT is "-1"'),
         ):
             self.all_fail([self.rank(0, 2, **variables)], message)
+
+    def test_too_many_ranks_exceed_a_limit(self):
+        for size in (1025, 10**30):
+            message = f'WORLD_SIZE is "{size}", but .* from 1 to 1024'
+            self.all_fail([self.rank(0, size)], message, "a limit was exceeded")

@@ -2,32 +2,68 @@
 // one all-reduce, and prints "ok SUM" or "error RANKS MESSAGE".
 //
 //   --timeout MS    for connecting
+//   --liveness MS   or "forever"
 //   --name NAME     of the group
-//   --refuse CALL   a sandbox refuses memfd_create, recvmsg or io_uring_setup
+//   --user ID       to run as
+//   --refuse CALLS  a sandbox refuses these, which are among those in `refuse`
+//   --fork WHEN     forks a child that lives until standard input ends, and prints "forked": once
+//                   "connected", or while connecting, on "request" (a byte of standard input)
 //   --repeat yes    after "ok", go on with large all-reduces until one fails
+//   --then STEPS    after "ok", take these steps, which are those in `take_step`
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <poll.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <map>
+#include <sstream>
 
 #include <asio/co_spawn.hpp>
 #include <asio/io_context.hpp>
+#include <asio/posix/stream_descriptor.hpp>
 #include <asio/use_future.hpp>
 #include <fmt/format.h>
 
 #include <convene/connect.hpp>
+#include <convene/pending.hpp>
 
 namespace {
 
+using flag_map = std::map<std::string, std::string>;
+
+void say(const std::string& line) {
+  std::puts(line.c_str());
+  static_cast<void>(std::fflush(stdout));
+}
+
+std::vector<std::string> words(const std::string& list) {
+  std::vector<std::string> found;
+  std::istringstream in(list);
+  for (std::string word; in >> word;) found.push_back(word);
+  return found;
+}
+
 void refuse(const std::string& name) {
-  const std::map<std::string, std::uint32_t> calls{{"memfd_create", SYS_memfd_create},
-                                                   {"recvmsg", SYS_recvmsg},
-                                                   {"io_uring_setup", SYS_io_uring_setup}};
-  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, calls.at(name), 0, 1),
+  struct call {
+    std::uint32_t number;
+    std::uint32_t argument = 0;  // If not 0, it is refused only when this one has `value`.
+    std::uint32_t value = 0;
+  };
+  const std::map<std::string, call> calls{
+      {"memfd_create", {SYS_memfd_create}},      {"recvmsg", {SYS_recvmsg}},
+      {"io_uring_setup", {SYS_io_uring_setup}},  {"pidfd_open", {SYS_pidfd_open}},
+      {"SO_PEERPIDFD", {SYS_getsockopt, 2, 77}}, {"MAP_SHARED", {SYS_mmap, 3, MAP_SHARED}}};
+  const call& c = calls.at(name);
+  const auto argument = static_cast<std::uint32_t>(offsetof(seccomp_data, args)) + 8 * c.argument;
+  const std::uint8_t if_different = c.argument != 0 ? 1 : 0;
+  std::array<sock_filter, 6> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, c.number, 0, 3),
+                                    BPF_STMT(BPF_LD | BPF_W | BPF_ABS, argument),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, c.value, 0, if_different),
                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
   const sock_fprog program{rules.size(), rules.data()};
@@ -37,35 +73,111 @@ void refuse(const std::string& name) {
   }
 }
 
-asio::awaitable<void> act(convene::config settings, bool repeat) {
-  const auto world = co_await convene::connect(co_await asio::this_coro::executor, settings);
+bool read_input() {
+  char byte = 0;
+  return read(STDIN_FILENO, &byte, 1) > 0;
+}
+
+void fork_child() {
+  if (fork() != 0) return say("forked");
+  close(STDOUT_FILENO);
+  close(STDERR_FILENO);
+  pollfd input{STDIN_FILENO, 0, 0};  // It wakes only when the input ends.
+  poll(&input, 1, -1);
+  _exit(0);
+}
+
+// Small enough to be sent unasked, so that a burst can end before its receiver reads anything.
+constexpr std::size_t burst_message_bytes = 8 << 10;
+
+/// `step` is a word, and for some a number after it. Transfers are between ranks 0 and 1.
+asio::awaitable<void> take_step(convene::communicator world, std::string step, int number) {
+  const int peer = 1 - world.rank();
+  std::vector<char> data(burst_message_bytes);
+  if (step == "pause") {  // Holds up the loop, until a byte of standard input comes.
+    read_input();
+  } else if (step == "barrier") {
+    co_await world.barrier();
+  } else if (step == "send") {
+    for (int i = 0; i < number; ++i) {
+      std::ranges::fill(data, static_cast<char>(i));
+      co_await world.send(data, peer);
+    }
+  } else if (step == "recv") {
+    for (int i = 0; i < number; ++i) {
+      co_await world.recv(data, peer);
+      if (std::ranges::count(data, static_cast<char>(i)) != std::ssize(data))
+        throw std::runtime_error("wrong data");
+    }
+  } else if (step == "spin") {  // Keeps the loop from sleeping, until the peer fails a receive.
+    std::vector<char> own(8);
+    auto waiting = world.recv(data, peer, asio::use_future);
+    while (waiting.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+      auto sent = world.send(std::span(own).first(4), world.rank(), convene::eager);
+      co_await world.recv(std::span(own).last(4), world.rank());
+      co_await sent.wait();
+    }
+    waiting.get();
+  } else {
+    throw std::runtime_error("there is no step called " + step);
+  }
+  say(step + " done");
+}
+
+asio::awaitable<void> act(asio::io_context& io, convene::config settings, flag_map flags) {
+  asio::posix::stream_descriptor input(io);
+  if (flags["--fork"] == "request") {
+    input.assign(dup(STDIN_FILENO));
+    input.async_wait(asio::posix::descriptor_base::wait_read, [](asio::error_code aborted) {
+      if (!aborted) fork_child();
+    });
+  }
+  const auto world = co_await convene::connect(io.get_executor(), settings);
+  if (flags["--fork"] == "connected") fork_child();
   std::vector<int> data(1 << 18, world.rank() + 1);
   co_await world.all_reduce(data, data);
-  fmt::print("ok {}\n", data.back());
-  static_cast<void>(std::fflush(stdout));
-  for (int i = 0; repeat && i < 100000; ++i) co_await world.all_reduce(data, data);
+  say(fmt::format("ok {}", data.back()));
+  for (int i = 0; flags.contains("--repeat") && i < 100000; ++i)
+    co_await world.all_reduce(data, data);
+  for (const std::string& step : words(flags["--then"])) {
+    if (step == "vanish") {  // The io_context is destroyed with the communicator open.
+      io.stop();
+      co_await asio::post(asio::deferred);
+    }
+    const std::size_t equals = step.find('=');
+    const int number = equals == std::string::npos ? 0 : std::stoi(step.substr(equals + 1));
+    co_await take_step(world, step.substr(0, equals), number);
+  }
   co_await world.close();
+}
+
+std::chrono::nanoseconds duration_of(const std::string& text) {
+  return text == "forever" ? convene::forever : std::chrono::milliseconds(std::stoll(text));
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  std::map<std::string, std::string> flags{{"--timeout", "60000"}};
+  flag_map flags{{"--timeout", "60000"}, {"--liveness", "10000"}, {"--name", "default"}};
   for (int i = 1; i + 1 < argc; i += 2) flags[argv[i]] = argv[i + 1];
-  if (flags.contains("--refuse")) refuse(flags["--refuse"]);
+  for (const std::string& call : words(flags["--refuse"])) refuse(call);
+  if (flags.contains("--user") && seteuid(static_cast<uid_t>(std::stoi(flags["--user"]))) != 0)
+    throw std::system_error(errno, std::system_category(), "seteuid");
   convene::config settings = convene::config::from_environment();
-  settings.connect_timeout = std::chrono::milliseconds(std::stoi(flags["--timeout"]));
-
-  if (flags.contains("--name")) settings.name = flags["--name"];
+  settings.connect_timeout = duration_of(flags["--timeout"]);
+  settings.liveness = duration_of(flags["--liveness"]);
+  settings.name = flags["--name"];
 
   asio::io_context io;
-  auto done = asio::co_spawn(io, act(settings, flags.contains("--repeat")), asio::use_future);
+  asio::co_spawn(io, act(io, settings, flags), [](const std::exception_ptr& thrown) {
+    if (thrown) std::rethrow_exception(thrown);
+  });
   io.run();
-  done.get();
 } catch (const convene::exception& e) {
-  std::puts(fmt::format("error [{}] {}", fmt::join(e.error().ranks(), ","), e.what()).c_str());
+  say(fmt::format("error [{}] {}", fmt::join(e.error().ranks(), ","), e.what()));
+  static_cast<void>(std::fputs(fmt::format("code: {}\n", e.code().message()).c_str(), stderr));
   return 1;
 } catch (const std::exception& e) {
-  std::puts(e.what());
+  say(e.what());
   return 2;
 }

@@ -77,9 +77,33 @@ class ProcessTest(unittest.TestCase):
             self.assertEqual(output, f"ok {len(ranks) * (len(ranks) + 1) // 2}\n")
         return [errors for _, errors in results]
 
-    def all_fail(self, ranks, pattern):
+    def all_fail(self, ranks, pattern, code=None):
+        """`code` is the text of the error's code."""
         for rank in ranks:
-            self.assertRegex(self.finish(rank, 1)[0], pattern)
+            output, errors = self.finish(rank, 1)
+            self.assertRegex(output, pattern)
+            if code:
+                self.assertIn(f"code: {code}\n", errors)
+
+    def all_say(self, ranks, line):
+        for rank in ranks:
+            self.assertEqual(rank.stdout.readline(), line + "\n")
+
+    def resume(self, process):
+        """Gives an actor the byte of input that it waits for."""
+        process.stdin.write("\n")
+        process.stdin.flush()
+
+    def listen(self, port=0):
+        """A loopback listener."""
+        listener = self.enterContext(socket.create_server(("127.0.0.1", port)))
+        listener.settimeout(PATIENCE)
+        return listener
+
+    def accept(self, listener):
+        connection = self.enterContext(listener.accept()[0])
+        connection.settimeout(PATIENCE)
+        return connection
 
     def dial(self, port=None):
         """Connects to a loopback port as soon as one of our ranks listens there."""

@@ -19,10 +19,11 @@ def encode(value):
 
 
 class StoreClient:
-    def __init__(self, connection):
+    def __init__(self, connection, greet=True):
         self.socket = connection
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(GREETING)
+        if greet:
+            self.socket.sendall(GREETING)
 
     def ask(self, query, *arguments):
         self.socket.sendall(bytes([query]) + encode(arguments))

@@ -31,6 +31,17 @@ class LauncherTest(ProcessTest):
         expected = [f"{r} 2 {r} 2 127.0.0.1 {self.port}" for r in range(2)]
         self.assertEqual(self.lines(self.launch(2, script, "--port", self.port)), expected)
 
+    def test_each_job_has_a_secret_of_its_own_unless_one_is_set(self):
+        def secrets(**variables):
+            return self.lines(self.start(RUN, "-n", 2, "printenv", "CONVENE_SECRET", **variables))
+
+        made = [secrets(), secrets(), secrets(CONVENE_SECRET=" ")]
+        for first, second in made:
+            self.assertRegex(first, "^[0-9a-f]{64}$")
+            self.assertEqual(first, second)
+        self.assertEqual(len({first for first, _ in made}), 3)
+        self.assertEqual(secrets(CONVENE_SECRET="mine"), ["mine"] * 2)
+
     def test_the_port_is_held_from_the_start(self):
         port = int(self.launch(1, "echo $MASTER_PORT; read").stdout.readline())
         with socket.socket() as rival, self.assertRaises(OSError):

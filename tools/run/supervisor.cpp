@@ -6,11 +6,16 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 
+#include <fmt/format.h>
+
 #include "core/clock.hpp"
+#include "core/random.hpp"
 #include "process.hpp"
+#include "rendezvous/environment.hpp"
 #include "tagger.hpp"
 
 namespace convene::run {
@@ -25,6 +30,12 @@ bool ends_the_job(int signal) noexcept {
 
 void complain(std::string_view message) {
   static_cast<void>(std::fputs(fmt::format("convene-run: {}\n", message).c_str(), stderr));
+}
+
+/// The user's, or else one that keeps out other users, other jobs and earlier runs of this one.
+std::string job_secret() {
+  if (auto given = rendezvous::read_text("CONVENE_SECRET")) return *given;
+  return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
 }
 
 class supervisor {
@@ -70,6 +81,7 @@ class supervisor {
                                 {"LOCAL_WORLD_SIZE", size},
                                 {"MASTER_ADDR", "127.0.0.1"},
                                 {"MASTER_PORT", std::to_string(reservation_.port())},
+                                {"CONVENE_SECRET", secret_},
                                 {"TORCHELASTIC_USE_AGENT_STORE", "False"}},
                 .processor = options_.pin ? std::optional(processor) : std::nullopt,
                 .input = rank == 0};
@@ -164,6 +176,7 @@ class supervisor {
   }
 
   const options& options_;
+  const std::string secret_ = job_secret();
   port_reservation reservation_;
   core::descriptor signals_;
   std::map<pid_t, int> ranks_;  // Those not yet reaped, so their ids cannot have been reused.

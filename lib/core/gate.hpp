@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <asio/posix/stream_descriptor.hpp>
+
+#include "core/log.hpp"
+#include "core/net.hpp"
+#include "core/scope.hpp"
+
+namespace convene::core {
+
+/// A listener that strays cannot wear out.
+///
+/// It holds only a few connections that have yet to show that they belong; the rest wait in the
+/// kernel. To make room it drops those that have said nothing, and those that have had ample time to
+/// finish. So callers try again when they are dropped.
+class gate {
+  struct lobby;
+
+ public:
+  /// A connection, which may be dropped until it is admitted.
+  class visitor {
+   public:
+    visitor(std::shared_ptr<lobby> room, stream socket, time_point due);
+    visitor(const visitor&) = delete;
+    visitor& operator=(const visitor&) = delete;
+    ~visitor() { leave_lobby(); }
+
+    stream& socket() noexcept { return socket_; }
+
+    /// Says that its first message made sense.
+    void note_greeting() noexcept;
+
+    /// Takes the listener's part in a `handshake`, and throws unless the caller proves itself.
+    asio::awaitable<introduction> challenge(const credentials& own);
+
+    stream admit();
+
+   private:
+    friend class gate;
+
+    void leave_lobby() noexcept;
+
+    std::shared_ptr<lobby> lobby_;
+    stream socket_;
+    time_point due_;  // For its next message.
+    bool dropped_ = false;
+  };
+
+  /// Serves one connection. A `std::system_error` from it drops only that connection, unless it is
+  /// `limit_exceeded`: this process has run out of something.
+  using handler = std::function<asio::awaitable<void>(visitor&)>;
+
+  /// `listener` is from `listen`. Its tasks run in `tasks`.
+  gate(scope& tasks, descriptor listener, const logger& log);
+  gate(const gate&) = delete;
+  gate& operator=(const gate&) = delete;
+  ~gate();
+
+  /// Starts accepting.
+  void open(handler serve);
+
+ private:
+  asio::awaitable<void> accept_visitors();
+  asio::awaitable<void> attend(std::unique_ptr<visitor> guest);
+  asio::awaitable<void> sweep();
+  void receive(descriptor socket, int family);
+  void drop_overdue(std::chrono::seconds leeway) noexcept;
+
+  scope& tasks_;
+  const logger log_;
+  const std::size_t capacity_;
+  asio::posix::stream_descriptor listener_;
+  handler serve_;
+  std::shared_ptr<lobby> lobby_;  // When the io_context is destroyed, visitors may go last.
+};
+
+}  // namespace convene::core

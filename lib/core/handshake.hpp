@@ -1,0 +1,88 @@
+#pragma once
+
+// How the two ends of a new connection prove to each other that they have the same secret, without
+// sending it. A group without a secret does the same with an empty one. There is no I/O here.
+//
+//   caller    greeting:   magic, has a secret, nonce, meeting, purpose, caller
+//   listener  challenge:  magic, has a secret, nonce
+//   caller    HMAC-SHA256(secret, "caller", audience, greeting, challenge)
+//   listener  HMAC-SHA256(secret, "listener", audience, greeting, challenge), or zeros to refuse
+//
+// It never changes, so that ranks of different versions get far enough to say so.
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace convene::core {
+
+/// What both ends must have in common.
+struct credentials {
+  std::string secret;
+  /// Names the listener, so that a proof made for one is worth nothing at another. It is not sent.
+  std::string audience;
+  /// Tells a caller who has come to the wrong place from one who has the wrong secret.
+  std::uint64_t meeting = 0;
+};
+
+enum class purpose : std::uint8_t { messages, lifeline };
+
+/// What a caller says about its connection. The proofs cover it.
+struct introduction {
+  purpose use = purpose::messages;
+  std::uint64_t caller = 0;
+};
+
+using nonce = std::array<char, 32>;
+
+/// One end of the exchange.
+class handshake {
+ public:
+  enum class status {
+    unfinished,
+    proved,
+    stranger,  ///< It does not speak this protocol, or has come for another meeting.
+    wrong_secret,
+    secret_only_here,
+    secret_only_there,
+  };
+
+  /// The listener's end. `fresh` must be unpredictable.
+  handshake(credentials own, const nonce& fresh);
+
+  /// The caller's end.
+  handshake(credentials own, const nonce& fresh, introduction self);
+
+  status state() const noexcept { return state_; }
+
+  /// What to send now, even if the exchange has ended.
+  std::string take_output() noexcept;
+
+  /// The size of the next message; 0 once the exchange has ended.
+  std::size_t wanted() const noexcept;
+
+  /// Takes exactly `wanted` bytes.
+  void receive(std::string_view message);
+
+  /// To be believed only once `proved`.
+  const introduction& caller() const noexcept { return caller_; }
+
+ private:
+  enum class step { greeting, challenge, callers_proof, listeners_proof };
+
+  std::string opening() const;
+  void receive_opening(std::string_view message);
+  std::string proof_of(std::string_view role) const;
+  bool verify(std::string_view role, std::string_view proof);
+
+  credentials own_;
+  nonce nonce_;
+  introduction caller_;
+  step next_;
+  status state_ = status::unfinished;
+  std::string transcript_;
+  std::string output_;
+};
+
+}  // namespace convene::core

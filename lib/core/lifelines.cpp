@@ -1,0 +1,192 @@
+#include "core/lifelines.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace convene::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A lifeline's end can overtake data that the peer's kernel is still sending. This outlasts a
+// retransmission, and keeps the promise that a dead process is noticed within a second.
+constexpr auto quiet_period = 500ms;
+constexpr auto look_interval = 25ms;
+constexpr int probe_intervals = 8;
+constexpr int audits_per_check = 32;
+// After the whole machine has been paused, a probe needs a moment to be answered.
+constexpr auto second_look = 200ms;
+
+constexpr lifelines::key timer_key = ~lifelines::key{0};
+
+void set_option(int socket, int level, int name, std::int64_t value) {
+  const int narrow = static_cast<int>(value);
+  if (setsockopt(socket, level, name, &narrow, sizeof narrow) != 0)
+    raise_errno("cannot set up keepalive");
+}
+
+/// How long a peer may fail to answer probes, as keepalive can count it; 0 for no limit.
+std::chrono::seconds patience_for(std::chrono::nanoseconds liveness) noexcept {
+  if (liveness == std::chrono::nanoseconds::max()) return 0s;
+  constexpr auto longest_interval = 32767s;  // The kernel's limit.
+  // The kernel's timers may be late by an eighth. It needs a second to probe and one to give up.
+  return std::clamp(std::chrono::floor<std::chrono::seconds>(liveness / 8 * 7), 2s,
+                    probe_intervals * longest_interval);
+}
+
+void keep_alive(int socket, std::chrono::seconds patience) {
+  const auto interval = std::max(patience / probe_intervals, 1s);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval.count());
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval.count());
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, patience / interval - 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+/// Keeps a connection open in a way that `fork` does not copy. Linux has no close-on-fork, but a
+/// TCP socket can be mapped, a mapping holds it as a descriptor does, and a mapping can be kept
+/// from children. Epoll goes on watching it. Where a sandbox refuses this, the descriptor is kept.
+std::shared_ptr<void> hold(descriptor connection) {
+  void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, connection.get(), 0);
+  if (page == MAP_FAILED) return std::make_shared<descriptor>(std::move(connection));
+  madvise(page, 1, MADV_DONTFORK);
+  // In a child, the address may have come to mean something else.
+  return {page, [owner = getpid()](void* p) {
+            if (getpid() == owner) munmap(p, 1);
+          }};
+}
+
+void watch(const descriptor& set, int fd, std::uint32_t events, lifelines::key id) {
+  epoll_event event{.events = events, .data = {.u64 = id}};
+  if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &event) != 0) raise_errno("cannot watch a lifeline");
+}
+
+}  // namespace
+
+lifelines::lifelines(std::chrono::nanoseconds liveness)
+    : patience_(patience_for(liveness)),
+      events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
+      timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "cannot create a timer") {
+  watch(events_, timer_.get(), EPOLLIN | EPOLLET, timer_key);
+  if (patience_ > 0s) next_audit_ = clock::now() + patience_;
+  set_timer();
+}
+
+void lifelines::add(key id, descriptor connection) {
+  if (id == timer_key || lines_.contains(id)) return;
+  if (patience_ > 0s) keep_alive(connection.get(), patience_);
+  watch(events_, connection.get(), EPOLLRDHUP | EPOLLONESHOT, id);
+  const tcp_name name = name_of(connection.get());
+  lines_.emplace(id, line{.name = name, .holder = hold(std::move(connection))});
+}
+
+bool lifelines::guard(key id, int socket) {
+  const auto found = lines_.find(id);
+  if (found == lines_.end() || found->second.guarded >= 0) return false;
+  found->second.guarded = socket;
+  return true;
+}
+
+void lifelines::drop(key id) noexcept {
+  lines_.erase(id);
+  std::erase(draining_, id);
+}
+
+std::string_view lifelines::verdict(key id) const noexcept {
+  const auto found = lines_.find(id);
+  return found != lines_.end() && found->second.cut ? found->second.cause : std::string_view();
+}
+
+void lifelines::check() {
+  std::array<epoll_event, 64> ready;
+  const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
+  if (count <= 0) return;
+  for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(count))) {
+    on_break(event.data.u64, (event.events & EPOLLERR) != 0);
+  }
+  std::erase_if(draining_, [this](key id) {
+    line& l = lines_.at(id);
+    if (has_gone_quiet(l)) cut(l);
+    return l.cut;
+  });
+  audit();
+  set_timer();
+}
+
+void lifelines::set_timer() noexcept {
+  const time_point now = clock::now();
+  time_point due = unaudited_.empty() ? next_audit_ : now;
+  if (!draining_.empty()) due = std::min(due, now + look_interval);
+  if (due == never) return;
+  const std::chrono::nanoseconds delay = std::max<std::chrono::nanoseconds>(due - now, 1ms);
+  const itimerspec once{.it_interval = {}, .it_value = {delay / 1s, (delay % 1s).count()}};
+  timerfd_settime(timer_.get(), 0, &once, nullptr);
+}
+
+/// Keepalive does not count a probe that this host's own queue drops, so behind a stuck queue it
+/// never gives up. Once in each `patience_`, this looks at when the peers last answered.
+void lifelines::audit() {
+  const time_point now = clock::now();
+  if (unaudited_.empty() && now >= next_audit_) {
+    next_audit_ = now + patience_;
+    for (const auto& entry : lines_) unaudited_.push_back(entry.first);
+  }
+  if (unaudited_.empty()) return;
+  const tcp_inspector inspector;
+  for (int count = 0; count < audits_per_check && !unaudited_.empty(); ++count) {
+    const auto found = lines_.find(unaudited_.back());
+    unaudited_.pop_back();
+    if (found == lines_.end() || !found->second.cause.empty()) continue;
+    line& l = found->second;
+    const auto silence = inspector.silence_of(l.name).value_or(0ms);
+    if (silence < patience_) {
+      l.overdue_since = never;
+      next_audit_ = std::min(next_audit_, now + patience_ - silence);
+    } else if (now >= after(l.overdue_since, second_look)) {
+      on_break(found->first, true);
+    } else {
+      l.overdue_since = std::min(l.overdue_since, now);
+      next_audit_ = std::min(next_audit_, l.overdue_since + second_look);
+    }
+  }
+}
+
+void lifelines::on_break(key id, bool failed) {
+  const auto found = lines_.find(id);
+  if (found == lines_.end()) return;
+  line& l = found->second;
+  if (l.guarded < 0) return drop(id);
+  if (!l.cause.empty()) return;
+  l.cause = failed ? "its host stopped answering" : "its process ended";
+  // A lifeline that was closed long ago fails too, and unread input may be holding up more.
+  if (failed && !has_input(l.guarded)) return cut(l);
+  draining_.push_back(id);
+}
+
+/// Only time with an empty buffer counts: a full one keeps the peer's kernel from sending.
+bool lifelines::has_gone_quiet(line& l) {
+  const tcp_traffic traffic = traffic_of(l.guarded);
+  const time_point now = clock::now();
+  const bool arrived = traffic.bytes_received != l.received;
+  l.received = traffic.bytes_received;
+  if (has_input(l.guarded)) {
+    l.quiet_since = never;
+  } else if (arrived || l.quiet_since == never) {
+    l.quiet_since = now;
+  }
+  return now >= after(l.quiet_since, quiet_period + 2 * traffic.round_trip);
+}
+
+void lifelines::cut(line& l) noexcept {
+  shutdown(l.guarded, SHUT_RDWR);
+  l.cut = true;
+}
+
+}  // namespace convene::core

@@ -1,0 +1,50 @@
+#pragma once
+
+// What the kernel knows about a TCP connection.
+
+#include <linux/inet_diag.h>
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+
+#include "core/descriptor.hpp"
+
+namespace convene::core {
+
+/// Whether a read would give data.
+bool has_input(int socket) noexcept;
+
+/// Whether the peer's kernel has all that was written.
+bool is_acknowledged(int socket) noexcept;
+
+struct tcp_traffic {
+  std::uint64_t bytes_received = 0;
+  std::chrono::microseconds round_trip{};
+  std::chrono::milliseconds idle{};  ///< Since data last came, or else since it was connected.
+};
+
+tcp_traffic traffic_of(int socket) noexcept;
+
+/// A connection by its addresses, which serve when it has no descriptor any more.
+struct tcp_name {
+  std::uint8_t family = 0;
+  inet_diag_sockid id{};
+};
+
+tcp_name name_of(int socket) noexcept;
+
+/// Asks about connections by name, as `ss` does.
+class tcp_inspector {
+ public:
+  tcp_inspector() noexcept;
+
+  /// How long ago the peer last acknowledged anything. Empty if the connection has ended, or if the
+  /// kernel or a sandbox does not tell.
+  std::optional<std::chrono::milliseconds> silence_of(const tcp_name& name) const noexcept;
+
+ private:
+  descriptor netlink_;
+};
+
+}  // namespace convene::core

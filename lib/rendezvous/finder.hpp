@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rendezvous/coordinator.hpp"
+#include "rendezvous/store_client.hpp"
+#include "rendezvous/store_server.hpp"
+
+namespace convene::rendezvous {
+
+struct meeting_place {
+  std::string host;
+  std::uint16_t port = 0;
+  std::string name;
+  int attempt = 0;
+  std::string secret;
+  std::string network_interface;
+  bool external_store = false;
+  std::chrono::nanoseconds liveness{};
+};
+
+/// A connection to a coordinator that has taken this rank's `hello`.
+struct admission {
+  core::stream socket;
+  std::uint64_t meeting = 0;
+  message first;  ///< The start of its answer.
+};
+
+/// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs both.
+///
+/// The store holds a single key for the group, a `notice`. One left by an earlier group leads
+/// nowhere, so a rank that finds one simply looks again.
+class finder {
+ public:
+  /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
+  using advertiser = std::function<std::string(const asio::ip::address&)>;
+
+  /// Its tasks run in `tasks`.
+  finder(core::scope& tasks, meeting_place place, member self, advertiser advertise,
+         const core::logger& log);
+
+  asio::awaitable<admission> find();
+
+  /// Every rank has come, so the notice need not be kept up any longer.
+  void note_all_found() noexcept { all_found_ = true; }
+
+  /// Null except on rank 0.
+  coordinator* own_coordinator() noexcept { return coordinator_ ? &*coordinator_ : nullptr; }
+  bool coordinates() const noexcept { return coordinator_.has_value(); }
+
+  /// Where it is looking, and what stands in the way.
+  std::string whereabouts() const;
+
+  /// What the lifeline to the coordinator has to say about the end of the connection.
+  std::string_view verdict() const noexcept { return lifelines_->verdict(ticket_); }
+
+ private:
+  asio::awaitable<store_client> reach_store();
+  void host_store(const std::vector<core::tcp::endpoint>& endpoints);
+  void note_listener(const asio::ip::address& address);
+  asio::awaitable<void> try_store();
+  asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
+  asio::awaitable<void> keep_published(store_client store);
+  asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> patience);
+  asio::awaitable<void> knock(const notice& where, std::optional<core::stream>& socket);
+  asio::awaitable<void> until_replaced(store_client& store, std::string text);
+  void note_silence(const notice& where, std::string_view reason);
+  [[noreturn]] void raise_superseded(const notice& newer) const;
+
+  core::scope& tasks_;
+  const meeting_place place_;
+  const std::string key_;
+  member self_;
+  advertiser advertise_;
+  const core::logger log_;
+
+  std::optional<store_server> store_;
+  std::optional<coordinator> coordinator_;
+  std::string own_notice_;
+  std::string obstacle_;  // Why the coordinator has not been found.
+  bool warned_ = false;
+  bool all_found_ = false;
+
+  std::optional<core::lifelines> lifelines_;
+  core::lifelines::key ticket_ = 0;  // Pairs a connection with its lifeline, at both ends.
+  std::optional<admission> found_;
+};
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,56 @@
+// What ranks read while a group forms. Whatever is accepted must be what its writer would write.
+
+#include "core/codec.hpp"
+#include "fuzz/require.hpp"
+#include "link/contact.hpp"
+#include "rendezvous/messages.hpp"
+
+namespace {
+
+using namespace convene;
+using rendezvous::message_type;
+using test::require;
+
+void check_length(std::string_view prefix) {
+  const bool allowed = core::decoder(prefix).get<std::uint32_t>() <= rendezvous::max_message_bytes;
+  try {
+    rendezvous::parse_length(prefix);
+    require(allowed);
+  } catch (const exception& e) {
+    require(!allowed && e.code() == errc::limit_exceeded);
+  }
+}
+
+void check_message(std::string_view body) {
+  constexpr std::uint32_t version = 1;
+  const auto parsed = rendezvous::parse_message(body, version);
+  if (!parsed || (parsed->type == message_type::hello && parsed->who.version != version)) return;
+  const std::string written = encode(*parsed).substr(rendezvous::length_bytes);
+  if (parsed->type == message_type::hello || parsed->type == message_type::joined) {
+    require(written == body && !parsed->who.address.empty());
+    return;
+  }
+  // A flag or an error has more than one spelling.
+  const auto again = rendezvous::parse_message(written, version);
+  require(again && again->one_host == parsed->one_host);
+  require(again->cause.code() == parsed->cause.code());
+  require(static_cast<bool>(parsed->cause) == (parsed->type == message_type::failed));
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  if (size == 0) return 0;
+  const std::string_view bytes(reinterpret_cast<const char*>(data) + 1, size - 1);
+  if (data[0] == 0) {
+    check_length(bytes.substr(0, rendezvous::length_bytes));
+  } else if (data[0] == 1) {
+    if (const auto where = rendezvous::parse_notice(bytes)) require(encode(*where) == bytes);
+  } else if (data[0] == 2) {
+    if (const auto where = link::parse_contact(bytes)) require(encode(*where) == bytes);
+  } else {
+    check_message(bytes);
+  }
+  return 0;
+}

@@ -1,0 +1,120 @@
+"""Callers that are not ranks, ranks that lie about lengths, and crowds."""
+
+import os
+import resource
+import signal
+import socket
+import struct
+import subprocess
+
+from support import protocol as p
+from support import store_client as q
+from support.processes import ProcessTest, eventually
+
+JUNK = (b"\xff" * 100, struct.pack("<I", 100) + b"\0" * 100, p.MAGIC + b"\xff" * 100)
+FEW_DESCRIPTORS = ("prlimit", "--nofile=256")
+TOO_MUCH = "a limit was exceeded"
+
+
+def listeners(process, kind):
+    table = subprocess.check_output(["ss", "-Hlnp", kind], text=True).splitlines()
+    return [row.split() for row in table if f"pid={process.pid}," in row]
+
+
+class StrayTest(ProcessTest):
+    def doors(self, host):
+        """Functions that call rank 0's store, coordinator, TCP listener and Unix listener."""
+        eventually(lambda: len(listeners(host, "--tcp")) == 3)
+        ports = [int(row[3].rpartition(":")[2]) for row in listeners(host, "--tcp")]
+        (name,) = (row[4] for row in listeners(host, "--unix"))
+
+        def dial_unix():
+            connection = self.enterContext(socket.socket(socket.AF_UNIX))
+            connection.connect("\0" + name[1:])
+            return connection
+
+        return [*(lambda port=port: self.dial(port) for port in ports), dial_unix]
+
+    def test_strays_do_not_keep_the_group_from_forming(self):
+        for link, secret in (("tcp", ""), ("shm", "hush")):
+            settings = {"CONVENE_LINK": link, "CONVENE_SECRET": secret}
+            host = self.rank(0, 2, CONVENE_SECRET=secret)
+            for dial in self.doors(host):
+                dial()
+                dial().close()
+                for junk in JUNK:
+                    dial().sendall(junk)
+            self.assertEqual(self.all_succeed([host, self.rank(1, 2, **settings)]), ["", ""])
+
+    def test_each_listener_hangs_up_on_junk_and_on_silence(self):
+        host = self.rank(0, 2, "--timeout", "forever")
+        p.Guest(self).join(1, 2).await_members(2)
+        strays = []
+        for dial in self.doors(host):
+            for junk in (*JUNK, b"", b"\0"):
+                strays.append(dial())
+                strays[-1].sendall(junk)
+        for stray in strays:
+            self.assertTrue(q.is_closed(stray))
+        self.assertIsNone(host.poll())
+
+    def test_more_silent_strays_than_descriptors_do_not_either(self):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        host = self.rank(0, 3, prefix=FEW_DESCRIPTORS, CONVENE_LOG="info")
+        for dial in self.doors(host):
+            for _ in range(300):
+                dial()
+        self.assertLess(len(os.listdir(f"/proc/{host.pid}/fd")), 64)
+        logs = self.all_succeed([host, self.rank(1, 3), self.rank(2, 3, CONVENE_LINK="tcp")])
+        self.assertIn("linked to rank 1 by shared memory", logs[0])
+
+    def test_a_crowd_of_ranks_gets_through_a_narrow_gate(self):
+        # 48 call at the same moment, and rank 0 has room for 16 that it does not know yet.
+        host = self.rank(0, 1024, prefix=FEW_DESCRIPTORS, CONVENE_SECRET="hush")
+        guest = p.Guest(self, b"hush").join(1, 1024)
+        host.send_signal(signal.SIGSTOP)
+        for rank in range(2, 50):
+            self.rank(rank, 1024, CONVENE_SECRET="hush")
+        # A listener's first number is the length of its queue.
+        eventually(lambda: any(row[1] == "48" for row in listeners(host, "--tcp")))
+        host.send_signal(signal.SIGCONT)
+        self.assertEqual(sorted(guest.await_members(50).contacts), list(range(50)))
+
+    def test_a_rank_that_is_dropped_calls_again(self):
+        self.rank(0, 3)
+        self.rank(2, 3)
+        listener = self.listen()
+        p.Guest(self).join(1, 3, listener.getsockname()[1])
+        for _ in range(3):
+            with self.accept(listener) as connection:
+                self.assertEqual(p.read(connection, len(p.MAGIC)), p.MAGIC)
+
+
+class LengthTest(ProcessTest):
+    def test_a_bad_hello_is_dropped(self):
+        host = self.rank(0, 2)
+        huge_string = struct.pack("<BIiiq", p.HELLO, p.VERSION, 1, 2, 1 << 60)
+        for hello in (struct.pack("<I", 8193), p.framed(huge_string), p.framed(b"\3\1")):
+            connection = p.Guest(self).connect().socket
+            connection.sendall(hello)
+            self.assertTrue(q.is_closed(connection))
+        self.all_succeed([host, self.rank(1, 2)])
+
+    def test_a_members_bad_message_fails_the_meeting(self):
+        linked = p.framed(bytes([p.LINKED, 1]))
+        for message, finding, code in (
+            (struct.pack("<I", 8193), "a message of 8193 bytes, where the limit is 8192", TOO_MUCH),
+            (p.framed(b"\1" * 8192), "a malformed message", "a rank was lost"),
+            (linked * 2, "a malformed message", "a rank was lost"),
+        ):
+            ranks = [self.rank(r, 4) for r in range(2)]
+            p.Guest(self).join(2, 4).await_members(3).socket.sendall(message)
+            self.all_fail(ranks, rf"error \[2\] connect: rank 2 sent {finding}", code)
+
+    def test_a_stores_overlong_value_is_refused_unread(self):
+        listener = self.listen(self.port)
+        rank = self.rank(1, 2)
+        # The probe's key is absent, the wait has ended, and here comes the value.
+        self.accept(listener).sendall(b"\1\0" + q.encode((8 << 20) + 1))
+        self.all_fail([rank], "the store sent a value of 8388609 bytes", TOO_MUCH)
