@@ -27,7 +27,7 @@ units = {
   'link': ['link/link_test.cpp'],
   'mesh': ['mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
-  'comm': ['comm/arguments_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
+  'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
 }
 foreach suite, sources : units
   test(suite, executable(suite + '_test', sources, kwargs: test_target), suite: suite, timeout: 300)
@@ -39,6 +39,7 @@ if get_option('b_sanitize') != 'none'
   compiler += '-fsanitize=' + get_option('b_sanitize')
 endif
 scripts = [
+  'comm/test_loss',
   'link/test_links',
   'link/test_liveness',
   'rendezvous/test_connect',
@@ -57,7 +58,7 @@ foreach script : scripts
     args: ['-B', '-m', 'unittest', script + '.py'],
     workdir: meson.current_source_dir(),
     env: {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)},
-    depends: [actor, convene_run, convene_bench, examples],
+    depends: [actor, contract, convene_run, convene_bench, examples],
     suite: script.split('/')[0],
     timeout: 600,
   )

@@ -1,4 +1,4 @@
-// Usage: contract [--local RANKS] [--threads COUNT] [SCENARIO...]
+// Usage: contract [--local RANKS] [--threads COUNT] [--liveness SECONDS] [SCENARIO...]
 // Without --local it is one rank, to be started by convene-run.
 
 #include <thread>
@@ -20,9 +20,10 @@ step run_rank(asio::any_io_executor executor, communicator world, config setting
   co_await world.close();
 }
 
-void run_scenario(const std::string& name, int local_ranks, int threads) {
+void run_scenario(const std::string& name, int local_ranks, int threads, int liveness) {
   config settings = config::from_environment();
   settings.timeout = 200s;
+  settings.liveness = std::chrono::seconds(liveness);
   if (std::getenv("CONTRACT_MIXED_LINKS") != nullptr && settings.rank % 3 == 1)
     settings.link = link_kind::tcp;
 
@@ -60,7 +61,7 @@ void run_scenario(const std::string& name, int local_ranks, int threads) {
 
 int main(int argc, char** argv) try {
   using namespace convene::test;
-  std::map<std::string, int> settings{{"--local", 0}, {"--threads", 1}};
+  std::map<std::string, int> settings{{"--local", 0}, {"--threads", 1}, {"--liveness", 10}};
   std::vector<std::string> names;
   for (int i = 1; i < argc; ++i) {
     if (settings.contains(argv[i]) && i + 1 < argc) {
@@ -76,7 +77,7 @@ int main(int argc, char** argv) try {
   }
   for (const std::string& name : names) {
     const auto start = std::chrono::steady_clock::now();
-    run_scenario(name, settings["--local"], settings["--threads"]);
+    run_scenario(name, settings["--local"], settings["--threads"], settings["--liveness"]);
     if (convene::config::from_environment().rank != 0) continue;
     fmt::print("{}: {} ms\n", name, (std::chrono::steady_clock::now() - start) / 1ms);
     static_cast<void>(std::fflush(stdout));

@@ -1,12 +1,19 @@
 contract = executable(
   'contract',
-  'errors.cpp',
+  'cancellation.cpp',
+  'groups.cpp',
+  'lanes.cpp',
+  'loss.cpp',
   'main.cpp',
+  'memory.cpp',
+  'mismatch.cpp',
   'order.cpp',
   'results.cpp',
   'trial.cpp',
   kwargs: test_target,
 )
+
+stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
 
 # A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].
 runs = []
@@ -26,12 +33,20 @@ foreach link : ['local', 'shm', 'tcp']
   foreach algorithm : ['auto', 'gloo']
     runs += [['four threads', 3, link, algorithm, ['--threads', '4'], {}]]
     runs += [['crowded', 2, link, algorithm, ['a_hundred_thousand_in_flight'], {}]]
+    runs += [['cancellations', 2, link, algorithm, ['cancellations_leave_nothing'], {}]]
     if link != 'local'
+      runs += [['stopping and exiting', 3, link, algorithm, stopping_and_exiting, {}]]
       runs += [['large', 2, link, algorithm, ['more_than_two_gibibytes'], {}]]
     endif
   endforeach
+  runs += [
+    ['a million lanes', 2, link, 'auto', ['a_million_lanes_leave_nothing'], {}],
+    ['a fast sender', 2, link, 'auto', ['a_fast_sender_does_not_grow_its_receiver'], {}],
+    ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
+  ]
 endforeach
 runs += [
+  ['io_uring, stopping and exiting', 3, 'tcp', 'auto', stopping_and_exiting, {'CONVENE_IO': 'uring'}],
   ['io_uring', 2, 'tcp', 'auto', [], {'CONVENE_IO': 'uring'}],
   ['io_uring, four threads', 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
   ['io_uring', 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],

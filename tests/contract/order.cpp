@@ -39,7 +39,7 @@ SCENARIO(mixed_collectives_in_flight) {
   for (const trial& t : trials) t.verify();
 }
 
-SLOW_SCENARIO(a_hundred_thousand_in_flight) {
+NAMED_SCENARIO(a_hundred_thousand_in_flight) {
   std::vector<std::int64_t> values(100'000);
   std::vector<pending<>> started;
   // The last rank starts none until the first has started them all.

@@ -160,7 +160,7 @@ SCENARIO(integers_wrap_and_their_average_truncates) {
   EXPECT(sum[0] == (world.size() == 1 ? 127 : -130 + world.size()));
 }
 
-SLOW_SCENARIO(more_than_two_gibibytes) {
+NAMED_SCENARIO(more_than_two_gibibytes) {
   const std::size_t count = (std::size_t{1} << 31U) + 4099;
   const tensor data(dtype::uint8, shape(count));
   const std::span<std::uint8_t> values = data.as<std::uint8_t>();

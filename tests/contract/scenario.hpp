@@ -11,6 +11,7 @@
 
 #include <asio/as_tuple.hpp>
 #include <asio/awaitable.hpp>
+#include <asio/co_spawn.hpp>
 #include <asio/steady_timer.hpp>
 #include <fmt/core.h>
 
@@ -42,8 +43,8 @@ inline std::map<std::string, scenario>& scenarios() {
 
 #define SCENARIO(name) CONVENE_SCENARIO(name, true)
 
-/// Runs only when it is named.
-#define SLOW_SCENARIO(name) CONVENE_SCENARIO(name, false)
+/// Runs only when it is named: it is slow, or needs ranks that are processes.
+#define NAMED_SCENARIO(name) CONVENE_SCENARIO(name, false)
 
 inline void expect(bool holds, const char* file, int line, std::string_view what,
                    std::string_view context = {}) {
@@ -72,6 +73,26 @@ inline step pause(std::chrono::nanoseconds delay) {
   co_await timer.async_wait();
 }
 
+/// Runs the steps concurrently, and throws the first exception once all have ended.
+inline step together(std::vector<step> steps) {
+  const auto executor = co_await asio::this_coro::executor;
+  asio::steady_timer done(executor, 1h);
+  std::size_t running = steps.size();
+  std::exception_ptr first;
+  for (step& s : steps) {
+    asio::co_spawn(executor, std::move(s), [&](const std::exception_ptr& thrown) {
+      if (!first) first = thrown;
+      if (--running == 0) done.cancel();
+    });
+  }
+  if (running > 0) co_await done.async_wait(asio::as_tuple);
+  if (first) std::rethrow_exception(first);
+}
+
+inline bool names_only(const error& e, int rank) {
+  return e.ranks().size() == 1 && e.ranks()[0] == rank;
+}
+
 inline tensor_view view_of(bytes& data, dtype type) {
   return {data.data(), type, shape(data.size() / size_of(type))};
 }
@@ -79,6 +100,14 @@ inline tensor_view view_of(bytes& data, dtype type) {
 inline int next_rank(const communicator& world) { return (world.rank() + 1) % world.size(); }
 inline int previous_rank(const communicator& world) {
   return (world.rank() + world.size() - 1) % world.size();
+}
+
+/// Every rank's `value`.
+inline asio::awaitable<std::vector<int>> collect(communicator world, int value) {
+  const std::array own{value};
+  std::vector<int> all(static_cast<std::size_t>(world.size()));
+  co_await world.all_gather(own, all);
+  co_return all;
 }
 
 /// That the communicator is still in order.

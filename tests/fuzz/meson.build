@@ -1,6 +1,15 @@
 # Each target is NAME.cpp, with the files of lib/ whose coverage guides it. They are compiled again
 # here, because instrumenting the library would slow every other test.
 fuzz_targets = {
+  'frames': [
+    'link/frame_reader.cpp',
+    'mesh/agreement.cpp',
+    'mesh/failure.cpp',
+    'mesh/lanes.cpp',
+    'mesh/limits.cpp',
+    'mesh/matching.cpp',
+    'mesh/shrinking.cpp',
+  ],
   'handshake': ['core/handshake.cpp'],
   'meeting': ['core/codec.cpp', 'link/contact.cpp', 'rendezvous/messages.cpp'],
   'store': ['rendezvous/store.cpp', 'rendezvous/store_protocol.cpp'],

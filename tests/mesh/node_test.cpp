@@ -66,7 +66,8 @@ TEST_CASE("the mesh keeps its promises in seeded simulations") {
   CHECK(seen.landings > 0);
   CHECK(seen.offers > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
-  CHECK((seen.sends_past_recall > 0) == (injected == fault::cancellation));
+  // A deserter cancels its sends to itself.
+  CHECK((seen.sends_past_recall > 0) == (injected == fault::cancellation || injected == fault::desertion));
 }
 
 TEST_CASE("the survivors of a shrink agree in seeded simulations") {

@@ -31,8 +31,12 @@ class TwoHosts(ProcessTest):
     def tc(self, host, command):
         subprocess.check_call(["tc", "-n", self.hosts[host], *command.split()])
 
+    def enter(self, host):
+        """What to put before a command."""
+        return (shutil.which("ip"), "netns", "exec", self.hosts[host])
+
     def on_host(self, host, rank, size, *flags, **variables):
-        prefix = (shutil.which("ip"), "netns", "exec", self.hosts[host])
+        prefix = self.enter(host)
         defaults = {"CONVENE_LOG": "info", "MASTER_ADDR": "10.77.1.1"}
         return self.rank(rank, size, *flags, prefix=prefix, **{**defaults, **variables})
 

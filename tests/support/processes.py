@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["BUILD_ROOT"])
 RUN = str(BUILD / "tools/run/convene-run")
 ACTOR = str(BUILD / "tests/actor")
+CONTRACT = str(BUILD / "tests/contract/contract")
 PATIENCE = 60
 
 LAUNCHER_PREFIXES = (

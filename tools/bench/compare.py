@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 UNSUPPORTED = 3
@@ -159,6 +159,8 @@ def main() -> None:
             print_table([run_round(contenders, arguments) for _ in range(options.rounds)])
         if not options.operations:
             print(f"\n{run_once(contenders[0], ['--responsiveness'])}", end="")
+            alone = replace(contenders[0], command=contenders[0].command[-1:])
+            print(f"\n{run_once(alone, ['--failures'])}", end="")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 #include <convene/convene.hpp>
 
+#include "failures.hpp"
 #include "harness.hpp"
 #include "responsiveness.hpp"
 
@@ -92,6 +93,7 @@ int main(int argc, char** argv) {
   using namespace convene::bench;
   return run_main(argc, argv, [](const plan& p) {
     if (p.responsiveness) return measure_responsiveness(p.json);
+    if (p.failures) return measure_failures(p.json);
     convene_contender library;
     const int status = measure(p, library);
     library.close();

@@ -11,6 +11,7 @@ harness = static_library(
 convene_bench = executable(
   'convene-bench',
   'convene.cpp',
+  'failures.cpp',
   'responsiveness.cpp',
   link_with: harness,
   dependencies: [convene_dep, fmt],

@@ -70,6 +70,9 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
   app.add_flag("--responsiveness", p.responsiveness,
                "Instead, measure a timer's lateness and the library's memory during a 256 MiB "
                "all_reduce, and the CPU time of a rank that waits");
+  app.add_flag("--failures", p.failures,
+               "Instead, measure how promptly cancellations and deaths take effect, and the cost "
+               "of a lane. It starts its own second rank, so run it without a launcher");
   try {
     app.parse(argc, argv);
     if (least > most) throw CLI::ValidationError("--min-bytes is more than --max-bytes");

@@ -46,6 +46,7 @@ struct plan {
   bool in_place_too = true;
   bool json = false;
   bool responsiveness = false;
+  bool failures = false;
 };
 
 /// The plan; or an exit status, once help or a complaint has been printed.

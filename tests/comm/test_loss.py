@@ -1,0 +1,58 @@
+"""Runs the scenarios of contract/loss.cpp in which ranks are lost."""
+
+import itertools
+import signal
+
+from support.hosts import TwoHosts
+from support.processes import CONTRACT, ProcessTest
+
+LINKS = [
+    {"CONVENE_LINK": "shm"},
+    {"CONVENE_LINK": "tcp", "CONVENE_IO": "epoll"},
+    {"CONVENE_LINK": "tcp", "CONVENE_IO": "uring"},
+]
+
+
+class DeathTest(ProcessTest):
+    def play(self, scenario, size, survivors, **variables):
+        place = {"WORLD_SIZE": size, "MASTER_PORT": self.port}
+        ranks = [self.start(CONTRACT, scenario, RANK=r, **place, **variables) for r in range(size)]
+        # The survivors first: finishing a victim ends the child that it forked.
+        for r in survivors:
+            self.assertIn("survived", self.finish(ranks[r])[0])
+        for r in set(range(size)) - set(survivors):
+            self.finish(ranks[r], -signal.SIGKILL)
+
+    def test_each_rank_dies_in_turn_idle_or_busy_with_or_without_a_child(self):
+        activities = ((0, "auto"), (1, "direct"), (1, "gloo"))
+        cases = itertools.product(LINKS, activities, (0, 1))
+        for i, (link, (busy, algorithm), fork) in enumerate(cases):
+            with self.subTest(link=link, busy=busy, algorithm=algorithm, fork=fork):
+                self.play(
+                    "survivors_shrink_and_go_on",
+                    4,
+                    [(i - 1) % 4],
+                    CONTRACT_VICTIM=i % 4,
+                    CONTRACT_BUSY=busy,
+                    CONTRACT_FORK=fork,
+                    CONVENE_ALGORITHM=algorithm,
+                    **link,
+                )
+
+    def test_a_second_rank_dies_while_they_shrink(self):
+        for link, turns in itertools.product(LINKS, (0, 1, 2, 4, 8, 50)):
+            with self.subTest(link=link, turns=turns):
+                self.play(
+                    "a_second_death_leaves_agreement", 5, [2, 3, 4], CONTRACT_TURNS=turns, **link
+                )
+
+
+class PartitionTest(TwoHosts):
+    def test_each_side_of_a_silent_cable_shrinks_to_itself(self):
+        place = {"WORLD_SIZE": 4, "MASTER_ADDR": "10.77.1.1", "MASTER_PORT": self.port}
+        command = (CONTRACT, "--liveness", 3, "each_side_of_a_partition_goes_on")
+        ranks = [self.start(*self.enter(r % 2), *command, RANK=r, **place) for r in range(4)]
+        self.all_say(ranks, "ready")
+        self.silence_front_cable()
+        for r, rank in enumerate(ranks):
+            self.assertIn(f"with {r % 2}\nwith {r % 2 + 2}\n", self.finish(rank)[0])

@@ -1,0 +1,230 @@
+// Ranks that die, stop or exit: contract rule 8. Those where a rank dies are run by
+// comm/test_loss.py, since convene-run would end the job.
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <fstream>
+#include <numeric>
+#include <thread>
+
+#include <asio/cancel_after.hpp>
+
+#include "contract/trial.hpp"
+
+namespace convene::test {
+namespace {
+
+int setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? 0 : std::stoi(value);
+}
+
+void say(const std::string& line) {
+  fmt::print("{}\n", line);
+  static_cast<void>(std::fflush(stdout));
+}
+
+/// It holds this process's descriptors until the test closes its standard input.
+void fork_child() {
+  if (fork() != 0) return;
+  close(STDOUT_FILENO);
+  close(STDERR_FILENO);
+  pollfd input{STDIN_FILENO, 0, 0};
+  poll(&input, 1, -1);
+  _exit(0);
+}
+
+/// From another thread, so that it may strike anywhere, in the middle of a frame too.
+void signal_self_after(std::chrono::microseconds delay, int number) {
+  std::thread([delay, number] {
+    std::this_thread::sleep_for(delay);
+    kill(getpid(), number);
+  }).detach();
+}
+
+/// Returns on `rank` once every rank has ended what came before.
+step report_to(communicator group, int rank) {
+  if (group.rank() != rank) co_await outcome_of(group.send({}, rank));
+  for (int peer = 0; group.rank() == rank && peer < group.size(); ++peer) {
+    if (peer != rank) co_await group.recv({}, peer);
+  }
+}
+
+/// Large all-reduces, each checked, until one fails.
+asio::awaitable<error> transfer_until_failure(communicator group) {
+  const options opts{.timeout = forever};
+  for (int round = 0;; ++round) {
+    std::vector<int> data(1 << 19, round);
+    const error e = co_await outcome_of(group.all_reduce(data, data, opts));
+    if (e) co_return e;
+    EXPECT(data == std::vector(data.size(), round * group.size()));
+  }
+}
+
+void expect_loss_of(int victim, const error& e) {
+  EXPECT_ERROR(e, errc::peer_lost, fmt::format("rank {} ", victim));
+  EXPECT(names_only(e, victim));
+}
+
+/// Returns the survivors. The victim does not return.
+asio::awaitable<communicator> outlive(communicator group, int victim, std::uint64_t dice) {
+  const communicator others = co_await group.split(group.rank() == victim ? -1 : 0, 0);
+  const communicator lane = group.lane(1);
+  co_await report_to(group, victim);
+  if (group.rank() == victim) {
+    if (setting("CONTRACT_FORK") != 0) fork_child();
+    signal_self_after(std::chrono::microseconds(dice % 20000), SIGKILL);
+  }
+  if (setting("CONTRACT_BUSY") != 0) expect_loss_of(victim, co_await transfer_until_failure(group));
+  expect_loss_of(victim, co_await group.failed());
+  expect_loss_of(victim, co_await outcome_of(group.recv({}, victim)));
+  expect_loss_of(victim, co_await outcome_of(lane.barrier()));
+  expect_loss_of(victim, co_await outcome_of(group.lane(2).barrier()));
+
+  co_await expect_usable(others);
+  const auto survivor = [&](int rank) { return rank < victim ? rank : rank + 1; };
+  const bytes message = random_bytes(200000, dice);
+  bytes received(message.size());
+  const pending<> sending = group.send(message, survivor(next_rank(others)), eager);
+  co_await group.recv(received, survivor(previous_rank(others)));
+  co_await sending.wait();
+  EXPECT(received == message);
+
+  const communicator rest = co_await group.shrink();
+  EXPECT(rest.rank() == others.rank() && rest.size() == others.size());
+  co_return rest;
+}
+
+/// From rank CONTRACT_VICTIM on, each dies in turn, until one is left.
+NAMED_SCENARIO(survivors_shrink_and_go_on) {
+  communicator group = world;
+  for (int victim = setting("CONTRACT_VICTIM"); group.size() > 1; victim %= group.size()) {
+    group = co_await outlive(group, victim, mix(static_cast<std::uint64_t>(8 * victim + group.size())));
+    const trial_settings settings{.kind = op_kind::all_reduce, .count = 50000};
+    co_await run_trial(group, settings);
+  }
+  say("survived");
+}
+
+/// Rank 1 dies, and then rank 0 does, after CONTRACT_TURNS turns of its loop in `shrink`.
+NAMED_SCENARIO(a_second_death_leaves_agreement) {
+  co_await report_to(world, 1);
+  if (world.rank() == 1) kill(getpid(), SIGKILL);
+  expect_loss_of(1, co_await world.failed());
+  const pending<communicator> shrinking = world.shrink(eager);
+  if (world.rank() == 0) {
+    for (int turn = 0; turn < setting("CONTRACT_TURNS"); ++turn) co_await pause(100us);
+    kill(getpid(), SIGKILL);
+  }
+  communicator group = co_await shrinking.wait();
+  const int first_size = group.size();
+  if (first_size == world.size() - 1) {
+    expect_loss_of(0, co_await outcome_of(group.barrier()));
+    group = co_await group.shrink();
+  }
+  EXPECT(group.rank() == world.rank() - 2 && group.size() == world.size() - 2);
+  const std::vector<int> sizes = co_await collect(group, first_size);
+  EXPECT(sizes == std::vector(sizes.size(), first_size));
+  say("survived");
+}
+
+NAMED_SCENARIO(each_side_of_a_partition_goes_on) {
+  co_await world.barrier();
+  say("ready");
+  const error e = co_await transfer_until_failure(world);
+  EXPECT_ERROR(e, errc::peer_lost, "its host stopped answering");
+  const communicator side = co_await world.shrink();
+  for (const int rank : co_await collect(side, world.rank())) say(fmt::format("with {}", rank));
+}
+
+bool is_stopped(int pid) {
+  std::ifstream status(fmt::format("/proc/{}/status", pid));
+  std::string word;
+  while (status >> word && word != "State:") continue;
+  return status >> word && word == "T";
+}
+
+/// The last rank stops after `turns` turns of the collective, or before it if that is negative.
+step give_up_on_a_stopped_rank(communicator world, communicator others, int pid, int turns) {
+  trial t(world, {.kind = op_kind::all_reduce, .count = 1 << 19});
+  co_await report_to(world, world.size() - 1);
+  if (!others && turns < 0) kill(pid, SIGSTOP);
+  const bool times_out = turns % 2 != 0;
+  const pending<> started = t.operation()(eager);
+  error e;
+  if (others) {
+    while (!is_stopped(pid)) co_await pause(1ms);
+    const pending<> next = world.barrier({.timeout = times_out ? 5ms : forever}, eager);
+    std::tie(e) = co_await started.wait(asio::cancel_after(5ms, asio::as_tuple));
+    const auto [second] = co_await next.wait(asio::cancel_after(times_out ? 1h : 1ms, asio::as_tuple));
+    EXPECT_IN(second.message(), second == (times_out ? errc::timed_out : errc::cancelled));
+  } else {
+    for (int turn = 0; turn < turns; ++turn) co_await asio::post(asio::deferred);
+    if (turns >= 0) kill(pid, SIGSTOP);
+    e = co_await outcome_of(started.wait());
+    co_await outcome_of(world.barrier());
+  }
+  if (e || (others && turns <= 0)) {
+    EXPECT_ERROR(e, errc::cancelled, "cancelled by rank");
+  } else {
+    t.verify();
+  }
+  t.reuse();
+  if (others) co_await others.barrier();
+  if (world.rank() == 0) kill(pid, SIGCONT);
+  co_await expect_usable(world);
+  t.verify();
+}
+
+/// More than a link holds. Each arrives as it was when it was sent, or fails at both ends.
+step time_out_sends_to_a_stopped_rank(communicator world, int pid) {
+  const int last = world.size() - 1;
+  bytes data(60000);
+  std::vector<int> sent(150);
+  co_await report_to(world, last);
+  if (world.rank() == last) kill(pid, SIGSTOP);
+  while (world.rank() == 0 && !is_stopped(pid)) co_await pause(1ms);
+  for (std::size_t i = 0; i < sent.size() && world.rank() == 0; ++i) {
+    std::ranges::fill(data, static_cast<std::byte>(i));
+    const error e = co_await outcome_of(world.send(data, last, {.timeout = 200us}));
+    sent[i] = e ? 0 : 1;
+  }
+  if (world.rank() == 0) kill(pid, SIGCONT);
+  co_await world.broadcast(sent, 0);
+  EXPECT(sent.front() == 1 && sent.back() == 0);
+  for (std::size_t i = 0; i < sent.size() && world.rank() == last; ++i) {
+    const error e = co_await outcome_of(world.recv(data, 0));
+    EXPECT(sent[i] == 0 ? e == errc::timed_out : !e && data == bytes(data.size(), static_cast<std::byte>(i)));
+  }
+}
+
+NAMED_SCENARIO(a_stopped_rank_delays_no_cancellation) {
+  const std::vector<int> pids = co_await collect(world, getpid());
+  const communicator others = co_await world.split(world.rank() == world.size() - 1 ? -1 : 0, 0);
+  for (const int turns : std::array{-1, 0, 1, 2, 5, 20})
+    co_await give_up_on_a_stopped_rank(world, others, pids.back(), turns);
+  co_await time_out_sends_to_a_stopped_rank(world, pids.back());
+}
+
+/// It ends rank 0's process, so it must be the last scenario of a run.
+NAMED_SCENARIO(a_root_that_exits_loses_nothing) {
+  std::vector<bytes> messages;
+  std::vector<pending<>> started;
+  for (std::uint64_t i = 0; i < 60; ++i) {
+    const std::size_t size = i == 0 ? 3000000 : 16000;
+    messages.push_back(world.rank() == 0 ? random_bytes(size, i) : bytes(size));
+    if (world.rank() == 1 && i % 20 == 1) std::this_thread::sleep_for(100ms);
+    started.push_back(world.broadcast(messages.back(), 0, eager));
+    if (world.rank() == 0) continue;
+    co_await started.back().wait();
+    EXPECT(messages.back() == random_bytes(size, i));
+  }
+  co_await world.close();
+  if (world.rank() == 0) std::_Exit(0);
+}
+
+}  // namespace
+}  // namespace convene::test

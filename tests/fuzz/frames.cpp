@@ -1,0 +1,195 @@
+// A rank that works as usual, while the fuzzer writes all that its two peers send. Nothing may
+// touch memory that is not its own or grow without bound, and every operation must end.
+
+#include <cstring>
+#include <list>
+
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include "fuzz/require.hpp"
+#include "link/frame_reader.hpp"
+#include "mesh/node.hpp"
+
+namespace {
+
+using namespace convene;
+using detail::op_kind;
+using mesh::frame_type;
+using test::require;
+
+constexpr int peers = 3;
+constexpr std::size_t max_payload = 256;
+constexpr mesh::limits limits{.bytes = 2048, .records = 24};
+
+/// Its buffers are freed as soon as it has ended.
+struct operation : mesh::exchange {
+  mesh::lane* on = nullptr;
+  mesh::transfer sending;
+  mesh::transfer receiving;
+  std::vector<std::byte> in;
+  std::vector<std::byte> out;
+};
+
+class subject {
+ public:
+  explicit subject(FuzzedDataProvider& input) : input_(input) {
+    for (int peer = 0; peer < peers; ++peer) {
+      node_.set_link(peer, max_payload, nullptr);
+      readers_.emplace_back(node_, peer, max_payload);
+    }
+  }
+
+  void step() {
+    const std::size_t choice = below(12);
+    if (choice < 6) {
+      hear(some_peer(), choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame());
+    } else if (choice < 8) {
+      write(some_peer(), 1 + below(255));
+    } else if (choice == 8 && !running_.empty()) {
+      node_.fail(running_.front(), error(errc::cancelled));
+    } else if (!lanes_.empty()) {
+      use(*lanes_[below(lanes_.size())]);
+    }
+    end_operations();
+  }
+
+  void finish() {
+    for (int peer = 1; peer < peers; ++peer) node_.disconnected(peer, "it is over");
+    end_operations();
+    // What is left waits for this rank, or for a notice that an honest peer would have sent.
+    for (operation& op : running_) node_.fail(op, error(errc::timed_out));
+    end_operations();
+    require(running_.empty());
+    while (!lanes_.empty()) leave(*lanes_.back());
+    require(node_.records() == 0);
+  }
+
+ private:
+  std::size_t below(std::size_t bound) { return input_.ConsumeIntegral<std::uint8_t>() % bound; }
+  int some_peer() { return 1 + static_cast<int>(below(peers - 1)); }
+  std::size_t some_size() { return std::array<std::size_t, 4>{0, 8, 256, 600}[below(4)]; }
+  std::uint64_t some_number() {
+    const std::size_t choice = below(8);
+    return choice < 7 ? choice : input_.ConsumeIntegral<std::uint64_t>();
+  }
+  mesh::signature some_signature() {
+    return {.count = below(2), .kind = below(2) == 0 ? op_kind::send : op_kind::all_reduce};
+  }
+
+  /// Random bytes seldom get past the first checks.
+  std::string plausible_frame() {
+    mesh::header head{.type = static_cast<frame_type>(below(17)),
+                      .detail = static_cast<std::uint8_t>(below(4)),
+                      .lane = some_number(),
+                      .sequence = some_number(),
+                      .number = some_number(),
+                      .sig = some_signature()};
+    const std::array payloads{std::string(some_size() % 512, 'x'),
+                              core::encoder().put(std::uint64_t{some_size()}).bytes(),
+                              mesh::encoded(error(errc::aborted)),
+                              static_cast<char>(below(256)) + std::string(sizeof(mesh::peer_set) - 1, 0)};
+    const std::string& payload = payloads[below(payloads.size())];
+    head.length = static_cast<std::uint32_t>(payload.size());
+    return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
+  }
+
+  void hear(int peer, std::string_view bytes) {
+    link::frame_reader& reader = readers_[static_cast<std::size_t>(peer)];
+    const std::size_t piece = 1 + 4 * below(256);
+    while (!bytes.empty() && !dropped_[static_cast<std::size_t>(peer)]) {
+      const iovec target = reader.prepare().front();
+      const std::size_t size = std::min({target.iov_len, piece, bytes.size()});
+      std::memcpy(target.iov_base, bytes.data(), size);
+      bytes.remove_prefix(size);
+      if (reader.commit(size)) continue;
+      dropped_[static_cast<std::size_t>(peer)] = true;
+      node_.disconnected(peer, link::malformed);
+    }
+  }
+
+  void write(int peer, std::size_t most) {
+    std::array<link::frame, 1> frame;
+    if (node_.outgoing(peer, frame, 1) == 0) return;
+    const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(), frame[0].payload.end());
+    require(read_as_a_link_would.size() <= core::encoder::max_error_bytes);
+    node_.written(peer, std::min(most, frame[0].size()));
+  }
+
+  void use(mesh::lane& l) {
+    const std::size_t choice = below(8);
+    if (choice == 0 && l.depth < mesh::lane::max_depth) {
+      lanes_.push_back(&node_.open(l, {.number = below(2)}));
+    } else if (choice == 1) {
+      node_.abort(l, error(errc::aborted));
+    } else if (choice == 2 && !is_in_use(l)) {
+      leave(l);
+    } else if (choice == 3) {
+      operation& op = running_.emplace_back();
+      op.on = &node_.open(l, {.kind = mesh::lane_kind::shrink});
+      node_.begin_shrink(op, *op.on);
+    } else if (choice > 3) {
+      begin_transfers(l);
+    }
+  }
+
+  void begin_transfers(mesh::lane& l) {
+    operation& op = running_.emplace_back();
+    op.on = &l;
+    op.in.resize(some_size());
+    op.out.resize(some_size());
+    const int rank = static_cast<int>(below(static_cast<std::size_t>(l.ranks->size())));
+    const mesh::signature sig = some_signature();
+    const bool collective = is_collective(sig.kind);
+    const bool sends = below(2) == 0;
+    if (collective) {
+      node_.begin_collective(op, l, sig);
+    } else {
+      node_.begin_point_to_point(op, l, sig, rank, 0);
+    }
+    if (collective || sends) node_.send(op, op.sending, rank, op.in);
+    if (collective || !sends) node_.receive(op, op.receiving, rank, op.out);
+    node_.close_ring(op);
+    node_.probe(op);
+  }
+
+  bool is_in_use(const mesh::lane& l) const {
+    return std::ranges::find(running_, &l, &operation::on) != running_.end();
+  }
+
+  void leave(mesh::lane& l) {
+    std::erase(lanes_, &l);
+    node_.leave(l);
+  }
+
+  void end_operations() {
+    while (node_.has_ready()) {
+      auto& op = static_cast<operation&>(node_.take_ready());
+      if (op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
+      if (op.home != nullptr) continue;
+      if (op.sig.kind == op_kind::shrink) {
+        lanes_.push_back(op.on);
+        if (op.failure) leave(*op.on);
+      }
+      running_.remove_if([&op](const operation& other) { return &other == &op; });
+    }
+  }
+
+  FuzzedDataProvider& input_;
+  core::pool pool_;
+  mesh::node node_{0, peers, limits, pool_};
+  std::vector<link::frame_reader> readers_;
+  std::array<bool, peers> dropped_{};
+  std::vector<mesh::lane*> lanes_{&node_.world()};
+  std::list<operation> running_;
+};
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  FuzzedDataProvider input(data, size);
+  subject rank(input);
+  while (input.remaining_bytes() > 0) rank.step();
+  rank.finish();
+  return 0;
+}

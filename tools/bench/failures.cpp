@@ -1,0 +1,175 @@
+#include "failures.hpp"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include <fmt/format.h>
+
+#include <convene/convene.hpp>
+
+#include "harness.hpp"
+
+namespace convene::bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t large = (std::size_t{64} << 20) / sizeof(float);
+
+using milliseconds = std::vector<double>;
+
+/// What both ranks run. On rank 0, `peer` is rank 1's process.
+using play = asio::awaitable<milliseconds> (*)(communicator world, pid_t peer);
+
+asio::awaitable<void> pause(std::chrono::nanoseconds delay) {
+  asio::steady_timer timer(co_await asio::this_coro::executor, delay);
+  co_await timer.async_wait();
+}
+
+/// A child that ends with this process. Returns 0 in the child.
+pid_t fork_dependant() {
+  const pid_t child = fork();
+  if (child < 0) throw std::system_error(errno, std::system_category(), "cannot start a rank");
+  if (child == 0) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  return child;
+}
+
+asio::awaitable<milliseconds> connect_and_play(play p, config settings, pid_t peer) {
+  const auto world = co_await connect(co_await asio::this_coro::executor, settings);
+  co_return co_await p(world, peer);
+}
+
+milliseconds run_pair(play p) {
+  config settings = config::from_environment();
+  asio::io_context reserving;
+  asio::ip::tcp::socket reservation(reserving, asio::ip::tcp::v4());
+  reservation.set_option(asio::socket_base::reuse_address(true));
+  reservation.bind({asio::ip::address_v4::loopback(), 0});
+  settings.host = "127.0.0.1";
+  settings.port = reservation.local_endpoint().port();
+  settings.external_store = false;
+  settings.size = 2;
+
+  const pid_t peer = fork_dependant();
+  settings.rank = peer == 0 ? 1 : 0;
+  asio::io_context io;
+  auto samples = asio::co_spawn(io, connect_and_play(p, settings, peer), asio::use_future);
+  io.run();
+  if (peer == 0) std::_Exit(0);
+  kill(peer, SIGKILL);
+  waitpid(peer, nullptr, 0);
+  return samples.get();
+}
+
+/// Rank 1's part: it ends with its process, or when rank 0 leaves.
+asio::awaitable<milliseconds> keep_reducing(communicator world) {
+  std::vector<float> data(large);
+  error e;
+  while (!e || e == errc::cancelled || e == errc::timed_out)
+    std::tie(e) = co_await world.all_reduce(data, data, asio::as_tuple);
+  co_return milliseconds();
+}
+
+/// From when a cancellation or a timeout is due, in the middle of a transfer, to the handler.
+template <bool Stop, bool TimeOut>
+asio::awaitable<milliseconds> interrupt(communicator world, pid_t peer) {
+  if (peer == 0) co_return co_await keep_reducing(world);
+  std::vector<float> data(large);
+  milliseconds samples;
+  for (int i = 0; i < 200; ++i) {
+    const auto delay = 1ms + i * 10us;
+    const auto due = clock::now() + delay;
+    const options opts{.timeout = TimeOut ? delay : forever};
+    const pending<> reduction = world.all_reduce(data, data, opts, eager);
+    co_await pause(delay / 2);
+    if (Stop) kill(peer, SIGSTOP);
+    const auto [e] =
+        co_await reduction.wait(asio::cancel_at(TimeOut ? due + 1h : due, asio::as_tuple));
+    if (e != (TimeOut ? errc::timed_out : errc::cancelled))
+      throw std::runtime_error(fmt::format("an all_reduce was not interrupted: {}", e.message()));
+    samples.push_back(1e3 * seconds_since(due));
+    if (Stop) kill(peer, SIGCONT);
+    co_await pause(1ms);
+  }
+  co_return samples;
+}
+
+/// From SIGKILL to the handler of `failed`.
+template <bool Busy, bool Fork>
+asio::awaitable<milliseconds> die(communicator world, pid_t peer) {
+  if (peer == 0 && Fork && fork() == 0) {
+    sleep(2);  // It holds the rank's descriptors for longer than its death may go unnoticed.
+    std::_Exit(0);
+  }
+  std::vector<float> data(Busy ? large : 1);
+  co_await world.all_reduce(data, data);
+  const pending<> reduction = Busy ? world.all_reduce(data, data, eager) : pending<>();
+  const pending<error> watch = world.failed(eager);
+  co_await pause(peer == 0 ? 1h : 5ms);
+  const auto start = clock::now();
+  kill(peer, SIGKILL);
+  const error cause = co_await watch.wait();
+  if (cause != errc::peer_lost) throw exception(cause);
+  co_return milliseconds{1e3 * seconds_since(start)};
+}
+
+/// For each of a thousand 8-byte all-reduces, so a millisecond here is a microsecond there.
+template <bool OnLanes>
+asio::awaitable<milliseconds> reduce_thousands(communicator world, pid_t /*peer*/) {
+  std::array<float, 2> data{};
+  milliseconds samples;
+  for (std::uint64_t id = 0; samples.size() < 100;) {
+    const auto start = clock::now();
+    for (int i = 0; i < 1000; ++i) {
+      const communicator request = OnLanes ? world.lane(id++) : world;
+      co_await request.all_reduce(data, data);
+    }
+    samples.push_back(1e3 * seconds_since(start));
+  }
+  co_return samples;
+}
+
+struct figure {
+  const char* key;
+  const char* label;
+  play p;
+  int runs = 1;
+};
+
+constexpr std::array figures{
+    figure{"cancel", "Cancelling a 64 MiB all_reduce", interrupt<false, false>},
+    figure{"cancel_stopped", "  with the peer stopped", interrupt<true, false>},
+    figure{"timeout_stopped", "  by its timeout, with the peer stopped", interrupt<true, true>},
+    figure{"death", "Noticing that an idle peer was killed", die<false, false>, 10},
+    figure{"death_busy", "  in a 64 MiB all_reduce", die<true, false>, 10},
+    figure{"death_forked", "  when it has forked a child", die<false, true>, 4},
+    figure{"world", "1,000 all_reduces of 8 B", reduce_thousands<false>},
+    figure{"lanes", "  each on a new lane", reduce_thousands<true>},
+};
+
+}  // namespace
+
+int measure_failures(bool json) {
+  std::vector<std::string> rows;
+  for (const figure& f : figures) {
+    milliseconds all;
+    for (int run = 0; run < f.runs; ++run) std::ranges::copy(run_pair(f.p), std::back_inserter(all));
+    std::ranges::sort(all);
+    const double median = all.at(all.size() / 2);
+    rows.push_back(json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median,
+                                      all.back())
+                        : fmt::format("{:<42}{:>10.2f}{:>10.2f}", f.label, median, all.back()));
+  }
+  if (json) {
+    fmt::print("{{{}}}\n", fmt::join(rows, ", "));
+  } else {
+    fmt::print("{:<42}{:>10}{:>10}\n{}\n", "Milliseconds", "median", "worst", fmt::join(rows, "\n"));
+  }
+  return 0;
+}
+
+}  // namespace convene::bench
