@@ -188,7 +188,11 @@ asio::awaitable<void> finder::keep_published(store_client store) {
     } catch (const std::system_error& e) {
       if (!all_found_) reason_to_retry(e);
     }
-    co_await (connected ? core::sleep_for(notice_check_interval) : pause.wait());
+    if (connected) {
+      co_await core::sleep_for(notice_check_interval);
+    } else {
+      co_await pause.wait();
+    }
   }
 }
 

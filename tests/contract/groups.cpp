@@ -25,10 +25,11 @@ SCENARIO(split_orders_by_key_and_then_rank) {
     const std::vector<int> members = co_await collect(part, world.rank());
     EXPECT(members == expected);
     EXPECT(members[static_cast<std::size_t>(part.rank())] == world.rank());
+    const communicator used = colors == 1 ? part : part.lane(0);
     for (const op_kind kind : data_collectives) {
       const trial_settings settings{
           .kind = kind, .count = colors == 2 ? 20011U : 3U, .root = part.size() - 1};
-      co_await run_trial(colors == 1 ? part : part.lane(0), settings);
+      co_await run_trial(used, settings);
     }
   }
 }

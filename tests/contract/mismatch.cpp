@@ -113,7 +113,8 @@ SCENARIO(every_rank_is_the_root_or_none_is) {
 SCENARIO(a_mismatch_breaks_a_world_too) {
   if (world.size() == 1) co_return;
   std::vector<float> data(8);
-  const error e = co_await outcome_of(world.rank() == 0 ? world.barrier() : world.all_reduce(data, data));
+  const auto call = world.rank() == 0 ? world.barrier() : world.all_reduce(data, data);
+  const error e = co_await outcome_of(call);
   EXPECT_ERROR(e, errc::mismatch, "rank 0 called barrier, but rank");
   const error later = co_await outcome_of(world.send(data, 0));
   EXPECT_ERROR(later, errc::mismatch, "called all_reduce(sum) of 8 float32");
