@@ -230,7 +230,9 @@ class communicator {
   /// it, the operations that it never started fail elsewhere with `closed`.
   ///
   /// Throws `exception`: `invalid_argument` if this rank still has a handle to an unclosed lane
-  /// with that id, and `limit_exceeded` for a lane of a lane more than 32 deep.
+  /// with that id, and `limit_exceeded` for a lane of a lane more than 32 deep. A rank that gets
+  /// too many lanes ahead of another breaks this communicator with `limit_exceeded`: 262,144 in a
+  /// world of under 8 ranks, 52,428 with 64, and 4,032 with 1,024.
   [[nodiscard]] communicator lane(std::uint64_t id) const;
 
   /// A collective that divides the ranks into one group for each `color`, ordered by `key` and then
@@ -239,8 +241,9 @@ class communicator {
   /// **Completion** is `void(error, communicator)`. The handle is empty if `color` is negative.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto split(int color, int key, const options& opts = {}, Token&& token = {}) const {
-    return initiate<communicator>(detail::request(kind::split, {}, {}, 0, opts).with_color(color, key),
-                                  std::forward<Token>(token));
+    return initiate<communicator>(
+        detail::request(kind::split, {}, {}, 0, opts).with_color(color, key),
+        std::forward<Token>(token));
   }
   template <detail::completion_token<communicator> Token>
   auto split(int color, int key, Token&& token) const {
@@ -253,12 +256,15 @@ class communicator {
   ///
   /// - **Completion** is `void(error, communicator)`. All survivors get the same members, perhaps
   ///   with one that has only just died: then shrink the result.
-  /// - **Errors**: `cancelled` or `timed_out` on one rank fail it on the others, and it can be
-  ///   called again. `peer_lost` means that the others go on without this rank. On a lane whose
+  /// - **Cancellation** or a timeout fails it on the others too, if some had yet to call it. After
+  ///   that they may succeed, with this rank as a member. Either way, call it again on this
+  ///   communicator: that call meets the others' next, or else gives the group that they have.
+  /// - **Errors**: `peer_lost` means that the others go on without this rank. On a lane whose
   ///   parent has been aborted it gives `aborted`: shrink the parent.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto shrink(const options& opts = {}, Token&& token = {}) const {
-    return initiate<communicator>(detail::request(kind::shrink, {}, {}, 0, opts), std::forward<Token>(token));
+    return initiate<communicator>(detail::request(kind::shrink, {}, {}, 0, opts),
+                                  std::forward<Token>(token));
   }
   template <detail::completion_token<communicator> Token>
   auto shrink(Token&& token) const {
@@ -269,11 +275,12 @@ class communicator {
   /// a `limit_exceeded`. A member that leaves does not break it. It has no default timeout.
   ///
   /// - **Completion** is `void(error, error)`. It *succeeds*, with the cause as its result, so that
-  ///   `work || failed()` ends when either does.
+  ///   it can end `work || failed()`. As `||` waits for a success, `work` should not throw.
   /// - **Errors**: `closed` once this rank has closed or dropped the communicator.
   template <detail::completion_token<error> Token = asio::deferred_t>
   auto failed(const options& opts = {}, Token&& token = {}) const {
-    return initiate<error>(detail::request(kind::failed, {}, {}, 0, opts), std::forward<Token>(token));
+    return initiate<error>(detail::request(kind::failed, {}, {}, 0, opts),
+                           std::forward<Token>(token));
   }
   template <detail::completion_token<error> Token>
   auto failed(Token&& token) const {
@@ -289,7 +296,8 @@ class communicator {
   /// without waiting for other ranks to close. It closes this communicator's lanes too, but not the
   /// results of `split` and `shrink`. Operations started afterwards fail with `closed`, as do those
   /// of other ranks that this one never started. Closing again succeeds, as does closing a broken
-  /// communicator. Cancelling it, or its timeout, ends only the wait.
+  /// communicator. Cancelling it, or its timeout, ends only the wait. What was sent is safe from
+  /// this process's exit once every communicator that shares these links has closed.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::request(kind::close, {}, {}, 0, opts), std::forward<Token>(token));
@@ -308,8 +316,8 @@ class communicator {
   template <class... Result, class Token>
   auto initiate(detail::request&& args, Token&& token) const {
     if (!group_) throw_empty(to_string(args.kind));
-    return asio::async_initiate<Token, void(error, Result...)>(detail::initiate_operation<Result...>(group_), token,
-                                                    std::move(args));
+    return asio::async_initiate<Token, void(error, Result...)>(
+        detail::initiate_operation<Result...>(group_), token, std::move(args));
   }
 
   std::shared_ptr<detail::membership> group_;

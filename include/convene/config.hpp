@@ -40,8 +40,8 @@ class config {
   /// `CONVENE_ATTEMPT`, or torchrun's restart count on a single node. A group ignores what a lower
   /// attempt has left at its port, and refuses that attempt's ranks.
   int attempt = 0;
-  /// `CONVENE_SECRET`: only those who have it are let in. Make it long and random. It is never sent,
-  /// and it does not encrypt traffic.
+  /// `CONVENE_SECRET`: only those who have it are let in. Make it long and random. It is never
+  /// sent, and it does not encrypt traffic.
   std::string secret;
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;

@@ -60,7 +60,9 @@ class connector {
         settings_(settings),
         log_(settings.log, settings.rank),
         tasks_(strand),
-        pairing_(tasks_, {settings.rank, settings.size, settings.link, settings.secret, settings.liveness}, log_),
+        pairing_(tasks_,
+                 {settings.rank, settings.size, settings.link, settings.secret, settings.liveness},
+                 log_),
         meeting_(
             tasks_, meeting_place_of(settings),
             {.version = mesh::protocol_version,

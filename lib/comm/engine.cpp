@@ -57,7 +57,8 @@ engine::~engine() { unwatch_all(); }
 
 void engine::add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
   const int fd = transport->descriptor();
-  if (transport->rings_to(peers.front()) != nullptr) host_ = std::min(host_, std::ranges::min(peers));
+  if (transport->rings_to(peers.front()) != nullptr)
+    host_ = std::min(host_, std::ranges::min(peers));
   links_.add(std::move(transport), peers);
   if (fd >= 0) watch(fd);
 }
@@ -180,8 +181,8 @@ bool engine::poll_short_step() {
 /// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
 void engine::settle_short_step() {
   if (stepping_.op == nullptr) return;
-  job& j =
-      make_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr), std::move(stepping_.ticket));
+  job& j = make_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr),
+                    std::move(stepping_.ticket));
   j.sent_ahead = true;
   launch(j, signature_of(j.user.args, j.rank()), stepping_.started);
 }
@@ -213,10 +214,7 @@ void engine::schedule_all(core::time_point now) {
 bool engine::prepare_to_sleep() {
   settle_short_step();
   schedule_all(core::clock::now());
-  const auto delivered = [this](const job& j) {
-    return !j.extras->goodbyes.empty() && node_.has_sent(j.extras->goodbyes);
-  };
-  if (stage_ == stage::open && std::ranges::any_of(delivering_, delivered)) next_check_ = {};
+  if (has_delivered()) next_check_ = {};
   return links_.prepare_to_sleep() && !node_.has_ready();
 }
 
@@ -257,7 +255,10 @@ bool engine::advance_jobs() {
 }
 
 void engine::advance(job& j) {
-  if (j.home == nullptr) return end(j);
+  if (j.home == nullptr) {
+    if (j.kind() != op_kind::shrink || !restart_shrink(j)) end(j);
+    return;
+  }
   if (!j.call) {
     if (j.admitted) run(j);
     return;

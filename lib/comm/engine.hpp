@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 
@@ -46,7 +47,8 @@ class engine final : public core::poller {
   // Any thread may call these, for a session that it has yet to release.
 
   /// Takes ownership of `op`.
-  void start(const std::shared_ptr<session>& s, detail::operation& op, asio::cancellation_slot slot);
+  void start(const std::shared_ptr<session>& s, detail::operation& op,
+             asio::cancellation_slot slot);
 
   std::shared_ptr<session> open_lane(const std::shared_ptr<session>& parent, std::uint64_t id);
   void abort(const std::shared_ptr<session>& s);
@@ -92,8 +94,10 @@ class engine final : public core::poller {
   void admit_next(session& s);
 
   // sessions.cpp: communicators coming and going.
+  void catch_up();
   void enrol(const std::shared_ptr<session>& s, mesh::lane& l);
   void begin_forming(job& j);
+  bool restart_shrink(job& j);
   void end_forming(job& j);
   void begin_watch(job& j);
   void end_watch(job& j);
@@ -103,6 +107,7 @@ class engine final : public core::poller {
   void advance_closing(session& s);
   void await_delivery(job& j);
   void advance_delivery();
+  bool has_delivered() const noexcept;
   void note_idleness();
   void close_links();
 
@@ -127,8 +132,10 @@ class engine final : public core::poller {
   job_schedule jobs_;
   // Jobs with the default timeout get their deadline between turns, and most end before that.
   mesh::list<job, in_unscheduled> unscheduled_;
-  mesh::list<job, in_session> delivering_;  // Closers whose sessions have left.
-  std::size_t operations_ = 0;              // The sum of the sessions'.
+  // Closers whose sessions have left. Those with the same members are delivered in order.
+  std::map<const mesh::group*, mesh::list<job, in_session>> delivering_;
+  std::size_t operations_ = 0;  // The sum of the sessions'.
+  unsigned lanes_opened_ = 0;
   unsigned reads_put_off_ = 0;
 
   stage stage_ = stage::open;

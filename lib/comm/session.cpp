@@ -6,9 +6,14 @@
 namespace convene::comm {
 
 session::session(std::shared_ptr<session> of, std::uint64_t number)
-    : ranks(of->ranks), facts(of->facts), parent(std::move(of)), id(number), depth_(parent->depth_ + 1) {
+    : ranks(of->ranks),
+      facts(of->facts),
+      parent(std::move(of)),
+      id(number),
+      depth_(parent->depth_ + 1) {
   if (depth_ > mesh::lane::max_depth) {
-    core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep", mesh::lane::max_depth);
+    core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep",
+                mesh::lane::max_depth);
   }
   const std::lock_guard lock(parent->mutex_);
   if (!parent->held_ids_.insert(id).second) {

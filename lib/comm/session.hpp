@@ -40,8 +40,8 @@ class session : public mesh::hook<in_family> {
   mesh::list<job, in_session> watchers;
   mesh::list<job, in_session> closers;
 
-  /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have left.
-  /// This keeps it alive meanwhile.
+  /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have
+  /// left. This keeps it alive meanwhile.
   std::shared_ptr<session> self;
   mesh::list<session, in_family> lanes;
 

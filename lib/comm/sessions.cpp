@@ -1,5 +1,7 @@
 // The engine's handling of communicators: how they come to be, break, and leave.
 
+#include <algorithm>
+
 #include "comm/engine.hpp"
 #include "comm/membership.hpp"
 #include "core/failure.hpp"
@@ -8,6 +10,10 @@ namespace convene::comm {
 namespace {
 
 using detail::op_kind;
+
+// Fewer than one write takes, so that a later notice is not left waiting behind their notices.
+constexpr unsigned lanes_per_catch_up = 8;
+constexpr auto catch_up_time = std::chrono::microseconds(100);
 
 template <class Result>
 Result& result_of(detail::operation& op) noexcept {
@@ -37,10 +43,23 @@ std::shared_ptr<session> engine::open_lane(const std::shared_ptr<session>& paren
     s->closing = s->parent->closing;
     if (s->closing) return;
     settle_short_step();
-    // The notice is left for the lane's first operation to write, with its own frames.
     enrol(s, node_.open(*s->parent->lane, {.number = s->id}));
+    // Otherwise the notice is left for the lane's first operation to write, with its own frames.
+    if (++lanes_opened_ % lanes_per_catch_up == 0) catch_up();
   });
   return s;
+}
+
+/// A rank whose lanes never wait for anything would never read, and so never learn that it may
+/// forget them.
+void engine::catch_up() {
+  links_.write();
+  if (node_.awaits_openings()) {
+    const core::time_point until = core::clock::now() + catch_up_time;
+    while (links_.read() && node_.awaits_openings() && core::clock::now() < until) continue;
+    links_.write();
+  }
+  if (operations_ == 0) note_idleness();
 }
 
 void engine::enrol(const std::shared_ptr<session>& s, mesh::lane& l) {
@@ -57,9 +76,17 @@ void engine::begin_forming(job& j) {
     j.extras->table.emplace(*s.ranks, j.user.args.color, j.user.args.key, host_);
     j.extras->formed = &node_.open(*s.lane, {mesh::lane_kind::split, s.lane->started});
   } else {
-    j.extras->formed = &node_.open(*s.lane, {.kind = mesh::lane_kind::shrink});
-    node_.begin_shrink(j, *j.extras->formed);
+    j.extras->formed = &node_.begin_shrink(j, *s.lane);
   }
+}
+
+/// For a shrink that has ended. Returns whether it goes on, as the call that the user meant.
+bool engine::restart_shrink(job& j) {
+  if (!j.failure || !mesh::node::was_stale(*j.extras->formed)) return false;
+  node_.put_away_shrink(*j.owner.lane, *j.extras->formed);
+  j.failure = {};
+  begin_forming(j);
+  return true;
 }
 
 void engine::end_forming(job& j) {
@@ -70,7 +97,9 @@ void engine::end_forming(job& j) {
     if (!peers.empty()) node_.narrow(l, std::move(peers));
     facts.one_host = table->one_host();
   }
-  if (l.forming) {
+  if (l.forming && j.kind() == op_kind::shrink) {
+    node_.put_away_shrink(*j.owner.lane, l);
+  } else if (l.forming) {
     node_.leave(l);
   } else {
     facts.size = l.ranks->size();
@@ -167,7 +196,7 @@ void engine::await_delivery(job& j) {
   if (stage_ == stage::closed) return end(j);
   j.extras->goodbyes = node_.mark_notices(*j.owner.ranks);
   if (stage_ == stage::open && j.owner.parent && j.extras->goodbyes.empty()) return end(j);
-  delivering_.push_back(j);
+  delivering_[j.owner.ranks.get()].push_back(j);
   next_check_ = {};
 }
 
@@ -175,15 +204,27 @@ void engine::await_delivery(job& j) {
 /// also waits for the peers' kernels, in case the process exits next, unless traffic goes on.
 void engine::advance_delivery() {
   if (stage_ != stage::open) return;
-  for (auto it = delivering_.begin(); it != delivering_.end();) {
-    job& j = *it++;
-    if (!node_.has_sent(j.extras->goodbyes)) continue;
-    j.extras->goodbyes.clear();
-    if (j.owner.parent || operations_ > 0 || links_.drained()) end(j);
+  for (auto& entry : delivering_) {
+    while (!entry.second.empty() && node_.has_sent(entry.second.front().extras->goodbyes)) {
+      job& j = entry.second.front();
+      j.extras->goodbyes.clear();
+      if (!j.owner.parent && operations_ == 0 && !links_.drained()) break;
+      end(j);
+    }
   }
+  std::erase_if(delivering_, [](const auto& entry) { return entry.second.empty(); });
 }
 
-/// With no operation left, what remains to do is to deliver notices, and perhaps to close the links.
+bool engine::has_delivered() const noexcept {
+  return stage_ == stage::open && std::ranges::any_of(delivering_, [this](const auto& entry) {
+           if (entry.second.empty()) return false;
+           const mesh::notice_mark& goodbyes = entry.second.front().extras->goodbyes;
+           return !goodbyes.empty() && node_.has_sent(goodbyes);
+         });
+}
+
+/// With no operation left, what remains to do is to deliver notices, and perhaps to close the
+/// links.
 void engine::note_idleness() {
   if (stage_ == stage::closed) return;
   if (stage_ == stage::leaving) {
@@ -200,7 +241,10 @@ void engine::close_links() {
   linger_until_.reset();
   unwatch_all();
   links_.clear();
-  while (!delivering_.empty()) end(delivering_.front());
+  for (auto& entry : delivering_) {
+    while (!entry.second.empty()) end(entry.second.front());
+  }
+  delivering_.clear();
 }
 
 }  // namespace convene::comm

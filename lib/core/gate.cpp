@@ -102,7 +102,8 @@ asio::awaitable<void> gate::accept_visitors() {
         continue;
       }
       // Any other failure concerns one caller, such as one that has hung up already.
-      const error cause = system_failure("cannot accept a connection", {errno, std::system_category()});
+      const error cause =
+          system_failure("cannot accept a connection", {errno, std::system_category()});
       if (cause == errc::limit_exceeded && lobby_->visitors.empty()) {
         if (clock::now() >= give_up) throw exception(cause);
         give_up = std::min(give_up, clock::now() + time_to_recover);
@@ -114,8 +115,9 @@ asio::awaitable<void> gate::accept_visitors() {
 }
 
 void gate::receive(descriptor socket, int family) {
-  const time_point due = clock::now() + (family == AF_UNIX ? time_to_greet_locally
-                                                           : time_to_greet - traffic_of(socket.get()).idle);
+  const time_point due =
+      clock::now() +
+      (family == AF_UNIX ? time_to_greet_locally : time_to_greet - traffic_of(socket.get()).idle);
   tasks_.spawn(attend(
       std::make_unique<visitor>(lobby_, adopt(tasks_.executor(), std::move(socket), family), due)));
 }
@@ -145,7 +147,8 @@ asio::awaitable<void> gate::attend(std::unique_ptr<visitor> guest) {
     co_await serve_(*guest);
   } catch (const std::system_error& e) {
     if (tasks_.ended() || e.code() == errc::limit_exceeded) throw;
-    log_(is_from_system(e) ? log_level::debug : log_level::info, "dropped a connection: {}", e.what());
+    log_(is_from_system(e) ? log_level::debug : log_level::info, "dropped a connection: {}",
+         e.what());
   }
 }
 

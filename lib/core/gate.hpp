@@ -14,8 +14,8 @@ namespace convene::core {
 /// A listener that strays cannot wear out.
 ///
 /// It holds only a few connections that have yet to show that they belong; the rest wait in the
-/// kernel. To make room it drops those that have said nothing, and those that have had ample time to
-/// finish. So callers try again when they are dropped.
+/// kernel. To make room it drops those that have said nothing, and those that have had ample time
+/// to finish. So callers try again when they are dropped.
 class gate {
   struct lobby;
 

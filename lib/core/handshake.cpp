@@ -1,9 +1,9 @@
 #include "core/handshake.hpp"
 
-#include <utility>
-
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
+
+#include <utility>
 
 #include "core/codec.hpp"
 #include "core/failure.hpp"

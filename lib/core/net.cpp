@@ -106,8 +106,10 @@ asio::awaitable<void> introduce(stream& socket, const credentials& own, introduc
 
 error refusal(handshake::status outcome, std::string_view whom) {
   const char* finding = "has a different secret from this rank's";
-  if (outcome == handshake::status::secret_only_here) finding = "has no secret, but this rank has one";
-  if (outcome == handshake::status::secret_only_there) finding = "has a secret, but this rank has none";
+  if (outcome == handshake::status::secret_only_here)
+    finding = "has no secret, but this rank has one";
+  if (outcome == handshake::status::secret_only_there)
+    finding = "has a secret, but this rank has none";
   return failure(errc::unauthorized,
                  "{} {}; check that every rank has the same CONVENE_SECRET (config::secret), and "
                  "that no other job, or earlier run of this one, is meeting at this port",

@@ -25,6 +25,8 @@ constexpr auto idle_turn_length = 10us;
 constexpr auto sleep_after = 100us;
 // Reading the clock costs more than a poll that finds nothing.
 constexpr int polls_per_clock_read = 8;
+// Handlers that start operations which end at once must not starve the other operations.
+constexpr int max_handlers_in_a_row = 32;
 
 }  // namespace
 
@@ -144,11 +146,16 @@ void poller::turn() {
 
   for (int idle_polls = 0; now - start < turn_length;) {
     if (first_finished_ != nullptr) {
+      if (++handlers_since_poll_ > max_handlers_in_a_row) {
+        handlers_since_poll_ = 0;
+        poll();
+      }
       held.self = nullptr;
       if (!call_next_handler()) return;
       held.self = this;
       if (first_finished_ == nullptr && !busy()) break;
     } else if (lock_.run_deferred() || poll()) {
+      handlers_since_poll_ = 0;
       if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
     } else {
       if (spin_ && ++idle_polls < polls_per_clock_read && now - last_progress_ < yield_after)

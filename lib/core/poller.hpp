@@ -130,6 +130,7 @@ class poller : public std::enable_shared_from_this<poller> {
   bool timer_set_ = false;
 
   time_point last_progress_;
+  int handlers_since_poll_ = 0;
   bool spin_ = false;
   bool turn_posted_ = false;
   bool asleep_ = false;

@@ -141,7 +141,10 @@ task gloo_runtime::run(call& c, void (*algorithm)(gloo_session&)) {
 }
 
 gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(gloo_session&))
-    : runtime_(runtime), call_(c), context_(runtime.context_for(c.rank, c.size)), fiber_(runtime.fibers_.take()) {
+    : runtime_(runtime),
+      call_(c),
+      context_(runtime.context_for(c.rank, c.size)),
+      fiber_(runtime.fibers_.take()) {
   fiber_->assign([this, algorithm] { algorithm(*this); });
 }
 

@@ -44,8 +44,8 @@ mesh::node::outlook short_step::try_finish(mesh::lane& l, const detail::request&
   const auto outlook = node_.look_ahead(l, sig_, size_, sources_);
   if (outlook != mesh::node::outlook::all_here) return outlook;
   if (is_reduction(args.kind)) {
-    kernels::find_fold(args.in.type, args.opts.op)(args.out.data, sources_, sig_.count,
-                                                   kernels::divisor_of(args.opts.op, l.ranks->size()));
+    kernels::find_fold(args.in.type, args.opts.op)(
+        args.out.data, sources_, sig_.count, kernels::divisor_of(args.opts.op, l.ranks->size()));
   } else if (size_ > 0) {
     std::byte* place = args.out.data;
     for (const std::byte* source : sources_) {

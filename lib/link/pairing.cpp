@@ -58,7 +58,8 @@ asio::awaitable<connections> pairing::link_all(std::vector<std::string> addresse
                                                std::uint64_t meeting) {
   meeting_ = meeting;
   tcp_gate_->open([this](core::gate::visitor& caller) { return answer_tcp(caller); });
-  if (shm_gate_) shm_gate_->open([this](core::gate::visitor& caller) { return answer_shm(caller); });
+  if (shm_gate_)
+    shm_gate_->open([this](core::gate::visitor& caller) { return answer_shm(caller); });
   for (int peer = 0; peer < settings_.rank; ++peer) {
     std::optional<contact> where = parse_contact(addresses[static_cast<std::size_t>(peer)]);
     if (!where) {

@@ -11,10 +11,10 @@ using peer_set = std::bitset<max_peers>;
 
 /// One peer's part in agreeing on who has survived, however many die meanwhile.
 ///
-/// In each round every peer tells all the others whom it believes present, waits for a vote from each
-/// of those or for its absence, and keeps the intersection. A round in which all vote alike decides.
-/// Whoever has decided says so in one last vote, which the others adopt and pass on in turn, so no
-/// decision depends on one peer living long enough to tell everybody.
+/// In each round every peer tells all the others whom it believes present, waits for a vote from
+/// each of those or for its absence, and keeps the intersection. A round in which all vote alike
+/// decides. Whoever has decided says so in one last vote, which the others adopt and pass on in
+/// turn, so no decision depends on one peer living long enough to tell everybody.
 ///
 /// It relies on absence being real, and reported only after the votes that the peer sent.
 class agreement {
@@ -39,11 +39,16 @@ class agreement {
   bool advance(const peer_set& absent);
 
   const vote& own() const noexcept { return own_; }
+  bool counts(int peer) const noexcept { return own_.members[index(peer)]; }
+
+  /// Whether a vote is out on which another peer may have decided.
+  bool committed() const noexcept { return rounds_ > 0; }
+
   bool has_decided(int peer) const noexcept { return voters_[index(peer)].decided; }
 
   /// Whether the round needs a vote from `peer`.
   bool awaits(int peer) const noexcept {
-    return index(peer) != self_ && own_.members[index(peer)] && voters_[index(peer)].votes.empty();
+    return index(peer) != self_ && counts(peer) && voters_[index(peer)].votes.empty();
   }
 
   /// A peer that has counted this one out, because the link between two of them failed; or -1.

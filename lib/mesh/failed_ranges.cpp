@@ -4,7 +4,8 @@
 
 namespace convene::mesh {
 
-void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account) {
+void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cause,
+                        std::size_t& account) {
   while (first < end) {
     const auto next = ranges_.upper_bound(first);
     range* before = next == ranges_.begin() ? nullptr : &std::prev(next)->second;
@@ -17,7 +18,8 @@ void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cau
         before->cause.message() == cause.message()) {
       before->end = gap_end;
     } else {
-      ranges_.emplace_hint(next, first, range{gap_end, cause, record(account, record::weight_with(cause))});
+      ranges_.emplace_hint(next, first,
+                           range{gap_end, cause, record(account, record::weight_with(cause))});
     }
     first = gap_end;
   }

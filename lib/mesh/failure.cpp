@@ -30,7 +30,11 @@ void node::fail(exchange& x, const error& cause) {
       return;
     }
   }
+  lane& l = *x.home;
   abandon(x, cause, true);
+  if (x.point_to_point()) bound_notices(l, x.peer);
+  if (!x.collective()) return;
+  for (const int peer : l.ranks->peers()) bound_notices(l, peer);
 }
 
 /// `tell`: the other ranks would not otherwise learn of it.
@@ -44,7 +48,8 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
     l.tidy(x.peer, x.sequence);
   } else if (tell && x.collective()) {
     tell_failed(l, x.sequence, x.sequence + 1, x.failure);
-  } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed) {
+  } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed &&
+             !may_be_decided(l)) {
     // Unless this rank is leaving, the others must not take it for absent and go on without it.
     notify_all(l, {.type = frame_type::broken}, encoded(x.failure));
   }
@@ -112,21 +117,23 @@ void node::tell_broken(const lane& l) {
              encoded(l.sealed ? l.sealed : l.broken));
 }
 
-void node::break_lane(lane& l, const error& cause) {
+void node::break_lane(lane& l, const error& cause, bool tell) {
   if (l.broken) return;
   l.broken = cause;
   fail_collectives(l, 0, lane::endless, l.broken, false);
   fail_point_to_point(l, any_peer, l.broken);
   end_watchers(l);
   forget_arrivals(l);
-  tell_broken(l);
+  if (tell) tell_broken(l);
 }
 
-void node::seal(lane& l, const error& cause) {
+/// One notice stands for the lanes beneath too, if this rank can still send it.
+void node::seal(lane& l, const error& cause, bool tell) {
   if (l.sealed) return;
   l.sealed = cause;
-  l.broken ? tell_broken(l) : break_lane(l, cause);
-  orphan_children(l);
+  break_lane(l, cause, false);
+  if (tell) tell_broken(l);
+  orphan_children(l, tell && !l.active());
 }
 
 void node::abort(lane& l, const error& cause) {
@@ -154,9 +161,12 @@ error node::absence(const lane& l, int peer) const {
   const int rank = l.ranks->rank_of(peer);
   std::string who = fmt::format("rank {}", rank);
   if (rank != peer) who += fmt::format(" (rank {} of the world)", peer);
-  if (!l.of(peer).left) return error(errc::peer_lost, who + " was lost: " + of(peer).why_gone, {rank});
+  if (!l.of(peer).left)
+    return error(errc::peer_lost, who + " was lost: " + of(peer).why_gone, {rank});
   const bool plain = l.depth > 0 && l.of(peer).opened;
-  return error(errc::closed, plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left", {rank});
+  return error(errc::closed,
+               plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left",
+               {rank});
 }
 
 /// `x` needs an absent peer. If that peer started this collective and then left, the collective has
@@ -182,6 +192,8 @@ bool node::on_notice(int peer, const header& head, const std::byte* payload, con
   } else if (head.type == frame_type::leave) {
     on_leave(l, peer, head.sequence);
   } else if (head.type == frame_type::broken) {
+    if (l.survivors && !l.survivors->counts(peer))
+      return true;  // Others may have decided without it.
     note_dissent(l, peer, cause);
     head.detail != 0 ? seal(l, cause) : break_lane(l, cause);
     if (!l.opened()) {

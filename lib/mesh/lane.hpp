@@ -139,7 +139,10 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   // A shrink's, while it is forming.
   std::unique_ptr<agreement> survivors;
   exchange* shrinking = nullptr;
-  error given_up;  ///< By a member that had not decided.
+  error given_up;        ///< By a member, before any could decide.
+  bool shelved = false;  ///< A call has ended after this rank had committed to it.
+
+  std::vector<lane*> shelf;  ///< Its shelved shrinks, which the next calls continue in order.
 
   // Its place in the tree of lanes.
   lane* parent = nullptr;

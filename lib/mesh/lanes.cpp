@@ -135,6 +135,7 @@ void node::activate(lane& l) {
 }
 
 void node::leave(lane& l) {
+  for (lane* shrink : std::exchange(l.shelf, {})) leave(*shrink);
   // The others may hear that this rank has left before they hear of the loss that made it.
   if (l.lost && !l.broken) tell_failed(l, l.started, lane::endless, l.lost);
   notify_all(l, {.type = frame_type::leave, .sequence = l.started});
@@ -142,11 +143,12 @@ void node::leave(lane& l) {
   l.survivors.reset();
   forget_name(l, rank_);
   forget_arrivals(l);
-  for (auto it = l.pending.begin(); it != l.pending.end();) drop_unopened(l, lane_id((it++)->first));
+  for (auto it = l.pending.begin(); it != l.pending.end();)
+    drop_unopened(l, lane_id((it++)->first));
   if (l.unmatched) l.kept = record(of(rank_).records, record::weight_of_lane(size()));
   reconsider(l);
   tidy_lanes();
-  if (of(rank_).records > limits_.records) shed(rank_);
+  shed_own();
 }
 
 void node::on_leave(lane& l, int peer, std::uint64_t started) {
@@ -176,7 +178,7 @@ void node::close_from(lane& l, int peer) {
 
 /// Breaks the plain lanes of `l`, which has just been sealed or orphaned, and stops matching the
 /// openings that it no longer admits.
-void node::orphan_children(lane& l) {
+void node::orphan_children(lane& l, bool tell) {
   std::erase_if(l.pending, [&l](const auto& entry) { return !l.admits(entry.first.kind); });
   for (auto it = l.children.begin(); it != l.children.end();) {
     lane& child = *it++;
@@ -190,10 +192,11 @@ void node::orphan_children(lane& l) {
     reconsider(child);
     if (child.id.kind == lane_kind::plain) {
       child.orphaned = true;
-      if (child.sealed) orphan_children(child);
-      seal(child, l.sealed);
+      if (child.sealed) orphan_children(child, false);
+      seal(child, l.sealed, tell);
     } else if (child.shrinking != nullptr) {
-      abandon(*child.shrinking, l.sealed, true);
+      child.given_up = l.sealed;
+      advance_agreement(child);
     }
   }
   reconsider(l);

@@ -39,8 +39,8 @@ limits limits::for_size(int size) noexcept {
   return {.bytes = std::max(share, std::size_t{32} << 10), .records = std::size_t{1} << 19};
 }
 
-/// Breaks the lanes that hold most of the peer's records. It goes on until a quarter of the limit is
-/// free, so that this search is rare, and returns whether it got there.
+/// Breaks the lanes that hold most of the peer's records. It goes on until a quarter of the limit
+/// is free, so that this search is rare, and returns whether it got there.
 bool node::shed(int peer) {
   const std::size_t& account = of(peer).records;
   std::map<std::pair<std::uint64_t, bool>, hoard> by_holder;
@@ -72,10 +72,32 @@ bool node::shed(int peer) {
   return account <= enough;
 }
 
+/// Lanes whose ancestors have all left cannot be shed, and must not cost a search each.
+void node::shed_own() {
+  const std::size_t& account = of(rank_).records;
+  if (account <= limits_.records) {
+    unshed_ = 0;
+  } else if (account > unshed_ + unshed_ / 4) {
+    unshed_ = shed(rank_) ? 0 : account;
+  }
+}
+
+/// A peer that reads nothing is owed a notice for each operation that is cancelled meanwhile. On a
+/// broken lane there are no more of those.
+void node::bound_notices(lane& l, int peer) {
+  if (of(peer).out.notices_held() <= limits_.records || l.broken) return;
+  const int rank = l.ranks->rank_of(peer);
+  const std::string message =
+      fmt::format("rank {} is too far behind: rank {} would keep more than {} notices for it", rank,
+                  l.ranks->rank(), limits_.records);
+  break_lane(l, error(errc::limit_exceeded, message, {rank}));
+}
+
 std::size_t node::records() const noexcept {
   std::size_t count = 0;
   for (const lane& l : lanes_) {
-    count += 1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() + l.pending.size();
+    count +=
+        1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() + l.pending.size();
   }
   for (const peer_state& p : peers_) {
     count += p.records + p.lanes.size() + p.sending.size() + p.receiving.size() + p.offers.size();

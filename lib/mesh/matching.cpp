@@ -42,7 +42,10 @@ bool node::received(int peer, const link::frame_head& raw, const std::byte* payl
   if (of(peer).gone) return true;
   const bool well_formed = dispatch(peer, std::bit_cast<header>(raw), payload);
   if (!untidy_.empty()) tidy_lanes();
-  return well_formed && (of(peer).records <= limits_.records || shed(peer) || peer == rank_);
+  if (of(peer).records <= limits_.records || !well_formed) return well_formed;
+  if (peer != rank_) return shed(peer);
+  shed_own();
+  return true;
 }
 
 bool node::dispatch(int peer, const header& head, const std::byte* payload) {
@@ -129,8 +132,7 @@ bool node::route(const incoming& frame) {
 
 void node::report_progress(const lane& l, int peer) {
   // A peer that asks without ever reading must not fill the outbox.
-  const outbox& out = of(peer).out;
-  if (!l.opened() || out.notices_queued() - out.notices_gone() > limits_.records) return;
+  if (!l.opened() || of(peer).out.notices_held() > limits_.records) return;
   notify(peer, {.type = frame_type::progress, .lane = l.name, .sequence = l.started});
 }
 
@@ -138,7 +140,8 @@ void node::report_progress(const lane& l, int peer) {
 bool node::inspect(exchange& x, int peer, const header& head) {
   if (!agree(x.sig, head.sig)) {
     const group& ranks = *x.home->ranks;
-    break_lane(*x.home, disagreement(ranks.rank(), "called " + to_string(x.sig), ranks.rank_of(peer), "called " + to_string(head.sig)));
+    break_lane(*x.home, disagreement(ranks.rank(), "called " + to_string(x.sig),
+                                     ranks.rank_of(peer), "called " + to_string(head.sig)));
     return false;
   }
   if (head.type == frame_type::probe) report_progress(*x.home, peer);
@@ -184,8 +187,9 @@ void node::match(transfer& t, const incoming& frame) {
   if (frame.withdrawn) {
     abandon(x, frame.withdrawn, false);
   } else if (frame.size != t.size || !agree(x.sig, head.sig)) {
-    const error cause = disagreement(t.rank, "sends " + name_amount(head.sig, frame.size),
-                                     x.home->ranks->rank(), "expects " + name_amount(x.sig, t.size));
+    const error cause =
+        disagreement(t.rank, "sends " + name_amount(head.sig, frame.size), x.home->ranks->rank(),
+                     "expects " + name_amount(x.sig, t.size));
     if (!x.point_to_point()) return break_lane(*x.home, cause);
     if (head.type == frame_type::offer) {
       notify(frame.peer, {.type = frame_type::refuse, .number = head.number}, encoded(cause));

@@ -69,8 +69,16 @@ class node final : public link::endpoint {
   void begin_point_to_point(exchange& x, lane& l, const signature& sig, int rank,
                             std::uint32_t tag);
 
-  /// Agrees on the survivors, and narrows `l`, which has just been opened for a shrink, to them.
-  void begin_shrink(exchange& x, lane& l);
+  /// Agrees on the survivors of `parent`, and returns the lane that is then narrowed to them.
+  lane& begin_shrink(exchange& x, lane& parent);
+
+  /// Call when that has failed. If others may have decided, `l` is kept for the next shrink to
+  /// continue: starting afresh would take them for gone, and they this rank.
+  void put_away_shrink(lane& parent, lane& l);
+
+  /// Whether a failed shrink only continued an old call, which has turned out to fail everywhere.
+  /// Put it away, and begin again.
+  static bool was_stale(const lane& l) noexcept { return l.shelved && l.given_up; }
 
   /// `x` ends, without failing, once `l` has `trouble`.
   void watch(exchange& x, lane& l);
@@ -132,6 +140,9 @@ class node final : public link::endpoint {
   /// Whether it has used any link's rings itself since this was last asked.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
+  /// Whether it keeps lanes that it has left, until it hears that the others have opened them.
+  bool awaits_openings() const noexcept { return of(rank_).records > 0; }
+
   /// How many things it holds: lanes, names, unmatched frames, tickets and failed ranges.
   std::size_t records() const noexcept;
 
@@ -156,9 +167,9 @@ class node final : public link::endpoint {
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
 
-    std::size_t credit = 0;  // What we may still send unasked.
-    std::size_t spent = 0;   // What it has sent unasked, less the credit that we have returned.
-    std::size_t freed = 0;   // The part of that which we could return.
+    std::size_t credit = 0;   // What we may still send unasked.
+    std::size_t spent = 0;    // What it has sent unasked, less the credit that we have returned.
+    std::size_t freed = 0;    // The part of that which we could return.
     std::size_t records = 0;  // Ours counts the lanes that we have left before all opened them.
 
     std::uint64_t last_name = 0;
@@ -183,7 +194,9 @@ class node final : public link::endpoint {
 
   peer_state& of(int peer) noexcept { return peers_[static_cast<std::size_t>(peer)]; }
   const peer_state& of(int peer) const noexcept { return peers_[static_cast<std::size_t>(peer)]; }
-  bool is_absent(const lane& l, int peer) const noexcept { return of(peer).gone || l.of(peer).left; }
+  bool is_absent(const lane& l, int peer) const noexcept {
+    return of(peer).gone || l.of(peer).left;
+  }
 
   /// Null if this rank has no more interest in it.
   lane* named_by(int peer, std::uint64_t name) noexcept {
@@ -228,8 +241,8 @@ class node final : public link::endpoint {
   void fail_point_to_point(lane& l, int peer, const error& cause);
   void tell_failed(const lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
   void tell_broken(const lane& l);
-  void break_lane(lane& l, const error& cause);
-  void seal(lane& l, const error& cause);
+  void break_lane(lane& l, const error& cause, bool tell = true);
+  void seal(lane& l, const error& cause, bool tell = true);
   void end_watchers(lane& l);
   void forget_arrivals(lane& l);
   error absence(const lane& l, int peer) const;
@@ -248,7 +261,7 @@ class node final : public link::endpoint {
   void activate(lane& l);
   void on_leave(lane& l, int peer, std::uint64_t started);
   void close_from(lane& l, int peer);
-  void orphan_children(lane& l);
+  void orphan_children(lane& l, bool tell);
   void drop_unopened(lane& parent, lane_id id);
   void destroy(lane& l);
   void reconsider(lane& l) noexcept {
@@ -258,6 +271,7 @@ class node final : public link::endpoint {
   void retire_matched(lane& parent, lane_id id);
 
   // shrinking.cpp
+  static bool may_be_decided(const lane& l) noexcept;
   void send_vote(lane& l);
   bool on_vote(lane& l, int peer, const header& head, const std::byte* payload);
   void note_dissent(lane& l, int peer, const error& cause);
@@ -265,6 +279,8 @@ class node final : public link::endpoint {
 
   // limits.cpp
   bool shed(int peer);
+  void shed_own();
+  void bound_notices(lane& l, int peer);
 
   int rank_;
   int size_;
@@ -278,6 +294,7 @@ class node final : public link::endpoint {
   std::vector<int> new_writers_;
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;
+  std::size_t unshed_ = 0;  // Our own records, when shedding last failed to free enough.
 };
 
 /// The payload of a notice that says why.

@@ -10,7 +10,8 @@ constexpr std::size_t turn_bytes = std::size_t{256} << 10;
 
 }  // namespace
 
-outbox::notice::notice(const header& h, std::string text, bool is_counted) : bytes(std::move(text)), counted(is_counted) {
+outbox::notice::notice(const header& h, std::string text, bool is_counted)
+    : bytes(std::move(text)), counted(is_counted) {
   head = h;
   head.length = static_cast<std::uint32_t>(bytes.size());
   payload = reinterpret_cast<const std::byte*>(bytes.data());
@@ -47,6 +48,7 @@ void outbox::push_notice(const header& head, std::string payload) {
 void outbox::replace(transfer& send, const header& head, std::string payload) {
   urgent_.insert(urgent_.iterator_to(send), *new notice(head, std::move(payload), false));
   unlink<in_queue>(send);
+  ++stand_ins_;
 }
 
 std::size_t outbox::gather(std::span<link::frame> frames, std::size_t bytes) noexcept {
@@ -75,6 +77,7 @@ void outbox::clear() noexcept {
   bulk_.clear();
   begun_bytes_ = 0;
   notices_gone_ = notices_queued_;
+  stand_ins_ = 0;
 }
 
 }  // namespace convene::mesh

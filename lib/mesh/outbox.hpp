@@ -33,6 +33,9 @@ class outbox {
   std::uint64_t notices_queued() const noexcept { return notices_queued_; }
   std::uint64_t notices_gone() const noexcept { return notices_gone_; }
 
+  /// How many are waiting, with those that replace sends.
+  std::size_t notices_held() const noexcept { return notices_queued_ - notices_gone_ + stand_ins_; }
+
   /// Whether part of the send's frame has been written.
   bool has_begun(const transfer& send) const noexcept {
     return begun_bytes_ > 0 && &urgent_.front() == &send;
@@ -59,7 +62,7 @@ class outbox {
       }
       bytes -= size;
       if (frame.is_notice) {
-        notices_gone_ += static_cast<notice&>(frame).counted ? 1 : 0;
+        static_cast<notice&>(frame).counted ? ++notices_gone_ : --stand_ins_;
         delete static_cast<notice*>(&frame);
       } else {
         sent(static_cast<transfer&>(frame));
@@ -81,6 +84,7 @@ class outbox {
   std::size_t begun_bytes_ = 0;  // Of the first urgent frame.
   std::uint64_t notices_queued_ = 0;
   std::uint64_t notices_gone_ = 0;
+  std::uint64_t stand_ins_ = 0;
   std::array<outgoing*, 32> gathered_{};
 };
 

@@ -1,5 +1,6 @@
 // The node's part in a shrink: it carries the votes of the `agreement`.
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/failure.hpp"
@@ -9,18 +10,35 @@ namespace convene::mesh {
 
 static_assert(std::is_trivially_copyable_v<peer_set> && sizeof(peer_set) == max_peers / 8);
 
-void node::begin_shrink(exchange& x, lane& l) {
+lane& node::begin_shrink(exchange& x, lane& parent) {
+  lane& l =
+      parent.shelf.empty() ? open(parent, {.kind = lane_kind::shrink}) : *parent.shelf.front();
   x.sig = {.kind = detail::op_kind::shrink};
   x.home = &l;
   l.shrinking = &x;
-  peer_set present;
-  for (const int peer : l.ranks->peers()) {
-    present[static_cast<std::size_t>(peer)] = !is_absent(l, peer);
+  if (l.shelved) {
+    parent.shelf.erase(parent.shelf.begin());
+  } else {
+    peer_set present;
+    for (const int peer : l.ranks->peers()) {
+      present[static_cast<std::size_t>(peer)] = !is_absent(l, peer);
+    }
+    if (!l.survivors) l.survivors = std::make_unique<agreement>(rank_, size());
+    l.survivors->begin(present);
+    if (!l.given_up) send_vote(l);
   }
-  if (!l.survivors) l.survivors = std::make_unique<agreement>(rank_, size());
-  l.survivors->begin(present);
-  if (!l.given_up) send_vote(l);
   advance_agreement(l);
+  return l;
+}
+
+bool node::may_be_decided(const lane& l) noexcept {
+  return l.survivors->committed() && !l.given_up && l.survivors->excluded_by() < 0;
+}
+
+void node::put_away_shrink(lane& parent, lane& l) {
+  if (!may_be_decided(l)) return leave(l);
+  l.shelved = true;
+  parent.shelf.insert(std::ranges::upper_bound(parent.shelf, l.name, {}, &lane::name), &l);
 }
 
 void node::send_vote(lane& l) {
@@ -55,9 +73,8 @@ void node::advance_agreement(lane& l) {
   if (l.given_up) return abandon(x, l.given_up, true);
   if (votes.excluded_by() >= 0) {
     const int other = l.ranks->rank_of(votes.excluded_by());
-    const std::string message =
-        fmt::format("rank {} was left out by rank {}, as a link to it has failed", l.ranks->rank(),
-                    other);
+    const std::string message = fmt::format(
+        "rank {} was left out by rank {}, as a link to it has failed", l.ranks->rank(), other);
     return abandon(x, error(errc::peer_lost, message, {l.ranks->rank()}), false);
   }
 

@@ -30,10 +30,10 @@ error malformed_message(int sender) {
 }
 
 error loss_of(int rank, std::string_view verdict) {
-  return error(
-      errc::peer_lost,
-      fmt::format("rank {} was lost: {}", rank, verdict.empty() ? "its connection closed" : verdict),
-      {rank});
+  return error(errc::peer_lost,
+               fmt::format("rank {} was lost: {}", rank,
+                           verdict.empty() ? "its connection closed" : verdict),
+               {rank});
 }
 
 asio::awaitable<void> watch(core::lifelines& lines) {

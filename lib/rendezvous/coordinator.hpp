@@ -17,7 +17,9 @@ error rival_claims(int rank);
 class coordinator {
  public:
   /// Ranks must agree with `host`, and have `required`. Its tasks run in `tasks`.
-  coordinator(core::scope& tasks, core::descriptor listener, member host, core::credentials required, std::chrono::nanoseconds liveness, const core::logger& log);
+  coordinator(core::scope& tasks, core::descriptor listener, member host,
+              core::credentials required, std::chrono::nanoseconds liveness,
+              const core::logger& log);
 
   /// Waits until the story has ended and everybody has been told.
   asio::awaitable<void> finish();

@@ -32,8 +32,8 @@ void check_size_limit(const char* name, int max_size) {
   if (text.find_first_not_of("0123456789") != std::string::npos) return;
   // However many digits it has: strtoull saturates.
   if (std::cmp_greater(std::strtoull(text.c_str(), nullptr, 10), max_size)) {
-    core::raise(errc::limit_exceeded, "{} is \"{}\", but a group has from 1 to {} ranks", name, text,
-                max_size);
+    core::raise(errc::limit_exceeded, "{} is \"{}\", but a group has from 1 to {} ranks", name,
+                text, max_size);
   }
 }
 
@@ -80,7 +80,8 @@ int read_attempt(int size) {
   if (const auto attempt = read_number("CONVENE_ATTEMPT", 0, most)) return *attempt;
   const auto restarts = read_number("TORCHELASTIC_RESTART_COUNT", 0, most);
   // Each of torchrun's agents keeps a count of its own, so ranks on several nodes may differ.
-  return restarts && read_number("LOCAL_WORLD_SIZE", 1, most).value_or(size) == size ? *restarts : 0;
+  return restarts && read_number("LOCAL_WORLD_SIZE", 1, most).value_or(size) == size ? *restarts
+                                                                                     : 0;
 }
 
 placement read_placement(int max_size) {

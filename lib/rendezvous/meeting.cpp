@@ -4,8 +4,8 @@
 
 namespace convene::rendezvous {
 
-meeting::meeting(core::scope& tasks, meeting_place place, member self,
-                 finder::advertiser advertise, const core::logger& log)
+meeting::meeting(core::scope& tasks, meeting_place place, member self, finder::advertiser advertise,
+                 const core::logger& log)
     : tasks_(tasks),
       self_(std::move(self)),
       changed_(tasks.executor()),
@@ -71,7 +71,8 @@ error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& 
   if (!admission_ && !finder_.coordinates()) {
     const bool other = self_.rank != 0;
     return error(errc::timed_out,
-                 fmt::format("{}: {} {}", opening, other ? "rank 0 never came to" : "it cannot use", finder_.whereabouts()),
+                 fmt::format("{}: {} {}", opening, other ? "rank 0 never came to" : "it cannot use",
+                             finder_.whereabouts()),
                  other ? std::vector{0} : std::vector<int>());
   }
   if (!missing.empty()) {
@@ -88,7 +89,8 @@ error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& 
 void meeting::abandon(const error& cause) {
   if (coordinator* own = finder_.own_coordinator()) own->abandon(cause);
   if (!admission_) return;
-  core::write_now(admission_->socket, encode(message{.type = message_type::failed, .cause = cause}));
+  core::write_now(admission_->socket,
+                  encode(message{.type = message_type::failed, .cause = cause}));
 }
 
 }  // namespace convene::rendezvous

@@ -148,7 +148,8 @@ bool store::session::get(const std::vector<std::string>& keys) {
 
 void store::session::check(const std::vector<std::string>& keys) {
   if (keys.size() == 1 && keys[0] == probe_key) return answer(store_kind::open);
-  const bool all = std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
+  const bool all =
+      std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
   answer(static_cast<std::uint8_t>(all ? 0 : 1));
 }
 

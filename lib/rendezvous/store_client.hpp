@@ -30,7 +30,9 @@ class store_client {
   asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                     std::string_view desired);
 
-  asio::ip::address local_address() { return core::local_endpoint(socket_.native_handle()).address(); }
+  asio::ip::address local_address() {
+    return core::local_endpoint(socket_.native_handle()).address();
+  }
 
  private:
   asio::awaitable<std::string> read_string();

@@ -75,6 +75,31 @@ TEST_CASE_METHOD(two_ranks, "after close, every call is closed") {
   CHECK(std::get<0>(lane.get()) == errc::closed);
 }
 
+TEST_CASE_METHOD(two_ranks, "a pending operation is no handle, whatever its token") {
+  auto watch = asio::co_spawn(io, world[0].lane(1).failed(asio::as_tuple(asio::use_awaitable)),
+                              asio::use_future);
+  std::optional<error> outcome;
+  world[1].lane(1).barrier(store_in(outcome));
+  run();
+  CHECK(std::get<0>(watch.get()) == errc::closed);
+  CHECK(outcome == errc::closed);
+}
+
+TEST_CASE("an abort goes out in its call, however many lanes were opened before it") {
+  asio::io_context io;
+  const auto world = make_pair_of_ranks(io, every_link());
+  std::optional<error> cause;
+  std::vector<communicator> lanes;
+  while (lanes.size() < 103) lanes.push_back(world[0].lane(lanes.size()));
+  world[0].abort();
+  // With nothing left to write, rank 0 gives the loop no work.
+  CHECK(io.run() == 0);
+  world[1].failed([&](const error&, const error& e) { cause = e; });
+  io.restart();
+  io.run();
+  CHECK(cause == errc::aborted);
+}
+
 TEST_CASE("work races failed") {
   using namespace asio::experimental::awaitable_operators;
   asio::io_context io;
@@ -181,7 +206,8 @@ TEST_CASE("any thread may open, abort and drop lanes while others drive them") {
       if (rank.rank() == 0 && round % 3 == 1) lane.abort();
       if (rank.rank() == 1 && round % 3 == 2) continue;
       const auto [e] = reduction.wait(asio::as_tuple(asio::use_future)).get();
-      const bool excused = round % 3 != 0 && e == (round % 3 == 1 ? errc::aborted : errc::cancelled);
+      const bool excused =
+          round % 3 != 0 && e == (round % 3 == 1 ? errc::aborted : errc::cancelled);
       wrong += excused || (!e && data == std::vector(data.size(), 2 * round)) ? 0 : 1;
     }
   };

@@ -88,6 +88,19 @@ TEST_CASE_METHOD(two_ranks,
   CHECK(violations == 0);
 }
 
+TEST_CASE_METHOD(two_ranks, "a chain of operations that end at once starves no other") {
+  std::optional<error> outcome;
+  world[0].recv({}, 1, store_in(outcome));
+  world[1].send({}, 0, asio::detached);
+  int remaining = 100000;
+  std::function<void(error)> again = [&](const error&) {
+    if (!outcome && --remaining > 0) world[0].send({}, -1, std::ref(again));
+  };
+  again({});
+  run();
+  CHECK(remaining > 0);
+}
+
 TEST_CASE_METHOD(two_ranks, "a handler runs on its own executor, which is kept waiting for it") {
   asio::io_context other;
   std::thread::id seen;

@@ -13,11 +13,11 @@ namespace {
 step cancel_before_the_last_starts(communicator world, trial_settings settings, bool several) {
   const int late = world.size() - 1;
   trial t(world, settings);
-  if (world.rank() == late) co_await world.recv({}, 0);
+  if (world.rank() == late) co_await report_to(world, late);
   const bool cancels = world.rank() == 0 || (several && world.rank() != late);
   const auto delay = cancels ? std::chrono::microseconds(settings.seed % 3 * 200) : 1h;
   const auto [e] = co_await t.operation()(asio::cancel_after(delay, asio::as_tuple));
-  if (world.rank() == 0) co_await world.send({}, late);
+  if (world.rank() != late) co_await report_to(world, late);
   if (e || world.rank() == 0 || world.rank() == late) {
     EXPECT_ERROR(e, errc::cancelled, several ? "cancelled by rank" : "cancelled by rank 0");
   } else {

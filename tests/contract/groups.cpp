@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <asio/cancel_after.hpp>
+
 #include "contract/trial.hpp"
 
 namespace convene::test {
@@ -45,6 +47,7 @@ SCENARIO(a_part_splits_again_and_uses_its_own_ranks) {
   co_await sending.wait();
   EXPECT(received[0] == members[static_cast<std::size_t>(previous_rank(half))]);
 
+  co_await world.barrier();
   if (reversed.rank() == 0) reversed.abort();
   const error cause = co_await reversed.failed();
   EXPECT(cause == errc::aborted && names_only(cause, 0));
@@ -78,6 +81,7 @@ SCENARIO(a_split_that_timed_out_can_be_tried_again) {
 SCENARIO(shrink_mends_an_aborted_group) {
   communicator group = world;
   for (int round = 0; round < 3; ++round) {
+    co_await report_to(group, 0);
     // The ranks are not even at the same collective.
     std::vector<pending<>> started;
     for (int i = 0; i < group.rank(); ++i) started.push_back(group.barrier(eager));
@@ -109,6 +113,26 @@ SCENARIO(a_shrink_that_timed_out_can_be_tried_again) {
   const communicator again = co_await world.shrink();
   EXPECT(again.size() == world.size());
   co_await expect_usable(again);
+}
+
+/// However far it had got, trying again ends with one group of all.
+SCENARIO(a_cancelled_shrink_never_divides_the_living) {
+  communicator group = world;
+  for (std::uint64_t round = 0; round < 24; ++round) {
+    const std::uint64_t dice = mix(mix(round) + static_cast<std::uint64_t>(world.rank()));
+    communicator next;
+    for (int tries = 0; !next; ++tries) {
+      const pending<communicator> started = group.shrink(eager);
+      const bool cancels = tries == 0 && dice % 3 == 0;
+      const auto delay = cancels ? std::chrono::microseconds(dice % 200) : 1h;
+      error e;
+      std::tie(e, next) = co_await started.wait(asio::cancel_after(delay, asio::as_tuple));
+      EXPECT_IN(e.message(), !e || (e == errc::cancelled && tries < world.size()));
+    }
+    group = next;
+    EXPECT(group.size() == world.size());
+    co_await expect_usable(group);
+  }
 }
 
 SCENARIO(failed_outlasts_errors_that_break_nothing) {

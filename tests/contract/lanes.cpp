@@ -61,7 +61,8 @@ SCENARIO(ids_belong_to_the_parent) {
   const std::array inner{lanes[0].lane(1), lanes[1].lane(1)};
   std::vector<step> steps;
   for (const communicator& lane : std::array{world, lanes[0], lanes[1], inner[0], inner[1]})
-    steps.push_back(run_trial(lane, {.kind = op_kind::all_reduce, .count = 3, .seed = steps.size()}));
+    steps.push_back(
+        run_trial(lane, {.kind = op_kind::all_reduce, .count = 3, .seed = steps.size()}));
   std::rotate(steps.begin(), steps.begin() + world.rank() % 5, steps.end());
   co_await together(std::move(steps));
 }

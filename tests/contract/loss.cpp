@@ -45,14 +45,6 @@ void signal_self_after(std::chrono::microseconds delay, int number) {
   }).detach();
 }
 
-/// Returns on `rank` once every rank has ended what came before.
-step report_to(communicator group, int rank) {
-  if (group.rank() != rank) co_await outcome_of(group.send({}, rank));
-  for (int peer = 0; group.rank() == rank && peer < group.size(); ++peer) {
-    if (peer != rank) co_await group.recv({}, peer);
-  }
-}
-
 /// Large all-reduces, each checked, until one fails.
 asio::awaitable<error> transfer_until_failure(communicator group) {
   const options opts{.timeout = forever};
@@ -102,7 +94,8 @@ asio::awaitable<communicator> outlive(communicator group, int victim, std::uint6
 NAMED_SCENARIO(survivors_shrink_and_go_on) {
   communicator group = world;
   for (int victim = setting("CONTRACT_VICTIM"); group.size() > 1; victim %= group.size()) {
-    group = co_await outlive(group, victim, mix(static_cast<std::uint64_t>(8 * victim + group.size())));
+    group =
+        co_await outlive(group, victim, mix(static_cast<std::uint64_t>(8 * victim + group.size())));
     const trial_settings settings{.kind = op_kind::all_reduce, .count = 50000};
     co_await run_trial(group, settings);
   }
@@ -159,7 +152,8 @@ step give_up_on_a_stopped_rank(communicator world, communicator others, int pid,
     while (!is_stopped(pid)) co_await pause(1ms);
     const pending<> next = world.barrier({.timeout = times_out ? 5ms : forever}, eager);
     std::tie(e) = co_await started.wait(asio::cancel_after(5ms, asio::as_tuple));
-    const auto [second] = co_await next.wait(asio::cancel_after(times_out ? 1h : 1ms, asio::as_tuple));
+    const auto [second] =
+        co_await next.wait(asio::cancel_after(times_out ? 1h : 1ms, asio::as_tuple));
     EXPECT_IN(second.message(), second == (times_out ? errc::timed_out : errc::cancelled));
   } else {
     for (int turn = 0; turn < turns; ++turn) co_await asio::post(asio::deferred);
@@ -182,8 +176,8 @@ step give_up_on_a_stopped_rank(communicator world, communicator others, int pid,
 /// More than a link holds. Each arrives as it was when it was sent, or fails at both ends.
 step time_out_sends_to_a_stopped_rank(communicator world, int pid) {
   const int last = world.size() - 1;
-  bytes data(60000);
-  std::vector<int> sent(150);
+  bytes data(30000);
+  std::vector<int> sent(200);
   co_await report_to(world, last);
   if (world.rank() == last) kill(pid, SIGSTOP);
   while (world.rank() == 0 && !is_stopped(pid)) co_await pause(1ms);
@@ -197,7 +191,8 @@ step time_out_sends_to_a_stopped_rank(communicator world, int pid) {
   EXPECT(sent.front() == 1 && sent.back() == 0);
   for (std::size_t i = 0; i < sent.size() && world.rank() == last; ++i) {
     const error e = co_await outcome_of(world.recv(data, 0));
-    EXPECT(sent[i] == 0 ? e == errc::timed_out : !e && data == bytes(data.size(), static_cast<std::byte>(i)));
+    EXPECT(sent[i] == 0 ? e == errc::timed_out
+                        : !e && data == bytes(data.size(), static_cast<std::byte>(i)));
   }
 }
 

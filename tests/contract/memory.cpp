@@ -67,6 +67,18 @@ NAMED_SCENARIO(a_million_lanes_leave_nothing) {
   expect_growth_below(2 * mebibyte, before);
 }
 
+/// Such lanes give a rank no reason to read its links.
+NAMED_SCENARIO(lanes_that_never_wait_leave_nothing) {
+  const std::ptrdiff_t before = memory_in_use();
+  // So that neither rank gets far ahead, they share a thread and take turns.
+  for (std::uint64_t id = 0; id < 300000 / slowdown; ++id) {
+    static_cast<void>(world.lane(id));
+    co_await asio::post(asio::deferred);
+  }
+  expect_growth_below(2 * mebibyte, before);
+  co_await expect_usable(world);
+}
+
 /// In each round one rank cancels a burst of operations, each at a moment of its own.
 step cancel_at_random(communicator world, std::uint64_t seed, std::uint64_t cancellations) {
   std::vector<std::vector<int>> data(20);
@@ -88,7 +100,8 @@ step cancel_at_random(communicator world, std::uint64_t seed, std::uint64_t canc
       const auto [e] = co_await started[i].wait(asio::as_tuple);
       EXPECT(e ? e == errc::cancelled : data[i] == std::vector(data[i].size(), world.size()));
     }
-    for (const int count : co_await collect(world, cancelled)) done += static_cast<std::uint64_t>(count);
+    for (const int count : co_await collect(world, cancelled))
+      done += static_cast<std::uint64_t>(count);
   }
 }
 

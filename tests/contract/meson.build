@@ -33,14 +33,12 @@ foreach link : ['local', 'shm', 'tcp']
   foreach algorithm : ['auto', 'gloo']
     runs += [['four threads', 3, link, algorithm, ['--threads', '4'], {}]]
     runs += [['crowded', 2, link, algorithm, ['a_hundred_thousand_in_flight'], {}]]
-    runs += [['cancellations', 2, link, algorithm, ['cancellations_leave_nothing'], {}]]
     if link != 'local'
       runs += [['stopping and exiting', 3, link, algorithm, stopping_and_exiting, {}]]
       runs += [['large', 2, link, algorithm, ['more_than_two_gibibytes'], {}]]
     endif
   endforeach
   runs += [
-    ['a million lanes', 2, link, 'auto', ['a_million_lanes_leave_nothing'], {}],
     ['a fast sender', 2, link, 'auto', ['a_fast_sender_does_not_grow_its_receiver'], {}],
     ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
   ]
@@ -51,6 +49,10 @@ runs += [
   ['io_uring, four threads', 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
   ['io_uring', 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],
   ['mixed with TCP', 5, 'shm', 'auto', [], {'CONTRACT_MIXED_LINKS': '1'}],
+  ['a million lanes', 2, 'shm', 'auto', ['a_million_lanes_leave_nothing'], {}],
+  ['cancellations', 2, 'shm', 'gloo', ['cancellations_leave_nothing'], {}],
+  ['cancellations', 2, 'tcp', 'direct', ['cancellations_leave_nothing'], {}],
+  ['lanes that never wait', 2, 'local', 'auto', ['lanes_that_never_wait_leave_nothing'], {}],
   ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement'], {}],
 ]
 

@@ -102,6 +102,14 @@ inline int previous_rank(const communicator& world) {
   return (world.rank() + world.size() - 1) % world.size();
 }
 
+/// Returns on `rank` once every rank has ended what came before.
+inline step report_to(communicator group, int rank) {
+  if (group.rank() != rank) co_await outcome_of(group.send({}, rank));
+  for (int peer = 0; group.rank() == rank && peer < group.size(); ++peer) {
+    if (peer != rank) co_await group.recv({}, peer);
+  }
+}
+
 /// Every rank's `value`.
 inline asio::awaitable<std::vector<int>> collect(communicator world, int value) {
   const std::array own{value};

@@ -1,10 +1,10 @@
 // A rank that works as usual, while the fuzzer writes all that its two peers send. Nothing may
 // touch memory that is not its own or grow without bound, and every operation must end.
 
+#include <fuzzer/FuzzedDataProvider.h>
+
 #include <cstring>
 #include <list>
-
-#include <fuzzer/FuzzedDataProvider.h>
 
 #include "fuzz/require.hpp"
 #include "link/frame_reader.hpp"
@@ -24,6 +24,7 @@ constexpr mesh::limits limits{.bytes = 2048, .records = 24};
 /// Its buffers are freed as soon as it has ended.
 struct operation : mesh::exchange {
   mesh::lane* on = nullptr;
+  mesh::lane* formed = nullptr;
   mesh::transfer sending;
   mesh::transfer receiving;
   std::vector<std::byte> in;
@@ -84,10 +85,11 @@ class subject {
                       .sequence = some_number(),
                       .number = some_number(),
                       .sig = some_signature()};
-    const std::array payloads{std::string(some_size() % 512, 'x'),
-                              core::encoder().put(std::uint64_t{some_size()}).bytes(),
-                              mesh::encoded(error(errc::aborted)),
-                              static_cast<char>(below(256)) + std::string(sizeof(mesh::peer_set) - 1, 0)};
+    const std::array payloads{
+        std::string(some_size() % 512, 'x'),
+        core::encoder().put(std::uint64_t{some_size()}).bytes(),
+        mesh::encoded(error(errc::aborted)),
+        static_cast<char>(below(256)) + std::string(sizeof(mesh::peer_set) - 1, 0)};
     const std::string& payload = payloads[below(payloads.size())];
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
@@ -110,7 +112,8 @@ class subject {
   void write(int peer, std::size_t most) {
     std::array<link::frame, 1> frame;
     if (node_.outgoing(peer, frame, 1) == 0) return;
-    const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(), frame[0].payload.end());
+    const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(),
+                                                      frame[0].payload.end());
     require(read_as_a_link_would.size() <= core::encoder::max_error_bytes);
     node_.written(peer, std::min(most, frame[0].size()));
   }
@@ -125,8 +128,8 @@ class subject {
       leave(l);
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
-      op.on = &node_.open(l, {.kind = mesh::lane_kind::shrink});
-      node_.begin_shrink(op, *op.on);
+      op.on = &l;
+      op.formed = &node_.begin_shrink(op, l);
     } else if (choice > 3) {
       begin_transfers(l);
     }
@@ -166,10 +169,8 @@ class subject {
       auto& op = static_cast<operation&>(node_.take_ready());
       if (op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
       if (op.home != nullptr) continue;
-      if (op.sig.kind == op_kind::shrink) {
-        lanes_.push_back(op.on);
-        if (op.failure) leave(*op.on);
-      }
+      if (op.formed != nullptr && op.failure) node_.put_away_shrink(*op.on, *op.formed);
+      if (op.formed != nullptr && !op.failure) lanes_.push_back(op.formed);
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }
   }

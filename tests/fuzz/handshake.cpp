@@ -1,5 +1,6 @@
 // Two ends of a handshake, with the fuzzer choosing their credentials and editing what they send.
-// An end must be convinced exactly when the credentials agree and nothing that it relies on changed.
+// An end must be convinced exactly when the credentials agree and nothing that it relies on
+// changed.
 
 #include "core/handshake.hpp"
 

@@ -82,9 +82,9 @@ class network {
   std::set<std::pair<int, int>> mourned_;
 };
 
-/// Has ranks `act(rank)` in a random order, each at its own pace so that some fall far behind, until
-/// `sweep()` finds that nothing can happen. Calls `before(step)` once for each step, which is an act
-/// that did something, and returns their number.
+/// Has ranks `act(rank)` in a random order, each at its own pace so that some fall far behind,
+/// until `sweep()` finds that nothing can happen. Calls `before(step)` once for each step, which is
+/// an act that did something, and returns their number.
 template <class Before, class Act, class Sweep>
 std::size_t run_until_quiet(dice& d, int size, Before before, Act act, Sweep sweep) {
   std::vector<std::size_t> slowness;

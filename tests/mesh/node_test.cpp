@@ -67,11 +67,13 @@ TEST_CASE("the mesh keeps its promises in seeded simulations") {
   CHECK(seen.offers > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
   // A deserter cancels its sends to itself.
-  CHECK((seen.sends_past_recall > 0) == (injected == fault::cancellation || injected == fault::desertion));
+  CHECK((seen.sends_past_recall > 0) ==
+        (injected == fault::cancellation || injected == fault::desertion));
 }
 
 TEST_CASE("the survivors of a shrink agree in seeded simulations") {
-  const fault injected = GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
+  const fault injected =
+      GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
   coverage seen;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
     CAPTURE(injected, seed);
@@ -79,7 +81,10 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations") {
   }
   CHECK(seen.successes > 0);
   CHECK((seen.failures > 0) == (injected == fault::cancellation));
-  CHECK((seen.shrinks_with_a_dead_member > 0) == (injected == fault::death));
+  CHECK((seen.shrinks_with_a_dead_member > 0) ==
+        (injected == fault::death || injected == fault::cancellation));
+  CHECK((seen.shrinks_continued > 0) == (injected == fault::cancellation));
+  CHECK((seen.shrinks_restarted > 0) == (injected == fault::cancellation));
 }
 
 TEST_CASE("a run keeps its promises whichever step its trouble comes before") {
@@ -142,7 +147,12 @@ TEST_CASE_METHOD(lone_node, "past the limit of records, the lane that holds most
   const std::uint64_t size = 5000;
   for (std::uint64_t ticket = 1; ticket <= most_records + 1; ++ticket) {
     CHECK_FALSE(lanes[1]->broken);
-    REQUIRE(receive({.length = 8, .type = frame_type::offer, .lane = ticket % 3 == 0 ? 1U : 2U, .number = ticket, .sig = a_send}, &size));
+    REQUIRE(receive({.length = 8,
+                     .type = frame_type::offer,
+                     .lane = ticket % 3 == 0 ? 1U : 2U,
+                     .number = ticket,
+                     .sig = a_send},
+                    &size));
   }
   CHECK(lanes[1]->broken == errc::limit_exceeded);
   CHECK_FALSE(lanes[0]->broken);
@@ -161,6 +171,33 @@ TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and bre
   CHECK(sent().size() < 3 * most_records);
 }
 
+TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time") {
+  std::vector<mesh::lane*> lanes;
+  while (lanes.size() < 100000) lanes.push_back(&node.open(lane, {.number = lanes.size()}));
+  node.leave(lane);
+  for (mesh::lane* l : lanes) node.leave(*l);
+  node.disconnected(1, "it died");
+  CHECK(node.records() == 0);
+}
+
+TEST_CASE_METHOD(lone_node, "cancelled sends to a peer that never reads are bounded") {
+  for (int i = 0; i < 1000; ++i) {
+    mesh::exchange x;
+    node.begin_point_to_point(x, lane, a_send, 1, 0);
+    node.send(x, x.own, 1, {});
+    node.fail(x, error(errc::cancelled));
+  }
+  CHECK(lane.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 2 * most_records);
+}
+
+TEST_CASE_METHOD(lone_node, "one notice aborts a lane and all those beneath it") {
+  for (std::uint64_t id = 0; id < 10; ++id) node.open(node.open(lane, {.number = id}), {});
+  sent();
+  node.abort(lane, error(errc::aborted));
+  CHECK(sent().size() == 1);
+}
+
 TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded number of answers") {
   mesh::exchange x;
   node.begin_collective(x, lane, {});
@@ -171,11 +208,12 @@ TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded n
 
 TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink says so") {
   mesh::exchange x;
-  node.begin_shrink(x, node.open(lane, {.kind = mesh::lane_kind::shrink}));
+  node.begin_shrink(x, lane);
   const auto kind = static_cast<std::uint8_t>(mesh::lane_kind::shrink);
   const mesh::peer_set only_itself(0b10);
   REQUIRE(receive({.type = frame_type::open, .detail = kind, .lane = 1}));
-  REQUIRE(receive({.length = sizeof only_itself, .type = frame_type::vote, .lane = 1}, &only_itself));
+  REQUIRE(
+      receive({.length = sizeof only_itself, .type = frame_type::vote, .lane = 1}, &only_itself));
   CHECK(x.failure == errc::peer_lost);
 }
 
@@ -195,7 +233,8 @@ TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
 
   SECTION("lanes nested without end") {
     std::uint64_t name = 1;
-    while (name < 100 && receive({.type = frame_type::open, .lane = name, .sequence = name - 1})) ++name;
+    while (name < 100 && receive({.type = frame_type::open, .lane = name, .sequence = name - 1}))
+      ++name;
     CHECK(name <= mesh::lane::max_depth + 2);
   }
 

@@ -9,7 +9,8 @@ namespace {
 
 constexpr std::size_t shrinks = 3;
 
-/// A rank that shrinks its group, then the result, and so on. After a failure it leaves.
+/// A rank that shrinks its group, then the result, and so on. After a failure it tries again, or
+/// leaves.
 struct survivor {
   explicit survivor(mesh::node& n) : node(n), held{&n.world()} {}
   ~survivor() {
@@ -21,8 +22,8 @@ struct survivor {
   mesh::lane* forming = nullptr;
   std::optional<mesh::exchange> call;
   std::vector<std::vector<int>> groups;
-  error failure;
   bool deserts = false;
+  bool gave_up = false;  // The others may have decided with it before it left.
 };
 
 class simulation {
@@ -45,6 +46,7 @@ class simulation {
         [&](std::size_t step) {
           if (step == when) inject(at(fate_.rank(size_)));
           if (trouble_.kind == fault::death && !trouble_.step) strike_the_decided();
+          if (trouble_.kind == fault::cancellation && !trouble_.step) cancel_and_strike();
         },
         [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
     check_the_end();
@@ -62,11 +64,20 @@ class simulation {
     }
   }
 
+  void cancel_and_strike() {
+    survivor& s = at(fate_.rank(size_));
+    if (cancellations_ == 6 || !s.call || !fate_.one_in(30)) return;
+    ++cancellations_;
+    inject(s);
+    if (fate_.one_in(4)) net_.kill(fate_.one_in(2) ? s.node.rank() : fate_.rank(size_));
+  }
+
   void inject(survivor& s) {
     if (net_.is_dead(s.node.rank())) return;
     if (trouble_.kind == fault::death) net_.kill(s.node.rank());
     if (trouble_.kind == fault::desertion) s.deserts = true;
-    if (trouble_.kind == fault::cancellation && s.call) s.node.fail(*s.call, error(errc::cancelled));
+    if (trouble_.kind == fault::cancellation && s.call)
+      s.node.fail(*s.call, error(errc::cancelled));
     if (trouble_.kind == fault::abortion && !s.held.empty())
       s.node.abort(*s.held.back(), error(errc::aborted));
   }
@@ -91,25 +102,29 @@ class simulation {
   bool advance(survivor& s) {
     if (s.call) return s.node.has_ready() && end_call(s);
     if (s.held.empty()) return false;
-    const bool finished = s.failure || s.deserts || s.groups.size() == shrinks;
+    const bool finished = s.deserts || s.groups.size() == shrinks;
     if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
       s.node.leave(*s.held.front());
       s.held.erase(s.held.begin());
     } else {
-      s.forming = &s.node.open(*s.held.back(), {.kind = mesh::lane_kind::shrink});
-      s.node.begin_shrink(s.call.emplace(), *s.forming);
+      s.forming = &s.node.begin_shrink(s.call.emplace(), *s.held.back());
     }
     return true;
   }
 
   bool end_call(survivor& s) {
-    s.failure = s.node.take_ready().failure;
+    const error failure = s.node.take_ready().failure;
     s.call.reset();
-    ++(s.failure ? seen_.failures : seen_.successes);
-    if (s.failure) {
-      s.node.leave(*s.forming);
+    ++(failure ? seen_.failures : seen_.successes);
+    if (failure) {
+      require(trouble_.kind == fault::cancellation && failure == errc::cancelled,
+              fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
+      seen_.shrinks_restarted += mesh::node::was_stale(*s.forming) ? 1 : 0;
+      s.node.put_away_shrink(*s.held.back(), *s.forming);
+      s.gave_up = s.deserts = fate_.one_in(8);
       return true;
     }
+    seen_.shrinks_continued += s.forming->shelved ? 1 : 0;
     s.held.push_back(s.forming);
     const std::vector<int>& peers = s.groups.emplace_back(s.forming->ranks->peers());
     for (const int peer : peers) {
@@ -124,8 +139,6 @@ class simulation {
     for (const survivor& s : ranks_) {
       if (net_.is_dead(s.node.rank())) continue;
       require(!s.call, "every shrink ends");
-      require(!s.failure || (trouble_.kind == fault::cancellation && s.failure == errc::cancelled),
-              fmt::format("a shrink fails only if it is cancelled, but: {}", s.failure.message()));
       for (const survivor& other : ranks_) {
         if (!net_.is_dead(other.node.rank())) compare(s, other);
       }
@@ -140,9 +153,7 @@ class simulation {
                 fmt::format("survivors agree, but have [{}] and [{}]", fmt::join(s.groups[i], " "),
                             fmt::join(other.groups[i], " ")));
         require(member, "no survivor is left out");
-      } else if (i == other.groups.size() && other.failure) {
-        require(member, "a rank that gives up is not taken for dead");
-      } else {
+      } else if (i > other.groups.size() || !other.gave_up) {
         require(!member, "a rank that has left is no member");
       }
     }
@@ -156,6 +167,7 @@ class simulation {
   network net_;
   std::deque<survivor> ranks_;
   int first_victim_ = -1;
+  int cancellations_ = 0;
 };
 
 }  // namespace

@@ -25,6 +25,8 @@ struct coverage {
   long offers = 0;
   long sends_past_recall = 0;
   long shrinks_with_a_dead_member = 0;
+  long shrinks_continued = 0;
+  long shrinks_restarted = 0;
 };
 
 /// Collectives, sends and receives, on a tree of lanes and splits whose ids repeat.

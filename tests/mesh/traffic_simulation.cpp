@@ -74,7 +74,9 @@ struct rank_state {
     for (operation& op : running) node.fail(op, error(errc::closed));
   }
 
-  holding& holding_of(const lane_plan* plan) { return *std::ranges::find(lanes, plan, &holding::plan); }
+  holding& holding_of(const lane_plan* plan) {
+    return *std::ranges::find(lanes, plan, &holding::plan);
+  }
 
   mesh::node& node;
   std::list<operation> running;
@@ -154,7 +156,8 @@ class simulation {
       }
     }
     for (rank_state& r : ranks_) r.lanes.push_back({&plan});
-    const auto enqueue = [&](int rank, op_kind kind, std::uint32_t tag, std::deque<script>& scripts) {
+    const auto enqueue = [&](int rank, op_kind kind, std::uint32_t tag,
+                             std::deque<script>& scripts) {
       rank_state& r = at(plan.peer_of(rank));
       r.queues.push_back({&r.lanes.back(), kind, tag, &scripts});
     };
@@ -214,10 +217,13 @@ class simulation {
     const auto unopened = [&](const holding& child) {
       return child.plan->parent == h.plan && child.now == stage::unopened;
     };
-    const auto unstarted = [&](const queue& q) { return q.home == &h && q.next < q.scripts->size(); };
+    const auto unstarted = [&](const queue& q) {
+      return q.home == &h && q.next < q.scripts->size();
+    };
     const auto in_lane = [&](const operation& op) { return op.source->home == &h; };
-    const bool has_plans = h.now == stage::open && !h.deserting &&
-                           (std::ranges::any_of(r.lanes, unopened) || std::ranges::any_of(r.queues, unstarted));
+    const bool has_plans =
+        h.now == stage::open && !h.deserting &&
+        (std::ranges::any_of(r.lanes, unopened) || std::ranges::any_of(r.queues, unstarted));
     if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_lane)) return false;
     r.node.leave(*std::exchange(h.lane, nullptr));
     h.now = stage::done;
@@ -242,7 +248,8 @@ class simulation {
   }
 
   bool start(rank_state& r, queue& q) {
-    if (q.home->now != stage::open || q.home->deserting || q.next == q.scripts->size()) return false;
+    if (q.home->now != stage::open || q.home->deserting || q.next == q.scripts->size())
+      return false;
     // With one receive at a time, a cancelled one can be tried again for the same message.
     if (q.receiving && trouble_.kind == fault::cancellation) return false;
     mesh::lane& lane = *q.home->lane;
@@ -310,7 +317,8 @@ class simulation {
     rank_state& r = any_of(ranks_, fate_);
     holding& h = any_of(r.lanes, fate_);
     if (trouble_.kind == fault::death) net_.kill(victim_ = r.node.rank());
-    if (trouble_.kind == fault::cancellation && !r.running.empty()) cancel(r, any_of(r.running, fate_));
+    if (trouble_.kind == fault::cancellation && !r.running.empty())
+      cancel(r, any_of(r.running, fate_));
     if (h.now != stage::open) return;
     if (trouble_.kind == fault::mismatch) differ(r, h);
     if (trouble_.kind == fault::desertion) {

@@ -159,7 +159,9 @@ class BetweenHostsTest(TwoHosts):
     def test_listening_beyond_loopback_without_a_secret_warns_once(self):
         for log in self.all_succeed([self.on_host(r // 2, r, 4) for r in range(4)]):
             self.assertEqual(log.count("warning"), 1, log)
-            self.assertRegex(log, r"warning: listening on 10.77.1.\d without a secret.*CONVENE_SECRET")
+            self.assertRegex(
+                log, r"warning: listening on 10.77.1.\d without a secret.*CONVENE_SECRET"
+            )
         # Here only rank 0's store is exposed.
         logs = self.all_succeed([self.on_host(0, r, 2, CONVENE_INTERFACE="lo") for r in range(2)])
         self.assertEqual([log.count("warning") for log in logs], [1, 0])

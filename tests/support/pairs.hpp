@@ -19,7 +19,7 @@ inline asio::ip::tcp::socket reserve_port(asio::io_context& io) {
 }
 
 inline config settings_for(int rank, int size, const asio::ip::tcp::socket& reservation,
-                    config settings = {}) {
+                           config settings = {}) {
   settings.rank = rank;
   settings.size = size;
   settings.port = reservation.local_endpoint().port();
@@ -28,7 +28,7 @@ inline config settings_for(int rank, int size, const asio::ip::tcp::socket& rese
 
 /// Two ranks on one loop.
 inline std::vector<communicator> make_pair_of_ranks(asio::io_context& io, linked how,
-                                             config settings = {}) {
+                                                    config settings = {}) {
   if (how == linked::in_process) return local_world(io.get_executor(), 2, settings);
   if (how != linked::by_shm) settings.link = link_kind::tcp;
   settings.io = how == linked::by_uring ? io_kind::uring : io_kind::epoll;

@@ -157,7 +157,8 @@ int measure_failures(bool json) {
   std::vector<std::string> rows;
   for (const figure& f : figures) {
     milliseconds all;
-    for (int run = 0; run < f.runs; ++run) std::ranges::copy(run_pair(f.p), std::back_inserter(all));
+    for (int run = 0; run < f.runs; ++run)
+      std::ranges::copy(run_pair(f.p), std::back_inserter(all));
     std::ranges::sort(all);
     const double median = all.at(all.size() / 2);
     rows.push_back(json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median,
@@ -167,7 +168,8 @@ int measure_failures(bool json) {
   if (json) {
     fmt::print("{{{}}}\n", fmt::join(rows, ", "));
   } else {
-    fmt::print("{:<42}{:>10}{:>10}\n{}\n", "Milliseconds", "median", "worst", fmt::join(rows, "\n"));
+    fmt::print("{:<42}{:>10}{:>10}\n{}\n", "Milliseconds", "median", "worst",
+               fmt::join(rows, "\n"));
   }
   return 0;
 }

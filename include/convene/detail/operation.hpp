@@ -81,7 +81,8 @@ class handler_operation final : public operation_yielding<Result...> {
     const auto work = std::move(work_);
     free(allocator_of(handler));
     if (work) {
-      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome), std::get<Result>(std::move(yielded))...));
+      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome),
+                                                        std::get<Result>(std::move(yielded))...));
     } else {
       std::move(handler)(std::move(outcome), std::get<Result>(std::move(yielded))...);
     }
@@ -118,16 +119,28 @@ class initiate_operation {
   executor_type get_executor() const noexcept { return executor_of(*group_); }
 
   template <class Handler>
-  void operator()(Handler handler, request args) const {
+  void operator()(Handler handler, request args) const& {
+    initiate(*group_, std::move(handler), std::move(args));
+  }
+
+  /// A token may keep the initiation until the operation ends, which must not count as a handle.
+  template <class Handler>
+  void operator()(Handler handler, request args) && {
+    const std::shared_ptr<membership> group = std::move(group_);
+    initiate(*group, std::move(handler), std::move(args));
+  }
+
+ private:
+  template <class Handler>
+  static void initiate(membership& group, Handler handler, request&& args) {
     using op_type = handler_operation<Handler, Result...>;
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
     void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);
-    start(*group_, *new (memory) op_type(std::move(args), std::move(handler), executor_of(*group_)),
+    start(group, *new (memory) op_type(std::move(args), std::move(handler), executor_of(group)),
           slot);
   }
 
- private:
   std::shared_ptr<membership> group_;
 };
 
