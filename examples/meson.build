@@ -1,4 +1,4 @@
 examples = []
-foreach name : ['hello', 'train']
+foreach name : ['hello', 'requests', 'train']
   examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings)
 endforeach

@@ -106,7 +106,9 @@ NAMED_SCENARIO(survivors_shrink_and_go_on) {
 NAMED_SCENARIO(a_second_death_leaves_agreement) {
   co_await report_to(world, 1);
   if (world.rank() == 1) kill(getpid(), SIGKILL);
-  expect_loss_of(1, co_await world.failed());
+  const error cause = co_await world.failed();
+  expect_loss_of(world.rank() > 0 && names_only(cause, 0) ? 0 : 1,
+                 cause);  // Both may be dead by now.
   const pending<communicator> shrinking = world.shrink(eager);
   if (world.rank() == 0) {
     for (int turn = 0; turn < setting("CONTRACT_TURNS"); ++turn) co_await pause(100us);

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import tempfile
 from pathlib import Path
 
@@ -54,6 +55,20 @@ class ExampleTest(ProcessTest):
         rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)", output, re.MULTILINE)
         self.assertLess(float(rows[-1][0]), float(rows[0][0]) / 20)
         self.assertEqual([row[0] for row in rows], [row[1] for row in rows])
+
+    def test_requests_fail_alone_and_the_group_outlives_a_rank(self):
+        job = self.start(RUN, "-n", 3, "--keep-going", BUILD / "examples/requests")
+        lines = sorted(self.finish(job, 128 + signal.SIGKILL)[0].splitlines())
+        expected = (
+            "rank 2 was lost",
+            "request 1: 3, from 3 ranks",
+            "request 2 failed: .* timed out after 100 ms",
+            "request 3 failed: .* of 8 int32, but rank 2 .* of 7 int32",
+            "request 4: 12, from 3 ranks",
+            "request 5: 10, from 2 ranks",
+        )
+        for line, pattern in zip(lines, expected, strict=True):
+            self.assertRegex(line, pattern)
 
     def test_the_readme_shows_the_first_example(self):
         example = (ROOT / "examples/hello.cpp").read_text(encoding="utf-8")
