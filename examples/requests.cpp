@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int slow_request = 2;
+constexpr int stuck_request = 2;
 constexpr int buggy_request = 3;
 
 asio::awaitable<void> handle(convene::communicator world, int id) {
@@ -24,11 +24,12 @@ asio::awaitable<void> handle(convene::communicator world, int id) {
 
   // A stand-in for work, which brings each rank to the requests in an order of its own.
   asio::steady_timer work(lane.get_executor(), (id + lane.rank()) % 3 * 10ms);
-  if (id == slow_request && last) work.expires_after(500ms);
   co_await work.async_wait();
+  // Nothing is sent, so this ends only when rank 0 drops the lane.
+  if (id == stuck_request && last && lane.size() > 1) co_await lane.recv({}, 0, asio::as_tuple);
 
   std::vector<int> data(id == buggy_request && last ? 7 : 8, id);
-  const convene::options opts{.timeout = id == slow_request ? 100ms : 1min};
+  const convene::options opts{.timeout = id == stuck_request ? 100ms : 1min};
   const auto [e] = co_await lane.all_reduce(data, data, opts, asio::as_tuple);
   if (lane.rank() != 0) co_return;
   if (e) {

@@ -46,7 +46,7 @@ class config {
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;
 
-  /// For collectives and `close` that have no timeout of their own.
+  /// For collectives, `shrink` and `close` that have no timeout of their own.
   std::chrono::nanoseconds timeout = std::chrono::minutes(5);
   /// For `connect`.
   std::chrono::nanoseconds connect_timeout = std::chrono::seconds(60);
