@@ -81,6 +81,11 @@ class connector {
       cause = error(errc::cancelled, fmt::format("cancelled by rank {}", settings_.rank),
                     {settings_.rank});
     }
+    if (cause.ranks().empty() &&
+        (cause == errc::limit_exceeded || cause == errc::backend_failure)) {
+      cause = error(cause.code(), fmt::format("on rank {}, {}", settings_.rank, cause.message()),
+                    {settings_.rank});
+    }
     meeting_.abandon(cause);
     throw exception(cause);
   }

@@ -1,7 +1,5 @@
 #include "core/lifelines.hpp"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -21,33 +19,21 @@ using namespace std::chrono_literals;
 constexpr auto quiet_period = 500ms;
 constexpr auto look_interval = 25ms;
 constexpr int probe_intervals = 8;
+constexpr int most_probes = 127;  // The kernel's limit.
 constexpr int audits_per_check = 32;
 // After the whole machine has been paused, a probe needs a moment to be answered.
 constexpr auto second_look = 200ms;
 
 constexpr lifelines::key timer_key = ~lifelines::key{0};
 
-void set_option(int socket, int level, int name, std::int64_t value) {
-  const int narrow = static_cast<int>(value);
-  if (setsockopt(socket, level, name, &narrow, sizeof narrow) != 0)
-    raise_errno("cannot set up keepalive");
-}
-
-/// How long a peer may fail to answer probes, as keepalive can count it; 0 for no limit.
-std::chrono::seconds patience_for(std::chrono::nanoseconds liveness) noexcept {
+/// How long a peer may be silent; 0 for no limit.
+std::chrono::milliseconds patience_for(std::chrono::nanoseconds liveness) noexcept {
   if (liveness == std::chrono::nanoseconds::max()) return 0s;
   constexpr auto longest_interval = 32767s;  // The kernel's limit.
   // The kernel's timers may be late by an eighth. It needs a second to probe and one to give up.
-  return std::clamp(std::chrono::floor<std::chrono::seconds>(liveness / 8 * 7), 2s,
-                    probe_intervals * longest_interval);
-}
-
-void keep_alive(int socket, std::chrono::seconds patience) {
-  const auto interval = std::max(patience / probe_intervals, 1s);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval.count());
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval.count());
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, patience / interval - 1);
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  return std::clamp<std::chrono::milliseconds>(
+      std::chrono::floor<std::chrono::milliseconds>(liveness / 8 * 7), 2s,
+      probe_intervals * longest_interval);
 }
 
 /// Keeps a connection open in a way that `fork` does not copy. Linux has no close-on-fork, but a
@@ -81,9 +67,16 @@ lifelines::lifelines(std::chrono::nanoseconds liveness)
 
 void lifelines::add(key id, descriptor connection) {
   if (id == timer_key || lines_.contains(id)) return;
-  if (patience_ > 0s) keep_alive(connection.get(), patience_);
-  watch(events_, connection.get(), EPOLLRDHUP | EPOLLONESHOT, id);
   const tcp_name name = name_of(connection.get());
+  if (patience_ > 0s) {
+    const auto interval =
+        std::max(std::chrono::floor<std::chrono::seconds>(patience_ / probe_intervals), 1s);
+    // Where `audit` can judge, the kernel only probes.
+    const bool audited = inspector_.silence_of(name).has_value();
+    keep_alive(connection.get(), interval,
+               audited ? most_probes : static_cast<int>(patience_ / interval) - 1);
+  }
+  watch(events_, connection.get(), EPOLLRDHUP | EPOLLONESHOT, id);
   lines_.emplace(id, line{.name = name, .holder = hold(std::move(connection))});
 }
 
@@ -130,22 +123,22 @@ void lifelines::set_timer() noexcept {
   timerfd_settime(timer_.get(), 0, &once, nullptr);
 }
 
-/// Keepalive does not count a probe that this host's own queue drops, so behind a stuck queue it
-/// never gives up. Once in each `patience_`, this looks at when the peers last answered.
+/// Once in each `patience_`, looks at when the peers were last heard from. Keepalive is a poor
+/// judge: it gives up when the job's own traffic crowds out its probes, and never behind a stuck
+/// queue, since it does not count a probe that this host drops.
 void lifelines::audit() {
   const time_point now = clock::now();
   if (unaudited_.empty() && now >= next_audit_) {
     next_audit_ = now + patience_;
     for (const auto& entry : lines_) unaudited_.push_back(entry.first);
   }
-  if (unaudited_.empty()) return;
-  const tcp_inspector inspector;
   for (int count = 0; count < audits_per_check && !unaudited_.empty(); ++count) {
     const auto found = lines_.find(unaudited_.back());
     unaudited_.pop_back();
     if (found == lines_.end() || !found->second.cause.empty()) continue;
     line& l = found->second;
-    const auto silence = inspector.silence_of(l.name).value_or(0ms);
+    auto silence = inspector_.silence_of(l.name).value_or(0ms);
+    if (l.guarded >= 0) silence = std::min(silence, traffic_of(l.guarded).silence);
     if (silence < patience_) {
       l.overdue_since = never;
       next_audit_ = std::min(next_audit_, now + patience_ - silence);

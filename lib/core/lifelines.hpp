@@ -61,7 +61,8 @@ class lifelines {
   static bool has_gone_quiet(line& l);
   static void cut(line& l) noexcept;
 
-  std::chrono::seconds patience_;
+  std::chrono::milliseconds patience_;
+  tcp_inspector inspector_;
   descriptor events_;
   descriptor timer_;
   std::unordered_map<key, line> lines_;

@@ -34,6 +34,7 @@ descriptor listen(const stream_endpoint& endpoint) {
   descriptor listener = open_socket(endpoint.protocol().family());
   const int on = 1;
   check(setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on));
+  // NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): `open_socket` has checked it.
   check(bind(listener.get(), endpoint.data(), static_cast<socklen_t>(endpoint.size())));
   check(::listen(listener.get(), SOMAXCONN));
   return listener;

@@ -50,6 +50,17 @@ bool is_acknowledged(int socket) noexcept {
   return ioctl(socket, SIOCOUTQ, &outstanding) != 0 || outstanding == 0;
 }
 
+void keep_alive(int socket, std::chrono::seconds interval, int probes) {
+  const auto set = [socket](int level, int name, int value) {
+    if (setsockopt(socket, level, name, &value, sizeof value) != 0)
+      raise_errno("cannot set up keepalive");
+  };
+  set(IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(interval.count()));
+  set(IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(interval.count()));
+  set(IPPROTO_TCP, TCP_KEEPCNT, probes);
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
 tcp_traffic traffic_of(int socket) noexcept {
   std::array<char, std::max(sizeof(tcp_info), bytes_received_offset + 8)> bytes{};
   socklen_t size = bytes.size();
@@ -57,7 +68,9 @@ tcp_traffic traffic_of(int socket) noexcept {
   const auto info = read_at<tcp_info>(bytes.data());
   return {.bytes_received = read_at<std::uint64_t>(bytes.data(), bytes_received_offset),
           .round_trip = std::chrono::microseconds(info.tcpi_rtt),
-          .idle = std::chrono::milliseconds(info.tcpi_last_data_recv)};
+          .idle = std::chrono::milliseconds(info.tcpi_last_data_recv),
+          .silence = std::chrono::milliseconds(
+              std::min(info.tcpi_last_data_recv, info.tcpi_last_ack_recv))};
 }
 
 tcp_name name_of(int socket) noexcept {
@@ -105,7 +118,7 @@ std::optional<std::chrono::milliseconds> tcp_inspector::silence_of(
       return std::chrono::milliseconds(info.tcpi_last_ack_recv);
     }
     if (attribute.nla_len == 0) break;
-    at += (attribute.nla_len + 3U) / 4 * 4;
+    at += (std::size_t{attribute.nla_len} + 3) / 4 * 4;
   }
   return std::nullopt;
 }

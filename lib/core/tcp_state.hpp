@@ -18,10 +18,15 @@ bool has_input(int socket) noexcept;
 /// Whether the peer's kernel has all that was written.
 bool is_acknowledged(int socket) noexcept;
 
+/// Has the kernel probe an idle connection every `interval`, and end it when `probes` in a row go
+/// unanswered.
+void keep_alive(int socket, std::chrono::seconds interval, int probes);
+
 struct tcp_traffic {
   std::uint64_t bytes_received = 0;
   std::chrono::microseconds round_trip{};
-  std::chrono::milliseconds idle{};  ///< Since data last came, or else since it was connected.
+  std::chrono::milliseconds idle{};     ///< Since data last came, or else since it was connected.
+  std::chrono::milliseconds silence{};  ///< Since data or an acknowledgement last came.
 };
 
 tcp_traffic traffic_of(int socket) noexcept;

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
@@ -13,6 +14,8 @@ namespace convene::link {
 namespace {
 
 constexpr std::size_t max_descriptors = 2;
+// A user may have only `ulimit -n` descriptors in flight, which 64 ranks that link at once exceed.
+constexpr auto patience_with_crowding = std::chrono::seconds(10);
 
 core::stream_endpoint abstract_endpoint(const std::string& name) {
   return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
@@ -33,24 +36,35 @@ struct step {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
 
-void send_step(core::stream& socket, std::initializer_list<int> descriptors) {
-  step message(descriptors.size());
+/// `first` and `second` are descriptors, or -1 for none.
+asio::awaitable<void> send_step(core::stream& socket, int first = -1, int second = -1) {
+  const std::array descriptors{first, second};
+  const auto count =
+      static_cast<std::size_t>(std::ranges::find(descriptors, -1) - descriptors.begin());
+  step message(count);
   if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
-    rights->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
-    std::memcpy(CMSG_DATA(rights), descriptors.begin(), descriptors.size() * sizeof(int));
+    rights->cmsg_len = CMSG_LEN(count * sizeof(int));
+    std::memcpy(CMSG_DATA(rights), descriptors.data(), count * sizeof(int));
   }
-  if (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
-    core::raise_errno("cannot pass descriptors");
+  const core::time_point give_up = core::clock::now() + patience_with_crowding;
+  core::backoff pause;
+  while (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
+    if (errno != ETOOMANYREFS || core::clock::now() >= give_up)
+      core::raise_errno("cannot pass descriptors");
+    co_await pause.wait();
   }
 }
 
-/// Call when the socket is readable.
-std::vector<core::descriptor> receive_step(core::stream& socket, std::size_t expected) {
+asio::awaitable<std::vector<core::descriptor>> receive_step(core::stream& socket,
+                                                            std::size_t expected) {
   step message(expected);
-  const ssize_t size =
-      recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  ssize_t size = 0;
+  do {
+    co_await socket.async_wait(core::stream::wait_read);
+    size = recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  } while (size < 0 && errno == EAGAIN);
   std::vector<core::descriptor> descriptors;
   const cmsghdr* rights = size > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
@@ -63,7 +77,7 @@ std::vector<core::descriptor> receive_step(core::stream& socket, std::size_t exp
   if (size != 1 || descriptors.size() != expected) {
     core::raise(errc::backend_failure, "the peer did not complete the handshake");
   }
-  return descriptors;
+  co_return descriptors;
 }
 
 /// Returns the peer's process id, or 0 if it has none in our namespace.
@@ -109,12 +123,12 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
                       .socket = {},
                       .doorbell = {},
                       .process = std::move(process)};
-  send_step(socket, {memory.get(), party.doorbell});
+  co_await send_step(socket, memory.get(), party.doorbell);
   memory = {};
 
-  co_await socket.async_wait(core::stream::wait_read);
-  link.doorbell = std::move(receive_step(socket, 1)[0]);
-  send_step(socket, {});
+  std::vector<core::descriptor> answer = co_await receive_step(socket, 1);
+  link.doorbell = std::move(answer[0]);
+  co_await send_step(socket);
   link.socket = core::descriptor(socket.release());
   co_return link;
 }
@@ -126,18 +140,15 @@ asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credenti
   core::stream socket = caller.admit();
   core::descriptor process = open_process(socket, pid);
 
-  co_await socket.async_wait(core::stream::wait_read);
-  auto offered = receive_step(socket, 2);
+  std::vector<core::descriptor> offered = co_await receive_step(socket, 2);
   shm_connection link{.peer = std::in_range<int>(who.caller) ? static_cast<int>(who.caller) : -1,
                       .memory = segment(offered[0], party.capacity),
                       .socket = {},
                       .doorbell = std::move(offered[1]),
                       .process = std::move(process)};
   offered.clear();
-  send_step(socket, {party.doorbell});
-
-  co_await socket.async_wait(core::stream::wait_read);
-  receive_step(socket, 0);
+  co_await send_step(socket, party.doorbell);
+  co_await receive_step(socket, 0);
   link.socket = core::descriptor(socket.release());
   co_return link;
 }

@@ -3,13 +3,18 @@
 #include <ifaddrs.h>
 
 #include <cstring>
+#include <future>
 #include <memory>
 #include <optional>
 #include <set>
+#include <thread>
 
+#include <asio/detail/signal_blocker.hpp>
+#include <asio/io_context.hpp>
 #include <fmt/format.h>
 
 #include "core/failure.hpp"
+#include "core/scope.hpp"
 
 namespace convene::rendezvous {
 namespace {
@@ -26,6 +31,21 @@ std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
   return address;
 }
 
+/// A lookup cannot be cancelled, and may take half a minute. Asio's would hold up a timeout, and
+/// then the io_context's destructor; this one has a thread that nobody waits for.
+std::future<std::vector<core::tcp::endpoint>> start_lookup(std::string host, std::uint16_t port) {
+  std::packaged_task<std::vector<core::tcp::endpoint>()> lookup([host = std::move(host), port] {
+    asio::io_context io;
+    const auto found = core::tcp::resolver(io).resolve(host, std::to_string(port),
+                                                       core::tcp::resolver::numeric_service);
+    return std::vector<core::tcp::endpoint>(found.begin(), found.end());
+  });
+  auto answer = lookup.get_future();
+  const asio::detail::signal_blocker for_the_new_thread;
+  std::thread(std::move(lookup)).detach();
+  return answer;
+}
+
 }  // namespace
 
 asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std::uint16_t port) {
@@ -37,13 +57,11 @@ asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std:
     endpoints.emplace_back(address, port);
     co_return endpoints;
   }
-  // Asio looks names up on a thread of its own.
-  core::tcp::resolver resolver(co_await asio::this_coro::executor);
-  const std::string service = std::to_string(port);
-  const auto results =
-      co_await resolver.async_resolve(host, service, core::tcp::resolver::numeric_service);
-  for (const auto& result : results) endpoints.push_back(result.endpoint());
-  co_return endpoints;
+  auto answer = start_lookup(std::move(host), port);
+  core::backoff pause;
+  while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    co_await pause.wait();
+  co_return answer.get();
 }
 
 bool is_loopback(const asio::ip::address& address) {

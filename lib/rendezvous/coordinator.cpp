@@ -8,8 +8,10 @@
 namespace convene::rendezvous {
 namespace {
 
-// Ranks that come just after a disagreement should hear of it, rather than wait for their timeout.
-constexpr auto patience_for_latecomers = std::chrono::seconds(2);
+// Ranks that come just after a failure should hear of it, rather than wait for their timeout. Rank
+// 0 reports it only afterwards, and a death must be reported within a second.
+constexpr auto patience_after_mismatch = std::chrono::seconds(2);
+constexpr auto patience_after_loss = std::chrono::milliseconds(250);
 constexpr auto patience_for_delivery = std::chrono::seconds(5);
 
 template <class T>
@@ -60,6 +62,7 @@ asio::awaitable<void> coordinator::answer(core::gate::visitor& caller) {
   if (!lifelines_.guard(who.caller, socket.native_handle())) co_return;
 
   guests_.push_back({.socket = std::move(socket), .ticket = who.caller, .rank = hello.who.rank});
+  callers_.insert(hello.who.rank);
   tasks_.spawn(tell(guests_.back()));
   tasks_.spawn(listen_to(guests_.back()));
   if (const error cause = admit(hello.who)) fail(cause);
@@ -111,7 +114,9 @@ void coordinator::add_to_story(const message& news) {
 
 void coordinator::fail(const error& cause) {
   add_to_story({.type = message_type::failed, .cause = cause});
-  if (!std::exchange(ended_, true)) awaits_latecomers_ = cause == errc::mismatch;
+  if (std::exchange(ended_, true)) return;
+  if (cause == errc::mismatch) latecomers_until_ = core::clock::now() + patience_after_mismatch;
+  if (cause == errc::peer_lost) latecomers_until_ = core::clock::now() + patience_after_loss;
 }
 
 asio::awaitable<void> coordinator::tell(guest& g) {
@@ -129,8 +134,7 @@ asio::awaitable<void> coordinator::tell(guest& g) {
 }
 
 asio::awaitable<void> coordinator::finish() {
-  const auto until = core::clock::now() + patience_for_latecomers;
-  while (awaits_latecomers_ && std::ssize(guests_) < expected_ && core::clock::now() < until) {
+  while (std::ssize(callers_) < expected_ && core::clock::now() < latecomers_until_) {
     co_await core::sleep_for(std::chrono::milliseconds(10));
   }
   const auto informed = [this](const guest& g) { return g.gone || g.told == story_.size(); };

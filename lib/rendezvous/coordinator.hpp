@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,13 +54,14 @@ class coordinator {
   core::gate gate_;
 
   std::list<guest> guests_;
+  std::set<int> callers_;  // The ranks that they claim to be.
   std::vector<bool> joined_;
   int expected_;  // The largest size that any rank has claimed.
   int linked_ = 0;
   bool one_host_ = true;
   std::string story_;
   bool ended_ = false;
-  bool awaits_latecomers_ = false;
+  core::time_point latecomers_until_;
 };
 
 }  // namespace convene::rendezvous

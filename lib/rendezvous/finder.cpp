@@ -15,6 +15,8 @@ constexpr auto patience_with_predecessor = 2s;
 // The store or coordinator that refuses us may be another group's, and just about to close.
 constexpr auto patience_with_refusal = 300ms;
 constexpr auto notice_check_interval = 250ms;
+constexpr auto store_probe_interval = 2s;
+constexpr int store_probes = 5;
 
 /// For a `catch` block: a failed connection is worth another try; our own errors are final, as is
 /// running out of something.
@@ -102,12 +104,18 @@ void finder::host_store(const std::vector<core::tcp::endpoint>& endpoints) {
 }
 
 asio::awaitable<store_client> finder::reach_store() {
+  const bool first_try = obstacle_.empty();
+  if (first_try) obstacle_ = "the name is still being looked up";
   const auto endpoints = co_await resolve(place_.host, place_.port);
+  if (first_try) obstacle_.clear();
   if (self_.rank == 0 && !place_.external_store && !store_) host_store(endpoints);
   const std::string whom = fmt::format("the store at {} port {}", place_.host, place_.port);
   for (std::size_t i = 0;; ++i) {
     try {
-      store_client store(co_await core::dial(endpoints.at(i), dial_patience));
+      core::stream socket = co_await core::dial(endpoints.at(i), dial_patience);
+      // A wait for the key is silent, and would outlast a restart of the store's host.
+      core::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
+      store_client store(std::move(socket));
       obstacle_ = "what listens there does not answer as a store";
       co_await store.open(place_.secret, place_.external_store, whom);
       co_return store;

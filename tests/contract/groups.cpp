@@ -23,7 +23,7 @@ SCENARIO(split_orders_by_key_and_then_rank) {
     for (int rank = 0; rank < world.size(); ++rank) {
       if (color_of(rank) == color) expected.push_back(rank);
     }
-    std::ranges::stable_sort(expected, {}, key_of);
+    std::ranges::sort(expected, {}, [&](int rank) { return std::pair(key_of(rank), rank); });
     const std::vector<int> members = co_await collect(part, world.rank());
     EXPECT(members == expected);
     EXPECT(members[static_cast<std::size_t>(part.rank())] == world.rank());
@@ -84,7 +84,7 @@ SCENARIO(shrink_mends_an_aborted_group) {
     co_await report_to(group, 0);
     // The ranks are not even at the same collective.
     std::vector<pending<>> started;
-    for (int i = 0; i < group.rank(); ++i) started.push_back(group.barrier(eager));
+    while (std::ssize(started) < group.rank()) started.push_back(group.barrier(eager));
     if (group.rank() == 0) group.abort();
     const error cause = co_await group.failed();
     EXPECT_ERROR(cause, errc::aborted, "aborted by rank 0");

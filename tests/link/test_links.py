@@ -1,10 +1,13 @@
 """Which link a pair of processes ends up with, and what is left when one of them is killed."""
 
 import os
+import socket
 import tempfile
+import time
 import unittest
+from pathlib import Path
 
-from support.processes import ProcessTest
+from support.processes import ProcessTest, eventually
 
 
 class LinkTest(ProcessTest):
@@ -24,6 +27,19 @@ class LinkTest(ProcessTest):
             logs = self.all_succeed([self.rank(r, 2, *flags[r], **settings) for r in range(2)])
             for rank, log in enumerate(logs):
                 self.assertIn(f"warning: linked to rank {1 - rank} by TCP", log)
+
+    @unittest.skipIf(os.geteuid() != 0, "becoming another user needs root")
+    def test_too_many_descriptors_in_flight_only_delay_shared_memory(self):
+        # The kernel counts them for the real user, and exempts a privileged process.
+        ends = [self.enterContext(end) for end in socket.socketpair()]
+        socket.send_fds(ends[0], [b"x"], [0] * 200)
+        limited = {"prefix": ("prlimit", "--nofile=128"), "CONVENE_LOG": "info"}
+        ranks = [self.rank(r, 2, "--user", 65534, **limited) for r in range(2)]
+        maps = Path(f"/proc/{ranks[1].pid}/maps")
+        eventually(lambda: "memfd:convene" in maps.read_text(encoding="utf-8"))
+        time.sleep(0.1)
+        ends[1].close()
+        self.assertIn("linked to rank 0 by shared memory", self.all_succeed(ranks)[1])
 
     def test_auto_falls_back_where_io_uring_is_refused(self):
         settings = {"CONVENE_LINK": "tcp", "CONVENE_LOG": "info"}
@@ -48,7 +64,7 @@ class LinkTest(ProcessTest):
         starved = self.rank(0, 12, prefix=("prlimit", "--nofile=24"))
         for rank in range(1, 12):
             self.rank(rank, 12, "--timeout", 5000)
-        self.all_fail([starved], "ulimit -n")
+        self.all_fail([starved], r"error \[0\] connect: on rank 0, .*ulimit -n")
 
     def test_a_killed_rank_is_named_and_leaves_no_files(self):
         for link, io in (("shm", "auto"), ("tcp", "epoll"), ("tcp", "uring")):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import subprocess
 import time
 import unittest
 
@@ -116,6 +117,18 @@ class BetweenHostsTest(TwoHosts):
         for ranks in groups:
             for r, rank in enumerate(ranks):
                 self.all_fail([rank], lost(1 - r, "its host stopped answering"))
+
+    def test_lost_probes_do_not_matter_while_data_flows(self):
+        flags = ("--liveness", 2000, "--repeat", "yes")
+        ranks = self.pair(flags, flags)
+        # The lifeline is the connection that no descriptor holds.
+        question = [*self.enter(0), "ss", "-Htnp", "state", "established"]
+        rows = [row.split() for row in subprocess.check_output(question, text=True).splitlines()]
+        (lifeline,) = (row for row in rows if len(row) == 4)
+        ours, theirs = (end.rpartition(":")[2] for end in lifeline[2:])
+        self.ip(0, f"rule add ipproto tcp sport {ours} dport {theirs} blackhole")
+        time.sleep(4)
+        self.assertEqual([rank.poll() for rank in ranks], [None, None])
 
     def test_a_forked_child_on_another_host_does_not_hide_a_death(self):
         survivor = self.on_host(0, 0, 2, "--then", "barrier", "--liveness", "forever")

@@ -16,7 +16,10 @@ class dice {
  public:
   explicit dice(std::uint64_t seed) : engine_(seed) {}
 
-  std::size_t below(std::size_t bound) { return engine_() % bound; }
+  std::size_t below(std::size_t bound) {
+    if (bound == 0) throw std::logic_error("there is nothing to choose from");
+    return engine_() % bound;
+  }
   int rank(int size) { return static_cast<int>(below(static_cast<std::size_t>(size))); }
   bool one_in(std::size_t times) { return below(times) == 0; }
 

@@ -2,10 +2,11 @@
 
 import struct
 import subprocess
+import tempfile
 import time
 
 from support.hosts import TwoHosts
-from support.processes import ACTOR, ProcessTest, eventually
+from support.processes import ACTOR, PATIENCE, ProcessTest, eventually
 from support.protocol import HELLO, Guest, framed
 
 
@@ -64,6 +65,22 @@ class MeetingTest(ProcessTest):
                 ranks, rf"error \[{twice}\] .* two processes both claim to be rank {twice}"
             )
 
+    def test_a_rank_that_calls_twice_is_not_taken_for_the_latecomer(self):
+        self.rank(0, 3)
+        Guest(self).join(1, 3).await_members(2)
+        twin = Guest(self).join(1, 3)
+        self.assertIn(b"both claim to be rank 1", twin.socket.recv(65536))
+        time.sleep(0.1)
+        latecomer = Guest(self).join(2, 3)
+        self.assertIn(b"both claim to be rank 1", latecomer.socket.recv(65536))
+
+    def test_the_wait_at_the_store_is_probed(self):
+        listener = self.listen(self.port)
+        self.rank(1, 2)
+        self.accept(listener).recv(1)
+        question = ["ss", "-Hto", "dport", "=", str(self.port)]
+        eventually(lambda: b"keepalive" in subprocess.check_output(question))
+
     def test_different_sizes_are_told(self):
         self.all_fail(
             [self.rank(0, 2), self.rank(1, 3)],
@@ -106,6 +123,18 @@ class TwoHostsTest(TwoHosts):
             self.assertIn(f"listening at {second}:", logs[3])
             self.assertIn("linked to rank 2 by shared memory", logs[3])
             self.assertIn("linked to rank 1 by TCP", logs[3])
+
+    def test_a_name_server_that_never_answers_does_not_hold_up_the_timeout(self):
+        self.silence_front_cable()
+        settings = self.enterContext(tempfile.NamedTemporaryFile("w"))
+        settings.write("nameserver 10.77.1.2\noptions timeout:30 attempts:5\n")
+        settings.flush()
+        # `ip netns exec` has given it mounts of its own.
+        script = f'mount --bind {settings.name} /etc/resolv.conf && exec "$@"'
+        prefix = (*self.enter(0), "sh", "-c", script, "sh")
+        rank = self.rank(1, 2, "--timeout", 300, prefix=prefix, MASTER_ADDR="rank0.test")
+        rank.wait(PATIENCE)
+        self.all_fail([rank], "rank0.test port .* the name is still being looked up")
 
     def test_rank_0_on_the_wrong_host_says_so(self):
         misplaced = self.on_host(1, 0, 2, MASTER_ADDR="10.77.1.1")
