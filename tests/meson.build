@@ -13,7 +13,7 @@ test_target = {
   'link_with': oracle,
   'dependencies': [convene_dep, fmt, highway, catch2],
   'cpp_args': warnings + highway_args,
-  'override_options': ['optimization=1'],
+  'override_options': ['optimization=1', 'unity=on'],
 }
 
 subdir('contract')

@@ -26,7 +26,7 @@ std::size_t total_size(const msghdr& message) noexcept {
   return size;
 }
 
-struct channel {
+struct tcp_channel {
   int fd() const noexcept { return connection.socket.get(); }
   core::lifelines::key lifeline() const noexcept {
     return static_cast<core::lifelines::key>(connection.peer);
@@ -70,7 +70,7 @@ class tcp_transport final : public transport {
   }
 
   ~tcp_transport() override {
-    for (channel& c : channels_) {
+    for (tcp_channel& c : channels_) {
       if (!c.connection.socket) continue;
       // Closing with unread input resets the connection, and discards what is still to be sent.
       recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
@@ -93,7 +93,7 @@ class tcp_transport final : public transport {
     std::size_t total = 0;
     for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
       if (++next_reader_ >= channels_.size()) next_reader_ = 0;
-      channel& c = channels_[next_reader_];
+      tcp_channel& c = channels_[next_reader_];
       if (c.connection.socket && (blind || c.readable)) total += add_call(c, c.reader.prepare());
     }
     return run_calls(direction::in, &tcp_transport::finish_read) || woken;
@@ -103,11 +103,11 @@ class tcp_transport final : public transport {
 
   bool prepare_to_sleep() override {
     driver_->want(lifelines_.fd(), direction::in);
-    for (const channel& c : channels_) {
+    for (const tcp_channel& c : channels_) {
       if (c.connection.socket) driver_->want(c.fd(), direction::in);
     }
     // A step can end, having written nothing, before it has come to every writer.
-    return !collect() && std::ranges::none_of(channels_, &channel::readable) &&
+    return !collect() && std::ranges::none_of(channels_, &tcp_channel::readable) &&
            std::ranges::none_of(writers(), [this](int peer) { return by_peer_[peer]->writable; });
   }
 
@@ -115,7 +115,7 @@ class tcp_transport final : public transport {
 
   /// What the peer's kernel has acknowledged is safe from a reset.
   bool drained() override {
-    return std::all_of(channels_.begin(), channels_.end(), [](const channel& c) {
+    return std::all_of(channels_.begin(), channels_.end(), [](const tcp_channel& c) {
       return !c.connection.socket || core::is_acknowledged(c.fd());
     });
   }
@@ -137,14 +137,14 @@ class tcp_transport final : public transport {
         changed = true;
         continue;
       }
-      channel& c = *by_fd_[event.fd];
+      tcp_channel& c = *by_fd_[event.fd];
       bool& flag = event.way == direction::in ? c.readable : c.writable;
       if (c.connection.socket && !std::exchange(flag, true)) changed = true;
     }
     return changed;
   }
 
-  std::size_t add_call(channel& c, std::span<iovec> parts) {
+  std::size_t add_call(tcp_channel& c, std::span<iovec> parts) {
     socket_call& call = calls_.emplace_back();
     call.fd = c.fd();
     call.message.msg_iov = parts.data();
@@ -153,7 +153,7 @@ class tcp_transport final : public transport {
     return total_size(call.message);
   }
 
-  bool run_calls(direction way, bool (tcp_transport::*finish)(channel&, const socket_call&)) {
+  bool run_calls(direction way, bool (tcp_transport::*finish)(tcp_channel&, const socket_call&)) {
     if (calls_.empty()) return false;
     driver_->run(way, calls_);
     bool progress = false;
@@ -164,7 +164,7 @@ class tcp_transport final : public transport {
     return progress;
   }
 
-  bool prepare_write(channel& c, std::size_t& total) {
+  bool prepare_write(tcp_channel& c, std::size_t& total) {
     if (!c.writable && c.connection.socket) return true;
     const std::size_t count = owner_.outgoing(c.connection.peer, frames_, payload_limit);
     if (count == 0) return false;
@@ -178,7 +178,7 @@ class tcp_transport final : public transport {
     return true;
   }
 
-  bool finish_write(channel& c, const socket_call& call) {
+  bool finish_write(tcp_channel& c, const socket_call& call) {
     if (call.result > 0) owner_.written(c.connection.peer, static_cast<std::size_t>(call.result));
     if (call.result == static_cast<ssize_t>(total_size(call.message))) return true;
     c.writable = false;
@@ -192,7 +192,7 @@ class tcp_transport final : public transport {
     return true;
   }
 
-  bool finish_read(channel& c, const socket_call& call) {
+  bool finish_read(tcp_channel& c, const socket_call& call) {
     if (call.result == 0) {
       const std::string_view verdict = lifelines_.verdict(c.lifeline());
       return close(c, verdict.empty() ? "its connection closed" : verdict);
@@ -207,7 +207,7 @@ class tcp_transport final : public transport {
     return c.reader.commit(static_cast<std::size_t>(call.result)) || close(c, malformed);
   }
 
-  void hang_up(channel& c) {
+  void hang_up(tcp_channel& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
     lifelines_.drop(c.lifeline());
@@ -215,7 +215,7 @@ class tcp_transport final : public transport {
     c.readable = false;
   }
 
-  bool close(channel& c, std::string_view why) {
+  bool close(tcp_channel& c, std::string_view why) {
     hang_up(c);
     owner_.disconnected(c.connection.peer, why);
     return true;
@@ -224,14 +224,14 @@ class tcp_transport final : public transport {
   endpoint& owner_;
   core::lifelines lifelines_;
   std::unique_ptr<socket_driver> driver_;
-  std::vector<channel> channels_;
-  std::unordered_map<int, channel*> by_peer_;
-  std::unordered_map<int, channel*> by_fd_;
+  std::vector<tcp_channel> channels_;
+  std::unordered_map<int, tcp_channel*> by_peer_;
+  std::unordered_map<int, tcp_channel*> by_fd_;
   std::size_t next_reader_ = 0;
 
   std::array<frame, frames_per_call> frames_;
   std::vector<socket_call> calls_;
-  std::vector<channel*> called_;
+  std::vector<tcp_channel*> called_;
   std::vector<readiness> ready_;
 };
 

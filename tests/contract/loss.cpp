@@ -94,8 +94,8 @@ asio::awaitable<communicator> outlive(communicator group, int victim, std::uint6
 NAMED_SCENARIO(survivors_shrink_and_go_on) {
   communicator group = world;
   for (int victim = setting("CONTRACT_VICTIM"); group.size() > 1; victim %= group.size()) {
-    group =
-        co_await outlive(group, victim, mix(static_cast<std::uint64_t>(8 * victim + group.size())));
+    const int seed = 8 * victim + group.size();
+    group = co_await outlive(group, victim, mix(static_cast<std::uint64_t>(seed)));
     const trial_settings settings{.kind = op_kind::all_reduce, .count = 50000};
     co_await run_trial(group, settings);
   }

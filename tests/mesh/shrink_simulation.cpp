@@ -26,9 +26,9 @@ struct survivor {
   bool gave_up = false;  // The others may have decided with it before it left.
 };
 
-class simulation {
+class shrinking {
  public:
-  simulation(std::uint64_t seed, trouble injected, coverage& seen)
+  shrinking(std::uint64_t seed, trouble injected, coverage& seen)
       : dice_(seed),
         fate_(mix(seed) + injected.step.value_or(0)),
         trouble_(injected),
@@ -173,7 +173,7 @@ class simulation {
 }  // namespace
 
 std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen) {
-  return simulation(seed, injected, seen).run();
+  return shrinking(seed, injected, seen).run();
 }
 
 }  // namespace convene::test

@@ -4,6 +4,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from support.hosts import TwoHosts
 from support.processes import ACTOR, PATIENCE, ProcessTest, eventually
@@ -126,11 +127,10 @@ class TwoHostsTest(TwoHosts):
 
     def test_a_name_server_that_never_answers_does_not_hold_up_the_timeout(self):
         self.silence_front_cable()
-        settings = self.enterContext(tempfile.NamedTemporaryFile("w"))
-        settings.write("nameserver 10.77.1.2\noptions timeout:30 attempts:5\n")
-        settings.flush()
+        settings = Path(self.enterContext(tempfile.TemporaryDirectory())) / "resolv.conf"
+        settings.write_text("nameserver 10.77.1.2\noptions timeout:30 attempts:5\n")
         # `ip netns exec` has given it mounts of its own.
-        script = f'mount --bind {settings.name} /etc/resolv.conf && exec "$@"'
+        script = f'mount --bind {settings} /etc/resolv.conf && exec "$@"'
         prefix = (*self.enter(0), "sh", "-c", script, "sh")
         rank = self.rank(1, 2, "--timeout", 300, prefix=prefix, MASTER_ADDR="rank0.test")
         rank.wait(PATIENCE)

@@ -140,7 +140,7 @@ struct figure {
   int runs = 1;
 };
 
-constexpr std::array figures{
+constexpr std::array all_figures{
     figure{"cancel", "Cancelling a 64 MiB all_reduce", interrupt<false, false>},
     figure{"cancel_stopped", "  with the peer stopped", interrupt<true, false>},
     figure{"timeout_stopped", "  by its timeout, with the peer stopped", interrupt<true, true>},
@@ -155,7 +155,7 @@ constexpr std::array figures{
 
 int measure_failures(bool json) {
   std::vector<std::string> rows;
-  for (const figure& f : figures) {
+  for (const figure& f : all_figures) {
     milliseconds all;
     for (int run = 0; run < f.runs; ++run)
       std::ranges::copy(run_pair(f.p), std::back_inserter(all));
