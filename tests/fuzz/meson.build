@@ -1,41 +1,43 @@
-# Each target is NAME.cpp, with the files of lib/ whose coverage guides it. They are compiled again
-# here, because instrumenting the library would slow every other test.
-fuzz_targets = {
-  'frames': [
-    'link/frame_reader.cpp',
-    'mesh/agreement.cpp',
-    'mesh/failure.cpp',
-    'mesh/lanes.cpp',
-    'mesh/limits.cpp',
-    'mesh/matching.cpp',
-    'mesh/shrinking.cpp',
-  ],
-  'handshake': ['core/handshake.cpp'],
-  'meeting': ['core/codec.cpp', 'link/contact.cpp', 'rendezvous/messages.cpp'],
-  'store': ['rendezvous/store.cpp', 'rendezvous/store_protocol.cpp'],
+# The other builds with clang only declare the targets, which tells clang-tidy how they are compiled.
+fuzzing = get_option('b_sanitize').contains('address')
+fuzz_target = {
+  'include_directories': [test_includes, public_includes],
+  'dependencies': [asio, fmt, crypto],
+  'cpp_args': warnings + ['-fsanitize=fuzzer-no-link'],
 }
 
-# The other builds with clang only declare them, which tells clang-tidy how they are compiled.
-fuzzing = get_option('b_sanitize').contains('address')
-foreach name, guides : fuzz_targets
-  sources = [name + '.cpp']
-  foreach guide : guides
-    sources += meson.project_source_root() / 'lib' / guide
+# What they reach of the library is compiled again, since measuring coverage slows every other test.
+instrumented = []
+if fuzzing
+  sources = []
+  foreach layer, names : {
+    'core': ['codec', 'error', 'failure', 'handshake'],
+    'link': ['contact', 'frame_reader'],
+    'mesh': ['agreement', 'failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'shrinking', 'signature'],
+    'rendezvous': ['messages', 'store', 'store_protocol'],
+    'tensor': ['names'],
+  }
+    foreach name : names
+      sources += meson.project_source_root() / 'lib' / layer / name + '.cpp'
+    endforeach
   endforeach
+  instrumented = static_library('instrumented', sources, kwargs: fuzz_target)
+endif
+
+foreach name : ['frames', 'handshake', 'meeting', 'store']
   fuzzer = executable(
     name + '_fuzzer',
-    sources,
-    include_directories: test_includes,
-    dependencies: [convene_dep, fmt, crypto],
-    cpp_args: warnings + ['-fsanitize=fuzzer-no-link'],
+    name + '.cpp',
+    link_with: instrumented,
     link_args: ['-fsanitize=fuzzer'],
     build_by_default: fuzzing,
+    kwargs: fuzz_target,
   )
   if fuzzing
     test(
       'fuzz/' + name,
       fuzzer,
-      args: ['-seed=1', '-runs=200000', '-max_total_time=4', '-max_len=2048', '-malloc_limit_mb=64'],
+      args: ['-seed=1', '-runs=200000', '-max_total_time=8', '-max_len=2048', '-malloc_limit_mb=64'],
       workdir: meson.current_build_dir(),
       suite: 'fuzz',
       timeout: 120,

@@ -73,6 +73,14 @@ void refuse(const std::string& name) {
   }
 }
 
+void become(uid_t user) {
+  if (seteuid(user) != 0) throw std::system_error(errno, std::system_category(), "seteuid");
+  // LeakSanitizer must be able to trace the process as it exits.
+  static_cast<void>(std::atexit([] {
+    if (seteuid(getuid()) == 0) prctl(PR_SET_DUMPABLE, 1);
+  }));
+}
+
 bool read_input() {
   char byte = 0;
   return read(STDIN_FILENO, &byte, 1) > 0;
@@ -161,8 +169,7 @@ int main(int argc, char** argv) try {
   flag_map flags{{"--timeout", "60000"}, {"--liveness", "10000"}, {"--name", "default"}};
   for (int i = 1; i + 1 < argc; i += 2) flags[argv[i]] = argv[i + 1];
   for (const std::string& call : words(flags["--refuse"])) refuse(call);
-  if (flags.contains("--user") && seteuid(static_cast<uid_t>(std::stoi(flags["--user"]))) != 0)
-    throw std::system_error(errno, std::system_category(), "seteuid");
+  if (flags.contains("--user")) become(static_cast<uid_t>(std::stoi(flags["--user"])));
   convene::config settings = convene::config::from_environment();
   settings.connect_timeout = duration_of(flags["--timeout"]);
   settings.liveness = duration_of(flags["--liveness"]);
