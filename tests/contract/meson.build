@@ -15,6 +15,9 @@ contract = executable(
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
 
+# Sanitizers are slow, and ThreadSanitizer learns most from the runs with threads.
+sizes = {'none': [2, 3, 5, 8], 'thread': [2, 3]}.get(get_option('b_sanitize'), [2, 3, 5])
+
 # A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].
 runs = []
 foreach link : ['local', 'shm', 'tcp']
@@ -22,7 +25,7 @@ foreach link : ['local', 'shm', 'tcp']
   if link != 'tcp'
     runs += [['', 1, link, 'auto', [], {}]]
   endif
-  foreach ranks : [2, 3, 5, 8]
+  foreach ranks : sizes
     foreach algorithm : ['auto', 'gloo', 'direct']
       # On one host and at these sizes, auto is direct.
       if algorithm != 'direct' or link == 'tcp'
