@@ -36,6 +36,9 @@ bool node::may_be_decided(const lane& l) noexcept {
 }
 
 void node::put_away_shrink(lane& parent, lane& l) {
+  // The member that gave up may have died before it told all, and leaving alone would read as
+  // absence.
+  if (l.given_up) notify_all(l, {.type = frame_type::broken}, encoded(l.given_up));
   if (!may_be_decided(l)) return leave(l);
   l.shelved = true;
   parent.shelf.insert(std::ranges::upper_bound(parent.shelf, l.name, {}, &lane::name), &l);
@@ -70,7 +73,7 @@ void node::advance_agreement(lane& l) {
   if (l.shrinking == nullptr) return;
   exchange& x = *l.shrinking;
   agreement& votes = *l.survivors;
-  if (l.given_up) return abandon(x, l.given_up, true);
+  if (l.given_up) return abandon(x, l.given_up, false);
   if (votes.excluded_by() >= 0) {
     const int other = l.ranks->rank_of(votes.excluded_by());
     const std::string message = fmt::format(

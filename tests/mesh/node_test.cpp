@@ -87,6 +87,11 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations") {
   CHECK((seen.shrinks_restarted > 0) == (injected == fault::cancellation));
 }
 
+TEST_CASE("a rank passes on a dissent that comes just after its own cancellation") {
+  coverage seen;
+  CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));
+}
+
 TEST_CASE("a run keeps its promises whichever step its trouble comes before") {
   const auto simulate = GENERATE(&simulate_traffic, &simulate_shrinking);
   const fault injected = GENERATE(fault::cancellation, fault::mismatch, fault::death);
