@@ -50,7 +50,7 @@ asio::awaitable<void> send_step(core::stream& socket, int first = -1, int second
   }
   const core::time_point give_up = core::clock::now() + patience_with_crowding;
   core::backoff pause;
-  while (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) {
+  while (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) {
     if (errno != ETOOMANYREFS || core::clock::now() >= give_up)
       core::raise_errno("cannot pass descriptors");
     co_await pause.wait();
