@@ -126,8 +126,13 @@ class BetweenHostsTest(TwoHosts):
         rows = [row.split() for row in subprocess.check_output(question, text=True).splitlines()]
         (lifeline,) = (row for row in rows if len(row) == 4)
         ours, theirs = (end.rpartition(":")[2] for end in lifeline[2:])
-        self.ip(0, f"rule add ipproto tcp sport {ours} dport {theirs} blackhole")
-        time.sleep(4)
+        rule = f"ipproto tcp sport {ours} dport {theirs} blackhole"
+        self.ip(0, f"rule add {rule}")
+        time.sleep(3)
+        self.ip(0, f"rule delete {rule}")
+        # A link that had been judged lost would be cut at its first quiet moment.
+        ranks[1].send_signal(signal.SIGSTOP)
+        time.sleep(1)
         self.assertEqual([rank.poll() for rank in ranks], [None, None])
 
     def test_a_forked_child_on_another_host_does_not_hide_a_death(self):
