@@ -77,14 +77,11 @@ class connector {
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
     if (!cause) co_return detail::membership::make_handle(std::move(engine_));
-    if (cause == errc::cancelled && cause.ranks().empty()) {
-      cause = error(errc::cancelled, fmt::format("cancelled by rank {}", settings_.rank),
-                    {settings_.rank});
-    }
-    if (cause.ranks().empty() &&
-        (cause == errc::limit_exceeded || cause == errc::backend_failure)) {
-      cause = error(cause.code(), fmt::format("on rank {}, {}", settings_.rank, cause.message()),
-                    {settings_.rank});
+    // One that names no rank has arisen here.
+    if (cause.ranks().empty()) {
+      if (cause == errc::cancelled) cause = core::cancelled_by(settings_.rank);
+      if (cause == errc::limit_exceeded || cause == errc::backend_failure)
+        cause = core::on_rank(settings_.rank, cause);
     }
     meeting_.abandon(cause);
     throw exception(cause);

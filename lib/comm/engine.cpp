@@ -102,7 +102,7 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
   ++s.operations;
   if (s.closing) {
     job& j = make_job(s, op, std::move(ticket));
-    j.failure = error(errc::closed, "the communicator has been closed", {j.rank()});
+    j.failure = s.has_been_closed();
     return end(j);
   }
   linger_until_.reset();
@@ -189,8 +189,7 @@ void engine::settle_short_step() {
 
 /// A collective with a bad argument still takes its number, so that the other ranks fail it too.
 void engine::refuse(job& j, const error& cause) {
-  j.failure =
-      error(cause.code(), fmt::format("on rank {}, {}", j.rank(), cause.message()), {j.rank()});
+  j.failure = core::on_rank(j.rank(), cause);
   if (is_collective(j.kind())) node_.begin_collective(j, *j.owner.lane, {}, error(j.failure));
   links_.write();
   end(j);
@@ -240,7 +239,7 @@ bool engine::poll() {
   if (!node_.has_ready() || ++reads_put_off_ % 4 == 0) progress = links_.read();
   progress |= advance_jobs();
   progress |= links_.write();
-  if (progress && operations_ == 0) note_idleness();
+  if (progress) note_idleness();
   return progress;
 }
 
@@ -309,12 +308,10 @@ void engine::check_links(core::time_point now) {
     links_.write();
   }
   advance_delivery();
-  if (operations_ == 0) note_idleness();
+  note_idleness();
 }
 
-void engine::cancel(job& j) {
-  interrupt(j, error(errc::cancelled, fmt::format("cancelled by rank {}", j.rank()), {j.rank()}));
-}
+void engine::cancel(job& j) { interrupt(j, core::cancelled_by(j.rank())); }
 
 void engine::expire(job& j) {
   std::string message =
@@ -347,7 +344,7 @@ void engine::end(job& j) {
     --operations_;
     if (--s.operations == 0 && s.closing) advance_closing(s);
   }
-  if (operations_ == 0) note_idleness();
+  note_idleness();
 }
 
 /// In place of a collective that has ended.

@@ -25,6 +25,10 @@ class session : public mesh::hook<in_family> {
   /// From any thread: lets the parent's `lane` take this one's id again.
   void give_back_id() noexcept;
 
+  error has_been_closed() const {
+    return error(errc::closed, "the communicator has been closed", {ranks->rank()});
+  }
+
   const std::shared_ptr<const mesh::group> ranks;
   const cpu::group_facts facts;
   const std::shared_ptr<session> parent;  ///< Only a lane has one.

@@ -20,10 +20,6 @@ Result& result_of(detail::operation& op) noexcept {
   return std::get<0>(static_cast<detail::operation_yielding<Result>&>(op).values);
 }
 
-error has_been_closed(const job& j) {
-  return error(errc::closed, "the communicator has been closed", {j.rank()});
-}
-
 }  // namespace
 
 std::shared_ptr<session> engine::open_world() {
@@ -59,7 +55,7 @@ void engine::catch_up() {
     while (links_.read() && node_.awaits_openings() && core::clock::now() < until) continue;
     links_.write();
   }
-  if (operations_ == 0) note_idleness();
+  note_idleness();
 }
 
 void engine::enrol(const std::shared_ptr<session>& s, mesh::lane& l) {
@@ -113,7 +109,7 @@ void engine::end_forming(job& j) {
 
 void engine::begin_watch(job& j) {
   if (j.owner.lane == nullptr) {
-    j.failure = has_been_closed(j);
+    j.failure = j.owner.has_been_closed();
     return end(j);
   }
   j.owner.watchers.push_back(j);
@@ -131,7 +127,7 @@ void engine::abort(const std::shared_ptr<session>& s) {
     const int rank = s->ranks->rank();
     break_family(*s, error(errc::aborted, fmt::format("aborted by rank {}", rank), {rank}));
     links_.write();
-    if (operations_ == 0) note_idleness();
+    note_idleness();
   });
 }
 
@@ -146,7 +142,7 @@ void engine::release(const std::shared_ptr<session>& s) {
     if (std::exchange(s->closing, true)) return;
     settle_short_step();
     advance_closing(*s);
-    if (operations_ == 0) note_idleness();
+    note_idleness();
   });
 }
 
@@ -160,7 +156,7 @@ void engine::begin_close(job& j) {
     s.give_back_id();
     await_delivery(j);
   }
-  if (operations_ == 0) note_idleness();
+  note_idleness();
 }
 
 void engine::close_family(session& s) {
@@ -174,7 +170,7 @@ void engine::close_family(session& s) {
 void engine::advance_closing(session& s) {
   if (!s.closing || s.operations > 0) return;
   if (s.lane != nullptr) {
-    while (!s.watchers.empty()) interrupt(s.watchers.front(), has_been_closed(s.watchers.front()));
+    while (!s.watchers.empty()) interrupt(s.watchers.front(), s.has_been_closed());
     node_.leave(*std::exchange(s.lane, nullptr));
     s.give_back_id();
     links_.write();
@@ -226,7 +222,7 @@ bool engine::has_delivered() const noexcept {
 /// With no operation left, what remains to do is to deliver notices, and perhaps to close the
 /// links.
 void engine::note_idleness() {
-  if (stage_ == stage::closed) return;
+  if (operations_ > 0 || stage_ == stage::closed) return;
   if (stage_ == stage::leaving) {
     if (!node_.has_output() && links_.drained()) close_links();
   } else if (!node_.has_output()) {

@@ -36,6 +36,14 @@ error within(std::string_view operation, const error& cause) {
                {cause.ranks().begin(), cause.ranks().end()});
 }
 
+error on_rank(int rank, const error& cause) {
+  return error(cause.code(), fmt::format("on rank {}, {}", rank, cause.message()), {rank});
+}
+
+error cancelled_by(int rank) {
+  return error(errc::cancelled, fmt::format("cancelled by rank {}", rank), {rank});
+}
+
 std::string name_ranks(std::span<const int> sorted) {
   std::string text = sorted.size() == 1 ? "rank " : "ranks ";
   for (std::size_t first = 0; first < sorted.size();) {

@@ -37,6 +37,11 @@ error to_error(const std::exception_ptr& thrown);
 /// `cause`, with "`operation`: " before its message.
 error within(std::string_view operation, const error& cause);
 
+/// `cause` as every rank reports it, when it arose on `rank`.
+error on_rank(int rank, const error& cause);
+
+error cancelled_by(int rank);
+
 /// "rank 3", or "ranks 1, 4-7".
 std::string name_ranks(std::span<const int> sorted);
 

@@ -8,7 +8,7 @@ bool agreement::hear(int peer, const vote& v) {
   voter& from = voters_[index(peer)];
   if (from.decided) return false;
   from.decided = v.decided;
-  if (!own_.members[index(peer)]) return true;
+  if (!counts(peer)) return true;
   if (!v.members[self_]) {
     excluded_by_ = peer;
     return true;

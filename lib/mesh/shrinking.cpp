@@ -89,8 +89,7 @@ void node::advance_agreement(lane& l) {
   if (!votes.own().decided) return;
 
   std::vector<int> peers = l.ranks->peers();
-  std::erase_if(peers,
-                [&](int peer) { return !votes.own().members[static_cast<std::size_t>(peer)]; });
+  std::erase_if(peers, [&](int peer) { return !votes.counts(peer); });
   l.survivors.reset();
   finish(x);
   make_ready(x);

@@ -4,13 +4,7 @@ import itertools
 import signal
 
 from support.hosts import TwoHosts
-from support.processes import CONTRACT, ProcessTest
-
-LINKS = [
-    {"CONVENE_LINK": "shm"},
-    {"CONVENE_LINK": "tcp", "CONVENE_IO": "epoll"},
-    {"CONVENE_LINK": "tcp", "CONVENE_IO": "uring"},
-]
+from support.processes import CONTRACT, LINKS, ProcessTest
 
 
 class DeathTest(ProcessTest):

@@ -1,7 +1,6 @@
 // Ranks that die, stop or exit: contract rule 8. Those where a rank dies are run by
 // comm/test_loss.py, since convene-run would end the job.
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <asio/cancel_after.hpp>
 
 #include "contract/trial.hpp"
+#include "support/process.hpp"
 
 namespace convene::test {
 namespace {
@@ -20,21 +20,6 @@ namespace {
 int setting(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? 0 : std::stoi(value);
-}
-
-void say(const std::string& line) {
-  fmt::print("{}\n", line);
-  static_cast<void>(std::fflush(stdout));
-}
-
-/// It holds this process's descriptors until the test closes its standard input.
-void fork_child() {
-  if (fork() != 0) return;
-  close(STDOUT_FILENO);
-  close(STDERR_FILENO);
-  pollfd input{STDIN_FILENO, 0, 0};
-  poll(&input, 1, -1);
-  _exit(0);
 }
 
 /// From another thread, so that it may strike anywhere, in the middle of a frame too.

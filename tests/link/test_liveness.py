@@ -8,10 +8,8 @@ import time
 import unittest
 
 from support.hosts import TwoHosts
-from support.processes import ProcessTest
+from support.processes import DRIVERS, LINKS, ProcessTest
 
-DRIVERS = [{"CONVENE_LINK": "tcp", "CONVENE_IO": io} for io in ("epoll", "uring")]
-LINKS = [{"CONVENE_LINK": "shm"}, *DRIVERS]
 KERNEL = tuple(int(part) for part in os.uname().release.split(".")[:2])
 
 

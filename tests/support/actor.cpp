@@ -13,7 +13,6 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -31,14 +30,14 @@
 #include <convene/connect.hpp>
 #include <convene/pending.hpp>
 
+#include "support/process.hpp"
+
 namespace {
 
-using flag_map = std::map<std::string, std::string>;
+using convene::test::fork_child;
+using convene::test::say;
 
-void say(const std::string& line) {
-  std::puts(line.c_str());
-  static_cast<void>(std::fflush(stdout));
-}
+using flag_map = std::map<std::string, std::string>;
 
 std::vector<std::string> words(const std::string& list) {
   std::vector<std::string> found;
@@ -84,15 +83,6 @@ void become(uid_t user) {
 bool read_input() {
   char byte = 0;
   return read(STDIN_FILENO, &byte, 1) > 0;
-}
-
-void fork_child() {
-  if (fork() != 0) return say("forked");
-  close(STDOUT_FILENO);
-  close(STDERR_FILENO);
-  pollfd input{STDIN_FILENO, 0, 0};  // It wakes only when the input ends.
-  poll(&input, 1, -1);
-  _exit(0);
 }
 
 // Small enough to be sent unasked, so that a burst can end before its receiver reads anything.

@@ -14,6 +14,9 @@ ACTOR = str(BUILD / "tests/actor")
 CONTRACT = str(BUILD / "tests/contract/contract")
 PATIENCE = 60
 
+DRIVERS = [{"CONVENE_LINK": "tcp", "CONVENE_IO": io} for io in ("epoll", "uring")]
+LINKS = [{"CONVENE_LINK": "shm"}, *DRIVERS]
+
 LAUNCHER_PREFIXES = (
     "CONVENE_",
     "MASTER_",

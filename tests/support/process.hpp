@@ -1,0 +1,29 @@
+#pragma once
+
+// For programs that a test runs as whole processes.
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <string>
+
+namespace convene::test {
+
+/// A line that the test can read at once.
+inline void say(const std::string& line) {
+  std::puts(line.c_str());
+  static_cast<void>(std::fflush(stdout));
+}
+
+/// The child holds this process's descriptors until the test closes its standard input.
+inline void fork_child() {
+  if (fork() != 0) return say("forked");
+  close(STDOUT_FILENO);
+  close(STDERR_FILENO);
+  pollfd input{STDIN_FILENO, 0, 0};  // It wakes only when the input ends.
+  poll(&input, 1, -1);
+  _exit(0);
+}
+
+}  // namespace convene::test
