@@ -226,6 +226,7 @@ asio::awaitable<void> finder::try_coordinator(std::string text, asio::awaitable<
     co_await core::write_all(*socket, hello);
     message first = co_await read_message(*socket, self_.version, 0);
     found_ = admission{std::move(*socket), where->meeting, std::move(first)};
+    log_(log_level::info, "rank 0 has answered");
   } catch (const std::system_error& e) {
     lifelines_->drop(ticket_);
     note_silence(*where, reason_to_retry(e));

@@ -14,8 +14,14 @@ class LossTest(ProcessTest):
         for victim in range(3):
             self.setUp()  # Another port, since a child of rank 0 keeps this one.
             forks = ("--fork", "request") if fork else ()
-            ranks = [self.rank(r, size, *flags, *(forks if r == victim else ())) for r in range(3)]
+            ranks = [
+                self.rank(r, size, *flags, *(forks if r == victim else ()), CONVENE_LOG="info")
+                for r in range(3)
+            ]
             Guest(self).join(3, size).await_members(4)
+            # Until then a rank cannot tell rank 0's death from being turned away, and calls again.
+            for rank in ranks:
+                self.assertTrue(any("rank 0 has answered" in line for line in rank.stderr))
             if fork:
                 self.resume(ranks[victim])
                 self.all_say([ranks[victim]], "forked")
