@@ -317,7 +317,7 @@ class communicator {
   auto initiate(detail::request&& args, Token&& token) const {
     if (!group_) throw_empty(to_string(args.kind));
     return asio::async_initiate<Token, void(error, Result...)>(
-        detail::initiate_operation<Result...>(group_), token, std::move(args));
+        detail::initiation<detail::membership, detail::operation, Result...>(group_), token, std::move(args));
   }
 
   std::shared_ptr<detail::membership> group_;

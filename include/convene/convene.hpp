@@ -6,14 +6,19 @@
 #include <asio/experimental/awaitable_operators.hpp>
 #include <asio/experimental/parallel_group.hpp>
 
+#include <convene/barrier.hpp>
 #include <convene/communicator.hpp>
+#include <convene/condition.hpp>
 #include <convene/config.hpp>
 #include <convene/connect.hpp>
 #include <convene/device.hpp>
 #include <convene/dtype.hpp>
 #include <convene/error.hpp>
+#include <convene/keyed_barrier.hpp>
+#include <convene/mutex.hpp>
 #include <convene/options.hpp>
 #include <convene/pending.hpp>
+#include <convene/reduce_barrier.hpp>
 #include <convene/settings.hpp>
 #include <convene/shape.hpp>
 #include <convene/tensor.hpp>

@@ -129,7 +129,7 @@ class engine final : public core::poller {
   } stepping_;
 
   mesh::list<session, in_family> groups_;  // The sessions that are not lanes.
-  job_schedule jobs_;
+  core::sorted<job> jobs_;  // By when they are due.
   // Jobs with the default timeout get their deadline between turns, and most end before that.
   mesh::list<job, in_unscheduled> unscheduled_;
   // Closers whose sessions have left. Those with the same members are delivered in order.

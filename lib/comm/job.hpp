@@ -3,8 +3,6 @@
 #include <memory>
 #include <optional>
 
-#include <boost/intrusive/set.hpp>
-
 #include <convene/detail/operation.hpp>
 
 #include "comm/session.hpp"
@@ -35,7 +33,7 @@ struct job
     : mesh::exchange,
       mesh::hook<in_session>,
       mesh::hook<in_unscheduled>,
-      boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
+      core::sorted_hook {
   job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
       : owner(s), user(op), ticket(std::move(cancellation)) {}
 
@@ -58,8 +56,5 @@ struct job
   std::optional<cpu::call> call;
   cpu::task algorithm;
 };
-
-/// Jobs by when it is due.
-using job_schedule = boost::intrusive::multiset<job, boost::intrusive::constant_time_size<false>>;
 
 }  // namespace convene::comm

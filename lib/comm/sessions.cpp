@@ -15,11 +15,6 @@ using detail::op_kind;
 constexpr unsigned lanes_per_catch_up = 8;
 constexpr auto catch_up_time = std::chrono::microseconds(100);
 
-template <class Result>
-Result& result_of(detail::operation& op) noexcept {
-  return std::get<0>(static_cast<detail::operation_yielding<Result>&>(op).values);
-}
-
 }  // namespace
 
 std::shared_ptr<session> engine::open_world() {

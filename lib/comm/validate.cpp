@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "core/failure.hpp"
-#include "tensor/kernels.hpp"
+#include "tensor/checks.hpp"
 
 namespace convene::comm {
 namespace {
@@ -32,25 +32,12 @@ bool uses_output(const request& args, int rank) noexcept {
 
 template <class Byte>
 error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name) {
-  if (size_of(buffer.type) == 0) {
-    return invalid("the {}'s dtype is {}, which is not one", name, static_cast<int>(buffer.type));
-  }
-  if (buffer.data == nullptr && buffer.count > 0) {
-    return invalid("the {} has {} elements at a null pointer", name, buffer.count);
-  }
+  if (error e = kernels::check_memory(buffer.data, buffer.count, buffer.type, name)) return e;
   if (!buffer.where.is_host()) {
     return core::failure(errc::unsupported, "the {} is on {}, and there is no GPU backend", name,
                          to_string(buffer.where));
   }
   return {};
-}
-
-error check_reduction(const request& args) {
-  if (args.opts.op < reduce_op::sum || args.opts.op > reduce_op::average) {
-    return invalid("the reduction is {}, which is not one", static_cast<int>(args.opts.op));
-  }
-  if (kernels::is_reducible(args.in.type)) return {};
-  return core::failure(errc::unsupported, "{} cannot be reduced", to_string(args.in.type));
 }
 
 error check_counts(const std::vector<std::size_t>& counts, std::string_view name, std::size_t size,
@@ -171,7 +158,7 @@ error validate(const request& args, int rank, int size) {
     if (error e = check_sizes(args, own, static_cast<std::size_t>(size))) return e;
     if (error e = check_overlap(args, own)) return e;
   }
-  return is_reduction(args.kind) ? check_reduction(args) : error();
+  return is_reduction(args.kind) ? kernels::check_reduction(args.in.type, args.opts.op) : error();
 }
 
 mesh::signature signature_of(const request& args, int rank) noexcept {

@@ -44,8 +44,8 @@ error cancelled_by(int rank) {
   return error(errc::cancelled, fmt::format("cancelled by rank {}", rank), {rank});
 }
 
-std::string name_ranks(std::span<const int> sorted) {
-  std::string text = sorted.size() == 1 ? "rank " : "ranks ";
+std::string name_ranks(std::span<const int> sorted, std::string_view one, std::string_view several) {
+  std::string text = std::string(sorted.size() == 1 ? one : several) + " ";
   for (std::size_t first = 0; first < sorted.size();) {
     std::size_t last = first;
     while (last + 1 < sorted.size() && sorted[last + 1] == sorted[last] + 1) ++last;

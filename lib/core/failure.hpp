@@ -43,7 +43,8 @@ error on_rank(int rank, const error& cause);
 error cancelled_by(int rank);
 
 /// "rank 3", or "ranks 1, 4-7".
-std::string name_ranks(std::span<const int> sorted);
+std::string name_ranks(std::span<const int> sorted, std::string_view one = "rank",
+                       std::string_view several = "ranks");
 
 /// For instance "250 ms".
 std::string name_duration(std::chrono::nanoseconds duration);

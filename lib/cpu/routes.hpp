@@ -4,11 +4,11 @@
 #include <span>
 
 #include "cpu/task.hpp"
+#include "tensor/kernels.hpp"
 
 namespace convene::cpu {
 
-/// The longest that an algorithm copies or reduces in one go, about 50 µs.
-inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
+using kernels::slice_bytes;
 
 /// What one rank gives to a peer, and takes from it, in an operation that only moves data.
 struct route {

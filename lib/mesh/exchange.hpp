@@ -6,37 +6,22 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <boost/intrusive/list.hpp>
-
 #include <convene/error.hpp>
 
+#include "core/list.hpp"
 #include "mesh/header.hpp"
 #include "mesh/record.hpp"
 
 namespace convene::mesh {
 
-template <class Tag>
-using hook =
-    boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
-                                     boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
-
-template <class T, class Tag>
-using list = boost::intrusive::list<T, boost::intrusive::base_hook<hook<Tag>>,
-                                    boost::intrusive::constant_time_size<false>>;
+using core::hook;
+using core::is_linked;
+using core::list;
+using core::unlink;
 
 // What a list holds its members for.
 struct in_queue;
 struct in_owner;
-
-template <class Tag>
-void unlink(hook<Tag>& member) noexcept {
-  member.unlink();
-}
-
-template <class Tag>
-bool is_linked(const hook<Tag>& member) noexcept {
-  return member.is_linked();
-}
 
 struct exchange;
 struct lane;

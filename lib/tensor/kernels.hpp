@@ -7,6 +7,9 @@
 
 namespace convene::kernels {
 
+/// The most that is copied or reduced in one go, which takes about 50 µs.
+inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
+
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
 /// `divisor`. `out` may be one of the sources; nothing need be aligned.
 ///

@@ -4,6 +4,7 @@
 #include <convene/tensor.hpp>
 
 #include "core/failure.hpp"
+#include "tensor/memory.hpp"
 
 namespace convene {
 namespace {
@@ -13,7 +14,7 @@ bool has_cpp_type(dtype type) noexcept {
          type != dtype::float8_e5m2;
 }
 
-tensor allocate(dtype type, const shape& extents, device where) {
+tensor allocate(dtype type, const shape& extents, device where, bool zeroed) {
   if (size_of(type) == 0) {
     core::raise(errc::invalid_argument, "tensor: {} is not a dtype", static_cast<int>(type));
   }
@@ -25,7 +26,7 @@ tensor allocate(dtype type, const shape& extents, device where) {
   constexpr std::size_t alignment = 64;
   const std::size_t bytes = extents.elements() * size_of(type);
   std::size_t space = bytes + alignment;
-  std::shared_ptr<void> owner(std::calloc(space, 1), std::free);
+  std::shared_ptr<void> owner(zeroed ? std::calloc(space, 1) : std::malloc(space), std::free);
   void* data = owner.get();
   if (data == nullptr) throw std::bad_alloc();
   std::align(alignment, bytes, data, space);
@@ -59,6 +60,10 @@ void detail::check_access(dtype actual, const void* data, std::optional<dtype> w
 }
 
 tensor::tensor(convene::dtype type, const convene::shape& extents, convene::device where)
-    : tensor(allocate(type, extents, where)) {}
+    : tensor(allocate(type, extents, where, true)) {}
+
+tensor kernels::uninitialised(dtype type, const shape& extents) {
+  return allocate(type, extents, device::host(), false);
+}
 
 }  // namespace convene

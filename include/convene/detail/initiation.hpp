@@ -1,0 +1,140 @@
+#pragma once
+
+// How an Asio handler is parked for compiled code to complete.
+
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include <asio/any_io_executor.hpp>
+#include <asio/append.hpp>
+#include <asio/associated_allocator.hpp>
+#include <asio/associated_cancellation_slot.hpp>
+#include <asio/associated_executor.hpp>
+#include <asio/async_result.hpp>
+#include <asio/dispatch.hpp>
+#include <asio/executor_work_guard.hpp>
+#include <asio/recycling_allocator.hpp>
+
+#include <convene/detail/completion.hpp>
+
+namespace convene::detail {
+
+template <class Token, class... Result>
+concept completion_token = asio::completion_token_for<Token, void(error, Result...)>;
+
+/// A `Base`, which is a `completion`, whose handler takes these after the error.
+template <class Base, class... Result>
+class yielding : public Base {
+ public:
+  [[no_unique_address]] std::tuple<Result...> values;
+
+ protected:
+  template <class... Args>
+  explicit yielding(Args&&... arguments) : Base(std::forward<Args>(arguments)...) {}
+  ~yielding() = default;
+};
+
+/// For an operation that was initiated with this one `Result`.
+template <class Result, class Base>
+Result& result_of(Base& op) noexcept {
+  return std::get<0>(static_cast<yielding<Base, Result>&>(op).values);
+}
+
+template <class Base, class Handler, class... Result>
+class parked_handler final : public yielding<Base, Result...> {
+ public:
+  using allocator_type = typename std::allocator_traits<asio::associated_allocator_t<
+      Handler, asio::recycling_allocator<void>>>::template rebind_alloc<parked_handler>;
+
+  static allocator_type allocator_of(const Handler& handler) {
+    return allocator_type(
+        asio::get_associated_allocator(handler, asio::recycling_allocator<void>()));
+  }
+
+  template <class... Args>
+  parked_handler(Handler&& handler, const asio::any_io_executor& ours, Args&&... arguments)
+      : yielding<Base, Result...>(std::forward<Args>(arguments)...), handler_(std::move(handler)) {
+    // Compared here, where the type is known: a handler on our executor is simply called.
+    const auto& theirs = asio::get_associated_executor(handler_, ours);
+    if constexpr (std::is_same_v<executor_type, asio::any_io_executor>) {
+      if (theirs == ours) return;
+    }
+    work_.emplace(theirs);
+  }
+
+  void complete() override {
+    Handler handler = std::move(handler_);
+    error outcome = std::move(this->result);
+    [[maybe_unused]] std::tuple<Result...> yielded = std::move(this->values);
+    const auto work = std::move(work_);
+    free(allocator_of(handler));
+    if (work) {
+      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome),
+                                                        std::get<Result>(std::move(yielded))...));
+    } else {
+      std::move(handler)(std::move(outcome), std::get<Result>(std::move(yielded))...);
+    }
+  }
+
+  void destroy() noexcept override {
+    const Handler handler = std::move(handler_);  // It may own the memory that is freed next.
+    free(allocator_of(handler));
+  }
+
+ private:
+  using executor_type = asio::associated_executor_t<Handler, asio::any_io_executor>;
+
+  ~parked_handler() = default;
+
+  void free(allocator_type allocator) noexcept {
+    this->~parked_handler();
+    std::allocator_traits<allocator_type>::deallocate(allocator, this, 1);
+  }
+
+  Handler handler_;
+  std::optional<asio::executor_work_guard<executor_type>> work_;
+};
+
+/// Initiates an operation on a `Target`: it makes a `Base` of the arguments, and gives that to
+/// `start(target, base, slot)`. It finds that function and `executor_of(target)` by their arguments.
+template <class Target, class Base, class... Result>
+class initiation {
+ public:
+  using executor_type = asio::any_io_executor;
+
+  explicit initiation(std::shared_ptr<Target> target) noexcept : target_(std::move(target)) {}
+
+  executor_type get_executor() const noexcept { return executor_of(*target_); }
+
+  template <class Handler, class... Args>
+  void operator()(Handler handler, Args... args) const& {
+    initiate(*target_, std::move(handler), std::move(args)...);
+  }
+
+  /// A token may keep the initiation until the operation ends, which must not count as a handle.
+  template <class Handler, class... Args>
+  void operator()(Handler handler, Args... args) && {
+    const std::shared_ptr<Target> target = std::move(target_);
+    initiate(*target, std::move(handler), std::move(args)...);
+  }
+
+ private:
+  template <class Handler, class... Args>
+  static void initiate(Target& target, Handler handler, Args&&... args) {
+    using op_type = parked_handler<Base, Handler, Result...>;
+    const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
+    auto allocator = op_type::allocator_of(handler);
+    void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);
+    start(target,
+          *new (memory)
+              op_type(std::move(handler), executor_of(target), std::forward<Args>(args)...),
+          slot);
+  }
+
+  std::shared_ptr<Target> target_;
+};
+
+}  // namespace convene::detail

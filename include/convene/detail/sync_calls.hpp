@@ -1,0 +1,126 @@
+#pragma once
+
+// What the mutex, the condition and the barriers ask of their compiled code.
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include <asio/associator.hpp>
+
+#include <convene/detail/initiation.hpp>
+#include <convene/options.hpp>
+#include <convene/tensor_view.hpp>
+
+namespace convene::detail {
+
+class shared_lock;       // What the handles of a mutex share,
+class shared_condition;  // those of a condition,
+class rounds;            // and those of a barrier.
+struct tenure;           // One guard's hold on a lock.
+struct sync_ticket;      // Lets a cancellation slot reach a call.
+
+/// What may end a call early. It lasts through all the waits for one predicate.
+struct patience {
+  explicit patience(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
+
+  bool was_cancelled() const noexcept;
+
+  std::chrono::nanoseconds timeout;
+
+  // Set when the call begins.
+  bool begun = false;
+  std::chrono::steady_clock::time_point deadline;
+  std::shared_ptr<sync_ticket> ticket;
+};
+
+/// On a mutex it yields a `mutex::guard`.
+class sync_call : public completion {
+ public:
+  patience limits;
+
+ protected:
+  explicit sync_call(patience&& p) noexcept : limits(std::move(p)) {}
+  ~sync_call() = default;
+};
+
+class wait_call : public sync_call {
+ public:
+  std::shared_ptr<tenure> held;
+  std::shared_ptr<shared_condition> condition;
+  bool before_first_test;  ///< If so it completes at once, and keeps the lock.
+
+ protected:
+  wait_call(patience&& p, std::shared_ptr<tenure>&& hold, bool first) noexcept
+      : sync_call(std::move(p)), held(std::move(hold)), before_first_test(first) {}
+  ~wait_call() = default;
+};
+
+/// What a party brings to a barrier.
+struct contribution {
+  contribution(std::uint64_t round, int number) noexcept : key(round), party(number) {}
+
+  std::uint64_t key;
+  int party;
+  std::shared_ptr<const void> payload;
+  const_tensor_view input;
+  reduce_op op = reduce_op::sum;
+};
+
+/// It yields an index, a payload or a tensor, by the kind of barrier.
+class arrival_call : public sync_call {
+ public:
+  contribution brought;
+
+ protected:
+  arrival_call(patience&& p, contribution&& c) noexcept
+      : sync_call(std::move(p)), brought(std::move(c)) {}
+  ~arrival_call() = default;
+};
+
+const asio::any_io_executor& executor_of(const shared_lock& target) noexcept;
+const asio::any_io_executor& executor_of(const shared_condition& target) noexcept;
+const asio::any_io_executor& executor_of(const rounds& target) noexcept;
+
+// Each takes ownership of `call`. Any thread may call them.
+void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& slot);
+void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot);
+void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot);
+
+/// Starts the clock and connects `slot`, for a call that will wait more than once.
+void begin(shared_condition& target, patience& limits, const asio::cancellation_slot& slot);
+
+bool was_released(const tenure& held) noexcept;
+
+/// The error for what the user's code has thrown inside `operation`.
+error thrown_in(std::string_view operation, const std::exception_ptr& thrown);
+
+/// A handler that calls `step(handler, results...)`, and has `handler`'s executor, slot and
+/// allocator.
+template <class Handler, class Step>
+struct interposed {
+  template <class... Results>
+  void operator()(Results&&... results) {
+    std::move(step)(std::move(handler), std::forward<Results>(results)...);
+  }
+
+  Handler handler;
+  Step step;
+};
+
+}  // namespace convene::detail
+
+template <template <class, class> class Associator, class Handler, class Step, class Default>
+struct asio::associator<Associator, convene::detail::interposed<Handler, Step>, Default>
+    : Associator<Handler, Default> {
+  static auto get(const convene::detail::interposed<Handler, Step>& h) noexcept {
+    return Associator<Handler, Default>::get(h.handler);
+  }
+  static auto get(const convene::detail::interposed<Handler, Step>& h,
+                  const Default& fallback) noexcept {
+    return Associator<Handler, Default>::get(h.handler, fallback);
+  }
+};

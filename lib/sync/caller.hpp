@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <coroutine>
+#include <utility>
+
+#include <convene/detail/sync_calls.hpp>
+
+#include "core/failure.hpp"
+#include "core/list.hpp"
+
+namespace convene::sync {
+
+/// What one call does, as a lazy coroutine that returns the call's error.
+class [[nodiscard]] routine {
+ public:
+  struct promise_type {
+    routine get_return_object() noexcept { return routine(*this); }
+    static std::suspend_always initial_suspend() noexcept { return {}; }
+    static std::suspend_always final_suspend() noexcept { return {}; }
+    void return_value(error e) noexcept { outcome = std::move(e); }
+    void unhandled_exception() { outcome = core::to_error(std::current_exception()); }
+
+    error outcome;
+  };
+
+  routine(const routine&) = delete;
+  routine(routine&& other) noexcept : frame_(std::exchange(other.frame_, nullptr)) {}
+  ~routine() {
+    if (frame_) frame_.destroy();
+  }
+
+  /// Returns whether it has ended.
+  bool resume() const {
+    frame_.resume();
+    return frame_.done();
+  }
+  const error& outcome() const noexcept { return frame_.promise().outcome; }
+
+ private:
+  explicit routine(promise_type& promise) noexcept : frame_(handle::from_promise(promise)) {}
+
+  using handle = std::coroutine_handle<promise_type>;
+  handle frame_;
+};
+
+struct in_line;
+struct in_monitor;
+class wait_queue;
+
+/// A call that has not ended. Whatever it waits for keeps it by the hook `in_line`.
+struct caller final : core::hook<in_line>, core::hook<in_monitor>, core::sorted_hook {
+  enum class waiting_for {
+    its_turn,     ///< It has given the loop back, and will see an interruption when it goes on.
+    lock,         ///< An interruption ends this wait.
+    condition,    ///< An interruption sends it to take the lock again.
+    lock_again,   ///< Nothing ends this wait.
+  };
+
+  /// `make(*this)` returns the routine.
+  template <class Make>
+  caller(detail::sync_call& user, Make&& make) : call(user), body(make(*this)) {}
+
+  friend bool operator<(const caller& a, const caller& b) noexcept {
+    return a.call.limits.deadline < b.call.limits.deadline;
+  }
+
+  detail::sync_call& call;
+  waiting_for state = waiting_for::its_turn;
+  wait_queue* notified_by = nullptr;  ///< Until it has the lock again.
+  error interruption;                 ///< The first cancellation or timeout.
+  routine body;
+};
+
+}  // namespace convene::sync
+
+struct convene::detail::sync_ticket {
+  sync::caller* target = nullptr;  ///< Guarded by the monitor.
+  std::atomic<bool> cancelled{false};
+};

@@ -1,0 +1,222 @@
+#include "sync/rounds.hpp"
+
+#include <algorithm>
+
+namespace convene::detail {
+namespace {
+
+// A failure or a timeout takes a step for each absent party.
+constexpr int max_numbered_parties = 4096;
+
+/// Releases the lock when a routine ends.
+class holder {
+ public:
+  explicit holder(sync::fifo_lock& lock) noexcept : lock_(lock) {}
+  holder(const holder&) = delete;
+  ~holder() { lock_.release(); }
+
+ private:
+  sync::fifo_lock& lock_;
+};
+
+bool is_interrupted(const sync::party& p) noexcept { return static_cast<bool>(p.me.interruption); }
+
+}  // namespace
+
+/// Keeps a party in the open round of its key. The last to get up frees the round.
+class rounds::seat : public sync::party {
+ public:
+  seat(rounds& owner, sync::caller& who, arrival_call& arrival)
+      : party(who, arrival), round(owner.open_round(brought().key)), owner_(owner) {
+    round.present.insert(round.present.end(), *this);
+    ++round.count;
+    owner_.count_waiting(1);
+  }
+  seat(const seat&) = delete;
+  ~seat() {
+    unlink();
+    if (round.open) owner_.count_waiting(-1);
+    if (--round.count > 0) return;
+    owner_.close(round);
+    delete &round;
+  }
+
+  sync::round& round;
+
+ private:
+  rounds& owner_;
+};
+
+sync::routine rounds::meet(sync::caller& me, arrival_call& call, std::uint64_t era) {
+  const bool locked = co_await lock.acquire(me);
+  if (!locked) co_return within_round(call.brought.key, me.interruption);
+  const holder guard(lock);
+  if (const error cause = refusal(call.brought, era)) co_return cause;
+
+  seat mine(*this, me, call);
+  sync::round& r = mine.round;
+  if (const error cause = flaw(r, mine)) {
+    conclude(r, within_round(r.key, cause));
+  } else if (r.count == parties) {
+    bool unfinished = trip(r);
+    if (unfinished) {
+      lock.release();
+      // An interrupted party's input may be gone already.
+      while (!r.over && std::ranges::none_of(r.present, is_interrupted) && (unfinished = work(r)))
+        co_await yield(me);
+      co_await lock.reacquire(me);
+    }
+    if (!unfinished) conclude(r, {});
+  }
+
+  if (!r.over && !me.interruption) co_await r.ended.wait(me);
+
+  if (!r.over && r.open) co_return interruption_of(r, mine);  // It withdraws.
+  if (!r.over) conclude(r, interruption_of(r, mine));
+  if (!r.failure) read(r, mine);
+  co_return r.failure;
+}
+
+rounds::rounds(const asio::any_io_executor& executor, std::string_view name, int count,
+               seating seats, asio::cancellation_type cancellable_by)
+    : monitor(executor, cancellable_by), parties(count), name_(name), seating_(seats) {
+  if (count < 1)
+    core::raise(errc::invalid_argument, "{}: it needs at least 1 party, not {}", name, count);
+  if (seats == seating::numbered && count > max_numbered_parties) {
+    core::raise(errc::limit_exceeded, "{}: it may have at most {} parties, not {}", name,
+                max_numbered_parties, count);
+  }
+}
+
+void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
+  if (stopped()) return call.destroy();
+  begin(call.limits, slot);
+  submit([this, &call] {
+    launch(call, [&](sync::caller& me) { return meet(me, call, aborted_ ? 0 : era_); });
+    settle();
+  });
+}
+
+void rounds::abort(bool until_reset) {
+  broken_ = until_reset;
+  submit([this, until_reset] {
+    aborted_ = until_reset;
+    ++era_;
+    last_reset_ = core::failure(errc::aborted, "{}: it was {}", name_,
+                                until_reset ? "aborted" : "reset");
+    owed_.clear();
+    while (!open_.empty()) {
+      sync::round& r = *open_.begin()->second;
+      close(r);
+      conclude(r, last_reset_);
+    }
+    settle();
+  });
+}
+
+/// No routine keeps the lock while it waits, so the line can be served now. Then a call takes effect
+/// before the next, unless very many are released at once.
+void rounds::settle() {
+  for (int count = 0; count < 64 && hand_over(); ++count) continue;
+}
+
+sync::round& rounds::open_round(std::uint64_t key) {
+  if (const auto found = open_.find(key); found != open_.end()) return *found->second;
+  auto fresh = std::make_unique<sync::round>(key, lock);
+  open_.emplace(key, fresh.get());
+  return *fresh.release();
+}
+
+/// Why a party may not join a round. `era` is as it was when the call began.
+error rounds::refusal(const contribution& brought, std::uint64_t era) {
+  if (era != era_) return last_reset_;
+  if (brought.party < 0 || brought.party >= parties) {
+    return core::failure(errc::invalid_argument, "{}: the party is {}, but the parties are 0 to {}",
+                         name_, brought.party, parties - 1);
+  }
+  const std::pair place(brought.key, brought.party);
+  const auto debt = owed_.lower_bound(place);
+  if (debt == owed_.end() || debt->first != place) return {};
+  return std::move(owed_.extract(debt).mapped());
+}
+
+error rounds::flaw(const sync::round& r, const sync::party& newcomer) const {
+  const int number = newcomer.brought().party;
+  if (seating_ == seating::numbered && r.present.count(newcomer) > 1)
+    return error(errc::invalid_argument, fmt::format("party {} came twice", number), {number});
+  return check(r, newcomer);
+}
+
+/// Returns whether there is work to do.
+bool rounds::trip(sync::round& r) {
+  close(r);
+  try {
+    return act(r);
+  } catch (const std::bad_alloc&) {
+    conclude(r, within_round(r.key, core::to_error(std::current_exception())));
+    return false;
+  }
+}
+
+/// From now on its key is free for the next round.
+void rounds::close(sync::round& r) noexcept {
+  if (!std::exchange(r.open, false)) return;
+  open_.erase(r.key);
+  count_waiting(-r.count);
+}
+
+void rounds::conclude(sync::round& r, const error& failure) {
+  if (std::exchange(r.over, true)) return;
+  r.failure = failure;
+  r.ended.notify_all();
+  if (!r.open) return;
+  close(r);
+  // Otherwise they would open a round that nobody joins, or join the others' next.
+  for (const int absent : missing(r)) owed_.emplace(std::pair(r.key, absent), failure);
+}
+
+std::vector<int> rounds::missing(const sync::round& r) const {
+  std::vector<int> absent;
+  int next = 0;
+  for (const sync::party& p : r.present) {
+    while (next < p.brought().party) absent.push_back(next++);
+    next = p.brought().party + 1;
+  }
+  while (next < parties) absent.push_back(next++);
+  return absent;
+}
+
+error rounds::interruption_of(const sync::round& r, const sync::party& p) const {
+  const error& cause = p.me.interruption;
+  std::string message(cause.message());
+  std::vector<int> named;
+  if (!r.open) {
+    named = {p.brought().party};
+    message = fmt::format("party {} left during the reduction: {}", named[0], message);
+  } else if (cause == errc::timed_out && seating_ == seating::numbered) {
+    named = missing(r);
+    message += ", waiting for " + core::name_ranks(named, "party", "parties");
+  } else if (cause == errc::timed_out) {
+    message += fmt::format(", with {} of {} parties", r.count, parties);
+  }
+  return within_round(r.key, error(cause.code(), std::move(message), std::move(named)));
+}
+
+error rounds::within_round(std::uint64_t key, const error& cause) const {
+  if (seating_ == seating::anonymous) return core::within(name_, cause);
+  return core::within(fmt::format("{}, key {}", name_, key), cause);
+}
+
+void rounds::count_waiting(int change) noexcept {
+  waiting_.store(waiting() + change, std::memory_order_relaxed);
+}
+
+const asio::any_io_executor& executor_of(const rounds& target) noexcept {
+  return target.executor();
+}
+
+void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot) {
+  target.start(call, slot);
+}
+
+}  // namespace convene::detail

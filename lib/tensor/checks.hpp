@@ -1,0 +1,33 @@
+#pragma once
+
+// What is wrong with an argument, in the words that every operation uses.
+
+#include <string_view>
+
+#include <convene/dtype.hpp>
+
+#include "core/failure.hpp"
+#include "tensor/kernels.hpp"
+
+namespace convene::kernels {
+
+inline error check_memory(const void* data, std::size_t count, dtype type, std::string_view name) {
+  if (size_of(type) == 0) {
+    return core::failure(errc::invalid_argument, "the {}'s dtype is {}, which is not one", name,
+                         static_cast<int>(type));
+  }
+  if (data != nullptr || count == 0) return {};
+  return core::failure(errc::invalid_argument, "the {} has {} elements at a null pointer", name,
+                       count);
+}
+
+inline error check_reduction(dtype type, reduce_op op) {
+  if (op < reduce_op::sum || op > reduce_op::average) {
+    return core::failure(errc::invalid_argument, "the reduction is {}, which is not one",
+                         static_cast<int>(op));
+  }
+  if (is_reducible(type)) return {};
+  return core::failure(errc::unsupported, "{} cannot be reduced", to_string(type));
+}
+
+}  // namespace convene::kernels
