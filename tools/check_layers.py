@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # From the bottom up. Layers on one level may not include each other.
-LEVELS = [["core"], ["tensor"], ["sync", "link", "rendezvous"], ["mesh"], ["cpu", "backend"], ["comm"]]
+LEVELS = [
+    ["core"],
+    ["tensor"],
+    ["sync", "link", "rendezvous"],
+    ["mesh"],
+    ["cpu", "backend"],
+    ["comm"],
+]
 LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
 
 # Every public header belongs to a layer.

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <asio/any_io_executor.hpp>
 #include <asio/async_result.hpp>
@@ -33,12 +35,14 @@ namespace convene {
 ///   it is also the output ("in place"); any other overlap is refused. After an error, outputs are
 ///   unspecified.
 /// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
-///   `timed_out`, `unsupported` for a device tensor or a dtype that cannot be reduced, and
+///   `timed_out`, `unsupported` for a dtype that cannot be reduced, a device tensor or whatever
+///   the backend lacks, `backend_failure`, and
 ///   `invalid_argument` for a wrong size, dtype, root, peer or overlap, found before any buffer is
 ///   written. Those that also fail later operations are `mismatch` if ranks differ in a collective,
 ///   `aborted`, `limit_exceeded` if a rank is too far ahead of another, and `peer_lost` or `closed`
 ///   if it needs a rank that has died or left.
 /// - **Cancellation** of type `terminal` or `partial` ends it promptly, whatever other ranks do.
+///   A backend that relies on order limits this: see `backend::matches_by_id`.
 class communicator {
  public:
   using executor_type = asio::any_io_executor;
@@ -54,6 +58,23 @@ class communicator {
 
   /// The number of ranks; 0 for an empty handle.
   int size() const noexcept;
+
+  /// The same on all members, and different for every other world, group and lane, except that a
+  /// lane which is opened again has the id that it had before. It is 64 bits that look random; 0
+  /// for an empty handle.
+  std::uint64_t id() const noexcept;
+
+  /// For each rank, the rank that it has in the world that this comes from.
+  std::vector<int> members() const;
+
+  /// The rank here of that rank of the world. Throws `exception` (`invalid_argument`) for a
+  /// stranger.
+  int rank_of(int member) const;
+
+  /// What moves data between this rank and `peer`: "shm", "tcp", "local" within a `local_world` and
+  /// to this rank itself, or else the backend's name. Throws `exception` (`invalid_argument`) if
+  /// there is no such rank.
+  std::string transport(int peer) const;
 
   /// The executor on which operations make progress.
   executor_type get_executor() const noexcept;
@@ -317,7 +338,8 @@ class communicator {
   auto initiate(detail::request&& args, Token&& token) const {
     if (!group_) throw_empty(to_string(args.kind));
     return asio::async_initiate<Token, void(error, Result...)>(
-        detail::initiation<detail::membership, detail::operation, Result...>(group_), token, std::move(args));
+        detail::initiation<detail::membership, detail::operation, Result...>(group_), token,
+        std::move(args));
   }
 
   std::shared_ptr<detail::membership> group_;

@@ -43,7 +43,8 @@ class condition {
   /// - **Completion** is `void(error)`, on the handler's executor and never inside this call. It
   ///   first takes the lock again, after an error too, however long that takes.
   /// - **The guard** may be moved meanwhile. Unlocking or destroying it cancels the wait.
-  /// - **Errors**: `timed_out` after `opts.timeout`, which has no default; `invalid_argument` if the
+  /// - **Errors**: `timed_out` after `opts.timeout`, which has no default; `invalid_argument` if
+  /// the
   ///   guard does not hold this condition's lock.
   /// - **Cancellation** of any type gives `cancelled`. Until the lock is taken, that or a timeout
   ///   wins over a notification, which then goes to the next waiter.
@@ -63,9 +64,9 @@ class condition {
   /// - **Completion** is `void(error)` if the predicate returns a `bool`, and otherwise
   ///   `void(error, Value)` with what it returned, such as a pointer or an optional.
   /// - **Errors** also include what it throws: an `exception`'s error, or else `invalid_argument`.
-  template <detail::wait_predicate Predicate,
-            asio::completion_token_for<detail::predicate_signature<Predicate>> Token =
-                asio::deferred_t>
+  template <
+      detail::wait_predicate Predicate,
+      asio::completion_token_for<detail::predicate_signature<Predicate>> Token = asio::deferred_t>
   auto wait(mutex::guard& guard, Predicate predicate, const options& opts = {},
             Token&& token = {}) const {
     return asio::async_initiate<Token, detail::predicate_signature<Predicate>>(

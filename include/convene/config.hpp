@@ -57,7 +57,7 @@ class config {
 
   /// There is no GPU backend yet, so setting it is `unsupported`.
   std::optional<int> cuda_device;
-  /// Backends cannot be plugged in yet, so setting it is `unsupported`.
+  /// If set, it moves the data of the thirteen operations. Every rank needs one of the same name.
   std::shared_ptr<convene::backend> backend;
 
   link_kind link = link_kind::automatic;                 ///< `CONVENE_LINK`

@@ -6,7 +6,9 @@
 #include <asio/experimental/awaitable_operators.hpp>
 #include <asio/experimental/parallel_group.hpp>
 
+#include <convene/backend.hpp>
 #include <convene/barrier.hpp>
+#include <convene/barrier_backend.hpp>
 #include <convene/communicator.hpp>
 #include <convene/condition.hpp>
 #include <convene/config.hpp>

@@ -72,8 +72,10 @@ class keyed_barrier : public detail::barrier_base {
   ///   payloads or none, and `invalid_argument` if a party that is waiting comes again. For this
   ///   one alone: `invalid_argument` for a wrong `party`, and `timed_out` after `opts.timeout`,
   ///   which has no default, with the missing parties as its `ranks()`. Also `aborted`.
-  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party with
-  ///   its payload, and leaves the others waiting. Once the round is full, it is too late for either.
+  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party
+  /// with
+  ///   its payload, and leaves the others waiting. Once the round is full, it is too late for
+  ///   either.
   template <detail::completion_token<T> Token = asio::deferred_t>
   auto wait(std::uint64_t key, int party, std::optional<T> payload, const options& opts = {},
             Token&& token = {}) const {

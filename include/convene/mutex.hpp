@@ -59,7 +59,8 @@ class mutex {
 
   /// Takes the lock: at once if it is free and nobody waits, and otherwise in turn.
   ///
-  /// - **Completion** is `void(error, guard)`, on the handler's executor and never inside this call.
+  /// - **Completion** is `void(error, guard)`, on the handler's executor and never inside this
+  /// call.
   /// - **Errors**: `timed_out` after `opts.timeout`. There is no default timeout.
   /// - **Cancellation** of any type gives `cancelled`, and the lock goes to the next waiter.
   template <detail::completion_token<guard> Token = asio::deferred_t>

@@ -10,8 +10,8 @@
 
 namespace convene {
 
-/// A barrier for numbered parties, with a round for each key, that reduces their tensors. Any number
-/// of rounds may be open, and a key can be used again as soon as its round is full.
+/// A barrier for numbered parties, with a round for each key, that reduces their tensors. Any
+/// number of rounds may be open, and a key can be used again as soon as its round is full.
 class reduce_barrier : public detail::barrier_base {
  public:
   /// Throws `exception`: `invalid_argument` for fewer than 1 party, `limit_exceeded` past 4,096.
@@ -20,15 +20,17 @@ class reduce_barrier : public detail::barrier_base {
   /// Waits until every party, from 0 to `parties() - 1`, has come with `key`. Their inputs are then
   /// folded once with `op`, in party order, in slices that leave the loop and other rounds free.
   ///
-  /// - **Completion** is `void(error, tensor)`, on the handler's executor and never inside this call.
+  /// - **Completion** is `void(error, tensor)`, on the handler's executor and never inside this
+  /// call.
   ///   The result has the inputs' shape and dtype, and all the parties share its memory.
   /// - **The input** is not changed, and belongs to the call until it completes.
-  /// - **Errors** for every party of the round, even one that comes later: `mismatch` if they differ
-  ///   in shape, dtype or `op`; `unsupported` for a device tensor or a dtype that cannot be reduced;
-  ///   `invalid_argument` for a bad input or `op`, or if a party that is waiting comes again;
-  ///   `limit_exceeded` if there is no memory. For this one alone: `invalid_argument` for a wrong
-  ///   `party`, and `timed_out` after `opts.timeout`, which has no default, with the missing parties
-  ///   as its `ranks()`. Also `aborted`.
+  /// - **Errors** for every party of the round, even one that comes later: `mismatch` if they
+  /// differ
+  ///   in shape, dtype or `op`; `unsupported` for a device tensor or a dtype that cannot be
+  ///   reduced; `invalid_argument` for a bad input or `op`, or if a party that is waiting comes
+  ///   again; `limit_exceeded` if there is no memory. For this one alone: `invalid_argument` for a
+  ///   wrong `party`, and `timed_out` after `opts.timeout`, which has no default, with the missing
+  ///   parties as its `ranks()`. Also `aborted`.
   /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. That, or a timeout,
   ///   withdraws this party and leaves the others waiting; but during the fold it fails them all.
   template <detail::completion_token<tensor> Token = asio::deferred_t>

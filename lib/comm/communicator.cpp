@@ -9,6 +9,29 @@ int communicator::rank() const noexcept { return group_ ? group_->session->ranks
 
 int communicator::size() const noexcept { return group_ ? group_->session->ranks->size() : 0; }
 
+std::uint64_t communicator::id() const noexcept { return group_ ? group_->session->id : 0; }
+
+std::vector<int> communicator::members() const {
+  return group_ ? group_->session->ranks->peers() : std::vector<int>();
+}
+
+int communicator::rank_of(int member) const {
+  if (!group_) throw_empty("rank_of");
+  const mesh::group& ranks = *group_->session->ranks;
+  const int found = member >= 0 && member < ranks.mesh_size() ? ranks.rank_of(member) : -1;
+  if (found >= 0) return found;
+  core::raise(errc::invalid_argument, "rank_of: rank {} of the world is not a member", member);
+}
+
+std::string communicator::transport(int peer) const {
+  if (!group_) throw_empty("transport");
+  if (peer < 0 || peer >= size()) {
+    core::raise(errc::invalid_argument, "transport: the peer is {}, but the ranks are 0 to {}",
+                peer, size() - 1);
+  }
+  return group_->engine->transport_to(group_->session->ranks->peer_of(peer));
+}
+
 communicator::executor_type communicator::get_executor() const noexcept {
   return group_ ? group_->engine->executor() : executor_type();
 }

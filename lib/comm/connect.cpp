@@ -5,20 +5,31 @@
 
 #include <convene/connect.hpp>
 
+#include "comm/identity.hpp"
 #include "comm/membership.hpp"
 #include "comm/settings.hpp"
+#include "core/random.hpp"
 #include "link/pairing.hpp"
 #include "rendezvous/meeting.hpp"
 
 namespace convene {
 namespace {
 
-comm::engine_settings engine_settings_of(const config& settings) {
+comm::engine_settings engine_settings_of(const config& settings, std::uint64_t id) {
   return {.rank = settings.rank,
           .size = settings.size,
           .algorithm = settings.algorithm,
           .timeout = settings.timeout,
-          .liveness = settings.liveness};
+          .liveness = settings.liveness,
+          .id = id};
+}
+
+/// The settings that all ranks must share.
+std::string terms_of(const config& settings) {
+  std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
+  if (!settings.backend) return terms;
+  return fmt::format("{} and the backend \"{}\", matching by {}", terms, settings.backend->name(),
+                     settings.backend->matches_by_id() ? "id" : "order");
 }
 
 rendezvous::meeting_place meeting_place_of(const config& settings) {
@@ -68,7 +79,7 @@ class connector {
             {.version = mesh::protocol_version,
              .rank = settings.rank,
              .size = settings.size,
-             .terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm)),
+             .terms = terms_of(settings),
              .address = {}},
             [this](const asio::ip::address& address) { return pairing_.listen(address); }, log_) {}
 
@@ -109,7 +120,9 @@ class connector {
 
   void make_engine(link::connections links) {
     const int rank = settings_.rank;
-    engine_ = comm::engine::create(executor_, engine_settings_of(settings_),
+    const std::uint64_t id =
+        settings_.size > 1 ? comm::scramble(meeting_.number()) : core::random_value();
+    engine_ = comm::engine::create(executor_, engine_settings_of(settings_, id), settings_.backend,
                                    link::make_local_hub(rank, 1), {&rank, 1});
     if (const auto peers = peers_of(links.shm); !peers.empty()) {
       engine_->add_links(link::make_shm_transport(engine_->endpoint(), rank,
@@ -153,26 +166,25 @@ void detail::initiate_connect::operator()(asio::any_completion_handler<connect_s
 }
 
 std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
-                                      const config& settings) {
+                                      const config& settings) try {
   config own = settings;
   own.rank = 0;
   own.size = size;
-  try {
-    comm::check_settings(own);
-  } catch (const exception& e) {
-    throw exception(core::within("local_world", e.error()));
-  }
+  comm::check_settings(own);
   std::vector<int> ranks(static_cast<std::size_t>(size));
   std::iota(ranks.begin(), ranks.end(), 0);
   const auto hub = link::make_local_hub(0, size);
+  const std::uint64_t id = core::random_value();
   std::vector<communicator> world;
   world.reserve(ranks.size());
   for (const int rank : ranks) {
     own.rank = rank;
     world.push_back(detail::membership::make_handle(
-        comm::engine::create(executor, engine_settings_of(own), hub, ranks)));
+        comm::engine::create(executor, engine_settings_of(own, id), own.backend, hub, ranks)));
   }
   return world;
+} catch (const exception& e) {
+  throw exception(core::within("local_world", e.error()));
 }
 
 }  // namespace convene

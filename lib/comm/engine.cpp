@@ -34,6 +34,7 @@ constexpr bool has_default_timeout(op_kind kind) noexcept {
 
 std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
                                        const engine_settings& settings,
+                                       std::shared_ptr<backend> mover,
                                        std::shared_ptr<link::local_hub> hub,
                                        std::span<const int> local_peers) {
   auto self = std::make_shared<engine>(executor, settings);
@@ -42,6 +43,12 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
   self->add_links(
       link::make_local_transport(self->node_, std::move(hub), settings.rank, self->make_waker()),
       local_peers);
+  if (mover) {
+    self->backend_name_ = mover->name();
+    self->backend_ =
+        std::make_unique<backends::dispatcher>(std::move(mover), self->node_, self->make_waker());
+    self->world_attachment_ = self->backend_->attach(settings.id, *self->node_.world().ranks);
+  }
   return self;
 }
 
@@ -51,6 +58,7 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& set
       node_(settings.rank, settings.size, mesh::limits::for_size(settings.size), pool_),
       links_(node_),
       short_step_(node_),
+      link_names_(static_cast<std::size_t>(settings.size)),
       host_(settings.rank) {}
 
 engine::~engine() { unwatch_all(); }
@@ -59,6 +67,7 @@ void engine::add_links(std::unique_ptr<link::transport> transport, std::span<con
   const int fd = transport->descriptor();
   if (transport->rings_to(peers.front()) != nullptr)
     host_ = std::min(host_, std::ranges::min(peers));
+  for (const int peer : peers) link_names_[static_cast<std::size_t>(peer)] = transport->name();
   links_.add(std::move(transport), peers);
   if (fd >= 0) watch(fd);
 }
@@ -72,9 +81,9 @@ void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
     slot.assign([weak = weak_from_this(), ticket](asio::cancellation_type type) {
       const auto self = std::static_pointer_cast<engine>(weak.lock());
       if (!self || !detail::cancels(type)) return;
-      const auto work = [e = self.get(), ticket] {
+      const auto work = [e = self.get(), ticket, type] {
         e->settle_short_step();
-        if (ticket->target != nullptr) e->cancel(*ticket->target);
+        if (ticket->target != nullptr) e->cancel(*ticket->target, type);
       };
       type == detail::abandon_buffers ? self->submit_and_wait(work) : self->submit(work);
     });
@@ -107,12 +116,16 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
   }
   linger_until_.reset();
   const int rank = s.ranks->rank();
-  if (const error cause = validate(op.args, rank, s.ranks->size())) {
+  if (const error cause = validate(op.args, rank, s.ranks->size(), !backend_)) {
     return refuse(make_job(s, op, std::move(ticket)), cause);
   }
   const mesh::signature sig = signature_of(op.args, rank);
+  const bool delegated = is_delegated(sig.kind);
+  if (const error cause = delegated ? backend_->check(op.args, sig, rank) : error()) {
+    return refuse(make_job(s, op, std::move(ticket)), cause);
+  }
   const auto started = op.args.opts.timeout ? core::clock::now() : core::never;
-  if (operations_ == 1 && is_collective(sig.kind) && !node_.has_ready() &&
+  if (operations_ == 1 && is_collective(sig.kind) && !delegated && !node_.has_ready() &&
       short_step_.start(*s.lane, op.args, sig, cpu::choose(s.facts, sig))) {
     stepping_ = {&op, &s, std::move(ticket), started};
   } else {
@@ -155,7 +168,9 @@ void engine::begin_collective(job& j, const mesh::signature& sig) {
 void engine::begin_transfer(job& j, const mesh::signature& sig) {
   const detail::request& args = j.user.args;
   node_.begin_point_to_point(j, *j.owner.lane, sig, args.peer, args.opts.tag);
-  if (j.kind() == op_kind::send) {
+  if (backend_) {
+    if (!j.failure) delegate(j);
+  } else if (j.kind() == op_kind::send) {
     node_.send(j, j.own, args.peer, {args.in.data, args.in.bytes()});
   } else {
     node_.receive(j, j.own, args.peer, {args.out.data, args.out.bytes()});
@@ -214,16 +229,16 @@ bool engine::prepare_to_sleep() {
   settle_short_step();
   schedule_all(core::clock::now());
   if (has_delivered()) next_check_ = {};
-  return links_.prepare_to_sleep() && !node_.has_ready();
+  return links_.prepare_to_sleep() && !node_.has_ready() &&
+         (!backend_ || backend_->prepare_to_sleep());
 }
 
 void engine::run(job& j) {
-  const auto type =
-      j.sig.type == mesh::signature::any_dtype ? dtype::uint8 : static_cast<dtype>(j.sig.type);
+  if (is_delegated(j.kind())) return delegate(j);
   const detail::request& args = j.extras ? j.extras->table->gathering() : j.user.args;
   try {
     j.algorithm = algorithms_.make(cpu::choose(j.owner.facts, j.sig),
-                                   j.call.emplace(node_, j, pool_, args, type));
+                                   j.call.emplace(node_, j, pool_, args, j.sig.element()));
   } catch (const std::exception&) {
     return fail_with(j, std::current_exception());
   }
@@ -238,6 +253,7 @@ bool engine::poll() {
   bool progress = false;
   if (!node_.has_ready() || ++reads_put_off_ % 4 == 0) progress = links_.read();
   progress |= advance_jobs();
+  if (backend_) progress |= poll_backend();
   progress |= links_.write();
   if (progress) note_idleness();
   return progress;
@@ -258,6 +274,7 @@ void engine::advance(job& j) {
     if (j.kind() != op_kind::shrink || !restart_shrink(j)) end(j);
     return;
   }
+  if (j.assigned) return backend_->advance(*j.assigned);
   if (!j.call) {
     if (j.admitted) run(j);
     return;
@@ -288,7 +305,7 @@ void engine::tick(core::time_point now) {
     jobs_.erase(jobs_.begin());
     j.due = j.deadline;
     jobs_.insert(j);
-    if (j.call) node_.probe(j);
+    if (j.call || j.assigned) node_.probe(j);
   }
   if (linger_until_ && now >= *linger_until_ && jobs_.empty()) {
     linger_until_.reset();
@@ -311,25 +328,44 @@ void engine::check_links(core::time_point now) {
   note_idleness();
 }
 
-void engine::cancel(job& j) { interrupt(j, core::cancelled_by(j.rank())); }
+void engine::cancel(job& j, asio::cancellation_type type) {
+  if (type == detail::abandon_buffers) return evict(j, core::cancelled_by(j.rank()));
+  if (j.bond != mesh::exchange::pledge::committed) interrupt(j, core::cancelled_by(j.rank()));
+}
 
 void engine::expire(job& j) {
   std::string message =
       fmt::format("rank {} timed out after {}", j.rank(), core::name_duration(j.timeout));
   std::vector<int> ranks = j.home != nullptr ? node_.awaited(j) : std::vector<int>();
   if (!ranks.empty()) message += ", waiting for " + core::name_ranks(ranks);
+  if (ranks.empty() && j.assigned)
+    message +=
+        j.assigned->handed ? ", in the backend" : ", behind another operation for the backend";
   interrupt(j, error(errc::timed_out, std::move(message), std::move(ranks)));
 }
 
-/// Ends the job now, unless it has just ended by itself.
+/// Fails the job, unless it has just ended by itself. It ends now, or when its backend lets go.
 void engine::interrupt(job& j, const error& cause) {
+  if (j.assigned) backend_->collect_finished();
   if (j.kind() == op_kind::close) j.failure = cause;
   node_.fail(j, cause);
   links_.write();
   end(j);
 }
 
+/// Ends the job now, even if that means waiting for its backend.
+void engine::evict(job& j, const error& cause) {
+  if (j.assigned) {
+    backend_->collect_finished();
+    node_.fail(j, cause);
+    links_.write();
+    backend_->recall(*j.assigned, true);
+  }
+  interrupt(j, cause);
+}
+
 void engine::end(job& j) {
+  if (j.assigned && !may_end(j)) return;
   detail::operation& op = j.user;
   session& s = j.owner;
   const op_kind kind = j.kind();
@@ -370,6 +406,7 @@ core::time_point engine::next_deadline() const {
 
 void engine::wake() {
   links_.wake();
+  if (backend_) backend_->wake();
   next_check_ = {};  // A peer's death may be what ended the sleep.
 }
 
@@ -378,7 +415,7 @@ void engine::stop() {
   schedule_all({});
   while (!jobs_.empty()) {
     job& j = *jobs_.begin();
-    interrupt(j, error(errc::closed, fmt::format("rank {} has left", j.rank()), {j.rank()}));
+    evict(j, error(errc::closed, fmt::format("rank {} has left", j.rank()), {j.rank()}));
   }
   while (!groups_.empty()) close_family(groups_.front());
   close_links();

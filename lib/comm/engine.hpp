@@ -21,6 +21,7 @@ struct engine_settings {
   algorithm_kind algorithm = algorithm_kind::automatic;
   std::chrono::nanoseconds timeout{};
   std::chrono::nanoseconds liveness{};
+  std::uint64_t id = 0;  ///< The world's.
 };
 
 /// One rank of a world, and of every communicator that comes from it: takes operations from their
@@ -28,9 +29,11 @@ struct engine_settings {
 class engine final : public core::poller {
  public:
   /// An engine that is linked to the ranks of `hub`, which are `local_peers` and include its own.
-  /// Give it the links to the others before `open_world`.
+  /// Give it the links to the others before `open_world`. `mover` may be null. Throws
+  /// `exception` if that cannot open the world.
   static std::shared_ptr<engine> create(const asio::any_io_executor& executor,
                                         const engine_settings& settings,
+                                        std::shared_ptr<backend> mover,
                                         std::shared_ptr<link::local_hub> hub,
                                         std::span<const int> local_peers);
 
@@ -40,6 +43,11 @@ class engine final : public core::poller {
   link::endpoint& endpoint() noexcept { return node_; }
   void add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers);
   void set_one_host(bool one_host) noexcept { one_host_ = one_host; }
+
+  /// What moves data to `peer`. Any thread may ask, once the world is open.
+  std::string transport_to(int peer) const {
+    return backend_name_.value_or(std::string(link_names_[static_cast<std::size_t>(peer)]));
+  }
 
   /// Call once.
   std::shared_ptr<session> open_world();
@@ -87,11 +95,19 @@ class engine final : public core::poller {
   void advance(job& j);
   void fail_with(job& j, const std::exception_ptr& thrown);
   void check_links(core::time_point now);
-  void cancel(job& j);
+  void cancel(job& j, asio::cancellation_type type);
   void expire(job& j);
   void interrupt(job& j, const error& cause);
+  void evict(job& j, const error& cause);
   void end(job& j);
   void admit_next(session& s);
+
+  // delegation.cpp: operations that a backend carries out.
+  bool is_delegated(detail::op_kind kind) const noexcept { return backend_ && suits_backend(kind); }
+  void delegate(job& j);
+  void attach_backend(session& s);
+  bool poll_backend();
+  bool may_end(job& j);
 
   // sessions.cpp: communicators coming and going.
   void catch_up();
@@ -117,6 +133,10 @@ class engine final : public core::poller {
   link_set links_;
   cpu::short_step short_step_;
   cpu::algorithms algorithms_;
+  std::unique_ptr<backends::dispatcher> backend_;           // Until the links close.
+  std::unique_ptr<backends::attachment> world_attachment_;  // Until the world is opened.
+  std::optional<std::string> backend_name_;
+  std::vector<std::string_view> link_names_;  // By peer.
   bool one_host_ = true;
   int host_;  // The lowest peer that shares memory with this one.
 
@@ -129,7 +149,7 @@ class engine final : public core::poller {
   } stepping_;
 
   mesh::list<session, in_family> groups_;  // The sessions that are not lanes.
-  core::sorted<job> jobs_;  // By when they are due.
+  core::sorted<job> jobs_;                 // By when they are due.
   // Jobs with the default timeout get their deadline between turns, and most end before that.
   mesh::list<job, in_unscheduled> unscheduled_;
   // Closers whose sessions have left. Those with the same members are delivered in order.

@@ -29,11 +29,7 @@ struct job_extras {
 };
 
 /// An operation in progress.
-struct job
-    : mesh::exchange,
-      mesh::hook<in_session>,
-      mesh::hook<in_unscheduled>,
-      core::sorted_hook {
+struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>, core::sorted_hook {
   job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
       : owner(s), user(op), ticket(std::move(cancellation)) {}
 
@@ -46,6 +42,7 @@ struct job
   detail::operation& user;
   std::shared_ptr<cancel_ticket> ticket;
   std::unique_ptr<job_extras> extras;
+  std::unique_ptr<backends::assignment> assigned;  ///< If a backend is to carry it out.
 
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;

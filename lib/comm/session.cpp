@@ -1,25 +1,27 @@
 #include "comm/session.hpp"
 
+#include "comm/identity.hpp"
 #include "comm/job.hpp"
 #include "core/failure.hpp"
 
 namespace convene::comm {
 
-session::session(std::shared_ptr<session> of, std::uint64_t number)
+session::session(std::shared_ptr<session> of, std::uint64_t which)
     : ranks(of->ranks),
       facts(of->facts),
       parent(std::move(of)),
-      id(number),
+      number(which),
+      id(id_of_lane(parent->id, which)),
       depth_(parent->depth_ + 1) {
   if (depth_ > mesh::lane::max_depth) {
     core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep",
                 mesh::lane::max_depth);
   }
   const std::lock_guard lock(parent->mutex_);
-  if (!parent->held_ids_.insert(id).second) {
+  if (!parent->held_ids_.insert(number).second) {
     core::raise(errc::invalid_argument,
                 "lane: rank {} still holds lane {}; drop or close it before opening it again",
-                ranks->rank(), id);
+                ranks->rank(), number);
   }
   holds_id_ = true;
 }
@@ -28,7 +30,7 @@ void session::give_back_id() noexcept {
   if (!parent) return;
   // Under the lock, so that whichever of two callers returns first has seen it done.
   const std::lock_guard lock(parent->mutex_);
-  if (std::exchange(holds_id_, false)) parent->held_ids_.erase(id);
+  if (std::exchange(holds_id_, false)) parent->held_ids_.erase(number);
 }
 
 }  // namespace convene::comm

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "backend/dispatcher.hpp"
 #include "cpu/algorithm.hpp"
 #include "mesh/lane.hpp"
 
@@ -16,14 +17,18 @@ struct in_family;
 /// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
 class session : public mesh::hook<in_family> {
  public:
-  session(std::shared_ptr<const mesh::group> members, const cpu::group_facts& known) noexcept
-      : ranks(std::move(members)), facts(known) {}
+  session(std::shared_ptr<const mesh::group> members, const cpu::group_facts& known,
+          std::uint64_t identity) noexcept
+      : ranks(std::move(members)), facts(known), id(identity) {}
 
-  /// Lane `number` of `of`. Throws `exception` if that is held already, or nested too deep.
-  session(std::shared_ptr<session> of, std::uint64_t number);
+  /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
+  session(std::shared_ptr<session> of, std::uint64_t which);
 
-  /// From any thread: lets the parent's `lane` take this one's id again.
+  /// From any thread: lets the parent's `lane` take this one's number again.
   void give_back_id() noexcept;
+
+  /// The group that it is, or is a lane of.
+  const session& root() const noexcept { return parent ? parent->root() : *this; }
 
   error has_been_closed() const {
     return error(errc::closed, "the communicator has been closed", {ranks->rank()});
@@ -32,7 +37,8 @@ class session : public mesh::hook<in_family> {
   const std::shared_ptr<const mesh::group> ranks;
   const cpu::group_facts facts;
   const std::shared_ptr<session> parent;  ///< Only a lane has one.
-  const std::uint64_t id = 0;
+  const std::uint64_t number = 0;         ///< What a lane was opened with.
+  const std::uint64_t id;
 
   // The rest of what is public is guarded by the engine's lock.
 
@@ -40,6 +46,7 @@ class session : public mesh::hook<in_family> {
   bool closing = false;        ///< It takes no more operations, and leaves when they have ended.
   std::size_t operations = 0;  ///< The jobs other than `close` and `failed`.
   std::size_t running = 0;     ///< The collectives that have been admitted.
+  std::unique_ptr<backends::attachment> attached;  ///< A group's, if there is a backend.
   mesh::list<job, in_session> unadmitted;
   mesh::list<job, in_session> watchers;
   mesh::list<job, in_session> closers;

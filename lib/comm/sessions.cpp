@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/engine.hpp"
+#include "comm/identity.hpp"
 #include "comm/membership.hpp"
 #include "core/failure.hpp"
 
@@ -19,10 +20,13 @@ constexpr auto catch_up_time = std::chrono::microseconds(100);
 
 std::shared_ptr<session> engine::open_world() {
   auto world = std::make_shared<session>(
-      node_.world().ranks, cpu::group_facts{settings_.size, one_host_, settings_.algorithm});
+      node_.world().ranks, cpu::group_facts{settings_.size, one_host_, settings_.algorithm},
+      settings_.id);
   submit([this, world] {
     world->closing = stage_ != stage::open;
-    if (!world->closing) enrol(world, node_.world());
+    if (world->closing) return;
+    world->attached = std::move(world_attachment_);
+    enrol(world, node_.world());
   });
   return world;
 }
@@ -34,7 +38,7 @@ std::shared_ptr<session> engine::open_lane(const std::shared_ptr<session>& paren
     s->closing = s->parent->closing;
     if (s->closing) return;
     settle_short_step();
-    enrol(s, node_.open(*s->parent->lane, {.number = s->id}));
+    enrol(s, node_.open(*s->parent->lane, {.number = s->number}));
     // Otherwise the notice is left for the lane's first operation to write, with its own frames.
     if (++lanes_opened_ % lanes_per_catch_up == 0) catch_up();
   });
@@ -94,8 +98,9 @@ void engine::end_forming(job& j) {
     node_.leave(l);
   } else {
     facts.size = l.ranks->size();
-    auto formed = std::make_shared<session>(l.ranks, facts);
+    auto formed = std::make_shared<session>(l.ranks, facts, id_of_group(settings_.id, l));
     enrol(formed, l);
+    if (backend_) attach_backend(*formed);
     result_of<communicator>(j.user) = detail::membership::make_handle(
         std::static_pointer_cast<engine>(shared_from_this()), std::move(formed));
   }
@@ -174,6 +179,7 @@ void engine::advance_closing(session& s) {
 
   const std::shared_ptr<session> alive = std::move(s.self);
   mesh::unlink<in_family>(s);
+  s.attached.reset();
   if (s.parent) advance_closing(*s.parent);
   if (groups_.empty() && stage_ == stage::open) {
     stage_ = stage::leaving;
@@ -232,6 +238,7 @@ void engine::close_links() {
   linger_until_.reset();
   unwatch_all();
   links_.clear();
+  backend_.reset();
   for (auto& entry : delivering_) {
     while (!entry.second.empty()) end(entry.second.front());
   }

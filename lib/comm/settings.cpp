@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include <convene/backend.hpp>
+
 #include "core/failure.hpp"
 #include "rendezvous/environment.hpp"
 
@@ -24,6 +26,12 @@ void read_setting(Setting& setting, const char* variable,
                   std::span<const std::string_view> keywords) {
   if (const auto index = rendezvous::read_keyword(variable, keywords))
     setting = static_cast<Setting>(*index);
+}
+
+void require_short(std::string_view text, std::string_view what) {
+  if (text.size() <= max_name_bytes) return;
+  core::raise(errc::limit_exceeded, "{} has {} bytes, but may have at most {}", what, text.size(),
+              max_name_bytes);
 }
 
 void require_positive(std::chrono::nanoseconds duration, std::string_view name) {
@@ -64,10 +72,8 @@ void comm::check_settings(const config& settings) {
     core::raise(errc::invalid_argument, "the rank is {}, but the ranks are 0 to {}", settings.rank,
                 settings.size - 1);
   }
-  if (settings.name.size() > max_name_bytes) {
-    core::raise(errc::limit_exceeded, "the name has {} bytes, but may have at most {}",
-                settings.name.size(), max_name_bytes);
-  }
+  require_short(settings.name, "the name");
+  if (settings.backend) require_short(settings.backend->name(), "the backend's name");
   if (settings.attempt < 0)
     core::raise(errc::invalid_argument, "attempt is {}, but counts from 0", settings.attempt);
   require_positive(settings.timeout, "timeout");
@@ -75,8 +81,6 @@ void comm::check_settings(const config& settings) {
   require_positive(settings.liveness, "liveness");
   if (settings.cuda_device)
     core::raise(errc::unsupported, "cuda_device is set, but there is no GPU backend");
-  if (settings.backend)
-    core::raise(errc::unsupported, "backend is set, but backends cannot be plugged in");
 }
 
 std::string_view comm::keyword_of(algorithm_kind algorithm) noexcept {

@@ -20,20 +20,10 @@ bool moves_data(op_kind kind) noexcept {
   return kind != op_kind::barrier && kind != op_kind::split && kind != op_kind::shrink;
 }
 
-bool reads_input(const request& args, int rank) noexcept {
-  if (args.kind == op_kind::scatter) return rank == args.peer;
-  return args.kind != op_kind::broadcast && args.kind != op_kind::recv;
-}
-
-bool uses_output(const request& args, int rank) noexcept {
-  if (args.kind == op_kind::reduce || args.kind == op_kind::gather) return rank == args.peer;
-  return args.kind != op_kind::send;
-}
-
 template <class Byte>
-error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name) {
+error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name, bool host_only) {
   if (error e = kernels::check_memory(buffer.data, buffer.count, buffer.type, name)) return e;
-  if (!buffer.where.is_host()) {
+  if (host_only && !buffer.where.is_host()) {
     return core::failure(errc::unsupported, "the {} is on {}, and there is no GPU backend", name,
                          to_string(buffer.where));
   }
@@ -139,20 +129,24 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 
 }  // namespace
 
-error validate(const request& args, int rank, int size) {
+error validate(const request& args, int rank, int size, bool host_only) {
   if (!moves_data(args.kind)) return {};
   if (args.peer < 0 || args.peer >= size) {
     return invalid("the {} is {}, but the ranks are 0 to {}",
                    is_rooted(args.kind) ? "root" : "peer", args.peer, size - 1);
   }
-  const bool in = reads_input(args, rank);
-  const bool out = uses_output(args, rank);
-  if (error e = in ? check_buffer(args.in, "input") : error()) return e;
-  if (error e = out ? check_buffer(args.out, "output") : error()) return e;
+  const bool in = args.reads_input(rank);
+  const bool out = args.uses_output(rank);
+  if (error e = in ? check_buffer(args.in, "input", host_only) : error()) return e;
+  if (error e = out ? check_buffer(args.out, "output", host_only) : error()) return e;
   if (in && out) {
     if (args.in.type != args.out.type && !args.in.omitted() && !args.out.omitted()) {
       return invalid("the input is {}, but the output is {}", to_string(args.in.type),
                      to_string(args.out.type));
+    }
+    if (args.in.where != args.out.where && !args.in.omitted() && !args.out.omitted()) {
+      return invalid("the input is on {}, but the output is on {}", to_string(args.in.where),
+                     to_string(args.out.where));
     }
     const auto own = static_cast<std::size_t>(rank);
     if (error e = check_sizes(args, own, static_cast<std::size_t>(size))) return e;
@@ -164,10 +158,12 @@ error validate(const request& args, int rank, int size) {
 mesh::signature signature_of(const request& args, int rank) noexcept {
   const op_kind kind = args.kind;
   mesh::signature sig{.kind = kind == op_kind::recv ? op_kind::send : kind};
-  if (reads_input(args, rank) && !args.in.omitted()) {
+  if (args.reads_input(rank) && !args.in.omitted()) {
     sig.type = static_cast<std::uint8_t>(args.in.type);
-  } else if (uses_output(args, rank) && !args.out.omitted()) {
+    sig.flags = args.in.where.is_cuda() ? mesh::signature::on_gpu : 0;
+  } else if (args.uses_output(rank) && !args.out.omitted()) {
     sig.type = static_cast<std::uint8_t>(args.out.type);
+    sig.flags = args.out.where.is_cuda() ? mesh::signature::on_gpu : 0;
   }
   if (kind == op_kind::broadcast || kind == op_kind::scatter || kind == op_kind::recv ||
       kind == op_kind::reduce_scatter || kind == op_kind::all_gather_v) {
@@ -179,7 +175,7 @@ mesh::signature signature_of(const request& args, int rank) noexcept {
   if (kind == op_kind::all_gather_v) sig.extra = digest(args.recv_counts);
   if (is_reduction(kind)) {
     sig.op = static_cast<std::uint8_t>(args.opts.op);
-    sig.flags = args.opts.reproducible ? mesh::signature::reproducible : 0;
+    if (args.opts.reproducible) sig.flags |= mesh::signature::reproducible;
   }
   return sig;
 }

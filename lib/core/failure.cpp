@@ -28,6 +28,8 @@ error to_error(const std::exception_ptr& thrown) {
     return error(errc::limit_exceeded, "out of memory");
   } catch (const std::exception& e) {
     return error(errc::backend_failure, e.what());
+  } catch (...) {
+    return error(errc::backend_failure, "an exception of an unknown type");
   }
 }
 
@@ -44,7 +46,8 @@ error cancelled_by(int rank) {
   return error(errc::cancelled, fmt::format("cancelled by rank {}", rank), {rank});
 }
 
-std::string name_ranks(std::span<const int> sorted, std::string_view one, std::string_view several) {
+std::string name_ranks(std::span<const int> sorted, std::string_view one,
+                       std::string_view several) {
   std::string text = std::string(sorted.size() == 1 ? one : several) + " ";
   for (std::size_t first = 0; first < sorted.size();) {
     std::size_t last = first;

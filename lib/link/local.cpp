@@ -88,6 +88,7 @@ class local_transport final : public transport {
     }
   }
 
+  std::string_view name() const noexcept override { return "local"; }
   std::size_t max_payload() const noexcept override { return payload_limit; }
 
   bool write() override {

@@ -78,6 +78,7 @@ class tcp_transport final : public transport {
     }
   }
 
+  std::string_view name() const noexcept override { return "tcp"; }
   std::size_t max_payload() const noexcept override { return payload_limit; }
   int descriptor() const noexcept override { return driver_->descriptor(); }
 

@@ -59,6 +59,9 @@ class transport {
  public:
   virtual ~transport() = default;
 
+  /// As `communicator::transport` gives it. The text is a literal.
+  virtual std::string_view name() const noexcept = 0;
+
   /// The largest payload of a frame: a multiple of 8, and the same at both ends.
   virtual std::size_t max_payload() const noexcept = 0;
 

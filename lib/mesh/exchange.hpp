@@ -53,6 +53,7 @@ struct transfer : outgoing, hook<in_owner> {
     streaming,  ///< A send that has been granted.
     posted,     ///< A receive that has not matched, or a send with nowhere to go.
     granted,    ///< A receive that waits for data.
+    heard,      ///< A tie that has matched.
   };
 
   bool done() const noexcept { return state == phase::idle; }
@@ -62,6 +63,7 @@ struct transfer : outgoing, hook<in_owner> {
   int peer = 0;  ///< and in the mesh.
   std::uint64_t size = 0;
   std::uint64_t moved = 0;
+  std::uint64_t stamp = 0;  ///< Of a tie, once the other end has sent one.
   const std::byte* source = nullptr;
   std::byte* target = nullptr;
   consumer* sink = nullptr;
@@ -88,6 +90,16 @@ struct inbox {
 
 /// One operation.
 struct exchange : hook<in_queue>, hook<in_owner> {
+  /// How an operation whose data goes by other means is bound to its other ranks.
+  enum class pledge : std::uint8_t {
+    none,       ///< Its data goes through the mesh.
+    loose,      ///< It can fail at any moment, like any other.
+    binding,    ///< It can until it is committed, and then tells each tie that it never was.
+    committed,  ///< Others may have started it. If it fails, it takes its group with it.
+    released,   ///< A rank that never committed has given it up, so nobody can have started it.
+  };
+
+  bool has_ties() const noexcept { return bond != pledge::none; }
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
   bool collective() const noexcept { return is_collective(sig.kind); }
 
@@ -103,6 +115,7 @@ struct exchange : hook<in_queue>, hook<in_owner> {
   list<transfer, in_owner> transfers;  ///< Those not done.
   inbox messages;                      ///< A collective's.
   transfer own;  ///< A collective's check; or, for the caller to use, the one send or receive.
+  pledge bond = pledge::none;
   bool sent_ahead = false;  ///< Its one message to each peer is out, so `send` does nothing.
   bool told_next = false;
   bool heard_previous = false;

@@ -10,6 +10,7 @@ namespace convene::mesh {
 namespace {
 
 using phase = transfer::phase;
+using pledge = exchange::pledge;
 
 constexpr int any_peer = -1;
 
@@ -41,7 +42,9 @@ void node::fail(exchange& x, const error& cause) {
 void node::abandon(exchange& x, const error& cause, bool tell) {
   lane& l = *x.home;
   x.failure = cause;
-  while (!x.transfers.empty()) withdraw(x.transfers.front(), x.failure, tell && x.point_to_point());
+  const bool bound = x.bond == pledge::binding || x.bond == pledge::committed;
+  while (!x.transfers.empty())
+    withdraw(x.transfers.front(), x.failure, bound || (tell && x.point_to_point()));
   finish(x);
   make_ready(x);
   if (x.point_to_point()) {
@@ -53,12 +56,14 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
     // Unless this rank is leaving, the others must not take it for absent and go on without it.
     notify_all(l, {.type = frame_type::broken}, encoded(x.failure));
   }
+  if (x.bond == pledge::committed) break_commitment(l, x.failure);
 }
 
 void node::withdraw(transfer& t, const error& cause, bool tell) {
-  if (t.state == phase::granted) {
+  if (t.state == phase::granted || t.state == phase::heard) {
     of(t.peer).receiving.erase(t.head.number);
-    if (tell) notify(t.peer, {.type = frame_type::refuse, .number = t.head.number}, encoded(cause));
+    if (tell && t.owner->point_to_point())
+      notify(t.peer, {.type = frame_type::refuse, .number = t.head.number}, encoded(cause));
   } else if (t.state != phase::posted) {
     withdraw_send(t, cause, tell);
   }
@@ -76,7 +81,7 @@ void node::withdraw_send(transfer& t, const error& cause, bool tell) {
     if (t.head.type == frame_type::message) p.credit += charge_for(t.head.length);
     header stand_in = t.head;
     stand_in.type = frame_type::withdrawn;
-    if (tell && !p.gone) p.out.replace(t, stand_in, encoded(cause));
+    if (tell && !p.gone && t.owner->point_to_point()) p.out.replace(t, stand_in, encoded(cause));
     return;
   }
   if (t.head.type != frame_type::offer && t.head.type != frame_type::data) return;
@@ -101,7 +106,10 @@ void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, con
 void node::fail_point_to_point(lane& l, int peer, const error& cause) {
   for (auto it = l.point_to_point.begin(); it != l.point_to_point.end();) {
     exchange& x = *it++;
-    if (peer == any_peer || x.peer == peer) abandon(x, cause, false);
+    // A peer that has sent its stamp says so if it gives up. One that just leaves has done its
+    // part.
+    if (peer == any_peer || (x.peer == peer && (x.own.stamp == 0 || !l.of(peer).left)))
+      abandon(x, cause, false);
   }
 }
 
@@ -133,6 +141,7 @@ void node::seal(lane& l, const error& cause, bool tell) {
   l.sealed = cause;
   break_lane(l, cause, false);
   if (tell) tell_broken(l);
+  while (!l.committed.empty()) abandon(l.committed.front(), l.sealed, false);
   orphan_children(l, tell && !l.active());
 }
 
@@ -214,7 +223,9 @@ void node::on_given_up(int peer, const header& head, const error& cause) {
   peer_state& p = of(peer);
   auto& tickets = head.type == frame_type::refuse ? p.sending : p.receiving;
   if (const auto t = tickets.find(head.number); t != tickets.end()) {
-    abandon(*t->second->owner, cause, false);
+    exchange& x = *t->second->owner;
+    if (x.bond == pledge::committed && t->second->stamp == 0) x.bond = pledge::released;
+    abandon(x, cause, false);
   } else if (const auto offer = p.offers.find(head.number);
              offer != p.offers.end() && head.type == frame_type::revoke) {
     offer->second->withdrawn = cause;
@@ -228,6 +239,7 @@ void node::disconnected(int peer, std::string_view why) {
   p.why_gone = why;
   for (lane& l : lanes_) {
     stop_awaiting(l, peer);
+    fail_committed(l, peer);
     if (l.active() && !l.of(peer).left) {
       const error cause = absence(l, peer);
       if (!l.lost) l.lost = cause;
@@ -235,7 +247,7 @@ void node::disconnected(int peer, std::string_view why) {
       fail_point_to_point(l, peer, cause);
       end_watchers(l);
     }
-    advance_agreement(l);
+    advance_shrink(l);
   }
   p.out.clear();
   tidy_lanes();

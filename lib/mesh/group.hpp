@@ -27,6 +27,7 @@ class group {
 
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return static_cast<int>(peers_.size()); }
+  int mesh_size() const noexcept { return static_cast<int>(ranks_.size()); }
   const std::vector<int>& peers() const noexcept { return peers_; }
 
   int peer_of(int rank) const noexcept { return peers_[static_cast<std::size_t>(rank)]; }

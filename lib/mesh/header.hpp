@@ -13,7 +13,7 @@ namespace convene::mesh {
 
 /// Ranks compare it when they meet. Raise it with any change to what travels between them, the
 /// choice and order of an algorithm's messages included.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 enum class frame_type : std::uint8_t {
   // Addressed to an operation, and carrying its signature.
@@ -28,6 +28,7 @@ enum class frame_type : std::uint8_t {
   data,    ///< The next part of the message.
   revoke,  ///< The sender has given up; the payload says why.
   refuse,  ///< The receiver has; the payload says why.
+  stamp,   ///< `sequence` is proposed as its operation's place; by its receiver if `detail`.
 
   // About a lane.
   open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
@@ -55,6 +56,9 @@ struct header {
 
 static_assert(sizeof(header) == sizeof(link::frame_head));
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak to the wire");
+
+/// Stamps count from 1, and stay so far below 2^64 that the next cannot overflow.
+inline constexpr std::uint64_t max_stamp = std::uint64_t{1} << 63U;
 
 /// What an unasked message of `length` bytes takes from the budget.
 constexpr std::size_t charge_for(std::size_t length) noexcept { return length + 128; }

@@ -9,10 +9,10 @@
 
 #include <boost/container/deque.hpp>
 
-#include "mesh/agreement.hpp"
 #include "mesh/exchange.hpp"
 #include "mesh/failed_ranges.hpp"
 #include "mesh/group.hpp"
+#include "mesh/roll_call.hpp"
 
 namespace convene::mesh {
 
@@ -40,9 +40,10 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   static constexpr int max_depth = 32;
 
   struct member {
-    std::uint64_t name = nameless;  ///< What its frames call the lane, until it leaves.
+    std::uint64_t name = nameless;  ///< What its frames call the lane.
     std::uint64_t started = 0;      ///< It has started at least this many collectives.
     bool opened = false;
+    bool listed = false;   ///< The lane can be found by that name.
     bool left = false;     ///< Or will never open it.
     bool awaited = false;  ///< It has yet to open it, and this rank has.
   };
@@ -78,6 +79,13 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   /// Whether the members still match their openings of such lanes of it.
   bool admits(lane_kind kind) const noexcept {
     return !orphaned && (!sealed || kind != lane_kind::plain);
+  }
+
+  /// The lane of its group: the nearest, from itself up, that is not a plain lane of another.
+  lane& root() noexcept {
+    lane* l = this;
+    while (l->id.kind == lane_kind::plain && l->parent != nullptr) l = l->parent;
+    return *l;
   }
 
   std::uint64_t first_live() const noexcept { return started - live.size(); }
@@ -135,9 +143,10 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   list<exchange, in_owner> point_to_point;
   std::unordered_map<std::uint64_t, inbox> tags;  ///< By `tag_key`; none is empty.
   list<exchange, in_owner> watchers;
+  list<exchange, in_owner> committed;  ///< A root's, and those of the lanes beneath it.
 
   // A shrink's, while it is forming.
-  std::unique_ptr<agreement> survivors;
+  std::unique_ptr<roll_call> survivors;
   exchange* shrinking = nullptr;
   error given_up;        ///< By a member, before any could decide.
   bool shelved = false;  ///< A call has ended after this rank had committed to it.

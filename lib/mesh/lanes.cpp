@@ -42,15 +42,15 @@ void node::learn_name(lane& l, int peer, std::uint64_t name) {
   of(peer).last_name = name;
   l.of(peer).opened = true;
   stop_awaiting(l, peer);
-  if (l.of(peer).left) return;
   l.of(peer).name = name;
+  if (l.of(peer).left) return;
+  l.of(peer).listed = true;
   of(peer).lanes.emplace(name, &l);
 }
 
 void node::forget_name(lane& l, int peer) noexcept {
-  const std::uint64_t name = std::exchange(l.of(peer).name, lane::nameless);
-  if (name == lane::nameless) return;
-  of(peer).lanes.erase(name);
+  if (!std::exchange(l.of(peer).listed, false)) return;
+  of(peer).lanes.erase(l.of(peer).name);
   of(peer).recent = nullptr;
 }
 
@@ -160,7 +160,7 @@ void node::on_leave(lane& l, int peer, std::uint64_t started) {
     close_from(l, peer);
     if (!l.point_to_point.empty()) fail_point_to_point(l, peer, absence(l, peer));
   }
-  advance_agreement(l);
+  advance_shrink(l);
   for (lane& child : l.children) {
     if (child.of(peer).opened) continue;
     child.of(peer).left ? stop_awaiting(child, peer) : on_leave(child, peer, 0);
@@ -196,7 +196,7 @@ void node::orphan_children(lane& l, bool tell) {
       seal(child, l.sealed, tell);
     } else if (child.shrinking != nullptr) {
       child.given_up = l.sealed;
-      advance_agreement(child);
+      advance_shrink(child);
     }
   }
   reconsider(l);

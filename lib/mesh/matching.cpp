@@ -75,6 +75,8 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
       return on_grant(peer, head);
     case frame_type::data:
       return on_data(peer, head, payload);
+    case frame_type::stamp:
+      return on_stamp(peer, head);
     case frame_type::credit:
       if (head.number > limits_.bytes - p.credit) return false;
       p.credit += head.number;
@@ -99,7 +101,8 @@ std::byte* node::landing(int peer, const link::frame_head& raw) {
     exchange* x = l == nullptr ? nullptr : l->find(head.sequence);
     if (x != nullptr && agree(x->sig, head.sig)) t = first_posted(x->messages, peer);
   }
-  return t != nullptr && head.length <= t->size - t->moved ? t->target + t->moved : nullptr;
+  const bool fits = t != nullptr && !t->owner->has_ties() && head.length <= t->size - t->moved;
+  return fits ? t->target + t->moved : nullptr;
 }
 
 bool node::route(const incoming& frame) {
@@ -186,7 +189,8 @@ void node::match(transfer& t, const incoming& frame) {
   free_budget(frame.peer, head);
   if (frame.withdrawn) {
     abandon(x, frame.withdrawn, false);
-  } else if (frame.size != t.size || !agree(x.sig, head.sig)) {
+  } else if (frame.size != t.size || !agree(x.sig, head.sig) ||
+             (x.has_ties() && head.type != frame_type::offer)) {
     const error cause =
         disagreement(t.rank, "sends " + name_amount(head.sig, frame.size), x.home->ranks->rank(),
                      "expects " + name_amount(x.sig, t.size));
@@ -201,9 +205,10 @@ void node::match(transfer& t, const incoming& frame) {
   } else if (is_absent(*x.home, frame.peer)) {
     strand(x, frame.peer);
   } else {
-    t.state = phase::granted;
+    t.state = x.has_ties() ? phase::heard : phase::granted;
     t.head.number = head.number;
     of(frame.peer).receiving.emplace(head.number, &t);
+    if (x.has_ties()) return make_ready(x);
     notify(frame.peer, {.type = frame_type::grant, .number = head.number});
   }
 }
@@ -222,7 +227,7 @@ bool node::on_grant(int peer, const header& head) {
   const auto found = p.sending.find(head.number);
   if (found == p.sending.end()) return true;  // Given up meanwhile.
   transfer& t = *found->second;
-  if (t.state != phase::offered) return false;
+  if (t.state != phase::offered || t.owner->has_ties()) return false;
   t.state = phase::streaming;
   p.out.push_data(t, p.max_payload);
   want_write(peer);
@@ -234,6 +239,7 @@ bool node::on_data(int peer, const header& head, const std::byte* payload) {
   const auto found = p.receiving.find(head.number);
   if (found == p.receiving.end()) return true;  // Given up meanwhile.
   transfer& t = *found->second;
+  if (t.state != phase::granted) return false;
   if (head.length != std::min<std::uint64_t>(p.max_payload, t.size - t.moved)) return false;
   absorb(t, {payload, head.length});
   if (t.moved == t.size) {

@@ -94,6 +94,13 @@ void node::track(exchange& x, transfer& t, int peer, std::size_t size, phase sta
   x.transfers.push_back(t);
 }
 
+void node::make_offer(const exchange& x, transfer& t, peer_state& p) noexcept {
+  t.head = address_of(x, frame_type::offer);
+  t.head.length = sizeof t.size;
+  t.head.number = ++p.last_ticket;
+  t.payload = reinterpret_cast<const std::byte*>(&t.size);
+}
+
 void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> data) {
   t.rank = rank;
   if (x.home == nullptr || x.sent_ahead) return;
@@ -119,10 +126,7 @@ void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> d
       return;
     }
   } else {
-    t.head = address_of(x, frame_type::offer);
-    t.head.length = sizeof t.size;
-    t.head.number = ++p.last_ticket;
-    t.payload = reinterpret_cast<const std::byte*>(&t.size);
+    make_offer(x, t, p);
   }
   track(x, t, peer, data.size(), phase::queued);
   t.source = data.data();
@@ -131,13 +135,17 @@ void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> d
 }
 
 void node::receive(exchange& x, transfer& t, int rank, std::span<std::byte> data, consumer* sink) {
+  t.target = data.data();
+  t.sink = sink;
+  post_receive(x, t, rank, data.size());
+}
+
+void node::post_receive(exchange& x, transfer& t, int rank, std::size_t size) {
   t.rank = rank;
   if (x.home == nullptr) return;
   lane& l = *x.home;
   const int peer = l.ranks->peer_of(rank);
-  track(x, t, peer, data.size(), phase::posted);
-  t.target = data.data();
-  t.sink = sink;
+  track(x, t, peer, size, phase::posted);
 
   inbox& box = x.point_to_point() ? l.tags[lane::tag_key(peer, x.sequence)] : x.messages;
   const auto waiting = std::find_if(box.arrived.begin(), box.arrived.end(),
@@ -176,7 +184,7 @@ std::vector<int> node::awaited(exchange& x) const {
   const lane& l = *x.home;
   std::vector<int> ranks;
   const auto add = [&](int peer) { ranks.push_back(l.ranks->rank_of(peer)); };
-  if (x.point_to_point()) add(x.peer);
+  if (x.point_to_point() && x.own.stamp == 0) add(x.peer);
   for (const int peer : l.ranks->peers()) {
     if (x.collective() ? peer != rank_ && l.of(peer).started <= x.sequence
                        : l.shrinking == &x && l.survivors->awaits(peer) && !is_absent(l, peer)) {
@@ -184,7 +192,9 @@ std::vector<int> node::awaited(exchange& x) const {
     }
   }
   if (!ranks.empty() || !x.collective()) return ranks;
-  for (const transfer& t : x.transfers) add(t.peer);
+  for (const transfer& t : x.transfers) {
+    if (!x.has_ties() || (t.state != phase::offered && t.stamp == 0)) add(t.peer);
+  }
   if (!x.heard_previous) add(l.ranks->previous());
   std::sort(ranks.begin(), ranks.end());
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
@@ -194,7 +204,7 @@ std::vector<int> node::awaited(exchange& x) const {
 void node::finish(exchange& x) {
   if (x.home == nullptr) return;
   lane& l = *std::exchange(x.home, nullptr);
-  if (!x.collective()) {
+  if (!x.collective() || x.bond >= exchange::pledge::committed) {
     if (l.shrinking == &x) l.shrinking = nullptr;
     unlink<in_owner>(x);
     return;
@@ -270,7 +280,8 @@ void node::frame_sent(transfer& t) {
   peer_state& p = of(t.peer);
   if (t.head.type == frame_type::offer) {
     t.state = phase::offered;
-    p.sending.emplace(t.head.number, &t);
+    // A collective hears from a peer on the peer's own tie.
+    if (!t.owner->has_ties() || t.owner->point_to_point()) p.sending.emplace(t.head.number, &t);
     return;
   }
   t.moved += t.head.length;

@@ -89,6 +89,19 @@ class node final : public link::endpoint {
   void receive(exchange& x, transfer& t, int rank, std::span<std::byte> data,
                consumer* sink = nullptr);
 
+  /// As `send` and `receive`, for an exchange whose `bond` is set: they make a tie, which stands
+  /// for `size` bytes. The exchange becomes ready when an expected one is `heard`, and when a stamp
+  /// comes.
+  void announce(exchange& x, transfer& t, int rank, std::size_t size);
+  void expect(exchange& x, transfer& t, int rank, std::size_t size);
+
+  /// Sets `stamp` at the other end of a tie.
+  void send_stamp(const transfer& tie, std::uint64_t stamp);
+
+  /// Takes a `binding` exchange out of its lane's reach. From now on it fails only by `fail`, by
+  /// word from one of its ties, by the loss of one, or by an `abort` of the lane's root.
+  void commit(exchange& x);
+
   /// Call after a collective's first sends: if none was to the next rank, sends it the signature.
   void close_ring(exchange& x);
 
@@ -103,6 +116,9 @@ class node final : public link::endpoint {
 
   /// Ends a collective whose transfers are all done. A send or receive ends by itself.
   void finish(exchange& x);
+
+  /// Ends an exchange that has ties, as a success.
+  void untie(exchange& x);
 
   /// Writes the messages of the lane's next collective before it has begun, if all can go into the
   /// rings now: to rank r, `size` bytes at `data + r * stride`. No frame may be read, and nothing
@@ -209,6 +225,8 @@ class node final : public link::endpoint {
   // node.cpp: starting and ending things here.
   bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
   static void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
+  static void make_offer(const exchange& x, transfer& t, peer_state& p) noexcept;
+  void post_receive(exchange& x, transfer& t, int rank, std::size_t size);
   void complete(transfer& t);
   void want_write(int peer);
   void notify(int peer, header head, std::string_view payload = {});
@@ -250,6 +268,11 @@ class node final : public link::endpoint {
   bool on_notice(int peer, const header& head, const std::byte* payload, const error& cause);
   void on_given_up(int peer, const header& head, const error& cause);
 
+  // ties.cpp
+  bool on_stamp(int peer, const header& head);
+  void break_commitment(lane& l, const error& cause);
+  void fail_committed(lane& root, int lost_peer);
+
   // lanes.cpp: the tree of lanes.
   lane& make_lane(lane* parent, lane_id id);
   lane& next_opening(lane& parent, lane_id id, int peer);
@@ -275,7 +298,7 @@ class node final : public link::endpoint {
   void send_vote(lane& l);
   bool on_vote(lane& l, int peer, const header& head, const std::byte* payload);
   void note_dissent(lane& l, int peer, const error& cause);
-  void advance_agreement(lane& l);
+  void advance_shrink(lane& l);
 
   // limits.cpp
   bool shed(int peer);

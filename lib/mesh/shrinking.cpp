@@ -1,4 +1,4 @@
-// The node's part in a shrink: it carries the votes of the `agreement`.
+// The node's part in a shrink: it carries the votes of the `roll_call`.
 
 #include <algorithm>
 #include <cstring>
@@ -23,11 +23,11 @@ lane& node::begin_shrink(exchange& x, lane& parent) {
     for (const int peer : l.ranks->peers()) {
       present[static_cast<std::size_t>(peer)] = !is_absent(l, peer);
     }
-    if (!l.survivors) l.survivors = std::make_unique<agreement>(rank_, size());
+    if (!l.survivors) l.survivors = std::make_unique<roll_call>(rank_, size());
     l.survivors->begin(present);
     if (!l.given_up) send_vote(l);
   }
-  advance_agreement(l);
+  advance_shrink(l);
   return l;
 }
 
@@ -45,19 +45,19 @@ void node::put_away_shrink(lane& parent, lane& l) {
 }
 
 void node::send_vote(lane& l) {
-  const agreement::vote& own = l.survivors->own();
+  const roll_call::vote& own = l.survivors->own();
   notify_all(l, {.type = frame_type::vote, .detail = static_cast<std::uint8_t>(own.decided)},
              {reinterpret_cast<const char*>(&own.members), sizeof own.members});
 }
 
 bool node::on_vote(lane& l, int peer, const header& head, const std::byte* payload) {
-  agreement::vote v{.members = {}, .decided = head.detail != 0};
+  roll_call::vote v{.members = {}, .decided = head.detail != 0};
   if (l.id.kind != lane_kind::shrink || head.length != sizeof v.members) return false;
   if (!l.forming || l.left) return true;
   std::memcpy(static_cast<void*>(&v.members), payload, sizeof v.members);
-  if (!l.survivors) l.survivors = std::make_unique<agreement>(rank_, size());
+  if (!l.survivors) l.survivors = std::make_unique<roll_call>(rank_, size());
   if (!l.survivors->hear(peer, v)) return false;
-  advance_agreement(l);
+  advance_shrink(l);
   return true;
 }
 
@@ -66,13 +66,13 @@ void node::note_dissent(lane& l, int peer, const error& cause) {
   if (l.id.kind != lane_kind::shrink || !l.forming || l.given_up) return;
   if (l.survivors && l.survivors->has_decided(peer)) return;
   l.given_up = cause;
-  advance_agreement(l);
+  advance_shrink(l);
 }
 
-void node::advance_agreement(lane& l) {
+void node::advance_shrink(lane& l) {
   if (l.shrinking == nullptr) return;
   exchange& x = *l.shrinking;
-  agreement& votes = *l.survivors;
+  roll_call& votes = *l.survivors;
   if (l.given_up) return abandon(x, l.given_up, false);
   if (votes.excluded_by() >= 0) {
     const int other = l.ranks->rank_of(votes.excluded_by());

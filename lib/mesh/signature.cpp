@@ -3,6 +3,13 @@
 #include <fmt/core.h>
 
 namespace convene::mesh {
+namespace {
+
+std::string_view place_of(const signature& s) noexcept {
+  return (s.flags & signature::on_gpu) != 0 ? " on a GPU" : "";
+}
+
+}  // namespace
 
 std::string to_string(const signature& s) {
   using detail::op_kind;
@@ -14,8 +21,8 @@ std::string to_string(const signature& s) {
   if (s.kind == op_kind::barrier || s.kind == op_kind::split) return text;
   const std::string_view type =
       s.type == signature::any_dtype ? "elements" : to_string(static_cast<dtype>(s.type));
-  if (s.kind == op_kind::all_to_all_v) return fmt::format("{} of {}", text, type);
-  text += fmt::format(" of {} {}", s.count, type);
+  if (s.kind == op_kind::all_to_all_v) return fmt::format("{} of {}{}", text, type, place_of(s));
+  text += fmt::format(" of {} {}{}", s.count, type, place_of(s));
   if (is_rooted(s.kind)) text += fmt::format(" with root {}", s.extra);
   if (s.kind == op_kind::all_gather_v)
     text += fmt::format(" with counts that hash to {:x}", s.extra);
@@ -25,7 +32,7 @@ std::string to_string(const signature& s) {
 std::string name_amount(const signature& s, std::uint64_t bytes) {
   const auto type = static_cast<dtype>(s.type);
   if (size_of(type) == 0) return fmt::format("{} bytes", bytes);
-  return fmt::format("{} {}", bytes / size_of(type), to_string(type));
+  return fmt::format("{} {}{}", bytes / size_of(type), to_string(type), place_of(s));
 }
 
 }  // namespace convene::mesh

@@ -9,9 +9,10 @@ namespace convene::mesh {
 
 /// What the ranks of one operation must agree on. Every message carries it.
 struct signature {
-  /// The dtype of a rank that passed only `{}`, which agrees with any.
+  /// The dtype of a rank that passed only `{}`, which agrees with any, on any device.
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
+  static constexpr std::uint8_t on_gpu = 2;
 
   std::uint64_t count = 0;
   std::uint32_t extra = 0;  ///< The root, or a digest of the counts of `all_gather_v`.
@@ -20,11 +21,19 @@ struct signature {
   std::uint8_t op = 0;
   std::uint8_t flags = 0;
 
+  dtype element() const noexcept {
+    return type == any_dtype ? dtype::uint8 : static_cast<dtype>(type);
+  }
+
   friend bool operator==(const signature&, const signature&) = default;
 };
 
 inline bool agree(signature a, signature b) noexcept {
-  if (a.type == signature::any_dtype || b.type == signature::any_dtype) a.type = b.type;
+  if (a.type == signature::any_dtype || b.type == signature::any_dtype) {
+    a.type = b.type;
+    a.flags |= signature::on_gpu;
+    b.flags |= signature::on_gpu;
+  }
   return a == b;
 }
 

@@ -51,10 +51,10 @@ class wait_queue;
 /// A call that has not ended. Whatever it waits for keeps it by the hook `in_line`.
 struct caller final : core::hook<in_line>, core::hook<in_monitor>, core::sorted_hook {
   enum class waiting_for {
-    its_turn,     ///< It has given the loop back, and will see an interruption when it goes on.
-    lock,         ///< An interruption ends this wait.
-    condition,    ///< An interruption sends it to take the lock again.
-    lock_again,   ///< Nothing ends this wait.
+    its_turn,    ///< It has given the loop back, and will see an interruption when it goes on.
+    lock,        ///< An interruption ends this wait.
+    condition,   ///< An interruption sends it to take the lock again.
+    lock_again,  ///< Nothing ends this wait.
   };
 
   /// `make(*this)` returns the routine.

@@ -17,7 +17,7 @@ struct tenure {
 
   // Guarded by the owner.
   sync::caller* lent_to = nullptr;  ///< A wait, which will take the lock again.
-  bool over = false;  ///< The release has been carried out.
+  bool over = false;                ///< The release has been carried out.
 };
 
 class shared_condition : public std::enable_shared_from_this<shared_condition> {
@@ -126,7 +126,8 @@ mutex::mutex(const executor_type& executor)
 bool mutex::locked() const noexcept { return state_->lock.held(); }
 
 void mutex::guard::unlock() {
-  if (!held_) core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
+  if (!held_)
+    core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
   const std::shared_ptr<detail::tenure> held = std::move(held_);
   held->owner->release(held);
 }

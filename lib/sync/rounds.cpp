@@ -102,8 +102,8 @@ void rounds::abort(bool until_reset) {
   submit([this, until_reset] {
     aborted_ = until_reset;
     ++era_;
-    last_reset_ = core::failure(errc::aborted, "{}: it was {}", name_,
-                                until_reset ? "aborted" : "reset");
+    last_reset_ =
+        core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
     owed_.clear();
     while (!open_.empty()) {
       sync::round& r = *open_.begin()->second;
@@ -114,8 +114,8 @@ void rounds::abort(bool until_reset) {
   });
 }
 
-/// No routine keeps the lock while it waits, so the line can be served now. Then a call takes effect
-/// before the next, unless very many are released at once.
+/// No routine keeps the lock while it waits, so the line can be served now. Then a call takes
+/// effect before the next, unless very many are released at once.
 void rounds::settle() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
 }

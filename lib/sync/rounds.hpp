@@ -71,7 +71,9 @@ class rounds : public sync::monitor {
          asio::cancellation_type cancellable_by);
 
   /// Why `r` must fail, now that it has `newcomer`.
-  virtual error check(const sync::round& /*r*/, const sync::party& /*newcomer*/) const { return {}; }
+  virtual error check(const sync::round& /*r*/, const sync::party& /*newcomer*/) const {
+    return {};
+  }
 
   /// What the last to arrive does, with the lock. Returns whether there is `work` to do.
   /// Throws `std::bad_alloc`.

@@ -38,8 +38,8 @@ std::string to_string(device where) {
 std::string_view detail::to_string(op_kind kind) noexcept {
   static constexpr std::array names{
       "all_reduce",   "reduce", "reduce_scatter", "broadcast",  "barrier",      "all_gather",
-      "all_gather_v", "gather", "scatter",        "all_to_all", "all_to_all_v", "split",
-      "send",         "recv",   "shrink",         "failed",     "close"};
+      "all_gather_v", "gather", "scatter",        "all_to_all", "all_to_all_v", "send",
+      "recv",         "split",  "shrink",         "failed",     "close"};
   return name_in(names, kind);
 }
 

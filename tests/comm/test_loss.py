@@ -40,6 +40,17 @@ class DeathTest(ProcessTest):
                     "a_second_death_leaves_agreement", 5, [2, 3, 4], CONTRACT_TURNS=turns, **link
                 )
 
+    def test_a_rank_dies_inside_a_backend(self):
+        for link, matching in itertools.product(LINKS, ("id", "order")):
+            with self.subTest(link=link, matching=matching):
+                self.play(
+                    "a_death_in_the_backend_ends_the_operation",
+                    3,
+                    [0, 1],
+                    CONTRACT_BACKEND=f"stalling, by {matching}",
+                    **link,
+                )
+
 
 class PartitionTest(TwoHosts):
     def test_each_side_of_a_silent_cable_shrinks_to_itself(self):

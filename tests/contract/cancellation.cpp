@@ -131,8 +131,9 @@ SCENARIO(a_cancelled_receive_leaves_the_message) {
   EXPECT_ERROR(e, errc::cancelled, "recv: cancelled");
   co_await world.barrier();
   const std::array mine{world.rank()};
-  co_await world.send(mine, next_rank(world));
+  const pending<> sending = world.send(mine, next_rank(world), eager);
   co_await world.recv(value, previous_rank(world));
+  co_await sending.wait();
   EXPECT(value[0] == previous_rank(world));
 }
 

@@ -1,6 +1,7 @@
 // Groups coming and going: split, shrink, failed, abort and close.
 
 #include <algorithm>
+#include <set>
 
 #include <asio/cancel_after.hpp>
 
@@ -52,6 +53,48 @@ SCENARIO(a_part_splits_again_and_uses_its_own_ranks) {
   const error cause = co_await reversed.failed();
   EXPECT(cause == errc::aborted && names_only(cause, 0));
   co_await expect_usable(world);
+}
+
+step expect_one_id(communicator group) {
+  std::array id{group.id()};
+  co_await group.broadcast(id, 0);
+  EXPECT(id[0] == group.id());
+}
+
+SCENARIO(every_communicator_has_an_id_of_its_own) {
+  std::vector<communicator> all{world, world.lane(0), world.lane(1)};
+  all.push_back(all[1].lane(0));
+  all.push_back(all[2].lane(0));
+  for (int again = 0; again < 2; ++again) {
+    // The same calls on a lane that is opened again must not give the same groups.
+    const communicator lane = world.lane(2);
+    all.push_back(co_await lane.split(world.rank() % 2, -world.rank()));
+    all.push_back(all.back().lane(0));
+    all.push_back(co_await lane.shrink());
+    all.push_back(co_await world.shrink());
+  }
+  std::set<std::uint64_t> ids;
+  for (const communicator& c : all) {
+    co_await expect_one_id(c);
+    ids.insert(c.id());
+  }
+  EXPECT(ids.size() == all.size());
+  const std::vector<int> parts = co_await collect(world, static_cast<int>(all[5].id()));
+  for (std::size_t rank = 0; rank < parts.size(); ++rank)
+    EXPECT((parts[rank] == parts[0]) == (rank % 2 == 0));
+}
+
+SCENARIO(members_are_ranks_of_the_world) {
+  const communicator reversed = co_await world.split(0, -world.rank());
+  const communicator half = (co_await reversed.split(world.rank() % 2, 0)).lane(1);
+  for (const communicator& c : std::array{world, reversed, half}) {
+    const std::vector<int> members = co_await collect(c, world.rank());
+    EXPECT(c.members() == members);
+    for (int rank = 0; rank < c.size(); ++rank) {
+      const int member = members[static_cast<std::size_t>(rank)];
+      EXPECT(c.rank_of(member) == rank && c.transport(rank) == world.transport(member));
+    }
+  }
 }
 
 SCENARIO(a_part_outlives_its_world) {

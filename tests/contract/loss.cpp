@@ -111,6 +111,20 @@ NAMED_SCENARIO(a_second_death_leaves_agreement) {
   say("survived");
 }
 
+/// With the stalling backend, in which the last rank dies.
+NAMED_SCENARIO(a_death_in_the_backend_ends_the_operation) {
+  const int victim = world.size() - 1;
+  const communicator others = co_await world.split(world.rank() == victim ? -1 : 0, 0);
+  co_await report_to(world, victim);
+  expect_loss_of(victim, co_await outcome_of(world.lane(1).broadcast({}, victim)));
+  expect_loss_of(victim, co_await world.failed());
+  co_await others.barrier();
+  const communicator rest = co_await world.shrink();
+  EXPECT(rest.members() == others.members());
+  co_await rest.barrier();
+  say("survived");
+}
+
 NAMED_SCENARIO(each_side_of_a_partition_goes_on) {
   co_await world.barrier();
   say("ready");

@@ -1,5 +1,5 @@
 // Usage: contract [--local RANKS] [--threads COUNT] [--liveness SECONDS] [SCENARIO...]
-// Without --local it is one rank, to be started by convene-run.
+// Without --local it is one rank, to be started by convene-run. CONTRACT_BACKEND may name one.
 
 #include <thread>
 
@@ -9,7 +9,9 @@
 
 #include <convene/connect.hpp>
 
+#include "contract/ordered_backend.hpp"
 #include "contract/scenario.hpp"
+#include "contract/stalling_backend.hpp"
 
 namespace convene::test {
 namespace {
@@ -20,6 +22,16 @@ step run_rank(asio::any_io_executor executor, communicator world, config setting
   co_await world.close();
 }
 
+std::shared_ptr<backend> chosen_backend(const asio::any_io_executor& executor) {
+  const char* variable = std::getenv("CONTRACT_BACKEND");
+  if (variable == nullptr) return nullptr;
+  const std::string_view name = variable;
+  if (name == "barrier") return std::make_shared<barrier_backend>(executor);
+  if (name == "ordered") return std::make_shared<ordered_backend>(executor);
+  EXPECT_IN(name, name == "stalling, by id" || name == "stalling, by order");
+  return std::make_shared<stalling_backend>(name.ends_with("id"));
+}
+
 void run_scenario(const std::string& name, int local_ranks, int threads, int liveness) {
   config settings = config::from_environment();
   settings.timeout = 200s;
@@ -28,6 +40,7 @@ void run_scenario(const std::string& name, int local_ranks, int threads, int liv
     settings.link = link_kind::tcp;
 
   asio::io_context io;
+  settings.backend = chosen_backend(io.get_executor());
   std::atomic<int> unfinished = std::max(local_ranks, 1);
   for (communicator& world : local_ranks > 0 ? local_world(io.get_executor(), local_ranks, settings)
                                              : std::vector<communicator>(1)) {

@@ -46,6 +46,17 @@ foreach link : ['local', 'shm', 'tcp']
     ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
   ]
 endforeach
+foreach backend : ['barrier', 'ordered']
+  named = backend + ' backend'
+  chosen = {'CONTRACT_BACKEND': backend}
+  foreach ranks : [1] + sizes
+    runs += [[named, ranks, 'local', 'auto', [], chosen]]
+  endforeach
+  runs += [[named + ', four threads', 3, 'local', 'auto', ['--threads', '4'], chosen]]
+endforeach
+foreach scenario : ['a_hundred_thousand_in_flight', 'cancellations_leave_nothing']
+  runs += [['barrier backend, ' + scenario, 2, 'local', 'auto', [scenario], {'CONTRACT_BACKEND': 'barrier'}]]
+endforeach
 runs += [
   ['io_uring, stopping and exiting', 3, 'tcp', 'auto', stopping_and_exiting, {'CONVENE_IO': 'uring'}],
   ['io_uring', 2, 'tcp', 'auto', [], {'CONVENE_IO': 'uring'}],

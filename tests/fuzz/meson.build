@@ -11,9 +11,10 @@ instrumented = []
 if fuzzing
   sources = []
   foreach layer, names : {
+    'backend': ['agreement'],
     'core': ['codec', 'error', 'failure', 'handshake'],
     'link': ['contact', 'frame_reader'],
-    'mesh': ['agreement', 'failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'shrinking', 'signature'],
+    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
     'tensor': ['names'],
   }

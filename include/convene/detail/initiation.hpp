@@ -99,7 +99,8 @@ class parked_handler final : public yielding<Base, Result...> {
 };
 
 /// Initiates an operation on a `Target`: it makes a `Base` of the arguments, and gives that to
-/// `start(target, base, slot)`. It finds that function and `executor_of(target)` by their arguments.
+/// `start(target, base, slot)`. It finds that function and `executor_of(target)` by their
+/// arguments.
 template <class Target, class Base, class... Result>
 class initiation {
  public:
@@ -128,10 +129,10 @@ class initiation {
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
     void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);
-    start(target,
-          *new (memory)
-              op_type(std::move(handler), executor_of(target), std::forward<Args>(args)...),
-          slot);
+    start(
+        target,
+        *new (memory) op_type(std::move(handler), executor_of(target), std::forward<Args>(args)...),
+        slot);
   }
 
   std::shared_ptr<Target> target_;

@@ -11,7 +11,7 @@
 
 namespace convene::detail {
 
-/// These values travel between ranks.
+/// These values travel between ranks. The first thirteen are `operation_kind`'s.
 enum class op_kind : std::uint8_t {
   all_reduce,
   reduce,
@@ -24,9 +24,9 @@ enum class op_kind : std::uint8_t {
   scatter,
   all_to_all,
   all_to_all_v,
-  split,
   send,
   recv,
+  split,
   shrink,
   failed,
   close,
@@ -35,7 +35,10 @@ enum class op_kind : std::uint8_t {
 std::string_view to_string(op_kind kind) noexcept;
 
 constexpr bool is_reduction(op_kind kind) noexcept { return kind <= op_kind::reduce_scatter; }
-constexpr bool is_collective(op_kind kind) noexcept { return kind < op_kind::send; }
+constexpr bool is_collective(op_kind kind) noexcept {
+  return kind < op_kind::send || kind == op_kind::split;
+}
+constexpr bool suits_backend(op_kind kind) noexcept { return kind <= op_kind::recv; }
 constexpr bool is_rooted(op_kind kind) noexcept {
   return kind == op_kind::reduce || kind == op_kind::broadcast || kind == op_kind::gather ||
          kind == op_kind::scatter;
@@ -82,6 +85,16 @@ struct request {
     color = group;
     key = place;
     return std::move(*this);
+  }
+
+  bool reads_input(int rank) const noexcept {
+    if (kind == op_kind::scatter) return rank == peer;
+    return kind != op_kind::broadcast && kind != op_kind::recv;
+  }
+
+  bool uses_output(int rank) const noexcept {
+    if (kind == op_kind::reduce || kind == op_kind::gather) return rank == peer;
+    return kind != op_kind::send;
   }
 
   op_kind kind;

@@ -61,10 +61,11 @@ class wait_call : public sync_call {
 
 /// What a party brings to a barrier.
 struct contribution {
+  contribution() noexcept = default;
   contribution(std::uint64_t round, int number) noexcept : key(round), party(number) {}
 
-  std::uint64_t key;
-  int party;
+  std::uint64_t key = 0;
+  int party = 0;
   std::shared_ptr<const void> payload;
   const_tensor_view input;
   reduce_op op = reduce_op::sum;
@@ -76,6 +77,7 @@ class arrival_call : public sync_call {
   contribution brought;
 
  protected:
+  explicit arrival_call(patience&& p) noexcept : sync_call(std::move(p)) {}
   arrival_call(patience&& p, contribution&& c) noexcept
       : sync_call(std::move(p)), brought(std::move(c)) {}
   ~arrival_call() = default;

@@ -17,14 +17,14 @@ using peer_set = std::bitset<max_peers>;
 /// turn, so no decision depends on one peer living long enough to tell everybody.
 ///
 /// It relies on absence being real, and reported only after the votes that the peer sent.
-class agreement {
+class roll_call {
  public:
   struct vote {
     peer_set members;
     bool decided = false;
   };
 
-  agreement(int self, int mesh_size)
+  roll_call(int self, int mesh_size)
       : self_(static_cast<std::size_t>(self)), voters_(static_cast<std::size_t>(mesh_size)) {
     own_.members.set();
   }

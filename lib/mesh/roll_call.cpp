@@ -1,10 +1,10 @@
-#include "mesh/agreement.hpp"
+#include "mesh/roll_call.hpp"
 
 #include <optional>
 
 namespace convene::mesh {
 
-bool agreement::hear(int peer, const vote& v) {
+bool roll_call::hear(int peer, const vote& v) {
   voter& from = voters_[index(peer)];
   if (from.decided) return false;
   from.decided = v.decided;
@@ -17,7 +17,7 @@ bool agreement::hear(int peer, const vote& v) {
   return from.votes.size() <= 2;  // It cannot finish a round without our vote.
 }
 
-bool agreement::advance(const peer_set& absent) {
+bool roll_call::advance(const peer_set& absent) {
   if (own_.decided) return false;
   for (std::size_t peer = 0; peer < voters_.size(); ++peer) {
     if (awaits(static_cast<int>(peer)) && !absent[peer]) return false;

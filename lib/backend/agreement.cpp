@@ -1,0 +1,94 @@
+#include "backend/agreement.hpp"
+
+#include <algorithm>
+
+namespace convene::backends {
+namespace {
+
+using detail::op_kind;
+using pledge = mesh::exchange::pledge;
+
+/// A stamp is the clock and then the peer, so no two proposals are equal.
+constexpr std::uint64_t tick = mesh::max_peers;
+
+std::size_t others_in(const mesh::exchange& x) noexcept {
+  return x.collective() ? static_cast<std::size_t>(x.home->ranks->size() - 1) : 0;
+}
+
+/// The signature covers every size but those of `all_to_all_v`.
+std::size_t piece_for(const detail::request& args, const std::vector<std::size_t>& counts, int rank,
+                      dtype type) noexcept {
+  if (args.kind != op_kind::all_to_all_v) return 0;
+  return counts[static_cast<std::size_t>(rank)] * size_of(type);
+}
+
+}  // namespace
+
+agreement::entry::entry(mesh::exchange& x, const detail::request& arguments, core::pool& memory)
+    : exchange(x),
+      args(arguments),
+      ties_(memory, 2 * others_in(x)),
+      speaking_(x.collective() ? ties_.first(others_in(x)) : std::span(&x.own, 1)),
+      hearing_(x.collective() ? ties_.last(others_in(x)) : speaking_) {}
+
+void agreement::begin(entry& e) {
+  mesh::exchange& x = e.exchange;
+  const detail::request& args = e.args;
+  x.bond = binding_ ? pledge::binding : pledge::loose;
+  if (args.kind == op_kind::send) return node_.announce(x, x.own, args.peer, args.in.bytes());
+  if (args.kind == op_kind::recv) return node_.expect(x, x.own, args.peer, args.out.bytes());
+
+  const mesh::group& ranks = *x.home->ranks;
+  for (std::size_t i = 0; i < e.speaking_.size(); ++i) {
+    const int other = (ranks.rank() + 1 + static_cast<int>(i)) % ranks.size();
+    node_.announce(x, e.speaking_[i], other,
+                   piece_for(args, args.send_counts, other, args.in.type));
+    node_.expect(x, e.hearing_[i], other, piece_for(args, args.recv_counts, other, args.out.type));
+  }
+  if (x.home != nullptr) advance(e);
+}
+
+void agreement::advance(entry& e) {
+  if (e.stage_ == entry::stage::gathering) {
+    // A sender hears nothing before its receiver's stamp.
+    const auto is_ready = [](const mesh::transfer& tie) {
+      return tie.state == mesh::transfer::phase::heard || tie.stamp != 0;
+    };
+    while (e.heard_ < e.hearing_.size() && is_ready(e.hearing_[e.heard_])) ++e.heard_;
+    if (e.heard_ < e.hearing_.size()) return;
+    propose(e);
+  }
+  if (e.stage_ == entry::stage::placed) return;
+
+  for (; e.heard_ < e.hearing_.size(); ++e.heard_) {
+    if (e.hearing_[e.heard_].stamp == 0) return;
+    e.greatest_ = std::max(e.greatest_, e.hearing_[e.heard_].stamp);
+  }
+  e.unlink();
+  e.stage_ = entry::stage::placed;
+  e.place_ = e.greatest_;
+  clock_ = std::max(clock_, e.place_ / tick);
+  proposed_.insert(proposed_.end(), e);
+}
+
+void agreement::propose(entry& e) {
+  e.stage_ = entry::stage::proposed;
+  e.heard_ = 0;
+  e.place_ = e.greatest_ = ++clock_ * tick + static_cast<std::uint64_t>(node_.rank());
+  proposed_.insert(proposed_.end(), e);
+  if (binding_) node_.commit(e.exchange);
+  for (const mesh::transfer& tie : e.speaking_) node_.send_stamp(tie, e.place_);
+}
+
+agreement::entry* agreement::take_next() noexcept {
+  while (!proposed_.empty()) {
+    entry& first = *proposed_.begin();
+    const bool failed = first.exchange.home == nullptr;
+    if (!failed && first.stage_ != entry::stage::placed) break;
+    proposed_.erase(proposed_.begin());
+    if (!failed) return &first;
+  }
+  return nullptr;
+}
+
+}  // namespace convene::backends

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include <convene/detail/request.hpp>
+
+#include "core/list.hpp"
+#include "core/pool.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::backends {
+
+/// Decides when one rank may start each of its operations: when all the participants are ready and
+/// agree, and in an order that they all share. It does no I/O.
+///
+/// Each participant announces the operation to the others. Once it has heard from them all, it
+/// proposes a stamp from its clock. The greatest proposal is the operation's place, and moves the
+/// clock past itself. An operation may start when its place is known and no other here can come
+/// before it. This is Skeen's multicast: it involves no bystander, and as nobody proposes before
+/// all are ready, an operation that waits for a late rank holds up no other.
+class agreement {
+ public:
+  /// One operation. It may go once its exchange has ended.
+  class entry : public core::sorted_hook {
+   public:
+    /// `x` has begun, and has not failed.
+    entry(mesh::exchange& x, const detail::request& arguments, core::pool& memory);
+
+    /// This rank's proposal, until it is known.
+    std::uint64_t place() const noexcept { return place_; }
+
+    friend bool operator<(const entry& a, const entry& b) noexcept { return a.place_ < b.place_; }
+
+    mesh::exchange& exchange;
+    const detail::request& args;
+
+   private:
+    friend class agreement;
+    enum class stage { gathering, proposed, placed };
+
+    core::pooled_array<mesh::transfer> ties_;
+    std::span<mesh::transfer> speaking_;  // The ties that carry this rank's stamp,
+    std::span<mesh::transfer> hearing_;   // and those that bring the others'.
+    std::size_t heard_ = 0;               // How many of those this stage is done with.
+    stage stage_ = stage::gathering;
+    std::uint64_t place_ = 0;
+    std::uint64_t greatest_ = 0;
+  };
+
+  /// `binding`: an operation that only some ranks start would put the backend out of step.
+  agreement(mesh::node& node, bool binding) noexcept : node_(node), binding_(binding) {}
+
+  void begin(entry& e);
+
+  /// Call when the entry's exchange is ready, and has not ended.
+  void advance(entry& e);
+
+  /// The next to start, if one may. End its exchange with the node's `untie` or `fail`.
+  entry* take_next() noexcept;
+
+ private:
+  void propose(entry& e);
+
+  mesh::node& node_;
+  const bool binding_;
+  std::uint64_t clock_ = 0;
+  core::sorted<entry> proposed_;
+};
+
+}  // namespace convene::backends

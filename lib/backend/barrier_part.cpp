@@ -1,0 +1,118 @@
+#include "backend/barrier_part.hpp"
+
+#include <cstring>
+
+#include <asio/bind_cancellation_slot.hpp>
+#include <asio/co_spawn.hpp>
+#include <asio/post.hpp>
+#include <asio/strand.hpp>
+
+#include "core/failure.hpp"
+#include "core/scope.hpp"
+#include "tensor/kernels.hpp"
+#include "tensor/memory.hpp"
+
+namespace convene::backends {
+namespace {
+
+const std::byte* byte_at(const tensor& data, std::size_t offset) noexcept {
+  return static_cast<const std::byte*>(data.data()) + offset;
+}
+
+}  // namespace
+
+barrier_part::barrier_part(const backend::operation& op, const meeting_points& at,
+                           const asio::any_io_executor& executor)
+    : op_(op), at_(at), strand_(asio::make_strand(executor)), starts_(piece_starts()) {}
+
+void barrier_part::start(const fault& planned, std::function<void()> ended) {
+  const auto done = [self = shared_from_this(),
+                     ended = std::move(ended)](const std::exception_ptr& thrown) {
+    self->finish(thrown ? core::to_error(thrown) : error());
+    ended();
+  };
+  asio::co_spawn(strand_, run(planned), asio::bind_cancellation_slot(signal_.slot(), done));
+}
+
+void barrier_part::cancel() {
+  finish(error(errc::cancelled));
+  asio::post(strand_, [self = shared_from_this()] {
+    self->signal_.emit(asio::cancellation_type::terminal);
+  });
+}
+
+void barrier_part::finish(const error& outcome) {
+  const std::lock_guard lock(mutex_);
+  finished_ = true;
+  op_.finish(outcome);
+}
+
+asio::awaitable<void> barrier_part::run(fault planned) {
+  if (planned.delay.count() > 0) co_await core::sleep_for(planned.delay);
+  if (planned.failure) throw exception(planned.failure);
+
+  tensor input = kernels::uninitialised(op_.in.dtype(), op_.in.shape());
+  co_await copy(input.data(), op_.in.data(), input.size_bytes());
+  // With no elements the ranks may differ in dtype, and have only to meet.
+  if (op_.kind <= operation_kind::reduce_scatter && !input.empty()) {
+    co_await reduce(std::move(input));
+  } else {
+    co_await exchange(std::move(input));
+  }
+}
+
+asio::awaitable<void> barrier_part::reduce(tensor input) {
+  const tensor result = co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op);
+  const std::size_t size = op_.out.size_bytes();
+  const int piece = op_.kind == operation_kind::reduce_scatter ? op_.rank : 0;
+  co_await copy(op_.out.data(), byte_at(result, static_cast<std::size_t>(piece) * size), size);
+}
+
+/// A round for each rank that gives something, in rank order.
+asio::awaitable<void> barrier_part::exchange(tensor input) {
+  using enum operation_kind;
+  const bool paired = op_.kind == send || op_.kind == recv;
+  const int party = paired ? static_cast<int>(op_.kind == recv) : op_.rank;
+  const bool one_gives = paired || op_.kind <= barrier || op_.kind == scatter;
+  const int first = one_gives && !paired ? op_.peer : 0;
+  const auto& meeting = paired ? at_.pair : at_.everyone;
+  const auto own = std::make_shared<const parcel>(parcel{std::move(input), starts_});
+
+  auto* next = static_cast<std::byte*>(op_.out.data());
+  for (int giver = first; giver < (one_gives ? first + 1 : op_.size); ++giver) {
+    std::optional<std::shared_ptr<const parcel>> brought;
+    if (giver == party) brought = own;
+    const auto got = co_await meeting.wait(op_.id, party, std::move(brought));
+    if (op_.out.empty()) continue;
+    const auto rank = static_cast<std::size_t>(op_.rank);
+    const std::size_t start = got->starts.empty() ? 0 : got->starts[rank];
+    const std::size_t end = got->starts.empty() ? got->data.size_bytes() : got->starts[rank + 1];
+    co_await copy(next, byte_at(got->data, start), end - start);
+    next += end - start;
+  }
+}
+
+std::vector<std::size_t> barrier_part::piece_starts() const {
+  using enum operation_kind;
+  if (op_.kind != scatter && op_.kind != all_to_all && op_.kind != all_to_all_v) return {};
+  const auto ranks = static_cast<std::size_t>(op_.size);
+  std::vector<std::size_t> starts{0};
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    const std::size_t count =
+        op_.kind == all_to_all_v ? op_.send_counts[rank] : op_.in.size() / ranks;
+    starts.push_back(starts.back() + count * size_of(op_.in.dtype()));
+  }
+  return starts;
+}
+
+asio::awaitable<void> barrier_part::copy(void* to, const void* from, std::size_t size) {
+  for (std::size_t done = 0; done < size; done += kernels::slice_bytes) {
+    if (done > 0) co_await asio::post(asio::deferred);
+    const std::lock_guard lock(mutex_);
+    if (finished_) throw exception(error(errc::cancelled));
+    std::memcpy(static_cast<std::byte*>(to) + done, static_cast<const std::byte*>(from) + done,
+                std::min(kernels::slice_bytes, size - done));
+  }
+}
+
+}  // namespace convene::backends

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <asio/awaitable.hpp>
+#include <asio/cancellation_signal.hpp>
+
+#include <convene/keyed_barrier.hpp>
+#include <convene/reduce_barrier.hpp>
+
+#include "backend/faults.hpp"
+
+namespace convene::backends {
+
+/// A copy of what one rank gives.
+struct parcel {
+  tensor data;
+  std::vector<std::size_t> starts;  ///< Of each rank's piece, and the end. Empty if all get all.
+};
+
+/// Where the ranks of one group meet. The key of a round is its operation's id.
+struct meeting_points {
+  meeting_points(const asio::any_io_executor& executor, int size)
+      : reducing(executor, size), everyone(executor, size), pair(executor, 2) {}
+
+  reduce_barrier reducing;
+  keyed_barrier<std::shared_ptr<const parcel>> everyone;
+  keyed_barrier<std::shared_ptr<const parcel>> pair;  ///< The sender is party 0.
+};
+
+/// One rank's part in one operation of the barrier backend. Only copies of its input reach the
+/// barriers, so that it can let go of its buffers at any moment.
+class barrier_part : public std::enable_shared_from_this<barrier_part> {
+ public:
+  barrier_part(const backend::operation& op, const meeting_points& at,
+               const asio::any_io_executor& executor);
+
+  /// Calls `ended` once nothing is left to cancel.
+  void start(const fault& planned, std::function<void()> ended);
+
+  /// From any thread. The operation has finished when it returns.
+  void cancel();
+
+ private:
+  asio::awaitable<void> run(fault planned);
+  asio::awaitable<void> reduce(tensor input);
+  asio::awaitable<void> exchange(tensor input);
+  asio::awaitable<void> copy(void* to, const void* from, std::size_t size);
+  std::vector<std::size_t> piece_starts() const;
+  void finish(const error& outcome);
+
+  const backend::operation op_;
+  const meeting_points at_;
+  const asio::any_io_executor strand_;
+  asio::cancellation_signal signal_;
+
+  std::mutex mutex_;  // Held for each use of the operation's memory.
+  bool finished_ = false;
+  const std::vector<std::size_t> starts_;
+};
+
+}  // namespace convene::backends

@@ -1,0 +1,29 @@
+#pragma once
+
+// Communicators' ids, which every member works out alike without a message.
+
+#include <cstdint>
+
+#include "mesh/lane.hpp"
+
+namespace convene::comm {
+
+/// SplitMix64's finaliser. It is one to one.
+constexpr std::uint64_t scramble(std::uint64_t x) noexcept {
+  x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9U;
+  x = (x ^ (x >> 27U)) * 0x94D049BB133111EBU;
+  return x ^ (x >> 31U);
+}
+
+constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) noexcept {
+  return scramble(scramble(parent + 1) + number);
+}
+
+/// Of a split or a shrink. A peer never uses a name twice, and every member has seen the first's.
+inline std::uint64_t id_of_group(std::uint64_t world, const mesh::lane& formed) noexcept {
+  const int first = formed.ranks->peer_of(0);
+  return world ^
+         scramble(formed.of(first).name * mesh::max_peers + static_cast<std::uint64_t>(first));
+}
+
+}  // namespace convene::comm

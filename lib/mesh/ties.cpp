@@ -1,0 +1,83 @@
+// The node's part in an operation whose data goes by other means. Its transfers are then *ties*:
+// offers that match as usual but are never granted, and stay until it ends, so that a stamp or a
+// withdrawal can follow them by their tickets whatever becomes of the lane.
+
+#include <algorithm>
+
+#include "core/failure.hpp"
+#include "mesh/node.hpp"
+
+namespace convene::mesh {
+
+void node::announce(exchange& x, transfer& t, int rank, std::size_t size) {
+  t.rank = rank;
+  if (x.home == nullptr) return;
+  const int peer = x.home->ranks->peer_of(rank);
+  if (is_absent(*x.home, peer)) {
+    track(x, t, peer, size, transfer::phase::posted);
+    return strand(x, peer);
+  }
+  track(x, t, peer, size, transfer::phase::queued);
+  make_offer(x, t, of(peer));
+  if (write_now(of(peer), t.head, t.payload)) return frame_sent(t);
+  of(peer).out.push(t);
+  want_write(peer);
+}
+
+void node::expect(exchange& x, transfer& t, int rank, std::size_t size) {
+  post_receive(x, t, rank, size);
+}
+
+void node::send_stamp(const transfer& tie, std::uint64_t stamp) {
+  if (tie.state == transfer::phase::posted) return;
+  notify(tie.peer, {.type = frame_type::stamp,
+                    .detail = static_cast<std::uint8_t>(tie.state == transfer::phase::heard),
+                    .sequence = stamp,
+                    .number = tie.head.number});
+}
+
+bool node::on_stamp(int peer, const header& head) {
+  const auto& tickets = head.detail != 0 ? of(peer).sending : of(peer).receiving;
+  const auto found = tickets.find(head.number);
+  if (found == tickets.end()) return true;  // Given up meanwhile.
+  transfer& t = *found->second;
+  if (!t.owner->has_ties() || t.stamp != 0 || head.sequence == 0 || head.sequence > max_stamp)
+    return false;
+  t.stamp = head.sequence;
+  make_ready(*t.owner);
+  return true;
+}
+
+void node::commit(exchange& x) {
+  lane& l = *x.home;
+  finish(x);
+  x.home = &l;
+  x.bond = exchange::pledge::committed;
+  l.root().committed.push_back(x);
+}
+
+void node::untie(exchange& x) {
+  while (!x.transfers.empty()) withdraw(x.transfers.front(), {}, false);
+  finish(x);
+}
+
+/// Some ranks may start the operation and others not, so none may start another in its group.
+void node::break_commitment(lane& l, const error& cause) {
+  lane& root = l.root();
+  if (root.sealed || cause == errc::peer_lost) return seal(root, cause);
+  seal(root, error(errc::aborted,
+                   fmt::format("an operation was cut short in the backend: {}", cause.message()),
+                   {cause.ranks().begin(), cause.ranks().end()}));
+}
+
+void node::fail_committed(lane& root, int lost_peer) {
+  const auto needs_it = [lost_peer](const exchange& x) {
+    return !x.home->of(lost_peer).left &&
+           std::ranges::find(x.transfers, lost_peer, &transfer::peer) != x.transfers.end();
+  };
+  // The first takes all the others with it.
+  const auto first = std::ranges::find_if(root.committed, needs_it);
+  if (first != root.committed.end()) abandon(*first, absence(*first->home, lost_peer), false);
+}
+
+}  // namespace convene::mesh
