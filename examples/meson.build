@@ -1,4 +1,4 @@
 examples = []
-foreach name : ['hello', 'requests', 'train']
+foreach name : ['custom_backend', 'hello', 'requests', 'train']
   examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings)
 endforeach

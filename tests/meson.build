@@ -24,9 +24,11 @@ endif
 units = {
   'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
   'tensor': ['tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
+  'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
   'link': ['link/link_test.cpp'],
   'mesh': ['mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
+  'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
 }
 foreach suite, sources : units

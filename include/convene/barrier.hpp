@@ -17,8 +17,7 @@ class barrier : public detail::barrier_base {
 
   /// Waits until the round is full. The next to come starts a new one.
   ///
-  /// - **Completion** is `void(error, std::size_t)`, on the handler's executor and never inside
-  /// this
+  /// - **Completion** is `void(error, std::size_t)`, on the handler's executor, never inside this
   ///   call. The result is how many of the round's parties came before this one.
   /// - **Errors**: `aborted`, and `timed_out` after `opts.timeout`, which has no default.
   /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party and

@@ -38,22 +38,23 @@ class condition {
     return mutex_.lock(std::forward<Token>(token));
   }
 
-  /// Releases `guard`'s lock and waits for a notification, in one step.
+  /// Releases `guard`'s lock and waits for a notification, in one step. As in asyncio, the one that
+  /// wakes it may have been meant for a waiter that was cancelled, so test what you wait for.
   ///
   /// - **Completion** is `void(error)`, on the handler's executor and never inside this call. It
   ///   first takes the lock again, after an error too, however long that takes.
-  /// - **The guard** may be moved meanwhile. Unlocking or destroying it cancels the wait.
-  /// - **Errors**: `timed_out` after `opts.timeout`, which has no default; `invalid_argument` if
-  /// the
-  ///   guard does not hold this condition's lock.
+  /// - **The guard** may be moved meanwhile. Unlocking or destroying it cancels the wait. Dropping
+  ///   the wait's `pending` before it is ready empties the guard.
+  /// - **Errors**: `timed_out` after `opts.timeout`, which has no default, and `invalid_argument`
+  ///   if the guard does not hold this condition's lock.
   /// - **Cancellation** of any type gives `cancelled`. Until the lock is taken, that or a timeout
   ///   wins over a notification, which then goes to the next waiter.
-  template <detail::completion_token Token = asio::deferred_t>
+  template <detail::wait_token Token = asio::deferred_t>
   auto wait(mutex::guard& guard, const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error)>(detail::initiate_plain_wait(state_), token,
-                                                    detail::patience(opts), guard.held_, false);
+                                                    detail::patience(opts), guard.held_, detail::wait_step::first_wait);
   }
-  template <detail::completion_token Token>
+  template <detail::wait_token Token>
   auto wait(mutex::guard& guard, Token&& token) const {
     return wait(guard, options(), std::forward<Token>(token));
   }
@@ -64,6 +65,9 @@ class condition {
   /// - **Completion** is `void(error)` if the predicate returns a `bool`, and otherwise
   ///   `void(error, Value)` with what it returned, such as a pointer or an optional.
   /// - **Errors** also include what it throws: an `exception`'s error, or else `invalid_argument`.
+  ///
+  /// g++ 12 destroys a lambda twice if it is written inside a `co_await` expression: capture by
+  /// reference there, or give it a name first.
   template <
       detail::wait_predicate Predicate,
       asio::completion_token_for<detail::predicate_signature<Predicate>> Token = asio::deferred_t>

@@ -36,7 +36,7 @@ class initiate_keyed_wait {
  private:
   struct unbox {
     template <class Handler>
-    void operator()(Handler handler, error outcome, box payload) const {
+    void operator()(Handler handler, error outcome, box payload) {
       std::optional<T> value;
       try {
         if (payload) value.emplace(*static_cast<const T*>(payload.get()));
@@ -66,16 +66,18 @@ class keyed_barrier : public detail::barrier_base {
 
   /// Waits until every party, from 0 to `parties() - 1`, has come with `key`.
   ///
-  /// - **Completion** is `void(error, T)`, on the handler's executor and never inside this call.
-  ///   Every party gets a copy of the payload, made on its own executor.
+  /// - **Completion** is `void(error, T)`, on the handler's executor, never inside this call. Every
+  ///   party gets a copy of the payload, made on its own executor.
   /// - **Errors** for every party of the round, even one that comes later: `mismatch` for two
-  ///   payloads or none, and `invalid_argument` if a party that is waiting comes again. For this
-  ///   one alone: `invalid_argument` for a wrong `party`, and `timed_out` after `opts.timeout`,
-  ///   which has no default, with the missing parties as its `ranks()`. Also `aborted`.
-  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party
-  /// with
-  ///   its payload, and leaves the others waiting. Once the round is full, it is too late for
-  ///   either.
+  ///   payloads or none; `invalid_argument` if a party that is waiting comes again, which leaves
+  ///   the key's order in doubt until `reset`. For this party alone: `invalid_argument` for a wrong
+  ///   `party` or a copy that throws; `timed_out` after `opts.timeout`, which has no default, with
+  ///   the missing parties as its `ranks()`. Also `aborted`.
+  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party and
+  ///   its payload, and leaves the others waiting. Once the round is full, it is too late.
+  ///
+  /// g++ 12 destroys an aggregate twice if it is made inside a `co_await` expression: if `T` is one
+  /// that owns memory, give the payload a name first.
   template <detail::completion_token<T> Token = asio::deferred_t>
   auto wait(std::uint64_t key, int party, std::optional<T> payload, const options& opts = {},
             Token&& token = {}) const {

@@ -28,11 +28,11 @@ class mutex {
       return *this;
     }
     ~guard() {
-      if (held_) unlock();
+      if (held_) release();
     }
 
     /// False if it is empty, as after `unlock` or a move.
-    explicit operator bool() const noexcept { return held_ != nullptr; }
+    explicit operator bool() const noexcept;
 
     /// The first waiter takes the lock when the executor next runs it. Throws `exception`
     /// (`invalid_argument`) if the guard is empty.
@@ -41,6 +41,8 @@ class mutex {
    private:
     friend class condition;
     friend class detail::shared_lock;
+
+    void release();
 
     std::shared_ptr<detail::tenure> held_;
   };
@@ -59,8 +61,7 @@ class mutex {
 
   /// Takes the lock: at once if it is free and nobody waits, and otherwise in turn.
   ///
-  /// - **Completion** is `void(error, guard)`, on the handler's executor and never inside this
-  /// call.
+  /// - **Completion** is `void(error, guard)`, on the handler's executor, never inside this call.
   /// - **Errors**: `timed_out` after `opts.timeout`. There is no default timeout.
   /// - **Cancellation** of any type gives `cancelled`, and the lock goes to the next waiter.
   template <detail::completion_token<guard> Token = asio::deferred_t>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <coroutine>
+#include <functional>
 #include <utility>
 
 #include <convene/detail/sync_calls.hpp>
@@ -75,6 +75,9 @@ struct caller final : core::hook<in_line>, core::hook<in_monitor>, core::sorted_
 }  // namespace convene::sync
 
 struct convene::detail::sync_ticket {
-  sync::caller* target = nullptr;  ///< Guarded by the monitor.
-  std::atomic<bool> cancelled{false};
+  std::function<void()> on_abandon;  ///< Runs on the thread that drops a `pending`, if it is set.
+
+  // Guarded by the monitor.
+  sync::caller* target = nullptr;
+  bool cancelled = false;
 };

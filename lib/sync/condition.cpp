@@ -13,6 +13,7 @@ struct tenure {
   explicit tenure(std::shared_ptr<shared_lock> lock) noexcept : owner(std::move(lock)) {}
 
   const std::shared_ptr<shared_lock> owner;
+  std::recursive_mutex pinning;  ///< Held while a predicate runs, which may itself release.
   std::atomic<bool> released{false};
 
   // Guarded by the owner.
@@ -61,9 +62,9 @@ class shared_lock final : public sync::monitor {
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
     if (held->over && !me.interruption) me.interruption = guard_released();
     if (me.interruption) {
-      // Between two waits for a predicate, it may have had a notification and not used it.
-      if (!call.before_first_test) waiters.notify(1);
-    } else if (!call.before_first_test) {
+      // It may have had a notification and not used it.
+      if (call.step == wait_step::next_wait) waiters.notify(1);
+    } else if (call.step != wait_step::first_test) {
       const loan lent(*held, me);
       co_await waiters.wait(me);
       if (held->over) lock.release();
@@ -73,7 +74,7 @@ class shared_lock final : public sync::monitor {
   }
 
   void release(std::shared_ptr<tenure> held) {
-    held->released = true;
+    if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
     submit([this, held = std::move(held)] {
       held->over = true;
       held->lent_to != nullptr ? interrupt(*held->lent_to, guard_released()) : lock.release();
@@ -107,13 +108,25 @@ void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& 
 
 void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot) {
   call.condition = target.shared_from_this();
+  begin(target, call.limits, call.held, slot);
   target.owner->start(call, slot, &shared_lock::wait);
 }
 
-bool was_released(const tenure& held) noexcept { return held.released; }
-
-void begin(shared_condition& target, patience& limits, const asio::cancellation_slot& slot) {
+void begin(shared_condition& target, patience& limits, const std::shared_ptr<tenure>& held,
+           const asio::cancellation_slot& slot) {
+  if (limits.begun) return;
   target.owner->begin(limits, slot);
+  if (!limits.ticket || !held || held->owner != target.owner) return;
+  // Nothing would be left to tell the guard's owner when it has the lock again.
+  limits.ticket->on_abandon = [weak = std::weak_ptr(held)] {
+    if (const auto alive = weak.lock()) alive->owner->release(alive);
+  };
+}
+
+std::unique_lock<std::recursive_mutex> pin(tenure& held) {
+  std::unique_lock pinned(held.pinning);
+  if (held.released) pinned.unlock();
+  return pinned;
 }
 
 }  // namespace detail
@@ -125,9 +138,14 @@ mutex::mutex(const executor_type& executor)
 
 bool mutex::locked() const noexcept { return state_->lock.held(); }
 
+mutex::guard::operator bool() const noexcept { return held_ && !held_->released; }
+
 void mutex::guard::unlock() {
-  if (!held_)
-    core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
+  if (!*this) core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
+  release();
+}
+
+void mutex::guard::release() {
   const std::shared_ptr<detail::tenure> held = std::move(held_);
   held->owner->release(held);
 }
@@ -136,7 +154,8 @@ condition::condition(const mutex& lock)
     : mutex_(lock), state_(std::make_shared<detail::shared_condition>(lock.state_)) {}
 
 void condition::notify(std::size_t count) const {
-  if (!locked()) core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
+  // Destructors may notify while a context destroys its coroutines.
+  if (!locked() && !state_->owner->stopped()) core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
   state_->owner->submit([state = state_, count] { state->waiters.notify(count); });
 }
 

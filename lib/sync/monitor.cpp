@@ -4,13 +4,13 @@
 
 namespace convene {
 
-bool detail::patience::was_cancelled() const noexcept { return ticket && ticket->cancelled; }
-
 error detail::thrown_in(std::string_view operation, const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const exception& e) {
     return e.error();
+  } catch (const std::bad_alloc&) {
+    return core::within(operation, core::to_error(thrown));
   } catch (const std::exception& e) {
     return core::failure(errc::invalid_argument, "{} threw: {}", operation, e.what());
   } catch (...) {
@@ -30,8 +30,9 @@ void monitor::begin(detail::patience& limits, asio::cancellation_slot slot) {
   slot.assign([weak = weak_from_this(), ticket = limits.ticket](asio::cancellation_type type) {
     const auto self = std::static_pointer_cast<monitor>(weak.lock());
     if (!self || (type & self->cancellable_by_) == asio::cancellation_type::none) return;
-    ticket->cancelled = true;
+    if (type == detail::abandon_buffers && ticket->on_abandon) ticket->on_abandon();
     const auto work = [m = self.get(), ticket] {
+      ticket->cancelled = true;
       if (ticket->target != nullptr) m->interrupt(*ticket->target, error(errc::cancelled));
       m->settle();
     };
@@ -44,7 +45,7 @@ void monitor::admit(caller& c) {
   callers_.push_back(c);
   if (limits.deadline != core::never) deadlines_.insert(deadlines_.end(), c);
   if (limits.ticket) limits.ticket->target = &c;
-  if (limits.was_cancelled()) c.interruption = error(errc::cancelled);
+  if (limits.ticket && limits.ticket->cancelled) c.interruption = error(errc::cancelled);
   resume(c);
 }
 

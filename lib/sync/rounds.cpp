@@ -100,7 +100,7 @@ void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
 void rounds::abort(bool until_reset) {
   broken_ = until_reset;
   submit([this, until_reset] {
-    aborted_ = until_reset;
+    broken_ = aborted_ = until_reset;  // Again, in case another thread's call crossed this one.
     ++era_;
     last_reset_ =
         core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");

@@ -1,39 +1,13 @@
 // What a long-lived server needs: memory that stays flat, whatever its peers do.
 
-#include <fstream>
-
 #include "contract/trial.hpp"
-#include "core/sanitizers.hpp"
 #include "support/loop.hpp"
-
-#if defined(CONVENE_ADDRESS_SANITIZER) || defined(CONVENE_THREAD_SANITIZER)
-#include <sanitizer/allocator_interface.h>
-#define CONVENE_SANITIZED
-#endif
+#include "support/memory.hpp"
 
 namespace convene::test {
 namespace {
 
 constexpr std::ptrdiff_t mebibyte = 1 << 20;
-
-#ifdef CONVENE_SANITIZED
-constexpr std::uint64_t slowdown = 25;
-
-std::ptrdiff_t memory_in_use() {
-  return static_cast<std::ptrdiff_t>(__sanitizer_get_current_allocated_bytes());
-}
-#else
-constexpr std::uint64_t slowdown = 1;
-
-std::ptrdiff_t memory_in_use() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "RssAnon:") continue;
-  std::ptrdiff_t kibibytes = 0;
-  EXPECT(status >> kibibytes);
-  return kibibytes << 10;
-}
-#endif
 
 void expect_growth_below(std::ptrdiff_t limit, std::ptrdiff_t before) {
   const std::ptrdiff_t growth = memory_in_use() - before;

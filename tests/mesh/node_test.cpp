@@ -1,7 +1,5 @@
 #include "mesh/node.hpp"
 
-#include <cstdlib>
-
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
@@ -48,11 +46,6 @@ struct lone_node {
 };
 
 constexpr mesh::signature a_send{.kind = op_kind::send};
-
-std::uint64_t seeds_to_run() {
-  const char* setting = std::getenv("SIMULATION_SEEDS");
-  return setting != nullptr ? std::stoull(setting) : 1000;
-}
 
 TEST_CASE("the mesh keeps its promises in seeded simulations") {
   const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -11,6 +12,11 @@
 #include "link/ring.hpp"
 
 namespace convene::test {
+
+inline std::uint64_t seeds_to_run() {
+  const char* setting = std::getenv("SIMULATION_SEEDS");
+  return setting != nullptr ? std::stoull(setting) : 1000;
+}
 
 class dice {
  public:

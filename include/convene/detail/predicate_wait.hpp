@@ -10,11 +10,20 @@
 namespace convene::detail {
 
 template <class Predicate>
-using answer_of = std::decay_t<std::invoke_result_t<std::decay_t<Predicate>&>>;
+using returned_by = std::decay_t<std::invoke_result_t<std::decay_t<Predicate>&>>;
 
 template <class Predicate>
-concept wait_predicate =
-    std::constructible_from<bool, answer_of<Predicate>> && !completion_token<Predicate>;
+concept wait_predicate = std::constructible_from<bool, returned_by<Predicate>>;
+
+/// `std::bind` can make a predicate that would also pass for a handler.
+template <class Token>
+concept wait_token = !wait_predicate<Token> && completion_token<Token>;
+
+/// An object that stands for a `bool`, such as an element of a `vector<bool>`, counts as one.
+template <class Predicate, class Returned = returned_by<Predicate>>
+using answer_of =
+    std::conditional_t<std::is_class_v<Returned> && std::is_convertible_v<Returned, bool>, bool,
+                       Returned>;
 
 /// A `bool` that ends a wait has nothing to tell.
 template <class Predicate>
@@ -35,12 +44,13 @@ class predicate_wait {
         predicate_(std::move(predicate)) {}
 
   template <class Handler>
-  void wait(Handler handler, bool before_first_test) && {
+  void wait(Handler handler, wait_step step) && {
+    step_ = step;
     initiate_plain_wait initiate(condition_);
     patience limits = limits_;
     std::shared_ptr<tenure> held = held_;
     std::move(initiate)(interposed<Handler, predicate_wait>{std::move(handler), std::move(*this)},
-                        std::move(limits), std::move(held), before_first_test);
+                        std::move(limits), std::move(held), step);
   }
 
   template <class Handler>
@@ -49,12 +59,16 @@ class predicate_wait {
     answer value{};
     try {
       // Whoever has given up may have destroyed what the predicate refers to.
-      if (!outcome && !limits_.was_cancelled() && !was_released(*held_)) value = predicate_();
+      if (!outcome) {
+        if (const auto pinned = pin(*held_)) value = predicate_();
+      }
     } catch (...) {
       outcome = thrown_in("condition: the predicate", std::current_exception());
     }
     if (!outcome && !static_cast<bool>(value)) {
-      std::move(*this).wait(std::move(handler), false);
+      const bool has_waited = step_ != wait_step::first_test;
+      std::move(*this).wait(std::move(handler),
+                            has_waited ? wait_step::next_wait : wait_step::first_wait);
     } else if constexpr (std::is_same_v<answer, bool>) {
       std::move(handler)(std::move(outcome));
     } else {
@@ -67,6 +81,7 @@ class predicate_wait {
   std::shared_ptr<tenure> held_;
   patience limits_;
   Predicate predicate_;
+  wait_step step_{};
 };
 
 class initiate_predicate_wait {
@@ -81,9 +96,9 @@ class initiate_predicate_wait {
   template <class Handler, class Predicate>
   void operator()(Handler handler, patience limits, std::shared_ptr<tenure> held,
                   Predicate predicate) const {
-    begin(*condition_, limits, asio::get_associated_cancellation_slot(handler));
+    begin(*condition_, limits, held, asio::get_associated_cancellation_slot(handler));
     predicate_wait(condition_, std::move(held), std::move(limits), std::move(predicate))
-        .wait(std::move(handler), true);
+        .wait(std::move(handler), wait_step::first_test);
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <utility>
 
@@ -27,8 +28,6 @@ struct sync_ticket;      // Lets a cancellation slot reach a call.
 struct patience {
   explicit patience(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
 
-  bool was_cancelled() const noexcept;
-
   std::chrono::nanoseconds timeout;
 
   // Set when the call begins.
@@ -47,15 +46,22 @@ class sync_call : public completion {
   ~sync_call() = default;
 };
 
+/// Where a wait stands among those for one predicate.
+enum class wait_step {
+  first_test,  ///< It completes at once, and keeps the lock.
+  first_wait,  ///< Also a wait with no predicate.
+  next_wait,
+};
+
 class wait_call : public sync_call {
  public:
   std::shared_ptr<tenure> held;
   std::shared_ptr<shared_condition> condition;
-  bool before_first_test;  ///< If so it completes at once, and keeps the lock.
+  wait_step step;
 
  protected:
-  wait_call(patience&& p, std::shared_ptr<tenure>&& hold, bool first) noexcept
-      : sync_call(std::move(p)), held(std::move(hold)), before_first_test(first) {}
+  wait_call(patience&& p, std::shared_ptr<tenure>&& hold, wait_step now) noexcept
+      : sync_call(std::move(p)), held(std::move(hold)), step(now) {}
   ~wait_call() = default;
 };
 
@@ -92,10 +98,12 @@ void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& 
 void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot);
 void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot);
 
-/// Starts the clock and connects `slot`, for a call that will wait more than once.
-void begin(shared_condition& target, patience& limits, const asio::cancellation_slot& slot);
+/// Starts the clock and connects `slot`, unless the wait has begun before.
+void begin(shared_condition& target, patience& limits, const std::shared_ptr<tenure>& held,
+           const asio::cancellation_slot& slot);
 
-bool was_released(const tenure& held) noexcept;
+/// Keeps the guard from being released on another thread. It is empty if that has happened.
+std::unique_lock<std::recursive_mutex> pin(tenure& held);
 
 /// The error for what the user's code has thrown inside `operation`.
 error thrown_in(std::string_view operation, const std::exception_ptr& thrown);

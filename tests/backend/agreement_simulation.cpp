@@ -1,0 +1,423 @@
+// The agreement, on a few simulated nodes with overlapping groups and their lanes.
+
+#include <list>
+#include <numeric>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "backend/agreement.hpp"
+#include "mesh/network.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+using detail::op_kind;
+using pledge = mesh::exchange::pledge;
+
+enum class mishap { none, cancellation, timeout, death, mismatch, lane_abort, group_abort };
+
+/// How often things happened, so that a test can tell that its seeds reach them.
+struct tally {
+  long successes = 0;
+  long failures = 0;
+  long cancelled_too_late = 0;
+  long released = 0;
+  long started_by_only_some = 0;
+  long passed_a_bystander = 0;
+};
+
+struct planned_lane {
+  planned_lane* root = nullptr;
+  std::vector<int> peers;
+  std::map<int, mesh::lane*> held;  // By peer.
+  bool excused = false;             // Anything on it may fail; for a root, on its lanes too.
+  bool broken = false;              // Anything on it may fail.
+};
+
+struct planned_operation {
+  bool involves(int peer) const { return std::ranges::count(peers, peer) > 0; }
+  bool is_transfer() const { return from >= 0; }
+
+  planned_lane* on = nullptr;
+  std::vector<int> peers;
+  int from = -1;
+  int to = -1;
+  std::uint32_t tag = 0;
+  bool ends_early = false;  // A rank's backend need not wait for the others'.
+  bool excused = false;
+  int odd_peer = -1;
+  std::size_t begun = 0;
+  std::size_t started = 0;
+  std::size_t ended = 0;
+  std::uint64_t place = 0;
+};
+
+struct planned_part {
+  planned_operation* plan;
+  op_kind kind;
+};
+
+struct running_part : mesh::exchange, planned_part {
+  explicit running_part(const planned_part& what)
+      : planned_part(what), args(kind, {}, {}, 0, {}) {}
+
+  detail::request args;
+  std::optional<backends::agreement::entry> entry;
+  bool in_backend = false;
+  bool again = false;
+};
+
+struct agreeing_rank {
+  agreeing_rank(mesh::node& n, bool binding) : node(n), order(n, binding) {}
+  ~agreeing_rank() {
+    for (running_part& p : running) node.fail(p, error(errc::closed));
+  }
+
+  mesh::node& node;
+  backends::agreement order;
+  std::list<planned_part> unbegun;
+  std::list<running_part> running;
+  std::vector<const planned_operation*> started;
+};
+
+class agreement_simulation {
+ public:
+  agreement_simulation(std::uint64_t seed, bool binding, mishap kind, tally& seen)
+      : dice_(seed),
+        fate_(mix(seed)),
+        binding_(binding),
+        mishap_(kind),
+        seen_(seen),
+        size_(2 + dice_.rank(4)),
+        net_(dice_, size_, {.bytes = 4096, .records = SIZE_MAX}) {
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank), binding);
+    plan_lanes();
+    for (std::size_t count = 1 + dice_.amount(30); count > 0; --count) plan_operation();
+  }
+
+  /// Returns its steps. The mishap comes before step `when`; unset, at random.
+  std::size_t run(std::optional<std::size_t> when) {
+    const bool often = !when && mishap_ == mishap::cancellation;
+    const std::size_t moment = when.value_or(fate_.amount(600));
+    const auto run_phase = [&](std::size_t base) {
+      return base + run_until_quiet(
+                        dice_, size_,
+                        [&](std::size_t step) {
+                          if (often ? fate_.one_in(20) : base + step == moment) inject();
+                        },
+                        [this](int rank) { return act(rank, false); }, [this] { return sweep(); });
+    };
+    if (dice_.one_in(3)) bystander_ = dice_.rank(size_);
+    const std::size_t steps = run_phase(0);
+    check_all_ended();
+    if (std::exchange(bystander_, -1) < 0) return check_the_end(), steps;
+    const std::size_t total = run_phase(steps + 1);
+    check_all_ended();
+    return check_the_end(), total;
+  }
+
+ private:
+  agreeing_rank& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
+  bool is_active(int rank) const { return rank != bystander_ && !net_.is_dead(rank); }
+
+  template <class Range>
+  static auto& pick(Range& range, dice& d) {
+    return *std::next(range.begin(), d.rank(static_cast<int>(range.size())));
+  }
+
+  void plan_lanes() {
+    planned_lane& world = lanes_.emplace_back();
+    world.root = &world;
+    world.peers = at(0).node.world().ranks->peers();
+    for (const int peer : world.peers) world.held[peer] = &at(peer).node.world();
+    for (std::uint64_t number = dice_.below(4); number > 0; --number) plan_split(number);
+    for (std::uint64_t number = 1 + dice_.below(4); number > 0; --number) {
+      planned_lane& root = *pick(lanes_, dice_).root;
+      planned_lane& l = lanes_.emplace_back(planned_lane{&root, root.peers, {}});
+      for (const int peer : l.peers)
+        l.held[peer] = &at(peer).node.open(*root.held[peer], {.number = number});
+    }
+  }
+
+  void plan_split(std::uint64_t number) {
+    planned_lane& part = lanes_.emplace_back();
+    part.root = &part;
+    part.peers = lanes_.front().peers;
+    for (int& peer : part.peers) std::swap(peer, pick(part.peers, dice_));
+    part.peers.resize(1 + dice_.below(part.peers.size()));
+    std::vector<mesh::lane*> formed;
+    for (agreeing_rank& r : ranks_)
+      formed.push_back(&r.node.open(r.node.world(), {mesh::lane_kind::split, number}));
+    for (bool progress = true; std::exchange(progress, false);) {
+      for (int rank = 0; rank < size_; ++rank) progress |= net_.serve_all_links(rank);
+    }
+    for (int peer = 0; peer < size_; ++peer) {
+      mesh::lane& l = *formed[static_cast<std::size_t>(peer)];
+      if (std::ranges::count(part.peers, peer) == 0) {
+        at(peer).node.leave(l);
+        continue;
+      }
+      at(peer).node.narrow(l, part.peers);
+      part.held[peer] = &l;
+    }
+  }
+
+  void plan_operation() {
+    planned_operation& op = plans_.emplace_back();
+    op.on = &pick(lanes_, dice_);
+    op.ends_early = dice_.one_in(3);
+    op.peers = op.on->peers;
+    if (dice_.one_in(2)) {
+      for (const int peer : op.peers) at(peer).unbegun.push_back({&op, op_kind::barrier});
+      return;
+    }
+    op.from = pick(op.peers, dice_);
+    op.to = pick(op.peers, dice_);
+    op.tag = static_cast<std::uint32_t>(plans_.size());
+    op.peers = {op.from, op.to};
+    at(op.from).unbegun.push_back({&op, op_kind::send});
+    at(op.to).unbegun.push_back({&op, op_kind::recv});
+  }
+
+  bool sweep() {
+    bool progress = false;
+    for (int rank = 0; rank < size_; ++rank) progress |= act(rank, true);
+    return progress;
+  }
+
+  /// One thing at random, or else everything.
+  bool act(int rank, bool all) {
+    if (!is_active(rank)) return false;
+    agreeing_rank& r = at(rank);
+    const std::size_t choice = dice_.below(11);
+    bool progress = all && net_.serve_all_links(rank);
+    if (choice < 3) progress |= net_.write(rank, dice_.rank(size_));
+    if (choice >= 3 && choice < 6) progress |= net_.read(rank, dice_.rank(size_));
+    if (all || choice == 6) progress |= begin_one(r);
+    if (all || choice == 7) progress |= advance_one(r);
+    if (all || choice == 8) progress |= start_one(r);
+    if (all || choice == 9) progress |= finish_one(r);
+    if (all || choice == 10) progress |= leave_one(r);
+    return progress;
+  }
+
+  /// In any order, except that a lane's collectives keep theirs.
+  bool begin_one(agreeing_rank& r) {
+    if (r.unbegun.empty()) return false;
+    const planned_part wish = pick(r.unbegun, dice_);
+    const auto next = std::ranges::find_if(r.unbegun, [&](const planned_part& p) {
+      return p.kind == wish.kind &&
+             (wish.kind == op_kind::barrier ? p.plan->on == wish.plan->on : p.plan == wish.plan);
+    });
+    running_part& p = r.running.emplace_back(*next);
+    r.unbegun.erase(next);
+    planned_operation& plan = *p.plan;
+    ++plan.begun;
+    mesh::lane& l = *plan.on->held.at(r.node.rank());
+    if (plan.is_transfer()) {
+      p.args.peer = l.ranks->rank_of(p.kind == op_kind::send ? plan.to : plan.from);
+      r.node.begin_point_to_point(p, l, {.kind = op_kind::send}, p.args.peer, plan.tag);
+    } else {
+      r.node.begin_collective(p, l,
+                              {.count = plan.odd_peer == r.node.rank() ? 1U : 0U, .kind = p.kind});
+    }
+    if (!p.failure) r.order.begin(p.entry.emplace(p, p.args, pool_));
+    return true;
+  }
+
+  bool advance_one(agreeing_rank& r) {
+    if (!r.node.has_ready()) return false;
+    auto& p = static_cast<running_part&>(r.node.take_ready());
+    if (p.home != nullptr) return r.order.advance(*p.entry), true;
+
+    const planned_lane& l = *p.plan->on;
+    require(!p.failure || p.again || p.plan->excused || l.broken || l.excused || l.root->excused,
+            "an operation fails only for a reason of its own: " + std::string(p.failure.message()));
+    ++(p.failure ? seen_.failures : seen_.successes);
+    seen_.released += p.bond == pledge::released ? 1 : 0;
+    if (p.again) {
+      --p.plan->begun;
+      r.unbegun.push_back(p);
+    } else {
+      ++p.plan->ended;
+    }
+    r.running.remove_if([&p](const running_part& other) { return &other == &p; });
+    return true;
+  }
+
+  bool start_one(agreeing_rank& r) {
+    const backends::agreement::entry* next = r.order.take_next();
+    if (next == nullptr) return false;
+    auto& p = static_cast<running_part&>(next->exchange);
+    planned_operation& plan = *p.plan;
+    require(plan.begun == plan.peers.size(), "it starts only when all are ready");
+    require(plan.odd_peer < 0, "it starts only when all agree");
+    require(plan.started++ == 0 || plan.place == next->place(), "it has one place on all ranks");
+    plan.place = next->place();
+    require(r.started.empty() || r.started.back()->place < plan.place || r.started.back() == &plan,
+            "a rank starts operations in the order of their places");
+    r.started.push_back(&plan);
+    p.in_backend = true;
+    return true;
+  }
+
+  bool finish_one(agreeing_rank& r) {
+    const auto done = std::ranges::find_if(r.running, [](const running_part& p) {
+      return p.in_backend && p.home != nullptr &&
+             (p.plan->ends_early || p.plan->started == p.plan->peers.size());
+    });
+    if (done == r.running.end()) return false;
+    r.node.untie(*done);
+    r.node.make_ready(*done);
+    return true;
+  }
+
+  /// As soon as it can, while the others may still be in their backends.
+  bool leave_one(agreeing_rank& r) {
+    for (planned_lane& l : lanes_) {
+      const auto is_on_it = [&l](const planned_part& p) { return p.plan->on == &l; };
+      if (!l.held.contains(r.node.rank()) || std::ranges::any_of(r.unbegun, is_on_it) ||
+          std::ranges::any_of(r.running, is_on_it)) {
+        continue;
+      }
+      r.node.leave(*l.held.extract(r.node.rank()).mapped());
+      return true;
+    }
+    return false;
+  }
+
+  void inject() {
+    const int rank = fate_.rank(size_);
+    if (!is_active(rank)) return;
+    agreeing_rank& r = at(rank);
+    planned_lane& l = pick(lanes_, fate_);
+    planned_operation& plan = pick(plans_, fate_);
+    if (mishap_ == mishap::cancellation || mishap_ == mishap::timeout) {
+      if (!r.running.empty()) give_up(r, pick(r.running, fate_));
+    } else if (mishap_ == mishap::death) {
+      kill(rank);
+    } else if (mishap_ == mishap::mismatch) {
+      if (plan.is_transfer() || plan.begun > 0 || plan.peers.size() == 1) return;
+      plan.odd_peer = pick(plan.peers, fate_);
+      plan.on->broken = true;
+    } else if (mishap_ != mishap::none && l.held.contains(rank) &&
+               (l.root == &l) == (mishap_ == mishap::group_abort)) {
+      l.excused = true;
+      r.node.abort(*l.held[rank], error(errc::aborted));
+    }
+  }
+
+  void give_up(agreeing_rank& r, running_part& p) {
+    if (p.home == nullptr) return;
+    if (p.bond == pledge::committed && mishap_ == mishap::cancellation) {
+      ++seen_.cancelled_too_late;
+      return;
+    }
+    if (p.bond == pledge::committed) p.plan->on->root->excused = true;
+    // A receive that has not matched leaves the message, so it is made again.
+    p.again = p.kind == op_kind::recv && p.own.state == mesh::transfer::phase::posted;
+    p.plan->excused |= !p.again;
+    r.node.fail(p, error(errc::cancelled));
+  }
+
+  void kill(int rank) {
+    net_.kill(rank);
+    for (planned_operation& plan : plans_) {
+      if (!plan.involves(rank)) continue;
+      plan.excused = true;
+      plan.on->root->excused |= binding_;
+    }
+  }
+
+  /// But for those that need the bystander, who has done nothing at all.
+  void check_all_ended() {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!is_active(rank)) continue;
+      require(at(rank).unbegun.empty(), "every operation begins");
+      for (const running_part& p : at(rank).running)
+        require(p.plan->involves(bystander_), "every operation ends");
+      if (!at(rank).running.empty() && !at(rank).started.empty()) ++seen_.passed_a_bystander;
+    }
+  }
+
+  void check_the_end() {
+    net_.check_that_nothing_remains();
+    for (const planned_operation& plan : plans_) {
+      if (plan.started == 0 || plan.started == plan.peers.size()) continue;
+      ++seen_.started_by_only_some;
+      require(!binding_ || plan.on->root->excused, "all start it or none, unless the group breaks");
+    }
+    if (!binding_) return;
+    for (const planned_lane& root : lanes_) {
+      for (const int a : root.peers) {
+        for (const int b : root.peers) {
+          const auto ours = shared(root, a, b);
+          const auto theirs = shared(root, b, a);
+          const auto [x, y] = std::ranges::mismatch(ours, theirs);
+          require(x == ours.end() || y == theirs.end(), "no rank skips what another has started");
+        }
+      }
+    }
+  }
+
+  /// What `rank` has started in that group, of the operations that it shares with `other`.
+  std::vector<const planned_operation*> shared(const planned_lane& root, int rank, int other) {
+    auto found = at(rank).started;
+    std::erase_if(found, [&](const planned_operation* plan) {
+      return plan->on->root != &root || !plan->involves(other);
+    });
+    return found;
+  }
+
+  dice dice_;
+  dice fate_;
+  const bool binding_;
+  const mishap mishap_;
+  tally& seen_;
+  const int size_;
+  network net_;
+  core::pool pool_;
+  std::deque<planned_lane> lanes_;
+  std::deque<planned_operation> plans_;
+  std::deque<agreeing_rank> ranks_;
+  int bystander_ = -1;
+};
+
+TEST_CASE("the agreement keeps its promises in seeded simulations") {
+  const bool binding = GENERATE(false, true);
+  const mishap kind = GENERATE(mishap::none, mishap::cancellation, mishap::timeout, mishap::death,
+                               mishap::mismatch, mishap::lane_abort, mishap::group_abort);
+  tally seen;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(binding, kind, seed);
+    REQUIRE_NOTHROW(agreement_simulation(seed, binding, kind, seen).run(std::nullopt));
+  }
+  CAPTURE(binding, kind);
+  CHECK(seen.successes > 0);
+  CHECK(seen.passed_a_bystander > 0);
+  CHECK((seen.failures > 0) == (kind != mishap::none));
+  if (binding && kind == mishap::cancellation) {
+    CHECK(seen.cancelled_too_late > 0);
+    CHECK(seen.released > 0);
+  }
+  if (kind == mishap::timeout || kind == mishap::death) CHECK(seen.started_by_only_some > 0);
+}
+
+TEST_CASE("the agreement keeps its promises whichever step its mishap comes before") {
+  const bool binding = GENERATE(false, true);
+  const mishap kind = GENERATE(mishap::cancellation, mishap::timeout, mishap::death);
+  tally seen;
+  for (std::uint64_t seed = 0, runs = 0; runs < seeds_to_run(); ++seed) {
+    const std::size_t steps = agreement_simulation(seed, binding, kind, seen).run(SIZE_MAX);
+    for (std::size_t step = 0; steps <= 200 && step <= steps; ++step, ++runs) {
+      CAPTURE(binding, kind, seed, step);
+      REQUIRE_NOTHROW(agreement_simulation(seed, binding, kind, seen).run(step));
+    }
+  }
+  CHECK(seen.failures > 0);
+}
+
+}  // namespace
+}  // namespace convene::test

@@ -1,0 +1,138 @@
+// What the barrier backend has beyond the contract, which tests/contract runs on it.
+
+#include "support/calls.hpp"
+#include "support/pairs.hpp"
+
+namespace convene::test {
+namespace {
+
+struct with_barrier_backend : one_loop {
+  with_barrier_backend() {
+    settings.backend = mover;
+    world = local_world(ex, 2, settings);
+  }
+
+  /// One letter for each: whether it succeeded on both ranks, or failed on both.
+  std::string outcomes_of(const std::string& calls) {
+    std::string letters;
+    for (const char which : calls) {
+      std::array<std::array<int, 1>, 2> data{{{1}, {2}}};
+      std::array<observed<>, 2> ends;
+      for (std::size_t r = 0; r < 2; ++r) {
+        const std::map<char, decltype(world[r].barrier())> choices{
+            {'a', world[r].all_reduce(data[r], data[r])},
+            {'b', world[r].barrier()},
+            {'l', world[r].lane(1).barrier()},
+            {'s', r == 0 ? world[0].send(data[0], 1) : world[1].recv(data[1], 0)}};
+        choices.at(which)(ends[r].token());
+      }
+      for (const auto& end : ends) run_until_end_of(end);
+      CHECK(ends[0].succeeded() == ends[1].succeeded());
+      if (!ends[0].succeeded()) CHECK(data[0][0] + data[1][0] == 3);
+      if (!ends[0].succeeded()) last_error = *ends[1].outcome;
+      letters += ends[0].succeeded() ? '.' : 'F';
+    }
+    return letters;
+  }
+
+  std::shared_ptr<barrier_backend> mover = std::make_shared<barrier_backend>(ex);
+  config settings;
+  std::vector<communicator> world;
+  error last_error;
+};
+
+TEST_CASE_METHOD(with_barrier_backend, "it fails the operations that are chosen, and no others") {
+  mover->fail({.kind = operation_kind::all_reduce, .skip = 1, .times = 2});
+  CHECK(outcomes_of("ababsaa") == "..F..F.");
+  CHECK(last_error == errc::backend_failure);
+
+  mover->fail({.skip = 2, .times = 2});
+  CHECK(outcomes_of("sbsab") == "..FF.");
+
+  mover->fail({.kind = operation_kind::recv});
+  mover->fail({.times = 0});
+  mover->fail({.communicator = world[0].lane(1).id()});
+  world[1].lane(1).abort();
+  CHECK(outcomes_of("bssll") == ".F.F.");
+
+  mover->fail({.rank = 1}, error(errc::peer_lost, "the cable is out"));
+  CHECK(outcomes_of("aa") == "F.");
+  CHECK((last_error == errc::peer_lost && last_error.ranks()[0] == 1));
+  CHECK(last_error.message() ==
+        R"(all_reduce: on rank 1, the backend "barrier" failed: the cable is out)");
+}
+
+TEST_CASE_METHOD(with_barrier_backend, "a delayed operation is late, and then right") {
+  mover->delay({.kind = operation_kind::all_reduce, .rank = 1}, 30ms);
+  const auto start = std::chrono::steady_clock::now();
+  CHECK(outcomes_of("a") == ".");
+  CHECK(std::chrono::steady_clock::now() - start >= 30ms);
+}
+
+TEST_CASE_METHOD(with_barrier_backend, "one that is delayed for ever holds up no other") {
+  mover->delay({}, forever);
+  mover->delay({}, forever);
+  std::array<observed<>, 2> stuck;
+  for (std::size_t r = 0; r < 2; ++r) world[r].barrier(stuck[r].token());
+  CHECK(outcomes_of("asb") == "...");
+  stuck[1].cancel();
+  io.restart();
+  io.run();  // It returns, so nothing is left of the delay.
+  CHECK((stuck[0].failed(errc::cancelled) && stuck[1].failed(errc::cancelled)));
+  CHECK(outcomes_of("a") == ".");
+}
+
+TEST_CASE_METHOD(with_barrier_backend, "two worlds that share it do not share rounds") {
+  const auto second = local_world(ex, 2, settings);
+  CHECK(second[0].id() != world[0].id());
+  std::array<std::array<int, 1>, 4> data{{{1}, {10}, {2}, {20}}};
+  std::vector<pending<>> started;
+  for (const communicator& rank : {world[0], second[0], world[1], second[1]})
+    started.push_back(rank.all_reduce(data.at(started.size()), data.at(started.size()), eager));
+  io.run();
+  CHECK(data == std::array<std::array<int, 1>, 4>{{{3}, {30}, {3}, {30}}});
+}
+
+TEST_CASE_METHOD(with_barrier_backend, "it serves ranks that connect, if they share it") {
+  world = make_pair_of_ranks(io, every_link(), settings);
+  CHECK(outcomes_of("asl") == "...");
+
+  const auto reservation = reserve_port(io);
+  std::array<observed<communicator>, 2> apart;
+  for (const int rank : {0, 1}) {
+    settings.backend = std::make_shared<barrier_backend>(ex);
+    connect(ex, settings_for(rank, 2, reservation, settings),
+            apart.at(static_cast<std::size_t>(rank)).token());
+  }
+  for (const auto& call : apart) run_until_end_of(call);
+  world = {apart[0].value, apart[1].value};
+  CHECK(outcomes_of("as") == "FF");
+  CHECK(last_error == errc::unsupported);
+  CHECK(last_error.message().ends_with("must be in one process and share the object"));
+}
+
+TEST_CASE("the barrier backend and its world may lose their contexts in either order") {
+  std::array<std::unique_ptr<asio::io_context>, 2> io{std::make_unique<asio::io_context>(),
+                                                      std::make_unique<asio::io_context>()};
+  const std::size_t backends = GENERATE(0U, 1U);
+  const std::size_t first_to_go = GENERATE(0U, 1U);
+  const auto mover = std::make_shared<barrier_backend>(io[backends]->get_executor());
+  config settings;
+  settings.backend = mover;
+  const auto world = local_world(io[0]->get_executor(), 2, settings);
+  mover->delay({}, forever);
+  std::array<observed<>, 4> calls;
+  for (std::size_t i = 0; i < 2; ++i) world[i].barrier(calls[i].token());
+  for (const auto& context : io) context->poll();
+  io[first_to_go].reset();
+  if (!io[0] || backends == 0) {
+    CHECK((calls[0].waits() && calls[1].waits()));
+    return;
+  }
+  for (std::size_t i = 0; i < 2; ++i) world[i].barrier(calls[2 + i].token());
+  io[0]->run();
+  CHECK((calls[0].failed(errc::backend_failure) && calls[2].failed(errc::closed)));
+}
+
+}  // namespace
+}  // namespace convene::test
