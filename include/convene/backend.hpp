@@ -77,7 +77,7 @@ class backend {
   class operation : public arguments {
    public:
     /// The same on all participants, and greater than that of any operation that the rank was given
-    /// before. Only a send to oneself and its receive share one.
+    /// before. Only a send to oneself and its receive share one: they come one after the other.
     std::uint64_t id = 0;
 
     std::uint64_t group = 0;         ///< The `id` of the group that it belongs to,
@@ -102,20 +102,22 @@ class backend {
   /// It appears in errors and as `communicator::transport`. All ranks' must be the same.
   virtual std::string_view name() const = 0;
 
-  /// Asked on each rank before it tells the others of an operation. If not, that is `unsupported`.
+  /// Asked on each rank before it tells the others of an operation. If not, that is `unsupported`:
+  /// a collective on all its ranks, but a send or a receive only on this one.
   virtual bool supports(const arguments& args) const = 0;
 
   /// Whether it tells operations apart by `id`, so that one which only some ranks start does no
   /// harm. Then any operation can be cancelled or time out alone, at any moment.
   ///
   /// If it relies on their order instead, a rank commits itself once it has heard that all are
-  /// ready. Cancelling after that has no effect; and a timeout, a dropped `pending`, the loss of a
-  /// participant or an error from the backend breaks the group with all its lanes.
+  /// ready. After that, cancelling the operation or aborting its lane leaves it to finish. A
+  /// timeout, a dropped `pending`, the loss of a participant, an error from the backend or the
+  /// group's `abort` ends it by breaking the group with all its lanes. Once such a backend has
+  /// cancelled or failed an operation, it must carry out no later one of that group.
   virtual bool matches_by_id() const { return false; }
 
   /// Once for each rank of a group, before that rank's first operation, and after its last has
-  /// finished. If `open` throws, `connect` fails, or the group of a split or shrink starts out
-  /// broken.
+  /// finished. If `open` throws, `connect` fails, or a split's or shrink's group starts out broken.
   virtual void open(const group& /*joined*/) {}
   virtual void close(const group& /*left*/) noexcept {}
 
@@ -123,9 +125,8 @@ class backend {
   virtual void start(const operation& op) = 0;
 
   /// `op` has failed, here or elsewhere, and the others may never start it. Call `finish` before
-  /// returning, or soon and without the help of the communicator's executor: a dropped `pending`
-  /// and the destruction of an `io_context` wait for it. This may cross a `finish` from another
-  /// thread.
+  /// returning, or soon and without the help of the communicator's executor: dropping a `pending`
+  /// and destroying an `io_context` wait for it. This may cross a `finish` from another thread.
   virtual void cancel(const operation& op) noexcept = 0;
 };
 

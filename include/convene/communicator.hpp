@@ -311,6 +311,7 @@ class communicator {
   /// Breaks this communicator and its lanes on every rank: their pending and later operations fail
   /// with `aborted`. It waits for nothing, so buffers are still their operations' until those
   /// complete. `shrink` and `close` go on working. On an empty handle it does nothing.
+  /// A lane's abort spares what a backend has committed to: see `backend::matches_by_id`.
   void abort() const;
 
   /// Waits for this rank's pending operations, delivers what they sent, and leaves the group,

@@ -52,7 +52,8 @@ class condition {
   template <detail::wait_token Token = asio::deferred_t>
   auto wait(mutex::guard& guard, const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error)>(detail::initiate_plain_wait(state_), token,
-                                                    detail::patience(opts), guard.held_, detail::wait_step::first_wait);
+                                                    detail::patience(opts), guard.held_,
+                                                    detail::wait_step::first_wait);
   }
   template <detail::wait_token Token>
   auto wait(mutex::guard& guard, Token&& token) const {

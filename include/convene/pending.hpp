@@ -47,7 +47,8 @@ struct pending_access {
 ///
 /// Destroying it while nobody waits cancels the operation, which has let go of its buffers when the
 /// destructor returns: declare it after them. If another thread is driving the communicator at that
-/// moment, the destructor waits for that thread's current step.
+/// moment, the destructor waits for that thread's current step; and it waits for a `backend` that
+/// has the operation to cancel it.
 template <class Result>
 class [[nodiscard]] pending {
  public:

@@ -35,7 +35,10 @@ void agreement::begin(entry& e) {
   mesh::exchange& x = e.exchange;
   const detail::request& args = e.args;
   x.bond = binding_ ? pledge::binding : pledge::loose;
-  if (args.kind == op_kind::send) return node_.announce(x, x.own, args.peer, args.in.bytes());
+  if (args.kind == op_kind::send) {
+    e.stage_ = entry::stage::confirmed;  // It hears nothing before that, and its stamp confirms.
+    return node_.announce(x, x.own, args.peer, args.in.bytes());
+  }
   if (args.kind == op_kind::recv) return node_.expect(x, x.own, args.peer, args.out.bytes());
 
   const mesh::group& ranks = *x.home->ranks;
@@ -45,39 +48,45 @@ void agreement::begin(entry& e) {
                    piece_for(args, args.send_counts, other, args.in.type));
     node_.expect(x, e.hearing_[i], other, piece_for(args, args.recv_counts, other, args.out.type));
   }
-  if (x.home != nullptr) advance(e);
+  // Not now: the caller may be about to compute for a long time.
+  node_.make_ready(x);
+}
+
+/// Goes on from the first tie that has not passed, or else starts afresh for the next test.
+template <class Test>
+bool agreement::all_ties(entry& e, Test passes) noexcept {
+  while (e.heard_ < e.hearing_.size() && passes(e.hearing_[e.heard_])) ++e.heard_;
+  if (e.heard_ < e.hearing_.size()) return false;
+  e.heard_ = 0;
+  return true;
 }
 
 void agreement::advance(entry& e) {
-  if (e.stage_ == entry::stage::gathering) {
-    // A sender hears nothing before its receiver's stamp.
-    const auto is_ready = [](const mesh::transfer& tie) {
-      return tie.state == mesh::transfer::phase::heard || tie.stamp != 0;
-    };
-    while (e.heard_ < e.hearing_.size() && is_ready(e.hearing_[e.heard_])) ++e.heard_;
-    if (e.heard_ < e.hearing_.size()) return;
-    propose(e);
+  using stage = entry::stage;
+  using tie = const mesh::transfer&;
+  if (e.stage_ == stage::gathering &&
+      all_ties(e, [](tie t) { return t.state == mesh::transfer::phase::heard; })) {
+    e.stage_ = stage::confirmed;
+    for (tie t : e.speaking_) node_.confirm(t);
   }
-  if (e.stage_ == entry::stage::placed) return;
-
-  for (; e.heard_ < e.hearing_.size(); ++e.heard_) {
-    if (e.hearing_[e.heard_].stamp == 0) return;
-    e.greatest_ = std::max(e.greatest_, e.hearing_[e.heard_].stamp);
-  }
-  e.unlink();
-  e.stage_ = entry::stage::placed;
-  e.place_ = e.greatest_;
-  clock_ = std::max(clock_, e.place_ / tick);
-  proposed_.insert(proposed_.end(), e);
+  if (e.stage_ == stage::confirmed && all_ties(e, [](tie t) { return t.confirmed; })) propose(e);
+  if (e.stage_ == stage::proposed && all_ties(e, [](tie t) { return t.stamp != 0; })) place(e);
 }
 
 void agreement::propose(entry& e) {
   e.stage_ = entry::stage::proposed;
-  e.heard_ = 0;
-  e.place_ = e.greatest_ = ++clock_ * tick + static_cast<std::uint64_t>(node_.rank());
+  e.place_ = ++clock_ * tick + static_cast<std::uint64_t>(node_.rank());
   proposed_.insert(proposed_.end(), e);
   if (binding_) node_.commit(e.exchange);
-  for (const mesh::transfer& tie : e.speaking_) node_.send_stamp(tie, e.place_);
+  for (const mesh::transfer& t : e.speaking_) node_.send_stamp(t, e.place_);
+}
+
+void agreement::place(entry& e) noexcept {
+  e.unlink();
+  e.stage_ = entry::stage::placed;
+  for (const mesh::transfer& t : e.hearing_) e.place_ = std::max(e.place_, t.stamp);
+  clock_ = std::max(clock_, e.place_ / tick);
+  proposed_.insert(proposed_.end(), e);
 }
 
 agreement::entry* agreement::take_next() noexcept {

@@ -14,11 +14,13 @@ namespace convene::backends {
 /// Decides when one rank may start each of its operations: when all the participants are ready and
 /// agree, and in an order that they all share. It does no I/O.
 ///
-/// Each participant announces the operation to the others. Once it has heard from them all, it
-/// proposes a stamp from its clock. The greatest proposal is the operation's place, and moves the
-/// clock past itself. An operation may start when its place is known and no other here can come
-/// before it. This is Skeen's multicast: it involves no bystander, and as nobody proposes before
-/// all are ready, an operation that waits for a late rank holds up no other.
+/// Each participant announces the operation to the others, and confirms when it has heard from them
+/// all. Once all have confirmed, it proposes a stamp from its clock. The greatest proposal is the
+/// operation's place, and moves the clock past itself. An operation may start when its place is
+/// known and no other here can come before it. This is Skeen's multicast, which needs no bystander.
+///
+/// A proposal holds up later ones until it is answered, which is why all must confirm first: that
+/// shows that they are not only ready, but listening.
 class agreement {
  public:
   /// One operation. It may go once its exchange has ended.
@@ -37,15 +39,14 @@ class agreement {
 
    private:
     friend class agreement;
-    enum class stage { gathering, proposed, placed };
+    enum class stage { gathering, confirmed, proposed, placed };
 
     core::pooled_array<mesh::transfer> ties_;
-    std::span<mesh::transfer> speaking_;  // The ties that carry this rank's stamp,
+    std::span<mesh::transfer> speaking_;  // The ties that carry this rank's word,
     std::span<mesh::transfer> hearing_;   // and those that bring the others'.
     std::size_t heard_ = 0;               // How many of those this stage is done with.
     stage stage_ = stage::gathering;
     std::uint64_t place_ = 0;
-    std::uint64_t greatest_ = 0;
   };
 
   /// `binding`: an operation that only some ranks start would put the backend out of step.
@@ -60,7 +61,10 @@ class agreement {
   entry* take_next() noexcept;
 
  private:
+  template <class Test>
+  static bool all_ties(entry& e, Test passes) noexcept;
   void propose(entry& e);
+  void place(entry& e) noexcept;
 
   mesh::node& node_;
   const bool binding_;

@@ -119,6 +119,7 @@ void dispatcher::start(assignment& a) {
   backend::operation op = operation_of(a);
   a.handed = std::make_shared<detail::handover>(tray_, a);
   a.handed->entrust(op);
+  started_.push_back(a);
   try {
     backend_->start(op);
   } catch (...) {
@@ -151,13 +152,26 @@ error dispatcher::blame(const assignment& a, const error& outcome) const {
 }
 
 bool dispatcher::recall(assignment& a, bool wait) {
-  if (!a.handed || a.handed->finished()) return true;
-  if (!std::exchange(a.recalled, true)) {
-    backend::operation op = operation_of(a);
-    if (a.handed->entrust(op)) backend_->cancel(op);
+  if (!a.handed || !a.exchange.failure) return true;
+  if (core::is_linked<backend>(a) && a.exchange.bond == mesh::exchange::pledge::committed) {
+    // Its whole group has failed. Newest first, or a later one could move up into its place.
+    for (auto it = started_.end(); it != started_.begin();) {
+      if (assignment& previous = *std::prev(it); &previous.group == &a.group) {
+        cancel(previous);
+      } else {
+        --it;
+      }
+    }
   }
+  if (core::is_linked<backend>(a)) cancel(a);
   if (wait) a.handed->wait();
   return a.handed->finished();
+}
+
+void dispatcher::cancel(assignment& a) {
+  core::unlink<backend>(a);
+  backend::operation op = operation_of(a);
+  if (!a.handed->finished() && a.handed->entrust(op)) backend_->cancel(op);
 }
 
 bool dispatcher::prepare_to_sleep() {

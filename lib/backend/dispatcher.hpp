@@ -28,7 +28,7 @@ class attachment {
 };
 
 /// An operation on its way to the backend, or in it.
-struct assignment : agreement::entry {
+struct assignment : agreement::entry, core::hook<backend> {
   assignment(mesh::exchange& x, const detail::request& arguments, core::pool& memory,
              const attachment& in, std::uint64_t communicator_id)
       : entry(x, arguments, memory), group(in.group), communicator(communicator_id) {}
@@ -37,7 +37,6 @@ struct assignment : agreement::entry {
   const backend::group& group;
   const std::uint64_t communicator;
   std::shared_ptr<detail::handover> handed;  ///< Once it has been started.
-  bool recalled = false;
 };
 
 /// Takes one rank's operations through the agreement and the backend. Like the node, it reports by
@@ -60,7 +59,7 @@ class dispatcher {
   void begin(assignment& a) { agreement_.begin(a); }
   void advance(assignment& a) { agreement_.advance(a); }
 
-  /// Each does a bounded amount, and returns whether it did anything.
+  /// Each returns whether it did anything.
   bool start_agreed();
   bool collect_finished();
 
@@ -73,12 +72,14 @@ class dispatcher {
 
  private:
   void start(assignment& a);
+  void cancel(assignment& a);
   error blame(const assignment& a, const error& outcome) const;
 
   const std::shared_ptr<backend> backend_;
   const std::string name_;
   mesh::node& node_;
   agreement agreement_;
+  core::list<assignment, backend> started_;  // In that order, until they are cancelled or gone.
   const std::shared_ptr<tray> tray_;
   std::vector<std::shared_ptr<detail::handover>> collected_;
 };

@@ -134,6 +134,10 @@ void engine::abort(const std::shared_ptr<session>& s) {
 void engine::break_family(session& s, const error& cause) {
   if (s.lane != nullptr) return node_.abort(*s.lane, cause);
   for (session& lane : s.lanes) break_family(lane, cause);
+  // What a backend has committed to ends only with its group, whose lane outlives its leaving.
+  const session* held = &s;
+  while (held->lane == nullptr && !held->lanes.empty()) held = &held->lanes.front();
+  if (!s.parent && held->lane != nullptr) node_.abort(held->lane->root(), cause);
 }
 
 void engine::release(const std::shared_ptr<session>& s) {

@@ -59,8 +59,9 @@ struct transfer : outgoing, hook<in_owner> {
   bool done() const noexcept { return state == phase::idle; }
 
   phase state = phase::idle;
-  int rank = 0;  ///< The other end, in the lane's group,
-  int peer = 0;  ///< and in the mesh.
+  bool confirmed = false;  ///< Of a tie: the other end has said so, or has sent a stamp.
+  int rank = 0;            ///< The other end, in the lane's group,
+  int peer = 0;            ///< and in the mesh.
   std::uint64_t size = 0;
   std::uint64_t moved = 0;
   std::uint64_t stamp = 0;  ///< Of a tie, once the other end has sent one.

@@ -28,7 +28,10 @@ enum class frame_type : std::uint8_t {
   data,    ///< The next part of the message.
   revoke,  ///< The sender has given up; the payload says why.
   refuse,  ///< The receiver has; the payload says why.
-  stamp,   ///< `sequence` is proposed as its operation's place; by its receiver if `detail`.
+
+  // About the tie whose ticket is `number`: from the end that made the offer, unless `detail`.
+  confirm,  ///< The sender has heard from all the participants.
+  stamp,    ///< It proposes `sequence`, which is not 0, as the operation's place.
 
   // About a lane.
   open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
@@ -56,9 +59,6 @@ struct header {
 
 static_assert(sizeof(header) == sizeof(link::frame_head));
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak to the wire");
-
-/// Stamps count from 1, and stay so far below 2^64 that the next cannot overflow.
-inline constexpr std::uint64_t max_stamp = std::uint64_t{1} << 63U;
 
 /// What an unasked message of `length` bytes takes from the budget.
 constexpr std::size_t charge_for(std::size_t length) noexcept { return length + 128; }

@@ -75,8 +75,9 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
       return on_grant(peer, head);
     case frame_type::data:
       return on_data(peer, head, payload);
+    case frame_type::confirm:
     case frame_type::stamp:
-      return on_stamp(peer, head);
+      return on_word(peer, head);
     case frame_type::credit:
       if (head.number > limits_.bytes - p.credit) return false;
       p.credit += head.number;

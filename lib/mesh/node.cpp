@@ -192,10 +192,12 @@ std::vector<int> node::awaited(exchange& x) const {
     }
   }
   if (!ranks.empty() || !x.collective()) return ranks;
-  for (const transfer& t : x.transfers) {
-    if (!x.has_ties() || (t.state != phase::offered && t.stamp == 0)) add(t.peer);
+  if (x.has_ties()) {
+    ranks = awaited_ties(x);
+  } else {
+    for (const transfer& t : x.transfers) add(t.peer);
+    if (!x.heard_previous) add(l.ranks->previous());
   }
-  if (!x.heard_previous) add(l.ranks->previous());
   std::sort(ranks.begin(), ranks.end());
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;

@@ -90,13 +90,15 @@ class node final : public link::endpoint {
                consumer* sink = nullptr);
 
   /// As `send` and `receive`, for an exchange whose `bond` is set: they make a tie, which stands
-  /// for `size` bytes. The exchange becomes ready when an expected one is `heard`, and when a stamp
-  /// comes.
+  /// for `size` bytes. The exchange becomes ready when one is `heard`, and when word comes on one.
   void announce(exchange& x, transfer& t, int rank, std::size_t size);
   void expect(exchange& x, transfer& t, int rank, std::size_t size);
 
-  /// Sets `stamp` at the other end of a tie.
-  void send_stamp(const transfer& tie, std::uint64_t stamp);
+  /// These set `confirmed` and `stamp` at the other end of a tie.
+  void confirm(const transfer& tie) { send_word(tie, frame_type::confirm, 0); }
+  void send_stamp(const transfer& tie, std::uint64_t stamp) {
+    send_word(tie, frame_type::stamp, stamp);
+  }
 
   /// Takes a `binding` exchange out of its lane's reach. From now on it fails only by `fail`, by
   /// word from one of its ties, by the loss of one, or by an `abort` of the lane's root.
@@ -269,7 +271,9 @@ class node final : public link::endpoint {
   void on_given_up(int peer, const header& head, const error& cause);
 
   // ties.cpp
-  bool on_stamp(int peer, const header& head);
+  void send_word(const transfer& tie, frame_type type, std::uint64_t stamp);
+  bool on_word(int peer, const header& head);
+  static std::vector<int> awaited_ties(const exchange& x);
   void break_commitment(lane& l, const error& cause);
   void fail_committed(lane& root, int lost_peer);
 

@@ -1,6 +1,6 @@
 // The node's part in an operation whose data goes by other means. Its transfers are then *ties*:
-// offers that match as usual but are never granted, and stay until it ends, so that a stamp or a
-// withdrawal can follow them by their tickets whatever becomes of the lane.
+// offers that match as usual but are never granted. They stay until it ends, so that word can
+// follow them by their tickets, whatever becomes of the lane.
 
 #include <algorithm>
 
@@ -28,24 +28,36 @@ void node::expect(exchange& x, transfer& t, int rank, std::size_t size) {
   post_receive(x, t, rank, size);
 }
 
-void node::send_stamp(const transfer& tie, std::uint64_t stamp) {
+void node::send_word(const transfer& tie, frame_type type, std::uint64_t stamp) {
   if (tie.state == transfer::phase::posted) return;
-  notify(tie.peer, {.type = frame_type::stamp,
+  notify(tie.peer, {.type = type,
                     .detail = static_cast<std::uint8_t>(tie.state == transfer::phase::heard),
                     .sequence = stamp,
                     .number = tie.head.number});
 }
 
-bool node::on_stamp(int peer, const header& head) {
+bool node::on_word(int peer, const header& head) {
   const auto& tickets = head.detail != 0 ? of(peer).sending : of(peer).receiving;
   const auto found = tickets.find(head.number);
   if (found == tickets.end()) return true;  // Given up meanwhile.
   transfer& t = *found->second;
-  if (!t.owner->has_ties() || t.stamp != 0 || head.sequence == 0 || head.sequence > max_stamp)
-    return false;
+  const bool stamps = head.type == frame_type::stamp;
+  if (!t.owner->has_ties() || t.stamp != 0 || stamps != (head.sequence != 0)) return false;
+  t.confirmed = true;
   t.stamp = head.sequence;
   make_ready(*t.owner);
   return true;
+}
+
+/// The ranks that are furthest behind, since the others are waiting for them too.
+std::vector<int> node::awaited_ties(const exchange& x) {
+  std::vector<int> unconfirmed;
+  std::vector<int> unstamped;
+  for (const transfer& t : x.transfers) {
+    if (t.stamp != 0 || t.state == transfer::phase::offered) continue;
+    (t.confirmed ? unstamped : unconfirmed).push_back(t.rank);
+  }
+  return unconfirmed.empty() ? unstamped : unconfirmed;
 }
 
 void node::commit(exchange& x) {
@@ -71,13 +83,17 @@ void node::break_commitment(lane& l, const error& cause) {
 }
 
 void node::fail_committed(lane& root, int lost_peer) {
-  const auto needs_it = [lost_peer](const exchange& x) {
-    return !x.home->of(lost_peer).left &&
-           std::ranges::find(x.transfers, lost_peer, &transfer::peer) != x.transfers.end();
-  };
-  // The first takes all the others with it.
-  const auto first = std::ranges::find_if(root.committed, needs_it);
-  if (first != root.committed.end()) abandon(*first, absence(*first->home, lost_peer), false);
+  for (auto it = root.committed.begin(); it != root.committed.end();) {
+    exchange& x = *it++;
+    if (x.home->of(lost_peer).left ||
+        std::ranges::find(x.transfers, lost_peer, &transfer::peer) == x.transfers.end()) {
+      continue;
+    }
+    // Without the only other rank's stamp, no survivor can have started it.
+    if (x.point_to_point() && x.own.stamp == 0) x.bond = exchange::pledge::released;
+    abandon(x, absence(*x.home, lost_peer), false);
+    if (root.sealed) return;  // It has taken all the others with it.
+  }
 }
 
 }  // namespace convene::mesh

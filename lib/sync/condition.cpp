@@ -141,7 +141,8 @@ bool mutex::locked() const noexcept { return state_->lock.held(); }
 mutex::guard::operator bool() const noexcept { return held_ && !held_->released; }
 
 void mutex::guard::unlock() {
-  if (!*this) core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
+  if (!*this)
+    core::raise(errc::invalid_argument, "mutex: unlock needs a guard that holds the lock");
   release();
 }
 
@@ -155,7 +156,8 @@ condition::condition(const mutex& lock)
 
 void condition::notify(std::size_t count) const {
   // Destructors may notify while a context destroys its coroutines.
-  if (!locked() && !state_->owner->stopped()) core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
+  if (!locked() && !state_->owner->stopped())
+    core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
   state_->owner->submit([state = state_, count] { state->waiters.notify(count); });
 }
 

@@ -60,8 +60,7 @@ struct planned_part {
 };
 
 struct running_part : mesh::exchange, planned_part {
-  explicit running_part(const planned_part& what)
-      : planned_part(what), args(kind, {}, {}, 0, {}) {}
+  explicit running_part(const planned_part& what) : planned_part(what), args(kind, {}, {}, 0, {}) {}
 
   detail::request args;
   std::optional<backends::agreement::entry> entry;
@@ -411,7 +410,7 @@ TEST_CASE("the agreement keeps its promises whichever step its mishap comes befo
   tally seen;
   for (std::uint64_t seed = 0, runs = 0; runs < seeds_to_run(); ++seed) {
     const std::size_t steps = agreement_simulation(seed, binding, kind, seen).run(SIZE_MAX);
-    for (std::size_t step = 0; steps <= 200 && step <= steps; ++step, ++runs) {
+    for (std::size_t step = 0; steps <= 250 && step <= steps; ++step, ++runs) {
       CAPTURE(binding, kind, seed, step);
       REQUIRE_NOTHROW(agreement_simulation(seed, binding, kind, seen).run(step));
     }

@@ -23,9 +23,7 @@ struct scripted_backend : backend {
   void close(const group& left) noexcept override {
     std::erase_if(groups, [&](const group& g) { return g.id == left.id && g.rank == left.rank; });
   }
-  void start(const operation& op) override {
-    on_start ? on_start(op) : started.push_back(op);
-  }
+  void start(const operation& op) override { on_start ? on_start(op) : started.push_back(op); }
   void cancel(const operation& op) noexcept override {
     cancelled.push_back(op);
     if (cancels_at_once) op.finish();
@@ -129,7 +127,8 @@ TEST_CASE_METHOD(with_script, "ranks that start things in opposite orders are gi
   const auto first = lanes(1);
   const auto second = lanes(2);
   std::vector<pending<>> all;
-  all.push_back(world[2].lane(3).barrier(eager));  // The others never come, and it holds nothing up.
+  all.push_back(
+      world[2].lane(3).barrier(eager));  // The others never come, and it holds nothing up.
   for (std::size_t rank = 0; rank < 2; ++rank) {
     const int other = 1 - static_cast<int>(rank);
     all.push_back((rank == 0 ? first : second)[rank].barrier(eager));
@@ -154,8 +153,9 @@ TEST_CASE_METHOD(with_script, "what a backend lacks is unsupported, and never re
   std::array<observed<>, 2> calls;
   for (std::size_t r = 0; r < 2; ++r) world[r].all_reduce(data, data, calls[r].token());
   settle();
-  CHECK(calls[0].message() ==
-        R"(all_reduce: on rank 0, the backend "scripted" does not support all_reduce(sum) of 4 float32)");
+  CHECK(
+      calls[0].message() ==
+      R"(all_reduce: on rank 0, the backend "scripted" does not support all_reduce(sum) of 4 float32)");
   CHECK((calls[1].failed(errc::unsupported) && script->started.empty()));
   CHECK_FALSE(next_on(world));
 }
@@ -163,7 +163,9 @@ TEST_CASE_METHOD(with_script, "what a backend lacks is unsupported, and never re
 TEST_CASE_METHOD(with_script, "a backend may take device tensors, if the ranks agree on that") {
   make_world(2);
   std::array<float, 4> data{};
-  const auto on = [&](device where) { return tensor_view(data.data(), dtype::float32, shape(4), where); };
+  const auto on = [&](device where) {
+    return tensor_view(data.data(), dtype::float32, shape(4), where);
+  };
   std::array<observed<>, 5> calls;
   world[0].broadcast(on(device::cuda(0)), 0, calls[0].token());
   world[1].broadcast(on(device::cuda(1)), 0, calls[1].token());
@@ -179,7 +181,8 @@ TEST_CASE_METHOD(with_script, "a backend may take device tensors, if the ranks a
   CHECK(script->started.empty());
 }
 
-TEST_CASE_METHOD(with_script, "each group is opened once for each rank, and closed after its lanes") {
+TEST_CASE_METHOD(with_script,
+                 "each group is opened once for each rank, and closed after its lanes") {
   make_world(2);
   std::array<observed<communicator>, 2> parts;
   for (std::size_t r = 0; r < 2; ++r) world[r].split(0, -static_cast<int>(r), parts[r].token());
@@ -323,7 +326,59 @@ TEST_CASE_METHOD(with_script, "cutting short what is matched by order breaks the
   CHECK((next_on(world) == errc::aborted) == (!by_id || !times_out));
 }
 
-TEST_CASE_METHOD(with_script, "a peer that finishes and leaves does not fail what is in the backend") {
+TEST_CASE_METHOD(with_script, "a broken group's operations are all cancelled, the newest first") {
+  make_world(2);
+  std::array<pending<>, 3> sends;
+  std::vector<pending<>> receives;
+  for (pending<>& send : sends) {
+    send = world[0].send({}, 1, eager);
+    receives.push_back(world[1].recv({}, 0, eager));
+  }
+  settle();
+  sends[1] = {};
+  REQUIRE(script->cancelled.size() == 3);
+  CHECK(std::ranges::is_sorted(script->cancelled, std::greater(), &backend::operation::id));
+}
+
+TEST_CASE_METHOD(with_script, "aborting a group that is closing ends what its lanes committed to") {
+  make_world(2);
+  const auto calls = barriers_on(lanes(1));
+  observed<> closing;
+  world[0].close(closing.token());
+  settle();
+  world[0].abort();
+  settle();
+  CHECK((calls[0].failed(errc::aborted) && calls[1].failed(errc::aborted)));
+  CHECK(closing.succeeded());
+}
+
+TEST_CASE_METHOD(with_script, "a rank that has started and then computes holds up nothing else") {
+  asio::io_context busy;
+  const auto reservation = reserve_port(io);
+  std::array<observed<communicator>, 2> ranks;
+  connect(ex, settings_for(0, 2, reservation, using_backend(script)), ranks[0].token());
+  connect(busy.get_executor(), settings_for(1, 2, reservation, using_backend(script)),
+          ranks[1].token());
+  while (ranks[0].waits() || ranks[1].waits()) io.run_for(1ms), busy.run_for(1ms);
+  const communicator first = std::move(ranks[0].value);
+  const communicator second = std::move(ranks[1].value);
+  script->on_start = [](const backend::operation& op) { op.finish(); };
+
+  const std::array computing{second.send({}, 0, eager), second.barrier(eager)};
+  std::array<observed<>, 4> calls;
+  first.recv({}, 1, calls[0].token());
+  first.barrier({.timeout = 5ms}, calls[1].token());
+  run_until_end_of(calls[1]);
+  CHECK(calls[1].message() == "barrier: rank 0 timed out after 5 ms, waiting for rank 1");
+  first.send({}, 0, calls[2].token());
+  first.recv({}, 0, calls[3].token());
+  calls[0].cancel();  // Nobody is committed, so it ends at once, and breaks nothing.
+  settle();
+  CHECK((calls[0].failed(errc::cancelled) && calls[2].succeeded() && calls[3].succeeded()));
+}
+
+TEST_CASE_METHOD(with_script,
+                 "a peer that finishes and leaves does not fail what is in the backend") {
   make_world(2, GENERATE(false, true));
   std::array<observed<>, 2> calls;
   world[0].send({}, 1, calls[0].token());

@@ -220,5 +220,29 @@ TEST_CASE("any thread may open, abort and drop lanes while others drive them") {
   CHECK(wrong == 0);
 }
 
+TEST_CASE("a communicator tells its id, its members and its transports") {
+  asio::io_context io;
+  const linked how = every_link();
+  const auto world = make_pair_of_ranks(io, how);
+  const std::array names{"local", "shm", "tcp", "tcp"};
+  CHECK(world[0].transport(1) == names.at(static_cast<std::size_t>(how)));
+  CHECK(world[1].transport(1) == "local");
+  CHECK(world[0].id() == world[1].id());
+  CHECK(world[0].id() != make_pair_of_ranks(io, how)[0].id());
+
+  auto first = world[0].split(0, 0, asio::use_future);
+  auto second = world[1].split(1, 0, asio::use_future);
+  io.run();
+  const communicator alone = second.get();
+  CHECK((alone.members() == std::vector{1} && alone.rank_of(1) == 0));
+  for (const int stranger : {-1, 0, 2}) CHECK_THROWS_AS(alone.rank_of(stranger), exception);
+  for (const int nobody : {-1, 1}) CHECK_THROWS_AS(alone.transport(nobody), exception);
+
+  const communicator none;
+  CHECK((none.id() == 0 && none.members().empty()));
+  CHECK_THROWS_AS(none.rank_of(0), exception);
+  CHECK_THROWS_AS(none.transport(0), exception);
+}
+
 }  // namespace
 }  // namespace convene::test

@@ -1,8 +1,9 @@
 // What a long-lived server needs: memory that stays flat, whatever its peers do.
 
+#include "support/memory.hpp"
+
 #include "contract/trial.hpp"
 #include "support/loop.hpp"
-#include "support/memory.hpp"
 
 namespace convene::test {
 namespace {

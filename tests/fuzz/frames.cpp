@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 
+#include "backend/agreement.hpp"
 #include "fuzz/require.hpp"
 #include "link/frame_reader.hpp"
 #include "mesh/node.hpp"
@@ -29,6 +30,8 @@ struct operation : mesh::exchange {
   mesh::transfer receiving;
   std::vector<std::byte> in;
   std::vector<std::byte> out;
+  std::optional<detail::request> args;
+  std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
 };
 
 class subject {
@@ -79,7 +82,7 @@ class subject {
 
   /// Random bytes seldom get past the first checks.
   std::string plausible_frame() {
-    mesh::header head{.type = static_cast<frame_type>(below(17)),
+    mesh::header head{.type = static_cast<frame_type>(below(19)),
                       .detail = static_cast<std::uint8_t>(below(4)),
                       .lane = some_number(),
                       .sequence = some_number(),
@@ -149,6 +152,11 @@ class subject {
     } else {
       node_.begin_point_to_point(op, l, sig, rank, 0);
     }
+    if (!op.failure && below(3) == 0) {
+      const op_kind transfer = sends ? op_kind::send : op_kind::recv;
+      op.args.emplace(collective ? sig.kind : transfer, op.in, op.out, rank, options());
+      return order_.begin(op.entry.emplace(op, *op.args, pool_));
+    }
     if (collective || sends) node_.send(op, op.sending, rank, op.in);
     if (collective || !sends) node_.receive(op, op.receiving, rank, op.out);
     node_.close_ring(op);
@@ -167,7 +175,13 @@ class subject {
   void end_operations() {
     while (node_.has_ready()) {
       auto& op = static_cast<operation&>(node_.take_ready());
-      if (op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
+      if (op.entry && op.home != nullptr) order_.advance(*op.entry);
+      while (const auto* agreed = order_.take_next()) {
+        if (below(2) == 0) continue;  // It stays in the backend.
+        node_.untie(agreed->exchange);
+        if (&agreed->exchange != &op) node_.make_ready(agreed->exchange);
+      }
+      if (!op.entry && op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
       if (op.home != nullptr) continue;
       if (op.formed != nullptr && op.failure) node_.put_away_shrink(*op.on, *op.formed);
       if (op.formed != nullptr && !op.failure) lanes_.push_back(op.formed);
@@ -178,6 +192,7 @@ class subject {
   FuzzedDataProvider& input_;
   core::pool pool_;
   mesh::node node_{0, peers, limits, pool_};
+  backends::agreement order_{node_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};
   std::vector<mesh::lane*> lanes_{&node_.world()};

@@ -29,7 +29,9 @@ struct observed {
   };
 
   handler token() { return {this}; }
-  void cancel(asio::cancellation_type type = asio::cancellation_type::terminal) { signal.emit(type); }
+  void cancel(asio::cancellation_type type = asio::cancellation_type::terminal) {
+    signal.emit(type);
+  }
 
   bool waits() const { return !outcome; }
   bool succeeded() const { return outcome && !*outcome; }

@@ -266,7 +266,8 @@ TEST_CASE_METHOD(one_loop, "scalars, empty tensors and large integers are reduce
   std::array<reducing, 4> calls;
   for (std::size_t p = 0; p < 2; ++p) {
     const auto party = static_cast<int>(p);
-    r.wait(1, party, {&values[p], dtype::int64, shape()}, {.op = reduce_op::average}, calls[p].token());
+    r.wait(1, party, {&values[p], dtype::int64, shape()}, {.op = reduce_op::average},
+           calls[p].token());
     r.wait(2, party, {}, calls[2 + p].token());
   }
   settle();

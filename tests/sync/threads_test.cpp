@@ -52,7 +52,8 @@ std::chrono::nanoseconds some_patience(std::uint64_t& dice) {
 
 task count_under(mutex m, int& total, std::uint64_t dice) {
   for (int done = 0; done < 500;) {
-    const auto [e, guard] = co_await m.lock(asio::cancel_after(some_patience(dice), asio::as_tuple));
+    const auto [e, guard] =
+        co_await m.lock(asio::cancel_after(some_patience(dice), asio::as_tuple));
     if (e) continue;
     const int before = total;
     co_await asio::post(asio::deferred);
@@ -152,7 +153,8 @@ task meet_repeatedly(three_barriers at, int party, std::atomic<std::size_t>& pla
       const auto patience = asio::cancel_after(100 * some_patience(dice), asio::as_tuple);
       error e;
       std::tie(e, sum) = co_await at.reducing.wait(0, party, input, reduce_op::sum, patience);
-      insist(e ? e == errc::cancelled : sum.as<int>().back() == round * parties, "this round's sum");
+      insist(e ? e == errc::cancelled : sum.as<int>().back() == round * parties,
+             "this round's sum");
     }
   }
 }
@@ -213,8 +215,8 @@ task use_every_token(asio::any_io_executor ex) {
   CHECK(first + second == 1);
 
   asio::steady_timer timer(ex, 1ms);
-  const auto race =
-      co_await (at.keyed.wait(1, 0, "lost", asio::use_awaitable) || timer.async_wait(asio::use_awaitable));
+  const auto race = co_await (at.keyed.wait(1, 0, "lost", asio::use_awaitable) ||
+                              timer.async_wait(asio::use_awaitable));
   CHECK((race.index() == 1 && at.keyed.waiting() == 0));
 
   auto lazy = at.keyed.wait(1, 0, std::string(100, 'x'));

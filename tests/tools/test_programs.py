@@ -44,6 +44,16 @@ class BenchTest(ProcessTest):
         self.assertAlmostEqual(algbw, (1 << 20) / time / 1000, delta=0.011)
         self.assertAlmostEqual(busbw, algbw * 4 / 3, delta=0.02)
 
+    def test_the_barriers_are_compared_with_asyncio(self):
+        compare = (ROOT / "tools/bench/compare.py", "--build", BUILD, "--sync", "--rounds", 1)
+        output, _ = self.finish(self.start(*compare))
+        times = dict(re.findall(r"^(\w.*?) +([\d.]+) µs", output, re.MULTILINE))
+        (rival,) = (name for name in times if name.startswith("asyncio.Barrier"))
+        gain = float(re.search(r"^barrier .* ([\d.]+) times", output, re.MULTILINE)[1])
+        self.assertAlmostEqual(
+            gain, float(times[rival]) / float(times["barrier"]), delta=0.05 + gain / 20
+        )
+
     def test_mistakes_are_explained(self):
         for arguments, word in ((["allreduce"], "all_reduce"), (["-b", "2M", "-e", "1M"], "--min")):
             self.assertIn(word, self.finish(self.start(BENCH, *arguments), 2)[1])
@@ -69,6 +79,13 @@ class ExampleTest(ProcessTest):
         )
         for line, pattern in zip(lines, expected, strict=True):
             self.assertRegex(line, pattern)
+
+    def test_the_custom_backend_is_short_and_moves_what_it_supports(self):
+        source = (ROOT / "examples/custom_backend.cpp").read_text(encoding="utf-8")
+        self.assertLess(len(source.splitlines()), 100)
+        moved, refused = self.finish(self.start(BUILD / "examples/custom_backend"))[0].splitlines()
+        self.assertEqual(moved, "rank 2 got 42 by copying")
+        self.assertRegex(refused, 'all_reduce: .* the backend "copying" does not support')
 
     def test_the_readme_shows_the_first_example(self):
         example = (ROOT / "examples/hello.cpp").read_text(encoding="utf-8")

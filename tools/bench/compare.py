@@ -8,6 +8,7 @@ the rounds of that round's ratio. Below 1, convene is faster.
 import argparse
 import json
 import os
+import platform
 import shutil
 import statistics
 import subprocess
@@ -134,6 +135,27 @@ def print_table(rounds: list[Round]) -> None:
             print_row(f"convene / {label}", cells)
 
 
+def compare_sync(build: Path, rounds: int) -> None:
+    ours = Contender("convene", [str(build / "tools" / "bench" / "convene-bench")])
+    rival = f"asyncio.Barrier, Python {platform.python_version()}"
+    theirs = Contender(rival, [sys.executable, str(Path(__file__).with_name("asyncio_barrier.py"))])
+    runs: list[dict[str, float]] = [
+        {
+            **json.loads(run_once(ours, ["--sync", "--json"]) or ""),
+            rival: float(run_once(theirs, []) or ""),
+        }
+        for _ in range(rounds)
+    ]
+    print("\nA round of two parties on one thread\n")
+    for name in runs[0]:
+        line = f"{name:<40}{statistics.median(times[name] for times in runs):>8.2f} µs"
+        if name.startswith("barrier"):
+            gains = [times[rival] / times[name] for times in runs]
+            line += f", {statistics.median(gains):.1f} times as fast as asyncio"
+            line += f" ({min(gains):.1f} to {max(gains):.1f})"
+        print(line)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     parser.add_argument("operations", nargs="*", help="as for convene-bench (default: all_reduce)")
@@ -141,6 +163,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="default: 2")
     parser.add_argument("--rounds", type=int, default=15, help="default: 15")
     parser.add_argument("--sizes", default="8,1K,64K,1M,16M", help="default: %(default)s")
+    parser.add_argument("--sync", action="store_true", help="only the barriers, beside asyncio's")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--mpich", default="mpiexec.mpich", help="MPICH's mpiexec")
     options = parser.parse_args()
@@ -151,6 +174,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
+    if options.sync:
+        compare_sync(options.build, options.rounds)
+        return
     for link in [options.link] if options.link else ["shm", "tcp"]:
         contenders = find_contenders(options.build, link, options.ranks, options.mpich)
         for operation in options.operations or ["all_reduce"]:
@@ -161,6 +187,8 @@ def main() -> None:
             print(f"\n{run_once(contenders[0], ['--responsiveness'])}", end="")
             alone = replace(contenders[0], command=contenders[0].command[-1:])
             print(f"\n{run_once(alone, ['--failures'])}", end="")
+    if not options.operations:
+        compare_sync(options.build, options.rounds)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include "failures.hpp"
 #include "harness.hpp"
 #include "responsiveness.hpp"
+#include "sync.hpp"
 
 namespace convene::bench {
 namespace {
@@ -94,6 +95,7 @@ int main(int argc, char** argv) {
   return run_main(argc, argv, [](const plan& p) {
     if (p.responsiveness) return measure_responsiveness(p.json);
     if (p.failures) return measure_failures(p.json);
+    if (p.sync) return measure_sync(p.json);
     convene_contender library;
     const int status = measure(p, library);
     library.close();

@@ -35,7 +35,7 @@ class contender {
 /// Whether the plan is one that the other libraries' contenders can carry out.
 inline bool suits_peers(const plan& p) {
   return p.type == dtype::float32 && p.reduction == reduce_op::sum && !p.in_place_too &&
-         !p.responsiveness && !p.failures;
+         !p.responsiveness && !p.failures && !p.sync;
 }
 
 /// The exit status of a contender that cannot carry out the plan.

@@ -13,6 +13,7 @@ convene_bench = executable(
   'convene.cpp',
   'failures.cpp',
   'responsiveness.cpp',
+  'sync.cpp',
   link_with: harness,
   dependencies: [convene_dep, fmt],
   cpp_args: warnings,

@@ -73,6 +73,9 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
   app.add_flag("--failures", p.failures,
                "Instead, measure how promptly cancellations and deaths take effect, and the cost "
                "of a lane. It starts its own second rank, so run it without a launcher");
+  app.add_flag("--sync", p.sync,
+               "Instead, time a round of each barrier between two coroutines on one thread, and "
+               "the agreement in front of a backend. Run it without a launcher");
   try {
     app.parse(argc, argv);
     if (least > most) throw CLI::ValidationError("--min-bytes is more than --max-bytes");

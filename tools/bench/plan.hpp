@@ -47,6 +47,7 @@ struct plan {
   bool json = false;
   bool responsiveness = false;
   bool failures = false;
+  bool sync = false;
 };
 
 /// The plan; or an exit status, once help or a complaint has been printed.
