@@ -9,7 +9,7 @@
 namespace convene::link {
 namespace {
 
-constexpr std::size_t payload_limit = std::size_t{64} << 10;
+constexpr std::size_t max_letter = std::size_t{64} << 10;
 constexpr std::size_t mailbox_capacity = std::size_t{256} << 10;
 
 /// What precedes each payload in a mailbox.
@@ -89,7 +89,7 @@ class local_transport final : public transport {
   }
 
   std::string_view name() const noexcept override { return "local"; }
-  std::size_t max_payload() const noexcept override { return payload_limit; }
+  std::size_t max_payload() const noexcept override { return max_letter; }
 
   bool write() override {
     return serve_writers([this](int peer, std::size_t& total) { return write_to(peer, total); }) >
@@ -129,7 +129,7 @@ class local_transport final : public transport {
   /// Returns whether `peer` may have more.
   bool write_to(int peer, std::size_t& total) {
     std::array<frame, 16> frames;
-    std::size_t count = owner_.outgoing(peer, frames, payload_limit);
+    std::size_t count = owner_.outgoing(peer, frames, max_letter);
     if (count == 0) return false;
 
     mailbox& box = hub_->of(peer);

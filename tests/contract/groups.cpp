@@ -197,11 +197,14 @@ SCENARIO(closing_delivers_what_was_sent) {
   const int last = world.size() - 1;
   const bytes message = random_bytes(50000, 7);
   if (world.rank() == 0) {
-    std::vector<pending<>> sends;
-    sends.reserve(15);
-    for (int i = 0; i < 15; ++i) sends.push_back(world.send(message, last, eager));
+    std::vector<bytes> own(last == 0 ? 15 : 0, bytes(message.size()));
+    std::vector<pending<>> transfers;
+    transfers.reserve(30);
+    for (int i = 0; i < 15; ++i) transfers.push_back(world.send(message, last, eager));
+    for (bytes& received : own) transfers.push_back(world.recv(received, 0, eager));
     co_await world.close();
-    co_await wait_all(sends);
+    co_await wait_all(transfers);
+    for (const bytes& received : own) EXPECT(received == message);
     const error e = co_await outcome_of(world.barrier());
     EXPECT_ERROR(e, errc::closed, "barrier: the communicator has been closed");
     co_return;
