@@ -31,8 +31,10 @@ units = {
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
 }
+# The simulations have one thread, so ThreadSanitizer would only slow them.
+selection = get_option('b_sanitize') == 'thread' ? ['~[seeded]'] : []
 foreach suite, sources : units
-  test(suite, executable(suite + '_test', sources, kwargs: test_target), suite: suite, timeout: 300)
+  test(suite, executable(suite + '_test', sources, kwargs: test_target), args: selection, suite: suite, timeout: 300)
 endforeach
 
 actor = executable('actor', 'support/actor.cpp', kwargs: test_target)

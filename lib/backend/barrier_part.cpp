@@ -5,10 +5,10 @@
 #include <asio/bind_cancellation_slot.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/post.hpp>
-#include <asio/strand.hpp>
+#include <asio/steady_timer.hpp>
 
+#include "core/clock.hpp"
 #include "core/failure.hpp"
-#include "core/scope.hpp"
 #include "tensor/kernels.hpp"
 #include "tensor/memory.hpp"
 
@@ -47,8 +47,12 @@ void barrier_part::finish(const error& outcome) {
   op_.finish(outcome);
 }
 
-asio::awaitable<void> barrier_part::run(fault planned) {
-  if (planned.delay.count() > 0) co_await core::sleep_for(planned.delay);
+barrier_part::step barrier_part::run(fault planned) {
+  if (planned.delay.count() > 0) {
+    asio::steady_timer timer(strand_.get_inner_executor(),
+                             core::after(core::clock::now(), planned.delay));
+    co_await timer.async_wait();
+  }
   if (planned.failure) throw exception(planned.failure);
 
   tensor input = kernels::uninitialised(op_.in.dtype(), op_.in.shape());
@@ -61,7 +65,7 @@ asio::awaitable<void> barrier_part::run(fault planned) {
   }
 }
 
-asio::awaitable<void> barrier_part::reduce(tensor input) {
+barrier_part::step barrier_part::reduce(tensor input) {
   const tensor result = co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op);
   const std::size_t size = op_.out.size_bytes();
   const int piece = op_.kind == operation_kind::reduce_scatter ? op_.rank : 0;
@@ -69,7 +73,7 @@ asio::awaitable<void> barrier_part::reduce(tensor input) {
 }
 
 /// A round for each rank that gives something, in rank order.
-asio::awaitable<void> barrier_part::exchange(tensor input) {
+barrier_part::step barrier_part::exchange(tensor input) {
   using enum operation_kind;
   const bool paired = op_.kind == send || op_.kind == recv;
   const int party = paired ? static_cast<int>(op_.kind == recv) : op_.rank;
@@ -105,7 +109,7 @@ std::vector<std::size_t> barrier_part::piece_starts() const {
   return starts;
 }
 
-asio::awaitable<void> barrier_part::copy(void* to, const void* from, std::size_t size) {
+barrier_part::step barrier_part::copy(void* to, const void* from, std::size_t size) {
   for (std::size_t done = 0; done < size; done += kernels::slice_bytes) {
     if (done > 0) co_await asio::post(asio::deferred);
     const std::lock_guard lock(mutex_);

@@ -7,6 +7,7 @@
 
 #include <asio/awaitable.hpp>
 #include <asio/cancellation_signal.hpp>
+#include <asio/strand.hpp>
 
 #include <convene/keyed_barrier.hpp>
 #include <convene/reduce_barrier.hpp>
@@ -45,16 +46,21 @@ class barrier_part : public std::enable_shared_from_this<barrier_part> {
   void cancel();
 
  private:
-  asio::awaitable<void> run(fault planned);
-  asio::awaitable<void> reduce(tensor input);
-  asio::awaitable<void> exchange(tensor input);
-  asio::awaitable<void> copy(void* to, const void* from, std::size_t size);
+  // Not erased: `any_io_executor` would count references to it with a fence, which ThreadSanitizer
+  // reports as a race in users' tests.
+  using strand = asio::strand<asio::any_io_executor>;
+  using step = asio::awaitable<void, strand>;
+
+  step run(fault planned);
+  step reduce(tensor input);
+  step exchange(tensor input);
+  step copy(void* to, const void* from, std::size_t size);
   std::vector<std::size_t> piece_starts() const;
   void finish(const error& outcome);
 
   const backend::operation op_;
   const meeting_points at_;
-  const asio::any_io_executor strand_;
+  const strand strand_;
   asio::cancellation_signal signal_;
 
   std::mutex mutex_;  // Held for each use of the operation's memory.

@@ -384,7 +384,7 @@ class agreement_simulation {
   int bystander_ = -1;
 };
 
-TEST_CASE("the agreement keeps its promises in seeded simulations") {
+TEST_CASE("the agreement keeps its promises in seeded simulations", "[seeded]") {
   const bool binding = GENERATE(false, true);
   const mishap kind = GENERATE(mishap::none, mishap::cancellation, mishap::timeout, mishap::death,
                                mishap::mismatch, mishap::lane_abort, mishap::group_abort);
@@ -404,7 +404,7 @@ TEST_CASE("the agreement keeps its promises in seeded simulations") {
   if (kind == mishap::timeout || kind == mishap::death) CHECK(seen.started_by_only_some > 0);
 }
 
-TEST_CASE("the agreement keeps its promises whichever step its mishap comes before") {
+TEST_CASE("the agreement keeps its promises whichever step its mishap comes before", "[seeded]") {
   const bool binding = GENERATE(false, true);
   const mishap kind = GENERATE(mishap::cancellation, mishap::timeout, mishap::death);
   tally seen;

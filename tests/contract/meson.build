@@ -46,15 +46,16 @@ foreach link : ['local', 'shm', 'tcp']
     ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
   ]
 endforeach
+sanitized = get_option('b_sanitize') != 'none'
 foreach backend : ['barrier', 'ordered']
   named = backend + ' backend'
   chosen = {'CONTRACT_BACKEND': backend}
-  foreach ranks : [1] + sizes
+  foreach ranks : sanitized ? [2] : [1] + sizes
     runs += [[named, ranks, 'local', 'auto', [], chosen]]
   endforeach
   runs += [[named + ', four threads', 3, 'local', 'auto', ['--threads', '4'], chosen]]
 endforeach
-foreach scenario : ['a_hundred_thousand_in_flight', 'cancellations_leave_nothing']
+foreach scenario : ['cancellations_leave_nothing'] + (sanitized ? [] : ['a_hundred_thousand_in_flight'])
   runs += [['barrier backend, ' + scenario, 2, 'local', 'auto', [scenario], {'CONTRACT_BACKEND': 'barrier'}]]
 endforeach
 runs += [

@@ -47,7 +47,7 @@ struct lone_node {
 
 constexpr mesh::signature a_send{.kind = op_kind::send};
 
-TEST_CASE("the mesh keeps its promises in seeded simulations") {
+TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,
                                   fault::abortion, fault::desertion, fault::overflow);
   coverage seen;
@@ -64,7 +64,7 @@ TEST_CASE("the mesh keeps its promises in seeded simulations") {
         (injected == fault::cancellation || injected == fault::desertion));
 }
 
-TEST_CASE("the survivors of a shrink agree in seeded simulations") {
+TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   const fault injected =
       GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
   coverage seen;
@@ -85,7 +85,7 @@ TEST_CASE("a rank passes on a dissent that comes just after its own cancellation
   CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));
 }
 
-TEST_CASE("a run keeps its promises whichever step its trouble comes before") {
+TEST_CASE("a run keeps its promises whichever step its trouble comes before", "[seeded]") {
   const auto simulate = GENERATE(&simulate_traffic, &simulate_shrinking);
   const fault injected = GENERATE(fault::cancellation, fault::mismatch, fault::death);
   if (simulate == &simulate_shrinking && injected == fault::mismatch) return;

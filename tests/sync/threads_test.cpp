@@ -24,7 +24,7 @@ void insist(bool holds, const char* what) {
 struct many_threads {
   void spawn(const std::function<task(int)>& body, int count) {
     for (int i = 0; i < count; ++i) {
-      asio::any_io_executor home = asio::make_strand(io);
+      asio::any_io_executor& home = strands.emplace_back(asio::make_strand(io));
       if (i % 3 == 2) home = asio::make_strand(pool);
       results.push_back(asio::co_spawn(home, body(i), asio::use_future));
     }
@@ -36,11 +36,15 @@ struct many_threads {
     while (threads.size() < 4) threads.emplace_back([this] { io.run(); });
     for (auto& result : results) CHECK_NOTHROW(result.get());
     work.reset();
+    pool.join();
   }
 
   asio::io_context io;
   asio::thread_pool pool{1};
   asio::any_io_executor ex = io.get_executor();
+  // Asio counts references to these with a fence, which ThreadSanitizer cannot follow. So the last
+  // goes only once the threads have ended.
+  std::vector<asio::any_io_executor> strands;
   std::vector<std::future<void>> results;
 };
 
