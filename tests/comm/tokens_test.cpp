@@ -198,5 +198,23 @@ TEST_CASE_METHOD(tokens, "empty handles are errors") {
   CHECK(communicator().size() == 0);
 }
 
+TEST_CASE_METHOD(two_ranks, "a handler may be bound to any kind of strand") {
+  asio::io_context other;
+  const auto erased = asio::make_strand(asio::any_io_executor(other.get_executor()));
+  asio::io_context::strand classic(other);
+  int at_home = 0;
+  const auto bound_to = [&](const auto& strand) {
+    return asio::bind_executor(
+        strand, [&](const error& e) { at_home += !e && strand.running_in_this_thread() ? 1 : 0; });
+  };
+  world[0].barrier(bound_to(erased));
+  other.poll();
+  CHECK_FALSE(other.stopped());  // The pending handler is work for it.
+  world[1].barrier(bound_to(classic));
+  run();
+  other.run();
+  CHECK(at_home == 2);
+}
+
 }  // namespace
 }  // namespace convene::test

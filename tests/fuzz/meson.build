@@ -16,7 +16,7 @@ if fuzzing
     'link': ['contact', 'frame_reader'],
     'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
-    'tensor': ['names'],
+    'tensor': ['names', 'tensor'],
   }
     foreach name : names
       sources += meson.project_source_root() / 'lib' / layer / name + '.cpp'

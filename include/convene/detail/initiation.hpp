@@ -15,7 +15,9 @@
 #include <asio/associated_executor.hpp>
 #include <asio/async_result.hpp>
 #include <asio/dispatch.hpp>
+#include <asio/execution.hpp>
 #include <asio/executor_work_guard.hpp>
+#include <asio/prefer.hpp>
 #include <asio/recycling_allocator.hpp>
 
 #include <convene/detail/completion.hpp>
@@ -42,6 +44,26 @@ template <class Result, class Base>
 Result& result_of(Base& op) noexcept {
   return std::get<0>(static_cast<yielding<Base, Result>&>(op).values);
 }
+
+/// Counts as work for an executor. `executor_work_guard` alone will not do: it does not compile for
+/// a strand of an `any_io_executor`.
+template <class Executor>
+class tracked_work {
+ public:
+  explicit tracked_work(const Executor& executor)
+      : tracked_(asio::prefer(executor, asio::execution::outstanding_work.tracked)) {}
+
+  const auto& get_executor() const noexcept { return tracked_; }
+
+ private:
+  std::decay_t<
+      asio::prefer_result_t<const Executor&, asio::execution::outstanding_work_t::tracked_t>>
+      tracked_;
+};
+
+template <class Executor>
+using work_for = std::conditional_t<asio::execution::is_executor_v<Executor>,
+                                    tracked_work<Executor>, asio::executor_work_guard<Executor>>;
 
 template <class Base, class Handler, class... Result>
 class parked_handler final : public yielding<Base, Result...> {
@@ -95,7 +117,7 @@ class parked_handler final : public yielding<Base, Result...> {
   }
 
   Handler handler_;
-  std::optional<asio::executor_work_guard<executor_type>> work_;
+  std::optional<work_for<executor_type>> work_;
 };
 
 /// Initiates an operation on a `Target`: it makes a `Base` of the arguments, and gives that to
