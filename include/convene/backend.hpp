@@ -103,17 +103,18 @@ class backend {
   virtual std::string_view name() const = 0;
 
   /// Asked on each rank before it tells the others of an operation. If not, that is `unsupported`:
-  /// a collective on all its ranks, but a send or a receive only on this one.
+  /// a collective on all its ranks, but a send or a receive only here, while its peer waits on.
   virtual bool supports(const arguments& args) const = 0;
 
   /// Whether it tells operations apart by `id`, so that one which only some ranks start does no
   /// harm. Then any operation can be cancelled or time out alone, at any moment.
   ///
-  /// If it relies on their order instead, a rank commits itself once it has heard that all are
-  /// ready. After that, cancelling the operation or aborting its lane leaves it to finish. A
-  /// timeout, a dropped `pending`, the loss of a participant, an error from the backend or the
-  /// group's `abort` ends it by breaking the group with all its lanes. Once such a backend has
-  /// cancelled or failed an operation, it must carry out no later one of that group.
+  /// If it relies on their order instead, a rank commits itself once all have confirmed that they
+  /// are ready, which takes a turn of each one's loop. After that, cancelling the operation or
+  /// aborting its lane leaves it to finish. A timeout, a dropped `pending`, the loss of a
+  /// participant, an error from the backend or the group's `abort` ends it by breaking the group
+  /// with all its lanes. Once such a backend has cancelled or failed an operation, it must carry
+  /// out no later one of that group.
   virtual bool matches_by_id() const { return false; }
 
   /// Once for each rank of a group, before that rank's first operation, and after its last has

@@ -62,6 +62,8 @@ class condition {
 
   /// Waits as above until `predicate()` is true; if it is already, the lock is never released. The
   /// predicate runs with the lock, on the handler's executor. The timeout covers all the waits.
+  /// It must not block: another thread that releases the guard, or drops the `pending`, waits for
+  /// it.
   ///
   /// - **Completion** is `void(error)` if the predicate returns a `bool`, and otherwise
   ///   `void(error, Value)` with what it returned, such as a pointer or an optional.

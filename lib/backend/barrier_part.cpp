@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include <asio/as_tuple.hpp>
 #include <asio/bind_cancellation_slot.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/post.hpp>
@@ -21,14 +22,17 @@ const std::byte* byte_at(const tensor& data, std::size_t offset) noexcept {
 
 }  // namespace
 
-barrier_part::barrier_part(const backend::operation& op, const meeting_points& at,
+barrier_part::barrier_part(backend::operation op, meeting_points at,
                            const asio::any_io_executor& executor)
-    : op_(op), at_(at), strand_(asio::make_strand(executor)), starts_(piece_starts()) {}
+    : op_(std::move(op)),
+      at_(std::move(at)),
+      strand_(asio::make_strand(executor)),
+      starts_(piece_starts()) {}
 
 void barrier_part::start(const fault& planned, std::function<void()> ended) {
-  const auto done = [self = shared_from_this(),
-                     ended = std::move(ended)](const std::exception_ptr& thrown) {
-    self->finish(thrown ? core::to_error(thrown) : error());
+  const auto done = [self = shared_from_this(), ended = std::move(ended)](
+                        const std::exception_ptr& thrown, const error& outcome) {
+    self->finish(thrown ? core::to_error(thrown) : outcome);
     ended();
   };
   asio::co_spawn(strand_, run(planned), asio::bind_cancellation_slot(signal_.slot(), done));
@@ -47,29 +51,38 @@ void barrier_part::finish(const error& outcome) {
   op_.finish(outcome);
 }
 
+/// Ask before each wait: the signal that ends one comes only after this has become true.
+error barrier_part::cancellation() {
+  const std::lock_guard lock(mutex_);
+  return finished_ ? error(errc::cancelled) : error();
+}
+
 barrier_part::step barrier_part::run(fault planned) {
-  if (planned.delay.count() > 0) {
+  co_await asio::this_coro::throw_if_cancelled(false);
+  if (planned.delay.count() > 0 && !cancellation()) {
     asio::steady_timer timer(strand_.get_inner_executor(),
                              core::after(core::clock::now(), planned.delay));
-    co_await timer.async_wait();
+    co_await timer.async_wait(asio::as_tuple);
   }
-  if (planned.failure) throw exception(planned.failure);
+  if (planned.failure) co_return planned.failure;
 
   tensor input = kernels::uninitialised(op_.in.dtype(), op_.in.shape());
-  co_await copy(input.data(), op_.in.data(), input.size_bytes());
+  const error failure = co_await copy(input.data(), op_.in.data(), input.size_bytes());
+  if (failure) co_return failure;
   // With no elements the ranks may differ in dtype, and have only to meet.
-  if (op_.kind <= operation_kind::reduce_scatter && !input.empty()) {
-    co_await reduce(std::move(input));
-  } else {
-    co_await exchange(std::move(input));
-  }
+  if (op_.kind > operation_kind::reduce_scatter || input.empty())
+    co_return co_await exchange(std::move(input));
+  co_return co_await reduce(std::move(input));
 }
 
 barrier_part::step barrier_part::reduce(tensor input) {
-  const tensor result = co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op);
+  const auto [failure, result] =
+      co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op, asio::as_tuple);
+  if (failure) co_return failure;
   const std::size_t size = op_.out.size_bytes();
   const int piece = op_.kind == operation_kind::reduce_scatter ? op_.rank : 0;
-  co_await copy(op_.out.data(), byte_at(result, static_cast<std::size_t>(piece) * size), size);
+  co_return co_await copy(op_.out.data(), byte_at(result, static_cast<std::size_t>(piece) * size),
+                          size);
 }
 
 /// A round for each rank that gives something, in rank order.
@@ -86,14 +99,18 @@ barrier_part::step barrier_part::exchange(tensor input) {
   for (int giver = first; giver < (one_gives ? first + 1 : op_.size); ++giver) {
     std::optional<std::shared_ptr<const parcel>> brought;
     if (giver == party) brought = own;
-    const auto got = co_await meeting.wait(op_.id, party, std::move(brought));
-    if (op_.out.empty()) continue;
+    const auto [failure, got] =
+        co_await meeting.wait(op_.id, party, std::move(brought), asio::as_tuple);
+    if (failure) co_return failure;
     const auto rank = static_cast<std::size_t>(op_.rank);
     const std::size_t start = got->starts.empty() ? 0 : got->starts[rank];
     const std::size_t end = got->starts.empty() ? got->data.size_bytes() : got->starts[rank + 1];
-    co_await copy(next, byte_at(got->data, start), end - start);
-    next += end - start;
+    const std::size_t size = op_.out.empty() ? 0 : end - start;
+    const error cut_short = co_await copy(next, byte_at(got->data, start), size);
+    if (cut_short) co_return cut_short;
+    next += size;
   }
+  co_return error();
 }
 
 std::vector<std::size_t> barrier_part::piece_starts() const {
@@ -113,10 +130,11 @@ barrier_part::step barrier_part::copy(void* to, const void* from, std::size_t si
   for (std::size_t done = 0; done < size; done += kernels::slice_bytes) {
     if (done > 0) co_await asio::post(asio::deferred);
     const std::lock_guard lock(mutex_);
-    if (finished_) throw exception(error(errc::cancelled));
+    if (finished_) break;
     std::memcpy(static_cast<std::byte*>(to) + done, static_cast<const std::byte*>(from) + done,
                 std::min(kernels::slice_bytes, size - done));
   }
+  co_return cancellation();
 }
 
 }  // namespace convene::backends

@@ -36,8 +36,7 @@ struct meeting_points {
 /// barriers, so that it can let go of its buffers at any moment.
 class barrier_part : public std::enable_shared_from_this<barrier_part> {
  public:
-  barrier_part(const backend::operation& op, const meeting_points& at,
-               const asio::any_io_executor& executor);
+  barrier_part(backend::operation op, meeting_points at, const asio::any_io_executor& executor);
 
   /// Calls `ended` once nothing is left to cancel.
   void start(const fault& planned, std::function<void()> ended);
@@ -49,13 +48,16 @@ class barrier_part : public std::enable_shared_from_this<barrier_part> {
   // Not erased: `any_io_executor` would count references to it with a fence, which ThreadSanitizer
   // reports as a race in users' tests.
   using strand = asio::strand<asio::any_io_executor>;
-  using step = asio::awaitable<void, strand>;
+
+  // Errors are returned. Throwing takes so long that cancelled parts could pile up at a barrier.
+  using step = asio::awaitable<error, strand>;
 
   step run(fault planned);
   step reduce(tensor input);
   step exchange(tensor input);
   step copy(void* to, const void* from, std::size_t size);
   std::vector<std::size_t> piece_starts() const;
+  error cancellation();
   void finish(const error& outcome);
 
   const backend::operation op_;

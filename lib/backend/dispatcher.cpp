@@ -145,7 +145,7 @@ bool dispatcher::collect_finished() {
 }
 
 error dispatcher::blame(const assignment& a, const error& outcome) const {
-  const error cause = core::on_rank(a.group.rank, in_backend(name_, outcome));
+  error cause = core::on_rank(a.group.rank, in_backend(name_, outcome));
   if (outcome.ranks().empty()) return cause;
   return error(cause.code(), std::string(cause.message()),
                {outcome.ranks().begin(), outcome.ranks().end()});

@@ -2,6 +2,7 @@
 
 #include <coroutine>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include <convene/detail/sync_calls.hpp>
@@ -18,10 +19,10 @@ class [[nodiscard]] routine {
     routine get_return_object() noexcept { return routine(*this); }
     static std::suspend_always initial_suspend() noexcept { return {}; }
     static std::suspend_always final_suspend() noexcept { return {}; }
-    void return_value(error e) noexcept { outcome = std::move(e); }
-    void unhandled_exception() { outcome = core::to_error(std::current_exception()); }
+    void return_value(error e) noexcept { outcome.emplace(std::move(e)); }
+    void unhandled_exception() { return_value(core::to_error(std::current_exception())); }
 
-    error outcome;
+    std::optional<error> outcome;
   };
 
   routine(const routine&) = delete;
@@ -35,7 +36,7 @@ class [[nodiscard]] routine {
     frame_.resume();
     return frame_.done();
   }
-  const error& outcome() const noexcept { return frame_.promise().outcome; }
+  const error& outcome() const noexcept { return *frame_.promise().outcome; }
 
  private:
   explicit routine(promise_type& promise) noexcept : frame_(handle::from_promise(promise)) {}

@@ -60,7 +60,8 @@ class shared_lock final : public sync::monitor {
     sync::wait_queue& waiters = call.condition->waiters;
     if (held == nullptr || held->owner.get() != this || held->lent_to != nullptr)
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
-    if (held->over && !me.interruption) me.interruption = guard_released();
+    // Not `over`: a predicate that was skipped on this account must not wait again.
+    if (held->released && !me.interruption) me.interruption = guard_released();
     if (me.interruption) {
       // It may have had a notification and not used it.
       if (call.step == wait_step::next_wait) waiters.notify(1);

@@ -147,6 +147,7 @@ class agreement_simulation {
     for (int& peer : part.peers) std::swap(peer, pick(part.peers, dice_));
     part.peers.resize(1 + dice_.below(part.peers.size()));
     std::vector<mesh::lane*> formed;
+    formed.reserve(ranks_.size());
     for (agreeing_rank& r : ranks_)
       formed.push_back(&r.node.open(r.node.world(), {mesh::lane_kind::split, number}));
     for (bool progress = true; std::exchange(progress, false);) {

@@ -354,6 +354,7 @@ TEST_CASE_METHOD(with_script, "aborting a group that is closing ends what its la
 
 TEST_CASE_METHOD(with_script, "a rank that has started and then computes holds up nothing else") {
   asio::io_context busy;
+  script->by_id = GENERATE(false, true);
   const auto reservation = reserve_port(io);
   std::array<observed<communicator>, 2> ranks;
   connect(ex, settings_for(0, 2, reservation, using_backend(script)), ranks[0].token());
@@ -364,17 +365,23 @@ TEST_CASE_METHOD(with_script, "a rank that has started and then computes holds u
   const communicator second = std::move(ranks[1].value);
   script->on_start = [](const backend::operation& op) { op.finish(); };
 
-  const std::array computing{second.send({}, 0, eager), second.barrier(eager)};
-  std::array<observed<>, 4> calls;
+  const std::array computing{second.send({}, 0, eager), second.barrier(eager),
+                             second.barrier(eager)};
+  std::array<observed<>, 5> calls;
   first.recv({}, 1, calls[0].token());
-  first.barrier({.timeout = 5ms}, calls[1].token());
-  run_until_end_of(calls[1]);
-  CHECK(calls[1].message() == "barrier: rank 0 timed out after 5 ms, waiting for rank 1");
-  first.send({}, 0, calls[2].token());
-  first.recv({}, 0, calls[3].token());
-  calls[0].cancel();  // Nobody is committed, so it ends at once, and breaks nothing.
+  first.barrier(calls[1].token());
+  first.barrier({.timeout = 5ms}, calls[2].token());
+  run_until_end_of(calls[2]);
+  CHECK(calls[2].message() == "barrier: rank 0 timed out after 5 ms, waiting for rank 1");
+  first.send({}, 0, calls[3].token());
+  first.recv({}, 0, calls[4].token());
   settle();
-  CHECK((calls[0].failed(errc::cancelled) && calls[2].succeeded() && calls[3].succeeded()));
+  CHECK((calls[3].succeeded() && calls[4].succeeded()));
+  for (const std::size_t i : {0U, 1U}) {
+    calls.at(i).cancel();  // Nobody is committed, so it ends at once.
+    settle();
+    CHECK(calls.at(i).failed(errc::cancelled));
+  }
 }
 
 TEST_CASE_METHOD(with_script,

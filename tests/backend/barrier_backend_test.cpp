@@ -83,7 +83,7 @@ TEST_CASE_METHOD(with_barrier_backend, "one that is delayed for ever holds up no
 }
 
 TEST_CASE_METHOD(with_barrier_backend, "two worlds that share it do not share rounds") {
-  const auto second = local_world(ex, 2, settings);
+  auto second = local_world(ex, 2, settings);
   CHECK(second[0].id() != world[0].id());
   std::array<std::array<int, 1>, 4> data{{{1}, {10}, {2}, {20}}};
   std::vector<pending<>> started;
@@ -91,6 +91,20 @@ TEST_CASE_METHOD(with_barrier_backend, "two worlds that share it do not share ro
     started.push_back(rank.all_reduce(data.at(started.size()), data.at(started.size()), eager));
   io.run();
   CHECK(data == std::array<std::array<int, 1>, 4>{{{3}, {30}, {3}, {30}}});
+
+  second[0].abort();
+  second.clear();
+  CHECK(outcomes_of("asb") == "...");
+}
+
+TEST_CASE_METHOD(with_barrier_backend, "a send ends only once its receive has started") {
+  std::array<observed<>, 2> ends;
+  world[0].send({}, 1, ends[0].token());
+  CHECK(outcomes_of("b") == ".");
+  CHECK(ends[0].waits());
+  world[1].recv({}, 0, ends[1].token());
+  for (const auto& end : ends) run_until_end_of(end);
+  CHECK(ends[0].succeeded());
 }
 
 TEST_CASE_METHOD(with_barrier_backend, "it serves ranks that connect, if they share it") {

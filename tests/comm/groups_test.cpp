@@ -92,6 +92,7 @@ TEST_CASE("an abort goes out in its call, however many lanes were opened before 
   std::vector<communicator> lanes;
   while (lanes.size() < 103) lanes.push_back(world[0].lane(lanes.size()));
   world[0].abort();
+  world[0].abort();  // Again does no harm.
   // With nothing left to write, rank 0 gives the loop no work.
   CHECK(io.run() == 0);
   world[1].failed([&](const error&, const error& e) { cause = e; });
@@ -230,7 +231,7 @@ TEST_CASE("a communicator tells its id, its members and its transports") {
   CHECK(world[0].id() == world[1].id());
   CHECK(world[0].id() != make_pair_of_ranks(io, how)[0].id());
 
-  auto first = world[0].split(0, 0, asio::use_future);
+  world[0].split(0, 0, asio::detached);
   auto second = world[1].split(1, 0, asio::use_future);
   io.run();
   const communicator alone = second.get();

@@ -80,6 +80,30 @@ TEST_CASE_METHOD(one_loop, "a party that times out withdraws, and says who is mi
   CHECK(calls[0].waits());
   k.abort();
   settle();
+  CHECK(calls[0].failed(errc::aborted));
+}
+
+TEST_CASE_METHOD(one_loop, "rounds of reductions end in any order, and each in its own way") {
+  const reduce_barrier r(ex, 2);
+  const std::array input{21};
+  std::array<reducing, 5> first;
+  std::array<reducing, 3> second;
+  for (std::uint64_t key = 0; key < first.size(); ++key)
+    r.wait(key, 0, input, {.timeout = key == 3 ? 1ms : forever}, first.at(key).token());
+  r.wait(2, 0, input, second[2].token());
+  for (const std::uint64_t key : {1U, 0U}) {
+    CHECK(first.at(key).waits());
+    r.wait(key, 1, input, second.at(key).token());
+    settle();
+    CHECK(elements_of<int>(first.at(key).value) == std::vector{42});
+  }
+  CHECK(first[2].message() == "reduce_barrier, key 2: party 0 came twice");
+  CHECK(second[2].message() == first[2].message());
+  run_until_end_of(first[3]);
+  CHECK((first[3].failed(errc::timed_out) && first[3].ranks() == std::vector{1}));
+  GENERATE(false, true) ? r.abort() : r.reset();
+  settle();
+  CHECK(first[4].failed(errc::aborted));
 }
 
 TEST_CASE_METHOD(one_loop, "abort fails present and future parties, and reset only present ones") {
@@ -228,7 +252,7 @@ TEST_CASE_METHOD(one_loop, "a payload that cannot be copied is an error") {
 
 /// Party `p` comes with `inputs[p]`, from the last to the first.
 void reduce_backwards(one_loop& loop, const std::vector<bytes>& inputs, dtype type, reduce_op op) {
-  const std::vector<bytes> before = inputs;
+  const std::vector<bytes> before(inputs.begin(), inputs.end());
   const bytes expected = fold(type, op, inputs);
   const shape extents(1, expected.size() / size_of(type));
   const reduce_barrier r(loop.ex, static_cast<int>(inputs.size()));

@@ -188,8 +188,8 @@ TEST_CASE_METHOD(with_condition, "a wait that has ended in error first takes the
   locking other;
   m.lock(other.token());
   c.wait(w.guard, {.timeout = times_out ? 1ms : forever}, w.token());
-  io.restart();
-  io.run_for(10ms);
+  std::this_thread::sleep_for(2ms);
+  settle();
   for (int again = 0; again < 3; ++again) {
     w.cancel();
     settle();

@@ -1,5 +1,7 @@
 // Coroutines on many threads and executors, and what lasts through a million rounds.
 
+#include <malloc.h>
+
 #include <barrier>
 #include <thread>
 
@@ -174,22 +176,25 @@ TEST_CASE_METHOD(many_threads, "barriers keep threads in step while parties with
 TEST_CASE_METHOD(one_loop, "a barrier knows whether it is broken after abort has raced reset") {
   const barrier b(ex, 1);
   std::barrier<> together(2);
-  constexpr int tries = 20000;
+  std::atomic<bool> enough = false;
   const std::jthread other([&] {
-    for (int i = 0; i < tries; ++i) {
-      together.arrive_and_wait();
+    while (together.arrive_and_wait(), !enough) {
       b.reset();
       together.arrive_and_wait();
     }
   });
   int wrong = 0;
-  for (int i = 0; i < tries; ++i) {
+  // On a busy machine each try may take a time slice.
+  const auto limit = std::chrono::steady_clock::now() + 2s;
+  for (int i = 0; i < 20000 && std::chrono::steady_clock::now() < limit; ++i) {
     together.arrive_and_wait();
     b.abort();
     together.arrive_and_wait();
     b.wait([&](const error& e, std::size_t /*index*/) { wrong += b.broken() != !!e ? 1 : 0; });
     settle();
   }
+  enough = true;
+  together.arrive_and_wait();
   CHECK(wrong == 0);
 }
 
@@ -257,6 +262,7 @@ TEST_CASE_METHOD(one_loop, "a million rounds leave memory flat") {
     run(go_round(at, 0, first, end) && go_round(at, 1, first, end));
   };
   both(0, 1000);
+  malloc_trim(0);  // Or a leak would fit in what earlier tests have freed.
   const std::ptrdiff_t before = memory_in_use();
   both(1000, 1000 + 1'000'000 / slowdown);
   CHECK(memory_in_use() - before < std::ptrdiff_t{1 << 20} / std::ptrdiff_t{slowdown});

@@ -40,7 +40,7 @@ party add_up(reduce_barrier at, int number) {
 }
 
 party meet(std::vector<communicator> world, int number) {
-  const communicator own = world[static_cast<std::size_t>(number)];
+  const communicator& own = world[static_cast<std::size_t>(number)];
   for (int i = 0; i < batch_rounds / 10; ++i) co_await own.barrier();
 }
 
