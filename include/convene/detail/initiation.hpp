@@ -91,12 +91,13 @@ class parked_handler final : public yielding<Base, Result...> {
     Handler handler = std::move(handler_);
     error outcome = std::move(this->result);
     [[maybe_unused]] std::tuple<Result...> yielded = std::move(this->values);
-    const auto work = std::move(work_);
-    free(allocator_of(handler));
-    if (work) {
-      asio::dispatch(work->get_executor(), asio::append(std::move(handler), std::move(outcome),
-                                                        std::get<Result>(std::move(yielded))...));
+    if (work_) {
+      const auto work = std::move(*work_);
+      free(allocator_of(handler));
+      asio::dispatch(work.get_executor(), asio::append(std::move(handler), std::move(outcome),
+                                                       std::get<Result>(std::move(yielded))...));
     } else {
+      free(allocator_of(handler));
       std::move(handler)(std::move(outcome), std::get<Result>(std::move(yielded))...);
     }
   }
