@@ -24,6 +24,7 @@ struct tally {
   long failures = 0;
   long cancelled_too_late = 0;
   long released = 0;
+  long released_by_death = 0;
   long started_by_only_some = 0;
   long passed_a_bystander = 0;
 };
@@ -47,6 +48,7 @@ struct planned_operation {
   std::uint32_t tag = 0;
   bool ends_early = false;  // A rank's backend need not wait for the others'.
   bool excused = false;
+  bool released = false;
   int odd_peer = -1;
   std::size_t begun = 0;
   std::size_t started = 0;
@@ -236,7 +238,11 @@ class agreement_simulation {
     require(!p.failure || p.again || p.plan->excused || l.broken || l.excused || l.root->excused,
             "an operation fails only for a reason of its own: " + std::string(p.failure.message()));
     ++(p.failure ? seen_.failures : seen_.successes);
-    seen_.released += p.bond == pledge::released ? 1 : 0;
+    if (p.bond == pledge::released) {
+      const bool by_death = p.plan->is_transfer() && net_.is_dead(p.peer);
+      ++(by_death ? seen_.released_by_death : seen_.released);
+      p.plan->released |= !by_death;
+    }
     if (p.again) {
       --p.plan->begun;
       r.unbegun.push_back(p);
@@ -345,6 +351,7 @@ class agreement_simulation {
   void check_the_end() {
     net_.check_that_nothing_remains();
     for (const planned_operation& plan : plans_) {
+      require(!plan.released || plan.started == 0, "what one rank is released from, none starts");
       if (plan.started == 0 || plan.started == plan.peers.size()) continue;
       ++seen_.started_by_only_some;
       require(!binding_ || plan.on->root->excused, "all start it or none, unless the group breaks");
@@ -402,6 +409,7 @@ TEST_CASE("the agreement keeps its promises in seeded simulations", "[seeded]") 
     CHECK(seen.cancelled_too_late > 0);
     CHECK(seen.released > 0);
   }
+  if (binding && kind == mishap::death) CHECK(seen.released_by_death > 0);
   if (kind == mishap::timeout || kind == mishap::death) CHECK(seen.started_by_only_some > 0);
 }
 
