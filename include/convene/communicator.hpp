@@ -35,12 +35,11 @@ namespace convene {
 ///   it is also the output ("in place"); any other overlap is refused. After an error, outputs are
 ///   unspecified.
 /// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
-///   `timed_out`, `unsupported` for a dtype that cannot be reduced, a device tensor or whatever
-///   the backend lacks, `backend_failure`, and
-///   `invalid_argument` for a wrong size, dtype, root, peer or overlap, found before any buffer is
-///   written. Those that also fail later operations are `mismatch` if ranks differ in a collective,
-///   `aborted`, `limit_exceeded` if a rank is too far ahead of another, and `peer_lost` or `closed`
-///   if it needs a rank that has died or left.
+///   `timed_out`, `backend_failure`, `unsupported` for a dtype that cannot be reduced, a device
+///   tensor or whatever the backend lacks, and `invalid_argument` for a wrong size, dtype, root,
+///   peer or overlap, found before any buffer is written. Those that also fail later operations are
+///   `mismatch` if ranks differ in a collective, `aborted`, `limit_exceeded` if a rank is too far
+///   ahead of another, and `peer_lost` or `closed` if it needs a rank that has died or left.
 /// - **Cancellation** of type `terminal` or `partial` ends it promptly, whatever other ranks do.
 ///   A backend that relies on order limits this: see `backend::matches_by_id`.
 class communicator {

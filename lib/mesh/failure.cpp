@@ -106,8 +106,7 @@ void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, con
 void node::fail_point_to_point(lane& l, int peer, const error& cause) {
   for (auto it = l.point_to_point.begin(); it != l.point_to_point.end();) {
     exchange& x = *it++;
-    // A peer that has sent its stamp says so if it gives up. One that just leaves has done its
-    // part.
+    // A peer that sends its stamp and then leaves has done its part, or it would have said so.
     if (peer == any_peer || (x.peer == peer && (x.own.stamp == 0 || !l.of(peer).left)))
       abandon(x, cause, false);
   }
