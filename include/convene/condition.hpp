@@ -50,20 +50,19 @@ class condition {
   /// - **Cancellation** of any type gives `cancelled`. Until the lock is taken, that or a timeout
   ///   wins over a notification, which then goes to the next waiter.
   template <detail::wait_token Token = asio::deferred_t>
-  auto wait(mutex::guard& guard, const options& opts = {}, Token&& token = {}) const {
+  auto wait(const mutex::guard& guard, const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error)>(detail::initiate_plain_wait(state_), token,
                                                     detail::patience(opts), guard.held_,
                                                     detail::wait_step::first_wait);
   }
   template <detail::wait_token Token>
-  auto wait(mutex::guard& guard, Token&& token) const {
+  auto wait(const mutex::guard& guard, Token&& token) const {
     return wait(guard, options(), std::forward<Token>(token));
   }
 
   /// Waits as above until `predicate()` is true; if it is already, the lock is never released. The
   /// predicate runs with the lock, on the handler's executor. The timeout covers all the waits.
-  /// It must not block: another thread that releases the guard, or drops the `pending`, waits for
-  /// it.
+  /// It must not block: a thread that releases the guard or drops the `pending` waits for it.
   ///
   /// - **Completion** is `void(error)` if the predicate returns a `bool`, and otherwise
   ///   `void(error, Value)` with what it returned, such as a pointer or an optional.
@@ -74,7 +73,7 @@ class condition {
   template <
       detail::wait_predicate Predicate,
       asio::completion_token_for<detail::predicate_signature<Predicate>> Token = asio::deferred_t>
-  auto wait(mutex::guard& guard, Predicate predicate, const options& opts = {},
+  auto wait(const mutex::guard& guard, Predicate predicate, const options& opts = {},
             Token&& token = {}) const {
     return asio::async_initiate<Token, detail::predicate_signature<Predicate>>(
         detail::initiate_predicate_wait(state_), token, detail::patience(opts), guard.held_,
@@ -82,7 +81,7 @@ class condition {
   }
   template <detail::wait_predicate Predicate,
             asio::completion_token_for<detail::predicate_signature<Predicate>> Token>
-  auto wait(mutex::guard& guard, Predicate predicate, Token&& token) const {
+  auto wait(const mutex::guard& guard, Predicate predicate, Token&& token) const {
     return wait(guard, std::move(predicate), options(), std::forward<Token>(token));
   }
 

@@ -57,13 +57,15 @@ error barrier_part::cancellation() {
   return finished_ ? error(errc::cancelled) : error();
 }
 
+barrier_part::step barrier_part::pause(std::chrono::nanoseconds duration) {
+  asio::steady_timer timer(strand_.get_inner_executor(), core::after(core::clock::now(), duration));
+  if (!cancellation()) co_await timer.async_wait(asio::as_tuple);
+  co_return cancellation();
+}
+
 barrier_part::step barrier_part::run(fault planned) {
   co_await asio::this_coro::throw_if_cancelled(false);
-  if (planned.delay.count() > 0 && !cancellation()) {
-    asio::steady_timer timer(strand_.get_inner_executor(),
-                             core::after(core::clock::now(), planned.delay));
-    co_await timer.async_wait(asio::as_tuple);
-  }
+  if (planned.delay.count() > 0) co_await pause(planned.delay);
   if (planned.failure) co_return planned.failure;
 
   tensor input = kernels::uninitialised(op_.in.dtype(), op_.in.shape());
@@ -78,6 +80,8 @@ barrier_part::step barrier_part::run(fault planned) {
 barrier_part::step barrier_part::reduce(tensor input) {
   const auto [failure, result] =
       co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op, asio::as_tuple);
+  // If it was another rank that left, the library is about to cancel this part with the real cause.
+  if (failure == errc::cancelled) co_return co_await pause(forever);
   if (failure) co_return failure;
   const std::size_t size = op_.out.size_bytes();
   const int piece = op_.kind == operation_kind::reduce_scatter ? op_.rank : 0;

@@ -53,6 +53,7 @@ class barrier_part : public std::enable_shared_from_this<barrier_part> {
   using step = asio::awaitable<error, strand>;
 
   step run(fault planned);
+  step pause(std::chrono::nanoseconds duration);
   step reduce(tensor input);
   step exchange(tensor input);
   step copy(void* to, const void* from, std::size_t size);

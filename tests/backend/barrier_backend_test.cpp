@@ -82,6 +82,29 @@ TEST_CASE_METHOD(with_barrier_backend, "one that is delayed for ever holds up no
   CHECK(outcomes_of("a") == ".");
 }
 
+TEST_CASE_METHOD(with_barrier_backend, "a cancellation in mid-reduction reaches all as itself") {
+  std::array data{std::vector<int>(1 << 20), std::vector<int>(1 << 20)};
+  int cancellations = 0;
+  for (int turns = 0; turns < 120; turns += 6) {
+    std::array<observed<>, 2> ends;
+    for (std::size_t r = 0; r < 2; ++r) world[r].all_reduce(data[r], data[r], ends[r].token());
+    io.restart();
+    for (int turn = 0; turn < turns; ++turn) io.poll_one();
+    // So many frames come before the notice that the barrier's own error arrives first.
+    const communicator noise = world[0].lane(2);
+    for (int i = 0; i < 10000; ++i) noise.send({}, 1, asio::detached);
+    ends[0].cancel();
+    run_until_end_of(ends[1]);
+    noise.abort();
+    static_cast<void>(world[1].lane(2));
+    CHECK(outcomes_of("b") == ".");
+    run_until_end_of(ends[0]);
+    cancellations += ends[1].succeeded() ? 0 : 1;
+    if (!ends[1].succeeded()) CHECK(ends[1].message() == "all_reduce: cancelled by rank 0");
+  }
+  CHECK(cancellations > 0);
+}
+
 TEST_CASE_METHOD(with_barrier_backend, "two worlds that share it do not share rounds") {
   auto second = local_world(ex, 2, settings);
   CHECK(second[0].id() != world[0].id());

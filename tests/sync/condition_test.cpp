@@ -347,7 +347,7 @@ TEST_CASE_METHOD(with_condition, "a wait that is cancelled before it has waited 
 }
 
 asio::awaitable<void> wait_for_odd_predicates(condition c) {
-  auto guard = co_await c.lock();
+  const auto guard = co_await c.lock();
   std::vector<bool> bits{true};
   co_await c.wait(guard, [&] { return bits[0]; });
   const auto bound = std::bind(std::equal_to(), 1, 1);  // NOLINT(modernize-avoid-bind)
