@@ -15,8 +15,8 @@ contract = executable(
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
 
-# Sanitizers are slow, and ThreadSanitizer learns most from the runs with threads.
-sizes = {'none': [2, 3, 5, 8], 'thread': [2, 3]}.get(get_option('b_sanitize'), [2, 3, 5])
+sanitized = get_option('b_sanitize') != 'none'
+sizes = sanitized ? [2, 3, 5] : [2, 3, 5, 8]
 
 # A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].
 runs = []
@@ -46,7 +46,6 @@ foreach link : ['local', 'shm', 'tcp']
     ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
   ]
 endforeach
-sanitized = get_option('b_sanitize') != 'none'
 foreach backend : ['barrier', 'ordered']
   named = backend + ' backend'
   chosen = {'CONTRACT_BACKEND': backend}
@@ -72,6 +71,11 @@ runs += [
 ]
 
 foreach run : runs
+  # More ranks or more load on one thread each would only take ThreadSanitizer longer.
+  has_threads = run[4].contains('--threads')
+  if get_option('b_sanitize') == 'thread' and not has_threads and (run[1] > 2 or run[4].length() > 0)
+    continue
+  endif
   local = run[2] == 'local'
   test(
     '@0@ ranks, @1@, @2@'.format(run[1], run[2], run[3]) + (run[0] == '' ? '' : ', ' + run[0]),
