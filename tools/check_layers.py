@@ -9,18 +9,21 @@ from pathlib import Path
 # From the bottom up. Layers on one level may not include each other.
 LEVELS = [
     ["core"],
+    ["cuda"],
     ["tensor"],
     ["sync", "link", "rendezvous"],
     ["mesh"],
     ["cpu", "backend"],
+    ["nccl"],
     ["comm"],
 ]
 LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
 
 # Every public header belongs to a layer.
 PUBLIC = {
-    "core": "error settings pending detail/completion detail/pending_state detail/initiation",
-    "tensor": "device dtype options shape tensor tensor_view detail/request",
+    "core": "device error settings pending detail/completion "
+    "detail/pending_state detail/initiation",
+    "tensor": "dtype options shape tensor tensor_view detail/request",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "backend": "backend barrier_backend",

@@ -36,12 +36,17 @@ namespace convene {
 ///   unspecified.
 /// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
 ///   `timed_out`, `backend_failure`, `unsupported` for a dtype that cannot be reduced, a device
-///   tensor or whatever the backend lacks, and `invalid_argument` for a wrong size, dtype, root,
-///   peer or overlap, found before any buffer is written. Those that also fail later operations are
-///   `mismatch` if ranks differ in a collective, `aborted`, `limit_exceeded` if a rank is too far
-///   ahead of another, and `peer_lost` or `closed` if it needs a rank that has died or left.
+///   tensor with no `config::cuda_device`, or whatever the backend lacks, and `invalid_argument`
+///   for a wrong size, dtype, root, peer or overlap, found before any buffer is written. Those that
+///   also fail later operations are `mismatch` if ranks differ in a collective, `aborted`,
+///   `limit_exceeded` if a rank is too far ahead of another, and `peer_lost` or `closed` if it
+///   needs a rank that has died or left.
 /// - **Cancellation** of type `terminal` or `partial` ends it promptly, whatever other ranks do.
 ///   A backend that relies on order limits this: see `backend::matches_by_id`.
+/// - **Device tensors** go through NCCL, which is such a backend. The operation comes after
+///   `options::stream`, and completes when it has finished on every participant's GPU. Memory that
+///   is not on this rank's GPU, a capturing stream and misaligned elements in a reduction are
+///   `invalid_argument`. After an error it completes only once this rank's GPU has let go.
 class communicator {
  public:
   using executor_type = asio::any_io_executor;
@@ -71,8 +76,8 @@ class communicator {
   int rank_of(int member) const;
 
   /// What moves data between this rank and `peer`: "shm", "tcp", "local" within a `local_world` and
-  /// to this rank itself, or else the backend's name. Throws `exception` (`invalid_argument`) if
-  /// there is no such rank.
+  /// to this rank itself, or else the backend's name. Device tensors go by NCCL, whatever it says.
+  /// Throws `exception` (`invalid_argument`) if there is no such rank.
   std::string transport(int peer) const;
 
   /// The executor on which operations make progress.
@@ -127,7 +132,8 @@ class communicator {
     return broadcast(data, root, options(), std::forward<Token>(token));
   }
 
-  /// Completes once every rank has started it.
+  /// Completes once every rank has started it. It does not wait for work on a GPU, but it does wait
+  /// for NCCL to have initialised for the group.
   template <detail::completion_token Token = asio::deferred_t>
   auto barrier(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::request(kind::barrier, {}, {}, 0, opts), std::forward<Token>(token));
@@ -259,6 +265,9 @@ class communicator {
   /// by their rank here. The groups use the same links, and do not depend on this communicator.
   ///
   /// **Completion** is `void(error, communicator)`. The handle is empty if `color` is negative.
+  /// With GPUs, NCCL then initialises for the new group, as it does after a `shrink`. That needs
+  /// every member's loop. Device operations, `barrier` and `close` wait for it, and its failure
+  /// breaks the group.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto split(int color, int key, const options& opts = {}, Token&& token = {}) const {
     return initiate<communicator>(

@@ -55,7 +55,8 @@ class config {
   /// to take its notices.
   std::chrono::nanoseconds liveness = std::chrono::seconds(10);
 
-  /// There is no GPU backend yet, so setting it is `unsupported`.
+  /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Every rank needs a GPU
+  /// of its own: in a `local_world`, rank r has this one plus r. It excludes `backend`.
   std::optional<int> cuda_device;
   /// If set, it moves the data of the thirteen operations. Every rank needs one of the same name.
   std::shared_ptr<convene::backend> backend;
@@ -64,6 +65,12 @@ class config {
   io_kind io = io_kind::automatic;                       ///< `CONVENE_IO`
   algorithm_kind algorithm = algorithm_kind::automatic;  ///< `CONVENE_ALGORITHM`
   log_level log = log_level::warning;                    ///< `CONVENE_LOG`
+
+  /// `CONVENE_CUDART` and `CONVENE_NCCL`: the libraries' files. Empty, they are found by their
+  /// sonames. A process loads each once, and refuses another file after that.
+  std::string cudart_library;
+  std::string nccl_library;
+  polling_kind cuda_polling = polling_kind::loop;  ///< `CONVENE_CUDA_POLLING`
 
   /// `TORCHELASTIC_USE_AGENT_STORE`: a launcher serves the store, so rank 0 does not.
   bool external_store = false;

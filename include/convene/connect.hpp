@@ -35,13 +35,16 @@ class initiate_connect {
 /// Joins the group that `settings` describes. Ranks may start in any order. The communicator's
 /// operations make progress on `executor`, which any number of threads may run.
 ///
-/// - **Completion** is `void(error, communicator)`, once every rank is linked to every other.
-/// - **Errors**: `invalid_argument` or `unsupported` for a bad setting; `timed_out`, naming the
+/// - **Completion** is `void(error, communicator)`, once every rank is linked to every other,
+///   and with a `cuda_device`, NCCL has initialised.
+/// - **Errors**: `invalid_argument` or `unsupported` for a bad setting, or on every rank if one
+/// lacks
+///   its GPU, the driver or a library; `timed_out`, naming the
 ///   ranks that never came, after `opts.timeout` or else `config::connect_timeout`; `unauthorized`
 ///   if the group has another secret, or is a later attempt; `mismatch` if two ranks have one
-///   number, or differ in size, algorithm, backend or protocol version; `peer_lost` if one dies
-///   meanwhile; `limit_exceeded` past a limit; that or `backend_failure` if the system or the
-///   backend refuses something.
+///   number, or differ in size, algorithm, backend, having a GPU or protocol version; `peer_lost`
+///   if one dies meanwhile; `limit_exceeded` past a limit; that or `backend_failure` if the system
+///   or the backend refuses something.
 /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this
 ///   one fail too.
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
@@ -59,7 +62,8 @@ auto connect(asio::any_io_executor executor, config settings, Token&& token) {
 
 /// Makes a group whose `size` ranks are all in this process, and returns them in rank order. It
 /// uses no sockets, so the settings about meeting and linking are ignored. Throws `exception` for a
-/// bad size or setting, or if the backend cannot open the group.
+/// bad size or setting, or if the backend cannot open the group. GPUs are set up afterwards, as
+/// for a `split`.
 std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
                                       const config& settings = {});
 

@@ -3,6 +3,7 @@
 #include <string>
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
+struct CUevent_st;   // NOLINT(readability-identifier-naming)
 
 namespace convene {
 
@@ -32,7 +33,8 @@ class device {
 /// "host", or for instance "cuda:0".
 std::string to_string(device where);
 
-/// The same type as `cudaStream_t`, without CUDA's headers.
+/// The same types as `cudaStream_t` and `cudaEvent_t`, without CUDA's headers.
 using cuda_stream = CUstream_st*;
+using cuda_event = CUevent_st*;
 
 }  // namespace convene

@@ -26,10 +26,17 @@ struct options {
   std::optional<std::chrono::nanoseconds> timeout = std::nullopt;
 
   /// Reduce in rank order, so that the bits do not depend on the size, link or algorithm.
+  /// It is `unsupported` on a GPU.
   bool reproducible = false;
 
-  /// For device tensors: the stream whose queued work produces the input.
+  /// For device tensors: the operation touches its buffers only after the work that is queued on
+  /// this stream at initiation, and waits for no later work. Null is the legacy default stream.
   cuda_stream stream = nullptr;
+
+  /// If set, the operation comes after this event instead, and initiating it makes no call to CUDA.
+  /// Record it first, and leave it alone until the operation completes. A pointer that is not on
+  /// the rank's GPU is then found too late to spare the group, which breaks.
+  cuda_event after = nullptr;
 };
 
 // g++ 12 destroys an aggregate temporary of a co_await expression twice.

@@ -23,6 +23,12 @@ enum class algorithm_kind {
   direct,     ///< convene's own.
 };
 
+/// Who asks CUDA whether a GPU operation has finished.
+enum class polling_kind {
+  loop,    ///< The communicator's executor.
+  thread,  ///< The GPU's launcher thread, so that a driver that stalls cannot stall the loop.
+};
+
 /// The least serious messages that are written to standard error.
 enum class log_level { off, error, warning, info, debug };
 

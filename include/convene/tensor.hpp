@@ -15,9 +15,15 @@ class tensor : public detail::tensor_base<void> {
   /// An empty tensor.
   tensor() noexcept = default;
 
-  /// Allocates zeroed memory, aligned to 64 bytes. Throws `exception` (`unsupported`) for a device
-  /// other than the host, and `std::bad_alloc`.
-  tensor(convene::dtype type, const convene::shape& extents, convene::device where = {});
+  /// Allocates zeroed memory, aligned to 64 bytes. On the host it may throw `std::bad_alloc`.
+  ///
+  /// On a GPU it is allocated, zeroed and in the end freed in the order of `stream`, which must
+  /// outlive it; null is the legacy default stream. It does not wait, except that a process's first
+  /// use of a GPU starts CUDA. It throws `exception`: `unsupported` without CUDA's runtime or
+  /// driver, `invalid_argument` for no such GPU or a capturing stream, `limit_exceeded` without the
+  /// memory.
+  tensor(convene::dtype type, const convene::shape& extents, convene::device where = {},
+         cuda_stream stream = nullptr);
 
   /// Wraps existing memory, which `owner` keeps alive.
   tensor(const tensor_view& view, std::shared_ptr<void> owner) noexcept

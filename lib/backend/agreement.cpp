@@ -31,6 +31,15 @@ agreement::entry::entry(mesh::exchange& x, const detail::request& arguments, cor
       speaking_(x.collective() ? ties_.first(others_in(x)) : std::span(&x.own, 1)),
       hearing_(x.collective() ? ties_.last(others_in(x)) : speaking_) {}
 
+std::vector<int> agreement::entry::unvouched() const {
+  std::vector<int> ranks;
+  for (const mesh::transfer& t : hearing_) {
+    if (!t.vouched) ranks.push_back(t.rank);
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
 void agreement::begin(entry& e) {
   mesh::exchange& x = e.exchange;
   const detail::request& args = e.args;
@@ -71,33 +80,57 @@ void agreement::advance(entry& e) {
   }
   if (e.stage_ == stage::confirmed && all_ties(e, [](tie t) { return t.confirmed; })) propose(e);
   if (e.stage_ == stage::proposed && all_ties(e, [](tie t) { return t.stamp != 0; })) place(e);
+  if (e.stage_ == stage::vouched && all_ties(e, [](tie t) { return t.vouched; })) {
+    node_.untie(e.exchange);
+    node_.make_ready(e.exchange);
+  }
 }
 
 void agreement::propose(entry& e) {
   e.stage_ = entry::stage::proposed;
-  e.place_ = ++clock_ * tick + static_cast<std::uint64_t>(node_.rank());
+  const auto rank = static_cast<std::uint64_t>(node_.rank());
+  e.place_ = seat_ ? seat_->propose(tick, rank) : (clock_ += tick) + rank;
   proposed_.insert(proposed_.end(), e);
   if (binding_) node_.commit(e.exchange);
   for (const mesh::transfer& t : e.speaking_) node_.send_stamp(t, e.place_);
 }
 
-void agreement::place(entry& e) noexcept {
+void agreement::place(entry& e) {
   e.unlink();
   e.stage_ = entry::stage::placed;
   for (const mesh::transfer& t : e.hearing_) e.place_ = std::max(e.place_, t.stamp);
-  clock_ = std::max(clock_, e.place_ / tick);
+  clock_ = std::max(clock_, e.place_ / tick * tick);
+  if (seat_) seat_->witness(clock_);
   proposed_.insert(proposed_.end(), e);
 }
 
-agreement::entry* agreement::take_next() noexcept {
-  while (!proposed_.empty()) {
-    entry& first = *proposed_.begin();
-    const bool failed = first.exchange.home == nullptr;
-    if (!failed && first.stage_ != entry::stage::placed) break;
+agreement::entry* agreement::first_alive() noexcept {
+  while (!proposed_.empty() && proposed_.begin()->exchange.home == nullptr)
     proposed_.erase(proposed_.begin());
-    if (!failed) return &first;
-  }
-  return nullptr;
+  return proposed_.empty() ? nullptr : &*proposed_.begin();
+}
+
+agreement::entry* agreement::take_next() {
+  entry* first = first_alive();
+  if (seat_) seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+  if (first == nullptr || first->stage_ != entry::stage::placed) return nullptr;
+  if (seat_ && !seat_->has_turn()) return nullptr;
+  first->unlink();
+  return first;
+}
+
+void agreement::pass(entry& e) {
+  e.unlink();
+  if (!seat_) return;
+  const entry* first = first_alive();
+  seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+}
+
+void agreement::vouch(entry& e) {
+  if (e.exchange.home == nullptr) return;
+  e.stage_ = entry::stage::vouched;
+  for (const mesh::transfer& t : e.speaking_) node_.vouch(t);
+  advance(e);
 }
 
 }  // namespace convene::backends

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include <convene/detail/request.hpp>
 
+#include "backend/shared_order.hpp"
 #include "core/list.hpp"
 #include "core/pool.hpp"
 #include "mesh/node.hpp"
@@ -32,6 +34,12 @@ class agreement {
     /// This rank's proposal, until it is known.
     std::uint64_t place() const noexcept { return place_; }
 
+    /// Whether this rank has vouched, and waits for the others.
+    bool has_vouched() const noexcept { return stage_ == stage::vouched; }
+
+    /// The ranks whose vouches have yet to come.
+    std::vector<int> unvouched() const;
+
     friend bool operator<(const entry& a, const entry& b) noexcept { return a.place_ < b.place_; }
 
     mesh::exchange& exchange;
@@ -39,7 +47,7 @@ class agreement {
 
    private:
     friend class agreement;
-    enum class stage { gathering, confirmed, proposed, placed };
+    enum class stage { gathering, confirmed, proposed, placed, vouched };
 
     core::pooled_array<mesh::transfer> ties_;
     std::span<mesh::transfer> speaking_;  // The ties that carry this rank's word,
@@ -52,23 +60,38 @@ class agreement {
   /// `binding`: an operation that only some ranks start would put the backend out of step.
   agreement(mesh::node& node, bool binding) noexcept : node_(node), binding_(binding) {}
 
+  /// Takes turns with the other worlds of `order`. Call it before anything begins.
+  void share(shared_order& order, std::uint64_t world, std::function<void()> waker) {
+    seat_.emplace(order, world, std::move(waker));
+  }
+
   void begin(entry& e);
 
   /// Call when the entry's exchange is ready, and has not ended.
   void advance(entry& e);
 
-  /// The next to start, if one may. End its exchange with the node's `untie` or `fail`.
-  entry* take_next() noexcept;
+  /// The next to start, if one may. Call `pass` when it has been started. End its exchange with
+  /// `vouch`, or with the node's `untie` or `fail`.
+  entry* take_next();
+
+  /// For an entry that has been started, or has failed: lets other worlds go on.
+  void pass(entry& e);
+
+  /// This rank's part has succeeded. The exchange ends, and becomes ready, once every participant
+  /// has said so. A rank that aborts may leave the others with a success over its garbage.
+  void vouch(entry& e);
 
  private:
   template <class Test>
   static bool all_ties(entry& e, Test passes) noexcept;
   void propose(entry& e);
-  void place(entry& e) noexcept;
+  void place(entry& e);
+  entry* first_alive() noexcept;
 
   mesh::node& node_;
   const bool binding_;
-  std::uint64_t clock_ = 0;
+  std::optional<shared_order::seat> seat_;
+  std::uint64_t clock_ = 0;  // With a seat, the shared one counts.
   core::sorted<entry> proposed_;
 };
 

@@ -65,6 +65,10 @@ error in_backend(std::string_view name, const error& cause) {
 
 }  // namespace
 
+const preparation& preparation_of(const backend::operation& op) noexcept {
+  return *detail::handover::of(op).prepared;
+}
+
 attachment::attachment(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks)
     : group{id, ranks.rank(), ranks.peers()}, backend_(std::move(to)) {
   try {
@@ -79,13 +83,15 @@ assignment::~assignment() {
   if (handed) handed->owner = nullptr;
 }
 
-dispatcher::dispatcher(std::shared_ptr<backend> mover, mesh::node& node,
+dispatcher::dispatcher(std::shared_ptr<backend> mover, mesh::node& node, std::uint64_t world,
                        std::function<void()> waker)
     : backend_(std::move(mover)),
+      device_(dynamic_cast<device_backend*>(backend_.get())),
       name_(backend_->name()),
       node_(node),
       agreement_(node, !backend_->matches_by_id()),
       tray_(std::make_shared<tray>()) {
+  if (device_ != nullptr) agreement_.share(device_->order(), world, waker);
   tray_->waker = std::move(waker);
 }
 
@@ -117,7 +123,7 @@ bool dispatcher::start_agreed() {
 
 void dispatcher::start(assignment& a) {
   backend::operation op = operation_of(a);
-  a.handed = std::make_shared<detail::handover>(tray_, a);
+  a.handed = std::make_shared<detail::handover>(tray_, a, a.prepared);
   a.handed->entrust(op);
   started_.push_back(a);
   try {
@@ -125,6 +131,7 @@ void dispatcher::start(assignment& a) {
   } catch (...) {
     op.finish(core::to_error(std::current_exception()));
   }
+  agreement_.pass(a);
 }
 
 bool dispatcher::collect_finished() {
@@ -135,13 +142,22 @@ bool dispatcher::collect_finished() {
     tray_->has_any.store(false, std::memory_order_relaxed);
   }
   for (const auto& done : collected_) {
-    if (done->owner == nullptr) continue;
-    mesh::exchange& x = done->owner->exchange;
-    done->outcome() ? node_.fail(x, blame(*done->owner, done->outcome())) : node_.untie(x);
-    node_.make_ready(x);
+    if (done->owner != nullptr) conclude(*done->owner, done->outcome());
   }
   collected_.clear();
   return true;
+}
+
+void dispatcher::conclude(assignment& a, const error& outcome) {
+  mesh::exchange& x = a.exchange;
+  if (!outcome) {
+    device_ != nullptr ? agreement_.vouch(a) : node_.untie(x);
+  } else if (x.home != nullptr && a.prepared && a.prepared->is_for != preparation::purpose::data) {
+    node_.abort(*x.home, blame(a, outcome));  // Every rank is to hear the cause itself.
+  } else {
+    node_.fail(x, blame(a, outcome));
+  }
+  node_.make_ready(x);
 }
 
 error dispatcher::blame(const assignment& a, const error& outcome) const {
@@ -152,6 +168,7 @@ error dispatcher::blame(const assignment& a, const error& outcome) const {
 }
 
 bool dispatcher::recall(assignment& a, bool wait) {
+  agreement_.pass(a);
   if (!a.handed || !a.exchange.failure) return true;
   if (core::is_linked<backend>(a) && a.exchange.bond == mesh::exchange::pledge::committed) {
     // Its whole group has failed. Newest first, or a later one could move up into its place.
@@ -164,6 +181,7 @@ bool dispatcher::recall(assignment& a, bool wait) {
     }
   }
   if (core::is_linked<backend>(a)) cancel(a);
+  if (wait && device_ != nullptr) device_->hurry(a.group);
   if (wait) a.handed->wait();
   return a.handed->finished();
 }

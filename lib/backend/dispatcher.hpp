@@ -7,6 +7,7 @@
 #include <convene/backend.hpp>
 
 #include "backend/agreement.hpp"
+#include "backend/device_backend.hpp"
 
 namespace convene::backends {
 
@@ -36,7 +37,8 @@ struct assignment : agreement::entry, core::hook<backend> {
 
   const backend::group& group;
   const std::uint64_t communicator;
-  std::shared_ptr<detail::handover> handed;  ///< Once it has been started.
+  std::shared_ptr<const preparation> prepared;  ///< For a `device_backend`.
+  std::shared_ptr<detail::handover> handed;     ///< Once it has been started.
 };
 
 /// Takes one rank's operations through the agreement and the backend. Like the node, it reports by
@@ -44,7 +46,8 @@ struct assignment : agreement::entry, core::hook<backend> {
 class dispatcher {
  public:
   /// `waker` ends a sleep, from any thread.
-  dispatcher(std::shared_ptr<backend> mover, mesh::node& node, std::function<void()> waker);
+  dispatcher(std::shared_ptr<backend> mover, mesh::node& node, std::uint64_t world,
+             std::function<void()> waker);
   dispatcher(const dispatcher&) = delete;
   dispatcher& operator=(const dispatcher&) = delete;
   ~dispatcher();
@@ -62,6 +65,11 @@ class dispatcher {
   /// Each returns whether it did anything.
   bool start_agreed();
   bool collect_finished();
+  bool poll_device() { return device_ != nullptr && device_->poll(); }
+
+  core::time_point next_poll() const {
+    return device_ != nullptr ? device_->next_poll() : core::never;
+  }
 
   /// For one whose exchange has ended. Returns whether the backend has let go of its buffers. If
   /// not, and it does not `wait` for that, the exchange will be ready again then.
@@ -73,9 +81,11 @@ class dispatcher {
  private:
   void start(assignment& a);
   void cancel(assignment& a);
+  void conclude(assignment& a, const error& outcome);
   error blame(const assignment& a, const error& outcome) const;
 
   const std::shared_ptr<backend> backend_;
+  device_backend* const device_;  // The same, if it is one.
   const std::string name_;
   mesh::node& node_;
   agreement agreement_;

@@ -14,6 +14,7 @@
 namespace convene::backends {
 
 struct assignment;
+struct preparation;
 
 /// Where one rank's finished operations wait. A backend may hold it longer than the engine does.
 struct tray {
@@ -32,8 +33,11 @@ namespace convene::detail {
 /// An operation that a backend has been given.
 class handover : public std::enable_shared_from_this<handover> {
  public:
-  handover(std::shared_ptr<backends::tray> tray, backends::assignment& work) noexcept
-      : owner(&work), tray_(std::move(tray)) {}
+  handover(std::shared_ptr<backends::tray> tray, backends::assignment& work,
+           std::shared_ptr<const backends::preparation> extra) noexcept
+      : owner(&work), prepared(std::move(extra)), tray_(std::move(tray)) {}
+
+  static const handover& of(const backend::operation& op) noexcept { return *op.handover_; }
 
   /// Lets `op` and its copies finish this. Returns false if those of an earlier call are all gone,
   /// and so have finished it.
@@ -72,6 +76,7 @@ class handover : public std::enable_shared_from_this<handover> {
   const error& outcome() const noexcept { return outcome_; }
 
   backends::assignment* owner;  ///< Guarded by the engine. Null once that has gone.
+  const std::shared_ptr<const backends::preparation> prepared;
 
  private:
   const std::shared_ptr<backends::tray> tray_;

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include <asio/as_tuple.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/strand.hpp>
 
@@ -10,6 +11,7 @@
 #include "comm/settings.hpp"
 #include "core/random.hpp"
 #include "link/pairing.hpp"
+#include "nccl/backend.hpp"
 #include "rendezvous/meeting.hpp"
 
 namespace convene {
@@ -21,12 +23,20 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
           .algorithm = settings.algorithm,
           .timeout = settings.timeout,
           .liveness = settings.liveness,
+          .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
           .id = id};
+}
+
+std::shared_ptr<backend> backend_of(const config& settings) {
+  if (!settings.cuda_device) return settings.backend;
+  return nccl::make_backend({*settings.cuda_device, settings.cudart_library, settings.nccl_library,
+                             settings.cuda_polling});
 }
 
 /// The settings that all ranks must share.
 std::string terms_of(const config& settings) {
   std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
+  if (settings.cuda_device) return terms + " and a cuda_device";
   if (!settings.backend) return terms;
   return fmt::format("{} and the backend \"{}\", matching by {}", terms, settings.backend->name(),
                      settings.backend->matches_by_id() ? "id" : "order");
@@ -122,8 +132,9 @@ class connector {
     const int rank = settings_.rank;
     const std::uint64_t id =
         settings_.size > 1 ? comm::scramble(meeting_.number()) : core::random_value();
-    engine_ = comm::engine::create(executor_, engine_settings_of(settings_, id), settings_.backend,
-                                   link::make_local_hub(rank, 1), {&rank, 1});
+    engine_ =
+        comm::engine::create(executor_, engine_settings_of(settings_, id), backend_of(settings_),
+                             link::make_local_hub(rank, 1), {&rank, 1});
     if (const auto peers = peers_of(links.shm); !peers.empty()) {
       engine_->add_links(link::make_shm_transport(engine_->endpoint(), rank,
                                                   std::move(links.doorbell), std::move(links.shm)),
@@ -145,12 +156,28 @@ class connector {
   std::shared_ptr<comm::engine> engine_;
 };
 
+/// A barrier waits for its group's GPUs to be set up.
+asio::awaitable<void> await_gpus(communicator world, const config& settings,
+                                 core::time_point began) {
+  const options rest{.timeout = settings.connect_timeout - (core::clock::now() - began)};
+  const auto [e] = co_await world.barrier(rest, asio::as_tuple);
+  if (!e) co_return;
+  world.abort();
+  std::string_view text = e.message();
+  text.remove_prefix(text.find(": ") + 2);
+  throw exception(error(e.code(), fmt::format("setting up the GPUs: {}", text),
+                        {e.ranks().begin(), e.ranks().end()}));
+}
+
 asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, config settings) {
   co_await asio::this_coro::reset_cancellation_state(asio::enable_partial_cancellation());
   comm::check_settings(settings);
   check_meeting_settings(settings);
+  const core::time_point began = core::clock::now();
   connector steps(std::move(executor), co_await asio::this_coro::executor, settings);
-  co_return co_await steps.run();
+  const communicator world = co_await steps.run();
+  if (settings.cuda_device) co_await await_gpus(world, settings, began);
+  co_return world;
 }
 
 }  // namespace
@@ -179,8 +206,9 @@ std::vector<communicator> local_world(const asio::any_io_executor& executor, int
   world.reserve(ranks.size());
   for (const int rank : ranks) {
     own.rank = rank;
+    if (settings.cuda_device) own.cuda_device = *settings.cuda_device + rank;
     world.push_back(detail::membership::make_handle(
-        comm::engine::create(executor, engine_settings_of(own, id), own.backend, hub, ranks)));
+        comm::engine::create(executor, engine_settings_of(own, id), backend_of(own), hub, ranks)));
   }
   return world;
 } catch (const exception& e) {

@@ -38,15 +38,16 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
                                        std::shared_ptr<link::local_hub> hub,
                                        std::span<const int> local_peers) {
   auto self = std::make_shared<engine>(executor, settings);
-  self->attach(std::ssize(local_peers) < settings.size);
+  self->gpu_ = std::dynamic_pointer_cast<backends::device_backend>(mover);
+  self->attach(self->gpu_ || std::ssize(local_peers) < settings.size);
   self->host_ = std::ranges::min(local_peers);
   self->add_links(
       link::make_local_transport(self->node_, std::move(hub), settings.rank, self->make_waker()),
       local_peers);
   if (mover) {
-    self->backend_name_ = mover->name();
-    self->backend_ =
-        std::make_unique<backends::dispatcher>(std::move(mover), self->node_, self->make_waker());
+    if (!self->gpu_) self->backend_name_ = mover->name();
+    self->backend_ = std::make_unique<backends::dispatcher>(std::move(mover), self->node_,
+                                                            settings.id, self->make_waker());
     self->world_attachment_ = self->backend_->attach(settings.id, *self->node_.world().ranks);
   }
   return self;
@@ -98,12 +99,14 @@ void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
     });
   }
   // Its release is submitted later, and keeps the session until then.
-  submit([this, owner = s.get(), &op, ticket = std::move(ticket)]() mutable {
-    begin(*owner, op, std::move(ticket));
+  submit([this, owner = s.get(), &op, ticket = std::move(ticket),
+          prepared = gpu_ ? prepare_for_gpu(*s, op) : nullptr]() mutable {
+    begin(*owner, op, std::move(ticket), std::move(prepared));
   });
 }
 
-void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
+void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+                   std::shared_ptr<const backends::preparation>&& prepared) {
   settle_short_step();
   if (op.args.kind == op_kind::failed) return begin_watch(make_job(s, op, std::move(ticket)));
 
@@ -120,7 +123,9 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
     return refuse(make_job(s, op, std::move(ticket)), cause);
   }
   const mesh::signature sig = signature_of(op.args, rank);
-  const bool delegated = is_delegated(sig.kind);
+  if (prepared && prepared->refusal)
+    return refuse(make_job(s, op, std::move(ticket)), prepared->refusal);
+  const bool delegated = gpu_ ? prepared != nullptr : backend_ && suits_backend(sig.kind);
   if (const error cause = delegated ? backend_->check(op.args, sig, rank) : error()) {
     return refuse(make_job(s, op, std::move(ticket)), cause);
   }
@@ -129,7 +134,11 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
       short_step_.start(*s.lane, op.args, sig, cpu::choose(s.facts, sig))) {
     stepping_ = {&op, &s, std::move(ticket), started};
   } else {
-    launch(make_job(s, op, std::move(ticket)), sig, started);
+    job& j = make_job(s, op, std::move(ticket));
+    j.delegated = delegated;
+    if (gpu_ && (delegated || sig.kind == op_kind::barrier)) j.setup_needed = gpu_setup::steps;
+    j.prepared = std::move(prepared);
+    launch(j, sig, started);
   }
   links_.write();
 }
@@ -168,7 +177,7 @@ void engine::begin_collective(job& j, const mesh::signature& sig) {
 void engine::begin_transfer(job& j, const mesh::signature& sig) {
   const detail::request& args = j.user.args;
   node_.begin_point_to_point(j, *j.owner.lane, sig, args.peer, args.opts.tag);
-  if (backend_) {
+  if (j.delegated) {
     if (!j.failure) delegate(j);
   } else if (j.kind() == op_kind::send) {
     node_.send(j, j.own, args.peer, {args.in.data, args.in.bytes()});
@@ -234,7 +243,8 @@ bool engine::prepare_to_sleep() {
 }
 
 void engine::run(job& j) {
-  if (is_delegated(j.kind())) return delegate(j);
+  if (j.delegated) return delegate(j);
+  if (j.setup_needed > 0 && !is_set_up_for(j)) return;
   const detail::request& args = j.extras ? j.extras->table->gathering() : j.user.args;
   try {
     j.algorithm = algorithms_.make(cpu::choose(j.owner.facts, j.sig),
@@ -274,7 +284,10 @@ void engine::advance(job& j) {
     if (j.kind() != op_kind::shrink || !restart_shrink(j)) end(j);
     return;
   }
-  if (j.assigned) return backend_->advance(*j.assigned);
+  if (j.assigned) {
+    if (j.setup_needed == 0 || is_set_up_for(j)) backend_->advance(*j.assigned);
+    return;
+  }
   if (!j.call) {
     if (j.admitted) run(j);
     return;
@@ -337,10 +350,17 @@ void engine::expire(job& j) {
   std::string message =
       fmt::format("rank {} timed out after {}", j.rank(), core::name_duration(j.timeout));
   std::vector<int> ranks = j.home != nullptr ? node_.awaited(j) : std::vector<int>();
-  if (!ranks.empty()) message += ", waiting for " + core::name_ranks(ranks);
-  if (ranks.empty() && j.assigned)
+  const bool held = j.setup_needed > 0 && j.owner.root().setup->steps_done < j.setup_needed;
+  if (held) ranks.clear();
+  if (j.assigned && j.assigned->has_vouched()) ranks = j.assigned->unvouched();
+  if (held) {
+    message += ", waiting for NCCL to initialise";
+  } else if (!ranks.empty()) {
+    message += ", waiting for " + core::name_ranks(ranks);
+  } else if (j.assigned) {
     message +=
         j.assigned->handed ? ", in the backend" : ", behind another operation for the backend";
+  }
   interrupt(j, error(errc::timed_out, std::move(message), std::move(ranks)));
 }
 
@@ -370,6 +390,7 @@ void engine::end(job& j) {
   session& s = j.owner;
   const op_kind kind = j.kind();
   if (kind == op_kind::failed) end_watch(j);
+  if (j.is_setup) end_setup_step(j);
   if (j.extras && j.extras->formed != nullptr) end_forming(j);
   if (j.failure) op.result = core::within(to_string(kind), j.failure);
   if (j.ticket) j.ticket->target = nullptr;
@@ -398,7 +419,8 @@ void engine::admit_next(session& s) {
 bool engine::busy() const { return operations_ > 0 || !jobs_.empty() || linger_until_.has_value(); }
 
 core::time_point engine::next_deadline() const {
-  const auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;
+  auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;
+  if (backend_) next = std::min(next, backend_->next_poll());
   // Nothing signals that a socket has drained.
   const bool draining = !delivering_.empty() || (stage_ == stage::leaving && !node_.has_output());
   return draining ? std::min(next, next_check_) : next;
@@ -413,10 +435,17 @@ void engine::wake() {
 void engine::stop() {
   settle_short_step();
   schedule_all({});
-  while (!jobs_.empty()) {
-    job& j = *jobs_.begin();
-    evict(j, error(errc::closed, fmt::format("rank {} has left", j.rank()), {j.rank()}));
+  const auto left = [](const job& j) {
+    return error(errc::closed, fmt::format("rank {} has left", j.rank()), {j.rank()});
+  };
+  // All are cancelled before any is waited for, since one may be queued behind another.
+  if (backend_) backend_->collect_finished();
+  for (job& j : jobs_) {
+    if (!j.assigned) continue;
+    node_.fail(j, left(j));
+    backend_->recall(*j.assigned, false);
   }
+  while (!jobs_.empty()) evict(*jobs_.begin(), left(*jobs_.begin()));
   while (!groups_.empty()) close_family(groups_.front());
   close_links();
 }

@@ -21,7 +21,8 @@ struct engine_settings {
   algorithm_kind algorithm = algorithm_kind::automatic;
   std::chrono::nanoseconds timeout{};
   std::chrono::nanoseconds liveness{};
-  std::uint64_t id = 0;  ///< The world's.
+  std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
+  std::uint64_t id = 0;                      ///< The world's.
 };
 
 /// One rank of a world, and of every communicator that comes from it: takes operations from their
@@ -80,7 +81,8 @@ class engine final : public core::poller {
   void wake() override;
   void stop() override;
 
-  void begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  void begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+             std::shared_ptr<const backends::preparation>&& prepared = {});
   job& make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
   void launch(job& j, const mesh::signature& sig, core::time_point started);
   void begin_collective(job& j, const mesh::signature& sig);
@@ -103,11 +105,17 @@ class engine final : public core::poller {
   void admit_next(session& s);
 
   // delegation.cpp: operations that a backend carries out.
-  bool is_delegated(detail::op_kind kind) const noexcept { return backend_ && suits_backend(kind); }
+  std::shared_ptr<const backends::preparation> prepare_for_gpu(const session& s,
+                                                               const detail::operation& op) const;
   void delegate(job& j);
   void attach_backend(session& s);
   bool poll_backend();
   bool may_end(job& j);
+
+  // gpu_setup.cpp
+  void begin_gpu_setup(session& s);
+  bool is_set_up_for(job& j);
+  void end_setup_step(job& j);
 
   // sessions.cpp: communicators coming and going.
   void catch_up();
@@ -133,6 +141,7 @@ class engine final : public core::poller {
   link_set links_;
   cpu::short_step short_step_;
   cpu::algorithms algorithms_;
+  std::shared_ptr<backends::device_backend> gpu_;           // The backend, if it is one.
   std::unique_ptr<backends::dispatcher> backend_;           // Until the links close.
   std::unique_ptr<backends::attachment> world_attachment_;  // Until the world is opened.
   std::optional<std::string> backend_name_;

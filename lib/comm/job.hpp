@@ -42,7 +42,12 @@ struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>,
   detail::operation& user;
   std::shared_ptr<cancel_ticket> ticket;
   std::unique_ptr<job_extras> extras;
-  std::unique_ptr<backends::assignment> assigned;  ///< If a backend is to carry it out.
+
+  bool delegated = false;  ///< A backend is to carry it out.
+  std::unique_ptr<backends::assignment> assigned;
+  std::shared_ptr<const backends::preparation> prepared;  ///< For a GPU, until it is assigned.
+  int setup_needed = 0;   ///< How many steps of its group's `gpu_setup` it waits for.
+  bool is_setup = false;  ///< It is the step after those.
 
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;

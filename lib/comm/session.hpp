@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -13,6 +14,16 @@ namespace convene::comm {
 struct job;
 struct in_session;
 struct in_family;
+
+/// How far a group has got with NCCL.
+struct gpu_setup {
+  static constexpr int steps = 3;
+
+  std::array<std::byte, backends::preparation::group_key_bytes> key{};
+  int steps_done = 0;
+  error failure;
+  mesh::list<job, in_session> held;
+};
 
 /// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
 class session : public mesh::hook<in_family> {
@@ -47,6 +58,7 @@ class session : public mesh::hook<in_family> {
   std::size_t operations = 0;  ///< The jobs other than `close` and `failed`.
   std::size_t running = 0;     ///< The collectives that have been admitted.
   std::unique_ptr<backends::attachment> attached;  ///< A group's, if there is a backend.
+  std::unique_ptr<gpu_setup> setup;                ///< A group's, if there is a GPU.
   mesh::list<job, in_session> unadmitted;
   mesh::list<job, in_session> watchers;
   mesh::list<job, in_session> closers;

@@ -27,6 +27,7 @@ std::shared_ptr<session> engine::open_world() {
     if (world->closing) return;
     world->attached = std::move(world_attachment_);
     enrol(world, node_.world());
+    if (gpu_) begin_gpu_setup(*world);
   });
   return world;
 }

@@ -1,9 +1,11 @@
 #include "comm/settings.hpp"
 
 #include <array>
+#include <limits>
 
 #include <convene/backend.hpp>
 
+#include "core/environment.hpp"
 #include "core/failure.hpp"
 #include "rendezvous/environment.hpp"
 
@@ -16,6 +18,7 @@ using namespace std::string_view_literals;
 constexpr std::array link_keywords{"auto"sv, "shm"sv, "tcp"sv};
 constexpr std::array io_keywords{"auto"sv, "uring"sv, "epoll"sv};
 constexpr std::array algorithm_keywords{"auto"sv, "gloo"sv, "direct"sv};
+constexpr std::array polling_keywords{"loop"sv, "thread"sv};
 constexpr std::array log_keywords{"off"sv, "error"sv, "warning"sv, "info"sv, "debug"sv};
 constexpr std::array truth_keywords{"false"sv, "true"sv};
 
@@ -24,7 +27,7 @@ constexpr std::size_t max_name_bytes = 1024;
 template <class Setting>
 void read_setting(Setting& setting, const char* variable,
                   std::span<const std::string_view> keywords) {
-  if (const auto index = rendezvous::read_keyword(variable, keywords))
+  if (const auto index = core::read_keyword(variable, keywords))
     setting = static_cast<Setting>(*index);
 }
 
@@ -49,12 +52,15 @@ config config::from_environment() {
   const rendezvous::placement place = rendezvous::read_placement(max_size);
   settings.rank = place.rank;
   settings.size = place.size;
-  settings.host = rendezvous::read_text("MASTER_ADDR").value_or(settings.host);
+  settings.host = core::read_text("MASTER_ADDR").value_or(settings.host);
   settings.port =
-      static_cast<std::uint16_t>(rendezvous::read_number("MASTER_PORT", 1, 65535).value_or(0));
+      static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));
   settings.attempt = rendezvous::read_attempt(place.size);
-  settings.secret = rendezvous::read_text("CONVENE_SECRET").value_or("");
-  settings.network_interface = rendezvous::read_text("CONVENE_INTERFACE").value_or("");
+  settings.secret = core::read_text("CONVENE_SECRET").value_or("");
+  settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
+  settings.cudart_library = core::read_text("CONVENE_CUDART").value_or("");
+  settings.nccl_library = core::read_text("CONVENE_NCCL").value_or("");
+  read_setting(settings.cuda_polling, "CONVENE_CUDA_POLLING", polling_keywords);
   read_setting(settings.link, "CONVENE_LINK", link_keywords);
   read_setting(settings.io, "CONVENE_IO", io_keywords);
   read_setting(settings.algorithm, "CONVENE_ALGORITHM", algorithm_keywords);
@@ -79,8 +85,11 @@ void comm::check_settings(const config& settings) {
   require_positive(settings.timeout, "timeout");
   require_positive(settings.connect_timeout, "connect_timeout");
   require_positive(settings.liveness, "liveness");
-  if (settings.cuda_device)
-    core::raise(errc::unsupported, "cuda_device is set, but there is no GPU backend");
+  if (settings.cuda_device && settings.backend)
+    core::raise(errc::invalid_argument, "cuda_device and backend are both set; choose one");
+  constexpr int most = std::numeric_limits<int>::max() - config::max_size;
+  if (const int index = settings.cuda_device.value_or(0); index < 0 || index > most)
+    core::raise(errc::invalid_argument, "cuda_device is {}, which is no GPU's index", index);
 }
 
 std::string_view comm::keyword_of(algorithm_kind algorithm) noexcept {

@@ -24,8 +24,8 @@ template <class Byte>
 error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name, bool host_only) {
   if (error e = kernels::check_memory(buffer.data, buffer.count, buffer.type, name)) return e;
   if (host_only && !buffer.where.is_host()) {
-    return core::failure(errc::unsupported, "the {} is on {}, and there is no GPU backend", name,
-                         to_string(buffer.where));
+    return core::failure(errc::unsupported, "the {} is on {}, but config::cuda_device is not set",
+                         name, to_string(buffer.where));
   }
   return {};
 }

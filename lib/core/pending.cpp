@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 
 #include <asio/post.hpp>
@@ -6,13 +7,17 @@
 #include <convene/detail/completion.hpp>
 #include <convene/detail/pending_state.hpp>
 
+#include "core/failure.hpp"
+
 namespace convene::detail {
 
 /// One handler that waits for some operations.
 class pending_wait {
  public:
-  pending_wait(std::vector<pending_claim> claims, asio::any_completion_handler<void(error)> handler)
+  pending_wait(std::vector<pending_claim> claims, std::optional<cuda_stream> consumer,
+               asio::any_completion_handler<void(error)> handler)
       : claims_(std::move(claims)),
+        consumer_(consumer),
         handler_(std::move(handler)),
         executor_(asio::prefer(asio::get_associated_executor(handler_, executor_of(claims_)),
                                asio::execution::outstanding_work.tracked)),
@@ -26,7 +31,8 @@ class pending_wait {
       });
     }
     for (const pending_claim& claim : self->claims_) {
-      if (!claim || !claim->add(self)) self->remaining_.fetch_sub(1);
+      if (!claim || !(self->consumer_ ? claim->add_early(self) : claim->add(self)))
+        self->remaining_.fetch_sub(1);
     }
     if (self->remaining_.fetch_sub(1) != 1) return;
     // Never inside the initiating call.
@@ -48,6 +54,7 @@ class pending_wait {
     for (const pending_claim& claim : claims_) {
       if (!claim) return error(errc::invalid_argument, "wait: the pending operation is empty");
       if (error outcome = claim->outcome()) return outcome;
+      if (consumer_) return claim->order_before(*consumer_);
     }
     return {};
   }
@@ -60,6 +67,7 @@ class pending_wait {
   }
 
   std::vector<pending_claim> claims_;
+  std::optional<cuda_stream> consumer_;
   asio::any_completion_handler<void(error)> handler_;
   asio::any_completion_executor executor_;
   std::atomic<std::size_t> remaining_;
@@ -86,8 +94,36 @@ bool pending_state::add(std::shared_ptr<pending_wait> wait) {
   return !ended_;
 }
 
+bool pending_state::add_early(std::shared_ptr<pending_wait> wait) {
+  const std::lock_guard lock(early_mutex_);
+  if (!past_enqueuing_) early_waits_.push_back(std::move(wait));
+  return !past_enqueuing_;
+}
+
+void pending_state::set_enqueued(std::function<void(cuda_stream)> order) {
+  const std::lock_guard lock(early_mutex_);
+  past_enqueuing_ = true;
+  order_ = std::move(order);
+  // Not on this thread: a wait that holds the last claim would cancel, and wait for this thread.
+  for (auto& wait : std::exchange(early_waits_, {}))
+    asio::post(executor_, [moved = std::move(wait)] { moved->one_ended(); });
+}
+
+error pending_state::order_before(cuda_stream consumer) const try {
+  std::unique_lock lock(early_mutex_);
+  const std::function<void(cuda_stream)> order = order_;
+  lock.unlock();
+  if (order) order(consumer);
+  return {};
+} catch (const exception& e) {
+  return core::within("enqueued", e.error());
+}
+
 std::vector<std::shared_ptr<pending_wait>> pending_state::end(error outcome) noexcept {
   const std::lock_guard lock(mutex_);
+  const std::lock_guard early_lock(early_mutex_);
+  past_enqueuing_ = true;
+  std::ranges::move(std::exchange(early_waits_, {}), std::back_inserter(waits_));
   ended_ = true;
   outcome_ = std::move(outcome);
   return std::move(waits_);
@@ -114,8 +150,10 @@ asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {
 }
 
 void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
+              std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler) {
-  pending_wait::start(std::make_shared<pending_wait>(std::move(claims), std::move(handler)), home);
+  pending_wait::start(
+      std::make_shared<pending_wait>(std::move(claims), consumer, std::move(handler)), home);
 }
 
 }  // namespace convene::detail

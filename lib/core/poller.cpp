@@ -23,6 +23,7 @@ constexpr auto yield_after = 4us;
 constexpr auto idle_turn_length = 10us;
 // Waking from sleep costs about 12 µs; spinning covers the gaps in a steady stream of operations.
 constexpr auto sleep_after = 100us;
+constexpr auto shortest_sleep = 20us;
 // Reading the clock costs more than a poll that finds nothing.
 constexpr int polls_per_clock_read = 8;
 // Handlers that start operations which end at once must not starve the other operations.
@@ -185,7 +186,7 @@ bool poller::call_next_handler() {
 /// Returns whether to poll again in this turn.
 bool poller::idle_step(time_point now) {
   if (!busy()) return false;
-  if (!spin_ || now - last_progress_ >= sleep_after) {
+  if (!spin_ || (now - last_progress_ >= sleep_after && next_deadline() > now + shortest_sleep)) {
     sleep();
     return false;
   }
@@ -222,6 +223,7 @@ void poller::sleep() {
   timer_->async_wait([self = shared_from_this()](asio::error_code) {
     self->resume([p = self.get()] {
       if (--p->timer_waits_ == 0) p->timer_set_ = false;
+      if (std::exchange(p->asleep_, false)) p->wake();  // The time is no reason to spin afresh.
     });
   });
 }

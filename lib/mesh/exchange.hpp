@@ -60,6 +60,7 @@ struct transfer : outgoing, hook<in_owner> {
 
   phase state = phase::idle;
   bool confirmed = false;  ///< Of a tie: the other end has said so, or has sent a stamp.
+  bool vouched = false;    ///< Of a tie: the other end has said so.
   int rank = 0;            ///< The other end, in the lane's group,
   int peer = 0;            ///< and in the mesh.
   std::uint64_t size = 0;

@@ -13,7 +13,7 @@ namespace convene::mesh {
 
 /// Ranks compare it when they meet. Raise it with any change to what travels between them, the
 /// choice and order of an algorithm's messages included.
-inline constexpr std::uint32_t protocol_version = 2;
+inline constexpr std::uint32_t protocol_version = 3;
 
 enum class frame_type : std::uint8_t {
   // Addressed to an operation, and carrying its signature.
@@ -32,6 +32,7 @@ enum class frame_type : std::uint8_t {
   // About the tie whose ticket is `number`: from the end that made the offer, unless `detail`.
   confirm,  ///< The sender has heard from all the participants.
   stamp,    ///< It proposes `sequence`, which is not 0, as the operation's place.
+  vouch,    ///< Its part has run to the end unharmed.
 
   // About a lane.
   open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.

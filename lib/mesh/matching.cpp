@@ -77,6 +77,7 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
       return on_data(peer, head, payload);
     case frame_type::confirm:
     case frame_type::stamp:
+    case frame_type::vouch:
       return on_word(peer, head);
     case frame_type::credit:
       if (head.number > limits_.bytes - p.credit) return false;

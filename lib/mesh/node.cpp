@@ -137,10 +137,10 @@ void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> d
 void node::receive(exchange& x, transfer& t, int rank, std::span<std::byte> data, consumer* sink) {
   t.target = data.data();
   t.sink = sink;
-  post_receive(x, t, rank, data.size());
+  expect(x, t, rank, data.size());
 }
 
-void node::post_receive(exchange& x, transfer& t, int rank, std::size_t size) {
+void node::expect(exchange& x, transfer& t, int rank, std::size_t size) {
   t.rank = rank;
   if (x.home == nullptr) return;
   lane& l = *x.home;

@@ -94,11 +94,12 @@ class node final : public link::endpoint {
   void announce(exchange& x, transfer& t, int rank, std::size_t size);
   void expect(exchange& x, transfer& t, int rank, std::size_t size);
 
-  /// These set `confirmed` and `stamp` at the other end of a tie.
+  /// These set `confirmed`, `stamp` and `vouched` at the other end of a tie.
   void confirm(const transfer& tie) { send_word(tie, frame_type::confirm, 0); }
   void send_stamp(const transfer& tie, std::uint64_t stamp) {
     send_word(tie, frame_type::stamp, stamp);
   }
+  void vouch(const transfer& tie) { send_word(tie, frame_type::vouch, 0); }
 
   /// Takes a `binding` exchange out of its lane's reach. From now on it fails only by `fail`, by
   /// word from one of its ties, by the loss of one, or by an `abort` of the lane's root.
@@ -228,7 +229,6 @@ class node final : public link::endpoint {
   bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
   static void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
   static void make_offer(const exchange& x, transfer& t, peer_state& p) noexcept;
-  void post_receive(exchange& x, transfer& t, int rank, std::size_t size);
   void complete(transfer& t);
   void want_write(int peer);
   void notify(int peer, header head, std::string_view payload = {});

@@ -10,6 +10,7 @@ namespace convene::mesh {
 /// What the ranks of one operation must agree on. Every message carries it.
 struct signature {
   /// The dtype of a rank that passed only `{}`, which agrees with any, on any device.
+  /// In `all_to_all_v` it counts as the host: there alone, others may have data that goes by a GPU.
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;
@@ -31,6 +32,7 @@ struct signature {
 inline bool agree(signature a, signature b) noexcept {
   if (a.type == signature::any_dtype || b.type == signature::any_dtype) {
     a.type = b.type;
+    if (a.kind == detail::op_kind::all_to_all_v) return a == b;
     a.flags |= signature::on_gpu;
     b.flags |= signature::on_gpu;
   }

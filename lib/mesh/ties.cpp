@@ -24,10 +24,6 @@ void node::announce(exchange& x, transfer& t, int rank, std::size_t size) {
   want_write(peer);
 }
 
-void node::expect(exchange& x, transfer& t, int rank, std::size_t size) {
-  post_receive(x, t, rank, size);
-}
-
 void node::send_word(const transfer& tie, frame_type type, std::uint64_t stamp) {
   if (tie.state == transfer::phase::posted) return;
   notify(tie.peer, {.type = type,
@@ -42,9 +38,12 @@ bool node::on_word(int peer, const header& head) {
   if (found == tickets.end()) return true;  // Given up meanwhile.
   transfer& t = *found->second;
   const bool stamps = head.type == frame_type::stamp;
-  if (!t.owner->has_ties() || t.stamp != 0 || stamps != (head.sequence != 0)) return false;
+  const bool vouches = head.type == frame_type::vouch;
+  if (!t.owner->has_ties() || vouches != (t.stamp != 0) || stamps != (head.sequence != 0))
+    return false;
   t.confirmed = true;
-  t.stamp = head.sequence;
+  t.vouched = vouches;
+  if (stamps) t.stamp = head.sequence;
   make_ready(*t.owner);
   return true;
 }

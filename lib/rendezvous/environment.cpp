@@ -2,17 +2,20 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <limits>
 #include <utility>
 
 #include <fmt/format.h>
 
+#include "core/environment.hpp"
 #include "core/failure.hpp"
 
 namespace convene::rendezvous {
 namespace {
+
+using core::read_number;
+using core::read_text;
 
 struct launcher {
   const char* rank;
@@ -38,42 +41,6 @@ void check_size_limit(const char* name, int max_size) {
 }
 
 }  // namespace
-
-std::optional<std::string> read_text(const char* name) {
-  const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
-  const std::string_view value = raw != nullptr ? raw : "";
-  constexpr std::string_view blanks = " \t\r\n";
-  const std::size_t first = value.find_first_not_of(blanks);
-  if (first == std::string_view::npos) return std::nullopt;
-  return std::string(value.substr(first, value.find_last_not_of(blanks) + 1 - first));
-}
-
-std::optional<int> read_number(const char* name, int least, int most) {
-  const auto text = read_text(name);
-  if (!text) return std::nullopt;
-  const char* last = text->data() + text->size();
-  int value = 0;
-  const auto [end, failed] = std::from_chars(text->data(), last, value);
-  if (failed != std::errc() || end != last || value < least || value > most) {
-    core::raise(errc::invalid_argument, "{} is \"{}\", but must be a whole number from {} to {}",
-                name, *text, least, most);
-  }
-  return value;
-}
-
-std::optional<std::size_t> read_keyword(const char* name,
-                                        std::span<const std::string_view> keywords) {
-  const auto text = read_text(name);
-  if (!text) return std::nullopt;
-  std::string lower = *text;
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  const auto found = std::find(keywords.begin(), keywords.end(), lower);
-  if (found == keywords.end()) {
-    core::raise(errc::invalid_argument, "{} is \"{}\", but must be one of: {}", name, *text,
-                fmt::join(keywords, ", "));
-  }
-  return found - keywords.begin();
-}
 
 int read_attempt(int size) {
   constexpr int most = std::numeric_limits<int>::max();

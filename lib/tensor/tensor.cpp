@@ -1,10 +1,8 @@
 #include <cstdint>
-#include <cstdlib>
 
 #include <convene/tensor.hpp>
 
 #include "core/failure.hpp"
-#include "tensor/memory.hpp"
 
 namespace convene {
 namespace {
@@ -12,25 +10,6 @@ namespace {
 bool has_cpp_type(dtype type) noexcept {
   return type != dtype::float16 && type != dtype::bfloat16 && type != dtype::float8_e4m3 &&
          type != dtype::float8_e5m2;
-}
-
-tensor allocate(dtype type, const shape& extents, device where, bool zeroed) {
-  if (size_of(type) == 0) {
-    core::raise(errc::invalid_argument, "tensor: {} is not a dtype", static_cast<int>(type));
-  }
-  if (!where.is_host()) {
-    core::raise(errc::unsupported, "tensor: cannot allocate on {}: there is no GPU backend",
-                to_string(where));
-  }
-  // calloc takes large blocks from the kernel, already zero, and so touches none of their pages.
-  constexpr std::size_t alignment = 64;
-  const std::size_t bytes = extents.elements() * size_of(type);
-  std::size_t space = bytes + alignment;
-  std::shared_ptr<void> owner(zeroed ? std::calloc(space, 1) : std::malloc(space), std::free);
-  void* data = owner.get();
-  if (data == nullptr) throw std::bad_alloc();
-  std::align(alignment, bytes, data, space);
-  return {tensor_view(data, type, extents), std::move(owner)};
 }
 
 }  // namespace
@@ -57,13 +36,6 @@ void detail::check_access(dtype actual, const void* data, std::optional<dtype> w
     core::raise(errc::invalid_argument, "as: the data at {} is not aligned to {} bytes", data,
                 alignment);
   }
-}
-
-tensor::tensor(convene::dtype type, const convene::shape& extents, convene::device where)
-    : tensor(allocate(type, extents, where, true)) {}
-
-tensor kernels::uninitialised(dtype type, const shape& extents) {
-  return allocate(type, extents, device::host(), false);
 }
 
 }  // namespace convene

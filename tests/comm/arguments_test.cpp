@@ -126,7 +126,8 @@ TEST_CASE("bad settings are refused") {
   CHECK_THAT(complaint([](config& c) { c.size = 2; }), ContainsSubstring("MASTER_PORT"));
   CHECK_THAT(complaint([](config& c) { c.timeout = -1s; }),
              ContainsSubstring("timeout is -1000 ms"));
-  CHECK_THAT(complaint([](config& c) { c.cuda_device = 0; }), ContainsSubstring("cuda_device"));
+  CHECK_THAT(complaint([](config& c) { c.cuda_device = -1; }),
+             ContainsSubstring("cuda_device is -1"));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ instrumented = []
 if fuzzing
   sources = []
   foreach layer, names : {
-    'backend': ['agreement'],
+    'backend': ['agreement', 'shared_order'],
     'core': ['codec', 'error', 'failure', 'handshake'],
     'link': ['contact', 'frame_reader'],
     'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],

@@ -85,7 +85,6 @@ TEST_CASE("a tensor is zeroed, aligned and shared") {
   CHECK(copy.as<const int>()[5] == 7);
   CHECK(moved.data() == copy.data());
   CHECK(first.empty());  // NOLINT(bugprone-use-after-move): it is promised
-  CHECK_THROWS_WITH(tensor(dtype::int8, shape(1), device::cuda(0)), ContainsSubstring("cuda:0"));
 }
 
 TEST_CASE("a tensor keeps foreign memory alive") {

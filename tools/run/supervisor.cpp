@@ -13,9 +13,9 @@
 #include <fmt/format.h>
 
 #include "core/clock.hpp"
+#include "core/environment.hpp"
 #include "core/random.hpp"
 #include "process.hpp"
-#include "rendezvous/environment.hpp"
 #include "tagger.hpp"
 
 namespace convene::run {
@@ -34,7 +34,7 @@ void complain(std::string_view message) {
 
 /// The user's, or else one that keeps out other users, other jobs and earlier runs of this one.
 std::string job_secret() {
-  if (auto given = rendezvous::read_text("CONVENE_SECRET")) return *given;
+  if (auto given = core::read_text("CONVENE_SECRET")) return *given;
   return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
 }
 

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <memory>
+
 #include <asio/cancellation_type.hpp>
 
 #include <convene/error.hpp>
 
 namespace convene::detail {
+
+class pending_state;
 
 /// A parked handler, with its type erased. Exactly one of its two functions is called, and frees
 /// it.
@@ -18,6 +22,9 @@ class completion {
 
   /// Destroys the handler uncalled.
   virtual void destroy() noexcept = 0;
+
+  /// If the token was `eager`.
+  virtual std::weak_ptr<pending_state> eager_state() const noexcept { return {}; }
 
   error result;
   completion* next = nullptr;

@@ -107,6 +107,11 @@ class parked_handler final : public yielding<Base, Result...> {
     free(allocator_of(handler));
   }
 
+  std::weak_ptr<pending_state> eager_state() const noexcept override {
+    if constexpr (requires { handler_.eager_state(); }) return handler_.eager_state();
+    return {};
+  }
+
  private:
   using executor_type = asio::associated_executor_t<Handler, asio::any_io_executor>;
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -12,6 +14,7 @@
 #include <asio/cancellation_signal.hpp>
 #include <asio/deferred.hpp>
 
+#include <convene/device.hpp>
 #include <convene/error.hpp>
 
 namespace convene::detail {
@@ -34,6 +37,15 @@ class pending_state {
   /// Keeps `wait` until the operation ends, unless it has ended already.
   bool add(std::shared_ptr<pending_wait> wait);
 
+  /// As `add`, but only until it is on a GPU's queue.
+  bool add_early(std::shared_ptr<pending_wait> wait);
+
+  /// It is on a GPU's queue. `order` makes a stream wait for it, or throws.
+  void set_enqueued(std::function<void(cuda_stream)> order);
+
+  /// Once it is on a GPU's queue, or has ended.
+  error order_before(cuda_stream consumer) const;
+
   /// The operation's handler was called.
   void finish(error outcome);
 
@@ -49,6 +61,12 @@ class pending_state {
   std::vector<std::shared_ptr<pending_wait>> waits_;
   error outcome_;
   bool ended_ = false;
+
+  // A cancellation may hold the other mutex while it waits for the thread that enqueues.
+  mutable std::mutex early_mutex_;
+  std::vector<std::shared_ptr<pending_wait>> early_waits_;
+  std::function<void(cuda_stream)> order_;
+  bool past_enqueuing_ = false;
 };
 
 template <class Result>
@@ -71,8 +89,9 @@ pending_claim make_claim(std::shared_ptr<pending_state> state);
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
 
 /// Calls `handler` with the first error in `claims`, once they have all ended. If they have
-/// already, it does so by way of `home`.
+/// already, it does so by way of `home`. With a `consumer`, the one claim need only be enqueued.
 void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
+              std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler);
 
 /// The handler that the token `eager` gives to an operation.
@@ -93,6 +112,8 @@ class eager_handler {
     return state_ ? state_->slot() : cancellation_slot_type();
   }
 
+  std::weak_ptr<pending_state> eager_state() const noexcept { return state_; }
+
   template <class... Value>
   void operator()(error outcome, Value&&... value) {
     const auto state = std::move(state_);
@@ -110,7 +131,9 @@ class initiate_wait {
  public:
   using executor_type = asio::any_io_executor;
 
-  explicit initiate_wait(std::vector<pending_claim> claims) noexcept : claims_(std::move(claims)) {}
+  explicit initiate_wait(std::vector<pending_claim> claims,
+                         std::optional<cuda_stream> consumer = {}) noexcept
+      : claims_(std::move(claims)), consumer_(consumer) {}
 
   executor_type get_executor() const noexcept { return executor_of(claims_); }
 
@@ -121,7 +144,7 @@ class initiate_wait {
       executor_type home = get_executor();
       const auto theirs = asio::get_associated_executor(handler, home);
       if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) home = theirs;
-      wait_for(claims_, home, std::forward<Handler>(handler));
+      wait_for(claims_, home, consumer_, std::forward<Handler>(handler));
     } else {
       const auto add_value = [claims = claims_](error outcome) {
         return asio::deferred_t::values(std::move(outcome), collect(claims));
@@ -149,6 +172,7 @@ class initiate_wait {
   }
 
   std::vector<pending_claim> claims_;
+  std::optional<cuda_stream> consumer_;
 };
 
 template <class Result, class Value, class Token>

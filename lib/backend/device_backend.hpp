@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+
+#include <convene/backend.hpp>
+#include <convene/detail/request.hpp>
+
+#include "backend/shared_order.hpp"
+#include "core/clock.hpp"
+
+namespace convene::detail {
+class pending_state;
+}
+
+namespace convene::backends {
+
+/// What a `device_backend` needs for one operation, besides its arguments.
+struct preparation {
+  /// A group begins with two barriers, whose `out` holds `group_key_bytes`. The engine gives every
+  /// rank's second what rank 0's first has put there.
+  enum class purpose { data, introduction, joining };
+  static constexpr std::size_t group_key_bytes = 128;
+
+  explicit preparation(purpose what = purpose::data) noexcept : is_for(what) {}
+
+  const purpose is_for;
+  error refusal;
+  std::shared_ptr<CUevent_st> input;           ///< Recorded at initiation, unless the user has one.
+  std::weak_ptr<detail::pending_state> eager;  ///< To be told when it is on the GPU's queue.
+};
+
+/// Of an operation that a `device_backend` has been given. It lasts as long as `op`.
+const preparation& preparation_of(const backend::operation& op) noexcept;
+
+/// A backend for one rank's GPU. It is given only device tensors, and relies on order. A rank's
+/// success counts only once all the participants have had theirs: see `agreement::vouch`.
+class device_backend : public backend {
+ public:
+  /// On the initiating thread, before the arguments have been checked. It may overlap any call.
+  /// Throwing refuses the operation.
+  virtual void prepare(const detail::request& args, int rank, preparation& result) = 0;
+
+  /// Looks for what has finished. Returns whether it found anything.
+  virtual bool poll() = 0;
+  virtual core::time_point next_poll() const = 0;
+
+  /// The caller is about to block until a cancelled operation of that group has finished.
+  virtual void hurry(const group& broken) = 0;
+
+  /// That of all the worlds on its GPU.
+  virtual shared_order& order() = 0;
+};
+
+}  // namespace convene::backends

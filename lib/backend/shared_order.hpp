@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <mutex>
+
+#include "core/list.hpp"
+
+namespace convene::backends {
+
+/// Makes one order of the agreements of several worlds, which may run on different threads. They
+/// share a clock, and each shows the others the earliest place that it may yet start something at.
+class shared_order {
+ public:
+  static constexpr std::uint64_t nothing = UINT64_MAX;
+
+  /// One agreement's part. Its calls do not overlap.
+  class seat : public core::hook<shared_order> {
+   public:
+    /// Equal places go by `world`, which is the same on all its ranks. `waker` is called from any
+    /// thread when `has_turn` is worth asking again.
+    seat(shared_order& order, std::uint64_t world, std::function<void()> waker);
+    seat(const seat&) = delete;
+    seat& operator=(const seat&) = delete;
+    ~seat();
+
+    /// Advances the clock by `tick`, and returns a place: its time plus `offset`.
+    std::uint64_t propose(std::uint64_t tick, std::uint64_t offset);
+
+    /// Moves the clock on to `time`.
+    void witness(std::uint64_t time);
+
+    /// Nothing of this world will be started before `place`.
+    void show(std::uint64_t place);
+
+    /// Whether no other world can come before what this one shows.
+    bool has_turn();
+
+   private:
+    void wake_others();
+
+    shared_order& order_;
+    const std::uint64_t world_;
+    const std::function<void()> waker_;
+    std::uint64_t earliest_ = nothing;
+    bool waiting_ = false;
+  };
+
+ private:
+  std::mutex mutex_;
+  std::uint64_t clock_ = 0;
+  core::list<seat, shared_order> seats_;
+};
+
+}  // namespace convene::backends

@@ -1,0 +1,21 @@
+#pragma once
+
+// Environment variables. Blanks around a value are ignored, and an empty value is unset. A bad
+// value throws `exception`, naming the variable.
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace convene::core {
+
+std::optional<std::string> read_text(const char* name);
+
+std::optional<int> read_number(const char* name, int least, int most);
+
+/// The index of the value in `keywords`, whatever its case.
+std::optional<std::size_t> read_keyword(const char* name,
+                                        std::span<const std::string_view> keywords);
+
+}  // namespace convene::core

@@ -1,0 +1,66 @@
+#include "core/threads.hpp"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "core/clock.hpp"
+
+namespace convene::core {
+namespace {
+
+struct exit_gate {
+  /// It is never destroyed, since a thread may outlast the wait.
+  static exit_gate& only() {
+    static exit_gate& gate = *new exit_gate;
+    return gate;
+  }
+
+  static void pass() {
+    exit_gate& gate = only();
+    if (getpid() != gate.process) return;  // A forked child has none of the threads.
+    static const time_point deadline = clock::now() + std::chrono::seconds(5);
+    std::unique_lock lock(gate.mutex);
+    gate.released.wait_until(lock, deadline, [&gate] { return gate.holders == 0; });
+  }
+
+  const pid_t process = getpid();
+  std::mutex mutex;
+  std::condition_variable released;
+  int holders = 0;
+};
+
+}  // namespace
+
+void run_detached(const char* name, std::function<void()> work) {
+  std::thread([name, work = std::move(work)] {
+    sigset_t all;
+    sigfillset(&all);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), name);
+    work();
+  }).detach();
+}
+
+std::shared_ptr<void> delay_exit() {
+  exit_gate& gate = exit_gate::only();
+  const std::lock_guard lock(gate.mutex);
+  ++gate.holders;
+  return {&gate, [](exit_gate* held) {
+            const std::lock_guard releasing(held->mutex);
+            if (--held->holders == 0) held->released.notify_all();
+          }};
+}
+
+void renew_exit_handler() {
+  exit_gate::only();
+  static_cast<void>(std::atexit(exit_gate::pass));
+}
+
+}  // namespace convene::core

@@ -1,0 +1,20 @@
+#pragma once
+
+// For threads that nobody joins, because the calls that they make may never return.
+
+#include <functional>
+#include <memory>
+
+namespace convene::core {
+
+/// `name` is for debuggers, and has at most 15 characters. The thread takes no signals. Throws
+/// `std::system_error`.
+void run_detached(const char* name, std::function<void()> work);
+
+/// While it is held, the process's exit waits, for a few seconds at most.
+std::shared_ptr<void> delay_exit();
+
+/// Makes that wait come before the exit handlers of all that has been initialised so far.
+void renew_exit_handler();
+
+}  // namespace convene::core

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <convene/error.hpp>
+
+#include "cuda/runtime.hpp"
+
+namespace convene::cuda {
+
+/// It goes back to its GPU's pool with the last copy.
+using pooled_event = std::shared_ptr<CUevent_st>;
+
+/// One GPU, for the life of the process. Any thread may use it.
+class gpu {
+ public:
+  /// Lets a thread that is not ours make calls for this GPU. It leaves the thread's current device
+  /// as it was, gives no other GPU a context, and spares graphs that are being captured.
+  class visit {
+   public:
+    explicit visit(const gpu& host) noexcept;
+    visit(const visit&) = delete;
+    visit& operator=(const visit&) = delete;
+    ~visit();
+
+   private:
+    const gpu& gpu_;
+    CUctx_st* previous_ = nullptr;
+    int capture_mode_ = relaxed_capture;
+  };
+
+  /// The first call for a GPU blocks while it loads the runtime, from `runtime_path` if that is not
+  /// empty, and makes a context. Throws `exception`, naming what is missing.
+  static gpu& open(int index, const std::string& runtime_path = {});
+
+  struct driver_context {
+    CUctx_st* own = nullptr;
+    status (*get_current)(CUctx_st**) = nullptr;
+    status (*set_current)(CUctx_st*) = nullptr;
+  };
+
+  gpu(const runtime& loaded, int number, const driver_context& context) noexcept
+      : api(loaded), index(number), context_(context) {}
+
+  /// For a thread of ours, which then needs no `visit`.
+  void adopt_thread() const;
+
+  /// Empty on success. Like `check`, it keeps the failure from the user's `cudaGetLastError`.
+  error outcome(status result, std::string_view action) const;
+  void check(status result, std::string_view action) const;
+
+  /// An event that fires after what is now queued on `stream`. Throws `exception`.
+  pooled_event record(cuda_stream stream);
+
+  /// Destroys spare events, which can block.
+  void trim_pool(std::size_t keep);
+
+  /// Throw `exception` (`invalid_argument`) for memory that is not this GPU's, and for a stream
+  /// that is being captured.
+  void require_own(const void* data, std::string_view name) const;
+  void require_live(cuda_stream stream) const;
+
+  /// Zeroed. It is allocated, and later freed, in the order of `stream`. Throws `exception`.
+  std::shared_ptr<void> allocate(std::size_t bytes, cuda_stream stream) const;
+
+  const runtime& api;
+  const int index;
+
+ private:
+  driver_context make_context() const;
+
+  const driver_context context_;
+  std::mutex mutex_;
+  std::vector<cuda_event> spare_;
+};
+
+}  // namespace convene::cuda

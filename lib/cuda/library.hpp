@@ -1,0 +1,58 @@
+#pragma once
+
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace convene::cuda {
+
+/// One of NVIDIA's shared libraries. It is never unloaded, since it starts threads of its own.
+class library {
+ public:
+  struct description {
+    std::string_view name;
+    const char* variable;  ///< Of the environment; it may hold a path.
+    std::span<const char* const> sonames;
+  };
+
+  /// Loads `path`; if that is empty, the variable's; else the first soname that the process has
+  /// already, or that the system finds. Throws `exception` (`unsupported`).
+  library(const description& what, std::string path);
+
+  /// Throws `exception` (`invalid_argument`) if `path` names another file.
+  void require_same(const std::string& path) const;
+
+  /// Throws `exception` (`unsupported`) if it has no such function.
+  template <class Function>
+  void resolve(Function*& function, const char* symbol) const {
+    function = reinterpret_cast<Function*>(find(symbol));
+  }
+
+  /// Throws `exception` (`unsupported`).
+  [[noreturn]] void refuse_version(std::string_view found, std::string_view least) const;
+
+ private:
+  void* find(const char* symbol) const;
+  std::string file() const;
+
+  description what_;
+  void* handle_ = nullptr;
+};
+
+/// The process's one `Api`, which is made from a `library` by the first call that succeeds.
+template <class Api>
+const Api& load_once(const library::description& what, const std::string& path) {
+  struct loaded {
+    library file;
+    Api api{file};
+  };
+  static std::mutex mutex;
+  static const loaded* only = nullptr;
+  const std::lock_guard lock(mutex);
+  if (only == nullptr) only = new loaded{library(what, path)};
+  only->file.require_same(path);
+  return only->api;
+}
+
+}  // namespace convene::cuda

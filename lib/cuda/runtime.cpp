@@ -1,0 +1,28 @@
+#include "cuda/runtime.hpp"
+
+#include <fmt/core.h>
+
+#include "cuda/library.hpp"
+
+namespace convene::cuda {
+
+const runtime& runtime::load(const std::string& path) {
+  static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
+  return load_once<runtime>({"the CUDA runtime", "CONVENE_CUDART", sonames}, path);
+}
+
+runtime::runtime(const library& file) {
+  constexpr int least = 12050;  // The first with cudaGetDriverEntryPointByVersion.
+  status (*get_version)(int*) = nullptr;
+  file.resolve(get_version, "cudaRuntimeGetVersion");
+  // Some refuse to say without a driver, which is reported later, and better.
+  if (get_version(&version) == success && version < least)
+    file.refuse_version(name_version(version), name_version(least));
+  CONVENE_CUDA_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
+}
+
+std::string name_version(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+}  // namespace convene::cuda

@@ -1,0 +1,42 @@
+#include "nccl/api.hpp"
+
+#include <cstring>
+
+#include "core/failure.hpp"
+#include "cuda/library.hpp"
+
+namespace convene::nccl {
+
+const api& api::load(const std::string& path) {
+  static constexpr std::array sonames{"libnccl.so.2"};
+  return cuda::load_once<api>({"NCCL", "CONVENE_NCCL", sonames}, path);
+}
+
+api::api(const cuda::library& file) {
+  result (*get_version)(int*) = nullptr;
+  file.resolve(get_version, "ncclGetVersion");
+  int version = 0;
+  get_version(&version);
+  // Before it, the state of a non-blocking launch belonged to the thread that began it.
+  if (version < 22700) {
+    const int major = version < 10000 ? 1000 : 10000;
+    file.refuse_version(fmt::format("{}.{}", version / major, version % major / 100), "2.27");
+  }
+  CONVENE_NCCL_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
+}
+
+result api::state_of(handle communicator) const {
+  result state = success;
+  const result asked = get_state(communicator, &state);
+  return is_error(asked) ? asked : state;
+}
+
+error api::failure(result code, std::string_view action) const {
+  // All of the process's communicators write this buffer, so it is only a hint.
+  const char* last = last_error(nullptr);
+  const std::string hint = last == nullptr ? "" : std::string(last, strnlen(last, 400));
+  return core::failure(errc::backend_failure, "{}: {} (NCCL error {}){}{}", action, describe(code),
+                       code, hint.empty() ? "" : "; NCCL's last warning: ", hint);
+}
+
+}  // namespace convene::nccl

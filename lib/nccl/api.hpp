@@ -1,0 +1,91 @@
+#pragma once
+
+// What is used of NCCL, declared here so that no build needs its header. tests/nccl/abi.cpp
+// compares it with the real one.
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include <climits>
+
+#include <convene/dtype.hpp>
+#include <convene/error.hpp>
+
+#include "cuda/runtime.hpp"
+
+struct ncclComm;  // NOLINT(readability-identifier-naming): NCCL's name
+
+namespace convene::nccl {
+
+using handle = ncclComm*;
+
+using result = int;
+inline constexpr result success = 0;
+inline constexpr result remote_error = 6;
+inline constexpr result in_progress = 7;
+
+struct unique_id {
+  std::array<std::byte, 128> bytes{};
+};
+
+/// `ncclConfig_t` as of 2.17, which later versions accept.
+struct init_config {
+  std::size_t size = sizeof(init_config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 21700;
+  int blocking = 0;
+  std::array<int, 3> unset{INT_MIN, INT_MIN, INT_MIN};
+  const char* network = nullptr;
+};
+
+/// NCCL's numbers for a dtype that can be reduced, and for a reduction.
+constexpr int code_of(dtype type) noexcept {
+  constexpr std::array codes{0, 1, 2, 3, 4, 5, 6, 9, 7, 8};
+  return codes[static_cast<std::size_t>(type)];
+}
+constexpr int code_of(reduce_op op) noexcept {
+  constexpr std::array codes{0, 1, 3, 2, 4};
+  return codes[static_cast<std::size_t>(op)];
+}
+
+#define CONVENE_NCCL_FUNCTIONS(X)                                                                 \
+  X(make_id, ncclGetUniqueId, result(unique_id*))                                                 \
+  X(init, ncclCommInitRankConfig, result(handle*, int, unique_id, int, init_config*))             \
+  X(destroy, ncclCommDestroy, result(handle))                                                     \
+  X(abort, ncclCommAbort, result(handle))                                                         \
+  X(get_state, ncclCommGetAsyncError, result(handle, result*))                                    \
+  X(describe, ncclGetErrorString, const char*(result))                                            \
+  X(last_error, ncclGetLastError, const char*(handle))                                            \
+  X(group_start, ncclGroupStart, result())                                                        \
+  X(group_end, ncclGroupEnd, result())                                                            \
+  X(all_reduce, ncclAllReduce,                                                                    \
+    result(const void*, void*, std::size_t, int, int, handle, cuda_stream))                       \
+  X(reduce, ncclReduce,                                                                           \
+    result(const void*, void*, std::size_t, int, int, int, handle, cuda_stream))                  \
+  X(reduce_scatter, ncclReduceScatter,                                                            \
+    result(const void*, void*, std::size_t, int, int, handle, cuda_stream))                       \
+  X(broadcast, ncclBroadcast,                                                                     \
+    result(const void*, void*, std::size_t, int, int, handle, cuda_stream))                       \
+  X(all_gather, ncclAllGather, result(const void*, void*, std::size_t, int, handle, cuda_stream)) \
+  X(send, ncclSend, result(const void*, std::size_t, int, int, handle, cuda_stream))              \
+  X(recv, ncclRecv, result(void*, std::size_t, int, int, handle, cuda_stream))
+
+struct api {
+  /// From `path`, or as `cuda::library` says. It needs no driver. Throws `exception`.
+  static const api& load(const std::string& path);
+
+  explicit api(const cuda::library& file);
+
+  /// Of a communicator: `in_progress`, `success` or an error. It counts as a use of it.
+  result state_of(handle communicator) const;
+
+  /// For a result that is neither `success` nor `in_progress`.
+  error failure(result code, std::string_view action) const;
+
+  CONVENE_NCCL_FUNCTIONS(CONVENE_DECLARE_FUNCTION)
+};
+
+inline bool is_error(result code) noexcept { return code != success && code != in_progress; }
+
+}  // namespace convene::nccl

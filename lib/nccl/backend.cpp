@@ -1,0 +1,128 @@
+// The loop's side of NCCL: it checks what is initiated, hands it to the launcher, and polls events.
+
+#include "nccl/backend.hpp"
+
+#include <unordered_map>
+
+#include "core/failure.hpp"
+#include "nccl/launcher.hpp"
+
+namespace convene::nccl {
+namespace {
+
+class nccl_backend final : public backends::device_backend {
+ public:
+  explicit nccl_backend(const settings& chosen)
+      : settings_(chosen), launcher_(launcher::share(chosen.device)) {}
+
+  std::string_view name() const override { return "nccl"; }
+
+  /// NCCL folds in whatever order suits the topology.
+  bool supports(const arguments& args) const override {
+    return !args.opts.reproducible || args.kind > operation_kind::reduce_scatter;
+  }
+
+  void open(const group& joined) override {
+    teams_[joined.id] =
+        launcher_->add_team(settings_, joined.rank, static_cast<int>(joined.members.size()));
+  }
+
+  void close(const group& left) noexcept override { teams_.extract(left.id).mapped()->close(); }
+
+  void prepare(const detail::request& args, int rank, backends::preparation& result) override {
+    const bool in = args.reads_input(rank) && args.in.count > 0;
+    const bool out = args.uses_output(rank) && args.out.count > 0;
+    if (in) check_view(args, args.in, "input");
+    if (out) check_view(args, args.out, "output");
+    launcher_->rouse();
+    if (args.opts.after != nullptr) return;
+
+    cuda::gpu& device = gpu();
+    const cuda::gpu::visit here(device);
+    device.require_live(args.opts.stream);
+    if (in) device.require_own(args.in.data, "input");
+    if (out) device.require_own(args.out.data, "output");
+    result.input = device.record(args.opts.stream);
+  }
+
+  void start(const operation& op) override {
+    const auto started = std::make_shared<task>(op, teams_.at(op.group), settings_.polling);
+    if (started->prepared.is_for == backends::preparation::purpose::data &&
+        settings_.polling == polling_kind::loop) {
+      if (in_flight_.empty()) next_poll_ = awaited_since_ = core::clock::now();
+      in_flight_.push_back(started);
+    }
+    launcher_->submit(started);
+  }
+
+  void cancel(const operation& op) noexcept override {
+    teams_.at(op.group)->fail(error(errc::aborted, "its group has broken"));
+  }
+
+  void hurry(const group& broken) override { launcher_->hurry(teams_.at(broken.id)); }
+
+  /// They run in order, so only the oldest is asked about.
+  bool poll() override {
+    if (in_flight_.empty()) return false;
+    const core::time_point now = core::clock::now();
+    if (now < next_poll_) return false;
+    const std::size_t before = in_flight_.size();
+    for (int most = 64; most > 0 && !in_flight_.empty() && is_done_with(in_flight_.front()); --most)
+      in_flight_.pop_front();
+    if (in_flight_.size() < before) awaited_since_ = now;
+    next_poll_ = now + polling_pause(now - awaited_since_);
+    return in_flight_.size() < before;
+  }
+
+  core::time_point next_poll() const override {
+    return in_flight_.empty() ? core::never : next_poll_;
+  }
+
+  backends::shared_order& order() override { return launcher_->order; }
+
+ private:
+  static bool is_done_with(const std::weak_ptr<task>& watched) {
+    const std::shared_ptr<task> t = watched.lock();
+    if (!t || t->finished() || t->group->failed()) return true;
+    if (!t->launched()) return false;
+    const cuda::gpu::visit here(*t->group->gpu);
+    return t->try_succeed();
+  }
+
+  cuda::gpu& gpu() {
+    if (gpu_.load() == nullptr) gpu_ = &cuda::gpu::open(settings_.device, settings_.cudart_library);
+    return *gpu_.load();
+  }
+
+  template <class Byte>
+  void check_view(const detail::request& args, const detail::buffer<Byte>& view,
+                  std::string_view what) const {
+    if (view.where != device::cuda(settings_.device)) {
+      core::raise(errc::invalid_argument, "the {} is on {}, but this rank's GPU is cuda:{}", what,
+                  to_string(view.where), settings_.device);
+    }
+    // A kernel would fault, and spoil the process's context for good.
+    const std::size_t element = size_of(view.type);
+    if (is_reduction(args.kind) && element > 0 &&
+        reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
+      core::raise(errc::invalid_argument, "the {} is not aligned to its {}-byte elements", what,
+                  element);
+    }
+  }
+
+  const settings settings_;
+  const std::shared_ptr<launcher> launcher_;
+  std::atomic<cuda::gpu*> gpu_{nullptr};
+  std::unordered_map<std::uint64_t, std::shared_ptr<team>> teams_;  // By their groups' ids.
+  std::deque<std::weak_ptr<task>> in_flight_;  // The launcher keeps them until they have finished.
+  core::time_point awaited_since_;
+  core::time_point next_poll_;
+};
+
+}  // namespace
+
+std::shared_ptr<backends::device_backend> make_backend(const settings& chosen) {
+  return std::make_shared<nccl_backend>(chosen);
+}
+
+}  // namespace convene::nccl

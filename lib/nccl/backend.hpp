@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/device_backend.hpp"
+#include "nccl/settings.hpp"
+
+namespace convene::nccl {
+
+/// For one rank of one world. It loads nothing until its first group is introduced.
+std::shared_ptr<backends::device_backend> make_backend(const settings& chosen);
+
+}  // namespace convene::nccl

@@ -1,0 +1,110 @@
+// Each operation in NCCL's terms. Whatever is not reduced moves as bytes.
+
+#include "nccl/calls.hpp"
+
+namespace convene::nccl {
+namespace {
+
+constexpr int as_bytes = code_of(dtype::uint8);
+
+class caller {
+ public:
+  caller(const api& nccl, handle communicator, cuda_stream stream, const backend::operation& op)
+      : nccl_(nccl),
+        comm_(communicator),
+        stream_(stream),
+        op_(op),
+        in_(static_cast<const std::byte*>(op.in.data())),
+        out_(static_cast<std::byte*>(op.out.data())) {}
+
+  result run() {
+    using enum operation_kind;
+    const std::size_t in_bytes = op_.in.size_bytes();
+    const std::size_t out_bytes = op_.out.size_bytes();
+    switch (op_.kind) {
+      case all_reduce:
+        return nccl_.all_reduce(in_, out_, op_.in.size(), type(), reduction(), comm_, stream_);
+      case reduce:
+        return nccl_.reduce(in_, out_, op_.in.size(), type(), reduction(), op_.peer, comm_,
+                            stream_);
+      case reduce_scatter:
+        return nccl_.reduce_scatter(in_, out_, op_.out.size(), type(), reduction(), comm_, stream_);
+      case all_gather:
+        return nccl_.all_gather(in_, out_, in_bytes, as_bytes, comm_, stream_);
+      case broadcast:
+        // The root's is in place, which writes nothing.
+        spread(op_.peer, op_.peer == op_.rank ? const_cast<std::byte*>(in_) : out_,
+               in_bytes + out_bytes);
+        break;
+      case all_gather_v:
+        for (int root = 0; root < op_.size; ++root) {
+          const std::size_t piece = counted(op_.recv_counts, root);
+          spread(root, std::exchange(out_, out_ + piece), piece);
+        }
+        break;
+      default:
+        exchange_pieces();
+    }
+    return first_error_;
+  }
+
+ private:
+  int type() const noexcept { return code_of(op_.in.dtype()); }
+  int reduction() const noexcept { return code_of(op_.opts.op); }
+
+  std::size_t counted(std::span<const std::size_t> counts, int rank) const noexcept {
+    return counts[static_cast<std::size_t>(rank)] * size_of(op_.in.dtype());
+  }
+
+  void note(result code) noexcept {
+    if (!is_error(first_error_)) first_error_ = code;
+  }
+
+  void spread(int root, std::byte* to, std::size_t bytes) {
+    if (bytes == 0) return;
+    note(nccl_.broadcast(root == op_.rank ? in_ : to, to, bytes, as_bytes, root, comm_, stream_));
+  }
+
+  /// The bytes of a buffer that are for `peer`, or from it.
+  std::size_t piece(std::size_t whole, bool divided, std::span<const std::size_t> counts,
+                    int peer) const noexcept {
+    if (!counts.empty()) return counted(counts, peer);
+    if (divided) return whole / static_cast<std::size_t>(op_.size);
+    return peer == op_.peer ? whole : 0;
+  }
+
+  /// `gather`, `scatter`, both kinds of `all_to_all`, `send` and `recv`.
+  void exchange_pieces() {
+    using enum operation_kind;
+    const bool divides_in = op_.kind == scatter || op_.kind == all_to_all;
+    const bool divides_out = op_.kind == gather || op_.kind == all_to_all;
+    const bool is_transfer = op_.kind == send || op_.kind == recv;
+    for (int peer = is_transfer ? op_.peer : 0; peer < op_.size; ++peer) {
+      const std::size_t sent = piece(op_.in.size_bytes(), divides_in, op_.send_counts, peer);
+      const std::size_t taken = piece(op_.out.size_bytes(), divides_out, op_.recv_counts, peer);
+      const bool in_place = peer == op_.rank && in_ == out_;
+      if (sent > 0 && !in_place) note(nccl_.send(in_, sent, as_bytes, peer, comm_, stream_));
+      if (taken > 0 && !in_place) note(nccl_.recv(out_, taken, as_bytes, peer, comm_, stream_));
+      if (is_transfer) return;
+      in_ += sent;
+      out_ += taken;
+    }
+  }
+
+  const api& nccl_;
+  handle comm_;
+  cuda_stream stream_;
+  const backend::operation& op_;
+  const std::byte* in_;
+  std::byte* out_;
+  result first_error_ = success;
+};
+
+}  // namespace
+
+result make_calls(const api& nccl, handle communicator, cuda_stream stream,
+                  const backend::operation& op) {
+  return caller(nccl, communicator, stream, op).run();
+}
+
+}  // namespace convene::nccl

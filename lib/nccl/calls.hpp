@@ -1,0 +1,13 @@
+#pragma once
+
+#include <convene/backend.hpp>
+
+#include "nccl/api.hpp"
+
+namespace convene::nccl {
+
+/// Makes the calls for `op`, within a group. Returns the first error.
+result make_calls(const api& nccl, handle communicator, cuda_stream stream,
+                  const backend::operation& op);
+
+}  // namespace convene::nccl

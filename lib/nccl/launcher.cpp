@@ -1,0 +1,236 @@
+#include "nccl/launcher.hpp"
+
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "core/failure.hpp"
+#include "core/threads.hpp"
+#include "nccl/calls.hpp"
+
+namespace convene::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+using purpose = backends::preparation::purpose;
+
+// NCCL's and CUDA's queues block when they are full, and some of them ignore an abort.
+constexpr std::size_t max_launched = 32;
+constexpr std::size_t max_spare_events = 256;
+// Covers the gaps in a steady stream of operations, since waking would cost more than a launch.
+constexpr auto spin_for = 200us;
+
+bool is_to_self(const backend::operation& op) noexcept {
+  return (op.kind == operation_kind::send || op.kind == operation_kind::recv) && op.peer == op.rank;
+}
+
+}  // namespace
+
+std::shared_ptr<launcher> launcher::share(int device) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<int, std::weak_ptr<launcher>>;
+  const std::lock_guard lock(mutex);
+  if (auto running = all[device].lock()) return running;
+  const auto made = std::make_shared<launcher>();
+  core::run_detached("convene-launch", [made] { made->run(); });
+  std::shared_ptr<launcher> shared(made.get(), [owner = made](launcher* unused) mutable {
+    const auto alive = std::move(owner);
+    const std::lock_guard ending(unused->mutex_);
+    unused->arrivals_.exit_delay = core::delay_exit();
+    unused->rouse();
+  });
+  all[device] = shared;
+  return shared;
+}
+
+std::shared_ptr<team> launcher::add_team(const settings& chosen, int rank, int size) {
+  auto added = std::make_shared<team>(chosen, rank, size, bell_);
+  const std::lock_guard lock(mutex_);
+  arrivals_.teams.push_back(added);
+  rouse();
+  return added;
+}
+
+void launcher::submit(std::shared_ptr<task> next) {
+  {
+    const std::lock_guard lock(mutex_);
+    arrivals_.tasks.push_back(std::move(next));
+  }
+  rouse();
+}
+
+void launcher::hurry(std::shared_ptr<team> stuck) {
+  const std::lock_guard lock(mutex_);
+  arrivals_.stuck.push_back(std::move(stuck));
+  rouse();
+}
+
+void launcher::run() {
+  while (!exit_delay_ || !teams_.empty() || !launched_.empty() || !doomed_.empty()) {
+    const core::time_point now = core::clock::now();
+    bool progress = take_arrivals();
+    progress |= begin_next(now);
+    progress |= advance_current();
+    progress |= reap();
+    check_health(now);
+    progress |= retire_teams(now);
+    progress |= finish_doomed(now);
+    clear_the_way(now);
+    if (progress) {
+      last_progress_ = now;
+    } else if (const core::time_point next = next_look(now); next <= now) {
+      std::this_thread::yield();
+    } else {
+      if (gpu_ != nullptr && next == core::never) gpu_->trim_pool(max_spare_events);
+      bell_->wait(next);
+    }
+  }
+  if (gpu_ != nullptr) gpu_->trim_pool(0);
+  exit_delay_.reset();
+}
+
+core::time_point launcher::next_look(core::time_point now) const {
+  if (now - last_progress_ < spin_for) return now;
+  if (!current_.empty() || !doomed_.empty() || awaits_event())
+    return now + polling_pause(now - last_progress_);
+  return launched_.empty() ? core::never : next_health_check_;
+}
+
+bool launcher::take_arrivals() {
+  if (!bell_->take()) return false;
+  const std::lock_guard lock(mutex_);
+  for (auto& added : arrivals_.teams) teams_.push_back(std::move(added));
+  for (task_ptr& t : arrivals_.tasks)
+    t->group->retired() ? doomed_.push_back(std::move(t)) : queued_.push_back(std::move(t));
+  for (auto& stuck : arrivals_.stuck) stuck_.emplace_back(std::move(stuck), core::clock::now());
+  arrivals_.teams.clear();
+  arrivals_.tasks.clear();
+  arrivals_.stuck.clear();
+  if (arrivals_.exit_delay) exit_delay_ = std::move(arrivals_.exit_delay);
+  return true;
+}
+
+bool launcher::begin_next(core::time_point now) {
+  if (!current_.empty() || queued_.empty() || launched_.size() >= max_launched) return false;
+  task& next = *queued_.front();
+  const std::size_t parts = is_to_self(next.op) ? 2 : 1;
+  if (next.group->failed() || queued_.size() < parts) return false;
+  // The second half is missing only if the group has broken, which will fail the team.
+  if (parts == 2 && queued_[1]->group != next.group) return false;
+  for (std::size_t i = 0; i < parts; ++i) {
+    current_.push_back(std::move(queued_.front()));
+    queued_.pop_front();
+  }
+  current_since_ = now;
+  try {
+    next.prepared.is_for == purpose::data ? launch() : begin_setup(next);
+  } catch (...) {
+    next.group->fail(core::to_error(std::current_exception()));
+  }
+  return true;
+}
+
+void launcher::begin_setup(task& t) {
+  if (t.prepared.is_for == purpose::introduction) return t.group->introduce();
+  unique_id id;
+  std::memcpy(&id, t.op.out.data(), sizeof id);
+  t.group->join(id);
+}
+
+bool launcher::advance_setup(task& t) {
+  const bool introduces = t.prepared.is_for == purpose::introduction;
+  if (t.group->now_at() != (introduces ? team::stage::introduced : team::stage::joined))
+    return false;
+  if (gpu_ == nullptr) {
+    t.group->gpu->adopt_thread();
+    gpu_ = t.group->gpu;
+  }
+  if (introduces) std::memcpy(t.op.out.data(), &t.group->id, sizeof(unique_id));
+  t.finish({});
+  current_.clear();
+  return true;
+}
+
+void launcher::launch() {
+  team& group = *current_.front()->group;
+  for (const task_ptr& t : current_) order_input(*t);
+  if (!launched_.empty() && launched_.back()->group.get() != &group)
+    wait_on(group.stream, launched_.back()->event());
+
+  const api& nccl = *group.nccl;
+  ++group.launches_begun;
+  for (const task_ptr& t : current_) t->in_doubt = true;
+  result code = nccl.group_start();
+  if (!is_error(code)) {
+    for (const task_ptr& t : current_) {
+      if (!is_error(code)) code = make_calls(nccl, group.communicator, group.stream, t->op);
+    }
+    // A group that was left open would swallow this thread's later launches.
+    if (const result ended = nccl.group_end(); !is_error(code)) code = ended;
+  }
+  if (is_error(code)) group.fail(code, "launching");
+}
+
+void launcher::order_input(const task& t) const {
+  if (!t.prepared.input) {
+    // It was initiated with no call to CUDA.
+    if (!t.op.in.empty()) gpu_->require_own(t.op.in.data(), "input");
+    if (!t.op.out.empty()) gpu_->require_own(t.op.out.data(), "output");
+  }
+  wait_on(t.group->stream, t.prepared.input ? t.prepared.input.get() : t.op.opts.after);
+}
+
+void launcher::wait_on(cuda_stream stream, cuda_event event) const {
+  gpu_->check(gpu_->api.wait_for_event(stream, event, 0), "cudaStreamWaitEvent");
+}
+
+bool launcher::advance_current() {
+  if (current_.empty()) return false;
+  task& first = *current_.front();
+  try {
+    if (first.prepared.is_for != purpose::data) return advance_setup(first);
+    return first.in_doubt && advance_launch(*first.group);
+  } catch (...) {
+    first.group->fail(core::to_error(std::current_exception()));
+    return false;
+  }
+}
+
+bool launcher::advance_launch(team& group) {
+  // Whatever the calls returned, the kernel is on the stream only once the state says so. An event
+  // that was recorded earlier could fire before it.
+  const result state = group.nccl->state_of(group.communicator);
+  if (state == in_progress) return false;
+  if (is_error(state)) group.fail(state, "launching");
+  if (!group.failed()) ++group.launches_made;
+  const cuda::pooled_event done = gpu_->record(group.stream);
+  for (const task_ptr& t : current_) {
+    t->set_launched(done);
+    launched_.push_back(t);
+  }
+  current_.clear();
+  return true;
+}
+
+/// Whether this thread has to watch an event, which is otherwise left to the loop.
+bool launcher::awaits_event() const {
+  return launched_.size() >= max_launched || std::ranges::any_of(launched_, [](const task_ptr& t) {
+           return !t->finished() && (t->polling == polling_kind::thread || t->group->failed());
+         });
+}
+
+bool launcher::reap() {
+  const std::size_t before = launched_.size();
+  while (!launched_.empty()) {
+    task& first = *launched_.front();
+    if (!first.finished()) {
+      if (!awaits_event()) break;
+      if (!first.try_succeed() && (!first.group->failed() || first.is_on_gpu())) break;
+      if (!first.finished()) doomed_.push_back(launched_.front());
+    }
+    launched_.pop_front();
+  }
+  return launched_.size() < before;
+}
+
+}  // namespace convene::nccl

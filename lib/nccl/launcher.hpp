@@ -1,0 +1,84 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backend/shared_order.hpp"
+#include "nccl/task.hpp"
+
+namespace convene::nccl {
+
+/// The thread that puts all of a GPU's operations on it: one at a time, in the order given, each to
+/// run after the one before. NCCL's kernels wait for each other across ranks, and any other order
+/// could deadlock. It also watches for NCCL's errors, and finishes what has failed.
+class launcher {
+ public:
+  /// The process's launcher for that GPU. Its thread ends after the last copy has gone.
+  static std::shared_ptr<launcher> share(int device);
+
+  // Any thread may call these. None waits.
+
+  std::shared_ptr<team> add_team(const settings& chosen, int rank, int size);
+  void submit(std::shared_ptr<task> next);
+
+  /// Work is about to come.
+  void rouse() { bell_->ring(); }
+
+  /// A thread is blocked until `stuck`'s tasks have finished.
+  void hurry(std::shared_ptr<team> stuck);
+
+  backends::shared_order order;
+
+ private:
+  using task_ptr = std::shared_ptr<task>;
+
+  // launcher.cpp: the thread, and the way to the GPU.
+  void run();
+  bool take_arrivals();
+  bool begin_next(core::time_point now);
+  void begin_setup(task& t);
+  void launch();
+  void order_input(const task& t) const;
+  void wait_on(cuda_stream stream, cuda_event event) const;
+  bool advance_current();
+  bool advance_setup(task& t);
+  bool advance_launch(team& group);
+  bool awaits_event() const;
+  bool reap();
+  core::time_point next_look(core::time_point now) const;
+
+  // recovery.cpp: what has gone wrong.
+  void check_health(core::time_point now);
+  bool retire_teams(core::time_point now);
+  void doom_tasks(const team& failed);
+  bool finish_doomed(core::time_point now);
+  void clear_the_way(core::time_point now);
+
+  const std::shared_ptr<bell> bell_ = std::make_shared<bell>();
+
+  struct arrivals {
+    std::vector<std::shared_ptr<team>> teams;
+    std::vector<task_ptr> tasks;
+    std::vector<std::shared_ptr<team>> stuck;
+    std::shared_ptr<void> exit_delay;  // Set once nobody shares it.
+  };
+  std::mutex mutex_;
+  arrivals arrivals_;
+
+  // The rest is the thread's own.
+  cuda::gpu* gpu_ = nullptr;
+  std::vector<std::shared_ptr<team>> teams_;  // Until they are retired.
+  std::deque<task_ptr> queued_;
+  std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
+  std::deque<task_ptr> launched_;
+  std::vector<task_ptr> doomed_;  // Of retired teams, and not in `launched_`.
+  std::vector<std::pair<std::shared_ptr<team>, core::time_point>> stuck_;
+  std::shared_ptr<void> exit_delay_;
+  core::time_point current_since_;
+  core::time_point last_progress_;
+  core::time_point next_health_check_;
+};
+
+}  // namespace convene::nccl

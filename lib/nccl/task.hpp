@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include <convene/backend.hpp>
+
+#include "backend/device_backend.hpp"
+#include "nccl/team.hpp"
+
+namespace convene::nccl {
+
+/// How long to leave something that has been awaited for `age` before looking again. It is then
+/// noticed less than 1% late on average.
+inline std::chrono::nanoseconds polling_pause(std::chrono::nanoseconds age) noexcept {
+  constexpr std::chrono::nanoseconds millisecond = std::chrono::milliseconds(1);
+  return age < millisecond ? std::chrono::nanoseconds(0) : std::min(age / 64, millisecond);
+}
+
+/// One rank's part in an operation, from the backend's `start` until the GPU lets go of it.
+class task {
+ public:
+  task(const backend::operation& started, std::shared_ptr<team> in, polling_kind poller) noexcept
+      : op(started),
+        prepared(backends::preparation_of(started)),
+        group(std::move(in)),
+        polling(poller) {}
+
+  /// For the launcher: it is on the stream, and `event` comes after it.
+  void set_launched(cuda::pooled_event event);
+
+  /// From a thread that may make calls for the GPU: finishes it if it has run with nothing amiss.
+  /// Returns whether it has finished. Once its team has failed, the launcher has to finish it.
+  bool try_succeed();
+
+  /// Whether the event has yet to fire. If the GPU itself has failed, so does the team.
+  bool is_on_gpu() const;
+
+  void finish(const error& outcome);
+
+  bool launched() const noexcept { return launched_.load(); }
+  bool finished() const noexcept { return finished_.load(); }
+  cuda_event event() const noexcept { return event_.get(); }
+
+  const backend::operation op;
+  const backends::preparation& prepared;
+  const std::shared_ptr<team> group;
+  const polling_kind polling;
+
+  /// The launcher's. NCCL has been given it, and no event yet tells when it has let go.
+  bool in_doubt = false;
+
+ private:
+  cuda::pooled_event event_;
+  std::atomic<bool> launched_{false};
+  std::atomic<bool> finished_{false};
+  std::atomic<std::uint64_t> launches_when_fired_{0};
+};
+
+}  // namespace convene::nccl
