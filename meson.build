@@ -17,6 +17,48 @@ threads = dependency('threads')
 fmt = dependency('fmt', version: '>=9', include_type: 'system')
 gloo = dependency('Gloo', method: 'cmake', modules: ['gloo'], include_type: 'system')
 
+# The library loads CUDA and NCCL at run time. Only the GPU programs and tests need them to build.
+fs = import('fs')
+cuda_prefixes = {}
+cuda_includes = []
+foreach prefix : get_option('cuda')
+  foreach part, header : {'cudart': 'cuda_runtime_api.h', 'nccl': 'nccl.h'}
+    if part not in cuda_prefixes and fs.is_file(prefix / 'include' / header)
+      cuda_prefixes += {part: prefix}
+      # Meson's include_directories would refuse wheels that are inside the checkout.
+      cuda_includes += '-isystem' + prefix / 'include'
+    endif
+  endforeach
+endforeach
+has_cuda = cuda_prefixes.keys().length() == 2 and cxx.compiles(
+  '#include <nccl.h>\nstatic_assert(CUDART_VERSION >= 12000 && NCCL_VERSION_CODE >= 22700);',
+  args: cuda_includes,
+  name: 'CUDA 12 and NCCL 2.27, or later',
+)
+cuda_headers = declare_dependency(compile_args: has_cuda ? cuda_includes : [])
+cuda_major = ''
+cuda_files = {}
+if has_cuda
+  cudart_version = cxx.get_define('CUDART_VERSION', prefix: '#include <cuda_runtime_api.h>', args: cuda_includes)
+  cuda_major = (cudart_version.to_int() / 1000).to_string()
+  # By their sonames, since wheels have no unversioned links.
+  foreach part, soname : {'cudart': 'libcudart.so.' + cuda_major, 'nccl': 'libnccl.so.2'}
+    foreach folder : ['lib64', 'lib', 'lib' / host_machine.cpu_family() + '-linux-gnu']
+      if part not in cuda_files and fs.is_file(cuda_prefixes[part] / folder / soname)
+        cuda_files += {part: cuda_prefixes[part] / folder / soname}
+      endif
+    endforeach
+  endforeach
+endif
+cudart_path = cuda_files.get('cudart', '')
+nccl_path = cuda_files.get('nccl', '')
+has_cuda_libraries = cudart_path != '' and nccl_path != ''
+cuda_link_args = ['-Wl,--enable-new-dtags']  # A RUNPATH, which LD_LIBRARY_PATH overrides.
+foreach part, file : cuda_files
+  cuda_link_args += [file, '-Wl,-rpath,' + fs.parent(file)]
+endforeach
+cuda_libraries = declare_dependency(dependencies: cuda_headers, link_args: cuda_link_args)
+
 subdir('lib')
 
 if get_option('tools')
@@ -27,4 +69,5 @@ if get_option('examples')
 endif
 if get_option('tests')
   subdir('tests')
+  alias_target('gpu_programs', convene_run, contract, gpu_bench, overlap)  # For tools/pack.py.
 endif

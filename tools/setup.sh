@@ -81,12 +81,47 @@ pkg_config_path() {
   echo "$deps/pkgconfig${path:+,${path//:/,}}"
 }
 
+pip_install() {
+  if [[ ! -x $deps/python/bin/pip ]]; then
+    need_packages python3-venv
+    python3 -m venv "$deps/python"
+  fi
+  quietly "$deps/python/bin/pip" install "$@"
+}
+
 need_python_linters() {
   [[ -x $deps/python/bin/mypy ]] && return
-  need_packages python3-venv
   say "installing ruff and mypy from PyPI in build/deps/python"
-  python3 -m venv "$deps/python"
-  quietly "$deps/python/bin/pip" install ruff==0.8.4 mypy==1.14.0
+  pip_install ruff==0.8.4 mypy==1.14.0
+}
+
+# Whether the first of the headers that defines MACRO makes it LEAST or more.
+defines_at_least() {
+  local macro=$1 least=$2 value
+  shift 2
+  value=$(grep -hsm1 "^#define $macro " "$@" | awk 'NR == 1 { print $3 }') || true
+  [[ ${value:-0} -ge $least ]]
+}
+
+# Where CUDA and NCCL are, as Meson's option takes it; nothing if they are missing or too old.
+cuda_prefixes() {
+  local toolkit=${CUDA_HOME:-/usr/local/cuda}
+  if defines_at_least CUDART_VERSION 12000 {"$toolkit",/usr}/include/cuda_runtime_api.h &&
+    defines_at_least NCCL_VERSION_CODE 22700 {"$toolkit",/usr}/include/nccl.h; then
+    echo "$toolkit,/usr"
+  elif [[ -d $deps/cuda ]]; then
+    echo "$deps/cuda/nvidia/cu13,$deps/cuda/nvidia/nccl"
+  fi
+}
+
+need_cuda() {
+  [[ -n $(cuda_prefixes) ]] && return
+  say "installing NVIDIA's wheels of CUDA and NCCL from PyPI in build/deps/cuda"
+  rm -rf "$deps/cuda.partial"
+  pip_install --no-deps --only-binary :all: --target "$deps/cuda.partial" \
+    nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85 \
+    nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-nccl-cu13==2.28.9
+  mv "$deps/cuda.partial" "$deps/cuda"
 }
 
 need_mpi() {

@@ -20,6 +20,16 @@ convene_bench = executable(
   install: true,
 )
 
+gpu_bench = []
+if has_cuda_libraries
+  gpu_bench = executable(
+    'convene-gpu-bench',
+    'gpu.cpp',
+    dependencies: [convene_dep, cuda_libraries, cli11, fmt],
+    cpp_args: warnings,
+  )
+endif
+
 # The same harness around other libraries, for compare.py: `meson compile peers`.
 peers = []
 foreach name, peer : {

@@ -1,0 +1,78 @@
+"""The folder that tools/dev pack makes, and its script, on the stand-in."""
+
+import os
+import tempfile
+import unittest
+from pathlib import Path
+
+from support.processes import BUILD, ROOT, ProcessTest
+
+STAND_IN = BUILD / "tests/stand_in"
+
+
+@unittest.skipIf(
+    "-fsanitize" in os.environ.get("BUILD_COMPILER", ""), "Python cannot load a sanitized library"
+)
+class PackTest(ProcessTest):
+    def setUp(self):
+        super().setUp()
+        self.scratch = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.folder = self.scratch / "pack"
+
+    def pack(self, status=0):
+        return self.finish(self.start(ROOT / "tools/pack.py", BUILD, self.folder), status)
+
+    def run_pack(self, *arguments, status=0, **variables):
+        (cudart,) = STAND_IN.glob("libcudart.so.[0-9][0-9]")
+        libraries = {"CONVENE_CUDART": cudart, "CONVENE_NCCL": STAND_IN / "libnccl.so.2"}
+        script = self.start(self.folder / "run", *arguments, cwd="/", **{**libraries, **variables})
+        return self.finish(script, status)[0]
+
+    def test_it_is_small_and_runs_elsewhere(self):
+        self.pack()
+        self.folder = self.folder.rename(self.scratch / "some: where")
+        files = list(self.folder.rglob("*"))
+        self.assertLess(sum(file.stat().st_size for file in files), 60 << 20)
+        self.assertFalse([file for file in files if file.is_symlink()])
+        names = {file.name.split(".")[0] for file in files}
+        self.assertIn("libgloo", names)
+        self.assertFalse(names & {"libc", "libcuda", "libcudart", "libnccl"})
+
+        output = self.run_pack("--quick")
+        self.assertIn(f"from {STAND_IN}/libnccl.so.2", output)
+        self.assertIn("every_dtype_and_reduction", output)
+        self.assertRegex(output, r"At most 10 us more for each operation: (met|missed)")
+        self.assertIn("2 passed, 0 failed, 0 skipped", output)
+
+    def test_it_tells_the_survivors_from_the_rank_that_dies(self):
+        self.pack()
+        output = self.run_pack("death")
+        self.assertEqual(output.count("survived"), 2)
+        self.assertIn("1 passed, 0 failed", output)
+
+    def test_it_goes_on_after_a_failure_and_reports_it(self):
+        self.pack()
+        output = self.run_pack("--quick", "--scenario", "no_such_scenario", status=1)
+        self.assertRegex(output, r"contract-2 .* FAILED")
+        self.assertIn("1 passed, 1 failed", output)
+
+    def test_it_skips_and_says_what_is_missing(self):
+        self.pack()
+        self.assertRegex(self.run_pack(STAND_IN_DRIVER_ERROR=35), "skipped: the NVIDIA driver")
+        self.assertRegex(self.run_pack(STAND_IN_DRIVER_ERROR=100), "skipped: there is no GPU")
+        absent = self.scratch / "absent.so"
+        self.assertRegex(self.run_pack(CONVENE_NCCL=absent), "skipped: .*libnccl.*absent.so")
+
+    def test_it_replaces_only_an_earlier_pack(self):
+        self.folder.mkdir()
+        notes = self.folder / "notes.txt"
+        notes.write_text("mine")
+        self.assertIn("not an earlier pack", self.pack(1)[1])
+        self.assertEqual(list(self.folder.iterdir()), [notes])
+
+        notes.unlink()
+        self.pack()
+        self.pack()
+        notes.write_text("mine")
+        self.assertIn("notes.txt", self.pack(1)[1])
+        self.assertEqual(notes.read_text(), "mine")
