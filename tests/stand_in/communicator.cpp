@@ -1,0 +1,114 @@
+#include "stand_in/communicator.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+namespace stand_in {
+namespace {
+
+struct complaint {
+  std::string text;
+};
+
+struct seat {
+  std::size_t host;
+  long device;
+};
+
+ncclResult_t meet_peers(communicator& self, const std::string& name) {
+  ncclResult_t result = ncclSystemError;
+  const patience go_on = self.host_patience(result);
+  if (!self.links.connect(name, go_on)) return result;
+
+  const char* host = std::getenv("NCCL_HOSTID");
+  seat own{std::hash<std::string_view>{}(host != nullptr ? host : ""), self.owner.index};
+  std::vector<seat> seats(self.peers.size(), own);
+  std::vector<transfer> transfers;
+  for (int peer = 0; peer < self.size; ++peer) {
+    if (peer == self.rank) continue;
+    transfers.push_back({peer, channel::collective, true, &own, sizeof own});
+    transfers.push_back({peer, channel::collective, false, seats.data() + peer, sizeof own});
+  }
+  if (!self.links.exchange(transfers, go_on)) return result;
+  for (const seat& one : seats) {
+    const auto same = [&](const seat& other) {
+      return one.host == other.host && one.device == other.device;
+    };
+    if (std::ranges::count_if(seats, same) > 1) return ncclInvalidUsage;
+  }
+  return ncclSuccess;
+}
+
+}  // namespace
+
+ncclResult_t complain(ncclResult_t code, const std::string& why) {
+  immortal<complaint>().text = why;
+  return code;
+}
+
+const std::string& last_complaint() { return immortal<complaint>().text; }
+
+communicator::communicator(device& its_device, int its_rank, int its_size, bool is_blocking)
+    : owner(its_device),
+      rank(its_rank),
+      size(its_size),
+      blocking(is_blocking),
+      links(rank, size),
+      peers(static_cast<std::size_t>(size)) {}
+
+ncclResult_t communicator::start(lock& held, std::function<ncclResult_t(lock&)> job) {
+  if (blocking) return job(held);
+  state = ncclInProgress;
+  job_running = true;
+  std::thread([self = shared_from_this(), job = std::move(job)] {
+    lock own = take_lock();
+    const ncclResult_t result = job(own);
+    if (self->state == ncclInProgress) self->state = result;
+    self->job_running = false;
+    self->owner.changed.notify_all();
+  }).detach();
+  // So that the job sometimes ends before the call that began it.
+  if (owner.draw(8) == 0)
+    owner.changed.wait_for(held, std::chrono::microseconds(200), [&] { return !job_running; });
+  return ncclInProgress;
+}
+
+patience communicator::host_patience(ncclResult_t& result) {
+  return [this, &result](bool peer_lost) {
+    const lock held = take_lock();
+    const bool noticed = peer_lost && owner.silent_death == 0;
+    if (noticed) result = ncclRemoteError;
+    return !noticed && !abort_flag;
+  };
+}
+
+ncclResult_t communicator::init(lock& held, const std::string& name) {
+  return start(held, [this, name](lock& own) {
+    // Real NCCL loads its kernels here, which waits for those that are running.
+    const std::vector<mark> running = tails(owner);
+    while (!abort_flag && (owner.hold_init != 0 || !all_reached(running))) owner.changed.wait(own);
+    if (abort_flag) return ncclInternalError;
+    own.unlock();
+    const ncclResult_t result = meet_peers(*this, name);
+    own.lock();
+    if (result == ncclInvalidUsage) return complain(result, "two ranks share a device");
+    return result == ncclSuccess ? result : complain(result, "the ranks could not meet");
+  });
+}
+
+void communicator::end(lock& held, bool abort) {
+  ending = true;
+  abort_flag |= abort;
+  if (owner.launcher == this) owner.launcher = nullptr;
+  owner.changed.notify_all();
+  while (job_running || owner.context_lock != 0) owner.changed.wait(held);
+  wait_for_all(held, tails(owner));
+  while (abort && owner.hold_aborts != 0) owner.changed.wait(held);
+  if (abort) return;
+  held.unlock();
+  links.disconnect();
+  held.lock();
+}
+
+}  // namespace stand_in

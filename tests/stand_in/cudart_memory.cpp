@@ -1,0 +1,130 @@
+// The entry points that allocate, free, fill and copy.
+
+#include <cstring>
+
+#include "stand_in/call.hpp"
+#include "stand_in/memory.hpp"
+
+using namespace stand_in;
+
+namespace {
+
+void* reserve_within_limit(device& owner, std::size_t size) {
+  require(size <= static_cast<std::size_t>(owner.memory_limit), cudaErrorMemoryAllocation);
+  return size == 0 ? nullptr : reserve(owner, size);
+}
+
+// The host's side goes through a staging buffer, so the stream never touches the caller's memory.
+void copy_in_order(call& self, void* to, const void* from, std::size_t size, cudaMemcpyKind kind,
+                   cudaStream_t handle, bool wait) {
+  const auto on = self.enter_to_queue(handle);
+  if (size == 0) return;
+  const bool to_device = is_device_address(to);
+  const bool from_device = is_device_address(from);
+  const cudaMemcpyKind actual =
+      from_device ? (to_device ? cudaMemcpyDeviceToDevice : cudaMemcpyDeviceToHost)
+                  : (to_device ? cudaMemcpyHostToDevice : cudaMemcpyHostToHost);
+  require(to != nullptr && from != nullptr && (kind == cudaMemcpyDefault || kind == actual));
+  wait |= !to_device;
+  if (wait) check_not_capturing(*on);
+
+  const auto staged = std::make_shared<std::vector<std::byte>>(to_device && from_device ? 0 : size);
+  if (!from_device) std::memcpy(staged->data(), from, size);
+  const mark copied = on->push({[=, name = self.name](lock& held) {
+    const auto target = to_device ? pin(to, size, name) : nullptr;
+    const auto source = from_device ? pin(from, size, name) : nullptr;
+    held.unlock();
+    std::memmove(target ? target.get() : staged->data(), source ? source.get() : staged->data(),
+                 size);
+    held.lock();
+  }});
+  if (!wait) return;
+  copied.wait(self.held);
+  check_sticky_error(on->owner);
+  if (!to_device) std::memcpy(to, staged->data(), size);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+cudaError_t cudaMalloc(void** pointer, std::size_t size) {
+  return cuda_call(__func__, may_block::yes, [&](call& self) {
+    device& owner = self.enter(self.context());
+    check_capture_mode();
+    *pointer = reserve_within_limit(owner, size);
+    commit(self.held, *pointer);
+  });
+}
+
+cudaError_t cudaFree(void* pointer) {
+  return cuda_call(__func__, may_block::yes, [&](call& self) {
+    device& current = self.context();
+    device& owner = owner_of(pointer) != nullptr ? *owner_of(pointer) : current;
+    self.stall(owner);
+    check_capture_mode();
+    if (pointer != nullptr) {
+      wait_for_all(self.held, tails(owner));
+      release(pointer, self.name);
+    }
+    check_sticky_error(owner);
+  });
+}
+
+cudaError_t cudaMallocAsync(void** pointer, std::size_t size, cudaStream_t handle) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    const auto on = self.enter_to_queue(handle);
+    *pointer = reserve_within_limit(on->owner, size);
+    on->push({[reserved = *pointer](lock& held) { commit(held, reserved); }});
+  });
+}
+
+cudaError_t cudaFreeAsync(void* pointer, cudaStream_t handle) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    const auto on = find_stream(handle, self.context(), self.name);
+    self.stall(on->owner);
+    self.check_no_launch(*on);
+    if (pointer != nullptr)
+      on->push({.run = [=](lock&) { release(pointer, "cudaFreeAsync"); }, .despite_error = true});
+    check_sticky_error(on->owner);
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* pointer, int value, std::size_t size, cudaStream_t handle) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    const auto on = self.enter_to_queue(handle);
+    if (size == 0) return;
+    require(is_device_address(pointer));
+    on->push({[=](lock& held) {
+      const auto target = pin(pointer, size, "cudaMemsetAsync");
+      held.unlock();
+      std::memset(target.get(), value, size);
+      held.lock();
+    }});
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind kind,
+                            cudaStream_t handle) {
+  return cuda_call(__func__, size == 0 || is_device_address(to) ? may_block::no : may_block::yes,
+                   [&](call& self) { copy_in_order(self, to, from, size, kind, handle, false); });
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, std::size_t size, cudaMemcpyKind kind) {
+  return cuda_call(__func__, may_block::yes,
+                   [&](call& self) { copy_in_order(self, to, from, size, kind, nullptr, true); });
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    device& current = self.context();
+    device* owner = owner_of(pointer);
+    self.enter(owner != nullptr ? *owner : current);
+    *attributes = {};
+    attributes->type = owner != nullptr ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+    attributes->device = owner != nullptr ? owner->index : cudaInvalidDeviceId;
+    if (owner != nullptr) attributes->devicePointer = const_cast<void*>(pointer);
+  });
+}
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,39 @@
+# Stand-ins for libcudart and libnccl, under the real sonames. control.hpp says how to steer them.
+stand_in_target = {
+  'include_directories': [test_includes, public_includes],
+  'dependencies': [cuda_headers, threads],
+  # Tests inject error codes that are outside the range of their enumerations.
+  'cpp_args': [warnings, '-fno-sanitize=enum'],
+  'override_options': ['optimization=1', 'unity=on'],
+}
+
+# Their detached threads must outlive a dlclose. Programs that were linked to the real libcudart
+# ask for symbols whose version is its soname.
+stand_in_cudart = shared_library(
+  'cudart',
+  'call.cpp',
+  'cudart_devices.cpp',
+  'cudart_memory.cpp',
+  'cudart_streams.cpp',
+  'memory.cpp',
+  'state.cpp',
+  'streams.cpp',
+  soversion: cuda_major,
+  link_args: ['-Wl,-z,nodelete', '-Wl,--default-symver'],
+  kwargs: stand_in_target,
+)
+
+stand_in_nccl = shared_library(
+  'nccl',
+  'communicator.cpp',
+  'kernel.cpp',
+  'launch.cpp',
+  'nccl.cpp',
+  'wires.cpp',
+  soversion: '2',
+  link_with: [stand_in_cudart, oracle],
+  link_args: '-Wl,-z,nodelete',
+  kwargs: stand_in_target,
+)
+
+stand_in_folder = meson.current_build_dir()
