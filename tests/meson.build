@@ -42,6 +42,7 @@ compiler = cxx.cmd_array()
 if get_option('b_sanitize') != 'none'
   compiler += '-fsanitize=' + get_option('b_sanitize')
 endif
+script_settings = {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)}
 scripts = [
   'comm/test_loss',
   'link/test_links',
@@ -61,9 +62,14 @@ foreach script : scripts
     python,
     args: ['-B', '-m', 'unittest', script + '.py'],
     workdir: meson.current_source_dir(),
-    env: {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)},
+    env: script_settings,
     depends: [actor, contract, convene_run, convene_bench, examples],
     suite: script.split('/')[0],
     timeout: 600,
   )
 endforeach
+
+if has_cuda
+  subdir('stand_in')
+  subdir('nccl')
+endif

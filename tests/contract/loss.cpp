@@ -50,6 +50,7 @@ void expect_loss_of(int victim, const error& e) {
 asio::awaitable<communicator> outlive(communicator group, int victim, std::uint64_t dice) {
   const communicator others = co_await group.split(group.rank() == victim ? -1 : 0, 0);
   const communicator lane = group.lane(1);
+  co_await group.barrier();  // With GPUs, transfers need the group to have been set up.
   co_await report_to(group, victim);
   if (group.rank() == victim) {
     if (setting("CONTRACT_FORK") != 0) fork_child();

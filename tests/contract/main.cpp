@@ -1,5 +1,6 @@
 // Usage: contract [--local RANKS] [--threads COUNT] [--liveness SECONDS] [SCENARIO...]
-// Without --local it is one rank, to be started by convene-run. CONTRACT_BACKEND may name one.
+// Without --local it is one rank, to be started by convene-run. CONTRACT_BACKEND may name a
+// backend; with "nccl" the ranks take the GPUs in turn.
 
 #include <thread>
 
@@ -12,6 +13,7 @@
 #include "contract/ordered_backend.hpp"
 #include "contract/scenario.hpp"
 #include "contract/stalling_backend.hpp"
+#include "nccl/device.hpp"
 
 namespace convene::test {
 namespace {
@@ -22,9 +24,24 @@ step run_rank(asio::any_io_executor executor, communicator world, config setting
   co_await world.close();
 }
 
+bool uses_gpus() {
+  const char* variable = std::getenv("CONTRACT_BACKEND");
+  return variable != nullptr && variable == std::string_view("nccl");
+}
+
+bool can_run(const scenario& s, int local_ranks) {
+  if (s.tensors == placement::stand_in) return uses_gpus() && on_stand_in() && local_ranks == 1;
+  return s.tensors != placement::gpu || uses_gpus();
+}
+
+void run_loop(asio::io_context& io) {
+  if (uses_gpus()) mark_loop(true);
+  io.run();
+}
+
 std::shared_ptr<backend> chosen_backend(const asio::any_io_executor& executor) {
   const char* variable = std::getenv("CONTRACT_BACKEND");
-  if (variable == nullptr) return nullptr;
+  if (variable == nullptr || uses_gpus()) return nullptr;
   const std::string_view name = variable;
   if (name == "barrier") return std::make_shared<barrier_backend>(executor);
   if (name == "ordered") return std::make_shared<ordered_backend>(executor);
@@ -38,6 +55,9 @@ void run_scenario(const std::string& name, int local_ranks, int threads, int liv
   settings.liveness = std::chrono::seconds(liveness);
   if (std::getenv("CONTRACT_MIXED_LINKS") != nullptr && settings.rank % 3 == 1)
     settings.link = link_kind::tcp;
+
+  if (uses_gpus()) settings.cuda_device = settings.rank % gpu_count();
+  staging_on_gpu = uses_gpus() && scenarios().at(name).tensors == placement::either;
 
   asio::io_context io;
   settings.backend = chosen_backend(io.get_executor());
@@ -63,8 +83,8 @@ void run_scenario(const std::string& name, int local_ranks, int threads, int liv
   }
   {
     std::vector<std::jthread> others;
-    for (int i = 1; i < threads; ++i) others.emplace_back([&io] { io.run(); });
-    io.run();
+    for (int i = 1; i < threads; ++i) others.emplace_back([&io] { run_loop(io); });
+    run_loop(io);
   }
   EXPECT_IN(name, unfinished == 0);
 }
@@ -86,7 +106,7 @@ int main(int argc, char** argv) try {
   }
   const bool all = names.empty();
   for (const auto& [name, s] : scenarios()) {
-    if (all && s.by_default) names.push_back(name);
+    if (all && s.by_default && can_run(s, settings["--local"])) names.push_back(name);
   }
   for (const std::string& name : names) {
     const auto start = std::chrono::steady_clock::now();

@@ -1,3 +1,10 @@
+# `detail::start`, which nccl/staging.cpp intercepts.
+start_symbol = '_ZN7convene6detail5startERNS0_10membershipERNS0_9operationERKN4asio17cancellation_slotE'
+contract_target = test_target + {
+  'cpp_args': test_target['cpp_args'] + ['-DCONVENE_START_SYMBOL="' + start_symbol + '"'],
+  'link_args': '-Wl,--wrap=' + start_symbol,
+}
+
 contract = executable(
   'contract',
   'cancellation.cpp',
@@ -10,7 +17,12 @@ contract = executable(
   'order.cpp',
   'results.cpp',
   'trial.cpp',
-  kwargs: test_target,
+  '../nccl/aborts.cpp',
+  '../nccl/device.cpp',
+  '../nccl/hazards.cpp',
+  '../nccl/staging.cpp',
+  '../nccl/streams.cpp',
+  kwargs: contract_target,
 )
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']

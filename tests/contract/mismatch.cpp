@@ -48,7 +48,9 @@ step expect_both_sides(communicator world, std::vector<described_call> calls) {
   t.reuse();
   const error cause = co_await expect_mismatch(world, lane, e);
   const auto side = [&](int rank) {
-    return fmt::format("rank {} called {}", rank, calls.at(static_cast<std::size_t>(rank)).text);
+    std::string text = calls.at(static_cast<std::size_t>(rank)).text;
+    if (staging_on_gpu) text.insert(std::min(text.find(" with root"), text.size()), " on a GPU");
+    return fmt::format("rank {} called {}", rank, text);
   };
   EXPECT_IN(cause.message(),
             cause.message() == side(cause.ranks()[0]) + ", but " + side(cause.ranks()[1]));
@@ -85,6 +87,7 @@ SCENARIO(a_mismatch_names_both_sides) {
   const auto size = static_cast<std::size_t>(world.size());
   if (size == 1) co_return;
   for (const auto& [usual, odd] : differing_calls()) {
+    if (staging_on_gpu && odd.settings.opts.reproducible) continue;
     for (const std::size_t culprit : std::array{std::size_t{0}, size - 1}) {
       std::vector calls(size, usual);
       calls[culprit] = odd;
@@ -137,7 +140,8 @@ SCENARIO(different_uneven_counts_are_a_mismatch) {
     if (world.rank() == 1) EXPECT(e);
     const error cause = co_await expect_mismatch(world, lane, e);
     EXPECT_ERROR(cause, errc::mismatch,
-                 fmt::format("rank 0 sends {} int32, but rank 1 expects {} int32", c[0], c[1]));
+                 fmt::format("rank 0 sends {} int32{}, but rank 1 expects {} int32", c[0],
+                             staging_on_gpu ? " on a GPU" : "", c[1]));
   }
 }
 

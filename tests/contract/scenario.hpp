@@ -26,25 +26,42 @@ using namespace std::chrono_literals;
 
 using step = asio::awaitable<void>;
 
+/// Where a scenario's tensors are.
+enum class placement {
+  either,    ///< On the host; with a GPU, `nccl/staging.cpp` moves them there.
+  host,      ///< There, even with a GPU: NCCL has other rules.
+  gpu,       ///< It places them itself, and needs a GPU,
+  stand_in,  ///< or even the stand-in for one, and one rank.
+};
+
 struct scenario {
   step (*run)(communicator world);
   bool by_default;
+  placement tensors;
 };
+
+/// Whether the present scenario's tensors are being moved to a GPU.
+inline bool staging_on_gpu = false;
 
 inline std::map<std::string, scenario>& scenarios() {
   static std::map<std::string, scenario> all;
   return all;
 }
 
-#define CONVENE_SCENARIO(name, by_default)                                                 \
-  step name(communicator world);                                                           \
-  const bool name##_added = scenarios().emplace(#name, scenario{name, by_default}).second; \
+#define CONVENE_SCENARIO(name, by_default, where)                                      \
+  step name(communicator world);                                                       \
+  const bool name##_added =                                                            \
+      scenarios().emplace(#name, scenario{name, by_default, placement::where}).second; \
   step name(communicator world)
 
-#define SCENARIO(name) CONVENE_SCENARIO(name, true)
+#define SCENARIO(name) CONVENE_SCENARIO(name, true, either)
+#define HOST_SCENARIO(name) CONVENE_SCENARIO(name, true, host)
+#define GPU_SCENARIO(name) CONVENE_SCENARIO(name, true, gpu)
+#define STAND_IN_SCENARIO(name) CONVENE_SCENARIO(name, true, stand_in)
 
 /// Runs only when it is named: it is slow, or needs ranks that are processes.
-#define NAMED_SCENARIO(name) CONVENE_SCENARIO(name, false)
+#define NAMED_SCENARIO(name) CONVENE_SCENARIO(name, false, either)
+#define NAMED_GPU_SCENARIO(name) CONVENE_SCENARIO(name, false, gpu)
 
 inline void expect(bool holds, const char* file, int line, std::string_view what,
                    std::string_view context = {}) {

@@ -2,8 +2,8 @@
 stand_in_target = {
   'include_directories': [test_includes, public_includes],
   'dependencies': [cuda_headers, threads],
-  # Tests inject error codes that are outside the range of their enumerations.
-  'cpp_args': [warnings, '-fno-sanitize=enum'],
+  # Tests inject error codes that are outside their enumerations, which the library declares as int.
+  'cpp_args': [warnings, '-fno-sanitize=enum', cxx.get_supported_arguments('-fno-sanitize=function')],
   'override_options': ['optimization=1', 'unity=on'],
 }
 

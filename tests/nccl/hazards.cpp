@@ -1,0 +1,346 @@
+// What NCCL and CUDA do only now and then, provoked in the stand-in. Each scenario makes worlds of
+// its own in this process, and plays all their ranks.
+
+#include <thread>
+
+#include <asio/cancel_after.hpp>
+#include <asio/io_context.hpp>
+#include <asio/use_future.hpp>
+
+#include <convene/connect.hpp>
+
+#include "nccl/device.hpp"
+
+namespace convene::test {
+namespace {
+
+// The suite's own world has cuda:0.
+constexpr device first_gpu = device::cuda(1);
+constexpr device second_gpu = device::cuda(2);
+
+/// One operation on both ranks.
+struct both {
+  asio::awaitable<std::array<error, 2>> outcomes() const {
+    const error first = co_await outcome_of(parts[0].wait());
+    co_return std::array{first, co_await outcome_of(parts[1].wait())};
+  }
+
+  step succeed() const {
+    for (const error& e : co_await outcomes()) EXPECT_IN(e.message(), !e);
+    for (const tensor& sum : data) EXPECT(value_of(sum) == 3);
+  }
+
+  step fail(std::string cause) const {
+    for (const error& e : co_await outcomes()) {
+      EXPECT_IN(fmt::format("after an abort, but got \"{}\"", e.message()),
+                e.message().find(cause) != std::string_view::npos);
+    }
+  }
+
+  std::array<tensor, 2> data{filled(1, first_gpu), filled(2, second_gpu)};
+  std::array<pending<>, 2> parts;
+};
+
+using two_ranks = std::vector<communicator>;
+
+both start_sum(const two_ranks& ranks, const options& opts = {}) {
+  both sum;
+  for (std::size_t r = 0; r < 2; ++r)
+    sum.parts[r] = ranks[r].all_reduce(sum.data[r], sum.data[r], opts, eager);
+  return sum;
+}
+
+step check_sum(two_ranks ranks) {
+  const both sum = start_sum(ranks);
+  co_await sum.succeed();
+}
+
+asio::awaitable<two_ranks> warm_pair(polling_kind polling = polling_kind::loop) {
+  config settings = gpu_config(first_gpu.index());
+  settings.cuda_polling = polling;
+  const two_ranks ranks = local_world(co_await asio::this_coro::executor, 2, settings);
+  co_await check_sum(ranks);
+  co_return ranks;
+}
+
+step until_counter(const char* name, device where, long value) {
+  while (counter(name, where) != value) co_await pause(1ms);
+}
+
+/// Starts a sum, and returns once its kernel is stalled on the second GPU.
+asio::awaitable<both> start_held_sum(two_ranks ranks, options opts = {}) {
+  const long kernels = counter("kernels", second_gpu);
+  set_knob("hold_kernels", second_gpu, 1);
+  both sum = start_sum(ranks, opts);
+  co_await until_counter("kernels", second_gpu, kernels + 1);
+  co_return sum;
+}
+
+STAND_IN_SCENARIO(a_slow_launch_is_waited_for) {
+  const two_ranks ranks = co_await warm_pair();
+  set_knob("launch_delay_us", first_gpu, 20000);
+  co_await check_sum(ranks);
+  set_knob("launch_delay_us", first_gpu, 0);
+}
+
+/// After a remote error, rank 1 aborts at once but tells nobody for a second. Rank 0's kernel ends
+/// long before that, as if all were well.
+STAND_IN_SCENARIO(an_abort_gives_no_rank_a_success) {
+  for (const long code : std::array{6L, 2L}) {
+    const two_ranks ranks = co_await warm_pair();
+    const both sum = co_await start_held_sum(ranks);
+    set_knob("async_error", second_gpu, code);
+    co_await sum.fail(fmt::format("(NCCL error {})", code));
+    const error e = co_await outcome_of(sum.parts[1].wait());
+    EXPECT_ERROR(e, errc::backend_failure, "on rank 1, the backend \"nccl\" failed");
+    set_knob("async_error", second_gpu, 0);
+    set_knob("hold_kernels", second_gpu, 0);
+  }
+}
+
+/// NCCL then aborts the communicator's running kernel by itself, and says so only later.
+STAND_IN_SCENARIO(a_failed_launch_fails_what_is_running) {
+  const two_ranks ranks = co_await warm_pair();
+  const both running = co_await start_held_sum(ranks);
+  set_knob("fail_launch", second_gpu, 12);
+  const both next = start_sum(ranks);
+  co_await running.fail("launching: unknown result code (NCCL error 12)");
+  co_await next.fail("(NCCL error 12)");
+  set_knob("fail_launch", second_gpu, 0);
+  set_knob("hold_kernels", second_gpu, 0);
+  co_await check_sum(co_await warm_pair());  // The launcher is as good as before.
+}
+
+STAND_IN_SCENARIO(a_stuck_launch_times_out) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  set_knob("hold_launches", second_gpu, 1);
+  const both sum = start_sum(ranks, {.timeout = 200ms});
+  co_await sum.fail("timed out after 200 ms");
+  set_knob("hold_launches", second_gpu, 0);
+  co_await check_sum(others);
+}
+
+STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  const both sum = co_await start_held_sum(ranks);
+  const both behind = start_sum(others);
+  set_knob("hold_aborts", second_gpu, 1);
+  ranks[0].abort();
+  others[0].abort();
+  co_await sum.fail("aborted by rank 0");
+  co_await behind.fail("aborted by rank 0");
+  set_knob("hold_kernels", second_gpu, 0);
+  for (const communicator& rank : ranks) co_await rank.close();
+  co_await check_sum(co_await warm_pair());
+  set_knob("hold_aborts", second_gpu, 0);
+}
+
+STAND_IN_SCENARIO(a_faulty_gpu_fails_its_operations) {
+  const device faulty = device::cuda(7);  // It stays so.
+  const auto ranks = local_world(co_await asio::this_coro::executor, 1, gpu_config(faulty.index()));
+  const tensor data = filled(1, faulty);
+  test_stream producer(faulty);
+  producer.stall();
+  const pending<> sum = ranks[0].all_reduce(data, data, {.stream = producer}, eager);
+  co_await sum.enqueued(producer);
+  set_knob("sticky_error", faulty, 700);
+  producer.resume();
+  const error e = co_await outcome_of(sum.wait());
+  EXPECT_ERROR(e, errc::backend_failure, "a kernel failed on cuda:7: ");
+  EXPECT_ERROR(e, errc::backend_failure, "(CUDA error 700)");
+}
+
+STAND_IN_SCENARIO(launches_are_capped_and_events_pooled) {
+  const two_ranks ranks = co_await warm_pair();
+  const long created = counter("events_created", first_gpu);
+  for (int i = 0; i < 100; ++i) co_await check_sum(ranks);
+  EXPECT(counter("events_created", first_gpu) - created < 20);
+
+  std::vector<both> sums;
+  sums.push_back(co_await start_held_sum(ranks));
+  set_knob("most_queued", second_gpu, 0);
+  for (std::uint64_t i = 0; i < 400; ++i)
+    sums.push_back(start_sum({ranks[0].lane(i), ranks[1].lane(i)}));
+  co_await until_counter("most_queued", second_gpu, 32);
+  co_await pause(50ms);
+  set_knob("hold_kernels", second_gpu, 0);
+  for (const both& sum : sums) co_await sum.succeed();
+  EXPECT(counter("most_queued", second_gpu) == 32);
+  co_await check_sum(ranks);
+  while (counter("events", second_gpu) > 300) co_await pause(1ms);
+}
+
+STAND_IN_SCENARIO(the_loop_polls_less_and_less_and_then_not_at_all) {
+  const two_ranks ranks = co_await warm_pair();
+  const long elsewhere = counter("queries_off_loop", second_gpu);
+  const both sum = co_await start_held_sum(ranks);
+  co_await pause(100ms);
+  const auto start = std::chrono::steady_clock::now();
+  const long before = counter("queries_on_loop", second_gpu);
+  co_await pause(100ms);
+  const long polls = counter("queries_on_loop", second_gpu) - before;
+  EXPECT(polls > 0 && polls <= (std::chrono::steady_clock::now() - start) / 1ms + 1);
+  set_knob("hold_kernels", second_gpu, 0);
+  co_await sum.succeed();
+  EXPECT(counter("queries_off_loop", second_gpu) == elsewhere);
+
+  const pending<error> watch = ranks[1].failed(eager);
+  const long calls = counter("calls_on_loop", second_gpu);
+  co_await pause(30ms);
+  EXPECT(counter("calls_on_loop", second_gpu) == calls);
+}
+
+STAND_IN_SCENARIO(a_stalled_driver_need_not_stall_the_loop) {
+  const two_ranks ranks = co_await warm_pair(polling_kind::thread);
+  both sum;
+  const std::array produced{using_gpu(first_gpu)->record({}), using_gpu(second_gpu)->record({})};
+  const long calls = counter("calls_on_loop", second_gpu);
+  set_knob("context_lock", second_gpu, 1);
+  for (std::size_t r = 0; r < 2; ++r)
+    sum.parts[r] =
+        ranks[r].all_reduce(sum.data[r], sum.data[r], {.after = produced[r].get()}, eager);
+  const error e = co_await outcome_of(ranks[1].recv({}, 0, {.timeout = 50ms}));
+  EXPECT(e == errc::timed_out && !sum.parts[1].ready());
+  set_knob("context_lock", second_gpu, 0);
+  co_await sum.outcomes();
+  EXPECT(counter("calls_on_loop", second_gpu) == calls);
+  co_await sum.succeed();
+}
+
+STAND_IN_SCENARIO(the_callers_device_and_captures_are_left_alone) {
+  const two_ranks ranks = co_await warm_pair();
+  both sum;
+  const test_stream capturing(first_gpu);
+  const auto on_another_thread = [](auto work) { std::jthread(work).join(); };
+  std::promise<void> begun;
+  std::promise<void> polled;
+  cuda::status ended = -1;
+  std::jthread capturer([&] {
+    constexpr int global = 0;
+    cuda_calls().begin_capture(capturing, global);
+    begun.set_value();
+    polled.get_future().wait();
+    void* graph = nullptr;
+    ended = cuda_calls().end_capture(capturing, &graph);
+    if (graph != nullptr) cuda_calls().destroy_graph(graph);
+  });
+  begun.get_future().wait();
+  int current = -1;
+  on_another_thread([&] {
+    cuda::runtime::load("").set_device(3);
+    for (std::size_t r = 0; r < 2; ++r)
+      sum.parts[r] = ranks[r].all_reduce(sum.data[r], sum.data[r], eager);
+    cuda_calls().current_device(&current);
+  });
+  co_await sum.outcomes();
+  polled.set_value();
+  capturer.join();
+  EXPECT(ended == cuda::success && current == 3);
+  co_await sum.succeed();
+}
+
+STAND_IN_SCENARIO(initialisation_can_fail_time_out_or_be_cancelled) {
+  const auto executor = co_await asio::this_coro::executor;
+  const config settings = gpu_config(first_gpu.index());
+  set_knob("fail_init", first_gpu, 2);
+  const auto [failed, none] = co_await connect(executor, settings, asio::as_tuple);
+  EXPECT_ERROR(failed, errc::backend_failure, "connect: setting up the GPUs: on rank 0");
+  EXPECT_ERROR(failed, errc::backend_failure, "ncclCommInitRankConfig");
+  set_knob("fail_init", first_gpu, 0);
+
+  set_knob("hold_init", first_gpu, 1);
+  const auto [late, nobody] =
+      co_await connect(executor, settings, {.timeout = 100ms}, asio::as_tuple);
+  EXPECT_ERROR(late, errc::timed_out, "waiting for NCCL to initialise");
+  const auto [cancelled, nothing] =
+      co_await connect(executor, settings, asio::cancel_after(100ms, asio::as_tuple));
+  EXPECT_ERROR(cancelled, errc::cancelled, "cancelled by rank 0");
+  co_await until_counter("communicators", first_gpu, 0);
+  set_knob("hold_init", first_gpu, 0);
+  EXPECT(!none && !nobody && !nothing);
+  co_await check_sum(co_await warm_pair());
+}
+
+STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {
+  const long ids = counter("ids", first_gpu) + counter("ids", second_gpu);
+  set_knob("hold_init", second_gpu, 1);
+  const two_ranks ranks =
+      local_world(co_await asio::this_coro::executor, 2, gpu_config(first_gpu.index()));
+  const both early = start_sum(ranks, {.timeout = 50ms});
+  const both patient = start_sum(ranks);
+  const pending<> barrier = ranks[0].barrier(eager);
+  const pending<> other = ranks[1].barrier(eager);
+  std::vector<step> on_host;
+  for (const communicator& rank : ranks) on_host.push_back(expect_usable(rank));
+  co_await together(std::move(on_host));
+  co_await early.fail("waiting for NCCL to initialise");
+  EXPECT(!barrier.ready());
+  set_knob("hold_init", second_gpu, 0);
+  co_await patient.succeed();
+  co_await barrier.wait();
+  EXPECT(counter("ids", first_gpu) + counter("ids", second_gpu) == ids + 1);
+}
+
+/// The buffers are freed at once, so the stand-in reports a kernel that still has them.
+STAND_IN_SCENARIO(dropping_a_launched_operation_waits_for_the_gpu) {
+  const two_ranks ranks = co_await warm_pair();
+  both sum = co_await start_held_sum(ranks);
+  sum.parts[1] = {};
+  sum.data[1] = {};
+  const error e = co_await outcome_of(sum.parts[0].wait());
+  EXPECT_ERROR(e, errc::aborted, "cancelled by rank 1");
+  set_knob("hold_kernels", second_gpu, 0);
+}
+
+/// What is ahead will not end while this thread is blocked.
+STAND_IN_SCENARIO(a_dropped_operation_is_not_stuck_behind_another_group) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  const both ahead = co_await start_held_sum(others);
+  both behind = start_sum(ranks);
+  const test_stream unused(second_gpu);
+  co_await behind.parts[1].enqueued(unused);
+  behind.parts[1] = {};
+  co_await ahead.fail("held up a dropped operation of another group");
+  set_knob("hold_kernels", second_gpu, 0);
+}
+
+STAND_IN_SCENARIO(destroying_the_context_waits_for_the_gpu) {
+  {
+    both sum;
+    asio::io_context io;
+    two_ranks ranks = local_world(io.get_executor(), 2, gpu_config(first_gpu.index()));
+    const long kernels = counter("kernels", second_gpu);
+    set_knob("hold_kernels", second_gpu, 1);
+    for (std::size_t r = 0; r < 2; ++r)
+      ranks[r].all_reduce(sum.data[r], sum.data[r], [](const error&) { EXPECT(false); });
+    while (counter("kernels", second_gpu) == kernels) io.run_for(1ms);
+  }
+  set_knob("hold_kernels", second_gpu, 0);
+  for (const char* left : std::array{"communicators", "streams", "allocations"})
+    co_await until_counter(left, second_gpu, 0);
+}
+
+STAND_IN_SCENARIO(worlds_on_different_threads_share_one_order) {
+  const auto play = [] {
+    asio::io_context io;
+    const two_ranks ranks = local_world(io.get_executor(), 2, gpu_config(first_gpu.index()));
+    auto done = asio::co_spawn(
+        io,
+        [&]() -> step {
+          for (int i = 0; i < 100; ++i) co_await check_sum(ranks);
+        },
+        asio::use_future);
+    io.run();
+    done.get();
+  };
+  std::array players{std::async(std::launch::async, play), std::async(std::launch::async, play),
+                     std::async(std::launch::async, play)};
+  for (auto& player : players) player.get();
+  co_return;
+}
+
+}  // namespace
+}  // namespace convene::test

@@ -1,0 +1,90 @@
+stand_ins = [stand_in_cudart, stand_in_nccl]
+on_stand_in = {
+  'CONTRACT_BACKEND': 'nccl',
+  'CONVENE_CUDART': stand_in_cudart.full_path(),
+  'CONVENE_NCCL': stand_in_nccl.full_path(),
+}
+
+# A way to run the contract suite: [name, ranks, in one process, more arguments, more variables].
+runs = [
+  ['with the hazards', 1, true, [], {}],
+  ['four threads', 3, true, ['--threads', '4'], {'CONVENE_CUDA_POLLING': 'thread'}],
+]
+if not sanitized
+  runs += [
+    ['shm', 2, false, [], {'STAND_IN_BUFFERED_SENDS': '1'}],
+    ['tcp, blocking mode', 3, false, [], {'CONVENE_LINK': 'tcp', 'NCCL_COMM_BLOCKING': '1'}],
+    ['another seed', 4, true, [], {'STAND_IN_SEED': '4'}],
+  ]
+endif
+foreach run : runs
+  ranks = run[1].to_string()
+  test(
+    '@0@ ranks, @1@'.format(ranks, run[0]),
+    run[2] ? contract : convene_run,
+    args: (run[2] ? ['--local', ranks] : ['-n', ranks, contract]) + run[3],
+    env: on_stand_in + run[4],
+    depends: stand_ins,
+    suite: 'nccl',
+    timeout: 300,
+  )
+endforeach
+
+abi = executable(
+  'abi',
+  'abi.cpp',
+  include_directories: test_includes,
+  dependencies: [convene_dep, cuda_headers],
+  cpp_args: warnings,
+)
+test('the real libraries have every function', abi, args: has_cuda_libraries ? [cudart_path, nccl_path] : [], suite: 'nccl')
+
+overlap_on_cpu = executable(
+  'overlap',
+  'overlap_kernel.cpp',
+  include_directories: test_includes,
+  link_whole: overlap_main,
+  link_with: stand_in_cudart,
+  dependencies: [convene_dep, cuda_headers],
+  cpp_args: warnings,
+)
+
+scripts = ['test_processes']
+faulty_contracts = []
+# A faulty file's object takes the place of the library's, which a unity build has merged with others.
+if get_option('unity') == 'off' and not sanitized
+  scripts += 'test_faults'
+  foreach fault, file : {
+    'early_event': 'launcher.cpp',
+    'no_producer_wait': 'launcher.cpp',
+    'blocking_on_loop': 'backend.cpp',
+    'success_after_abort': 'task.cpp',
+  }
+    source = custom_target(
+      input: meson.project_source_root() / 'lib/nccl' / file,
+      output: fault + '.cpp',
+      command: [python, files('mutate.py'), fault, '@INPUT@', '@OUTPUT@'],
+    )
+    faulty_contracts += executable(
+      fault,
+      source,
+      objects: contract.extract_all_objects(recursive: false),
+      kwargs: contract_target + {'override_options': ['optimization=0']},
+    )
+  endforeach
+endif
+if has_cuda_libraries and not sanitized
+  scripts += 'test_pack'
+endif
+foreach script : scripts
+  test(
+    'nccl/' + script,
+    python,
+    args: ['-B', '-m', 'unittest', 'nccl' / script + '.py'],
+    workdir: meson.project_source_root() / 'tests',
+    env: script_settings + {'REAL_CUDART': cudart_path, 'REAL_NCCL': nccl_path},
+    depends: [contract, convene_run, gpu_bench, overlap, overlap_on_cpu] + stand_ins + faulty_contracts,
+    suite: 'nccl',
+    timeout: 600,
+  )
+endforeach

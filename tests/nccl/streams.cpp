@@ -1,0 +1,236 @@
+// Device tensors, and their order with the user's streams. These run on real GPUs too.
+
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include <convene/connect.hpp>
+
+#include "nccl/device.hpp"
+
+namespace convene::test {
+namespace {
+
+// Scenarios that stall a stream first reduce a tensor of the same size, so that NCCL has connected.
+
+GPU_SCENARIO(input_follows_the_stream_as_it_stood) {
+  co_await expect_gpus_usable(world);
+  const device gpu = gpu_of(world);
+  const tensor source = filled(7, gpu);
+  const tensor data = filled(0, gpu);
+  test_stream producer(gpu);
+  producer.stall(100ms);
+  producer.copy(data, source);
+  co_await world.all_reduce(data, data, {.stream = producer});
+  EXPECT_IN("after the producer", value_of(data) == 7 * world.size());
+
+  test_stream busy(gpu);
+  const pending<> started = world.all_reduce(source, data, {.stream = busy}, eager);
+  busy.stall();
+  co_await started.wait();
+  EXPECT(!busy.gave_up());
+}
+
+GPU_SCENARIO(an_event_can_stand_for_the_stream) {
+  co_await expect_gpus_usable(world);
+  const device gpu = gpu_of(world);
+  const tensor source = filled(7, gpu);
+  const tensor data = filled(0, gpu);
+  test_stream producer(gpu);
+  producer.stall(100ms);
+  producer.copy(data, source);
+  const cuda::pooled_event produced = using_gpu(gpu)->record(producer);
+  co_await world.all_reduce(data, data, {.after = produced.get()});
+  EXPECT(value_of(data) == 7 * world.size());
+
+  // It is checked only on the launcher.
+  std::array<int, 4> host{};
+  const tensor_view disguised(host.data(), dtype::int32, shape(4), gpu);
+  const error e =
+      co_await outcome_of(world.all_reduce(disguised, disguised, {.after = produced.get()}));
+  EXPECT_IN(e.message(), e.message().find("is not on a GPU") != std::string_view::npos);
+}
+
+GPU_SCENARIO(a_consumer_waits_while_the_host_does_not) {
+  co_await expect_gpus_usable(world);
+  const device gpu = gpu_of(world);
+  const tensor data = filled(3, gpu);
+  const tensor copy = filled(0, gpu);
+  test_stream producer(gpu);
+  const test_stream consumer(gpu);
+  producer.stall();
+  const pending<> sum = world.all_reduce(data, data, {.stream = producer}, eager);
+  co_await sum.enqueued(consumer);
+  consumer.copy(copy, data);
+  co_await world.barrier();  // Host operations are not held up.
+  co_await pause(20ms);
+  EXPECT(!sum.ready() && !producer.gave_up());
+  producer.resume();
+  EXPECT(value_of(copy, consumer) == 3 * world.size());
+  co_await sum.wait();
+  co_await sum.enqueued(consumer);
+
+  std::array host{1};
+  const pending<> on_host = world.all_reduce(host, host, eager);
+  co_await on_host.enqueued(consumer);
+  EXPECT(on_host.ready() && host[0] == world.size());
+  const pending<> refused = world.broadcast(data, -1, eager);
+  const error e = co_await outcome_of(refused.enqueued(consumer));
+  EXPECT_ERROR(e, errc::invalid_argument, "the root is -1");
+}
+
+/// The last rank alone makes the mistake, and all hear of it.
+step expect_refusal(communicator world, tensor_view bad, options opts, errc code,
+                    std::string text) {
+  const tensor good = filled(1, gpu_of(world), bad.size());
+  const bool culprit = world.rank() == world.size() - 1;
+  const tensor_view data = culprit ? bad : tensor_view(good);
+  if (!culprit) opts = {};
+  const error e = co_await outcome_of(world.all_reduce(data, data, opts));
+  EXPECT_ERROR(e, code, text);
+  EXPECT(names_only(e, world.size() - 1));
+  co_await expect_gpus_usable(world);
+}
+
+GPU_SCENARIO(bad_device_arguments_are_refused) {
+  const device gpu = gpu_of(world);
+  const tensor data = filled(1, gpu, 8);
+  std::array<int, 4> host{};
+  const auto view = [](void* start, device where) {
+    return tensor_view(start, dtype::int32, shape(4), where);
+  };
+  constexpr errc invalid = errc::invalid_argument;
+  co_await expect_refusal(world, view(host.data(), gpu), {}, invalid, "is not on a GPU");
+  co_await expect_refusal(world, view(data.data(), device::cuda(99)), {}, invalid,
+                          "the input is on cuda:99, but this rank's GPU is cuda:");
+  co_await expect_refusal(world, view(static_cast<char*>(data.data()) + 1, gpu), {}, invalid,
+                          "not aligned to its 4-byte elements");
+  co_await expect_refusal(world, data, {.reproducible = true}, errc::unsupported, "reproducible");
+  if (gpu_count() > 1) {
+    const tensor other = filled(1, device::cuda((gpu.index() + 1) % gpu_count()));
+    co_await expect_refusal(world, view(other.data(), gpu), {}, invalid, " is on cuda:");
+  }
+}
+
+GPU_SCENARIO(a_capturing_stream_is_refused) {
+  const device gpu = gpu_of(world);
+  const tensor data = filled(1, gpu);
+  const pending<> sum = world.all_reduce(data, data, eager);
+  co_await sum.wait();
+  const test_stream capturing(gpu);
+  constexpr int relaxed = 2;
+  using_gpu(gpu).check(cuda_calls().begin_capture(capturing, relaxed));
+  const error e = co_await outcome_of(world.all_reduce(data, data, {.stream = capturing}));
+  EXPECT_ERROR(e, errc::invalid_argument, "the stream is being captured");
+  const error consumer = co_await outcome_of(sum.enqueued(capturing));
+  EXPECT_ERROR(consumer, errc::invalid_argument, "enqueued: the stream is being captured");
+  void* graph = nullptr;
+  using_gpu(gpu).check(cuda_calls().end_capture(capturing, &graph));
+  using_gpu(gpu).check(cuda_calls().destroy_graph(graph));
+  co_await expect_gpus_usable(world);
+}
+
+GPU_SCENARIO(host_against_gpu_is_a_mismatch) {
+  if (world.size() == 1) co_return;
+  std::vector<int> host(1000);
+  const tensor on_gpu = filled(1, gpu_of(world));
+  const tensor_view data = world.rank() == 0 ? tensor_view(host) : tensor_view(on_gpu);
+  const communicator lane = world.lane(1);
+  co_await outcome_of(lane.all_reduce(data, data));
+  const error cause = co_await lane.failed();
+  EXPECT_ERROR(cause, errc::mismatch, "rank 0 called all_reduce(sum) of 1000 int32, but rank");
+  EXPECT_ERROR(cause, errc::mismatch, "1000 int32 on a GPU");
+
+  const communicator uneven = world.lane(2);
+  const std::vector<std::size_t> none(static_cast<std::size_t>(world.size()));
+  const tensor_view empty(nullptr, dtype::int32, shape(0), gpu_of(world));
+  co_await uneven.all_to_all_v(empty, empty, none, none);
+  const tensor_view given = world.rank() == 0 ? tensor_view() : empty;
+  co_await uneven.all_reduce(given, given);
+  co_await outcome_of(uneven.all_to_all_v(given, given, none, none));
+  const error untold = co_await uneven.failed();
+  EXPECT_ERROR(untold, errc::mismatch, "all_to_all_v of int32 on a GPU");
+
+  error e;
+  if (world.rank() == 0) e = co_await outcome_of(world.recv(host, 1));
+  if (world.rank() == 1) e = co_await outcome_of(world.send(on_gpu, 0));
+  if (world.rank() < 2) EXPECT_ERROR(e, errc::mismatch, "rank 1 sends 1000 int32 on a GPU");
+  co_await expect_gpus_usable(world);
+}
+
+GPU_SCENARIO(a_tensor_is_allocated_in_stream_order) {
+  const device gpu = gpu_of(world);
+  co_await expect_gpus_usable(world);
+  test_stream stream(gpu);
+  stream.stall();
+  const tensor data(dtype::int32, shape(10, 100), gpu, stream);
+  EXPECT(data.device() == gpu && data.size() == 1000);
+  const pending<> sum = world.all_reduce(data, data, {.stream = stream}, eager);
+  stream.resume();
+  co_await sum.wait();
+  EXPECT(value_of(data) == 0 && !stream.gave_up());
+  EXPECT(tensor(dtype::int8, shape(0), gpu).device() == gpu);
+
+  const auto refusal = [](std::size_t count, device where) {
+    try {
+      const tensor unused(dtype::int8, shape(count), where);
+    } catch (const exception& e) {
+      return e.error();
+    }
+    return error();
+  };
+  const error too_large = refusal(std::size_t{1} << 46U, gpu);
+  EXPECT_ERROR(too_large, errc::limit_exceeded, "tensor: allocating 70368744177664 bytes on cuda:");
+  const error nowhere = refusal(1, device::cuda(99));
+  EXPECT_ERROR(nowhere, errc::invalid_argument, "tensor: cannot use cuda:99: this process sees");
+  EXPECT(using_gpu(gpu)->api.take_last_error() == cuda::success);
+}
+
+/// NCCL scales each input, so it is exact only for a power of two.
+GPU_SCENARIO(a_float_average_is_close) {
+  std::array value{static_cast<float>(world.rank() + 1)};
+  const tensor data = upload(value, gpu_of(world));
+  co_await world.all_reduce(data, data, {.op = reduce_op::average});
+  download(value, data);
+  EXPECT(std::abs(value[0] - static_cast<float>(world.size() + 1) / 2) < 1e-5F);
+}
+
+/// Each rank initiates the same operations of `groups`, but takes the groups in an order of its
+/// own.
+step reduce_in_any_order(communicator world, std::vector<communicator> groups) {
+  std::mt19937 dice(static_cast<unsigned>(world.rank()));
+  for (int round = 0; round < 10; ++round) {
+    std::deque<std::pair<tensor, int>> sums;
+    std::vector<pending<>> started;
+    std::ranges::shuffle(groups, dice);
+    for (const communicator& group : groups) {
+      const int value = static_cast<int>(group.id() % 1000);
+      const tensor& data =
+          sums.emplace_back(filled(value, gpu_of(world)), value * group.size()).first;
+      started.push_back(group.all_reduce(data, data, eager));
+      if (dice() % 2 == 0) co_await asio::post(asio::deferred);
+    }
+    co_await wait_all(started);
+    for (const auto& [data, sum] : sums) EXPECT(value_of(data) == sum);
+  }
+}
+
+GPU_SCENARIO(groups_and_worlds_share_a_gpu) {
+  std::vector groups{world, world.lane(1)};
+  groups.push_back(co_await world.split(world.rank() % 2, -world.rank()));
+  groups.push_back(co_await world.split(0, -world.rank()));
+  config settings = config::from_environment();
+  // Processes make more worlds, the last with its ranks reversed.
+  for (int more = 0; settings.size > 1 && more < 2; ++more) {
+    settings.name = fmt::format("world {}", more);
+    settings.cuda_device = gpu_of(world).index();
+    if (more == 1) settings.rank = settings.size - 1 - settings.rank;
+    groups.push_back(co_await connect(world.get_executor(), settings));
+    co_await world.barrier();
+  }
+  co_await reduce_in_any_order(world, groups);
+}
+
+}  // namespace
+}  // namespace convene::test

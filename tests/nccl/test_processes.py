@@ -1,0 +1,89 @@
+"""Whole processes that ask for a GPU: what they are told when something is missing, and deaths."""
+
+import os
+import signal
+import unittest
+from pathlib import Path
+
+from support.processes import BUILD, CONTRACT, LINKS, RUN, ProcessTest
+from support.stand_in import FOLDER, ON_STAND_IN
+
+ANY_SCENARIO = "a_float_average_is_close"
+
+
+class GpuTest(ProcessTest):
+    def ranks(self, scenario, variables):
+        place = {"WORLD_SIZE": len(variables), "MASTER_PORT": self.port}
+        return [
+            self.start(CONTRACT, scenario, RANK=r, **place, **{**ON_STAND_IN, **own})
+            for r, own in enumerate(variables)
+        ]
+
+
+class ConnectTest(GpuTest):
+    def all_hear(self, pattern, *variables):
+        for rank in self.ranks(ANY_SCENARIO, variables):
+            self.assertRegex(self.finish(rank, 1)[1], "connect: .*" + pattern)
+
+    def test_every_rank_hears_what_one_lacks(self):
+        for lack, pattern in [
+            ({"STAND_IN_DRIVER_ERROR": 35}, "cannot use cuda:0: the NVIDIA driver is missing"),
+            ({"STAND_IN_DRIVER_ERROR": 34}, "libcuda.so.1 is only a stub"),
+            ({"STAND_IN_DRIVER_ERROR": 100}, "cannot use cuda:0: CUDA says: "),
+            ({"STAND_IN_CUDART_VERSION": 12040}, "has version 12.4, but 12.5 or later is needed"),
+            ({"STAND_IN_NCCL_VERSION": 22605}, "has version 2.26, but 2.27 or later is needed"),
+            ({"CONVENE_NCCL": " /no/nccl.so "}, r"cannot load NCCL \(/no/nccl.so: .*CONVENE_NCCL"),
+            ({"CONVENE_CUDART": "/no/such.so"}, "cannot load the CUDA runtime .*CONVENE_CUDART"),
+            ({"CONVENE_NCCL": "libm.so.6"}, "should be NCCL, but has no ncclGetVersion"),
+        ]:
+            with self.subTest(lack):
+                self.all_hear("on rank 1, .*" + pattern, {}, lack)
+
+    @unittest.skipUnless(os.environ["REAL_CUDART"], "CUDA is not installed")
+    @unittest.skipIf(Path("/proc/driver/nvidia").exists(), "this host has a driver")
+    def test_the_real_runtime_without_a_driver(self):
+        real = {
+            "CONVENE_CUDART": os.environ["REAL_CUDART"],
+            "CONVENE_NCCL": os.environ["REAL_NCCL"],
+        }
+        self.all_hear("the NVIDIA driver is missing", real)
+
+    def test_only_some_ranks_have_a_gpu(self):
+        place = {"WORLD_SIZE": 2, "MASTER_PORT": self.port}
+        with_gpu = self.start(CONTRACT, ANY_SCENARIO, RANK=0, **place, **ON_STAND_IN)
+        self.all_fail([self.rank(1, 2)], "and a cuda_device")
+        self.finish(with_gpu, 1)
+
+    def test_two_ranks_on_one_gpu_need_host_ids(self):
+        shared = {"STAND_IN_DEVICES": 1}
+        self.all_hear("ncclCommInitRankConfig: invalid usage", shared, shared)
+        for rank in self.ranks(ANY_SCENARIO, [{**shared, "NCCL_HOSTID": r} for r in range(2)]):
+            self.finish(rank)
+
+    def test_the_libraries_are_found_by_their_sonames(self):
+        found = {"CONVENE_CUDART": "", "CONVENE_NCCL": "", "LD_LIBRARY_PATH": FOLDER}
+        for rank in self.ranks(ANY_SCENARIO, [found, found]):
+            self.finish(rank)
+
+
+class DeathTest(GpuTest):
+    def test_in_a_kernel_silently_or_not(self):
+        for link, silent in zip(LINKS, (1, 0, 1), strict=True):
+            with self.subTest(link=link, silent=silent):
+                own = {**link, "STAND_IN_SILENT_DEATH": silent}
+                *survivors, victim = self.ranks("a_rank_dies_in_a_kernel", [own] * 3)
+                for rank in survivors:
+                    self.assertIn("survived", self.finish(rank)[0])
+                self.finish(victim, -signal.SIGKILL)
+
+    def test_between_operations(self):
+        *victims, survivor = self.ranks("survivors_shrink_and_go_on", [{}] * 3)
+        self.assertIn("survived", self.finish(survivor)[0])
+        for rank in victims:
+            self.finish(rank, -signal.SIGKILL)
+
+
+class ExampleTest(ProcessTest):
+    def test_overlap(self):
+        run = self.start(RUN, "-n", 3, BUILD / "tests/nccl/overlap", **ON_STAND_IN)
+        self.assertEqual(self.finish(run)[0].count("the weights are right"), 3)
