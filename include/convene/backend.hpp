@@ -60,7 +60,8 @@ class backend {
     /// What this rank gives, and where it takes what it gets. Both have one dimension, and the same
     /// dtype and device. One that the rank does not use is empty, so in a `broadcast` the root has
     /// only `in` and the others only `out`. They overlap only if the operation is in place. If the
-    /// rank passed nothing but `{}`, they are `uint8` on the host, whatever other ranks have.
+    /// rank passed nothing but `{}`, they are `uint8` on the host, whatever other ranks have; but
+    /// in `all_to_all_v` it is a `mismatch` if theirs are on a GPU.
     const_tensor_view in;
     tensor_view out;
 

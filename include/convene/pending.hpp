@@ -84,7 +84,8 @@ class [[nodiscard]] pending {
   ///   it completes when that ends.
   /// - **Buffers** are still the operation's, except for such work. If the operation fails later,
   ///   that work runs all the same, on bad data: trust its results only once `wait` has succeeded.
-  /// - **Errors** are the operation's, if it has failed by then, and `invalid_argument` for a
+  /// - **Errors** are the operation's, if it has failed by then, and `invalid_argument` for
+  /// `cudaStreamPerThread` or a
   ///   stream that is being captured, which leaves the operation alone.
   /// - **Cancellation** cancels the operation.
   template <class Token = asio::deferred_t>

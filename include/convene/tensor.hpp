@@ -20,8 +20,8 @@ class tensor : public detail::tensor_base<void> {
   /// On a GPU it is allocated, zeroed and in the end freed in the order of `stream`, which must
   /// outlive it; null is the legacy default stream. It does not wait, except that a process's first
   /// use of a GPU starts CUDA. It throws `exception`: `unsupported` without CUDA's runtime or
-  /// driver, `invalid_argument` for no such GPU or a capturing stream, `limit_exceeded` without the
-  /// memory.
+  /// driver, `invalid_argument` for no such GPU, `cudaStreamPerThread` or a capturing stream,
+  /// `limit_exceeded` without the memory.
   tensor(convene::dtype type, const convene::shape& extents, convene::device where = {},
          cuda_stream stream = nullptr);
 

@@ -44,8 +44,12 @@ class device_backend : public backend {
   virtual bool poll() = 0;
   virtual core::time_point next_poll() const = 0;
 
+  /// Nothing more will be started in that group, and other ranks may be waiting for this one to let
+  /// go.
+  virtual void abandon(std::uint64_t broken) = 0;
+
   /// The caller is about to block until a cancelled operation of that group has finished.
-  virtual void hurry(const group& broken) = 0;
+  virtual void hurry(std::uint64_t broken) = 0;
 
   /// That of all the worlds on its GPU.
   virtual shared_order& order() = 0;

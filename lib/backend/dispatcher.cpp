@@ -181,7 +181,7 @@ bool dispatcher::recall(assignment& a, bool wait) {
     }
   }
   if (core::is_linked<backend>(a)) cancel(a);
-  if (wait && device_ != nullptr) device_->hurry(a.group);
+  if (wait && device_ != nullptr) device_->hurry(a.group.id);
   if (wait) a.handed->wait();
   return a.handed->finished();
 }

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/failure.hpp"
+
 namespace convene::backends {
 
 shared_order::seat::seat(shared_order& order, std::uint64_t world, std::function<void()> waker)
     : order_(order), world_(world), waker_(std::move(waker)) {
   const std::lock_guard lock(order_.mutex_);
+  if (std::ranges::find(order_.seats_, world, &seat::world_) != order_.seats_.end())
+    core::raise(errc::invalid_argument, "two ranks of the world have the same GPU in this process");
   order_.seats_.push_back(*this);
 }
 

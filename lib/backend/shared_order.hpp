@@ -18,7 +18,7 @@ class shared_order {
   class seat : public core::hook<shared_order> {
    public:
     /// Equal places go by `world`, which is the same on all its ranks. `waker` is called from any
-    /// thread when `has_turn` is worth asking again.
+    /// thread when `has_turn` is worth asking again. Throws `exception` if the world has a seat.
     seat(shared_order& order, std::uint64_t world, std::function<void()> waker);
     seat(const seat&) = delete;
     seat& operator=(const seat&) = delete;

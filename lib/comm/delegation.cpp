@@ -45,6 +45,7 @@ bool engine::poll_backend() {
   // The peers need this rank's stamps, however long the backend takes to start.
   const bool wrote = links_.write();
   const bool started = backend_->start_agreed();
+  abandon_broken_groups();
   const bool found = backend_->poll_device();
   return backend_->collect_finished() || found || started || wrote;
 }

@@ -420,7 +420,8 @@ bool engine::busy() const { return operations_ > 0 || !jobs_.empty() || linger_u
 
 core::time_point engine::next_deadline() const {
   auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;
-  if (backend_) next = std::min(next, backend_->next_poll());
+  // A short step is alone, and does not poll the backend.
+  if (backend_ && stepping_.op == nullptr) next = std::min(next, backend_->next_poll());
   // Nothing signals that a socket has drained.
   const bool draining = !delivering_.empty() || (stage_ == stage::leaving && !node_.has_output());
   return draining ? std::min(next, next_check_) : next;

@@ -116,6 +116,7 @@ class engine final : public core::poller {
   void begin_gpu_setup(session& s);
   bool is_set_up_for(job& j);
   void end_setup_step(job& j);
+  void abandon_broken_groups();
 
   // sessions.cpp: communicators coming and going.
   void catch_up();

@@ -1,4 +1,5 @@
-// The engine's setting up of a group's GPUs, which goes on behind the group's first operations.
+// The engine's setting up of a group's GPUs, which goes on behind the group's first operations,
+// and its giving them up.
 
 #include "comm/engine.hpp"
 #include "comm/validate.hpp"
@@ -61,6 +62,14 @@ void engine::end_setup_step(job& j) {
     if (!j.owner.lane->trouble()) node_.abort(*j.owner.lane, j.failure);
   }
   for (; !setup.held.empty(); setup.held.pop_front()) node_.make_ready(setup.held.front());
+}
+
+/// Also those with nothing in flight here: a rank's abort may wait for the others on its host.
+void engine::abandon_broken_groups() {
+  if (!gpu_ || !node_.take_aborts()) return;
+  for (const session& s : groups_) {
+    if (s.attached && s.lane != nullptr && s.lane->sealed) gpu_->abandon(s.id);
+  }
 }
 
 }  // namespace convene::comm

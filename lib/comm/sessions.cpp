@@ -128,6 +128,7 @@ void engine::abort(const std::shared_ptr<session>& s) {
     const int rank = s->ranks->rank();
     break_family(*s, error(errc::aborted, fmt::format("aborted by rank {}", rank), {rank}));
     links_.write();
+    abandon_broken_groups();
     note_idleness();
   });
 }

@@ -32,6 +32,12 @@ void require_device(const runtime& api, int index) {
 
 }  // namespace
 
+void require_shared(cuda_stream stream) {
+  if (reinterpret_cast<std::uintptr_t>(stream) != per_thread_stream) return;
+  core::raise(errc::invalid_argument,
+              "cudaStreamPerThread would mean another thread's stream here");
+}
+
 gpu::visit::visit(const gpu& host) noexcept : gpu_(host) {
   gpu_.context_.get_current(&previous_);
   if (previous_ != gpu_.context_.own) gpu_.context_.set_current(gpu_.context_.own);
@@ -103,7 +109,12 @@ pooled_event gpu::record(cuda_stream stream) {
     const std::lock_guard lock(mutex_);
     spare_.push_back(used);
   });
-  check(api.record(handle, stream), "cudaEventRecord");
+  const status result = api.record(handle, stream);
+  if (result == invalid_handle) {
+    api.take_last_error();
+    core::raise(errc::invalid_argument, "the stream is not one of cuda:{}", index);
+  }
+  check(result, "cudaEventRecord");
   return event;
 }
 
@@ -137,6 +148,7 @@ void gpu::require_live(cuda_stream stream) const {
 
 std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) const {
   const visit here(*this);
+  require_shared(stream);
   require_live(stream);
   void* data = nullptr;
   if (const status result = api.allocate(&data, bytes, stream); result != success)

@@ -15,6 +15,9 @@ namespace convene::cuda {
 /// It goes back to its GPU's pool with the last copy.
 using pooled_event = std::shared_ptr<CUevent_st>;
 
+/// For a stream that another thread may use: throws `exception` for `cudaStreamPerThread`.
+void require_shared(cuda_stream stream);
+
 /// One GPU, for the life of the process. Any thread may use it.
 class gpu {
  public:

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <type_traits>
 
@@ -21,10 +22,12 @@ inline constexpr status success = 0;
 inline constexpr status out_of_memory = 2;
 inline constexpr status stub_driver = 34;
 inline constexpr status insufficient_driver = 35;
+inline constexpr status invalid_handle = 400;
 inline constexpr status not_ready = 600;
 inline constexpr status implicit_capture = 906;
 
 inline constexpr unsigned non_blocking_stream = 1;
+inline constexpr std::uintptr_t per_thread_stream = 2;
 inline constexpr unsigned untimed_event = 2;
 inline constexpr int not_capturing = 0;
 inline constexpr int relaxed_capture = 2;

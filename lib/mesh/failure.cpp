@@ -138,6 +138,7 @@ void node::break_lane(lane& l, const error& cause, bool tell) {
 void node::seal(lane& l, const error& cause, bool tell) {
   if (l.sealed) return;
   l.sealed = cause;
+  aborted_group_ |= &l.root() == &l;
   break_lane(l, cause, false);
   if (tell) tell_broken(l);
   while (!l.committed.empty()) abandon(l.committed.front(), l.sealed, false);

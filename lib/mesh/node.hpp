@@ -159,6 +159,9 @@ class node final : public link::endpoint {
   /// Whether it has used any link's rings itself since this was last asked.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
+  /// Whether any group has been aborted since this was last asked.
+  bool take_aborts() noexcept { return std::exchange(aborted_group_, false); }
+
   /// Whether it keeps lanes that it has left, until it hears that the others have opened them.
   bool awaits_openings() const noexcept { return of(rank_).records > 0; }
 
@@ -321,6 +324,7 @@ class node final : public link::endpoint {
   std::vector<int> new_writers_;
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;
+  bool aborted_group_ = false;
   std::size_t unshed_ = 0;  // Our own records, when shedding last failed to free enough.
 };
 

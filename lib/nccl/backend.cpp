@@ -55,11 +55,13 @@ class nccl_backend final : public backends::device_backend {
     launcher_->submit(started);
   }
 
-  void cancel(const operation& op) noexcept override {
-    teams_.at(op.group)->fail(error(errc::aborted, "its group has broken"));
+  void cancel(const operation& op) noexcept override { abandon(op.group); }
+
+  void abandon(std::uint64_t broken) override {
+    teams_.at(broken)->fail(error(errc::aborted, "its group has broken"));
   }
 
-  void hurry(const group& broken) override { launcher_->hurry(teams_.at(broken.id)); }
+  void hurry(std::uint64_t broken) override { launcher_->hurry(teams_.at(broken)); }
 
   /// They run in order, so only the oldest is asked about.
   bool poll() override {
@@ -67,8 +69,13 @@ class nccl_backend final : public backends::device_backend {
     const core::time_point now = core::clock::now();
     if (now < next_poll_) return false;
     const std::size_t before = in_flight_.size();
-    for (int most = 64; most > 0 && !in_flight_.empty() && is_done_with(in_flight_.front()); --most)
-      in_flight_.pop_front();
+    auto it = in_flight_.begin();
+    for (int most = 64; most > 0 && it != in_flight_.end(); --most) {
+      const std::shared_ptr<task> t = it->lock();
+      const bool done = !t || t->finished() || t->group->failed();
+      if (!done && !has_run(*t)) break;
+      it = done || t->try_succeed() ? in_flight_.erase(it) : it + 1;
+    }
     if (in_flight_.size() < before) awaited_since_ = now;
     next_poll_ = now + polling_pause(now - awaited_since_);
     return in_flight_.size() < before;
@@ -81,12 +88,10 @@ class nccl_backend final : public backends::device_backend {
   backends::shared_order& order() override { return launcher_->order; }
 
  private:
-  static bool is_done_with(const std::weak_ptr<task>& watched) {
-    const std::shared_ptr<task> t = watched.lock();
-    if (!t || t->finished() || t->group->failed()) return true;
-    if (!t->launched()) return false;
-    const cuda::gpu::visit here(*t->group->gpu);
-    return t->try_succeed();
+  static bool has_run(task& t) {
+    if (!t.launched()) return false;
+    const cuda::gpu::visit here(*t.group->gpu);
+    return t.has_run();
   }
 
   cuda::gpu& gpu() {

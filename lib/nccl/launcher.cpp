@@ -69,11 +69,11 @@ void launcher::run() {
   while (!exit_delay_ || !teams_.empty() || !launched_.empty() || !doomed_.empty()) {
     const core::time_point now = core::clock::now();
     bool progress = take_arrivals();
-    progress |= begin_next(now);
+    progress |= begin_next();
     progress |= advance_current();
     progress |= reap();
     check_health(now);
-    progress |= retire_teams(now);
+    progress |= retire_teams();
     progress |= finish_doomed(now);
     clear_the_way(now);
     if (progress) {
@@ -110,7 +110,7 @@ bool launcher::take_arrivals() {
   return true;
 }
 
-bool launcher::begin_next(core::time_point now) {
+bool launcher::begin_next() {
   if (!current_.empty() || queued_.empty() || launched_.size() >= max_launched) return false;
   task& next = *queued_.front();
   const std::size_t parts = is_to_self(next.op) ? 2 : 1;
@@ -121,7 +121,6 @@ bool launcher::begin_next(core::time_point now) {
     current_.push_back(std::move(queued_.front()));
     queued_.pop_front();
   }
-  current_since_ = now;
   try {
     next.prepared.is_for == purpose::data ? launch() : begin_setup(next);
   } catch (...) {
@@ -157,18 +156,14 @@ void launcher::launch() {
   if (!launched_.empty() && launched_.back()->group.get() != &group)
     wait_on(group.stream, launched_.back()->event());
 
-  const api& nccl = *group.nccl;
-  ++group.launches_begun;
-  for (const task_ptr& t : current_) t->in_doubt = true;
-  result code = nccl.group_start();
-  if (!is_error(code)) {
+  const bool begun = group.begin_launch([&](handle communicator) {
+    result code = success;
     for (const task_ptr& t : current_) {
-      if (!is_error(code)) code = make_calls(nccl, group.communicator, group.stream, t->op);
+      if (!is_error(code)) code = make_calls(*group.nccl, communicator, group.stream, t->op);
     }
-    // A group that was left open would swallow this thread's later launches.
-    if (const result ended = nccl.group_end(); !is_error(code)) code = ended;
-  }
-  if (is_error(code)) group.fail(code, "launching");
+    return code;
+  });
+  for (const task_ptr& t : current_) t->in_doubt = begun;
 }
 
 void launcher::order_input(const task& t) const {
@@ -197,12 +192,7 @@ bool launcher::advance_current() {
 }
 
 bool launcher::advance_launch(team& group) {
-  // Whatever the calls returned, the kernel is on the stream only once the state says so. An event
-  // that was recorded earlier could fire before it.
-  const result state = group.nccl->state_of(group.communicator);
-  if (state == in_progress) return false;
-  if (is_error(state)) group.fail(state, "launching");
-  if (!group.failed()) ++group.launches_made;
+  if (!group.end_launch()) return false;  // An event could still fire before the kernel.
   const cuda::pooled_event done = gpu_->record(group.stream);
   for (const task_ptr& t : current_) {
     t->set_launched(done);
@@ -221,14 +211,14 @@ bool launcher::awaits_event() const {
 
 bool launcher::reap() {
   const std::size_t before = launched_.size();
-  while (!launched_.empty()) {
-    task& first = *launched_.front();
-    if (!first.finished()) {
-      if (!awaits_event()) break;
-      if (!first.try_succeed() && (!first.group->failed() || first.is_on_gpu())) break;
-      if (!first.finished()) doomed_.push_back(launched_.front());
-    }
-    launched_.pop_front();
+  const bool watching = awaits_event();
+  for (auto it = launched_.begin(); it != launched_.end();) {
+    task& t = **it;
+    if (!t.finished() && (!watching || !t.has_run())) break;
+    const bool done = t.finished() || t.try_succeed();
+    const bool doomed = !done && t.group->failed();
+    if (doomed) doomed_.push_back(*it);
+    it = done || doomed ? launched_.erase(it) : it + 1;
   }
   return launched_.size() < before;
 }

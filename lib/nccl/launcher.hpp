@@ -37,7 +37,7 @@ class launcher {
   // launcher.cpp: the thread, and the way to the GPU.
   void run();
   bool take_arrivals();
-  bool begin_next(core::time_point now);
+  bool begin_next();
   void begin_setup(task& t);
   void launch();
   void order_input(const task& t) const;
@@ -51,7 +51,7 @@ class launcher {
 
   // recovery.cpp: what has gone wrong.
   void check_health(core::time_point now);
-  bool retire_teams(core::time_point now);
+  bool retire_teams();
   void doom_tasks(const team& failed);
   bool finish_doomed(core::time_point now);
   void clear_the_way(core::time_point now);
@@ -73,10 +73,9 @@ class launcher {
   std::deque<task_ptr> queued_;
   std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
   std::deque<task_ptr> launched_;
-  std::vector<task_ptr> doomed_;  // Of retired teams, and not in `launched_`.
+  std::vector<task_ptr> doomed_;  // Of failed teams: they have run, or never will, or are in doubt.
   std::vector<std::pair<std::shared_ptr<team>, core::time_point>> stuck_;
   std::shared_ptr<void> exit_delay_;
-  core::time_point current_since_;
   core::time_point last_progress_;
   core::time_point next_health_check_;
 };

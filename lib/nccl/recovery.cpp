@@ -6,30 +6,24 @@ namespace convene::nccl {
 
 using namespace std::chrono_literals;
 
-/// A kernel whose connection has failed goes on spinning, so its event tells nothing.
 void launcher::check_health(core::time_point now) {
   if (now < next_health_check_) return;
   next_health_check_ = now + 10ms;
   const team* previous = nullptr;
   for (const task_ptr& t : launched_) {
-    team& group = *t->group;
-    if (t->finished() || group.failed() || std::exchange(previous, &group) == &group) continue;
-    if (const result state = group.nccl->state_of(group.communicator); is_error(state))
-      group.fail(state, "NCCL reports");
+    team* group = t->group.get();
+    if (!t->finished() && std::exchange(previous, group) != group) group->check_health();
   }
 }
 
-bool launcher::retire_teams(core::time_point now) {
-  return std::erase_if(teams_, [&](const std::shared_ptr<team>& group) {
-           if (!group->failed() && !group->closed()) return false;
-           // A launch that ends gets an event, which does not depend on the abort returning.
-           const bool launching =
-               !current_.empty() && current_.front()->group == group && current_.front()->in_doubt;
-           if (launching && now - current_since_ < 50ms) return false;
-           doom_tasks(*group);
-           group->retire();
-           return true;
-         }) > 0;
+bool launcher::retire_teams() {
+  const auto retire = [this](const std::shared_ptr<team>& group) {
+    if ((!group->failed() && !group->closed()) || group->is_launching()) return false;
+    doom_tasks(*group);
+    group->retire();
+    return true;
+  };
+  return std::erase_if(teams_, retire) > 0;
 }
 
 void launcher::doom_tasks(const team& failed) {
@@ -42,12 +36,13 @@ void launcher::doom_tasks(const team& failed) {
 }
 
 bool launcher::finish_doomed(core::time_point now) {
-  return std::erase_if(doomed_, [now](const task_ptr& t) {
-           if (now < t->group->report_at()) return false;
-           if (t->in_doubt && t->group->now_at() != team::stage::gone) return false;
-           t->finish(t->group->failure());
-           return true;
-         }) > 0;
+  const auto finish = [now](const task_ptr& t) {
+    if (now < t->group->report_at()) return false;
+    if (t->in_doubt && t->group->now_at() != team::stage::gone) return false;
+    t->finish(t->group->failure());
+    return true;
+  };
+  return std::erase_if(doomed_, finish) > 0;
 }
 
 /// The kernels that are ahead of a stuck team's may be waiting for the very thread that is blocked.
@@ -63,7 +58,7 @@ void launcher::clear_the_way(core::time_point now) {
                          ? launched_.end()
                          : std::find_if(launched_.rbegin(), launched_.rend(), is_stuck).base();
     for (auto it = launched_.begin(); it != end; ++it) {
-      if ((*it)->finished() || !(*it)->is_on_gpu()) continue;
+      if ((*it)->finished() || (*it)->has_run()) continue;
       (*it)->group->fail(
           error(errc::aborted, "its kernel held up a dropped operation of another group for 3 s"));
     }

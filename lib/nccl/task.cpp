@@ -11,6 +11,7 @@ void task::set_launched(cuda::pooled_event event) {
   if (const auto eager = prepared.eager.lock(); eager && !group->failed()) {
     eager->set_enqueued([gpu = group->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
       const cuda::gpu::visit here(*gpu);
+      cuda::require_shared(consumer);
       gpu->require_live(consumer);
       // It is kept until it has fired.
       if (const auto done = weak.lock())
@@ -20,24 +21,18 @@ void task::set_launched(cuda::pooled_event event) {
   launched_.store(true);
 }
 
-bool task::is_on_gpu() const {
+bool task::has_run() {
+  if (mark_.load() != 0) return true;
   const cuda::gpu& gpu = *group->gpu;
   const cuda::status status = gpu.api.query(event());
-  if (status == cuda::not_ready) return true;
+  if (status == cuda::not_ready) return false;
   if (status != cuda::success) group->fail(gpu.outcome(status, "a kernel failed"));
-  return false;
+  mark_.store(group->mark());
+  return true;
 }
 
 bool task::try_succeed() {
-  if (finished()) return true;
-  if (!launched()) return false;
-  if (launches_when_fired_.load() == 0) {
-    if (is_on_gpu()) return false;
-    launches_when_fired_.store(group->launches_begun.load());
-  }
-  // An aborted kernel's event fires like any other, so this must be asked after the event. NCCL
-  // also aborts by itself when a later launch fails, which we learn only at the end of that launch.
-  if (group->launches_made.load() < launches_when_fired_.load() || group->failed()) return false;
+  if (!group->is_sound_up_to(mark_.load())) return false;
   finish({});
   return true;
 }

@@ -30,12 +30,13 @@ class task {
   /// For the launcher: it is on the stream, and `event` comes after it.
   void set_launched(cuda::pooled_event event);
 
-  /// From a thread that may make calls for the GPU: finishes it if it has run with nothing amiss.
-  /// Returns whether it has finished. Once its team has failed, the launcher has to finish it.
-  bool try_succeed();
+  /// Whether its event has fired; from a thread that may make calls for the GPU. If the GPU itself
+  /// has failed, so does the team.
+  bool has_run();
 
-  /// Whether the event has yet to fire. If the GPU itself has failed, so does the team.
-  bool is_on_gpu() const;
+  /// Once it has run: finishes it, if its team is known to be sound. If that has failed, the
+  /// launcher has to finish it.
+  bool try_succeed();
 
   void finish(const error& outcome);
 
@@ -55,7 +56,7 @@ class task {
   cuda::pooled_event event_;
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
-  std::atomic<std::uint64_t> launches_when_fired_{0};
+  std::atomic<std::uint64_t> mark_{0};  // Its team's, when it was seen to have run.
 };
 
 }  // namespace convene::nccl

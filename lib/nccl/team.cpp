@@ -13,7 +13,9 @@ void team::fail(const error& cause, core::time_point report_at) {
     if (!failure_) failure_ = cause;
     report_at_ = std::min(report_at_, report_at);
   }
+  delay_exit();
   failed_.store(true);
+  keeper_.ring();
   launcher_->ring();
 }
 
@@ -34,9 +36,15 @@ core::time_point team::report_at() const {
 }
 
 void team::close() {
-  exit_delay_ = core::delay_exit();
+  delay_exit();
   closed_.store(true);
   launcher_->ring();
+}
+
+void team::delay_exit() {
+  const std::lock_guard lock(mutex_);
+  const stage present = now_at();
+  if (present != stage::unborn && present != stage::gone) exit_delay_ = core::delay_exit();
 }
 
 void team::introduce() {
@@ -51,6 +59,40 @@ void team::join(const unique_id& chosen) {
   keeper_.ring();
 }
 
+bool team::begin_launch(const std::function<result(handle)>& calls) {
+  const std::lock_guard lock(use_);
+  if (communicator_ == nullptr || failed()) return false;
+  launching_.store(true);
+  ++launches_begun_;
+  result code = nccl->group_start();
+  if (!is_error(code)) {
+    code = calls(communicator_);
+    // A group that was left open would swallow this thread's later launches.
+    if (const result ended = nccl->group_end(); !is_error(code)) code = ended;
+  }
+  if (is_error(code)) fail(code, "launching");
+  return true;
+}
+
+/// Whatever the calls returned, the kernel is on the stream only once the state says so.
+bool team::end_launch() {
+  const std::lock_guard lock(use_);
+  if (communicator_ == nullptr) return false;
+  const result state = nccl->state_of(communicator_);
+  if (state == in_progress) return false;
+  if (is_error(state)) fail(state, "launching");
+  launching_.store(false);
+  failed() ? keeper_.ring() : void(++launches_made_);
+  return true;
+}
+
+void team::check_health() {
+  const std::lock_guard lock(use_);
+  if (communicator_ == nullptr) return;
+  if (const result state = nccl->state_of(communicator_); is_error(state))
+    fail(state, "NCCL reports");
+}
+
 void team::retire() {
   retired_.store(true);
   keeper_.ring();
@@ -62,21 +104,29 @@ void team::reach(stage next) {
 }
 
 template <class Condition>
-void team::sleep_until(Condition holds) {
-  for (keeper_.take(); !holds(); keeper_.take()) keeper_.wait();
+void team::sleep_until(Condition holds, core::time_point deadline) {
+  for (keeper_.take(); !holds() && core::clock::now() < deadline; keeper_.take())
+    keeper_.wait(deadline);
 }
 
 void team::keep() {
   try {
     prepare();
-    sleep_until([this] { return retired() || now_at() == stage::joining; });
-    if (!retired()) initialise();
+    sleep_until([this] { return is_over() || now_at() == stage::joining; });
+    if (!is_over()) initialise();
   } catch (...) {
     fail(core::to_error(std::current_exception()));
   }
+  sleep_until([this] { return is_over(); });
+  end_communicator();
   sleep_until([this] { return retired(); });
-  dispose();
+  if (stream != nullptr) {
+    gpu->api.synchronize(stream);  // With several ranks in a process, only the last abort waits.
+    gpu->api.destroy_stream(stream);
+  }
+  const std::lock_guard lock(mutex_);
   reach(stage::gone);
+  exit_delay_.reset();
 }
 
 void team::prepare() {
@@ -97,11 +147,12 @@ void team::prepare() {
 
 void team::initialise() {
   init_config config;
-  result state = nccl->init(&communicator, size_, id, rank_, &config);
+  result state = nccl->init(&slot_, size_, id, rank_, &config);
   static std::once_flag once;  // NCCL has now started a CUDA runtime of its own.
   std::call_once(once, core::renew_exit_handler);
-  while (!is_error(state) && !retired()) {
-    state = nccl->state_of(communicator);
+  communicator_ = std::atomic_ref(slot_).load();
+  while (!is_error(state) && !is_over()) {
+    state = nccl->state_of(communicator_);
     if (state == success) return reach(stage::joined);
     if (state == in_progress) keeper_.wait(core::clock::now() + 1ms);
     keeper_.take();
@@ -109,15 +160,18 @@ void team::initialise() {
   if (is_error(state)) fail(state, "ncclCommInitRankConfig");
 }
 
-void team::dispose() {
-  if (communicator != nullptr) {
-    // Destroying one that is not healthy would free nothing.
-    const bool healthy = !failed() && nccl->state_of(communicator) == success;
-    healthy ? nccl->destroy(communicator) : nccl->abort(communicator);
-  }
-  if (stream == nullptr) return;
-  gpu->api.synchronize(stream);  // With several ranks in a process, only the last abort waits.
-  gpu->api.destroy_stream(stream);
+void team::end_communicator() {
+  // A launch that ends gets an event, and then nothing depends on the abort returning.
+  sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
+  std::unique_lock lock(use_);
+  const handle ending = std::exchange(communicator_, nullptr);
+  launching_.store(false);
+  lock.unlock();
+  launcher_->ring();
+  if (ending == nullptr) return;
+  // Destroying one that is not healthy would free nothing.
+  const bool healthy = !failed() && nccl->state_of(ending) == success;
+  healthy ? nccl->destroy(ending) : nccl->abort(ending);
 }
 
 }  // namespace convene::nccl

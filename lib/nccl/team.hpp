@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -46,15 +47,30 @@ class team : public std::enable_shared_from_this<team> {
 
   stage now_at() const noexcept { return stage_.load(); }
 
+  /// An aborted kernel's event fires like any other, and NCCL also aborts by itself when a launch
+  /// fails. So take a mark *after* an event has fired: the kernel ran unharmed once
+  /// `is_sound_up_to`.
+  std::uint64_t mark() const noexcept { return launches_begun_.load(); }
+  bool is_sound_up_to(std::uint64_t mark) const noexcept {
+    return launches_made_.load() >= mark && !failed();
+  }
+
   // For the launcher.
 
   void introduce();
   void join(const unique_id& chosen);
 
-  /// Fails it for an error from NCCL.
-  void fail(result code, std::string_view action);
+  /// Makes `calls` as one NCCL group. Returns false if it is too late for that.
+  bool begin_launch(const std::function<result(handle)>& calls);
 
-  /// Gives the communicator and the stream back to the keeper.
+  /// Whether the launch has ended, well or not. Once an abort has cut it short, it never does.
+  bool end_launch();
+  bool is_launching() const noexcept { return launching_.load(); }
+
+  /// A kernel whose connection has failed goes on spinning, so its event tells nothing.
+  void check_health();
+
+  /// It will not touch the stream again.
   void retire();
   bool retired() const noexcept { return retired_.load(); }
 
@@ -64,20 +80,19 @@ class team : public std::enable_shared_from_this<team> {
   cuda_stream stream = nullptr;
   unique_id id;
 
-  handle communicator = nullptr;  ///< Once it has joined, and until it is retired.
-
-  /// They differ during a launch, and for ever after one that has failed.
-  std::atomic<std::uint64_t> launches_begun{0};
-  std::atomic<std::uint64_t> launches_made{0};
-
  private:
+  void fail(result code, std::string_view action);
+  void delay_exit();
+
+  // The keeper's.
   void keep();
   void prepare();
   void initialise();
-  void dispose();
+  void end_communicator();
   void reach(stage next);
   template <class Condition>
-  void sleep_until(Condition holds);
+  void sleep_until(Condition holds, core::time_point deadline = core::never);
+  bool is_over() const noexcept { return failed() || retired(); }
 
   const settings settings_;
   const int rank_;
@@ -89,11 +104,20 @@ class team : public std::enable_shared_from_this<team> {
   std::atomic<bool> failed_{false};
   std::atomic<bool> closed_{false};
   std::atomic<bool> retired_{false};
-  std::shared_ptr<void> exit_delay_;  // An exit would tear CUDA down under its keeper.
+
+  // NCCL allows one call at a time on a communicator. This is held for no other call, so an abort
+  // does not wait for a launcher that CUDA has stalled behind the very kernel that it is to end.
+  std::mutex use_;
+  handle communicator_ = nullptr;
+  handle slot_ = nullptr;  // NCCL writes it again, from its own thread, when it has initialised.
+  std::atomic<bool> launching_{false};
+  std::atomic<std::uint64_t> launches_begun_{0};
+  std::atomic<std::uint64_t> launches_made_{0};
 
   mutable std::mutex mutex_;
   error failure_;
   core::time_point report_at_ = core::never;
+  std::shared_ptr<void> exit_delay_;  // An exit would tear CUDA down under its keeper.
 };
 
 }  // namespace convene::nccl

@@ -52,7 +52,7 @@ inline std::map<std::string, scenario>& scenarios() {
   step name(communicator world);                                                       \
   const bool name##_added =                                                            \
       scenarios().emplace(#name, scenario{name, by_default, placement::where}).second; \
-  step name(communicator world)
+  step name([[maybe_unused]] communicator world)
 
 #define SCENARIO(name) CONVENE_SCENARIO(name, true, either)
 #define HOST_SCENARIO(name) CONVENE_SCENARIO(name, true, host)

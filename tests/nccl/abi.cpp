@@ -40,6 +40,7 @@ constexpr bool same(Theirs theirs, long value) {
 static_assert(sizeof(cudaError_t) == sizeof(int) && sizeof(ncclResult_t) == sizeof(int));
 static_assert(same(cudaSuccess, cuda::success) && same(cudaErrorNotReady, cuda::not_ready));
 static_assert(same(cudaErrorMemoryAllocation, cuda::out_of_memory));
+static_assert(same(cudaErrorInvalidResourceHandle, cuda::invalid_handle));
 static_assert(same(cudaErrorStubLibrary, cuda::stub_driver));
 static_assert(same(cudaErrorInsufficientDriver, cuda::insufficient_driver));
 static_assert(same(cudaErrorStreamCaptureImplicit, cuda::implicit_capture));
@@ -86,6 +87,7 @@ CONVENE_NCCL_FUNCTIONS(SAME_TYPE)
 }
 
 int main(int argc, char** argv) try {
+  if (reinterpret_cast<std::uintptr_t>(cudaStreamPerThread) != cuda::per_thread_stream) return 1;
   if (argc != 3) return 77;  // Skipped.
   const cuda::runtime& runtime = cuda::runtime::load(argv[1]);
   const nccl::api& api = nccl::api::load(argv[2]);

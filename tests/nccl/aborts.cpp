@@ -77,6 +77,26 @@ GPU_SCENARIO(aborting_a_group_aborts_its_kernel) {
   co_await expect_safe_end(world, group, held, "aborted by rank 0");
 }
 
+/// A small host collective is not polled as others are, and must still get its deadline.
+GPU_SCENARIO(a_dropped_operation_leaves_host_timeouts_working) {
+  if (world.size() == 1) co_return;
+  const communicator group = co_await world.split(0, 0);
+  held_sum held(world);
+  co_await held.launch(group, world);
+  if (world.rank() == 0) {
+    held.sum = {};
+    const error e = co_await outcome_of(world.barrier({.timeout = 20ms}));
+    EXPECT_ERROR(e, errc::timed_out, "rank 0 timed out");
+  }
+  std::array go{0};
+  const communicator lane = world.lane(1);
+  co_await lane.broadcast(go, 0);
+  held.producer.resume();
+  if (world.rank() == 0) co_return;
+  const error e = co_await outcome_of(held.sum.wait());
+  EXPECT_IN(e.message(), e.message().ends_with("cancelled by rank 0"));
+}
+
 /// Ranks are processes, and the last dies.
 NAMED_GPU_SCENARIO(a_rank_dies_in_a_kernel) {
   const int victim = world.size() - 1;

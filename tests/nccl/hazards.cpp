@@ -22,7 +22,8 @@ constexpr device second_gpu = device::cuda(2);
 struct both {
   asio::awaitable<std::array<error, 2>> outcomes() const {
     const error first = co_await outcome_of(parts[0].wait());
-    co_return std::array{first, co_await outcome_of(parts[1].wait())};
+    const error second = co_await outcome_of(parts[1].wait());
+    co_return std::array{first, second};
   }
 
   step succeed() const {
@@ -64,7 +65,10 @@ asio::awaitable<two_ranks> warm_pair(polling_kind polling = polling_kind::loop) 
 }
 
 step until_counter(const char* name, device where, long value) {
-  while (counter(name, where) != value) co_await pause(1ms);
+  for (int tries = 0; counter(name, where) != value; ++tries) {
+    EXPECT_IN(fmt::format("while {} is not {}", name, value), tries < 30000);
+    co_await pause(1ms);
+  }
 }
 
 /// Starts a sum, and returns once its kernel is stalled on the second GPU.
@@ -137,9 +141,52 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
   set_knob("hold_aborts", second_gpu, 0);
 }
 
+STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launcher) {
+  const two_ranks ranks = co_await warm_pair(polling_kind::thread);
+  const both sum = co_await start_held_sum(ranks);
+  const long aborts = counter("aborts", second_gpu);
+  set_knob("context_lock", second_gpu, 1);
+  co_await pause(20ms);
+  ranks[1].abort();
+  co_await until_counter("aborts", second_gpu, aborts + 1);
+  set_knob("context_lock", second_gpu, 0);
+  co_await sum.fail("aborted by rank 1");
+  set_knob("hold_kernels", second_gpu, 0);
+}
+
+STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
+  const two_ranks ranks = co_await warm_pair();
+  const long aborts = counter("aborts", first_gpu) + counter("aborts", second_gpu);
+  ranks[0].abort();
+  co_await ranks[1].failed();
+  while (counter("aborts", first_gpu) + counter("aborts", second_gpu) < aborts + 2)
+    co_await pause(1ms);
+}
+
+/// The first has run, but cannot succeed until its group's next launch has ended.
+STAND_IN_SCENARIO(a_slow_launch_holds_back_only_its_own_group) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  const both first = co_await start_held_sum(ranks);
+  const both between = start_sum(others);
+  const test_stream unused(second_gpu);
+  co_await between.parts[1].enqueued(unused);
+  const long launches = counter("launches", second_gpu);
+  set_knob("hold_launches", second_gpu, 1);
+  const both last = start_sum(ranks);
+  co_await until_counter("launches", second_gpu, launches + 1);
+  set_knob("hold_kernels", second_gpu, 0);
+  co_await between.succeed();
+  EXPECT(!first.parts[1].ready());
+  set_knob("hold_launches", second_gpu, 0);
+  co_await first.succeed();
+  co_await last.succeed();
+}
+
 STAND_IN_SCENARIO(a_faulty_gpu_fails_its_operations) {
   const device faulty = device::cuda(7);  // It stays so.
   const auto ranks = local_world(co_await asio::this_coro::executor, 1, gpu_config(faulty.index()));
+  co_await ranks[0].barrier();
   const tensor data = filled(1, faulty);
   test_stream producer(faulty);
   producer.stall();
@@ -290,7 +337,9 @@ STAND_IN_SCENARIO(dropping_a_launched_operation_waits_for_the_gpu) {
   sum.parts[1] = {};
   sum.data[1] = {};
   const error e = co_await outcome_of(sum.parts[0].wait());
-  EXPECT_ERROR(e, errc::aborted, "cancelled by rank 1");
+  EXPECT_ERROR(e, errc::cancelled, "cancelled by rank 1");
+  const error broken = co_await ranks[0].failed();
+  EXPECT_ERROR(broken, errc::aborted, "cancelled by rank 1");
   set_knob("hold_kernels", second_gpu, 0);
 }
 

@@ -55,7 +55,7 @@ faulty_contracts = []
 if get_option('unity') == 'off' and not sanitized
   scripts += 'test_faults'
   foreach fault, file : {
-    'early_event': 'launcher.cpp',
+    'early_event': 'team.cpp',
     'no_producer_wait': 'launcher.cpp',
     'blocking_on_loop': 'backend.cpp',
     'success_after_abort': 'task.cpp',

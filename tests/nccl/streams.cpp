@@ -1,8 +1,8 @@
 // Device tensors, and their order with the user's streams. These run on real GPUs too.
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
-#include <numeric>
 #include <random>
 
 #include <convene/connect.hpp>
@@ -67,8 +67,8 @@ GPU_SCENARIO(a_consumer_waits_while_the_host_does_not) {
   co_await pause(20ms);
   EXPECT(!sum.ready() && !producer.gave_up());
   producer.resume();
-  EXPECT(value_of(copy, consumer) == 3 * world.size());
   co_await sum.wait();
+  EXPECT(value_of(copy, consumer) == 3 * world.size());
   co_await sum.enqueued(consumer);
 
   std::array host{1};
@@ -110,6 +110,9 @@ GPU_SCENARIO(bad_device_arguments_are_refused) {
   if (gpu_count() > 1) {
     const tensor other = filled(1, device::cuda((gpu.index() + 1) % gpu_count()));
     co_await expect_refusal(world, view(other.data(), gpu), {}, invalid, " is on cuda:");
+    const test_stream foreign(other.device());
+    const options opts{.stream = foreign};
+    co_await expect_refusal(world, data, opts, invalid, "the stream is not one of cuda:");
   }
 }
 
@@ -125,6 +128,10 @@ GPU_SCENARIO(a_capturing_stream_is_refused) {
   EXPECT_ERROR(e, errc::invalid_argument, "the stream is being captured");
   const error consumer = co_await outcome_of(sum.enqueued(capturing));
   EXPECT_ERROR(consumer, errc::invalid_argument, "enqueued: the stream is being captured");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const error own =
+      co_await outcome_of(sum.enqueued(reinterpret_cast<cuda_stream>(cuda::per_thread_stream)));
+  EXPECT_ERROR(own, errc::invalid_argument, "cudaStreamPerThread");
   void* graph = nullptr;
   using_gpu(gpu).check(cuda_calls().end_capture(capturing, &graph));
   using_gpu(gpu).check(cuda_calls().destroy_graph(graph));
