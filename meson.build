@@ -12,6 +12,10 @@ if cxx.get_id() == 'gcc'
   warnings += '-Wno-mismatched-new-delete'  # A false alarm about Asio's coroutine frames.
 endif
 
+# With a sanitizer, optimising triples the time to compile, which code that does little never repays.
+sanitized = get_option('b_sanitize') != 'none'
+light_work = sanitized ? ['optimization=0'] : []
+
 asio = dependency('asio', version: '>=1.34', include_type: 'system')
 threads = dependency('threads')
 fmt = dependency('fmt', version: '>=9', include_type: 'system')

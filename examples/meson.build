@@ -1,6 +1,6 @@
 examples = []
 foreach name : ['custom_backend', 'hello', 'requests', 'train']
-  examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings)
+  examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings, override_options: light_work)
 endforeach
 
 overlap = []
@@ -9,10 +9,10 @@ if not has_cuda
 endif
 
 # The tests link this with kernels that run on the CPU.
-overlap_main = static_library('overlap_main', 'overlap.cpp', dependencies: [convene_dep, cuda_headers], cpp_args: warnings)
+overlap_main = static_library('overlap_main', 'overlap.cpp', dependencies: [convene_dep, cuda_headers], cpp_args: warnings, override_options: light_work)
 
 nvcc = find_program(cuda_prefixes['cudart'] / 'bin/nvcc', required: false)
-if not nvcc.found() or not has_cuda_libraries or cxx.get_id() != 'gcc' or get_option('b_sanitize') != 'none'
+if not nvcc.found() or not has_cuda_libraries or cxx.get_id() != 'gcc' or sanitized
   subdir_done()
 endif
 

@@ -16,6 +16,8 @@ test_target = {
   'override_options': ['optimization=1', 'unity=on'],
 }
 
+light_test_target = test_target + {'override_options': test_target['override_options'] + light_work}
+
 subdir('contract')
 if cxx.get_id() == 'clang'
   subdir('fuzz')
@@ -28,18 +30,19 @@ units = {
   'link': ['link/link_test.cpp'],
   'mesh': ['mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
-  'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp'],
+  'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
 }
 # The simulations have one thread, so ThreadSanitizer would only slow them.
 selection = get_option('b_sanitize') == 'thread' ? ['~[seeded]'] : []
 foreach suite, sources : units
-  test(suite, executable(suite + '_test', sources, kwargs: test_target), args: selection, suite: suite, timeout: 300)
+  target = suite in ['tensor', 'mesh', 'backend'] ? test_target : light_test_target
+  test(suite, executable(suite + '_test', sources, kwargs: target), args: selection, suite: suite, timeout: 300)
 endforeach
 
-actor = executable('actor', 'support/actor.cpp', kwargs: test_target)
+actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)
 compiler = cxx.cmd_array()
-if get_option('b_sanitize') != 'none'
+if sanitized
   compiler += '-fsanitize=' + get_option('b_sanitize')
 endif
 script_settings = {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)}

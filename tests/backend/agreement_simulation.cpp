@@ -52,6 +52,7 @@ struct planned_operation {
   int odd_peer = -1;
   std::size_t begun = 0;
   std::size_t started = 0;
+  std::size_t vouched = 0;
   std::size_t ended = 0;
   std::uint64_t place = 0;
 };
@@ -89,6 +90,7 @@ class agreement_simulation {
       : dice_(seed),
         fate_(mix(seed)),
         binding_(binding),
+        vouching_(binding && seed % 2 == 0),
         mishap_(kind),
         seen_(seen),
         size_(2 + dice_.rank(4)),
@@ -237,6 +239,8 @@ class agreement_simulation {
     const planned_lane& l = *p.plan->on;
     require(!p.failure || p.again || p.plan->excused || l.broken || l.excused || l.root->excused,
             "an operation fails only for a reason of its own: " + std::string(p.failure.message()));
+    require(p.failure || !vouching_ || p.plan->vouched == p.plan->peers.size(),
+            "it succeeds only once all have vouched");
     ++(p.failure ? seen_.failures : seen_.successes);
     if (p.bond == pledge::released) {
       const bool by_death = p.plan->is_transfer() && net_.is_dead(p.peer);
@@ -275,7 +279,9 @@ class agreement_simulation {
              (p.plan->ends_early || p.plan->started == p.plan->peers.size());
     });
     if (done == r.running.end()) return false;
-    r.node.untie(*done);
+    done->in_backend = false;
+    ++done->plan->vouched;
+    vouching_ ? r.order.vouch(*done->entry) : r.node.untie(*done);
     r.node.make_ready(*done);
     return true;
   }
@@ -381,6 +387,7 @@ class agreement_simulation {
   dice dice_;
   dice fate_;
   const bool binding_;
+  const bool vouching_;
   const mishap mishap_;
   tally& seen_;
   const int size_;

@@ -27,7 +27,6 @@ contract = executable(
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
 
-sanitized = get_option('b_sanitize') != 'none'
 sizes = sanitized ? [2, 3, 5] : [2, 3, 5, 8]
 
 # A way to run the suite: [name, ranks, link, algorithm, more arguments, more variables].

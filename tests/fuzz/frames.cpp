@@ -82,7 +82,7 @@ class subject {
 
   /// Random bytes seldom get past the first checks.
   std::string plausible_frame() {
-    mesh::header head{.type = static_cast<frame_type>(below(19)),
+    mesh::header head{.type = static_cast<frame_type>(below(20)),
                       .detail = static_cast<std::uint8_t>(below(4)),
                       .lane = some_number(),
                       .sequence = some_number(),
@@ -176,8 +176,12 @@ class subject {
     while (node_.has_ready()) {
       auto& op = static_cast<operation&>(node_.take_ready());
       if (op.entry && op.home != nullptr) order_.advance(*op.entry);
-      while (const auto* agreed = order_.take_next()) {
+      while (auto* agreed = order_.take_next()) {
         if (below(2) == 0) continue;  // It stays in the backend.
+        if (&agreed->exchange != &op && below(2) == 0) {
+          order_.vouch(*agreed);
+          continue;
+        }
         node_.untie(agreed->exchange);
         if (&agreed->exchange != &op) node_.make_ready(agreed->exchange);
       }

@@ -155,6 +155,7 @@ GPU_SCENARIO(host_against_gpu_is_a_mismatch) {
   co_await uneven.all_to_all_v(empty, empty, none, none);
   const tensor_view given = world.rank() == 0 ? tensor_view() : empty;
   co_await uneven.all_reduce(given, given);
+  co_await world.barrier();
   co_await outcome_of(uneven.all_to_all_v(given, given, none, none));
   const error untold = co_await uneven.failed();
   EXPECT_ERROR(untold, errc::mismatch, "all_to_all_v of int32 on a GPU");

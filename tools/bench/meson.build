@@ -6,6 +6,7 @@ harness = static_library(
   'workload.cpp',
   dependencies: [convene_dep, cli11, json, fmt],
   cpp_args: warnings,
+  override_options: light_work,
 )
 
 convene_bench = executable(
@@ -17,6 +18,7 @@ convene_bench = executable(
   link_with: harness,
   dependencies: [convene_dep, fmt],
   cpp_args: warnings,
+  override_options: light_work,
   install: true,
 )
 
@@ -27,6 +29,7 @@ if has_cuda_libraries
     'gpu.cpp',
     dependencies: [convene_dep, cuda_libraries, cli11, fmt],
     cpp_args: warnings,
+    override_options: light_work,
   )
 endif
 

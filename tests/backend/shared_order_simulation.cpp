@@ -1,0 +1,124 @@
+// Several worlds on the same few GPUs, in each of which a GPU has another rank.
+
+#include <list>
+#include <numeric>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "backend/agreement.hpp"
+#include "mesh/network.hpp"
+
+namespace convene::test {
+namespace {
+
+struct shared_barrier : mesh::exchange {
+  detail::request args{detail::op_kind::barrier, {}, {}, 0, {}};
+  std::optional<backends::agreement::entry> entry;
+};
+
+/// One GPU's rank in one world. Like an engine, it looks for work only when something wakes it.
+struct tenant {
+  tenant(network& links, int rank) : net(links), node(links.node(rank)), order(node, true) {}
+
+  network& net;
+  mesh::node& node;
+  backends::agreement order;
+  std::list<shared_barrier> running;
+  std::size_t unbegun = 0;
+  bool awake = false;
+};
+
+struct shared_gpu {
+  backends::shared_order order;
+  std::deque<tenant> tenants;
+  std::vector<std::pair<std::size_t, std::uint64_t>> started;  // The world and the number.
+};
+
+class sharing_simulation {
+ public:
+  explicit sharing_simulation(std::uint64_t seed)
+      : dice_(seed), size_(2 + dice_.rank(3)), gpus_(static_cast<std::size_t>(size_)) {
+    std::vector<int> ranks(gpus_.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    for (std::size_t world = 0, count = 2 + dice_.below(2); world < count; ++world) {
+      network& net = worlds_.emplace_back(dice_, size_, mesh::limits{4096, SIZE_MAX});
+      std::swap(ranks[0], ranks[dice_.below(ranks.size())]);
+      const std::size_t operations = 1 + dice_.below(5);
+      for (std::size_t g = 0; g < gpus_.size(); ++g) {
+        tenant& t = gpus_[g].tenants.emplace_back(net, ranks[g]);
+        t.unbegun = operations;
+        t.order.share(gpus_[g].order, world, [&t, this] { t.awake = true, ++wakings; });
+      }
+    }
+  }
+
+  void run() {
+    const auto sweep = [this] {
+      bool progress = false;
+      for (shared_gpu& gpu : gpus_) {
+        for (std::size_t world = 0; world < worlds_.size(); ++world) {
+          for (std::size_t choice = 0; choice < 3; ++choice) progress |= act(gpu, world, choice);
+        }
+      }
+      return progress;
+    };
+    const auto any = [this](int g) {
+      shared_gpu& gpu = gpus_[static_cast<std::size_t>(g)];
+      const std::size_t world = dice_.below(worlds_.size());
+      return act(gpu, world, dice_.below(3));
+    };
+    run_until_quiet(dice_, size_, [](std::size_t) {}, any, sweep);
+    for (const shared_gpu& gpu : gpus_) {
+      for (const tenant& t : gpu.tenants) require(t.running.empty(), "every operation ends");
+      require(gpu.started == gpus_[0].started, "all GPUs have one order");
+    }
+  }
+
+  long wakings = 0;
+
+ private:
+  bool act(shared_gpu& gpu, std::size_t world, std::size_t choice) {
+    tenant& t = gpu.tenants[world];
+    if (choice == 0) return t.net.serve_all_links(t.node.rank());
+    if (choice == 1 && t.unbegun > 0) {
+      --t.unbegun;
+      shared_barrier& b = t.running.emplace_back();
+      t.node.begin_collective(b, t.node.world(), {.kind = b.args.kind});
+      t.order.begin(b.entry.emplace(b, b.args, pool_));
+      return true;
+    }
+    if (t.node.has_ready()) {
+      auto& b = static_cast<shared_barrier&>(t.node.take_ready());
+      if (b.home != nullptr) t.order.advance(*b.entry);
+      if (b.home == nullptr) t.running.remove_if([&b](const auto& other) { return &other == &b; });
+    } else if (!std::exchange(t.awake, false)) {
+      return false;
+    }
+    while (backends::agreement::entry* next = t.order.take_next()) {
+      gpu.started.emplace_back(world, next->exchange.sequence);
+      t.order.pass(*next);
+      t.order.vouch(*next);
+    }
+    return true;
+  }
+
+  dice dice_;
+  const int size_;
+  core::pool pool_;
+  std::deque<network> worlds_;
+  std::deque<shared_gpu> gpus_;
+};
+
+TEST_CASE("worlds that share GPUs start their operations in one order", "[seeded]") {
+  long wakings = 0;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(seed);
+    sharing_simulation simulation(seed);
+    REQUIRE_NOTHROW(simulation.run());
+    wakings += simulation.wakings;
+  }
+  CHECK(wakings > 0);
+}
+
+}  // namespace
+}  // namespace convene::test
