@@ -21,9 +21,9 @@ shared_order::seat::~seat() {
   wake_others();
 }
 
-std::uint64_t shared_order::seat::propose(std::uint64_t tick, std::uint64_t offset) {
+std::uint64_t shared_order::seat::propose(std::uint64_t step, std::uint64_t offset) {
   const std::lock_guard lock(order_.mutex_);
-  order_.clock_ += tick;
+  order_.clock_ += step;
   earliest_ = std::min(earliest_, order_.clock_ + offset);
   return order_.clock_ + offset;
 }

@@ -24,8 +24,8 @@ class shared_order {
     seat& operator=(const seat&) = delete;
     ~seat();
 
-    /// Advances the clock by `tick`, and returns a place: its time plus `offset`.
-    std::uint64_t propose(std::uint64_t tick, std::uint64_t offset);
+    /// Advances the clock by `step`, and returns a place: its time plus `offset`.
+    std::uint64_t propose(std::uint64_t step, std::uint64_t offset);
 
     /// Moves the clock on to `time`.
     void witness(std::uint64_t time);

@@ -109,6 +109,12 @@ class sharing_simulation {
   std::deque<shared_gpu> gpus_;
 };
 
+TEST_CASE("a world has one rank on a GPU") {
+  backends::shared_order order;
+  const backends::shared_order::seat taken(order, 7, [] {});
+  CHECK_THROWS_AS(backends::shared_order::seat(order, 7, [] {}), exception);
+}
+
 TEST_CASE("worlds that share GPUs start their operations in one order", "[seeded]") {
   long wakings = 0;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {

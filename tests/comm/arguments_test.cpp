@@ -1,6 +1,8 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include <convene/barrier_backend.hpp>
+
 #include "support/loop.hpp"
 
 namespace convene::test {
@@ -128,6 +130,11 @@ TEST_CASE("bad settings are refused") {
              ContainsSubstring("timeout is -1000 ms"));
   CHECK_THAT(complaint([](config& c) { c.cuda_device = -1; }),
              ContainsSubstring("cuda_device is -1"));
+  const auto both = [&io](config& c) {
+    c.cuda_device = 0;
+    c.backend = std::make_shared<barrier_backend>(io.get_executor());
+  };
+  CHECK_THAT(complaint(both), ContainsSubstring("cuda_device and backend are both set"));
 }
 
 }  // namespace

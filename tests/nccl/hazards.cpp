@@ -310,6 +310,15 @@ STAND_IN_SCENARIO(initialisation_can_fail_time_out_or_be_cancelled) {
   co_await check_sum(co_await warm_pair());
 }
 
+STAND_IN_SCENARIO(a_process_has_one_copy_of_each_library) {
+  config settings = gpu_config(first_gpu.index());
+  settings.nccl_library = "libm.so.6";
+  const auto [e, none] = co_await connect(world.get_executor(), settings, asio::as_tuple);
+  EXPECT_ERROR(e, errc::invalid_argument,
+               "cannot load NCCL from libm.so.6: this process already uses");
+  EXPECT(!none);
+}
+
 STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {
   const long ids = counter("ids", first_gpu) + counter("ids", second_gpu);
   set_knob("hold_init", second_gpu, 1);

@@ -1,6 +1,7 @@
 // Device tensors, and their order with the user's streams. These run on real GPUs too.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <random>
@@ -128,9 +129,8 @@ GPU_SCENARIO(a_capturing_stream_is_refused) {
   EXPECT_ERROR(e, errc::invalid_argument, "the stream is being captured");
   const error consumer = co_await outcome_of(sum.enqueued(capturing));
   EXPECT_ERROR(consumer, errc::invalid_argument, "enqueued: the stream is being captured");
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const error own =
-      co_await outcome_of(sum.enqueued(reinterpret_cast<cuda_stream>(cuda::per_thread_stream)));
+      co_await outcome_of(sum.enqueued(std::bit_cast<cuda_stream>(cuda::per_thread_stream)));
   EXPECT_ERROR(own, errc::invalid_argument, "cudaStreamPerThread");
   void* graph = nullptr;
   using_gpu(gpu).check(cuda_calls().end_capture(capturing, &graph));
