@@ -36,7 +36,7 @@ units = {
 # The simulations have one thread, so ThreadSanitizer would only slow them.
 selection = get_option('b_sanitize') == 'thread' ? ['~[seeded]'] : []
 foreach suite, sources : units
-  target = suite in ['tensor', 'mesh', 'backend'] ? test_target : light_test_target
+  target = suite in ['tensor', 'mesh', 'backend', 'comm'] ? test_target : light_test_target
   test(suite, executable(suite + '_test', sources, kwargs: target), args: selection, suite: suite, timeout: 300)
 endforeach
 

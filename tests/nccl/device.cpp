@@ -1,6 +1,7 @@
 #include "nccl/device.hpp"
 
-#include <functional>
+#include <deque>
+#include <mutex>
 #include <thread>
 
 #include "cuda/library.hpp"
@@ -93,15 +94,20 @@ test_stream::~test_stream() {
 }
 
 void test_stream::stall(std::chrono::milliseconds limit) {
-  using work = std::function<void()>;
-  resumed_ = std::make_shared<std::atomic<bool>>(false);
-  auto* wait = new work([resumed = resumed_, gave_up = gave_up_, limit] {
-    const auto end = std::chrono::steady_clock::now() + limit;
-    while (!*resumed && std::chrono::steady_clock::now() < end) std::this_thread::sleep_for(1ms);
-    if (!*resumed) *gave_up = true;
-  });
-  const auto run = [](void* made) { (*std::unique_ptr<work>(static_cast<work*>(made)))(); };
-  using_gpu(where_).check(cuda_calls().call_on_host(stream_, run, wait));
+  // Never freed: a GPU that has failed may skip the function, or leave it running.
+  static std::mutex mutex;
+  static auto& all = *new std::deque<stall_state>;
+  const std::lock_guard lock(mutex);
+  stall_ = &all.emplace_back();
+  stall_->limit = limit;
+  const auto wait = [](void* argument) {
+    stall_state& state = *static_cast<stall_state*>(argument);
+    const auto end = std::chrono::steady_clock::now() + state.limit;
+    while (!state.resumed && std::chrono::steady_clock::now() < end)
+      std::this_thread::sleep_for(1ms);
+    state.gave_up = !state.resumed;
+  };
+  using_gpu(where_).check(cuda_calls().call_on_host(stream_, wait, stall_));
 }
 
 void test_stream::copy(const tensor& to, const tensor& from) const {

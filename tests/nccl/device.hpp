@@ -3,8 +3,7 @@
 // A GPU as the scenarios use it, real or the stand-in, with no CUDA header.
 
 #include <atomic>
-#include <memory>
-#include <vector>
+#include <optional>
 
 #include <convene/config.hpp>
 #include <convene/tensor.hpp>
@@ -68,18 +67,25 @@ class test_stream {
 
   /// What is queued from now on waits for `resume`, or gives up after `limit`.
   void stall(std::chrono::milliseconds limit = 30s);
-  void resume() { *resumed_ = true; }
+  void resume() {
+    if (stall_ != nullptr) stall_->resumed = true;
+  }
 
-  /// Whether a stall has reached its limit.
-  bool gave_up() const { return *gave_up_; }
+  /// Whether the stall has reached its limit.
+  bool gave_up() const { return stall_ != nullptr && stall_->gave_up; }
 
   void copy(const tensor& to, const tensor& from) const;
 
  private:
+  struct stall_state {
+    std::chrono::milliseconds limit{};
+    std::atomic<bool> resumed = false;
+    std::atomic<bool> gave_up = false;
+  };
+
   device where_;
   cuda_stream stream_ = nullptr;
-  std::shared_ptr<std::atomic<bool>> resumed_ = std::make_shared<std::atomic<bool>>(true);
-  std::shared_ptr<std::atomic<bool>> gave_up_ = std::make_shared<std::atomic<bool>>(false);
+  stall_state* stall_ = nullptr;
 };
 
 /// These have finished when they return. They wait only for `stream`.
