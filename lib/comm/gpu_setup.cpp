@@ -56,7 +56,7 @@ bool engine::is_set_up_for(job& j) {
 
 void engine::end_setup_step(job& j) {
   gpu_setup& setup = *j.owner.setup;
-  if (!j.failure) ++setup.steps_done;
+  if (!j.failure) j.owner.gpus_ready = ++setup.steps_done == gpu_setup::steps;
   if (j.failure && !setup.failure) {
     setup.failure = j.failure;
     if (!j.owner.lane->trouble()) node_.abort(*j.owner.lane, j.failure);

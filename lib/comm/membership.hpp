@@ -29,6 +29,8 @@ class membership {
     return make_handle(std::move(rank), std::move(world));
   }
 
+  static const membership& of(const communicator& handle) noexcept { return *handle.group_; }
+
   const std::shared_ptr<comm::engine> engine;
   const std::shared_ptr<comm::session> session;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -50,6 +51,7 @@ class session : public mesh::hook<in_family> {
   const std::shared_ptr<session> parent;  ///< Only a lane has one.
   const std::uint64_t number = 0;         ///< What a lane was opened with.
   const std::uint64_t id;
+  std::atomic<bool> gpus_ready{false};  ///< Its `setup` has succeeded.
 
   // The rest of what is public is guarded by the engine's lock.
 

@@ -12,7 +12,7 @@
 namespace convene::detail {
 
 /// One handler that waits for some operations.
-class pending_wait {
+class pending_wait : public std::enable_shared_from_this<pending_wait> {
  public:
   pending_wait(std::vector<pending_claim> claims, std::optional<cuda_stream> consumer,
                asio::any_completion_handler<void(error)> handler)
@@ -61,7 +61,10 @@ class pending_wait {
 
   void complete() {
     const asio::any_completion_executor executor = std::move(executor_);
-    executor.execute([handler = std::move(handler_), outcome = first_error()]() mutable {
+    executor.execute([handler = std::move(handler_), outcome = first_error(),
+                      early = consumer_ ? shared_from_this() : nullptr]() mutable {
+      // The operation goes on, and the handler may drop its `pending` to get the buffers back.
+      if (early) early->claims_.clear();
       std::move(handler)(std::move(outcome));
     });
   }

@@ -127,11 +127,11 @@ void node::tell_broken(const lane& l) {
 void node::break_lane(lane& l, const error& cause, bool tell) {
   if (l.broken) return;
   l.broken = cause;
+  if (tell) tell_broken(l);  // Before any tie is revoked, so that a peer's errors give one cause.
   fail_collectives(l, 0, lane::endless, l.broken, false);
   fail_point_to_point(l, any_peer, l.broken);
   end_watchers(l);
   forget_arrivals(l);
-  if (tell) tell_broken(l);
 }
 
 /// One notice stands for the lanes beneath too, if this rank can still send it.

@@ -65,6 +65,7 @@ SCENARIO(cancelling_one_of_many_ends_only_that_one) {
 SCENARIO(a_timeout_names_the_absent_rank) {
   if (world.size() == 1) co_return;
   const int absent = world.size() - 1;
+  co_await world.barrier();  // Otherwise it may be NCCL that is late.
   for (const std::size_t count : std::array<std::size_t, 2>{1, 200001}) {
     trial t(world, {.kind = op_kind::all_reduce,
                     .count = count,

@@ -79,22 +79,26 @@ GPU_SCENARIO(aborting_a_group_aborts_its_kernel) {
 
 /// A small host collective is not polled as others are, and must still get its deadline.
 GPU_SCENARIO(a_dropped_operation_leaves_host_timeouts_working) {
-  if (world.size() == 1) co_return;
-  const communicator group = co_await world.split(0, 0);
-  held_sum held(world);
-  co_await held.launch(group, world);
-  if (world.rank() == 0) {
-    held.sum = {};
-    const error e = co_await outcome_of(world.barrier({.timeout = 20ms}));
+  const communicator alone = co_await world.split(world.rank(), 0);
+  co_await expect_gpus_usable(alone);
+  const communicator lane = world.lane(1);
+  co_await lane.barrier();
+  if (world.rank() == 0 && world.size() > 1) {
+    const tensor data = filled(1, gpu_of(world));
+    test_stream producer(gpu_of(world));
+    producer.stall(100ms);
+    pending<> dropped = alone.all_reduce(data, data, {.stream = producer}, eager);
+    co_await dropped.enqueued(producer);
+    dropped = {};
+    EXPECT_IN("once the buffers are free", producer.gave_up());
+    const error e = co_await outcome_of(lane.barrier({.timeout = 20ms}));
     EXPECT_ERROR(e, errc::timed_out, "rank 0 timed out");
   }
-  std::array go{0};
-  const communicator lane = world.lane(1);
-  co_await lane.broadcast(go, 0);
-  held.producer.resume();
-  if (world.rank() == 0) co_return;
-  const error e = co_await outcome_of(held.sum.wait());
-  EXPECT_IN(e.message(), e.message().ends_with("cancelled by rank 0"));
+  // The others send nothing until then.
+  for (int peer = 1; peer < world.size(); ++peer) {
+    if (world.rank() == 0) co_await world.send({}, peer);
+    if (world.rank() == peer) co_await world.recv({}, 0);
+  }
 }
 
 /// Ranks are processes, and the last dies.

@@ -115,14 +115,35 @@ STAND_IN_SCENARIO(a_failed_launch_fails_what_is_running) {
   co_await check_sum(co_await warm_pair());  // The launcher is as good as before.
 }
 
-STAND_IN_SCENARIO(a_stuck_launch_times_out) {
+STAND_IN_SCENARIO(a_stuck_launch_can_be_aborted) {
   const two_ranks ranks = co_await warm_pair();
   const two_ranks others = co_await warm_pair();
   set_knob("hold_launches", second_gpu, 1);
-  const both sum = start_sum(ranks, {.timeout = 200ms});
-  co_await sum.fail("timed out after 200 ms");
+  set_knob("hold_aborts", second_gpu, 1);
+  const long launches = counter("launches", second_gpu);
+  const long aborts = counter("aborts", second_gpu);
+  const both sum = start_sum(ranks);
+  co_await until_counter("launches", second_gpu, launches + 1);
+  ranks[0].abort();
+  co_await until_counter("aborts", second_gpu, aborts + 1);
   set_knob("hold_launches", second_gpu, 0);
   co_await check_sum(others);
+  EXPECT_IN("while NCCL may still launch it", !sum.parts[1].ready());
+  set_knob("hold_aborts", second_gpu, 0);
+  co_await sum.fail("aborted by rank 0");
+}
+
+STAND_IN_SCENARIO(a_remote_error_gives_way_to_its_cause) {
+  const two_ranks ranks = co_await warm_pair();
+  const both sum = co_await start_held_sum(ranks);
+  const long aborts = counter("aborts", second_gpu);
+  set_knob("async_error", second_gpu, 6);
+  co_await until_counter("aborts", second_gpu, aborts + 1);
+  co_await pause(20ms);
+  ranks[0].abort();
+  co_await sum.fail("aborted by rank 0");
+  set_knob("async_error", second_gpu, 0);
+  set_knob("hold_kernels", second_gpu, 0);
 }
 
 STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
