@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -181,6 +182,11 @@ def prepare(links: Path, cudart_soname: str, cudart: Path, nccl: Path) -> Enviro
         CONTRACT_BACKEND="nccl",
     )
     environment.setdefault("NCCL_DEBUG", "WARN")  # NCCL explains its errors only then.
+    # Scenarios stall streams, and need the others to go on.
+    environment.setdefault("CUDA_MODULE_LOADING", "EAGER")
+    environment.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free < 1 << 30:
+        say("/dev/shm has under 1 GiB free, which may be too little for NCCL")
     (links / cudart_soname).symlink_to(cudart)
     (links / NCCL).symlink_to(nccl)
 

@@ -22,11 +22,9 @@ struct exit_gate {
   }
 
   static void pass() {
-    exit_gate& gate = only();
-    if (getpid() != gate.process) return;  // A forked child has none of the threads.
+    if (getpid() != only().process) return;  // A forked child has none of the threads.
     static const time_point deadline = clock::now() + std::chrono::seconds(5);
-    std::unique_lock lock(gate.mutex);
-    gate.released.wait_until(lock, deadline, [&gate] { return gate.holders == 0; });
+    await_exit_delays(deadline - clock::now());
   }
 
   const pid_t process = getpid();
@@ -56,6 +54,12 @@ std::shared_ptr<void> delay_exit() {
             const std::lock_guard releasing(held->mutex);
             if (--held->holders == 0) held->released.notify_all();
           }};
+}
+
+void await_exit_delays(std::chrono::nanoseconds limit) {
+  exit_gate& gate = exit_gate::only();
+  std::unique_lock lock(gate.mutex);
+  gate.released.wait_for(lock, limit, [&gate] { return gate.holders == 0; });
 }
 
 void renew_exit_handler() {

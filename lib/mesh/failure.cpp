@@ -139,8 +139,8 @@ void node::seal(lane& l, const error& cause, bool tell) {
   if (l.sealed) return;
   l.sealed = cause;
   aborted_group_ |= &l.root() == &l;
-  break_lane(l, cause, false);
   if (tell) tell_broken(l);
+  break_lane(l, cause, false);
   while (!l.committed.empty()) abandon(l.committed.front(), l.sealed, false);
   orphan_children(l, tell && !l.active());
 }

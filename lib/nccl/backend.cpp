@@ -88,8 +88,8 @@ class nccl_backend final : public backends::device_backend {
   backends::shared_order& order() override { return launcher_->order; }
 
  private:
-  static bool has_run(task& t) {
-    if (!t.launched()) return false;
+  bool has_run(task& t) const {
+    if (!t.launched() || launcher_->polls_for_all()) return false;
     const cuda::gpu::visit here(*t.group->gpu);
     return t.has_run();
   }

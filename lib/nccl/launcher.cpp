@@ -44,7 +44,7 @@ std::shared_ptr<launcher> launcher::share(int device) {
 }
 
 std::shared_ptr<team> launcher::add_team(const settings& chosen, int rank, int size) {
-  auto added = std::make_shared<team>(chosen, rank, size, bell_);
+  auto added = std::make_shared<team>(chosen, rank, size, commons_);
   const std::lock_guard lock(mutex_);
   arrivals_.teams.push_back(added);
   rouse();
@@ -82,7 +82,7 @@ void launcher::run() {
       std::this_thread::yield();
     } else {
       if (gpu_ != nullptr && next == core::never) gpu_->trim_pool(max_spare_events);
-      bell_->wait(next);
+      commons_->launcher.wait(next);
     }
   }
   if (gpu_ != nullptr) gpu_->trim_pool(0);
@@ -97,7 +97,7 @@ core::time_point launcher::next_look(core::time_point now) const {
 }
 
 bool launcher::take_arrivals() {
-  if (!bell_->take()) return false;
+  if (!commons_->launcher.take()) return false;
   const std::lock_guard lock(mutex_);
   for (auto& added : arrivals_.teams) teams_.push_back(std::move(added));
   for (task_ptr& t : arrivals_.tasks)
@@ -204,9 +204,10 @@ bool launcher::advance_launch(team& group) {
 
 /// Whether this thread has to watch an event, which is otherwise left to the loop.
 bool launcher::awaits_event() const {
-  return launched_.size() >= max_launched || std::ranges::any_of(launched_, [](const task_ptr& t) {
-           return !t->finished() && (t->polling == polling_kind::thread || t->group->failed());
-         });
+  const bool all = launched_.size() >= max_launched || polls_for_all();
+  return std::ranges::any_of(launched_, [all](const task_ptr& t) {
+    return !t->finished() && (all || t->polling == polling_kind::thread || t->group->failed());
+  });
 }
 
 bool launcher::reap() {

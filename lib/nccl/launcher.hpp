@@ -24,7 +24,10 @@ class launcher {
   void submit(std::shared_ptr<task> next);
 
   /// Work is about to come.
-  void rouse() { bell_->ring(); }
+  void rouse() { commons_->launcher.ring(); }
+
+  /// Whether it polls every event itself for now, since a call to CUDA might stall.
+  bool polls_for_all() const noexcept { return commons_->endings.load() > 0; }
 
   /// A thread is blocked until `stuck`'s tasks have finished.
   void hurry(std::shared_ptr<team> stuck);
@@ -56,7 +59,7 @@ class launcher {
   bool finish_doomed(core::time_point now);
   void clear_the_way(core::time_point now);
 
-  const std::shared_ptr<bell> bell_ = std::make_shared<bell>();
+  const std::shared_ptr<commons> commons_ = std::make_shared<commons>();
 
   struct arrivals {
     std::vector<std::shared_ptr<team>> teams;

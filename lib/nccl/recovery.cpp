@@ -49,8 +49,8 @@ bool launcher::finish_doomed(core::time_point now) {
 void launcher::clear_the_way(core::time_point now) {
   std::erase_if(stuck_, [&](const auto& entry) {
     const auto is_stuck = [&](const task_ptr& t) { return t->group == entry.first; };
-    const bool interrupted = std::ranges::any_of(doomed_, is_stuck) ||  //
-                             std::ranges::any_of(current_, is_stuck);
+    const bool interrupted =
+        std::ranges::any_of(doomed_, is_stuck) || std::ranges::any_of(current_, is_stuck);
     if (!interrupted && std::ranges::none_of(launched_, is_stuck)) return true;
     if (now - entry.second < 3s) return false;
     // The abort of an interrupted launch waits for the whole GPU.

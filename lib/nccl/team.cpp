@@ -16,7 +16,7 @@ void team::fail(const error& cause, core::time_point report_at) {
   delay_exit();
   failed_.store(true);
   keeper_.ring();
-  launcher_->ring();
+  commons_->launcher.ring();
 }
 
 void team::fail(result code, std::string_view action) {
@@ -38,7 +38,7 @@ core::time_point team::report_at() const {
 void team::close() {
   delay_exit();
   closed_.store(true);
-  launcher_->ring();
+  commons_->launcher.ring();
 }
 
 void team::delay_exit() {
@@ -82,7 +82,11 @@ bool team::end_launch() {
   if (state == in_progress) return false;
   if (is_error(state)) fail(state, "launching");
   launching_.store(false);
-  failed() ? keeper_.ring() : void(++launches_made_);
+  if (failed()) {
+    keeper_.ring();
+  } else {
+    ++launches_made_;
+  }
   return true;
 }
 
@@ -100,7 +104,7 @@ void team::retire() {
 
 void team::reach(stage next) {
   stage_.store(next);
-  launcher_->ring();
+  commons_->launcher.ring();
 }
 
 template <class Condition>
@@ -167,11 +171,13 @@ void team::end_communicator() {
   const handle ending = std::exchange(communicator_, nullptr);
   launching_.store(false);
   lock.unlock();
-  launcher_->ring();
   if (ending == nullptr) return;
+  ++commons_->endings;
+  commons_->launcher.ring();
   // Destroying one that is not healthy would free nothing.
   const bool healthy = !failed() && nccl->state_of(ending) == success;
   healthy ? nccl->destroy(ending) : nccl->abort(ending);
+  --commons_->endings;
 }
 
 }  // namespace convene::nccl

@@ -12,6 +12,15 @@
 
 namespace convene::nccl {
 
+/// What a GPU's teams and its launcher have in common.
+struct commons {
+  bell launcher;  ///< Rung whenever a team's stage or health changes.
+
+  /// How many keepers are ending a communicator. That frees memory, which may hold the driver's
+  /// lock until the running kernels end.
+  std::atomic<int> endings{0};
+};
+
 /// One group's NCCL communicator and stream on this rank.
 ///
 /// A thread of its own, its keeper, makes them and ends them, and sleeps in between, while the
@@ -28,9 +37,8 @@ class team : public std::enable_shared_from_this<team> {
     gone,  ///< Nothing of it is left on the GPU.
   };
 
-  /// It rings `launcher` whenever its stage or health changes.
-  team(settings chosen, int rank, int size, std::shared_ptr<bell> launcher) noexcept
-      : settings_(std::move(chosen)), rank_(rank), size_(size), launcher_(std::move(launcher)) {}
+  team(settings chosen, int rank, int size, std::shared_ptr<commons> shared) noexcept
+      : settings_(std::move(chosen)), rank_(rank), size_(size), commons_(std::move(shared)) {}
 
   // Any thread may call these.
 
@@ -97,7 +105,7 @@ class team : public std::enable_shared_from_this<team> {
   const settings settings_;
   const int rank_;
   const int size_;
-  const std::shared_ptr<bell> launcher_;
+  const std::shared_ptr<commons> commons_;
   bell keeper_;
 
   std::atomic<stage> stage_{stage::unborn};
@@ -106,7 +114,7 @@ class team : public std::enable_shared_from_this<team> {
   std::atomic<bool> retired_{false};
 
   // NCCL allows one call at a time on a communicator. This is held for no other call, so an abort
-  // does not wait for a launcher that CUDA has stalled behind the very kernel that it is to end.
+  // does not wait for a launcher that is stalled in CUDA behind the very kernel that it is to end.
   std::mutex use_;
   handle communicator_ = nullptr;
   handle slot_ = nullptr;  // NCCL writes it again, from its own thread, when it has initialised.

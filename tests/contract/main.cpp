@@ -13,7 +13,9 @@
 #include "contract/ordered_backend.hpp"
 #include "contract/scenario.hpp"
 #include "contract/stalling_backend.hpp"
+#include "core/threads.hpp"
 #include "nccl/device.hpp"
+#include "support/process.hpp"
 
 namespace convene::test {
 namespace {
@@ -109,6 +111,9 @@ int main(int argc, char** argv) try {
     if (all && s.by_default && can_run(s, settings["--local"])) names.push_back(name);
   }
   for (const std::string& name : names) {
+    // The last one's NCCL communicators end by waiting for the GPU, which this one may stall.
+    convene::core::await_exit_delays(30s);
+    if (uses_gpus() && !on_stand_in()) say(name + "...");
     const auto start = std::chrono::steady_clock::now();
     run_scenario(name, settings["--local"], settings["--threads"], settings["--liveness"]);
     if (convene::config::from_environment().rank != 0) continue;

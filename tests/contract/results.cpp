@@ -54,13 +54,18 @@ SCENARIO(large_counts) {
   }
 }
 
+/// It scales each input of an average, and rounds each step, where 3^6 has too many bits.
+bool nccl_rounds(dtype type, reduce_op op, int ranks) {
+  if (op == reduce_op::product) return ranks > 5 && size_of(type) == 2;
+  return op == reduce_op::average && is_float(type) &&
+         !std::has_single_bit(static_cast<unsigned>(ranks));
+}
+
 SCENARIO(every_dtype_and_reduction) {
   std::uint64_t seed = 0;
   for (const dtype type : reducible_dtypes) {
     for (const reduce_op op : reductions) {
-      // NCCL rounds each input's share.
-      const bool exact = std::has_single_bit(static_cast<unsigned>(world.size()));
-      if (staging_on_gpu && op == reduce_op::average && is_float(type) && !exact) continue;
+      if (staging_on_gpu && nccl_rounds(type, op, world.size())) continue;
       for (const op_kind kind : reduction_kinds) {
         ++seed;
         co_await run_trial(world, {.kind = kind,

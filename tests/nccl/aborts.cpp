@@ -33,9 +33,11 @@ struct held_sum {
   pending<> sum;
 };
 
-GPU_SCENARIO(cancelling_a_launched_operation_waits_for_it) {
+GPU_SCENARIO(cancelling_or_aborting_a_lane_waits_for_a_launched_operation) {
   held_sum held(world);
-  co_await held.launch(world, world);
+  const communicator lane = world.lane(1);
+  co_await held.launch(lane, world);
+  lane.abort();
   asio::steady_timer later(co_await asio::this_coro::executor, 50ms);
   later.async_wait([&held](asio::error_code) { held.producer.resume(); });
   co_await held.sum.wait(asio::cancel_after(1ms));

@@ -158,7 +158,10 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
   co_await behind.fail("aborted by rank 0");
   set_knob("hold_kernels", second_gpu, 0);
   for (const communicator& rank : ranks) co_await rank.close();
+  // Meanwhile it may hold the driver's lock, so the loop leaves the polling to the launcher.
+  const long queries = counter("queries_on_loop", second_gpu);
   co_await check_sum(co_await warm_pair());
+  EXPECT(counter("queries_on_loop", second_gpu) == queries);
   set_knob("hold_aborts", second_gpu, 0);
 }
 
