@@ -66,8 +66,8 @@ class config {
   algorithm_kind algorithm = algorithm_kind::automatic;  ///< `CONVENE_ALGORITHM`
   log_level log = log_level::warning;                    ///< `CONVENE_LOG`
 
-  /// `CONVENE_CUDART` and `CONVENE_NCCL`: the libraries' files. Empty, they are found by their
-  /// sonames. A process loads each once, and refuses another file after that.
+  /// `CONVENE_CUDART` and `CONVENE_NCCL`: the libraries' files. With neither the member nor the
+  /// variable, they are found by their sonames. A process loads each once, and refuses another.
   std::string cudart_library;
   std::string nccl_library;
   polling_kind cuda_polling = polling_kind::loop;  ///< `CONVENE_CUDA_POLLING`

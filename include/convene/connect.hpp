@@ -37,14 +37,13 @@ class initiate_connect {
 ///
 /// - **Completion** is `void(error, communicator)`, once every rank is linked to every other,
 ///   and with a `cuda_device`, NCCL has initialised.
-/// - **Errors**: `invalid_argument` or `unsupported` for a bad setting, or on every rank if one
-/// lacks
-///   its GPU, the driver or a library; `timed_out`, naming the
-///   ranks that never came, after `opts.timeout` or else `config::connect_timeout`; `unauthorized`
-///   if the group has another secret, or is a later attempt; `mismatch` if two ranks have one
-///   number, or differ in size, algorithm, backend, having a GPU or protocol version; `peer_lost`
-///   if one dies meanwhile; `limit_exceeded` past a limit; that or `backend_failure` if the system
-///   or the backend refuses something.
+/// - **Errors**: `invalid_argument` or `unsupported` for a bad setting, and on every rank if one
+///   lacks its GPU, the driver or a library; `timed_out`, naming the ranks that never came, after
+///   `opts.timeout` or else `config::connect_timeout`; `unauthorized` if the group has another
+///   secret, or is a later attempt; `mismatch` if two ranks have one number, or differ in size,
+///   algorithm, backend, having a GPU or protocol version; `peer_lost` if one dies meanwhile;
+///   `limit_exceeded` past a limit; that or `backend_failure` if the system, NCCL or the backend
+///   refuses something.
 /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this
 ///   one fail too.
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>

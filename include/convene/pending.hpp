@@ -79,14 +79,12 @@ class [[nodiscard]] pending {
   /// Makes `consumer` wait for an operation on device tensors, while the host does not.
   ///
   /// - **Completion** is `void(error)`, once the ranks have agreed and the operation is on the
-  /// GPU's
-  ///   queue. Work that is queued on `consumer` from then on runs after it. For any other operation
-  ///   it completes when that ends.
+  ///   GPU's queue. Work that is queued on `consumer` from then on runs after it. For any other
+  ///   operation it completes when that ends.
   /// - **Buffers** are still the operation's, except for such work. If the operation fails later,
   ///   that work runs all the same, on bad data: trust its results only once `wait` has succeeded.
-  /// - **Errors** are the operation's, if it has failed by then, and `invalid_argument` for
-  /// `cudaStreamPerThread` or a
-  ///   stream that is being captured, which leaves the operation alone.
+  /// - **Errors** are the operation's, if it has failed by then. `cudaStreamPerThread`, or a stream
+  ///   that is being captured, is `invalid_argument` and leaves the operation alone.
   /// - **Cancellation** cancels the operation.
   template <class Token = asio::deferred_t>
   auto enqueued(cuda_stream consumer, Token&& token = {}) const {

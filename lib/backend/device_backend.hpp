@@ -44,8 +44,7 @@ class device_backend : public backend {
   virtual bool poll() = 0;
   virtual core::time_point next_poll() const = 0;
 
-  /// Nothing more will be started in that group, and other ranks may be waiting for this one to let
-  /// go.
+  /// Nothing more will be started in that group, and other ranks may need this one to let go.
   virtual void abandon(std::uint64_t broken) = 0;
 
   /// The caller is about to block until a cancelled operation of that group has finished.

@@ -161,8 +161,7 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
                                  core::time_point began) {
   const options rest{.timeout = settings.connect_timeout - (core::clock::now() - began)};
   const auto [e] = co_await world.barrier(rest, asio::as_tuple);
-  // A rank that is through may have broken the world already, which is for its operations to
-  // report.
+  // A rank that is through may have broken the world already. Operations will report that.
   const bool broken_since = (e == errc::mismatch || e == errc::aborted) &&
                             detail::membership::of(world).session->gpus_ready;
   if (!e || broken_since) co_return;

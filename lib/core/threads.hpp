@@ -8,8 +8,7 @@
 
 namespace convene::core {
 
-/// `name` is for debuggers, and has at most 15 characters. The thread takes no signals. Throws
-/// `std::system_error`.
+/// The thread takes no signals. `name` is for debuggers, and has at most 15 characters.
 void run_detached(const char* name, std::function<void()> work);
 
 /// While it is held, the process's exit waits, for a few seconds at most.

@@ -56,8 +56,8 @@ class team : public std::enable_shared_from_this<team> {
   stage now_at() const noexcept { return stage_.load(); }
 
   /// An aborted kernel's event fires like any other, and NCCL also aborts by itself when a launch
-  /// fails. So take a mark *after* an event has fired: the kernel ran unharmed once
-  /// `is_sound_up_to`.
+  /// fails. So take a mark *after* an event has fired. The kernel ran unharmed if the team then
+  /// proves sound up to that mark.
   std::uint64_t mark() const noexcept { return launches_begun_.load(); }
   bool is_sound_up_to(std::uint64_t mark) const noexcept {
     return launches_made_.load() >= mark && !failed();

@@ -204,8 +204,7 @@ GPU_SCENARIO(a_float_average_is_close) {
   EXPECT(std::abs(value[0] - static_cast<float>(world.size() + 1) / 2) < 1e-5F);
 }
 
-/// Each rank initiates the same operations of `groups`, but takes the groups in an order of its
-/// own.
+/// Each rank initiates the same operations, but takes the groups in an order of its own.
 step reduce_in_any_order(communicator world, std::vector<communicator> groups) {
   std::mt19937 dice(static_cast<unsigned>(world.rank()));
   for (int round = 0; round < 10; ++round) {

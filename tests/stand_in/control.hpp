@@ -29,8 +29,7 @@
 //                    free still do so.
 //   memory_limit     The bytes in one allocation: 4 GiB.
 //   allow_leaks      Events, streams and communicators may be alive at exit.
-// A collective of one rank is queued by its caller, so hold_launches and launch_delay_us pass it
-// by.
+// A collective of one rank is queued by its caller, and ignores the holds and delays of launches.
 //
 // Counters, for each device. These may be reset with stand_in_set:
 //   kernels          NCCL kernels that have begun to run.
