@@ -29,6 +29,7 @@ libconvene = static_library(
   'comm/delegation.cpp',
   'comm/engine.cpp',
   'comm/gpu_setup.cpp',
+  'comm/interruption.cpp',
   'comm/session.cpp',
   'comm/sessions.cpp',
   'comm/settings.cpp',

@@ -104,15 +104,17 @@ void agreement::place(entry& e) {
   proposed_.insert(proposed_.end(), e);
 }
 
-agreement::entry* agreement::first_alive() noexcept {
+/// The first that has not failed, which it also shows to the other worlds.
+agreement::entry* agreement::show_first() {
   while (!proposed_.empty() && proposed_.begin()->exchange.home == nullptr)
     proposed_.erase(proposed_.begin());
-  return proposed_.empty() ? nullptr : &*proposed_.begin();
+  entry* first = proposed_.empty() ? nullptr : &*proposed_.begin();
+  if (seat_) seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+  return first;
 }
 
 agreement::entry* agreement::take_next() {
-  entry* first = first_alive();
-  if (seat_) seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+  entry* first = show_first();
   if (first == nullptr || first->stage_ != entry::stage::placed) return nullptr;
   if (seat_ && !seat_->has_turn()) return nullptr;
   first->unlink();
@@ -121,9 +123,7 @@ agreement::entry* agreement::take_next() {
 
 void agreement::pass(entry& e) {
   e.unlink();
-  if (!seat_) return;
-  const entry* first = first_alive();
-  seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+  if (seat_) show_first();
 }
 
 void agreement::vouch(entry& e) {

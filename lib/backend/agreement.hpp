@@ -86,7 +86,7 @@ class agreement {
   static bool all_ties(entry& e, Test passes) noexcept;
   void propose(entry& e);
   void place(entry& e);
-  entry* first_alive() noexcept;
+  entry* show_first();
 
   mesh::node& node_;
   const bool binding_;

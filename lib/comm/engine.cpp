@@ -15,7 +15,6 @@ using detail::op_kind;
 // rank admits them in the same order, so the oldest is always running everywhere. Lanes have no
 // common order, so each has its own count.
 constexpr std::size_t max_running = 64;
-constexpr std::chrono::nanoseconds probe_after = 50ms;
 constexpr auto max_drain_interval = 32ms;
 // Small operations advance in batches, so that their frames share a system call.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
@@ -24,10 +23,6 @@ constexpr std::size_t job_weight = batch_bytes / 16;
 /// Whether a communicator that is closing waits for it.
 constexpr bool is_operation(op_kind kind) noexcept {
   return kind != op_kind::close && kind != op_kind::failed;
-}
-
-constexpr bool has_default_timeout(op_kind kind) noexcept {
-  return kind != op_kind::send && kind != op_kind::recv && kind != op_kind::failed;
 }
 
 }  // namespace
@@ -219,21 +214,6 @@ void engine::refuse(job& j, const error& cause) {
   end(j);
 }
 
-void engine::schedule(job& j, core::time_point now) {
-  const auto usual = has_default_timeout(j.kind()) ? settings_.timeout : forever;
-  j.timeout = std::max(j.user.args.opts.timeout.value_or(usual), 0ns);
-  j.deadline = core::after(now, j.timeout);
-  j.due = is_collective(j.kind()) ? now + std::min(probe_after, j.timeout / 2) : j.deadline;
-  jobs_.insert(jobs_.end(), j);
-}
-
-void engine::schedule_all(core::time_point now) {
-  while (!unscheduled_.empty()) {
-    schedule(unscheduled_.front(), now);
-    unscheduled_.pop_front();
-  }
-}
-
 bool engine::prepare_to_sleep() {
   settle_short_step();
   schedule_all(core::clock::now());
@@ -339,49 +319,6 @@ void engine::check_links(core::time_point now) {
   }
   advance_delivery();
   note_idleness();
-}
-
-void engine::cancel(job& j, asio::cancellation_type type) {
-  if (type == detail::abandon_buffers) return evict(j, core::cancelled_by(j.rank()));
-  if (j.bond != mesh::exchange::pledge::committed) interrupt(j, core::cancelled_by(j.rank()));
-}
-
-void engine::expire(job& j) {
-  std::string message =
-      fmt::format("rank {} timed out after {}", j.rank(), core::name_duration(j.timeout));
-  std::vector<int> ranks = j.home != nullptr ? node_.awaited(j) : std::vector<int>();
-  const bool held = j.setup_needed > 0 && j.owner.root().setup->steps_done < j.setup_needed;
-  if (held) ranks.clear();
-  if (j.assigned && j.assigned->has_vouched()) ranks = j.assigned->unvouched();
-  if (held) {
-    message += ", waiting for NCCL to initialise";
-  } else if (!ranks.empty()) {
-    message += ", waiting for " + core::name_ranks(ranks);
-  } else if (j.assigned) {
-    message +=
-        j.assigned->handed ? ", in the backend" : ", behind another operation for the backend";
-  }
-  interrupt(j, error(errc::timed_out, std::move(message), std::move(ranks)));
-}
-
-/// Fails the job, unless it has just ended by itself. It ends now, or when its backend lets go.
-void engine::interrupt(job& j, const error& cause) {
-  if (j.assigned) backend_->collect_finished();
-  if (j.kind() == op_kind::close) j.failure = cause;
-  node_.fail(j, cause);
-  links_.write();
-  end(j);
-}
-
-/// Ends the job now, even if that means waiting for its backend.
-void engine::evict(job& j, const error& cause) {
-  if (j.assigned) {
-    backend_->collect_finished();
-    node_.fail(j, cause);
-    links_.write();
-    backend_->recall(*j.assigned, true);
-  }
-  interrupt(j, cause);
 }
 
 void engine::end(job& j) {

@@ -90,19 +90,21 @@ class engine final : public core::poller {
   bool poll_short_step();
   void settle_short_step();
   void refuse(job& j, const error& cause);
-  void schedule(job& j, core::time_point now);
-  void schedule_all(core::time_point now);
   void run(job& j);
   bool advance_jobs();
   void advance(job& j);
   void fail_with(job& j, const std::exception_ptr& thrown);
   void check_links(core::time_point now);
+  void end(job& j);
+  void admit_next(session& s);
+
+  // interruption.cpp: deadlines and cancellation.
+  void schedule(job& j, core::time_point now);
+  void schedule_all(core::time_point now);
   void cancel(job& j, asio::cancellation_type type);
   void expire(job& j);
   void interrupt(job& j, const error& cause);
   void evict(job& j, const error& cause);
-  void end(job& j);
-  void admit_next(session& s);
 
   // delegation.cpp: operations that a backend carries out.
   std::shared_ptr<const backends::preparation> prepare_for_gpu(const session& s,
@@ -112,7 +114,7 @@ class engine final : public core::poller {
   bool poll_backend();
   bool may_end(job& j);
 
-  // gpu_setup.cpp
+  // gpu_setup.cpp: a group's NCCL communicator coming and going.
   void begin_gpu_setup(session& s);
   bool is_set_up_for(job& j);
   void end_setup_step(job& j);

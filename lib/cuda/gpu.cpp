@@ -118,6 +118,10 @@ pooled_event gpu::record(cuda_stream stream) {
   return event;
 }
 
+void gpu::wait_on(cuda_stream stream, cuda_event event) const {
+  check(api.wait_for_event(stream, event, 0), "cudaStreamWaitEvent");
+}
+
 void gpu::trim_pool(std::size_t keep) {
   std::vector<cuda_event> surplus;
   if (const std::lock_guard lock(mutex_); spare_.size() > keep) {

@@ -59,6 +59,9 @@ class gpu {
   /// An event that fires after what is now queued on `stream`. Throws `exception`.
   pooled_event record(cuda_stream stream);
 
+  /// What is queued on `stream` from now on comes after `event`. Throws `exception`.
+  void wait_on(cuda_stream stream, cuda_event event) const;
+
   /// Destroys spare events, which can block.
   void trim_pool(std::size_t keep);
 

@@ -2,14 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "cuda/library.hpp"
-
 namespace convene::cuda {
 
-const runtime& runtime::load(const std::string& path) {
-  static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
-  return load_once<runtime>({"the CUDA runtime", "CONVENE_CUDART", sonames}, path);
-}
+const runtime& runtime::load(const std::string& path) { return load_once<runtime>(source, path); }
 
 runtime::runtime(const library& file) {
   constexpr int least = 12050;  // The first with cudaGetDriverEntryPointByVersion.

@@ -11,11 +11,11 @@
 
 #include <convene/device.hpp>
 
+#include "cuda/library.hpp"
+
 struct CUctx_st;  // NOLINT(readability-identifier-naming): CUDA's name
 
 namespace convene::cuda {
-
-class library;
 
 using status = int;
 inline constexpr status success = 0;
@@ -69,6 +69,9 @@ struct pointer_attributes {
 #define CONVENE_RESOLVE_FUNCTION(member, symbol, ...) file.resolve(member, #symbol);
 
 struct runtime {
+  static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
+  static constexpr library::description source{"the CUDA runtime", "CONVENE_CUDART", sonames};
+
   /// From `path`, or as `library` says. It needs no driver. Throws `exception`.
   static const runtime& load(const std::string& path);
 

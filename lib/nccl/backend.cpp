@@ -63,7 +63,7 @@ class nccl_backend final : public backends::device_backend {
 
   void hurry(std::uint64_t broken) override { launcher_->hurry(teams_.at(broken)); }
 
-  /// They run in order, so only the oldest is asked about.
+  /// They run in order, so it stops at the first that has not.
   bool poll() override {
     if (in_flight_.empty()) return false;
     const core::time_point now = core::clock::now();

@@ -154,7 +154,7 @@ void launcher::launch() {
   team& group = *current_.front()->group;
   for (const task_ptr& t : current_) order_input(*t);
   if (!launched_.empty() && launched_.back()->group.get() != &group)
-    wait_on(group.stream, launched_.back()->event());
+    gpu_->wait_on(group.stream, launched_.back()->event());
 
   const bool begun = group.begin_launch([&](handle communicator) {
     result code = success;
@@ -172,11 +172,7 @@ void launcher::order_input(const task& t) const {
     if (!t.op.in.empty()) gpu_->require_own(t.op.in.data(), "input");
     if (!t.op.out.empty()) gpu_->require_own(t.op.out.data(), "output");
   }
-  wait_on(t.group->stream, t.prepared.input ? t.prepared.input.get() : t.op.opts.after);
-}
-
-void launcher::wait_on(cuda_stream stream, cuda_event event) const {
-  gpu_->check(gpu_->api.wait_for_event(stream, event, 0), "cudaStreamWaitEvent");
+  gpu_->wait_on(t.group->stream, t.prepared.input ? t.prepared.input.get() : t.op.opts.after);
 }
 
 bool launcher::advance_current() {

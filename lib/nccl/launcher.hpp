@@ -44,7 +44,6 @@ class launcher {
   void begin_setup(task& t);
   void launch();
   void order_input(const task& t) const;
-  void wait_on(cuda_stream stream, cuda_event event) const;
   bool advance_current();
   bool advance_setup(task& t);
   bool advance_launch(team& group);

@@ -14,8 +14,7 @@ void task::set_launched(cuda::pooled_event event) {
       cuda::require_shared(consumer);
       gpu->require_live(consumer);
       // It is kept until it has fired.
-      if (const auto done = weak.lock())
-        gpu->check(gpu->api.wait_for_event(consumer, done.get(), 0), "cudaStreamWaitEvent");
+      if (const auto done = weak.lock()) gpu->wait_on(consumer, done.get());
     });
   }
   launched_.store(true);

@@ -13,8 +13,7 @@ namespace {
 constexpr int any_direction = 4;  // cudaMemcpyDefault
 
 const cuda::library& runtime_file() {
-  static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
-  static const cuda::library file({"the CUDA runtime", "CONVENE_CUDART", sonames}, "");
+  static const cuda::library file(cuda::runtime::source, "");
   return file;
 }
 

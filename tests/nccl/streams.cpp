@@ -15,19 +15,27 @@ namespace {
 
 // Scenarios that stall a stream first reduce a tensor of the same size, so that NCCL has connected.
 
+/// `data` is all zeros, until `producer` makes it all sevens in a while.
+struct late_input {
+  explicit late_input(device gpu) : source(filled(7, gpu)), data(filled(0, gpu)), producer(gpu) {
+    producer.stall(100ms);
+    producer.copy(data, source);
+  }
+
+  const tensor source;
+  const tensor data;
+  test_stream producer;
+};
+
 GPU_SCENARIO(input_follows_the_stream_as_it_stood) {
   co_await expect_gpus_usable(world);
   const device gpu = gpu_of(world);
-  const tensor source = filled(7, gpu);
-  const tensor data = filled(0, gpu);
-  test_stream producer(gpu);
-  producer.stall(100ms);
-  producer.copy(data, source);
-  co_await world.all_reduce(data, data, {.stream = producer});
-  EXPECT_IN("after the producer", value_of(data) == 7 * world.size());
+  const late_input input(gpu);
+  co_await world.all_reduce(input.data, input.data, {.stream = input.producer});
+  EXPECT_IN("after the producer", value_of(input.data) == 7 * world.size());
 
   test_stream busy(gpu);
-  const pending<> started = world.all_reduce(source, data, {.stream = busy}, eager);
+  const pending<> started = world.all_reduce(input.source, input.data, {.stream = busy}, eager);
   busy.stall();
   co_await started.wait();
   EXPECT(!busy.gave_up());
@@ -36,14 +44,10 @@ GPU_SCENARIO(input_follows_the_stream_as_it_stood) {
 GPU_SCENARIO(an_event_can_stand_for_the_stream) {
   co_await expect_gpus_usable(world);
   const device gpu = gpu_of(world);
-  const tensor source = filled(7, gpu);
-  const tensor data = filled(0, gpu);
-  test_stream producer(gpu);
-  producer.stall(100ms);
-  producer.copy(data, source);
-  const cuda::pooled_event produced = using_gpu(gpu)->record(producer);
-  co_await world.all_reduce(data, data, {.after = produced.get()});
-  EXPECT(value_of(data) == 7 * world.size());
+  const late_input input(gpu);
+  const cuda::pooled_event produced = using_gpu(gpu)->record(input.producer);
+  co_await world.all_reduce(input.data, input.data, {.after = produced.get()});
+  EXPECT(value_of(input.data) == 7 * world.size());
 
   // It is checked only on the launcher.
   std::array<int, 4> host{};

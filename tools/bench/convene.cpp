@@ -2,6 +2,7 @@
 
 #include <convene/convene.hpp>
 
+#include "blocking.hpp"
 #include "failures.hpp"
 #include "harness.hpp"
 #include "responsiveness.hpp"
@@ -42,31 +43,25 @@ auto initiate(const communicator& world, const workload& w, int root) {
 class convene_contender final : public contender {
  public:
   convene_contender()
-      : world_(run(connect(io_.get_executor(), config::from_environment(), asio::use_future))) {}
+      : world_(run_for_result(
+            io_, connect(io_.get_executor(), config::from_environment(), asio::use_future))) {}
 
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
 
   double time(const workload& w, int times, int first_root) override {
-    return run(asio::co_spawn(io_, batch(w, times, first_root), asio::use_future));
+    return run_for_result(io_, asio::co_spawn(io_, batch(w, times, first_root), asio::use_future));
   }
 
   double greatest(double value) override {
     const std::span one(&value, 1);
-    run(world_.all_reduce(one, one, {.op = reduce_op::max}, asio::use_future));
+    run_for_result(io_, world_.all_reduce(one, one, {.op = reduce_op::max}, asio::use_future));
     return value;
   }
 
-  void close() { run(world_.close(asio::use_future)); }
+  void close() { run_for_result(io_, world_.close(asio::use_future)); }
 
  private:
-  template <class T>
-  T run(std::future<T> result) {
-    io_.restart();
-    io_.run();
-    return result.get();
-  }
-
   asio::awaitable<double> batch(const workload& w, int times, int root) {
     const int partner = w.partner();
     co_await world_.barrier();

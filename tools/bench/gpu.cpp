@@ -19,6 +19,7 @@
 
 #include <convene/convene.hpp>
 
+#include "blocking.hpp"
 #include "harness.hpp"
 
 namespace convene::bench {
@@ -137,7 +138,7 @@ class gpu_rank {
  public:
   explicit gpu_rank(const config& settings)
       : gpu_(device::cuda(*settings.cuda_device)),
-        world_(run(connect(io_.get_executor(), settings, asio::use_future))),
+        world_(run_for_result(io_, connect(io_.get_executor(), settings, asio::use_future))),
         bare_(share_id(), world_.rank(), world_.size()) {}
 
   comparison compare(std::size_t count, const gpu_plan& p) {
@@ -162,21 +163,15 @@ class gpu_rank {
 
   void close() {
     bare_.close();
-    run(world_.close(asio::use_future));
+    run_for_result(io_, world_.close(asio::use_future));
   }
 
  private:
-  template <class T>
-  T run(std::future<T> result) {
-    io_.restart();
-    io_.run();
-    return result.get();
-  }
-
   ncclUniqueId share_id() {
     ncclUniqueId id{};
     if (world_.rank() == 0) check(ncclGetUniqueId(&id));
-    run(world_.broadcast(tensor_view(&id, dtype::uint8, shape(sizeof id)), 0, asio::use_future));
+    run_for_result(io_, world_.broadcast(tensor_view(&id, dtype::uint8, shape(sizeof id)), 0,
+                                         asio::use_future));
     return id;
   }
 
@@ -208,11 +203,12 @@ class gpu_rank {
 
   /// The seconds of one operation on the slowest rank.
   double time(way w, const tensor& in, const tensor& out, int times) {
-    double seconds =
-        w == way::bare ? bare_batch(in, out, times)
-                       : run(asio::co_spawn(io_, awaited_batch(in, out, times), asio::use_future));
+    double seconds = w == way::bare
+                         ? bare_batch(in, out, times)
+                         : run_for_result(io_, asio::co_spawn(io_, awaited_batch(in, out, times),
+                                                              asio::use_future));
     const std::span one(&seconds, 1);
-    run(world_.all_reduce(one, one, {.op = reduce_op::max}, asio::use_future));
+    run_for_result(io_, world_.all_reduce(one, one, {.op = reduce_op::max}, asio::use_future));
     return seconds / times;
   }
 
