@@ -3,13 +3,29 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'optimization=2', 'warning_level=2', 'unity_size=16'],
+  default_options: ['warning_level=2'] + (
+    meson.is_subproject() ? ['werror=false'] : [
+      'cpp_std=c++20',
+      'buildtype=release',
+      'optimization=2',
+      'unity_size=32',
+      'tools=true',
+      'examples=true',
+      'tests=true',
+    ]
+  ),
 )
 
 cxx = meson.get_compiler('cpp')
+
+# A subproject has its parent's cpp_std. With two dashes, Meson does not advise setting that.
+standard = get_option('cpp_std').contains('++2') ? [] : ['--std=c++20']
+add_project_arguments(standard, language: 'cpp')
+
 warnings = cxx.get_supported_arguments('-Wpedantic', '-Wshadow', '-Wconversion', '-Wsign-conversion')
 if cxx.get_id() == 'gcc'
   warnings += '-Wno-mismatched-new-delete'  # A false alarm about Asio's coroutine frames.
+  warnings += '-Wno-subobject-linkage'  # It takes the sources of a unity build for headers.
 endif
 
 # With a sanitizer, optimising triples the time to compile, which code that does little never repays.
@@ -64,9 +80,12 @@ endforeach
 cuda_libraries = declare_dependency(dependencies: cuda_headers, link_args: cuda_link_args)
 
 subdir('lib')
+subdir('packaging')
 
 if get_option('tools')
   subdir('tools')
+  meson.override_find_program('convene-run', convene_run)
+  alias_target('installed', libconvene, libconvene_shared, convene_run, convene_bench)  # For tools/dev.
 endif
 if get_option('examples')
   subdir('examples')

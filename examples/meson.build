@@ -1,7 +1,11 @@
 examples = []
-foreach name : ['custom_backend', 'hello', 'requests', 'train']
-  examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings, override_options: light_work)
+foreach name : ['buckets', 'custom_backend', 'hello', 'mlp', 'poll_loop', 'replicas', 'requests', 'train']
+  # The others compute next to nothing, and take twice as long to compile if optimised.
+  level = name in ['buckets', 'mlp', 'train'] ? light_work : ['optimization=0']
+  examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings, override_options: level)
 endforeach
+
+subdir('server')
 
 overlap = []
 if not has_cuda

@@ -6,17 +6,27 @@ catch2 = dependency('catch2-with-main', version: '>=3', include_type: 'system', 
 python = find_program('python3')
 
 test_includes = [include_directories('.'), private_includes]
-# The oracle does far more work than the tests around it, whose build time is what counts.
-oracle = static_library('oracle', 'support/oracle.cpp', include_directories: test_includes, dependencies: convene_dep, cpp_args: warnings)
+# The oracle does far more work than the tests around it, and touches only memory of its own.
+oracle = static_library(
+  'oracle',
+  'support/oracle.cpp',
+  include_directories: test_includes,
+  dependencies: convene_dep,
+  cpp_args: warnings + ['-fno-semantic-interposition', '-fno-sanitize=all'],
+  override_options: ['optimization=3'],
+)
 test_target = {
   'include_directories': test_includes,
   'link_with': oracle,
-  'dependencies': [convene_dep, fmt, highway, catch2],
+  'dependencies': [convene_dep, fmt, highway, dlpack, json, catch2],
   'cpp_args': warnings + highway_args,
   'override_options': ['optimization=1', 'unity=on'],
 }
 
 light_test_target = test_target + {'override_options': test_target['override_options'] + light_work}
+
+# ThreadSanitizer would only slow what has one thread, as the simulations do, so that is left out.
+for_threads = get_option('b_sanitize') == 'thread'
 
 subdir('contract')
 if cxx.get_id() == 'clang'
@@ -25,18 +35,26 @@ endif
 
 units = {
   'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
-  'tensor': ['tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
+  'tensor': ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
   'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
-  'link': ['link/link_test.cpp'],
-  'mesh': ['mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
+  'link': ['link/arena_test.cpp', 'link/link_test.cpp'],
+  'observe': ['observe/observer_test.cpp', 'observe/trace_test.cpp'],
+  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
+  'transfer': ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp'],
+  'graph': ['graph/graph_test.cpp', 'graph/plan_test.cpp'],
 }
-# The simulations have one thread, so ThreadSanitizer would only slow them.
-selection = get_option('b_sanitize') == 'thread' ? ['~[seeded]'] : []
+selection = for_threads ? ['~[seeded]'] : []
 foreach suite, sources : units
-  target = suite in ['tensor', 'mesh', 'backend', 'comm'] ? test_target : light_test_target
+  if for_threads and suite in ['tensor', 'mesh']
+    continue
+  endif
+  target = suite in ['tensor', 'mesh', 'backend'] ? test_target : light_test_target
+  if suite in ['comm', 'graph', 'observe']
+    target += {'override_options': ['optimization=0', 'unity=on']}
+  endif
   test(suite, executable(suite + '_test', sources, kwargs: target), args: selection, suite: suite, timeout: 300)
 endforeach
 
@@ -47,18 +65,36 @@ if sanitized
 endif
 script_settings = {'BUILD_ROOT': meson.project_build_root(), 'BUILD_COMPILER': ' '.join(compiler)}
 scripts = [
-  'comm/test_loss',
-  'link/test_links',
-  'link/test_liveness',
+  'examples/test_server',
+  'examples/test_examples',
+  'launchers/test_mpi',
+  'launchers/test_torch',
+  'observe/test_trace',
   'rendezvous/test_connect',
-  'rendezvous/test_loss',
-  'rendezvous/test_restart',
-  'rendezvous/test_secret',
-  'rendezvous/test_store',
-  'rendezvous/test_strays',
-  'tools/test_programs',
-  'tools/test_run',
 ]
+if not for_threads
+  scripts += [
+    'comm/test_loss',
+    'cpu/test_hosts',
+    'link/test_links',
+    'link/test_liveness',
+    'rendezvous/test_jobs',
+    'rendezvous/test_loss',
+    'rendezvous/test_restart',
+    'rendezvous/test_secret',
+    'rendezvous/test_store',
+    'rendezvous/test_strays',
+    'tools/test_check',
+    'tools/test_nodes',
+    'tools/test_run',
+  ]
+endif
+programs = [actor, contract, convene_run, examples]
+if not sanitized
+  scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard'] + scripts
+  scripts += ['manual/test_code', 'manual/test_pages', 'tools/test_programs']
+  programs += [convene_bench, libconvene_shared]
+endif
 foreach script : scripts
   test(
     script,
@@ -66,9 +102,9 @@ foreach script : scripts
     args: ['-B', '-m', 'unittest', script + '.py'],
     workdir: meson.current_source_dir(),
     env: script_settings,
-    depends: [actor, contract, convene_run, convene_bench, examples],
+    depends: programs,
     suite: script.split('/')[0],
-    timeout: 600,
+    timeout: 1200,
   )
 endforeach
 

@@ -11,23 +11,29 @@ LEVELS = [
     ["core"],
     ["cuda"],
     ["tensor"],
-    ["sync", "link", "rendezvous"],
+    ["sync", "link", "rendezvous", "observe"],
     ["mesh"],
     ["cpu", "backend"],
     ["nccl"],
     ["comm"],
+    ["transfer"],
+    ["graph"],
 ]
 LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
 
 # Every public header belongs to a layer.
 PUBLIC = {
-    "core": "device error settings pending detail/completion "
+    "core": "device error settings pending version detail/asio_guard detail/completion "
     "detail/pending_state detail/initiation",
-    "tensor": "dtype options shape tensor tensor_view detail/request",
+    "tensor": "dlpack dtype options shape tensor tensor_view detail/request",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
+    "observe": "observer",
     "backend": "backend barrier_backend",
-    "comm": "communicator config connect convene detail/operation",
+    "comm": "communicator config connect detail/operation",
+    "transfer": "allocating bundle channel group_registry intake manifest object_store "
+    "transfer detail/copy_on_write detail/transfer_calls",
+    "graph": "convene graph plan detail/plan_calls detail/task_function",
 }
 LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[layer].split()}
 

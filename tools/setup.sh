@@ -44,17 +44,24 @@ need_packages() {
     apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-# Installs a conda-forge package in build/deps/NAME, and shows pkg-config only the named files of it.
-# Returns 1 if it cannot.
+# Makes build/deps/NAME from conda-forge, with these arguments to micromamba. Returns 1 if it cannot.
+conda_environment() {
+  local name=$1
+  shift
+  [[ -e $deps/$name/complete ]] && return
+  has micromamba || return 1
+  say "installing $1 from conda-forge in build/deps/$name"
+  rm -rf "${deps:?}/$name"
+  quietly micromamba create -y -p "$deps/$name" --override-channels -c conda-forge "$@" &&
+    touch "$deps/$name/complete"
+}
+
+# The same for one package, and shows pkg-config only the named files of it.
 conda_package() {
   local name=$1 spec=$2 files=$3 file
   shift 3
   [[ -e $deps/pkgconfig/$name.pc ]] && return
-  has micromamba || return 1
-  say "installing $spec from conda-forge in build/deps/$name"
-  rm -rf "${deps:?}/$name"
-  quietly micromamba create -y -p "$deps/$name" --override-channels -c conda-forge "$@" "$spec" ||
-    return 1
+  conda_environment "$name" "$spec" "$@" || return 1
   mkdir -p "$deps/pkgconfig"
   for file in $files; do cp "$deps/$name"/*/pkgconfig/"$file.pc" "$deps/pkgconfig/"; done
 }
@@ -67,11 +74,25 @@ need_library() {
     say "using $name $pinned from subprojects/$name.wrap, which Meson downloads"
 }
 
+# As need_library, for a header with no pkg-config file. Versions before 1.0 lack the macro.
+need_dlpack() {
+  local pinned=1.3
+  defines_at_least DLPACK_MINOR_VERSION 1 {/usr/local,/usr}/include/dlpack/dlpack.h && return
+  [[ -e $deps/pkgconfig/dlpack.pc ]] && return
+  if conda_package dlpack "dlpack=$pinned" "" --no-deps; then
+    printf '%s\n' "Name: dlpack" "Description: Tensor exchange" "Version: $pinned" \
+      "Cflags: -I$deps/dlpack/include" >"$deps/pkgconfig/dlpack.pc"
+  else
+    say "using dlpack $pinned from subprojects/dlpack.wrap, which Meson downloads"
+  fi
+}
+
 need_build_dependencies() {
   need_packages g++ meson ninja-build pkg-config cmake python3 ca-certificates libgloo-dev \
     libboost-context-dev liburing-dev libhwy-dev libfmt-dev libssl-dev libcli11-dev \
     nlohmann-json3-dev
   need_library asio 1.34 1.36.0 asio
+  need_dlpack
   # conda-forge's later builds of Catch2 do not link with g++ 12.
   need_library catch2 3 3.6.0 "catch2 catch2-with-main"
 }
@@ -79,6 +100,19 @@ need_build_dependencies() {
 pkg_config_path() {
   local path=${PKG_CONFIG_PATH:-}
   echo "$deps/pkgconfig${path:+,${path//:/,}}"
+}
+
+# From version 22 it skips system headers, which saves most of its time.
+need_clang_tidy() {
+  conda_environment clang-tools clang-tools=22.1 clang-22 || need_packages clang-tidy-19
+}
+
+clang_tidy() {
+  if [[ -e $deps/clang-tools/complete ]]; then
+    echo "$deps/clang-tools/bin/clang-tidy"
+  else
+    llvm_tool clang-tidy
+  fi
 }
 
 pip_install() {
@@ -124,8 +158,8 @@ need_cuda() {
   mv "$deps/cuda.partial" "$deps/cuda"
 }
 
-need_mpi() {
-  need_packages pkg-config openmpi-bin libopenmpi-dev
+need_mpi_launchers() {
+  need_packages pkg-config openmpi-bin
   if pkg-config --exists mpich; then
     :
   elif conda_package mpich mpich mpich; then
@@ -134,6 +168,11 @@ need_mpi() {
   else
     say "going on without MPICH"
   fi
+}
+
+need_mpi() {
+  need_mpi_launchers
+  need_packages libopenmpi-dev
   # A build that was configured before they came has not seen them.
   if [[ ! -e build/release/has-mpi ]]; then
     mkdir -p build/release
@@ -144,4 +183,17 @@ need_mpi() {
 
 mpich_launcher() {
   if [[ -e $deps/pkgconfig/mpich.pc ]]; then echo "$deps/mpich/bin/mpiexec"; else echo mpiexec.mpich; fi
+}
+
+# Tells the tests where the other launchers are. They skip those that cannot be had.
+need_launchers() {
+  need_mpi_launchers
+  MPICH_LAUNCHER=$(mpich_launcher)
+  export MPICH_LAUNCHER
+  [[ -n ${TORCH_PYTHON:-} ]] && return
+  if conda_environment torch pytorch-cpu; then
+    export TORCH_PYTHON=$deps/torch/bin/python
+  else
+    say "going on with python3's own PyTorch, if it has one"
+  fi
 }

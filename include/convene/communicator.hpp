@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,7 +16,9 @@
 
 #include <convene/detail/operation.hpp>
 #include <convene/error.hpp>
+#include <convene/observer.hpp>
 #include <convene/options.hpp>
+#include <convene/tensor.hpp>
 #include <convene/tensor_view.hpp>
 
 namespace convene {
@@ -80,8 +83,36 @@ class communicator {
   /// Throws `exception` (`invalid_argument`) if there is no such rank.
   std::string transport(int peer) const;
 
+  /// This rank's GPU, from `config::cuda_device`; nothing without one, or for an empty handle.
+  std::optional<int> cuda_device() const noexcept;
+
   /// The executor on which operations make progress.
   executor_type get_executor() const noexcept;
+
+  // The next three tell of this rank in its whole world, whichever of its communicators is asked,
+  // and also after `close`. Any thread may call them. An empty handle gives zeros or nothing.
+
+  /// They are always kept, and reading them waits for nothing.
+  convene::counters counters() const noexcept;
+
+  /// The `most` oldest operations that have not ended, oldest first, with their ages and the ranks
+  /// that they wait for. It needs no setting, and works while the loop is stuck in a handler of
+  /// yours. It waits for a turn that another thread is taking, so a `backend` must not call it.
+  /// Unless something observes operations, an age counts from the loop's next turn, or this call.
+  std::vector<operation_record> pending_operations(std::size_t most = 1000) const;
+
+  /// The last `config::flight_recorder` operations to end, in that order.
+  std::vector<operation_record> recent_operations() const;
+
+  /// Zeroed host memory, aligned to 64 bytes, that ranks on this host read in place, unless it is
+  /// both the input and the output of a reduction. It serves any communicator of this world, and
+  /// may outlive them. It is not a collective, and waits for nothing.
+  ///
+  /// It is ordinary memory if it is under 16 KiB, if this rank shares memory with no other, or
+  /// past 16,384 such tensors. Otherwise a forked child gets no copy of its own: it shares the
+  /// memory, and may touch it only while the parent keeps the tensor.
+  /// Allocating and freeing take system calls, so keep the tensor. It throws as `tensor` does.
+  [[nodiscard]] tensor allocate(dtype type, const shape& extents) const;
 
   /// Reduces `in` across the ranks, element by element, into every rank's `out`.
   /// `in` and `out` have the same size. In place: they are the same memory.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,12 +12,14 @@
 namespace convene {
 
 class backend;
+class observer;
 
 /// Who this rank is, where the group meets, and how it communicates.
 class config {
  public:
   /// The most ranks that a group can have.
   static constexpr int max_size = 1024;
+  static constexpr std::size_t max_flight_recorder = 1'000'000;
 
   /// Rank 0 of 1. Having a constructor keeps it clear of g++ 12's bug with aggregates in co_await.
   config();
@@ -31,8 +34,10 @@ class config {
   int size = 1;  ///< `WORLD_SIZE`
 
   /// `MASTER_ADDR`: a name or an IPv4 or IPv6 address of rank 0's host, where the ranks meet.
+  /// Without the variable, `from_environment` makes it empty for a job on several hosts.
   std::string host = "127.0.0.1";
-  /// `MASTER_PORT`. A group of more than one rank needs it.
+  /// `MASTER_PORT`. More than one rank need it, unless `host` is the default and they are a whole
+  /// job of mpirun, mpiexec or srun on one host: then `connect` finds them by the job's identity.
   std::uint16_t port = 0;
 
   /// Tells apart groups that meet at the same host and port at the same time.
@@ -66,6 +71,16 @@ class config {
   algorithm_kind algorithm = algorithm_kind::automatic;  ///< `CONVENE_ALGORITHM`
   log_level log = log_level::warning;                    ///< `CONVENE_LOG`
 
+  /// If set, it takes the log in place of standard error.
+  convene::log_sink log_sink;
+  /// If set, it sees each operation start and end.
+  std::shared_ptr<convene::observer> observer;
+  /// `CONVENE_FLIGHT_RECORDER`: how many operations `communicator::recent_operations` keeps.
+  std::size_t flight_recorder = 0;
+  /// `CONVENE_TRACE`: a file for Perfetto, to which every rank adds its operations. It replaces an
+  /// earlier run's. A group's `close`, and the end of the world, then wait for it to be written.
+  std::string trace_path;
+
   /// `CONVENE_CUDART` and `CONVENE_NCCL`: the libraries' files. With neither the member nor the
   /// variable, they are found by their sonames. A process loads each once, and refuses another.
   std::string cudart_library;
@@ -74,6 +89,10 @@ class config {
 
   /// `TORCHELASTIC_USE_AGENT_STORE`: a launcher serves the store, so rank 0 does not.
   bool external_store = false;
+
+  /// `CONVENE_SINGLE_COPY`: whether this rank may read large messages from a peer on its host with
+  /// `process_vm_readv`. A refusal does no harm; turn it off where a sandbox kills for that call.
+  bool single_copy = true;
 };
 
 }  // namespace convene

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <type_traits>
 
@@ -13,13 +16,35 @@ namespace convene {
 /// A timeout that never expires.
 inline constexpr std::chrono::nanoseconds forever = std::chrono::nanoseconds::max();
 
+/// Refers to a function of the bytes that have moved and the bytes in all. Like a view it borrows,
+/// so it is made from a variable, which must outlive the operation.
+class progress_hook {
+ public:
+  progress_hook() noexcept = default;
+
+  template <std::invocable<std::size_t, std::size_t> Function>
+    requires std::is_object_v<Function> && (!std::same_as<const Function, const progress_hook>)
+  progress_hook(Function& function) noexcept
+      : function_(const_cast<std::remove_const_t<Function>*>(std::addressof(function))),
+        call_([](void* f, std::size_t done, std::size_t total) {
+          (*static_cast<Function*>(f))(done, total);
+        }) {}
+
+  explicit operator bool() const noexcept { return call_ != nullptr; }
+  void operator()(std::size_t done, std::size_t total) const { call_(function_, done, total); }
+
+ private:
+  void* function_ = nullptr;
+  void (*call_)(void*, std::size_t, std::size_t) = nullptr;
+};
+
 /// The optional arguments of an operation: `{.op = reduce_op::max, .timeout = 2s}`. An operation
 /// ignores those that do not apply to it. New members are only ever added at the end.
 struct options {
   /// How reductions combine elements.
   reduce_op op = reduce_op::sum;
 
-  /// Sends and receives match in order, per peer and tag.
+  /// Sends and receives match in order, per peer and tag. So do bundles, apart from them.
   std::uint32_t tag = 0;
 
   /// Counted from initiation. Unset, it is `config::timeout`, or none for a send or receive.
@@ -37,6 +62,11 @@ struct options {
   /// Record it first, and leave it alone until the operation completes. A pointer that is not on
   /// the rank's GPU is then found too late to spare the group, which breaks.
   cuda_event after = nullptr;
+
+  /// For whatever moves a bundle. It is called on the communicator's executor, every few MiB and
+  /// when the last byte has moved, and never after completion. If it throws, the transfer fails:
+  /// with the code of an `exception`, `limit_exceeded` for `bad_alloc`, or else `invalid_argument`.
+  progress_hook progress = {};
 };
 
 // g++ 12 destroys an aggregate temporary of a co_await expression twice.

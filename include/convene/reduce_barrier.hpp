@@ -1,5 +1,7 @@
 #pragma once
 
+#include <convene/detail/asio_guard.hpp>
+// The rest come after it, since an old Asio lacks some of its headers.
 #include <cstdint>
 #include <utility>
 

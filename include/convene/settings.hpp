@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <string_view>
+
 namespace convene {
 
 /// How a rank reaches its peers.
@@ -29,7 +32,18 @@ enum class polling_kind {
   thread,  ///< The GPU's launcher thread, so that a driver that stalls cannot stall the loop.
 };
 
-/// The least serious messages that are written to standard error.
-enum class log_level { off, error, warning, info, debug };
+/// The least serious messages that are logged.
+enum class log_level {
+  off,
+  error,    ///< What no operation can report, such as a trace that cannot be written.
+  warning,  ///< Settings that are probably not what was meant.
+  info,     ///< Each link and fallback, and each operation that fails.
+  debug,    ///< Each operation's start and end.
+};
+
+/// Takes messages in place of standard error: each is one line of UTF-8, without its end, from that
+/// rank of the world. It is called from any thread, perhaps from several at once, and must not use
+/// the world's communicators or plans. Do not call convene while holding a lock that it takes.
+using log_sink = std::function<void(log_level level, int rank, std::string_view message)>;
 
 }  // namespace convene

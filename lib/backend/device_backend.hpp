@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include <convene/backend.hpp>
 #include <convene/detail/request.hpp>
@@ -23,7 +25,15 @@ struct preparation {
 
   explicit preparation(purpose what = purpose::data) noexcept : is_for(what) {}
 
+  /// Of an operation on scattered memory: it is carried out on each of these, as one.
+  struct piece {
+    const void* in;
+    void* out;
+    std::size_t count;
+  };
+
   const purpose is_for;
+  std::vector<piece> pieces;
   error refusal;
   std::shared_ptr<CUevent_st> input;           ///< Recorded at initiation, unless the user has one.
   std::weak_ptr<detail::pending_state> eager;  ///< To be told when it is on the GPU's queue.
@@ -39,6 +49,11 @@ class device_backend : public backend {
   /// On the initiating thread, before the arguments have been checked. It may overlap any call.
   /// Throwing refuses the operation.
   virtual void prepare(const detail::request& args, int rank, preparation& result) = 0;
+
+  /// The same checks, for the tensors of an errand. Gives an event for what is now on the stream,
+  /// or null if `opts.after` will do; which it will not if any has just been `allocated`.
+  virtual std::shared_ptr<CUevent_st> admit(std::span<const const_tensor_view> tensors,
+                                            const options& opts, bool reduced, bool allocated) = 0;
 
   /// Looks for what has finished. Returns whether it found anything.
   virtual bool poll() = 0;

@@ -32,8 +32,32 @@ std::string communicator::transport(int peer) const {
   return group_->engine->transport_to(group_->session->ranks->peer_of(peer));
 }
 
+std::optional<int> communicator::cuda_device() const noexcept {
+  return group_ ? group_->engine->cuda_device() : std::nullopt;
+}
+
 communicator::executor_type communicator::get_executor() const noexcept {
   return group_ ? group_->engine->executor() : executor_type();
+}
+
+counters communicator::counters() const noexcept {
+  return group_ ? group_->engine->totals() : convene::counters();
+}
+
+std::vector<operation_record> communicator::pending_operations(std::size_t most) const {
+  return group_ ? group_->engine->pending_operations(most) : std::vector<operation_record>();
+}
+
+std::vector<operation_record> communicator::recent_operations() const {
+  return group_ ? group_->engine->recent_operations() : std::vector<operation_record>();
+}
+
+tensor communicator::allocate(dtype type, const shape& extents) const {
+  if (!group_) throw_empty("allocate");
+  const auto shared = group_->engine->arena();
+  const auto memory =
+      shared != nullptr ? shared->allocate(extents.elements() * size_of(type)) : nullptr;
+  return memory ? tensor(tensor_view(memory.get(), type, extents), memory) : tensor(type, extents);
 }
 
 communicator communicator::lane(std::uint64_t id) const {
@@ -43,7 +67,9 @@ communicator communicator::lane(std::uint64_t id) const {
 }
 
 void communicator::abort() const {
-  if (group_) group_->engine->abort(group_->session);
+  if (!group_) return;
+  group_->engine->abort(group_->session,
+                        error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
 }
 
 void communicator::throw_empty(std::string_view operation) {

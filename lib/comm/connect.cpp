@@ -8,23 +8,28 @@
 
 #include "comm/identity.hpp"
 #include "comm/membership.hpp"
+#include "comm/observing.hpp"
 #include "comm/settings.hpp"
 #include "core/random.hpp"
 #include "link/pairing.hpp"
 #include "nccl/backend.hpp"
+#include "rendezvous/environment.hpp"
 #include "rendezvous/meeting.hpp"
 
 namespace convene {
 namespace {
 
-comm::engine_settings engine_settings_of(const config& settings, std::uint64_t id) {
+comm::engine_settings engine_settings_of(const config& settings, std::uint64_t id,
+                                         std::shared_ptr<observe::trace> tracing) {
   return {.rank = settings.rank,
           .size = settings.size,
           .algorithm = settings.algorithm,
           .timeout = settings.timeout,
           .liveness = settings.liveness,
           .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
-          .id = id};
+          .id = id,
+          .cuda_device = settings.cuda_device,
+          .monitor = comm::make_monitor(settings, id, std::move(tracing))};
 }
 
 std::shared_ptr<backend> backend_of(const config& settings) {
@@ -42,26 +47,31 @@ std::string terms_of(const config& settings) {
                      settings.backend->matches_by_id() ? "id" : "order");
 }
 
+/// Empty if the settings say where to meet; else the launcher's job, if that is all on this host.
+std::string job_to_meet_by(const config& settings) {
+  if (settings.size == 1 || (settings.port != 0 && !settings.host.empty())) return {};
+  rendezvous::placement launched = rendezvous::read_placement(config::max_size);
+  if (launched.size != settings.size) launched = {};
+  if (!launched.job.empty() && settings.host == config().host && !settings.external_store)
+    return launched.job;
+  core::raise(
+      errc::invalid_argument,
+      "{} ranks{} need a place to meet: set MASTER_ADDR to rank 0's host and MASTER_PORT to "
+      "a free port there (or config::host and config::port){}{}",
+      settings.size, launched.spread ? " on several hosts" : "",
+      launched.example.empty() ? "" : ", as in: ", launched.example);
+}
+
 rendezvous::meeting_place meeting_place_of(const config& settings) {
   return {.host = settings.host,
           .port = settings.port,
+          .job = job_to_meet_by(settings),
           .name = settings.name,
           .attempt = settings.attempt,
           .secret = settings.secret,
           .network_interface = settings.network_interface,
           .external_store = settings.external_store,
           .liveness = settings.liveness};
-}
-
-void check_meeting_settings(const config& settings) {
-  if (settings.size == 1) return;
-  if (settings.port == 0 || settings.host.empty()) {
-    core::raise(
-        errc::invalid_argument,
-        "{} ranks need a place to meet: set MASTER_ADDR to rank 0's host and MASTER_PORT to a "
-        "free port there (or config::host and config::port)",
-        settings.size);
-  }
 }
 
 template <class Connection>
@@ -79,10 +89,11 @@ class connector {
             const config& settings)
       : executor_(std::move(executor)),
         settings_(settings),
-        log_(settings.log, settings.rank),
+        log_(comm::logger_of(settings)),
         tasks_(strand),
         pairing_(tasks_,
-                 {settings.rank, settings.size, settings.link, settings.secret, settings.liveness},
+                 {settings.rank, settings.size, settings.link, settings.secret, settings.liveness,
+                  settings.single_copy},
                  log_),
         meeting_(
             tasks_, meeting_place_of(settings),
@@ -121,11 +132,20 @@ class connector {
       links = co_await pairing_.link_all(std::move(addresses), meeting_.number());
     }
     // The engine comes first, so that a rank that cannot have one fails the others' connect too.
-    bool one_host = links.tcp.empty();
+    int host = settings_.rank;
+    for (const link::shm_connection& c : links.shm) host = std::min(host, c.peer);
     make_engine(std::move(links));
-    if (settings_.size > 1) one_host = co_await meeting_.conclude(one_host);
-    engine_->set_one_host(one_host);
+    if (settings_.size > 1) {
+      std::vector<int> hosts = co_await meeting_.conclude(host);
+      engine_->set_hosts(std::move(hosts));
+    }
     tasks_.end();
+  }
+
+  std::shared_ptr<observe::trace> open_trace() const try {
+    return comm::open_trace(settings_);
+  } catch (const exception& e) {
+    throw exception(core::on_rank(settings_.rank, e.error()));
   }
 
   void make_engine(link::connections links) {
@@ -133,12 +153,14 @@ class connector {
     const std::uint64_t id =
         settings_.size > 1 ? comm::scramble(meeting_.number()) : core::random_value();
     engine_ =
-        comm::engine::create(executor_, engine_settings_of(settings_, id), backend_of(settings_),
-                             link::make_local_hub(rank, 1), {&rank, 1});
+        comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
+                             backend_of(settings_), link::make_local_hub(rank, 1), {&rank, 1});
     if (const auto peers = peers_of(links.shm); !peers.empty()) {
-      engine_->add_links(link::make_shm_transport(engine_->endpoint(), rank,
-                                                  std::move(links.doorbell), std::move(links.shm)),
-                         peers);
+      engine_->set_arena(links.own_memory);
+      engine_->add_links(
+          link::make_shm_transport(engine_->endpoint(), rank, std::move(links.doorbell),
+                                   links.own_memory, std::move(links.shm)),
+          peers);
     }
     if (const auto peers = peers_of(links.tcp); !peers.empty()) {
       engine_->add_links(link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp),
@@ -163,7 +185,7 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
   const auto [e] = co_await world.barrier(rest, asio::as_tuple);
   // A rank that is through may have broken the world already. Operations will report that.
   const bool broken_since = (e == errc::mismatch || e == errc::aborted) &&
-                            detail::membership::of(world).session->gpus_ready;
+                            detail::membership::of(world)->session->gpus_ready;
   if (!e || broken_since) co_return;
   world.abort();
   std::string_view text = e.message();
@@ -175,7 +197,6 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
 asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, config settings) {
   co_await asio::this_coro::reset_cancellation_state(asio::enable_partial_cancellation());
   comm::check_settings(settings);
-  check_meeting_settings(settings);
   const core::time_point began = core::clock::now();
   connector steps(std::move(executor), co_await asio::this_coro::executor, settings);
   const communicator world = co_await steps.run();
@@ -205,13 +226,14 @@ std::vector<communicator> local_world(const asio::any_io_executor& executor, int
   std::iota(ranks.begin(), ranks.end(), 0);
   const auto hub = link::make_local_hub(0, size);
   const std::uint64_t id = core::random_value();
+  const auto tracing = comm::open_trace(own);
   std::vector<communicator> world;
   world.reserve(ranks.size());
   for (const int rank : ranks) {
     own.rank = rank;
     if (settings.cuda_device) own.cuda_device = *settings.cuda_device + rank;
-    world.push_back(detail::membership::make_handle(
-        comm::engine::create(executor, engine_settings_of(own, id), backend_of(own), hub, ranks)));
+    world.push_back(detail::membership::make_handle(comm::engine::create(
+        executor, engine_settings_of(own, id, tracing), backend_of(own), hub, ranks)));
   }
   return world;
 } catch (const exception& e) {

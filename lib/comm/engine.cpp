@@ -22,7 +22,7 @@ constexpr std::size_t job_weight = batch_bytes / 16;
 
 /// Whether a communicator that is closing waits for it.
 constexpr bool is_operation(op_kind kind) noexcept {
-  return kind != op_kind::close && kind != op_kind::failed;
+  return kind != op_kind::close && kind != op_kind::failed && kind != op_kind::serve;
 }
 
 }  // namespace
@@ -35,7 +35,6 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
   auto self = std::make_shared<engine>(executor, settings);
   self->gpu_ = std::dynamic_pointer_cast<backends::device_backend>(mover);
   self->attach(self->gpu_ || std::ssize(local_peers) < settings.size);
-  self->host_ = std::ranges::min(local_peers);
   self->add_links(
       link::make_local_transport(self->node_, std::move(hub), settings.rank, self->make_waker()),
       local_peers);
@@ -54,15 +53,12 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& set
       node_(settings.rank, settings.size, mesh::limits::for_size(settings.size), pool_),
       links_(node_),
       short_step_(node_),
-      link_names_(static_cast<std::size_t>(settings.size)),
-      host_(settings.rank) {}
+      link_names_(static_cast<std::size_t>(settings.size)) {}
 
 engine::~engine() { unwatch_all(); }
 
 void engine::add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
   const int fd = transport->descriptor();
-  if (transport->rings_to(peers.front()) != nullptr)
-    host_ = std::min(host_, std::ranges::min(peers));
   for (const int peer : peers) link_names_[static_cast<std::size_t>(peer)] = transport->name();
   links_.add(std::move(transport), peers);
   if (fd >= 0) watch(fd);
@@ -71,22 +67,11 @@ void engine::add_links(std::unique_ptr<link::transport> transport, std::span<con
 void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
                    asio::cancellation_slot slot) {
   if (stopped()) return op.destroy();
-  std::shared_ptr<cancel_ticket> ticket;
-  if (slot.is_connected()) {
-    ticket = std::make_shared<cancel_ticket>();
-    slot.assign([weak = weak_from_this(), ticket](asio::cancellation_type type) {
-      const auto self = std::static_pointer_cast<engine>(weak.lock());
-      if (!self || !detail::cancels(type)) return;
-      const auto work = [e = self.get(), ticket, type] {
-        e->settle_short_step();
-        if (ticket->target != nullptr) e->cancel(*ticket->target, type);
-      };
-      type == detail::abandon_buffers ? self->submit_and_wait(work) : self->submit(work);
-    });
-  }
+  observe_start(*s, op);
+  std::shared_ptr<cancel_ticket> ticket = make_ticket(slot);
   if (op.args.kind == op_kind::close) {
     return submit([this, s, &op, ticket = std::move(ticket)]() mutable {
-      settle_short_step();
+      take_on(*s, op);
       job& j = make_job(*s, op, std::move(ticket));
       j.extras = std::make_unique<job_extras>();
       j.extras->closed = s;
@@ -102,9 +87,12 @@ void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
 
 void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
                    std::shared_ptr<const backends::preparation>&& prepared) {
-  settle_short_step();
-  if (op.args.kind == op_kind::failed) return begin_watch(make_job(s, op, std::move(ticket)));
+  if (op.args.kind == op_kind::failed) {
+    op.args.unseen ? settle_short_step() : take_on(s, op);
+    return begin_watch(make_job(s, op, std::move(ticket)));
+  }
 
+  take_on(s, op);
   ++operations_;
   ++s.operations;
   if (s.closing) {
@@ -125,8 +113,11 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
     return refuse(make_job(s, op, std::move(ticket)), cause);
   }
   const auto started = op.args.opts.timeout ? core::clock::now() : core::never;
-  if (operations_ == 1 && is_collective(sig.kind) && !delegated && !node_.has_ready() &&
-      short_step_.start(*s.lane, op.args, sig, cpu::choose(s.facts, sig))) {
+  const detail::request& args = op.args;
+  if (args.kind == op_kind::send && !delegated && short_step_.send(*s.lane, args, sig)) {
+    end_without_job(s, op);
+  } else if (operations_ == 1 && !delegated && !node_.has_ready() && !node_.has_loans() &&
+             short_step_.start(*s.lane, s.facts, args, sig)) {
     stepping_ = {&op, &s, std::move(ticket), started};
   } else {
     job& j = make_job(s, op, std::move(ticket));
@@ -141,6 +132,8 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
 job& engine::make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
   job& j = pool_.make<job>(s, op, std::move(ticket));
   if (j.ticket) j.ticket->target = &j;
+  j.place = place_of(s, op.args.kind);
+  j.past_cache = op.args.in.bytes() + op.args.out.bytes() > kernels::cached_bytes;
   return j;
 }
 
@@ -171,7 +164,11 @@ void engine::begin_collective(job& j, const mesh::signature& sig) {
 
 void engine::begin_transfer(job& j, const mesh::signature& sig) {
   const detail::request& args = j.user.args;
-  node_.begin_point_to_point(j, *j.owner.lane, sig, args.peer, args.opts.tag);
+  if (j.via != nullptr) {
+    node_.begin_on_line(j, *j.via, sig);
+  } else {
+    node_.begin_point_to_point(j, *j.owner.lane, sig, args.peer, args.opts.tag);
+  }
   if (j.delegated) {
     if (!j.failure) delegate(j);
   } else if (j.kind() == op_kind::send) {
@@ -183,18 +180,25 @@ void engine::begin_transfer(job& j, const mesh::signature& sig) {
 
 bool engine::poll_short_step() {
   const auto outlook = short_step_.try_finish(*stepping_.owner->lane, stepping_.op->args);
-  if (outlook == mesh::node::outlook::some_missing) return false;
-  if (outlook == mesh::node::outlook::something_else) {
+  if (outlook == mesh::outlook::some_missing) return false;
+  if (outlook == mesh::outlook::something_else) {
     settle_short_step();
     return true;
   }
-  complete(*std::exchange(stepping_.op, nullptr));
   stepping_.ticket.reset();
-  --stepping_.owner->operations;
-  --operations_;
-  links_.write();
-  if (node_.has_writers()) note_idleness();
+  end_without_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr));
   return true;
+}
+
+/// The room that a short step has made in the rings is announced with the next write. Nobody waits
+/// for it meanwhile, unless more frames lie behind, and to read those is to announce it.
+void engine::end_without_job(session& s, detail::operation& op) {
+  conclude(op);
+  --s.operations;
+  --operations_;
+  if (!node_.has_writers()) return;
+  links_.write();
+  note_idleness();
 }
 
 /// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
@@ -215,10 +219,14 @@ void engine::refuse(job& j, const error& cause) {
 }
 
 bool engine::prepare_to_sleep() {
-  settle_short_step();
+  if (stepping_.op != nullptr) {
+    settle_short_step();
+    return false;  // It has written nothing meanwhile, so an ordinary poll must come first.
+  }
+  send_receipts();
   schedule_all(core::clock::now());
   if (has_delivered()) next_check_ = {};
-  return links_.prepare_to_sleep() && !node_.has_ready() &&
+  return links_.prepare_to_sleep() && !node_.has_ready() && !node_.has_loans() &&
          (!backend_ || backend_->prepare_to_sleep());
 }
 
@@ -226,8 +234,9 @@ void engine::run(job& j) {
   if (j.delegated) return delegate(j);
   if (j.setup_needed > 0 && !is_set_up_for(j)) return;
   const detail::request& args = j.extras ? j.extras->table->gathering() : j.user.args;
+  j.lends = cpu::lending_for(args, j.rank());
   try {
-    j.algorithm = algorithms_.make(cpu::choose(j.owner.facts, j.sig),
+    j.algorithm = algorithms_.make(j.owner.facts, j.sig,
                                    j.call.emplace(node_, j, pool_, args, j.sig.element()));
   } catch (const std::exception&) {
     return fail_with(j, std::current_exception());
@@ -239,9 +248,15 @@ void engine::run(job& j) {
 
 bool engine::poll() {
   if (stepping_.op != nullptr) return poll_short_step();
+  if (operations_ == 0) send_receipts();
   // A frame that is read before its receive has been posted must be copied, so jobs go first.
   bool progress = false;
   if (!node_.has_ready() || ++reads_put_off_ % 4 == 0) progress = links_.read();
+  // A loan is read only when nothing else is to be done here, so that peers are not kept waiting.
+  if (node_.has_loans() && ((!progress && !node_.has_ready()) || ++loans_put_off_ % 4 == 0)) {
+    node_.read_loan();
+    progress = true;
+  }
   progress |= advance_jobs();
   if (backend_) progress |= poll_backend();
   progress |= links_.write();
@@ -251,7 +266,7 @@ bool engine::poll() {
 
 bool engine::advance_jobs() {
   std::size_t work = 0;
-  while (work < batch_bytes && node_.has_ready()) {
+  for (batch_is_full_ = false; work < batch_bytes && !batch_is_full_ && node_.has_ready();) {
     job& j = static_cast<job&>(node_.take_ready());
     work += job_weight + std::max(j.user.args.in.count, j.user.args.out.count);
     advance(j);
@@ -260,6 +275,7 @@ bool engine::advance_jobs() {
 }
 
 void engine::advance(job& j) {
+  if (j.task != nullptr) return advance_errand(j);
   if (j.home == nullptr) {
     if (j.kind() != op_kind::shrink || !restart_shrink(j)) end(j);
     return;
@@ -311,8 +327,9 @@ void engine::check_links(core::time_point now) {
   check_interval_ = draining ? std::min(2 * check_interval_, max_drain_interval) : 1ms;
   next_check_ = now + check_interval_;
   links_.check();
-  // A stream of short steps reads only its own group's links, and `failed` may be about others.
-  if (!jobs_.empty() && (stepping_.op != nullptr || operations_ == 0)) {
+  send_receipts();
+  // A stream of short steps reads only some links, and one of short sends reads none.
+  if (stepping_.op != nullptr ? !jobs_.empty() : operations_ == 0) {
     settle_short_step();
     links_.read();
     links_.write();
@@ -329,11 +346,18 @@ void engine::end(job& j) {
   if (kind == op_kind::failed) end_watch(j);
   if (j.is_setup) end_setup_step(j);
   if (j.extras && j.extras->formed != nullptr) end_forming(j);
-  if (j.failure) op.result = core::within(to_string(kind), j.failure);
+  if (j.task != nullptr) end_errand(j);
+  const bool is_step = j.as_step != nullptr;
+  if (is_step) {
+    end_step(*j.as_step, j.failure);
+  } else if (j.failure) {
+    op.result = core::within(to_string(kind), j.failure);
+  }
   if (j.ticket) j.ticket->target = nullptr;
   if (j.admitted) admit_next(s);
+  const bool is_users = j.is_users();
   pool_.destroy(j);
-  complete(op);
+  if (!is_step) is_users ? conclude(op) : complete(op);
   if (is_operation(kind)) {
     --operations_;
     if (--s.operations == 0 && s.closing) advance_closing(s);
@@ -353,7 +377,9 @@ void engine::admit_next(session& s) {
   node_.make_ready(next);
 }
 
-bool engine::busy() const { return operations_ > 0 || !jobs_.empty() || linger_until_.has_value(); }
+bool engine::busy() const {
+  return operations_ > 0 || !jobs_.empty() || linger_until_.has_value() || node_.owes_receipts();
+}
 
 core::time_point engine::next_deadline() const {
   auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;

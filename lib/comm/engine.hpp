@@ -6,12 +6,15 @@
 
 #include "comm/job.hpp"
 #include "comm/link_set.hpp"
+#include "comm/records.hpp"
 #include "core/poller.hpp"
 #include "core/pool.hpp"
 #include "cpu/algorithm.hpp"
 #include "cpu/short_step.hpp"
+#include "link/arena.hpp"
 #include "link/local.hpp"
 #include "mesh/node.hpp"
+#include "observe/monitor.hpp"
 
 namespace convene::comm {
 
@@ -23,6 +26,12 @@ struct engine_settings {
   std::chrono::nanoseconds liveness{};
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
   std::uint64_t id = 0;                      ///< The world's.
+  std::optional<int> cuda_device;
+  std::shared_ptr<observe::monitor> monitor;  ///< Null unless something observes operations.
+};
+
+struct no_shortcut {
+  bool operator()(mesh::node& /*node*/) const noexcept { return false; }
 };
 
 /// One rank of a world, and of every communicator that comes from it: takes operations from their
@@ -43,12 +52,26 @@ class engine final : public core::poller {
 
   link::endpoint& endpoint() noexcept { return node_; }
   void add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers);
-  void set_one_host(bool one_host) noexcept { one_host_ = one_host; }
+  void set_arena(const std::shared_ptr<link::arena>& own) noexcept { arena_ = own; }
+
+  /// For each peer, a number that is the same for those that share memory.
+  void set_hosts(std::vector<int> hosts) noexcept { hosts_ = std::move(hosts); }
+
+  /// Null unless it shares memory with a peer.
+  std::shared_ptr<link::arena> arena() const noexcept { return arena_.lock(); }
+
+  std::optional<int> cuda_device() const noexcept { return settings_.cuda_device; }
+
+  std::chrono::nanoseconds usual_timeout() const noexcept { return settings_.timeout; }
 
   /// What moves data to `peer`. Any thread may ask, once the world is open.
   std::string transport_to(int peer) const {
     return backend_name_.value_or(std::string(link_names_[static_cast<std::size_t>(peer)]));
   }
+
+  /// Null unless device tensors go through NCCL.
+  backends::device_backend* gpu() const noexcept { return gpu_.get(); }
+  bool has_users_backend() const noexcept { return backend_name_.has_value(); }
 
   /// Call once.
   std::shared_ptr<session> open_world();
@@ -59,18 +82,103 @@ class engine final : public core::poller {
   void start(const std::shared_ptr<session>& s, detail::operation& op,
              asio::cancellation_slot slot);
 
+  /// Takes ownership of `op`, and runs it as an errand whose script is `make(errand&)`; unless
+  /// `shortcut(mesh::node&)` says that it has done all that there is to do.
+  template <class Make, class Shortcut = no_shortcut>
+  void start_errand(session& s, detail::operation& op, asio::cancellation_slot slot, Make make,
+                    Shortcut shortcut = {}) {
+    if (stopped()) return op.destroy();
+    observe_start(s, op);
+    submit([this, &s, &op, ticket = make_ticket(slot), make = std::move(make), shortcut]() mutable {
+      take_on(s, op);
+      if (op.args.opts.timeout && op.args.opts.timeout->count() <= 0) read_what_has_come();
+      if (!s.closing && shortcut(node_)) {
+        conclude(op);
+      } else if (job* j = begin_errand(s, op, std::move(ticket))) {
+        run_errand(*j, make);
+      }
+      links_.write();
+      if (node_.has_writers()) note_idleness();
+    });
+  }
+
+  /// Under the lock: writes what the links will take now.
+  void write_now() { links_.write(); }
+
+  /// Runs `work(mesh::node&)` under the lock, outside any errand.
+  template <class Work>
+  void attend(Work work) {
+    submit([this, work = std::move(work)]() mutable {
+      settle_short_step();
+      work(node_);
+      links_.write();
+      note_idleness();
+    });
+  }
+
+  /// Has `finished` called among the handlers, which is sooner than `asio::post` would.
+  void post(detail::completion& finished) {
+    if (stopped()) return finished.destroy();
+    submit([this, &finished] { stopped() ? finished.destroy() : complete(finished); });
+  }
+
+  template <class Work>
+  void post_work(Work work) {
+    post(*new core::posted_work<Work>(std::move(work)));
+  }
+
+  /// Under the lock: has `things` destroyed outside it.
+  void dispose(std::vector<std::shared_ptr<const void>> things);
+
   std::shared_ptr<session> open_lane(const std::shared_ptr<session>& parent, std::uint64_t id);
-  void abort(const std::shared_ptr<session>& s);
+  void abort(const std::shared_ptr<session>& s, error cause);
 
   /// The last handle has gone: leave once the operations have ended.
   void release(const std::shared_ptr<session>& s);
 
+  // engine_inspection.cpp. Any thread may call these.
+
+  counters totals() const noexcept;
+  std::vector<operation_record> pending_operations(std::size_t most);
+  std::vector<operation_record> recent_operations() const;
+
+  /// For a user's operation that an `operation_source` runs, in place of `start`, and of `post`.
+  void start_elsewhere(detail::completion& call, operation_record described);
+  void end_elsewhere(detail::completion& call);
+  void destroy_elsewhere(detail::completion& call);
+  void add_source(std::weak_ptr<operation_source> newcomer) { sources_.add(std::move(newcomer)); }
+
  private:
+  friend class errand;
+
+  /// What becomes of a failed errand's steps that a backend has committed to.
+  enum class force {
+    none,          // They are left to finish.
+    interruption,  // They fail, which breaks their group.
+    eviction,      // The same, and they are waited for.
+  };
+
   enum class stage {
     open,
     leaving,  // Every session has left; waiting for the links to deliver.
     closed,
   };
+
+  // Each of a user's operations passes these three, of which the first is outside the lock.
+  void observe_start(const session& s, detail::operation& op) const {
+    if (settings_.monitor) [[unlikely]]
+      if (!op.args.unseen) settings_.monitor->start(op, describe(s, op));
+  }
+  void take_on(const session& s, detail::operation& op) {
+    settle_short_step();
+    outcomes_.started.add();
+    if (op.observed != nullptr && !s.closing) [[unlikely]]
+      op.observed->operation.sequence = place_of(s, op.args.kind);
+  }
+  void conclude(detail::completion& op) noexcept {
+    outcomes_.count_end(op.result);
+    complete(op);
+  }
 
   // engine.cpp: the loop, and operations.
   bool poll() override;
@@ -88,6 +196,7 @@ class engine final : public core::poller {
   void begin_collective(job& j, const mesh::signature& sig);
   void begin_transfer(job& j, const mesh::signature& sig);
   bool poll_short_step();
+  void end_without_job(session& s, detail::operation& op);
   void settle_short_step();
   void refuse(job& j, const error& cause);
   void run(job& j);
@@ -98,15 +207,45 @@ class engine final : public core::poller {
   void end(job& j);
   void admit_next(session& s);
 
-  // interruption.cpp: deadlines and cancellation.
+  // engine_interruption.cpp: deadlines and cancellation.
+  std::shared_ptr<cancel_ticket> make_ticket(asio::cancellation_slot& slot) {
+    return slot.is_connected() ? connect_ticket(slot) : nullptr;
+  }
+  std::shared_ptr<cancel_ticket> connect_ticket(asio::cancellation_slot& slot);
+  void drop_deadline(job& j);
   void schedule(job& j, core::time_point now);
   void schedule_all(core::time_point now);
   void cancel(job& j, asio::cancellation_type type);
+  std::vector<int> late_ranks(job& j);
   void expire(job& j);
   void interrupt(job& j, const error& cause);
   void evict(job& j, const error& cause);
 
-  // delegation.cpp: operations that a backend carries out.
+  // engine_errands.cpp
+  job* begin_errand(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  void read_what_has_come();
+  void send_receipts() {
+    if (node_.owes_receipts()) flush_receipts();
+  }
+  void flush_receipts();
+  job& make_errand(job& j);
+  template <class Make>
+  void run_errand(job& j, Make& make) {
+    j.task->script_ = make(*j.task);
+    j.task->script_.start();
+    if (j.task->script_.done()) advance_errand(j);
+  }
+  job& make_step_job(session& s, step& begun);
+  void begin_step(session& s, step& begun, step_terms terms);
+  std::shared_ptr<session> open_inner(session& s);
+  void advance_errand(job& j);
+  void call_off(job& j, const error& cause, force how);
+  void halt(job& j, const error& cause, force how);
+  std::vector<int> awaited_by(job& j);
+  void end_errand(job& j);
+  static void end_step(step& ended, const error& failure);
+
+  // engine_delegation.cpp: operations that a backend carries out.
   std::shared_ptr<const backends::preparation> prepare_for_gpu(const session& s,
                                                                const detail::operation& op) const;
   void delegate(job& j);
@@ -114,13 +253,14 @@ class engine final : public core::poller {
   bool poll_backend();
   bool may_end(job& j);
 
-  // gpu_setup.cpp: a group's NCCL communicator coming and going.
+  // engine_gpu_setup.cpp: a group's NCCL communicator coming and going.
   void begin_gpu_setup(session& s);
   bool is_set_up_for(job& j);
   void end_setup_step(job& j);
   void abandon_broken_groups();
 
-  // sessions.cpp: communicators coming and going.
+  // engine_sessions.cpp: communicators coming and going.
+  std::shared_ptr<session> make_group(const mesh::lane& l, std::uint64_t id) const;
   void catch_up();
   void enrol(const std::shared_ptr<session>& s, mesh::lane& l);
   void begin_forming(job& j);
@@ -149,8 +289,8 @@ class engine final : public core::poller {
   std::unique_ptr<backends::attachment> world_attachment_;  // Until the world is opened.
   std::optional<std::string> backend_name_;
   std::vector<std::string_view> link_names_;  // By peer.
-  bool one_host_ = true;
-  int host_;  // The lowest peer that shares memory with this one.
+  std::vector<int> hosts_;
+  std::weak_ptr<link::arena> arena_;  // The links own it, and so does each of its tensors.
 
   /// The operation that is in the short step, and has no job.
   struct {
@@ -167,8 +307,12 @@ class engine final : public core::poller {
   // Closers whose sessions have left. Those with the same members are delivered in order.
   std::map<const mesh::group*, mesh::list<job, in_session>> delivering_;
   std::size_t operations_ = 0;  // The sum of the sessions'.
+  outcome_counts outcomes_;
+  source_list sources_;
   unsigned lanes_opened_ = 0;
   unsigned reads_put_off_ = 0;
+  unsigned loans_put_off_ = 0;
+  bool batch_is_full_ = false;  // An errand has given the loop back.
 
   stage stage_ = stage::open;
   std::chrono::milliseconds check_interval_{1};  // It grows while a slow peer delays leaving.

@@ -19,7 +19,8 @@ constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) n
   return scramble(scramble(parent + 1) + number);
 }
 
-/// Of a split or a shrink. A peer never uses a name twice, and every member has seen the first's.
+/// Of a split, a shrink or a plan. A peer never uses a name twice, and every member has seen the
+/// first's.
 inline std::uint64_t id_of_group(std::uint64_t world, const mesh::lane& formed) noexcept {
   const int first = formed.ranks->peer_of(0);
   return world ^

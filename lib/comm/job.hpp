@@ -1,23 +1,29 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include <convene/detail/operation.hpp>
 
+#include "comm/errand.hpp"
 #include "comm/session.hpp"
 #include "comm/split.hpp"
 #include "core/clock.hpp"
-#include "cpu/task.hpp"
+#include "cpu/call.hpp"
 #include "mesh/node.hpp"
 
 namespace convene::comm {
 
 struct in_unscheduled;
 
-/// Lets a cancellation slot reach a job. It is read and cleared under the engine's lock.
+/// Lets a cancellation slot reach a job.
 struct cancel_ticket {
-  job* target = nullptr;
+  job* target = nullptr;  ///< Guarded by the engine's lock.
+
+  /// Held while an errand calls a user's function, which a dropped `pending` may take with it.
+  std::recursive_mutex calling_out;
+  bool abandoned = false;
 };
 
 /// What only the rarer kinds of job need.
@@ -35,6 +41,10 @@ struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>,
 
   detail::op_kind kind() const noexcept { return user.args.kind; }
   int rank() const noexcept { return owner.ranks->rank(); }
+  bool is_users() const noexcept { return as_step == nullptr && !is_setup && !user.args.unseen; }
+  bool awaits_setup() const noexcept {
+    return setup_needed > 0 && owner.root().setup->steps_done < setup_needed;
+  }
 
   friend bool operator<(const job& a, const job& b) noexcept { return a.due < b.due; }
 
@@ -42,6 +52,8 @@ struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>,
   detail::operation& user;
   std::shared_ptr<cancel_ticket> ticket;
   std::unique_ptr<job_extras> extras;
+  errand* task = nullptr;   ///< If it is one.
+  step* as_step = nullptr;  ///< If an errand has started it.
 
   bool delegated = false;  ///< A backend is to carry it out.
   std::unique_ptr<backends::assignment> assigned;
@@ -49,6 +61,8 @@ struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>,
   int setup_needed = 0;   ///< How many steps of its group's `gpu_setup` it waits for.
   bool is_setup = false;  ///< It is the step after those.
 
+  std::optional<std::uint64_t> place;  ///< Among its communicator's collectives, for its record.
+  core::time_point began;              ///< When it got its deadline.
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;
   core::time_point due;  ///< When to probe, and after that the deadline.

@@ -29,7 +29,10 @@ class membership {
     return make_handle(std::move(rank), std::move(world));
   }
 
-  static const membership& of(const communicator& handle) noexcept { return *handle.group_; }
+  /// Null for an empty handle.
+  static const std::shared_ptr<membership>& of(const communicator& handle) noexcept {
+    return handle.group_;
+  }
 
   const std::shared_ptr<comm::engine> engine;
   const std::shared_ptr<comm::session> session;

@@ -29,15 +29,35 @@ struct gpu_setup {
 /// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
 class session : public mesh::hook<in_family> {
  public:
-  session(std::shared_ptr<const mesh::group> members, const cpu::group_facts& known,
+  session(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
           std::uint64_t identity) noexcept
-      : ranks(std::move(members)), facts(known), id(identity) {}
+      : ranks(std::move(members)), facts(std::move(known)), id(identity) {}
 
   /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
   session(std::shared_ptr<session> of, std::uint64_t which);
 
+  /// The lane of one of `of`'s errands.
+  explicit session(std::shared_ptr<session> of) noexcept
+      : ranks(of->ranks),
+        facts(of->facts),
+        parent(std::move(of)),
+        id(parent->id),
+        depth_(parent->depth_ + 1) {}
+
+  /// From any thread: what the communicator's object stores share, which is always the same `T`.
+  template <class T>
+  std::shared_ptr<T> share_store() {
+    const std::lock_guard lock(mutex_);
+    auto found = std::static_pointer_cast<T>(store_.lock());
+    if (!found) store_ = found = std::make_shared<T>();
+    return found;
+  }
+
   /// From any thread: lets the parent's `lane` take this one's number again.
   void give_back_id() noexcept;
+
+  /// How many lanes deep it is.
+  int depth() const noexcept { return depth_; }
 
   /// The group that it is, or is a lane of.
   const session& root() const noexcept { return parent ? parent->root() : *this; }
@@ -55,10 +75,11 @@ class session : public mesh::hook<in_family> {
 
   // The rest of what is public is guarded by the engine's lock.
 
-  mesh::lane* lane = nullptr;  ///< Null once it has left.
-  bool closing = false;        ///< It takes no more operations, and leaves when they have ended.
-  std::size_t operations = 0;  ///< The jobs other than `close` and `failed`.
-  std::size_t running = 0;     ///< The collectives that have been admitted.
+  mesh::lane* lane = nullptr;   ///< Null once it has left.
+  bool closing = false;         ///< It takes no more operations, and leaves when they have ended.
+  std::size_t operations = 0;   ///< The jobs other than `close`, `failed` and `serve`.
+  std::size_t running = 0;      ///< The collectives that have been admitted.
+  std::uint64_t loopbacks = 0;  ///< How many lines its errands have dialled to themselves.
   std::unique_ptr<backends::attachment> attached;  ///< A group's, if there is a backend.
   std::unique_ptr<gpu_setup> setup;                ///< A group's, if there is a GPU.
   mesh::list<job, in_session> unadmitted;
@@ -75,6 +96,7 @@ class session : public mesh::hook<in_family> {
   bool holds_id_ = false;  // Guarded by the parent's mutex.
   std::mutex mutex_;
   std::set<std::uint64_t> held_ids_;
+  std::weak_ptr<void> store_;
 };
 
 }  // namespace convene::comm

@@ -5,6 +5,7 @@
 
 #include <convene/backend.hpp>
 
+#include "comm/observing.hpp"
 #include "core/environment.hpp"
 #include "core/failure.hpp"
 #include "rendezvous/environment.hpp"
@@ -20,7 +21,6 @@ constexpr std::array io_keywords{"auto"sv, "uring"sv, "epoll"sv};
 constexpr std::array algorithm_keywords{"auto"sv, "gloo"sv, "direct"sv};
 constexpr std::array polling_keywords{"loop"sv, "thread"sv};
 constexpr std::array log_keywords{"off"sv, "error"sv, "warning"sv, "info"sv, "debug"sv};
-constexpr std::array truth_keywords{"false"sv, "true"sv};
 
 constexpr std::size_t max_name_bytes = 1024;
 
@@ -52,7 +52,8 @@ config config::from_environment() {
   const rendezvous::placement place = rendezvous::read_placement(max_size);
   settings.rank = place.rank;
   settings.size = place.size;
-  settings.host = core::read_text("MASTER_ADDR").value_or(settings.host);
+  // Ranks on several hosts would each wait at their own loopback. The caller may yet set one.
+  settings.host = core::read_text("MASTER_ADDR").value_or(place.spread ? "" : settings.host);
   settings.port =
       static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));
   settings.attempt = rendezvous::read_attempt(place.size);
@@ -65,7 +66,9 @@ config config::from_environment() {
   read_setting(settings.io, "CONVENE_IO", io_keywords);
   read_setting(settings.algorithm, "CONVENE_ALGORITHM", algorithm_keywords);
   read_setting(settings.log, "CONVENE_LOG", log_keywords);
-  read_setting(settings.external_store, "TORCHELASTIC_USE_AGENT_STORE", truth_keywords);
+  comm::read_observing(settings);
+  settings.single_copy = core::read_switch("CONVENE_SINGLE_COPY").value_or(true);
+  settings.external_store = core::read_switch("TORCHELASTIC_USE_AGENT_STORE").value_or(false);
   return settings;
 }
 

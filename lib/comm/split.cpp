@@ -4,8 +4,8 @@
 
 namespace convene::comm {
 
-split_table::split_table(const mesh::group& parent, int color, int key, int host)
-    : own_{color, key, host},
+split_table::split_table(const mesh::group& parent, int color, int key)
+    : own_{color, key},
       rows_(static_cast<std::size_t>(parent.size())),
       gathering_(detail::op_kind::all_gather, {&own_, dtype::uint8, shape(sizeof own_)},
                  {rows_.data(), dtype::uint8, shape(rows_.size() * sizeof own_)}, 0, {}) {}
@@ -21,11 +21,6 @@ std::vector<int> split_table::members(const mesh::group& parent) const {
   peers.reserve(order.size());
   for (const auto& [key, rank] : order) peers.push_back(parent.peer_of(rank));
   return peers;
-}
-
-bool split_table::one_host() const noexcept {
-  return std::ranges::all_of(
-      rows_, [this](const row& r) { return r.color != own_.color || r.host == own_.host; });
 }
 
 }  // namespace convene::comm

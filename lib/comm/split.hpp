@@ -12,8 +12,7 @@ namespace convene::comm {
 /// What the ranks of a split tell each other, and the group that follows from it.
 class split_table {
  public:
-  /// `host` is the same on ranks that share memory.
-  split_table(const mesh::group& parent, int color, int key, int host);
+  split_table(const mesh::group& parent, int color, int key);
 
   /// The all-gather that fills it in.
   const detail::request& gathering() const noexcept { return gathering_; }
@@ -21,14 +20,10 @@ class split_table {
   /// The peers with this rank's color, by key and then by rank; none if the color is negative.
   std::vector<int> members(const mesh::group& parent) const;
 
-  /// Whether they are all on one host.
-  bool one_host() const noexcept;
-
  private:
   struct row {
     std::int32_t color;
     std::int32_t key;
-    std::int32_t host;
   };
 
   row own_;

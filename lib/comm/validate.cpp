@@ -46,7 +46,7 @@ error check_counts(const std::vector<std::size_t>& counts, std::string_view name
 
 error check_pieces(std::size_t whole, std::string_view whole_name, std::size_t piece,
                    std::string_view piece_name, std::size_t size) {
-  if (whole % size == 0 && whole / size == piece) return {};
+  if (std::size_t all = 0; !__builtin_mul_overflow(piece, size, &all) && all == whole) return {};
   return invalid("the {} has {} elements, but needs {} ranks times the {}'s {}", whole_name, whole,
                  size, piece_name, piece);
 }

@@ -32,6 +32,15 @@ class encoder {
     return *this;
   }
 
+  /// With no length.
+  encoder& append(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+
+  void reserve(std::size_t size) { bytes_.reserve(size); }
+  void clear() noexcept { bytes_.clear(); }
+
   /// Takes at most `max_error_bytes`; a long message is cut short.
   encoder& put(const error& cause);
 

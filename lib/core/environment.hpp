@@ -18,4 +18,10 @@ std::optional<int> read_number(const char* name, int least, int most);
 std::optional<std::size_t> read_keyword(const char* name,
                                         std::span<const std::string_view> keywords);
 
+/// From "on" or "off", "true" or "false", "yes" or "no", 1 or 0.
+std::optional<bool> read_switch(const char* name);
+
+/// The same, for a variable that has other values too, for which it gives nothing.
+std::optional<bool> read_if_switch(const char* name);
+
 }  // namespace convene::core

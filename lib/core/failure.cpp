@@ -33,9 +33,31 @@ error to_error(const std::exception_ptr& thrown) {
   }
 }
 
+error thrown_by(std::string_view name) {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return failure(errc::limit_exceeded, "{} ran out of memory", name);
+  } catch (const std::exception& e) {
+    const auto* ours = dynamic_cast<const exception*>(&e);
+    if (ours != nullptr && ours->code().category() == error_category())
+      return within(name, ours->error());
+    return failure(errc::invalid_argument, "{} threw: {}", name, e.what());
+  } catch (...) {
+    return failure(errc::invalid_argument, "{} threw", name);
+  }
+}
+
 error within(std::string_view operation, const error& cause) {
   return error(cause.code(), fmt::format("{}: {}", operation, cause.message()),
                {cause.ranks().begin(), cause.ranks().end()});
+}
+
+error cause_of(const error& failed) {
+  const std::string_view text = failed.message();
+  const std::size_t colon = text.find(": ");
+  return error(failed.code(), std::string(colon == text.npos ? text : text.substr(colon + 2)),
+               {failed.ranks().begin(), failed.ranks().end()});
 }
 
 error on_rank(int rank, const error& cause) {

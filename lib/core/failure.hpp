@@ -34,8 +34,15 @@ error system_failure(std::string_view action, std::error_code reason);
 /// The error that a thrown exception stands for.
 error to_error(const std::exception_ptr& thrown);
 
+/// In a `catch`: the error of a user's function called `name`. It has one of convene's own codes,
+/// since only those can travel to other ranks.
+error thrown_by(std::string_view name);
+
 /// `cause`, with "`operation`: " before its message.
 error within(std::string_view operation, const error& cause);
+
+/// Undoes `within`, for the error of an operation that the user has not called.
+error cause_of(const error& failed);
 
 /// `cause` as every rank reports it, when it arose on `rank`.
 error on_rank(int rank, const error& cause);

@@ -68,9 +68,9 @@ asio::awaitable<introduction> gate::visitor::challenge(const credentials& own) {
   co_return exchange.caller();
 }
 
-gate::gate(scope& tasks, descriptor listener, const logger& log)
+gate::gate(scope& tasks, descriptor listener, logger log)
     : tasks_(tasks),
-      log_(log),
+      log_(std::move(log)),
       capacity_(lobby_capacity()),
       listener_(tasks.executor(), listener.get()),
       lobby_(std::make_shared<lobby>()) {

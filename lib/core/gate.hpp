@@ -54,7 +54,7 @@ class gate {
   using handler = std::function<asio::awaitable<void>(visitor&)>;
 
   /// `listener` is from `listen`. Its tasks run in `tasks`.
-  gate(scope& tasks, descriptor listener, const logger& log);
+  gate(scope& tasks, descriptor listener, logger log);
   gate(const gate&) = delete;
   gate& operator=(const gate&) = delete;
   ~gate();

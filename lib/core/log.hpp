@@ -1,7 +1,7 @@
 #pragma once
 
-#include <cstdio>
-#include <string>
+#include <memory>
+#include <string_view>
 #include <utility>
 
 #include <fmt/core.h>
@@ -10,24 +10,28 @@
 
 namespace convene::core {
 
-/// Writes one rank's messages to standard error, a line at a time.
+/// Gives one rank's messages to a sink, or else to standard error, a line at a time.
 class logger {
  public:
   logger() = default;
-  logger(log_level threshold, int rank) noexcept : threshold_(threshold), rank_(rank) {}
+  logger(log_level threshold, int rank, const log_sink& sink = {})
+      : threshold_(threshold),
+        rank_(rank),
+        sink_(sink ? std::make_shared<const log_sink>(sink) : nullptr) {}
+
+  bool writes(log_level level) const noexcept { return level <= threshold_; }
 
   template <class... Args>
   void operator()(log_level level, fmt::format_string<Args...> format, Args&&... args) const {
-    if (level > threshold_) return;
-    const std::string line = fmt::format("convene: rank {}: {}{}\n", rank_,
-                                         level == log_level::warning ? "warning: " : "",
-                                         fmt::format(format, std::forward<Args>(args)...));
-    static_cast<void>(std::fputs(line.c_str(), stderr));
+    if (writes(level)) write(level, fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:
+  void write(log_level level, std::string_view message) const;
+
   log_level threshold_ = log_level::off;
   int rank_ = 0;
+  std::shared_ptr<const log_sink> sink_;
 };
 
 }  // namespace convene::core

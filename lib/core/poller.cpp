@@ -17,8 +17,14 @@ using namespace std::chrono_literals;
 
 // With the last step's overrun, a turn holds the thread for about 200 µs.
 constexpr auto turn_length = 150us;
+// A guest's coroutine takes several handlers for each step, and each waits for a turn to end.
+constexpr auto shared_turn_length = 25us;
 // A peer that is running answers within this, so a system call would only add latency.
 constexpr auto yield_after = 4us;
+// A yield that takes this long has run another rank, which then has use for every idle moment. One
+// that takes longer has run something that keeps the core, and is no reason to yield any sooner.
+constexpr auto shortest_handover = 1500ns;
+constexpr auto longest_handover = 50us;
 // An idle turn gives other handlers the thread; coming back costs under 1 µs.
 constexpr auto idle_turn_length = 10us;
 // Waking from sleep costs about 12 µs; spinning covers the gaps in a steady stream of operations.
@@ -145,7 +151,7 @@ void poller::turn() {
   if (std::exchange(roused_, false)) last_progress_ = now;
   tick(now);
 
-  for (int idle_polls = 0; now - start < turn_length;) {
+  for (int idle_polls = 0; now - start < (has_guests() ? shared_turn_length : turn_length);) {
     if (first_finished_ != nullptr) {
       if (++handlers_since_poll_ > max_handlers_in_a_row) {
         handlers_since_poll_ = 0;
@@ -159,11 +165,13 @@ void poller::turn() {
       handlers_since_poll_ = 0;
       if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
     } else {
-      if (spin_ && ++idle_polls < polls_per_clock_read && now - last_progress_ < yield_after)
+      if (spin_ && !crowded_ && ++idle_polls < polls_per_clock_read &&
+          now - last_progress_ < yield_after)
         continue;
       idle_polls = 0;
       now = clock::now();
       if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_turn_length) break;
+      if (has_guests()) break;
       continue;
     }
     now = last_progress_ = clock::now();
@@ -186,12 +194,20 @@ bool poller::call_next_handler() {
 /// Returns whether to poll again in this turn.
 bool poller::idle_step(time_point now) {
   if (!busy()) return false;
-  if (!spin_ || (now - last_progress_ >= sleep_after && next_deadline() > now + shortest_sleep)) {
+  const auto idle = now - last_progress_;
+  if (!spin_ || (idle >= sleep_after && next_deadline() > now + shortest_sleep)) {
     sleep();
     return false;
   }
-  if (now - last_progress_ >= yield_after) sched_yield();  // The peer may need this core.
+  if (crowded_ || idle >= yield_after) yield(now);
   return true;
+}
+
+/// The peer may need this core.
+void poller::yield(time_point now) noexcept {
+  sched_yield();
+  const auto away = clock::now() - now;
+  crowded_ = away > shortest_handover && away < longest_handover;
 }
 
 /// Something has happened, so the spinning starts afresh.

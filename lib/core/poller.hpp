@@ -18,6 +18,19 @@
 
 namespace convene::core {
 
+/// A function, as a handler that a poller can queue.
+template <class Work>
+class posted_work final : public detail::completion {
+ public:
+  explicit posted_work(Work work) noexcept : work_(std::move(work)) {}
+
+  void complete() override { std::unique_ptr<posted_work>(this)->work_(); }
+  void destroy() noexcept override { delete this; }
+
+ private:
+  Work work_;
+};
+
 /// Drives non-blocking work on an Asio executor, and calls the handlers of what has finished.
 ///
 /// It runs in turns, each one posted handler of at most 200 µs. When nothing progresses it spins
@@ -49,6 +62,10 @@ class poller : public std::enable_shared_from_this<poller> {
       unlock();
     }
   }
+
+  /// From any thread: counts those who have work of their own on the executor, in many short
+  /// handlers. While there are any, turns are short, and an idle one ends at once.
+  void count_guests(int change) noexcept { guests_.fetch_add(change, std::memory_order_relaxed); }
 
   /// As `submit`, but returns only when `work` has run.
   void submit_and_wait(const std::function<void()>& work);
@@ -108,9 +125,11 @@ class poller : public std::enable_shared_from_this<poller> {
 
   template <class Reset>
   void resume(Reset reset);
+  bool has_guests() const noexcept { return guests_.load(std::memory_order_relaxed) > 0; }
   void turn();
   bool call_next_handler();
   bool idle_step(time_point now);
+  void yield(time_point now) noexcept;
   void rouse();
   void sleep();
   void cancel_waits();
@@ -119,6 +138,7 @@ class poller : public std::enable_shared_from_this<poller> {
   asio::any_io_executor executor_;
   service* service_ = nullptr;
   std::atomic<bool> stopped_{false};
+  std::atomic<int> guests_{0};
   combining_lock lock_;
 
   detail::completion* first_finished_ = nullptr;
@@ -132,6 +152,7 @@ class poller : public std::enable_shared_from_this<poller> {
   time_point last_progress_;
   int handlers_since_poll_ = 0;
   bool spin_ = false;
+  bool crowded_ = false;  // Another rank seems to share this core.
   bool turn_posted_ = false;
   bool asleep_ = false;
   bool roused_ = false;

@@ -35,15 +35,19 @@ struct exit_gate {
 
 }  // namespace
 
-void run_detached(const char* name, std::function<void()> work) {
-  std::thread([name, work = std::move(work)] {
+std::thread start_thread(const char* name, std::function<void()> work) {
+  return std::thread([name, work = std::move(work)] {
     sigset_t all;
     sigfillset(&all);
     for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     pthread_setname_np(pthread_self(), name);
     work();
-  }).detach();
+  });
+}
+
+void run_detached(const char* name, std::function<void()> work) {
+  start_thread(name, std::move(work)).detach();
 }
 
 std::shared_ptr<void> delay_exit() {

@@ -1,14 +1,18 @@
 #pragma once
 
-// For threads that nobody joins, because the calls that they make may never return.
+// The library's own threads, and the exit's wait for those that nobody joins.
 
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <thread>
 
 namespace convene::core {
 
 /// The thread takes no signals. `name` is for debuggers, and has at most 15 characters.
+std::thread start_thread(const char* name, std::function<void()> work);
+
+/// The same, for work whose calls may never return.
 void run_detached(const char* name, std::function<void()> work);
 
 /// While it is held, the process's exit waits, for a few seconds at most.

@@ -1,5 +1,6 @@
 #include "cpu/algorithm.hpp"
 
+#include "cpu/by_hosts.hpp"
 #include "cpu/direct.hpp"
 #include "cpu/gloo_algorithms.hpp"
 #include "cpu/gloo_transport.hpp"
@@ -12,19 +13,46 @@ using detail::op_kind;
 // The bytes that cost as much as one more step of an algorithm.
 constexpr std::size_t step_cost_on_host = std::size_t{8} << 10;
 constexpr std::size_t step_cost_on_network = std::size_t{64} << 10;
-// Past this, a message to every peer costs more than Gloo's logarithmic steps.
+// Past this, a message to every peer costs more than logarithmic steps.
 constexpr int max_flat_size = 16;
 constexpr int max_flat_barrier = 4;
+constexpr std::size_t max_doubled = std::size_t{64} << 10;
+
+/// Whether all ranks' inputs together are so little that every rank may as well have them.
+bool suits_doubling(const group_facts& group, op_kind kind, std::size_t bytes) noexcept {
+  if (group.size <= max_flat_size || bytes > max_doubled) return false;
+  const auto n = static_cast<std::size_t>(group.size);
+  switch (kind) {
+    case op_kind::all_gather_v:
+      return true;
+    case op_kind::reduce_scatter:
+      return bytes * n * n <= max_doubled;
+    case op_kind::all_reduce:
+    case op_kind::reduce:
+    case op_kind::all_gather:
+    case op_kind::gather:
+    case op_kind::scatter:
+    case op_kind::all_to_all:
+      return bytes * n <= max_doubled;
+    default:
+      return false;
+  }
+}
+
+/// Hosts with one rank gain nothing from it, and would be better off with Gloo's larger chunks.
+bool suits_hosts(const group_facts& group, op_kind kind) noexcept {
+  return kind == op_kind::all_reduce && !group.one_host() &&
+         2 * group.size >= 3 * group.spread->hosts;
+}
 
 algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t bytes) noexcept {
   if (kind == op_kind::barrier && group.size > max_flat_barrier) return algorithm::barrier;
   if (!is_reduction(kind) || group.size == 1) return algorithm::exchange;
   if (kind == op_kind::reduce_scatter) return algorithm::reduce_at_receivers;
   // The busiest rank takes (n - 1) inputs in one step, or 2 (n - 1) / n of one in two.
-  const auto n = static_cast<double>(group.size);
-  const auto step_cost =
-      static_cast<double>(group.one_host ? step_cost_on_host : step_cost_on_network);
-  return static_cast<double>(bytes) * (n - 1) * (n - 2) <= step_cost * n
+  const auto n = static_cast<std::size_t>(group.size);
+  const std::size_t step_cost = group.one_host() ? step_cost_on_host : step_cost_on_network;
+  return std::min(bytes, step_cost * n + 1) * (n - 1) * (n - 2) <= step_cost * n
              ? algorithm::reduce_at_receivers
              : algorithm::reduce_in_shares;
 }
@@ -43,8 +71,8 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
   if (is_reduction(sig.kind) && size_of(type) == 2) return false;
   const bool small = bytes <= step_cost_on_network &&
                      bytes * static_cast<std::size_t>(group.size - 1) <= step_cost_on_network;
-  if (group.size <= max_flat_size) return !group.one_host && !small;
-  return !group.one_host || sig.kind == op_kind::broadcast ||
+  if (group.size <= max_flat_size) return !group.one_host() && !small;
+  return !group.one_host() || sig.kind == op_kind::broadcast ||
          (sig.kind == op_kind::all_reduce && bytes <= step_cost_on_network);
 }
 
@@ -52,17 +80,32 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
 
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept {
   const std::size_t bytes = sig.count * size_of(static_cast<dtype>(sig.type));
-  const bool gloo = group.preference != algorithm_kind::direct && gloo_can(group, sig) &&
-                    (group.preference == algorithm_kind::gloo || gloo_is_better(group, sig, bytes));
-  return gloo ? algorithm::gloo : choose_direct(group, sig.kind, bytes);
+  if (group.preference == algorithm_kind::gloo && gloo_can(group, sig)) return algorithm::gloo;
+  if (suits_doubling(group, sig.kind, bytes)) return algorithm::doubling;
+  if (group.preference == algorithm_kind::automatic && gloo_is_better(group, sig, bytes) &&
+      gloo_can(group, sig)) {
+    return suits_hosts(group, sig.kind) ? algorithm::reduce_by_hosts : algorithm::gloo;
+  }
+  return choose_direct(group, sig.kind, bytes);
+}
+
+mesh::exchange::lending lending_for(const detail::request& args, int rank) noexcept {
+  using enum mesh::exchange::lending;
+  // Lent input could be overwritten only after a peer had read it, and taken from that one's cache.
+  const auto offset = reinterpret_cast<std::uintptr_t>(args.out.data) -
+                      reinterpret_cast<std::uintptr_t>(args.in.data);
+  if (is_reduction(args.kind) && args.uses_output(rank) && offset < args.in.bytes()) return none;
+  // A fold reads the ring in place, so a system call would save it no copy. And a gather's senders
+  // have time to copy, while its root has all the work as it is.
+  return is_reduction(args.kind) || args.kind == op_kind::gather ? from_arena : any;
 }
 
 algorithms::algorithms() noexcept = default;
 
 algorithms::~algorithms() = default;
 
-task algorithms::make(algorithm chosen, call& c) {
-  switch (chosen) {
+task algorithms::make(const group_facts& group, const mesh::signature& sig, call& c) {
+  switch (choose(group, sig)) {
     case algorithm::exchange:
       return direct::exchange(c);
     case algorithm::barrier:
@@ -71,11 +114,19 @@ task algorithms::make(algorithm chosen, call& c) {
       return direct::reduce_at_receivers(c);
     case algorithm::reduce_in_shares:
       return direct::reduce_in_shares(c);
+    case algorithm::doubling:
+      return direct::doubling(c);
+    case algorithm::reduce_by_hosts:
+      return reduce_by_hosts(c, *group.spread, gloo());
     case algorithm::gloo:
       break;
   }
+  return run_on_gloo(c, gloo());
+}
+
+gloo_runtime& algorithms::gloo() {
   if (!gloo_) gloo_ = std::make_unique<gloo_runtime>();
-  return run_on_gloo(c, *gloo_);
+  return *gloo_;
 }
 
 }  // namespace convene::cpu

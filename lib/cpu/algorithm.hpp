@@ -2,25 +2,28 @@
 
 #include <memory>
 
-#include <convene/settings.hpp>
-
-#include "cpu/task.hpp"
+#include "cpu/call.hpp"
+#include "cpu/group_facts.hpp"
 
 namespace convene::cpu {
 
 class gloo_runtime;
 
-enum class algorithm { gloo, exchange, barrier, reduce_at_receivers, reduce_in_shares };
-
-/// What every rank knows alike about the group.
-struct group_facts {
-  int size = 1;
-  bool one_host = true;  ///< No pair of ranks is linked by TCP.
-  algorithm_kind preference = algorithm_kind::automatic;
+enum class algorithm {
+  gloo,
+  exchange,
+  barrier,
+  doubling,
+  reduce_at_receivers,
+  reduce_in_shares,
+  reduce_by_hosts,
 };
 
 /// The table. Ranks whose signatures agree choose alike.
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept;
+
+/// What this rank had best lend. The others need not know.
+mesh::exchange::lending lending_for(const detail::request& args, int rank) noexcept;
 
 /// Starts one rank's collectives.
 class algorithms {
@@ -28,9 +31,12 @@ class algorithms {
   algorithms() noexcept;
   ~algorithms();
 
-  task make(algorithm chosen, call& c);
+  /// `group` outlives the task.
+  task make(const group_facts& group, const mesh::signature& sig, call& c);
 
  private:
+  gloo_runtime& gloo();
+
   std::unique_ptr<gloo_runtime> gloo_;  // Made when first needed.
 };
 

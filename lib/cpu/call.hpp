@@ -1,12 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <coroutine>
 #include <span>
 #include <utility>
 
 #include <convene/detail/request.hpp>
 
-#include "core/pool.hpp"
+#include "core/task.hpp"
 #include "mesh/node.hpp"
 
 namespace convene::cpu {
@@ -24,6 +25,21 @@ class call {
         node_(node),
         exchange_(messages) {}
 
+  /// A stage of `whole` among some of its ranks, this one included, which it numbers afresh.
+  call(call& whole, std::span<const int> members, const detail::request& arguments) noexcept
+      : args(arguments),
+        type(whole.type),
+        rank(place_among(members, whole.rank)),
+        size(static_cast<int>(members.size())),
+        pool(whole.pool),
+        node_(whole.node_),
+        exchange_(whole.exchange_),
+        whole_(whole),
+        members_(members) {}
+
+  call(const call&) = delete;
+  call& operator=(const call&) = delete;
+
   const detail::request& args;
   const dtype type;
   const int rank;
@@ -37,12 +53,16 @@ class call {
   }
 
   void send(mesh::transfer& t, int peer, std::span<const std::byte> data) {
-    node_.send(exchange_, t, peer, data);
+    node_.send(exchange_, t, in_whole(peer), data);
   }
 
   void receive(mesh::transfer& t, int peer, std::span<std::byte> data,
                mesh::consumer* sink = nullptr) {
-    node_.receive(exchange_, t, peer, data, sink);
+    node_.receive(exchange_, t, in_whole(peer), data, sink);
+  }
+
+  int other_end(const mesh::transfer& t) const noexcept {
+    return members_.empty() ? t.rank : place_among(members_, t.rank);
   }
 
   /// Call before `t` goes away. It is still in use only if an exception is passing.
@@ -70,13 +90,14 @@ class call {
 
   /// Waits until `transfers` are done.
   awaiter wait(std::span<const mesh::transfer> transfers) noexcept {
-    awaited_ = transfers;
-    return {*this, false};
+    whole_.awaited_ = transfers;
+    return {whole_, false};
   }
 
   /// Gives the loop back for a moment.
-  awaiter yield() noexcept { return {*this, true}; }
+  awaiter yield() noexcept { return {whole_, true}; }
 
+  bool past_cache() const noexcept { return exchange_.past_cache; }
   bool failed() const noexcept { return static_cast<bool>(exchange_.failure); }
 
   /// Continues the algorithm if what it waits for has happened.
@@ -85,6 +106,14 @@ class call {
   }
 
  private:
+  static int place_among(std::span<const int> members, int member) noexcept {
+    return static_cast<int>(std::ranges::find(members, member) - members.begin());
+  }
+
+  int in_whole(int peer) const noexcept {
+    return members_.empty() ? peer : members_[static_cast<std::size_t>(peer)];
+  }
+
   bool wait_is_over() noexcept {
     while (!awaited_.empty() && awaited_.front().done()) awaited_ = awaited_.subspan(1);
     return awaited_.empty();
@@ -92,9 +121,14 @@ class call {
 
   mesh::node& node_;
   mesh::exchange& exchange_;
+  call& whole_ = *this;
+  std::span<const int> members_;
   std::span<const mesh::transfer> awaited_;
   std::coroutine_handle<> waiting_;
 };
+
+/// An algorithm, or a part of one.
+using task = core::basic_task<call>;
 
 /// The transfers of an algorithm.
 class transfer_array : public core::pooled_array<mesh::transfer> {

@@ -45,12 +45,13 @@ void post_segment(call& c, fold_step& step, std::size_t offset, std::size_t size
 /// One round of `reduce_in_shares`: each rank folds its share of a chunk, and hands on the result.
 class share_round {
  public:
-  share_round(call& c, std::size_t share)
+  share_round(call& c, std::size_t share, int owners)
       : fold(c, share),
         result_(c.pool, gets_result(c, c.rank) ? 0 : share),
         gathering_(c, 2 * (c.size - 1)),
         call_(c),
-        share_(share) {}
+        share_(share),
+        owners_(owners) {}
 
   void scatter(std::size_t chunk) {
     chunk_ = chunk;
@@ -75,25 +76,27 @@ class share_round {
 
   std::span<const mesh::transfer> gathered() const noexcept { return gathering_; }
 
+  std::span<std::byte> folded() const noexcept {
+    if (result_.empty()) return share_of(call_.args.out, call_.rank);
+    return result_.first(share_of(call_.args.in, call_.rank).size());
+  }
+
   fold_step fold;
 
  private:
   template <class Byte>
   std::span<Byte> share_of(const detail::buffer<Byte>& whole, int rank) const noexcept {
+    if (rank >= owners_) return {};
     const std::size_t index =
-        chunk_ * static_cast<std::size_t>(call_.size) + static_cast<std::size_t>(rank);
+        chunk_ * static_cast<std::size_t>(owners_) + static_cast<std::size_t>(rank);
     return part(std::span(whole.data, whole.bytes()), index * share_, share_);
-  }
-
-  std::span<std::byte> folded() const noexcept {
-    if (result_.empty()) return share_of(call_.args.out, call_.rank);
-    return result_.first(share_of(call_.args.in, call_.rank).size());
   }
 
   core::pooled_array<std::byte> result_;  // For a rank that has no output.
   transfer_array gathering_;
   call& call_;
   std::size_t share_;
+  int owners_;
   std::size_t chunk_ = 0;
 };
 
@@ -131,14 +134,18 @@ task reduce_at_receivers(call& c) {
 }
 
 task reduce_in_shares(call& c) {
-  const auto ranks = static_cast<std::size_t>(c.size);
+  return reduce_in_shares(c, {.owners = c.size, .largest = segment_bytes(c.size)});
+}
+
+task reduce_in_shares(call& c, sharing terms) {
+  const auto ranks = static_cast<std::size_t>(terms.owners);
   const std::size_t lines = (c.args.in.bytes() + ranks * line - 1) / (ranks * line);
-  const std::size_t share = std::clamp(lines * line, line, segment_bytes(c.size));
+  const std::size_t share = std::clamp(lines * line, line, terms.largest);
   const std::size_t chunks = (lines * line + share - 1) / share;
-  share_round first(c, share);
+  share_round first(c, share, terms.owners);
   std::optional<share_round> second;
   share_round* current = &first;
-  share_round* other = chunks > 1 ? &second.emplace(c, share) : &first;
+  share_round* other = chunks > 1 ? &second.emplace(c, share, terms.owners) : &first;
 
   current->scatter(0);
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
@@ -146,6 +153,7 @@ task reduce_in_shares(call& c) {
     if (chunk + 1 < chunks) other->scatter(chunk + 1);
     co_await c.wait(current->fold.transfers());
     current->fold.finish();
+    if (terms.meanwhile && !current->folded().empty()) co_await terms.meanwhile(current->folded());
     current->gather();
     std::swap(current, other);
   }

@@ -29,29 +29,34 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
 
 bool fold_step::consume(const mesh::transfer& receive, std::span<const std::byte> bytes) {
   const std::size_t end = receive.moved + bytes.size();
+  if (end <= folded_) return true;  // It was in view when another's came.
   for (const mesh::transfer& other : receives()) {
-    if (&other != &receive && other.moved < end) return false;
+    if (&other != &receive && other.moved < end && other.in_view() == nullptr) return false;
   }
   for (const mesh::transfer& sent : sends()) {
     if (!sent.done() && sent.source == out_ && sent.moved < end) return false;
   }
   fold_to(receive.moved);
-  fold_to(end, receive.rank, bytes.data());
+  fold_to(end, &receive, bytes.data() + (folded_ - receive.moved));
   return true;
 }
 
 void fold_step::finish() { fold_to(own_.size()); }
 
-void fold_step::fold_to(std::size_t end, int peer, const std::byte* fresh) {
-  if (end == folded_) return;
+void fold_step::fold_to(std::size_t end, const mesh::transfer* latest, const std::byte* fresh) {
+  if (end <= folded_) return;
   for (int r = 0; r < call_.size; ++r) {
-    const std::byte* whole = r == call_.rank ? own_.data() : scratch_of(r);
-    sources_[static_cast<std::size_t>(r)] = r == peer ? fresh : whole + folded_;
+    const std::byte*& source = sources_[static_cast<std::size_t>(r)];
+    if (r == call_.rank) {
+      source = own_.data() + folded_;
+      continue;
+    }
+    const mesh::transfer& t = receives()[static_cast<std::size_t>(index_of(r))];
+    source =
+        &t == latest ? fresh : (t.in_view() != nullptr ? t.in_view() : scratch_of(r)) + folded_;
   }
-  const reduce_op op = call_.args.opts.op;
-  kernels::find_fold(call_.type, op)(out_ + folded_, sources_,
-                                     (end - folded_) / size_of(call_.type),
-                                     kernels::divisor_of(op, call_.size));
+  kernels::reduce(call_.type, call_.args.opts.op, call_.size, out_ + folded_, sources_,
+                  (end - folded_) / size_of(call_.type));
   folded_ = end;
 }
 

@@ -6,7 +6,8 @@
 namespace convene::cpu {
 
 /// Receives one segment from every other rank and folds them, with this rank's own, in rank order.
-/// Whichever arrives last is folded straight from the link; the others wait in scratch memory.
+/// Whichever arrives last is folded straight from the link; the others wait in scratch memory,
+/// unless they can be read in their senders'.
 class fold_step final : private mesh::consumer {
  public:
   /// For segments of up to `capacity` bytes.
@@ -39,8 +40,9 @@ class fold_step final : private mesh::consumer {
     return transfers_.last(transfers_.size() / 2);
   }
 
-  /// Folds up to `end`, reading `peer`'s part from `fresh` unless that is null.
-  void fold_to(std::size_t end, int peer = -1, const std::byte* fresh = nullptr);
+  /// Folds up to `end`, reading the part of `latest` from `fresh`.
+  void fold_to(std::size_t end, const mesh::transfer* latest = nullptr,
+               const std::byte* fresh = nullptr);
 
   call& call_;
   std::size_t capacity_;

@@ -4,6 +4,7 @@
 #include "cpu/gloo_algorithms.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include <gloo/allgather.h>
 #include <gloo/allgatherv.h>
@@ -182,7 +183,7 @@ void all_to_all(gloo_session& session) {
   std::vector<std::int64_t> given(all.size());
   std::vector<std::int64_t> taken(all.size());
   for (std::size_t peer = 0; peer < all.size(); ++peer) {
-    if (static_cast<int>(peer) == c.rank) continue;
+    if (std::cmp_equal(peer, c.rank)) continue;
     given[peer] = std::ssize(all[peer].give.value());
     taken[peer] = std::ssize(all[peer].take.value());
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/task.hpp"
+#include "cpu/call.hpp"
 
 namespace convene::cpu {
 

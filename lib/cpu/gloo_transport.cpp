@@ -60,7 +60,7 @@ class mesh_buffer final : public transport::UnboundBuffer {
   bool wait_for_oldest(std::list<mesh::transfer>& transfers, int* peer) {
     if (transfers.empty()) not_needed("a wait with nothing to wait for");
     session_.wait(transfers.front());
-    if (peer != nullptr) *peer = transfers.front().rank;
+    if (peer != nullptr) *peer = session_.operation().other_end(transfers.front());
     transfers.pop_front();
     return true;
   }

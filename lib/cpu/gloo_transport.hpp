@@ -9,8 +9,8 @@
 #include <gloo/context.h>
 #include <gloo/transport/unbound_buffer.h>
 
+#include "cpu/call.hpp"
 #include "cpu/fiber.hpp"
-#include "cpu/task.hpp"
 
 namespace convene::cpu {
 

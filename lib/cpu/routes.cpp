@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace convene::cpu {
 namespace {
@@ -36,7 +37,12 @@ class cutter {
 task copy_in_slices(call& c, std::byte* to, std::span<const std::byte> from) {
   for (std::size_t offset = 0; offset < from.size(); offset += slice_bytes) {
     co_await c.yield();
-    std::memcpy(to + offset, from.data() + offset, std::min(slice_bytes, from.size() - offset));
+    const auto slice = from.subspan(offset, std::min(slice_bytes, from.size() - offset));
+    if (c.past_cache()) {
+      kernels::copy(to + offset, slice, true);
+    } else {
+      std::memcpy(to + offset, slice.data(), slice.size());
+    }
   }
 }
 
@@ -52,7 +58,7 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
 
   for (std::size_t peer = 0; peer < size(); ++peer) {
     route& r = (*this)[peer];
-    const bool to_root = static_cast<int>(peer) == args.peer;
+    const bool to_root = std::cmp_equal(peer, args.peer);
     switch (args.kind) {
       case op_kind::broadcast:
         if (is_root) r.give = out;

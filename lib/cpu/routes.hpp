@@ -3,12 +3,18 @@
 #include <optional>
 #include <span>
 
-#include "cpu/task.hpp"
+#include "cpu/call.hpp"
 #include "tensor/kernels.hpp"
 
 namespace convene::cpu {
 
 using kernels::slice_bytes;
+
+/// Whether the input is equal pieces, one for each rank.
+constexpr bool splits_input(detail::op_kind kind) noexcept {
+  return kind == detail::op_kind::reduce_scatter || kind == detail::op_kind::scatter ||
+         kind == detail::op_kind::all_to_all;
+}
 
 /// What one rank gives to a peer, and takes from it, in an operation that only moves data.
 struct route {

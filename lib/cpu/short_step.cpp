@@ -15,46 +15,64 @@ using detail::op_kind;
 // Past this, the copying costs more than the bookkeeping saved.
 constexpr std::size_t max_message = std::size_t{8} << 10;
 
-}  // namespace
-
-bool short_step::start(mesh::lane& l, const detail::request& args, const mesh::signature& sig,
-                       algorithm chosen) {
-  const op_kind kind = args.kind;
-  const int ranks = l.ranks->size();
-  const bool folds =
-      chosen == algorithm::reduce_at_receivers && kind != op_kind::reduce && sig.count > 0;
-  const bool moves =
-      chosen == algorithm::exchange && ranks > 1 &&
-      (kind == op_kind::all_gather || kind == op_kind::all_to_all || kind == op_kind::barrier);
-  if (!folds && !moves) return false;
-
-  size_ = kind == op_kind::reduce_scatter ? args.out.bytes() : args.in.bytes();
-  if (kind == op_kind::all_to_all) size_ /= static_cast<std::size_t>(ranks);
-  if (size_ > std::min(max_message, direct::segment_bytes(ranks))) return false;
-  const std::size_t stride =
-      kind == op_kind::reduce_scatter || kind == op_kind::all_to_all ? size_ : 0;
-  const auto rank = static_cast<std::size_t>(l.ranks->rank());
-  sources_.resize(static_cast<std::size_t>(ranks));
-  sources_[rank] = args.in.data + rank * stride;
-  sig_ = sig;
-  return node_.send_ahead(l, sig, args.in.data, size_, stride);
+constexpr bool comes_from_root(op_kind kind) noexcept {
+  return kind == op_kind::broadcast || kind == op_kind::scatter;
 }
 
-mesh::node::outlook short_step::try_finish(mesh::lane& l, const detail::request& args) {
-  const auto outlook = node_.look_ahead(l, sig_, size_, sources_);
-  if (outlook != mesh::node::outlook::all_here) return outlook;
-  if (is_reduction(args.kind)) {
-    kernels::find_fold(args.in.type, args.opts.op)(
-        args.out.data, sources_, sig_.count, kernels::divisor_of(args.opts.op, l.ranks->size()));
-  } else if (size_ > 0) {
-    std::byte* place = args.out.data;
-    for (const std::byte* source : sources_) {
-      if (source != place) std::memcpy(place, source, size_);
-      place += size_;
-    }
-  }
-  node_.finish_ahead(l, size_);
+constexpr bool goes_to_root(op_kind kind) noexcept {
+  return kind == op_kind::reduce || kind == op_kind::gather;
+}
+
+bool has_even_messages(const mesh::signature& sig, algorithm chosen) noexcept {
+  if (chosen == algorithm::reduce_at_receivers) return sig.count > 0;
+  return chosen == algorithm::exchange && sig.kind != op_kind::all_gather_v &&
+         sig.kind != op_kind::all_to_all_v && sig.kind != op_kind::split;
+}
+
+}  // namespace
+
+bool short_step::start(mesh::lane& l, const group_facts& group, const detail::request& args,
+                       const mesh::signature& sig) {
+  const op_kind kind = args.kind;
+  size_ = sig.count * size_of(sig.element());
+  if (kind == op_kind::recv)
+    return size_ <= max_message && path_.begin_receive(l, sig, args.peer, args.opts.tag, size_);
+  if (!is_collective(kind) || group.size == 1 || !has_even_messages(sig, choose(group, sig)))
+    return false;
+  if (kind == op_kind::all_to_all) size_ /= static_cast<std::size_t>(group.size);
+  if (size_ > std::min(max_message, direct::segment_bytes(group.size))) return false;
+
+  mesh::short_collective plan{.sig = sig, .size = size_};
+  if (comes_from_root(kind)) plan.sender = args.peer;
+  if (goes_to_root(kind)) plan.receiver = args.peer;
+  const int rank = l.ranks->rank();
+  const std::byte* data = kind == op_kind::broadcast ? args.out.data : args.in.data;
+  const std::size_t stride = splits_input(kind) && args.reads_input(rank) ? size_ : 0;
+  sources_[static_cast<std::size_t>(rank)] = data + static_cast<std::size_t>(rank) * stride;
+  return path_.begin_collective(l, plan, data, stride);
+}
+
+mesh::outlook short_step::try_finish(mesh::lane& l, const detail::request& args) {
+  const auto outlook = path_.look(sources_);
+  if (outlook != mesh::outlook::all_here) return outlook;
+  if (size_ > 0 && args.uses_output(l.ranks->rank())) deliver(*l.ranks, args);
+  path_.finish(l);
   return outlook;
+}
+
+void short_step::deliver(const mesh::group& ranks, const detail::request& args) const {
+  auto sources = std::span(sources_).first(static_cast<std::size_t>(ranks.size()));
+  if (is_reduction(args.kind)) {
+    return kernels::reduce(args.in.type, args.opts.op, ranks.size(), args.out.data, sources,
+                           args.out.count);
+  }
+  if (args.kind == op_kind::recv || comes_from_root(args.kind))
+    sources = sources.subspan(static_cast<std::size_t>(args.peer), 1);
+  std::byte* place = args.out.data;
+  for (const std::byte* source : sources) {
+    if (source != place) std::memcpy(place, source, size_);
+    place += size_;
+  }
 }
 
 }  // namespace convene::cpu

@@ -22,10 +22,10 @@ bool was_dropped(const std::system_error& e) noexcept {
 
 }  // namespace
 
-pairing::pairing(core::scope& tasks, pairing_settings settings, const core::logger& log)
+pairing::pairing(core::scope& tasks, pairing_settings settings, core::logger log)
     : tasks_(tasks),
       settings_(std::move(settings)),
-      log_(log),
+      log_(std::move(log)),
       all_linked_(tasks.executor()),
       linked_(static_cast<std::size_t>(settings_.size)),
       remaining_(settings_.size - 1) {
@@ -43,6 +43,7 @@ std::string pairing::listen(const asio::ip::address& address) {
     try {
       made_.doorbell =
           core::descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd");
+      made_.own_memory = std::make_shared<arena>();
       std::string name =
           fmt::format("convene-{:016x}{:016x}", core::random_value(), core::random_value());
       shm_gate_.emplace(tasks_, listen_for_shm(name), log_);
@@ -83,7 +84,9 @@ std::vector<int> pairing::unlinked() const {
 shm_party pairing::party() const noexcept {
   return {.rank = settings_.rank,
           .doorbell = made_.doorbell.get(),
-          .capacity = segment::capacity_for(settings_.size)};
+          .arena = made_.own_memory->descriptor(),
+          .capacity = segment::capacity_for(settings_.size),
+          .single_copy = settings_.single_copy};
 }
 
 core::credentials pairing::credentials_for(int listener, std::string_view kind) const {
@@ -181,6 +184,7 @@ asio::awaitable<void> pairing::answer_tcp(core::gate::visitor& caller) {
 }
 
 asio::awaitable<void> pairing::answer_shm(core::gate::visitor& caller) {
+  if (remaining_ == 0) co_return;  // What it would be offered has been handed on.
   const core::credentials own = credentials_for(settings_.rank, "shared memory");
   try {
     shm_connection link = co_await accept_shm(party(), own, caller);

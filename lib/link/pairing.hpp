@@ -15,6 +15,7 @@ struct connections {
   std::vector<tcp_connection> tcp;
   std::vector<shm_connection> shm;
   core::descriptor doorbell;
+  std::shared_ptr<arena> own_memory;
   std::optional<core::lifelines> lifelines;
 };
 
@@ -24,6 +25,7 @@ struct pairing_settings {
   link_kind preference = link_kind::automatic;
   std::string secret;
   std::chrono::nanoseconds liveness{};
+  bool single_copy = true;
 };
 
 /// Links one rank to all the others. Of each pair the higher rank calls the lower: for shared
@@ -31,7 +33,7 @@ struct pairing_settings {
 class pairing {
  public:
   /// Its tasks run in `tasks`, which they end if a peer cannot be reached.
-  pairing(core::scope& tasks, pairing_settings settings, const core::logger& log);
+  pairing(core::scope& tasks, pairing_settings settings, core::logger log);
 
   /// Starts listening, on `address` only. Returns what other ranks need in order to call.
   std::string listen(const asio::ip::address& address);

@@ -13,6 +13,8 @@
 #include <span>
 #include <utility>
 
+#include "core/prefetch.hpp"
+#include "link/loans.hpp"
 #include "link/transport.hpp"
 
 namespace convene::link {
@@ -33,6 +35,7 @@ struct ring {
   std::atomic<std::uint64_t> data_read;
   alignas(2 * line) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_asleep;
+  alignas(2 * line) ledger loans;  // The writer's.
   alignas(2 * line) std::array<slot, slot_count> slots;
 };
 
@@ -94,6 +97,9 @@ class ring_writer : public ring_end {
     return fits(length);
   }
 
+  /// Takes the next slot's line from the reader's cache, for a frame that is likely to come soon.
+  void claim_slot() const noexcept { core::prefetch_to_write(&next_slot()); }
+
   /// `head` points to the bytes of a `frame_head`. Requires `has_room`.
   void push(const void* head, std::span<const std::byte> payload) noexcept {
     const std::size_t length = payload.size();
@@ -102,9 +108,18 @@ class ring_writer : public ring_end {
     std::memcpy(&slot.head, head, sizeof slot.head);
     position_ = end_of(length);
     slot.stamp.store(++frames_, std::memory_order_release);
+    if (!is_small(length) && length <= max_claim && fits(length)) claim(length);
   }
 
  private:
+  static constexpr std::size_t max_claim = 4096;
+
+  /// Takes the lines of the next such payload from the reader's cache now, while nobody waits.
+  void claim(std::size_t length) const noexcept {
+    const std::byte* next = payload_of(length);
+    for (std::size_t at = 0; at < length; at += ring::line) core::prefetch_to_write(next + at);
+  }
+
   bool fits(std::size_t length) const noexcept {
     return frames_ - frames_read_ < ring::slot_count && end_of(length) - data_read_ <= capacity_;
   }
@@ -138,6 +153,7 @@ class ring_reader : public ring_end {
 struct ring_pair {
   ring_reader in;
   ring_writer out;
+  loan_desk* loans = nullptr;
 };
 
 }  // namespace convene::link

@@ -16,6 +16,24 @@ std::size_t ring_bytes(std::size_t capacity) noexcept { return sizeof(ring) + ca
 
 }  // namespace
 
+core::descriptor create_sealed(const char* label, std::size_t size) {
+  core::descriptor memory(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING),
+                          "cannot create shared memory");
+  if (ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||
+      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    core::raise_errno("cannot size shared memory");
+  }
+  return memory;
+}
+
+std::size_t sealed_size(const core::descriptor& memory) {
+  const int seals = fcntl(memory.get(), F_GET_SEALS);
+  struct stat status{};
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory.get(), &status) != 0)
+    core::raise(errc::backend_failure, "the shared memory is not sealed");
+  return static_cast<std::size_t>(status.st_size);
+}
+
 std::size_t segment::capacity_for(int ranks) noexcept {
   // A rank's rings add up to about 8 MiB until they reach their smallest size, at 65 ranks.
   const std::size_t share =
@@ -24,24 +42,13 @@ std::size_t segment::capacity_for(int ranks) noexcept {
 }
 
 core::descriptor segment::create(std::size_t capacity) {
-  core::descriptor memory(memfd_create("convene", MFD_CLOEXEC | MFD_ALLOW_SEALING),
-                          "cannot create shared memory");
-  if (ftruncate(memory.get(), static_cast<off_t>(2 * ring_bytes(capacity))) != 0 ||
-      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    core::raise_errno("cannot size shared memory");
-  }
-  return memory;
+  return create_sealed("convene", 2 * ring_bytes(capacity));
 }
 
 segment::segment(const core::descriptor& memory, std::size_t capacity) : capacity_(capacity) {
   const std::size_t size = 2 * ring_bytes(capacity);
-  // Memory that could shrink under us would raise SIGBUS.
-  const int seals = fcntl(memory.get(), F_GET_SEALS);
-  struct stat status{};
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory.get(), &status) != 0 ||
-      static_cast<std::size_t>(status.st_size) != size) {
+  if (sealed_size(memory) != size)
     core::raise(errc::backend_failure, "the shared memory is not sealed at {} bytes", size);
-  }
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (address == MAP_FAILED) core::raise_errno("cannot map shared memory");
   mapping_.reset(address, [size](void* p) { munmap(p, size); });

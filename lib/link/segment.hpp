@@ -7,6 +7,12 @@
 
 namespace convene::link {
 
+/// Makes a nameless file in memory, whose size cannot change.
+core::descriptor create_sealed(const char* label, std::size_t size);
+
+/// The size of such a file. Throws for one that could shrink, which would raise SIGBUS.
+std::size_t sealed_size(const core::descriptor& memory);
+
 /// The memory that two ranks share: a ring in each direction. It has no name in any file system,
 /// and goes away with the last process that maps it.
 class segment {

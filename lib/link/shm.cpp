@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "link/process_desk.hpp"
 #include "link/ring.hpp"
 
 namespace convene::link {
@@ -20,10 +21,14 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 struct channel : ring_pair {
-  channel(shm_connection&& c, int rank)
+  channel(shm_connection&& c, int rank, const arena& own)
       : ring_pair{{c.memory.ring_memory(c.peer < rank), c.memory.capacity()},
                   {c.memory.ring_memory(rank < c.peer), c.memory.capacity()}},
-        connection(std::move(c)) {}
+        desk(std::make_unique<process_desk>(out.shared().loans, in.shared().loans, own,
+                                            std::move(c.window), c.pid)),
+        connection(std::move(c)) {
+    loans = desk.get();
+  }
 
   void ring_if(std::atomic<std::uint32_t>& asleep) const noexcept {
     if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {
@@ -31,6 +36,7 @@ struct channel : ring_pair {
     }
   }
 
+  std::unique_ptr<process_desk> desk;
   shm_connection connection;
   std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
   bool hung_up = false;
@@ -40,8 +46,9 @@ struct channel : ring_pair {
 class shm_transport final : public transport {
  public:
   shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
-                std::vector<shm_connection> connections)
+                std::shared_ptr<const arena> own, std::vector<shm_connection> connections)
       : owner_(owner),
+        arena_(std::move(own)),
         doorbell_(std::move(doorbell)),
         events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
         max_payload_(std::min(preferred_payload, connections.front().memory.capacity() / 4)) {
@@ -51,7 +58,7 @@ class shm_transport final : public transport {
     for (shm_connection& connection : connections) {
       const auto peer = static_cast<std::size_t>(connection.peer);
       by_peer_.resize(std::max(by_peer_.size(), peer + 1));
-      by_peer_[peer] = &channels_.emplace_back(std::move(connection), rank);
+      by_peer_[peer] = &channels_.emplace_back(std::move(connection), rank, *arena_);
       channel& c = channels_.back();
       add_event(c.connection.socket.get(), EPOLLRDHUP, &c);
       if (c.connection.process) add_event(c.connection.process.get(), EPOLLIN, &c);
@@ -177,10 +184,12 @@ class shm_transport final : public transport {
   std::size_t close(channel& c, std::string_view why) {
     hang_up(c);
     owner_.disconnected(c.connection.peer, why);
+    c.desk->close();
     return 1;
   }
 
   endpoint& owner_;
+  std::shared_ptr<const arena> arena_;
   core::descriptor doorbell_;
   core::descriptor events_;
   std::size_t max_payload_;
@@ -193,8 +202,10 @@ class shm_transport final : public transport {
 }  // namespace
 
 std::unique_ptr<transport> make_shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
+                                              std::shared_ptr<const arena> own,
                                               std::vector<shm_connection> connections) {
-  return std::make_unique<shm_transport>(owner, rank, std::move(doorbell), std::move(connections));
+  return std::make_unique<shm_transport>(owner, rank, std::move(doorbell), std::move(own),
+                                         std::move(connections));
 }
 
 }  // namespace convene::link

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/descriptor.hpp"
+#include "link/arena.hpp"
 #include "link/segment.hpp"
 #include "link/transport.hpp"
 
@@ -11,14 +12,17 @@ namespace convene::link {
 
 struct shm_connection {
   int peer = 0;
+  pid_t pid = 0;  ///< 0 if its memory is not to be read by that.
   segment memory;
+  arena_window window;
   core::descriptor socket;    ///< Carries nothing more, and closes when the peer does.
   core::descriptor doorbell;  ///< The eventfd that wakes the peer.
   core::descriptor process;   ///< A pidfd, since a forked child holds `socket` open. May be empty.
 };
 
-/// `doorbell` is this rank's own eventfd. `connections` is not empty.
+/// `doorbell` is this rank's own eventfd, and `own` its arena. `connections` is not empty.
 std::unique_ptr<transport> make_shm_transport(endpoint& owner, int rank, core::descriptor doorbell,
+                                              std::shared_ptr<const arena> own,
                                               std::vector<shm_connection> connections);
 
 }  // namespace convene::link

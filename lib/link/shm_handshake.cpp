@@ -13,7 +13,7 @@
 namespace convene::link {
 namespace {
 
-constexpr std::size_t max_descriptors = 2;
+constexpr std::size_t max_descriptors = 3;
 // A user may have only `ulimit -n` descriptors in flight, which 64 ranks that link at once exceed.
 constexpr auto patience_with_crowding = std::chrono::seconds(10);
 
@@ -36,11 +36,8 @@ struct step {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
 
-/// `first` and `second` are descriptors, or -1 for none.
-asio::awaitable<void> send_step(core::stream& socket, int first = -1, int second = -1) {
-  const std::array descriptors{first, second};
-  const auto count =
-      static_cast<std::size_t>(std::ranges::find(descriptors, -1) - descriptors.begin());
+asio::awaitable<void> send_step(core::stream& socket, std::span<const int> descriptors) {
+  const std::size_t count = descriptors.size();
   step message(count);
   if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
     rights->cmsg_level = SOL_SOCKET;
@@ -113,22 +110,28 @@ core::descriptor listen_for_shm(const std::string& name) {
 asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
                                           std::string name) {
   core::stream socket = co_await core::dial(abstract_endpoint(name), std::chrono::seconds(10));
-  core::descriptor process = open_process(socket, require_same_user(socket));
+  const pid_t pid = require_same_user(socket);
+  core::descriptor process = open_process(socket, pid);
   const core::introduction self{.caller = static_cast<std::uint64_t>(party.rank)};
   co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
 
   core::descriptor memory = segment::create(party.capacity);
   shm_connection link{.peer = peer,
+                      .pid = party.single_copy ? pid : 0,
                       .memory = segment(memory, party.capacity),
+                      .window = {},
                       .socket = {},
                       .doorbell = {},
                       .process = std::move(process)};
-  co_await send_step(socket, memory.get(), party.doorbell);
+  const std::array offered{memory.get(), party.doorbell, party.arena};
+  co_await send_step(socket, offered);
   memory = {};
 
-  std::vector<core::descriptor> answer = co_await receive_step(socket, 1);
+  std::vector<core::descriptor> answer = co_await receive_step(socket, 2);
   link.doorbell = std::move(answer[0]);
-  co_await send_step(socket);
+  link.window = arena_window(answer[1]);
+  answer.clear();
+  co_await send_step(socket, {});
   link.socket = core::descriptor(socket.release());
   co_return link;
 }
@@ -140,14 +143,17 @@ asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credenti
   core::stream socket = caller.admit();
   core::descriptor process = open_process(socket, pid);
 
-  std::vector<core::descriptor> offered = co_await receive_step(socket, 2);
+  std::vector<core::descriptor> offered = co_await receive_step(socket, 3);
   shm_connection link{.peer = std::in_range<int>(who.caller) ? static_cast<int>(who.caller) : -1,
+                      .pid = party.single_copy ? pid : 0,
                       .memory = segment(offered[0], party.capacity),
+                      .window = arena_window(offered[2]),
                       .socket = {},
                       .doorbell = std::move(offered[1]),
                       .process = std::move(process)};
   offered.clear();
-  co_await send_step(socket, party.doorbell);
+  const std::array answer{party.doorbell, party.arena};
+  co_await send_step(socket, answer);
   co_await receive_step(socket, 0);
   link.socket = core::descriptor(socket.release());
   co_return link;

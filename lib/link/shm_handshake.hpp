@@ -2,9 +2,9 @@
 
 // Setting up a shared-memory link over an abstract Unix socket, which only a process of the same
 // host and network namespace can reach. Once each end has checked the other's user and secret, the
-// caller offers the memory and its doorbell, the listener answers with its doorbell, and the caller
-// confirms. Whoever fails before that closes the socket, so both ends agree on whether there is a
-// link. These functions throw `std::system_error`.
+// caller offers the memory, its doorbell and its arena, the listener answers with its own two, and
+// the caller confirms. Whoever fails before that closes the socket, so both ends agree on whether
+// there is a link. These functions throw `std::system_error`.
 
 #include <string>
 
@@ -17,7 +17,9 @@ namespace convene::link {
 struct shm_party {
   int rank = 0;
   int doorbell = -1;
+  int arena = -1;
   std::size_t capacity = 0;
+  bool single_copy = true;
 };
 
 core::descriptor listen_for_shm(const std::string& name);

@@ -1,8 +1,12 @@
 #include "link/tcp.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <unordered_map>
+#include <utility>
 
 #include "core/tcp_state.hpp"
 #include "link/frame_reader.hpp"
@@ -13,6 +17,9 @@ namespace {
 
 constexpr std::size_t payload_limit = std::size_t{256} << 10;
 constexpr std::size_t frames_per_call = 32;
+// What the kernel has taken cannot be overtaken, and by default it takes megabytes. This bounds
+// only what it has yet to send, so the window is as wide as ever.
+constexpr int max_unsent = 128 << 10;
 // With this few peers, trying to read each costs less than asking which is readable.
 constexpr std::size_t blind_read_peers = 2;
 // From this many peers, batching the calls pays for the ring's overhead (docs/performance.md).
@@ -65,6 +72,8 @@ class tcp_transport final : public transport {
       const int peer = connection.peer;
       channels_.push_back({std::move(connection), frame_reader(owner, peer, payload_limit)});
       by_peer_[peer] = by_fd_[channels_.back().fd()] = &channels_.back();
+      setsockopt(channels_.back().fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent,
+                 sizeof max_unsent);
       driver_->want(channels_.back().fd(), direction::in);
     }
   }
@@ -181,7 +190,7 @@ class tcp_transport final : public transport {
 
   bool finish_write(tcp_channel& c, const socket_call& call) {
     if (call.result > 0) owner_.written(c.connection.peer, static_cast<std::size_t>(call.result));
-    if (call.result == static_cast<ssize_t>(total_size(call.message))) return true;
+    if (std::cmp_equal(call.result, total_size(call.message))) return true;
     c.writable = false;
     if (call.result >= 0 || would_block(call.result)) {
       driver_->want(c.fd(), direction::out);
@@ -202,7 +211,7 @@ class tcp_transport final : public transport {
       return close(c, "its connection failed: " +
                           std::system_category().message(static_cast<int>(-call.result)));
     }
-    c.readable = call.result == static_cast<ssize_t>(total_size(call.message));
+    c.readable = std::cmp_equal(call.result, total_size(call.message));
     if (!c.readable && channels_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
     if (call.result < 0) return false;
     return c.reader.commit(static_cast<std::size_t>(call.result)) || close(c, malformed);

@@ -25,6 +25,7 @@ struct in_owner;
 
 struct exchange;
 struct lane;
+struct line;
 struct transfer;
 
 /// A frame waiting to be written.
@@ -53,10 +54,15 @@ struct transfer : outgoing, hook<in_owner> {
     streaming,  ///< A send that has been granted.
     posted,     ///< A receive that has not matched, or a send with nowhere to go.
     granted,    ///< A receive that waits for data.
+    borrowing,  ///< A receive that reads its message in the sender's memory.
     heard,      ///< A tie that has matched.
   };
 
   bool done() const noexcept { return state == phase::idle; }
+
+  /// Of a receive: the whole message, while it can be read in place. What is read there may be
+  /// garbage, unless the receive goes on to be done.
+  const std::byte* in_view() const noexcept { return state == phase::borrowing ? source : nullptr; }
 
   phase state = phase::idle;
   bool confirmed = false;  ///< Of a tie: the other end has said so, or has sent a stamp.
@@ -65,17 +71,21 @@ struct transfer : outgoing, hook<in_owner> {
   int peer = 0;            ///< and in the mesh.
   std::uint64_t size = 0;
   std::uint64_t moved = 0;
-  std::uint64_t stamp = 0;  ///< Of a tie, once the other end has sent one.
+  std::uint64_t stamp = 0;    ///< Of a tie, once the other end has sent one.
+  std::uint64_t address = 0;  ///< Of a loan that is being borrowed, in the other process.
   const std::byte* source = nullptr;
   std::byte* target = nullptr;
   consumer* sink = nullptr;
   exchange* owner = nullptr;
 };
 
-/// A frame that came before its receive. The payload of a `message` follows it in memory.
+/// A frame that came before its receive. The payload of a `message` or `note` follows it in memory.
 struct arrival : hook<in_queue> {
   std::byte* payload() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
-  std::size_t stored() const noexcept { return head.type == frame_type::message ? head.length : 0; }
+  std::size_t stored() const noexcept { return stored_for(head); }
+  static std::size_t stored_for(const header& h) noexcept {
+    return h.type == frame_type::message || h.type == frame_type::note ? h.length : 0;
+  }
 
   header head;
   int peer = 0;
@@ -101,6 +111,9 @@ struct exchange : hook<in_queue>, hook<in_owner> {
     released,   ///< A rank that never committed has given it up, so nobody can have started it.
   };
 
+  /// Which of its large messages the receivers may read where they lie.
+  enum class lending : std::uint8_t { any, from_arena, none };
+
   bool has_ties() const noexcept { return bond != pledge::none; }
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
   bool collective() const noexcept { return is_collective(sig.kind); }
@@ -111,14 +124,17 @@ struct exchange : hook<in_queue>, hook<in_owner> {
   signature sig;
   lane* home = nullptr;  ///< Null before it has begun and after it has ended.
   std::uint64_t sequence = 0;
-  int peer = 0;  ///< Of a send or receive, whose `sequence` is its tag.
+  int peer = 0;         ///< Of a send or receive, whose `sequence` is its tag.
+  line* via = nullptr;  ///< The line that it is on, if any; only until it has been posted.
   error failure;
 
   list<transfer, in_owner> transfers;  ///< Those not done.
   inbox messages;                      ///< A collective's.
   transfer own;  ///< A collective's check; or, for the caller to use, the one send or receive.
   pledge bond = pledge::none;
-  bool sent_ahead = false;  ///< Its one message to each peer is out, so `send` does nothing.
+  lending lends = lending::any;
+  bool sent_ahead = false;  ///< Its messages and its check are out, so `send` does nothing.
+  bool past_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
   bool told_next = false;
   bool heard_previous = false;
 };

@@ -12,8 +12,6 @@ namespace {
 using phase = transfer::phase;
 using pledge = exchange::pledge;
 
-constexpr int any_peer = -1;
-
 bool is_last_frame(const transfer& send) noexcept {
   return send.head.type != frame_type::offer && send.moved + send.head.length == send.size;
 }
@@ -24,8 +22,9 @@ void node::fail(exchange& x, const error& cause) {
   if (x.home == nullptr) return;
   if (x.point_to_point() && !x.transfers.empty()) {
     transfer& t = x.transfers.front();
-    if (of(t.peer).out.has_begun(t) && is_last_frame(t)) {
-      // The frame must be finished, and then its receive will succeed.
+    // A frame that has begun must be finished, and then its receive will succeed. So has one that
+    // has given back its loan.
+    if ((of(t.peer).out.has_begun(t) && is_last_frame(t)) || !recall(t)) {
       withdraw(t, cause, false);
       complete(t);
       return;
@@ -60,7 +59,7 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
 }
 
 void node::withdraw(transfer& t, const error& cause, bool tell) {
-  if (t.state == phase::granted || t.state == phase::heard) {
+  if (t.state == phase::granted || t.state == phase::borrowing || t.state == phase::heard) {
     of(t.peer).receiving.erase(t.head.number);
     if (tell && t.owner->point_to_point())
       notify(t.peer, {.type = frame_type::refuse, .number = t.head.number}, encoded(cause));
@@ -74,6 +73,7 @@ void node::withdraw(transfer& t, const error& cause, bool tell) {
 
 void node::withdraw_send(transfer& t, const error& cause, bool tell) {
   peer_state& p = of(t.peer);
+  recall(t);
   if (p.out.has_begun(t)) {
     p.out.replace(t, t.head, {reinterpret_cast<const char*>(t.payload), t.head.length});
   } else if (t.state == phase::queued) {
@@ -81,6 +81,7 @@ void node::withdraw_send(transfer& t, const error& cause, bool tell) {
     if (t.head.type == frame_type::message) p.credit += charge_for(t.head.length);
     header stand_in = t.head;
     stand_in.type = frame_type::withdrawn;
+    stand_in.detail = 0;
     if (tell && !p.gone && t.owner->point_to_point()) p.out.replace(t, stand_in, encoded(cause));
     return;
   }
@@ -112,9 +113,12 @@ void node::fail_point_to_point(lane& l, int peer, const error& cause) {
   }
 }
 
-void node::tell_failed(const lane& l, std::uint64_t first, std::uint64_t end, const error& cause) {
-  notify_all(l, {.type = frame_type::failed, .sequence = first, .number = end - first},
-             encoded(cause));
+void node::tell_failed(lane& l, std::uint64_t first, std::uint64_t end, const error& cause) {
+  // The code alone proves nothing: a plan, a hook or a backend may pass on another group's loss.
+  const std::uint8_t is_loss = cause == errc::peer_lost && l.known_loss() ? 1 : 0;
+  notify_all(
+      l, {.type = frame_type::failed, .detail = is_loss, .sequence = first, .number = end - first},
+      encoded(cause));
 }
 
 /// Every member passes it on, in case the first dies before it has told them all.
@@ -146,7 +150,13 @@ void node::seal(lane& l, const error& cause, bool tell) {
 }
 
 void node::abort(lane& l, const error& cause) {
-  seal(l, cause);
+  const error& loss = l.known_loss();
+  if (loss && cause == errc::aborted) {
+    seal(l, error(cause.code(), fmt::format("{}, after {}", cause.message(), loss.message()),
+                  {cause.ranks().begin(), cause.ranks().end()}));
+  } else {
+    seal(l, cause);
+  }
   tidy_lanes();
 }
 
@@ -163,6 +173,7 @@ void node::forget_arrivals(lane& l) {
   l.early.clear();
   l.tags.clear();
   l.doomed.clear();
+  forget_lines(l);
 }
 
 /// Why nothing more can be exchanged with `peer`.
@@ -172,7 +183,7 @@ error node::absence(const lane& l, int peer) const {
   if (rank != peer) who += fmt::format(" (rank {} of the world)", peer);
   if (!l.of(peer).left)
     return error(errc::peer_lost, who + " was lost: " + of(peer).why_gone, {rank});
-  const bool plain = l.depth > 0 && l.of(peer).opened;
+  const bool plain = l.depth > 0 && l.of(peer).opened && !l.id.internal;
   return error(errc::closed,
                plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left",
                {rank});
@@ -213,6 +224,7 @@ bool node::on_notice(int peer, const header& head, const std::byte* payload, con
     const std::uint64_t end = head.sequence + head.number;
     if (end < head.sequence) return false;
     sender.started = std::max(sender.started, end);
+    if (head.detail != 0) l.hear_of_loss(cause);
     l.doomed.add(std::max(head.sequence, l.started), end, cause, of(peer).records);
     fail_collectives(l, head.sequence, end, cause, false);
   }
@@ -245,9 +257,17 @@ void node::disconnected(int peer, std::string_view why) {
       if (!l.lost) l.lost = cause;
       fail_collectives(l, 0, lane::endless, cause, true);
       fail_point_to_point(l, peer, cause);
+      cut_lines(l, peer);
       end_watchers(l);
     }
     advance_shrink(l);
+  }
+  // Those from a peer that had left are still to hear why, but its memory goes with the link.
+  for (auto it = borrowing_.begin(); it != borrowing_.end();) {
+    transfer& t = *it++;
+    if (t.peer != peer) continue;
+    unlink<in_queue>(t);
+    t.state = phase::granted;
   }
   p.out.clear();
   tidy_lanes();

@@ -13,21 +13,22 @@ namespace convene::mesh {
 
 /// Ranks compare it when they meet. Raise it with any change to what travels between them, the
 /// choice and order of an algorithm's messages included.
-inline constexpr std::uint32_t protocol_version = 3;
+inline constexpr std::uint32_t protocol_version = 5;
 
 enum class frame_type : std::uint8_t {
   // Addressed to an operation, and carrying its signature.
   message,    ///< A whole message, sent unasked within the budget.
-  offer,      ///< A message that waits for a grant. `number` is its ticket, the payload its size.
+  offer,      ///< One that waits: `number` is its ticket, the payload its size, `detail` if lent.
   check,      ///< Nothing but the signature.
   probe,      ///< A check from an operation that is tired of waiting. It asks for `progress`.
   withdrawn,  ///< Stands for a send that was cancelled before its frame left; the payload says why.
 
   // About the offer whose ticket is `number`.
-  grant,   ///< The receive is posted: send the data.
-  data,    ///< The next part of the message.
-  revoke,  ///< The sender has given up; the payload says why.
-  refuse,  ///< The receiver has; the payload says why.
+  grant,     ///< The receive is posted: send the data, from byte `sequence` on.
+  returned,  ///< It was lent, and has been read.
+  data,      ///< The next part of the message.
+  revoke,    ///< The sender has given up; the payload says why.
+  refuse,    ///< The receiver has; the payload says why.
 
   // About the tie whose ticket is `number`: from the end that made the offer, unless `detail`.
   confirm,  ///< The sender has heard from all the participants.
@@ -36,13 +37,20 @@ enum class frame_type : std::uint8_t {
 
   // About a lane.
   open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
-  failed,    ///< `number` collectives from `sequence` on have failed; the payload says why.
+  failed,    ///< `number` collectives from `sequence` on have failed; the payload says why,
+             ///< and `detail` that the sender knows the group to have lost a member.
   broken,    ///< It is unusable, and with `detail` its lanes are too; the payload says why.
   vote,      ///< The payload is the peers that a shrink keeps; `detail` if that is decided.
   progress,  ///< The sender has started `sequence` collectives.
   leave,     ///< The same, and it will start no more operations and open no more lanes.
 
   credit,  ///< `number` bytes of the budget are free again.
+
+  // About a line.
+  dial,     ///< The sender opens one with ticket `number`, on topic `sequence` of kind `detail`.
+  note,     ///< For the line at `number`, with label `sequence`; `detail` if within the budget.
+  receipt,  ///< The sender acknowledges `sequence` more of its notes.
+  hang_up,  ///< The sender has finished with that line; a payload says why it has failed.
 };
 
 struct header {
@@ -54,6 +62,13 @@ struct header {
   std::uint64_t sequence = 0;  ///< A collective's number on its lane, or a send's tag.
   std::uint64_t number = 0;
   signature sig{};
+
+  /// Whether it was sent unasked, within the budget.
+  bool is_charged() const noexcept {
+    return type == frame_type::message || (type == frame_type::note && detail != 0);
+  }
+
+  bool is_loan() const noexcept { return type == frame_type::offer && detail != 0; }
 
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
 };

@@ -12,6 +12,7 @@
 #include "mesh/exchange.hpp"
 #include "mesh/failed_ranges.hpp"
 #include "mesh/group.hpp"
+#include "mesh/line.hpp"
 #include "mesh/roll_call.hpp"
 
 namespace convene::mesh {
@@ -24,11 +25,10 @@ enum class lane_kind : std::uint8_t { plain, split, shrink };
 struct lane_id {
   lane_kind kind = lane_kind::plain;
   std::uint64_t number = 0;
+  bool internal = false;  ///< The library's own, which no user's id can name.
 
   friend auto operator<=>(const lane_id&, const lane_id&) = default;
 };
-
-struct in_mesh;
 
 /// One order of operations, shared by a group. It exists here from when the first member opens it
 /// until this rank has left it, all have opened it, and no lane of its own needs it.
@@ -96,6 +96,15 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   /// Why no collective can succeed any more, unless it is that a member has left.
   const error& trouble() const noexcept { return broken ? broken : lost; }
 
+  /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
+  const error& known_loss() noexcept { return lost ? lost : root().reported_loss; }
+
+  /// A group that is still forming may yet leave the lost rank out.
+  void hear_of_loss(const error& cause) {
+    lane& top = root();
+    if (top.opened() && !top.forming && !top.reported_loss) top.reported_loss = cause;
+  }
+
   /// Counts a collective that began and ended without an exchange.
   void skip() {
     ++started;
@@ -130,6 +139,8 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   error sealed;  ///< Has broken it, and breaks its plain lanes too, present and future.
   error lost;    ///< Fails every collective.
   error closed;  ///< Fails the collectives from `closed_from` on.
+  /// In a root: the first loss of a member that another member has told of.
+  error reported_loss;
   std::uint64_t closed_from = endless;
   bool orphaned = false;  ///< An ancestor is sealed, so the members may not know it as the same.
 
@@ -142,6 +153,8 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   failed_ranges doomed;
   list<exchange, in_owner> point_to_point;
   std::unordered_map<std::uint64_t, inbox> tags;  ///< By `tag_key`; none is empty.
+  list<line, in_owner> lines;
+  std::map<std::pair<topic, int>, switchboard> boards;  ///< None is empty.
   list<exchange, in_owner> watchers;
   list<exchange, in_owner> committed;  ///< A root's, and those of the lanes beneath it.
 

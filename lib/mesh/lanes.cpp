@@ -9,6 +9,11 @@
 #include "mesh/node.hpp"
 
 namespace convene::mesh {
+namespace {
+
+constexpr std::uint8_t internal_bit = 0x80;  // Beside the kind, in an `open`.
+
+}  // namespace
 
 lane& node::make_lane(lane* parent, lane_id id) {
   lane& l = pool_.make<lane>(size());
@@ -76,7 +81,8 @@ lane& node::open(lane& parent, lane_id id) {
     l.awaited += l.of(peer).awaited ? 1 : 0;
   }
   notify_all(l, {.type = frame_type::open,
-                 .detail = static_cast<std::uint8_t>(id.kind),
+                 .detail = static_cast<std::uint8_t>(static_cast<std::uint8_t>(id.kind) |
+                                                     (id.internal ? internal_bit : 0)),
                  .sequence = parent.name,
                  .number = id.number});
   if (l.forming) {
@@ -90,7 +96,8 @@ lane& node::open(lane& parent, lane_id id) {
 }
 
 bool node::on_open(int peer, const header& head) {
-  const lane_id id{static_cast<lane_kind>(head.detail), head.number};
+  const lane_id id{static_cast<lane_kind>(head.detail & ~internal_bit), head.number,
+                   (head.detail & internal_bit) != 0};
   if (id.kind > lane_kind::shrink || head.lane <= of(peer).last_name ||
       head.lane == lane::nameless || head.sequence > of(peer).last_name) {
     return false;
@@ -119,6 +126,14 @@ void node::narrow(lane& l, std::vector<int> peers) {
 void node::shut_out(lane& l, int peer) {
   l.of(peer).left = true;
   forget_name(l, peer);
+  // None is held yet. From the newest, since a trunk takes its branches with it.
+  for (auto next = l.lines.end(); next != l.lines.begin();) {
+    if (line& w = *std::prev(next); w.peer == peer) {
+      destroy(w);
+    } else {
+      --next;
+    }
+  }
   for (lane& child : l.children) shut_out(child, peer);
 }
 
@@ -137,7 +152,7 @@ void node::activate(lane& l) {
 void node::leave(lane& l) {
   for (lane* shrink : std::exchange(l.shelf, {})) leave(*shrink);
   // The others may hear that this rank has left before they hear of the loss that made it.
-  if (l.lost && !l.broken) tell_failed(l, l.started, lane::endless, l.lost);
+  if (l.known_loss() && !l.broken) tell_failed(l, l.started, lane::endless, l.known_loss());
   notify_all(l, {.type = frame_type::leave, .sequence = l.started});
   l.left = true;
   l.survivors.reset();
@@ -159,6 +174,7 @@ void node::on_leave(lane& l, int peer, std::uint64_t started) {
   if (l.active()) {
     close_from(l, peer);
     if (!l.point_to_point.empty()) fail_point_to_point(l, peer, absence(l, peer));
+    cut_lines(l, peer);
   }
   advance_shrink(l);
   for (lane& child : l.children) {

@@ -19,6 +19,10 @@ std::size_t weight_of(const lane& l, const std::size_t& account) noexcept {
   std::size_t total = l.kept.weight_on(account) + l.doomed.weight_on(account);
   for (const auto& entry : l.early) total += weight_of(entry.second, account);
   for (const auto& entry : l.tags) total += weight_of(entry.second.arrived, account);
+  for (const line& w : l.lines) {
+    total += w.kept.weight_on(account) + weight_of(w.notes, account) +
+             weight_of(w.messages.arrived, account);
+  }
   for (const exchange* x : l.live) {
     if (x != nullptr) total += weight_of(x->messages.arrived, account);
   }
@@ -94,13 +98,14 @@ void node::bound_notices(lane& l, int peer) {
 }
 
 std::size_t node::records() const noexcept {
-  std::size_t count = 0;
+  std::size_t count = lines_.size();
   for (const lane& l : lanes_) {
-    count +=
-        1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() + l.pending.size();
+    count += 1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() +
+             l.pending.size() + l.boards.size();
   }
   for (const peer_state& p : peers_) {
-    count += p.records + p.lanes.size() + p.sending.size() + p.receiving.size() + p.offers.size();
+    count += p.records + p.lanes.size() + p.sending.size() + p.receiving.size() + p.offers.size() +
+             p.lines.size();
   }
   return count;
 }

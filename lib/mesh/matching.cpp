@@ -6,6 +6,7 @@
 
 #include "core/failure.hpp"
 #include "mesh/node.hpp"
+#include "tensor/kernels.hpp"
 
 namespace convene::mesh {
 namespace {
@@ -51,7 +52,7 @@ bool node::received(int peer, const link::frame_head& raw, const std::byte* payl
 bool node::dispatch(int peer, const header& head, const std::byte* payload) {
   peer_state& p = of(peer);
   error cause;
-  if (carries_cause(head.type)) {
+  if (carries_cause(head.type) || (head.type == frame_type::hang_up && head.length > 0)) {
     if (head.length > core::encoder::max_error_bytes) return false;
     cause = core::decoder({reinterpret_cast<const char*>(payload), head.length}).get_error();
     if (!cause) return false;
@@ -73,6 +74,8 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
              route({peer, head, 0, nullptr, cause});
     case frame_type::grant:
       return on_grant(peer, head);
+    case frame_type::returned:
+      return on_returned(peer, head);
     case frame_type::data:
       return on_data(peer, head, payload);
     case frame_type::confirm:
@@ -85,6 +88,19 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
       return true;
     case frame_type::open:
       return on_open(peer, head);
+    case frame_type::dial:
+      return on_dial(peer, head);
+    case frame_type::note:
+      if (head.is_charged()) p.spent += charge_for(head.length);
+      if (p.spent > limits_.bytes) return false;
+      on_note({peer, head, size, payload, cause});
+      return true;
+    case frame_type::receipt:
+      on_receipt(peer, head);
+      return true;
+    case frame_type::hang_up:
+      on_hang_up(peer, head, cause);
+      return true;
     default:
       return on_notice(peer, head, payload, cause);
   }
@@ -116,6 +132,11 @@ bool node::route(const incoming& frame) {
   }
   lane& l = *home;
   lane::member& sender = l.of(frame.peer);
+  if (head.point_to_point() && head.sequence >= line::first_tag) {
+    line* const w = find_line(frame.peer, head.sequence - line::first_tag);
+    w != nullptr && w->home == home ? accept(w->messages, frame) : free_budget(frame.peer, head);
+    return true;
+  }
   if (head.point_to_point()) {
     accept(l.tags[lane::tag_key(frame.peer, head.sequence)], frame);
     l.tidy(frame.peer, head.sequence);
@@ -207,21 +228,30 @@ void node::match(transfer& t, const incoming& frame) {
   } else if (is_absent(*x.home, frame.peer)) {
     strand(x, frame.peer);
   } else {
-    t.state = x.has_ties() ? phase::heard : phase::granted;
     t.head.number = head.number;
     of(frame.peer).receiving.emplace(head.number, &t);
-    if (x.has_ties()) return make_ready(x);
-    notify(frame.peer, {.type = frame_type::grant, .number = head.number});
+    if (x.has_ties()) {
+      t.state = phase::heard;
+      make_ready(x);
+    } else if (!head.is_loan() || !borrow(t)) {
+      grant(t);
+    }
   }
+}
+
+void node::grant(transfer& t) {
+  t.state = phase::granted;
+  notify(t.peer, {.type = frame_type::grant, .sequence = t.moved, .number = t.head.number});
 }
 
 void node::absorb(transfer& t, std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
   std::byte* place = t.target + t.moved;
   if ((t.sink == nullptr || !t.sink->consume(t, bytes)) && place != bytes.data()) {
-    std::memcpy(place, bytes.data(), bytes.size());
+    kernels::copy(place, bytes, t.owner->past_cache && t.sink == nullptr);
   }
   t.moved += bytes.size();
+  traffic_.bytes_received.add(bytes.size());
 }
 
 bool node::on_grant(int peer, const header& head) {
@@ -230,6 +260,9 @@ bool node::on_grant(int peer, const header& head) {
   if (found == p.sending.end()) return true;  // Given up meanwhile.
   transfer& t = *found->second;
   if (t.state != phase::offered || t.owner->has_ties()) return false;
+  if (head.sequence > 0 && (!t.head.is_loan() || head.sequence >= t.size)) return false;
+  recall(t);
+  t.moved = head.sequence;
   t.state = phase::streaming;
   p.out.push_data(t, p.max_payload);
   want_write(peer);
@@ -252,13 +285,14 @@ bool node::on_data(int peer, const header& head, const std::byte* payload) {
 }
 
 void node::park(list<arrival, in_queue>& queue, const incoming& frame) {
-  const std::size_t stored = frame.head.type == frame_type::message ? frame.head.length : 0;
+  const std::size_t stored = arrival::stored_for(frame.head);
   auto* waiting = new (pool_.allocate(sizeof(arrival) + stored)) arrival;
   waiting->head = frame.head;
   waiting->peer = frame.peer;
   waiting->size = frame.size;
   waiting->withdrawn = frame.withdrawn;
-  waiting->kept = record(of(frame.peer).records, record::weight_with(frame.withdrawn));
+  const std::size_t bulk = frame.head.is_charged() ? 0 : stored / record::bytes;
+  waiting->kept = record(of(frame.peer).records, record::weight_with(frame.withdrawn) + bulk);
   if (stored > 0) std::memcpy(waiting->payload(), frame.payload, stored);
   if (frame.head.type == frame_type::offer)
     of(frame.peer).offers.emplace(frame.head.number, waiting);
@@ -281,7 +315,7 @@ void node::discard_all(list<arrival, in_queue>& queue) {
 
 /// Credit goes back in batches, so that it adds few frames.
 void node::free_budget(int peer, const header& head) {
-  if (head.type != frame_type::message) return;
+  if (!head.is_charged()) return;
   peer_state& p = of(peer);
   p.freed += charge_for(head.length);
   if (p.freed < limits_.bytes / 4) return;

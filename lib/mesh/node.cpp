@@ -37,6 +37,7 @@ node::node(int rank, int size, const limits& most, core::pool& memory)
 node::~node() {
   for (peer_state& p : peers_) p.gone = true;  // So that no credit is written to a closed link.
   while (!lanes_.empty()) destroy(lanes_.front());
+  while (!lines_.empty()) destroy(lines_.front());
 }
 
 void node::begin_collective(exchange& x, lane& l, const signature& sig, const error& refused) {
@@ -69,6 +70,12 @@ void node::begin_point_to_point(exchange& x, lane& l, const signature& sig, int 
   x.told_next = x.heard_previous = true;
   l.point_to_point.push_back(x);
   if (l.broken) abandon(x, l.broken, false);
+}
+
+void node::begin_on_line(exchange& x, line& w, const signature& sig) {
+  begin_point_to_point(x, *w.home, sig, w.home->ranks->rank_of(w.peer), 0);
+  x.sequence = line::first_tag + w.address;
+  x.via = &w;
 }
 
 void node::watch(exchange& x, lane& l) {
@@ -113,7 +120,11 @@ void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> d
   x.told_next = x.told_next || peer == x.home->ranks->next();
   const std::size_t limit =
       x.point_to_point() ? std::min(p.max_payload, max_unasked_send) : p.max_payload;
-  if (data.size() <= limit && charge_for(data.size()) <= p.credit) {
+  traffic_.count_sent(data.size());
+  if (lend(p, x, data)) {
+    make_offer(x, t, p);
+    t.head.detail = 1;
+  } else if (data.size() <= limit && charge_for(data.size()) <= p.credit) {
     p.credit -= charge_for(data.size());
     t.head = address_of(x, frame_type::message);
     t.head.length = static_cast<std::uint32_t>(data.size());
@@ -130,6 +141,7 @@ void node::send(exchange& x, transfer& t, int rank, std::span<const std::byte> d
   }
   track(x, t, peer, data.size(), phase::queued);
   t.source = data.data();
+  if (t.head.type == frame_type::offer && write_now(p, t.head, t.payload)) return frame_sent(t);
   p.out.push(t);
   want_write(peer);
 }
@@ -147,7 +159,9 @@ void node::expect(exchange& x, transfer& t, int rank, std::size_t size) {
   const int peer = l.ranks->peer_of(rank);
   track(x, t, peer, size, phase::posted);
 
-  inbox& box = x.point_to_point() ? l.tags[lane::tag_key(peer, x.sequence)] : x.messages;
+  inbox& box = x.via != nullptr     ? x.via->messages
+               : x.point_to_point() ? l.tags[lane::tag_key(peer, x.sequence)]
+                                    : x.messages;
   const auto waiting = std::find_if(box.arrived.begin(), box.arrived.end(),
                                     [peer](const arrival& a) { return a.peer == peer; });
   if (waiting != box.arrived.end()) {
@@ -163,6 +177,7 @@ void node::close_ring(exchange& x) {
   if (x.home == nullptr || std::exchange(x.told_next, true)) return;
   const int next = x.home->ranks->next();
   if (is_absent(*x.home, next)) return;
+  traffic_.count_sent(0);
   x.own.head = address_of(x, frame_type::check);
   if (write_now(of(next), x.own.head, nullptr)) return;
   track(x, x.own, next, 0, phase::queued);
@@ -276,6 +291,7 @@ std::size_t node::outgoing(int peer, std::span<link::frame> frames, std::size_t 
 
 void node::written(int peer, std::size_t bytes) {
   of(peer).out.consume(bytes, [this](transfer& t) { frame_sent(t); });
+  if (!of(peer).flush_watches.empty()) end_flush_watches(of(peer));
 }
 
 void node::frame_sent(transfer& t) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/codec.hpp"
+#include "core/counter.hpp"
 #include "core/pool.hpp"
 #include "link/ring.hpp"
 #include "link/transport.hpp"
@@ -23,6 +24,18 @@ struct limits {
 
 /// A point in the stream of notices to some peers.
 using notice_mark = std::vector<std::pair<int, std::uint64_t>>;
+
+/// What a node has sent and received for operations.
+struct traffic {
+  void count_sent(std::size_t bytes) noexcept {
+    messages_sent.add();
+    bytes_sent.add(bytes);
+  }
+
+  core::counter messages_sent;  ///< Whatever their size; checks and notes too.
+  core::counter bytes_sent;
+  core::counter bytes_received;
+};
 
 /// One rank's end of the mesh: it matches messages between ranks, bounds what goes unmatched, and
 /// spreads the news of failures. It does no I/O, reads no clock and is not thread-safe.
@@ -55,8 +68,12 @@ class node final : public link::endpoint {
   /// Gives the lane of a split its members, in rank order. They all do the same.
   void narrow(lane& l, std::vector<int> peers);
 
-  /// Breaks `l` and its plain lanes, on every rank.
+  /// Breaks `l` and its plain lanes, on every rank. An `aborted` also names any loss that this rank
+  /// knows of, since it may reach the others first.
   void abort(lane& l, const error& cause);
+
+  /// Breaks only `l`, on every rank, as a mismatch does.
+  void break_off(lane& l, const error& cause) { break_lane(l, cause); }
 
   /// Tells the others that this rank will start nothing more on `l`. Its exchanges have ended.
   void leave(lane& l);
@@ -68,6 +85,51 @@ class node final : public link::endpoint {
   /// For one send or receive with `rank`. It may fail at once.
   void begin_point_to_point(exchange& x, lane& l, const signature& sig, int rank,
                             std::uint32_t tag);
+
+  /// The same, on a line that has not ended. End `x` before hanging up.
+  void begin_on_line(exchange& x, line& w, const signature& sig);
+
+  /// Opens a line to `rank`, which may have ended already. Every line that one of these gives is
+  /// the caller's until `hang_up`, even past the end of its lane.
+  line& dial(lane& l, int rank, const topic& subject);
+
+  /// A line that also ends when `trunk` does. It is answered by `answer_branch`, which gives the
+  /// oldest, or null. Both require that the trunk still has its lane.
+  line& dial_branch(line& trunk);
+  line* answer_branch(line& trunk);
+
+  /// Answers the oldest line on `subject` from `rank` or `any_peer`, now or when one comes.
+  /// Listeners are served in order. Call `stop_listening` before `ear` goes.
+  void listen(listener& ear, lane& l, int rank, const topic& subject);
+  static void stop_listening(listener& ear, lane& l) noexcept;
+
+  /// Copies a note of at most `max_note` bytes, which takes no credit: the protocol on the
+  /// line has to bound them. It is dropped if the line has ended.
+  void tell(line& w, std::string_view note, std::uint64_t label = 0);
+  std::size_t max_note(const line& w) const noexcept { return of(w.peer).max_payload; }
+  void drop_note(line& w);
+
+  /// The same for a note that does, on a line that has not ended and `can_afford` it.
+  void tell_within_budget(line& w, std::string_view note, std::uint64_t label);
+  bool can_afford(const line& w, std::size_t size) const noexcept {
+    return size <= max_note(w) && charge_for(size) <= of(w.peer).credit;
+  }
+
+  /// Whether the notes so far have been written, and it has not ended. A watch is for a mutual
+  /// line.
+  bool is_flushed(const line& w) const noexcept {
+    return !w.ended && of(w.peer).out.notices_gone() == of(w.peer).out.notices_queued();
+  }
+  void watch_flush(const line& w, flush_watch& watch) noexcept;
+
+  /// Adds one to the `receipts` at the other end: once there are `batch` to add, or at
+  /// `send_receipts`.
+  void acknowledge(line& w, std::uint64_t batch);
+  bool owes_receipts() const noexcept { return !in_debt_.empty(); }
+  void send_receipts();
+
+  /// With no cause, the peer's end becomes `finished`.
+  void hang_up(line& w, const error& cause);
 
   /// Agrees on the survivors of `parent`, and returns the lane that is then narrowed to them.
   lane& begin_shrink(exchange& x, lane& parent);
@@ -123,19 +185,12 @@ class node final : public link::endpoint {
   /// Ends an exchange that has ties, as a success.
   void untie(exchange& x);
 
-  /// Writes the messages of the lane's next collective before it has begun, if all can go into the
-  /// rings now: to rank r, `size` bytes at `data + r * stride`. No frame may be read, and nothing
-  /// else begun, until `finish_ahead`, or `begin_collective` with `sent_ahead` set.
-  bool send_ahead(lane& l, const signature& sig, const std::byte* data, std::size_t size,
-                  std::size_t stride) noexcept;
+  /// Whether any receive has a loan to read; and reading a slice of one.
+  bool has_loans() const noexcept { return !borrowing_.empty(); }
+  void read_loan();
 
-  /// What is at the front of the rings. For each rank whose message is, it sets `payloads[rank]`.
-  enum class outlook { all_here, some_missing, something_else };
-  outlook look_ahead(const lane& l, const signature& sig, std::size_t size,
-                     std::span<const std::byte*> payloads) const noexcept;
-
-  /// After `all_here`: takes the messages, and counts the collective as done.
-  void finish_ahead(lane& l, std::size_t size);
+  /// Any thread may read it.
+  const traffic& totals() const noexcept { return traffic_; }
 
   bool has_ready() const noexcept { return !ready_.empty(); }
   exchange& take_ready() noexcept {
@@ -165,7 +220,7 @@ class node final : public link::endpoint {
   /// Whether it keeps lanes that it has left, until it hears that the others have opened them.
   bool awaits_openings() const noexcept { return of(rank_).records > 0; }
 
-  /// How many things it holds: lanes, names, unmatched frames, tickets and failed ranges.
+  /// How many things it holds: lanes, lines, names, unmatched frames, tickets and failed ranges.
   std::size_t records() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;
@@ -175,12 +230,16 @@ class node final : public link::endpoint {
   void disconnected(int peer, std::string_view why) override;
 
  private:
+  friend class short_path;
+
   struct peer_state {
     /// Whether a frame can skip the outbox.
     bool can_write_now(std::size_t length) noexcept {
       return rings != nullptr && length <= max_payload && !gone && out.nothing_urgent() &&
              rings->out.has_room(length);
     }
+
+    link::loan_desk* loans() const noexcept { return rings != nullptr ? rings->loans : nullptr; }
 
     outbox out;
     bool writing = false;  // It is among the link's writers.
@@ -203,6 +262,11 @@ class node final : public link::endpoint {
     std::unordered_map<std::uint64_t, transfer*> sending;    // By our ticket.
     std::unordered_map<std::uint64_t, transfer*> receiving;  // By its ticket.
     std::unordered_map<std::uint64_t, arrival*> offers;      // Unmatched, by its ticket.
+
+    std::uint64_t last_dial = 0;                     // The ticket of our latest line,
+    std::uint64_t last_call = 0;                     // and of its.
+    std::unordered_map<std::uint64_t, line*> lines;  // By key.
+    list<flush_watch, in_queue> flush_watches;
   };
 
   /// A frame addressed to an operation, whether it has just come or has been waiting.
@@ -247,13 +311,20 @@ class node final : public link::endpoint {
   void accept(inbox& box, const incoming& frame);
   void match(transfer& t, const incoming& frame);
   void match_arrival(transfer& t, arrival& waiting);
-  static void absorb(transfer& t, std::span<const std::byte> bytes);
+  void grant(transfer& t);
+  void absorb(transfer& t, std::span<const std::byte> bytes);
   void park(list<arrival, in_queue>& queue, const incoming& frame);
   void release(arrival& waiting) noexcept;
   void discard_all(list<arrival, in_queue>& queue);
   void free_budget(int peer, const header& head);
   bool on_grant(int peer, const header& head);
   bool on_data(int peer, const header& head, const std::byte* payload);
+
+  // loans.cpp: messages that are read where they lie.
+  static bool lend(peer_state& p, const exchange& x, std::span<const std::byte> data) noexcept;
+  bool recall(transfer& t) noexcept;
+  bool borrow(transfer& t);
+  bool on_returned(int peer, const header& head);
 
   // failure.cpp: things that go wrong, here or elsewhere.
   void abandon(exchange& x, const error& cause, bool tell);
@@ -262,7 +333,7 @@ class node final : public link::endpoint {
   void fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                         bool tell);
   void fail_point_to_point(lane& l, int peer, const error& cause);
-  void tell_failed(const lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
+  void tell_failed(lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
   void tell_broken(const lane& l);
   void break_lane(lane& l, const error& cause, bool tell = true);
   void seal(lane& l, const error& cause, bool tell = true);
@@ -300,6 +371,26 @@ class node final : public link::endpoint {
   void tidy_lanes();
   void retire_matched(lane& parent, lane_id id);
 
+  // lines.cpp
+  line& make_line(lane& l, int peer, const topic& subject);
+  void learn_key(line& w, std::uint64_t key);
+  line* find_line(int peer, std::uint64_t key) noexcept;
+  void hold(line& w);
+  error why_silent(const listener& ear, const lane& l) const;
+  void cut(line& w, const error& cause);
+  void cut_lines(lane& l, int peer);
+  void fail_listeners(lane& l);
+  void forget_lines(lane& l);
+  void detach(line& w, const error& cause);
+  void destroy(line& w);
+  bool on_dial(int peer, const header& head);
+  void on_note(const incoming& frame);
+  void end_flush_watches(peer_state& p) noexcept;
+  void wake_users(const line& w) noexcept;
+  void send_receipt(line& w);
+  void on_receipt(int peer, const header& head) noexcept;
+  void on_hang_up(int peer, const header& head, const error& cause);
+
   // shrinking.cpp
   static bool may_be_decided(const lane& l) noexcept;
   void send_vote(lane& l);
@@ -319,8 +410,13 @@ class node final : public link::endpoint {
   std::vector<peer_state> peers_;
   list<lane, in_mesh> lanes_;    // Parents come before their children.
   list<lane, in_queue> untidy_;  // Those that may be due to go.
+  list<line, in_mesh> lines_;
+  list<line, in_debt> in_debt_;
+  std::uint64_t last_listener_ = 0;
   lane* world_;
   list<exchange, in_queue> ready_;
+  list<transfer, in_queue> borrowing_;
+  traffic traffic_;
   std::vector<int> new_writers_;
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;

@@ -10,6 +10,9 @@ namespace convene::mesh {
 /// Counts something that is kept on a peer's account, for as long as it lives.
 class record {
  public:
+  /// About what one stands for.
+  static constexpr std::size_t bytes = 256;
+
   record() noexcept = default;
   record(std::size_t& account, std::size_t weight) noexcept : account_(&account), weight_(weight) {
     account += weight;
@@ -29,9 +32,9 @@ class record {
     return account_ == &account ? weight_ : 0;
   }
 
-  /// Of an entry that keeps `cause`, which may be empty. A record stands for about 256 bytes.
+  /// Of an entry that keeps `cause`, which may be empty.
   static std::size_t weight_with(const error& cause) noexcept {
-    return cause ? 1 + (cause.message().size() + cause.ranks().size_bytes()) / 256 : 1;
+    return cause ? 1 + (cause.message().size() + cause.ranks().size_bytes()) / bytes : 1;
   }
 
   /// Of a lane in a mesh of `size`.

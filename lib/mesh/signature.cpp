@@ -13,6 +13,8 @@ std::string_view place_of(const signature& s) noexcept {
 
 std::string to_string(const signature& s) {
   using detail::op_kind;
+  if ((s.flags & signature::opening) != 0)
+    return std::string(detail::to_string(static_cast<op_kind>(s.op)));
   std::string text(detail::to_string(s.kind));
   if (is_reduction(s.kind)) {
     text += fmt::format("({}{})", to_string(static_cast<reduce_op>(s.op)),

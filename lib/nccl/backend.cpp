@@ -32,8 +32,8 @@ class nccl_backend final : public backends::device_backend {
   void prepare(const detail::request& args, int rank, backends::preparation& result) override {
     const bool in = args.reads_input(rank) && args.in.count > 0;
     const bool out = args.uses_output(rank) && args.out.count > 0;
-    if (in) check_view(args, args.in, "input");
-    if (out) check_view(args, args.out, "output");
+    if (in) check_view(args.in, is_reduction(args.kind), "input");
+    if (out) check_view(args.out, is_reduction(args.kind), "output");
     launcher_->rouse();
     if (args.opts.after != nullptr) return;
 
@@ -43,6 +43,21 @@ class nccl_backend final : public backends::device_backend {
     if (in) device.require_own(args.in.data, "input");
     if (out) device.require_own(args.out.data, "output");
     result.input = device.record(args.opts.stream);
+  }
+
+  std::shared_ptr<CUevent_st> admit(std::span<const const_tensor_view> tensors, const options& opts,
+                                    bool reduced, bool allocated) override {
+    for (const const_tensor_view& t : tensors)
+      check_view(detail::buffer<const std::byte>(t), reduced, "tensor");
+    if (opts.after != nullptr && !allocated) return nullptr;
+
+    cuda::gpu& device = gpu();
+    const cuda::gpu::visit here(device);
+    device.require_live(opts.stream);
+    for (const const_tensor_view& t : tensors) {
+      if (!t.empty()) device.require_own(t.data(), "tensor");
+    }
+    return device.record(opts.stream);
   }
 
   void start(const operation& op) override {
@@ -100,16 +115,14 @@ class nccl_backend final : public backends::device_backend {
   }
 
   template <class Byte>
-  void check_view(const detail::request& args, const detail::buffer<Byte>& view,
-                  std::string_view what) const {
+  void check_view(const detail::buffer<Byte>& view, bool reduced, std::string_view what) const {
     if (view.where != device::cuda(settings_.device)) {
       core::raise(errc::invalid_argument, "the {} is on {}, but this rank's GPU is cuda:{}", what,
                   to_string(view.where), settings_.device);
     }
     // A kernel would fault, and spoil the process's context for good.
     const std::size_t element = size_of(view.type);
-    if (is_reduction(args.kind) && element > 0 &&
-        reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
+    if (reduced && element > 0 && reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
       core::raise(errc::invalid_argument, "the {} is not aligned to its {}-byte elements", what,
                   element);
     }

@@ -2,6 +2,8 @@
 
 #include "nccl/calls.hpp"
 
+#include "backend/device_backend.hpp"
+
 namespace convene::nccl {
 namespace {
 
@@ -104,7 +106,16 @@ class caller {
 
 result make_calls(const api& nccl, handle communicator, cuda_stream stream,
                   const backend::operation& op) {
-  return caller(nccl, communicator, stream, op).run();
+  const auto& pieces = backends::preparation_of(op).pieces;
+  if (pieces.empty()) return caller(nccl, communicator, stream, op).run();
+  backend::operation part = op;
+  result code = success;
+  for (auto it = pieces.begin(); it != pieces.end() && !is_error(code); ++it) {
+    if (!op.in.empty()) part.in = {it->in, op.in.dtype(), shape(it->count)};
+    if (!op.out.empty()) part.out = {it->out, op.out.dtype(), shape(it->count)};
+    code = caller(nccl, communicator, stream, part).run();
+  }
+  return code;
 }
 
 }  // namespace convene::nccl

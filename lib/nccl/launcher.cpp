@@ -171,8 +171,11 @@ void launcher::order_input(const task& t) const {
     // It was initiated with no call to CUDA.
     if (!t.op.in.empty()) gpu_->require_own(t.op.in.data(), "input");
     if (!t.op.out.empty()) gpu_->require_own(t.op.out.data(), "output");
+    for (const auto& piece : t.prepared.pieces) gpu_->require_own(piece.in, "tensor");
   }
-  gpu_->wait_on(t.group->stream, t.prepared.input ? t.prepared.input.get() : t.op.opts.after);
+  for (cuda_event before : {t.prepared.input.get(), t.op.opts.after}) {
+    if (before != nullptr) gpu_->wait_on(t.group->stream, before);
+  }
 }
 
 bool launcher::advance_current() {

@@ -69,19 +69,25 @@ bool is_loopback(const asio::ip::address& address) {
   return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
 }
 
-asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
+std::vector<interface_entry> list_interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) core::raise_errno("cannot list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  std::vector<interface_entry> all;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (const auto address = usable_address(entry->ifa_addr))
+      all.push_back({entry->ifa_name, *address});
+  }
+  return all;
+}
 
+asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
   std::optional<asio::ip::address> found;
   std::set<std::string> names;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const auto address = usable_address(entry->ifa_addr);
-    if (!address) continue;
-    names.insert(entry->ifa_name);
-    if (entry->ifa_name != name) continue;
-    if (address->is_v6() == prefer_v6) return *address;
+  for (const auto& [owner, address] : list_interfaces()) {
+    names.insert(owner);
+    if (owner != name) continue;
+    if (address.is_v6() == prefer_v6) return address;
     if (!found) found = address;
   }
   if (found) return *found;

@@ -13,6 +13,14 @@ asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std:
 
 bool is_loopback(const asio::ip::address& address);
 
+struct interface_entry {
+  std::string name;
+  asio::ip::address address;
+};
+
+/// Each address of this host at which a rank could listen. Throws `exception`.
+std::vector<interface_entry> list_interfaces();
+
 /// An address of the interface, of the preferred family if it has one. Throws `exception`.
 asio::ip::address interface_address(const std::string& name, bool prefer_v6);
 

@@ -99,11 +99,13 @@ error coordinator::admit(const member& newcomer) {
 }
 
 void coordinator::hear(guest& g, const message& news) {
-  if (news.type != message_type::linked || std::exchange(g.linked, true))
+  if (news.type != message_type::linked || news.hosts.size() != 1 || std::exchange(g.linked, true))
     return fail(news.type == message_type::failed ? news.cause : malformed_message(g.rank));
-  one_host_ = one_host_ && news.one_host;
+  if (ended_) return;  // Its rank may be the reason.
+  hosts_.resize(static_cast<std::size_t>(host_.size));
+  hosts_[static_cast<std::size_t>(g.rank)] = news.hosts.front();
   if (++linked_ < host_.size) return;
-  add_to_story({.type = message_type::linked, .one_host = one_host_});
+  add_to_story({.type = message_type::linked, .hosts = hosts_});
   ended_ = true;
 }
 

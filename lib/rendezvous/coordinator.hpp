@@ -58,7 +58,7 @@ class coordinator {
   std::vector<bool> joined_;
   int expected_;  // The largest size that any rank has claimed.
   int linked_ = 0;
-  bool one_host_ = true;
+  std::vector<int> hosts_;
   std::string story_;
   bool ended_ = false;
   core::time_point latecomers_until_;

@@ -2,11 +2,20 @@
 
 // What launchers say in the environment. A bad value throws `exception`, naming the variable.
 
+#include <string>
+#include <string_view>
+
 namespace convene::rendezvous {
 
 struct placement {
   int rank = 0;
   int size = 1;
+  /// Whether the launcher says that some ranks are on another host.
+  bool spread = false;
+  /// If it says that all are on this host: what tells its job from any other here. Else empty.
+  std::string job = {};
+  /// A command that shows how to give the ranks an address, in the launcher's own syntax.
+  std::string_view example = {};
 };
 
 /// Where the innermost launcher has put this process.

@@ -2,6 +2,7 @@
 
 #include "core/random.hpp"
 #include "rendezvous/addresses.hpp"
+#include "rendezvous/job_socket.hpp"
 
 namespace convene::rendezvous {
 namespace {
@@ -42,13 +43,13 @@ asio::awaitable<void> first_of(asio::awaitable<void> one, asio::awaitable<void> 
 }  // namespace
 
 finder::finder(core::scope& tasks, meeting_place place, member self, advertiser advertise,
-               const core::logger& log)
+               core::logger log)
     : tasks_(tasks),
       place_(std::move(place)),
       key_("convene/" + place_.name),
       self_(std::move(self)),
       advertise_(std::move(advertise)),
-      log_(log) {}
+      log_(std::move(log)) {}
 
 asio::awaitable<admission> finder::find() {
   tasks_.spawn(watch(lifelines_.emplace(place_.liveness)));
@@ -72,8 +73,11 @@ asio::awaitable<admission> finder::find() {
 }
 
 std::string finder::whereabouts() const {
-  return fmt::format("{} port {}{}{}", place_.host, place_.port, obstacle_.empty() ? "" : ": ",
-                     obstacle_);
+  const std::string place = place_.job.empty()
+                                ? fmt::format("{} port {}", place_.host, place_.port)
+                                : "the job's socket on this host (ranks of different users or "
+                                  "containers need MASTER_ADDR and MASTER_PORT)";
+  return obstacle_.empty() ? place : fmt::format("{}: {}", place, obstacle_);
 }
 
 void finder::note_listener(const asio::ip::address& address) {
@@ -103,7 +107,27 @@ void finder::host_store(const std::vector<core::tcp::endpoint>& endpoints) {
               place_.host, place_.port, refusal.message());
 }
 
+asio::awaitable<store_client> finder::reach_job_store() {
+  const core::stream_endpoint endpoint = job_socket(place_.job);
+  try {
+    if (self_.rank == 0 && !store_)
+      store_.emplace(tasks_, core::listen(endpoint), place_.secret, log_);
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::address_in_use) throw;  // Another of the job's groups serves it.
+  }
+  core::stream socket = co_await core::dial(endpoint, dial_patience);
+  if (leads_to_another_user(socket)) {
+    core::raise(errc::unauthorized,
+                "another user holds the socket at which this job would meet; set MASTER_PORT to a "
+                "free port, and CONVENE_SECRET");
+  }
+  store_client store(std::move(socket));
+  co_await store.open(place_.secret, false, "this job's store");
+  co_return store;
+}
+
 asio::awaitable<store_client> finder::reach_store() {
+  if (!place_.job.empty()) co_return co_await reach_job_store();
   const bool first_try = obstacle_.empty();
   if (first_try) obstacle_ = "the name is still being looked up";
   const auto endpoints = co_await resolve(place_.host, place_.port);
@@ -125,12 +149,16 @@ asio::awaitable<store_client> finder::reach_store() {
   }
 }
 
+asio::ip::address finder::own_address(store_client& store) const {
+  asio::ip::address routed = asio::ip::address_v4::loopback();
+  if (place_.job.empty()) routed = store.local_address();
+  if (place_.network_interface.empty()) return routed;
+  return interface_address(place_.network_interface, routed.is_v6());
+}
+
 asio::awaitable<void> finder::try_store() {
   store_client store = co_await reach_store();
-  const asio::ip::address address =
-      place_.network_interface.empty()
-          ? store.local_address()
-          : interface_address(place_.network_interface, store.local_address().is_v6());
+  const asio::ip::address address = own_address(store);
   if (self_.address.empty()) {
     note_listener(address);
     self_.address = advertise_(address);

@@ -14,6 +14,7 @@ namespace convene::rendezvous {
 struct meeting_place {
   std::string host;
   std::uint16_t port = 0;
+  std::string job;  ///< If not empty, the store is at its `job_socket`, not at `host` and `port`.
   std::string name;
   int attempt = 0;
   std::string secret;
@@ -40,7 +41,7 @@ class finder {
 
   /// Its tasks run in `tasks`.
   finder(core::scope& tasks, meeting_place place, member self, advertiser advertise,
-         const core::logger& log);
+         core::logger log);
 
   asio::awaitable<admission> find();
 
@@ -59,7 +60,9 @@ class finder {
 
  private:
   asio::awaitable<store_client> reach_store();
+  asio::awaitable<store_client> reach_job_store();
   void host_store(const std::vector<core::tcp::endpoint>& endpoints);
+  asio::ip::address own_address(store_client& store) const;
   void note_listener(const asio::ip::address& address);
   asio::awaitable<void> try_store();
   asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);

@@ -18,8 +18,9 @@ void meeting::hear(const message& news) {
     addresses_[rank] = news.who.address;
     if (++joined_ < self_.size) return;
     finder_.note_all_found();
-  } else if (news.type == message_type::linked && joined_ == self_.size) {
-    one_host_ = news.one_host;
+  } else if (news.type == message_type::linked && joined_ == self_.size &&
+             std::ssize(news.hosts) == self_.size) {
+    hosts_ = news.hosts;
   } else {
     verdict_ = news.type == message_type::failed ? news.cause : malformed_message(0);
   }
@@ -29,7 +30,7 @@ void meeting::hear(const message& news) {
 asio::awaitable<void> meeting::listen() {
   hear(admission_->first);
   try {
-    while (!verdict_ && !one_host_) {
+    while (!verdict_ && hosts_.empty()) {
       const message news = co_await read_message(admission_->socket, self_.version, 0);
       hear(news);
     }
@@ -50,13 +51,13 @@ asio::awaitable<std::vector<std::string>> meeting::gather() {
   co_return addresses_;
 }
 
-asio::awaitable<bool> meeting::conclude(bool one_host) {
+asio::awaitable<std::vector<int>> meeting::conclude(int host) {
   // It fits in the socket's buffer; and if the coordinator has gone, `listen` finds out why.
   core::write_now(admission_->socket,
-                  encode(message{.type = message_type::linked, .one_host = one_host}));
-  while (!one_host_) co_await changed_.wait();
+                  encode(message{.type = message_type::linked, .hosts = std::vector(1, host)}));
+  while (hosts_.empty()) co_await changed_.wait();
   if (coordinator* own = finder_.own_coordinator()) co_await own->finish();
-  co_return one_host_.value();
+  co_return hosts_;
 }
 
 error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const {

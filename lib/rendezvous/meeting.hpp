@@ -22,8 +22,8 @@ class meeting {
   /// Tells this meeting from any other. Valid after `gather`.
   std::uint64_t number() const noexcept { return admission_->meeting; }
 
-  /// Says that this rank is linked, and waits until all are. Returns whether all said `one_host`.
-  asio::awaitable<bool> conclude(bool one_host);
+  /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
+  asio::awaitable<std::vector<int>> conclude(int host);
 
   /// Why it has not concluded, `after` this long. `unlinked` are the ranks not yet linked to this.
   error lateness(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;
@@ -43,7 +43,7 @@ class meeting {
   std::optional<admission> admission_;
   std::vector<std::string> addresses_;
   int joined_ = 0;
-  std::optional<bool> one_host_;
+  std::vector<int> hosts_;
   error verdict_;
 };
 

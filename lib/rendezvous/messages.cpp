@@ -30,7 +30,8 @@ std::string encode(const message& m) {
   if (m.type == message_type::failed) {
     out.put(m.cause);
   } else if (m.type == message_type::linked) {
-    out.put(m.one_host);
+    out.put(static_cast<std::uint16_t>(m.hosts.size()));
+    for (const int host : m.hosts) out.put(static_cast<std::uint16_t>(host));
   } else {
     out.put(m.who.version).put(m.who.rank).put(m.who.size).put(m.who.terms).put(m.who.address);
   }
@@ -52,7 +53,8 @@ std::optional<message> parse_message(std::string_view body, std::uint32_t versio
   if (m.type == message_type::failed) {
     m.cause = in.get_error();
   } else if (m.type == message_type::linked) {
-    m.one_host = in.get<std::uint8_t>() != 0;
+    for (int left = in.get<std::uint16_t>(); left > 0 && in.ok(); --left)
+      m.hosts.push_back(in.get<std::uint16_t>());
   } else if (m.type == message_type::hello || m.type == message_type::joined) {
     m.who.version = in.get<std::uint32_t>();
     m.who.rank = in.get<int>();

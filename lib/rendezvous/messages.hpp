@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <convene/error.hpp>
 
@@ -30,7 +31,7 @@ enum class message_type : std::uint8_t {
   hello,   ///< To the coordinator: `who`.
   failed,  ///< Either way: `cause`, which ends the meeting.
   joined,  ///< To every rank, for every rank: `who`.
-  linked,  ///< To the coordinator, and from it once all have said it: `one_host`.
+  linked,  ///< To the coordinator, with one of `hosts`; and from it, with every rank's.
 };
 
 /// What a rank says about itself.
@@ -46,7 +47,7 @@ struct message {
   message_type type{};
   member who = {};
   error cause = {};
-  bool one_host = false;
+  std::vector<int> hosts = {};  ///< The lowest rank that shares memory with a rank.
 };
 
 inline constexpr std::size_t length_bytes = 4;

@@ -22,6 +22,24 @@ std::string_view store::value_of(const std::string& key) const {
   return found == values_.end() ? std::string_view() : found->second;
 }
 
+std::optional<std::int64_t> store::number_of(const std::string& key) const {
+  if (!values_.contains(key)) return 0;
+  const std::string_view text = value_of(key);
+  std::int64_t number = 0;
+  const auto [end, failed] = std::from_chars(text.begin(), text.end(), number);
+  if (failed != std::errc() || end != text.end()) return std::nullopt;
+  return number;
+}
+
+std::optional<std::int64_t> store::add(const std::string& key, std::int64_t amount) {
+  const auto before = number_of(key);
+  std::int64_t total = 0;
+  if (!before || __builtin_add_overflow(*before, amount, &total) ||
+      !set(key, std::to_string(total)))
+    return std::nullopt;
+  return total;
+}
+
 bool store::set(const std::string& key, std::string_view value) {
   if (value.size() > max_value_bytes || used_ + cost(key, value) > capacity) return false;
   erase(key);
@@ -46,9 +64,7 @@ bool store::push(const std::string& key, const std::string& value) {
 }
 
 void store::announce(const std::string& key) {
-  for (session* s : sessions_) {
-    if (s->awaited_.erase(key) > 0 && s->awaited_.empty()) s->answer(wait_ended);
-  }
+  for (session* s : sessions_) s->notice_change(key);
 }
 
 store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply)
@@ -82,6 +98,8 @@ bool store::session::execute(const store_request& request) {
       return get(args);
     case query::add:
       return add(args[0], request.number);
+    case query::barrier:
+      return arrive(args[0], request.number);
     case query::append:
       return s.set(args[0], std::string(s.value_of(args[0])) + args[1]);
     case query::queue_push:
@@ -119,16 +137,15 @@ bool store::session::execute(const store_request& request) {
 }
 
 bool store::session::add(const std::string& key, std::int64_t amount) {
-  std::int64_t total = 0;
-  if (store_->values_.contains(key)) {
-    const std::string_view text = store_->value_of(key);
-    const auto [end, failed] = std::from_chars(text.begin(), text.end(), total);
-    if (failed != std::errc() || end != text.end()) return false;
-  }
-  if (__builtin_add_overflow(total, amount, &total) || !store_->set(key, std::to_string(total)))
-    return false;
-  answer(total);
-  return true;
+  const auto total = store_->add(key, amount);
+  if (total) answer(*total);
+  return total.has_value();
+}
+
+bool store::session::arrive(const std::string& key, std::int64_t parties) {
+  awaited_ = {key};
+  parties_ = parties;
+  return store_->add(key, 1).has_value();
 }
 
 bool store::session::compare_set(const std::string& key, const std::string& expected,
@@ -155,9 +172,16 @@ void store::session::check(const std::vector<std::string>& keys) {
 
 void store::session::wait(const std::vector<std::string>& keys) {
   awaited_.clear();
+  parties_.reset();
   for (const std::string& key : keys) {
     if (!store_->contains(key)) awaited_.insert(key);
   }
+  if (awaited_.empty()) answer(wait_ended);
+}
+
+void store::session::notice_change(const std::string& key) {
+  if (!awaited_.contains(key) || (parties_ && store_->number_of(key) < parties_)) return;
+  awaited_.erase(key);
   if (awaited_.empty()) answer(wait_ended);
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -30,11 +31,13 @@ class store {
     friend class store;
 
     bool add(const std::string& key, std::int64_t amount);
+    bool arrive(const std::string& key, std::int64_t parties);
     bool compare_set(const std::string& key, const std::string& expected,
                      const std::string& desired);
     bool get(const std::vector<std::string>& keys);
     void check(const std::vector<std::string>& keys);
     void wait(const std::vector<std::string>& keys);
+    void notice_change(const std::string& key);
     void pop(const std::string& key);
     void list_keys();
 
@@ -44,6 +47,7 @@ class store {
     std::shared_ptr<store> store_;
     std::function<void(std::string_view)> reply_;
     std::set<std::string> awaited_;
+    std::optional<std::int64_t> parties_;  // At a barrier: what the awaited key must count up to.
   };
 
   /// The most that it holds, keys and bookkeeping included.
@@ -54,6 +58,9 @@ class store {
     return values_.contains(key) || queues_.contains(key);
   }
   std::string_view value_of(const std::string& key) const;
+  /// 0 if the key is absent, and empty if its value is no number.
+  std::optional<std::int64_t> number_of(const std::string& key) const;
+  std::optional<std::int64_t> add(const std::string& key, std::int64_t amount);
   bool set(const std::string& key, std::string_view value);
   bool erase(const std::string& key);
   bool push(const std::string& key, const std::string& value);

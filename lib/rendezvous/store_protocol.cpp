@@ -9,8 +9,9 @@ namespace convene::rendezvous {
 namespace {
 
 // The arguments of each query. k: key, v: value, u: u32, i: i64, K: keys, P: keys with values.
-constexpr std::array<std::string_view, 18> grammar{
-    "u", "kv", "kvv", "k", "ki", "K", "K", "", "k", "kv", "K", "P", "", "u", "kv", "k", "k", ""};
+constexpr std::array<std::string_view, 19> grammar{"u",  "kv", "kvv", "k", "ki", "K", "K",
+                                                   "",   "k",  "kv",  "K", "P",  "",  "u",
+                                                   "kv", "k",  "k",   "",  "ki"};
 constexpr char query_field = 'q';
 constexpr std::uint32_t store_magic = 0x3C85F7CE;
 

@@ -30,6 +30,7 @@ enum class query : std::uint8_t {
   queue_pop,
   queue_length,
   list_keys,
+  barrier,
 };
 
 /// What every client sends first.

@@ -1,6 +1,7 @@
 #include "rendezvous/store_server.hpp"
 
 #include "core/codec.hpp"
+#include "rendezvous/job_socket.hpp"
 
 namespace convene::rendezvous {
 namespace {
@@ -81,6 +82,8 @@ store_server::store_server(core::scope& tasks, core::descriptor listener, std::s
 }
 
 asio::awaitable<void> store_server::answer(core::gate::visitor& caller) {
+  if (leads_to_another_user(caller.socket()))
+    core::raise(errc::unauthorized, "the caller runs as another user");
   co_await expect(caller.socket(), validation());
   if (!credentials_.secret.empty()) {
     co_await expect(caller.socket(), probe());

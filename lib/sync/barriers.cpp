@@ -122,9 +122,8 @@ class reducing_rounds final : public detail::rounds {
     std::ranges::transform(r.present, sources_.begin(), [offset](const party& p) {
       return static_cast<const std::byte*>(p.brought().input.data()) + offset;
     });
-    kernels::find_fold(first.input.dtype(), first.op)(
-        static_cast<std::byte*>(r.output.data()) + offset, sources_, count,
-        kernels::divisor_of(first.op, parties));
+    kernels::reduce(first.input.dtype(), first.op, parties,
+                    static_cast<std::byte*>(r.output.data()) + offset, sources_, count);
     r.progress += count;
     return r.progress < first.input.size();
   }

@@ -70,13 +70,55 @@ struct bfloat16 {
 
   /// A NaN in `v` must be the default one, which rounding cannot carry into infinity.
   template <class D>
-  static HWY_INLINE void store(D /*d*/, hn::Vec<D> v, std::byte* to) {
+  static HWY_INLINE void store(D d, hn::Vec<D> v, std::byte* to) {
+    const hn::RebindToUnsigned<D> du;
+    low_bits<std::uint16_t>::store(du, hn::ShiftRight<16>(round(d, v)), to);
+  }
+
+  /// The result is in the high half of each lane.
+  template <class D>
+  static HWY_INLINE auto round(D /*d*/, hn::Vec<D> v) {
     const hn::RebindToUnsigned<D> du;
     const auto bits = hn::BitCast(du, v);
     const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-    const auto rounded = hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd);
-    low_bits<std::uint16_t>::store(du, hn::ShiftRight<16>(rounded), to);
+    return hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd);
   }
+};
+
+/// Two vectors' worth of elements, each vector from its half of the memory.
+template <class Format>
+struct halves {
+  template <bool Second, class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    return Format::load(d, from + (Second ? hn::Lanes(d) * Format::size : 0));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> first, hn::Vec<D> second, std::byte* to) {
+    Format::store(d, first, to);
+    Format::store(d, second, to + hn::Lanes(d) * Format::size);
+  }
+};
+
+/// The same for bfloat16, but each vector has every other element, which takes no shuffling.
+struct alternating {
+  template <bool Second, class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    const hn::RebindToUnsigned<D> du;
+    const auto both = plain<std::uint32_t>::load(du, from);
+    return hn::BitCast(d, Second ? hn::And(both, hn::Set(du, high)) : hn::ShiftLeft<16>(both));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> first, hn::Vec<D> second, std::byte* to) {
+    const hn::RebindToUnsigned<D> du;
+    const auto both = hn::Or(hn::ShiftRight<16>(bfloat16::round(d, first)),
+                             hn::And(bfloat16::round(d, second), hn::Set(du, high)));
+    plain<std::uint32_t>::store(du, both, to);
+  }
+
+ private:
+  static constexpr std::uint32_t high = 0xFFFF'0000;
 };
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)

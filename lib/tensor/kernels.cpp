@@ -5,6 +5,10 @@
 #include <limits>
 #include <type_traits>
 
+#include <hwy/cache_control.h>
+
+#include "core/prefetch.hpp"
+
 // Highway compiles the rest of this file once for each instruction set.
 #define HWY_TARGET_INCLUDE "tensor/kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -14,6 +18,9 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace convene::kernels::HWY_NAMESPACE {
+
+constexpr std::size_t line_bytes = 64;
+constexpr std::size_t prefetch_distance = 2048;
 
 struct sum {
   template <class V>
@@ -44,33 +51,35 @@ struct extreme {
   }
 };
 
-template <class Out, class D>
-HWY_INLINE void finish(D d, hn::Vec<D> v, std::byte* out, std::size_t index, int divisor) {
+template <class D>
+HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
   using lane = hn::TFromD<D>;
   if constexpr (std::is_floating_point_v<lane>) {
     if (divisor != 1) v = hn::Div(v, hn::Set(d, static_cast<lane>(divisor)));
     v = hn::IfThenElse(hn::IsNaN(v), hn::Set(d, std::numeric_limits<lane>::quiet_NaN()), v);
   }
-  Out::store(d, v, out + index * Out::size);
+  return v;
 }
 
-/// Folds elements from `index` on, two vectors at a time, and returns where it stopped.
+/// Folds elements two vectors at a time, and returns where it stopped.
 template <class In, class Out, class Op, class D>
 HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte* const> sources,
-                                  std::size_t index, std::size_t count, int divisor) {
+                                  std::size_t count, int divisor) {
+  constexpr bool alternate = std::is_same_v<In, bfloat16> && std::is_same_v<Out, bfloat16>;
+  using reader = std::conditional_t<alternate, alternating, halves<In>>;
+  using writer = std::conditional_t<alternate, alternating, halves<Out>>;
   const std::size_t lanes = hn::Lanes(d);
   const std::byte* first = sources.front();
+  std::size_t index = 0;
   for (; index + 2 * lanes <= count; index += 2 * lanes) {
-    const std::size_t low = index * In::size;
-    const std::size_t high = low + lanes * In::size;
-    auto a = In::load(d, first + low);
-    auto b = In::load(d, first + high);
+    const std::size_t at = index * In::size;
+    auto a = reader::template load<false>(d, first + at);
+    auto b = reader::template load<true>(d, first + at);
     for (const std::byte* source : sources.subspan(1)) {
-      a = Op::apply(a, In::load(d, source + low));
-      b = Op::apply(b, In::load(d, source + high));
+      a = Op::apply(a, reader::template load<false>(d, source + at));
+      b = Op::apply(b, reader::template load<true>(d, source + at));
     }
-    finish<Out>(d, a, out, index, divisor);
-    finish<Out>(d, b, out, index + lanes, divisor);
+    writer::store(d, finish(d, a, divisor), finish(d, b, divisor), out + index * Out::size);
   }
   return index;
 }
@@ -80,12 +89,12 @@ void fold(std::byte* out, std::span<const std::byte* const> sources, std::size_t
           int divisor) {
   const hn::ScalableTag<typename In::lane> wide;
   const hn::CappedTag<typename In::lane, 1> one;
-  for (auto i = fold_pairs<In, Out, Op>(wide, out, sources, 0, count, divisor); i < count; ++i) {
+  for (auto i = fold_pairs<In, Out, Op>(wide, out, sources, count, divisor); i < count; ++i) {
     auto v = In::load(one, sources.front() + i * In::size);
     for (const std::byte* source : sources.subspan(1)) {
       v = Op::apply(v, In::load(one, source + i * In::size));
     }
-    finish<Out>(one, v, out, i, divisor);
+    Out::store(one, finish(one, v, divisor), out + i * Out::size);
   }
 }
 
@@ -162,6 +171,29 @@ fold_function select_narrow(dtype half) {
                                 : fold<plain<float>, bfloat16, sum>;
 }
 
+/// `to` starts a cache line. The processor's own prefetching stops at each page, and does not take
+/// lines from other cores for writing.
+template <bool PastCache>
+void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
+  const hn::CappedTag<std::uint64_t, line_bytes / 8> d;
+  for (std::size_t line = 0; line < size; line += line_bytes) {
+    if (line + prefetch_distance < size) {
+      __builtin_prefetch(from + line + prefetch_distance, 0, 2);
+      if (!PastCache) core::prefetch_to_write(to + line + prefetch_distance);
+    }
+    for (std::size_t at = 0; at < line_bytes; at += 8 * hn::Lanes(d)) {
+      const auto v = plain<std::uint64_t>::load(d, from + line + at);
+      auto* place = reinterpret_cast<std::uint64_t*>(to + line + at);
+      PastCache ? hn::Stream(v, d, place) : hn::Store(v, d, place);
+    }
+  }
+  if (PastCache) hwy::FlushStream();
+}
+
+void copy_whole_lines(std::byte* to, const std::byte* from, std::size_t size, bool past_cache) {
+  past_cache ? copy_lines<true>(to, from, size) : copy_lines<false>(to, from, size);
+}
+
 }  // namespace convene::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -171,6 +203,20 @@ namespace convene::kernels {
 HWY_EXPORT(select_fold);
 HWY_EXPORT(select_widen);
 HWY_EXPORT(select_narrow);
+HWY_EXPORT(copy_whole_lines);
+
+void copy(std::byte* to, std::span<const std::byte> from, bool past_cache) noexcept {
+  using HWY_NAMESPACE::line_bytes;
+  std::size_t done = 0;
+  if (from.size() >= 128 * line_bytes) {
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line_bytes;
+    const std::size_t body = (from.size() - head) / line_bytes * line_bytes;
+    std::memcpy(to, from.data(), head);
+    HWY_DYNAMIC_DISPATCH(copy_whole_lines)(to + head, from.data() + head, body, past_cache);
+    done = head + body;
+  }
+  std::memcpy(to + done, from.data() + done, from.size() - done);
+}
 
 fold_function find_fold(dtype type, reduce_op op) noexcept {
   return HWY_DYNAMIC_DISPATCH(select_fold)(type, op);

@@ -10,6 +10,13 @@ namespace convene::kernels {
 /// The most that is copied or reduced in one go, which takes about 50 µs.
 inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
 
+/// An operation whose buffers add up to more would only empty the caches by writing through them.
+inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
+
+/// Copies between buffers that another core may have used last, and which do not overlap.
+/// `past_cache`: it writes straight to memory.
+void copy(std::byte* to, std::span<const std::byte> from, bool past_cache) noexcept;
+
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
 /// `divisor`. `out` may be one of the sources; nothing need be aligned.
 ///
@@ -31,6 +38,12 @@ constexpr int divisor_of(reduce_op op, int ranks) noexcept {
 
 /// The fastest kernel that this processor can run. `type` is reducible; `average` is a sum.
 fold_function find_fold(dtype type, reduce_op op) noexcept;
+
+/// The whole of `op`, where `sources` hold all that `ranks` ranks have given.
+inline void reduce(dtype type, reduce_op op, int ranks, std::byte* out,
+                   std::span<const std::byte* const> sources, std::size_t count) {
+  find_fold(type, op)(out, sources, count, divisor_of(op, ranks));
+}
 
 /// Sums that read `half` and write float32, and the reverse: with one source, conversions.
 fold_function find_widen(dtype half) noexcept;

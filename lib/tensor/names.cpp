@@ -36,10 +36,39 @@ std::string to_string(device where) {
 }
 
 std::string_view detail::to_string(op_kind kind) noexcept {
-  static constexpr std::array names{
-      "all_reduce",   "reduce", "reduce_scatter", "broadcast",  "barrier",      "all_gather",
-      "all_gather_v", "gather", "scatter",        "all_to_all", "all_to_all_v", "send",
-      "recv",         "split",  "shrink",         "failed",     "close"};
+  static constexpr std::array names{"all_reduce",
+                                    "reduce",
+                                    "reduce_scatter",
+                                    "broadcast",
+                                    "barrier",
+                                    "all_gather",
+                                    "all_gather_v",
+                                    "gather",
+                                    "scatter",
+                                    "all_to_all",
+                                    "all_to_all_v",
+                                    "send",
+                                    "recv",
+                                    "split",
+                                    "shrink",
+                                    "failed",
+                                    "close",
+                                    "send_bundle",
+                                    "recv_bundle",
+                                    "recv_offer",
+                                    "accept",
+                                    "write",
+                                    "read",
+                                    "wait_unused",
+                                    "serve",
+                                    "get",
+                                    "broadcast_bundle",
+                                    "all_gather_tensor",
+                                    "all_gather_list",
+                                    "reduce_scatter_tensor",
+                                    "reduce_scatter_list",
+                                    "all_reduce_list",
+                                    "compile"};
   return name_in(names, kind);
 }
 

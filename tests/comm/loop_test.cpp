@@ -246,13 +246,21 @@ TEST_CASE("a cancelled connect tells the ranks that it has met") {
   asio::io_context io;
   const auto reservation = reserve_port(io);
   const int quitter = GENERATE(0, 1);
+  int admitted = 0;
+  const auto watched = [&](int rank) {
+    config settings = settings_for(rank, 3, reservation);
+    settings.log = log_level::info;
+    settings.log_sink = [&](log_level, int, std::string_view text) {
+      admitted += text == "rank 0 has answered" ? 1 : 0;
+    };
+    return settings;
+  };
   asio::cancellation_signal signal;
   auto first =
-      connect(io.get_executor(), settings_for(quitter, 3, reservation),
+      connect(io.get_executor(), watched(quitter),
               asio::bind_cancellation_slot(signal.slot(), asio::as_tuple(asio::use_future)));
-  auto second = connect(io.get_executor(), settings_for(1 - quitter, 3, reservation),
-                        asio::as_tuple(asio::use_future));
-  while (io.run_for(200ms) > 0) continue;
+  auto second = connect(io.get_executor(), watched(1 - quitter), asio::as_tuple(asio::use_future));
+  while (admitted < 2) REQUIRE(io.run_one() == 1);
   signal.emit(asio::cancellation_type::terminal);
   io.run();
   const std::string message = "connect: cancelled by rank " + std::to_string(quitter);

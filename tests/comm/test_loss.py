@@ -51,6 +51,26 @@ class DeathTest(ProcessTest):
                     **link,
                 )
 
+    def test_a_rank_dies_while_it_sends_or_receives_a_bundle(self):
+        for link, size, receives in itertools.product(LINKS, (2, 3), (0, 1)):
+            with self.subTest(link=link, size=size, receives=receives):
+                survivors = range(size - 1)
+                self.play(
+                    "transfers_outlive_a_rank", size, survivors, CONTRACT_RECEIVES=receives, **link
+                )
+
+    def test_a_rank_dies_in_a_graph(self):
+        for link, victim in itertools.product(LINKS, (0, 2)):
+            with self.subTest(link=link, victim=victim):
+                survivors = {0, 1, 2, 3} - {victim}
+                self.play(
+                    "a_lost_rank_fails_every_execution",
+                    4,
+                    survivors,
+                    CONTRACT_VICTIM=victim,
+                    **link,
+                )
+
 
 class PartitionTest(TwoHosts):
     def test_each_side_of_a_silent_cable_shrinks_to_itself(self):

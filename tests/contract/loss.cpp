@@ -10,9 +10,15 @@
 #include <thread>
 
 #include <asio/cancel_after.hpp>
+#include <asio/detached.hpp>
+
+#include <convene/channel.hpp>
+#include <convene/object_store.hpp>
+#include <convene/plan.hpp>
 
 #include "contract/trial.hpp"
 #include "support/process.hpp"
+#include "transfer/samples.hpp"
 
 namespace convene::test {
 namespace {
@@ -135,11 +141,110 @@ NAMED_SCENARIO(each_side_of_a_partition_goes_on) {
   for (const int rank : co_await collect(side, world.rank())) say(fmt::format("with {}", rank));
 }
 
-bool is_stopped(int pid) {
+/// Empty if there is no such process.
+std::string state_of(int pid) {
   std::ifstream status(fmt::format("/proc/{}/status", pid));
   std::string word;
   while (status >> word && word != "State:") continue;
-  return status >> word && word == "T";
+  return status >> word ? word : "";
+}
+
+bool is_stopped(int pid) { return state_of(pid) == "T"; }
+
+/// Rank 0 sends to the victim if CONTRACT_RECEIVES is set, and otherwise receives from it. The
+/// receiver kills the victim, and sees it dead, when more is to come than a link can hold.
+step lose_a_bundle(communicator world, int victim, int pid) {
+  const auto strike = [&](std::size_t /*done*/, std::size_t /*total*/) {
+    kill(pid, SIGKILL);
+    while (state_of(pid) != "Z" && !state_of(pid).empty()) std::this_thread::yield();
+  };
+  const int peer = victim - world.rank();
+  error e;
+  if ((world.rank() == victim) == (setting("CONTRACT_RECEIVES") != 0)) {
+    e = co_await error_of(recv_bundle(world, peer, {.progress = strike}));
+  } else {
+    const bundle value = bundle().add("long", tensor(dtype::uint8, shape(96 << 20)));
+    e = co_await outcome_of(send_bundle(world, value, peer));
+  }
+  expect_loss_of(victim, e);
+}
+
+/// The victim dies in its task, while the others wait for it in a collective or for its result.
+NAMED_SCENARIO(a_lost_rank_fails_every_execution) {
+  const int victim = setting("CONTRACT_VICTIM");
+  const auto fatal = [&](const tensor& in) {
+    if (world.rank() == victim && in.size() == 1) static_cast<void>(raise(SIGKILL));
+    return in;
+  };
+  graph g;
+  const node x = g.input();
+  const node first = g.task(0, fatal, x);
+  g.output(g.all_reduce({g.task(1, fatal, first), g.task(2, fatal, first)}));
+  const plan p = co_await compile(world, g, 0);
+  co_await outcome_of(world.barrier());  // So that none is still compiling.
+  if (world.rank() != 0) {
+    expect_loss_of(victim, co_await outcome_of(p.serve()));
+  } else {
+    const tensor harmless(dtype::int32, shape(100000));
+    co_await p.execute(harmless);
+    std::vector<pending<std::vector<tensor>>> started;
+    started.push_back(p.execute(tensor(dtype::int32, shape(1)), eager));
+    while (started.size() < 30) started.push_back(p.execute(harmless, eager));
+    for (const auto& each : started) expect_loss_of(victim, co_await error_of(each.wait()));
+    expect_loss_of(victim, co_await error_of(p.execute(harmless)));
+  }
+  co_await p.close();
+  say("survived");
+}
+
+/// The last rank dies in mid-bundle, while it is also a writer, a reader, an owner and an offerer.
+NAMED_SCENARIO(transfers_outlive_a_rank) {
+  const int victim = last_rank(world);
+  const int pid = (co_await collect(world, getpid())).back();
+  std::vector<int> survivors(static_cast<std::size_t>(victim));
+  std::iota(survivors.begin(), survivors.end(), 0);
+  const bundle value = sample(sort::medium, world.rank());
+  const channel from_victim(world, 0, victim, survivors);
+  const channel to_victim(world, 0, 0, {victim});
+  const object_store store(world);
+  std::vector<object_ref> refs(survivors.size() + 1, store.put(value));
+  const auto own = std::span(refs).subspan(static_cast<std::size_t>(world.rank()), 1);
+  co_await world.all_gather(std::as_bytes(own), std::as_writable_bytes(std::span(refs)));
+  if (world.rank() == victim) {
+    co_await from_victim.write(sample(sort::tiny, 0));
+    for (const int rank : survivors) send_bundle(world, value, rank, {.tag = 1}, asio::detached);
+    co_await world.barrier();
+    co_await lose_a_bundle(world, victim, pid);
+  }
+  const offer held = co_await recv_offer(world, victim, {.tag = 1});
+  const pending<> serving = store.serve(eager);
+  const pending<bundle> getting = store.get(refs.back(), eager);
+  const pending<bundle> from_anyone = recv_bundle(world, any_rank, {.tag = 2}, eager);
+  const pending<> writing = world.rank() == 0 ? to_victim.write(value, eager) : pending<>();
+  // Others may still be in it when the victim dies.
+  co_await outcome_of(world.barrier());
+  if (world.rank() == 0) co_await lose_a_bundle(world, victim, pid);
+
+  expect_loss_of(victim, co_await error_of(getting.wait()));
+  expect_loss_of(victim, co_await error_of(store.get(refs.back())));
+  expect_loss_of(victim, co_await error_of(held.accept()));
+  expect_loss_of(victim, co_await error_of(broadcast_bundle(world, value, 0)));
+  if (writing) expect_loss_of(victim, co_await outcome_of(writing.wait()));
+  const bundle written = co_await from_victim.read();
+  EXPECT(is_sample(world, written, sort::tiny, 0));
+  expect_loss_of(victim, co_await error_of(from_victim.read()));
+
+  if (victim == 1) {
+    expect_loss_of(victim, co_await error_of(from_anyone.wait()));
+  } else {
+    const int next = (world.rank() + 1) % victim;
+    const bundle pulled = co_await store.get(refs[static_cast<std::size_t>(next)]);
+    co_await send_bundle(world, pulled, next, {.tag = 2});
+    const bundle returned = co_await from_anyone.wait();
+    EXPECT(is_sample(world, returned, sort::medium, world.rank()));
+  }
+  EXPECT(!serving.ready());
+  say("survived");
 }
 
 /// The last rank stops after `turns` turns of the collective, or before it if that is negative.
@@ -179,19 +284,22 @@ step give_up_on_a_stopped_rank(communicator world, communicator others, int pid,
 step time_out_sends_to_a_stopped_rank(communicator world, int pid) {
   const int last = world.size() - 1;
   bytes data(30000);
-  std::vector<int> sent(200);
+  // It goes by failures, since the stopped rank's kernel may take more again after a while.
+  constexpr int failures = 150;
+  std::vector<int> sent(400, -1);
   co_await report_to(world, last);
   if (world.rank() == last) kill(pid, SIGSTOP);
   while (world.rank() == 0 && !is_stopped(pid)) co_await pause(1ms);
-  for (std::size_t i = 0; i < sent.size() && world.rank() == 0; ++i) {
+  for (std::size_t i = 0;
+       i < sent.size() && world.rank() == 0 && std::ranges::count(sent, 0) < failures; ++i) {
     std::ranges::fill(data, static_cast<std::byte>(i));
     const error e = co_await outcome_of(world.send(data, last, {.timeout = 200us}));
     sent[i] = e ? 0 : 1;
   }
   if (world.rank() == 0) kill(pid, SIGCONT);
   co_await world.broadcast(sent, 0);
-  EXPECT(sent.front() == 1 && sent.back() == 0);
-  for (std::size_t i = 0; i < sent.size() && world.rank() == last; ++i) {
+  EXPECT(sent.front() == 1 && std::ranges::count(sent, 0) == failures);
+  for (std::size_t i = 0; i < sent.size() && sent[i] >= 0 && world.rank() == last; ++i) {
     const error e = co_await outcome_of(world.recv(data, 0));
     EXPECT(sent[i] == 0 ? e == errc::timed_out
                         : !e && data == bytes(data.size(), static_cast<std::byte>(i)));

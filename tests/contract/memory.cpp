@@ -2,8 +2,13 @@
 
 #include "support/memory.hpp"
 
+#include <convene/channel.hpp>
+#include <convene/object_store.hpp>
+#include <convene/plan.hpp>
+
 #include "contract/trial.hpp"
 #include "support/loop.hpp"
+#include "transfer/samples.hpp"
 
 namespace convene::test {
 namespace {
@@ -88,6 +93,79 @@ NAMED_SCENARIO(cancellations_leave_nothing) {
   expect_growth_below(2 * mebibyte, before);
   EXPECT(entries_in("/proc/self/fd") == descriptors);
   co_await world.barrier();  // A rank that left would take descriptors with it.
+}
+
+/// Each round has a tag and an id of its own, and four transfers: a cancelled bundle, a whole one,
+/// a value on a new channel, and an object. There are two ranks.
+step transfer_in_every_way(communicator world, object_store store, std::uint64_t first,
+                           std::uint64_t end) {
+  const bundle value = sample(sort::tiny, 0);
+  const int peer = next_rank(world);
+  for (std::uint64_t round = first; round < end; ++round) {
+    const options opts{.tag = static_cast<std::uint32_t>(round)};
+    const object_ref own = store.put(value);
+    const bundle note = bundle().set_metadata({reinterpret_cast<const char*>(&own), sizeof own});
+    static_cast<void>(recv_bundle(world, any_rank, {.tag = ~opts.tag}, eager));
+    static_cast<void>(send_bundle(world, value, peer, opts, eager));
+    const pending<> sending = send_bundle(world, note, peer, opts, eager);
+    const error cancelled = co_await error_of(recv_bundle(world, peer, opts));
+    EXPECT_ERROR(cancelled, errc::cancelled, "recv_bundle");
+    const bundle told = co_await recv_bundle(world, peer, opts);
+    object_ref theirs;
+    std::memcpy(static_cast<void*>(&theirs), told.metadata().data(), sizeof theirs);
+    const bundle got = co_await store.get(theirs);
+
+    // The reader of every other channel leaves a value behind.
+    const channel out(world, round, world.rank(), {peer});
+    const channel in(world, round, peer, {world.rank()});
+    if (round % 2 == 0) co_await out.write(got);
+    co_await out.write(got);
+    const bundle back = co_await in.read();
+    EXPECT(is_sample(world, back, sort::tiny, 0) && store.erase(own));
+    co_await sending.wait();
+    co_await world.barrier();
+  }
+}
+
+NAMED_SCENARIO(transfers_leave_nothing) {
+  const object_store store(world);
+  const pending<> serving = store.serve(eager);
+  co_await transfer_in_every_way(world, store, 0, 1000 / slowdown);
+  const std::ptrdiff_t before = memory_in_use();
+  co_await transfer_in_every_way(world, store, 1000, 1000 + 25000 / slowdown);
+  expect_growth_below(mebibyte / 2, before);
+}
+
+/// Of every eight, one throws, one mismatches, one times out and one is large.
+step execute_in_every_way(plan p, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const tensor input(dtype::int32, shape(i % 8 == 7 ? 10000 : i % 8));
+    options opts;
+    if (i % 8 == 3) opts.timeout = 0s;
+    const error e = co_await error_of(p.execute(input, opts));
+    EXPECT_IN(e.message(), i % 8 == 3 || static_cast<bool>(e) == (i % 8 == 1 || i % 8 == 2));
+  }
+}
+
+NAMED_SCENARIO(graphs_leave_nothing) {
+  std::size_t calls = 0;
+  std::ptrdiff_t before = 0;
+  const auto same = [&](const tensor& in) {
+    if (++calls == 2000 / slowdown) before = memory_in_use();
+    return in;
+  };
+  const auto picky = [&](const tensor& in) {
+    if (in.size() == 1) throw std::domain_error("no");
+    return in.size() == 2 ? tensor() : same(in);
+  };
+  graph g;
+  const node x = g.input();
+  g.output(g.all_reduce({g.task(0, same, x), g.task(1, picky, x)}));
+  const plan p = co_await compile(world, g, 0);
+  if (world.rank() == 0) co_await execute_in_every_way(p, 40000 / slowdown);
+  if (world.rank() == 1) co_await p.serve();
+  expect_growth_below(mebibyte / 2, before);
+  co_await p.close();
 }
 
 /// The receiver's loop reads its links all the time, as a server's does, but seldom receives.

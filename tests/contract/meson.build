@@ -5,11 +5,28 @@ contract_target = test_target + {
   'link_args': '-Wl,--wrap=' + start_symbol,
 }
 
+# They do little work, so optimising them would cost more time than it saves.
+transfer_scenarios = static_library(
+  'transfer_scenarios',
+  '../graph/scenarios.cpp',
+  '../transfer/allocating.cpp',
+  '../transfer/bundles.cpp',
+  '../transfer/channels.cpp',
+  '../transfer/store.cpp',
+  '../transfer/streams.cpp',
+  include_directories: test_includes,
+  dependencies: [convene_dep, fmt],
+  cpp_args: warnings,
+  override_options: ['optimization=0', 'unity=on'],
+)
+
 contract = executable(
   'contract',
+  '../graph/recipe.cpp',
   'cancellation.cpp',
   'groups.cpp',
   'lanes.cpp',
+  'loans.cpp',
   'loss.cpp',
   'main.cpp',
   'memory.cpp',
@@ -22,7 +39,7 @@ contract = executable(
   '../nccl/hazards.cpp',
   '../nccl/staging.cpp',
   '../nccl/streams.cpp',
-  kwargs: contract_target,
+  kwargs: contract_target + {'link_whole': transfer_scenarios},
 )
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
@@ -39,13 +56,18 @@ foreach link : ['local', 'shm', 'tcp']
   foreach ranks : sizes
     foreach algorithm : ['auto', 'gloo', 'direct']
       # On one host and at these sizes, auto is direct.
-      if algorithm != 'direct' or link == 'tcp'
+      repeats = algorithm == 'direct' and link != 'tcp'
+      # Under sanitizers each algorithm meets each link at one size, and two ranks meet each link.
+      seen_already = sanitized and ranks != (link == 'local' ? 5 : 3) and [ranks, algorithm] != [2, 'auto']
+      if not repeats and not seen_already
         runs += [['', ranks, link, algorithm, [], {}]]
       endif
     endforeach
   endforeach
   foreach algorithm : ['auto', 'gloo']
-    runs += [['four threads', 3, link, algorithm, ['--threads', '4'], {}]]
+    if not sanitized or algorithm == (link == 'shm' ? 'auto' : 'gloo')
+      runs += [['four threads', 3, link, algorithm, ['--threads', '4'], {}]]
+    endif
     runs += [['crowded', 2, link, algorithm, ['a_hundred_thousand_in_flight'], {}]]
     if link != 'local'
       runs += [['stopping and exiting', 3, link, algorithm, stopping_and_exiting, {}]]
@@ -53,6 +75,7 @@ foreach link : ['local', 'shm', 'tcp']
     endif
   endforeach
   runs += [
+    ['random graphs', 6, link, link == 'shm' ? 'gloo' : 'auto', ['--threads', link == 'local' ? '4' : '1', 'many_random_graphs'], {}],
     ['a fast sender', 2, link, 'auto', ['a_fast_sender_does_not_grow_its_receiver'], {}],
     ['a flood', 2, link, 'auto', ['a_flood_breaks_only_the_lane_that_it_is_on'], {}],
   ]
@@ -71,23 +94,26 @@ endforeach
 runs += [
   ['io_uring, stopping and exiting', 3, 'tcp', 'auto', stopping_and_exiting, {'CONVENE_IO': 'uring'}],
   ['io_uring', 2, 'tcp', 'auto', [], {'CONVENE_IO': 'uring'}],
-  ['io_uring, four threads', 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
-  ['io_uring', 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],
+  ['io_uring, four threads', sanitized ? 3 : 5, 'tcp', 'auto', ['--threads', '4'], {'CONVENE_IO': 'uring'}],
+  ['io_uring', sanitized ? 3 : 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],
   ['mixed with TCP', 5, 'shm', 'auto', [], {'CONTRACT_MIXED_LINKS': '1'}],
+  ['no single copy', 2, 'shm', 'auto', [], {'CONVENE_SINGLE_COPY': 'off'}],
   ['a million lanes', 2, 'shm', 'auto', ['a_million_lanes_leave_nothing'], {}],
   ['cancellations', 2, 'shm', 'gloo', ['cancellations_leave_nothing'], {}],
   ['cancellations', 2, 'tcp', 'direct', ['cancellations_leave_nothing'], {}],
+  ['transfers', 2, 'shm', 'auto', ['transfers_leave_nothing'], {}],
+  ['graphs', 2, 'shm', 'auto', ['graphs_leave_nothing'], {}],
   ['lanes that never wait', 2, 'local', 'auto', ['lanes_that_never_wait_leave_nothing'], {}],
-  ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement'], {}],
+  ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement', 'every_dtype_and_reduction', 'a_late_rank_fails_what_others_cancelled'], {}],
 ]
 
 foreach run : runs
-  # More ranks or more load on one thread each would only take ThreadSanitizer longer.
-  has_threads = run[4].contains('--threads')
-  if get_option('b_sanitize') == 'thread' and not has_threads and (run[1] > 2 or run[4].length() > 0)
+  local = run[2] == 'local'
+  # With one thread to a loop, ThreadSanitizer gains nothing from more ranks, load or algorithms.
+  is_basic = run[0] == '' and run[1] == 2 and run[3] == 'auto'
+  if for_threads and not run[4].contains('--threads') and not is_basic
     continue
   endif
-  local = run[2] == 'local'
   test(
     '@0@ ranks, @1@, @2@'.format(run[1], run[2], run[3]) + (run[0] == '' ? '' : ', ' + run[0]),
     local ? contract : convene_run,

@@ -81,6 +81,16 @@ SCENARIO(every_dtype_and_reduction) {
   }
 }
 
+/// Whatever the stages of an algorithm, it divides once.
+HOST_SCENARIO(large_averages) {
+  for (const dtype type : std::array{dtype::int8, dtype::int64, dtype::float32}) {
+    co_await run_trial(world, {.kind = op_kind::all_reduce,
+                               .count = 200003 / size_of(type),
+                               .type = type,
+                               .opts = {.op = reduce_op::average}});
+  }
+}
+
 SCENARIO(dtypes_that_only_move) {
   for (const dtype type :
        std::array{dtype::int16, dtype::boolean, dtype::float8_e4m3, dtype::float8_e5m2}) {

@@ -17,7 +17,7 @@ bool splits_input(op_kind kind) {
                        op_kind::all_to_all_v});
 }
 
-void put(bytes& memory, std::size_t offset, const bytes& data) {
+void put(std::span<std::byte> memory, std::size_t offset, const bytes& data) {
   if (!data.empty()) std::memcpy(&memory[offset], data.data(), data.size());
 }
 
@@ -73,7 +73,11 @@ trial::trial(communicator world, const trial_settings& settings)
 
   std::size_t in_at = guard + settings.misalignment;
   std::size_t out_at = in_at + (in.size() + 2 * guard) / guard * guard;
-  memory_.assign(out_at + out.size() + guard, std::byte{0xA5});
+  const shape extent(out_at + out.size() + guard);
+  const bool allocated = settings.seed % 3 == 0 || (settings.seed % 3 == 1 && rank % 2 == 0);
+  storage_ = allocated ? world_.allocate(dtype::uint8, extent) : tensor(dtype::uint8, extent);
+  memory_ = {static_cast<std::byte*>(storage_.data()), storage_.size()};
+  std::memset(memory_.data(), 0xA5, memory_.size());
   if (kind == op_kind::broadcast ||
       (settings.in_place && !is_any(kind, {op_kind::all_to_all, op_kind::all_to_all_v}))) {
     const std::size_t own =
@@ -90,7 +94,7 @@ trial::trial(communicator world, const trial_settings& settings)
   in_ = tensor_view(&memory_[in_at], settings.type, shape(in.size() / element));
   out_ = tensor_view(&memory_[out_at], settings.type, shape(out.size() / element));
 
-  expected_memory_ = memory_;
+  expected_memory_.assign(memory_.begin(), memory_.end());
   const bool is_root = rank == settings.root;
   if (is_root || !is_any(kind, {op_kind::reduce, op_kind::gather})) {
     put(expected_memory_, out_at, out);
@@ -136,7 +140,7 @@ void trial::verify() const {
 
 void trial::reuse() {
   std::memset(memory_.data(), 0x5A, memory_.size());
-  expected_memory_ = memory_;
+  expected_memory_.assign(memory_.begin(), memory_.end());
 }
 
 std::string trial::description() const {

@@ -20,7 +20,7 @@ struct trial_settings {
   bool in_place = false;
   std::size_t misalignment = 0;
   bool omit_unused = false;
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< It also decides, for each rank, whether memory is from `allocate`.
   bytes (*generate)(dtype, std::size_t, std::uint64_t) = orderless_elements;
 };
 
@@ -50,7 +50,8 @@ class trial {
   trial_settings settings_;
   std::vector<std::size_t> send_counts_;
   std::vector<std::size_t> recv_counts_;
-  bytes memory_;
+  tensor storage_;
+  std::span<std::byte> memory_;
   bytes expected_memory_;
   tensor_view in_;
   tensor_view out_;

@@ -31,14 +31,55 @@ TEST_CASE("asked for Gloo, it uses Gloo wherever Gloo has the collective") {
   CHECK(choose(group, reproducible) != algorithm::gloo);
 }
 
+cpu::group_facts spread_over(const std::vector<int>& hosts, int rank = 0,
+                             algorithm_kind preference = algorithm_kind::automatic) {
+  return cpu::facts_of(mesh::group::everyone(rank, static_cast<int>(hosts.size())), hosts,
+                       preference);
+}
+
 TEST_CASE("left to choose, it uses Gloo between hosts, for all but small data") {
-  const cpu::group_facts hosts{.size = 4, .one_host = false};
+  const cpu::group_facts hosts = spread_over({0, 1, 2, 3});
   CHECK(choose(hosts, call_of(op_kind::all_reduce, 1 << 20)) == algorithm::gloo);
   CHECK(choose(hosts, call_of(op_kind::all_reduce, 2)) == algorithm::reduce_at_receivers);
   CHECK(choose({.size = 4}, call_of(op_kind::all_reduce, 1 << 20)) == algorithm::reduce_in_shares);
-  CHECK(choose({.size = 64}, call_of(op_kind::all_reduce, 2)) == algorithm::gloo);
-  CHECK(choose({.size = 64, .one_host = false, .preference = algorithm_kind::direct},
+  CHECK(choose({.size = 64}, call_of(op_kind::all_reduce, 2)) == algorithm::doubling);
+  CHECK(choose({.size = 64}, call_of(op_kind::all_reduce, 4096)) == algorithm::gloo);
+  CHECK(choose(spread_over({0, 1, 2, 3}, 0, algorithm_kind::direct),
                call_of(op_kind::all_reduce, 1 << 20)) == algorithm::reduce_in_shares);
+}
+
+TEST_CASE("ranks that share hosts reduce there first, unless that would change the result") {
+  const cpu::group_facts pairs = spread_over({0, 1, 0, 1});
+  mesh::signature large = call_of(op_kind::all_reduce, 1 << 20);
+  CHECK(choose(pairs, large) == algorithm::reduce_by_hosts);
+  CHECK(choose(pairs, call_of(op_kind::all_reduce, 1 << 20, dtype::float16)) ==
+        algorithm::reduce_in_shares);
+  large.flags = mesh::signature::reproducible;
+  CHECK(choose(pairs, large) == algorithm::reduce_in_shares);
+}
+
+TEST_CASE("a rank has a counterpart on every host, or on none") {
+  const std::vector hosts{0, 1, 0, 1, 0};
+  const cpu::host_map second = *spread_over(hosts, 2).spread;
+  CHECK(second.neighbours == std::vector{0, 2, 4});
+  CHECK(second.counterparts == std::vector{2, 3});
+  CHECK(std::tie(second.hosts, second.fewest, second.most) == std::tuple(2, 2, 3));
+  CHECK(spread_over(hosts, 4).spread->counterparts.empty());
+  CHECK(cpu::facts_of(mesh::group({3, 1}, 1, 5), hosts, {}).one_host());
+}
+
+TEST_CASE("a reduction does not lend what it is about to overwrite") {
+  using enum mesh::exchange::lending;
+  std::array<float, 8> memory{};
+  const auto lending = [&](op_kind kind, std::size_t out, int rank) {
+    const std::span all(memory);
+    return cpu::lending_for({kind, all.first(4), all.subspan(out, 2), 0, {}}, rank);
+  };
+  CHECK(lending(op_kind::reduce_scatter, 2, 1) == none);
+  CHECK(lending(op_kind::reduce_scatter, 4, 1) == from_arena);
+  CHECK(lending(op_kind::all_gather, 0, 0) == any);
+  CHECK(lending(op_kind::reduce, 0, 0) == none);
+  CHECK(lending(op_kind::reduce, 0, 1) == from_arena);
 }
 
 TEST_CASE("a fiber parks, moves between threads, throws and is reused") {

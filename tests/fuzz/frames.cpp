@@ -16,6 +16,7 @@ namespace {
 using namespace convene;
 using detail::op_kind;
 using mesh::frame_type;
+using mesh::topic_kind;
 using test::require;
 
 constexpr int peers = 3;
@@ -32,6 +33,15 @@ struct operation : mesh::exchange {
   std::vector<std::byte> out;
   std::optional<detail::request> args;
   std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
+  const mesh::line* line = nullptr;
+};
+
+/// Listens for a line, or holds one.
+struct call {
+  mesh::exchange user;
+  mesh::lane* on = nullptr;
+  mesh::listener ear;
+  mesh::line* line = nullptr;
 };
 
 class subject {
@@ -44,13 +54,16 @@ class subject {
   }
 
   void step() {
-    const std::size_t choice = below(12);
+    const std::size_t choice = below(15);
     if (choice < 6) {
-      hear(some_peer(), choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame());
+      const int peer = some_peer();
+      hear(peer, choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame(peer));
     } else if (choice < 8) {
       write(some_peer(), 1 + below(255));
     } else if (choice == 8 && !running_.empty()) {
       node_.fail(running_.front(), error(errc::cancelled));
+    } else if (choice >= 12 && !calls_.empty()) {
+      use(*std::next(calls_.begin(), static_cast<std::ptrdiff_t>(below(calls_.size()))));
     } else if (!lanes_.empty()) {
       use(*lanes_[below(lanes_.size())]);
     }
@@ -64,13 +77,20 @@ class subject {
     for (operation& op : running_) node_.fail(op, error(errc::timed_out));
     end_operations();
     require(running_.empty());
+    for (const call& c : calls_) {
+      if (c.line != nullptr) require(c.line->ended || c.line->peer == 0);
+    }
     while (!lanes_.empty()) leave(*lanes_.back());
+    while (!calls_.empty()) end(calls_.front());
     require(node_.records() == 0);
   }
 
  private:
   std::size_t below(std::size_t bound) { return input_.ConsumeIntegral<std::uint8_t>() % bound; }
   int some_peer() { return 1 + static_cast<int>(below(peers - 1)); }
+  int some_rank(const mesh::lane& l) {
+    return static_cast<int>(below(static_cast<std::size_t>(l.ranks->size())));
+  }
   std::size_t some_size() { return std::array<std::size_t, 4>{0, 8, 256, 600}[below(4)]; }
   std::uint64_t some_number() {
     const std::size_t choice = below(8);
@@ -80,14 +100,24 @@ class subject {
     return {.count = below(2), .kind = below(2) == 0 ? op_kind::send : op_kind::all_reduce};
   }
 
+  mesh::topic some_topic() {
+    constexpr std::array kinds{topic_kind::bundle, topic_kind::object, topic_kind::channel_up};
+    return {kinds[below(kinds.size())], below(2)};
+  }
+
   /// Random bytes seldom get past the first checks.
-  std::string plausible_frame() {
-    mesh::header head{.type = static_cast<frame_type>(below(20)),
-                      .detail = static_cast<std::uint8_t>(below(4)),
+  std::string plausible_frame(int peer) {
+    constexpr std::size_t types = static_cast<std::size_t>(frame_type::hang_up) + 2;
+    constexpr std::array<std::uint8_t, 8> details{0, 1, 2, 3, 4, 5, 0x80, 0x81};
+    mesh::header head{.type = static_cast<frame_type>(below(types)),
+                      .detail = details[below(details.size())],
                       .lane = some_number(),
                       .sequence = some_number(),
                       .number = some_number(),
                       .sig = some_signature()};
+    if (below(3) == 2) aim_at_a_line(head, peer);
+    if (head.type == frame_type::dial && below(8) < 7)
+      head.number = ++dials_[static_cast<std::size_t>(peer)];
     const std::array payloads{
         std::string(some_size() % 512, 'x'),
         core::encoder().put(std::uint64_t{some_size()}).bytes(),
@@ -96,6 +126,33 @@ class subject {
     const std::string& payload = payloads[below(payloads.size())];
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
+  }
+
+  /// Makes it a dial, or a frame for one of the peer's lines, which may be one that is not held.
+  void aim_at_a_line(mesh::header& head, int peer) {
+    constexpr std::array types{frame_type::dial,     frame_type::dial,  frame_type::note,
+                               frame_type::hang_up,  frame_type::offer, frame_type::message,
+                               frame_type::withdrawn};
+    const mesh::topic about = some_topic();
+    head.type = types[below(types.size())];
+    head.sig.kind = op_kind::send;
+    head.lane = below(2);
+    std::uint64_t key = below(8);
+    for (const call& c : calls_) {
+      if (c.line == nullptr || c.line->peer != peer || below(2) == 1) continue;
+      key = c.line->key;
+      if (c.line->home != nullptr) head.lane = c.line->home->of(peer).name;
+      break;
+    }
+    if (head.type == frame_type::dial) {
+      const bool branches = below(3) == 0;
+      head.detail = static_cast<std::uint8_t>(branches ? topic_kind::branch : about.kind);
+      head.sequence = branches ? key : about.number;
+    } else if (head.type > frame_type::dial) {
+      head.number = key;
+    } else {
+      head.sequence = mesh::line::first_tag + key;
+    }
   }
 
   void hear(int peer, std::string_view bytes) {
@@ -122,9 +179,9 @@ class subject {
   }
 
   void use(mesh::lane& l) {
-    const std::size_t choice = below(8);
+    const std::size_t choice = below(11);
     if (choice == 0 && l.depth < mesh::lane::max_depth) {
-      lanes_.push_back(&node_.open(l, {.number = below(2)}));
+      lanes_.push_back(&node_.open(l, {.number = below(2), .internal = below(4) == 3}));
     } else if (choice == 1) {
       node_.abort(l, error(errc::aborted));
     } else if (choice == 2 && !is_in_use(l)) {
@@ -133,9 +190,79 @@ class subject {
       operation& op = running_.emplace_back();
       op.on = &l;
       op.formed = &node_.begin_shrink(op, l);
+    } else if (choice == 8) {
+      hold(calls_.emplace_back(), node_.dial(l, some_rank(l), some_topic()));
+    } else if (choice > 8) {
+      listen(calls_.emplace_back(), l);
     } else if (choice > 3) {
       begin_transfers(l);
     }
+  }
+
+  void listen(call& c, mesh::lane& l) {
+    c.on = &l;
+    c.ear.user = &c.user;
+    c.ear.outlasts_peers = below(2) == 0;
+    node_.listen(c.ear, l, below(2) == 0 ? mesh::any_peer : some_rank(l),
+                 {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
+    wake(c);
+  }
+
+  static void hold(call& c, mesh::line& w) {
+    require(w.held && w.user == nullptr);
+    require(w.home == nullptr || w.home->ranks->rank_of(w.peer) >= 0);
+    c.on = nullptr;
+    c.line = &w;
+    w.user = &c.user;
+  }
+
+  void wake(call& c) {
+    if (c.ear.answered != nullptr) hold(c, *std::exchange(c.ear.answered, nullptr));
+    if (c.ear.failure) end(c);
+  }
+
+  void use(call& c) {
+    const std::size_t choice = below(8);
+    if (choice == 0) return end(c);
+    if (c.line == nullptr) return;
+    mesh::line& w = *c.line;
+    if (choice == 1) {
+      node_.tell(w, std::string(some_size() % (max_payload + 1), 'x'));
+    } else if (choice == 2 && !w.notes.empty()) {
+      require(std::string(w.first_note()).size() <= max_payload);
+      node_.drop_note(w);
+    } else if (choice == 3 && w.home != nullptr) {
+      hold(calls_.emplace_back(), node_.dial_branch(w));
+    } else if (choice == 4 && w.home != nullptr) {
+      if (mesh::line* branch = node_.answer_branch(w)) hold(calls_.emplace_back(), *branch);
+    } else if (choice > 4 && !w.ended) {
+      begin_on_line(w);
+    }
+  }
+
+  void begin_on_line(mesh::line& w) {
+    operation& op = running_.emplace_back();
+    op.on = w.home;
+    op.line = &w;
+    op.in.resize(some_size());
+    const int rank = w.home->ranks->rank_of(w.peer);
+    node_.begin_on_line(op, w, {.count = below(2), .kind = op_kind::send});
+    below(2) == 0 ? node_.send(op, op.sending, rank, op.in)
+                  : node_.receive(op, op.receiving, rank, op.in);
+  }
+
+  void end(call& c) {
+    if (c.line != nullptr) {
+      for (operation& op : running_) {
+        if (op.line == c.line) node_.fail(op, error(errc::cancelled));
+      }
+      node_.hang_up(*c.line, below(2) == 0 ? error() : error(errc::cancelled));
+    } else if (c.ear.answered != nullptr) {
+      node_.hang_up(*c.ear.answered, {});
+    } else {
+      mesh::node::stop_listening(c.ear, *c.on);
+    }
+    calls_.remove_if([&c](const call& other) { return &other == &c; });
   }
 
   void begin_transfers(mesh::lane& l) {
@@ -143,7 +270,7 @@ class subject {
     op.on = &l;
     op.in.resize(some_size());
     op.out.resize(some_size());
-    const int rank = static_cast<int>(below(static_cast<std::size_t>(l.ranks->size())));
+    const int rank = some_rank(l);
     const mesh::signature sig = some_signature();
     const bool collective = is_collective(sig.kind);
     const bool sends = below(2) == 0;
@@ -168,13 +295,22 @@ class subject {
   }
 
   void leave(mesh::lane& l) {
+    for (auto it = calls_.begin(); it != calls_.end();) {
+      if (call& c = *it++; c.on == &l) end(c);
+    }
     std::erase(lanes_, &l);
     node_.leave(l);
   }
 
   void end_operations() {
     while (node_.has_ready()) {
-      auto& op = static_cast<operation&>(node_.take_ready());
+      mesh::exchange& x = node_.take_ready();
+      const auto c = std::ranges::find_if(calls_, [&x](const call& k) { return &k.user == &x; });
+      if (c != calls_.end()) {
+        wake(*c);
+        continue;
+      }
+      auto& op = static_cast<operation&>(x);
       if (op.entry && op.home != nullptr) order_.advance(*op.entry);
       while (auto* agreed = order_.take_next()) {
         if (below(2) == 0) continue;  // It stays in the backend.
@@ -199,8 +335,10 @@ class subject {
   backends::agreement order_{node_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};
+  std::array<std::uint64_t, peers> dials_{};
   std::vector<mesh::lane*> lanes_{&node_.world()};
   std::list<operation> running_;
+  std::list<call> calls_;
 };
 
 }  // namespace

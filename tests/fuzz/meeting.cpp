@@ -30,9 +30,9 @@ void check_message(std::string_view body) {
     require(written == body && !parsed->who.address.empty());
     return;
   }
-  // A flag or an error has more than one spelling.
+  // An error has more than one spelling.
   const auto again = rendezvous::parse_message(written, version);
-  require(again && again->one_host == parsed->one_host);
+  require(again && again->hosts == parsed->hosts);
   require(again->cause.code() == parsed->cause.code());
   require(static_cast<bool>(parsed->cause) == (parsed->type == message_type::failed));
 }

@@ -12,20 +12,30 @@ if fuzzing
   sources = []
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
-    'core': ['codec', 'error', 'failure', 'handshake'],
+    'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake'],
     'link': ['contact', 'frame_reader'],
-    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],
+    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
     'tensor': ['names', 'tensor'],
+    'transfer': ['manifest', 'manifest_codec'],
   }
     foreach name : names
       sources += meson.project_source_root() / 'lib' / layer / name + '.cpp'
     endforeach
   endforeach
-  instrumented = static_library('instrumented', sources, kwargs: fuzz_target)
+  # They only copy with it, which one instruction set is enough for.
+  kernels = static_library(
+    'plain_kernels',
+    meson.project_source_root() / 'lib/tensor/kernels.cpp',
+    include_directories: [test_includes, public_includes],
+    dependencies: highway,
+    cpp_args: '-DHWY_COMPILE_ONLY_STATIC',
+    override_options: light_work,
+  )
+  instrumented = static_library('instrumented', sources, link_with: kernels, kwargs: fuzz_target)
 endif
 
-foreach name : ['frames', 'handshake', 'meeting', 'store']
+foreach name : ['frames', 'handshake', 'manifest', 'meeting', 'store']
   fuzzer = executable(
     name + '_fuzzer',
     name + '.cpp',

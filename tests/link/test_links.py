@@ -1,13 +1,14 @@
 """Which link a pair of processes ends up with, and what is left when one of them is killed."""
 
 import os
+import signal
 import socket
 import tempfile
 import time
 import unittest
 from pathlib import Path
 
-from support.processes import ProcessTest, eventually
+from support.processes import PATIENCE, ProcessTest, eventually
 
 
 class LinkTest(ProcessTest):
@@ -40,6 +41,51 @@ class LinkTest(ProcessTest):
         time.sleep(0.1)
         ends[1].close()
         self.assertIn("linked to rank 0 by shared memory", self.all_succeed(ranks)[1])
+
+    def test_allocated_memory_is_read_with_no_help_from_its_owner_or_the_kernel(self):
+        lender = self.rank(0, 2, "--then", "lend=1")
+        sandbox = ("--forbid", "process_vm_readv")
+        borrower = self.rank(1, 2, *sandbox, "--then", "borrow")
+        self.all_say([borrower], "ok 3")
+        self.all_say([borrower], "borrow done")
+        self.assertEqual(self.finish(lender, stdin="\n")[0], "ok 3\nlend done\n")
+        self.finish(borrower)
+
+    def test_large_messages_are_read_from_the_senders_process_unless_that_is_turned_off(self):
+        for setting, statuses in (("on", (1, -signal.SIGSYS)), (" Off", (0, 0))):
+            sandbox = ("--forbid", "process_vm_readv")
+            ranks = [
+                self.rank(0, 2, "--then", "all_gather"),
+                self.rank(1, 2, *sandbox, "--then", "all_gather", CONVENE_SINGLE_COPY=setting),
+            ]
+            for rank, status in zip(ranks, statuses, strict=True):
+                self.finish(rank, status)
+
+    def test_what_cannot_be_read_in_place_goes_through_the_ring(self):
+        ranks = [
+            self.rank(0, 2, "--then", "all_gather lend"),
+            self.rank(1, 2, "--refuse", "process_vm_readv mremap", "--then", "all_gather borrow"),
+        ]
+        last_lines = [self.finish(rank)[0].splitlines()[-1] for rank in ranks]
+        self.assertEqual(last_lines, ["lend done", "borrow done"])
+
+    def test_a_receive_does_not_sleep_on_notices_that_have_found_room(self):
+        first = self.rank(0, 2, "--then", "retract=400 pause recv=1")
+        second = self.rank(1, 2, "--then", "pause drain=400 send=1")
+        self.all_say([first, second], "ok 3")
+        self.all_say([first], "retract done")
+        self.resume(second)
+        time.sleep(0.2)  # For it to empty the ring.
+        self.resume(first)
+        first.wait(PATIENCE)
+        self.assertIn("recv done", self.finish(first)[0])
+        self.finish(second)
+
+    def test_a_limit_on_file_size_only_limits_the_shared_memory(self):
+        limited = {"prefix": ("prlimit", f"--fsize={2 << 20}")}
+        steps = ("lend", "borrow")
+        for rank in [self.rank(r, 2, "--then", steps[r], **limited) for r in range(2)]:
+            self.assertIn(" done", self.finish(rank)[0])
 
     def test_auto_falls_back_where_io_uring_is_refused(self):
         settings = {"CONVENE_LINK": "tcp", "CONVENE_LOG": "info"}

@@ -35,6 +35,11 @@ class network {
   bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
 
   bool read(int rank, int peer) {
+    if (node(rank).has_loans() && (peer == rank || dice_.one_in(2))) {
+      node(rank).read_loan();
+      ++loan_slices;
+      return true;
+    }
     if (mourned_.contains({rank, peer})) return false;
     const bool cut_short = is_dead(peer) && dice_.one_in(4);
     if (!cut_short && wires_.at({peer, rank}).read(dice_, landings)) return true;
@@ -63,6 +68,7 @@ class network {
   }
 
   long landings = 0;
+  long loan_slices = 0;
 
  private:
   void connect(int a, int b) {
@@ -70,8 +76,8 @@ class network {
     wire& there = wires_.try_emplace({a, b}, node(a), a, node(b), b, rings).first->second;
     wire& back = wires_.try_emplace({b, a}, node(b), b, node(a), a, rings).first->second;
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
-    node(a).set_link(b, payload, there.pair_with(back));
-    node(b).set_link(a, payload, back.pair_with(there));
+    node(a).set_link(b, payload, there.pair_with(back, dice_));
+    node(b).set_link(a, payload, back.pair_with(there, dice_));
   }
 
   dice& dice_;

@@ -29,6 +29,14 @@ struct lone_node {
                          static_cast<const std::byte*>(payload));
   }
 
+  /// Rank 1 says that the world's first collective has failed.
+  bool receive_failure(const error& cause, std::uint8_t is_loss) {
+    const std::string payload = mesh::encoded(cause);
+    const auto length = static_cast<std::uint32_t>(payload.size());
+    return receive({.length = length, .type = frame_type::failed, .detail = is_loss, .number = 1},
+                   payload.data());
+  }
+
   std::vector<mesh::header> sent(std::size_t most = SIZE_MAX) {
     std::vector<mesh::header> heads;
     std::array<link::frame, 1> frame;
@@ -58,6 +66,7 @@ TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   CHECK(seen.successes > 0);
   CHECK(seen.landings > 0);
   CHECK(seen.offers > 0);
+  CHECK(seen.loan_slices > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
   // A deserter cancels its sends to itself.
   CHECK((seen.sends_past_recall > 0) ==
@@ -196,6 +205,60 @@ TEST_CASE_METHOD(lone_node, "one notice aborts a lane and all those beneath it")
   CHECK(sent().size() == 1);
 }
 
+TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that it has met") {
+  mesh::lane& request = node.open(lane, {.number = 1});
+  const bool by_hearsay = GENERATE(false, true);
+  if (by_hearsay) {
+    mesh::exchange x;
+    node.begin_collective(x, lane, {});
+    REQUIRE(receive_failure(error(errc::peer_lost, "rank 1 was lost: it died"), 1));
+    REQUIRE(x.failure == errc::peer_lost);
+  } else {
+    node.disconnected(1, "it died");
+  }
+  sent();
+
+  SECTION("by aborting it") {
+    node.abort(request, error(errc::aborted, "aborted by rank 0", {0}));
+    CHECK(request.sealed == errc::aborted);
+    CHECK(request.sealed.message() == "aborted by rank 0, after rank 1 was lost: it died");
+    CHECK(std::ranges::equal(request.sealed.ranks(), std::array{0}));
+  }
+  if (!by_hearsay) return;  // There is nobody left to tell.
+  SECTION("by leaving it") {
+    node.leave(request);
+    const auto heads = sent();
+    REQUIRE(heads.size() == 2);
+    CHECK((heads[0].type == frame_type::failed && heads[0].detail == 1));
+    CHECK(heads[1].type == frame_type::leave);
+  }
+}
+
+TEST_CASE_METHOD(lone_node, "another group's loss is not taken for this one's") {
+  const error foreign(errc::peer_lost, "rank 5 was lost: it died", {5});
+  mesh::lane& used = node.open(lane, {.number = 1});
+  mesh::exchange x;
+  SECTION("when a plan ends with it") {
+    node.begin_collective(x, used, {});
+    node.abort(used, foreign);
+  }
+  SECTION("when an operation fails with it here") {
+    node.begin_collective(x, used, {});
+    node.fail(x, foreign);
+    const mesh::header last = sent().back();
+    CHECK((last.type == frame_type::failed && last.detail == 0));
+  }
+  SECTION("when one has on another rank") {
+    node.begin_collective(x, lane, {});
+    REQUIRE(receive_failure(foreign, 0));
+  }
+  REQUIRE(x.failure == errc::peer_lost);
+
+  mesh::lane& next = node.open(lane, {.number = 2});
+  node.abort(next, error(errc::aborted, "aborted by rank 0", {0}));
+  CHECK(next.sealed.message() == "aborted by rank 0");
+}
+
 TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded number of answers") {
   mesh::exchange x;
   node.begin_collective(x, lane, {});
@@ -287,6 +350,52 @@ TEST_CASE("failed ranges keep the first cause and merge equal ones") {
   }
   CHECK(ranges.size() == 0);
   CHECK(account == 0);
+}
+
+TEST_CASE_METHOD(lone_node, "a dial that cannot be sent takes no ticket") {
+  mesh::lane& broken = node.open(lane, {});
+  node.abort(broken, error(errc::aborted));
+  CHECK(node.dial(broken, 1, {}).ended == errc::aborted);
+  node.dial(lane, 1, {});
+  CHECK(sent().back().number == 1);
+}
+
+TEST_CASE_METHOD(lone_node, "a rank does not answer a branch that it has dialled itself") {
+  mesh::line& trunk = node.dial(lane, 1, {});
+  node.dial_branch(trunk);
+  CHECK(node.answer_branch(trunk) == nullptr);
+}
+
+TEST_CASE_METHOD(lone_node, "hanging up a trunk ends the branches that were dialled on it") {
+  mesh::line& trunk = node.dial(lane, 1, {});
+  const mesh::line& branch = node.dial_branch(trunk);
+  node.hang_up(trunk, {});
+  CHECK(branch.ended == errc::closed);
+}
+
+TEST_CASE_METHOD(lone_node, "a finished line fails with its lane only if it loses a note") {
+  const bool is_read = GENERATE(false, true);
+  mesh::line& w = node.dial(lane, 1, {});
+  REQUIRE(receive({.type = frame_type::note, .number = w.key}));
+  REQUIRE(receive({.type = frame_type::hang_up, .number = w.key}));
+  if (is_read) node.drop_note(w);
+  node.abort(lane, error(errc::aborted));
+  CHECK(w.finished == is_read);
+  CHECK(w.ended == (is_read ? errc::closed : errc::aborted));
+}
+
+TEST_CASE_METHOD(lone_node, "a lane that is narrowed forgets the lines of those left out") {
+  constexpr auto split = mesh::lane_kind::split;
+  constexpr auto branch = static_cast<std::uint8_t>(mesh::topic_kind::branch);
+  mesh::lane& part = node.open(lane, {split});
+  REQUIRE(
+      receive({.type = frame_type::open, .detail = static_cast<std::uint8_t>(split), .lane = 1}));
+  REQUIRE(receive({.type = frame_type::dial, .lane = 1, .number = 1}));
+  REQUIRE(
+      receive({.type = frame_type::dial, .detail = branch, .lane = 1, .sequence = 2, .number = 2}));
+  node.narrow(part, {0});
+  CHECK(part.lines.empty());
+  CHECK(part.boards.empty());
 }
 
 }  // namespace

@@ -113,6 +113,7 @@ class simulation {
         [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
     check_the_end();
     seen_.landings += net_.landings;
+    seen_.loan_slices += net_.loan_slices;
     return steps;
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -27,7 +28,7 @@ class dice {
     return engine_() % bound;
   }
   int rank(int size) { return static_cast<int>(below(static_cast<std::size_t>(size))); }
-  bool one_in(std::size_t times) { return below(times) == 0; }
+  bool one_in(std::size_t times) noexcept { return engine_() % times == 0; }
 
   /// Up to `most`, as often small as large.
   std::size_t amount(std::size_t most) {
@@ -36,6 +37,31 @@ class dice {
 
  private:
   std::mt19937_64 engine_;
+};
+
+/// Loans within this process: of either kind, or none, and some fail to be read.
+class fickle_desk final : public link::loan_desk {
+ public:
+  fickle_desk(link::ledger& lent, link::ledger& borrowed, dice& d) noexcept
+      : loan_desk(lent, borrowed), dice_(d) {}
+
+  bool read(std::uint64_t address, std::span<std::byte> to) noexcept override {
+    if (dice_.one_in(8)) return false;
+    std::memcpy(to.data(), std::bit_cast<const void*>(address), to.size());
+    return true;
+  }
+
+ private:
+  std::optional<place> place_of(std::span<const std::byte> data) noexcept override {
+    if (data.empty() || dice_.one_in(2)) return std::nullopt;
+    return place{std::bit_cast<std::uint64_t>(data.data()), dice_.one_in(2)};
+  }
+
+  const std::byte* view_of(std::uint64_t offset, std::size_t /*size*/) override {
+    return dice_.one_in(8) ? nullptr : std::bit_cast<const std::byte*>(offset);
+  }
+
+  dice& dice_;
 };
 
 /// One direction of a simulated link. Each call moves a random amount, and returns whether any.
@@ -54,11 +80,12 @@ class wire {
   }
 
   /// Call on one direction with the other. Returns the sender's rings, if they are rings.
-  link::ring_pair* pair_with(wire& back) {
+  link::ring_pair* pair_with(wire& back, dice& d) {
     if (!memory_) return nullptr;
     rings_ = std::make_unique<link::ring_pair>(
         link::ring_pair{{back.memory_->bytes.data(), capacity}, {memory_->bytes.data(), capacity}});
     back.in_ = &rings_->in;
+    rings_->loans = &desk_.emplace(rings_->out.shared().loans, rings_->in.shared().loans, d);
     return rings_.get();
   }
 
@@ -127,6 +154,7 @@ class wire {
   std::deque<std::byte> stream_;
   std::unique_ptr<ring_memory> memory_;
   std::unique_ptr<link::ring_pair> rings_;
+  std::optional<fickle_desk> desk_;
   link::ring_reader* in_ = nullptr;
 };
 

@@ -8,6 +8,7 @@
 #include <asio/use_future.hpp>
 
 #include <convene/connect.hpp>
+#include <convene/group_registry.hpp>
 
 #include "nccl/device.hpp"
 
@@ -341,6 +342,15 @@ STAND_IN_SCENARIO(a_process_has_one_copy_of_each_library) {
   EXPECT_ERROR(e, errc::invalid_argument,
                "cannot load NCCL from libm.so.6: this process already uses");
   EXPECT(!none);
+}
+
+STAND_IN_SCENARIO(a_group_with_gpus_is_registered_for_both_kinds) {
+  const two_ranks ranks = co_await warm_pair();
+  EXPECT(ranks[1].lane(0).cuda_device() == second_gpu.index());
+  const group_registry groups;
+  groups.add(ranks[0]);
+  EXPECT(groups.between(0, 1).receiver == 1);
+  EXPECT(groups.between(0, 1, first_gpu).receiver == 1);
 }
 
 STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {

@@ -73,8 +73,10 @@ if get_option('unity') == 'off' and not sanitized
     )
   endforeach
 endif
+programs = [contract, convene_run, overlap_on_cpu] + stand_ins + faulty_contracts
 if has_cuda_libraries and not sanitized
   scripts += 'test_pack'
+  programs += [gpu_bench, overlap]
 endif
 foreach script : scripts
   test(
@@ -83,7 +85,7 @@ foreach script : scripts
     args: ['-B', '-m', 'unittest', 'nccl' / script + '.py'],
     workdir: meson.project_source_root() / 'tests',
     env: script_settings + {'REAL_CUDART': cudart_path, 'REAL_NCCL': nccl_path},
-    depends: [contract, convene_run, gpu_bench, overlap, overlap_on_cpu] + stand_ins + faulty_contracts,
+    depends: programs,
     suite: 'nccl',
     timeout: 600,
   )

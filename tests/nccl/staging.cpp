@@ -58,7 +58,7 @@ class staged final : public detail::operation {
 
   void complete() override {
     original_.result = result;
-    bytes after(image_.size());
+    std::vector<std::byte> after(image_.size());
     download(after, block_);
     if (const std::lock_guard lock(link->mutex); !result && !link->abandoned && out_bytes_ > 0)
       std::memcpy(original_.args.out.data, &after[out_at_], out_bytes_);
@@ -82,7 +82,7 @@ class staged final : public detail::operation {
   }
 
   detail::operation& original_;
-  bytes image_;
+  std::vector<std::byte> image_;
   tensor block_;
   std::size_t out_at_ = 0;
   std::size_t out_bytes_ = 0;

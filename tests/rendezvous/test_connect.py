@@ -173,6 +173,7 @@ class EnvironmentTest(ProcessTest):
             ({"MASTER_PORT": ""}, "2 ranks need a place to meet: set MASTER_ADDR"),
             ({"CONVENE_LINK": "{udp}"}, 'CONVENE_LINK is "{udp}", but .*: auto, shm, tcp'),
             ({"CONVENE_IO": "poll"}, "CONVENE_IO is"),
+            ({"CONVENE_SINGLE_COPY": "maybe"}, "CONVENE_SINGLE_COPY is"),
             ({"CONVENE_ALGORITHM": "ring"}, "CONVENE_ALGORITHM is"),
             ({"CONVENE_LOG": "loud"}, "CONVENE_LOG is"),
             ({"CONVENE_ATTEMPT": "-1"}, 'CONVENE_ATTEMPT is "-1"'),

@@ -16,7 +16,7 @@ class RestartTest(ProcessTest):
 
     def worker(self, rank, size, attempt=0, **variables):
         launcher = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": attempt}
-        return self.rank(rank, size, **launcher, **variables)
+        return self.rank(rank, size, MASTER_ADDR="127.0.0.1", **launcher, **variables)
 
     def test_an_address_that_leads_to_silence_or_junk_is_left_behind(self):
         for reply in (b"", b"HTTP/1.1 400 Bad Request\r\n" * 9):

@@ -59,6 +59,11 @@ class StoreTest(ProcessTest):
         self.assertEqual(self.store.ask(q.WAIT, [b"x"]).ask(q.CANCEL_WAIT).read(1), b"\1")
         self.assertEqual(self.store.ask(q.ADD, b"x", 7).number(), 7)
 
+    def test_a_barrier_answers_all_when_the_last_comes(self):
+        self.assertEqual(self.store.ask(q.BARRIER, b"b", 2).ask(q.GET, b"b").string(), b"1")
+        self.assertEqual(self.client().ask(q.BARRIER, b"b", 2).read(1), b"\0")
+        self.assertEqual(self.store.read(1), b"\0")
+
     def test_queues(self):
         self.store.ask(q.PUSH, b"q", b"first").ask(q.PUSH, b"q", b"second")
         self.assertEqual(self.store.ask(q.QUEUE_LENGTH, b"q").number(), 2)

@@ -102,15 +102,28 @@ class LengthTest(ProcessTest):
         self.all_succeed([host, self.rank(1, 2)])
 
     def test_a_members_bad_message_fails_the_meeting(self):
-        linked = p.framed(bytes([p.LINKED, 1]))
+        linked = p.framed(struct.pack("<BHH", p.LINKED, 1, 0))
         for message, finding, code in (
             (struct.pack("<I", 8193), "a message of 8193 bytes, where the limit is 8192", TOO_MUCH),
             (p.framed(b"\1" * 8192), "a malformed message", "a rank was lost"),
+            (p.framed(struct.pack("<BH", p.LINKED, 0)), "a malformed message", "a rank was lost"),
             (linked * 2, "a malformed message", "a rank was lost"),
         ):
             ranks = [self.rank(r, 4) for r in range(2)]
             p.Guest(self).join(2, 4).await_members(3).socket.sendall(message)
             self.all_fail(ranks, rf"error \[2\] connect: rank 2 sent {finding}", code)
+
+    def test_a_rank_that_has_all_its_links_turns_callers_away(self):
+        host = self.rank(0, 2, CONVENE_LOG="info")
+        guest = p.Guest(self).join(1, 2).await_members(2)
+        for use in (p.LIFELINE, p.MESSAGES):
+            p.introduce(
+                self.dial(guest.contacts[0][0]), b"", b"rank 0 by TCP", guest.meeting, use, 1
+            )
+        self.assertTrue(any("linked to rank 1" in line for line in host.stderr))
+        self.assertTrue(q.is_closed(guest.call_unix(0)))
+        guest.socket.close()
+        self.all_fail([host], "rank 1 was lost")
 
     def test_a_stores_overlong_value_is_refused_unread(self):
         listener = self.listen(self.port)

@@ -1,6 +1,7 @@
 // The entry points that allocate, free, fill and copy.
 
 #include <cstring>
+#include <utility>
 
 #include "stand_in/call.hpp"
 #include "stand_in/memory.hpp"
@@ -10,7 +11,7 @@ using namespace stand_in;
 namespace {
 
 void* reserve_within_limit(device& owner, std::size_t size) {
-  require(size <= static_cast<std::size_t>(owner.memory_limit), cudaErrorMemoryAllocation);
+  require(std::cmp_less_equal(size, owner.memory_limit), cudaErrorMemoryAllocation);
   return size == 0 ? nullptr : reserve(owner, size);
 }
 

@@ -6,11 +6,14 @@
 //   --name NAME     of the group
 //   --user ID       to run as
 //   --refuse CALLS  a sandbox refuses these, which are among those in `refuse`
+//   --forbid CALLS  and kills the process for these
 //   --fork WHEN     forks a child that lives until standard input ends, and prints "forked": once
 //                   "connected", or while connecting, on "request" (a byte of standard input)
 //   --repeat yes    after "ok", go on with large all-reduces until one fails
 //   --then STEPS    after "ok", take these steps, which are those in `take_step`
+//   -- COMMAND      run this in the sandbox instead
 
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/mman.h>
@@ -21,6 +24,7 @@
 #include <map>
 #include <sstream>
 
+#include <asio/as_tuple.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/io_context.hpp>
 #include <asio/posix/stream_descriptor.hpp>
@@ -46,16 +50,21 @@ std::vector<std::string> words(const std::string& list) {
   return found;
 }
 
-void refuse(const std::string& name) {
+void refuse(const std::string& name, std::uint32_t verdict) {
   struct call {
     std::uint32_t number;
     std::uint32_t argument = 0;  // If not 0, it is refused only when this one has `value`.
     std::uint32_t value = 0;
   };
-  const std::map<std::string, call> calls{
-      {"memfd_create", {SYS_memfd_create}},      {"recvmsg", {SYS_recvmsg}},
-      {"io_uring_setup", {SYS_io_uring_setup}},  {"pidfd_open", {SYS_pidfd_open}},
-      {"SO_PEERPIDFD", {SYS_getsockopt, 2, 77}}, {"MAP_SHARED", {SYS_mmap, 3, MAP_SHARED}}};
+  const std::map<std::string, call> calls{{"memfd_create", {SYS_memfd_create}},
+                                          {"recvmsg", {SYS_recvmsg}},
+                                          {"io_uring_setup", {SYS_io_uring_setup}},
+                                          {"pidfd_open", {SYS_pidfd_open}},
+                                          {"SO_PEERPIDFD", {SYS_getsockopt, 2, 77}},
+                                          {"MAP_SHARED", {SYS_mmap, 3, MAP_SHARED}},
+                                          {"mremap", {SYS_mremap}},
+                                          {"F_OFD_SETLK", {SYS_fcntl, 1, F_OFD_SETLK}},
+                                          {"process_vm_readv", {SYS_process_vm_readv}}};
   const call& c = calls.at(name);
   const auto argument = static_cast<std::uint32_t>(offsetof(seccomp_data, args)) + 8 * c.argument;
   const std::uint8_t if_different = c.argument != 0 ? 1 : 0;
@@ -63,7 +72,7 @@ void refuse(const std::string& name) {
                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, c.number, 0, 3),
                                     BPF_STMT(BPF_LD | BPF_W | BPF_ABS, argument),
                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, c.value, 0, if_different),
-                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                    BPF_STMT(BPF_RET | BPF_K, verdict),
                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
   const sock_fprog program{rules.size(), rules.data()};
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
@@ -88,6 +97,20 @@ bool read_input() {
 // Small enough to be sent unasked, so that a burst can end before its receiver reads anything.
 constexpr std::size_t burst_message_bytes = 8 << 10;
 
+/// With `pausing`, the sender holds up its loop once it has started.
+asio::awaitable<void> move_allocated(convene::communicator world, bool sends, bool pausing) {
+  const convene::tensor data = world.allocate(convene::dtype::int32, convene::shape(1 << 20));
+  if (sends) {
+    std::ranges::fill(data.as<int>(), 7);
+    const convene::pending<> sent = world.send(data, 1 - world.rank(), convene::eager);
+    if (pausing) read_input();
+    co_await sent.wait();
+  } else {
+    co_await world.recv(data, 1 - world.rank());
+    if (std::ranges::count(data.as<int>(), 7) != 1 << 20) throw std::runtime_error("wrong data");
+  }
+}
+
 /// `step` is a word, and for some a number after it. Transfers are between ranks 0 and 1.
 asio::awaitable<void> take_step(convene::communicator world, std::string step, int number) {
   const int peer = 1 - world.rank();
@@ -107,6 +130,17 @@ asio::awaitable<void> take_step(convene::communicator world, std::string step, i
       if (std::ranges::count(data, static_cast<char>(i)) != std::ssize(data))
         throw std::runtime_error("wrong data");
     }
+  } else if (step == "all_gather") {
+    std::vector<char> all(std::size_t{2} << 20);
+    data.assign(all.size() / 2, 7);
+    co_await world.all_gather(data, all);
+    if (std::ranges::count(all, 7) != std::ssize(all)) throw std::runtime_error("wrong data");
+  } else if (step == "retract") {  // Starts small sends, and cancels those that find no room.
+    for (int i = 0; i < number; ++i) const auto dropped = world.send({}, peer, convene::eager);
+  } else if (step == "drain") {
+    for (int i = 0; i < number; ++i) co_await world.recv({}, peer, asio::as_tuple);
+  } else if (step == "lend" || step == "borrow") {
+    co_await move_allocated(world, step == "lend", number != 0);
   } else if (step == "spin") {  // Keeps the loop from sleeping, until the peer fails a receive.
     std::vector<char> own(8);
     auto waiting = world.recv(data, peer, asio::use_future);
@@ -157,8 +191,14 @@ std::chrono::nanoseconds duration_of(const std::string& text) {
 
 int main(int argc, char** argv) try {
   flag_map flags{{"--timeout", "60000"}, {"--liveness", "10000"}, {"--name", "default"}};
-  for (int i = 1; i + 1 < argc; i += 2) flags[argv[i]] = argv[i + 1];
-  for (const std::string& call : words(flags["--refuse"])) refuse(call);
+  char** const command = std::find(argv, argv + argc, std::string_view("--"));
+  for (char** flag = argv + 1; flag + 1 < command; flag += 2) flags[flag[0]] = flag[1];
+  for (const std::string& call : words(flags["--refuse"])) refuse(call, SECCOMP_RET_ERRNO | EPERM);
+  for (const std::string& call : words(flags["--forbid"])) refuse(call, SECCOMP_RET_KILL_PROCESS);
+  if (*command != nullptr) {
+    execvp(command[1], command + 1);
+    throw std::system_error(errno, std::system_category(), command[1]);
+  }
   if (flags.contains("--user")) become(static_cast<uid_t>(std::stoi(flags["--user"])));
   convene::config settings = convene::config::from_environment();
   settings.connect_timeout = duration_of(flags["--timeout"]);

@@ -23,6 +23,15 @@ struct two_ranks {
   std::vector<communicator> world = local_world(io.get_executor(), 2);
 };
 
+/// False if the loop runs out of work first, or stalls. It may have done so before the call.
+template <class Condition>
+[[nodiscard]] bool run_until(asio::io_context& io, const Condition& done) {
+  for (io.restart(); !done();) {
+    if (io.run_one_for(10s) == 0) return false;
+  }
+  return true;
+}
+
 /// A handler that keeps its error.
 inline auto store_in(std::optional<error>& outcome) {
   return [&outcome](error e) { outcome = std::move(e); };

@@ -168,7 +168,7 @@ TEST_CASE_METHOD(one_loop, "many rounds are open at once, and end in any order")
            [&right, key](const error& e, std::size_t got) { right += !e && got == key ? 1U : 0U; });
   };
   for (std::size_t key = 0; key < rounds; ++key) arrive(key, 0, key);
-  CHECK(k.waiting() == rounds);
+  CHECK(std::cmp_equal(k.waiting(), rounds));
   for (std::size_t key = rounds; key-- > 0;) arrive(key, 1, std::nullopt);
   settle();
   CHECK(right == 2 * rounds);

@@ -1,5 +1,6 @@
 #include "tensor/kernels.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -54,6 +55,21 @@ TEST_CASE("every kernel equals the serial fold, bit for bit, on arbitrary bits")
             REQUIRE(equal);
           }
         }
+      }
+    }
+  });
+}
+
+TEST_CASE("a copy writes its bytes and no others, at any alignment") {
+  on_every_target([] {
+    const bytes from = random_bytes(20000, 1);
+    for (const std::size_t size : {1U, 8191U, 8192U, 19001U}) {
+      for (std::size_t shift = 0; shift < 70; ++shift) {
+        bytes to(20000);
+        bytes expected = to;
+        std::copy_n(&from[shift / 3], size, &expected[shift]);
+        kernels::copy(&to[shift], std::span(from).subspan(shift / 3, size), shift % 2 == 0);
+        REQUIRE((to == expected));
       }
     }
   });

@@ -1,10 +1,7 @@
-"""The benchmark, the examples, the layer check and an installation."""
+"""The benchmark and the layer check."""
 
 import json
-import os
 import re
-import shlex
-import signal
 import tempfile
 from pathlib import Path
 
@@ -44,6 +41,26 @@ class BenchTest(ProcessTest):
         self.assertAlmostEqual(algbw, (1 << 20) / time / 1000, delta=0.011)
         self.assertAlmostEqual(busbw, algbw * 4 / 3, delta=0.02)
 
+    def test_buffers_may_come_from_allocate(self):
+        for operation in ("all_reduce", "all_gather", "broadcast"):
+            report = json.loads(
+                self.bench(operation, "--allocate", "--rewrite", "--sizes", "18M", "--json")
+            )
+            self.assertEqual(report["results"][0]["out_of_place"]["wrong"], 0)
+
+    def test_latency_and_overlap_are_measured(self):
+        times = json.loads(self.bench("--latency", "--json"))
+        self.assertLess(0, times["Alone, median, µs"])
+        self.assertLessEqual(times["Beside a send, median, µs"], times["Beside a send, p99, µs"])
+        self.assertRegex(self.bench("--overlap", "-e", "64K"), r"Both at once, ms +\d+\.\d\d\n")
+
+    def test_small_collectives_take_logarithmically_many_messages(self):
+        figures = json.loads(self.finish(self.start(BENCH, "--growth", "--local", 17, "--json"))[0])
+        counts = [count for name, count in figures.items() if name.startswith("Messages")]
+        self.assertEqual((len(counts), max(counts)), (9, 5))
+        # For each peer a socket, a doorbell and a pidfd, and a few besides.
+        self.assertIn(json.loads(self.bench("--growth", "--json"))["Descriptors"], range(6, 14))
+
     def test_the_barriers_are_compared_with_asyncio(self):
         compare = (ROOT / "tools/bench/compare.py", "--build", BUILD, "--sync", "--rounds", 1)
         output, _ = self.finish(self.start(*compare))
@@ -54,61 +71,41 @@ class BenchTest(ProcessTest):
             gain, float(times[rival]) / float(times["barrier"]), delta=0.05 + gain / 20
         )
 
+    def test_transfers_are_compared_with_plain_sends(self):
+        command = (RUN, "-n", 2, BENCH, "--transfers", "-t", 0)
+        report = json.loads(self.finish(self.start(*command, "--json", CONVENE_LINK="tcp"))[0])
+        self.assertEqual((report["link"], report["wrong"]), ("tcp", 0))
+        self.assertEqual((len(report["comparisons"]), len(report["lateness"])), (19, 3))
+        for row in report["comparisons"].values():
+            self.assertAlmostEqual(row["ratio"], row["time_us"] / row["plain_us"])
+
+        table, _ = self.finish(self.start(*command, CONVENE_LINK="shm"))
+        self.assertRegex(table, "Over shm, .* 0 wrong elements")
+        for label in report["comparisons"]:
+            self.assertRegex(table, label + r"( +[\d.]+){5}")
+        self.assertIn("needs two ranks", self.finish(self.start(BENCH, "--transfers"), 1)[1])
+
+    def test_graphs_are_timed_and_weighed(self):
+        command = (RUN, "-n", 2, BENCH, "--graphs", "-t", 0)
+        report = json.loads(self.finish(self.start(*command, "--json", CONVENE_LINK="tcp"))[0])
+        self.assertEqual((report["link"], report["wrong"]), ("tcp", 0))
+        comparisons = report["round_trips"] | report["pipelines"]
+        self.assertEqual(len(comparisons), 9)
+        for row in comparisons.values():
+            self.assertAlmostEqual(row["ratio"], row["time_us"] / row["plain_us"])
+        self.assertEqual([len(row["growth_kib"]) for row in report["memory"].values()], [2, 2])
+
+        table, _ = self.finish(self.start(*command, CONVENE_LINK="shm"))
+        self.assertRegex(table, "Over shm, with 0 wrong results")
+        for label in comparisons:
+            self.assertRegex(table, label + r"( +[\d.]+){5}")
+        for label in report["memory"]:
+            self.assertRegex(table, label + r"( +-?[\d.]+){4}")
+        self.assertIn("needs two ranks", self.finish(self.start(BENCH, "--graphs"), 1)[1])
+
     def test_mistakes_are_explained(self):
         for arguments, word in ((["allreduce"], "all_reduce"), (["-b", "2M", "-e", "1M"], "--min")):
             self.assertIn(word, self.finish(self.start(BENCH, *arguments), 2)[1])
-
-
-class ExampleTest(ProcessTest):
-    def test_the_demo_learns_and_matches_one_rank(self):
-        output, _ = self.finish(self.start(RUN, "-n", 4, BUILD / "examples/train"))
-        rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)", output, re.MULTILINE)
-        self.assertLess(float(rows[-1][0]), float(rows[0][0]) / 20)
-        self.assertEqual([row[0] for row in rows], [row[1] for row in rows])
-
-    def test_requests_fail_alone_and_the_group_outlives_a_rank(self):
-        job = self.start(RUN, "-n", 3, "--keep-going", BUILD / "examples/requests")
-        lines = sorted(self.finish(job, 128 + signal.SIGKILL)[0].splitlines())
-        expected = (
-            "rank 2 was lost",
-            "request 1: 3, from 3 ranks",
-            "request 2 failed: .* timed out after 100 ms",
-            "request 3 failed: .* of 8 int32, but rank 2 .* of 7 int32",
-            "request 4: 12, from 3 ranks",
-            "request 5: 10, from 2 ranks",
-        )
-        for line, pattern in zip(lines, expected, strict=True):
-            self.assertRegex(line, pattern)
-
-    def test_the_custom_backend_is_short_and_moves_what_it_supports(self):
-        source = (ROOT / "examples/custom_backend.cpp").read_text(encoding="utf-8")
-        self.assertLess(len(source.splitlines()), 100)
-        moved, refused = self.finish(self.start(BUILD / "examples/custom_backend"))[0].splitlines()
-        self.assertEqual(moved, "rank 2 got 42 by copying")
-        self.assertRegex(refused, 'all_reduce: .* the backend "copying" does not support')
-
-    def test_the_readme_shows_the_first_example(self):
-        example = (ROOT / "examples/hello.cpp").read_text(encoding="utf-8")
-        shown = re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-        self.assertIn(shown[1], example)
-
-    def test_an_installation_is_all_that_a_program_needs(self):
-        stage = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        install = ["meson", "install", "--no-rebuild", "--skip-subprojects", "--destdir", stage]
-        self.finish(self.start(*install, cwd=BUILD))
-        (description,) = stage.rglob("convene.pc")
-        (launcher,) = stage.rglob("convene-run")
-        prefix = f"--define-variable=prefix={launcher.parents[1]}"
-        query = ["pkg-config", prefix, "--cflags", "--libs", "convene"]
-        flags, _ = self.finish(self.start(*query, PKG_CONFIG_PATH=description.parent))
-        self.assertNotIn(str(ROOT), flags)
-
-        compiler = shlex.split(os.environ["BUILD_COMPILER"])
-        source = ROOT / "examples/hello.cpp"
-        self.finish(self.start(*compiler, source, *shlex.split(flags), "-o", stage / "hello"))
-        output, _ = self.finish(self.start(launcher, "-n", 4, stage / "hello"))
-        expected = [f"rank {r} of 4: the average is 1.5" for r in range(4)]
-        self.assertEqual(sorted(output.splitlines()), expected)
 
 
 class LayerCheckTest(ProcessTest):

@@ -4,41 +4,18 @@
 
 #include "blocking.hpp"
 #include "failures.hpp"
+#include "graphs.hpp"
+#include "growth.hpp"
 #include "harness.hpp"
+#include "initiate.hpp"
+#include "latency.hpp"
+#include "overlap.hpp"
 #include "responsiveness.hpp"
 #include "sync.hpp"
+#include "transfers.hpp"
 
 namespace convene::bench {
 namespace {
-
-/// The call that `w` describes. They all have one type, which a coroutine can await.
-auto initiate(const communicator& world, const workload& w, int root) {
-  const options opts{.op = w.reduction};
-  switch (w.op) {
-    case operation::all_reduce:
-      return world.all_reduce(w.in, w.out, opts);
-    case operation::reduce:
-      return world.reduce(w.in, w.out, root, opts);
-    case operation::reduce_scatter:
-      return world.reduce_scatter(w.in, w.out, opts);
-    case operation::broadcast:
-      return world.broadcast(w.out, root);
-    case operation::all_gather:
-      return world.all_gather(w.in, w.out);
-    case operation::all_gather_v:
-      return world.all_gather_v(w.in, w.out, w.counts);
-    case operation::gather:
-      return world.gather(w.in, w.out, root);
-    case operation::scatter:
-      return world.scatter(w.in, w.out, root);
-    case operation::all_to_all:
-      return world.all_to_all(w.in, w.out);
-    case operation::all_to_all_v:
-      return world.all_to_all_v(w.in, w.out, w.counts, w.counts);
-    default:
-      return world.barrier();
-  }
-}
 
 class convene_contender final : public contender {
  public:
@@ -51,6 +28,10 @@ class convene_contender final : public contender {
 
   double time(const workload& w, int times, int first_root) override {
     return run_for_result(io_, asio::co_spawn(io_, batch(w, times, first_root), asio::use_future));
+  }
+
+  tensor allocate(dtype type, const shape& extents) override {
+    return world_.allocate(type, extents);
   }
 
   double greatest(double value) override {
@@ -67,6 +48,7 @@ class convene_contender final : public contender {
     co_await world_.barrier();
     const auto start = clock::now();
     for (int i = 0; i < times; ++i, root = root + 1 == w.size ? 0 : root + 1) {
+      w.rewrite(root);
       if (w.op != operation::ping_pong) {
         co_await initiate(world_, w, root);
       } else if (partner >= 0) {
@@ -88,9 +70,27 @@ class convene_contender final : public contender {
 int main(int argc, char** argv) {
   using namespace convene::bench;
   return run_main(argc, argv, [](const plan& p) {
-    if (p.responsiveness) return measure_responsiveness(p.json);
-    if (p.failures) return measure_failures(p.json);
-    if (p.sync) return measure_sync(p.json);
+    const bool trying = p.time_per_size.count() == 0;
+    switch (p.instead) {
+      case study::responsiveness:
+        return measure_responsiveness(p.json);
+      case study::failures:
+        return measure_failures(p.json);
+      case study::sync:
+        return measure_sync(p.json);
+      case study::transfers:
+        return measure_transfers(p.json, trying);
+      case study::graphs:
+        return measure_graphs(p.json, trying);
+      case study::latency:
+        return measure_latency(p.json, trying);
+      case study::overlap:
+        return measure_overlap(p.json, p.sizes.back());
+      case study::growth:
+        return measure_growth(p.json, p.local_ranks);
+      case study::none:
+        break;
+    }
     convene_contender library;
     const int status = measure(p, library);
     library.close();

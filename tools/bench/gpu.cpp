@@ -20,6 +20,7 @@
 #include <convene/convene.hpp>
 
 #include "blocking.hpp"
+#include "core/environment.hpp"
 #include "harness.hpp"
 
 namespace convene::bench {
@@ -290,10 +291,10 @@ class goal_table {
 
 void measure_on_gpu(const gpu_plan& p) {
   config settings = config::from_environment();
-  const char* local_rank = std::getenv("LOCAL_RANK");
+  const auto local_rank = core::read_number("LOCAL_RANK", 0, config::max_size - 1);
   int devices = 0;
   check(cudaGetDeviceCount(&devices));
-  settings.cuda_device = (local_rank != nullptr ? std::atoi(local_rank) : settings.rank) % devices;
+  settings.cuda_device = local_rank.value_or(settings.rank) % devices;
   check(cudaSetDevice(*settings.cuda_device));
 
   gpu_rank self(settings);

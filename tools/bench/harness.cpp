@@ -44,12 +44,15 @@ int measure(const plan& p, contender& library) {
     throw std::invalid_argument("ping_pong needs two ranks");
   std::optional<report> table;
   if (library.rank() == 0) table.emplace(p, library.size());
+  const auto make_buffer = [&](const shape& extents) {
+    return p.allocate ? library.allocate(p.type, extents) : tensor(p.type, extents);
+  };
   bool all_right = true;
   for (const std::size_t bytes : p.sizes) {
     row r;
     for (const bool in_place : {false, true}) {
       if (in_place && !(p.in_place_too && workload::can_be_in_place(p.op))) break;
-      workload w(p, bytes, in_place, library.rank(), library.size());
+      workload w(p, bytes, in_place, library.rank(), library.size(), make_buffer);
       r.bytes = w.bytes();
       r.count = w.piece;
       r.bus_factor = w.bus_factor();

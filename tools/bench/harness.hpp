@@ -28,6 +28,9 @@ class contender {
   /// Returns the seconds that they took here.
   virtual double time(const workload& w, int times, int first_root) = 0;
 
+  /// For a plan that says `allocate`.
+  virtual tensor allocate(dtype type, const shape& extents) { return {type, extents}; }
+
   /// The greatest `value` of any rank.
   virtual double greatest(double value) = 0;
 };
@@ -35,7 +38,7 @@ class contender {
 /// Whether the plan is one that the other libraries' contenders can carry out.
 inline bool suits_peers(const plan& p) {
   return p.type == dtype::float32 && p.reduction == reduce_op::sum && !p.in_place_too &&
-         !p.responsiveness && !p.failures && !p.sync;
+         !p.allocate && p.instead == study::none;
 }
 
 /// The exit status of a contender that cannot carry out the plan.

@@ -1,9 +1,18 @@
+# Nothing that is timed runs this code, whose libraries are slow to optimise.
+paperwork = static_library(
+  'paperwork',
+  'plan.cpp',
+  'report.cpp',
+  dependencies: [convene_dep, cli11, json, fmt],
+  cpp_args: warnings,
+  override_options: ['optimization=0'],
+)
+
 harness = static_library(
   'harness',
   'harness.cpp',
-  'plan.cpp',
-  'report.cpp',
   'workload.cpp',
+  link_with: paperwork,
   dependencies: [convene_dep, cli11, json, fmt],
   cpp_args: warnings,
   override_options: light_work,
@@ -11,14 +20,20 @@ harness = static_library(
 
 convene_bench = executable(
   'convene-bench',
+  'comparison.cpp',
   'convene.cpp',
   'failures.cpp',
+  'graphs.cpp',
+  'growth.cpp',
+  'latency.cpp',
+  'overlap.cpp',
   'responsiveness.cpp',
   'sync.cpp',
+  'transfers.cpp',
   link_with: harness,
   dependencies: [convene_dep, fmt],
   cpp_args: warnings,
-  override_options: light_work,
+  override_options: light_work + ['unity=on'],
   install: true,
 )
 
@@ -27,6 +42,7 @@ if has_cuda_libraries
   gpu_bench = executable(
     'convene-gpu-bench',
     'gpu.cpp',
+    include_directories: private_includes,
     dependencies: [convene_dep, cuda_libraries, cli11, fmt],
     cpp_args: warnings,
     override_options: light_work,
@@ -47,6 +63,8 @@ foreach name, peer : {
       link_with: harness,
       dependencies: [convene_dep, peer[1]],
       cpp_args: warnings + ['-O3'],  # So that Gloo's reduction, a template, is vectorised.
+      # An RPATH, so that Gloo too takes the libibverbs that an MPI has brought and depends on.
+      link_args: '-Wl,--disable-new-dtags',
       build_by_default: false,
     )
   endif

@@ -37,6 +37,7 @@ class mpi_contender final : public contender {
 
  private:
   int call(const workload& w, int root) const {
+    w.rewrite(root);
     const void* in = w.in.data();
     void* out = w.out.data();
     const auto n = static_cast<int>(w.piece);

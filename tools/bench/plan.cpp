@@ -31,6 +31,39 @@ void add_choice(CLI::App& app, const std::string& option, Enum& value, std::size
       ->type_name("");
 }
 
+void add_studies(CLI::App& app, plan& p) {
+  CLI::App& studies = *app.add_option_group("Instead of an operation")->require_option(0, 1);
+  const auto add = [&](const std::string& flag, study which, const std::string& help) {
+    return studies.add_flag_callback(flag, [&p, which] { p.instead = which; }, help);
+  };
+  add("--responsiveness", study::responsiveness,
+      "Measure a timer's lateness and the library's memory during a 256 MiB all_reduce, and the "
+      "CPU time of a rank that waits");
+  add("--latency", study::latency,
+      "Time single small all_reduces, on idle loops and beside a 256 MiB transfer. The ranks must "
+      "share a clock. With --time 0, only try it out");
+  add("--overlap", study::overlap,
+      "Measure how much of an all_reduce of --max-bytes a progress thread hides behind computing");
+  CLI::Option* growth =
+      add("--growth", study::growth,
+          "Measure the time to connect, and the worst rank's memory, descriptors and messages");
+  app.add_option("--local", p.local_ranks, "For --growth: so many ranks in this process")
+      ->check(CLI::Range(1, 1024).description(""))
+      ->needs(growth);
+  add("--failures", study::failures,
+      "Measure how promptly cancellations and deaths take effect, and the cost of a lane. It "
+      "starts its own second rank, so run it without a launcher");
+  add("--sync", study::sync,
+      "Time a round of each barrier between two coroutines on one thread, and the agreement in "
+      "front of a backend. Run it without a launcher");
+  add("--transfers", study::transfers,
+      "Compare bundles and channels with plain sends, on two ranks that take 1 GB of memory each. "
+      "With --time 0, only try them out, on little data");
+  add("--graphs", study::graphs,
+      "Measure compiled graphs on two ranks: round trips, pipelines, and memory over a million "
+      "executions. With --time 0, only try them out");
+}
+
 }  // namespace
 
 std::variant<plan, int> parse_plan(int argc, char** argv) {
@@ -67,15 +100,11 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
       ->check(CLI::Range(0.0, 3600.0).description(""));
   app.add_flag("--out-of-place", out_of_place, "Leave out the in-place measurements");
   app.add_flag("--json", p.json, "Print JSON instead of a table");
-  app.add_flag("--responsiveness", p.responsiveness,
-               "Instead, measure a timer's lateness and the library's memory during a 256 MiB "
-               "all_reduce, and the CPU time of a rank that waits");
-  app.add_flag("--failures", p.failures,
-               "Instead, measure how promptly cancellations and deaths take effect, and the cost "
-               "of a lane. It starts its own second rank, so run it without a launcher");
-  app.add_flag("--sync", p.sync,
-               "Instead, time a round of each barrier between two coroutines on one thread, and "
-               "the agreement in front of a backend. Run it without a launcher");
+  app.add_flag("--allocate", p.allocate, "Take the buffers from communicator::allocate");
+  app.add_flag(
+      "--rewrite", p.rewrite,
+      "Write the input afresh before each call, as a real program would, and time that too");
+  add_studies(app, p);
   try {
     app.parse(argc, argv);
     if (least > most) throw CLI::ValidationError("--min-bytes is more than --max-bytes");
@@ -84,6 +113,7 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
   }
 
   if (p.op == operation::barrier) p.sizes = {0};
+  if (p.instead == study::overlap && p.sizes.empty()) p.sizes = {most};
   if (p.sizes.empty()) {
     for (std::size_t size = least; size <= most; size = std::max<std::size_t>(size * factor, 1))
       p.sizes.push_back(size);

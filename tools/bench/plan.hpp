@@ -36,6 +36,19 @@ constexpr std::string_view to_string(operation op) {
 
 constexpr bool reduces(operation op) { return op <= operation::reduce_scatter; }
 
+/// What `convene-bench` can measure instead of an operation.
+enum class study {
+  none,
+  responsiveness,
+  failures,
+  sync,
+  transfers,
+  graphs,
+  latency,
+  overlap,
+  growth
+};
+
 /// What to measure.
 struct plan {
   operation op = operation::all_reduce;
@@ -45,9 +58,10 @@ struct plan {
   std::chrono::duration<double> time_per_size{};
   bool in_place_too = true;
   bool json = false;
-  bool responsiveness = false;
-  bool failures = false;
-  bool sync = false;
+  bool allocate = false;
+  bool rewrite = false;
+  study instead = study::none;
+  int local_ranks = 0;  ///< For `growth`; 0 if they are processes.
 };
 
 /// The plan; or an exit status, once help or a complaint has been printed.

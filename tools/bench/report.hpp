@@ -34,4 +34,10 @@ class report {
   std::vector<row> rows_;
 };
 
+/// Each name includes its unit.
+using figure_list = std::vector<std::pair<std::string, double>>;
+
+/// One on each line, or as a JSON object.
+void print_figures(const figure_list& figures, bool json);
+
 }  // namespace convene::bench

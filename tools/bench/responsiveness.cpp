@@ -19,27 +19,9 @@ using namespace std::chrono_literals;
 constexpr std::size_t elements = (std::size_t{256} << 20) / sizeof(float);
 constexpr int repetitions = 8;
 
-double peak_mebibytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<double>(usage.ru_maxrss) / 1024;
-}
-
-/// Returns how late a timer was, each time, while the all-reduces ran.
-asio::awaitable<std::vector<double>> record_lateness(communicator world, std::span<const float> in,
-                                                     std::span<float> out) {
-  std::vector<double> milliseconds;
-  asio::steady_timer timer(world.get_executor());
-  for (int i = 0; i < repetitions; ++i) {
-    const pending<> reduction = world.all_reduce(in, out, eager);
-    do {
-      timer.expires_after(500us);
-      co_await timer.async_wait();
-      milliseconds.push_back(1e3 * seconds_since(timer.expiry()));
-    } while (!reduction.ready());
-    co_await reduction.wait();
-  }
-  co_return milliseconds;
+asio::awaitable<void> reduce_repeatedly(communicator world, std::span<const float> in,
+                                        std::span<float> out) {
+  for (int i = 0; i < repetitions; ++i) co_await world.all_reduce(in, out);
 }
 
 /// Rank 0 is two seconds late for a barrier. Returns the others' use of a core, in percent.
@@ -60,14 +42,12 @@ asio::awaitable<int> measure(bool json) {
 
   const auto world =
       co_await connect(co_await asio::this_coro::executor, config::from_environment());
-  std::vector<double> lateness = co_await record_lateness(world, in, out);
-  std::sort(lateness.begin(), lateness.end());
+  const lateness late = co_await lateness_during(reduce_repeatedly(world, in, out), 500us);
   const auto right = std::count(out.begin(), out.end(), static_cast<float>(world.size()));
 
   co_await world.barrier();
   const double waiting = co_await wait_for_latecomer(world);
-  std::array figures{lateness.at(lateness.size() * 99 / 100), lateness.back(),
-                     peak_mebibytes() - memory_before, waiting,
+  std::array figures{late.p99_ms, late.worst_ms, peak_mebibytes() - memory_before, waiting,
                      static_cast<double>(std::ssize(out) - right)};
   co_await world.all_reduce(figures, figures, {.op = reduce_op::max});
   co_await world.close();
@@ -90,6 +70,28 @@ asio::awaitable<int> measure(bool json) {
 }
 
 }  // namespace
+
+double peak_mebibytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_maxrss) / 1024;
+}
+
+asio::awaitable<lateness> lateness_during(asio::awaitable<void> work,
+                                          std::chrono::nanoseconds period) {
+  const auto executor = co_await asio::this_coro::executor;
+  std::vector<double> samples;
+  asio::steady_timer timer(executor, period);
+  auto done = asio::co_spawn(executor, std::move(work), asio::use_future);
+  do {
+    co_await timer.async_wait();
+    samples.push_back(1e3 * seconds_since(timer.expiry()));
+    timer.expires_after(period);
+  } while (done.wait_for(0s) != std::future_status::ready);
+  done.get();
+  std::ranges::sort(samples);
+  co_return lateness{samples.at(samples.size() * 99 / 100), samples.back()};
+}
 
 int measure_responsiveness(bool json) {
   asio::io_context io;

@@ -1,6 +1,22 @@
 #pragma once
 
+#include <chrono>
+
+#include <asio/awaitable.hpp>
+
 namespace convene::bench {
+
+/// The most resident memory that this process has had.
+double peak_mebibytes();
+
+struct lateness {
+  double p99_ms = 0;
+  double worst_ms = 0;
+};
+
+/// Runs `work`, and returns how late a timer with that period was on the same loop meanwhile.
+asio::awaitable<lateness> lateness_during(asio::awaitable<void> work,
+                                          std::chrono::nanoseconds period);
 
 /// Measures what the rest of a server feels of convene, and prints the worst figures of any rank.
 /// Returns the exit status.

@@ -37,7 +37,8 @@ std::byte* element(const tensor_view& view, std::size_t index) {
 
 }  // namespace
 
-workload::workload(const plan& p, std::size_t bytes, bool in_place, int own_rank, int ranks)
+workload::workload(const plan& p, std::size_t bytes, bool in_place, int own_rank, int ranks,
+                   const std::function<tensor(const shape&)>& make_buffer)
     : op(p.op), reduction(p.reduction), rank(own_rank), size(ranks) {
   const bool exchanges = op == operation::all_to_all || op == operation::all_to_all_v;
   const bool splits = exchanges || op == operation::reduce_scatter || op == operation::scatter;
@@ -46,8 +47,9 @@ workload::workload(const plan& p, std::size_t bytes, bool in_place, int own_rank
   const auto n = static_cast<std::size_t>(size);
   piece = bytes / size_of(p.type) / (splits || joins ? n : 1);
   counts.assign(n, piece);
-  in = in_storage_ = tensor(p.type, shape(splits ? piece * n : piece));
-  out = out_storage_ = tensor(p.type, shape(joins ? piece * n : piece));
+  in = in_storage_ = make_buffer(shape(splits ? piece * n : piece));
+  out = out_storage_ = make_buffer(shape(joins ? piece * n : piece));
+  if (p.rewrite) original_.resize(in.size_bytes());
   if (in_place) {
     const std::size_t own = splits || joins ? piece * static_cast<std::size_t>(rank) : 0;
     (splits ? out : in) = tensor_view(element(splits ? in : out, own), p.type, shape(piece));
@@ -110,6 +112,7 @@ void workload::fill(int root) {
     const std::uint64_t bits = bits_of(input_at(rank, i), target.dtype());
     std::memcpy(element(target, i), &bits, size_of(target.dtype()));
   }
+  std::copy_n(element(target, 0), original_.size(), original_.data());
 }
 
 std::size_t workload::count_wrong(int root) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+#include <functional>
 #include <vector>
 
 #include <convene/tensor.hpp>
@@ -11,12 +13,20 @@ namespace convene::bench {
 /// One rank's buffers for one operation at one size, with known contents.
 class workload {
  public:
-  workload(const plan& p, std::size_t bytes, bool in_place, int own_rank, int ranks);
+  workload(const plan& p, std::size_t bytes, bool in_place, int own_rank, int ranks,
+           const std::function<tensor(const shape&)>& make_buffer);
 
   static bool can_be_in_place(operation op);
 
   /// Sets the input, and spoils the output.
   void fill(int root);
+
+  /// If the plan says so, writes the input again, so that no other core has it in its cache.
+  void rewrite(int root) const {
+    if (!original_.empty() && (op != operation::broadcast || rank == root))
+      std::memcpy((op == operation::broadcast ? out : in).data(), original_.data(),
+                  original_.size());
+  }
 
   /// How many elements of the output are wrong, after `fill` and one operation.
   std::size_t count_wrong(int root) const;
@@ -44,6 +54,7 @@ class workload {
   double reduced_at(std::size_t index) const;
   double expected_at(std::size_t index, int root) const;
 
+  std::vector<std::byte> original_;  // Of the input, if it is to be rewritten.
   tensor in_storage_;
   tensor out_storage_;
   std::vector<double> reduced_;  // One period of the reduction's result.

@@ -7,6 +7,7 @@
 
 #include <cstdio>
 
+#include "check/check.hpp"
 #include "options.hpp"
 #include "process.hpp"
 #include "supervisor.hpp"
@@ -35,6 +36,7 @@ int main(int argc, char** argv) {
   if (opts == nullptr) return *std::get_if<int>(&parsed);
 
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));  // If ignored, it would discard exit statuses.
+  if (opts->check) return check();
   const sigset_t signals = handled_signals();
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   const pid_t self = getpid();
@@ -43,7 +45,7 @@ int main(int argc, char** argv) {
   if (supervisor < 0 || setsid() < 0 || prctl(PR_SET_PDEATHSIG, abandoned_signal()) != 0 ||
       getppid() != self) {
     std::perror("convene-run: cannot start");
-    return 125;
+    return own_failure;
   }
   return supervise(*opts);
 }

@@ -1,12 +1,22 @@
 convene_run = executable(
   'convene-run',
+  'check/check.cpp',
+  'check/gpus.cpp',
+  'check/limits.cpp',
+  'check/links.cpp',
+  'check/settings.cpp',
+  'liaison.cpp',
   'main.cpp',
   'options.cpp',
   'process.cpp',
+  'reservation.cpp',
   'supervisor.cpp',
   'tagger.cpp',
+  'variables.cpp',
   include_directories: private_includes,
   dependencies: [convene_dep, cli11, fmt],
-  cpp_args: warnings + ['-DCONVENE_VERSION="@0@"'.format(meson.project_version())],
+  cpp_args: warnings,
+  # None of it is in a hurry, and Asio's coroutines are slow to compile.
+  override_options: ['optimization=0', 'unity=on'],
   install: true,
 )

@@ -1,19 +1,34 @@
 #include "options.hpp"
 
+#include <algorithm>
+#include <map>
+
 #include <CLI/CLI.hpp>
 
 #include <convene/config.hpp>
+#include <convene/version.hpp>
+
+#include "core/environment.hpp"
+#include "core/failure.hpp"
+#include "process.hpp"
 
 namespace convene::run {
 namespace {
+
+constexpr std::uint16_t usual_port = 29500;
 
 constexpr const char* about =
     "Runs N copies of a program on this host, as the ranks of one group.\n"
     "Everything from the program's name on is passed to it unchanged.";
 
 constexpr const char* details =
-    R"(Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR
-and MASTER_PORT. Rank 0 gets standard input.
+    R"(Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, GROUP_RANK,
+GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and CONVENE_SECRET. The first rank
+on each host gets standard input.
+
+For several hosts, run it on each with the same CONVENE_SECRET, --nodes, --host
+and --port. The last two then default to MASTER_ADDR, and MASTER_PORT or 29500.
+torchrun's --nproc-per-node, --nnodes, --master-addr and --master-port work too.
 
 Signals are passed on to the ranks. When a rank fails, the others get SIGTERM,
 and SIGKILL after the grace period. So do ranks that outlast a SIGINT, SIGTERM,
@@ -23,48 +38,127 @@ The exit status is that of the first rank to fail (128 + the signal if it was
 killed), or 0; 127 or 126 if the program cannot be found or run, and 2 or 125
 if the options are wrong or convene-run itself fails.
 
-Example: convene-run -n 4 --tag ./train --epochs 3)";
+Examples: convene-run -n 4 --tag ./train --epochs 3
+          convene-run -n 4 --nodes 2 --node-rank 0 --host 10.0.0.1 ./train)";
+
+/// An option, perhaps with "=value", as we spell it.
+std::string respell(const std::string& word) {
+  static const std::map<std::string, std::string> torchrun{{"--nproc-per-node", "--ranks"},
+                                                           {"--nnodes", "--nodes"},
+                                                           {"--master-addr", "--host"},
+                                                           {"--master-port", "--port"}};
+  std::string name = word.substr(0, word.find('='));
+  const std::string value = word.substr(name.size());
+  std::replace(name.begin(), name.end(), '_', '-');
+  const auto found = torchrun.find(name);
+  return (found == torchrun.end() ? name : found->second) + value;
+}
+
+/// The parser would take "010", as from a host called node010, for 8.
+std::string as_decimal(std::string number) {
+  while (number.size() > 1 && number[0] == '0') number.erase(0, 1);
+  return number;
+}
+
+template <class T>
+void add_number(CLI::App& app, const char* name, T& value, int least, int most, const char* type,
+                const char* help) {
+  app.add_option(name, value, help)
+      ->transform(as_decimal)
+      ->check(CLI::Range(least, most).description(""))
+      ->type_name(type);
+}
+
+void add_duration(CLI::App& app, const char* name, std::chrono::milliseconds& value, double least,
+                  const char* help) {
+  const auto store = [&value](double seconds) {
+    value = std::chrono::milliseconds(static_cast<std::int64_t>(seconds * 1000));
+  };
+  app.add_option_function<double>(name, store, help)
+      ->check(CLI::Range(least, 86400.0).description(""))
+      ->type_name("SECONDS");
+}
+
+void declare(CLI::App& app, options& to) {
+  constexpr int most = config::max_size;
+  app.footer(details);
+  app.set_version_flag("--version", "convene-run " CONVENE_VERSION_STRING);
+  app.add_flag("--check", to.check, "Report what this machine offers, and run nothing");
+  add_number(app, "-n,--ranks", to.ranks, 1, most, "N", "How many ranks to start on this host");
+  add_number(app, "--nodes", to.nodes, 1, most, "N", "How many hosts take part (default: 1)");
+  add_number(app, "--node-rank", to.node, 0, most - 1, "K", "Which of them this is, from 0");
+  app.add_option("--host", to.host, "Node 0's address (default: 127.0.0.1)")->type_name("HOST");
+  add_number(app, "--port", to.port, 0, 65535, "PORT",
+             "Where the ranks meet (default: a free port)");
+  add_duration(app, "--join-timeout", to.join_timeout, 0.001,
+               "How long to wait for the other nodes (default: 600)");
+  app.add_flag("--tag", to.tag, "Start each line of output with its rank");
+  app.add_flag("--pin", to.pin, "Pin each rank to one of the allowed processors, in turn");
+  app.add_flag("--keep-going", to.keep_going, "Let the other ranks run on when one fails");
+  add_duration(app, "--grace", to.grace, 0, "Time between SIGTERM and SIGKILL (default: 5)");
+  app.add_option("program", "The program, followed by its arguments")->type_name("");
+}
+
+template <class... Args>
+void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) {
+  if (!holds) core::raise(errc::invalid_argument, complaint, std::forward<Args>(args)...);
+}
+
+/// Fills in what several nodes take from the environment, and throws if something is missing.
+void settle_nodes(const CLI::App& app, options& opts) {
+  require(opts.node < opts.nodes, "--node-rank is {}, but must be less than --nodes, which is {}",
+          opts.node, opts.nodes);
+  require(!opts.host.empty(), "--host is empty");
+  if (opts.nodes == 1) return;
+  require(app.count("--node-rank") > 0, "with --nodes {}, each needs its --node-rank, from 0 to {}",
+          opts.nodes, opts.nodes - 1);
+  if (app.count("--host") == 0) opts.host = core::read_text("MASTER_ADDR").value_or("");
+  require(!opts.host.empty(), "several nodes need --host (or MASTER_ADDR): node 0's address");
+  if (app.count("--port") == 0) {
+    opts.port =
+        static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(usual_port));
+  }
+  require(opts.port != 0, "several nodes need the same --port, so it cannot be 0");
+  // One that we made up could reach the other nodes only over the network that it is to guard.
+  require(core::read_text("CONVENE_SECRET").has_value(),
+          "several nodes need the same CONVENE_SECRET, which keeps strangers out of the job; make "
+          "one with `openssl rand -hex 32`, and export it on each");
+}
 
 }  // namespace
 
 std::variant<options, int> parse_options(int argc, char** argv) {
   options result;
-  double grace_seconds = 5;
+  result.join_timeout = std::chrono::minutes(10);
+  result.grace = std::chrono::seconds(5);
   CLI::App app(about, "convene-run");
-  app.footer(details);
-  app.set_version_flag("--version", "convene-run " CONVENE_VERSION);
-  app.add_option("-n,--ranks", result.ranks, "How many ranks to start")
-      ->required()
-      ->check(CLI::Range(1, config::max_size).description(""))
-      ->type_name("N");
-  app.add_option("--port", result.port, "Where the ranks meet (default: a free port)")
-      ->check(CLI::Range(0, 65535).description(""))
-      ->type_name("PORT");
-  app.add_flag("--tag", result.tag, "Start each line of output with its rank");
-  app.add_flag("--pin", result.pin, "Pin each rank to one of the allowed processors, in turn");
-  app.add_flag("--keep-going", result.keep_going, "Let the other ranks run on when one fails");
-  app.add_option("--grace", grace_seconds, "Time between SIGTERM and SIGKILL (default: 5)")
-      ->check(CLI::Range(0.0, 86400.0).description(""))
-      ->type_name("SECONDS");
-  std::string program;
-  app.add_option("program", program, "The program, followed by its arguments")
-      ->required()
-      ->type_name("");
+  declare(app, result);
 
-  // The parser sees nothing after the program, since it would rewrite some arguments.
+  // The parser sees nothing from the program on, since it would rewrite some arguments.
+  std::vector<std::string> own;
   int end = 1;
   while (end < argc && argv[end][0] == '-' && std::string_view(argv[end]) != "--") {
-    const CLI::Option* option = app.get_option_no_throw(argv[end]);
-    end += option != nullptr && option->get_expected_min() > 0 ? 2 : 1;
+    own.push_back(respell(argv[end++]));
+    const CLI::Option* option = app.get_option_no_throw(own.back());
+    if (option != nullptr && option->get_expected_min() > 0 && end < argc)
+      own.emplace_back(argv[end++]);
   }
   if (end < argc && std::string_view(argv[end]) == "--") ++end;
+  result.command.assign(argv + end, argv + argc);
+  std::reverse(own.begin(), own.end());
   try {
-    app.parse(std::min(end + 1, argc), argv);
+    app.parse(own);
+    require(!result.check || argc == 2, "--check takes no program and no other options");
+    if (result.check) return result;
+    if (result.ranks == 0) throw CLI::RequiredError("--ranks");
+    if (result.command.empty()) throw CLI::RequiredError("program");
+    settle_nodes(app, result);
   } catch (const CLI::ParseError& e) {
     return app.exit(e) == 0 ? 0 : 2;
+  } catch (const exception& e) {
+    complain(e.what());
+    return 2;
   }
-  result.command.assign(argv + end, argv + argc);
-  result.grace = std::chrono::milliseconds(static_cast<std::int64_t>(grace_seconds * 1000));
   return result;
 }
 

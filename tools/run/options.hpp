@@ -9,8 +9,13 @@
 namespace convene::run {
 
 struct options {
-  int ranks = 0;
-  std::uint16_t port = 0;  ///< 0: any free one.
+  bool check = false;  ///< If set, nothing else is.
+  int ranks = 0;       ///< On this node.
+  int nodes = 1;
+  int node = 0;
+  std::string host = "127.0.0.1";
+  std::uint16_t port = 0;  ///< 0: any free one, which only a single node can have.
+  std::chrono::milliseconds join_timeout{};
   bool tag = false;
   bool pin = false;
   bool keep_going = false;

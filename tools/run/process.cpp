@@ -1,16 +1,17 @@
 #include "process.hpp"
 
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <sched.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <array>
+#include <charconv>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
-#include <sstream>
+
+#include "core/lineage.hpp"
 
 namespace convene::run {
 namespace {
@@ -48,15 +49,10 @@ std::vector<pid_t> children() {
   std::vector<pid_t> found;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    // "pid (name) state parent ...", where the name may hold anything.
-    std::string stat;
-    std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
+    const std::string name = entry.path().filename();
     pid_t pid = 0;
-    pid_t parent = 0;
-    char state = 0;
-    std::istringstream(stat) >> pid;
-    std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
-    if (pid > 0 && parent == getpid()) found.push_back(pid);
+    std::from_chars(name.data(), name.data() + name.size(), pid);
+    if (pid > 0 && core::lineage_of(pid).parent == getpid()) found.push_back(pid);
   }
   return found;
 }
@@ -78,13 +74,33 @@ pid_t start_process(const launch& what) {
   if (pid == 0) {
     become(what, parent);
     reason = errno;
-    _exit(write(reporter.get(), &reason, sizeof reason) < 0 ? 125 : 126);
+    _exit(write(reporter.get(), &reason, sizeof reason) < 0 ? own_failure : 126);
   }
   reporter = {};
   if (read(report.get(), &reason, sizeof reason) <= 0) return pid;
   throw launch_error(fmt::format("cannot run {}: {}", what.command.front(),
                                  std::system_category().message(reason)),
                      reason == ENOENT ? 127 : 126);
+}
+
+pid_t run_in_child(const std::function<void()>& work) {
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) core::raise_errno("cannot start a process");
+  if (pid > 0) return pid;
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(own_failure);
+  [&]() noexcept { work(); }();  // It must not unwind into the parent's code.
+  _exit(0);
+}
+
+int await_exit(pid_t child) {
+  int wait_status = 0;
+  if (waitpid(child, &wait_status, 0) < 0) core::raise_errno("cannot wait for a process");
+  return exit_status(wait_status);
+}
+
+void complain(std::string_view message) {
+  static_cast<void>(std::fputs(fmt::format("convene-run: {}\n", message).c_str(), stderr));
 }
 
 int exit_status(int wait_status) noexcept {
@@ -108,24 +124,6 @@ void kill_children() {
     for (const pid_t pid : pids) kill(pid, SIGKILL);
     for (const pid_t pid : pids) waitpid(pid, nullptr, 0);
   }
-}
-
-// Sockets that both set SO_REUSEADDR can share a port as long as only one listens.
-port_reservation::port_reservation(std::uint16_t wanted)
-    : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket") {
-  sockaddr_in address{.sin_family = AF_INET,
-                      .sin_port = htons(wanted),
-                      .sin_addr = {htonl(INADDR_LOOPBACK)},
-                      .sin_zero = {}};
-  auto* raw = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof address;
-  const int on = 1;
-  if (setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      bind(socket_.get(), raw, size) != 0 || getsockname(socket_.get(), raw, &size) != 0) {
-    core::raise_errno(wanted == 0 ? "cannot reserve a port"
-                                  : fmt::format("cannot use port {}", wanted));
-  }
-  port_ = ntohs(address.sin_port);
 }
 
 }  // namespace convene::run

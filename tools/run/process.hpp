@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <csignal>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -11,6 +12,9 @@
 #include "core/descriptor.hpp"
 
 namespace convene::run {
+
+/// The exit status when convene-run itself fails.
+inline constexpr int own_failure = 125;
 
 struct launch {
   std::vector<std::string> command;
@@ -31,6 +35,15 @@ struct launch_error : std::runtime_error {
 /// Starts a process that leads a session of its own, and is killed if this one dies.
 pid_t start_process(const launch& what);
 
+/// Runs `work` in a copy of this process, which is killed if this one dies.
+pid_t run_in_child(const std::function<void()>& work);
+
+/// Waits for a child to end, and returns its `exit_status`.
+int await_exit(pid_t child);
+
+/// Writes a line to standard error, in convene-run's name.
+void complain(std::string_view message);
+
 /// The ends of a pipe: for reading, and for writing.
 std::pair<core::descriptor, core::descriptor> make_pipe();
 
@@ -41,18 +54,5 @@ std::vector<std::size_t> allowed_processors();
 
 /// Kills and reaps every child of this process, and the orphans that it inherits from them.
 void kill_children();
-
-/// Holds a loopback port so that the kernel gives it to nobody else, while rank 0 can listen on it.
-class port_reservation {
- public:
-  /// 0: any free port.
-  explicit port_reservation(std::uint16_t wanted);
-
-  std::uint16_t port() const noexcept { return port_; }
-
- private:
-  core::descriptor socket_;
-  std::uint16_t port_;
-};
 
 }  // namespace convene::run

@@ -6,41 +6,35 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <map>
 
 #include <fmt/format.h>
 
 #include "core/clock.hpp"
-#include "core/environment.hpp"
-#include "core/random.hpp"
+#include "liaison.hpp"
 #include "process.hpp"
+#include "reservation.hpp"
 #include "tagger.hpp"
+#include "variables.hpp"
 
 namespace convene::run {
 namespace {
 
 // Survivors usually fail too, and say why. They get a moment for that before they are stopped.
 constexpr auto time_to_explain = std::chrono::milliseconds(200);
+// A node that is stopping waits only this long for the others to take note.
+constexpr auto time_to_tell_nodes = std::chrono::seconds(2);
+// Nodes that start together meet sooner, and then there is nothing to say.
+constexpr auto time_to_meet_quietly = std::chrono::seconds(2);
 
 bool ends_the_job(int signal) noexcept {
   return signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT;
 }
 
-void complain(std::string_view message) {
-  static_cast<void>(std::fputs(fmt::format("convene-run: {}\n", message).c_str(), stderr));
-}
-
-/// The user's, or else one that keeps out other users, other jobs and earlier runs of this one.
-std::string job_secret() {
-  if (auto given = core::read_text("CONVENE_SECRET")) return *given;
-  return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
-}
-
 class supervisor {
  public:
-  explicit supervisor(const options& opts) : options_(opts), reservation_(opts.port) {
+  explicit supervisor(options opts) : options_(std::move(opts)) {
     const sigset_t signals = handled_signals();
     signals_ = core::descriptor(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK),
                                 "cannot watch signals");
@@ -54,37 +48,57 @@ class supervisor {
   }
 
   int run() {
-    const std::vector<std::size_t> processors = allowed_processors();
-    for (int rank = 0; rank < options_.ranks; ++rank) {
-      start(rank, processors[static_cast<std::size_t>(rank) % processors.size()]);
+    if (options_.node == 0) reserve_port();
+    if (options_.nodes == 1) {
+      start_all({0, options_.ranks});
+    } else {
+      liaison_.emplace(options_, secret_);
+      explain_at_ = core::clock::now() + time_to_meet_quietly;
     }
-    while (!ranks_.empty()) {
+    while (!ranks_.empty() || awaits_nodes()) {
       wait_for_events();
       for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
         // Of several that have ended, the signal names the first.
         if (info.ssi_signo == SIGCHLD) reap(static_cast<pid_t>(info.ssi_pid));
         on_signal(static_cast<int>(info.ssi_signo));
       }
+      if (liaison_) confer();
       escalate();
     }
     return status_;
   }
 
  private:
-  void start(int rank, std::size_t processor) {
-    const std::string number = std::to_string(rank);
-    const std::string size = std::to_string(options_.ranks);
+  void reserve_port() {
+    reservation_.emplace(options_.host, options_.port);
+    options_.port = reservation_->port();
+    if (options_.nodes > 1 && reservation_->on_loopback()) {
+      complain(
+          fmt::format("warning: here --host {} is a loopback address, which other hosts cannot "
+                      "reach; --check lists this host's addresses",
+                      options_.host));
+    }
+  }
+
+  void start_all(const share& part) try {
+    part_ = part;
+    explain_at_ = core::never;
+    const std::vector<std::size_t> processors = allowed_processors();
+    for (int local = 0; local < options_.ranks; ++local)
+      start(local, processors[static_cast<std::size_t>(local) % processors.size()]);
+  } catch (const launch_error& e) {
+    complain(e.what());
+    status_ = e.status;
+    signal_all(SIGKILL);
+    begin_stopping();
+  }
+
+  void start(int local_rank, std::size_t processor) {
+    const int rank = part_->first_rank + local_rank;
     launch what{.command = options_.command,
-                .environment = {{"RANK", number},
-                                {"WORLD_SIZE", size},
-                                {"LOCAL_RANK", number},
-                                {"LOCAL_WORLD_SIZE", size},
-                                {"MASTER_ADDR", "127.0.0.1"},
-                                {"MASTER_PORT", std::to_string(reservation_.port())},
-                                {"CONVENE_SECRET", secret_},
-                                {"TORCHELASTIC_USE_AGENT_STORE", "False"}},
+                .environment = rank_variables(options_, *part_, local_rank, secret_),
                 .processor = options_.pin ? std::optional(processor) : std::nullopt,
-                .input = rank == 0};
+                .input = local_rank == 0};
     core::descriptor output;
     core::descriptor errors;
     if (options_.tag) {
@@ -97,17 +111,50 @@ class supervisor {
   /// Returns the end of a pipe whose lines go, tagged, to `destination`.
   core::descriptor tap(int rank, int destination) {
     auto [source, sink] = make_pipe();
-    const std::size_t width = std::to_string(options_.ranks - 1).size();
+    const std::size_t width = std::to_string(part_->world_size - 1).size();
     taggers_.emplace_back(std::move(source), destination, fmt::format("[{:>{}}] ", rank, width));
     return std::move(sink);
   }
 
+  bool awaits_nodes() const {
+    return liaison_ && liaison_->source() >= 0 && core::clock::now() < leave_at_;
+  }
+
+  void confer() {
+    while (const auto news = liaison_->take_news()) {
+      if (news->failure != 0) {
+        note_failure(news->failure);
+      } else if (!stopping_) {
+        start_all(news->part);
+      }
+    }
+    const auto now = core::clock::now();
+    if (!part_ && liaison_->source() < 0) note_failure(own_failure);
+    if (now >= explain_at_ && status_ == 0) {
+      complain(fmt::format("node {} of {} is waiting for the others at {} port {}", options_.node,
+                           options_.nodes, options_.host, options_.port));
+    }
+    if (now >= explain_at_) explain_at_ = core::never;
+    const bool failing = status_ != 0 && !options_.keep_going;
+    if (failing || (part_ && ranks_.empty())) liaison_->report(status_);
+    if ((failing || stopping_) && ranks_.empty())
+      leave_at_ = std::min(leave_at_, part_ ? now + time_to_tell_nodes : now);
+  }
+
+  void note_failure(int status) {
+    if (status_ == 0) status_ = status;
+    if (!options_.keep_going && !stopping_)
+      terminate_at_ = std::min(terminate_at_, core::clock::now() + time_to_explain);
+  }
+
   void wait_for_events() {
     std::vector<pollfd> watched;
-    watched.reserve(taggers_.size() + 1);
+    watched.reserve(taggers_.size() + 2);
     for (const tagger& t : taggers_) watched.push_back({t.source(), POLLIN, 0});
     watched.push_back({signals_.get(), POLLIN, 0});
-    const auto due = std::min(terminate_at_, kill_at_);
+    if (liaison_) watched.push_back({liaison_->source(), POLLIN, 0});
+    const auto due =
+        ranks_.empty() ? std::min(explain_at_, leave_at_) : std::min(terminate_at_, kill_at_);
     const auto left =
         std::chrono::ceil<std::chrono::milliseconds>(due - core::clock::now()).count();
     poll(watched.data(), watched.size(),
@@ -123,10 +170,13 @@ class supervisor {
       }
     } else if (signal == abandoned_signal()) {
       signal_all(SIGKILL);
+      leave_at_ = core::clock::now();
     } else if (signal != SIGPIPE) {
       // A process group with no parent in its session ignores SIGTSTP.
       signal_all(signal == SIGTSTP ? SIGSTOP : signal);
-      if (ends_the_job(signal)) begin_stopping();
+      if (!ends_the_job(signal)) return;
+      if (ranks_.empty() && liaison_ && status_ == 0) status_ = 128 + signal;
+      begin_stopping();
     }
   }
 
@@ -136,7 +186,7 @@ class supervisor {
     if (pid <= 0) return false;
     const auto rank = ranks_.extract(pid);
     if (rank.empty() || wait_status == 0) return true;
-    if (status_ == 0) status_ = exit_status(wait_status);
+    note_failure(exit_status(wait_status));
     if (stopping_) return true;
 
     for (tagger& t : taggers_) t.pump();  // Its last words come before ours.
@@ -145,8 +195,6 @@ class supervisor {
                                WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)))
                  : fmt::format("rank {} exited with status {}", rank.mapped(),
                                WEXITSTATUS(wait_status)));
-    if (!options_.keep_going)
-      terminate_at_ = std::min(terminate_at_, core::clock::now() + time_to_explain);
     return true;
   }
 
@@ -175,14 +223,18 @@ class supervisor {
     for (const auto& entry : ranks_) kill(-entry.first, signal);
   }
 
-  const options& options_;
+  options options_;
   const std::string secret_ = job_secret();
-  port_reservation reservation_;
+  std::optional<port_reservation> reservation_;
+  std::optional<liaison> liaison_;
+  std::optional<share> part_;  // Once the ranks have been started.
   core::descriptor signals_;
   std::map<pid_t, int> ranks_;  // Those not yet reaped, so their ids cannot have been reused.
   std::vector<tagger> taggers_;
   core::time_point terminate_at_ = core::never;
   core::time_point kill_at_ = core::never;
+  core::time_point explain_at_ = core::never;
+  core::time_point leave_at_ = core::never;
   bool stopping_ = false;
   int status_ = 0;
 };
@@ -205,13 +257,11 @@ sigset_t handled_signals() noexcept {
 
 int supervise(const options& opts) {
   try {
+    forget_outer_launchers();
     return supervisor(opts).run();
-  } catch (const launch_error& e) {
-    complain(e.what());
-    return e.status;
   } catch (const std::exception& e) {
     complain(e.what());
-    return 125;
+    return own_failure;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 
 #include <asio/cancellation_type.hpp>
@@ -9,6 +10,7 @@
 namespace convene::detail {
 
 class pending_state;
+struct witness;
 
 /// A parked handler, with its type erased. Exactly one of its two functions is called, and frees
 /// it.
@@ -28,11 +30,16 @@ class completion {
 
   error result;
   completion* next = nullptr;
+  witness* observed = nullptr;  ///< Set if anybody wants to hear of its end.
 
  protected:
   completion() = default;
   ~completion() = default;
 };
+
+// For an `observed` one, just before its handler is called or destroyed.
+void report_end(completion& call, std::size_t bytes_yielded) noexcept;
+void report_destruction(completion& call) noexcept;
 
 /// A terminal cancellation whose emitter is about to free the buffers: the operation has let go of
 /// them by the time `emit` returns.

@@ -45,6 +45,17 @@ Result& result_of(Base& op) noexcept {
   return std::get<0>(static_cast<yielding<Base, Result>&>(op).values);
 }
 
+template <class Result>
+std::size_t bytes_in(const Result& value) noexcept {
+  std::size_t bytes = 0;
+  if constexpr (requires { value.size_bytes(); }) {
+    bytes = value.size_bytes();
+  } else if constexpr (requires { value.begin()->size_bytes(); }) {
+    for (const auto& entry : value) bytes += entry.size_bytes();
+  }
+  return bytes;
+}
+
 /// Counts as work for an executor. `executor_work_guard` alone will not do: it does not compile for
 /// a strand of an `any_io_executor`.
 template <class Executor>
@@ -88,6 +99,8 @@ class parked_handler final : public yielding<Base, Result...> {
   }
 
   void complete() override {
+    if (this->observed != nullptr) [[unlikely]]
+      report_end(*this, (bytes_in(std::get<Result>(this->values)) + ... + 0));
     Handler handler = std::move(handler_);
     error outcome = std::move(this->result);
     [[maybe_unused]] std::tuple<Result...> yielded = std::move(this->values);
@@ -103,6 +116,7 @@ class parked_handler final : public yielding<Base, Result...> {
   }
 
   void destroy() noexcept override {
+    if (this->observed != nullptr) report_destruction(*this);
     const Handler handler = std::move(handler_);  // It may own the memory that is freed next.
     free(allocator_of(handler));
   }

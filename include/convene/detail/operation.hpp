@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <utility>
 
 #include <convene/detail/initiation.hpp>
@@ -13,6 +15,9 @@ class membership;
 /// A request and the handler that waits for it.
 class operation : public completion {
  public:
+  /// For its record.
+  virtual std::size_t bytes() const noexcept { return std::max(args.in.bytes(), args.out.bytes()); }
+
   request args;
 
  protected:

@@ -30,6 +30,24 @@ enum class op_kind : std::uint8_t {
   shrink,
   failed,
   close,
+
+  // These are errands, which start some of the above.
+  send_bundle,
+  recv_bundle,
+  recv_offer,
+  accept,
+  write,
+  read,
+  wait_unused,
+  serve,
+  get,
+  broadcast_bundle,
+  all_gather_tensor,
+  all_gather_list,
+  reduce_scatter_tensor,
+  reduce_scatter_list,
+  all_reduce_list,
+  compile,
 };
 
 std::string_view to_string(op_kind kind) noexcept;
@@ -98,7 +116,8 @@ struct request {
   }
 
   op_kind kind;
-  int peer;  ///< The root, or the other end of a send or receive.
+  bool unseen = false;  ///< A watch or errand of the library's own: not counted or observed.
+  int peer;             ///< The root, or the other end of a send or receive.
   int color = 0;
   int key = 0;
   buffer<const std::byte> in;

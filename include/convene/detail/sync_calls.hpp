@@ -2,6 +2,8 @@
 
 // What the mutex, the condition and the barriers ask of their compiled code.
 
+#include <convene/detail/asio_guard.hpp>
+// The rest come after it, since an old Asio lacks some of its headers.
 #include <chrono>
 #include <cstdint>
 #include <exception>

@@ -1,0 +1,66 @@
+#pragma once
+
+// A graph's task, with its type erased.
+
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <asio/awaitable.hpp>
+
+#include <convene/tensor.hpp>
+
+namespace convene::detail {
+
+/// Exactly one of the two is set.
+struct task_function {
+  std::function<tensor(std::vector<tensor>&)> plain;
+  std::function<asio::awaitable<tensor>(std::vector<tensor>&)> coroutine;
+};
+
+template <class Function, class... Args>
+concept is_plain_task = std::convertible_to<std::invoke_result_t<Function&, Args...>, tensor>;
+
+template <class Function, class... Args>
+concept task_of = is_plain_task<Function, Args...> ||
+                  std::same_as<std::invoke_result_t<Function&, Args...>, asio::awaitable<tensor>>;
+
+template <class Input>
+using argument_for = tensor&;
+
+// These hold the function by a shared pointer, so that a move-only one will do. A coroutine is
+// awaited where it is called, since a converted argument must last as long.
+
+template <class Function, std::size_t... Index>
+task_function task_of_each(Function function, std::index_sequence<Index...> /*inputs*/) {
+  const auto f = std::make_shared<Function>(std::move(function));
+  task_function erased;
+  if constexpr (is_plain_task<Function, argument_for<decltype(Index)>...>) {
+    erased.plain = [f](std::vector<tensor>& in) -> tensor { return (*f)(in[Index]...); };
+  } else {
+    erased.coroutine = [f](std::vector<tensor>& in) -> asio::awaitable<tensor> {
+      co_return co_await (*f)(in[Index]...);
+    };
+  }
+  return erased;
+}
+
+template <class Function>
+task_function task_of_all(Function function) {
+  const auto f = std::make_shared<Function>(std::move(function));
+  task_function erased;
+  if constexpr (is_plain_task<Function, std::vector<tensor>&>) {
+    erased.plain = [f](std::vector<tensor>& in) -> tensor { return (*f)(in); };
+  } else {
+    erased.coroutine = [f](std::vector<tensor>& in) -> asio::awaitable<tensor> {
+      co_return co_await (*f)(in);
+    };
+  }
+  return erased;
+}
+
+}  // namespace convene::detail

@@ -1,0 +1,85 @@
+#pragma once
+
+// What bundles, channels, the object store and the allocating collectives ask of their compiled
+// code.
+
+#include <convene/detail/asio_guard.hpp>
+// The rest come after it, since an old Asio lacks some of its headers.
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include <asio/async_result.hpp>
+
+#include <convene/communicator.hpp>
+#include <convene/detail/operation.hpp>
+#include <convene/intake.hpp>
+
+namespace convene::detail {
+
+class open_offer;      // What the handles of an offer share,
+class channel_handle;  // those of a channel,
+class store_handle;    // and those of an object store.
+
+/// The arguments of any of them. Each uses those that it has.
+struct transfer_request {
+  transfer_request(op_kind what, int root_or_peer, const options& settings, bundle given = {},
+                   intake taken = intake::allocated()) noexcept
+      : kind(what),
+        peer(root_or_peer),
+        opts(settings),
+        value(std::move(given)),
+        terms(std::move(taken)) {}
+
+  op_kind kind;
+  int peer;
+  options opts;
+  bundle value;
+  intake terms;
+  std::vector<const_tensor_view> inputs;
+  std::uint64_t store = 0;
+  std::uint64_t object = 0;
+};
+
+class transfer_call : public operation {
+ public:
+  std::size_t bytes() const noexcept override {
+    std::size_t total = given.value.size_bytes();
+    for (const const_tensor_view& input : given.inputs) total += input.size_bytes();
+    return total;
+  }
+
+  transfer_request given;
+
+ protected:
+  explicit transfer_call(transfer_request&& arguments) noexcept
+      : operation(request(arguments.kind, {}, {}, arguments.peer, arguments.opts)),
+        given(std::move(arguments)) {}
+  ~transfer_call() = default;
+};
+
+const asio::any_io_executor& executor_of(const open_offer& target) noexcept;
+const asio::any_io_executor& executor_of(const channel_handle& target) noexcept;
+const asio::any_io_executor& executor_of(const store_handle& target) noexcept;
+
+// Each takes ownership of `call`. Any thread may call them.
+void start(membership& target, transfer_call& call, const asio::cancellation_slot& slot);
+void start(open_offer& target, transfer_call& call, const asio::cancellation_slot& slot);
+void start(channel_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
+void start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
+
+/// Null for an empty handle.
+const std::shared_ptr<membership>& group_of(const communicator& handle) noexcept;
+
+[[noreturn]] void throw_empty_handle(op_kind operation);
+
+template <class... Result, class Target, class Token>
+auto initiate_transfer(const std::shared_ptr<Target>& target, transfer_request&& args,
+                       Token&& token) {
+  if (!target) throw_empty_handle(args.kind);
+  return asio::async_initiate<Token, void(error, Result...)>(
+      initiation<Target, transfer_call, Result...>(target), token, std::move(args));
+}
+
+}  // namespace convene::detail

@@ -1,0 +1,253 @@
+// The engine's handling of communicators: how they come to be, break, and leave.
+
+#include <algorithm>
+
+#include "comm/engine.hpp"
+#include "comm/identity.hpp"
+#include "comm/membership.hpp"
+#include "core/failure.hpp"
+
+namespace convene::comm {
+namespace {
+
+using detail::op_kind;
+
+// Fewer than one write takes, so that a later notice is not left waiting behind their notices.
+constexpr unsigned lanes_per_catch_up = 8;
+constexpr auto catch_up_time = std::chrono::microseconds(100);
+
+}  // namespace
+
+std::shared_ptr<session> engine::make_group(const mesh::lane& l, std::uint64_t id) const {
+  return std::make_shared<session>(l.ranks, cpu::facts_of(*l.ranks, hosts_, settings_.algorithm),
+                                   id);
+}
+
+std::shared_ptr<session> engine::open_world() {
+  auto world = make_group(node_.world(), settings_.id);
+  submit([this, world] {
+    world->closing = stage_ != stage::open;
+    if (world->closing) return;
+    world->attached = std::move(world_attachment_);
+    enrol(world, node_.world());
+    if (gpu_) begin_gpu_setup(*world);
+  });
+  return world;
+}
+
+std::shared_ptr<session> engine::open_lane(const std::shared_ptr<session>& parent,
+                                           std::uint64_t id) {
+  auto s = std::make_shared<session>(parent, id);
+  submit([this, s] {
+    s->closing = s->parent->closing;
+    if (s->closing) return;
+    settle_short_step();
+    enrol(s, node_.open(*s->parent->lane, {.number = s->number}));
+    // Otherwise the notice is left for the lane's first operation to write, with its own frames.
+    if (++lanes_opened_ % lanes_per_catch_up == 0) catch_up();
+  });
+  return s;
+}
+
+/// A rank whose lanes never wait for anything would never read, and so never learn that it may
+/// forget them.
+void engine::catch_up() {
+  links_.write();
+  if (node_.awaits_openings()) {
+    const core::time_point until = core::clock::now() + catch_up_time;
+    while (links_.read() && node_.awaits_openings() && core::clock::now() < until) continue;
+    links_.write();
+  }
+  note_idleness();
+}
+
+void engine::enrol(const std::shared_ptr<session>& s, mesh::lane& l) {
+  s->lane = &l;
+  s->self = s;
+  (s->parent ? s->parent->lanes : groups_).push_back(*s);
+}
+
+/// The new group's lane is opened first, so that however the call ends here, the others hear of it.
+void engine::begin_forming(job& j) {
+  session& s = j.owner;
+  j.extras = std::make_unique<job_extras>();
+  if (j.kind() == op_kind::split) {
+    j.extras->table.emplace(*s.ranks, j.user.args.color, j.user.args.key);
+    j.extras->formed = &node_.open(*s.lane, {mesh::lane_kind::split, s.lane->started});
+  } else {
+    j.extras->formed = &node_.begin_shrink(j, *s.lane);
+  }
+}
+
+/// For a shrink that has ended. Returns whether it goes on, as the call that the user meant.
+bool engine::restart_shrink(job& j) {
+  if (!j.failure || !mesh::node::was_stale(*j.extras->formed)) return false;
+  node_.put_away_shrink(*j.owner.lane, *j.extras->formed);
+  j.failure = {};
+  begin_forming(j);
+  return true;
+}
+
+void engine::end_forming(job& j) {
+  mesh::lane& l = *j.extras->formed;
+  if (const auto& table = j.extras->table; table && !j.failure) {
+    std::vector<int> peers = table->members(*j.owner.ranks);
+    if (!peers.empty()) node_.narrow(l, std::move(peers));
+  }
+  if (l.forming && j.kind() == op_kind::shrink) {
+    node_.put_away_shrink(*j.owner.lane, l);
+  } else if (l.forming) {
+    node_.leave(l);
+  } else {
+    auto formed = make_group(l, id_of_group(settings_.id, l));
+    enrol(formed, l);
+    if (backend_) attach_backend(*formed);
+    result_of<communicator>(j.user) = detail::membership::make_handle(
+        std::static_pointer_cast<engine>(shared_from_this()), std::move(formed));
+  }
+  links_.write();
+}
+
+void engine::begin_watch(job& j) {
+  if (j.owner.lane == nullptr) {
+    j.failure = j.owner.has_been_closed();
+    return end(j);
+  }
+  j.owner.watchers.push_back(j);
+  node_.watch(j, *j.owner.lane);
+  schedule(j, core::clock::now());
+}
+
+void engine::end_watch(job& j) {
+  if (!j.failure) result_of<error>(j.user) = j.owner.lane->trouble();
+}
+
+void engine::abort(const std::shared_ptr<session>& s, error cause) {
+  submit([this, s, why = std::move(cause)] {
+    settle_short_step();
+    break_family(*s, why);
+    links_.write();
+    abandon_broken_groups();
+    note_idleness();
+  });
+}
+
+void engine::break_family(session& s, const error& cause) {
+  if (s.lane != nullptr) return node_.abort(*s.lane, cause);
+  for (session& lane : s.lanes) break_family(lane, cause);
+  // What a backend has committed to ends only with its group, whose lane outlives its leaving.
+  const session* held = &s;
+  while (held->lane == nullptr && !held->lanes.empty()) held = &held->lanes.front();
+  if (!s.parent && held->lane != nullptr) node_.abort(held->lane->root(), cause);
+}
+
+void engine::release(const std::shared_ptr<session>& s) {
+  s->give_back_id();
+  submit([this, s] {
+    if (std::exchange(s->closing, true)) return;
+    settle_short_step();
+    advance_closing(*s);
+    note_idleness();
+  });
+}
+
+void engine::begin_close(job& j) {
+  session& s = j.owner;
+  schedule(j, core::clock::now());
+  if (s.self) {
+    s.closers.push_back(j);
+    close_family(s);
+  } else {
+    s.give_back_id();
+    await_delivery(j);
+  }
+  note_idleness();
+}
+
+void engine::close_family(session& s) {
+  const std::shared_ptr<session> alive = s.self;
+  s.closing = true;
+  for (auto it = s.lanes.begin(); it != s.lanes.end();) close_family(*it++);
+  advance_closing(s);
+}
+
+/// `s` may be gone when it returns.
+void engine::advance_closing(session& s) {
+  if (!s.closing || s.operations > 0) return;
+  if (s.lane != nullptr) {
+    while (!s.watchers.empty()) interrupt(s.watchers.front(), s.has_been_closed());
+    node_.leave(*std::exchange(s.lane, nullptr));
+    s.give_back_id();
+    links_.write();
+  }
+  if (!s.lanes.empty() || !s.self) return;
+
+  const std::shared_ptr<session> alive = std::move(s.self);
+  mesh::unlink<in_family>(s);
+  s.attached.reset();
+  if (s.parent) advance_closing(*s.parent);
+  if (groups_.empty() && stage_ == stage::open) {
+    stage_ = stage::leaving;
+    linger_until_ = core::after(core::clock::now(), settings_.liveness);
+  }
+  while (!s.closers.empty()) await_delivery(s.closers.front());
+}
+
+void engine::await_delivery(job& j) {
+  mesh::unlink<in_session>(j);
+  if (stage_ == stage::closed) return end(j);
+  j.extras->goodbyes = node_.mark_notices(*j.owner.ranks);
+  if (stage_ == stage::open && j.owner.parent && j.extras->goodbyes.empty()) return end(j);
+  delivering_[j.owner.ranks.get()].push_back(j);
+  next_check_ = {};
+}
+
+/// The last close ends with the links. Any other ends once its goodbyes are written; and a group's
+/// also waits for the peers' kernels, in case the process exits next, unless traffic goes on.
+void engine::advance_delivery() {
+  if (stage_ != stage::open) return;
+  for (auto& entry : delivering_) {
+    while (!entry.second.empty() && node_.has_sent(entry.second.front().extras->goodbyes)) {
+      job& j = entry.second.front();
+      j.extras->goodbyes.clear();
+      if (!j.owner.parent && operations_ == 0 && !links_.drained()) break;
+      end(j);
+    }
+  }
+  std::erase_if(delivering_, [](const auto& entry) { return entry.second.empty(); });
+}
+
+bool engine::has_delivered() const noexcept {
+  return stage_ == stage::open && std::ranges::any_of(delivering_, [this](const auto& entry) {
+           if (entry.second.empty()) return false;
+           const mesh::notice_mark& goodbyes = entry.second.front().extras->goodbyes;
+           return !goodbyes.empty() && node_.has_sent(goodbyes);
+         });
+}
+
+/// With no operation left, what remains to do is to deliver notices, and perhaps to close the
+/// links.
+void engine::note_idleness() {
+  if (operations_ > 0 || stage_ == stage::closed) return;
+  if (stage_ == stage::leaving) {
+    if (!node_.has_output() && links_.drained()) close_links();
+  } else if (!node_.has_output()) {
+    linger_until_.reset();
+  } else if (!linger_until_) {
+    linger_until_ = core::after(core::clock::now(), settings_.liveness);
+  }
+}
+
+void engine::close_links() {
+  stage_ = stage::closed;
+  linger_until_.reset();
+  unwatch_all();
+  links_.clear();
+  backend_.reset();
+  for (auto& entry : delivering_) {
+    while (!entry.second.empty()) end(entry.second.front());
+  }
+  delivering_.clear();
+}
+
+}  // namespace convene::comm

@@ -1,0 +1,18 @@
+library_sources += files(
+  'communicator.cpp',
+  'connect.cpp',
+  'engine.cpp',
+  'engine_delegation.cpp',
+  'engine_errands.cpp',
+  'engine_gpu_setup.cpp',
+  'engine_inspection.cpp',
+  'engine_interruption.cpp',
+  'engine_sessions.cpp',
+  'errand.cpp',
+  'observing.cpp',
+  'records.cpp',
+  'session.cpp',
+  'settings.cpp',
+  'split.cpp',
+  'validate.cpp',
+)

@@ -1,0 +1,52 @@
+#include "comm/records.hpp"
+
+namespace convene::comm {
+namespace {
+
+constexpr bool names_a_peer(detail::op_kind kind) noexcept {
+  using enum detail::op_kind;
+  return is_rooted(kind) || kind == send || kind == recv ||
+         (kind >= send_bundle && kind <= accept) || kind == get || kind == broadcast_bundle ||
+         kind == compile;
+}
+
+}  // namespace
+
+void source_list::add(std::weak_ptr<operation_source> newcomer) {
+  const std::lock_guard lock(mutex_);
+  if (sources_.size() == sources_.capacity()) {
+    std::erase_if(sources_, [](const std::weak_ptr<operation_source>& g) { return g.expired(); });
+    sources_.reserve(2 * sources_.size());
+  }
+  sources_.push_back(std::move(newcomer));
+}
+
+std::vector<std::shared_ptr<operation_source>> source_list::present() const {
+  std::vector<std::shared_ptr<operation_source>> found;
+  const std::lock_guard lock(mutex_);
+  for (const std::weak_ptr<operation_source>& g : sources_) {
+    if (auto alive = g.lock()) found.push_back(std::move(alive));
+  }
+  return found;
+}
+
+operation_record describe(const session& s, std::string_view name) {
+  operation_record record;
+  record.name = name;
+  record.communicator = s.id;
+  if (s.parent) record.lane = s.number;
+  record.rank = s.ranks->rank();
+  record.world_rank = s.ranks->peer_of(record.rank);
+  record.size = s.ranks->size();
+  return record;
+}
+
+operation_record describe(const session& s, const detail::operation& op) {
+  operation_record record = describe(s, to_string(op.args.kind));
+  if (names_a_peer(op.args.kind) && op.args.peer >= 0) record.peer = op.args.peer;
+  record.tag = op.args.opts.tag;
+  record.bytes = op.bytes();
+  return record;
+}
+
+}  // namespace convene::comm

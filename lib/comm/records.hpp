@@ -1,0 +1,73 @@
+#pragma once
+
+// What an engine keeps and works out for `counters` and `operation_record`.
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include <convene/detail/operation.hpp>
+#include <convene/observer.hpp>
+
+#include "comm/session.hpp"
+#include "core/counter.hpp"
+
+namespace convene::comm {
+
+struct outcome_counts {
+  void count_end(const error& outcome) noexcept {
+    if (!outcome) return succeeded.add();
+    failed.add();
+    if (outcome == errc::cancelled) cancelled.add();
+    if (outcome == errc::timed_out) timed_out.add();
+  }
+
+  core::counter started;
+  core::counter succeeded;
+  core::counter failed;
+  core::counter cancelled;
+  core::counter timed_out;
+};
+
+/// Runs users' operations on an engine without making jobs of them, as a plan does.
+class operation_source {
+ public:
+  /// From any thread, outside the engine's lock. It leaves `elapsed` to the caller.
+  virtual void list_pending(std::vector<operation_record>& records, std::size_t most) = 0;
+
+ protected:
+  ~operation_source() = default;
+};
+
+/// Any thread may use it.
+class source_list {
+ public:
+  void add(std::weak_ptr<operation_source> newcomer);
+  std::vector<std::shared_ptr<operation_source>> present() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::weak_ptr<operation_source>> sources_;
+};
+
+/// Under the engine's lock: the place that an operation would take among the collectives of `s`.
+inline std::optional<std::uint64_t> place_of(const session& s, detail::op_kind kind) noexcept {
+  const bool takes_one = is_collective(kind) || kind >= detail::op_kind::broadcast_bundle;
+  return takes_one && s.lane != nullptr ? std::optional(s.lane->started) : std::nullopt;
+}
+
+// These fill in what is known at initiation. Any thread may call them.
+operation_record describe(const session& s, std::string_view name);
+operation_record describe(const session& s, const detail::operation& op);
+
+/// Keeps the `most` that are least, in order.
+template <class T, class Key>
+void keep_least(std::vector<T>& items, std::size_t most, Key key) {
+  const auto kept = items.begin() + static_cast<std::ptrdiff_t>(std::min(most, items.size()));
+  std::ranges::partial_sort(items, kept, {}, key);
+  items.erase(kept, items.end());
+}
+
+}  // namespace convene::comm

@@ -1,0 +1,17 @@
+#pragma once
+
+// Makes any bytes, which may be a user's or a peer's, safe to write among others. What is not UTF-8
+// becomes U+FFFD.
+
+#include <string>
+#include <string_view>
+
+namespace convene::core {
+
+/// With control characters escaped, so that it can neither forge a line nor steer a terminal.
+std::string one_line(std::string_view text);
+
+/// With its quotes.
+std::string json_string(std::string_view text);
+
+}  // namespace convene::core

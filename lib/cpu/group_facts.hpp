@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <convene/settings.hpp>
+
+#include "mesh/group.hpp"
+
+namespace convene::cpu {
+
+/// How a group is spread over several hosts, as one rank sees it.
+struct host_map {
+  int hosts = 0;
+  int fewest = 0;                 ///< The ranks on the host that has fewest,
+  int most = 0;                   ///< and on the one that has most.
+  std::vector<int> neighbours;    ///< The ranks on this host, this one included, in order.
+  std::vector<int> counterparts;  ///< On each host, the one in this rank's place; if all have one.
+};
+
+/// What the choice of an algorithm depends on. Every rank knows it alike.
+struct group_facts {
+  bool one_host() const noexcept { return spread == nullptr; }
+
+  int size = 1;
+  algorithm_kind preference = algorithm_kind::automatic;
+  std::shared_ptr<const host_map> spread = nullptr;
+};
+
+/// `hosts` has a number for each peer, the same for those that share memory; or none if all do.
+group_facts facts_of(const mesh::group& ranks, std::span<const int> hosts,
+                     algorithm_kind preference);
+
+}  // namespace convene::cpu

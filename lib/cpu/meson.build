@@ -1,0 +1,14 @@
+library_sources += files(
+  'algorithm.cpp',
+  'by_hosts.cpp',
+  'direct_move.cpp',
+  'direct_reduce.cpp',
+  'doubling.cpp',
+  'fiber.cpp',
+  'fold_step.cpp',
+  'gloo_algorithms.cpp',
+  'gloo_transport.cpp',
+  'group_facts.cpp',
+  'routes.cpp',
+  'short_step.cpp',
+)

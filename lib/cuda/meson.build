@@ -1,0 +1,5 @@
+library_sources += files(
+  'gpu.cpp',
+  'library.cpp',
+  'runtime.cpp',
+)

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <asio/cancellation_signal.hpp>
+
+#include <convene/detail/plan_calls.hpp>
+
+#include "comm/engine.hpp"
+
+namespace convene::graphs {
+
+struct call;
+
+/// A write or a collective on the driver, which may be reading a call's input or a view of it.
+struct loan : core::hook<loan> {
+  /// Gives the operation's slot. `from` is null if the execution has no call here.
+  asio::cancellation_slot begin(call* from) noexcept;
+
+  call* lender = nullptr;
+  asio::cancellation_signal recall;
+};
+
+/// A user's `execute`, `serve` or `close`, until it completes.
+struct call : core::hook<call>, core::sorted_hook {
+  friend bool operator<(const call& a, const call& b) noexcept { return a.deadline < b.deadline; }
+
+  void recall(asio::cancellation_type type) {
+    for (loan& l : loans) l.recall.emit(type);
+  }
+
+  detail::plan_call* user = nullptr;
+  std::size_t bytes = 0;  ///< Of its input, which its execution takes.
+  core::time_point began;
+  std::chrono::nanoseconds timeout{};
+  core::time_point deadline;
+  std::optional<std::uint64_t> execution;
+  core::list<loan, loan> loans;
+  bool decided = false;  ///< It completes once it has no loans.
+  std::shared_ptr<call> self;
+};
+
+/// A plan's calls, by what they wait for and by their deadlines.
+class call_book {
+ public:
+  using queue = core::list<call, call>;
+
+  explicit call_book(comm::engine& host) noexcept : host_(host) {}
+
+  /// It is in no queue yet.
+  call& add(detail::plan_call& user);
+
+  void decide(call& c, const error& outcome);
+  void decide_all(queue& q, const error& outcome);
+
+  /// Its operation has ended.
+  void repay(loan& l);
+
+  bool empty() const noexcept { return all_.empty(); }
+  bool has_executions() const noexcept { return !waiting.empty() || !running.empty(); }
+
+  core::time_point next_deadline() const noexcept { return all_.begin()->deadline; }
+  call* overdue(core::time_point now) noexcept;
+
+  /// Oldest first.
+  std::vector<const call*> oldest(std::size_t most) const;
+
+  /// Forgets them all, for the caller to destroy.
+  std::vector<detail::plan_call*> take_all();
+
+  queue waiting;  ///< Executions that have yet to begin.
+  queue running;
+  queue serving;
+  queue closing;
+
+ private:
+  static detail::plan_call& remove(call& c) noexcept;
+
+  comm::engine& host_;
+  core::sorted<call> all_;
+};
+
+}  // namespace convene::graphs

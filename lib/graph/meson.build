@@ -1,0 +1,13 @@
+library_sources += files(
+  'calls.cpp',
+  'compile.cpp',
+  'edges.cpp',
+  'graph.cpp',
+  'performer.cpp',
+  'plan.cpp',
+  'printing.cpp',
+  'runner.cpp',
+  'runner_executions.cpp',
+  'runner_transfers.cpp',
+  'schedule.cpp',
+)

@@ -1,0 +1,166 @@
+#include "graph/performer.hpp"
+
+#include <mutex>
+#include <optional>
+
+#include <asio/bind_cancellation_slot.hpp>
+#include <asio/cancellation_signal.hpp>
+#include <asio/co_spawn.hpp>
+#include <asio/dispatch.hpp>
+#include <asio/post.hpp>
+#include <asio/strand.hpp>
+
+#include "graph/printing.hpp"
+#include "tensor/checks.hpp"
+
+namespace convene::graphs {
+namespace {
+
+// The engine calls many handlers in a row before it looks at its links, so its queue is only for
+// tasks that are shorter than this.
+constexpr auto long_task = std::chrono::microseconds(50);
+
+std::string name_task(const step& task) {
+  return fmt::format("{} on rank {}", name_step(task), task.where.rank);
+}
+
+}  // namespace
+
+/// Reaches one coroutine, for as long as its executor is known to exist.
+struct performer::stopper {
+  std::mutex mutex;
+  std::optional<asio::strand<asio::any_io_executor>> strand;
+  asio::cancellation_signal signal;  ///< The strand's.
+};
+
+/// A task's stay on an executor, which reports its end even if that executor is destroyed first.
+class performer::trip {
+ public:
+  explicit trip(performer& of, std::shared_ptr<stopper> stop = nullptr) noexcept
+      : performer_(&of), stop_(std::move(stop)) {}
+  trip(trip&& other) noexcept
+      : performer_(std::exchange(other.performer_, nullptr)), stop_(std::move(other.stop_)) {}
+  trip& operator=(trip&&) = delete;
+
+  ~trip() {
+    if (performer_ == nullptr) return;
+    const step& task = *performer_->task_;
+    performer_->result =
+        error(errc::aborted, fmt::format("the executor of {} has been destroyed", name_task(task)),
+              {task.where.rank});
+    performer_->stranded_ = true;
+    finish();
+  }
+
+  void finish() {
+    if (stop_) {
+      const std::lock_guard lock(stop_->mutex);
+      stop_->strand.reset();
+    }
+    performer& p = *std::exchange(performer_, nullptr);
+    p.arguments.clear();
+    const std::shared_ptr<comm::engine> host = p.host_;  // It may outlast `p`.
+    host->post(p);
+  }
+
+ private:
+  performer* performer_;
+  std::shared_ptr<stopper> stop_;
+};
+
+void performer::start(std::shared_ptr<client> owner, const step& task) {
+  owner_ = std::move(owner);
+  task_ = &task;
+  stopper_.reset();
+  cancelled_ = false;
+  const asio::any_io_executor& own = task.where.executor;
+  const asio::any_io_executor& executor = own ? own : host_->executor();
+  is_direct_ = task.function.plain && !own && !was_long_;
+  if (is_direct_) return host_->post(*this);
+  if (!own) host_->count_guests(1);
+  if (task.function.coroutine) return spawn(executor);
+  asio::post(executor, [this, t = trip(*this)]() mutable {
+    call();
+    t.finish();
+  });
+}
+
+void performer::spawn(const asio::any_io_executor& executor) {
+  const auto stop = std::make_shared<stopper>();
+  stopper_ = stop;
+  // Its type is erased only on the strand itself: ThreadSanitizer takes Asio's count of erased
+  // copies for a race if two threads drop them.
+  const auto strand = stop->strand.emplace(asio::make_strand(executor));
+  auto begin = [this, strand, stop, t = trip(*this, stop)]() mutable {
+    if (is_skipped()) return t.finish();
+    auto done = [stay = std::move(t)](const std::exception_ptr& /*none*/) mutable {
+      stay.finish();
+    };
+    asio::co_spawn(strand, await_task(),
+                   asio::bind_cancellation_slot(stop->signal.slot(), std::move(done)));
+  };
+  if (task_->where.executor) return asio::post(strand, std::move(begin));
+  // This way it does not wait for the links' next step.
+  host_->post_work(
+      [strand, work = std::move(begin)]() mutable { asio::dispatch(strand, std::move(work)); });
+}
+
+void performer::cancel() {
+  cancelled_ = true;
+  const std::shared_ptr<stopper> stop = stopper_.lock();
+  if (!stop) return;
+  const std::lock_guard lock(stop->mutex);
+  if (!stop->strand) return;
+  asio::post(*stop->strand, [stop] { stop->signal.emit(asio::cancellation_type::terminal); });
+}
+
+bool performer::is_skipped() {
+  if (cancelled_) result = error(errc::cancelled);
+  return static_cast<bool>(result);
+}
+
+void performer::call() noexcept {
+  if (is_skipped()) return;
+  const core::time_point began = core::clock::now();
+  try {
+    value_ = task_->function.plain(arguments);
+  } catch (...) {
+    note_exception();
+  }
+  was_long_ = !task_->where.executor && core::clock::now() - began > long_task;
+}
+
+asio::awaitable<void> performer::await_task() {
+  try {
+    asio::awaitable<tensor> work = task_->function.coroutine(arguments);
+    value_ = co_await std::move(work);
+  } catch (...) {
+    note_exception();
+  }
+}
+
+void performer::note_exception() {
+  const error thrown = core::thrown_by(name_task(*task_));
+  result = error(thrown.code(), std::string(thrown.message()), {task_->where.rank});
+}
+
+void performer::complete() {
+  if (is_direct_) {
+    call();
+    arguments.clear();
+  } else if (!task_->where.executor) {
+    host_->count_guests(-1);
+  }
+  if (const error e =
+          kernels::check_memory(value_.data(), value_.size(), value_.dtype(), "result")) {
+    result =
+        error(e.code(), fmt::format("{}: {}", name_task(*task_), e.message()), {task_->where.rank});
+  }
+  next = nullptr;
+  const std::shared_ptr<client> owner = std::move(owner_);
+  owner->task_ended(std::move(value_), std::exchange(result, {}), stranded_);
+}
+
+void performer::destroy() noexcept { const std::shared_ptr<client> owner = std::move(owner_); }
+
+}  // namespace convene::graphs

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include <convene/plan.hpp>
+
+#include "graph/runner.hpp"
+
+namespace convene::detail {
+
+class plan_handle {
+ public:
+  explicit plan_handle(graphs::blueprint&& made)
+      : runner(std::make_shared<graphs::runner>(std::move(made))) {
+    runner->host().add_source(runner);
+  }
+  plan_handle(const plan_handle&) = delete;
+  plan_handle& operator=(const plan_handle&) = delete;
+  ~plan_handle() { runner->release(); }
+
+  static plan make_plan(graphs::blueprint&& made) {
+    plan p;
+    p.handle_ = std::make_shared<plan_handle>(std::move(made));
+    return p;
+  }
+
+  /// Null for an empty handle.
+  static const graphs::runner* runner_of(const plan& p) noexcept {
+    return p ? p.handle_->runner.get() : nullptr;
+  }
+
+  const std::shared_ptr<graphs::runner> runner;
+};
+
+}  // namespace convene::detail

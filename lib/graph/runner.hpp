@@ -1,0 +1,199 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include <asio/steady_timer.hpp>
+
+#include "graph/calls.hpp"
+#include "graph/edges.hpp"
+#include "graph/performer.hpp"
+#include "graph/schedule.hpp"
+
+namespace convene::graphs {
+
+/// What `compile` has worked out on one rank.
+struct blueprint {
+  graph source;
+  int driver = 0;
+  cuda_stream stream = nullptr;
+
+  /// The plan's own lane. It has no operations, so closing its parent is noticed there at once.
+  communicator home;
+
+  /// Those of the collectives that this rank is in, for the plan alone; and by step, which it is.
+  std::vector<communicator> groups;
+  std::vector<std::size_t> group_of;
+};
+
+/// One rank's part of a plan: a state machine, which users' calls and the completions of channels,
+/// collectives and tasks drive. Under its mutex it only starts things, and the only users' code
+/// that it calls is the observer and the log sink.
+class runner final : public std::enable_shared_from_this<runner>,
+                     public performer::client,
+                     public comm::operation_source {
+ public:
+  explicit runner(blueprint&& given);
+
+  const definition& source() const noexcept { return graph_; }
+  int driver() const noexcept { return made_.driver; }
+  comm::engine& host() const noexcept { return *host_; }
+  const asio::any_io_executor& executor() const noexcept { return host_->executor(); }
+
+  // Any thread may call these.
+  void start(detail::plan_call& user, asio::cancellation_slot slot);
+  void abort();
+  void list_pending(std::vector<operation_record>& records, std::size_t most) override;
+
+  /// The last handle has gone.
+  void release();
+
+ private:
+  /// A node in one execution.
+  struct cell {
+    tensor value;
+    fault failure;
+    std::size_t uses = 0;  ///< Those that are left. The last takes the tensor.
+    bool ready = false;
+  };
+
+  struct execution {
+    std::vector<cell> cells;  ///< By place.
+    std::size_t chores = 0;   ///< The actions, sends and receives that are left.
+    std::size_t missing = 0;  ///< Outputs.
+    call* caller = nullptr;
+    fault cancelled;
+  };
+
+  enum class watch_state { off, on, stopping };
+
+  class alarm_handler;
+
+  /// Every event comes in here.
+  template <class Work>
+  void enter(Work work) {
+    std::vector<tensor> trash;  // Their owners are users' code.
+    const std::lock_guard lock(mutex_);
+    if (host_->stopped()) return;
+    work();
+    settle();
+    trash.swap(trash_);
+  }
+
+  /// The handler of an operation that is about to start: `work(arguments...)`, as an event.
+  template <class Work>
+  auto then(Work work) {
+    ++operations_;
+    return [self = shared_from_this(), work = std::move(work)](const auto&... outcome) {
+      self->enter([&] {
+        --self->operations_;
+        work(outcome...);
+      });
+    };
+  }
+
+  // runner.cpp: users' calls, and the plan's life.
+  void settle();
+  void accept(call& c);
+  void give_up(call& c, const error& cause);
+  operation_record describe(detail::plan_verb verb, std::size_t bytes) const;
+  std::vector<int> late_ranks(const call& c);
+  error lateness(const call& c);
+  void end(const error& cause, bool everywhere);
+  void finish_ending();
+  void tend_watch();
+  void tend_alarm();
+  void ring(const std::shared_ptr<asio::steady_timer>& timer);
+  void rest();
+  void shut_down(const std::shared_ptr<asio::steady_timer>& timer);
+  bool is_driver() const noexcept { return rank_ == made_.driver; }
+  bool is_active() const noexcept { return !over_ && (is_driver() || !calls_.serving.empty()); }
+  bool needs_watch() const noexcept { return !over_ && (!calls_.empty() || operations_ > 0); }
+  bool needs_alarm() const noexcept { return !calls_.empty() || performing_; }
+
+  // runner_executions.cpp: their coming and going, and the steps.
+  execution& at(std::uint64_t number);
+  std::uint64_t newest() const noexcept { return oldest_ + live_.size(); }
+  void turn_over();
+  void admit(call& c);
+  void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
+  void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
+  static tensor take(cell& c);
+  fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
+  void answer(execution& x);
+  void cancel(std::uint64_t number, const error& cause);
+  void advance_program();
+  void give_way();
+  void next_action() noexcept;
+  void begin_task(execution& x, const schedule::action& a);
+  void task_ended(tensor value, error failure, bool fatal) override;
+  void end_task(tensor value, const fault& failure);
+  void begin_collective(execution& x, const schedule::action& a);
+  void end_collective(std::uint64_t number, const schedule::action& a, const fault& failure,
+                      std::span<const tensor> results);
+  void discard(std::vector<tensor>& values);
+
+  // runner_transfers.cpp: edges, and the control channels.
+  void open_channels();
+  void read_all();
+  void read(std::size_t index);
+  bool survives(inlet& in, const error& failure);
+  void on_read(std::size_t index, const error& failure, const bundle& value);
+  void stop_reading();
+  void write(std::size_t index);
+  void on_written(std::size_t index, const error& failure);
+  void announce_cancellation(std::uint64_t number, const error& cause);
+  void read_control();
+  void on_control(const error& failure, const bundle& value);
+  void close_channels();
+
+  blueprint made_;
+  const definition& graph_;
+  const std::shared_ptr<comm::engine> host_;
+  const int rank_;
+  const operation_record whereabouts_;  // What its calls' records share.
+  const schedule schedule_;
+  const bool has_a_part_;
+
+  std::mutex mutex_;
+  std::vector<tensor> trash_;
+  call_book calls_;
+  std::size_t operations_ = 0;  // Those of `then`.
+
+  std::deque<execution> live_;
+  std::uint64_t oldest_ = 0;
+  std::vector<std::vector<cell>> spare_;                  // Kept for their memory.
+  std::set<std::uint64_t> cancelled_early_;               // Those that have yet to be live here.
+  std::vector<std::optional<const_tensor_view>> shapes_;  // By place, of the static ones.
+
+  // The next action, or the task that is running.
+  std::uint64_t current_ = 0;
+  std::size_t action_ = 0;
+  std::size_t inputs_seen_ = 0;  // Those of it that are known to be ready.
+  bool performing_ = false;
+  bool giving_way_ = false;  // To the loop, in a long run of steps.
+  performer performer_;
+
+  std::vector<inlet> inlets_;
+  std::vector<outlet> outlets_;
+  intake recycling_ = recycling_intake();
+  inlet control_;
+  std::vector<channel> told_;        // The driver's, to the ranks that have a part.
+  std::vector<channel> bystanders_;  // Nothing is written, but they hear of the driver's leaving.
+
+  error over_;  // Why the plan has ended.
+  bool closing_ = false;
+  bool dropped_ = false;
+
+  // These two are let go of only after the handlers, which mostly start the next execution.
+  watch_state watch_ = watch_state::off;
+  asio::cancellation_signal stop_watch_;
+  std::weak_ptr<asio::steady_timer> alarm_;  // Its handler owns it, so it goes with its context.
+  core::time_point alarm_time_;
+  bool rest_is_due_ = false;
+};
+
+}  // namespace convene::graphs

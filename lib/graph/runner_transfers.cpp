@@ -1,0 +1,184 @@
+// The runner's reading and writing of edges, and of the control channels.
+
+#include <algorithm>
+
+#include <asio/bind_cancellation_slot.hpp>
+
+#include "core/failure.hpp"
+#include "graph/printing.hpp"
+#include "graph/runner.hpp"
+#include "tensor/recycler.hpp"
+
+namespace convene::graphs {
+namespace {
+
+error malformed_bundle(int sender) {
+  return error(errc::mismatch, fmt::format("what rank {} has sent is no part of the plan", sender),
+               {sender});
+}
+
+}  // namespace
+
+void runner::open_channels() {
+  const communicator traffic = made_.home.lane(0);
+  // Readers report in batches of half the capacity, which must not hold the executions back.
+  const channel_options settings{.capacity = 2 * graph_.in_flight + 2};
+  const auto open = [&](std::uint64_t id, int writer, int reader) {
+    return channel(traffic, id, writer, {reader}, settings);
+  };
+  for (std::size_t i = 0; i < inlets_.size(); ++i) {
+    const auto [place, peer] = schedule_.receives[i];
+    inlets_[i].link = open(channel_of(schedule_.places[place].number), peer, rank_);
+  }
+  for (std::size_t i = 0; i < outlets_.size(); ++i) {
+    const auto [place, peer] = schedule_.sends[i];
+    outlets_[i].link = open(channel_of(schedule_.places[place].number), rank_, peer);
+  }
+  if (!is_driver()) {
+    control_.link = open(control_channel, driver(), rank_);
+    return;
+  }
+  std::vector<bool> has_task(static_cast<std::size_t>(traffic.size()));
+  for (const auto& s : graph_.steps) {
+    if (s->what == step::kind::task) has_task[static_cast<std::size_t>(s->where.rank)] = true;
+  }
+  for (int peer = 0; peer < traffic.size(); ++peer) {
+    if (peer == rank_) continue;
+    (has_task[static_cast<std::size_t>(peer)] ? told_ : bystanders_)
+        .push_back(open(control_channel, rank_, peer));
+  }
+}
+
+void runner::read_all() {
+  if (!is_driver()) read_control();  // First, since it may spare some tasks.
+  for (std::size_t index = 0; index < inlets_.size(); ++index) read(index);
+}
+
+void runner::read(std::size_t index) {
+  inlet& in = inlets_[index];
+  const std::uint64_t horizon = is_driver() ? newest() : oldest_ + graph_.in_flight;
+  if (in.busy || !is_active() || in.next >= horizon) return;
+  in.busy = true;
+  auto handler =
+      then([this, index](const error& e, const bundle& value) { on_read(index, e, value); });
+  in.link.read(in.was_large ? recycling_ : intake::allocated(), {.stream = made_.stream},
+               asio::bind_cancellation_slot(in.stop.slot(), std::move(handler)));
+}
+
+/// A read that fails has failed its write or left its value, so the next one has something to take.
+/// If that fails too, the edge is broken.
+bool runner::survives(inlet& in, const error& failure) {
+  in.busy = false;
+  const bool was_stopped = std::exchange(in.stopped, false) && failure == errc::cancelled;
+  const bool counts = failure && !was_stopped;
+  if (std::exchange(in.has_failed, counts) && counts) end(core::cause_of(failure), has_a_part_);
+  return !over_;
+}
+
+void runner::on_read(std::size_t index, const error& failure, const bundle& value) {
+  inlet& in = inlets_[index];
+  const auto [place, peer] = schedule_.receives[index];
+  if (!survives(in, failure)) return;
+  const auto arrive = [&, where = place](const tensor& t, const fault& why) {
+    deliver(in.next, where, t, why);
+    --at(in.next++).chores;
+  };
+  if (value.size() == 1) {
+    in.was_large = value.size_bytes() >= kernels::recycler::worthwhile_bytes;
+    arrive(value.tensors().front(), {});
+  } else if (!failure) {
+    const std::optional<marker> m = marker::read(value);
+    if (!m || m->execution > in.next) return end(malformed_bundle(peer), true);
+    if (m->execution == in.next) arrive({}, m->why);
+  }
+  advance_program();  // The task need not wait for the next read to start.
+  read(index);
+}
+
+void runner::stop_reading() {
+  const auto stop = [](inlet& in) {
+    in.stopped = in.busy;
+    if (in.busy) in.stop.emit(asio::cancellation_type::terminal);
+  };
+  std::ranges::for_each(inlets_, stop);
+  stop(control_);
+}
+
+void runner::write(std::size_t index) {
+  outlet& out = outlets_[index];
+  if (out.busy || out.next >= newest()) return;
+  const std::size_t place = schedule_.sends[index].place;
+  execution& x = at(out.next);
+  cell& c = x.cells[place];
+  if (!c.ready) return;
+
+  tensor value;
+  if (!out.marking) {
+    value = take(c);
+    out.marking = x.cancelled ? x.cancelled : c.failure;
+  }
+  out.busy = true;
+  auto handler = then([this, index](const error& e) { on_written(index, e); });
+  if (out.marking) {
+    trash_.push_back(std::move(value));
+    out.link.write(marker{out.next, out.marking}.pack(), std::move(handler));
+  } else {
+    out.link.write(out.pack(std::move(value)), {.stream = made_.stream},
+                   asio::bind_cancellation_slot(out.lent.begin(x.caller), std::move(handler)));
+  }
+}
+
+void runner::on_written(std::size_t index, const error& failure) {
+  outlet& out = outlets_[index];
+  out.busy = false;
+  calls_.repay(out.lent);
+  if (over_) return;
+  if (!failure) {
+    out.marking = {};
+    --at(out.next++).chores;
+  } else if (!out.marking) {
+    const auto [place, peer] = schedule_.sends[index];
+    const std::size_t node = schedule_.places[place].number;
+    out.marking = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
+                                core::cause_of(failure)),
+                   graph_.nodes[node].step};
+  } else if (failure != errc::cancelled) {  // That is a reader which has stopped serving.
+    return end(core::cause_of(failure), true);
+  }
+  write(index);
+}
+
+/// It only spares the others some work, so nothing depends on its arrival.
+void runner::announce_cancellation(std::uint64_t number, const error& cause) {
+  const bundle notice = marker{number, {cause}}.pack();
+  for (const channel& link : told_) link.write(notice, then([](const error& /*unheard*/) {}));
+}
+
+void runner::read_control() {
+  if (control_.busy || !is_active()) return;
+  control_.busy = true;
+  auto handler = then([this](const error& e, const bundle& value) { on_control(e, value); });
+  control_.link.read(asio::bind_cancellation_slot(control_.stop.slot(), std::move(handler)));
+}
+
+void runner::on_control(const error& failure, const bundle& value) {
+  if (!survives(control_, failure)) return;
+  if (!failure) {
+    const std::optional<marker> m = marker::read(value);
+    if (!m) return end(malformed_bundle(driver()), true);
+    cancel(m->execution, m->why.cause);
+  }
+  read_control();
+}
+
+void runner::close_channels() {
+  for (inlet& in : inlets_) in.link = {};
+  for (outlet& out : outlets_) out.link = {};
+  // A bystander's lane may be unbroken, so nothing else would end this read.
+  std::exchange(control_.link, {}).close();
+  recycling_ = intake::allocated();
+  told_.clear();
+  bystanders_.clear();
+}
+
+}  // namespace convene::graphs

@@ -1,0 +1,16 @@
+library_sources += files(
+  'failed_ranges.cpp',
+  'failure.cpp',
+  'lanes.cpp',
+  'limits.cpp',
+  'lines.cpp',
+  'loans.cpp',
+  'matching.cpp',
+  'node.cpp',
+  'outbox.cpp',
+  'roll_call.cpp',
+  'short_path.cpp',
+  'shrinking.cpp',
+  'signature.cpp',
+  'ties.cpp',
+)

@@ -1,0 +1,6 @@
+library_sources += files(
+  'format.cpp',
+  'monitor.cpp',
+  'trace.cpp',
+  'trace_file.cpp',
+)

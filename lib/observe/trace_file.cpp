@@ -1,0 +1,154 @@
+#include "observe/trace_file.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cerrno>
+#include <thread>
+#include <tuple>
+
+#include "core/clock.hpp"
+
+namespace convene::observe {
+namespace {
+
+constexpr std::string_view closing = "]\n";
+
+// The bytes whose locks stand for having the file open, and for changing it.
+constexpr off_t presence = 0;
+constexpr off_t pen = 1;
+
+enum class lock_result { granted, taken, unsupported };
+
+timespec wall_time() noexcept {
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  return now;
+}
+
+const timespec process_began = wall_time();
+
+/// The lock belongs to the open file, so it tells the worlds of one process apart too.
+lock_result lock(int file, off_t byte, short type) noexcept {
+  struct flock range{};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  range.l_start = byte;
+  range.l_len = 1;
+  if (fcntl(file, F_OFD_SETLK, &range) == 0) return lock_result::granted;
+  return errno == EAGAIN || errno == EACCES ? lock_result::taken : lock_result::unsupported;
+}
+
+/// Where the file system has no locks, everybody gets one.
+bool try_lock(int file, off_t byte, short type) noexcept {
+  return lock(file, byte, type) != lock_result::taken;
+}
+
+/// It polls, since the holder may have been stopped. It opens the file afresh, or else a child that
+/// was forked earlier would keep the lock when this process dies.
+class held_pen {
+ public:
+  held_pen(int file, std::chrono::nanoseconds patience)
+      : own_(open(fmt::format("/proc/self/fd/{}", file).c_str(), O_RDWR | O_CLOEXEC)),
+        file_(own_ ? own_.get() : file) {
+    const core::time_point give_up = core::after(core::clock::now(), patience);
+    while (!try_lock(file_, pen, F_WRLCK)) {
+      if (core::clock::now() >= give_up) return;
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    held_ = true;
+  }
+  held_pen(const held_pen&) = delete;
+  held_pen& operator=(const held_pen&) = delete;
+  ~held_pen() {
+    if (held_) try_lock(file_, pen, F_UNLCK);
+  }
+
+  explicit operator bool() const noexcept { return held_; }
+
+ private:
+  core::descriptor own_;
+  int file_;
+  bool held_ = false;
+};
+
+bool predates_process(const struct stat& status) noexcept {
+  return std::tie(status.st_mtim.tv_sec, status.st_mtim.tv_nsec) <
+         std::tie(process_began.tv_sec, process_began.tv_nsec);
+}
+
+}  // namespace
+
+trace_file::trace_file(std::string path, bool continues)
+    : path_(std::move(path)),
+      file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666)) {
+  struct stat status{};
+  const bool opened = file_ && fstat(file_.get(), &status) == 0;
+  if (!opened || !S_ISREG(status.st_mode)) {
+    const std::string reason =
+        opened ? "it is not a regular file" : std::generic_category().message(errno);
+    core::raise(errc::invalid_argument, "cannot write the trace (CONVENE_TRACE) to \"{}\": {}",
+                path_, reason);
+  }
+  // Whoever holds the pen for long is present too, so the file is not stale.
+  const held_pen held(file_.get(), std::chrono::milliseconds(20));
+  if (held && !continues && try_lock(file_.get(), presence, F_WRLCK) &&
+      fstat(file_.get(), &status) == 0 && predates_process(status) &&
+      ftruncate(file_.get(), 0) != 0) {
+    core::raise_errno(fmt::format("cannot empty the trace \"{}\"", path_));
+  }
+  has_locks_ = lock(file_.get(), presence, F_RDLCK) != lock_result::unsupported;
+}
+
+bool trace_file::append(std::string_view lines, std::chrono::nanoseconds patience) {
+  const held_pen held(file_.get(), patience);
+  if (!held) return false;
+  // It may have been refused at first, while another process was looking whether it was alone.
+  try_lock(file_.get(), presence, F_RDLCK);
+  const off_t end = end_of_elements();
+  std::string text = fmt::format("{}{}", lines, closing);
+  if (end == 0) text.front() = '[';
+  const auto end_with = [&](std::string_view bytes) {
+    write_at(end, bytes);
+    return ftruncate(file_.get(), end + std::ssize(bytes));
+  };
+  try {
+    end_with(text);
+  } catch (const exception&) {
+    end_with(end == 0 ? "" : closing);  // It needs no more room than there was.
+    throw;
+  }
+  // The kernel's own stamp is coarse enough to seem older than this process.
+  const std::array times{timespec{0, UTIME_OMIT}, wall_time()};
+  futimens(file_.get(), times.data());
+  return true;
+}
+
+/// Just past the last whole line that is an element, or 0.
+off_t trace_file::end_of_elements() const {
+  std::array<char, 4096> block{};
+  const off_t size = lseek(file_.get(), 0, SEEK_END);
+  for (off_t end = size; end > 0;) {
+    const off_t begin = std::max<off_t>(end - std::ssize(block), 0);
+    const ssize_t got = pread(file_.get(), block.data(), static_cast<size_t>(end - begin), begin);
+    if (got < 0) core::raise_errno(fmt::format("cannot read the trace \"{}\"", path_));
+    std::string_view tail(block.data(), static_cast<std::size_t>(got));
+    if (end == size && tail.ends_with(closing)) tail.remove_suffix(closing.size());
+    if (const std::size_t last = tail.rfind('\n'); last != std::string_view::npos)
+      return begin + static_cast<off_t>(last) + 1;
+    end = begin;
+  }
+  return 0;
+}
+
+void trace_file::write_at(off_t offset, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(file_.get(), bytes.data(), bytes.size(), offset);
+    if (written < 0) core::raise_errno(fmt::format("cannot write the trace \"{}\"", path_));
+    bytes.remove_prefix(static_cast<std::size_t>(written));
+    offset += written;
+  }
+}
+
+}  // namespace convene::observe

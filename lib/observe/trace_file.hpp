@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "core/descriptor.hpp"
+
+namespace convene::observe {
+
+/// A JSON array, one element to a line, that any number of processes append to. It is whole between
+/// appends, and each append mends what a process that died in one has left.
+///
+/// What an earlier run left is discarded: that is, a file which nobody has open in this way, and
+/// which has not been written since this process began.
+class trace_file {
+ public:
+  /// `continues`: nothing is discarded. Throws `exception` (`invalid_argument`) for a bad path.
+  trace_file(std::string path, bool continues);
+
+  /// Each line is a comma, an element and a newline. Returns false, having written nothing, if
+  /// another process keeps the file locked for `patience`. Throws `exception` if writing fails.
+  bool append(std::string_view lines, std::chrono::nanoseconds patience);
+
+  const std::string& path() const noexcept { return path_; }
+
+  /// Without them, appends from several processes or worlds may overwrite each other.
+  bool has_locks() const noexcept { return has_locks_; }
+
+ private:
+  off_t end_of_elements() const;
+  void write_at(off_t offset, std::string_view bytes) const;
+
+  std::string path_;
+  core::descriptor file_;
+  bool has_locks_ = false;
+};
+
+}  // namespace convene::observe

@@ -1,0 +1,15 @@
+library_sources += files(
+  'addresses.cpp',
+  'conversation.cpp',
+  'coordinator.cpp',
+  'environment.cpp',
+  'finder.cpp',
+  'job_socket.cpp',
+  'jobs.cpp',
+  'meeting.cpp',
+  'messages.cpp',
+  'store.cpp',
+  'store_client.cpp',
+  'store_protocol.cpp',
+  'store_server.cpp',
+)

@@ -1,0 +1,6 @@
+library_sources += files(
+  'barriers.cpp',
+  'condition.cpp',
+  'monitor.cpp',
+  'rounds.cpp',
+)

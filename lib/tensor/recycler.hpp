@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <convene/tensor.hpp>
+
+namespace convene::kernels {
+
+/// Allocates host tensors, and takes their memory back when they are dropped. The C library would
+/// return large blocks to the kernel, and touching fresh pages costs more than filling them.
+/// Any thread may use it, and its tensors may outlive it.
+class recycler : public std::enable_shared_from_this<recycler> {
+ public:
+  /// For less, the C library does as well.
+  static constexpr std::size_t worthwhile_bytes = std::size_t{64} << 10;
+  static constexpr std::size_t max_spares = 32;
+
+  recycler() { spares_.reserve(max_spares); }
+
+  /// As `uninitialised`.
+  tensor take(dtype type, const shape& extents);
+
+ private:
+  tensor find_spare(std::size_t bytes);
+  void give_back(tensor& block) noexcept;
+
+  std::mutex mutex_;
+  std::vector<tensor> spares_;  // The newest is last, and likeliest to be in the cache.
+};
+
+}  // namespace convene::kernels

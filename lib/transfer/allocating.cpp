@@ -1,0 +1,190 @@
+// The collectives that allocate their results. The initiating thread checks the inputs and
+// allocates; the errand compares the ranks' terms, and then runs plain collectives on its lane.
+
+#include <fmt/format.h>
+
+#include "comm/membership.hpp"
+#include "tensor/checks.hpp"
+#include "transfer/access.hpp"
+#include "transfer/collectives.hpp"
+#include "transfer/opening.hpp"
+#include "transfer/parcels.hpp"
+
+namespace convene::transfer {
+namespace {
+
+using inputs = std::span<const const_tensor_view>;
+
+struct plan {
+  proposal own;
+  tensor output;
+  std::vector<tensor> parts;  // Of the output, if the result is a list.
+  clearance ready;
+};
+
+bool reduces(op_kind kind) noexcept { return kind >= op_kind::reduce_scatter_tensor; }
+bool takes_a_list(op_kind kind) noexcept { return kind >= op_kind::reduce_scatter_list; }
+bool gives_a_list(op_kind kind) noexcept {
+  return kind == op_kind::all_gather_list || kind == op_kind::all_reduce_list;
+}
+
+/// For one input.
+op_kind plain_form(op_kind kind) noexcept {
+  if (kind == op_kind::all_reduce_list) return op_kind::all_reduce;
+  return reduces(kind) ? op_kind::reduce_scatter : op_kind::all_gather;
+}
+
+void check_inputs(op_kind kind, inputs in, const options& opts, std::size_t ranks) {
+  if (kind == op_kind::reduce_scatter_list && in.size() != ranks) {
+    core::raise(errc::invalid_argument, "the list has {} entries, but there are {} ranks",
+                in.size(), ranks);
+  }
+  if (in.size() > manifest::max_tensors)
+    core::raise(errc::limit_exceeded, "a list may have only {} entries", manifest::max_tensors);
+  for (std::size_t i = 0; i < in.size(); ++i) {
+    if (const error e = kernels::check_memory(in[i].data(), in[i].size(), in[i].dtype(), "input"))
+      throw exception(e);
+    if (in[i].dtype() == in[0].dtype() && in[i].device() == in[0].device()) continue;
+    core::raise(errc::invalid_argument, "entry 0 is {} on {}, but entry {} is {} on {}",
+                to_string(in[0].dtype()), to_string(in[0].device()), i, to_string(in[i].dtype()),
+                to_string(in[i].device()));
+  }
+  if (!reduces(kind) || in.empty()) return;
+  if (const error e = kernels::check_reduction(in[0].dtype(), opts.op)) throw exception(e);
+}
+
+std::string terms_of(op_kind kind, inputs in, const options& opts) {
+  std::string terms;
+  const auto out = std::back_inserter(terms);
+  if (takes_a_list(kind)) fmt::format_to(out, "a list of {}\n", in.size());
+  if (in.empty()) return terms;
+  fmt::format_to(out, "{} {}\n", to_string(in[0].dtype()), name_place(in[0].device().is_cuda()));
+  if (reduces(kind)) {
+    fmt::format_to(out, "the reduction {}{}\n", to_string(opts.op),
+                   opts.reproducible ? ", reproducible" : "");
+  }
+  for (std::size_t i = 0; i < in.size(); ++i) {
+    fmt::format_to(out, "shape {}", to_string(in[i].shape()));
+    takes_a_list(kind) ? fmt::format_to(out, " in entry {}\n", i) : fmt::format_to(out, "\n");
+  }
+  return terms;
+}
+
+/// `of`, with its first extent multiplied by `ranks` or divided.
+shape rescaled(const shape& of, std::size_t ranks, bool divided) {
+  if (of.dimensions() == 0)
+    core::raise(errc::invalid_argument, "the input is a scalar, which has no dimension 0");
+  if (divided && of[0] % ranks != 0) {
+    core::raise(errc::invalid_argument,
+                "the input has shape {}, whose first extent is not divisible by the {} ranks",
+                to_string(of), ranks);
+  }
+  std::vector<std::size_t> extents(of.begin(), of.end());
+  extents[0] = divided ? of[0] / ranks : shape(ranks, of[0]).elements();
+  return shape(extents);
+}
+
+shape shape_of_output(op_kind kind, inputs in, std::size_t rank, std::size_t ranks) {
+  if (kind == op_kind::all_gather_list) return {ranks, in[0].size()};
+  if (kind == op_kind::reduce_scatter_list) return in[rank].shape();
+  if (kind != op_kind::all_reduce_list) return rescaled(in[0].shape(), ranks, reduces(kind));
+  shape total(0);
+  for (const const_tensor_view& t : in) total = shape(total[0] + t.size());
+  return total;
+}
+
+std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
+  const auto owner = std::make_shared<tensor>(whole);
+  std::vector<tensor> parts;
+  parts.reserve(count);
+  auto* place = static_cast<std::byte*>(whole.data());
+  for (std::size_t i = 0; i < count; ++i) {
+    const tensor_view part(place, whole.dtype(), in[i % in.size()].shape(), whole.device());
+    parts.emplace_back(part, owner);
+    place += part.size_bytes();
+  }
+  return parts;
+}
+
+void fill_in(plan& p, const detail::membership& group, const detail::transfer_request& given) {
+  const inputs in = given.inputs;
+  const auto ranks = static_cast<std::size_t>(group.session->ranks->size());
+  const auto rank = static_cast<std::size_t>(group.session->ranks->rank());
+  check_inputs(given.kind, in, given.opts, ranks);
+  p.own.set_terms(terms_of(given.kind, in, given.opts));
+  if (in.empty()) return;
+  const shape extents = shape_of_output(given.kind, in, rank, ranks);
+  p.output = allocate(*group.engine, in[0].dtype(), extents, in[0].device().is_cuda(), given.opts);
+  p.ready = clear(*group.engine, in, given.opts,
+                  {.reduced = reduces(given.kind), .just_allocated = true});
+  p.own.refusal = p.ready.refusal;
+  if (gives_a_list(given.kind))
+    p.parts = divide(p.output, in, takes_a_list(given.kind) ? in.size() : ranks);
+}
+
+/// On the host the entries are copied together and reduced in place; NCCL takes them as they are.
+task reduce_fused(errand& e, inputs in, const plan& p) {
+  std::vector<backends::preparation::piece> pieces;
+  for (std::size_t i = 0; i < in.size(); ++i) {
+    if (p.output.device().is_host()) {
+      co_await copy_bytes(e, p.parts[i].data(), in[i].data(), in[i].size_bytes());
+    } else if (!in[i].empty()) {
+      pieces.push_back({in[i].data(), p.parts[i].data(), in[i].size()});
+    }
+    co_await e.pace(effort_per_tensor / 4);
+  }
+  comm::step& s = start_moving(e, {op_kind::all_reduce, p.output, p.output, 0, e.opts}, p.ready,
+                               std::move(pieces));
+  co_await finish(e, s);
+}
+
+task reduce_each_to_its_rank(errand& e, inputs in, const plan& p) {
+  std::vector<comm::step*> steps;
+  for (int root = 0; root < e.size; ++root) {
+    const const_tensor_view& entry = in[static_cast<std::size_t>(root)];
+    if (entry.empty()) continue;
+    const tensor_view out = root == e.rank ? tensor_view(p.output) : tensor_view();
+    steps.push_back(&start_moving(e, {op_kind::reduce, entry, out, root, e.opts}, p.ready));
+    co_await e.pace(8 * effort_per_tensor);
+  }
+  for (comm::step* s : steps) co_await finish(e, *s);
+}
+
+task allocating_script(errand& e, detail::transfer_call& call, plan& p) {
+  const op_kind kind = call.given.kind;
+  const inputs in = call.given.inputs;
+  co_await open_collective(e, p.own);
+  if (kind == op_kind::reduce_scatter_list) {
+    co_await reduce_each_to_its_rank(e, in, p);
+  } else if (p.output.empty()) {
+    // It is so on every rank.
+  } else if (in.size() > 1) {
+    co_await reduce_fused(e, in, p);
+  } else {
+    comm::step& s = start_moving(e, {plain_form(kind), in[0], p.output, 0, e.opts}, p.ready);
+    co_await finish(e, s);
+  }
+  if (gives_a_list(kind)) {
+    result_of<std::vector<tensor>>(call) = std::move(p.parts);
+  } else {
+    result_of<tensor>(call) = std::move(p.output);
+  }
+}
+
+}  // namespace
+
+void start_allocating(detail::membership& group, detail::transfer_call& call,
+                      const asio::cancellation_slot& slot) {
+  plan p;
+  try {
+    fill_in(p, group, call.given);
+  } catch (const std::exception&) {
+    p.own.refusal = core::to_error(std::current_exception());
+  }
+  group.engine->start_errand(*group.session, call, slot,
+                             [&call, made = std::move(p)](errand& e) mutable {
+                               return allocating_script(e, call, e.keep<plan>(std::move(made)));
+                             });
+}
+
+}  // namespace convene::transfer

@@ -1,0 +1,62 @@
+#include <algorithm>
+#include <cstdint>
+
+#include <convene/intake.hpp>
+
+#include "core/failure.hpp"
+#include "transfer/access.hpp"
+
+namespace convene {
+namespace {
+
+void require_apart(const bundle& targets) {
+  std::vector<std::pair<std::uintptr_t, std::size_t>> starts;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (const tensor& t = targets.at(i); !t.empty())
+      starts.emplace_back(reinterpret_cast<std::uintptr_t>(t.data()), i);
+  }
+  std::ranges::sort(starts);
+  const auto clash = std::ranges::adjacent_find(starts, [&](const auto& a, const auto& b) {
+    return b.first - a.first < targets.at(a.second).size_bytes();
+  });
+  if (clash == starts.end()) return;
+  core::raise(errc::invalid_argument, "into: the targets {} and {} overlap",
+              transfer::quoted(targets.name(clash[0].second)),
+              transfer::quoted(targets.name(clash[1].second)));
+}
+
+}  // namespace
+
+intake intake::allocated_by(allocator allocate) {
+  if (!allocate) core::raise(errc::invalid_argument, "allocated_by: the function is empty");
+  intake made = allocated();
+  made.terms_.edit().allocate = std::make_shared<const allocator>(std::move(allocate));
+  return made;
+}
+
+intake intake::into(bundle targets) {
+  require_apart(targets);
+  intake made = allocated();
+  made.terms_.edit().targets = std::move(targets);
+  return made;
+}
+
+intake intake::only(std::vector<std::string> names) const {
+  intake made = *this;
+  made.terms_.edit().names = std::move(names);
+  return made;
+}
+
+intake intake::max_bytes(std::size_t cap) const {
+  intake made = *this;
+  made.terms_.edit().max_bytes = cap;
+  return made;
+}
+
+intake intake::max_manifest_bytes(std::size_t cap) const {
+  intake made = *this;
+  made.terms_.edit().max_manifest_bytes = cap;
+  return made;
+}
+
+}  // namespace convene

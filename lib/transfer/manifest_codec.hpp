@@ -1,0 +1,57 @@
+#pragma once
+
+// A manifest as it travels: a `manifest_head`, its entries, and its metadata. An entry is a u16
+// length and the name, a u8 dtype, a u8 number of dimensions, and a u64 for each.
+
+#include <cstdint>
+#include <string_view>
+
+#include <convene/manifest.hpp>
+
+#include "core/codec.hpp"
+
+namespace convene::transfer {
+
+struct manifest_head {
+  static constexpr std::uint32_t on_gpu = 1;
+  static constexpr std::uint32_t as_before = 2;  ///< No entries follow: the receiver has them.
+
+  static manifest_head of(const manifest& m, bool known) noexcept;
+
+  /// The bytes that follow it.
+  std::size_t body_bytes() const noexcept { return std::size_t{entries_bytes} + metadata_bytes; }
+
+  /// Whether a manifest within the limits could begin so. Nothing is allocated before this.
+  error check() const;
+
+  std::uint32_t tensors = 0;
+  std::uint32_t entries_bytes = 0;
+  std::uint32_t metadata_bytes = 0;
+  std::uint32_t flags = 0;
+};
+
+void put(core::encoder& out, const manifest_head& head);
+manifest_head get_head(core::decoder& in) noexcept;
+
+std::size_t encoded_size(const manifest::entry& entry) noexcept;
+void put(core::encoder& out, const manifest::entry& entry);
+
+/// Reads entries one at a time, so that a long manifest can be read in slices. It trusts nothing.
+class entry_reader {
+ public:
+  /// `head` has passed its `check`, and `result` is empty.
+  entry_reader(const manifest_head& head, std::string_view entries, manifest& result);
+
+  /// Returns false at the end. Throws `exception` (`mismatch`) if they are malformed.
+  bool read_next();
+
+ private:
+  const manifest_head head_;
+  core::decoder in_;
+  manifest& result_;
+};
+
+/// Throws `exception` (`mismatch`).
+[[noreturn]] void raise_malformed(std::string_view why);
+
+}  // namespace convene::transfer

@@ -1,0 +1,61 @@
+"""Unchanged programs under Open MPI's mpirun and MPICH's mpiexec."""
+
+import os
+import shutil
+
+from support.processes import ACTOR, ProcessTest
+
+
+class MpiLauncher:
+    """What holds for both."""
+
+    def setUp(self):
+        super().setUp()
+        if not shutil.which(self.launcher[0]):
+            self.skipTest(f"{self.launcher[0]} is not installed")
+
+    def launch(self, ranks, *words):
+        return self.start(*self.launcher, "-n", ranks, *words)
+
+    def test_jobs_on_one_host_need_no_address_and_do_not_mix(self):
+        jobs = {ranks: self.launch(ranks, ACTOR) for ranks in (2, 3, 4)}
+        for ranks, job in jobs.items():
+            self.assertEqual(self.finish(job)[0], f"ok {ranks * (ranks + 1) // 2}\n" * ranks)
+
+    def test_a_script_may_stand_between(self):
+        job = self.launch(2, "bash", "-c", f"{ACTOR}; true")
+        self.assertEqual(self.finish(job)[0], "ok 3\n" * 2)
+
+    def test_an_address_is_passed_as_the_error_advises(self):
+        address = [*self.export("MASTER_ADDR", "::1"), *self.export("MASTER_PORT", self.port)]
+        output, log = self.finish(
+            self.launch(
+                2,
+                *address,
+                *self.export("CONVENE_LINK", "tcp"),
+                *self.export("CONVENE_LOG", "info"),
+                ACTOR,
+            )
+        )
+        self.assertEqual(output, "ok 3\n" * 2)
+        self.assertIn("::1", log)
+
+
+class OpenMpiTest(MpiLauncher, ProcessTest):
+    launcher = ("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+
+    def export(self, name, value):
+        return "-x", f"{name}={value}"
+
+
+class MpichTest(MpiLauncher, ProcessTest):
+    launcher = (os.environ.get("MPICH_LAUNCHER", "mpiexec.mpich"),)
+
+    def export(self, name, value):
+        return "-genv", name, value
+
+    def test_a_mode_that_does_not_tell_the_size_is_refused(self):
+        job = self.start(*self.launcher, "-pmi-port", "-n", 2, ACTOR)
+        output, errors = job.communicate(timeout=60)
+        self.assertNotEqual(job.returncode, 0)
+        self.assertIn("PMI_ID is set, but PMI_SIZE is not", output + errors)

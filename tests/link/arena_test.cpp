@@ -1,0 +1,119 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "link/process_desk.hpp"
+#include "link/segment.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+constexpr std::size_t block = std::size_t{1} << 20;
+
+std::span<std::byte> bytes_of(const std::shared_ptr<void>& memory, std::size_t size = block) {
+  return {static_cast<std::byte*>(memory.get()), size};
+}
+
+link::arena_window window_on(const link::arena& memory) {
+  return link::arena_window(core::descriptor(dup(memory.descriptor())));
+}
+
+TEST_CASE("an arena joins what is freed, in any order, and gives it out again as zeros") {
+  const auto memory = std::make_shared<link::arena>();
+  std::array<std::size_t, 3> order{0, 1, 2};
+  do {
+    std::array blocks{memory->allocate(block), memory->allocate(block), memory->allocate(block)};
+    const auto last = memory->allocate(block);
+    for (const std::size_t i : order) {
+      std::memset(blocks.at(i).get(), 1, block);
+      blocks.at(i).reset();
+    }
+    const auto whole = memory->allocate(3 * block);
+    CHECK(memory->offset_of(bytes_of(whole, 3 * block)) == 0U);
+    CHECK(std::ranges::count(bytes_of(whole, 3 * block), std::byte{0}) == 3 * block);
+  } while (std::ranges::next_permutation(order).found);
+}
+
+TEST_CASE("an arena knows only its own blocks, and leaves the tiny and the huge to others") {
+  const auto memory = std::make_shared<link::arena>();
+  const auto first = memory->allocate(block);
+  const auto second = memory->allocate(block);
+  CHECK(memory->offset_of(bytes_of(second).subspan(5)) == block + 5);
+  CHECK_FALSE(memory->offset_of(bytes_of(second, block + 1)));
+  CHECK_FALSE(memory->offset_of(random_bytes(block, 1)));
+  CHECK(memory->allocate(link::arena::smallest_block - 1) == nullptr);
+  CHECK(memory->allocate(std::size_t{1} << 62) == nullptr);
+}
+
+TEST_CASE("a window's views outlast its growing, and end with the file") {
+  const auto memory = std::make_shared<link::arena>();
+  link::arena_window window = window_on(*memory);
+  const auto data = memory->allocate(40 * block);
+  bytes_of(data, 40 * block).front() = std::byte{1};
+  bytes_of(data, 40 * block).back() = std::byte{2};
+  const std::byte* first = window.view(0, 1);
+  CHECK(*window.view(40 * block - 1, 1) == std::byte{2});
+  CHECK(*first == std::byte{1});
+  const std::size_t size = link::sealed_size(core::descriptor(dup(memory->descriptor())));
+  CHECK(window.view(size, 1) == nullptr);
+  CHECK(window.view(1, SIZE_MAX) == nullptr);
+}
+
+TEST_CASE("a forked child neither frees nor takes its parent's blocks") {
+  const auto memory = std::make_shared<link::arena>();
+  auto data = memory->allocate(block);
+  bytes_of(data).front() = std::byte{7};
+  const pid_t child = fork();
+  if (child == 0) {
+    data.reset();
+    _exit(memory->allocate(block) == nullptr ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(bytes_of(data).front() == std::byte{7});
+}
+
+struct two_desks {
+  link::ledger there{};
+  link::ledger back{};
+  std::shared_ptr<link::arena> memory = std::make_shared<link::arena>();
+  link::process_desk lender{there, back, *memory, {}, 0};
+  link::process_desk borrower{back, there, *memory, window_on(*memory), getpid()};
+};
+
+TEST_CASE("a loan is either recalled or given back") {
+  two_desks d;
+  const auto data = d.memory->allocate(block);
+  REQUIRE(d.lender.lend(1, bytes_of(data), true));
+  CHECK_FALSE(d.lender.lend(1 + d.there.entries.size(), bytes_of(data), true));
+  CHECK(d.borrower.find(1, block).value_or(link::loan_desk::loan()).view != nullptr);
+  CHECK(d.lender.recall(1));
+  CHECK_FALSE(d.borrower.find(1, block));
+  CHECK_FALSE(d.borrower.give_back(1));
+  REQUIRE(d.lender.lend(2, bytes_of(data), true));
+  CHECK(d.borrower.give_back(2));
+  CHECK_FALSE(d.lender.recall(2));
+}
+
+TEST_CASE("a process that is not the lender any more is not believed, or asked again") {
+  two_desks d;
+  const bytes data = random_bytes(block, 1);
+  bytes got(block);
+  CHECK_FALSE(d.lender.lend(1, data, true));
+  REQUIRE(d.lender.lend(1, data, false));
+  const std::uint64_t address = d.borrower.find(1, block).value_or(link::loan_desk::loan()).address;
+  if (!d.borrower.read(address, got)) SKIP("process_vm_readv is refused here");
+  CHECK((got == data));
+  ++d.there.witness;
+  CHECK_FALSE(d.borrower.read(address, got));
+  CHECK_FALSE(d.lender.lend(2, data, false));
+}
+
+}  // namespace
+}  // namespace convene::test

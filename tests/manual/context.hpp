@@ -1,0 +1,72 @@
+#pragma once
+
+// What the manual's fragments take for granted. It is only ever checked, never linked.
+
+#include <syslog.h>
+
+#include <atomic>
+#include <cstdio>
+#include <iostream>
+#include <queue>
+
+#include <asio.hpp>
+#include <asio/experimental/awaitable_operators.hpp>
+
+#include <convene/convene.hpp>
+
+using namespace std::chrono_literals;
+using namespace asio::experimental::awaitable_operators;
+
+extern asio::any_io_executor executor;
+extern convene::config settings;
+extern convene::communicator world, lane, trainers, push;
+extern convene::tensor a, b, grad, sum, embed, head, gradient, input, weights;
+extern convene::cuda_stream stream;
+extern void* pointer;
+extern std::size_t n, room;
+extern std::uint64_t key;
+extern int party, gpus_per_host;
+
+void use(const auto&... /*values*/) {}
+void log(std::string_view text);
+asio::awaitable<void> serve(convene::communicator group);
+
+// Each page's own names.
+
+namespace operations_md {
+extern std::vector<convene::pending<>> many;
+void compute();
+}  // namespace operations_md
+
+namespace servers_md {
+asio::awaitable<std::vector<float>> compute(std::uint64_t request);
+}
+
+namespace transfers_md {
+extern convene::bundle weights, spare, value;
+extern std::vector<convene::bundle> cache;
+convene::tensor from_pool(const convene::manifest::entry& entry);
+}  // namespace transfers_md
+
+namespace graphs_md {
+extern convene::graph g;
+extern convene::node x;
+extern convene::plan p;
+extern std::vector<convene::tensor> batches;
+convene::tensor left(convene::tensor in);
+convene::tensor right(convene::tensor in);
+convene::tensor decode(convene::tensor in);
+}  // namespace graphs_md
+
+namespace gpu_md {
+extern convene::cuda_stream compute, update;
+extern float *weights, *grad_data;
+void backward(float* gradient);
+void apply(float* weights, const float* gradient);
+}  // namespace gpu_md
+
+namespace sync_md {
+struct job {};
+extern std::queue<job> jobs;
+job pop(std::queue<job>& queue);
+}  // namespace sync_md

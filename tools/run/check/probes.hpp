@@ -1,0 +1,33 @@
+#pragma once
+
+// Each probe runs in a process of its own, and returns what it has found. For a lack it throws.
+
+#include <string>
+
+namespace convene::run::probes {
+
+// links.cpp
+std::string shared_memory();
+std::string single_copy();
+std::string pidfd();
+std::string tcp_v4();
+std::string tcp_v6();
+std::string uring();
+std::string interfaces();
+
+// gpus.cpp
+std::string cuda_driver();
+std::string cuda_runtime();
+std::string gpus();
+std::string nccl();
+
+// limits.cpp
+std::string descriptors();
+std::string processors();
+std::string memory();
+
+// settings.cpp
+std::string settings();
+std::string unknown_settings();
+
+}  // namespace convene::run::probes

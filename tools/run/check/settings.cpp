@@ -1,0 +1,92 @@
+// The variables that a program would read.
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include <fmt/format.h>
+
+#include <convene/config.hpp>
+
+#include "../variables.hpp"
+#include "core/environment.hpp"
+#include "link/socket_driver.hpp"
+#include "probes.hpp"
+#include "rendezvous/addresses.hpp"
+
+namespace convene::run::probes {
+namespace {
+
+// A test compares this with the library's sources.
+constexpr std::array known_variables{"CONVENE_ALGORITHM",
+                                     "CONVENE_ATTEMPT",
+                                     "CONVENE_CUDART",
+                                     "CONVENE_CUDA_POLLING",
+                                     "CONVENE_FLIGHT_RECORDER",
+                                     "CONVENE_INTERFACE",
+                                     "CONVENE_IO",
+                                     "CONVENE_LINK",
+                                     "CONVENE_LOG",
+                                     "CONVENE_NCCL",
+                                     "CONVENE_SECRET",
+                                     "CONVENE_SINGLE_COPY",
+                                     "CONVENE_TRACE"};
+
+variables own_variables() {
+  variables own = current_variables();
+  std::erase_if(own, [](const auto& variable) {
+    return !variable.first.starts_with("CONVENE_") || !core::read_text(variable.first.c_str());
+  });
+  std::ranges::sort(own);
+  return own;
+}
+
+bool is_known(std::string_view name) {
+  return std::ranges::find(known_variables, name) != known_variables.end();
+}
+
+/// Empty if there is nothing wrong.
+std::string complaint_about_environment() try {
+  const config read = config::from_environment();
+  if (!read.network_interface.empty()) rendezvous::interface_address(read.network_interface, false);
+  if (read.io == io_kind::uring) link::make_uring_driver(1);
+  return {};
+} catch (const exception& e) {
+  return fmt::format("{}{}\n", e.code() == errc::unsupported ? "CONVENE_IO is uring, but " : "",
+                     e.what());
+}
+
+}  // namespace
+
+// The library stops at the first bad variable, so it is shown one at a time.
+std::string settings() {
+  const variables own = own_variables();
+  for (const auto& variable : own) unsetenv(variable.first.c_str());
+  std::string complaints = complaint_about_environment();
+  std::string text;
+  if (const config launched = complaints.empty() ? config::from_environment() : config();
+      launched.size > 1) {
+    text = fmt::format("a launcher has made this rank {} of {}\n", launched.rank, launched.size);
+  }
+  for (const auto& [name, value] : own) {
+    clearenv();
+    setenv(name.c_str(), value.c_str(), 1);
+    complaints += complaint_about_environment();
+    if (is_known(name))
+      text += name == "CONVENE_SECRET" ? name + " is set\n" : fmt::format("{}={}\n", name, value);
+  }
+  if (!complaints.empty()) throw std::runtime_error(complaints);
+  return text.empty() ? "the defaults" : text;
+}
+
+std::string unknown_settings() {
+  std::vector<std::string> unknown;
+  for (const auto& variable : own_variables()) {
+    if (!is_known(variable.first)) unknown.push_back(variable.first);
+  }
+  if (unknown.empty()) return "no unknown CONVENE_ variable is set";
+  core::raise(errc::invalid_argument, "unknown: {}\nknown: {}", fmt::join(unknown, ", "),
+              fmt::join(known_variables, ", "));
+}
+
+}  // namespace convene::run::probes

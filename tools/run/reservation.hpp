@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/descriptor.hpp"
+
+namespace convene::run {
+
+/// Holds a port so that the kernel gives it to nobody else, while rank 0 can listen on it.
+class port_reservation {
+ public:
+  /// `host` is a name or an address of this host. A `wanted` of 0 is any free port.
+  port_reservation(std::string host, std::uint16_t wanted);
+
+  std::uint16_t port() const noexcept { return port_; }
+  bool on_loopback() const noexcept { return on_loopback_; }
+
+ private:
+  core::descriptor socket_;
+  std::uint16_t port_ = 0;
+  bool on_loopback_ = false;
+};
+
+}  // namespace convene::run

@@ -1,0 +1,66 @@
+#include "variables.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include <fmt/format.h>
+
+#include "core/environment.hpp"
+#include "core/random.hpp"
+
+namespace convene::run {
+
+variables current_variables() {
+  variables all;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (const std::size_t equals = text.find('='); equals != std::string_view::npos)
+      all.emplace_back(text.substr(0, equals), text.substr(equals + 1));
+  }
+  return all;
+}
+
+void forget_outer_launchers() {
+  // What describes the allocation or configures a library, such as SLURM_JOB_ID, stays true.
+  constexpr std::array prefixes{"TORCHELASTIC_",
+                                "ROLE_RANK",
+                                "ROLE_WORLD_SIZE",
+                                "OMPI_COMM_WORLD_",
+                                "PMIX_RANK",
+                                "PMIX_NAMESPACE",
+                                "PMIX_ID",
+                                "PMIX_SERVER_",
+                                "PMI_",
+                                "MPI_LOCAL",
+                                "SLURM_PROCID",
+                                "SLURM_LOCALID",
+                                "SLURM_STEP_NUM_TASKS"};
+  for (const auto& variable : current_variables()) {
+    const std::string& name = variable.first;
+    if (std::ranges::any_of(prefixes, [&](const char* p) { return name.starts_with(p); }))
+      unsetenv(name.c_str());
+  }
+}
+
+std::string job_secret() {
+  if (auto given = core::read_text("CONVENE_SECRET")) return *given;
+  return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
+}
+
+variables rank_variables(const options& opts, const share& part, int local_rank,
+                         const std::string& secret) {
+  return {{"RANK", std::to_string(part.first_rank + local_rank)},
+          {"WORLD_SIZE", std::to_string(part.world_size)},
+          {"LOCAL_RANK", std::to_string(local_rank)},
+          {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
+          {"GROUP_RANK", std::to_string(opts.node)},
+          {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
+          {"MASTER_ADDR", opts.host},
+          {"MASTER_PORT", std::to_string(opts.port)},
+          {"CONVENE_SECRET", secret}};
+}
+
+}  // namespace convene::run
