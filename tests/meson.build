@@ -43,7 +43,7 @@ units = {
   'cpu': ['cpu/cpu_test.cpp'],
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
-  'transfer': ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp'],
+  'transfer': ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/shortcut_test.cpp'],
   'graph': ['graph/graph_test.cpp', 'graph/plan_test.cpp'],
 }
 selection = for_threads ? ['~[seeded]'] : []

@@ -204,6 +204,7 @@ void engine::end_without_job(session& s, detail::operation& op) {
 /// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
 void engine::settle_short_step() {
   if (stepping_.op == nullptr) return;
+  if (stepping_.later != nullptr) return begin_put_off();
   job& j = make_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr),
                     std::move(stepping_.ticket));
   j.sent_ahead = true;
@@ -247,7 +248,8 @@ void engine::run(job& j) {
 }
 
 bool engine::poll() {
-  if (stepping_.op != nullptr) return poll_short_step();
+  if (stepping_.op != nullptr)
+    return stepping_.later == nullptr ? poll_short_step() : poll_shortcut();
   if (operations_ == 0) send_receipts();
   // A frame that is read before its receive has been posted must be copied, so jobs go first.
   bool progress = false;

@@ -7,6 +7,7 @@
 #include "comm/job.hpp"
 #include "comm/link_set.hpp"
 #include "comm/records.hpp"
+#include "comm/shortcut.hpp"
 #include "core/poller.hpp"
 #include "core/pool.hpp"
 #include "cpu/algorithm.hpp"
@@ -28,10 +29,6 @@ struct engine_settings {
   std::uint64_t id = 0;                      ///< The world's.
   std::optional<int> cuda_device;
   std::shared_ptr<observe::monitor> monitor;  ///< Null unless something observes operations.
-};
-
-struct no_shortcut {
-  bool operator()(mesh::node& /*node*/) const noexcept { return false; }
 };
 
 /// One rank of a world, and of every communicator that comes from it: takes operations from their
@@ -83,7 +80,7 @@ class engine final : public core::poller {
              asio::cancellation_slot slot);
 
   /// Takes ownership of `op`, and runs it as an errand whose script is `make(errand&)`; unless
-  /// `shortcut(mesh::node&)` says that it has done all that there is to do.
+  /// `shortcut` does all that there is to do.
   template <class Make, class Shortcut = no_shortcut>
   void start_errand(session& s, detail::operation& op, asio::cancellation_slot slot, Make make,
                     Shortcut shortcut = {}) {
@@ -92,8 +89,12 @@ class engine final : public core::poller {
     submit([this, &s, &op, ticket = make_ticket(slot), make = std::move(make), shortcut]() mutable {
       take_on(s, op);
       if (op.args.opts.timeout && op.args.opts.timeout->count() <= 0) read_what_has_come();
-      if (!s.closing && shortcut(node_)) {
+      const attempt outcome = s.closing ? attempt::needs_errand : shortcut(node_);
+      if (outcome == attempt::done) {
         conclude(op);
+      } else if (outcome == attempt::needs_frames && is_unoccupied() && !op.args.opts.timeout) {
+        put_off(s, op, std::move(ticket),
+                pool_.make<put_off_errand_of<Make, Shortcut>>(std::move(make), shortcut));
       } else if (job* j = begin_errand(s, op, std::move(ticket))) {
         run_errand(*j, make);
       }
@@ -223,6 +224,13 @@ class engine final : public core::poller {
 
   // engine_errands.cpp
   job* begin_errand(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
+  bool is_unoccupied() const noexcept {
+    return operations_ == 0 && !node_.has_ready() && !node_.has_loans();
+  }
+  void put_off(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+               put_off_errand& later);
+  bool poll_shortcut();
+  void begin_put_off();
   void read_what_has_come();
   void send_receipts() {
     if (node_.owes_receipts()) flush_receipts();
@@ -292,12 +300,13 @@ class engine final : public core::poller {
   std::vector<int> hosts_;
   std::weak_ptr<link::arena> arena_;  // The links own it, and so does each of its tensors.
 
-  /// The operation that is in the short step, and has no job.
+  /// The operation that is in the short step, or is an errand that has been put off. It has no job.
   struct {
     detail::operation* op = nullptr;
     session* owner = nullptr;
     std::shared_ptr<cancel_ticket> ticket;
     core::time_point started;
+    put_off_errand* later = nullptr;
   } stepping_;
 
   mesh::list<session, in_family> groups_;  // The sessions that are not lanes.

@@ -36,6 +36,40 @@ job* engine::begin_errand(session& s, detail::operation& op,
   return nullptr;
 }
 
+/// As in a short step, the operation is alone, and becomes a job before anything else happens.
+void engine::put_off(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+                     put_off_errand& later) {
+  linger_until_.reset();
+  ++operations_;
+  ++s.operations;
+  stepping_ = {&op, &s, std::move(ticket), core::never, &later};
+}
+
+bool engine::poll_shortcut() {
+  const bool has_read = links_.read();
+  if (!links_.write() && !has_read) return false;
+  const bool alone = !node_.has_ready() && !node_.has_loans();
+  const attempt outcome = alone ? stepping_.later->retry(node_) : attempt::needs_errand;
+  if (outcome == attempt::needs_errand) {
+    begin_put_off();
+  } else if (outcome == attempt::done) {
+    std::exchange(stepping_.later, nullptr)->destroy(pool_);
+    stepping_.ticket.reset();
+    end_without_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr));
+  }
+  links_.write();
+  return true;
+}
+
+void engine::begin_put_off() {
+  auto [op, owner, ticket, started, later] = std::exchange(stepping_, {});
+  --operations_;  // Its job counts from here on.
+  --owner->operations;
+  run_errand(make_errand(make_job(*owner, *op, std::move(ticket))), *later);
+  later->destroy(pool_);
+  links_.write();
+}
+
 job& engine::make_errand(job& j) {
   j.task = &pool_.make<errand>(*this, j);
   linger_until_.reset();

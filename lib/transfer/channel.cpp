@@ -85,11 +85,12 @@ void detail::start(channel_handle& target, transfer_call& call,
   const bool writes = given.kind == op_kind::write;
   transfer::clearance ready = writes ? transfer::clear(host, given.value.tensors(), given.opts)
                                      : transfer::clear(host, given.terms, given.opts);
-  // If it is put off, the script that is submitted with it keeps `end`.
-  const auto shortcut = [&host, &call, writes, end = target.end.get(),
+  const bool ordinary = !given.opts.progress && !ready.refusal;
+  // The script that goes with it keeps `end`.
+  const auto shortcut = [&host, &call, writes, ordinary, end = target.end.get(),
                          group = target.group->session.get()](mesh::node& node) {
     const int rank = group->ranks->rank();
-    if (call.given.opts.progress || group->lane->broken) return false;
+    if (!ordinary || group->lane->broken) return comm::attempt::needs_errand;
     return writes ? transfer::try_write(host, node, rank, *end, call.given.value)
                   : transfer::try_read(node, rank, *end, call.given.terms, result_of<bundle>(call));
   };

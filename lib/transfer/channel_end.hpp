@@ -111,10 +111,10 @@ inline bool is_withdrawal(const error& e) noexcept {
   return e == errc::cancelled && e.ranks().empty();
 }
 
-// These do a write or a read of a small value at once, if nothing is in the way.
-bool try_write(comm::engine& host, mesh::node& node, int rank, channel_end& end,
-               const bundle& value);
-bool try_read(mesh::node& node, int rank, channel_end& end, const intake& terms, bundle& result);
+// The shortcuts for a write and a read of a small value.
+attempt try_write(comm::engine& host, mesh::node& node, int rank, channel_end& end,
+                  const bundle& value);
+attempt try_read(mesh::node& node, int rank, channel_end& end, const intake& terms, bundle& result);
 
 task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& value, clearance ready);
 task read_value(errand& e, std::shared_ptr<channel_end> end, const intake& terms, clearance targets,

@@ -162,9 +162,14 @@ task read_at_hand(errand& e, channel_end& end, const intake& terms, const cleara
 
 }  // namespace
 
-bool try_read(mesh::node& node, int rank, channel_end& end, const intake& terms, bundle& result) {
-  return end.reads.empty() && end.is_reader(rank) &&
-         look(node, rank, end, &terms, result) == found::result;
+attempt try_read(mesh::node& node, int rank, channel_end& end, const intake& terms,
+                 bundle& result) {
+  if (!end.reads.empty() || !end.is_reader(rank)) return attempt::needs_errand;
+  const found what = look(node, rank, end, &terms, result);
+  if (what == found::result) return attempt::done;
+  const bool may_come =
+      what == found::nothing && rank != end.writer && !end.over && !end.links.front().line->ended;
+  return may_come ? attempt::needs_frames : attempt::needs_errand;
 }
 
 task read_value(errand& e, std::shared_ptr<channel_end> end, const intake& terms, clearance targets,

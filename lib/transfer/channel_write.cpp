@@ -174,19 +174,20 @@ task write_large(errand& e, channel_end& end, gift g, channel_visit& visit) {
 
 }  // namespace
 
-bool try_write(comm::engine& host, mesh::node& node, int rank, channel_end& end,
-               const bundle& value) {
+attempt try_write(comm::engine& host, mesh::node& node, int rank, channel_end& end,
+                  const bundle& value) {
   const manifest& m = value.manifest();
-  if (rank != end.writer || !end.writes.empty() || !has_room(node, end) ||
-      !is_small(node, end, m) || (end.shape && !access::have_equal_entries(*end.shape, m))) {
-    return false;
+  if (rank != end.writer || !end.writes.empty() || !is_small(node, end, m) ||
+      (end.shape && !access::have_equal_entries(*end.shape, m))) {
+    return attempt::needs_errand;
   }
+  if (!has_room(node, end)) return end.over ? attempt::needs_errand : attempt::needs_frames;
   admit(rank, end, value, {});
   write_small(node, end, value);
   host.write_now();
   end.unflushed = !std::ranges::all_of(
       end.links, [&](const channel_end::link& l) { return node.is_flushed(*l.line); });
-  return !end.unflushed;
+  return end.unflushed ? attempt::needs_errand : attempt::done;
 }
 
 task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& value,

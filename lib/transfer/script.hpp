@@ -9,6 +9,7 @@
 
 namespace convene::transfer {
 
+using comm::attempt;
 using comm::errand;
 using detail::op_kind;
 using task = errand::task;

@@ -25,10 +25,7 @@ class copy_on_write {
       delete shared_;
   }
 
-  const T& operator*() const noexcept {
-    static const T empty;
-    return shared_ != nullptr ? shared_->value : empty;
-  }
+  const T& operator*() const noexcept { return shared_ != nullptr ? shared_->value : empty; }
   const T* operator->() const noexcept { return &**this; }
 
   T& edit() {
@@ -45,6 +42,8 @@ class copy_on_write {
     T value;
     std::atomic<std::size_t> owners{1};
   };
+
+  static constinit inline const T empty{};
 
   node* shared_ = nullptr;
 };
