@@ -225,6 +225,9 @@ bool engine::prepare_to_sleep() {
     return false;  // It has written nothing meanwhile, so an ordinary poll must come first.
   }
   send_receipts();
+  // Any write may have been the one that emptied the outboxes.
+  if (linger_until_ && stage_ == stage::open && !node_.has_output()) linger_until_.reset();
+  if (!busy()) return false;
   schedule_all(core::clock::now());
   if (has_delivered()) next_check_ = {};
   return links_.prepare_to_sleep() && !node_.has_ready() && !node_.has_loans() &&
@@ -330,14 +333,23 @@ void engine::check_links(core::time_point now) {
   next_check_ = now + check_interval_;
   links_.check();
   send_receipts();
+  // So that its age is known, however long other frames keep the loop awake.
+  if (stepping_.op != nullptr) stepping_.started = std::min(stepping_.started, now);
   // A stream of short steps reads only some links, and one of short sends reads none.
   if (stepping_.op != nullptr ? !jobs_.empty() : operations_ == 0) {
     settle_short_step();
-    links_.read();
+    read_outside_poll();
     links_.write();
   }
   advance_delivery();
   note_idleness();
+}
+
+/// No `poll` may follow, so this does what cannot wait for one.
+bool engine::read_outside_poll() {
+  if (!links_.read()) return false;
+  if (gpu_) abandon_broken_groups();
+  return true;
 }
 
 void engine::end(job& j) {

@@ -205,6 +205,7 @@ class engine final : public core::poller {
   void advance(job& j);
   void fail_with(job& j, const std::exception_ptr& thrown);
   void check_links(core::time_point now);
+  bool read_outside_poll();
   void end(job& j);
   void admit_next(session& s);
 
@@ -236,7 +237,7 @@ class engine final : public core::poller {
     if (node_.owes_receipts()) flush_receipts();
   }
   void flush_receipts();
-  job& make_errand(job& j);
+  job& make_errand(job& j, core::time_point started = core::never);
   template <class Make>
   void run_errand(job& j, Make& make) {
     j.task->script_ = make(*j.task);

@@ -16,7 +16,8 @@ void engine::dispose(std::vector<std::shared_ptr<const void>> things) {
 /// For an errand that tries only once. A link may give one frame at a time.
 void engine::read_what_has_come() {
   const core::time_point until = core::clock::now() + std::chrono::microseconds(100);
-  for (int reads = 0; links_.read() && (++reads < 16 || core::clock::now() < until);) continue;
+  for (int reads = 0; read_outside_poll() && (++reads < 16 || core::clock::now() < until);)
+    continue;
 }
 
 /// They are put off while operations follow each other closely, but for a millisecond at most.
@@ -46,7 +47,7 @@ void engine::put_off(session& s, detail::operation& op, std::shared_ptr<cancel_t
 }
 
 bool engine::poll_shortcut() {
-  const bool has_read = links_.read();
+  const bool has_read = read_outside_poll();
   if (!links_.write() && !has_read) return false;
   const bool alone = !node_.has_ready() && !node_.has_loans();
   const attempt outcome = alone ? stepping_.later->retry(node_) : attempt::needs_errand;
@@ -65,12 +66,13 @@ void engine::begin_put_off() {
   auto [op, owner, ticket, started, later] = std::exchange(stepping_, {});
   --operations_;  // Its job counts from here on.
   --owner->operations;
-  run_errand(make_errand(make_job(*owner, *op, std::move(ticket))), *later);
+  run_errand(make_errand(make_job(*owner, *op, std::move(ticket)), started), *later);
   later->destroy(pool_);
   links_.write();
 }
 
-job& engine::make_errand(job& j) {
+/// `started` is `never` if the clock has not been read.
+job& engine::make_errand(job& j, core::time_point started) {
   j.task = &pool_.make<errand>(*this, j);
   linger_until_.reset();
   if (j.kind() == detail::op_kind::serve) {
@@ -79,8 +81,10 @@ job& engine::make_errand(job& j) {
     ++operations_;
     ++j.owner.operations;
   }
-  if (j.as_step == nullptr && (j.user.args.opts.timeout || j.kind() == detail::op_kind::serve)) {
-    schedule(j, core::clock::now());
+  if (j.as_step == nullptr && (j.user.args.opts.timeout || j.kind() == detail::op_kind::serve))
+    started = core::clock::now();
+  if (started != core::never) {
+    schedule(j, started);
   } else {
     unscheduled_.push_back(j);
   }

@@ -55,7 +55,7 @@ void engine::catch_up() {
   links_.write();
   if (node_.awaits_openings()) {
     const core::time_point until = core::clock::now() + catch_up_time;
-    while (links_.read() && node_.awaits_openings() && core::clock::now() < until) continue;
+    while (read_outside_poll() && node_.awaits_openings() && core::clock::now() < until) continue;
     links_.write();
   }
   note_idleness();

@@ -7,6 +7,7 @@
 #include <asio/io_context.hpp>
 #include <asio/use_future.hpp>
 
+#include <convene/channel.hpp>
 #include <convene/connect.hpp>
 #include <convene/group_registry.hpp>
 
@@ -180,12 +181,21 @@ STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launcher) {
 }
 
 STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
-  const two_ranks ranks = co_await warm_pair();
-  const long aborts = counter("aborts", first_gpu) + counter("aborts", second_gpu);
-  ranks[0].abort();
-  co_await ranks[1].failed();
-  while (counter("aborts", first_gpu) + counter("aborts", second_gpu) < aborts + 2)
-    co_await pause(1ms);
+  // A watch reads the notice in an ordinary turn; a lone read and one that does not wait, outside.
+  for (const std::string_view way : std::array{"watch", "read", "poll"}) {
+    const two_ranks ranks = co_await warm_pair();
+    const channel unwritten(ranks[1], 0, 0, {1});
+    const long aborts = counter("aborts", second_gpu);
+    ranks[0].abort();
+    if (way == "watch") co_await ranks[1].failed();
+    if (way != "watch") {
+      options opts;
+      if (way == "poll") opts.timeout = 0s;
+      const auto [e, nothing] = co_await unwritten.read(opts, asio::as_tuple);
+      EXPECT_ERROR(e, errc::aborted, "aborted by rank 0");
+    }
+    co_await until_counter("aborts", second_gpu, aborts + 1);
+  }
 }
 
 /// The first has run, but cannot succeed until its group's next launch has ended.

@@ -144,5 +144,29 @@ TEST_CASE_METHOD(lone_wait, "a rank serves its objects during a lone wait") {
   CHECK(!(reading ? waiting.ready() : writing.ready()));
 }
 
+TEST_CASE("a lone wait's age counts from its first turn at the latest") {
+  asio::io_context io;
+  const auto world = make_pair_of_ranks(io, linked::by_shm);
+  const channel reader(world[1], 0, 0, {1});
+  const pending<bundle> waiting = reader.read(eager);
+  io.poll_one();
+  const auto turned = std::chrono::steady_clock::now();
+  CHECK(world[1].pending_operations().at(0).started <= turned);
+}
+
+TEST_CASE("a shortcut that empties the outbox lets the loop end") {
+  asio::io_context io;
+  const auto world = make_pair_of_ranks(io, linked::by_shm);
+  const channel reader(world[1], 0, 0, {1});
+  // Their first frames are a few more than a ring holds.
+  std::vector<channel> writers;
+  for (std::uint64_t id = 0; id < 130; ++id) writers.emplace_back(world[0], id, 0, std::vector{1});
+  io.poll_one();
+  reader.read({.timeout = 0s}, asio::detached);  // It makes room.
+  writers.front().write(numbered(0), asio::detached);
+  io.poll();
+  CHECK(io.stopped());
+}
+
 }  // namespace
 }  // namespace convene::test
