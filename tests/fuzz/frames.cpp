@@ -8,6 +8,7 @@
 
 #include "backend/agreement.hpp"
 #include "fuzz/require.hpp"
+#include "fuzz/shared_link.hpp"
 #include "link/frame_reader.hpp"
 #include "mesh/node.hpp"
 
@@ -20,6 +21,7 @@ using mesh::topic_kind;
 using test::require;
 
 constexpr int peers = 3;
+constexpr int neighbour = 2;  // It shares memory, and the other is behind a stream of bytes.
 constexpr std::size_t max_payload = 256;
 constexpr mesh::limits limits{.bytes = 2048, .records = 24};
 
@@ -48,13 +50,13 @@ class subject {
  public:
   explicit subject(FuzzedDataProvider& input) : input_(input) {
     for (int peer = 0; peer < peers; ++peer) {
-      node_.set_link(peer, max_payload, nullptr);
+      node_.set_link(peer, max_payload, peer == neighbour ? &shared_.rings() : nullptr);
       readers_.emplace_back(node_, peer, max_payload);
     }
   }
 
   void step() {
-    const std::size_t choice = below(15);
+    const std::size_t choice = below(16);
     if (choice < 6) {
       const int peer = some_peer();
       hear(peer, choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame(peer));
@@ -62,11 +64,14 @@ class subject {
       write(some_peer(), 1 + below(255));
     } else if (choice == 8 && !running_.empty()) {
       node_.fail(running_.front(), error(errc::cancelled));
+    } else if (choice == 15) {
+      shared_.clear(some_number());
     } else if (choice >= 12 && !calls_.empty()) {
       use(*std::next(calls_.begin(), static_cast<std::ptrdiff_t>(below(calls_.size()))));
     } else if (!lanes_.empty()) {
       use(*lanes_[below(lanes_.size())]);
     }
+    if (node_.has_loans() && below(2) == 0) node_.read_loan();
     end_operations();
   }
 
@@ -91,7 +96,8 @@ class subject {
   int some_rank(const mesh::lane& l) {
     return static_cast<int>(below(static_cast<std::size_t>(l.ranks->size())));
   }
-  std::size_t some_size() { return std::array<std::size_t, 4>{0, 8, 256, 600}[below(4)]; }
+  // The last is more than a slice of a loan.
+  std::size_t some_size() { return std::array<std::size_t, 5>{0, 8, 256, 600, 4696}[below(5)]; }
   std::uint64_t some_number() {
     const std::size_t choice = below(8);
     return choice < 7 ? choice : input_.ConsumeIntegral<std::uint64_t>();
@@ -123,9 +129,32 @@ class subject {
         core::encoder().put(std::uint64_t{some_size()}).bytes(),
         mesh::encoded(error(errc::aborted)),
         static_cast<char>(below(256)) + std::string(sizeof(mesh::peer_set) - 1, 0)};
-    const std::string& payload = payloads[below(payloads.size())];
+    std::string payload = payloads[below(payloads.size())];
+    if (!running_.empty() && below(2) == 1) aim_at_a_transfer(head, payload, peer);
+    if (peer == neighbour && head.is_loan()) shared_.lend(head.number);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
+  }
+
+  /// Makes it a frame that one of an operation's transfers could be waiting for.
+  void aim_at_a_transfer(mesh::header& head, std::string& payload, int peer) {
+    const operation& op =
+        *std::next(running_.begin(), static_cast<std::ptrdiff_t>(below(running_.size())));
+    if (op.home == nullptr || op.transfers.empty() || op.home->ranks->rank_of(peer) < 0) return;
+    const mesh::transfer& t = below(2) == 0 ? op.transfers.front() : op.transfers.back();
+    constexpr std::array types{frame_type::offer, frame_type::data, frame_type::grant,
+                               frame_type::returned, frame_type::revoke};
+    head.type = types[below(types.size())];
+    head.lane = op.home->of(peer).name;
+    head.sig = op.sig;
+    head.number = t.head.number;
+    if (head.type == frame_type::offer) {
+      head.sequence = op.line != nullptr ? mesh::line::first_tag + op.line->key : op.sequence;
+      head.number = ++offers_[static_cast<std::size_t>(peer)];
+      payload = core::encoder().put(std::uint64_t{t.size}).bytes();
+    } else if (head.type == frame_type::data) {
+      payload.assign(std::min(max_payload, t.size - t.moved), 'x');
+    }
   }
 
   /// Makes it a dial, or a frame for one of the peer's lines, which may be one that is not held.
@@ -156,26 +185,43 @@ class subject {
   }
 
   void hear(int peer, std::string_view bytes) {
+    if (dropped_[static_cast<std::size_t>(peer)]) return;
+    if (peer == neighbour ? takes_frame(bytes) : takes_stream(peer, bytes)) return;
+    dropped_[static_cast<std::size_t>(peer)] = true;
+    node_.disconnected(peer, link::malformed);
+  }
+
+  bool takes_frame(std::string_view bytes) {
+    link::frame_head head{};
+    if (bytes.size() < sizeof head) return true;
+    std::memcpy(&head, bytes.data(), sizeof head);
+    if (head.length > max_payload) return false;
+    std::string payload(bytes.substr(sizeof head));
+    payload.resize(head.length);
+    return node_.received(neighbour, head, reinterpret_cast<const std::byte*>(payload.data()));
+  }
+
+  bool takes_stream(int peer, std::string_view bytes) {
     link::frame_reader& reader = readers_[static_cast<std::size_t>(peer)];
     const std::size_t piece = 1 + 4 * below(256);
-    while (!bytes.empty() && !dropped_[static_cast<std::size_t>(peer)]) {
+    while (!bytes.empty()) {
       const iovec target = reader.prepare().front();
       const std::size_t size = std::min({target.iov_len, piece, bytes.size()});
       std::memcpy(target.iov_base, bytes.data(), size);
       bytes.remove_prefix(size);
-      if (reader.commit(size)) continue;
-      dropped_[static_cast<std::size_t>(peer)] = true;
-      node_.disconnected(peer, link::malformed);
+      if (!reader.commit(size)) return false;
     }
+    return true;
   }
 
   void write(int peer, std::size_t most) {
+    if (peer == neighbour) shared_.take_frame();
     std::array<link::frame, 1> frame;
     if (node_.outgoing(peer, frame, 1) == 0) return;
     const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(),
                                                       frame[0].payload.end());
     require(read_as_a_link_would.size() <= core::encoder::max_error_bytes);
-    node_.written(peer, std::min(most, frame[0].size()));
+    node_.written(peer, peer == neighbour ? frame[0].size() : std::min(most, frame[0].size()));
   }
 
   void use(mesh::lane& l) {
@@ -330,12 +376,14 @@ class subject {
   }
 
   FuzzedDataProvider& input_;
+  test::shared_link shared_{input_};
   core::pool pool_;
   mesh::node node_{0, peers, limits, pool_};
   backends::agreement order_{node_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};
   std::array<std::uint64_t, peers> dials_{};
+  std::array<std::uint64_t, peers> offers_{};
   std::vector<mesh::lane*> lanes_{&node_.world()};
   std::list<operation> running_;
   std::list<call> calls_;

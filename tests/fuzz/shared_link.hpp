@@ -1,0 +1,74 @@
+#pragma once
+
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "link/ring.hpp"
+
+namespace convene::test {
+
+/// A rank's end of a shared-memory link, whose other end the fuzzer plays: it empties the ring when
+/// it likes, and writes what it likes in the ledgers.
+class shared_link {
+ public:
+  explicit shared_link(FuzzedDataProvider& input) : input_(input) {}
+
+  /// The node only writes to these. Frames for it are handed over one by one.
+  link::ring_pair& rings() noexcept { return rings_; }
+
+  /// Makes room for one more frame.
+  void take_frame() {
+    if (far_end_.has_frame()) far_end_.pop(far_end_.head().length);
+  }
+
+  void lend(std::uint64_t ticket) {
+    link::ledger::entry& entry = borrowed_.of(ticket);
+    entry.in_arena = input_.ConsumeBool();
+    entry.ticket = ticket;
+  }
+
+  /// Recalls a loan to the rank, or gives one of its own back.
+  void clear(std::uint64_t ticket) {
+    (input_.ConsumeBool() ? lent_ : borrowed_).of(ticket).ticket = 0;
+  }
+
+ private:
+  class desk final : public link::loan_desk {
+   public:
+    desk(link::ledger& lent, link::ledger& borrowed, FuzzedDataProvider& input) noexcept
+        : loan_desk(lent, borrowed), input_(input) {}
+
+    bool read(std::uint64_t /*address*/, std::span<std::byte> to) noexcept override {
+      std::ranges::fill(to, std::byte{1});
+      return !input_.ConsumeBool();
+    }
+
+   private:
+    std::optional<place> place_of(std::span<const std::byte> data) noexcept override {
+      if (data.empty() || input_.ConsumeBool()) return std::nullopt;
+      return place{0, input_.ConsumeBool()};
+    }
+
+    /// Each is no longer than was asked for, so that reading past it is seen.
+    const std::byte* view_of(std::uint64_t /*offset*/, std::size_t size) override {
+      return input_.ConsumeBool() ? nullptr : views_.emplace_back(size).data();
+    }
+
+    FuzzedDataProvider& input_;
+    std::vector<std::vector<std::byte>> views_;
+  };
+
+  static constexpr std::size_t capacity = 512;
+
+  alignas(link::ring) std::array<std::byte, sizeof(link::ring) + capacity> memory_{};
+  link::ledger lent_{};
+  link::ledger borrowed_{};
+  FuzzedDataProvider& input_;
+  link::ring_reader far_end_{memory_.data(), capacity};
+  desk desk_{lent_, borrowed_, input_};
+  link::ring_pair rings_{far_end_, {memory_.data(), capacity}, &desk_};
+};
+
+}  // namespace convene::test
