@@ -76,7 +76,7 @@ TEST_CASE_METHOD(lone_wait, "a lone wait ends when the other end acts, and is co
   CHECK(!wait());
   CHECK(taken == std::vector{0});
   const counters totals = own().counters();
-  CHECK(totals.started == (reading ? 1 : 2));
+  CHECK(totals.started == (reading ? 1U : 2U));
   CHECK(totals.succeeded == totals.started);
   CHECK(own().pending_operations().empty());
 }
@@ -112,7 +112,7 @@ TEST_CASE_METHOD(lone_wait, "a lone wait ends with the channel or the communicat
   SECTION("the context is destroyed") {
     io.reset();
     CHECK(!outcome);
-    CHECK(own().counters().started == (reading ? 1 : 2));
+    CHECK(own().counters().started == (reading ? 1U : 2U));
   }
 }
 
@@ -159,8 +159,10 @@ TEST_CASE("a shortcut that empties the outbox lets the loop end") {
   const auto world = make_pair_of_ranks(io, linked::by_shm);
   const channel reader(world[1], 0, 0, {1});
   // Their first frames are a few more than a ring holds.
+  constexpr std::uint64_t count = 130;
   std::vector<channel> writers;
-  for (std::uint64_t id = 0; id < 130; ++id) writers.emplace_back(world[0], id, 0, std::vector{1});
+  writers.reserve(count);
+  for (std::uint64_t id = 0; id < count; ++id) writers.emplace_back(world[0], id, 0, std::vector{1});
   io.poll_one();
   reader.read({.timeout = 0s}, asio::detached);  // It makes room.
   writers.front().write(numbered(0), asio::detached);
