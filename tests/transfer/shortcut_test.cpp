@@ -162,7 +162,8 @@ TEST_CASE("a shortcut that empties the outbox lets the loop end") {
   constexpr std::uint64_t count = 130;
   std::vector<channel> writers;
   writers.reserve(count);
-  for (std::uint64_t id = 0; id < count; ++id) writers.emplace_back(world[0], id, 0, std::vector{1});
+  for (std::uint64_t id = 0; id < count; ++id)
+    writers.emplace_back(world[0], id, 0, std::vector{1});
   io.poll_one();
   reader.read({.timeout = 0s}, asio::detached);  // It makes room.
   writers.front().write(numbered(0), asio::detached);
