@@ -126,6 +126,16 @@ void agreement::pass(entry& e) {
   if (seat_) show_first();
 }
 
+void agreement::succeed(entry& e) {
+  if (e.exchange.home == nullptr) return;
+  if (e.args.kind == op_kind::recv) {
+    e.stage_ = entry::stage::vouched;
+    return advance(e);
+  }
+  if (e.args.kind == op_kind::send) node_.vouch(e.exchange.own);
+  node_.untie(e.exchange);
+}
+
 void agreement::vouch(entry& e) {
   if (e.exchange.home == nullptr) return;
   e.stage_ = entry::stage::vouched;

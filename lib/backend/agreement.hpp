@@ -34,7 +34,7 @@ class agreement {
     /// This rank's proposal, until it is known.
     std::uint64_t place() const noexcept { return place_; }
 
-    /// Whether this rank has vouched, and waits for the others.
+    /// Whether this rank's part is done, and it waits for the others to vouch.
     bool has_vouched() const noexcept { return stage_ == stage::vouched; }
 
     /// The ranks whose vouches have yet to come.
@@ -71,14 +71,18 @@ class agreement {
   void advance(entry& e);
 
   /// The next to start, if one may. Call `pass` when it has been started. End its exchange with
-  /// `vouch`, or with the node's `untie` or `fail`.
+  /// `succeed` or `vouch`, or with the node's `fail`.
   entry* take_next();
 
   /// For an entry that has been started, or has failed: lets other worlds go on.
   void pass(entry& e);
 
-  /// This rank's part has succeeded. The exchange ends, and becomes ready, once every participant
-  /// has said so. A rank that aborts may leave the others with a success over its garbage.
+  /// This rank's part has succeeded, and the exchange ends. But a receive waits until its sender
+  /// says the same, since the send may yet be cancelled.
+  void succeed(entry& e);
+
+  /// As `succeed`, but the exchange ends, and becomes ready, once every participant has said so. A
+  /// rank that aborts may leave the others with a success over its garbage.
   void vouch(entry& e);
 
  private:

@@ -151,7 +151,7 @@ bool dispatcher::collect_finished() {
 void dispatcher::conclude(assignment& a, const error& outcome) {
   mesh::exchange& x = a.exchange;
   if (!outcome) {
-    device_ != nullptr ? agreement_.vouch(a) : node_.untie(x);
+    device_ != nullptr ? agreement_.vouch(a) : agreement_.succeed(a);
   } else if (x.home != nullptr && a.prepared && a.prepared->is_for != preparation::purpose::data) {
     node_.abort(*x.home, blame(a, outcome));  // Every rank is to hear the cause itself.
   } else {

@@ -49,6 +49,8 @@ struct planned_operation {
   bool ends_early = false;  // A rank's backend need not wait for the others'.
   bool excused = false;
   bool released = false;
+  bool send_failed = false;
+  bool received = false;
   int odd_peer = -1;
   std::size_t begun = 0;
   std::size_t started = 0;
@@ -241,6 +243,10 @@ class agreement_simulation {
             "an operation fails only for a reason of its own: " + std::string(p.failure.message()));
     require(p.failure || !vouching_ || p.plan->vouched == p.plan->peers.size(),
             "it succeeds only once all have vouched");
+    p.plan->send_failed |= p.kind == op_kind::send && p.failure;
+    p.plan->received |= p.kind == op_kind::recv && !p.failure;
+    require(vouching_ || !p.plan->received || !p.plan->send_failed,
+            "a receive succeeds only if its send does");
     ++(p.failure ? seen_.failures : seen_.successes);
     if (p.bond == pledge::released) {
       const bool by_death = p.plan->is_transfer() && net_.is_dead(p.peer);
@@ -281,7 +287,7 @@ class agreement_simulation {
     if (done == r.running.end()) return false;
     done->in_backend = false;
     ++done->plan->vouched;
-    vouching_ ? r.order.vouch(*done->entry) : r.node.untie(*done);
+    vouching_ ? r.order.vouch(*done->entry) : r.order.succeed(*done->entry);
     r.node.make_ready(*done);
     return true;
   }

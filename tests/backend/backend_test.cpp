@@ -268,6 +268,33 @@ TEST_CASE_METHOD(with_script, "an operation ends only when its backend has let g
   CHECK_FALSE(next_on(world));
 }
 
+TEST_CASE_METHOD(with_script, "a receive that the backend has finished ends as its send does") {
+  const bool by_id = GENERATE(false, true);
+  const int ending = GENERATE(0, 1, 2);
+  make_world(2, by_id);
+  std::array<std::vector<float>, 2> data{{{1, 2, 3}, {0, 0, 0}}};
+  observed<> sent;
+  observed<> received;
+  world[0].send(data[0], 1, sent.token());
+  world[1].recv(data[1], 0, received.token());
+  settle();
+  script->part_of(1).finish();
+  settle();
+  CHECK(received.waits());
+
+  if (ending == 1) sent.cancel();
+  settle();
+  script->part_of(0).finish(ending == 2 ? error(errc::backend_failure) : error());
+  settle();
+  if (ending == 2) {
+    CHECK((sent.failed(errc::backend_failure) && received.failed(errc::backend_failure)));
+  } else if (ending == 1 && by_id) {
+    CHECK((sent.failed(errc::cancelled) && received.failed(errc::cancelled)));
+  } else {
+    CHECK((sent.succeeded() && received.succeeded()));
+  }
+}
+
 TEST_CASE("a dropped pending and a destroyed context wait for the backend to let go") {
   auto io = std::make_unique<asio::io_context>();
   const auto script = std::make_shared<scripted_backend>();
