@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,6 +8,7 @@
 #include <asio/any_io_executor.hpp>
 
 #include <convene/backend.hpp>
+#include <convene/duration.hpp>
 
 namespace convene {
 
@@ -34,7 +34,7 @@ class barrier_backend final : public backend {
   explicit barrier_backend(const asio::any_io_executor& executor);
 
   /// Holds the chosen operations back, on all their ranks. `duration` may be `forever`.
-  void delay(const selection& which, std::chrono::nanoseconds duration);
+  void delay(const selection& which, saturating_duration duration);
 
   /// Fails the chosen operations on all their ranks, after any delay and before an output is
   /// written. Whatever the code of `cause`, the communicator stays usable. Empty, it is a

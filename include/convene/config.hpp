@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include <convene/duration.hpp>
 #include <convene/settings.hpp>
 
 namespace convene {
@@ -52,13 +53,13 @@ class config {
   std::string network_interface;
 
   /// For collectives, `shrink` and `close` that have no timeout of their own.
-  std::chrono::nanoseconds timeout = std::chrono::minutes(5);
+  saturating_duration timeout = std::chrono::minutes(5);
   /// For `connect`.
-  std::chrono::nanoseconds connect_timeout = std::chrono::seconds(60);
+  saturating_duration connect_timeout = std::chrono::seconds(60);
   /// A host that has gone silent is lost within this; TCP cannot tell in much less than 2.3 s. It
   /// may be `forever`. It is also the longest that a rank with nothing else to do waits for a peer
   /// to take its notices.
-  std::chrono::nanoseconds liveness = std::chrono::seconds(10);
+  saturating_duration liveness = std::chrono::seconds(10);
 
   /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Every rank needs a GPU
   /// of its own: in a `local_world`, rank r has this one plus r. It excludes `backend`.

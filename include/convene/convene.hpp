@@ -19,6 +19,7 @@
 #include <convene/device.hpp>
 #include <convene/dlpack.hpp>
 #include <convene/dtype.hpp>
+#include <convene/duration.hpp>
 #include <convene/error.hpp>
 #include <convene/graph.hpp>
 #include <convene/group_registry.hpp>

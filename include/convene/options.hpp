@@ -10,11 +10,9 @@
 
 #include <convene/device.hpp>
 #include <convene/dtype.hpp>
+#include <convene/duration.hpp>
 
 namespace convene {
-
-/// A timeout that never expires.
-inline constexpr std::chrono::nanoseconds forever = std::chrono::nanoseconds::max();
 
 /// Refers to a function of the bytes that have moved and the bytes in all. Like a view it borrows,
 /// so it is made from a variable, which must outlive the operation.
@@ -48,7 +46,7 @@ struct options {
   std::uint32_t tag = 0;
 
   /// Counted from initiation. Unset, it is `config::timeout`, or none for a send or receive.
-  std::optional<std::chrono::nanoseconds> timeout = std::nullopt;
+  std::optional<saturating_duration> timeout = std::nullopt;
 
   /// Reduce in rank order, so that the bits do not depend on the size, link or algorithm.
   /// It is `unsupported` on a GPU.

@@ -57,7 +57,7 @@ struct barrier_backend::state {
 barrier_backend::barrier_backend(const asio::any_io_executor& executor)
     : state_(std::make_shared<state>(executor)) {}
 
-void barrier_backend::delay(const selection& which, std::chrono::nanoseconds duration) {
+void barrier_backend::delay(const selection& which, saturating_duration duration) {
   const std::lock_guard lock(state_->mutex);
   state_->faults.add(which, {.delay = duration, .failure = {}});
 }

@@ -50,7 +50,7 @@ void engine::drop_deadline(job& j) {
 
 void engine::schedule(job& j, core::time_point now) {
   const auto usual = has_default_timeout(j.kind()) ? settings_.timeout : forever;
-  j.timeout = std::max(j.user.args.opts.timeout.value_or(usual), 0ns);
+  j.timeout = std::max(j.user.args.opts.timeout.value_or(usual), saturating_duration());
   j.began = now;
   j.deadline = core::after(now, j.timeout);
   j.due = is_collective(j.kind()) ? now + std::min(probe_after, j.timeout / 2) : j.deadline;

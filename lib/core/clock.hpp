@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 
 namespace convene::core {
@@ -9,9 +10,9 @@ using time_point = clock::time_point;
 
 inline constexpr time_point never = time_point::max();
 
-/// `start + delay`, or `never` if that is past the end of time.
+/// `start + delay`, or `never` if that is past the end of time. A negative delay counts as none.
 constexpr time_point after(time_point start, std::chrono::nanoseconds delay) noexcept {
-  return delay >= never - start ? never : start + delay;
+  return delay >= never - start ? never : start + std::max(delay, std::chrono::nanoseconds(0));
 }
 
 }  // namespace convene::core

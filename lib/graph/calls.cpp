@@ -19,7 +19,7 @@ call& call_book::add(detail::plan_call& user) {
   call& c = *made;
   c.self = std::move(made);
   c.user = &user;
-  c.timeout = std::max(user.opts.timeout.value_or(usual), std::chrono::nanoseconds(0));
+  c.timeout = std::max(user.opts.timeout.value_or(usual), saturating_duration());
   c.began = core::clock::now();
   c.bytes = user.input.size_bytes();
   c.deadline = core::after(c.began, c.timeout);
