@@ -1,6 +1,6 @@
 #include "cuda/runtime.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace convene::cuda {
 

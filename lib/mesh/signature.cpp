@@ -1,6 +1,6 @@
 #include "mesh/signature.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace convene::mesh {
 namespace {

@@ -12,6 +12,7 @@
 #include <asio/detail/signal_blocker.hpp>
 #include <asio/io_context.hpp>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/failure.hpp"
 #include "core/scope.hpp"

@@ -6,7 +6,7 @@
 
 #include <limits>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/environment.hpp"
 #include "core/lineage.hpp"

@@ -5,6 +5,7 @@
 
 #include <dlpack/dlpack.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <convene/dlpack.hpp>
 

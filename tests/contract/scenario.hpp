@@ -13,7 +13,7 @@
 #include <asio/awaitable.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/steady_timer.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <convene/communicator.hpp>
 #include <convene/pending.hpp>

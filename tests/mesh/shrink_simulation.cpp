@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "mesh/network.hpp"
 #include "mesh/simulation.hpp"

@@ -1,6 +1,6 @@
 #include <list>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "mesh/network.hpp"
 #include "mesh/simulation.hpp"

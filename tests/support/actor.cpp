@@ -30,6 +30,7 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/use_future.hpp>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <convene/connect.hpp>
 #include <convene/pending.hpp>

@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <convene/convene.hpp>
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include <asio/experimental/awaitable_operators.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <convene/convene.hpp>
 
