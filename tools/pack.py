@@ -58,6 +58,8 @@ def fill(folder: Path, programs: list[Path]) -> None:
             shutil.copyfile(file, folder / "lib" / soname)
     shutil.copyfile(Path(__file__).with_name("gpu_run.py"), folder / "run")
     (folder / "run").chmod(0o755)
+    for module in ("gpu_cases.py", "gpu_host.py"):
+        shutil.copyfile(Path(__file__).with_name(module), folder / module)
     (cudart,) = (soname for soname in libraries if soname.startswith("libcudart.so"))
     manifest = {"cudart": cudart, "files": contents(folder)}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,5 @@
-// Usage: contract [--local RANKS] [--threads COUNT] [--liveness SECONDS] [SCENARIO...]
+// Usage: contract [--local RANKS] [--threads COUNT] [--liveness SECONDS] [--timeout SECONDS]
+//                 [--list] [SCENARIO...]
 // Without --local it is one rank, to be started by convene-run. CONTRACT_BACKEND may name a
 // backend; with "nccl" the ranks take the GPUs in turn.
 
@@ -51,9 +52,10 @@ std::shared_ptr<backend> chosen_backend(const asio::any_io_executor& executor) {
   return std::make_shared<stalling_backend>(name.ends_with("id"));
 }
 
-void run_scenario(const std::string& name, int local_ranks, int threads, int liveness) {
+void run_scenario(const std::string& name, int local_ranks, int threads, int liveness,
+                  int timeout) {
   config settings = config::from_environment();
-  settings.timeout = 200s;
+  settings.timeout = std::chrono::seconds(timeout);
   settings.liveness = std::chrono::seconds(liveness);
   if (std::getenv("CONTRACT_MIXED_LINKS") != nullptr && settings.rank % 3 == 1)
     settings.link = link_kind::tcp;
@@ -96,7 +98,8 @@ void run_scenario(const std::string& name, int local_ranks, int threads, int liv
 
 int main(int argc, char** argv) try {
   using namespace convene::test;
-  std::map<std::string, int> settings{{"--local", 0}, {"--threads", 1}, {"--liveness", 10}};
+  std::map<std::string, int> settings{
+      {"--local", 0}, {"--threads", 1}, {"--liveness", 10}, {"--timeout", 200}};
   std::vector<std::string> names;
   for (int i = 1; i < argc; ++i) {
     if (settings.contains(argv[i]) && i + 1 < argc) {
@@ -106,16 +109,22 @@ int main(int argc, char** argv) try {
       names.emplace_back(argv[i]);
     }
   }
+  const bool only_list = std::erase(names, "--list") > 0;
   const bool all = names.empty();
   for (const auto& [name, s] : scenarios()) {
     if (all && s.by_default && can_run(s, settings["--local"])) names.push_back(name);
   }
   for (const std::string& name : names) {
+    if (only_list) {
+      say(name);
+      continue;
+    }
     // The last one's NCCL communicators end by waiting for the GPU, which this one may stall.
     convene::core::await_exit_delays(30s);
-    if (uses_gpus() && !on_stand_in()) say(name + "...");
+
     const auto start = std::chrono::steady_clock::now();
-    run_scenario(name, settings["--local"], settings["--threads"], settings["--liveness"]);
+    run_scenario(name, settings["--local"], settings["--threads"], settings["--liveness"],
+                 settings["--timeout"]);
     if (convene::config::from_environment().rank != 0) continue;
     fmt::print("{}: {} ms\n", name, (std::chrono::steady_clock::now() - start) / 1ms);
     static_cast<void>(std::fflush(stdout));

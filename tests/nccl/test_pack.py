@@ -25,8 +25,13 @@ class PackTest(ProcessTest):
     def run_pack(self, *arguments, status=0, **variables):
         (cudart,) = STAND_IN.glob("libcudart.so.[0-9][0-9]")
         libraries = {"CONVENE_CUDART": cudart, "CONVENE_NCCL": STAND_IN / "libnccl.so.2"}
+        arguments = [*arguments, "--out", self.scratch / "out"]
         script = self.start(self.folder / "run", *arguments, cwd="/", **{**libraries, **variables})
         return self.finish(script, status)[0]
+
+    def table(self):
+        rows = (self.scratch / "out/gpu.tsv").read_text().splitlines()[1:]
+        return [tuple(row.split("\t")[:3]) for row in rows]
 
     def test_it_is_small_and_runs_elsewhere(self):
         self.pack()
@@ -35,31 +40,51 @@ class PackTest(ProcessTest):
         self.assertLess(sum(file.stat().st_size for file in files), 60 << 20)
         self.assertFalse([file for file in files if file.is_symlink()])
         names = {file.name.split(".")[0] for file in files}
-        self.assertIn("libgloo", names)
+        self.assertIn("libglpN", names)
         self.assertFalse(names & {"libc", "libcuda", "libcudart", "libnccl"})
 
         output = self.run_pack("--quick")
         self.assertIn(f"from {STAND_IN}/libnccl.so.2", output)
         self.assertIn("every_dtype_and_reduction", output)
         self.assertRegex(output, r"At most 10 us more for each operation: (met|missed)")
-        self.assertIn("2 passed, 0 failed, 0 skipped", output)
+        self.assertIn("send to self", output)
+        self.assertRegex(output, "all +3 passed, 0 failed, 0 skipped, 0 not run")
 
     def test_it_tells_the_survivors_from_the_rank_that_dies(self):
         self.pack()
         output = self.run_pack("death")
-        self.assertEqual(output.count("survived"), 2)
+        self.assertEqual((self.scratch / "out/gpu.log").read_text().count("survived"), 2)
         self.assertIn("1 passed, 0 failed", output)
 
     def test_it_goes_on_after_a_failure_and_reports_it(self):
         self.pack()
-        output = self.run_pack("--quick", "--scenario", "no_such_scenario", status=1)
-        self.assertRegex(output, r"contract-2 .* FAILED")
+        scenarios = ["--scenario", "no_such_scenario", "--scenario", "every_dtype_and_reduction"]
+        output = self.run_pack("contract-2", *scenarios, "--jobs", "1", status=1)
         self.assertIn("1 passed, 1 failed", output)
+        expected = [
+            ("contract-2", "no_such_scenario", "FAILED"),
+            ("contract-2", "every_dtype_and_reduction", "passed"),
+        ]
+        self.assertEqual(self.table(), expected)
+
+    def test_it_ends_a_case_that_takes_too_long(self):
+        self.pack()
+        output = self.run_pack("cuda-defaults", "--timeout", "0.001", status=1)
+        self.assertIn("it took more than 0.001 s", output)
+        self.assertEqual([row[2] for row in self.table()], ["FAILED", "FAILED"])
+
+    def test_it_lists_what_its_budget_did_not_reach(self):
+        self.pack()
+        self.run_pack("contract-2", "--budget", "0.001")
+        self.assertGreater(len(self.table()), 50)
+        self.assertEqual({row[2] for row in self.table()}, {"not run"})
 
     def test_it_skips_and_says_what_is_missing(self):
         self.pack()
         self.assertRegex(self.run_pack(STAND_IN_DRIVER_ERROR=35), "skipped: the NVIDIA driver")
         self.assertRegex(self.run_pack(STAND_IN_DRIVER_ERROR=100), "skipped: there is no GPU")
+        required = self.run_pack("--require-gpu", status=1, STAND_IN_DRIVER_ERROR=100)
+        self.assertIn("FAILED: there is no GPU", required)
         absent = self.scratch / "absent.so"
         self.assertRegex(self.run_pack(CONVENE_NCCL=absent), "skipped: .*libnccl.*absent.so")
 

@@ -44,6 +44,7 @@ struct gpu_plan {
       8, 1 << 10, 64 << 10, mebibyte, 16 * mebibyte, 64 * mebibyte, 256 * mebibyte};
   int rounds = 15;
   double batch_seconds = 0.02;
+  bool to_self = false;
 };
 
 /// The plan; or an exit status, once help or a complaint has been printed.
@@ -59,6 +60,10 @@ std::variant<gpu_plan, int> parse_gpu_plan(int argc, char** argv) {
       ->check(CLI::Range(1, 1 << 20).description(""));
   app.add_option("-t,--time", p.batch_seconds, "Seconds for each batch (default: 0.02)")
       ->check(CLI::Range(0.0, 3600.0).description(""));
+  app.add_flag(
+      "--self", p.to_self,
+      "Time a send to this rank itself with its receive. Unlike an all-reduce on one rank, "
+      "which is a plain copy, that takes NCCL's real way to a launch");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& e) {
@@ -107,6 +112,14 @@ class bare_nccl {
     check(cudaStreamSynchronize(stream));
   }
 
+  void send_to_self(const tensor& in, const tensor& out, int rank, cudaStream_t stream) {
+    check(ncclGroupStart());
+    settle(ncclSend(in.data(), in.size(), ncclFloat32, rank, comm_, stream));
+    settle(ncclRecv(out.data(), out.size(), ncclFloat32, rank, comm_, stream));
+    settle(ncclGroupEnd());
+    check(cudaStreamSynchronize(stream));
+  }
+
   void close() {
     const ncclResult_t status = ncclCommDestroy(std::exchange(comm_, nullptr));
     if (status != ncclInProgress) check(status);
@@ -137,8 +150,9 @@ double median(std::vector<double> values) {
 /// One rank of both. The loop has run dry whenever bare NCCL blocks, so no peer is left waiting.
 class gpu_rank {
  public:
-  explicit gpu_rank(const config& settings)
-      : gpu_(device::cuda(*settings.cuda_device)),
+  gpu_rank(const config& settings, bool to_self)
+      : to_self_(to_self),
+        gpu_(device::cuda(*settings.cuda_device)),
         world_(run_for_result(io_, connect(io_.get_executor(), settings, asio::use_future))),
         bare_(share_id(), world_.rank(), world_.size()) {}
 
@@ -189,11 +203,12 @@ class gpu_rank {
     copy(host.data(), out.data(), out.size_bytes(), cudaMemcpyDeviceToHost);
     const std::size_t sum_of_ranks = ranks * (ranks - 1) / 2;
     for (std::size_t i = 0; i < host.size(); ++i) {
-      const auto expected = static_cast<float>(i % period * ranks + sum_of_ranks);
+      const auto expected =
+          static_cast<float>(to_self_ ? i % period + rank : i % period * ranks + sum_of_ranks);
       if (host[i] == expected) continue;
-      throw std::runtime_error(
-          fmt::format("element {} of {} is {}, not {}, after the {} all-reduce", i, host.size(),
-                      host[i], expected, w == way::bare ? "bare" : "awaited"));
+      throw std::runtime_error(fmt::format("element {} of {} is {}, not {}, after the {} operation",
+                                           i, host.size(), host[i], expected,
+                                           w == way::bare ? "bare" : "awaited"));
     }
   }
 
@@ -215,20 +230,32 @@ class gpu_rank {
 
   // In both batches the first operation is not timed: it brings the ranks into step.
   double bare_batch(const tensor& in, const tensor& out, int times) {
-    bare_.all_reduce(in, out, stream_.get());
-    const auto start = clock::now();
-    for (int i = 0; i < times; ++i) bare_.all_reduce(in, out, stream_.get());
+    auto start = clock::now();
+    for (int i = -1; i < times; ++i) {
+      if (i == 0) start = clock::now();
+      to_self_ ? bare_.send_to_self(in, out, world_.rank(), stream_.get())
+               : bare_.all_reduce(in, out, stream_.get());
+    }
     return seconds_since(start);
   }
 
   asio::awaitable<double> awaited_batch(const_tensor_view in, tensor_view out, int times) {
     const options opts{.stream = stream_.get()};
-    co_await world_.all_reduce(in, out, opts);
-    const auto start = clock::now();
-    for (int i = 0; i < times; ++i) co_await world_.all_reduce(in, out, opts);
+    auto start = clock::now();
+    for (int i = -1; i < times; ++i) {
+      if (i == 0) start = clock::now();
+      if (!to_self_) {
+        co_await world_.all_reduce(in, out, opts);
+        continue;
+      }
+      const pending<> sent = world_.send(in, world_.rank(), opts, eager);
+      co_await world_.recv(out, world_.rank(), opts);
+      if (!sent.ready()) co_await sent.wait();
+    }
     co_return seconds_since(start);
   }
 
+  bool to_self_;
   device gpu_;
   std::shared_ptr<CUstream_st> stream_ = make_stream();
   asio::io_context io_;
@@ -239,11 +266,11 @@ class gpu_rank {
 /// Prints a row at a time, and then whether each goal was met at all of its sizes.
 class goal_table {
  public:
-  explicit goal_table(int ranks) {
+  goal_table(int ranks, bool to_self) {
     int version = 0;
     check(ncclGetVersion(&version));
-    fmt::print("# float32 all_reduce on {} ranks, NCCL {}.{}.{}\n", ranks, version / 10000,
-               version / 100 % 100, version % 100);
+    fmt::print("# float32 {} on {} ranks, NCCL {}.{}.{}\n", to_self ? "send to self" : "all_reduce",
+               ranks, version / 10000, version / 100 % 100, version % 100);
     constexpr auto layout = "#{:>11} {:>11} {:>11} {:>10} {:>7} {:>10} {:>10} {:>7}\n";
     fmt::print(layout, "size", "bare", "awaited", "extra", "goal", "algbw", "of bare's", "goal");
     fmt::print(layout, "(B)", "(us)", "(us)", "(us)", "", "(GB/s)", "(%)", "");
@@ -297,9 +324,9 @@ void measure_on_gpu(const gpu_plan& p) {
   settings.cuda_device = local_rank.value_or(settings.rank) % devices;
   check(cudaSetDevice(*settings.cuda_device));
 
-  gpu_rank self(settings);
+  gpu_rank self(settings, p.to_self);
   std::optional<goal_table> table;
-  if (settings.rank == 0) table.emplace(settings.size);
+  if (settings.rank == 0) table.emplace(settings.size, p.to_self);
   for (const std::size_t bytes : p.sizes) {
     const std::size_t count = bytes / sizeof(float);
     const comparison c = self.compare(count, p);
