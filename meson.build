@@ -36,9 +36,11 @@ asio = dependency('asio', version: '>=1.34', include_type: 'system')
 threads = dependency('threads')
 fmt = dependency('fmt', version: '>=9', include_type: 'system')
 gloo = dependency('Gloo', method: 'cmake', modules: ['gloo'], include_type: 'system')
+python = find_program('python3')
+fs = import('fs')
+library_folders = ['lib64', 'lib', 'lib' / host_machine.cpu_family() + '-linux-gnu']
 
 # The library loads CUDA and NCCL at run time. Only the GPU programs and tests need them to build.
-fs = import('fs')
 cuda_prefixes = {}
 cuda_includes = []
 foreach prefix : get_option('cuda')
@@ -63,7 +65,7 @@ if has_cuda
   cuda_major = (cudart_version.to_int() / 1000).to_string()
   # By their sonames, since wheels have no unversioned links.
   foreach part, soname : {'cudart': 'libcudart.so.' + cuda_major, 'nccl': 'libnccl.so.2'}
-    foreach folder : ['lib64', 'lib', 'lib' / host_machine.cpu_family() + '-linux-gnu']
+    foreach folder : library_folders
       if part not in cuda_files and fs.is_file(cuda_prefixes[part] / folder / soname)
         cuda_files += {part: cuda_prefixes[part] / folder / soname}
       endif

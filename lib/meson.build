@@ -14,6 +14,35 @@ else
   dlpack = dependency('dlpack', version: '>=1.1', method: 'pkg-config', include_type: 'system')
 endif
 
+# The library uses a copy of Gloo in a namespace of its own, so that it can live beside PyTorch's.
+gloo_prefix = fs.parent(gloo.get_variable(cmake: 'GLOO_INCLUDE_DIRS'))
+gloo_file = ''
+foreach file : ['libgloo.a', 'libgloo.so']
+  foreach folder : library_folders
+    gloo_file = fs.is_file(gloo_prefix / folder / file) ? gloo_prefix / folder / file : gloo_file
+  endforeach
+endforeach
+assert(gloo_file != '', 'Gloo\'s library is not in ' + gloo_prefix)
+private_gloo_file = custom_target(
+  'convene_gloo',
+  input: gloo_file,
+  output: fs.name(gloo_file).replace('gloo', 'glpN'),
+  command: [python, files('../tools/private_gloo.py'), '@INPUT@', '@OUTPUT@'],
+  install: true,
+  install_dir: get_option('libdir'),
+)
+private_gloo = declare_dependency(
+  dependencies: gloo.partial_dependency(compile_args: true, includes: true),
+  link_with: private_gloo_file,
+)
+
+# Where an installed program finds that copy.
+programs_rpath = '$ORIGIN'
+foreach part : get_option('bindir').split('/')
+  programs_rpath = programs_rpath / '..'
+endforeach
+programs_rpath = programs_rpath / get_option('libdir')
+
 # The reductions are bound by memory, so AVX-512 has little to add, and SSSE3 has SSE4 above it.
 highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3|HWY_AVX3_DL)']
 
@@ -25,7 +54,7 @@ endif
 
 library_target = {
   'include_directories': [public_includes, private_includes],
-  'dependencies': [asio, threads, fmt, gloo, highway, uring, boost_context, crypto, dl, dlpack],
+  'dependencies': [asio, threads, fmt, private_gloo, highway, uring, boost_context, crypto, dl, dlpack],
   'cpp_args': library_args,
   'pic': true,
 }
@@ -75,6 +104,7 @@ libconvene_shared = shared_library(
   version: meson.project_version(),
   soversion: soversion,
   install: true,
+  install_rpath: '$ORIGIN',
 )
 
 for_programs = {'include_directories': public_includes, 'dependencies': [asio, threads], 'compile_args': standard}

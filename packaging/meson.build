@@ -40,22 +40,20 @@ pkgconfig = import('pkgconfig')
 description = 'Collectives and tensor transfers that a C++20 server can co_await'
 cflags = ['-std=c++20'] + asio_macros + (asio_folder == '' ? [] : ['-isystem' + '${prefix}' / asio_folder])
 packages_below = ['fmt', 'libhwy', 'liburing', 'libcrypto']
-libraries_below = [gloo.partial_dependency(link_args: true), boost_context.partial_dependency(link_args: true), dl]
+libraries_below = ['-lglpN', boost_context.partial_dependency(link_args: true), dl]
 # Even /usr/local gets one, since the loader sees nothing new there until ldconfig has run.
 rpath = get_option('prefix') in ['/', '/usr'] ? [] : ['-Wl,-rpath,${libdir}']
 pkgconfig.generate(
   name: 'convene',
   description: description,
   libraries: ['-L${libdir}', rpath, '-lconvene', threads],
-  libraries_private: libraries_below,
-  requires_private: packages_below,
   extra_cflags: cflags,
 )
 # With both libraries in one folder, -lconvene means the shared one even after pkg-config --static.
 pkgconfig.generate(
   name: 'convene-static',
   description: description + ', linked statically',
-  libraries: ['-L${libdir}', '-l:libconvene.a', libraries_below, threads],
+  libraries: ['-L${libdir}', rpath, '-l:libconvene.a', libraries_below, threads],
   requires: packages_below,
   extra_cflags: cflags,
 )
@@ -70,6 +68,7 @@ cmake.configure_package_config_file(
     'ASIO_MACROS': ';'.join(asio_macros),
     'SHARED': cmake_prefix / get_option('libdir') / fs.name(libconvene_shared.full_path()),
     'SONAME': 'libconvene.so.' + soversion,
+    'GLOO': cmake_prefix / get_option('libdir') / fs.name(private_gloo_file.full_path()),
     'STATIC': cmake_prefix / get_option('libdir') / 'libconvene.a',
   }),
 )

@@ -3,7 +3,6 @@ if not get_option('tools') or not get_option('examples')
 endif
 
 catch2 = dependency('catch2-with-main', version: '>=3', include_type: 'system', default_options: ['tests=false', 'werror=false'])
-python = find_program('python3')
 
 test_includes = [include_directories('.'), private_includes]
 # The oracle does far more work than the tests around it, and touches only memory of its own.

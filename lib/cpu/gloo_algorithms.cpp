@@ -6,16 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <gloo/allgather.h>
-#include <gloo/allgatherv.h>
-#include <gloo/allreduce.h>
-#include <gloo/alltoallv.h>
-#include <gloo/barrier.h>
-#include <gloo/broadcast.h>
-#include <gloo/gather.h>
-#include <gloo/reduce.h>
-#include <gloo/scatter.h>
-
 #include "cpu/gloo_transport.hpp"
 #include "cpu/routes.hpp"
 #include "tensor/kernels.hpp"

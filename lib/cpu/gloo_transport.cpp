@@ -2,8 +2,6 @@
 
 #include <list>
 
-#include <gloo/transport/context.h>
-
 #include "core/failure.hpp"
 
 namespace convene::cpu {

@@ -6,11 +6,9 @@
 #include <map>
 #include <memory>
 
-#include <gloo/context.h>
-#include <gloo/transport/unbound_buffer.h>
-
 #include "cpu/call.hpp"
 #include "cpu/fiber.hpp"
+#include "cpu/gloo.hpp"
 
 namespace convene::cpu {
 

@@ -35,6 +35,7 @@ convene_bench = executable(
   cpp_args: warnings,
   override_options: light_work + ['unity=on'],
   install: true,
+  install_rpath: programs_rpath,
 )
 
 gpu_bench = []

@@ -19,4 +19,5 @@ convene_run = executable(
   # None of it is in a hurry, and Asio's coroutines are slow to compile.
   override_options: ['optimization=0', 'unity=on'],
   install: true,
+  install_rpath: programs_rpath,
 )
