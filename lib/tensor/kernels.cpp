@@ -8,6 +8,7 @@
 #include <hwy/cache_control.h>
 
 #include "core/prefetch.hpp"
+#include "tensor/float_mode.hpp"
 
 // Highway compiles the rest of this file once for each instruction set.
 #define HWY_TARGET_INCLUDE "tensor/kernels.cpp"
@@ -87,6 +88,7 @@ HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte
 template <class In, class Out, class Op>
 void fold(std::byte* out, std::span<const std::byte* const> sources, std::size_t count,
           int divisor) {
+  const default_float_mode mode;
   const hn::ScalableTag<typename In::lane> wide;
   const hn::CappedTag<typename In::lane, 1> one;
   for (auto i = fold_pairs<In, Out, Op>(wide, out, sources, count, divisor); i < count; ++i) {
@@ -106,6 +108,7 @@ void fold_integer_average(std::byte* out, std::span<const std::byte* const> sour
   using wide = std::conditional_t<sizeof(T) == 8, T, double>;
   fold<bits, bits, sum>(out, sources, count, 1);
   if (divisor == 1) return;
+  const default_float_mode mode;
   for (std::size_t i = 0; i < count; ++i) {
     T value;
     std::memcpy(&value, out + i * sizeof value, sizeof value);

@@ -21,7 +21,8 @@ void copy(std::byte* to, std::span<const std::byte> from, bool past_cache) noexc
 /// `divisor`. `out` may be one of the sources; nothing need be aligned.
 ///
 /// 16-bit floats are folded in float32 and rounded once, to nearest even. Every NaN that comes out
-/// is the same NaN, so the bits depend neither on the processor nor on how a buffer is cut up.
+/// is the same NaN, so the bits do not depend on the processor, on the thread's floating-point
+/// mode, or on how a buffer is cut up.
 using fold_function = void (*)(std::byte* out, std::span<const std::byte* const> sources,
                                std::size_t count, int divisor);
 
