@@ -36,7 +36,9 @@ class intake {
   static intake allocated_by(allocator allocate);
 
   /// Each tensor goes into the target with its name. Without `only`, every tensor needs a target
-  /// and every target a tensor. Throws `exception` (`invalid_argument`) if two targets overlap.
+  /// and every target a tensor. Several names may have the very same tensor, as tied weights do;
+  /// the sender's must then be equal too. Throws `exception` (`invalid_argument`) for any other
+  /// overlap.
   static intake into(bundle targets);
 
   /// Takes just these, each of which must be offered. The others do not move.

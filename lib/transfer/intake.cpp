@@ -17,7 +17,9 @@ void require_apart(const bundle& targets) {
   }
   std::ranges::sort(starts);
   const auto clash = std::ranges::adjacent_find(starts, [&](const auto& a, const auto& b) {
-    return b.first - a.first < targets.at(a.second).size_bytes();
+    const std::size_t bytes = targets.at(a.second).size_bytes();
+    const bool are_tied = a.first == b.first && bytes == targets.at(b.second).size_bytes();
+    return !are_tied && b.first - a.first < bytes;
   });
   if (clash == starts.end()) return;
   core::raise(errc::invalid_argument, "into: the targets {} and {} overlap",
