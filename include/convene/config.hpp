@@ -34,7 +34,8 @@ class config {
   int rank = 0;  ///< `RANK`
   int size = 1;  ///< `WORLD_SIZE`
 
-  /// `MASTER_ADDR`: a name or an IPv4 or IPv6 address of rank 0's host, where the ranks meet.
+  /// `MASTER_ADDR`: a name or an IPv4 or IPv6 address that leads to rank 0's host, where the ranks
+  /// meet. On that host it may also be `localhost` or `0.0.0.0`.
   /// Without the variable, `from_environment` makes it empty for a job on several hosts.
   std::string host = "127.0.0.1";
   /// `MASTER_PORT`. More than one rank need it, unless `host` is the default and they are a whole
@@ -43,6 +44,10 @@ class config {
 
   /// Tells apart groups that meet at the same host and port at the same time.
   std::string name = "default";
+
+  /// `CONVENE_JOB`: ranks of different jobs never meet, even at one port. If it is empty, and the
+  /// group has the size of its launcher's job, that job's identity is used.
+  std::string job;
   /// `CONVENE_ATTEMPT`, or torchrun's restart count on a single node. A group ignores what a lower
   /// attempt has left at its port, and refuses that attempt's ranks.
   int attempt = 0;
@@ -52,14 +57,18 @@ class config {
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;
 
-  /// For collectives, `shrink` and `close` that have no timeout of their own.
+  /// `CONVENE_TIMEOUT`: for collectives, `shrink` and `close` that have no timeout of their own.
   saturating_duration timeout = std::chrono::minutes(5);
-  /// For `connect`.
-  saturating_duration connect_timeout = std::chrono::seconds(60);
-  /// A host that has gone silent is lost within this; TCP cannot tell in much less than 2.3 s. It
-  /// may be `forever`. It is also the longest that a rank with nothing else to do waits for a peer
-  /// to take its notices.
+  /// `CONVENE_CONNECT_TIMEOUT`: for `connect`, which meanwhile logs whom it is waiting for.
+  saturating_duration connect_timeout = std::chrono::minutes(10);
+  /// `CONVENE_LIVENESS`: a host that has gone silent is lost within this; TCP cannot tell in much
+  /// less than 2.3 s. It may be `forever`. It is also the longest that `close`, or a rank with
+  /// nothing else to do, waits for a peer to take its notices.
   saturating_duration liveness = std::chrono::seconds(10);
+
+  /// `CONVENE_SPIN`: how long a waiting rank polls before it sleeps. Under a CPU quota polling uses
+  /// up time that the process needs, so make it 0 there; a wait then costs about 12 µs more.
+  saturating_duration spin = std::chrono::microseconds(100);
 
   /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Every rank needs a GPU
   /// of its own: in a `local_world`, rank r has this one plus r. It excludes `backend`.

@@ -13,6 +13,7 @@
 #include "core/random.hpp"
 #include "link/pairing.hpp"
 #include "nccl/backend.hpp"
+#include "rendezvous/addresses.hpp"
 #include "rendezvous/environment.hpp"
 #include "rendezvous/meeting.hpp"
 
@@ -47,13 +48,24 @@ std::string terms_of(const config& settings) {
                      settings.backend->matches_by_id() ? "id" : "order");
 }
 
-/// Empty if the settings say where to meet; else the launcher's job, if that is all on this host.
-std::string job_to_meet_by(const config& settings) {
-  if (settings.size == 1 || (settings.port != 0 && !settings.host.empty())) return {};
+/// What the launcher says, if the group is its whole job.
+rendezvous::placement launch_of(const config& settings) try {
   rendezvous::placement launched = rendezvous::read_placement(config::max_size);
-  if (launched.size != settings.size) launched = {};
-  if (!launched.job.empty() && settings.host == config().host && !settings.external_store)
-    return launched.job;
+  return launched.size == settings.size ? launched : rendezvous::placement();
+} catch (const exception&) {
+  // The settings are then the program's own, since `from_environment` would have thrown.
+  return {};
+}
+
+/// Returns false if the settings say where to meet.
+bool meets_by_job(const config& settings, const rendezvous::placement& launched) {
+  if (settings.size == 1) return false;
+  if (!settings.host.empty()) rendezvous::check_host(settings.host, "host (MASTER_ADDR)");
+  if (settings.port != 0 && !settings.host.empty()) return false;
+  if (launched.on_one_host && !launched.job.empty() && settings.host == config().host &&
+      !settings.external_store) {
+    return true;
+  }
   core::raise(
       errc::invalid_argument,
       "{} ranks{} need a place to meet: set MASTER_ADDR to rank 0's host and MASTER_PORT to "
@@ -63,9 +75,12 @@ std::string job_to_meet_by(const config& settings) {
 }
 
 rendezvous::meeting_place meeting_place_of(const config& settings) {
+  const rendezvous::placement launched = launch_of(settings);
   return {.host = settings.host,
           .port = settings.port,
-          .job = job_to_meet_by(settings),
+          .job = settings.job.empty() ? launched.job : settings.job,
+          .job_socket = meets_by_job(settings, launched) ? launched.job : "",
+          .on_one_host = launched.on_one_host,
           .name = settings.name,
           .attempt = settings.attempt,
           .secret = settings.secret,
@@ -106,6 +121,7 @@ class connector {
 
   asio::awaitable<communicator> run() {
     tasks_.spawn(time_out());
+    tasks_.spawn(report_waiting());
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
     if (!cause) co_return detail::membership::make_handle(std::move(engine_));
@@ -125,11 +141,22 @@ class connector {
     throw exception(meeting_.lateness(settings_.connect_timeout, pairing_.unlinked()));
   }
 
+  asio::awaitable<void> report_waiting() {
+    using namespace std::chrono_literals;
+    for (auto waited = 0s, pause = 10s; true; pause = std::min(2 * pause, 60s)) {
+      co_await core::sleep_for(pause);
+      waited += pause;
+      log_(log_level::warning, "still connecting after {}: {}", core::name_duration(waited),
+           meeting_.obstacle(pairing_.unlinked(), true).message());
+    }
+  }
+
   asio::awaitable<void> form() {
     link::connections links;
     if (settings_.size > 1) {
       std::vector<std::string> addresses = co_await meeting_.gather();
-      links = co_await pairing_.link_all(std::move(addresses), meeting_.number());
+      links = co_await pairing_.link_all(std::move(addresses), meeting_.number(),
+                                         meeting_.store_host());
     }
     // The engine comes first, so that a rank that cannot have one fails the others' connect too.
     int host = settings_.rank;

@@ -31,6 +31,37 @@ void read_setting(Setting& setting, const char* variable,
     setting = static_cast<Setting>(*index);
 }
 
+void read_log_level(log_level& level) {
+  constexpr const char* variable = "CONVENE_LOG";
+  // As other libraries spell the levels. "warn" is the commonest.
+  constexpr std::array aliases{"none"sv, "err"sv, "warn"sv, "information"sv, "trace"sv};
+  if (const auto index = core::read_if_keyword(variable, aliases)) {
+    level = static_cast<log_level>(*index);
+  } else {
+    read_setting(level, variable, log_keywords);
+  }
+}
+
+void read_timeout(saturating_duration& timeout, const char* variable) {
+  const auto given = core::read_duration(variable);
+  if (given && given->count() == 0)
+    core::raise(errc::invalid_argument, "{} is 0, but must be positive, or forever", variable);
+  timeout = given.value_or(timeout);
+}
+
+void read_spin(saturating_duration& spin) {
+  constexpr const char* variable = "CONVENE_SPIN";
+  if (const auto on = core::read_if_switch(variable)) {
+    if (!*on) spin = {};
+  } else if (const auto text = core::read_text(variable)) {
+    // Whoever writes 50 does not mean seconds.
+    if (text->find_first_not_of("0123456789.") == std::string::npos)
+      core::raise(errc::invalid_argument, "{} is \"{}\", but needs a unit, as in 50us", variable,
+                  *text);
+    spin = core::read_duration(variable).value_or(spin);
+  }
+}
+
 void require_short(std::string_view text, std::string_view what) {
   if (text.size() <= max_name_bytes) return;
   core::raise(errc::limit_exceeded, "{} has {} bytes, but may have at most {}", what, text.size(),
@@ -57,6 +88,7 @@ config config::from_environment() {
   settings.port =
       static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));
   settings.attempt = rendezvous::read_attempt(place.size);
+  settings.job = core::read_text("CONVENE_JOB").value_or("");
   settings.secret = core::read_text("CONVENE_SECRET").value_or("");
   settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
   settings.cudart_library = core::read_text("CONVENE_CUDART").value_or("");
@@ -65,7 +97,11 @@ config config::from_environment() {
   read_setting(settings.link, "CONVENE_LINK", link_keywords);
   read_setting(settings.io, "CONVENE_IO", io_keywords);
   read_setting(settings.algorithm, "CONVENE_ALGORITHM", algorithm_keywords);
-  read_setting(settings.log, "CONVENE_LOG", log_keywords);
+  read_log_level(settings.log);
+  read_timeout(settings.timeout, "CONVENE_TIMEOUT");
+  read_timeout(settings.connect_timeout, "CONVENE_CONNECT_TIMEOUT");
+  read_timeout(settings.liveness, "CONVENE_LIVENESS");
+  read_spin(settings.spin);
   comm::read_observing(settings);
   settings.single_copy = core::read_switch("CONVENE_SINGLE_COPY").value_or(true);
   settings.external_store = core::read_switch("TORCHELASTIC_USE_AGENT_STORE").value_or(false);
@@ -82,12 +118,17 @@ void comm::check_settings(const config& settings) {
                 settings.size - 1);
   }
   require_short(settings.name, "the name");
+  require_short(settings.job, "the job");
   if (settings.backend) require_short(settings.backend->name(), "the backend's name");
   if (settings.attempt < 0)
     core::raise(errc::invalid_argument, "attempt is {}, but counts from 0", settings.attempt);
   require_positive(settings.timeout, "timeout");
   require_positive(settings.connect_timeout, "connect_timeout");
   require_positive(settings.liveness, "liveness");
+  if (settings.spin.count() < 0) {
+    core::raise(errc::invalid_argument, "spin is {}, but must not be negative",
+                core::name_duration(settings.spin));
+  }
   if (settings.cuda_device && settings.backend)
     core::raise(errc::invalid_argument, "cuda_device and backend are both set; choose one");
   constexpr int most = std::numeric_limits<int>::max() - config::max_size;

@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
+#include <map>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <convene/duration.hpp>
 
 #include "core/failure.hpp"
 
@@ -19,9 +24,25 @@ std::optional<bool> position_of(std::optional<std::size_t> switch_keyword) noexc
   return switch_keyword ? std::optional(*switch_keyword % 2 == 1) : std::nullopt;
 }
 
-std::optional<std::size_t> find_keyword(std::string text,
-                                        std::span<const std::string_view> keywords) {
+std::string lower_case(std::string text) {
   for (char& c : text) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return text;
+}
+
+/// 0 if it is no unit.
+double seconds_in(std::string_view unit) {
+  static const std::map<std::string_view, double> units{
+      {"ns", 1e-9}, {"us", 1e-6},  {"µs", 1e-6},   {"ms", 1e-3}, {"s", 1},
+      {"sec", 1},   {"second", 1}, {"m", 60},      {"min", 60},  {"minute", 60},
+      {"h", 3600},  {"hr", 3600},  {"hour", 3600}, {"d", 86400}, {"day", 86400}};
+  if (unit.size() > 2 && unit.ends_with('s') && unit != "µs") unit.remove_suffix(1);
+  const auto found = units.find(unit);
+  return found != units.end() ? found->second : 0;
+}
+
+std::optional<std::size_t> find_keyword(const std::string& given,
+                                        std::span<const std::string_view> keywords) {
+  const std::string text = lower_case(given);
   const auto found = std::find(keywords.begin(), keywords.end(), text);
   if (found == keywords.end()) return std::nullopt;
   return found - keywords.begin();
@@ -60,12 +81,46 @@ std::optional<std::size_t> read_keyword(const char* name,
         fmt::join(keywords, ", "));
 }
 
+std::optional<std::size_t> read_if_keyword(const char* name,
+                                           std::span<const std::string_view> keywords) {
+  return find_keyword(read_text(name).value_or(""), keywords);
+}
+
 std::optional<bool> read_switch(const char* name) {
   return position_of(read_keyword(name, switch_keywords));
 }
 
 std::optional<bool> read_if_switch(const char* name) {
-  return position_of(find_keyword(read_text(name).value_or(""), switch_keywords));
+  return position_of(read_if_keyword(name, switch_keywords));
+}
+
+std::optional<std::chrono::nanoseconds> parse_duration(std::string_view text) {
+  std::string compact = lower_case(std::string(text));
+  std::erase(compact, ' ');
+  if (compact == "forever" || compact == "never" || compact == "inf") return forever;
+  double seconds = 0;
+  std::string_view rest = compact;
+  do {
+    double count = 0;
+    const auto [end, failed] = std::from_chars(rest.data(), rest.data() + rest.size(), count);
+    if (failed != std::errc() || !(count >= 0)) return std::nullopt;
+    const bool is_first = rest.size() == compact.size();
+    rest.remove_prefix(static_cast<std::size_t>(end - rest.data()));
+    const std::string_view unit = rest.substr(0, rest.find_first_of("0123456789"));
+    const double scale = unit.empty() && is_first ? 1 : seconds_in(unit);
+    if (scale == 0) return std::nullopt;
+    seconds += count * scale;
+    rest.remove_prefix(unit.size());
+  } while (!rest.empty());
+  return saturating_duration(std::chrono::duration<double, std::nano>(std::round(seconds * 1e9)));
+}
+
+std::optional<std::chrono::nanoseconds> read_duration(const char* name) {
+  const auto text = read_text(name);
+  if (!text) return std::nullopt;
+  if (const auto duration = parse_duration(*text)) return duration;
+  raise(errc::invalid_argument,
+        "{} is \"{}\", but must be a duration, such as 500ms, 30s, 10min or forever", name, *text);
 }
 
 }  // namespace convene::core

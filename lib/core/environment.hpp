@@ -3,6 +3,7 @@
 // Environment variables. Blanks around a value are ignored, and an empty value is unset. A bad
 // value throws `exception`, naming the variable.
 
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,10 +19,19 @@ std::optional<int> read_number(const char* name, int least, int most);
 std::optional<std::size_t> read_keyword(const char* name,
                                         std::span<const std::string_view> keywords);
 
+/// The same, but any other value gives nothing.
+std::optional<std::size_t> read_if_keyword(const char* name,
+                                           std::span<const std::string_view> keywords);
+
 /// From "on" or "off", "true" or "false", "yes" or "no", 1 or 0.
 std::optional<bool> read_switch(const char* name);
 
 /// The same, for a variable that has other values too, for which it gives nothing.
 std::optional<bool> read_if_switch(const char* name);
+
+/// From such as "30s", "1.5 min", "250ms" or "1h30m". A bare number counts seconds, and "forever",
+/// "never" or "inf" gives the maximum. Empty for anything else.
+std::optional<std::chrono::nanoseconds> parse_duration(std::string_view text);
+std::optional<std::chrono::nanoseconds> read_duration(const char* name);
 
 }  // namespace convene::core

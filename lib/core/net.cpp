@@ -22,6 +22,16 @@ descriptor open_socket(int family) {
   return descriptor(fd);
 }
 
+/// An IPv4 connection to a listener at `::` is given as IPv4.
+tcp::endpoint endpoint_of(int socket, int (*ask)(int, sockaddr*, socklen_t*)) {
+  tcp::endpoint endpoint;
+  auto size = static_cast<socklen_t>(endpoint.capacity());
+  check(ask(socket, endpoint.data(), &size));
+  if (const asio::ip::address a = endpoint.address(); a.is_v6() && a.to_v6().is_v4_mapped())
+    endpoint.address(asio::ip::make_address_v4(asio::ip::v4_mapped, a.to_v6()));
+  return endpoint;
+}
+
 }  // namespace
 
 std::string to_string(const tcp::endpoint& endpoint) {
@@ -34,6 +44,9 @@ descriptor listen(const stream_endpoint& endpoint) {
   descriptor listener = open_socket(endpoint.protocol().family());
   const int on = 1;
   check(setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on));
+  const int off = 0;
+  if (endpoint.protocol().family() == AF_INET6)
+    check(setsockopt(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off));
   // NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): `open_socket` has checked it.
   check(bind(listener.get(), endpoint.data(), static_cast<socklen_t>(endpoint.size())));
   check(::listen(listener.get(), SOMAXCONN));
@@ -64,12 +77,8 @@ asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds 
   co_return socket;
 }
 
-tcp::endpoint local_endpoint(int socket) {
-  tcp::endpoint endpoint;
-  auto size = static_cast<socklen_t>(endpoint.capacity());
-  check(getsockname(socket, endpoint.data(), &size));
-  return endpoint;
-}
+tcp::endpoint local_endpoint(int socket) { return endpoint_of(socket, getsockname); }
+tcp::endpoint remote_endpoint(int socket) { return endpoint_of(socket, getpeername); }
 
 asio::awaitable<void> write_all(stream& socket, std::string_view bytes) {
   co_await asio::async_write(socket, asio::buffer(bytes));

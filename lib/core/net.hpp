@@ -24,6 +24,7 @@ using stream_endpoint = asio::generic::stream_protocol::endpoint;
 std::string to_string(const tcp::endpoint& endpoint);
 
 /// A listening socket, for a `gate`.
+/// At `::` it takes IPv4 too.
 descriptor listen(const stream_endpoint& endpoint);
 
 /// Takes over a socket that is connected, or is about to be.
@@ -33,6 +34,7 @@ stream adopt(const asio::any_io_executor& executor, descriptor socket, int famil
 asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds patience);
 
 tcp::endpoint local_endpoint(int socket);
+tcp::endpoint remote_endpoint(int socket);
 
 asio::awaitable<void> write_all(stream& socket, std::string_view bytes);
 

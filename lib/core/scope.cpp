@@ -18,6 +18,11 @@ asio::awaitable<void> start_later(asio::awaitable<void> task) {
   co_await std::move(task);
 }
 
+asio::awaitable<void> then_end(asio::awaitable<void> task, scope& race) {
+  co_await std::move(task);
+  race.end();
+}
+
 }  // namespace
 
 struct scope::state {
@@ -76,6 +81,14 @@ asio::awaitable<error> scope::join() {
 asio::awaitable<void> sleep_for(std::chrono::nanoseconds delay) {
   asio::steady_timer timer(co_await asio::this_coro::executor, after(clock::now(), delay));
   co_await timer.async_wait();
+}
+
+asio::awaitable<void> first_of(asio::awaitable<void> one, asio::awaitable<void> other) {
+  scope race(co_await asio::this_coro::executor);
+  race.spawn(then_end(std::move(one), race));
+  race.spawn(then_end(std::move(other), race));
+  const error cause = co_await race.join();
+  if (cause) throw exception(cause);
 }
 
 asio::awaitable<void> backoff::wait() {

@@ -38,6 +38,9 @@ class scope {
 
 asio::awaitable<void> sleep_for(std::chrono::nanoseconds delay);
 
+/// Runs both until one ends, and cancels the other.
+asio::awaitable<void> first_of(asio::awaitable<void> one, asio::awaitable<void> other);
+
 /// Pauses between tries, which grow from 1 ms to 100 ms.
 class backoff {
  public:

@@ -56,7 +56,8 @@ std::string pairing::listen(const asio::ip::address& address) {
 }
 
 asio::awaitable<connections> pairing::link_all(std::vector<std::string> addresses,
-                                               std::uint64_t meeting) {
+                                               std::uint64_t meeting,
+                                               asio::ip::address store_host) {
   meeting_ = meeting;
   tcp_gate_->open([this](core::gate::visitor& caller) { return answer_tcp(caller); });
   if (shm_gate_)
@@ -67,6 +68,7 @@ asio::awaitable<connections> pairing::link_all(std::vector<std::string> addresse
       throw exception(
           error(errc::peer_lost, fmt::format("rank {} sent a malformed address", peer), {peer}));
     }
+    if (where->host == "::" || where->host == "0.0.0.0") where->host = store_host.to_string();
     tasks_.spawn(call(peer, std::move(*where)));
   }
   while (remaining_ > 0) co_await all_linked_.wait();

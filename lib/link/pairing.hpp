@@ -39,7 +39,9 @@ class pairing {
   std::string listen(const asio::ip::address& address);
 
   /// `addresses` are what each rank's `listen` returned. Callers must know `meeting`.
-  asio::awaitable<connections> link_all(std::vector<std::string> addresses, std::uint64_t meeting);
+  /// An unspecified address stands for `store_host`.
+  asio::awaitable<connections> link_all(std::vector<std::string> addresses, std::uint64_t meeting,
+                                        asio::ip::address store_host);
 
   /// The peers that it has no link to yet.
   std::vector<int> unlinked() const;

@@ -2,6 +2,7 @@
 
 #include <ifaddrs.h>
 
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <memory>
@@ -39,7 +40,9 @@ std::future<std::vector<core::tcp::endpoint>> start_lookup(std::string host, std
     asio::io_context io;
     const auto found = core::tcp::resolver(io).resolve(host, std::to_string(port),
                                                        core::tcp::resolver::numeric_service);
-    return std::vector<core::tcp::endpoint>(found.begin(), found.end());
+    std::vector<core::tcp::endpoint> endpoints(found.begin(), found.end());
+    std::ranges::stable_partition(endpoints, [](const auto& e) { return e.address().is_v4(); });
+    return endpoints;
   });
   auto answer = lookup.get_future();
   const asio::detail::signal_blocker for_the_new_thread;
@@ -47,22 +50,60 @@ std::future<std::vector<core::tcp::endpoint>> start_lookup(std::string host, std
   return answer;
 }
 
-}  // namespace
-
-asio::awaitable<std::vector<core::tcp::endpoint>> resolve(std::string host, std::uint16_t port) {
+std::optional<asio::ip::address> parse_address(std::string host) {
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  std::vector<core::tcp::endpoint> endpoints;
   asio::error_code is_name;
   const asio::ip::address address = asio::ip::make_address(host, is_name);
-  if (!is_name) {
-    endpoints.emplace_back(address, port);
-    co_return endpoints;
+  return is_name ? std::nullopt : std::optional(address);
+}
+
+}  // namespace
+
+void check_host(const std::string& host, std::string_view what) {
+  if (parse_address(host)) return;
+  const auto is_of_a_name = [](char c) {
+    return (c >= '0' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') || c == '-' ||
+           c == '.' || c == '_';
+  };
+  const char* fault = nullptr;
+  if (host.find_first_of("\"'") != std::string::npos) {
+    fault = "leave out the quotes";
+  } else if (host.find("://") != std::string::npos) {
+    fault = "it is a URL; give only the host, and the port in MASTER_PORT";
+  } else if (host.find(':') != std::string::npos) {
+    fault = "give only the host, and the port in MASTER_PORT";
+  } else if (!std::ranges::all_of(host, is_of_a_name)) {
+    fault = "give one host, with only letters, digits, dots and hyphens in its name";
   }
-  auto answer = start_lookup(std::move(host), port);
-  core::backoff pause;
-  while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
-    co_await pause.wait();
-  co_return answer.get();
+  if (fault != nullptr)
+    core::raise(errc::invalid_argument, "{} is \"{}\", which is no name or address: {}", what, host,
+                fault);
+}
+
+asio::awaitable<std::vector<core::tcp::endpoint>> host_resolver::resolve() {
+  constexpr std::chrono::milliseconds longest_pause(2000);
+  if (const auto address = parse_address(host_))
+    co_return std::vector<core::tcp::endpoint>(1, core::tcp::endpoint(*address, port_));
+  if (core::clock::now() >= next_lookup_) {
+    answer_ = start_lookup(host_, port_).share();
+    core::backoff poll;
+    while (answer_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+      co_await poll.wait();
+    next_lookup_ = core::clock::now() + std::exchange(pause_, std::min(2 * pause_, longest_pause));
+  }
+  co_return answer_.get();
+}
+
+asio::ip::address any_address() {
+  const asio::ip::address both = asio::ip::address_v6::any();
+  return is_own(both) ? both : asio::ip::address_v4::any();
+}
+
+bool is_own(const asio::ip::address& address) {
+  const core::tcp::endpoint endpoint(address, 0);
+  const core::descriptor probe(socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!probe && errno != EAFNOSUPPORT) core::raise_errno("cannot open a socket");
+  return probe && bind(probe.get(), endpoint.data(), static_cast<socklen_t>(endpoint.size())) == 0;
 }
 
 bool is_loopback(const asio::ip::address& address) {
@@ -85,11 +126,12 @@ std::vector<interface_entry> list_interfaces() {
 asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
   std::optional<asio::ip::address> found;
   std::set<std::string> names;
+  const auto merit = [prefer_v6](const asio::ip::address& address) {
+    return std::pair(!is_loopback(address), address.is_v6() == prefer_v6);
+  };
   for (const auto& [owner, address] : list_interfaces()) {
     names.insert(owner);
-    if (owner != name) continue;
-    if (address.is_v6() == prefer_v6) return address;
-    if (!found) found = address;
+    if (owner == name && (!found || merit(address) > merit(*found))) found = address;
   }
   if (found) return *found;
   core::raise(

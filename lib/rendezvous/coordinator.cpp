@@ -26,7 +26,12 @@ error differ(std::string_view what, const member& host, const T& ours, const mem
 }  // namespace
 
 error rival_claims(int rank) {
-  return error(errc::mismatch, fmt::format("two processes both claim to be rank {}", rank), {rank});
+  return error(
+      errc::mismatch,
+      fmt::format("two processes both claim to be rank {}; if another job meets at this port, "
+                  "give each its own MASTER_PORT or CONVENE_JOB",
+                  rank),
+      {rank});
 }
 
 coordinator::coordinator(core::scope& tasks, core::descriptor listener, member host,

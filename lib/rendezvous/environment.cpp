@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include <fmt/format.h>
@@ -20,26 +21,33 @@ using core::read_text;
 
 struct launcher {
   const char* rank;
-  const char* size;
-  const char* local_size;  // It has this, or else `hosts`.
-  const char* hosts;
-  std::string (*job)();
-  std::string_view example;
+  const char* size = nullptr;  // Without it, WORLD_SIZE must say.
+  const char* local_size = nullptr;
+  const char* hosts = nullptr;  // In place of `local_size`.
+  std::string (*job)() = nullptr;
+  std::string_view example = {};
 };
 
 // Innermost first: torchrun and mpirun inherit the variables of a Slurm job around them.
 constexpr std::array launchers{
-    launcher{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", nullptr, nullptr, {}},
+    launcher{"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", nullptr, torchrun_job},
     launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", nullptr,
-             open_mpi_job, "mpirun -x MASTER_ADDR=HOST -x MASTER_PORT=29500 ..."},
+             pmix_job, "mpirun -x MASTER_ADDR=HOST -x MASTER_PORT=29500 ..."},
     launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", nullptr, hydra_job,
              "mpiexec -genv MASTER_ADDR HOST -genv MASTER_PORT 29500 ..."},
+    launcher{"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"},
+    launcher{"PMIX_RANK", nullptr, nullptr, nullptr, pmix_job},
+    launcher{"PALS_RANKID"},
+    launcher{"ALPS_APP_PE"},
     launcher{
         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", nullptr, "SLURM_STEP_NUM_NODES", slurm_job,
         "export MASTER_ADDR=$(scontrol show hostnames | head -n 1) MASTER_PORT=29500; srun ..."},
 };
+constexpr const launcher& plain = launchers.front();
 constexpr const launcher& hydra = launchers[2];
-constexpr const launcher& slurm = launchers[3];
+constexpr const launcher& pmix = launchers[4];
+constexpr const launcher& slurm = launchers.back();
+constexpr int most = std::numeric_limits<int>::max();
 
 void check_size_limit(const char* name, int max_size) {
   const std::string text = read_text(name).value_or("");
@@ -59,22 +67,62 @@ void refuse_pmi_port() {
               "group; leave that option out, or set RANK (to $PMI_ID) and WORLD_SIZE");
 }
 
-/// Asks each launcher that agrees on the rank and size, since one may only repeat another's: srun
-/// can set MPICH's variables, and scripts copy theirs to RANK and WORLD_SIZE.
+bool is_present(const launcher& l) {
+  // srun may speak PMIx too, but its own variables say more.
+  if (&l == &pmix && read_text("PMIX_NAMESPACE").value_or("").starts_with("slurm.pmix"))
+    return false;
+  return read_text(l.rank) || (l.size != nullptr && read_text(l.size));
+}
+
+std::optional<int> size_of(const launcher& l, int max_size) {
+  if (l.size == nullptr) return std::nullopt;
+  check_size_limit(l.size, max_size);
+  return read_number(l.size, 1, max_size);
+}
+
+/// The innermost that has left its variables, from `first` on.
+const launcher* find_launcher(const launcher* first) {
+  const launcher* found = std::find_if(first, launchers.end(), is_present);
+  return found != launchers.end() ? found : nullptr;
+}
+
+/// RANK=0 and WORLD_SIZE=1 may be left over, in an image or a shell, from something else. Or a
+/// script may have set them on purpose, to make each process a group of its own. Only torchrun's
+/// are certain.
+void refuse_leftover_of_one() {
+  const launcher* other = find_launcher(&plain + 1);
+  if (other == nullptr || read_text("TORCHELASTIC_RUN_ID")) return;
+  const bool has_size = other->size != nullptr && read_text(other->size);
+  const char* witness = has_size ? other->size : other->rank;
+  const std::string value = read_text(witness).value_or("0");
+  if (value == (has_size ? "1" : "0")) return;
+  core::raise(
+      errc::invalid_argument,
+      "WORLD_SIZE is 1, but {0} is {1}: for one group, unset RANK and WORLD_SIZE, or set them to "
+      "the launcher's; for a group of one in each process, unset {0}",
+      witness, value);
+}
+
+/// Asks each launcher that agrees on the size, since one may only repeat another's: srun can set
+/// MPICH's variables, and scripts copy theirs to RANK and WORLD_SIZE. They may renumber the ranks,
+/// so to compare those would give only some ranks the job's identity.
 placement locate(int rank, int size) {
-  constexpr int most = std::numeric_limits<int>::max();
   placement found{rank, size};
   for (const launcher& l : launchers) {
-    if (read_text(l.rank) != std::to_string(rank) || read_text(l.size) != std::to_string(size))
+    const bool has_size = l.size != nullptr && read_text(l.size);
+    if (!is_present(l) ||
+        (has_size ? read_text(l.size) != std::to_string(size) : read_text("RANK").has_value()))
       continue;
     if (found.example.empty()) found.example = l.example;
-    const auto count = read_number(l.hosts != nullptr ? l.hosts : l.local_size, 1, most);
-    if (!count) continue;
-    found.example = l.example;
-    found.spread = l.hosts != nullptr ? *count > 1 : *count < size;
-    if (l.job == nullptr) continue;
-    if (!found.spread) found.job = l.job();
-    break;
+    const char* counter = l.hosts != nullptr ? l.hosts : l.local_size;
+    const auto count = counter != nullptr ? read_number(counter, 1, most) : std::nullopt;
+    if (count && !found.spread && !found.on_one_host) {
+      found.spread = l.hosts != nullptr ? *count > 1 : *count < size;
+      found.on_one_host = !found.spread;
+    }
+    // Hydra's identity is that of its proxy, of which each host has its own.
+    if (found.job.empty() && l.job != nullptr && (l.job != hydra_job || found.on_one_host))
+      found.job = l.job();
   }
   return found;
 }
@@ -82,7 +130,6 @@ placement locate(int rank, int size) {
 }  // namespace
 
 int read_attempt(int size) {
-  constexpr int most = std::numeric_limits<int>::max();
   if (const auto attempt = read_number("CONVENE_ATTEMPT", 0, most)) return *attempt;
   const auto restarts = read_number("TORCHELASTIC_RESTART_COUNT", 0, most);
   // Each of torchrun's agents keeps a count of its own, so ranks on several nodes may differ.
@@ -91,21 +138,38 @@ int read_attempt(int size) {
 }
 
 placement read_placement(int max_size) {
-  for (const launcher& l : launchers) {
-    check_size_limit(l.size, max_size);
-    const auto size = read_number(l.size, 1, max_size);
-    if (!size && &l == &hydra) refuse_pmi_port();
-    // A Slurm batch script has a rank, but is one process and in no step.
-    if (!size && (!read_text(l.rank) || &l == &slurm)) continue;
-    const auto rank = read_number(l.rank, 0, size.value_or(max_size) - 1);
-    if (size == 1) return {};
-    if (!rank || !size) {
-      core::raise(errc::invalid_argument, "{} is set, but {} is not", size ? l.size : l.rank,
-                  size ? l.rank : l.size);
-    }
-    return locate(*rank, *size);
+  const launcher* source = find_launcher(launchers.data());
+  if (source == nullptr || source > &hydra) refuse_pmi_port();
+  if (source == nullptr) {
+    if (read_text("LOCAL_RANK").value_or("0") == "0") return {};
+    core::raise(errc::invalid_argument, "LOCAL_RANK is set, but RANK and WORLD_SIZE are not");
   }
-  return {};
+  const char* size_name = source->size;
+  const std::optional<int> size = size_of(*source, max_size);
+  if (size == 1) {
+    if (source == &plain) refuse_leftover_of_one();
+    read_number(source->rank, 0, 0);
+    return {};
+  }
+  if (const launcher* other = find_launcher(source + 1);
+      source == &plain && !read_text(plain.rank) && other != nullptr) {
+    source = other;
+    if (const auto theirs = size_of(*other, max_size); theirs && theirs != size) {
+      core::raise(errc::invalid_argument, "WORLD_SIZE is {}, but {} is {}, and RANK is not set",
+                  *size, other->size, *theirs);
+    }
+  }
+  const auto rank = read_number(source->rank, 0, size.value_or(max_size) - 1);
+  if (rank && size) return locate(*rank, *size);
+  if (size)
+    core::raise(errc::invalid_argument, "{} is set, but {} is not", size_name, source->rank);
+  // A Slurm batch script has a rank, but is one process and in no step.
+  if (source == &slurm && rank == 0) return {};
+  if (size_name != nullptr && source != &slurm)
+    core::raise(errc::invalid_argument, "{} is set, but {} is not", source->rank, size_name);
+  core::raise(errc::invalid_argument,
+              "{} is set, but its launcher does not tell the size of the group: set WORLD_SIZE",
+              source->rank);
 }
 
 }  // namespace convene::rendezvous

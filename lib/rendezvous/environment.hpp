@@ -12,7 +12,10 @@ struct placement {
   int size = 1;
   /// Whether the launcher says that some ranks are on another host.
   bool spread = false;
-  /// If it says that all are on this host: what tells its job from any other here. Else empty.
+  /// Whether it says that all are on this one.
+  bool on_one_host = false;
+
+  /// What tells its job from any other, the same on all ranks; empty if it does not say.
   std::string job = {};
   /// A command that shows how to give the ranks an address, in the launcher's own syntax.
   std::string_view example = {};

@@ -3,25 +3,11 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "rendezvous/coordinator.hpp"
-#include "rendezvous/store_client.hpp"
-#include "rendezvous/store_server.hpp"
+#include "rendezvous/store_locator.hpp"
 
 namespace convene::rendezvous {
-
-struct meeting_place {
-  std::string host;
-  std::uint16_t port = 0;
-  std::string job;  ///< If not empty, the store is at its `job_socket`, not at `host` and `port`.
-  std::string name;
-  int attempt = 0;
-  std::string secret;
-  std::string network_interface;
-  bool external_store = false;
-  std::chrono::nanoseconds liveness{};
-};
 
 /// A connection to a coordinator that has taken this rank's `hello`.
 struct admission {
@@ -32,8 +18,8 @@ struct admission {
 
 /// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs both.
 ///
-/// The store holds a single key for the group, a `notice`. One left by an earlier group leads
-/// nowhere, so a rank that finds one simply looks again.
+/// The store holds a single key for each group of each job, a `notice`. One left by an earlier
+/// group leads nowhere, so a rank that finds one simply looks again.
 class finder {
  public:
   /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
@@ -55,15 +41,15 @@ class finder {
   /// Where it is looking, and what stands in the way.
   std::string whereabouts() const;
 
+  /// A reason why ranks might not find this one, to follow a sentence; or nothing.
+  std::string doubt() const;
+
+  const asio::ip::address& store_host() const noexcept { return store_host_; }
+
   /// What the lifeline to the coordinator has to say about the end of the connection.
   std::string_view verdict() const noexcept { return lifelines_->verdict(ticket_); }
 
  private:
-  asio::awaitable<store_client> reach_store();
-  asio::awaitable<store_client> reach_job_store();
-  void host_store(const std::vector<core::tcp::endpoint>& endpoints);
-  asio::ip::address own_address(store_client& store) const;
-  void note_listener(const asio::ip::address& address);
   asio::awaitable<void> try_store();
   asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
   asio::awaitable<void> keep_published(store_client store);
@@ -80,11 +66,12 @@ class finder {
   advertiser advertise_;
   const core::logger log_;
 
-  std::optional<store_server> store_;
+  store_locator locator_;
+  asio::ip::address store_host_ = asio::ip::address_v4::loopback();
   std::optional<coordinator> coordinator_;
   std::string own_notice_;
   std::string obstacle_;  // Why the coordinator has not been found.
-  bool warned_ = false;
+  bool rank_0_is_silent_ = false;
   bool all_found_ = false;
 
   std::optional<core::lifelines> lifelines_;

@@ -13,11 +13,20 @@
 
 namespace convene::rendezvous {
 
-std::string open_mpi_job() {
-  // Open MPI 4 tells its jobs apart by a 16-bit hash. The address of its server has a port in it.
+std::string torchrun_job() {
+  // These are what it says when the user has given no --rdzv-id.
+  const std::string id = core::read_text("TORCHELASTIC_RUN_ID").value_or("none");
+  return id == "none" || id == "default" ? "" : "torchrun " + id;
+}
+
+std::string pmix_job() {
   const auto name = core::read_text("PMIX_NAMESPACE");
-  const auto server = core::read_text("PMIX_SERVER_URI2");
-  return name && server ? fmt::format("Open MPI {} {}", *name, *server) : "";
+  if (!name) return {};
+  // Open MPI 4's is only a 16-bit hash. Where all ranks have one server, its port says more.
+  const auto local_size = core::read_text("OMPI_COMM_WORLD_LOCAL_SIZE");
+  const bool one_server = local_size && local_size == core::read_text("OMPI_COMM_WORLD_SIZE");
+  return fmt::format("PMIx {} {}", *name,
+                     one_server ? core::read_text("PMIX_SERVER_URI2").value_or("") : "");
 }
 
 /// Hydra names no job, but starts one proxy for it on each host, and `PMI_FD` leads there.
@@ -42,10 +51,10 @@ std::string hydra_job() {
 
 std::string slurm_job() {
   const auto job = core::read_text("SLURM_JOB_ID");
-  const auto step = core::read_text("SLURM_STEP_ID");
-  if (!job || !step) return {};
+  if (!job) return {};
+  const std::string step = core::read_text("SLURM_STEP_ID").value_or("batch");
   return fmt::format("Slurm {} {} {} {}", core::read_text("SLURM_CLUSTER_NAME").value_or(""), *job,
-                     *step, core::read_text("SLURM_RESTART_COUNT").value_or("0"));
+                     step, core::read_text("SLURM_RESTART_COUNT").value_or("0"));
 }
 
 }  // namespace convene::rendezvous

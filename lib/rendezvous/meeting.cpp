@@ -60,31 +60,31 @@ asio::awaitable<std::vector<int>> meeting::conclude(int host) {
   co_return hosts_;
 }
 
-error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const {
-  if (verdict_) return verdict_;
-  const std::string opening =
-      fmt::format("rank {} timed out after {}", self_.rank, core::name_duration(after));
+error meeting::obstacle(const std::vector<int>& unlinked, bool goes_on) const {
   std::vector<int> missing;
   for (int rank = 0; rank < self_.size; ++rank) {
     if (rank != self_.rank && addresses_[static_cast<std::size_t>(rank)].empty())
       missing.push_back(rank);
   }
   if (!admission_ && !finder_.coordinates()) {
-    const bool other = self_.rank != 0;
-    return error(errc::timed_out,
-                 fmt::format("{}: {} {}", opening, other ? "rank 0 never came to" : "it cannot use",
-                             finder_.whereabouts()),
-                 other ? std::vector{0} : std::vector<int>());
+    if (self_.rank == 0) return error(errc::timed_out, "it cannot use " + finder_.whereabouts());
+    const char* verb = goes_on ? "waiting for rank 0 at " : "rank 0 never came to ";
+    return error(errc::timed_out, verb + finder_.whereabouts(), {0});
   }
   if (!missing.empty()) {
+    const std::string who = core::name_ranks(missing);
     return error(errc::timed_out,
-                 fmt::format("{}: {} never came", opening, core::name_ranks(missing)), missing);
+                 (goes_on ? "waiting for " + who : who + " never came") + finder_.doubt(), missing);
   }
-  if (unlinked.empty())
-    return error(errc::timed_out, opening + ": other ranks have not linked to each other");
-  return error(errc::timed_out,
-               fmt::format("{}: it has no link to {}", opening, core::name_ranks(unlinked)),
-               unlinked);
+  if (unlinked.empty()) return error(errc::timed_out, "other ranks have not linked to each other");
+  return error(errc::timed_out, "it has no link to " + core::name_ranks(unlinked), unlinked);
+}
+
+error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const {
+  if (verdict_) return verdict_;
+  return core::within(
+      fmt::format("rank {} timed out after {}", self_.rank, core::name_duration(after)),
+      obstacle(unlinked, false));
 }
 
 void meeting::abandon(const error& cause) {

@@ -25,7 +25,14 @@ class meeting {
   /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
   asio::awaitable<std::vector<int>> conclude(int host);
 
-  /// Why it has not concluded, `after` this long. `unlinked` are the ranks not yet linked to this.
+  /// How this rank reaches the store's host, which a peer's unspecified address stands for. Valid
+  /// after `gather`.
+  const asio::ip::address& store_host() const noexcept { return finder_.store_host(); }
+
+  /// What it is waiting for, or was. `unlinked` are the ranks not yet linked to this.
+  error obstacle(const std::vector<int>& unlinked, bool goes_on) const;
+
+  /// Why it has not concluded, `after` this long.
   error lateness(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;
 
   /// Once its tasks have stopped: tells the other ranks why this one gives up.

@@ -10,6 +10,7 @@ library_sources += files(
   'messages.cpp',
   'store.cpp',
   'store_client.cpp',
+  'store_locator.cpp',
   'store_protocol.cpp',
   'store_server.cpp',
 )

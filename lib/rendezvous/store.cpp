@@ -67,8 +67,9 @@ void store::announce(const std::string& key) {
   for (session* s : sessions_) s->notice_change(key);
 }
 
-store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply)
-    : store_(std::move(shared)), reply_(std::move(reply)) {
+store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
+                        std::string own_address)
+    : store_(std::move(shared)), reply_(std::move(reply)), own_address_(std::move(own_address)) {
   store_->sessions_.insert(this);
 }
 
@@ -159,7 +160,8 @@ bool store::session::get(const std::vector<std::string>& keys) {
   std::size_t bytes = 0;
   for (const std::string& key : keys) bytes += store_->value_of(key).size();
   if (bytes > max_request_bytes) return false;
-  for (const std::string& key : keys) answer(store_->value_of(key));
+  for (const std::string& key : keys)
+    answer(key == address_key ? std::string_view(own_address_) : store_->value_of(key));
   return true;
 }
 

@@ -19,7 +19,8 @@ class store {
   class session {
    public:
     /// `reply` is given the bytes for the client, also while another session is being served.
-    session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply);
+    session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
+            std::string own_address = {});
     session(const session&) = delete;
     session& operator=(const session&) = delete;
     ~session();
@@ -46,6 +47,7 @@ class store {
 
     std::shared_ptr<store> store_;
     std::function<void(std::string_view)> reply_;
+    std::string own_address_;
     std::set<std::string> awaited_;
     std::optional<std::int64_t> parties_;  // At a barrier: what the awaited key must count up to.
   };

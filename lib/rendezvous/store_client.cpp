@@ -23,6 +23,7 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
   co_await core::write_all(socket_, request);
   const std::string reply = co_await core::read_exactly(socket_, 1);
   const auto kind = core::decoder(reply).get<store_kind>();
+  is_ours_ = kind != store_kind::foreign;
   if (kind == store_kind::guarded) {
     const core::credentials own{std::move(secret), std::string(store_audience)};
     co_await core::introduce(socket_, own, {}, whom);
@@ -31,6 +32,17 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
   } else if (kind != store_kind::open && kind != store_kind::foreign) {
     core::raise_protocol_error();
   }
+}
+
+asio::awaitable<asio::ip::address> store_client::host_address() {
+  const asio::ip::address dialled = core::remote_endpoint(socket_.native_handle()).address();
+  if (!is_ours_) co_return dialled;
+  const std::string request = core::encoder().put(query::get).put(address_key).bytes();
+  co_await core::write_all(socket_, request);
+  const std::string text = co_await read_string();
+  asio::error_code malformed;
+  const asio::ip::address told = asio::ip::make_address(text, malformed);
+  co_return malformed || told.is_loopback() ? dialled : told;
 }
 
 asio::awaitable<std::string> store_client::peek(std::string_view key) {

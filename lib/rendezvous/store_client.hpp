@@ -30,6 +30,12 @@ class store_client {
   asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                     std::string_view desired);
 
+  /// Whether the store is convene's, and not a launcher's.
+  bool is_ours() const noexcept { return is_ours_; }
+
+  /// The address at which the store's host has taken this connection, as far as can be told.
+  asio::awaitable<asio::ip::address> host_address();
+
   asio::ip::address local_address() {
     return core::local_endpoint(socket_.native_handle()).address();
   }
@@ -38,6 +44,7 @@ class store_client {
   asio::awaitable<std::string> read_string();
 
   core::stream socket_;
+  bool is_ours_ = false;
 };
 
 }  // namespace convene::rendezvous

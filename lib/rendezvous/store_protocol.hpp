@@ -41,6 +41,11 @@ std::string validation();
 std::string probe();
 inline constexpr std::string_view probe_key = "convene: who is there?";
 
+/// Our store answers a `get` of this with its own end's address of that connection. A client that
+/// has come through a proxy, or a Kubernetes Service, learns from it where the store's host really
+/// is.
+inline constexpr std::string_view address_key = "/convene: where are you?";
+
 enum class store_kind : std::uint8_t {
   foreign = 1,
   open,

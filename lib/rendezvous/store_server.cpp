@@ -6,15 +6,23 @@
 namespace convene::rendezvous {
 namespace {
 
+std::string own_address(core::stream& socket) {
+  if (socket.local_endpoint().protocol().family() == AF_UNIX) return {};
+  return core::local_endpoint(socket.native_handle()).address().to_string();
+}
+
 class connection {
  public:
   connection(core::stream socket, std::shared_ptr<store> shared)
       : socket_(std::move(socket)),
         changed_(socket_.get_executor()),
-        session_(std::move(shared), [this](std::string_view reply) {
-          output_ += reply;
-          changed_.notify();
-        }) {}
+        session_(
+            std::move(shared),
+            [this](std::string_view reply) {
+              output_ += reply;
+              changed_.notify();
+            },
+            own_address(socket_)) {}
 
   /// Whatever ends a connection concerns only that client.
   asio::awaitable<void> serve() {

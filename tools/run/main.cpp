@@ -1,10 +1,13 @@
 // convene-run is two processes. The one that the user starts only passes signals to the other, the
 // supervisor, which can therefore clean up even when the first is killed with SIGKILL.
 
+#include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "check/check.hpp"
@@ -15,6 +18,24 @@
 namespace {
 
 using namespace convene::run;
+
+/// Otherwise a socket or a pipe would get such a number, here or in a rank, and be written to as
+/// one.
+void fill_standard_descriptors() {
+  for (int fd = 0; fd >= 0 && fd <= STDERR_FILENO;) {
+    fd = open("/dev/null", O_RDWR);
+    if (fd > STDERR_FILENO) close(fd);
+  }
+}
+
+/// A rank needs three for each peer on its host, and the usual soft limit is 1,024.
+void raise_descriptor_limit() {
+  constexpr rlim_t plenty = 65536;  // Some programs close every descriptor up to the limit.
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, plenty));
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 int relay_signals(pid_t supervisor, const sigset_t& signals) {
   while (true) {
@@ -31,12 +52,14 @@ int relay_signals(pid_t supervisor, const sigset_t& signals) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  fill_standard_descriptors();
   const auto parsed = parse_options(argc, argv);
   const auto* opts = std::get_if<options>(&parsed);
   if (opts == nullptr) return *std::get_if<int>(&parsed);
 
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));  // If ignored, it would discard exit statuses.
   if (opts->check) return check();
+  raise_descriptor_limit();
   const sigset_t signals = handled_signals();
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   const pid_t self = getpid();

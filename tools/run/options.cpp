@@ -11,6 +11,7 @@
 #include "core/environment.hpp"
 #include "core/failure.hpp"
 #include "process.hpp"
+#include "rendezvous/addresses.hpp"
 
 namespace convene::run {
 namespace {
@@ -23,8 +24,8 @@ constexpr const char* about =
 
 constexpr const char* details =
     R"(Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, GROUP_RANK,
-GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and CONVENE_SECRET. The first rank
-on each host gets standard input.
+GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, CONVENE_SECRET and, on one node,
+CONVENE_JOB. The first rank on each host gets standard input.
 
 For several hosts, run it on each with the same CONVENE_SECRET, --nodes, --host
 and --port. The last two then default to MASTER_ADDR, and MASTER_PORT or 29500.
@@ -69,14 +70,18 @@ void add_number(CLI::App& app, const char* name, T& value, int least, int most, 
       ->type_name(type);
 }
 
-void add_duration(CLI::App& app, const char* name, std::chrono::milliseconds& value, double least,
-                  const char* help) {
-  const auto store = [&value](double seconds) {
-    value = std::chrono::milliseconds(static_cast<std::int64_t>(seconds * 1000));
+void add_duration(CLI::App& app, const char* name, std::chrono::milliseconds& value,
+                  std::chrono::milliseconds least, const char* help) {
+  const auto store = [&value, name, least](const std::string& text) {
+    const auto given = core::parse_duration(text);
+    if (!given || *given < least || *given > std::chrono::hours(24)) {
+      throw CLI::ValidationError(
+          name, fmt::format("\"{}\" is not a duration from {} to a day, such as 30s or 10min", text,
+                            core::name_duration(least)));
+    }
+    value = std::chrono::ceil<std::chrono::milliseconds>(*given);
   };
-  app.add_option_function<double>(name, store, help)
-      ->check(CLI::Range(least, 86400.0).description(""))
-      ->type_name("SECONDS");
+  app.add_option_function<std::string>(name, store, help)->type_name("TIME");
 }
 
 void declare(CLI::App& app, options& to) {
@@ -90,12 +95,12 @@ void declare(CLI::App& app, options& to) {
   app.add_option("--host", to.host, "Node 0's address (default: 127.0.0.1)")->type_name("HOST");
   add_number(app, "--port", to.port, 0, 65535, "PORT",
              "Where the ranks meet (default: a free port)");
-  add_duration(app, "--join-timeout", to.join_timeout, 0.001,
-               "How long to wait for the other nodes (default: 600)");
+  add_duration(app, "--join-timeout", to.join_timeout, std::chrono::milliseconds(1),
+               "How long to wait for the other nodes (default: 10min)");
   app.add_flag("--tag", to.tag, "Start each line of output with its rank");
   app.add_flag("--pin", to.pin, "Pin each rank to one of the allowed processors, in turn");
   app.add_flag("--keep-going", to.keep_going, "Let the other ranks run on when one fails");
-  add_duration(app, "--grace", to.grace, 0, "Time between SIGTERM and SIGKILL (default: 5)");
+  add_duration(app, "--grace", to.grace, {}, "Time between SIGTERM and SIGKILL (default: 5s)");
   app.add_option("program", "The program, followed by its arguments")->type_name("");
 }
 
@@ -109,11 +114,13 @@ void settle_nodes(const CLI::App& app, options& opts) {
   require(opts.node < opts.nodes, "--node-rank is {}, but must be less than --nodes, which is {}",
           opts.node, opts.nodes);
   require(!opts.host.empty(), "--host is empty");
+  rendezvous::check_host(opts.host, "--host");
   if (opts.nodes == 1) return;
   require(app.count("--node-rank") > 0, "with --nodes {}, each needs its --node-rank, from 0 to {}",
           opts.nodes, opts.nodes - 1);
   if (app.count("--host") == 0) opts.host = core::read_text("MASTER_ADDR").value_or("");
   require(!opts.host.empty(), "several nodes need --host (or MASTER_ADDR): node 0's address");
+  rendezvous::check_host(opts.host, "--host (or MASTER_ADDR)");
   if (app.count("--port") == 0) {
     opts.port =
         static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(usual_port));

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "rendezvous/addresses.hpp"
+#include "core/net.hpp"
 
 namespace convene::run {
 
@@ -25,9 +25,7 @@ port_reservation::port_reservation(std::string host, std::uint16_t wanted) {
     if (made >= 0 && setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
         bind(made, entry->ai_addr, entry->ai_addrlen) == 0) {
       socket_ = std::move(candidate);
-      const core::tcp::endpoint held = core::local_endpoint(socket_.get());
-      port_ = held.port();
-      on_loopback_ = rendezvous::is_loopback(held.address());
+      port_ = core::local_endpoint(socket_.get()).port();
       return;
     }
     if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) {

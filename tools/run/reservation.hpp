@@ -14,12 +14,10 @@ class port_reservation {
   port_reservation(std::string host, std::uint16_t wanted);
 
   std::uint16_t port() const noexcept { return port_; }
-  bool on_loopback() const noexcept { return on_loopback_; }
 
  private:
   core::descriptor socket_;
   std::uint16_t port_ = 0;
-  bool on_loopback_ = false;
 };
 
 }  // namespace convene::run

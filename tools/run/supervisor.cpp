@@ -14,6 +14,7 @@
 #include "core/clock.hpp"
 #include "liaison.hpp"
 #include "process.hpp"
+#include "rendezvous/addresses.hpp"
 #include "reservation.hpp"
 #include "tagger.hpp"
 #include "variables.hpp"
@@ -70,14 +71,10 @@ class supervisor {
 
  private:
   void reserve_port() {
-    reservation_.emplace(options_.host, options_.port);
+    // Other nodes may know this one by any address.
+    reservation_.emplace(options_.nodes > 1 ? rendezvous::any_address().to_string() : options_.host,
+                         options_.port);
     options_.port = reservation_->port();
-    if (options_.nodes > 1 && reservation_->on_loopback()) {
-      complain(
-          fmt::format("warning: here --host {} is a loopback address, which other hosts cannot "
-                      "reach; --check lists this host's addresses",
-                      options_.host));
-    }
   }
 
   void start_all(const share& part) try {

@@ -26,19 +26,11 @@ variables current_variables() {
 
 void forget_outer_launchers() {
   // What describes the allocation or configures a library, such as SLURM_JOB_ID, stays true.
-  constexpr std::array prefixes{"TORCHELASTIC_",
-                                "ROLE_RANK",
-                                "ROLE_WORLD_SIZE",
-                                "OMPI_COMM_WORLD_",
-                                "PMIX_RANK",
-                                "PMIX_NAMESPACE",
-                                "PMIX_ID",
-                                "PMIX_SERVER_",
-                                "PMI_",
-                                "MPI_LOCAL",
-                                "SLURM_PROCID",
-                                "SLURM_LOCALID",
-                                "SLURM_STEP_NUM_TASKS"};
+  constexpr std::array prefixes{
+      "TORCHELASTIC_", "ROLE_RANK",       "ROLE_WORLD_SIZE", "OMPI_COMM_WORLD_",
+      "PMIX_RANK",     "PMIX_NAMESPACE",  "PMIX_ID",         "PMIX_SERVER_",
+      "PMI_",          "MV2_COMM_WORLD_", "PALS_RANKID",     "ALPS_APP_PE",
+      "MPI_LOCAL",     "SLURM_PROCID",    "SLURM_LOCALID",   "SLURM_STEP_NUM_TASKS"};
   for (const auto& variable : current_variables()) {
     const std::string& name = variable.first;
     if (std::ranges::any_of(prefixes, [&](const char* p) { return name.starts_with(p); }))
@@ -53,15 +45,19 @@ std::string job_secret() {
 
 variables rank_variables(const options& opts, const share& part, int local_rank,
                          const std::string& secret) {
-  return {{"RANK", std::to_string(part.first_rank + local_rank)},
-          {"WORLD_SIZE", std::to_string(part.world_size)},
-          {"LOCAL_RANK", std::to_string(local_rank)},
-          {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
-          {"GROUP_RANK", std::to_string(opts.node)},
-          {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
-          {"MASTER_ADDR", opts.host},
-          {"MASTER_PORT", std::to_string(opts.port)},
-          {"CONVENE_SECRET", secret}};
+  variables all{{"RANK", std::to_string(part.first_rank + local_rank)},
+                {"WORLD_SIZE", std::to_string(part.world_size)},
+                {"LOCAL_RANK", std::to_string(local_rank)},
+                {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
+                {"GROUP_RANK", std::to_string(opts.node)},
+                {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
+                {"MASTER_ADDR", opts.host},
+                {"MASTER_PORT", std::to_string(opts.port)},
+                {"CONVENE_SECRET", secret}};
+  // Several nodes have only what the user has given them in common.
+  static const std::uint64_t run = core::random_value();
+  if (opts.nodes == 1) all.emplace_back("CONVENE_JOB", fmt::format("convene-run {:016x}", run));
+  return all;
 }
 
 }  // namespace convene::run

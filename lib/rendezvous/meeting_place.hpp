@@ -1,0 +1,24 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace convene::rendezvous {
+
+struct meeting_place {
+  std::string host;
+  std::uint16_t port = 0;
+  std::string job;  ///< Ranks of different jobs never meet. It may be empty.
+  /// If not empty, it names the store's socket in place of `host` and `port`.
+  std::string job_socket;
+  bool on_one_host = false;  ///< The launcher has said so.
+  std::string name;
+  int attempt = 0;
+  std::string secret;
+  std::string network_interface;
+  bool external_store = false;
+  std::chrono::nanoseconds liveness{};
+};
+
+}  // namespace convene::rendezvous

@@ -1,0 +1,179 @@
+#include "rendezvous/store_locator.hpp"
+
+#include <algorithm>
+
+#include <convene/duration.hpp>
+
+#include "core/tcp_state.hpp"
+#include "rendezvous/job_socket.hpp"
+
+namespace convene::rendezvous {
+namespace {
+
+// Whoever has the port may be another group's store that is just closing, or is slow to answer.
+constexpr std::chrono::seconds patience_with_taken_port(1);
+constexpr std::chrono::seconds patience_with_silent_port(5);
+constexpr std::chrono::seconds store_probe_interval(2);
+constexpr int store_probes = 5;
+
+asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
+                                 std::optional<store_client>& store, std::exception_ptr& thrown) {
+  try {
+    store.emplace(co_await std::move(opening));
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::operation_aborted) thrown = std::current_exception();
+  }
+}
+
+}  // namespace
+
+std::string reason_to_retry(const std::system_error& e) {
+  if (!core::is_from_system(e) || core::system_failure({}, e.code()) == errc::limit_exceeded) throw;
+  return e.code().message();
+}
+
+store_locator::store_locator(core::scope& tasks, const meeting_place& place, bool is_rank_0,
+                             core::logger log)
+    : tasks_(tasks),
+      place_(place),
+      is_rank_0_(is_rank_0),
+      log_(std::move(log)),
+      resolver_(place.host, place.port) {}
+
+asio::awaitable<store_client> store_locator::reach() {
+  if (!place_.job_socket.empty()) co_return co_await reach_job_store();
+  delay_ = std::exchange(has_tried_, true) ? "" : "the name is still being looked up";
+  endpoints found = co_await resolver_.resolve();
+  delay_ = {};
+  classify(found);
+  const bool is_taken = is_rank_0_ && !place_.external_store && !server_ && !serve(found);
+  // A Service need not lead back to the pod that calls it.
+  if (is_rank_0_ && !place_.external_store && !leads_here_)
+    found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), place_.port));
+  if (is_taken) co_return co_await open_taken_port(found);
+  co_return co_await open_any(found);
+}
+
+void store_locator::classify(const endpoints& found) {
+  const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
+  leads_here_ = own != found.end();
+
+  if (!leads_here_) {
+    is_ambiguous_ = false;
+  } else if (is_loopback(own->address())) {
+    // Without a secret, listening further would let in anybody who can reach this host.
+    is_ambiguous_ = !place_.on_one_host && !place_.secret.empty();
+  } else {
+    is_ambiguous_ = own->address().is_unspecified() ||
+                    std::ranges::any_of(found, [own](const auto& e) { return e != *own; });
+  }
+}
+
+/// Returns false if the port is taken: perhaps by a launcher's store or another group's, which will
+/// do.
+bool store_locator::serve(const endpoints& found) {
+  const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
+  const core::tcp::endpoint endpoint =
+      own == found.end() || is_ambiguous_ ? core::tcp::endpoint(any_address(), place_.port) : *own;
+  try {
+    server_.emplace(tasks_, core::listen(endpoint), place_.secret, log_);
+  } catch (const std::system_error& e) {
+    if (e.code() == asio::error::address_in_use) return false;
+    core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
+                place_.host, place_.port, reason_to_retry(e));
+  }
+  note_listener(endpoint.address());
+  return true;
+}
+
+asio::awaitable<store_client> store_locator::open_any(const endpoints& candidates) {
+  const std::string whom = fmt::format("the store at {} port {}", place_.host, place_.port);
+  for (std::size_t i = 0;; ++i) {
+    try {
+      core::stream socket = co_await core::dial(candidates.at(i), dial_patience);
+      // A wait for the key is silent, and would outlast a restart of the store's host.
+      core::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
+      store_client store(std::move(socket));
+      delay_ = "what listens there does not answer as a store";
+      co_await store.open(place_.secret, place_.external_store, whom);
+      delay_ = {};
+      co_return store;
+    } catch (const std::system_error& e) {
+      delay_ = {};
+      if (i + 1 == candidates.size() || !core::is_from_system(e)) throw;
+    }
+  }
+}
+
+asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& candidates) {
+  std::optional<store_client> store;
+  std::exception_ptr thrown;
+  // The store of a job's other group does not answer while its rank computes.
+  const std::chrono::nanoseconds patience =
+      place_.name == "default" ? patience_with_silent_port : forever;
+  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+                          core::sleep_for(patience));
+  if (store) {
+    taken_since_ = core::never;
+    co_return std::move(*store);
+  }
+  if (!thrown) raise_taken("it is silent");
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& e) {
+    const std::string reason = reason_to_retry(e);
+    taken_since_ = std::min(taken_since_, core::clock::now());
+    if (core::clock::now() - taken_since_ >= patience_with_taken_port) raise_taken(reason);
+    throw;
+  }
+}
+
+void store_locator::raise_taken(std::string_view finding) const {
+  core::raise(
+      errc::invalid_argument,
+      "port {} (MASTER_PORT) is taken on rank 0's host, by something that is no store ({}); "
+      "choose another",
+      place_.port, finding);
+}
+
+asio::awaitable<store_client> store_locator::reach_job_store() {
+  const core::stream_endpoint endpoint = job_socket(place_.job_socket);
+  try {
+    if (is_rank_0_ && !server_)
+      server_.emplace(tasks_, core::listen(endpoint), place_.secret, log_);
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::address_in_use) throw;  // Another of the job's groups serves it.
+  }
+  leads_here_ = true;
+  core::stream socket = co_await core::dial(endpoint, dial_patience);
+  if (leads_to_another_user(socket)) {
+    core::raise(errc::unauthorized,
+                "another user holds the socket at which this job would meet; set MASTER_PORT to a "
+                "free port, and CONVENE_SECRET");
+  }
+  store_client store(std::move(socket));
+  co_await store.open(place_.secret, false, "this job's store");
+  co_return store;
+}
+
+asio::ip::address store_locator::listening_address(store_client& store) {
+  asio::ip::address address = asio::ip::address_v4::loopback();
+  if (place_.job_socket.empty()) address = store.local_address();
+  if (!place_.network_interface.empty()) {
+    address = interface_address(place_.network_interface, address.is_v6());
+  } else if (is_ambiguous_ || (!leads_here_ && is_loopback(address))) {
+    address = any_address();
+  }
+  note_listener(address);
+  return address;
+}
+
+void store_locator::note_listener(const asio::ip::address& address) {
+  if (!place_.secret.empty() || is_loopback(address) || std::exchange(warned_, true)) return;
+  log_(log_level::warning,
+       "listening on {} without a secret, so anyone who can reach it can join the group; set "
+       "CONVENE_SECRET to the same long random value on every rank",
+       address.to_string());
+}
+
+}  // namespace convene::rendezvous
