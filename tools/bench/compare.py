@@ -24,6 +24,7 @@ from contenders import (
     run_once,
     run_rounds,
 )
+from crowded import compare_crowded
 from studies import STUDIES
 from tables import number, print_heading, print_row, size_name
 from targets import check_targets
@@ -77,6 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--sync", action="store_true", help="only the barriers, beside asyncio's")
+    instead.add_argument("--crowded", action="store_true", help="only beside computing threads")
     instead.add_argument("--targets", action="store_true", help="only every case that has a target")
     instead.add_argument("--study", choices=STUDIES, action="append", help="only this, of convene")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="with --targets: draw the ratios")
@@ -111,6 +113,8 @@ def main() -> None:
     setup = Setup(options.build, options.mpich, options.rounds)
     if options.sync:
         compare_sync(setup)
+    elif options.crowded:
+        compare_crowded(setup)
     elif options.targets:
         check_targets(setup, options.plot)
     elif options.study:

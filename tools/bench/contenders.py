@@ -38,24 +38,24 @@ class Setup:
     def bench(self) -> str:
         return str(self.build / "tools" / "bench" / "convene-bench")
 
-    def launch(self, ranks: int, link: str) -> Contender:
+    def launch(self, ranks: int, link: str, pinned: bool = True) -> Contender:
         run = str(self.build / "tools" / "run" / "convene-run")
-        command = [run, "-n", str(ranks), "--pin", self.bench]
+        command = [run, "-n", str(ranks), *(["--pin"] if pinned else []), self.bench]
         return Contender("convene", command, {"CONVENE_LINK": link})
 
 
-def find_contenders(setup: Setup, link: str, ranks: int) -> list[Contender]:
-    """Every rank is pinned to a core, except stock Gloo's, whose threads would then stall."""
+def find_contenders(setup: Setup, link: str, ranks: int, pinned: bool = True) -> list[Contender]:
+    """Stock Gloo's ranks are never pinned to a core, since its threads would then stall."""
     programs = setup.build / "tools" / "bench"
     run = [str(setup.build / "tools" / "run" / "convene-run"), "-n", str(ranks)]
     crowded = ranks > len(os.sched_getaffinity(0))
-    found = [setup.launch(ranks, link)]
+    found = [setup.launch(ranks, link, pinned)]
     if link == "tcp":
         found.append(Contender("Gloo", [*run, str(programs / "gloo-bench")]))
 
     open_mpi = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
     if open_mpi and (programs / "openmpi-bench").exists():
-        binding = "core:overload-allowed" if crowded else "core"
+        binding = ("core:overload-allowed" if crowded else "core") if pinned else "none"
         flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", binding, "-n", str(ranks)]
         settings = {
             "OMPI_MCA_pml": "ob1",
@@ -70,7 +70,7 @@ def find_contenders(setup: Setup, link: str, ranks: int) -> list[Contender]:
 
     # MPICH never yields, so with too few cores each step of it takes a time slice.
     if shutil.which(setup.mpich) and (programs / "mpich-bench").exists() and not crowded:
-        flags = ["-iface", "lo", "-bind-to", "core", "-n", str(ranks)]
+        flags = ["-iface", "lo", "-bind-to", "core" if pinned else "none", "-n", str(ranks)]
         settings = {
             "MPIR_CVAR_NOLOCAL": str(int(link == "tcp")),
             "UCX_TLS": "self,tcp" if link == "tcp" else "self,sm,tcp",

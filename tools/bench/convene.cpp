@@ -48,7 +48,7 @@ class convene_contender final : public contender {
     co_await world_.barrier();
     const auto start = clock::now();
     for (int i = 0; i < times; ++i, root = root + 1 == w.size ? 0 : root + 1) {
-      w.rewrite(root);
+      w.prepare(root);
       if (w.op != operation::ping_pong) {
         co_await initiate(world_, w, root);
       } else if (partner >= 0) {

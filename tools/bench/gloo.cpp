@@ -70,7 +70,7 @@ class gloo_contender final : public contender {
   }
 
   void call(const workload& w, int root) {
-    w.rewrite(root);
+    w.prepare(root);
     if (w.op == operation::all_reduce) {
       auto opts = with_buffers<gloo::AllreduceOptions>(w);
       opts.setReduceFunction(static_cast<reduce_function>(gloo::sum<float>));

@@ -1,6 +1,8 @@
 #include "harness.hpp"
 
 #include <algorithm>
+#include <numeric>
+#include <thread>
 
 #include <fmt/format.h>
 
@@ -10,17 +12,24 @@ namespace convene::bench {
 namespace {
 
 constexpr double least_batch_seconds = 100e-6;
+// Many time slices, so that the barrier between batches is a small part.
+constexpr double least_crowded_batch_seconds = 0.02;
 constexpr std::size_t least_batches = 5;
+
+double mean_of(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
 
 measurement measure_one(const plan& p, contender& library, workload& w) {
   const auto batch = [&](int times) { return library.greatest(library.time(w, times, 0)); };
   w.fill(0);
   batch(w.size);  // Touches the pages, and makes lazy connections.
   int times = 1;
-  while (std::min(batch(times), batch(times)) < least_batch_seconds) times *= 2;
+  const double least = p.crowded ? least_crowded_batch_seconds : least_batch_seconds;
+  while (std::min(batch(times), batch(times)) < least) times *= 2;
   const bool rooted = w.op == operation::reduce || w.op == operation::broadcast ||
                       w.op == operation::gather || w.op == operation::scatter;
-  if (rooted) times = (times + w.size - 1) / w.size * w.size;
+  if (rooted || p.crowded) times = (times + w.size - 1) / w.size * w.size;
 
   std::vector<double> batches;
   for (double total = 0; batches.size() < least_batches || total < p.time_per_size.count();) {
@@ -33,7 +42,8 @@ measurement measure_one(const plan& p, contender& library, workload& w) {
   w.fill(root);
   library.time(w, 1, root);
   const double wrong = library.greatest(static_cast<double>(w.count_wrong(root)));
-  return {.seconds = *median / times / (w.op == operation::ping_pong ? 2 : 1),
+  return {.seconds = (p.crowded ? mean_of(batches) : *median) / times /
+                     (w.op == operation::ping_pong ? 2 : 1),
           .wrong = static_cast<std::size_t>(wrong)};
 }
 
@@ -47,6 +57,10 @@ int measure(const plan& p, contender& library) {
   const auto make_buffer = [&](const shape& extents) {
     return p.allocate ? library.allocate(p.type, extents) : tensor(p.type, extents);
   };
+  // It has the rank's affinity, so pinned ranks each share their core with one.
+  const std::jthread computing([&p](const std::stop_token& stop) {
+    while (p.crowded && !stop.stop_requested()) continue;
+  });
   bool all_right = true;
   for (const std::size_t bytes : p.sizes) {
     row r;

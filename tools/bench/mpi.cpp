@@ -37,7 +37,7 @@ class mpi_contender final : public contender {
 
  private:
   int call(const workload& w, int root) const {
-    w.rewrite(root);
+    w.prepare(root);
     const void* in = w.in.data();
     void* out = w.out.data();
     const auto n = static_cast<int>(w.piece);

@@ -104,6 +104,10 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
   app.add_flag(
       "--rewrite", p.rewrite,
       "Write the input afresh before each call, as a real program would, and time that too");
+  app.add_flag(
+      "--crowded", p.crowded,
+      "Run a thread that only computes beside each rank, have the ranks take turns to come "
+      "10 us late, and give the mean time instead of the median");
   add_studies(app, p);
   try {
     app.parse(argc, argv);

@@ -60,6 +60,7 @@ struct plan {
   bool json = false;
   bool allocate = false;
   bool rewrite = false;
+  bool crowded = false;
   study instead = study::none;
   int local_ranks = 0;  ///< For `growth`; 0 if they are processes.
 };

@@ -40,6 +40,7 @@ std::byte* element(const tensor_view& view, std::size_t index) {
 workload::workload(const plan& p, std::size_t bytes, bool in_place, int own_rank, int ranks,
                    const std::function<tensor(const shape&)>& make_buffer)
     : op(p.op), reduction(p.reduction), rank(own_rank), size(ranks) {
+  is_crowded_ = p.crowded;
   const bool exchanges = op == operation::all_to_all || op == operation::all_to_all_v;
   const bool splits = exchanges || op == operation::reduce_scatter || op == operation::scatter;
   const bool joins = exchanges || op == operation::all_gather || op == operation::all_gather_v ||

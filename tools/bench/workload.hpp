@@ -21,11 +21,15 @@ class workload {
   /// Sets the input, and spoils the output.
   void fill(int root);
 
-  /// If the plan says so, writes the input again, so that no other core has it in its cache.
-  void rewrite(int root) const {
+  /// Comes before each call. If the plan says so, it writes the input again, so that no other core
+  /// has it in its cache; and makes the root late.
+  void prepare(int root) const {
     if (!original_.empty() && (op != operation::broadcast || rank == root))
       std::memcpy((op == operation::broadcast ? out : in).data(), original_.data(),
                   original_.size());
+    if (!is_crowded_ || rank != root) return;
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(10);
+    while (std::chrono::steady_clock::now() < until) continue;
   }
 
   /// How many elements of the output are wrong, after `fill` and one operation.
@@ -55,6 +59,7 @@ class workload {
   double expected_at(std::size_t index, int root) const;
 
   std::vector<std::byte> original_;  // Of the input, if it is to be rewritten.
+  bool is_crowded_ = false;
   tensor in_storage_;
   tensor out_storage_;
   std::vector<double> reduced_;  // One period of the reduction's result.
