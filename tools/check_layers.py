@@ -23,8 +23,8 @@ LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in lay
 
 # Every public header belongs to a layer.
 PUBLIC = {
-    "core": "device error settings pending version detail/asio_guard detail/completion "
-    "detail/pending_state detail/initiation",
+    "core": "device duration error settings pending version detail/asio_guard detail/completion "
+    "detail/associated_eager detail/pending_state detail/initiation",
     "tensor": "dlpack dtype options shape tensor tensor_view detail/request",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",

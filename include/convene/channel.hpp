@@ -54,7 +54,8 @@ class channel {
   ///   value fails its write, after the others have read it.
   /// - **Cancellation** or a timeout keeps the value from all readers if none has begun on it; one
   ///   on this rank begins at once. Otherwise those that lack it get the error in its place. A
-  ///   small value that is waiting for its link cannot be stopped, so its write then succeeds.
+  ///   small value that is waiting for its link cannot be stopped, so its write then succeeds. So
+  ///   does that of a large one that all its readers have within 50 ms.
   template <detail::completion_token Token = asio::deferred_t>
   auto write(bundle value, const options& opts = {}, Token&& token = {}) const {
     return detail::initiate_transfer(end_, {detail::op_kind::write, 0, opts, std::move(value)},

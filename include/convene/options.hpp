@@ -62,7 +62,8 @@ struct options {
   cuda_event after = nullptr;
 
   /// For whatever moves a bundle. It is called on the communicator's executor, every few MiB and
-  /// when the last byte has moved, and never after completion. If it throws, the transfer fails:
+  /// when the last byte has moved, or just before for a channel's small value, and never after
+  /// completion. If it throws, the transfer fails:
   /// with the code of an `exception`, `limit_exceeded` for `bad_alloc`, or else `invalid_argument`.
   progress_hook progress = {};
 };

@@ -50,7 +50,8 @@ struct pending_access {
 /// Destroying it while nobody waits cancels the operation, which has let go of its buffers when the
 /// destructor returns: declare it after them. If another thread is driving the communicator at that
 /// moment, the destructor waits for that thread's current step; and it waits for a `backend` that
-/// has the operation to cancel it.
+/// has the operation to cancel it. Device tensors that were allocated on the operation's own stream
+/// are given back in the order of that stream instead, and then the destructor does not wait.
 template <class Result>
 class [[nodiscard]] pending {
  public:
@@ -82,7 +83,7 @@ class [[nodiscard]] pending {
   ///
   /// - **Completion** is `void(error)`, once the ranks have agreed and the operation is on the
   ///   GPU's queue. Work that is queued on `consumer` from then on runs after it. For any other
-  ///   operation it completes when that ends.
+  ///   operation, a composed one included, it completes when that ends.
   /// - **Buffers** are still the operation's, except for such work. If the operation fails later,
   ///   that work runs all the same, on bad data: trust its results only once `wait` has succeeded.
   /// - **Errors** are the operation's, if it has failed by then. `cudaStreamPerThread`, or a stream

@@ -23,7 +23,8 @@ inline constexpr int any_rank = std::numeric_limits<int>::min();
 ///   a send waits for its receive. It has no default timeout.
 /// - **Errors** of the receiver are the sender's too, and a declined offer is `cancelled`. A bad
 ///   peer or device is found before the offer is made. None affects another transfer.
-/// - **Cancellation** fails the receive that matches it, unless that has all the data by then.
+/// - **Cancellation** fails the receive that matches it. If all the data has left by then, the send
+///   first waits up to 50 ms for the receiver, and succeeds if that has.
 template <detail::completion_token Token = asio::deferred_t>
 auto send_bundle(const communicator& comm, bundle value, int peer, const options& opts = {},
                  Token&& token = {}) {

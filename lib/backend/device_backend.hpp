@@ -37,10 +37,18 @@ struct preparation {
   error refusal;
   std::shared_ptr<CUevent_st> input;           ///< Recorded at initiation, unless the user has one.
   std::weak_ptr<detail::pending_state> eager;  ///< To be told when it is on the GPU's queue.
+  mutable std::weak_ptr<void> task;            ///< The backend's own, once it has been started.
 };
 
 /// Of an operation that a `device_backend` has been given. It lasts as long as `op`.
 const preparation& preparation_of(const backend::operation& op) noexcept;
+
+/// What keeps an operation's buffers in use.
+enum class hold {
+  none,
+  by_kernel,    ///< Or by the way to its launch.
+  by_producer,  ///< The user's own work, which its kernel or an earlier one is waiting for.
+};
 
 /// A backend for one rank's GPU. It is given only device tensors, and relies on order. A rank's
 /// success counts only once all the participants have had theirs: see `agreement::vouch`.
@@ -62,8 +70,13 @@ class device_backend : public backend {
   /// Nothing more will be started in that group, and other ranks may need this one to let go.
   virtual void abandon(std::uint64_t broken) = 0;
 
+  /// For an operation that has been started and has not finished. It gives the buffers back in the
+  /// order of their stream, if it can.
+  virtual hold reclaim(const operation& op, const preparation& prepared) = 0;
+
   /// The caller is about to block until a cancelled operation of that group has finished.
-  virtual void hurry(std::uint64_t broken) = 0;
+  /// `serves_world`: meanwhile it goes on with all that this world's other groups need of it.
+  virtual void hurry(std::uint64_t broken, bool serves_world) = 0;
 
   /// That of all the worlds on its GPU.
   virtual shared_order& order() = 0;

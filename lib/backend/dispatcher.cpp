@@ -181,9 +181,14 @@ bool dispatcher::recall(assignment& a, bool wait) {
     }
   }
   if (core::is_linked<backend>(a)) cancel(a);
-  if (wait && device_ != nullptr) device_->hurry(a.group.id);
+  if (wait && device_ != nullptr) device_->hurry(a.group.id, false);
   if (wait) a.handed->wait();
   return a.handed->finished();
+}
+
+hold dispatcher::reclaim(assignment& a) {
+  if (!a.handed) return hold::by_kernel;
+  return a.handed->finished() ? hold::none : device_->reclaim(operation_of(a), *a.prepared);
 }
 
 void dispatcher::cancel(assignment& a) {

@@ -75,6 +75,9 @@ class dispatcher {
   /// not, and it does not `wait` for that, the exchange will be ready again then.
   bool recall(assignment& a, bool wait);
 
+  /// As `device_backend::reclaim`, at any stage.
+  hold reclaim(assignment& a);
+
   bool prepare_to_sleep();
   void wake();
 

@@ -11,6 +11,8 @@
 
 #include <convene/backend.hpp>
 
+#include "core/memory.hpp"
+
 namespace convene::backends {
 
 struct assignment;
@@ -54,9 +56,11 @@ class handover : public std::enable_shared_from_this<handover> {
   void finish(const error* outcome) {
     const std::lock_guard lock(tray_->mutex);
     if (std::exchange(finished_, true)) return;
-    outcome_ =
-        outcome != nullptr ? *outcome : error(errc::backend_failure, "it was never finished");
-    tray_->finished.push_back(shared_from_this());
+    core::retry_allocation([&] {
+      outcome_ =
+          outcome != nullptr ? *outcome : error(errc::backend_failure, "it was never finished");
+      tray_->finished.push_back(shared_from_this());
+    });
     tray_->has_any.store(true, std::memory_order_release);
     tray_->filled.notify_all();
     if (std::exchange(tray_->asleep, false)) tray_->waker();

@@ -68,8 +68,12 @@ communicator communicator::lane(std::uint64_t id) const {
 
 void communicator::abort() const {
   if (!group_) return;
-  group_->engine->abort(group_->session,
-                        error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
+  try {
+    group_->engine->abort(
+        group_->session, error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
+  } catch (const std::bad_alloc&) {
+    group_->engine->run_out_of_memory();
+  }
 }
 
 void communicator::throw_empty(std::string_view operation) {
@@ -79,6 +83,8 @@ void communicator::throw_empty(std::string_view operation) {
 const asio::any_io_executor& detail::executor_of(const membership& group) noexcept {
   return group.engine->executor();
 }
+
+void detail::run_out_of_memory(membership& group) noexcept { group.engine->run_out_of_memory(); }
 
 void detail::start(membership& group, operation& op, const asio::cancellation_slot& slot) {
   group.engine->start(group.session, op, slot);

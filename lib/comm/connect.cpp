@@ -27,6 +27,7 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
           .algorithm = settings.algorithm,
           .timeout = settings.timeout,
           .liveness = settings.liveness,
+          .spin = settings.spin,
           .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
           .id = id,
           .cuda_device = settings.cuda_device,
@@ -124,7 +125,7 @@ class connector {
     tasks_.spawn(report_waiting());
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
-    if (!cause) co_return detail::membership::make_handle(std::move(engine_));
+    if (!cause) co_return detail::membership::make_handle(engine_);
     // One that names no rank has arisen here.
     if (cause.ranks().empty()) {
       if (cause == errc::cancelled) cause = core::cancelled_by(settings_.rank);

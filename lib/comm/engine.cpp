@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <asio/post.hpp>
+
 #include "comm/validate.hpp"
 #include "core/failure.hpp"
 
@@ -16,6 +18,7 @@ using detail::op_kind;
 // common order, so each has its own count.
 constexpr std::size_t max_running = 64;
 constexpr auto max_drain_interval = 32ms;
+constexpr std::size_t jobs_scheduled_at_once = 512;
 // Small operations advance in batches, so that their frames share a system call.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
 constexpr std::size_t job_weight = batch_bytes / 16;
@@ -32,9 +35,11 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
                                        std::shared_ptr<backend> mover,
                                        std::shared_ptr<link::local_hub> hub,
                                        std::span<const int> local_peers) {
-  auto self = std::make_shared<engine>(executor, settings);
+  auto self = core::make_fork_safe<engine>(executor, settings);
   self->gpu_ = std::dynamic_pointer_cast<backends::device_backend>(mover);
-  self->attach(self->gpu_ || std::ssize(local_peers) < settings.size);
+  self->has_local_peers_ = local_peers.size() > 1;
+  self->bind_to_process();
+  self->attach(self->gpu_ || std::ssize(local_peers) < settings.size ? settings.spin : 0ns);
   self->add_links(
       link::make_local_transport(self->node_, std::move(hub), settings.rank, self->make_waker()),
       local_peers);
@@ -66,12 +71,11 @@ void engine::add_links(std::unique_ptr<link::transport> transport, std::span<con
 
 void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
                    asio::cancellation_slot slot) {
-  if (stopped()) return op.destroy();
-  observe_start(*s, op);
-  std::shared_ptr<cancel_ticket> ticket = make_ticket(slot);
+  if (stopped() || is_inherited()) return turn_away(op);
+  std::shared_ptr<cancel_ticket> ticket = initiate(*s, op, slot);
   if (op.args.kind == op_kind::close) {
     return submit([this, s, &op, ticket = std::move(ticket)]() mutable {
-      take_on(*s, op);
+      if (!take_on(*s, op)) return;
       job& j = make_job(*s, op, std::move(ticket));
       j.extras = std::make_unique<job_extras>();
       j.extras->closed = s;
@@ -85,14 +89,19 @@ void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
   });
 }
 
+void engine::turn_away(detail::completion& call) const {
+  if (stopped()) return call.destroy();
+  call.result = error(errc::invalid_argument,
+                      "the communicator belongs to the parent of this forked process");
+  const auto destroy = [](detail::completion* uncalled) { uncalled->destroy(); };
+  asio::post(executor(), [owned = std::unique_ptr<detail::completion, decltype(destroy)>(
+                              &call)]() mutable { owned.release()->complete(); });
+}
+
 void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
                    std::shared_ptr<const backends::preparation>&& prepared) {
-  if (op.args.kind == op_kind::failed) {
-    op.args.unseen ? settle_short_step() : take_on(s, op);
-    return begin_watch(make_job(s, op, std::move(ticket)));
-  }
-
-  take_on(s, op);
+  if (!take_on(s, op)) return;
+  if (op.args.kind == op_kind::failed) return begin_watch(make_job(s, op, std::move(ticket)));
   ++operations_;
   ++s.operations;
   if (s.closing) {
@@ -102,6 +111,8 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
   }
   linger_until_.reset();
   const int rank = s.ranks->rank();
+  if (ticket && suits_backend(op.args.kind) && detail::was_abandoned(op))
+    return refuse(make_job(s, op, std::move(ticket)), error(errc::cancelled));
   if (const error cause = validate(op.args, rank, s.ranks->size(), !backend_)) {
     return refuse(make_job(s, op, std::move(ticket)), cause);
   }
@@ -116,7 +127,7 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
   const detail::request& args = op.args;
   if (args.kind == op_kind::send && !delegated && short_step_.send(*s.lane, args, sig)) {
     end_without_job(s, op);
-  } else if (operations_ == 1 && !delegated && !node_.has_ready() && !node_.has_loans() &&
+  } else if (operations_ == 1 && !delegated && node_is_quiet() &&
              short_step_.start(*s.lane, s.facts, args, sig)) {
     stepping_ = {&op, &s, std::move(ticket), started};
   } else {
@@ -131,6 +142,7 @@ void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_tic
 
 job& engine::make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
   job& j = pool_.make<job>(s, op, std::move(ticket));
+  all_jobs_.push_back(j);
   if (j.ticket) j.ticket->target = &j;
   j.place = place_of(s, op.args.kind);
   j.past_cache = op.args.in.bytes() + op.args.out.bytes() > kernels::cached_bytes;
@@ -220,6 +232,7 @@ void engine::refuse(job& j, const error& cause) {
 }
 
 bool engine::prepare_to_sleep() {
+  if (failure_) return true;
   if (stepping_.op != nullptr) {
     settle_short_step();
     return false;  // It has written nothing meanwhile, so an ordinary poll must come first.
@@ -227,8 +240,9 @@ bool engine::prepare_to_sleep() {
   send_receipts();
   // Any write may have been the one that emptied the outboxes.
   if (linger_until_ && stage_ == stage::open && !node_.has_output()) linger_until_.reset();
-  if (!busy()) return false;
-  schedule_all(core::clock::now());
+  if (!busy() || is_behind()) return false;
+  schedule_all(core::clock::now(), jobs_scheduled_at_once);
+  if (!unscheduled_.empty()) return false;
   if (has_delivered()) next_check_ = {};
   return links_.prepare_to_sleep() && !node_.has_ready() && !node_.has_loans() &&
          (!backend_ || backend_->prepare_to_sleep());
@@ -246,6 +260,7 @@ void engine::run(job& j) {
     return fail_with(j, std::current_exception());
   }
   j.algorithm.start();
+  if (j.algorithm.done() && j.algorithm.thrown()) return fail_with(j, j.algorithm.thrown());
   node_.close_ring(j);
   if (j.algorithm.done()) node_.make_ready(j);
 }
@@ -253,6 +268,7 @@ void engine::run(job& j) {
 bool engine::poll() {
   if (stepping_.op != nullptr)
     return stepping_.later == nullptr ? poll_short_step() : poll_shortcut();
+  if (failure_) return false;
   if (operations_ == 0) send_receipts();
   // A frame that is read before its receive has been posted must be copied, so jobs go first.
   bool progress = false;
@@ -260,6 +276,10 @@ bool engine::poll() {
   // A loan is read only when nothing else is to be done here, so that peers are not kept waiting.
   if (node_.has_loans() && ((!progress && !node_.has_ready()) || ++loans_put_off_ % 4 == 0)) {
     node_.read_loan();
+    progress = true;
+  }
+  if (is_behind()) [[unlikely]] {
+    node_.is_behind() ? node_.sweep() : sweep_sessions();
     progress = true;
   }
   progress |= advance_jobs();
@@ -294,20 +314,24 @@ void engine::advance(job& j) {
     return;
   }
   j.call->advance();
-  if (!j.algorithm.done() || j.failure) return;
+  if (!j.algorithm.done()) return;
   if (j.algorithm.thrown()) return fail_with(j, j.algorithm.thrown());
-  if (!j.checked()) return;
+  if (j.failure || !j.checked()) return;
   node_.finish(j);
   end(j);
 }
 
+/// An exception that has passed through the node, or has torn a call, fails the whole engine.
 void engine::fail_with(job& j, const std::exception_ptr& thrown) {
+  core::rethrow_if_out_of_memory(thrown);
+  if (j.call && j.call->torn()) std::rethrow_exception(thrown);
   node_.fail(j, core::within(fmt::format("on rank {}", j.rank()), core::to_error(thrown)));
 }
 
 void engine::tick(core::time_point now) {
+  if (failure_) return;
   if (now >= next_check_) check_links(now);
-  schedule_all(now);
+  schedule_all(now, jobs_scheduled_at_once);
   // A turn's worth; the next turn takes more.
   for (int count = 0; count < 256 && !jobs_.empty() && jobs_.begin()->due <= now; ++count) {
     settle_short_step();
@@ -341,7 +365,7 @@ void engine::check_links(core::time_point now) {
     read_outside_poll();
     links_.write();
   }
-  advance_delivery();
+  advance_delivery(now);
   note_idleness();
 }
 
@@ -369,9 +393,8 @@ void engine::end(job& j) {
   }
   if (j.ticket) j.ticket->target = nullptr;
   if (j.admitted) admit_next(s);
-  const bool is_users = j.is_users();
   pool_.destroy(j);
-  if (!is_step) is_users ? conclude(op) : complete(op);
+  if (!is_step) conclude(op);
   if (is_operation(kind)) {
     --operations_;
     if (--s.operations == 0 && s.closing) advance_closing(s);
@@ -392,7 +415,9 @@ void engine::admit_next(session& s) {
 }
 
 bool engine::busy() const {
-  return operations_ > 0 || !jobs_.empty() || linger_until_.has_value() || node_.owes_receipts();
+  if (failure_) return false;
+  return operations_ > 0 || !jobs_.empty() || linger_until_.has_value() || node_.owes_receipts() ||
+         is_behind();
 }
 
 core::time_point engine::next_deadline() const {
@@ -411,6 +436,7 @@ void engine::wake() {
 }
 
 void engine::stop() {
+  if (failure_) return discard_jobs();
   settle_short_step();
   schedule_all({});
   const auto left = [](const job& j) {
@@ -424,7 +450,7 @@ void engine::stop() {
     backend_->recall(*j.assigned, false);
   }
   while (!jobs_.empty()) evict(*jobs_.begin(), left(*jobs_.begin()));
-  while (!groups_.empty()) close_family(groups_.front());
+  while (!groups_.empty()) sweeping_.empty() ? close_family(groups_.front()) : sweep_sessions();
   close_links();
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <span>
 
 #include "comm/job.hpp"
 #include "comm/link_set.hpp"
+#include "comm/operation_list.hpp"
 #include "comm/records.hpp"
 #include "comm/shortcut.hpp"
 #include "core/poller.hpp"
@@ -25,6 +27,7 @@ struct engine_settings {
   algorithm_kind algorithm = algorithm_kind::automatic;
   std::chrono::nanoseconds timeout{};
   std::chrono::nanoseconds liveness{};
+  std::chrono::nanoseconds spin{};
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
   std::uint64_t id = 0;                      ///< The world's.
   std::optional<int> cuda_device;
@@ -84,10 +87,11 @@ class engine final : public core::poller {
   template <class Make, class Shortcut = no_shortcut>
   void start_errand(session& s, detail::operation& op, asio::cancellation_slot slot, Make make,
                     Shortcut shortcut = {}) {
-    if (stopped()) return op.destroy();
-    observe_start(s, op);
-    submit([this, &s, &op, ticket = make_ticket(slot), make = std::move(make), shortcut]() mutable {
-      take_on(s, op);
+    if (stopped() || is_inherited()) return turn_away(op);
+    submit([this, &s, &op, ticket = initiate(s, op, slot), make = std::move(make),
+            shortcut]() mutable {
+      if (!take_on(s, op)) return;
+      if (ticket && detail::was_abandoned(op)) return cancel_at_start(s, op, std::ref(make));
       if (op.args.opts.timeout && op.args.opts.timeout->count() <= 0) read_what_has_come();
       const attempt outcome = s.closing ? attempt::needs_errand : shortcut(node_);
       if (outcome == attempt::done) {
@@ -106,10 +110,12 @@ class engine final : public core::poller {
   /// Under the lock: writes what the links will take now.
   void write_now() { links_.write(); }
 
-  /// Runs `work(mesh::node&)` under the lock, outside any errand.
+  /// Runs `work(mesh::node&)` under the lock, outside any errand, unless the engine has failed.
   template <class Work>
   void attend(Work work) {
+    if (has_failed()) return;
     submit([this, work = std::move(work)]() mutable {
+      if (failure_) return;
       settle_short_step();
       work(node_);
       links_.write();
@@ -129,7 +135,16 @@ class engine final : public core::poller {
   }
 
   /// Under the lock: has `things` destroyed outside it.
-  void dispose(std::vector<std::shared_ptr<const void>> things);
+  void dispose(std::unique_ptr<disposal> things) noexcept;
+
+  /// Fails every operation with `limit_exceeded`, and closes the links. The operations have let go
+  /// of their buffers on return.
+  void run_out_of_memory() noexcept {
+    submit_and_wait([this] { fail(core::out_of_memory()); });
+  }
+
+  /// For a call that cannot start: the context has been destroyed, or this is a forked child.
+  void turn_away(detail::completion& call) const;
 
   std::shared_ptr<session> open_lane(const std::shared_ptr<session>& parent, std::uint64_t id);
   void abort(const std::shared_ptr<session>& s, error cause);
@@ -144,7 +159,7 @@ class engine final : public core::poller {
   std::vector<operation_record> recent_operations() const;
 
   /// For a user's operation that an `operation_source` runs, in place of `start`, and of `post`.
-  void start_elsewhere(detail::completion& call, operation_record described);
+  void start_elsewhere(detail::completion& call, operation_record described) noexcept;
   void end_elsewhere(detail::completion& call);
   void destroy_elsewhere(detail::completion& call);
   void add_source(std::weak_ptr<operation_source> newcomer) { sources_.add(std::move(newcomer)); }
@@ -165,21 +180,43 @@ class engine final : public core::poller {
     closed,
   };
 
-  // Each of a user's operations passes these three, of which the first is outside the lock.
-  void observe_start(const session& s, detail::operation& op) const {
+  // Each operation passes these three, of which the first is outside the lock.
+
+  /// Gives the ticket, if there is a slot. It leaves a failure in `op.result`, for `take_on`.
+  std::shared_ptr<cancel_ticket> initiate(const session& s, detail::operation& op,
+                                          asio::cancellation_slot& slot) noexcept try {
     if (settings_.monitor) [[unlikely]]
       if (!op.args.unseen) settings_.monitor->start(op, describe(s, op));
+    return slot.is_connected() ? connect_ticket(slot) : nullptr;
+  } catch (const std::bad_alloc&) {
+    op.result = core::out_of_memory();
+    return nullptr;
   }
-  void take_on(const session& s, detail::operation& op) {
+
+  /// Returns false if the engine has failed, and so has the operation.
+  bool take_on(session& s, detail::operation& op) {
+    operations_in_hand_.push(op);
+    if (!op.args.unseen) outcomes_.started.add();
+    if (failure_ || op.result) [[unlikely]] {
+      fail_at_start(op);
+      return false;
+    }
     settle_short_step();
-    outcomes_.started.add();
+    if (is_behind()) [[unlikely]]
+      bring_up_to_date(s);
     if (op.observed != nullptr && !s.closing) [[unlikely]]
       op.observed->operation.sequence = place_of(s, op.args.kind);
+    return true;
   }
-  void conclude(detail::completion& op) noexcept {
-    outcomes_.count_end(op.result);
+
+  void conclude(detail::operation& op) noexcept {
+    operations_in_hand_.erase(op);
+    if (!op.args.unseen) outcomes_.count_end(op.result);
     complete(op);
   }
+
+  bool is_behind() const noexcept { return node_.is_behind() || !sweeping_.empty(); }
+  bool has_failed() const noexcept { return has_failed_.load(std::memory_order_relaxed); }
 
   // engine.cpp: the loop, and operations.
   bool poll() override;
@@ -210,24 +247,33 @@ class engine final : public core::poller {
   void admit_next(session& s);
 
   // engine_interruption.cpp: deadlines and cancellation.
-  std::shared_ptr<cancel_ticket> make_ticket(asio::cancellation_slot& slot) {
-    return slot.is_connected() ? connect_ticket(slot) : nullptr;
-  }
+
   std::shared_ptr<cancel_ticket> connect_ticket(asio::cancellation_slot& slot);
-  void drop_deadline(job& j);
+  void drop_deadline(job& j) { move_deadline(j, core::never); }
+  void move_deadline(job& j, core::time_point deadline);
   void schedule(job& j, core::time_point now);
-  void schedule_all(core::time_point now);
-  void cancel(job& j, asio::cancellation_type type);
+  void schedule_all(core::time_point now, std::size_t most = SIZE_MAX);
+  void abandon(const cancel_ticket& ticket);
   std::vector<int> late_ranks(job& j);
   void expire(job& j);
   void interrupt(job& j, const error& cause);
   void evict(job& j, const error& cause);
 
+  // engine_failure.cpp: an exception, after which nothing that the engine knows can be trusted.
+  void fail(const error& cause) noexcept override;
+  void fail_at_start(detail::operation& op) noexcept;
+  void recall_from_backend() noexcept;
+  void discard_jobs() noexcept;
+  static void discard(session& s) noexcept;
+
   // engine_errands.cpp
   job* begin_errand(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
-  bool is_unoccupied() const noexcept {
-    return operations_ == 0 && !node_.has_ready() && !node_.has_loans();
+  bool is_unoccupied() const noexcept { return operations_ == 0 && node_is_quiet(); }
+  bool node_is_quiet() const noexcept {
+    return !node_.has_ready() && !node_.has_loans() && !is_behind();
   }
+  void cancel_at_start(session& s, detail::operation& op,
+                       const std::function<errand::task(errand&)>& make);
   void put_off(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
                put_off_errand& later);
   bool poll_shortcut();
@@ -249,18 +295,22 @@ class engine final : public core::poller {
   std::shared_ptr<session> open_inner(session& s);
   void advance_errand(job& j);
   void call_off(job& j, const error& cause, force how);
+  bool awaits_outcome(job& j, const error& cause, force how);
   void halt(job& j, const error& cause, force how);
   std::vector<int> awaited_by(job& j);
   void end_errand(job& j);
   static void end_step(step& ended, const error& failure);
 
   // engine_delegation.cpp: operations that a backend carries out.
-  std::shared_ptr<const backends::preparation> prepare_for_gpu(const session& s,
-                                                               const detail::operation& op) const;
+  std::shared_ptr<const backends::preparation> prepare_for_gpu(
+      const session& s, detail::operation& op) const noexcept;
   void delegate(job& j);
   void attach_backend(session& s);
   bool poll_backend();
   bool may_end(job& j);
+  void await_gpu(const cancel_ticket& ticket);
+  backends::hold hold_of(job& j);
+  void hurry(job& j);
 
   // engine_gpu_setup.cpp: a group's NCCL communicator coming and going.
   void begin_gpu_setup(session& s);
@@ -280,9 +330,13 @@ class engine final : public core::poller {
   void break_family(session& s, const error& cause);
   void begin_close(job& j);
   void close_family(session& s);
+  void sweep_lanes(session& s);
+  void sweep_sessions();
+  void inherit(session& s);
+  void bring_up_to_date(session& s);
   void advance_closing(session& s);
   void await_delivery(job& j);
-  void advance_delivery();
+  void advance_delivery(core::time_point now);
   bool has_delivered() const noexcept;
   void note_idleness();
   void close_links();
@@ -310,8 +364,11 @@ class engine final : public core::poller {
     put_off_errand* later = nullptr;
   } stepping_;
 
-  mesh::list<session, in_family> groups_;  // The sessions that are not lanes.
-  core::sorted<job> jobs_;                 // By when they are due.
+  mesh::list<session, in_family> groups_;         // The sessions that are not lanes.
+  core::sorted<job> jobs_;                        // By when they are due.
+  mesh::list<job, in_engine> all_jobs_;           // Oldest first, whatever state they are in.
+  operation_list operations_in_hand_;             // Likewise; all but the errands' steps.
+  mesh::list<session, mesh::in_sweep> sweeping_;  // Those with lanes that have yet to hear of them.
   // Jobs with the default timeout get their deadline between turns, and most end before that.
   mesh::list<job, in_unscheduled> unscheduled_;
   // Closers whose sessions have left. Those with the same members are delivered in order.
@@ -323,6 +380,11 @@ class engine final : public core::poller {
   unsigned reads_put_off_ = 0;
   unsigned loans_put_off_ = 0;
   bool batch_is_full_ = false;  // An errand has given the loop back.
+  bool in_sweep_ = false;
+  bool has_local_peers_ = false;
+  std::size_t excursions_ = 0;  // How many errands are calling something outside the lock.
+  error failure_;               // Once it is set, there are no links and nothing begins.
+  std::atomic<bool> has_failed_{false};
 
   stage stage_ = stage::open;
   std::chrono::milliseconds check_interval_{1};  // It grows while a slow peer delays leaving.

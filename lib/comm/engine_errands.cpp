@@ -8,9 +8,9 @@
 
 namespace convene::comm {
 
-void engine::dispose(std::vector<std::shared_ptr<const void>> things) {
+void engine::dispose(std::unique_ptr<disposal> things) noexcept {
   // Once the context has gone, nothing would call it.
-  if (executor()) complete(*new core::posted_work([doomed = std::move(things)] {}));
+  if (executor()) complete(*things.release());
 }
 
 /// For an errand that tries only once. A link may give one frame at a time.
@@ -37,6 +37,20 @@ job* engine::begin_errand(session& s, detail::operation& op,
   return nullptr;
 }
 
+/// For a step of a composed operation that has been dropped, whose buffers may have gone. A
+/// collective still opens, which touches none of them, so that the other ranks hear of its end.
+void engine::cancel_at_start(session& s, detail::operation& op,
+                             const std::function<errand::task(errand&)>& make) {
+  job* const j = begin_errand(s, op, nullptr);
+  if (j == nullptr) return;
+  if (j->place) {
+    j->task->script_ = make(*j->task);
+    j->task->script_.start();
+    if (j->task->script_.done()) return advance_errand(*j);
+  }
+  call_off(*j, core::cancelled_by(j->rank()), force::none);
+}
+
 /// As in a short step, the operation is alone, and becomes a job before anything else happens.
 void engine::put_off(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
                      put_off_errand& later) {
@@ -49,8 +63,7 @@ void engine::put_off(session& s, detail::operation& op, std::shared_ptr<cancel_t
 bool engine::poll_shortcut() {
   const bool has_read = read_outside_poll();
   if (!links_.write() && !has_read) return false;
-  const bool alone = !node_.has_ready() && !node_.has_loans();
-  const attempt outcome = alone ? stepping_.later->retry(node_) : attempt::needs_errand;
+  const attempt outcome = node_is_quiet() ? stepping_.later->retry(node_) : attempt::needs_errand;
   if (outcome == attempt::needs_errand) {
     begin_put_off();
   } else if (outcome == attempt::done) {
@@ -66,8 +79,9 @@ void engine::begin_put_off() {
   auto [op, owner, ticket, started, later] = std::exchange(stepping_, {});
   --operations_;  // Its job counts from here on.
   --owner->operations;
-  run_errand(make_errand(make_job(*owner, *op, std::move(ticket)), started), *later);
-  later->destroy(pool_);
+  const auto destroy = [this](put_off_errand* used) { used->destroy(pool_); };
+  const std::unique_ptr<put_off_errand, decltype(destroy)> make(later, destroy);
+  run_errand(make_errand(make_job(*owner, *op, std::move(ticket)), started), *make);
   links_.write();
 }
 
@@ -127,11 +141,13 @@ std::shared_ptr<session> engine::open_inner(session& s) {
 /// `j` may be gone when it returns.
 void engine::advance_errand(job& j) {
   errand& e = *j.task;
+  e.require_memory();
   if (const error cause = j.failure ? j.failure : e.trouble())
     return call_off(j, cause, force::none);
   if (e.away_ != nullptr) return;
   if (e.waiting_) std::exchange(e.waiting_, nullptr).resume();
   if (!e.script_.done()) return;
+  e.require_memory();
   if (e.script_.thrown()) return call_off(j, core::to_error(e.script_.thrown()), force::none);
   if (e.running_.empty()) end(j);
 }
@@ -139,7 +155,8 @@ void engine::advance_errand(job& j) {
 /// Fails the errand and its steps. It ends now, or when the last of them does.
 void engine::call_off(job& j, const error& cause, force how) {
   errand& e = *j.task;
-  if (!j.failure) j.failure = cause;
+  if (e.has_sent_all && !j.failure && awaits_outcome(j, cause, how)) return;
+  if (!j.failure) j.failure = e.interruption_ ? e.interruption_ : cause;
   const error told = e.reword ? e.reword(j.failure) : j.failure;
   e.stop_listening();
   if (e.inner_) node_.abort(*e.inner_->lane, told);
@@ -148,6 +165,21 @@ void engine::call_off(job& j, const error& cause, force how) {
   links_.write();
   if (e.running_.empty() && (e.away_ == nullptr || stopped())) return end(j);
   if (how != force::none) drop_deadline(j);
+}
+
+/// A failure now could be that of a transfer which has succeeded at the other end, and its retry
+/// would be a duplicate. Returns whether the errand goes on, to find out.
+bool engine::awaits_outcome(job& j, const error& cause, force how) {
+  errand& e = *j.task;
+  e.past_recall = e.line().finished;
+  if (e.line().ended || how == force::eviction) return false;
+  const core::time_point now = core::clock::now();
+  if (e.interruption_) return now < j.deadline;
+  for (auto it = e.running_.begin(); it != e.running_.end();) halt(*(it++)->running, cause, how);
+  if (!e.running_.empty() || e.failed_step_) return false;
+  e.interruption_ = cause;
+  move_deadline(j, now + errand::time_for_outcome);
+  return true;
 }
 
 void engine::halt(job& j, const error& cause, force how) {
@@ -175,9 +207,9 @@ void engine::end_errand(job& j) {
   errand& e = *j.task;
   e.stop_listening();
   if (e.has_line()) node_.hang_up(e.release_line(), {});
-  if (e.past_recall) j.failure = {};
+  if (j.failure && (e.past_recall || (e.has_succeeded && e.has_succeeded()))) j.failure = {};
   const std::shared_ptr<session> inner = std::move(e.inner_);
-  pool_.destroy(e);
+  pool_.destroy(*std::exchange(j.task, nullptr));
   if (inner) {
     inner->closing = true;
     --inner->operations;

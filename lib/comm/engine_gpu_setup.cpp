@@ -30,6 +30,8 @@ void engine::begin_gpu_setup(session& s) {
     const op_kind kind = what == purpose::data ? op_kind::broadcast : op_kind::barrier;
     auto& op = *new setup_step(
         detail::request(kind, {}, s.setup->key, 0, {.timeout = settings_.setup_timeout}));
+    op.args.unseen = true;
+    operations_in_hand_.push(op);
     ++operations_;
     ++s.operations;
     job& j = make_job(s, op, nullptr);

@@ -26,6 +26,7 @@ std::vector<operation_record> engine::pending_operations(std::size_t most) {
   };
   std::vector<operation_record> records;
   submit_and_wait([&] {
+    if (failure_) return;
     settle_short_step();
     schedule_all(core::clock::now());
     std::vector<job*> oldest;
@@ -54,14 +55,22 @@ std::vector<operation_record> engine::recent_operations() const {
   return settings_.monitor ? settings_.monitor->recent() : std::vector<operation_record>();
 }
 
-void engine::start_elsewhere(detail::completion& call, operation_record described) {
-  if (settings_.monitor) settings_.monitor->start(call, std::move(described));
+void engine::start_elsewhere(detail::completion& call, operation_record described) noexcept {
+  try {
+    if (settings_.monitor) settings_.monitor->start(call, std::move(described));
+  } catch (const std::bad_alloc&) {
+    run_out_of_memory();
+  }
   submit([this] { outcomes_.started.add(); });
 }
 
 void engine::end_elsewhere(detail::completion& call) {
   if (stopped()) return destroy_elsewhere(call);
-  submit([this, &call] { stopped() ? destroy_elsewhere(call) : conclude(call); });
+  submit([this, &call] {
+    if (stopped()) return destroy_elsewhere(call);
+    outcomes_.count_end(call.result);
+    complete(call);
+  });
 }
 
 void engine::destroy_elsewhere(detail::completion& call) {

@@ -26,25 +26,27 @@ std::shared_ptr<cancel_ticket> engine::connect_ticket(asio::cancellation_slot& s
   slot.assign([weak = weak_from_this(), ticket](asio::cancellation_type type) {
     const auto self = std::static_pointer_cast<engine>(weak.lock());
     if (!self || !detail::cancels(type)) return;
-    const auto work = [e = self.get(), ticket, type] {
-      e->settle_short_step();
-      if (ticket->target != nullptr) e->cancel(*ticket->target, type);
-    };
-    if (type != detail::abandon_buffers) return self->submit(work);
+    if (!detail::is_abandoning()) {
+      return self->submit([e = self.get(), ticket] {
+        e->settle_short_step();
+        if (job* j = ticket->target; j != nullptr && !e->failure_)
+          e->halt(*j, core::cancelled_by(j->rank()), force::none);
+      });
+    }
     {
       const std::lock_guard lock(ticket->calling_out);
       ticket->abandoned = true;
     }
-    self->submit_and_wait(work);
+    self->submit_and_wait([e = self.get(), held = ticket.get()] { e->abandon(*held); });
   });
   return ticket;
 }
 
-void engine::drop_deadline(job& j) {
+void engine::move_deadline(job& j, core::time_point deadline) {
   if (mesh::is_linked<in_unscheduled>(j)) j.began = core::clock::now();
   mesh::unlink<in_unscheduled>(j);
   static_cast<core::sorted_hook&>(j).unlink();
-  j.due = j.deadline = core::never;
+  j.due = j.deadline = deadline;
   jobs_.insert(jobs_.end(), j);
 }
 
@@ -57,16 +59,20 @@ void engine::schedule(job& j, core::time_point now) {
   jobs_.insert(jobs_.end(), j);
 }
 
-void engine::schedule_all(core::time_point now) {
-  while (!unscheduled_.empty()) {
+void engine::schedule_all(core::time_point now, std::size_t most) {
+  for (; most > 0 && !unscheduled_.empty(); --most) {
     schedule(unscheduled_.front(), now);
     unscheduled_.pop_front();
   }
 }
 
-void engine::cancel(job& j, asio::cancellation_type type) {
-  halt(j, core::cancelled_by(j.rank()),
-       type == detail::abandon_buffers ? force::eviction : force::none);
+/// Cancels the ticket's job, if it has one, and returns once that has let go of its buffers.
+void engine::abandon(const cancel_ticket& ticket) {
+  settle_short_step();
+  if (ticket.target == nullptr || failure_) return;
+  halt(*ticket.target, core::cancelled_by(ticket.target->rank()),
+       gpu_ ? force::none : force::eviction);
+  if (gpu_) await_gpu(ticket);
 }
 
 std::vector<int> engine::late_ranks(job& j) {

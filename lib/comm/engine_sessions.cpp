@@ -15,6 +15,8 @@ using detail::op_kind;
 // Fewer than one write takes, so that a later notice is not left waiting behind their notices.
 constexpr unsigned lanes_per_catch_up = 8;
 constexpr auto catch_up_time = std::chrono::microseconds(100);
+// Closing a lane may take a system call.
+constexpr int lanes_per_sweep = 32;
 
 }  // namespace
 
@@ -39,9 +41,12 @@ std::shared_ptr<session> engine::open_lane(const std::shared_ptr<session>& paren
                                            std::uint64_t id) {
   auto s = std::make_shared<session>(parent, id);
   submit([this, s] {
-    s->closing = s->parent->closing;
-    if (s->closing) return;
+    s->closing = true;
+    if (failure_) return;
     settle_short_step();
+    if (is_behind()) bring_up_to_date(*s->parent);
+    if (s->parent->closing) return;
+    s->closing = false;
     enrol(s, node_.open(*s->parent->lane, {.number = s->number}));
     // Otherwise the notice is left for the lane's first operation to write, with its own frames.
     if (++lanes_opened_ % lanes_per_catch_up == 0) catch_up();
@@ -64,7 +69,7 @@ void engine::catch_up() {
 void engine::enrol(const std::shared_ptr<session>& s, mesh::lane& l) {
   s->lane = &l;
   s->self = s;
-  (s->parent ? s->parent->lanes : groups_).push_back(*s);
+  s->parent ? s->parent->lanes.push_back(*s) : groups_.push_back(*s);
 }
 
 /// The new group's lane is opened first, so that however the call ends here, the others hear of it.
@@ -103,7 +108,7 @@ void engine::end_forming(job& j) {
     enrol(formed, l);
     if (backend_) attach_backend(*formed);
     result_of<communicator>(j.user) = detail::membership::make_handle(
-        std::static_pointer_cast<engine>(shared_from_this()), std::move(formed));
+        std::static_pointer_cast<engine>(shared_from_this()), formed);
   }
   links_.write();
 }
@@ -124,6 +129,7 @@ void engine::end_watch(job& j) {
 
 void engine::abort(const std::shared_ptr<session>& s, error cause) {
   submit([this, s, why = std::move(cause)] {
+    if (failure_) return;
     settle_short_step();
     break_family(*s, why);
     links_.write();
@@ -134,9 +140,11 @@ void engine::abort(const std::shared_ptr<session>& s, error cause) {
 
 void engine::break_family(session& s, const error& cause) {
   if (s.lane != nullptr) return node_.abort(*s.lane, cause);
-  for (session& lane : s.lanes) break_family(lane, cause);
+  if (s.aborted || s.lanes.empty()) return;
+  s.aborted = cause;
+  sweep_lanes(s);
   // What a backend has committed to ends only with its group, whose lane outlives its leaving.
-  const session* held = &s;
+  session* held = &s;
   while (held->lane == nullptr && !held->lanes.empty()) held = &held->lanes.front();
   if (!s.parent && held->lane != nullptr) node_.abort(held->lane->root(), cause);
 }
@@ -144,7 +152,7 @@ void engine::break_family(session& s, const error& cause) {
 void engine::release(const std::shared_ptr<session>& s) {
   s->give_back_id();
   submit([this, s] {
-    if (std::exchange(s->closing, true)) return;
+    if (failure_ || std::exchange(s->closing, true)) return;
     settle_short_step();
     advance_closing(*s);
     note_idleness();
@@ -165,10 +173,44 @@ void engine::begin_close(job& j) {
 }
 
 void engine::close_family(session& s) {
+  s.closing = s.closes_lanes = true;
+  s.lanes.empty() ? advance_closing(s) : sweep_lanes(s);
+}
+
+/// As in the mesh, the lanes hear of a close or an abort a slice at a time.
+void engine::sweep_lanes(session& s) {
+  s.lanes.begin_sweep();
+  if (!mesh::is_linked<mesh::in_sweep>(s)) sweeping_.push_front(s);
+  if (!in_sweep_) sweep_sessions();
+}
+
+void engine::sweep_sessions() {
+  in_sweep_ = true;
+  for (int steps = 0; steps < lanes_per_sweep && !sweeping_.empty(); ++steps) {
+    session& s = sweeping_.front();
+    if (session* lane = s.lanes.next()) {
+      inherit(*lane);
+    } else {
+      sweeping_.pop_front();
+      advance_closing(s);
+    }
+  }
+  in_sweep_ = false;
+}
+
+void engine::inherit(session& s) {
   const std::shared_ptr<session> alive = s.self;
-  s.closing = true;
-  for (auto it = s.lanes.begin(); it != s.lanes.end();) close_family(*it++);
-  advance_closing(s);
+  if (s.parent->aborted) break_family(s, s.parent->aborted);
+  if (s.parent->closes_lanes && !s.closes_lanes) close_family(s);
+}
+
+/// So that what begins on `s` finds it closed or broken, even if no sweep has come to it yet.
+void engine::bring_up_to_date(session& s) {
+  if (s.parent) {
+    bring_up_to_date(*s.parent);
+    if (s.self) inherit(s);
+  }
+  if (s.lane != nullptr) node_.bring_up_to_date(*s.lane);
 }
 
 /// `s` may be gone when it returns.
@@ -184,6 +226,7 @@ void engine::advance_closing(session& s) {
 
   const std::shared_ptr<session> alive = std::move(s.self);
   mesh::unlink<in_family>(s);
+  mesh::unlink<mesh::in_sweep>(s);
   s.attached.reset();
   if (s.parent) advance_closing(*s.parent);
   if (groups_.empty() && stage_ == stage::open) {
@@ -197,6 +240,7 @@ void engine::await_delivery(job& j) {
   mesh::unlink<in_session>(j);
   if (stage_ == stage::closed) return end(j);
   j.extras->goodbyes = node_.mark_notices(*j.owner.ranks);
+  j.extras->gives_up = core::after(core::clock::now(), settings_.liveness);
   if (stage_ == stage::open && j.owner.parent && j.extras->goodbyes.empty()) return end(j);
   delivering_[j.owner.ranks.get()].push_back(j);
   next_check_ = {};
@@ -204,13 +248,24 @@ void engine::await_delivery(job& j) {
 
 /// The last close ends with the links. Any other ends once its goodbyes are written; and a group's
 /// also waits for the peers' kernels, in case the process exits next, unless traffic goes on.
-void engine::advance_delivery() {
+/// After `liveness`, a close waits only for data that a success here relies on.
+void engine::advance_delivery(core::time_point now) {
+  const auto is_overdue = [now](const auto& entry) {
+    return !entry.second.empty() && now >= entry.second.front().extras->gives_up;
+  };
+  if (stage_ == stage::leaving && std::ranges::any_of(delivering_, is_overdue) &&
+      links_.has_delivered_data()) {
+    close_links();
+  }
   if (stage_ != stage::open) return;
   for (auto& entry : delivering_) {
-    while (!entry.second.empty() && node_.has_sent(entry.second.front().extras->goodbyes)) {
+    while (!entry.second.empty()) {
       job& j = entry.second.front();
+      const bool overdue = is_overdue(entry);
+      if (!overdue && !node_.has_sent(j.extras->goodbyes)) break;
       j.extras->goodbyes.clear();
-      if (!j.owner.parent && operations_ == 0 && !links_.drained()) break;
+      const bool may_exit = !j.owner.parent && operations_ == 0;
+      if (may_exit && !(overdue ? links_.has_delivered_data() : links_.drained())) break;
       end(j);
     }
   }

@@ -25,7 +25,7 @@ class detached_call final : public detail::operation {
 class errand::excursion final : public detail::completion {
  public:
   excursion(errand& e, std::string_view name, std::function<void()> work)
-      : errand_(e), name_(name), work_(std::move(work)) {
+      : host_(e.host), errand_(e), name_(name), work_(std::move(work)) {
     const job* root = &e.job_;
     while (root->as_step != nullptr) root = &root->as_step->parent.job_;
     ticket_ = root->ticket;
@@ -33,12 +33,15 @@ class errand::excursion final : public detail::completion {
 
   void complete() override {
     run();
-    errand_.host.submit([this] {
+    host_.submit([this] {
+      const std::unique_ptr<excursion> self(this);
+
       errand_.away_ = nullptr;
+      --host_.excursions_;
+      if (host_.failure_) return host_.fail(host_.failure_);
       if (result && !errand_.failed_step_)
         errand_.failed_step_ = core::on_rank(errand_.rank, result);
       errand_.wake();
-      delete this;
     });
   }
 
@@ -49,13 +52,14 @@ class errand::excursion final : public detail::completion {
     std::unique_lock<std::recursive_mutex> lock;
     if (ticket_) lock = std::unique_lock(ticket_->calling_out);
     try {
-      if (!ticket_ || !ticket_->abandoned) return work_();
+      if ((!ticket_ || !ticket_->abandoned) && !host_.has_failed()) return work_();
       result = error(errc::cancelled);
     } catch (...) {
       result = core::thrown_by(name_);
     }
   }
 
+  engine& host_;
   errand& errand_;
   std::string_view name_;
   std::function<void()> work_;
@@ -75,7 +79,19 @@ errand::errand(engine& runner, job& self) noexcept
 errand::~errand() {
   script_ = {};
   while (!ended_.empty()) retire(ended_.front());
-  if (!kept_.empty()) host.dispose(std::move(kept_));
+  while (!running_.empty()) retire(running_.front());  // Only when the engine has failed.
+  if (kept_) host.dispose(std::move(kept_));
+}
+
+std::span<std::byte> errand::scratch(std::size_t bytes) try {
+  return scratch_.emplace_back(pool, bytes);
+} catch (const std::bad_alloc&) {
+  throw exception(core::on_rank(rank, core::out_of_memory()));
+}
+
+/// A `bad_alloc` from the script may have passed through the node, and so fails the whole engine.
+void errand::require_memory() const {
+  if (script_.done() && script_.thrown()) core::rethrow_if_out_of_memory(script_.thrown());
 }
 
 void errand::wake() noexcept { node.make_ready(job_); }
@@ -91,6 +107,7 @@ errand::awaiter errand::pace(std::size_t effort) noexcept {
 
 errand::awaiter errand::outside(std::string_view name, std::function<void()> work) {
   away_ = new excursion(*this, name, std::move(work));
+  ++host.excursions_;
   host.complete(*away_);
   return event();
 }
@@ -116,9 +133,10 @@ step& errand::fork(const std::function<task(errand&)>& make, bool tolerated) {
 }
 
 void errand::detach(detail::op_kind kind, const std::function<task(errand&)>& make) {
-  job& j = host.make_job(group, *new detached_call(kind), nullptr);
-  j.user.args.unseen = true;
-  host.run_errand(host.make_errand(j), make);
+  detail::operation& op = *new detached_call(kind);
+  op.args.unseen = true;
+  host.operations_in_hand_.push(op);
+  host.run_errand(host.make_errand(host.make_job(group, op, nullptr)), make);
 }
 
 error errand::retire(step& ended) noexcept {
@@ -160,6 +178,8 @@ void errand::watch_lane() {
 }
 
 void errand::lift_deadline() { host.drop_deadline(job_); }
+
+void errand::read_links() { host.read_what_has_come(); }
 
 void errand::open_lane() { inner_ = host.open_inner(group); }
 

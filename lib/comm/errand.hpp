@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <coroutine>
 #include <functional>
 #include <list>
@@ -42,6 +43,15 @@ struct step_terms {
   bool opening = false;     ///< It takes the errand's place among the communicator's collectives.
   bool past_cache = false;  ///< It writes part of a whole that is too large to be worth caching.
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
+};
+
+/// What an errand has kept, on its way to being destroyed among the handlers.
+class disposal final : public detail::completion {
+ public:
+  void complete() override { delete this; }
+  void destroy() noexcept override { delete this; }
+
+  std::vector<std::shared_ptr<const void>> things;
 };
 
 /// An operation of many steps, whose script is a coroutine that runs under the engine's lock.
@@ -131,19 +141,33 @@ class errand {
   /// A `T` that lasts until the steps have ended, and is then destroyed outside the lock.
   template <class T, class... Args>
   T& keep(Args&&... args) {
+    if (!kept_) kept_ = std::make_unique<disposal>();
     const auto made = std::make_shared<T>(std::forward<Args>(args)...);
-    kept_.push_back(made);
+    kept_->things.push_back(made);
     return *made;
   }
 
-  /// Memory that lasts as long.
-  std::span<std::byte> scratch(std::size_t bytes) { return scratch_.emplace_back(pool, bytes); }
+  /// Memory that lasts as long. If there is none, only the errand fails.
+  std::span<std::byte> scratch(std::size_t bytes);
 
   /// Fails it, from another errand or from `engine::attend`. It may be gone on return.
   void call_off(const error& cause);
 
   /// Its work is done for good, so it succeeds even if it is cut short.
   bool past_recall = false;
+
+  /// Says whether it has done its work after all, for one that was cut short and whose steps have
+  /// ended.
+  std::function<bool()> has_succeeded;
+
+  /// Its peer needs nothing more than its running steps to succeed. If it is cut short now, and
+  /// they are too far gone to stop, it waits for that peer's outcome, for `time_for_outcome` at
+  /// most.
+  bool has_sent_all = false;
+  static constexpr std::chrono::milliseconds time_for_outcome{50};
+
+  /// Takes in the frames that have come, without waiting.
+  void read_links();
 
   /// What other ranks are to hear instead of the cause of a failure, if it is set.
   std::function<error(const error&)> reword;
@@ -157,6 +181,7 @@ class errand {
 
   void stop_listening() noexcept;
   error trouble();
+  void require_memory() const;
 
   job& job_;
   mesh::line* line_ = nullptr;
@@ -165,10 +190,11 @@ class errand {
   core::list<step, errand> running_;
   core::list<step, errand> ended_;
   error failed_step_;
+  error interruption_;  // While it waits for its peer's outcome.
   excursion* away_ = nullptr;
   std::size_t effort_ = 0;
   std::list<core::pooled_array<std::byte>> scratch_;
-  std::vector<std::shared_ptr<const void>> kept_;
+  std::unique_ptr<disposal> kept_;
   std::coroutine_handle<> waiting_;
   task script_;
 };

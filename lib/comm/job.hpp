@@ -15,6 +15,7 @@
 
 namespace convene::comm {
 
+struct in_engine;
 struct in_unscheduled;
 
 /// Lets a cancellation slot reach a job.
@@ -32,16 +33,21 @@ struct job_extras {
   std::optional<split_table> table;  ///< Of a split.
   std::shared_ptr<session> closed;   ///< A close may outlast everything else that refers to it.
   mesh::notice_mark goodbyes;        ///< What a close waits for, once it has left.
+  core::time_point gives_up;         ///< When it stops waiting for mere notices.
 };
 
 /// An operation in progress.
-struct job : mesh::exchange, mesh::hook<in_session>, mesh::hook<in_unscheduled>, core::sorted_hook {
+struct job : mesh::exchange,
+             mesh::hook<in_engine>,
+             mesh::hook<in_session>,
+             mesh::hook<in_unscheduled>,
+             core::sorted_hook {
   job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket> cancellation) noexcept
       : owner(s), user(op), ticket(std::move(cancellation)) {}
 
   detail::op_kind kind() const noexcept { return user.args.kind; }
   int rank() const noexcept { return owner.ranks->rank(); }
-  bool is_users() const noexcept { return as_step == nullptr && !is_setup && !user.args.unseen; }
+  bool is_users() const noexcept { return as_step == nullptr && !user.args.unseen; }
   bool awaits_setup() const noexcept {
     return setup_needed > 0 && owner.root().setup->steps_done < setup_needed;
   }

@@ -16,14 +16,14 @@ class link_set {
   explicit link_set(mesh::node& node)
       : node_(node), by_peer_(static_cast<std::size_t>(node.size())) {}
 
-  void add(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
+  void add(std::unique_ptr<link::transport> added, std::span<const int> peers) {
+    link::transport* transport = transports_.emplace_back(std::move(added)).get();
     for (const int peer : peers) {
-      by_peer_[static_cast<std::size_t>(peer)] = transport.get();
+      by_peer_[static_cast<std::size_t>(peer)] = transport;
       link::ring_pair* rings = transport->rings_to(peer);
       node_.set_link(peer, transport->max_payload(), rings);
-      if (rings != nullptr) with_rings_ = transport.get();
+      if (rings != nullptr) with_rings_ = transport;
     }
-    transports_.push_back(std::move(transport));
   }
 
   /// Closes every link. After it, the other functions do nothing.
@@ -45,7 +45,13 @@ class link_set {
   bool prepare_to_sleep() {
     return count(&link::transport::prepare_to_sleep) == transports_.size();
   }
-  bool drained() { return count(&link::transport::drained) == transports_.size(); }
+  /// Whether closing the links would now lose nothing; or nothing that a success here relies on.
+  bool drained() {
+    return loses_at_most([](int /*peer*/) { return std::uint64_t{0}; });
+  }
+  bool has_delivered_data() {
+    return loses_at_most([this](int peer) { return node_.expendable_bytes(peer); });
+  }
 
   void check() {
     for (const auto& t : transports_) t->check();
@@ -62,6 +68,15 @@ class link_set {
       by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
     node_.new_writers().clear();
     return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
+  }
+
+  template <class Allowance>
+  bool loses_at_most(Allowance allowance) {
+    for (int peer = 0; peer < node_.size() && !transports_.empty(); ++peer) {
+      link::transport* t = by_peer_[static_cast<std::size_t>(peer)];
+      if (t != nullptr && t->undelivered(peer) > allowance(peer)) return false;
+    }
+    return true;
   }
 
   /// Asks every transport, whatever the others say.

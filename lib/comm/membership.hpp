@@ -16,17 +16,21 @@ class membership {
   membership& operator=(const membership&) = delete;
   ~membership() { engine->release(session); }
 
-  static communicator make_handle(std::shared_ptr<comm::engine> rank,
-                                  std::shared_ptr<comm::session> group) {
+  static communicator make_handle(const std::shared_ptr<comm::engine>& rank,
+                                  const std::shared_ptr<comm::session>& group) {
     communicator handle;
-    handle.group_ = std::make_shared<membership>(std::move(rank), std::move(group));
+    try {
+      handle.group_ = std::make_shared<membership>(rank, group);
+    } catch (const std::bad_alloc&) {
+      rank->release(group);  // Or it would stay open for good, and its peers would wait for it.
+      throw;
+    }
     return handle;
   }
 
   /// The world, once the engine has all its links.
-  static communicator make_handle(std::shared_ptr<comm::engine> rank) {
-    auto world = rank->open_world();
-    return make_handle(std::move(rank), std::move(world));
+  static communicator make_handle(const std::shared_ptr<comm::engine>& rank) {
+    return make_handle(rank, rank->open_world());
   }
 
   /// Null for an empty handle.

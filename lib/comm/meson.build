@@ -4,6 +4,7 @@ library_sources += files(
   'engine.cpp',
   'engine_delegation.cpp',
   'engine_errands.cpp',
+  'engine_failure.cpp',
   'engine_gpu_setup.cpp',
   'engine_inspection.cpp',
   'engine_interruption.cpp',

@@ -2,6 +2,7 @@
 
 #include "core/environment.hpp"
 #include "core/failure.hpp"
+#include "core/fork.hpp"
 
 namespace convene::comm {
 namespace {
@@ -33,7 +34,7 @@ std::shared_ptr<observe::trace> open_trace(const config& settings) {
   if (settings.trace_path.empty()) return nullptr;
   // The attempt that failed is the one to look at.
   observe::trace_file file(settings.trace_path, settings.attempt > 0);
-  return std::make_shared<observe::trace>(std::move(file), logger_of(settings));
+  return core::make_fork_safe<observe::trace>(std::move(file), logger_of(settings));
 }
 
 std::shared_ptr<observe::monitor> make_monitor(const config& settings, std::uint64_t world,

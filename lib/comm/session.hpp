@@ -27,7 +27,7 @@ struct gpu_setup {
 };
 
 /// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
-class session : public mesh::hook<in_family> {
+class session : public mesh::hook<in_family>, public mesh::hook<mesh::in_sweep> {
  public:
   session(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
           std::uint64_t identity) noexcept
@@ -89,7 +89,11 @@ class session : public mesh::hook<in_family> {
   /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have
   /// left. This keeps it alive meanwhile.
   std::shared_ptr<session> self;
-  mesh::list<session, in_family> lanes;
+  core::sweep_list<session, in_family> lanes;
+
+  // What a sweep of its lanes passes on to them.
+  bool closes_lanes = false;
+  error aborted;  ///< Only once it has left; until then the mesh passes an abort on.
 
  private:
   const int depth_ = 0;

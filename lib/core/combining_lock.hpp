@@ -4,6 +4,8 @@
 #include <memory>
 #include <utility>
 
+#include "core/memory.hpp"
+
 namespace convene::core {
 
 /// A lock that nobody waits for. A thread that finds it taken leaves its work for the holder, who
@@ -16,10 +18,11 @@ class combining_lock {
   }
 
   /// Leaves `work` for the holder. Returns true if the lock has meanwhile become free: then the
-  /// caller holds it, and `work` is waiting for its `run_deferred`.
+  /// caller holds it, and `work` is waiting for its `run_deferred`. The work must not throw.
   template <class Work>
   bool defer(Work work) {
-    entry* added = new entry_for<Work>(std::move(work));
+    entry* added = nullptr;
+    retry_allocation([&] { added = new entry_for<Work>(std::move(work)); });
     entry* top = top_.load(std::memory_order_relaxed);
     do {
       added->below = top != nullptr ? top : &bottom_;

@@ -5,6 +5,15 @@
 
 namespace convene::core {
 
+const error& out_of_memory() noexcept {
+  // It is never destroyed, since other threads may outlive the statics.
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): it is made as the library is loaded
+  static const error& made = *new error(errc::limit_exceeded, "out of memory");
+  return made;
+}
+
+[[maybe_unused]] static const error& made_in_advance = out_of_memory();
+
 error system_failure(std::string_view action, std::error_code reason) {
   const int value = reason.value();
   const bool exhausted = value == EMFILE || value == ENFILE || value == ENOMEM || value == ENOBUFS;
@@ -16,7 +25,7 @@ void raise_errno(std::string_view action) {
   throw exception(system_failure(action, {errno, std::system_category()}));
 }
 
-error to_error(const std::exception_ptr& thrown) {
+error to_error(const std::exception_ptr& thrown) noexcept try {
   try {
     std::rethrow_exception(thrown);
   } catch (const exception& e) {
@@ -25,15 +34,17 @@ error to_error(const std::exception_ptr& thrown) {
     if (e.code().value() == ECANCELED) return error(errc::cancelled);
     return system_failure("a system call failed", e.code());
   } catch (const std::bad_alloc&) {
-    return error(errc::limit_exceeded, "out of memory");
+    return out_of_memory();
   } catch (const std::exception& e) {
     return error(errc::backend_failure, e.what());
   } catch (...) {
     return error(errc::backend_failure, "an exception of an unknown type");
   }
+} catch (const std::bad_alloc&) {
+  return out_of_memory();
 }
 
-error thrown_by(std::string_view name) {
+error thrown_by(std::string_view name) noexcept try {
   try {
     throw;
   } catch (const std::bad_alloc&) {
@@ -46,11 +57,15 @@ error thrown_by(std::string_view name) {
   } catch (...) {
     return failure(errc::invalid_argument, "{} threw", name);
   }
+} catch (const std::bad_alloc&) {
+  return out_of_memory();
 }
 
-error within(std::string_view operation, const error& cause) {
+error within(std::string_view operation, const error& cause) noexcept try {
   return error(cause.code(), fmt::format("{}: {}", operation, cause.message()),
                {cause.ranks().begin(), cause.ranks().end()});
+} catch (const std::bad_alloc&) {
+  return cause;
 }
 
 error cause_of(const error& failed) {

@@ -13,6 +13,8 @@
 
 #include <convene/error.hpp>
 
+#include "core/memory.hpp"
+
 namespace convene::core {
 
 template <class... Args>
@@ -32,14 +34,14 @@ error system_failure(std::string_view action, std::error_code reason);
 [[noreturn]] void raise_errno(std::string_view action);
 
 /// The error that a thrown exception stands for.
-error to_error(const std::exception_ptr& thrown);
+error to_error(const std::exception_ptr& thrown) noexcept;
 
 /// In a `catch`: the error of a user's function called `name`. It has one of convene's own codes,
 /// since only those can travel to other ranks.
-error thrown_by(std::string_view name);
+error thrown_by(std::string_view name) noexcept;
 
-/// `cause`, with "`operation`: " before its message.
-error within(std::string_view operation, const error& cause);
+/// `cause`, with "`operation`: " before its message if there is the memory for that.
+error within(std::string_view operation, const error& cause) noexcept;
 
 /// Undoes `within`, for the error of an operation that the user has not called.
 error cause_of(const error& failed);

@@ -78,7 +78,8 @@ gate::gate(scope& tasks, descriptor listener, logger log)
 }
 
 gate::~gate() {
-  shutdown(listener_.native_handle(), SHUT_RDWR);  // A forked child would keep the port taken.
+  // A forked child would keep the port taken, and must not take it from its parent either.
+  if (!maker_.is_inherited()) shutdown(listener_.native_handle(), SHUT_RDWR);
 }
 
 void gate::open(handler serve) {

@@ -5,6 +5,7 @@
 
 #include <asio/posix/stream_descriptor.hpp>
 
+#include "core/fork.hpp"
 #include "core/log.hpp"
 #include "core/net.hpp"
 #include "core/scope.hpp"
@@ -70,6 +71,7 @@ class gate {
   void drop_overdue(std::chrono::seconds leeway) noexcept;
 
   scope& tasks_;
+  const process_stamp maker_;
   const logger log_;
   const std::size_t capacity_;
   asio::posix::stream_descriptor listener_;

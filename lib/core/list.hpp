@@ -27,6 +27,43 @@ bool is_linked(const hook<Tag>& member) noexcept {
   return member.is_linked();
 }
 
+/// A list whose members can be visited a few at a time, while others come and go.
+template <class T, class Tag>
+class sweep_list {
+ public:
+  bool empty() const noexcept { return visited_.empty() && unvisited_.empty(); }
+  T& front() noexcept { return visited_.empty() ? unvisited_.front() : visited_.front(); }
+
+  /// A sweep that has begun does not visit it.
+  void push_back(T& member) noexcept { visited_.push_back(member); }
+
+  void begin_sweep() noexcept { unvisited_.splice(unvisited_.begin(), visited_); }
+  bool is_swept() const noexcept { return unvisited_.empty(); }
+
+  /// The next member of the sweep, which stays in the list; null at the end.
+  T* next() noexcept {
+    if (unvisited_.empty()) return nullptr;
+    visited_.splice(visited_.end(), unvisited_, unvisited_.begin());
+    return &visited_.back();
+  }
+
+  /// Visits them all now. `visit` must not add or remove any.
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (T& member : visited_) visit(member);
+    for (T& member : unvisited_) visit(member);
+  }
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const T& member : visited_) visit(member);
+    for (const T& member : unvisited_) visit(member);
+  }
+
+ private:
+  list<T, Tag> visited_;
+  list<T, Tag> unvisited_;
+};
+
 using sorted_hook = boost::intrusive::set_base_hook<auto_unlink>;
 
 /// In the order of `T`'s `operator<`, and equal members in the order of their insertion.

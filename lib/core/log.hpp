@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <new>
 #include <string_view>
 #include <utility>
 
@@ -22,8 +23,9 @@ class logger {
   bool writes(log_level level) const noexcept { return level <= threshold_; }
 
   template <class... Args>
-  void operator()(log_level level, fmt::format_string<Args...> format, Args&&... args) const {
+  void operator()(log_level level, fmt::format_string<Args...> format, Args&&... args) const try {
     if (writes(level)) write(level, fmt::format(format, std::forward<Args>(args)...));
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is only a message
   }
 
  private:

@@ -4,6 +4,7 @@ library_sources += files(
   'environment.cpp',
   'error.cpp',
   'failure.cpp',
+  'fork.cpp',
   'gate.cpp',
   'handshake.cpp',
   'lifelines.cpp',

@@ -10,6 +10,19 @@
 #include "core/failure.hpp"
 
 namespace convene::detail {
+namespace {
+
+thread_local bool abandoning = false;
+
+}  // namespace
+
+bool is_abandoning() noexcept { return abandoning; }
+
+bool was_abandoned(const completion& call) noexcept {
+  const eager_link link = call.eager();
+  const auto state = link.is_last_step ? nullptr : link.state.lock();
+  return state && state->abandoned();
+}
 
 /// One handler that waits for some operations.
 class pending_wait : public std::enable_shared_from_this<pending_wait> {
@@ -91,6 +104,13 @@ void pending_state::cancel(asio::cancellation_type type) {
   if (!ended_) signal_.emit(type);
 }
 
+void pending_state::abandon() {
+  abandoned_.store(true);
+  const bool outer = std::exchange(abandoning, true);
+  cancel(asio::cancellation_type::terminal);
+  abandoning = outer;
+}
+
 bool pending_state::add(std::shared_ptr<pending_wait> wait) {
   const std::lock_guard lock(mutex_);
   if (!ended_) waits_.push_back(std::move(wait));
@@ -126,6 +146,7 @@ std::vector<std::shared_ptr<pending_wait>> pending_state::end(error outcome) noe
   const std::lock_guard lock(mutex_);
   const std::lock_guard early_lock(early_mutex_);
   past_enqueuing_ = true;
+  core::retry_allocation([this] { waits_.reserve(waits_.size() + early_waits_.size()); });
   std::ranges::move(std::exchange(early_waits_, {}), std::back_inserter(waits_));
   ended_ = true;
   outcome_ = std::move(outcome);
@@ -137,12 +158,15 @@ void pending_state::finish(error outcome) {
 }
 
 void pending_state::drop() noexcept {
-  end(error(errc::closed, "wait: the operation's executor was destroyed"));
+  error cause;
+  core::retry_allocation(
+      [&] { cause = error(errc::closed, "wait: the operation's executor was destroyed"); });
+  end(std::move(cause));
 }
 
 pending_claim make_claim(std::shared_ptr<pending_state> state) {
   pending_state* claimed = state.get();
-  return {claimed, [state = std::move(state)](pending_state* p) { p->cancel(abandon_buffers); }};
+  return {claimed, [state = std::move(state)](pending_state* p) { p->abandon(); }};
 }
 
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {

@@ -1,9 +1,7 @@
 #include "core/poller.hpp"
 
-#include <sched.h>
-
+#include <condition_variable>
 #include <mutex>
-#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -19,16 +17,10 @@ using namespace std::chrono_literals;
 constexpr auto turn_length = 150us;
 // A guest's coroutine takes several handlers for each step, and each waits for a turn to end.
 constexpr auto shared_turn_length = 25us;
-// A peer that is running answers within this, so a system call would only add latency.
-constexpr auto yield_after = 4us;
-// A yield that takes this long has run another rank, which then has use for every idle moment. One
-// that takes longer has run something that keeps the core, and is no reason to yield any sooner.
-constexpr auto shortest_handover = 1500ns;
-constexpr auto longest_handover = 50us;
+
 // An idle turn gives other handlers the thread; coming back costs under 1 µs.
 constexpr auto idle_turn_length = 10us;
-// Waking from sleep costs about 12 µs; spinning covers the gaps in a steady stream of operations.
-constexpr auto sleep_after = 100us;
+// Waking from sleep costs about 12 µs, so a deadline that is nearer than this is polled for.
 constexpr auto shortest_sleep = 20us;
 // Reading the clock costs more than a poll that finds nothing.
 constexpr int polls_per_clock_read = 8;
@@ -68,7 +60,7 @@ class poller::service final : public asio::execution_context::service {
     for (const auto& p : alive) {
       p->submit_and_wait([&] {
         p->stopped_.store(true, std::memory_order_release);
-        p->stop();
+        if (!p->guard([&] { p->stop(); })) p->stop();
         p->unwatch_all();
         p->timer_.reset();
         p->executor_ = nullptr;
@@ -93,8 +85,9 @@ poller::~poller() {
   if (service_ != nullptr) service_->remove(*this);
 }
 
-void poller::attach(bool spin) {
-  spin_ = spin;
+void poller::attach(std::chrono::nanoseconds spin) {
+  spin_ = spin_policy(spin);
+  spins_ = spin > 0ns;
   service_ = &asio::use_service<service>(asio::query(executor_, asio::execution::context));
   service_->add(*this);
 }
@@ -110,19 +103,27 @@ void poller::unwatch_all() noexcept {
 
 std::function<void()> poller::make_waker() {
   return [weak = weak_from_this(), executor = executor_] {
-    asio::post(executor, [weak] {
-      if (const auto self = weak.lock()) self->resume([] {});
+    retry_allocation([&] {
+      asio::post(executor, [weak] {
+        if (const auto self = weak.lock()) self->resume([] {});
+      });
     });
   };
 }
 
 void poller::submit_and_wait(const std::function<void()>& work) {
-  std::atomic<bool> done{false};
+  if (is_inherited()) return;
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool done = false;
   submit([&] {
-    work();
-    done.store(true, std::memory_order_release);
+    guard(work);
+    const std::lock_guard lock(mutex);
+    done = true;
+    changed.notify_one();
   });
-  while (!done.load(std::memory_order_acquire)) std::this_thread::yield();
+  std::unique_lock lock(mutex);
+  changed.wait(lock, [&] { return done; });
 }
 
 void poller::complete(detail::completion& finished) noexcept {
@@ -133,6 +134,7 @@ void poller::complete(detail::completion& finished) noexcept {
 /// The start of each of our Asio handlers; `reset` notes that it is no longer outstanding.
 template <class Reset>
 void poller::resume(Reset reset) {
+  if (is_inherited()) return;
   if (!lock_.try_lock()) {
     submit(std::move(reset));  // The holder posts a turn if one is needed.
     return;
@@ -149,25 +151,23 @@ void poller::turn() {
   const time_point start = clock::now();
   time_point now = start;
   if (std::exchange(roused_, false)) last_progress_ = now;
-  tick(now);
+  guard([&] { tick(now); });
 
   for (int idle_polls = 0; now - start < (has_guests() ? shared_turn_length : turn_length);) {
     if (first_finished_ != nullptr) {
       if (++handlers_since_poll_ > max_handlers_in_a_row) {
         handlers_since_poll_ = 0;
-        poll();
+        guarded_poll();
       }
       held.self = nullptr;
       if (!call_next_handler()) return;
       held.self = this;
       if (first_finished_ == nullptr && !busy()) break;
-    } else if (lock_.run_deferred() || poll()) {
+    } else if (lock_.run_deferred() || guarded_poll()) {
       handlers_since_poll_ = 0;
       if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
     } else {
-      if (spin_ && !crowded_ && ++idle_polls < polls_per_clock_read &&
-          now - last_progress_ < yield_after)
-        continue;
+      if (++idle_polls < polls_per_clock_read && spin_.is_fresh(now - last_progress_)) continue;
       idle_polls = 0;
       now = clock::now();
       if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_turn_length) break;
@@ -176,6 +176,12 @@ void poller::turn() {
     }
     now = last_progress_ = clock::now();
   }
+}
+
+bool poller::guarded_poll() noexcept {
+  bool progress = true;
+  guard([&] { progress = poll(); });
+  return progress;
 }
 
 /// Returns whether this thread has the lock again. While the handler runs, other work has a turn
@@ -194,20 +200,13 @@ bool poller::call_next_handler() {
 /// Returns whether to poll again in this turn.
 bool poller::idle_step(time_point now) {
   if (!busy()) return false;
-  const auto idle = now - last_progress_;
-  if (!spin_ || (idle >= sleep_after && next_deadline() > now + shortest_sleep)) {
-    sleep();
+  const spin_policy::step step = spin_.next(last_progress_, now);
+  if (step == spin_policy::step::sleep && (!spins_ || next_deadline() > now + shortest_sleep)) {
+    if (!guard([this] { sleep(); })) rouse();
     return false;
   }
-  if (crowded_ || idle >= yield_after) yield(now);
+  if (step != spin_policy::step::poll) spin_.yield(now);
   return true;
-}
-
-/// The peer may need this core.
-void poller::yield(time_point now) noexcept {
-  sched_yield();
-  const auto away = clock::now() - now;
-  crowded_ = away > shortest_handover && away < longest_handover;
 }
 
 /// Something has happened, so the spinning starts afresh.
@@ -223,25 +222,27 @@ void poller::sleep() {
   }
   asleep_ = true;
   for (watched& w : watched_) {
-    if (!w.descriptor.is_open() || std::exchange(w.waiting, true)) continue;
+    if (!w.descriptor.is_open() || w.waiting) continue;
     w.descriptor.async_wait(asio::posix::descriptor_base::wait_read,
                             [self = shared_from_this(), &w](asio::error_code) {
                               self->resume([&w] { w.waiting = false; });
                             });
+    w.waiting = true;
   }
   // The timer is also what keeps `run()` from returning. An early expiry costs less than setting
   // it for every sleep.
   const time_point deadline = next_deadline();
   if (timer_set_ && timer_->expiry() <= deadline) return;
   timer_->expires_at(deadline);
-  timer_set_ = true;
-  ++timer_waits_;
+  timer_set_ = false;
   timer_->async_wait([self = shared_from_this()](asio::error_code) {
     self->resume([p = self.get()] {
       if (--p->timer_waits_ == 0) p->timer_set_ = false;
       if (std::exchange(p->asleep_, false)) p->wake();  // The time is no reason to spin afresh.
     });
   });
+  timer_set_ = true;
+  ++timer_waits_;
 }
 
 void poller::cancel_waits() {
@@ -260,11 +261,19 @@ void poller::unlock() {
       cancel_waits();
       continue;
     }
-    turn_posted_ = true;
+    post_turn();
+  } while (!lock_.try_unlock());
+}
+
+void poller::post_turn() noexcept {
+  const auto post = [this] {
     asio::post(executor_, [self = shared_from_this()] {
       self->resume([p = self.get()] { p->turn_posted_ = false; });
     });
-  } while (!lock_.try_unlock());
+  };
+  turn_posted_ = true;
+  // Failing frees memory, but its handlers need a turn all the same.
+  if (!guard(post)) retry_allocation(post);
 }
 
 }  // namespace convene::core

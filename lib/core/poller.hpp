@@ -15,6 +15,9 @@
 
 #include "core/clock.hpp"
 #include "core/combining_lock.hpp"
+#include "core/failure.hpp"
+#include "core/fork.hpp"
+#include "core/spin_policy.hpp"
 
 namespace convene::core {
 
@@ -37,7 +40,8 @@ class posted_work final : public detail::completion {
 /// briefly, then sleeps in Asio's reactor; with nothing to wait for it leaves the executor no work.
 ///
 /// All state, the derived class's too, is guarded by one lock, under which no handler is called or
-/// destroyed. The virtual functions run under it.
+/// destroyed. The virtual functions run under it. An exception from anything that does goes to
+/// `fail`, and never out of the executor's `run()`.
 class poller : public std::enable_shared_from_this<poller> {
  public:
   poller(const poller&) = delete;
@@ -50,15 +54,20 @@ class poller : public std::enable_shared_from_this<poller> {
   /// Whether the executor's context has been destroyed.
   bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
 
+  /// Whether it is the parent's, in a forked child, and drives links that the two share. Then it
+  /// does nothing, and `submit` drops the work.
+  bool is_inherited() const noexcept { return maker_ && maker_->is_inherited(); }
+
   /// From any thread, without waiting: runs `work` under the lock, now or as soon as the holder
   /// can, and in the order of these calls.
   template <class Work>
   void submit(Work work) {
+    if (is_inherited()) return;
     if (lock_.try_lock()) {
       const unlocker held{this};
       rouse();
-      work();
-    } else if (lock_.defer(std::move(work))) {
+      guard(work);
+    } else if (lock_.defer([this, later = std::move(work)]() mutable { guard(later); })) {
       unlock();
     }
   }
@@ -73,9 +82,12 @@ class poller : public std::enable_shared_from_this<poller> {
  protected:
   explicit poller(const asio::any_io_executor& executor);
 
-  /// Call once, when a `shared_ptr` owns the object. `spin` says whether events come from other
-  /// processes, so that spinning may catch one sooner than sleeping.
-  void attach(bool spin);
+  /// Call once, when a `shared_ptr` owns the object. It polls for `spin` before it sleeps, which
+  /// pays only if events come from other processes.
+  void attach(std::chrono::nanoseconds spin = {});
+
+  /// Call before `attach`, if a forked child would share what it drives.
+  void bind_to_process() noexcept { maker_.emplace(); }
 
   /// Ends a sleep when `fd` becomes readable. It stays open until `unwatch_all`.
   void watch(int fd);
@@ -108,6 +120,9 @@ class poller : public std::enable_shared_from_this<poller> {
   /// The context is being destroyed: let go of all buffers, and `complete` every handler.
   virtual void stop() = 0;
 
+  /// A step has thrown `cause`, and may have left its work half done. It must not allocate.
+  virtual void fail(const error& cause) noexcept = 0;
+
  private:
   class service;
 
@@ -123,13 +138,28 @@ class poller : public std::enable_shared_from_this<poller> {
     bool waiting = false;
   };
 
+  /// Returns whether `work` has run to its end.
+  template <class Work>
+  bool guard(Work&& work) noexcept {
+    error cause;
+    try {
+      work();
+      return true;
+    } catch (...) {
+      cause = to_error(std::current_exception());
+    }
+    fail(cause);  // Outside the `catch`, since it may switch to fibers.
+    return false;
+  }
+
   template <class Reset>
   void resume(Reset reset);
   bool has_guests() const noexcept { return guests_.load(std::memory_order_relaxed) > 0; }
   void turn();
+  bool guarded_poll() noexcept;
   bool call_next_handler();
   bool idle_step(time_point now);
-  void yield(time_point now) noexcept;
+  void post_turn() noexcept;
   void rouse();
   void sleep();
   void cancel_waits();
@@ -137,6 +167,7 @@ class poller : public std::enable_shared_from_this<poller> {
 
   asio::any_io_executor executor_;
   service* service_ = nullptr;
+  std::optional<process_stamp> maker_;
   std::atomic<bool> stopped_{false};
   std::atomic<int> guests_{0};
   combining_lock lock_;
@@ -151,8 +182,8 @@ class poller : public std::enable_shared_from_this<poller> {
 
   time_point last_progress_;
   int handlers_since_poll_ = 0;
-  bool spin_ = false;
-  bool crowded_ = false;  // Another rank seems to share this core.
+  spin_policy spin_;
+  bool spins_ = false;
   bool turn_posted_ = false;
   bool asleep_ = false;
   bool roused_ = false;

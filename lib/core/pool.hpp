@@ -19,10 +19,14 @@ class pool {
   pool() = default;
   pool(const pool&) = delete;
   pool& operator=(const pool&) = delete;
-  ~pool() {
-    for (block* head : free_) {
+  ~pool() { trim(); }
+
+  /// Frees the blocks that it has kept.
+  void trim() noexcept {
+    for (block*& head : free_) {
       while (head != nullptr) ::operator delete(std::exchange(head, head->next), alignment);
     }
+    kept_ = 0;
   }
 
   void* allocate(std::size_t size) {
@@ -45,7 +49,13 @@ class pool {
 
   template <class T, class... Args>
   T& make(Args&&... args) {
-    return *new (allocate(sizeof(T))) T(std::forward<Args>(args)...);
+    void* memory = allocate(sizeof(T));
+    try {
+      return *new (memory) T(std::forward<Args>(args)...);
+    } catch (...) {
+      deallocate(memory, sizeof(T));
+      throw;
+    }
   }
 
   template <class T>

@@ -45,9 +45,9 @@ bool has_input(int socket) noexcept {
   return ioctl(socket, SIOCINQ, &unread) == 0 && unread > 0;
 }
 
-bool is_acknowledged(int socket) noexcept {
+std::size_t unacknowledged(int socket) noexcept {
   int outstanding = 0;
-  return ioctl(socket, SIOCOUTQ, &outstanding) != 0 || outstanding == 0;
+  return ioctl(socket, SIOCOUTQ, &outstanding) == 0 ? static_cast<std::size_t>(outstanding) : 0;
 }
 
 void keep_alive(int socket, std::chrono::seconds interval, int probes) {

@@ -15,8 +15,8 @@ namespace convene::core {
 /// Whether a read would give data.
 bool has_input(int socket) noexcept;
 
-/// Whether the peer's kernel has all that was written.
-bool is_acknowledged(int socket) noexcept;
+/// How many of the bytes that were written the peer's kernel has yet to get.
+std::size_t unacknowledged(int socket) noexcept;
 
 /// Has the kernel probe an idle connection every `interval`, and end it when `probes` in a row go
 /// unanswered.

@@ -65,11 +65,14 @@ class call {
     return members_.empty() ? t.rank : place_among(members_, t.rank);
   }
 
-  /// Call before `t` goes away. It is still in use only if an exception is passing.
-  void retire(const mesh::transfer& t) {
-    if (!t.done())
-      node_.fail(exchange_, error(errc::backend_failure, "an algorithm was cut short"));
+  /// Call before `t` goes away. It is still in use only if an exception is passing, or the rank has
+  /// failed. The node then refers to a transfer that has gone, and the call is `torn`.
+  void retire(mesh::transfer& t) noexcept {
+    if (t.done()) return;
+    node_.recall(t);  // Its memory is about to be freed.
+    whole_.torn_ = true;
   }
+  bool torn() const noexcept { return torn_; }
 
   /// Once the operation has failed, the algorithm is never resumed from these.
   class awaiter {
@@ -125,6 +128,7 @@ class call {
   std::span<const int> members_;
   std::span<const mesh::transfer> awaited_;
   std::coroutine_handle<> waiting_;
+  bool torn_ = false;
 };
 
 /// An algorithm, or a part of one.
@@ -136,7 +140,7 @@ class transfer_array : public core::pooled_array<mesh::transfer> {
   transfer_array(call& c, int count)
       : pooled_array(c.pool, static_cast<std::size_t>(count)), call_(c) {}
   ~transfer_array() {
-    for (const mesh::transfer& t : *this) call_.retire(t);
+    for (mesh::transfer& t : *this) call_.retire(t);
   }
 
   mesh::transfer& at(int index) const noexcept { return (*this)[static_cast<std::size_t>(index)]; }

@@ -23,8 +23,8 @@ class mesh_buffer final : public transport::UnboundBuffer {
       : UnboundBuffer(data, bytes), session_(session), locate_(std::move(locate)) {}
 
   ~mesh_buffer() override {
-    for (const mesh::transfer& t : sends_) session_.operation().retire(t);
-    for (const mesh::transfer& t : receives_) session_.operation().retire(t);
+    for (mesh::transfer& t : sends_) session_.operation().retire(t);
+    for (mesh::transfer& t : receives_) session_.operation().retire(t);
   }
 
   void send(int peer, std::uint64_t /*slot*/, std::size_t offset, std::size_t bytes) override {

@@ -150,7 +150,7 @@ void gpu::require_live(cuda_stream stream) const {
               result == success ? "is" : "is the default one, and waits for one that is");
 }
 
-std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) const {
+std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) {
   const visit here(*this);
   require_shared(stream);
   require_live(stream);
@@ -158,11 +158,37 @@ std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) const
   if (const status result = api.allocate(&data, bytes, stream); result != success)
     check(result, fmt::format("allocating {} bytes", bytes));
   std::shared_ptr<void> owner(data, [this, stream](void* unused) {
+    {
+      const std::lock_guard lock(mutex_);
+      allocations_.erase(reinterpret_cast<std::uintptr_t>(unused));
+    }
     const visit there(*this);
     if (api.deallocate(unused, stream) != success) api.take_last_error();
   });
   check(api.fill(data, 0, bytes, stream), "cudaMemsetAsync");
+  {
+    const std::lock_guard lock(mutex_);
+    allocations_.insert_or_assign(reinterpret_cast<std::uintptr_t>(data),
+                                  allocation{bytes, stream});
+  }
   return owner;
+}
+
+bool gpu::is_allocated_on(cuda_stream stream, const void* data) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::lock_guard lock(mutex_);
+  const auto next = allocations_.upper_bound(address);
+  if (next == allocations_.begin()) return false;
+  const auto& [start, found] = *std::prev(next);
+  return address - start < found.bytes && found.stream == stream;
+}
+
+bool gpu::try_wait_on(cuda_stream stream, cuda_event event) const try {
+  require_live(stream);
+  wait_on(stream, event);
+  return true;
+} catch (const exception&) {
+  return false;
 }
 
 }  // namespace convene::cuda

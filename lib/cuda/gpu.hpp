@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -62,6 +63,11 @@ class gpu {
   /// What is queued on `stream` from now on comes after `event`. Throws `exception`.
   void wait_on(cuda_stream stream, cuda_event event) const;
 
+  /// The same, but returns false if it cannot, as for a stream that is being captured.
+  bool try_wait_on(cuda_stream stream, cuda_event event) const;
+
+  bool is_pending(cuda_event event) const { return api.query(event) == not_ready; }
+
   /// Destroys spare events, which can block.
   void trim_pool(std::size_t keep);
 
@@ -71,7 +77,10 @@ class gpu {
   void require_live(cuda_stream stream) const;
 
   /// Zeroed. It is allocated, and later freed, in the order of `stream`. Throws `exception`.
-  std::shared_ptr<void> allocate(std::size_t bytes, cuda_stream stream) const;
+  std::shared_ptr<void> allocate(std::size_t bytes, cuda_stream stream);
+
+  /// Whether `data` is within memory from `allocate` on `stream`, which then still exists.
+  bool is_allocated_on(cuda_stream stream, const void* data) const;
 
   const runtime& api;
   const int index;
@@ -80,8 +89,14 @@ class gpu {
   driver_context make_context() const;
 
   const driver_context context_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::vector<cuda_event> spare_;
+
+  struct allocation {
+    std::size_t bytes;
+    cuda_stream stream;
+  };
+  std::map<std::uintptr_t, allocation> allocations_;  // By address.
 };
 
 }  // namespace convene::cuda

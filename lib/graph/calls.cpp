@@ -41,6 +41,14 @@ void call_book::decide_all(queue& q, const error& outcome) {
   while (!q.empty()) decide(q.front(), outcome);
 }
 
+void call_book::fail_all(const error& cause) noexcept {
+  while (!empty()) {
+    call& c = *all_.begin();
+    if (!c.decided) c.user->result = core::within(to_string(c.user->verb), cause);
+    host_.end_elsewhere(remove(c));
+  }
+}
+
 void call_book::repay(loan& l) {
   call* const c = std::exchange(l.lender, nullptr);
   core::unlink<loan>(l);

@@ -57,6 +57,9 @@ class call_book {
   void decide(call& c, const error& outcome);
   void decide_all(queue& q, const error& outcome);
 
+  /// Completes every call now, whatever its loans.
+  void fail_all(const error& cause) noexcept;
+
   /// Its operation has ended.
   void repay(loan& l);
 

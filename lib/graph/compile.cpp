@@ -148,12 +148,16 @@ void detail::start(membership& target, compile_call& call, const asio::cancellat
   c.made.driver = call.args.peer;
   c.made.stream = call.args.opts.stream;
   c.own.mismatch_breaks = false;
-  c.own.refusal = graphs::check_depth(*target.session, graphs::lanes_of_a_plan);
-  if (!c.own.refusal)
-    c.own.refusal =
-        graphs::check_complete(c.source(), c.made.driver, target.session->ranks->size());
-  c.own.set_terms(
-      fmt::format("rank {} as the driver\n{}", c.made.driver, graphs::listing(c.source())));
+  try {
+    c.own.refusal = graphs::check_depth(*target.session, graphs::lanes_of_a_plan);
+    if (!c.own.refusal)
+      c.own.refusal =
+          graphs::check_complete(c.source(), c.made.driver, target.session->ranks->size());
+    c.own.set_terms(
+        fmt::format("rank {} as the driver\n{}", c.made.driver, graphs::listing(c.source())));
+  } catch (const std::bad_alloc&) {
+    c.own.refusal = core::out_of_memory();
+  }
   target.engine->start_errand(
       *target.session, call, slot, [&call, begun = std::move(c)](comm::errand& e) mutable {
         return graphs::compile_script(e, call, e.keep<graphs::compilation>(std::move(begun)));

@@ -45,9 +45,13 @@ class performer::trip {
   ~trip() {
     if (performer_ == nullptr) return;
     const step& task = *performer_->task_;
-    performer_->result =
-        error(errc::aborted, fmt::format("the executor of {} has been destroyed", name_task(task)),
-              {task.where.rank});
+    try {
+      performer_->result = error(
+          errc::aborted, fmt::format("the executor of {} has been destroyed", name_task(task)),
+          {task.where.rank});
+    } catch (const std::bad_alloc&) {
+      performer_->result = core::out_of_memory();
+    }
     performer_->stranded_ = true;
     finish();
   }
@@ -69,28 +73,29 @@ class performer::trip {
 };
 
 void performer::start(std::shared_ptr<client> owner, const step& task) {
-  owner_ = std::move(owner);
   task_ = &task;
   stopper_.reset();
   cancelled_ = false;
   const asio::any_io_executor& own = task.where.executor;
   const asio::any_io_executor& executor = own ? own : host_->executor();
+  const auto stop = task.function.coroutine ? std::make_shared<stopper>() : nullptr;
+  if (stop) stop->strand.emplace(asio::make_strand(executor));
+  owner_ = std::move(owner);  // Whatever throws now destroys a trip, which reports the end.
   is_direct_ = task.function.plain && !own && !was_long_;
   if (is_direct_) return host_->post(*this);
   if (!own) host_->count_guests(1);
-  if (task.function.coroutine) return spawn(executor);
+  if (stop) return spawn(stop);
   asio::post(executor, [this, t = trip(*this)]() mutable {
     call();
     t.finish();
   });
 }
 
-void performer::spawn(const asio::any_io_executor& executor) {
-  const auto stop = std::make_shared<stopper>();
+void performer::spawn(const std::shared_ptr<stopper>& stop) {
   stopper_ = stop;
   // Its type is erased only on the strand itself: ThreadSanitizer takes Asio's count of erased
   // copies for a race if two threads drop them.
-  const auto strand = stop->strand.emplace(asio::make_strand(executor));
+  const auto strand = *stop->strand;
   auto begin = [this, strand, stop, t = trip(*this, stop)]() mutable {
     if (is_skipped()) return t.finish();
     auto done = [stay = std::move(t)](const std::exception_ptr& /*none*/) mutable {
@@ -139,9 +144,11 @@ asio::awaitable<void> performer::await_task() {
   }
 }
 
-void performer::note_exception() {
+void performer::note_exception() noexcept try {
   const error thrown = core::thrown_by(name_task(*task_));
   result = error(thrown.code(), std::string(thrown.message()), {task_->where.rank});
+} catch (const std::bad_alloc&) {
+  result = core::out_of_memory();
 }
 
 void performer::complete() {

@@ -44,8 +44,8 @@ class performer final : private detail::completion {
   bool is_skipped();
   void call() noexcept;
   asio::awaitable<void> await_task();
-  void spawn(const asio::any_io_executor& executor);
-  void note_exception();
+  void spawn(const std::shared_ptr<stopper>& stop);
+  void note_exception() noexcept;
 
   const std::shared_ptr<comm::engine> host_;
   std::shared_ptr<client> owner_;

@@ -33,6 +33,10 @@ const asio::any_io_executor& detail::executor_of(const plan_handle& target) noex
   return target.runner->executor();
 }
 
+void detail::run_out_of_memory(plan_handle& target) noexcept {
+  target.runner->host().run_out_of_memory();
+}
+
 void detail::start(plan_handle& target, plan_call& call, const asio::cancellation_slot& slot) {
   target.runner->start(call, slot);
 }

@@ -72,16 +72,22 @@ runner::runner(blueprint&& given)
 }
 
 void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
-  if (host_->stopped()) return user.destroy();
+  if (host_->stopped() || host_->is_inherited()) return host_->turn_away(user);
   host_->start_elsewhere(user, describe(user.verb, user.input.size_bytes()));
   error refusal;
-  if (user.verb == plan_verb::execute) {
-    refusal = is_driver()
-                  ? check_input(*host_, user, made_.stream)
-                  : core::failure(errc::invalid_argument, "the driver is rank {}", driver());
+  try {
+    if (user.verb == plan_verb::execute) {
+      refusal = is_driver()
+                    ? check_input(*host_, user, made_.stream)
+                    : core::failure(errc::invalid_argument, "the driver is rank {}", driver());
+    }
+  } catch (const std::bad_alloc&) {
+    refusal = core::out_of_memory();
   }
+  bool listed = false;
   enter([&] {
     call& c = calls_.add(user);
+    listed = true;
     if (refusal) return calls_.decide(c, core::on_rank(rank_, refusal));
     if (slot.is_connected()) {
       slot.assign(
@@ -92,12 +98,15 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
               const std::shared_ptr<call> found = target.lock();
               if (!found) return;
               if (!found->decided) self->give_up(*found, core::cancelled_by(self->rank_));
-              if (type == detail::abandon_buffers) found->recall(type);
+              if (detail::is_abandoning()) found->recall(type);
             });
           });
     }
     accept(c);
   });
+  if (listed) return;
+  if (user.verb != plan_verb::close) user.result = core::out_of_memory();
+  host_->end_elsewhere(user);
 }
 
 void runner::accept(call& c) {
@@ -218,6 +227,15 @@ void runner::finish_ending() {
   if (operations_ > 0 || performing_) return;
   calls_.decide_all(calls_.serving, over_ == errc::closed ? error() : over_);
   calls_.decide_all(calls_.closing, {});
+}
+
+/// The plan's state cannot be trusted, so the engine fails too, which lets go of the calls' inputs
+/// and tells the other ranks. A task that is running is waited for.
+void runner::give_up_all() noexcept {
+  host_->run_out_of_memory();
+  if (performing_) return core::retry_allocation([this] { performer_.cancel(); });
+  calls_.fail_all(core::out_of_memory());
+  if (const auto timer = std::exchange(alarm_, {}).lock()) timer->cancel();
 }
 
 void runner::tend_watch() {

@@ -72,14 +72,22 @@ class runner final : public std::enable_shared_from_this<runner>,
 
   class alarm_handler;
 
-  /// Every event comes in here.
+  /// Every event comes in here. It clears `ended`, even if it does nothing else.
   template <class Work>
-  void enter(Work work) {
+  void enter(Work work, bool* ended = nullptr) {
     std::vector<tensor> trash;  // Their owners are users' code.
     const std::lock_guard lock(mutex_);
-    if (host_->stopped()) return;
-    work();
-    settle();
+    if (host_->stopped() || host_->is_inherited()) return;
+    if (ended != nullptr) *ended = false;
+    try {
+      if (!exhausted_) {
+        work();
+        settle();
+      }
+    } catch (const std::bad_alloc&) {
+      exhausted_ = true;
+    }
+    if (exhausted_) give_up_all();
     trash.swap(trash_);
   }
 
@@ -104,6 +112,7 @@ class runner final : public std::enable_shared_from_this<runner>,
   error lateness(const call& c);
   void end(const error& cause, bool everywhere);
   void finish_ending();
+  void give_up_all() noexcept;
   void tend_watch();
   void tend_alarm();
   void ring(const std::shared_ptr<asio::steady_timer>& timer);
@@ -186,6 +195,7 @@ class runner final : public std::enable_shared_from_this<runner>,
 
   error over_;  // Why the plan has ended.
   bool closing_ = false;
+  bool exhausted_ = false;  // An allocation has failed in an event, which may be half done.
   bool dropped_ = false;
 
   // These two are let go of only after the handlers, which mostly start the next execution.

@@ -180,16 +180,18 @@ void runner::next_action() noexcept {
 void runner::begin_task(execution& x, const schedule::action& a) {
   if (const fault failure = take_all(x, a.inputs, performer_.arguments))
     return end_task({}, failure);
-  performing_ = true;
   performer_.start(shared_from_this(), *graph_.steps[a.step]);
+  performing_ = true;
 }
 
 void runner::task_ended(tensor value, error failure, bool fatal) {
-  enter([&] {
-    performing_ = false;
-    if (fatal) end(failure, true);
-    if (!over_) end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
-  });
+  enter(
+      [&] {
+        if (fatal) end(failure, true);
+        if (!over_)
+          end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
+      },
+      &performing_);
 }
 
 void runner::end_task(tensor value, const fault& failure) {

@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <bit>
+#include <array>
+#include <new>
+#include <utility>
+
+#include <fmt/format.h>
 
 #include "link/segment.hpp"
 
@@ -16,7 +19,8 @@ namespace {
 
 // Each takes one of the process's mappings, of which Linux allows 65,530.
 constexpr std::size_t max_blocks = 16384;
-constexpr std::size_t first_window = std::size_t{1} << 20;
+// Of the blocks that children had, so many may be found still in use in one call.
+constexpr int inherited_per_call = 4;
 
 std::uint64_t page_size() noexcept { return static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)); }
 
@@ -24,67 +28,119 @@ std::uint64_t page_size() noexcept { return static_cast<std::uint64_t>(sysconf(_
 std::uint64_t arena_size() noexcept {
   struct sysinfo host{};
   sysinfo(&host);
-  rlimit files{.rlim_cur = RLIM_INFINITY, .rlim_max = RLIM_INFINITY};
-  getrlimit(RLIMIT_FSIZE, &files);  // Passing it would raise SIGXFSZ.
   const auto size =
-      std::min<std::uint64_t>((host.totalram + host.totalswap) * host.mem_unit, files.rlim_cur);
+      std::min<std::uint64_t>((host.totalram + host.totalswap) * host.mem_unit, largest_file());
   return size / page_size() * page_size();
+}
+
+struct flock lock_on(std::uint64_t offset, std::uint64_t size, short type) noexcept {
+  struct flock range{};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  range.l_start = static_cast<off_t>(offset);
+  range.l_len = static_cast<off_t>(size);
+  return range;
 }
 
 }  // namespace
 
-arena::arena() : maker_(getpid()) {
+arena::arena() {
   const std::uint64_t size = arena_size();
   file_ = create_sealed("convene-arena", size);
   add_gap({0, size});
 }
 
 std::shared_ptr<void> arena::allocate(std::size_t bytes) {
-  if (bytes < smallest_block || getpid() != maker_) return nullptr;
+  if (bytes < smallest_block || maker_.is_inherited()) return nullptr;
+  free_inherited();
   const std::uint64_t size = (bytes + page_size() - 1) / page_size() * page_size();
-  void* address = nullptr;
-  {
-    const std::lock_guard lock(mutex_);
-    const auto fit = by_size_.lower_bound({size, 0});
-    if (fit == by_size_.end() || blocks_.size() == max_blocks) return nullptr;
-    const extent gap{fit->second, fit->first};
-    address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(),
-                   static_cast<off_t>(gap.offset));
-    if (address == MAP_FAILED) return nullptr;
+  std::unique_lock lock(mutex_);
+  const auto fit = by_size_.lower_bound({size, 0});
+  if (fit == by_size_.end() || blocks_.size() == max_blocks) return nullptr;
+  const extent gap{fit->second, fit->first};
+  void* address = map({gap.offset, size});
+  if (address == MAP_FAILED) return nullptr;
+  try {
     remove_gap(gap);
     if (gap.size > size) add_gap({gap.offset + size, gap.size - size});
     blocks_.emplace(reinterpret_cast<std::uintptr_t>(address), extent{gap.offset, size});
-    used_.store(true, std::memory_order_relaxed);
+  } catch (const std::bad_alloc&) {
+    munmap(address, size);
+    throw;
   }
+  used_.store(true, std::memory_order_relaxed);
+  lock.unlock();
   return {address, [self = shared_from_this(), size](void* block) {
-            if (getpid() == self->maker_) return self->release(block);
+            if (!self->maker_.is_inherited()) return self->release(block);
             munmap(block, size);
           }};
 }
 
+/// The lock belongs to an opening of the file, so each block has one, which only its mapping keeps.
+void* arena::map(extent block) const noexcept {
+  std::array<char, 32> path{};
+  fmt::format_to_n(path.data(), path.size() - 1, "/proc/self/fd/{}", file_.get());
+  const core::descriptor opening(open(path.data(), O_RDWR | O_CLOEXEC));
+  const struct flock range = lock_on(block.offset, block.size, F_RDLCK);
+  if (!opening || fcntl(opening.get(), F_OFD_SETLK, &range) != 0) return MAP_FAILED;
+  return mmap(nullptr, block.size, PROT_READ | PROT_WRITE, MAP_SHARED, opening.get(),
+              static_cast<off_t>(block.offset));
+}
+
+bool arena::is_mapped(extent block) const noexcept {
+  struct flock range = lock_on(block.offset, block.size, F_WRLCK);
+  return fcntl(file_.get(), F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
+}
+
 void arena::release(void* address) noexcept {
   std::unique_lock lock(mutex_);
-  extent freed = blocks_.extract(reinterpret_cast<std::uintptr_t>(address)).mapped();
+  const extent block = blocks_.extract(reinterpret_cast<std::uintptr_t>(address)).mapped();
   lock.unlock();  // This takes long, and the loop may be waiting to look up another block.
-  munmap(address, freed.size);
+  munmap(address, block.size);
+  free_inherited();
+  try_free(block);
+}
+
+void arena::free_inherited() noexcept {
+  for (int in_use = 0; in_use < inherited_per_call;) {
+    std::unique_lock lock(mutex_);
+    if (std::cmp_less_equal(inherited_.size(), in_use)) return;
+    const extent block = inherited_.front();
+    inherited_.pop_front();
+    lock.unlock();
+    if (!try_free(block)) ++in_use;
+  }
+}
+
+/// Returns false if a child still has it, and then keeps it for another try.
+bool arena::try_free(extent block) noexcept try {
+  if (is_mapped(block)) {
+    const std::lock_guard lock(mutex_);
+    inherited_.push_back(block);
+    return false;
+  }
   // A hole has no pages, here or in a peer, and reads as zero. Without one, the range is lost.
   if (fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                static_cast<off_t>(freed.offset), static_cast<off_t>(freed.size)) != 0) {
-    return;
+                static_cast<off_t>(block.offset), static_cast<off_t>(block.size)) != 0) {
+    return true;
   }
-  lock.lock();
-  if (const auto after = gaps_.find(freed.offset + freed.size); after != gaps_.end()) {
-    freed.size += after->second;
+
+  const std::lock_guard lock(mutex_);
+  if (const auto after = gaps_.find(block.offset + block.size); after != gaps_.end()) {
+    block.size += after->second;
     remove_gap({after->first, after->second});
   }
-  if (const auto next = gaps_.lower_bound(freed.offset); next != gaps_.begin()) {
+  if (const auto next = gaps_.lower_bound(block.offset); next != gaps_.begin()) {
     const extent before{std::prev(next)->first, std::prev(next)->second};
-    if (before.offset + before.size == freed.offset) {
-      freed = {before.offset, before.size + freed.size};
+    if (before.offset + before.size == block.offset) {
+      block = {before.offset, before.size + block.size};
       remove_gap(before);
     }
   }
-  add_gap(freed);
+  add_gap(block);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;  // The range is lost, and ordinary memory will do instead.
 }
 
 void arena::add_gap(extent gap) {
@@ -106,31 +162,6 @@ std::optional<std::uint64_t> arena::offset_of(std::span<const std::byte> data) c
   const auto& [start, block] = *std::prev(next);
   if (address - start + data.size() > block.size) return std::nullopt;
   return block.offset + (address - start);
-}
-
-arena_window::arena_window(const core::descriptor& file) : file_size_(sealed_size(file)) {
-  void* address = mmap(nullptr, first_window, PROT_READ, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) core::raise_errno("cannot map shared memory");
-  adopt(address, first_window);
-}
-
-const std::byte* arena_window::view(std::uint64_t offset, std::size_t size) {
-  if (size > file_size_ || offset > file_size_ - size) return nullptr;
-  if (offset + size > mapped_) {
-    // From an old size of 0 it makes another mapping of the same file, and leaves views valid.
-    const std::size_t wider = std::bit_ceil(offset + size);
-    void* address = mremap(mappings_.back().get(), 0, wider, MREMAP_MAYMOVE);
-    if (address == MAP_FAILED) return nullptr;
-    madvise(mappings_.back().get(), mapped_, MADV_DONTNEED);  // Or its pages would count twice.
-    adopt(address, wider);
-  }
-  return static_cast<const std::byte*>(mappings_.back().get()) + offset;
-}
-
-void arena_window::adopt(void* address, std::size_t size) {
-  mappings_.emplace_back(address, [size](void* p) { munmap(p, size); });
-  mapped_ = size;
-  madvise(address, size, MADV_DONTDUMP);  // A core dump would fill the holes.
 }
 
 }  // namespace convene::link

@@ -1,24 +1,27 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <span>
-#include <vector>
 
 #include "core/descriptor.hpp"
+#include "core/fork.hpp"
 
 namespace convene::link {
 
 /// Memory that a rank allocates and its shared-memory peers can read: a nameless, sparse file, of
 /// which each block is a mapping. Any thread may use it.
+///
+/// A forked child inherits the mappings, so a block's pages must stay until the child has let go
+/// too. Each mapping holds a lock on its range of the file, which the kernel drops with the last
+/// copy.
 class arena : public std::enable_shared_from_this<arena> {
  public:
   /// Anything smaller is sent sooner than it is lent.
@@ -41,36 +44,22 @@ class arena : public std::enable_shared_from_this<arena> {
     std::uint64_t size;
   };
 
+  void* map(extent block) const noexcept;
+  bool is_mapped(extent block) const noexcept;
   void release(void* address) noexcept;
+  void free_inherited() noexcept;
+  bool try_free(extent block) noexcept;
   void add_gap(extent gap);
   void remove_gap(extent gap) noexcept;
 
   core::descriptor file_;
-  const pid_t maker_;  // A forked child shares the file, but not these records of it.
+  const core::process_stamp maker_;  // A forked child shares the file, but not these records of it.
   mutable std::mutex mutex_;
   std::atomic<bool> used_{false};
   std::map<std::uintptr_t, extent> blocks_;                    // By address.
   std::map<std::uint64_t, std::uint64_t> gaps_;                // Sizes by offset.
   std::set<std::pair<std::uint64_t, std::uint64_t>> by_size_;  // The same, the other way round.
-};
-
-/// A peer's arena, mapped for reading as far as it has been needed.
-class arena_window {
- public:
-  arena_window() = default;
-
-  /// Throws if `file` is not an arena's. It keeps no descriptor.
-  explicit arena_window(const core::descriptor& file);
-
-  /// Null if that is not in the file, or cannot be mapped. Valid as long as the window.
-  const std::byte* view(std::uint64_t offset, std::size_t size);
-
- private:
-  void adopt(void* address, std::size_t size);
-
-  std::vector<std::shared_ptr<void>> mappings_;  // Each is at least twice the one before.
-  std::uint64_t mapped_ = 0;
-  std::uint64_t file_size_ = 0;
+  std::deque<extent> inherited_;  // Freed here, while a child still has them.
 };
 
 }  // namespace convene::link

@@ -83,7 +83,7 @@ class loan_desk {
   virtual bool read(std::uint64_t address, std::span<std::byte> to) noexcept = 0;
 
   /// Returns whether all that was read is good.
-  bool give_back(std::uint64_t ticket) noexcept { return clear(borrowed_, ticket); }
+  bool give_back(std::uint64_t ticket) noexcept { return clear(borrowed_, ticket) && views_hold(); }
 
  protected:
   struct place {
@@ -95,6 +95,9 @@ class loan_desk {
 
   /// That part of the peer's arena, or null. It stays valid as long as the desk.
   virtual const std::byte* view_of(std::uint64_t offset, std::size_t size) = 0;
+
+  /// Whether the views have shown the peer's memory until now.
+  virtual bool views_hold() const noexcept { return true; }
 
   ledger& lent_;
   ledger& borrowed_;

@@ -16,7 +16,6 @@ constexpr std::size_t mailbox_capacity = std::size_t{256} << 10;
 struct envelope {
   frame_head head;
   int sender;
-  bool hang_up;
 };
 
 struct mailbox {
@@ -24,6 +23,11 @@ struct mailbox {
   void signal() {
     signalled.store(true, std::memory_order_release);
     if (std::exchange(asleep, false)) waker();
+  }
+
+  /// So that a failed allocation cannot leave half a letter.
+  void make_room(std::size_t size) {
+    if (letters.capacity() - letters.size() < size) letters.reserve(2 * letters.size() + size);
   }
 
   void append(const void* data, std::size_t size) {
@@ -34,6 +38,7 @@ struct mailbox {
   std::mutex mutex;
   std::vector<std::byte> letters;
   std::vector<int> waiting_for_room;
+  std::size_t departures = 0;  // How many of the hub's have put their last letter here.
   std::function<void()> waker;
   std::atomic<bool> signalled{false};
   bool asleep = false;
@@ -44,10 +49,24 @@ struct mailbox {
 
 class local_hub {
  public:
-  local_hub(int first, int count) : first_(first), boxes_(static_cast<std::size_t>(count)) {}
+  local_hub(int first, int count)
+      : first_(first), boxes_(static_cast<std::size_t>(count)), departed_(boxes_.size()) {}
 
   mailbox& of(int rank) { return boxes_[static_cast<std::size_t>(rank - first_)]; }
-  std::span<mailbox> all() { return boxes_; }
+  /// Tells the others that `rank` has gone. It allocates nothing, since that may be why.
+  void depart(int rank) noexcept {
+    std::unique_lock listing(mutex_);
+    departed_[departures_] = rank;
+    const std::size_t count = ++departures_;
+    listing.unlock();
+    for (mailbox& box : boxes_) {
+      const std::lock_guard lock(box.mutex);
+      box.departures = std::max(box.departures, count);
+      if (!box.closed) box.signal();
+    }
+  }
+
+  int departed(std::size_t index) const noexcept { return departed_[index]; }
 
   void signal(const std::vector<int>& ranks) {
     for (const int rank : ranks) {
@@ -59,6 +78,9 @@ class local_hub {
  private:
   int first_;
   std::vector<mailbox> boxes_;
+  std::mutex mutex_;
+  std::vector<int> departed_;
+  std::size_t departures_ = 0;
 };
 
 namespace {
@@ -79,13 +101,7 @@ class local_transport final : public transport {
       mine_.waker = nullptr;
       mine_.letters = std::vector<std::byte>();
     }
-    const envelope last{.head = {}, .sender = rank_, .hang_up = true};
-    for (mailbox& box : hub_->all()) {
-      const std::lock_guard lock(box.mutex);
-      if (box.closed) continue;
-      box.append(&last, sizeof last);
-      box.signal();
-    }
+    hub_->depart(rank_);
   }
 
   std::string_view name() const noexcept override { return "local"; }
@@ -97,26 +113,26 @@ class local_transport final : public transport {
   }
 
   bool read() override {
-    if (offset_ == taken_.size()) {
+    if (is_read_up()) {
       if (!mine_.signalled.load(std::memory_order_acquire)) return false;
       take_mail();
-      if (taken_.empty()) return true;
     }
-    envelope letter{};
-    std::memcpy(&letter, &taken_[offset_], sizeof letter);
-    const std::byte* payload = taken_.data() + offset_ + sizeof letter;
-    offset_ += sizeof letter + letter.head.length;
-    if (letter.hang_up) {
-      owner_.disconnected(letter.sender, "its communicator was destroyed");
-    } else if (!owner_.received(letter.sender, letter.head, payload)) {
-      owner_.disconnected(letter.sender, malformed);
+    if (offset_ < taken_.size()) {
+      envelope letter{};
+      std::memcpy(&letter, &taken_[offset_], sizeof letter);
+      const std::byte* payload = taken_.data() + offset_ + sizeof letter;
+      offset_ += sizeof letter + letter.head.length;
+      if (!owner_.received(letter.sender, letter.head, payload))
+        owner_.disconnected(letter.sender, malformed);
+    } else if (departures_read_ < departures_taken_) {
+      owner_.disconnected(hub_->departed(departures_read_++), "its communicator was destroyed");
     }
     return true;
   }
 
   bool prepare_to_sleep() override {
     const std::lock_guard lock(mine_.mutex);
-    mine_.asleep = offset_ == taken_.size() && !mine_.signalled.load(std::memory_order_relaxed);
+    mine_.asleep = is_read_up() && !mine_.signalled.load(std::memory_order_relaxed);
     return mine_.asleep;
   }
 
@@ -126,6 +142,10 @@ class local_transport final : public transport {
   }
 
  private:
+  bool is_read_up() const noexcept {
+    return offset_ == taken_.size() && departures_read_ == departures_taken_;
+  }
+
   /// Returns whether `peer` may have more.
   bool write_to(int peer, std::size_t& total) {
     std::array<frame, 16> frames;
@@ -146,7 +166,8 @@ class local_transport final : public transport {
     }
     std::size_t bytes = 0;
     for (const frame& f : std::span(frames).first(count)) {
-      envelope letter{.head = {}, .sender = rank_, .hang_up = false};
+      box.make_room(sizeof(envelope) + f.payload.size());
+      envelope letter{.head = {}, .sender = rank_};
       std::memcpy(&letter.head, f.head.data(), sizeof letter.head);
       box.append(&letter, sizeof letter);
       box.append(f.payload.data(), f.payload.size());
@@ -166,6 +187,7 @@ class local_transport final : public transport {
       const std::lock_guard lock(mine_.mutex);
       mine_.signalled.store(false, std::memory_order_relaxed);
       taken_.swap(mine_.letters);
+      departures_taken_ = mine_.departures;
       waiting.swap(mine_.waiting_for_room);
     }
     hub_->signal(waiting);
@@ -177,6 +199,8 @@ class local_transport final : public transport {
   int rank_;
   std::vector<std::byte> taken_;
   std::size_t offset_ = 0;
+  std::size_t departures_taken_ = 0;
+  std::size_t departures_read_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 library_sources += files(
   'arena.cpp',
+  'arena_window.cpp',
   'contact.cpp',
   'epoll_driver.cpp',
   'frame_reader.cpp',
@@ -11,4 +12,5 @@ library_sources += files(
   'shm_handshake.cpp',
   'tcp.cpp',
   'uring_driver.cpp',
+  'window_reaper.cpp',
 )

@@ -14,16 +14,20 @@ constexpr std::size_t smallest_read = std::size_t{32} << 10;
 
 }  // namespace
 
-process_desk::process_desk(ledger& lent, ledger& borrowed, const arena& own, arena_window theirs,
+process_desk::process_desk(ledger& lent, ledger& borrowed, const arena& own, arena_window& theirs,
                            pid_t peer)
     : loan_desk(lent, borrowed),
       arena_(own),
-      window_(std::move(theirs)),
+      window_(theirs),
       peer_(peer),
       witness_(core::random_value()) {
   lent_.witness_address = reinterpret_cast<std::uintptr_t>(&witness_);
   lent_.witness = witness_;
   if (peer_ == 0) borrowed_.unreadable = true;
+}
+
+process_desk::~process_desk() {
+  for (ledger::entry& e : lent_.entries) e.ticket.exchange(0, std::memory_order_acq_rel);
 }
 
 std::optional<loan_desk::place> process_desk::place_of(std::span<const std::byte> data) noexcept {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -16,7 +17,17 @@ std::size_t ring_bytes(std::size_t capacity) noexcept { return sizeof(ring) + ca
 
 }  // namespace
 
+std::uint64_t largest_file() noexcept {
+  rlimit files{.rlim_cur = RLIM_INFINITY, .rlim_max = RLIM_INFINITY};
+  getrlimit(RLIMIT_FSIZE, &files);
+  return files.rlim_cur;
+}
+
 core::descriptor create_sealed(const char* label, std::size_t size) {
+  if (size > largest_file()) {
+    core::raise(errc::limit_exceeded, "shared memory of {} bytes is more than ulimit -f allows",
+                size);
+  }
   core::descriptor memory(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING),
                           "cannot create shared memory");
   if (ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||

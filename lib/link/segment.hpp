@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "core/descriptor.hpp"
 
 namespace convene::link {
+
+/// From `ulimit -f`, which also counts for files in memory. Passing it would raise SIGXFSZ.
+std::uint64_t largest_file() noexcept;
 
 /// Makes a nameless file in memory, whose size cannot change.
 core::descriptor create_sealed(const char* label, std::size_t size);

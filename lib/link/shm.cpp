@@ -9,6 +9,7 @@
 
 #include "link/process_desk.hpp"
 #include "link/ring.hpp"
+#include "link/window_reaper.hpp"
 
 namespace convene::link {
 namespace {
@@ -24,9 +25,9 @@ struct channel : ring_pair {
   channel(shm_connection&& c, int rank, const arena& own)
       : ring_pair{{c.memory.ring_memory(c.peer < rank), c.memory.capacity()},
                   {c.memory.ring_memory(rank < c.peer), c.memory.capacity()}},
+        connection(std::move(c)),
         desk(std::make_unique<process_desk>(out.shared().loans, in.shared().loans, own,
-                                            std::move(c.window), c.pid)),
-        connection(std::move(c)) {
+                                            *connection.window, connection.pid)) {
     loans = desk.get();
   }
 
@@ -36,8 +37,8 @@ struct channel : ring_pair {
     }
   }
 
-  std::unique_ptr<process_desk> desk;
   shm_connection connection;
+  std::unique_ptr<process_desk> desk;
   std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
   bool hung_up = false;
   bool open = true;
@@ -55,6 +56,7 @@ class shm_transport final : public transport {
     // Edge-triggered, so the doorbell need never be read.
     add_event(doorbell_.get(), EPOLLIN, nullptr);
     channels_.reserve(connections.size());
+    std::vector<window_reaper::peer> peers;
     for (shm_connection& connection : connections) {
       const auto peer = static_cast<std::size_t>(connection.peer);
       by_peer_.resize(std::max(by_peer_.size(), peer + 1));
@@ -62,11 +64,14 @@ class shm_transport final : public transport {
       channel& c = channels_.back();
       add_event(c.connection.socket.get(), EPOLLRDHUP, &c);
       if (c.connection.process) add_event(c.connection.process.get(), EPOLLIN, &c);
+      peers.push_back({c.connection.window, c.connection.socket.get(), c.connection.process.get()});
     }
+    reaper_.emplace(std::move(peers));
   }
 
   ~shm_transport() override {
     for (channel& c : channels_) {
+      c.desk.reset();
       if (c.open) hang_up(c);
     }
   }
@@ -174,17 +179,12 @@ class shm_transport final : public transport {
 
   void hang_up(channel& c) noexcept {
     c.open = false;
-    shutdown(c.connection.socket.get(), SHUT_RDWR);  // A forked child may hold it too.
-    for (core::descriptor* watched : {&c.connection.socket, &c.connection.process}) {
-      epoll_ctl(events_.get(), EPOLL_CTL_DEL, watched->get(), nullptr);
-      *watched = {};
-    }
+    shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both hear this.
   }
 
   std::size_t close(channel& c, std::string_view why) {
     hang_up(c);
     owner_.disconnected(c.connection.peer, why);
-    c.desk->close();
     return 1;
   }
 
@@ -195,6 +195,7 @@ class shm_transport final : public transport {
   std::size_t max_payload_;
   std::vector<channel> channels_;
   std::vector<channel*> by_peer_;
+  std::optional<window_reaper> reaper_;
   std::array<frame, 16> frames_;
   std::size_t next_reader_ = 0;
 };

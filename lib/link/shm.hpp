@@ -5,6 +5,7 @@
 
 #include "core/descriptor.hpp"
 #include "link/arena.hpp"
+#include "link/arena_window.hpp"
 #include "link/segment.hpp"
 #include "link/transport.hpp"
 
@@ -14,7 +15,7 @@ struct shm_connection {
   int peer = 0;
   pid_t pid = 0;  ///< 0 if its memory is not to be read by that.
   segment memory;
-  arena_window window;
+  std::shared_ptr<arena_window> window;
   core::descriptor socket;    ///< Carries nothing more, and closes when the peer does.
   core::descriptor doorbell;  ///< The eventfd that wakes the peer.
   core::descriptor process;   ///< A pidfd, since a forked child holds `socket` open. May be empty.

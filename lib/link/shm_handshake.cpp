@@ -129,7 +129,7 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
 
   std::vector<core::descriptor> answer = co_await receive_step(socket, 2);
   link.doorbell = std::move(answer[0]);
-  link.window = arena_window(answer[1]);
+  link.window = std::make_shared<arena_window>(answer[1]);
   answer.clear();
   co_await send_step(socket, {});
   link.socket = core::descriptor(socket.release());
@@ -147,7 +147,7 @@ asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credenti
   shm_connection link{.peer = std::in_range<int>(who.caller) ? static_cast<int>(who.caller) : -1,
                       .pid = party.single_copy ? pid : 0,
                       .memory = segment(offered[0], party.capacity),
-                      .window = arena_window(offered[2]),
+                      .window = std::make_shared<arena_window>(offered[2]),
                       .socket = {},
                       .doorbell = std::move(offered[1]),
                       .process = std::move(process)};

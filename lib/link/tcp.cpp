@@ -124,10 +124,9 @@ class tcp_transport final : public transport {
   void wake() override {}
 
   /// What the peer's kernel has acknowledged is safe from a reset.
-  bool drained() override {
-    return std::all_of(channels_.begin(), channels_.end(), [](const tcp_channel& c) {
-      return !c.connection.socket || core::is_acknowledged(c.fd());
-    });
+  std::size_t undelivered(int peer) override {
+    const tcp_channel& c = *by_peer_[peer];
+    return c.connection.socket ? core::unacknowledged(c.fd()) : 0;
   }
 
  private:

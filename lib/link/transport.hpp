@@ -90,8 +90,8 @@ class transport {
   /// Becomes readable to end a sleep; -1 if the transport has another way.
   virtual int descriptor() const noexcept { return -1; }
 
-  /// Whether destroying the transport would now lose nothing.
-  virtual bool drained() { return true; }
+  /// How many of the latest bytes that were written to `peer` destroying the transport might lose.
+  virtual std::size_t undelivered(int /*peer*/) { return 0; }
 
  protected:
   /// The most that one call of `write` or `read` moves, give or take a frame.

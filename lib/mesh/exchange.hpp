@@ -17,11 +17,14 @@ namespace convene::mesh {
 using core::hook;
 using core::is_linked;
 using core::list;
+using core::sweep_list;
 using core::unlink;
 
 // What a list holds its members for.
+struct in_mesh;
 struct in_queue;
 struct in_owner;
+struct in_sweep;
 
 struct exchange;
 struct lane;
@@ -80,7 +83,7 @@ struct transfer : outgoing, hook<in_owner> {
 };
 
 /// A frame that came before its receive. The payload of a `message` or `note` follows it in memory.
-struct arrival : hook<in_queue> {
+struct arrival : hook<in_mesh>, hook<in_queue> {
   std::byte* payload() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
   std::size_t stored() const noexcept { return stored_for(head); }
   static std::size_t stored_for(const header& h) noexcept {
@@ -136,6 +139,7 @@ struct exchange : hook<in_queue>, hook<in_owner> {
   bool sent_ahead = false;  ///< Its messages and its check are out, so `send` does nothing.
   bool past_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
   bool told_next = false;
+  bool has_queued = false;  ///< It has written a frame that may still be in this host's kernel.
   bool heard_previous = false;
 };
 

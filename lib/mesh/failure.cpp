@@ -92,24 +92,18 @@ void node::withdraw_send(transfer& t, const error& cause, bool tell) {
 
 void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                             bool tell) {
-  for (std::uint64_t s = std::max(first, l.first_live()); s < std::min(end, l.started); ++s) {
-    // One notice for each run, since there may be very many.
-    const std::uint64_t run = s;
-    for (; s < end && l.find(s) != nullptr; ++s) abandon(*l.find(s), cause, false);
-    if (tell && s > run) tell_failed(l, run, s, cause);
+  const std::uint64_t next = std::max(first, l.first_live());
+  if (next < std::min(end, l.started)) {
+    l.failing.push_back({next, std::min(end, l.started), next, cause, tell});
+    begin_sweep(l);
   }
+  forget_early(l, first, end);
+}
+
+void node::forget_early(lane& l, std::uint64_t first, std::uint64_t end) {
   for (auto it = l.early.lower_bound(first); it != l.early.end() && it->first < end;) {
     discard_all(it->second);
     it = l.early.erase(it);
-  }
-}
-
-void node::fail_point_to_point(lane& l, int peer, const error& cause) {
-  for (auto it = l.point_to_point.begin(); it != l.point_to_point.end();) {
-    exchange& x = *it++;
-    // A peer that sends its stamp and then leaves has done its part, or it would have said so.
-    if (peer == any_peer || (x.peer == peer && (x.own.stamp == 0 || !l.of(peer).left)))
-      abandon(x, cause, false);
   }
 }
 
@@ -133,9 +127,8 @@ void node::break_lane(lane& l, const error& cause, bool tell) {
   l.broken = cause;
   if (tell) tell_broken(l);  // Before any tie is revoked, so that a peer's errors give one cause.
   fail_collectives(l, 0, lane::endless, l.broken, false);
-  fail_point_to_point(l, any_peer, l.broken);
-  end_watchers(l);
-  forget_arrivals(l);
+  l.doomed.clear();
+  sweep_operations(l);
 }
 
 /// One notice stands for the lanes beneath too, if this rank can still send it.
@@ -146,10 +139,12 @@ void node::seal(lane& l, const error& cause, bool tell) {
   if (tell) tell_broken(l);
   break_lane(l, cause, false);
   while (!l.committed.empty()) abandon(l.committed.front(), l.sealed, false);
-  orphan_children(l, tell && !l.active());
+  l.children_tell = tell && !l.active();
+  sweep_children(l);
 }
 
 void node::abort(lane& l, const error& cause) {
+  bring_up_to_date(l);
   const error& loss = l.known_loss();
   if (loss && cause == errc::aborted) {
     seal(l, error(cause.code(), fmt::format("{}, after {}", cause.message(), loss.message()),
@@ -158,22 +153,6 @@ void node::abort(lane& l, const error& cause) {
     seal(l, cause);
   }
   tidy_lanes();
-}
-
-void node::end_watchers(lane& l) {
-  while (!l.watchers.empty()) {
-    make_ready(l.watchers.front());
-    finish(l.watchers.front());
-  }
-}
-
-void node::forget_arrivals(lane& l) {
-  for (auto& entry : l.early) discard_all(entry.second);
-  for (auto& entry : l.tags) discard_all(entry.second.arrived);
-  l.early.clear();
-  l.tags.clear();
-  l.doomed.clear();
-  forget_lines(l);
 }
 
 /// Why nothing more can be exchanged with `peer`.
@@ -205,6 +184,7 @@ bool node::on_notice(int peer, const header& head, const std::byte* payload, con
   if (home == nullptr) return true;
 
   lane& l = *home;
+  if (l.opened()) bring_up_to_date(l);  // So that the first cause stands.
   lane::member& sender = l.of(peer);
   if (head.type == frame_type::vote) return on_vote(l, peer, head, payload);
   if (head.type == frame_type::progress) {
@@ -249,19 +229,8 @@ void node::disconnected(int peer, std::string_view why) {
   peer_state& p = of(peer);
   if (std::exchange(p.gone, true)) return;
   p.why_gone = why;
-  for (lane& l : lanes_) {
-    stop_awaiting(l, peer);
-    fail_committed(l, peer);
-    if (l.active() && !l.of(peer).left) {
-      const error cause = absence(l, peer);
-      if (!l.lost) l.lost = cause;
-      fail_collectives(l, 0, lane::endless, cause, true);
-      fail_point_to_point(l, peer, cause);
-      cut_lines(l, peer);
-      end_watchers(l);
-    }
-    advance_shrink(l);
-  }
+  lost_peers_.push_back(peer);
+  p.out.drop_into(dropped_);
   // Those from a peer that had left are still to hear why, but its memory goes with the link.
   for (auto it = borrowing_.begin(); it != borrowing_.end();) {
     transfer& t = *it++;
@@ -269,8 +238,23 @@ void node::disconnected(int peer, std::string_view why) {
     unlink<in_queue>(t);
     t.state = phase::granted;
   }
-  p.out.clear();
-  tidy_lanes();
+  lanes_.begin_sweep();
+  sweep();
+}
+
+void node::hear_of_losses(lane& l) {
+  while (l.losses_heard < lost_peers_.size()) {
+    const int peer = lost_peers_[l.losses_heard++];
+    stop_awaiting(l, peer);
+    fail_committed(l, peer);
+    if (l.active() && !l.of(peer).left) {
+      const error cause = absence(l, peer);
+      if (!l.lost) l.lost = cause;
+      fail_collectives(l, 0, lane::endless, cause, true);
+      sweep_operations(l);
+    }
+    advance_shrink(l);
+  }
 }
 
 }  // namespace convene::mesh

@@ -13,7 +13,7 @@ namespace convene::mesh {
 
 /// Ranks compare it when they meet. Raise it with any change to what travels between them, the
 /// choice and order of an algorithm's messages included.
-inline constexpr std::uint32_t protocol_version = 5;
+inline constexpr std::uint32_t protocol_version = 6;
 
 enum class frame_type : std::uint8_t {
   // Addressed to an operation, and carrying its signature.

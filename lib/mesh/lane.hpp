@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -32,7 +33,7 @@ struct lane_id {
 
 /// One order of operations, shared by a group. It exists here from when the first member opens it
 /// until this rank has left it, all have opened it, and no lane of its own needs it.
-struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
+struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   static constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
   static constexpr std::uint64_t nameless = endless;
 
@@ -63,6 +64,15 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
    private:
     std::vector<lane*> lanes_;
     std::size_t first_ = 0;
+  };
+
+  /// Collectives that a sweep has yet to fail.
+  struct failing_range {
+    std::uint64_t next;
+    std::uint64_t end;
+    std::uint64_t untold;  ///< The others have yet to hear of those from here to `next`.
+    error cause;
+    bool tell;
   };
 
   explicit lane(int mesh_size) : members(static_cast<std::size_t>(mesh_size)) {}
@@ -151,12 +161,18 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   boost::container::deque<exchange*> live;
   std::map<std::uint64_t, list<arrival, in_queue>> early;  ///< For collectives not begun.
   failed_ranges doomed;
-  list<exchange, in_owner> point_to_point;
+  sweep_list<exchange, in_owner> point_to_point;
   std::unordered_map<std::uint64_t, inbox> tags;  ///< By `tag_key`; none is empty.
-  list<line, in_owner> lines;
+  sweep_list<line, in_owner> lines;
   std::map<std::pair<topic, int>, switchboard> boards;  ///< None is empty.
   list<exchange, in_owner> watchers;
   list<exchange, in_owner> committed;  ///< A root's, and those of the lanes beneath it.
+
+  // What its sweep has yet to do, besides the lists above.
+  boost::container::deque<failing_range> failing;
+  std::optional<std::pair<topic, int>> next_board;
+  bool children_tell = false;    ///< Each of its lanes must tell the others that it is sealed.
+  std::size_t losses_heard = 0;  ///< How many of the node's lost peers it knows of.
 
   // A shrink's, while it is forming.
   std::unique_ptr<roll_call> survivors;
@@ -173,7 +189,7 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue> {
   bool unmatched = false;  ///< It is among its parent's `pending`.
   int awaited = 0;         ///< How many members are.
   record kept;             ///< While it is here only for another rank's sake.
-  list<lane, in_owner> children;
+  sweep_list<lane, in_owner> children;
   std::map<lane_id, openings> pending;  ///< None is empty.
 };
 

@@ -64,15 +64,17 @@ void node::stop_awaiting(lane& l, int peer) {
 }
 
 lane& node::open(lane& parent, lane_id id) {
+  bring_up_to_date(parent);
   if (!parent.admits(id.kind)) {
-    lane& orphan = make_lane(nullptr, id);
-    orphan.ranks = parent.ranks;
-    orphan.orphaned = true;
-    orphan.broken = orphan.sealed = orphan.given_up = parent.sealed;
-    return orphan;
+    lane& l = make_lane(nullptr, id);
+    l.ranks = parent.ranks;
+    l.orphaned = true;
+    l.broken = l.sealed = l.given_up = parent.sealed;
+    return l;
   }
   lane& l = next_opening(parent, id, rank_);
   l.ranks = parent.ranks;
+  l.losses_heard = lost_peers_.size();
   l.kept = {};
   l.name = of(rank_).last_name + 1;
   learn_name(l, rank_, l.name);
@@ -127,14 +129,12 @@ void node::shut_out(lane& l, int peer) {
   l.of(peer).left = true;
   forget_name(l, peer);
   // None is held yet. From the newest, since a trunk takes its branches with it.
-  for (auto next = l.lines.end(); next != l.lines.begin();) {
-    if (line& w = *std::prev(next); w.peer == peer) {
-      destroy(w);
-    } else {
-      --next;
-    }
-  }
-  for (lane& child : l.children) shut_out(child, peer);
+  std::vector<line*> theirs;
+  l.lines.for_each([&](line& w) {
+    if (w.peer == peer) theirs.push_back(&w);
+  });
+  for (; !theirs.empty(); theirs.pop_back()) destroy(*theirs.back());
+  l.children.for_each([&](lane& child) { shut_out(child, peer); });
 }
 
 /// Now that its members are known, applies what has been heard about them.
@@ -150,6 +150,8 @@ void node::activate(lane& l) {
 }
 
 void node::leave(lane& l) {
+  bring_up_to_date(l);
+  while (!l.failing.empty()) fail_next_collective(l);  // Only their notices can be left.
   for (lane* shrink : std::exchange(l.shelf, {})) leave(*shrink);
   // The others may hear that this rank has left before they hear of the loss that made it.
   if (l.known_loss() && !l.broken) tell_failed(l, l.started, lane::endless, l.known_loss());
@@ -157,9 +159,10 @@ void node::leave(lane& l) {
   l.left = true;
   l.survivors.reset();
   forget_name(l, rank_);
-  forget_arrivals(l);
-  for (auto it = l.pending.begin(); it != l.pending.end();)
-    drop_unopened(l, lane_id((it++)->first));
+  forget_early(l, 0, lane::endless);
+  l.doomed.clear();
+  if (!l.pending.empty()) l.children.begin_sweep();
+  sweep_operations(l);
   if (l.unmatched) l.kept = record(of(rank_).records, record::weight_of_lane(size()));
   reconsider(l);
   tidy_lanes();
@@ -173,14 +176,10 @@ void node::on_leave(lane& l, int peer, std::uint64_t started) {
   stop_awaiting(l, peer);
   if (l.active()) {
     close_from(l, peer);
-    if (!l.point_to_point.empty()) fail_point_to_point(l, peer, absence(l, peer));
-    cut_lines(l, peer);
+    sweep_operations(l);
   }
   advance_shrink(l);
-  for (lane& child : l.children) {
-    if (child.of(peer).opened) continue;
-    child.of(peer).left ? stop_awaiting(child, peer) : on_leave(child, peer, 0);
-  }
+  sweep_children(l);
 }
 
 /// Fails the collectives that `peer` never started.
@@ -192,30 +191,34 @@ void node::close_from(lane& l, int peer) {
   fail_collectives(l, started, lane::endless, l.closed, false);
 }
 
-/// Breaks the plain lanes of `l`, which has just been sealed or orphaned, and stops matching the
-/// openings that it no longer admits.
-void node::orphan_children(lane& l, bool tell) {
-  std::erase_if(l.pending, [&l](const auto& entry) { return !l.admits(entry.first.kind); });
-  for (auto it = l.children.begin(); it != l.children.end();) {
-    lane& child = *it++;
-    if (l.admits(child.id.kind) || child.orphaned) continue;
-    if (!child.opened()) {
-      destroy(child);
-      continue;
-    }
-    child.unmatched = false;
-    child.kept = {};
-    reconsider(child);
-    if (child.id.kind == lane_kind::plain) {
-      child.orphaned = true;
-      if (child.sealed) orphan_children(child, false);
-      seal(child, l.sealed, tell);
-    } else if (child.shrinking != nullptr) {
-      child.given_up = l.sealed;
-      advance_shrink(child);
-    }
+/// Applies to `child` what has become of its parent. That may destroy one that is not opened.
+void node::inherit(lane& child) {
+  lane& l = *child.parent;
+  if (!l.admits(child.id.kind) && !child.orphaned) {
+    l.pending.erase(child.id);  // Such openings are no longer matched.
+    if (!child.opened()) return destroy(child);
+    orphan(child);
+  } else if (l.left && !child.opened()) {
+    return drop_unopened(l, lane_id(child.id));
   }
-  reconsider(l);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (!l.of(peer).left || child.of(peer).opened) continue;
+    child.of(peer).left ? stop_awaiting(child, peer) : on_leave(child, peer, 0);
+  }
+}
+
+void node::orphan(lane& child) {
+  const lane& l = *child.parent;
+  child.unmatched = false;
+  child.kept = {};
+  reconsider(child);
+  if (child.id.kind == lane_kind::plain) {
+    child.orphaned = true;
+    child.sealed ? sweep_children(child) : seal(child, l.sealed, l.children_tell);
+  } else if (child.shrinking != nullptr) {
+    child.given_up = l.sealed;
+    advance_shrink(child);
+  }
 }
 
 void node::drop_unopened(lane& parent, lane_id id) {
@@ -231,7 +234,9 @@ void node::drop_unopened(lane& parent, lane_id id) {
 /// With all beneath it. The caller sees to its parent's `pending`.
 void node::destroy(lane& l) {
   while (!l.children.empty()) destroy(l.children.front());
-  forget_arrivals(l);
+  forget_early(l, 0, lane::endless);
+  while (discard_next_arrival(l)) continue;
+  while (!l.lines.empty()) forget_line(l.lines.front());
   for (int peer = 0; peer < size(); ++peer) forget_name(l, peer);
   pool_.destroy(l);
 }
@@ -243,7 +248,7 @@ void node::tidy_lanes() {
     untidy_.pop_front();
     if (l.unmatched && l.opened() && l.awaited == 0) retire_matched(*l.parent, l.id);
     if (l.unmatched) continue;
-    const bool unused = l.left && l.children.empty();
+    const bool unused = l.left && l.children.empty() && !is_linked<in_sweep>(l);
     if (l.parent != nullptr && (unused || l.id.kind != lane_kind::plain)) {
       reconsider(*std::exchange(l.parent, nullptr));
       unlink<in_owner>(l);
@@ -254,6 +259,7 @@ void node::tidy_lanes() {
 
 /// A member opens an id in order, so the openings that all have matched are the oldest.
 void node::retire_matched(lane& parent, lane_id id) {
+  if (!parent.admits(id.kind)) return;  // A sweep is about to orphan them.
   const auto entry = parent.pending.find(id);
   lane::openings& openings = entry->second;
   for (; !openings.all().empty(); openings.pop_oldest()) {

@@ -19,10 +19,10 @@ std::size_t weight_of(const lane& l, const std::size_t& account) noexcept {
   std::size_t total = l.kept.weight_on(account) + l.doomed.weight_on(account);
   for (const auto& entry : l.early) total += weight_of(entry.second, account);
   for (const auto& entry : l.tags) total += weight_of(entry.second.arrived, account);
-  for (const line& w : l.lines) {
+  l.lines.for_each([&](const line& w) {
     total += w.kept.weight_on(account) + weight_of(w.notes, account) +
              weight_of(w.messages.arrived, account);
-  }
+  });
   for (const exchange* x : l.live) {
     if (x != nullptr) total += weight_of(x->messages.arrived, account);
   }
@@ -48,14 +48,15 @@ limits limits::for_size(int size) noexcept {
 bool node::shed(int peer) {
   const std::size_t& account = of(peer).records;
   std::map<std::pair<std::uint64_t, bool>, hoard> by_holder;
-  for (lane& l : lanes_) {
+  finish_sweeps();
+  lanes_.for_each([&](lane& l) {
     const std::size_t weight = weight_of(l, account);
     lane* holder = &l;
     while (holder != nullptr && !holder->active()) holder = holder->parent;
-    if (weight == 0 || holder == nullptr) continue;
+    if (weight == 0 || holder == nullptr) return;
     hoard& h = by_holder[{holder->name, holder != &l}];
     h = {holder, holder != &l, h.weight + weight};
-  }
+  });
   std::vector<hoard> hoards;
   hoards.reserve(by_holder.size());
   for (const auto& entry : by_holder) hoards.push_back(entry.second);
@@ -71,6 +72,7 @@ bool node::shed(int peer) {
         h.beneath ? "lanes that not every rank has opened" : "unmatched sends and notices");
     const error cause(errc::limit_exceeded, message, {ranks.rank_of(peer)});
     h.beneath ? seal(*h.holder, cause) : break_lane(*h.holder, cause);
+    finish_sweeps();
   }
   tidy_lanes();
   return account <= enough;
@@ -99,10 +101,10 @@ void node::bound_notices(lane& l, int peer) {
 
 std::size_t node::records() const noexcept {
   std::size_t count = lines_.size();
-  for (const lane& l : lanes_) {
+  lanes_.for_each([&](const lane& l) {
     count += 1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() +
              l.pending.size() + l.boards.size();
-  }
+  });
   for (const peer_state& p : peers_) {
     count += p.records + p.lanes.size() + p.sending.size() + p.receiving.size() + p.offers.size() +
              p.lines.size();

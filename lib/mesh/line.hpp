@@ -8,7 +8,6 @@
 
 namespace convene::mesh {
 
-struct in_mesh;
 struct in_any_peers;
 struct in_debt;
 
@@ -34,6 +33,15 @@ struct topic {
 
 /// As the peer of a listener.
 inline constexpr int any_peer = -1;
+
+/// Waits until a line's notes so far have been written, or it has ended. It is unlinked then.
+struct flush_watch : hook<in_queue>, hook<in_owner> {
+  exchange* user = nullptr;
+  bool flushed = false;
+
+  const line* on = nullptr;
+  std::uint64_t mark = 0;
+};
 
 /// A conversation between two ranks of a lane, like a connection. It carries *notes*, which are
 /// short and copied, and sends and receives of its own. Once an end has hung up, whatever comes for
@@ -68,6 +76,7 @@ struct line : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_any_peers>,
   std::uint64_t owed = 0;      ///< and how many we have, but have yet to say so.
 
   list<arrival, in_queue> notes;
+  list<flush_watch, in_owner> watches;
   inbox messages;
   list<line, in_queue> branches;  ///< Those that we have dialled, or have yet to answer.
   record kept;                    ///< Until it is held.
@@ -83,15 +92,6 @@ struct listener : hook<in_queue> {
   int peer = 0;
   bool outlasts_peers = false;  ///< With `any_peer`: it does not fail when none is left.
   std::uint64_t order = 0;
-};
-
-/// Waits until a line's notes so far have been written, or it has ended. It is unlinked then.
-struct flush_watch : hook<in_queue> {
-  exchange* user = nullptr;
-  bool flushed = false;
-
-  const line* on = nullptr;
-  std::uint64_t mark = 0;
 };
 
 /// Where lines and listeners meet, for one topic and one peer or `any_peer`.

@@ -160,29 +160,31 @@ void node::drop_note(line& w) {
   release(w.notes.front());
 }
 
-void node::watch_flush(const line& w, flush_watch& watch) noexcept {
+void node::watch_flush(line& w, flush_watch& watch) noexcept {
   watch.on = &w;
   watch.mark = of(w.peer).out.notices_queued();
   watch.flushed = is_flushed(w);
-  if (!watch.flushed && !w.ended) of(w.peer).flush_watches.push_back(watch);
+  if (watch.flushed || w.ended) return;
+  of(w.peer).flush_watches.push_back(watch);
+  w.watches.push_back(watch);
 }
 
 void node::end_flush_watches(peer_state& p) noexcept {
   while (!p.flush_watches.empty() && p.flush_watches.front().mark <= p.out.notices_gone()) {
     p.flush_watches.front().flushed = true;
     make_ready(*p.flush_watches.front().user);
+    unlink<in_owner>(p.flush_watches.front());
     p.flush_watches.pop_front();
   }
 }
 
 /// Of a line that has just ended.
-void node::wake_users(const line& w) noexcept {
+void node::wake_users(line& w) noexcept {
   if (w.user != nullptr) make_ready(*w.user);
-  if (!w.subject.is_mutual()) return;  // No other kind is watched, and there may be very many.
-  of(w.peer).flush_watches.remove_if([&](const flush_watch& watch) {
-    if (watch.on == &w) make_ready(*watch.user);
-    return watch.on == &w;
-  });
+  for (; !w.watches.empty(); w.watches.pop_front()) {
+    unlink<in_queue>(w.watches.front());
+    make_ready(*w.watches.front().user);
+  }
 }
 
 void node::acknowledge(line& w, std::uint64_t batch) {
@@ -227,45 +229,37 @@ void node::cut(line& w, const error& cause) {
   for (line& branch : w.branches) cut(branch, cause);
 }
 
-/// For a peer that has gone or left.
-void node::cut_lines(lane& l, int peer) {
-  if (l.lines.empty() && l.boards.empty()) return;
-  const error cause = absence(l, peer);
-  for (auto it = l.lines.begin(); it != l.lines.end();) {
-    line& w = *it++;
-    if (w.peer != peer) continue;
-    const bool only_waits_to_meet = !w.held && w.key == 0;
-    only_waits_to_meet ? destroy(w) : cut(w, cause);
-  }
-  fail_listeners(l);
+/// For a lane that has broken, that this rank has left, or whose peer has gone or left.
+void node::check_line(line& w) {
+  const lane& l = *w.home;
+  if (l.broken || l.left) return forget_line(w);
+  if (!is_absent(l, w.peer)) return;
+  if (const bool only_waits_to_meet = !w.held && w.key == 0; only_waits_to_meet) return destroy(w);
+  if (!w.ended) cut(w, absence(l, w.peer));
 }
 
-void node::fail_listeners(lane& l) {
-  for (auto& [about, board] : l.boards) {
-    for (auto it = board.listeners.begin(); it != board.listeners.end();) {
-      listener& ear = *it++;
+/// Fails one listener whom nobody can call any more, or else goes on to the next board.
+void node::fail_next_listener(lane& l) {
+  auto board = l.boards.lower_bound(*l.next_board);
+  if (board != l.boards.end()) {
+    for (listener& ear : board->second.listeners) {
       ear.failure = why_silent(ear, l);
-      if (!ear.failure) continue;
-      unlink<in_queue>(ear);
-      make_ready(*ear.user);
+      if (ear.failure) {
+        make_ready(*ear.user);
+        return stop_listening(ear, l);
+      }
+      if (ear.peer != any_peer) break;  // The others wait for the same peer.
     }
+    ++board;
   }
-  std::erase_if(l.boards, [](const auto& entry) { return entry.second.empty(); });
+  l.next_board = board != l.boards.end() ? std::optional(board->first) : std::nullopt;
 }
 
-/// For a lane that has broken, or that this rank has left.
-void node::forget_lines(lane& l) {
-  if (l.broken) fail_listeners(l);
-  while (!l.lines.empty()) {
-    line& w = l.lines.front();
-    if (!w.held) {
-      destroy(w);
-    } else {
-      detach(w, l.broken
-                    ? l.broken
-                    : error(errc::closed, "the communicator has been closed", {l.ranks->rank()}));
-    }
-  }
+void node::forget_line(line& w) {
+  const lane& l = *w.home;
+  if (!w.held) return destroy(w);
+  detach(w, l.broken ? l.broken
+                     : error(errc::closed, "the communicator has been closed", {l.ranks->rank()}));
 }
 
 void node::detach(line& w, const error& cause) {

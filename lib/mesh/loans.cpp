@@ -26,7 +26,6 @@ bool node::lend(peer_state& p, const exchange& x, std::span<const std::byte> dat
   return p.loans()->lend(p.last_ticket + 1, data, idle || x.lends == exchange::lending::from_arena);
 }
 
-/// Ends the loan, if `t` is a send that has one. Returns false if it has been read to the end.
 bool node::recall(transfer& t) noexcept {
   if ((t.state != phase::queued && t.state != phase::offered) || !t.head.is_loan()) return true;
   link::loan_desk* desk = of(t.peer).loans();

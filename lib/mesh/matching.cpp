@@ -287,6 +287,7 @@ bool node::on_data(int peer, const header& head, const std::byte* payload) {
 void node::park(list<arrival, in_queue>& queue, const incoming& frame) {
   const std::size_t stored = arrival::stored_for(frame.head);
   auto* waiting = new (pool_.allocate(sizeof(arrival) + stored)) arrival;
+  arrivals_.push_back(*waiting);
   waiting->head = frame.head;
   waiting->peer = frame.peer;
   waiting->size = frame.size;

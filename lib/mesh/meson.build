@@ -12,5 +12,6 @@ library_sources += files(
   'short_path.cpp',
   'shrinking.cpp',
   'signature.cpp',
+  'sweeps.cpp',
   'ties.cpp',
 )

@@ -24,20 +24,46 @@ node::node(int rank, int size, const limits& most, core::pool& memory)
       size_(size),
       limits_(most),
       pool_(memory),
-      peers_(static_cast<std::size_t>(size)),
-      world_(&make_lane(nullptr, {})) {
-  world_->ranks = std::make_shared<const group>(group::everyone(rank, size));
+      peers_(static_cast<std::size_t>(size)) {
+  try {
+    make_world();
+  } catch (...) {
+    clear();
+    throw;
+  }
+}
+
+void node::make_world() {
+  world_ = &make_lane(nullptr, {});
+  world_->ranks = std::make_shared<const group>(group::everyone(rank_, size_));
   world_->name = 0;
-  for (int peer = 0; peer < size; ++peer) {
-    of(peer).credit = most.bytes;
+  for (int peer = 0; peer < size_; ++peer) {
+    of(peer).credit = limits_.bytes;
     learn_name(*world_, peer, 0);
   }
 }
 
-node::~node() {
-  for (peer_state& p : peers_) p.gone = true;  // So that no credit is written to a closed link.
-  while (!lanes_.empty()) destroy(lanes_.front());
-  while (!lines_.empty()) destroy(lines_.front());
+node::~node() { clear(); }
+
+/// It goes by the lists that own things, and follows no other pointer.
+void node::clear() noexcept {
+  while (!dropped_.empty()) outbox::discard(dropped_.front());
+  while (!arrivals_.empty()) release(arrivals_.front());
+  while (!lines_.empty()) pool_.destroy(lines_.front());
+  while (!lanes_.empty()) pool_.destroy(lanes_.front());
+  for (peer_state& p : peers_) {
+    p.gone = true;
+    p.writing = false;
+    p.recent = nullptr;
+    p.out.clear();
+    p.lanes.clear();
+    p.sending.clear();
+    p.receiving.clear();
+    p.lines.clear();
+  }
+  new_writers_.clear();
+  writers_ = 0;
+  sweeping_ = behind_ = false;
 }
 
 void node::begin_collective(exchange& x, lane& l, const signature& sig, const error& refused) {
@@ -81,8 +107,9 @@ void node::begin_on_line(exchange& x, line& w, const signature& sig) {
 void node::watch(exchange& x, lane& l) {
   x.sig = {.kind = detail::op_kind::failed};
   x.home = &l;
-  l.watchers.push_back(x);
-  if (l.trouble()) end_watchers(l);
+  if (!l.trouble()) return l.watchers.push_back(x);
+  finish(x);
+  make_ready(x);
 }
 
 bool node::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
@@ -221,6 +248,11 @@ std::vector<int> node::awaited(exchange& x) const {
 void node::finish(exchange& x) {
   if (x.home == nullptr) return;
   lane& l = *std::exchange(x.home, nullptr);
+  if (x.has_queued && !x.failure) {
+    for (const int peer :
+         x.collective() ? std::span(l.ranks->peers()) : std::span<const int>(&x.peer, 1))
+      rely_on_delivery(peer);
+  }
   if (!x.collective() || x.bond >= exchange::pledge::committed) {
     if (l.shrinking == &x) l.shrinking = nullptr;
     unlink<in_owner>(x);
@@ -296,6 +328,7 @@ void node::written(int peer, std::size_t bytes) {
 
 void node::frame_sent(transfer& t) {
   peer_state& p = of(t.peer);
+  t.owner->has_queued |= p.rings == nullptr;
   if (t.head.type == frame_type::offer) {
     t.state = phase::offered;
     // A collective hears from a peer on the peer's own tie.

@@ -20,6 +20,7 @@ struct limits {
 
   std::size_t bytes = 0;    ///< Of unasked messages, on the way or unmatched. Senders keep to it.
   std::size_t records = 0;  ///< Past it, the lanes that hold most of them break.
+  int slice = 256;  ///< How many operations, lines or lanes one call visits when many fail at once.
 };
 
 /// A point in the stream of notices to some peers.
@@ -43,12 +44,17 @@ struct traffic {
 /// It never calls its user. When a transfer is done or an exchange fails, the exchange joins the
 /// list behind `take_ready`. A failed exchange's transfers have been withdrawn: their buffers are
 /// free. Operations name the ranks of their lane's group; links name peers.
+///
+/// If a call throws, the node may be left inconsistent. Only `recall` and `clear` may follow.
 class node final : public link::endpoint {
  public:
   node(int rank, int size, const limits& most, core::pool& memory);
   node(const node&) = delete;
   node& operator=(const node&) = delete;
   ~node();
+
+  /// Forgets every lane, line and frame, with no word to anybody. The exchanges have gone.
+  void clear() noexcept;
 
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
@@ -115,12 +121,12 @@ class node final : public link::endpoint {
     return size <= max_note(w) && charge_for(size) <= of(w.peer).credit;
   }
 
-  /// Whether the notes so far have been written, and it has not ended. A watch is for a mutual
-  /// line.
+  /// Whether the notes so far have been written, and it has not ended.
   bool is_flushed(const line& w) const noexcept {
-    return !w.ended && of(w.peer).out.notices_gone() == of(w.peer).out.notices_queued();
+    const peer_state& p = of(w.peer);
+    return !w.ended && !p.gone && p.out.notices_gone() == p.out.notices_queued();
   }
-  void watch_flush(const line& w, flush_watch& watch) noexcept;
+  void watch_flush(line& w, flush_watch& watch) noexcept;
 
   /// Adds one to the `receipts` at the other end: once there are `batch` to add, or at
   /// `send_receipts`.
@@ -185,6 +191,17 @@ class node final : public link::endpoint {
   /// Ends an exchange that has ties, as a success.
   void untie(exchange& x);
 
+  /// Whether a failure or a leaving has reached more than one call could visit. The rest hear of it
+  /// from `sweep`, a slice at a time, and until then are as if the news were still on its way.
+  bool is_behind() const noexcept { return behind_; }
+  void sweep();
+
+  /// Gives `l` that news now, so that what begins on it next fails at once. Its lines may lag.
+  void bring_up_to_date(lane& l);
+
+  /// Ends the loan, if `t` is a send that has one. Returns false if it has been read to the end.
+  bool recall(transfer& t) noexcept;
+
   /// Whether any receive has a loan to read; and reading a slice of one.
   bool has_loans() const noexcept { return !borrowing_.empty(); }
   void read_loan();
@@ -210,6 +227,14 @@ class node final : public link::endpoint {
   /// Marks the notices queued so far for `ranks`, and later tells whether they have all gone.
   notice_mark mark_notices(const group& ranks) const;
   bool has_sent(const notice_mark& mark) const noexcept;
+
+  /// How many of the latest bytes that were written to `peer` no success here depends on.
+  std::uint64_t expendable_bytes(int peer) const noexcept {
+    return of(peer).out.bytes_written() - of(peer).needed_bytes;
+  }
+
+  /// A success here depends on all that has been written to `peer`.
+  void rely_on_delivery(int peer) noexcept { of(peer).needed_bytes = of(peer).out.bytes_written(); }
 
   /// Whether it has used any link's rings itself since this was last asked.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
@@ -247,6 +272,7 @@ class node final : public link::endpoint {
     std::string why_gone;
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
+    std::uint64_t needed_bytes = 0;
 
     std::size_t credit = 0;   // What we may still send unasked.
     std::size_t spent = 0;    // What it has sent unasked, less the credit that we have returned.
@@ -293,6 +319,7 @@ class node final : public link::endpoint {
   }
 
   // node.cpp: starting and ending things here.
+  void make_world();
   bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
   static void track(exchange& x, transfer& t, int peer, std::size_t size, transfer::phase state);
   static void make_offer(const exchange& x, transfer& t, peer_state& p) noexcept;
@@ -322,7 +349,6 @@ class node final : public link::endpoint {
 
   // loans.cpp: messages that are read where they lie.
   static bool lend(peer_state& p, const exchange& x, std::span<const std::byte> data) noexcept;
-  bool recall(transfer& t) noexcept;
   bool borrow(transfer& t);
   bool on_returned(int peer, const header& head);
 
@@ -332,17 +358,28 @@ class node final : public link::endpoint {
   void withdraw_send(transfer& t, const error& cause, bool tell);
   void fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                         bool tell);
-  void fail_point_to_point(lane& l, int peer, const error& cause);
+  void hear_of_losses(lane& l);
   void tell_failed(lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
   void tell_broken(const lane& l);
   void break_lane(lane& l, const error& cause, bool tell = true);
   void seal(lane& l, const error& cause, bool tell = true);
-  void end_watchers(lane& l);
-  void forget_arrivals(lane& l);
+  void forget_early(lane& l, std::uint64_t first, std::uint64_t end);
   error absence(const lane& l, int peer) const;
   void strand(exchange& x, int peer);
   bool on_notice(int peer, const header& head, const std::byte* payload, const error& cause);
   void on_given_up(int peer, const header& head, const error& cause);
+
+  // sweeps.cpp: carrying a lane's state to all that it holds.
+  void sweep_operations(lane& l);
+  void sweep_children(lane& l);
+  void begin_sweep(lane& l);
+  void run_sweeps(bool with_backlog);
+  bool step_backlog();
+  bool step(lane& l);
+  void fail_next_collective(lane& l);
+  void check_point_to_point(exchange& x);
+  bool discard_next_arrival(lane& l);
+  void finish_sweeps();
 
   // ties.cpp
   void send_word(const transfer& tie, frame_type type, std::uint64_t stamp);
@@ -362,7 +399,8 @@ class node final : public link::endpoint {
   void activate(lane& l);
   void on_leave(lane& l, int peer, std::uint64_t started);
   void close_from(lane& l, int peer);
-  void orphan_children(lane& l, bool tell);
+  void inherit(lane& child);
+  void orphan(lane& child);
   void drop_unopened(lane& parent, lane_id id);
   void destroy(lane& l);
   void reconsider(lane& l) noexcept {
@@ -378,15 +416,15 @@ class node final : public link::endpoint {
   void hold(line& w);
   error why_silent(const listener& ear, const lane& l) const;
   void cut(line& w, const error& cause);
-  void cut_lines(lane& l, int peer);
-  void fail_listeners(lane& l);
-  void forget_lines(lane& l);
+  void check_line(line& w);
+  void fail_next_listener(lane& l);
+  void forget_line(line& w);
   void detach(line& w, const error& cause);
   void destroy(line& w);
   bool on_dial(int peer, const header& head);
   void on_note(const incoming& frame);
   void end_flush_watches(peer_state& p) noexcept;
-  void wake_users(const line& w) noexcept;
+  void wake_users(line& w) noexcept;
   void send_receipt(line& w);
   void on_receipt(int peer, const header& head) noexcept;
   void on_hang_up(int peer, const header& head, const error& cause);
@@ -408,12 +446,19 @@ class node final : public link::endpoint {
   limits limits_;
   core::pool& pool_;
   std::vector<peer_state> peers_;
-  list<lane, in_mesh> lanes_;    // Parents come before their children.
-  list<lane, in_queue> untidy_;  // Those that may be due to go.
+  sweep_list<lane, in_mesh> lanes_;  // Its sweep tells them of lost peers.
+  list<lane, in_queue> untidy_;      // Those that may be due to go.
   list<line, in_mesh> lines_;
+  list<arrival, in_mesh> arrivals_;
   list<line, in_debt> in_debt_;
   std::uint64_t last_listener_ = 0;
-  lane* world_;
+  lane* world_ = nullptr;
+  std::vector<int> lost_peers_;   // In the order of their loss.
+  list<lane, in_sweep> fresh_;    // The sweeps that the current call has begun, newest first,
+  list<lane, in_sweep> backlog_;  // and those that earlier calls have left.
+  list<mesh::outgoing, in_queue> dropped_;  // Frames for lost peers.
+  bool sweeping_ = false;
+  bool behind_ = false;
   list<exchange, in_queue> ready_;
   list<transfer, in_queue> borrowing_;
   traffic traffic_;

@@ -70,14 +70,23 @@ std::size_t outbox::gather(std::span<link::frame> frames, std::size_t bytes) noe
   return count;
 }
 
-void outbox::clear() noexcept {
-  urgent_.clear_and_dispose([](outgoing* frame) {
-    if (frame->is_notice) delete static_cast<notice*>(frame);
-  });
-  bulk_.clear();
+void outbox::drop_into(list<outgoing, in_queue>& dropped) noexcept {
+  dropped.splice(dropped.end(), urgent_);
+  dropped.splice(dropped.end(), bulk_);
   begun_bytes_ = 0;
   notices_gone_ = notices_queued_;
   stand_ins_ = 0;
+}
+
+void outbox::discard(outgoing& frame) noexcept {
+  unlink<in_queue>(frame);
+  if (frame.is_notice) delete static_cast<notice*>(&frame);
+}
+
+void outbox::clear() noexcept {
+  list<outgoing, in_queue> dropped;
+  drop_into(dropped);
+  while (!dropped.empty()) discard(dropped.front());
 }
 
 }  // namespace convene::mesh

@@ -33,6 +33,8 @@ class outbox {
   std::uint64_t notices_queued() const noexcept { return notices_queued_; }
   std::uint64_t notices_gone() const noexcept { return notices_gone_; }
 
+  std::uint64_t bytes_written() const noexcept { return bytes_written_; }
+
   /// How many are waiting, with those that replace sends.
   std::size_t notices_held() const noexcept { return notices_queued_ - notices_gone_ + stand_ins_; }
 
@@ -50,6 +52,7 @@ class outbox {
   /// As `link::endpoint::written`. Calls `sent(transfer&)` for each send whose frame is now out.
   template <class Sent>
   void consume(std::size_t bytes, Sent sent) {
+    bytes_written_ += bytes;
     bytes += std::exchange(begun_bytes_, 0);
     for (std::size_t i = 0; bytes > 0; ++i) {
       outgoing& frame = *gathered_[i];
@@ -70,6 +73,9 @@ class outbox {
     }
   }
 
+  /// Moves all the frames to `dropped`, unwritten, for `discard`.
+  void drop_into(list<outgoing, in_queue>& dropped) noexcept;
+  static void discard(outgoing& frame) noexcept;
   void clear() noexcept;
 
  private:
@@ -85,6 +91,7 @@ class outbox {
   std::uint64_t notices_queued_ = 0;
   std::uint64_t notices_gone_ = 0;
   std::uint64_t stand_ins_ = 0;
+  std::uint64_t bytes_written_ = 0;
   std::array<outgoing*, 32> gathered_{};
 };
 

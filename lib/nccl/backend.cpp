@@ -24,7 +24,7 @@ class nccl_backend final : public backends::device_backend {
 
   void open(const group& joined) override {
     teams_[joined.id] =
-        launcher_->add_team(settings_, joined.rank, static_cast<int>(joined.members.size()));
+        launcher_->add_team(settings_, this, joined.rank, static_cast<int>(joined.members.size()));
   }
 
   void close(const group& left) noexcept override { teams_.extract(left.id).mapped()->close(); }
@@ -67,16 +67,40 @@ class nccl_backend final : public backends::device_backend {
       if (in_flight_.empty()) next_poll_ = awaited_since_ = core::clock::now();
       in_flight_.push_back(started);
     }
+    started->prepared.task = started;
     launcher_->submit(started);
   }
 
-  void cancel(const operation& op) noexcept override { abandon(op.group); }
+  void cancel(const operation& op) noexcept override {
+    core::retry_allocation([&] { abandon(op.group); });
+  }
 
   void abandon(std::uint64_t broken) override {
     teams_.at(broken)->fail(error(errc::aborted, "its group has broken"));
   }
 
-  void hurry(std::uint64_t broken) override { launcher_->hurry(teams_.at(broken)); }
+  backends::hold reclaim(const operation& op, const backends::preparation& prepared) override {
+    const auto t = std::static_pointer_cast<task>(prepared.task.lock());
+    if (!t || !t->launched()) return backends::hold::by_kernel;
+    const cuda::gpu& device = *t->group->gpu;
+    const cuda::gpu::visit here(device);
+    const auto is_on_stream = [&](const const_tensor_view& buffer) {
+      return buffer.empty() || device.is_allocated_on(op.opts.stream, buffer.data());
+    };
+    // Every blocking stream would have to wait with the default one.
+    if (op.opts.stream != nullptr && op.opts.after == nullptr && prepared.pieces.empty() &&
+        is_on_stream(op.in) && is_on_stream(op.out) &&
+        device.try_wait_on(op.opts.stream, t->event())) {
+      return backends::hold::none;
+    }
+    const bool waits =
+        t->awaits_producer() || (op.opts.after != nullptr && device.is_pending(op.opts.after));
+    return waits ? backends::hold::by_producer : backends::hold::by_kernel;
+  }
+
+  void hurry(std::uint64_t broken, bool serves_world) override {
+    launcher_->hurry(teams_.at(broken), serves_world);
+  }
 
   /// They run in order, so it stops at the first that has not.
   bool poll() override {

@@ -2,7 +2,6 @@
 
 #include <cstring>
 #include <map>
-#include <thread>
 
 #include "core/failure.hpp"
 #include "core/threads.hpp"
@@ -16,6 +15,8 @@ using purpose = backends::preparation::purpose;
 
 // NCCL's and CUDA's queues block when they are full, and some of them ignore an abort.
 constexpr std::size_t max_launched = 32;
+// NCCL's pool holds 2,048 operations for its proxy, and a call takes one for each channel.
+constexpr std::size_t max_launched_calls = 64;
 constexpr std::size_t max_spare_events = 256;
 // Covers the gaps in a steady stream of operations, since waking would cost more than a launch.
 constexpr auto spin_for = 200us;
@@ -43,8 +44,9 @@ std::shared_ptr<launcher> launcher::share(int device) {
   return shared;
 }
 
-std::shared_ptr<team> launcher::add_team(const settings& chosen, int rank, int size) {
-  auto added = std::make_shared<team>(chosen, rank, size, commons_);
+std::shared_ptr<team> launcher::add_team(const settings& chosen, const void* world, int rank,
+                                         int size) {
+  auto added = std::make_shared<team>(chosen, world, rank, size, commons_);
   const std::lock_guard lock(mutex_);
   arrivals_.teams.push_back(added);
   rouse();
@@ -59,9 +61,9 @@ void launcher::submit(std::shared_ptr<task> next) {
   rouse();
 }
 
-void launcher::hurry(std::shared_ptr<team> stuck) {
+void launcher::hurry(std::shared_ptr<team> stuck, bool serves_world) {
   const std::lock_guard lock(mutex_);
-  arrivals_.stuck.push_back(std::move(stuck));
+  arrivals_.stuck.push_back({std::move(stuck), serves_world, core::clock::now()});
   rouse();
 }
 
@@ -79,7 +81,7 @@ void launcher::run() {
     if (progress) {
       last_progress_ = now;
     } else if (const core::time_point next = next_look(now); next <= now) {
-      std::this_thread::yield();
+      spin_.yield(now);
     } else {
       if (gpu_ != nullptr && next == core::never) gpu_->trim_pool(max_spare_events);
       commons_->launcher.wait(next);
@@ -102,7 +104,7 @@ bool launcher::take_arrivals() {
   for (auto& added : arrivals_.teams) teams_.push_back(std::move(added));
   for (task_ptr& t : arrivals_.tasks)
     t->group->retired() ? doomed_.push_back(std::move(t)) : queued_.push_back(std::move(t));
-  for (auto& stuck : arrivals_.stuck) stuck_.emplace_back(std::move(stuck), core::clock::now());
+  for (auto& stuck : arrivals_.stuck) stuck_.push_back(std::move(stuck));
   arrivals_.teams.clear();
   arrivals_.tasks.clear();
   arrivals_.stuck.clear();
@@ -110,8 +112,16 @@ bool launcher::take_arrivals() {
   return true;
 }
 
+/// Whether the next launch has to wait for an earlier one to end.
+bool launcher::is_full() const {
+  if (queued_.empty() || launched_.empty()) return false;
+  std::size_t calls = queued_.front()->calls();
+  for (const task_ptr& t : launched_) calls += t->calls();
+  return launched_.size() >= max_launched || calls > max_launched_calls;
+}
+
 bool launcher::begin_next() {
-  if (!current_.empty() || queued_.empty() || launched_.size() >= max_launched) return false;
+  if (!current_.empty() || queued_.empty() || is_full()) return false;
   task& next = *queued_.front();
   const std::size_t parts = is_to_self(next.op) ? 2 : 1;
   if (next.group->failed() || queued_.size() < parts) return false;
@@ -194,7 +204,7 @@ bool launcher::advance_launch(team& group) {
   if (!group.end_launch()) return false;  // An event could still fire before the kernel.
   const cuda::pooled_event done = gpu_->record(group.stream);
   for (const task_ptr& t : current_) {
-    t->set_launched(done);
+    t->set_launched(done, launched_.empty() ? nullptr : launched_.back());
     launched_.push_back(t);
   }
   current_.clear();
@@ -203,7 +213,7 @@ bool launcher::advance_launch(team& group) {
 
 /// Whether this thread has to watch an event, which is otherwise left to the loop.
 bool launcher::awaits_event() const {
-  const bool all = launched_.size() >= max_launched || polls_for_all();
+  const bool all = is_full() || polls_for_all();
   return std::ranges::any_of(launched_, [all](const task_ptr& t) {
     return !t->finished() && (all || t->polling == polling_kind::thread || t->group->failed());
   });

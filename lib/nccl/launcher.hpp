@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/shared_order.hpp"
+#include "core/spin_policy.hpp"
 #include "nccl/task.hpp"
 
 namespace convene::nccl {
@@ -20,7 +21,7 @@ class launcher {
 
   // Any thread may call these. None waits.
 
-  std::shared_ptr<team> add_team(const settings& chosen, int rank, int size);
+  std::shared_ptr<team> add_team(const settings& chosen, const void* world, int rank, int size);
   void submit(std::shared_ptr<task> next);
 
   /// Work is about to come.
@@ -29,13 +30,19 @@ class launcher {
   /// Whether it polls every event itself for now, since a call to CUDA might stall.
   bool polls_for_all() const noexcept { return commons_->endings.load() > 0; }
 
-  /// A thread is blocked until `stuck`'s tasks have finished.
-  void hurry(std::shared_ptr<team> stuck);
+  /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::hurry`.
+  void hurry(std::shared_ptr<team> stuck, bool serves_world);
 
   backends::shared_order order;
 
  private:
   using task_ptr = std::shared_ptr<task>;
+
+  struct blocked_thread {
+    std::shared_ptr<team> stuck;
+    bool serves_world;
+    core::time_point since;
+  };
 
   // launcher.cpp: the thread, and the way to the GPU.
   void run();
@@ -48,6 +55,7 @@ class launcher {
   bool advance_setup(task& t);
   bool advance_launch(team& group);
   bool awaits_event() const;
+  bool is_full() const;
   bool reap();
   core::time_point next_look(core::time_point now) const;
 
@@ -63,7 +71,7 @@ class launcher {
   struct arrivals {
     std::vector<std::shared_ptr<team>> teams;
     std::vector<task_ptr> tasks;
-    std::vector<std::shared_ptr<team>> stuck;
+    std::vector<blocked_thread> stuck;
     std::shared_ptr<void> exit_delay;  // Set once nobody shares it.
   };
   std::mutex mutex_;
@@ -76,7 +84,8 @@ class launcher {
   std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
   std::deque<task_ptr> launched_;
   std::vector<task_ptr> doomed_;  // Of failed teams: they have run, or never will, or are in doubt.
-  std::vector<std::pair<std::shared_ptr<team>, core::time_point>> stuck_;
+  std::vector<blocked_thread> stuck_;
+  core::spin_policy spin_;
   std::shared_ptr<void> exit_delay_;
   core::time_point last_progress_;
   core::time_point next_health_check_;

@@ -45,20 +45,28 @@ bool launcher::finish_doomed(core::time_point now) {
   return std::erase_if(doomed_, finish) > 0;
 }
 
-/// The kernels that are ahead of a stuck team's may be waiting for the very thread that is blocked.
+/// The kernels that are ahead of a stuck team's may be waiting for a peer, and that for the very
+/// thread that is blocked. Those that cannot be are left alone.
 void launcher::clear_the_way(core::time_point now) {
-  std::erase_if(stuck_, [&](const auto& entry) {
-    const auto is_stuck = [&](const task_ptr& t) { return t->group == entry.first; };
+  if (stuck_.empty()) return;
+  const auto running = std::ranges::find_if(
+      launched_, [](const task_ptr& t) { return !t->finished() && !t->has_run(); });
+  if (running != launched_.end() && (*running)->awaits_producer()) {
+    for (blocked_thread& entry : stuck_) entry.since = now;
+  }
+  std::erase_if(stuck_, [&](const blocked_thread& entry) {
+    const auto is_stuck = [&](const task_ptr& t) { return t->group == entry.stuck; };
     const bool interrupted =
         std::ranges::any_of(doomed_, is_stuck) || std::ranges::any_of(current_, is_stuck);
     if (!interrupted && std::ranges::none_of(launched_, is_stuck)) return true;
-    if (now - entry.second < 3s) return false;
+    if (now - entry.since < 3s) return false;
     // The abort of an interrupted launch waits for the whole GPU.
     const auto end = interrupted
                          ? launched_.end()
                          : std::find_if(launched_.rbegin(), launched_.rend(), is_stuck).base();
     for (auto it = launched_.begin(); it != end; ++it) {
       if ((*it)->finished() || (*it)->has_run()) continue;
+      if (entry.serves_world && (*it)->group->world == entry.stuck->world) continue;
       (*it)->group->fail(
           error(errc::aborted, "its kernel held up a dropped operation of another group for 3 s"));
     }

@@ -4,8 +4,9 @@
 
 namespace convene::nccl {
 
-void task::set_launched(cuda::pooled_event event) {
+void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) {
   event_ = std::move(event);
+  previous_ = std::move(previous);
   in_doubt = false;
   // First, since its executor may go as soon as the operation can finish.
   if (const auto eager = prepared.eager.lock(); eager && !group->failed()) {
@@ -18,6 +19,20 @@ void task::set_launched(cuda::pooled_event event) {
     });
   }
   launched_.store(true);
+}
+
+bool task::awaits_producer() const {
+  if (finished()) return false;
+  if (prepared.input && group->gpu->is_pending(prepared.input.get())) return true;
+  const std::shared_ptr<task> previous = previous_.lock();
+  return previous && previous->awaits_producer();
+}
+
+std::size_t task::calls() const noexcept {
+  using enum operation_kind;
+  const bool for_each_rank = op.kind >= all_gather_v && op.kind <= all_to_all_v;
+  return for_each_rank ? static_cast<std::size_t>(op.size)
+                       : std::max<std::size_t>(prepared.pieces.size(), 1);
 }
 
 bool task::has_run() {

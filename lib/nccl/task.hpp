@@ -27,8 +27,14 @@ class task {
         group(std::move(in)),
         polling(poller) {}
 
-  /// For the launcher: it is on the stream, and `event` comes after it.
-  void set_launched(cuda::pooled_event event);
+  /// For the launcher: it is on the stream, after `previous` if there is one, and before `event`.
+  void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);
+
+  /// Once it is launched: whether it, or a task before it, waits for the work on a user's stream.
+  bool awaits_producer() const;
+
+  /// How many calls to NCCL it takes, about.
+  std::size_t calls() const noexcept;
 
   /// Whether its event has fired; from a thread that may make calls for the GPU. If the GPU itself
   /// has failed, so does the team.
@@ -54,6 +60,7 @@ class task {
 
  private:
   cuda::pooled_event event_;
+  std::weak_ptr<task> previous_;
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
   std::atomic<std::uint64_t> mark_{0};  // Its team's, when it was seen to have run.

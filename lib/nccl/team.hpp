@@ -37,8 +37,13 @@ class team : public std::enable_shared_from_this<team> {
     gone,  ///< Nothing of it is left on the GPU.
   };
 
-  team(settings chosen, int rank, int size, std::shared_ptr<commons> shared) noexcept
-      : settings_(std::move(chosen)), rank_(rank), size_(size), commons_(std::move(shared)) {}
+  team(settings chosen, const void* of, int rank, int size,
+       std::shared_ptr<commons> shared) noexcept
+      : world(of),
+        settings_(std::move(chosen)),
+        rank_(rank),
+        size_(size),
+        commons_(std::move(shared)) {}
 
   // Any thread may call these.
 
@@ -81,6 +86,8 @@ class team : public std::enable_shared_from_this<team> {
   /// It will not touch the stream again.
   void retire();
   bool retired() const noexcept { return retired_.load(); }
+
+  const void* const world;  ///< The same for the teams of one rank of one world.
 
   // Once it has been introduced.
   cuda::gpu* gpu = nullptr;

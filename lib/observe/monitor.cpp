@@ -56,13 +56,18 @@ void detail::report_end(completion& call, std::size_t bytes_yielded) noexcept {
   operation.bytes = std::max(operation.bytes, bytes_yielded);
   operation.ended = true;
   operation.failure = call.result;
-  seen->monitor->end(*seen);
+  try {
+    seen->monitor->end(*seen);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the handler matters more
+  }
 }
 
 void detail::report_destruction(completion& call) noexcept {
   if (!call.result) {
-    call.result = core::failure(errc::closed, "{}: its executor's context has been destroyed",
-                                call.observed->operation.name);
+    core::retry_allocation([&] {
+      call.result = core::failure(errc::closed, "{}: its executor's context has been destroyed",
+                                  call.observed->operation.name);
+    });
   }
   report_end(call, 0);
 }

@@ -149,7 +149,7 @@ asio::awaitable<void> coordinator::finish() {
 
   // On a network that loses packets, the end of the lifelines could overtake the end of the story.
   const auto delivered = [](guest& g) {
-    return g.gone || g.rank == 0 || core::is_acknowledged(g.socket.native_handle());
+    return g.gone || g.rank == 0 || core::unacknowledged(g.socket.native_handle()) == 0;
   };
   const auto give_up = core::clock::now() + patience_for_delivery;
   core::backoff pause;

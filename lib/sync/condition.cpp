@@ -41,7 +41,7 @@ class shared_lock final : public sync::monitor {
   void start(Call& call, const asio::cancellation_slot& slot,
              sync::routine (shared_lock::*body)(sync::caller&, Call&)) {
     if (stopped()) return call.destroy();
-    begin(call.limits, slot);
+    begin(call, slot);
     submit([this, &call, body] {
       launch(call, [&](sync::caller& me) { return (this->*body)(me, call); });
     });
@@ -109,7 +109,11 @@ void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& 
 
 void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot) {
   call.condition = target.shared_from_this();
-  begin(target, call.limits, call.held, slot);
+  try {
+    begin(target, call.limits, call.held, slot);
+  } catch (const std::bad_alloc&) {
+    call.result = core::out_of_memory();
+  }
   target.owner->start(call, slot, &shared_lock::wait);
 }
 
@@ -134,7 +138,7 @@ std::unique_lock<std::recursive_mutex> pin(tenure& held) {
 
 mutex::mutex(const executor_type& executor)
     : state_(std::make_shared<detail::shared_lock>(executor)) {
-  state_->attach(false);
+  state_->attach();
 }
 
 bool mutex::locked() const noexcept { return state_->lock.held(); }

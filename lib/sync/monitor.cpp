@@ -30,14 +30,20 @@ void monitor::begin(detail::patience& limits, asio::cancellation_slot slot) {
   slot.assign([weak = weak_from_this(), ticket = limits.ticket](asio::cancellation_type type) {
     const auto self = std::static_pointer_cast<monitor>(weak.lock());
     if (!self || (type & self->cancellable_by_) == asio::cancellation_type::none) return;
-    if (type == detail::abandon_buffers && ticket->on_abandon) ticket->on_abandon();
+    if (detail::is_abandoning() && ticket->on_abandon) ticket->on_abandon();
     const auto work = [m = self.get(), ticket] {
       ticket->cancelled = true;
       if (ticket->target != nullptr) m->interrupt(*ticket->target, error(errc::cancelled));
       m->settle();
     };
-    type == detail::abandon_buffers ? self->submit_and_wait(work) : self->submit(work);
+    detail::is_abandoning() ? self->submit_and_wait(std::ref(work)) : self->submit(work);
   });
+}
+
+void monitor::begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept try {
+  begin(call.limits, slot);
+} catch (const std::bad_alloc&) {
+  call.result = core::out_of_memory();
 }
 
 void monitor::admit(caller& c) {
@@ -105,6 +111,11 @@ void monitor::tick(core::time_point now) {
 
 core::time_point monitor::next_deadline() const {
   return deadlines_.empty() ? core::never : deadlines_.begin()->call.limits.deadline;
+}
+
+/// It cannot tell whose timeout or cancellation has been lost, so it interrupts them all.
+void monitor::fail(const error& cause) noexcept {
+  for (auto it = callers_.begin(); it != callers_.end();) interrupt(*it++, cause);
 }
 
 void monitor::stop() {

@@ -14,6 +14,9 @@ class monitor : public core::poller {
   /// Starts the clock and connects `slot`, unless the call has begun before.
   void begin(detail::patience& limits, asio::cancellation_slot slot);
 
+  /// The same for a call that is about to be launched, which then fails if there is no memory.
+  void begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept;
+
   fifo_lock lock;
 
  protected:
@@ -26,7 +29,13 @@ class monitor : public core::poller {
   /// Takes ownership of `call`, and runs the routine `make(caller&)` up to its first wait.
   template <class Make>
   void launch(detail::sync_call& call, Make make) {
-    admit(*new caller(call, make));
+    caller* made = nullptr;
+    try {
+      if (!call.result) made = new caller(call, make);
+    } catch (const std::bad_alloc&) {
+      call.result = core::out_of_memory();
+    }
+    made != nullptr ? admit(*made) : complete(call);
   }
 
   void interrupt(caller& c, const error& cause);
@@ -52,6 +61,7 @@ class monitor : public core::poller {
   bool prepare_to_sleep() override { return true; }
   void wake() override {}
   void stop() override;
+  void fail(const error& cause) noexcept override;
 
   void admit(caller& c);
   void resume(caller& c);

@@ -90,7 +90,7 @@ rounds::rounds(const asio::any_io_executor& executor, std::string_view name, int
 
 void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   if (stopped()) return call.destroy();
-  begin(call.limits, slot);
+  begin(call, slot);
   submit([this, &call] {
     launch(call, [&](sync::caller& me) { return meet(me, call, aborted_ ? 0 : era_); });
     settle();

@@ -54,7 +54,7 @@ class rounds : public sync::monitor {
   template <class Kind>
   static std::shared_ptr<rounds> make(const asio::any_io_executor& executor, int parties) {
     std::shared_ptr<rounds> self = std::make_shared<Kind>(executor, parties);
-    self->attach(false);
+    self->attach();
     return self;
   }
 

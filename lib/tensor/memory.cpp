@@ -28,7 +28,7 @@ tensor allocate_on_host(dtype type, const shape& extents, bool zeroed) {
 tensor allocate_on_gpu(dtype type, const shape& extents, device where, cuda_stream stream) {
   const std::size_t bytes = bytes_for(type, extents);
   try {
-    const cuda::gpu& gpu = cuda::gpu::open(where.index());
+    cuda::gpu& gpu = cuda::gpu::open(where.index());
     const std::shared_ptr<void> owner = bytes > 0 ? gpu.allocate(bytes, stream) : nullptr;
     return {tensor_view(owner.get(), type, extents, where), owner};
   } catch (const exception& e) {

@@ -78,6 +78,10 @@ const asio::any_io_executor& detail::executor_of(const channel_handle& target) n
   return executor_of(*target.group);
 }
 
+void detail::run_out_of_memory(channel_handle& target) noexcept {
+  run_out_of_memory(*target.group);
+}
+
 void detail::start(channel_handle& target, transfer_call& call,
                    const asio::cancellation_slot& slot) {
   comm::engine& host = *target.group->engine;

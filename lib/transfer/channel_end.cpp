@@ -42,8 +42,10 @@ void channel_end::close(mesh::node& node, int rank) {
 void channel_end::tidy(comm::engine& host, mesh::node& node, int rank) {
   if (!dropped || visits > 0) return;
   close(node, rank);
-  if (!at_hand.empty())
-    host.dispose({std::make_shared<decltype(at_hand)>(std::exchange(at_hand, {}))});
+  if (at_hand.empty()) return;
+  auto unread = std::make_unique<comm::disposal>();
+  unread->things.push_back(std::make_shared<decltype(at_hand)>(std::exchange(at_hand, {})));
+  host.dispose(std::move(unread));
 }
 
 void channel_end::give_up(mesh::node& node, const error& cause) {
@@ -64,8 +66,11 @@ channel_visit::~channel_visit() {
   pass();
   errand& e = listed_.who;
   core::unlink<waiter>(listed_);
-  --end_.visits;
-  end_.tidy(e.host, e.node, e.rank);
+  if (--end_.visits > 0 || !end_.dropped) return;
+  // Later, since it may throw.
+  e.host.attend([end = end_.shared_from_this(), host = &e.host, rank = e.rank](mesh::node& node) {
+    end->tidy(*host, node, rank);
+  });
 }
 
 void channel_visit::watch_lines() const noexcept {

@@ -25,7 +25,7 @@ enum channel_note : std::uint8_t {
 };
 
 /// One rank's end. All that is not constant is guarded by the engine's lock.
-struct channel_end {
+struct channel_end : std::enable_shared_from_this<channel_end> {
   struct link {
     std::size_t unread() const noexcept { return small - std::min(small, line->receipts) + large; }
 

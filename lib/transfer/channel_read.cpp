@@ -96,8 +96,8 @@ found read_note(mesh::node& node, int rank, channel_end& end, const intake* term
       if (kind == over_note) end.over = note.get_error();
       if (!end.over) raise_malformed("it is not about a channel");
     }
-  } catch (const std::exception&) {
-    end.over = core::to_error(std::current_exception());
+  } catch (const exception& e) {
+    end.over = e.error();
   }
   node.drop_note(trunk);
   if (end.over) node.hang_up(*std::exchange(end.links, {}).front().line, end.over);

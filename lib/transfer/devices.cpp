@@ -30,7 +30,13 @@ clearance clear(const comm::engine& host, std::span<const const_tensor_view> ten
 clearance clear(const comm::engine& host, std::span<const tensor> tensors, const options& opts,
                 tensor_use use) {
   if (tensors.empty() || tensors.front().device().is_host()) return {};
-  return clear(host, std::vector<const_tensor_view>(tensors.begin(), tensors.end()), opts, use);
+  try {
+    return clear(host, std::vector<const_tensor_view>(tensors.begin(), tensors.end()), opts, use);
+  } catch (const std::bad_alloc&) {
+    clearance refused;
+    refused.refusal = core::out_of_memory();
+    return refused;
+  }
 }
 
 clearance clear(const comm::engine& host, const intake& terms, const options& opts) {

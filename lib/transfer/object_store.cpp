@@ -219,6 +219,8 @@ const asio::any_io_executor& detail::executor_of(const store_handle& target) noe
   return executor_of(*target.group);
 }
 
+void detail::run_out_of_memory(store_handle& target) noexcept { run_out_of_memory(*target.group); }
+
 void detail::start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
   comm::engine& host = *target.group->engine;
   const auto targets = transfer::clear(host, call.given.terms, call.given.opts);

@@ -115,6 +115,8 @@ const asio::any_io_executor& detail::executor_of(const open_offer& target) noexc
   return target.engine->executor();
 }
 
+void detail::run_out_of_memory(open_offer& target) noexcept { target.engine->run_out_of_memory(); }
+
 void detail::start(membership& target, transfer_call& call, const asio::cancellation_slot& slot) {
   const transfer_request& given = call.given;
   if (given.kind == op_kind::broadcast_bundle) return transfer::start_broadcast(target, call, slot);

@@ -21,17 +21,19 @@ struct faulty_poller final : core::poller {
   bool prepare_to_sleep() override { return true; }
   void wake() override {}
   void stop() override {}
+  void fail(const error& cause) noexcept override { failure = cause; }
 
   int steps = 0;
+  error failure;
 };
 
-TEST_CASE("a poller goes on after an exception from a step") {
+TEST_CASE("an exception from a step fails the poller, and does not leave run()") {
   asio::io_context io;
   const auto poller = std::make_shared<faulty_poller>(io);
-  poller->attach(false);
+  poller->attach();
   poller->submit([&] { poller->steps = 2; });
-  CHECK_THROWS_AS(io.run(), std::bad_alloc);
   io.run();
+  CHECK(poller->failure == errc::limit_exceeded);
   CHECK(poller->steps <= 0);
 }
 

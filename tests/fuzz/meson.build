@@ -14,7 +14,7 @@ if fuzzing
     'backend': ['agreement', 'shared_order'],
     'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake'],
     'link': ['contact', 'frame_reader'],
-    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'ties'],
+    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'sweeps', 'ties'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
     'tensor': ['names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],

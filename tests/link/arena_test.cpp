@@ -83,8 +83,9 @@ struct two_desks {
   link::ledger there{};
   link::ledger back{};
   std::shared_ptr<link::arena> memory = std::make_shared<link::arena>();
-  link::process_desk lender{there, back, *memory, {}, 0};
-  link::process_desk borrower{back, there, *memory, window_on(*memory), getpid()};
+  link::arena_window window = window_on(*memory);
+  link::process_desk lender{there, back, *memory, window, 0};
+  link::process_desk borrower{back, there, *memory, window, getpid()};
 };
 
 TEST_CASE("a loan is either recalled or given back") {

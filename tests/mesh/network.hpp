@@ -17,7 +17,8 @@ inline void require(bool holds, std::string_view promise) {
 /// Nodes with a simulated link between every two.
 class network {
  public:
-  network(dice& d, int size, const mesh::limits& most) : dice_(d) {
+  network(dice& d, int size, mesh::limits most) : dice_(d) {
+    if (d.one_in(2)) most.slice = 1 + static_cast<int>(d.below(3));  // So that sweeps lag.
     for (int rank = 0; rank < size; ++rank) nodes_.emplace_back(rank, size, most, pool_);
     for (int a = 0; a < size; ++a) {
       for (int b = 0; b <= a; ++b) connect(a, b);
@@ -35,6 +36,11 @@ class network {
   bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
 
   bool read(int rank, int peer) {
+    if (node(rank).is_behind() && (peer == rank || dice_.one_in(2))) {
+      node(rank).sweep();
+      ++sweeps;
+      return true;
+    }
     if (node(rank).has_loans() && (peer == rank || dice_.one_in(2))) {
       node(rank).read_loan();
       ++loan_slices;
@@ -69,6 +75,7 @@ class network {
 
   long landings = 0;
   long loan_slices = 0;
+  long sweeps = 0;
 
  private:
   void connect(int a, int b) {

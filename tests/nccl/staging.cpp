@@ -100,8 +100,7 @@ void staged_start(detail::membership& group, detail::operation& op,
       new staged(op, ranks.rank(), device::cuda(ranks.peer_of(ranks.rank()) % gpu_count()));
   if (asio::cancellation_slot outer = slot; outer.is_connected()) {
     outer.assign([link = proxy->link](asio::cancellation_type type) {
-      if (const std::lock_guard lock(link->mutex); type == detail::abandon_buffers)
-        link->abandoned = true;
+      if (const std::lock_guard lock(link->mutex); detail::is_abandoning()) link->abandoned = true;
       link->signal.emit(type);
     });
   }

@@ -12,6 +12,13 @@ namespace convene::detail {
 class pending_state;
 struct witness;
 
+/// The `pending` that a handler leads to, if its token was `eager` or an adaptor of that.
+struct eager_link {
+  std::weak_ptr<pending_state> state;
+  /// False if other steps may follow this operation, as in a composed one.
+  bool is_last_step = false;
+};
+
 /// A parked handler, with its type erased. Exactly one of its two functions is called, and frees
 /// it.
 class completion {
@@ -25,8 +32,8 @@ class completion {
   /// Destroys the handler uncalled.
   virtual void destroy() noexcept = 0;
 
-  /// If the token was `eager`.
-  virtual std::weak_ptr<pending_state> eager_state() const noexcept { return {}; }
+  /// Only before `complete` and `destroy`.
+  virtual eager_link eager() const noexcept { return {}; }
 
   error result;
   completion* next = nullptr;
@@ -41,10 +48,13 @@ class completion {
 void report_end(completion& call, std::size_t bytes_yielded) noexcept;
 void report_destruction(completion& call) noexcept;
 
-/// A terminal cancellation whose emitter is about to free the buffers: the operation has let go of
-/// them by the time `emit` returns.
-inline constexpr auto abandon_buffers =
-    asio::cancellation_type::terminal | static_cast<asio::cancellation_type>(1U << 31U);
+/// For a cancellation handler: whether the signal comes from a `pending` that is being dropped. The
+/// operation must then have let go of its buffers by the time the handler returns. It is a property
+/// of the thread, since Asio's composed operations pass on only the types that they know.
+bool is_abandoning() noexcept;
+
+/// Whether `call` is a step of a composed operation whose `pending` has been dropped already.
+bool was_abandoned(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.
 constexpr bool cancels(asio::cancellation_type type) noexcept {

@@ -3,6 +3,7 @@
 // How an Asio handler is parked for compiled code to complete.
 
 #include <memory>
+#include <new>
 #include <optional>
 #include <tuple>
 #include <type_traits>
@@ -20,6 +21,7 @@
 #include <asio/prefer.hpp>
 #include <asio/recycling_allocator.hpp>
 
+#include <convene/detail/associated_eager.hpp>
 #include <convene/detail/completion.hpp>
 
 namespace convene::detail {
@@ -79,6 +81,8 @@ using work_for = std::conditional_t<asio::execution::is_executor_v<Executor>,
 template <class Base, class Handler, class... Result>
 class parked_handler final : public yielding<Base, Result...> {
  public:
+  using executor_type = asio::associated_executor_t<Handler, asio::any_io_executor>;
+  using work_type = std::optional<work_for<executor_type>>;
   using allocator_type = typename std::allocator_traits<asio::associated_allocator_t<
       Handler, asio::recycling_allocator<void>>>::template rebind_alloc<parked_handler>;
 
@@ -87,16 +91,20 @@ class parked_handler final : public yielding<Base, Result...> {
         asio::get_associated_allocator(handler, asio::recycling_allocator<void>()));
   }
 
-  template <class... Args>
-  parked_handler(Handler&& handler, const asio::any_io_executor& ours, Args&&... arguments)
-      : yielding<Base, Result...>(std::forward<Args>(arguments)...), handler_(std::move(handler)) {
-    // Compared here, where the type is known: a handler on our executor is simply called.
-    const auto& theirs = asio::get_associated_executor(handler_, ours);
+  /// Empty for a handler on our executor, which is simply called.
+  static work_type work_of(const Handler& handler, const asio::any_io_executor& ours) {
+    const auto& theirs = asio::get_associated_executor(handler, ours);
     if constexpr (std::is_same_v<executor_type, asio::any_io_executor>) {
-      if (theirs == ours) return;
+      if (theirs == ours) return std::nullopt;
     }
-    work_.emplace(theirs);
+    return work_type(std::in_place, theirs);
   }
+
+  template <class... Args>
+  parked_handler(Handler&& handler, work_type&& work, Args&&... arguments)
+      : yielding<Base, Result...>(std::forward<Args>(arguments)...),
+        handler_(std::move(handler)),
+        work_(std::move(work)) {}
 
   void complete() override {
     if (this->observed != nullptr) [[unlikely]]
@@ -121,14 +129,9 @@ class parked_handler final : public yielding<Base, Result...> {
     free(allocator_of(handler));
   }
 
-  std::weak_ptr<pending_state> eager_state() const noexcept override {
-    if constexpr (requires { handler_.eager_state(); }) return handler_.eager_state();
-    return {};
-  }
+  eager_link eager() const noexcept override { return associated_eager<Handler>::get(handler_); }
 
  private:
-  using executor_type = asio::associated_executor_t<Handler, asio::any_io_executor>;
-
   ~parked_handler() = default;
 
   void free(allocator_type allocator) noexcept {
@@ -137,8 +140,12 @@ class parked_handler final : public yielding<Base, Result...> {
   }
 
   Handler handler_;
-  std::optional<work_for<executor_type>> work_;
+  work_type work_;
 };
+
+/// A target that holds much memory has an overload, which fails what it does and so frees that.
+template <class Target>
+void run_out_of_memory(Target& /*target*/) noexcept {}
 
 /// Initiates an operation on a `Target`: it makes a `Base` of the arguments, and gives that to
 /// `start(target, base, slot)`. It finds that function and `executor_of(target)` by their
@@ -170,11 +177,19 @@ class initiation {
     using op_type = parked_handler<Base, Handler, Result...>;
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
-    void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);
-    start(
-        target,
-        *new (memory) op_type(std::move(handler), executor_of(target), std::forward<Args>(args)...),
-        slot);
+    op_type* op = nullptr;
+    // Within `co_await`, an exception from here would come out of the executor's `run()`.
+    for (bool retried = false; op == nullptr; retried = true) {
+      try {
+        auto work = op_type::work_of(handler, executor_of(target));
+        void* memory = std::allocator_traits<decltype(allocator)>::allocate(allocator, 1);
+        op = new (memory) op_type(std::move(handler), std::move(work), std::forward<Args>(args)...);
+      } catch (const std::bad_alloc&) {
+        if (retried) throw;
+        run_out_of_memory(target);
+      }
+    }
+    start(target, *op, slot);
   }
 
   std::shared_ptr<Target> target_;

@@ -20,12 +20,17 @@ class operation : public completion {
 
   request args;
 
+  // For the list in which the compiled code keeps it until it ends.
+  operation* older = nullptr;
+  operation* newer = nullptr;
+
  protected:
   explicit operation(request&& arguments) noexcept : args(std::move(arguments)) {}
   ~operation() = default;
 };
 
 const asio::any_io_executor& executor_of(const membership& group) noexcept;
+void run_out_of_memory(membership& group) noexcept;
 
 /// Takes ownership of `op`. Any thread may call it.
 void start(membership& group, operation& op, const asio::cancellation_slot& slot);

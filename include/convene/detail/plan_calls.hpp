@@ -41,6 +41,7 @@ class plan_call : public completion {
 };
 
 const asio::any_io_executor& executor_of(const plan_handle& target) noexcept;
+void run_out_of_memory(plan_handle& target) noexcept;
 
 // Each takes ownership of `call`. Any thread may call them.
 void start(membership& target, compile_call& call, const asio::cancellation_slot& slot);

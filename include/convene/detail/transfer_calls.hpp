@@ -63,6 +63,10 @@ const asio::any_io_executor& executor_of(const open_offer& target) noexcept;
 const asio::any_io_executor& executor_of(const channel_handle& target) noexcept;
 const asio::any_io_executor& executor_of(const store_handle& target) noexcept;
 
+void run_out_of_memory(open_offer& target) noexcept;
+void run_out_of_memory(channel_handle& target) noexcept;
+void run_out_of_memory(store_handle& target) noexcept;
+
 // Each takes ownership of `call`. Any thread may call them.
 void start(membership& target, transfer_call& call, const asio::cancellation_slot& slot);
 void start(open_offer& target, transfer_call& call, const asio::cancellation_slot& slot);

@@ -1,0 +1,39 @@
+#pragma once
+
+// A forked child shares its parent's sockets, epoll sets and shared memory, and has none of its
+// threads. So the child must neither use nor destroy an object of its parent's that has those.
+
+#include <atomic>
+#include <memory>
+#include <utility>
+
+namespace convene::core {
+
+/// Remembers which process made it.
+class process_stamp {
+ public:
+  process_stamp() noexcept;
+
+  /// Whether this is a child of that process. It makes no system call.
+  bool is_inherited() const noexcept {
+    return forks_at_birth_ != fork_depth.load(std::memory_order_relaxed);
+  }
+
+ private:
+  static inline std::atomic<unsigned> fork_depth{0};
+  unsigned forks_at_birth_;
+};
+
+/// Keeps `object` reachable until the process ends, so that no leak checker reports it.
+void leave_to_exit(void* object) noexcept;
+
+/// As `std::make_shared`, but a forked child never destroys the object.
+template <class T, class... Args>
+std::shared_ptr<T> make_fork_safe(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [maker = process_stamp()](T* object) {
+            if (maker.is_inherited()) return leave_to_exit(object);
+            delete object;
+          }};
+}
+
+}  // namespace convene::core

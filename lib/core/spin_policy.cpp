@@ -1,0 +1,64 @@
+#include "core/spin_policy.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace convene::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A peer that is running answers within this, so a system call would only add latency.
+constexpr std::chrono::nanoseconds quick_answer = 4us;
+// A yield that takes this long has run another rank, which then has use for every idle moment.
+constexpr auto shortest_handover = 1500ns;
+constexpr auto longest_handover = 50us;
+// One that takes this long has run a thread that keeps the core for its time slice.
+constexpr auto time_slice = 600us;
+// The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
+constexpr std::chrono::nanoseconds first_pause = 16ms;
+constexpr std::chrono::nanoseconds longest_pause = 256ms;
+// Spins that end in sleep time after time mean that the peer is waiting for this very core. Then
+// only one wait in so many spins, to see whether that is still so.
+constexpr unsigned futile_spins_in_a_row = 3;
+constexpr unsigned waits_per_trial = 64;
+
+}  // namespace
+
+spin_policy::step spin_policy::next(time_point since, time_point now) noexcept {
+  if (since != wait_began_) begin_wait(since);
+  const auto age = now - since;
+  const bool may_yield = now >= yields_resume_;
+  const bool worth_spinning =
+      may_yield || futile_spins_ < futile_spins_in_a_row || futile_spins_ % waits_per_trial == 0;
+  outlasted_fresh_ = age >= quick_answer;
+  fresh_for_ = crowded_ && may_yield ? 0ns : std::min(quick_answer, limit_);
+  if (age >= (worth_spinning ? limit_ : fresh_for_)) return last_step_ = step::sleep;
+  return last_step_ = may_yield && age >= fresh_for_ ? step::yield : step::poll;
+}
+
+void spin_policy::begin_wait(time_point since) noexcept {
+  wait_began_ = since;
+  if (last_step_ == step::sleep) {
+    ++futile_spins_;
+  } else if (outlasted_fresh_) {
+    futile_spins_ = 0;
+  }
+}
+
+void spin_policy::yield(time_point now) noexcept {
+  if (now < yields_resume_) return;
+  sched_yield();
+  const time_point back = clock::now();
+  const auto away = back - now;
+  crowded_ = away > shortest_handover && away < longest_handover;
+  if (away < time_slice) return;
+  // One slow yield among many quick ones is only noise.
+  if (now - yields_resume_ > 4 * away) next_pause_ = 0ns;
+  yields_resume_ = back + next_pause_;
+  next_pause_ = std::clamp(4 * next_pause_, first_pause, longest_pause);
+}
+
+}  // namespace convene::core

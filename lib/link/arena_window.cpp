@@ -1,0 +1,66 @@
+#include "link/arena_window.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "link/segment.hpp"
+
+namespace convene::link {
+namespace {
+
+constexpr std::size_t first_window = std::size_t{1} << 20;
+// While pages are being unmapped, the process's other threads may have to wait to map their own.
+constexpr std::size_t unmapped_at_once = std::size_t{16} << 20;
+
+}  // namespace
+
+arena_window::arena_window(const core::descriptor& file) : file_size_(sealed_size(file)) {
+  mappings_.reserve(1);
+  void* address = mmap(nullptr, first_window, PROT_READ, MAP_SHARED, file.get(), 0);
+  if (address == MAP_FAILED) core::raise_errno("cannot map shared memory");
+  adopt(address, first_window);
+}
+
+arena_window::~arena_window() {
+  if (maker_.is_inherited()) return;  // The addresses may have come to mean something else.
+  for (const std::span<std::byte> mapping : mappings_) munmap(mapping.data(), mapping.size());
+}
+
+const std::byte* arena_window::view(std::uint64_t offset, std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  if (!is_open() || size > file_size_ || offset > file_size_ - size) return nullptr;
+  if (const std::span<std::byte> last = mappings_.back(); offset + size > last.size()) {
+    mappings_.reserve(mappings_.size() + 1);
+    // From an old size of 0 it makes another mapping of the same file, and leaves views valid.
+    const std::size_t wider = std::bit_ceil(offset + size);
+    void* address = mremap(last.data(), 0, wider, MREMAP_MAYMOVE);
+    if (address == MAP_FAILED) return nullptr;
+    madvise(last.data(), last.size(), MADV_DONTNEED);  // Or its pages would count twice.
+    adopt(address, wider);
+  }
+  return mappings_.back().data() + offset;
+}
+
+void arena_window::close() noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!open_.exchange(false)) return;
+  }
+  for (const std::span<std::byte> mapping : mappings_) {
+    for (std::size_t at = 0; at < mapping.size(); at += unmapped_at_once)
+      madvise(&mapping[at], std::min(unmapped_at_once, mapping.size() - at), MADV_DONTNEED);
+    // Not munmap, since the loop may be reading a view at this moment.
+    static_cast<void>(mmap(mapping.data(), mapping.size(), PROT_READ,
+                           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  }
+}
+
+void arena_window::adopt(void* address, std::size_t size) noexcept {
+  mappings_.emplace_back(static_cast<std::byte*>(address), size);
+  madvise(address, size, MADV_DONTDUMP);  // A core dump would fill the holes.
+  madvise(address, size, MADV_DONTFORK);  // A child would keep a dead peer's memory.
+}
+
+}  // namespace convene::link

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "link/arena_window.hpp"
+
+namespace convene::link {
+
+/// A thread that closes each peer's window once that peer has gone. The loop cannot do it: freeing
+/// a dead rank's memory takes too long, and an idle loop would not learn of the death.
+class window_reaper {
+ public:
+  struct peer {
+    std::shared_ptr<arena_window> window;
+    int socket;   ///< Either end hangs it up.
+    int process;  ///< A pidfd, or -1.
+  };
+
+  /// The descriptors must stay open as long as this object.
+  explicit window_reaper(std::vector<peer> peers);
+  window_reaper(const window_reaper&) = delete;
+  window_reaper& operator=(const window_reaper&) = delete;
+
+  /// The thread closes the other windows too, and this waits for that only briefly.
+  ~window_reaper();
+
+ private:
+  struct state;
+
+  std::shared_ptr<state> state_;
+  std::thread thread_;
+};
+
+}  // namespace convene::link
