@@ -52,7 +52,11 @@ class caller {
 
  private:
   int type() const noexcept { return code_of(op_.in.dtype()); }
-  int reduction() const noexcept { return code_of(op_.opts.op); }
+  /// Before 2.29.7, NCCL's average over one rank leaves the last elements unwritten.
+  int reduction() const noexcept {
+    const bool is_copy = op_.size == 1 && op_.opts.op == reduce_op::average;
+    return code_of(is_copy ? reduce_op::sum : op_.opts.op);
+  }
 
   std::size_t counted(std::span<const std::size_t> counts, int rank) const noexcept {
     return counts[static_cast<std::size_t>(rank)] * size_of(op_.in.dtype());

@@ -1,6 +1,9 @@
 // The collectives that allocate their results. The initiating thread checks the inputs and
 // allocates; the errand compares the ranks' terms, and then runs plain collectives on its lane.
 
+#include <algorithm>
+#include <deque>
+
 #include <fmt/format.h>
 
 #include "comm/membership.hpp"
@@ -122,20 +125,37 @@ void fill_in(plan& p, const detail::membership& group, const detail::transfer_re
     p.parts = divide(p.output, in, takes_a_list(given.kind) ? in.size() : ranks);
 }
 
-/// On the host the entries are copied together and reduced in place; NCCL takes them as they are.
+/// On the host the entries are copied together, and reduced in place.
 task reduce_fused(errand& e, inputs in, const plan& p) {
-  std::vector<backends::preparation::piece> pieces;
   for (std::size_t i = 0; i < in.size(); ++i) {
-    if (p.output.device().is_host()) {
-      co_await copy_bytes(e, p.parts[i].data(), in[i].data(), in[i].size_bytes());
-    } else if (!in[i].empty()) {
-      pieces.push_back({in[i].data(), p.parts[i].data(), in[i].size()});
-    }
+    co_await copy_bytes(e, p.parts[i].data(), in[i].data(), in[i].size_bytes());
     co_await e.pace(effort_per_tensor / 4);
   }
-  comm::step& s = start_moving(e, {op_kind::all_reduce, p.output, p.output, 0, e.opts}, p.ready,
-                               std::move(pieces));
-  co_await finish(e, s);
+  co_await finish(e,
+                  start_moving(e, {op_kind::all_reduce, p.output, p.output, 0, e.opts}, p.ready));
+}
+
+/// NCCL takes the entries as they are, a few dozen to a launch.
+task reduce_in_batches(errand& e, inputs in, const plan& p) {
+  constexpr std::size_t window = 4;
+  std::deque<comm::step*> steps;
+  for (std::size_t first = 0; first < in.size(); first += max_nccl_calls) {
+    std::vector<backends::preparation::piece> pieces;
+    std::size_t elements = 0;
+    for (std::size_t i = first; i < std::min(first + max_nccl_calls, in.size()); ++i) {
+      if (!in[i].empty()) pieces.push_back({in[i].data(), p.parts[i].data(), in[i].size()});
+      elements += in[i].size();
+    }
+    const tensor_view batch(p.parts[first].data(), p.output.dtype(), shape(elements),
+                            p.output.device());
+    if (elements > 0) {
+      steps.push_back(&start_moving(e, {op_kind::all_reduce, batch, batch, 0, e.opts}, p.ready,
+                                    std::move(pieces)));
+    }
+    for (; steps.size() >= window; steps.pop_front()) co_await finish(e, *steps.front());
+    co_await e.pace(max_nccl_calls * effort_per_tensor / 4);
+  }
+  for (comm::step* s : steps) co_await finish(e, *s);
 }
 
 task reduce_each_to_its_rank(errand& e, inputs in, const plan& p) {
@@ -158,6 +178,8 @@ task allocating_script(errand& e, detail::transfer_call& call, plan& p) {
     co_await reduce_each_to_its_rank(e, in, p);
   } else if (p.output.empty()) {
     // It is so on every rank.
+  } else if (in.size() > 1 && p.output.device().is_cuda()) {
+    co_await reduce_in_batches(e, in, p);
   } else if (in.size() > 1) {
     co_await reduce_fused(e, in, p);
   } else {

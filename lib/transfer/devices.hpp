@@ -8,6 +8,9 @@
 
 namespace convene::transfer {
 
+/// The most that one launch may make. With its queues full, NCCL would not notice an abort.
+inline constexpr std::size_t max_nccl_calls = 64;
+
 /// Whether some tensors may be used, and if they are on a GPU, after what.
 struct clearance {
   error refusal;

@@ -26,7 +26,7 @@ struct cutting {
 constexpr std::size_t kib = 1024;
 constexpr cutting host_cutting{32 * kib, 256 * kib, 1024, 8 * kib* kib};
 // NCCL takes a pack as one group of calls, with no copy.
-constexpr cutting nccl_cutting{kib * kib, 16 * kib* kib, 64, 64 * kib* kib};
+constexpr cutting nccl_cutting{kib * kib, 16 * kib* kib, max_nccl_calls, 64 * kib* kib};
 // The library cannot copy the device memory of a user's backend.
 constexpr cutting foreign_cutting{0, 0, 0, 64 * kib* kib};
 
