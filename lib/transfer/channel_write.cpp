@@ -32,7 +32,9 @@ task require_same_shape(errand& e, const manifest& fixed, const manifest& given)
 bool has_room(mesh::node& node, channel_end& end) {
   bool room = end.at_hand.size() < end.settings.capacity;
   for (const channel_end::link& l : end.links) {
-    if (l.line->ended && !end.over) end.give_up(node, l.line->ended);
+    // A line may hear that its lane has broken only after a sweep.
+    const error& trouble = l.line->ended ? l.line->ended : l.line->home->broken;
+    if (trouble && !end.over) end.give_up(node, trouble);
     room = room && l.unread() < end.settings.capacity;
   }
   return room && !end.over;
@@ -45,6 +47,14 @@ std::vector<int> slowest_readers(const channel_end& end) {
     if (l.unread() >= end.settings.capacity) ranks.push_back(l.rank);
   }
   return ranks;
+}
+
+task await_room(errand& e, channel_end& end, const channel_visit& visit) {
+  while (!has_room(e.node, end)) {
+    if (end.over) throw exception(end.over);
+    visit.watch_lines();
+    co_await e.event();
+  }
 }
 
 /// For a value of few tensors.
@@ -93,7 +103,7 @@ void write_small(mesh::node& node, channel_end& end, const bundle& value) {
 }
 
 /// Like a send, a write ends only once its bytes are in the kernel or the ring. Being cut short
-/// cannot stop them.
+/// cannot stop them, so from here on it fails only if a reader has gone.
 task await_flush(errand& e, channel_end& end) {
   std::vector<mesh::flush_watch> watches(end.links.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
@@ -106,11 +116,12 @@ task await_flush(errand& e, channel_end& end) {
          std::ranges::none_of(watches, is_lost)) {
     co_await e.event();
   }
-  e.past_recall = false;
   if (const auto lost = std::ranges::find_if(watches, is_lost); lost != watches.end()) {
+    e.past_recall = false;
     if (!end.over) end.give_up(e.node, lost->on->ended);
     throw exception(end.over);
   }
+  for (const channel_end::link& l : end.links) e.node.rely_on_delivery(l.line->peer);
 }
 
 /// A large value's place in one reader's capacity.
@@ -152,7 +163,12 @@ task write_large(errand& e, channel_end& end, gift g, channel_visit& visit) {
   bool& begun = e.keep<bool>(end.is_reader(e.rank));
   g.accepted = &begun;
   e.reword = [&begun](const error& cause) { return begun ? cause : withdrawal(); };
-  std::vector<comm::step*> steps;
+  auto& steps = e.keep<std::vector<comm::step*>>();
+  e.has_succeeded = [&steps, readers = end.links.size()] {
+    return steps.size() == readers && std::ranges::none_of(steps, [](const comm::step* s) {
+             return static_cast<bool>(s->result);
+           });
+  };
   for (channel_end::link& l : end.links) {
     const auto script = [&](errand& giver) {
       if (&l == &end.links.back()) giver.opts.progress = e.opts.progress;
@@ -187,7 +203,9 @@ attempt try_write(comm::engine& host, mesh::node& node, int rank, channel_end& e
   host.write_now();
   end.unflushed = !std::ranges::all_of(
       end.links, [&](const channel_end::link& l) { return node.is_flushed(*l.line); });
-  return end.unflushed ? attempt::needs_errand : attempt::done;
+  if (end.unflushed) return attempt::needs_errand;
+  for (const channel_end::link& l : end.links) node.rely_on_delivery(l.line->peer);
+  return attempt::done;
 }
 
 task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& value,
@@ -207,10 +225,12 @@ task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& valu
   const manifest& m = value.manifest();
   if (end->shape && !access::share_entries(*end->shape, m))
     co_await require_same_shape(e, *end->shape, m);
-  while (!has_room(e.node, *end)) {
-    if (end->over) throw exception(end->over);
-    visit.watch_lines();
-    co_await e.event();
+  co_await await_room(e, *end, visit);
+  if (e.opts.progress && (end->links.empty() || is_small(e.node, *end, m))) {
+    // Beforehand, since a hook that throws fails the write. A write that only polls has found room.
+    if (e.opts.timeout && e.opts.timeout->count() <= 0) e.lift_deadline();
+    co_await report_progress(e, m.size_bytes(), m.size_bytes());
+    co_await await_room(e, *end, visit);
   }
 
   admit(e.rank, *end, value, ready);
@@ -222,7 +242,6 @@ task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& valu
   write_small(e.node, *end, value);
   visit.pass();
   co_await await_flush(e, *end);
-  co_await report_progress(e, m.size_bytes(), m.size_bytes());
 }
 
 }  // namespace convene::transfer

@@ -157,6 +157,7 @@ task move_elements(errand& e, std::span<const tensor> tensors, route way, const 
     launched += f.load.bytes;
     const std::size_t effort = outward ? shuffle(f, cuts, true) : 0;
     f.step = &launch(e, f, cuts, way, ready, total);
+    e.has_sent_all = launched == total && way.kind == op_kind::send && !e.opts.progress;
     co_await e.pace(effort + 8 * effort_per_tensor);
   }
   co_await report_progress(e, total, total);

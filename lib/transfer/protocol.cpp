@@ -14,16 +14,22 @@ constexpr std::size_t max_inline_bytes = 480;
 
 enum class verdict : std::uint8_t { all, some };
 
+/// The label of a giver's note before its elements: the taker must not succeed until the next note.
+constexpr std::uint64_t hold_label = 1;
+
 task move_control(errand& e, route way, const void* data, std::size_t size) {
   if (size > 0) co_await finish(e, e.start(way.carrying(bytes_at(data, size)), {.control = true}));
 }
 
 /// Memory for a manifest's metadata, to be filled in.
-char* make_metadata(manifest& m, std::size_t size) {
+char* make_metadata(manifest& m, std::size_t size) try {
   const auto bytes =
       size > 0 ? std::make_shared_for_overwrite<char[]>(size) : nullptr;  // NOLINT(*-c-arrays)
   access::set_metadata(m, {bytes, bytes.get()}, size);
   return bytes.get();
+} catch (const std::bad_alloc&) {
+  // The size is a peer's choice, so only the transfer fails.
+  throw exception(core::out_of_memory());
 }
 
 const manifest& require_known(const manifest* before) {
@@ -147,9 +153,13 @@ task give(errand& e, gift g) {
     }
     tensors = some;
   }
-  // With no element to wait for, the taker could succeed before this end knows it has accepted.
-  if (std::ranges::all_of(tensors, &tensor::empty)) e.node.tell(e.line(), {});
+  // A hook may yet fail the transfer. And with no element to wait for, the taker could succeed
+  // before this end knows that it has accepted.
+  const bool confirms = e.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
+  if (e.opts.progress) e.node.tell(e.line(), {}, hold_label);
   co_await move_elements(e, tensors, way, g.ready);
+  if (confirms) e.node.tell(e.line(), {});
+  e.has_sent_all = true;
   while (!e.line().finished) co_await e.event();
 }
 
@@ -174,12 +184,18 @@ task take(errand& e, const manifest& offered, const intake& terms, const clearan
   l.ready = targets;
   const route way = route::on_line(e, op_kind::recv);
   co_await prepare_landing(e, offered, terms, l);
+  const core::time_point accepted = core::clock::now();
   co_await send_verdict(e, l.wanted);
-  if (l.taken.size_bytes() == 0) {
+  co_await move_elements(e, l.tensors, way, l.ready);
+  for (bool held = l.taken.size_bytes() == 0 || !e.line().notes.empty(); held;) {
     co_await await_note(e);
+    held = e.line().first_label() == hold_label;
     e.node.drop_note(e.line());
   }
-  co_await move_elements(e, l.tensors, way, l.ready);
+  // By now the giver may have stopped waiting for this end, and then its notice follows the
+  // elements.
+  if (core::clock::now() - accepted > errand::time_for_outcome / 2) e.read_links();
+  if (e.line().hung_up && !e.line().finished) throw exception(e.line().ended);
   result = l.result(way.peer);
 }
 
