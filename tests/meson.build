@@ -41,7 +41,7 @@ units = {
   'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
-  'comm': ['comm/arguments_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
+  'comm': ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
   'transfer': ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/shortcut_test.cpp'],
   'graph': ['graph/graph_test.cpp', 'graph/plan_test.cpp'],
 }
@@ -56,6 +56,17 @@ foreach suite, sources : units
   endif
   test(suite, executable(suite + '_test', sources, kwargs: target), args: selection, suite: suite, timeout: 300)
 endforeach
+
+# It replaces the allocation functions, which ThreadSanitizer's runtime does not allow.
+if not for_threads
+  allocation_test = executable(
+    'allocation_test',
+    'comm/allocation_test.cpp',
+    link_args: '-Wl,--wrap=aligned_alloc',
+    kwargs: test_target + {'override_options': ['optimization=0']},
+  )
+  test('allocation', allocation_test, suite: 'comm', timeout: 300)
+endif
 
 actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)
 compiler = cxx.cmd_array()
@@ -77,6 +88,8 @@ if not for_threads
     'cpu/test_hosts',
     'link/test_links',
     'link/test_liveness',
+    'rendezvous/test_addresses',
+    'rendezvous/test_environment',
     'rendezvous/test_jobs',
     'rendezvous/test_loss',
     'rendezvous/test_restart',
@@ -90,8 +103,8 @@ if not for_threads
 endif
 programs = [actor, contract, convene_run, examples]
 if not sanitized
-  scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard'] + scripts
-  scripts += ['manual/test_code', 'manual/test_pages', 'tools/test_programs']
+  scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard', 'package/test_fmt'] + scripts
+  scripts += ['launchers/test_libtorch', 'manual/test_code', 'manual/test_pages', 'tools/test_programs']
   programs += [convene_bench, libconvene_shared]
 endif
 foreach script : scripts

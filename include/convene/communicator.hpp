@@ -110,7 +110,7 @@ class communicator {
   ///
   /// It is ordinary memory if it is under 16 KiB, if this rank shares memory with no other, or
   /// past 16,384 such tensors. Otherwise a forked child gets no copy of its own: it shares the
-  /// memory, and may touch it only while the parent keeps the tensor.
+  /// memory, which lasts until both have let go of it.
   /// Allocating and freeing take system calls, so keep the tensor. It throws as `tensor` does.
   [[nodiscard]] tensor allocate(dtype type, const shape& extents) const;
 
@@ -358,7 +358,8 @@ class communicator {
   /// results of `split` and `shrink`. Operations started afterwards fail with `closed`, as do those
   /// of other ranks that this one never started. Closing again succeeds, as does closing a broken
   /// communicator. Cancelling it, or its timeout, ends only the wait. What was sent is safe from
-  /// this process's exit once every communicator that shares these links has closed.
+  /// this process's exit once every communicator that shares these links has closed. Notices that a
+  /// peer does not take, such as those of cancellations, are given up after `config::liveness`.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::request(kind::close, {}, {}, 0, opts), std::forward<Token>(token));

@@ -87,6 +87,9 @@ void agreement::advance(entry& e) {
 }
 
 void agreement::propose(entry& e) {
+  // Once it is committed it has left its lane, where a sweep would no longer find it.
+  node_.bring_up_to_date(e.exchange);
+  if (e.exchange.home == nullptr) return;
   e.stage_ = entry::stage::proposed;
   const auto rank = static_cast<std::uint64_t>(node_.rank());
   e.place_ = seat_ ? seat_->propose(tick, rank) : (clock_ += tick) + rank;

@@ -199,6 +199,9 @@ class node final : public link::endpoint {
   /// Gives `l` that news now, so that what begins on it next fails at once. Its lines may lag.
   void bring_up_to_date(lane& l);
 
+  /// Fails `x` now if a sweep is about to.
+  void bring_up_to_date(exchange& x);
+
   /// Ends the loan, if `t` is a send that has one. Returns false if it has been read to the end.
   bool recall(transfer& t) noexcept;
 

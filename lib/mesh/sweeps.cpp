@@ -81,6 +81,17 @@ void node::bring_up_to_date(lane& l) {
   hear_of_losses(l);
 }
 
+void node::bring_up_to_date(exchange& x) {
+  if (!behind_ || x.home == nullptr) return;
+  bring_up_to_date(*x.home);
+  if (x.home == nullptr) return;
+  if (x.point_to_point()) return check_point_to_point(x);
+  for (const lane::failing_range& range : x.home->failing) {
+    if (x.sequence >= range.next && x.sequence < range.end)
+      return abandon(x, error(range.cause), range.tell);
+  }
+}
+
 /// Returns false if the lane's sweep is over.
 bool node::step(lane& l) {
   if (!l.failing.empty()) {

@@ -56,8 +56,8 @@ void proposal::set_terms(std::string lines) noexcept {
 
 task open_collective(errand& e, proposal& own, int root) {
   e.open_lane();
-  const auto size = static_cast<std::size_t>(e.size);
-  const std::span all(reinterpret_cast<summary*>(e.scratch(size * sizeof(summary)).data()), size);
+  // Not `scratch`, whose failure would end only this errand, before it has its place in the order.
+  const std::span all(e.keep<std::vector<summary>>(static_cast<std::size_t>(e.size)));
   summary& mine = all[static_cast<std::size_t>(e.rank)];
   mine = {own.digest, static_cast<std::uint32_t>(own.terms.size()), own.refusal ? 1U : 0U,
           own.head};

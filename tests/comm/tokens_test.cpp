@@ -1,9 +1,13 @@
+#include <atomic>
+#include <thread>
+
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include <convene/convene.hpp>
 
 #include "support/loop.hpp"
+#include "support/pairs.hpp"
 
 namespace convene::test {
 namespace {
@@ -43,6 +47,19 @@ TEST_CASE_METHOD(tokens, "as_tuple gives the error") {
     CHECK(e == errc::timed_out);
     CHECK(e.message() == "barrier: rank 0 timed out after 1 ms, waiting for rank 1");
   });
+}
+
+TEST_CASE("the longest durations wait, as options and as settings") {
+  config settings;
+  settings.timeout = std::chrono::hours::max();
+  settings.liveness = std::chrono::seconds::max();
+  settings.connect_timeout = std::chrono::milliseconds::max();
+  asio::io_context io;
+  const auto world = make_pair_of_ranks(io, every_link(), settings);
+  const std::array waiting{world[0].barrier(eager),
+                           world[0].barrier({.timeout = std::chrono::seconds::max()}, eager)};
+  io.run_for(60ms);
+  CHECK((!waiting[0].ready() && !waiting[1].ready()));
 }
 
 TEST_CASE_METHOD(tokens, "use_future gives the result or throws") {
@@ -145,6 +162,64 @@ TEST_CASE_METHOD(tokens, "a wait keeps a dropped pending going") {
   second_rank_joins();
   run();
   CHECK(succeeded(outcome));
+}
+
+/// A barrier and then, however that has ended, a send, as one composed operation.
+pending<> barrier_then_send(const communicator& rank, const_tensor_view data) {
+  return asio::async_compose<const eager_t&, void(error)>(
+      [rank, data, step = 0](auto& self, error e = {}) mutable {
+        if (step == 2) return self.complete(std::move(e));
+        const communicator own = rank;  // Moving `self` moves the captures.
+        step++ == 0 ? own.barrier(std::move(self)) : own.send(data, 1, std::move(self));
+      },
+      eager, rank.get_executor());
+}
+
+TEST_CASE("dropping a composed operation waits until its buffers are free") {
+  /// It lets go of a cancelled operation a little later, on another thread.
+  struct slow_to_cancel final : backend {
+    std::string_view name() const override { return "slow"; }
+    bool supports(const arguments& /*args*/) const override { return true; }
+    void start(const operation& op) override {
+      op.kind == operation_kind::barrier ? op.finish() : held.push_back(op);
+    }
+    void cancel(const operation& op) noexcept override {
+      threads.emplace_back([this, op] {
+        std::this_thread::sleep_for(20ms);
+        if (op.kind == operation_kind::send) sender_let_go = true;
+        op.finish(error(errc::cancelled));
+      });
+    }
+    std::vector<operation> held;
+    std::atomic<bool> sender_let_go = false;
+    std::vector<std::jthread> threads;
+  };
+  asio::io_context io;
+  config settings;
+  const auto slow = std::make_shared<slow_to_cancel>();
+  settings.backend = slow;
+  const auto world = local_world(io.get_executor(), 2, settings);
+  std::array<std::array<int, 1>, 2> data{};
+  pending<> composed = barrier_then_send(world[0], data[0]);
+  const std::array others{world[1].barrier(eager), world[1].recv(data[1], 0, eager)};
+  REQUIRE(run_until(io, [&] { return slow->held.size() == 2; }));
+  composed = {};
+  CHECK(slow->sender_let_go);
+  REQUIRE(run_until(io, [&] { return others[1].ready(); }));
+  slow->threads.clear();
+}
+
+TEST_CASE("a composed operation that has been dropped takes no more steps") {
+  asio::io_context io;
+  const auto world = local_world(io.get_executor(), 2);
+  std::array data{1};
+  world[1].barrier(asio::detached);
+  static_cast<void>(barrier_then_send(world[0], data));
+  data[0] = 2;
+  std::array got{0};
+  world[1].recv(got, 0, {.timeout = 50ms}, asio::detached);
+  io.run();
+  CHECK(got[0] == 0);
 }
 
 TEST_CASE_METHOD(tokens, "wait_all drains every operation, and then reports the first error") {

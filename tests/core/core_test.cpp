@@ -1,14 +1,18 @@
 #include <algorithm>
+#include <limits>
 #include <thread>
 
 #include <catch2/catch_test_macros.hpp>
 
+#include <convene/duration.hpp>
 #include <convene/error.hpp>
 
 #include "core/clock.hpp"
 #include "core/codec.hpp"
 #include "core/combining_lock.hpp"
+#include "core/environment.hpp"
 #include "core/failure.hpp"
+#include "core/list.hpp"
 #include "core/pool.hpp"
 
 namespace convene::test {
@@ -51,6 +55,61 @@ TEST_CASE("ranks and durations are named briefly") {
 TEST_CASE("a deadline saturates") {
   CHECK(core::after(core::clock::now(), std::chrono::nanoseconds::max()) == core::never);
   CHECK(core::after(core::time_point(1s), 2s) == core::time_point(3s));
+}
+
+TEST_CASE("any duration converts without overflow") {
+  using namespace std::chrono;
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  for (const saturating_duration length : std::initializer_list<saturating_duration>{
+           seconds::max(), milliseconds::max(), hours::max(), years(300), duration<double>::max(),
+           duration<double>(infinity), duration<std::uint64_t, std::nano>::max()}) {
+    CHECK(length == forever);
+  }
+  CHECK(saturating_duration(seconds::min()) < 0s);
+  CHECK(saturating_duration(years(290)) == years(290));
+  CHECK(saturating_duration(duration<double>(1.5)) == 1500ms);
+  CHECK(saturating_duration(duration<int, std::pico>(2500)) == 2ns);
+  CHECK(saturating_duration(duration<double>(std::numeric_limits<double>::quiet_NaN())) == 0s);
+}
+
+TEST_CASE("durations are read as people write them") {
+  for (const auto& [text, length] :
+       std::initializer_list<std::pair<const char*, std::chrono::nanoseconds>>{
+           {"30", 30s},
+           {"30s", 30s},
+           {"0.5", 500ms},
+           {"1.5 min", 90s},
+           {"250MS", 250ms},
+           {"50us", 50us},
+           {"50µs", 50us},
+           {"1h30m", 90min},
+           {"2 hours", 2h},
+           {"10 secs", 10s},
+           {"Forever", forever},
+           {"1e30d", forever}}) {
+    CAPTURE(text);
+    CHECK(core::parse_duration(text) == length);
+  }
+  for (const char* text : {"", "s", "-1s", "soon", "nan", "5 parsecs", "1h30", "1,5s"}) {
+    CAPTURE(text);
+    CHECK_FALSE(core::parse_duration(text));
+  }
+}
+
+TEST_CASE("a sweep visits what was there when it began, and is still there") {
+  struct member : core::hook<void> {};
+  std::array<member, 4> members;
+  core::sweep_list<member, void> list;
+  for (member& each : std::span(members).first(3)) list.push_back(each);
+  list.begin_sweep();
+  CHECK(list.next() == members.data());
+  core::unlink<void>(members[1]);
+  list.push_back(members[3]);
+  CHECK(list.next() == &members[2]);
+  CHECK(list.next() == nullptr);
+  int left = 0;
+  list.for_each([&](const member&) { ++left; });
+  CHECK(left == 3);
 }
 
 TEST_CASE("an encoded error is bounded, and decodes only when whole") {

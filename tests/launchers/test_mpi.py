@@ -26,6 +26,12 @@ class MpiLauncher:
         job = self.launch(2, "bash", "-c", f"{ACTOR}; true")
         self.assertEqual(self.finish(job)[0], "ok 3\n" * 2)
 
+    def test_a_leftover_size_of_one_is_refused(self):
+        job = self.start(*self.launcher, "-n", 2, ACTOR, RANK=0, WORLD_SIZE=1)
+        output, _ = job.communicate(timeout=60)
+        self.assertIn("WORLD_SIZE is 1, but", output)
+        self.assertNotIn("ok 1", output)
+
     def test_an_address_is_passed_as_the_error_advises(self):
         address = [*self.export("MASTER_ADDR", "::1"), *self.export("MASTER_PORT", self.port)]
         output, log = self.finish(

@@ -1,20 +1,15 @@
 """Unchanged programs under torchrun, and PyTorch's own client at our store."""
 
-import os
-import subprocess
-import unittest
 from pathlib import Path
 
 from support.processes import ACTOR, ProcessTest
+from support.pytorch import PYTHON, require_torch
 
-PYTHON = os.environ.get("TORCH_PYTHON", "python3")
 TORCHRUN = (PYTHON, "-m", "torch.distributed.run", "--no-python", "--monitor-interval=0.1")
 
 
 def setUpModule():
-    found = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
-    if subprocess.run([PYTHON, "-c", found], check=False).returncode != 0:
-        raise unittest.SkipTest(f"{PYTHON} has no PyTorch")
+    require_torch()
 
 
 class TorchrunTest(ProcessTest):

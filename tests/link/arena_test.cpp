@@ -1,13 +1,16 @@
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include <catch2/catch_test_macros.hpp>
 
 #include "link/process_desk.hpp"
 #include "link/segment.hpp"
+#include "link/window_reaper.hpp"
 #include "support/oracle.hpp"
 
 namespace convene::test {
@@ -79,6 +82,52 @@ TEST_CASE("a forked child neither frees nor takes its parent's blocks") {
   CHECK(bytes_of(data).front() == std::byte{7});
 }
 
+TEST_CASE("a block that a forked child holds is freed only when the child has gone") {
+  const auto memory = std::make_shared<link::arena>();
+  auto data = memory->allocate(block);
+  std::memset(data.get(), 7, block);
+  std::array<int, 2> go{};
+  REQUIRE(pipe(go.data()) == 0);
+  const pid_t child = fork();
+  if (child == 0) {
+    char byte = 0;
+    const bool told = read(go[0], &byte, 1) == 1;
+    _exit(told && std::ranges::count(bytes_of(data), std::byte{7}) == block ? 0 : 1);
+  }
+  data.reset();
+  const auto next = memory->allocate(block);
+  std::memset(next.get(), 8, block);
+  CHECK(write(go[1], "x", 1) == 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  for (const int end : go) close(end);
+  CHECK(status == 0);
+
+  const auto again = memory->allocate(block);
+  CHECK(memory->offset_of(bytes_of(again)) == 0U);
+  CHECK(std::ranges::count(bytes_of(again), std::byte{0}) == block);
+}
+
+TEST_CASE("the window on a peer that has gone is closed with no help from the loop") {
+  const auto memory = std::make_shared<link::arena>();
+  const auto data = memory->allocate(block);
+  bytes_of(data).front() = std::byte{7};
+  const auto window =
+      std::make_shared<link::arena_window>(core::descriptor(dup(memory->descriptor())));
+  const std::byte* view = window->view(0, block);
+  std::array<int, 2> ends{};
+  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  const core::descriptor ours(ends[0]);
+  const link::window_reaper reaper({{window, ours.get(), -1}});
+  CHECK((window->is_open() && *view == std::byte{7}));
+  close(ends[1]);
+  for (int tries = 0; window->is_open(); ++tries) {
+    REQUIRE(tries < 60000);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  CHECK(window->view(0, block) == nullptr);
+}
+
 struct two_desks {
   link::ledger there{};
   link::ledger back{};
@@ -100,6 +149,17 @@ TEST_CASE("a loan is either recalled or given back") {
   REQUIRE(d.lender.lend(2, bytes_of(data), true));
   CHECK(d.borrower.give_back(2));
   CHECK_FALSE(d.lender.recall(2));
+}
+
+TEST_CASE("a loan that was being read when its window closed is not believed") {
+  two_desks d;
+  const auto data = d.memory->allocate(block);
+  bytes_of(data).front() = std::byte{7};
+  REQUIRE(d.lender.lend(1, bytes_of(data), true));
+  const std::byte* view = d.borrower.find(1, block).value_or(link::loan_desk::loan()).view;
+  d.window.close();
+  CHECK((view != nullptr && *view == std::byte{0}));
+  CHECK_FALSE(d.borrower.give_back(1));
 }
 
 TEST_CASE("a process that is not the lender any more is not believed, or asked again") {

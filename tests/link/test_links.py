@@ -1,5 +1,7 @@
 """Which link a pair of processes ends up with, and what is left when one of them is killed."""
 
+import itertools
+import json
 import os
 import signal
 import socket
@@ -8,7 +10,7 @@ import time
 import unittest
 from pathlib import Path
 
-from support.processes import PATIENCE, ProcessTest, eventually
+from support.processes import LINKS, PATIENCE, ProcessTest, eventually
 
 
 class LinkTest(ProcessTest):
@@ -86,6 +88,34 @@ class LinkTest(ProcessTest):
         steps = ("lend", "borrow")
         for rank in [self.rank(r, 2, "--then", steps[r], **limited) for r in range(2)]:
             self.assertIn(" done", self.finish(rank)[0])
+
+    def test_a_limit_on_file_size_that_leaves_no_room_for_rings_means_tcp(self):
+        for size, limited in itertools.product((0, 4096, 1 << 20), ({0}, {1}, {0, 1})):
+            prefixes = [("prlimit", f"--fsize={size}") * (r in limited) for r in range(2)]
+            ranks = [self.rank(r, 2, prefix=prefixes[r], CONVENE_LOG="info") for r in range(2)]
+            log = self.all_succeed(ranks)[1]
+            if 1 in limited:
+                self.assertRegex(log, "(?s)ulimit -f.*linked to rank 0 by TCP")
+
+    def test_a_dead_ranks_memory_is_let_go_while_the_loop_is_held_up(self):
+        idle, victim = (self.rank(r, 2, "--then", "pause") for r in range(2))
+        self.all_say([idle, victim], "ok 3")
+        maps = Path(f"/proc/{idle.pid}/maps")
+        self.assertIn("memfd:convene-arena", maps.read_text(encoding="utf-8"))
+        victim.kill()
+        eventually(lambda: "memfd:convene-arena" not in maps.read_text(encoding="utf-8"))
+
+    def test_a_forked_child_that_exits_normally_leaves_its_parent_alone(self):
+        for link in LINKS:
+            trace = Path(self.enterContext(tempfile.TemporaryDirectory())) / "trace.json"
+            steps = ("--then", "fork barrier all_gather")
+            for rank in [self.rank(r, 2, *steps, CONVENE_TRACE=trace, **link) for r in range(2)]:
+                lines = self.finish(rank)[0].splitlines()
+                self.assertIn("belongs to the parent", lines[1])
+                self.assertEqual(lines[2:], ["fork done", "barrier done", "all_gather done"])
+            events = json.loads(trace.read_text(encoding="utf-8"))
+            starts = [event["name"] for event in events if event["ph"] == "b"]
+            self.assertEqual(starts.count("barrier"), 2)
 
     def test_auto_falls_back_where_io_uring_is_refused(self):
         settings = {"CONVENE_LINK": "tcp", "CONVENE_LOG": "info"}

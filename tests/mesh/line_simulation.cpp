@@ -311,7 +311,7 @@ class telephony {
     const std::size_t choice = dice_.below(12);
     if (choice == 0) {
       hang_up(p, dice_.one_in(2) ? error() : error(errc::cancelled, std::to_string(p.id)));
-    } else if (choice == 1 && p.line->home != nullptr) {
+    } else if (choice == 1 && p.line->home != nullptr && !p.line->home->left) {
       party& branch = make_call(rank, p.other->rank, p.lane, {topic_kind::branch});
       branch.trunk = &p;
       branch.other->trunk = p.other;
@@ -319,7 +319,7 @@ class telephony {
       hold(branch, node.dial_branch(*p.line));
     } else if (choice < 4 && p.line->home != nullptr) {
       answer_branch(p);
-    } else if (choice < 6 || p.line->ended) {
+    } else if (choice < 6 || p.line->ended || p.line->home->left) {
       look(p);
     } else if (choice < 8) {
       node.tell(*p.line, words_of(p, p.told++, node.max_note(*p.line)));

@@ -67,6 +67,7 @@ TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   CHECK(seen.landings > 0);
   CHECK(seen.offers > 0);
   CHECK(seen.loan_slices > 0);
+  CHECK(seen.sweeps > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
   // A deserter cancels its sends to itself.
   CHECK((seen.sends_past_recall > 0) ==
@@ -139,6 +140,28 @@ TEST_CASE_METHOD(lone_node, "cancellations that a peer has not taken become one 
   CHECK(heads[0].number == 1000);
 }
 
+TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
+  const bool collectives = GENERATE(false, true);
+  std::vector<mesh::exchange> waiting(10000);
+  for (mesh::exchange& x : waiting) {
+    if (collectives) {
+      node.begin_collective(x, lane, {});
+    } else {
+      node.begin_point_to_point(x, lane, {.kind = op_kind::recv}, 1, 0);
+      node.receive(x, x.own, 1, {});
+    }
+  }
+  const auto failed = [&] {
+    return std::ranges::count_if(waiting, [](const auto& x) { return !!x.failure; });
+  };
+  GENERATE(false, true) ? node.abort(lane, error(errc::aborted)) : node.disconnected(1, "it died");
+  for (std::ptrdiff_t before = 0; before < std::ssize(waiting); node.sweep()) {
+    const std::ptrdiff_t now = failed();
+    REQUIRE(now - std::exchange(before, now) <= 2 * mesh::limits().slice);
+    REQUIRE((node.is_behind() || now == std::ssize(waiting)));
+  }
+}
+
 TEST_CASE_METHOD(lone_node, "a peer that overdraws its budget is refused") {
   const bytes payload(max_payload);
   const mesh::header head{.length = max_payload, .type = frame_type::message, .sig = a_send};
@@ -184,6 +207,7 @@ TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time")
   node.leave(lane);
   for (mesh::lane* l : lanes) node.leave(*l);
   node.disconnected(1, "it died");
+  while (node.is_behind()) node.sweep();
   CHECK(node.records() == 0);
 }
 

@@ -24,6 +24,7 @@ struct coverage {
   long landings = 0;
   long offers = 0;
   long loan_slices = 0;
+  long sweeps = 0;
   long sends_past_recall = 0;
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;

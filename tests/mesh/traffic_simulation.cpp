@@ -114,6 +114,7 @@ class simulation {
     check_the_end();
     seen_.landings += net_.landings;
     seen_.loan_slices += net_.loan_slices;
+    seen_.sweeps += net_.sweeps;
     return steps;
   }
 

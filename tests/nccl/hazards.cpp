@@ -7,6 +7,7 @@
 #include <asio/io_context.hpp>
 #include <asio/use_future.hpp>
 
+#include <convene/allocating.hpp>
 #include <convene/channel.hpp>
 #include <convene/connect.hpp>
 #include <convene/group_registry.hpp>
@@ -254,6 +255,22 @@ STAND_IN_SCENARIO(launches_are_capped_and_events_pooled) {
   while (counter("events", second_gpu) > 300) co_await pause(1ms);
 }
 
+/// Once its pool of some 2,000 operations is empty, NCCL's launch no longer notices an abort.
+STAND_IN_SCENARIO(a_long_list_is_launched_in_batches) {
+  const two_ranks ranks = co_await warm_pair();
+  set_knob("most_calls", first_gpu, 0);
+  std::array<std::vector<tensor>, 2> lists;
+  for (int i = 0; i < 300; ++i) {
+    lists[0].push_back(filled(i, first_gpu, 3));
+    lists[1].push_back(filled(1, second_gpu, 3));
+  }
+  const auto second = all_reduce_list(ranks[1], lists[1], eager);
+  const std::vector<tensor> sums = co_await all_reduce_list(ranks[0], lists[0]);
+  co_await second.wait();
+  for (int i = 0; i < 300; ++i) EXPECT(value_of(sums.at(static_cast<std::size_t>(i))) == i + 1);
+  EXPECT(counter("most_calls", first_gpu) == 64);
+}
+
 STAND_IN_SCENARIO(the_loop_polls_less_and_less_and_then_not_at_all) {
   const two_ranks ranks = co_await warm_pair();
   const long elsewhere = counter("queries_off_loop", second_gpu);
@@ -394,6 +411,44 @@ STAND_IN_SCENARIO(dropping_a_launched_operation_waits_for_the_gpu) {
   const error broken = co_await ranks[0].failed();
   EXPECT_ERROR(broken, errc::aborted, "cancelled by rank 1");
   set_knob("hold_kernels", second_gpu, 0);
+}
+
+STAND_IN_SCENARIO(unwinding_past_a_launched_operation_on_its_own_stream_harms_nobody) {
+  const two_ranks ranks = co_await warm_pair();
+  const test_stream stream(second_gpu);
+  const tensor theirs = filled(3, first_gpu);
+  const pending<> other = ranks[0].all_reduce(theirs, theirs, eager);
+  set_knob("hold_kernels", second_gpu, 1);
+  try {
+    const tensor data(dtype::int32, theirs.shape(), second_gpu, stream);
+    const pending<> sum = ranks[1].all_reduce(data, data, {.stream = stream}, eager);
+    co_await sum.enqueued(stream);
+    throw std::domain_error("the request has failed");
+  } catch (const std::domain_error&) {
+    set_knob("hold_kernels", second_gpu, 0);  // Only now can the kernel end.
+  }
+  co_await other.wait();
+  EXPECT(value_of(theirs) == 3);
+  co_await check_sum(ranks);
+}
+
+/// The stall outlasts the 3 s after which a kernel that is in the way would be aborted.
+STAND_IN_SCENARIO(a_dropped_operation_spares_a_group_that_waits_for_its_producer) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  both ahead;
+  test_stream producer(second_gpu);
+  const test_stream unused(second_gpu);
+  both behind;
+  producer.stall(3500ms);
+  ahead.parts[0] = others[0].all_reduce(ahead.data[0], ahead.data[0], eager);
+  ahead.parts[1] = others[1].all_reduce(ahead.data[1], ahead.data[1], {.stream = producer}, eager);
+  co_await ahead.parts[1].enqueued(unused);
+  for (std::size_t r = 0; r < 2; ++r)
+    behind.parts[r] = ranks[r].all_reduce(behind.data[r], behind.data[r], eager);
+  co_await behind.parts[1].enqueued(unused);
+  behind.parts[1] = {};
+  co_await ahead.succeed();
 }
 
 /// What is ahead will not end while this thread is blocked.

@@ -6,6 +6,9 @@
 #include <deque>
 #include <random>
 
+#include <asio/cancel_after.hpp>
+#include <asio/consign.hpp>
+
 #include <convene/connect.hpp>
 
 #include "nccl/device.hpp"
@@ -83,6 +86,24 @@ GPU_SCENARIO(a_consumer_waits_while_the_host_does_not) {
   const pending<> refused = world.broadcast(data, -1, eager);
   const error e = co_await outcome_of(refused.enqueued(consumer));
   EXPECT_ERROR(e, errc::invalid_argument, "the root is -1");
+}
+
+GPU_SCENARIO(enqueued_sees_through_a_tokens_adaptors) {
+  co_await expect_gpus_usable(world);
+  const device gpu = gpu_of(world);
+  const std::array data{filled(1, gpu), filled(1, gpu)};
+  test_stream producer(gpu);
+  const test_stream consumer(gpu);
+  producer.stall();
+  const options opts{.stream = producer};
+  std::vector<pending<>> sums;
+  sums.push_back(world.all_reduce(data[0], data[0], opts, asio::cancel_after(1h, eager)));
+  sums.push_back(world.all_reduce(data[1], data[1], opts, asio::consign(eager, data[1])));
+  for (const pending<>& sum : sums) co_await sum.enqueued(consumer);
+  EXPECT(!producer.gave_up());
+  producer.resume();
+  co_await wait_all(sums);
+  EXPECT(value_of(data[1]) == world.size());
 }
 
 /// The last rank alone makes the mistake, and all hear of it.
@@ -206,6 +227,16 @@ GPU_SCENARIO(a_float_average_is_close) {
   co_await world.all_reduce(data, data, {.op = reduce_op::average});
   download(value, data);
   EXPECT(std::abs(value[0] - static_cast<float>(world.size() + 1) / 2) < 1e-5F);
+}
+
+GPU_SCENARIO(an_average_over_one_rank_writes_every_element) {
+  const communicator alone = co_await world.split(world.rank(), 0);
+  std::vector<float> values(4097, 3);
+  const tensor in = upload(values, gpu_of(world));
+  const tensor out(in.dtype(), in.shape(), in.device());
+  co_await alone.all_reduce(in, out, {.op = reduce_op::average});
+  download(values, out);
+  EXPECT(values == std::vector<float>(values.size(), 3));
 }
 
 /// Each rank initiates the same operations, but takes the groups in an order of its own.

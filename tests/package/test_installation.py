@@ -102,6 +102,16 @@ class ProgramsTest(InstallationTest):
             run(*CXX, compiled, *flags, "-o", self.folder / package)
             self.says_hello(self.folder / package, shared=package == "convene")
 
+    def test_pkg_config_needs_no_other_package_for_the_shared_library(self):
+        only_ours = {"PKG_CONFIG_LIBDIR": self.installed.archive.parent / "pkgconfig"}
+        flags = run("pkg-config", "--cflags", "--libs", "convene", PKG_CONFIG_PATH="", **only_ours)
+        self.assertIn("-lconvene", flags)
+
+    def test_neither_library_needs_or_offers_a_name_of_gloos(self):
+        (copy,) = self.installed.archive.parent.glob("libglpN.*")
+        for file in (self.installed.archive, self.installed.shared, copy):
+            self.assertNotIn("4gloo", run("readelf", "--wide", "--syms", file))
+
     def test_cmake_gives_either_library(self):
         major, minor, _ = map(int, self.version.split("."))
         refused = f"{major}.{minor + 1} {major + 1}.0"

@@ -2,19 +2,11 @@
 
 import struct
 import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 from support.hosts import TwoHosts
-from support.processes import ACTOR, PATIENCE, ProcessTest, eventually
+from support.processes import ProcessTest, eventually, listening
 from support.protocol import HELLO, Guest, framed
-
-
-def listening(process):
-    """The addresses at which it listens for TCP."""
-    table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
-    return [row.split()[3].rpartition(":")[0] for row in table if f"pid={process.pid}," in row]
 
 
 class MeetingTest(ProcessTest):
@@ -124,63 +116,3 @@ class TwoHostsTest(TwoHosts):
             self.assertIn(f"listening at {second}:", logs[3])
             self.assertIn("linked to rank 2 by shared memory", logs[3])
             self.assertIn("linked to rank 1 by TCP", logs[3])
-
-    def test_a_name_server_that_never_answers_does_not_hold_up_the_timeout(self):
-        self.silence_front_cable()
-        settings = Path(self.enterContext(tempfile.TemporaryDirectory())) / "resolv.conf"
-        settings.write_text("nameserver 10.77.1.2\noptions timeout:30 attempts:5\n")
-        # `ip netns exec` has given it mounts of its own.
-        script = f'mount --bind {settings} /etc/resolv.conf && exec "$@"'
-        prefix = (*self.enter(0), "sh", "-c", script, "sh")
-        rank = self.rank(1, 2, "--timeout", 300, prefix=prefix, MASTER_ADDR="rank0.test")
-        rank.wait(PATIENCE)
-        self.all_fail([rank], "rank0.test port .* the name is still being looked up")
-
-    def test_rank_0_on_the_wrong_host_says_so(self):
-        misplaced = self.on_host(1, 0, 2, MASTER_ADDR="10.77.1.1")
-        self.all_fail([misplaced], "rank 0 cannot listen at 10.77.1.1 .*MASTER_ADDR")
-
-
-class EnvironmentTest(ProcessTest):
-    def test_with_no_launcher_it_is_one_rank(self):
-        self.all_succeed([self.start(ACTOR)])
-        self.all_succeed([self.start(ACTOR, RANK="", WORLD_SIZE=" ", CONVENE_LINK="")])
-        self.all_succeed([self.start(ACTOR, SLURM_PROCID=0, SLURM_NTASKS=4)])
-
-    def test_other_launchers_variables_work_and_the_innermost_wins(self):
-        outer = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 9, "MASTER_PORT": self.port}
-        self.all_succeed(
-            [
-                self.start(ACTOR, **outer, OMPI_COMM_WORLD_RANK=0, OMPI_COMM_WORLD_SIZE=3),
-                self.start(ACTOR, **outer, PMI_RANK=1, PMI_SIZE=3),
-                self.start(ACTOR, SLURM_PROCID=2, SLURM_STEP_NUM_TASKS=3, MASTER_PORT=self.port),
-            ]
-        )
-
-    def test_blanks_and_case_are_ignored(self):
-        settings = {"CONVENE_LINK": " TCP\t", "CONVENE_IO": "Epoll\r\n", "CONVENE_LOG": "INFO"}
-        logs = self.all_succeed([self.rank(f" {r} ", "2 ", **settings) for r in range(2)])
-        self.assertIn("TCP runs on epoll", logs[0])
-
-    def test_a_bad_value_names_its_variable(self):
-        for variables, message in (
-            ({"RANK": "one"}, 'RANK is "one", but must be a whole number from 0 to 1'),
-            ({"RANK": 2}, 'RANK is "2", but must be a whole number from 0 to 1'),
-            ({"RANK": ""}, "WORLD_SIZE is set, but RANK is not"),
-            ({"WORLD_SIZE": ""}, "RANK is set, but WORLD_SIZE is not"),
-            ({"WORLD_SIZE": 0}, 'WORLD_SIZE is "0", but .* from 1 to 1024'),
-            ({"MASTER_PORT": "80x"}, 'MASTER_PORT is "80x"'),
-            ({"MASTER_PORT": ""}, "2 ranks need a place to meet: set MASTER_ADDR"),
-            ({"CONVENE_LINK": "{udp}"}, 'CONVENE_LINK is "{udp}", but .*: auto, shm, tcp'),
-            ({"CONVENE_IO": "poll"}, "CONVENE_IO is"),
-            ({"CONVENE_SINGLE_COPY": "maybe"}, "CONVENE_SINGLE_COPY is"),
-            ({"CONVENE_ALGORITHM": "ring"}, "CONVENE_ALGORITHM is"),
-            ({"CONVENE_LOG": "loud"}, "CONVENE_LOG is"),
-            ({"CONVENE_ATTEMPT": "-1"}, 'CONVENE_ATTEMPT is "-1"'),
-        ):
-            self.all_fail([self.rank(0, 2, **variables)], message)
-
-    def test_too_many_ranks_exceed_a_limit(self):
-        for size in (1025, 10**30):
-            message = f'WORLD_SIZE is "{size}", but .* from 1 to 1024'
-            self.all_fail([self.rank(0, size)], message, "a limit was exceeded")

@@ -1,8 +1,10 @@
-"""Meeting without an address, where a launcher's variables name the job."""
+"""Meeting where a launcher's variables name the job: without an address, or at a shared one."""
 
 import os
+import signal
 
 from support.processes import ACTOR, ProcessTest
+from support.protocol import Guest
 
 
 class JobTest(ProcessTest):
@@ -53,3 +55,40 @@ class JobTest(ProcessTest):
             rank = self.start(ACTOR, **dict(zip(names, (0, 2, 1), strict=True)))
             self.all_fail([rank], spread + example)
         self.all_fail([self.start(ACTOR, RANK=0, WORLD_SIZE=2)], f"2 ranks {advice}")
+
+
+class SharedPortTest(ProcessTest):
+    def test_two_jobs_at_one_port_each_meet_their_own_ranks(self):
+        for names in (
+            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID"),
+            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"),
+            ("PMIX_RANK", "WORLD_SIZE", "PMIX_NAMESPACE"),
+            ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+            ("RANK", "WORLD_SIZE", "CONVENE_JOB"),
+        ):
+
+            def start(rank, job, names=names):
+                own = dict(zip(names, (rank, 2, job), strict=True))
+                return self.start(ACTOR, MASTER_PORT=self.port, CONVENE_SECRET="one", **own)
+
+            with self.subTest(names):
+                first, stranger = start(0, 111), start(1, 222)
+                self.all_succeed([start(0, 222), stranger])
+                self.assertIsNone(first.poll())
+                self.all_succeed([first, start(1, 111)])
+
+    def test_a_job_that_waits_at_another_jobs_store_outlives_it(self):
+        host = self.rank(0, 2, CONVENE_JOB="first")
+        self.dial()
+        guest = self.rank(0, 2, CONVENE_JOB="second", CONVENE_LOG="info")
+        self.assertTrue(any("rank 0 has answered" in line for line in guest.stderr))
+        self.all_succeed([host, self.rank(1, 2, CONVENE_JOB="first")])
+        self.all_succeed([guest, self.rank(1, 2, CONVENE_JOB="second")])
+
+    def test_without_identities_a_second_rank_0_fails_even_if_the_first_is_silent(self):
+        self.rank(0, 2, "--name", "holds the store")
+        self.dial()
+        first = self.rank(0, 2)
+        Guest(self)
+        first.send_signal(signal.SIGSTOP)
+        self.all_fail([self.rank(0, 2)], "both claim to be rank 0; if another job meets at this")

@@ -35,6 +35,7 @@
 //   kernels          NCCL kernels that have begun to run.
 //   launches         Launches begun.
 //   most_queued      The most launched, unfinished NCCL kernels. Launches block at 64.
+//   most_calls       The most calls in one launch.
 //   queries_on_loop, queries_off_loop   Calls of cudaEventQuery.
 //   calls_on_loop    CUDA calls from a thread that is marked as the loop.
 //   events_created   Events, destroyed ones too.

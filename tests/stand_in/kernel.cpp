@@ -128,6 +128,18 @@ void plan_direct(communicator& self, step& each, bool buffered, std::vector<tran
       {peer, channel::receipts, !sending, each.receipts.data(), each.receipts.size()});
 }
 
+// Before 2.29.7, NCCL's average of floats over one rank deals the elements out to blocks of 16 KiB
+// with a division that rounds down, and so may leave the last few unwritten.
+std::size_t bytes_written(const communicator& self, const operation& op) {
+  if (self.size > 1 || op.op != ncclAvg || !oracle::is_float(nccl_dtypes.at(op.type)) ||
+      op.count == 0)
+    return op.bytes();
+  const std::size_t blocks = std::min<std::size_t>(32, (op.bytes() + 16383) / 16384);
+  const std::size_t pack = 16 / op.element_size();
+  const std::size_t share = (op.count / blocks + pack - 1) / pack * pack;
+  return std::min(op.count, blocks * share) * op.element_size();
+}
+
 // Adds what a rank gives to itself, and reduces.
 void finish_steps(const communicator& self, std::vector<step>& steps) {
   auto own_send = steps.begin();
@@ -140,7 +152,8 @@ void finish_steps(const communicator& self, std::vector<step>& steps) {
     if (own == nullptr || !each.output) continue;
     std::memmove(each.output_from(self.rank), own, each.chunk);
     if (!each.op->reduces()) continue;
-    std::memcpy(each.output.get(), fold_like_nccl(*each.op, each.contributions).data(), each.chunk);
+    std::memcpy(each.output.get(), fold_like_nccl(*each.op, each.contributions).data(),
+                bytes_written(self, *each.op));
   }
 }
 

@@ -108,6 +108,7 @@ ncclResult_t communicator::launch(lock& held, std::vector<operation> group) {
     violation("two launches are in progress at once on device " + std::to_string(owner.index));
   owner.launcher = this;
   ++owner.launches;
+  owner.most_calls = std::max(owner.most_calls, std::ssize(group));
   if (size == 1 && std::ranges::all_of(group, &operation::is_collective)) {
     const ncclResult_t result = queue_kernel(*this, held, group);
     owner.launcher = nullptr;

@@ -34,6 +34,7 @@ constexpr std::array all_readings{
     READING(knob, buffered_sends), READING(knob, context_lock), READING(knob, sticky_error),
     READING(knob, memory_limit), READING(knob, allow_leaks),
     READING(tally, kernels), READING(tally, launches), READING(tally, most_queued),
+    READING(tally, most_calls),
     READING(tally, queries_on_loop), READING(tally, queries_off_loop),
     READING(tally, calls_on_loop), READING(tally, events_created), READING(tally, ids),
     READING(tally, aborts), READING(tally, destroys),

@@ -19,6 +19,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <map>
@@ -112,12 +113,30 @@ asio::awaitable<void> move_allocated(convene::communicator world, bool sends, bo
   }
 }
 
+/// Unwinds a forked child out of `main`, so that it runs every destructor.
+struct end_of_child {};
+
+/// The child tries the communicator, and exits normally.
+asio::awaitable<void> fork_and_wait(convene::communicator world) {
+  const pid_t child = fork();
+  if (child == 0) {
+    const auto [e] = co_await world.barrier(asio::as_tuple);
+    say(std::string(e.message()));
+    throw end_of_child();
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  if (status != 0) throw std::runtime_error("the child has failed");
+}
+
 /// `step` is a word, and for some a number after it. Transfers are between ranks 0 and 1.
 asio::awaitable<void> take_step(convene::communicator world, std::string step, int number) {
   const int peer = 1 - world.rank();
   std::vector<char> data(burst_message_bytes);
   if (step == "pause") {  // Holds up the loop, until a byte of standard input comes.
     read_input();
+  } else if (step == "fork") {
+    co_await fork_and_wait(world);
   } else if (step == "barrier") {
     co_await world.barrier();
   } else if (step == "send") {
@@ -191,7 +210,7 @@ std::chrono::nanoseconds duration_of(const std::string& text) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  flag_map flags{{"--timeout", "60000"}, {"--liveness", "10000"}, {"--name", "default"}};
+  flag_map flags{{"--timeout", "60000"}, {"--name", "default"}};
   char** const command = std::find(argv, argv + argc, std::string_view("--"));
   for (char** flag = argv + 1; flag + 1 < command; flag += 2) flags[flag[0]] = flag[1];
   for (const std::string& call : words(flags["--refuse"])) refuse(call, SECCOMP_RET_ERRNO | EPERM);
@@ -202,8 +221,9 @@ int main(int argc, char** argv) try {
   }
   if (flags.contains("--user")) become(static_cast<uid_t>(std::stoi(flags["--user"])));
   convene::config settings = convene::config::from_environment();
-  settings.connect_timeout = duration_of(flags["--timeout"]);
-  settings.liveness = duration_of(flags["--liveness"]);
+  if (std::getenv("CONVENE_CONNECT_TIMEOUT") == nullptr)
+    settings.connect_timeout = duration_of(flags["--timeout"]);
+  if (flags.contains("--liveness")) settings.liveness = duration_of(flags["--liveness"]);
   settings.name = flags["--name"];
 
   asio::io_context io;
@@ -211,6 +231,8 @@ int main(int argc, char** argv) try {
     if (thrown) std::rethrow_exception(thrown);
   });
   io.run();
+} catch (const end_of_child&) {
+  return 0;
 } catch (const convene::exception& e) {
   say(fmt::format("error [{}] {}", fmt::join(e.error().ranks(), ","), e.what()));
   static_cast<void>(std::fputs(fmt::format("code: {}\n", e.code().message()).c_str(), stderr));

@@ -2,6 +2,8 @@
 
 // Two ranks in this process, on any kind of link.
 
+#include <thread>
+
 #include <catch2/generators/catch_generators.hpp>
 
 #include <convene/convene.hpp>
@@ -40,6 +42,32 @@ inline std::vector<communicator> make_pair_of_ranks(asio::io_context& io, linked
   io.run();  // It returns, because an idle communicator is no work.
   io.restart();
   return {first.get(), second.get()};
+}
+
+/// Two ranks, each on a loop of its own, so that a test can hold one back.
+struct ranks_apart {
+  explicit ranks_apart(const config& settings) {
+    const auto reservation = reserve_port(loops[0]);
+    const auto join = [&](std::size_t rank) {
+      connect(loops[rank].get_executor(),
+              settings_for(static_cast<int>(rank), 2, reservation, settings),
+              [this, rank](const error&, const communicator& made) { world[rank] = made; });
+      loops[rank].run();
+      loops[rank].restart();
+    };
+    std::thread second(join, 1U);
+    join(0);
+    second.join();
+  }
+
+  std::array<asio::io_context, 2> loops;
+  std::array<communicator, 2> world;
+};
+
+inline config with_either_link() {
+  config settings;
+  settings.link = GENERATE(link_kind::shm, link_kind::tcp);
+  return settings;
 }
 
 inline linked every_link() {

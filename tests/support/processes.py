@@ -24,6 +24,8 @@ LAUNCHER_PREFIXES = (
     "WORLD_SIZE",
     "OMPI_",
     "PMI_",
+    "PMIX_",
+    "LOCAL_RANK",
     "SLURM_",
     "TORCH",
 )
@@ -38,6 +40,12 @@ def eventually(question):
             raise TimeoutError("it never happened")
         time.sleep(0.005)
     return answer
+
+
+def listening(process):
+    """The addresses at which it listens for TCP."""
+    table = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    return [row.split()[3].rpartition(":")[0] for row in table if f"pid={process.pid}," in row]
 
 
 class ProcessTest(unittest.TestCase):

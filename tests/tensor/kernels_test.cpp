@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -10,6 +11,10 @@
 #include <hwy/targets.h>
 
 #include "support/oracle.hpp"
+
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
 
 namespace convene::test {
 namespace {
@@ -58,6 +63,40 @@ TEST_CASE("every kernel equals the serial fold, bit for bit, on arbitrary bits")
       }
     }
   });
+}
+
+/// While it lives, the thread rounds down, and on x86-64 also takes subnormals for zero.
+class careless_arithmetic {
+ public:
+  careless_arithmetic() {
+    std::fegetenv(&before_);
+    std::fesetround(FE_DOWNWARD);
+#ifdef __x86_64__
+    _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+#endif
+  }
+  ~careless_arithmetic() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_{};
+};
+
+TEST_CASE("a thread's floating-point mode changes no result, and is left as it was") {
+  constexpr std::size_t count = 8191;  // One in 256 random float32 is subnormal.
+  for (const dtype type : reducible_dtypes) {
+    for (const reduce_op op : reductions) {
+      CAPTURE(to_string(type), to_string(op));
+      std::vector inputs(3, random_bytes(count * size_of(type), 1));
+      const bytes expected = fold(type, op, inputs);
+      on_every_target([&] {
+        const careless_arithmetic mode;
+        const bool equal = apply(kernels::find_fold(type, op), inputs, count, type,
+                                 kernels::divisor_of(op, 3)) == expected;
+        REQUIRE(equal);
+        REQUIRE(std::fegetround() == FE_DOWNWARD);
+      });
+    }
+  }
 }
 
 TEST_CASE("a copy writes its bytes and no others, at any alignment") {

@@ -106,3 +106,12 @@ class NodesOnHostsTest(TwoHosts):
             output, log = self.finish(node)
             self.assertEqual(output, "ok 10\n" * 2)
             self.assertEqual((log.count("by shared memory"), log.count("by TCP")), (2, 4), log)
+
+    def test_node_0_may_call_itself_localhost(self):
+        options = ("-n", 2, "--nodes", 2, "--node-rank")
+        nodes = [
+            self.start(*self.enter(k), RUN, *options, k, "--host", host, ACTOR, **SECRET)
+            for k, host in enumerate(("localhost", "10.77.1.1"))
+        ]
+        for node in nodes:
+            self.assertEqual(self.finish(node)[0], "ok 10\n" * 2)

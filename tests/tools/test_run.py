@@ -90,6 +90,17 @@ class LauncherTest(ProcessTest):
         self.assertEqual([job.stdout.readline() for _ in range(2)], ["\n"] * 2)
         self.assertIn("killing", self.finish(job, 3, stdin="\n")[1])
 
+    def test_durations_have_units(self):
+        self.finish(self.launch(1, "true", "--grace", "30s", "--join-timeout", "2min"))
+
+    def test_the_soft_limit_on_descriptors_is_raised(self):
+        job = self.start("prlimit", "--nofile=64:4000", RUN, "-n", 1, "sh", "-c", "ulimit -n")
+        self.assertEqual(self.lines(job), ["4000"])
+
+    def test_its_standard_descriptors_may_be_closed(self):
+        for options in ("", "--tag"):
+            self.finish(self.start("sh", "-c", f"exec {RUN} -n 3 {options} {ACTOR} <&- >&- 2>&-"))
+
     def test_keep_going(self):
         job = self.launch(3, "[ $RANK = 0 ] && exit 4; sleep 1; echo done", "--keep-going")
         self.assertEqual(self.lines(job, 4), ["done", "done"])
@@ -136,6 +147,8 @@ class LauncherTest(ProcessTest):
             (["true"], 2, "--ranks is required"),
             (["-n", 2], 2, "program is required"),
             (["-n", 2, "--tga", "true"], 2, "--tga"),
+            (["-n", 2, "--grace", "soon", "true"], 2, '--grace: "soon" is not a duration'),
+            (["-n", 2, "--host", "node0:29500", "true"], 2, "which is no name or address"),
         ):
             self.assertIn(message, self.finish(self.start(RUN, *arguments), status)[1])
 

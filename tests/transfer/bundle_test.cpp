@@ -94,6 +94,9 @@ TEST_CASE("targets may touch, but not overlap") {
   bundle targets;
   targets.add("back", claimed(&memory[4], 4)).add("none", claimed(&memory[2], 0));
   CHECK_NOTHROW(intake::into(bundle(targets).add("front", claimed(memory.data(), 4))));
+  CHECK_NOTHROW(intake::into(bundle(targets).add("tied", claimed(&memory[4], 4))));
+  CHECK_REFUSED(invalid_argument,
+                intake::into(bundle(targets).add("part", claimed(&memory[4], 3))));
   CHECK_REFUSED(invalid_argument, intake::into(targets.add("front", claimed(memory.data(), 5))));
 }
 

@@ -170,6 +170,68 @@ TEST_CASE("what a sender overwrites once it may is never delivered") {
   }
 }
 
+TEST_CASE("a send or a write that is cancelled succeeds exactly if its value is delivered") {
+  const route way = GENERATE(route::sent, route::written);
+  const linked how = GENERATE(linked::in_process, linked::by_shm, linked::by_epoll);
+  const bundle value = all_bytes(1, GENERATE(10U, 50000U, 600000U));
+  const auto hook = [](std::size_t, std::size_t) {};
+  options opts;
+  if (GENERATE(false, true)) opts.progress = hook;
+  bool finished = false;
+  for (int turns = 0; !finished; turns += 1 + turns / 16) {
+    CAPTURE(way, how, value.size_bytes(), static_cast<bool>(opts.progress), turns);
+    asio::io_context io;
+    routes r(make_pair_of_ranks(io, how));
+    asio::cancellation_signal stop;
+    std::optional<error> given;
+    const auto handler = asio::bind_cancellation_slot(stop.slot(), store_in(given));
+    way == route::sent ? send_bundle(r.world[0], value, 1, opts, handler)
+                       : r.writer.write(value, opts, handler);
+    r.taking = way == route::sent ? recv_bundle(r.world[1], 0, eager) : r.reader.read(eager);
+    finished = take_turns(io, r, turns);
+    stop.emit(asio::cancellation_type::terminal);
+    REQUIRE(run_until(io, [&] { return given.has_value(); }));
+    r.writer.close();  // It ends a read that the write has never reached.
+    REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
+    CHECK(succeeded(given) == has_only(result_of(r.taking).second, 1));
+  }
+}
+
+TEST_CASE("a write whose hook throws, or that only tries once, is read exactly if it succeeds") {
+  asio::io_context io;
+  routes r(make_pair_of_ranks(io, every_link()));
+  const bool throws = GENERATE(false, true);
+  const auto hook = [throws](std::size_t done, std::size_t total) {
+    if (throws && done == total) throw std::domain_error("no");
+  };
+  const options opts{.timeout = throws ? forever : 0s, .progress = hook};
+  std::optional<error> written;
+  r.writer.write(all_bytes(1, throws && GENERATE(false, true) ? 600000 : 10), opts,
+                 store_in(written));
+  r.taking = r.reader.read(eager);
+  REQUIRE(run_until(io, [&] { return written.has_value(); }));
+  r.writer.close();
+  REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
+  CHECK(succeeded(written) == !throws);
+  CHECK(has_only(result_of(r.taking).second, 1) == !throws);
+}
+
+TEST_CASE("tied weights are a target") {
+  asio::io_context io;
+  routes r(make_pair_of_ranks(io, every_link()));
+  const auto tied = [size = GENERATE(10U, 600000U)](std::uint8_t value) {
+    const tensor shared(dtype::uint8, shape(size));
+    bundle made;
+    made.add("embed", shared).add("norm", tensor(dtype::uint8, shape(5))).add("head", shared);
+    overwrite(made, value);
+    return made;
+  };
+  const bundle room = tied(0);
+  r.start(every_route(), tied(1), intake::into(room));
+  REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
+  CHECK((has_only(result_of(r.taking).second, 1) && has_only(room, 1)));
+}
+
 TEST_CASE("the io_context may be destroyed at any point of a transfer") {
   const route way = every_route();
   const linked how = GENERATE(linked::in_process, linked::by_shm);
@@ -308,30 +370,8 @@ TEST_CASE_METHOD(two_ranks, "a read that does not wait takes all of a value that
   CHECK(has_only(result_of(r.taking).second, 1));
 }
 
-/// Two ranks, each on a loop of its own, so that a test can hold one back.
-struct ranks_apart {
-  ranks_apart() {
-    config settings;
-    if (GENERATE(false, true)) settings.link = link_kind::tcp;
-    const auto reservation = reserve_port(loops[0]);
-    const auto join = [&](std::size_t rank) {
-      connect(loops[rank].get_executor(),
-              settings_for(static_cast<int>(rank), 2, reservation, settings),
-              [this, rank](const error&, const communicator& made) { world[rank] = made; });
-      loops[rank].run();
-      loops[rank].restart();
-    };
-    std::thread second(join, 1U);
-    join(0);
-    second.join();
-  }
-
-  std::array<asio::io_context, 2> loops;
-  std::array<communicator, 2> world;
-};
-
 TEST_CASE("a write that has completed needs no more of the writer's loop") {
-  ranks_apart ranks;
+  ranks_apart ranks(with_either_link());
   auto& [loops, world] = ranks;
   const channel writer(world[0], 0, 0, {1}, {.capacity = 256});
   const bundle value = all_bytes(1, 29000);
@@ -348,7 +388,7 @@ TEST_CASE("a write that has completed needs no more of the writer's loop") {
 }
 
 TEST_CASE("a write that waits for its link ends with the channel") {
-  ranks_apart ranks;
+  ranks_apart ranks(with_either_link());
   auto& [loops, world] = ranks;
   const channel writer(world[0], 0, 0, {1}, {.capacity = channel_options::max_capacity});
   const channel reader(world[1], 0, 0, {1});

@@ -11,6 +11,7 @@
 #include "latency.hpp"
 #include "overlap.hpp"
 #include "responsiveness.hpp"
+#include "stalls.hpp"
 #include "sync.hpp"
 #include "transfers.hpp"
 
@@ -76,6 +77,8 @@ int main(int argc, char** argv) {
         return measure_responsiveness(p.json);
       case study::failures:
         return measure_failures(p.json);
+      case study::stalls:
+        return measure_stalls(p.json);
       case study::sync:
         return measure_sync(p.json);
       case study::transfers:

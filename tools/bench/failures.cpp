@@ -1,18 +1,15 @@
 #include "failures.hpp"
 
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <convene/convene.hpp>
 
 #include "harness.hpp"
+#include "pair.hpp"
 
 namespace convene::bench {
 namespace {
@@ -20,51 +17,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t large = (std::size_t{64} << 20) / sizeof(float);
-
-using milliseconds = std::vector<double>;
-
-/// What both ranks run. On rank 0, `peer` is rank 1's process.
-using play = asio::awaitable<milliseconds> (*)(communicator world, pid_t peer);
-
-asio::awaitable<void> pause(std::chrono::nanoseconds delay) {
-  asio::steady_timer timer(co_await asio::this_coro::executor, delay);
-  co_await timer.async_wait();
-}
-
-/// A child that ends with this process. Returns 0 in the child.
-pid_t fork_dependant() {
-  const pid_t child = fork();
-  if (child < 0) throw std::system_error(errno, std::system_category(), "cannot start a rank");
-  if (child == 0) prctl(PR_SET_PDEATHSIG, SIGKILL);
-  return child;
-}
-
-asio::awaitable<milliseconds> connect_and_play(play p, config settings, pid_t peer) {
-  const auto world = co_await connect(co_await asio::this_coro::executor, settings);
-  co_return co_await p(world, peer);
-}
-
-milliseconds run_pair(play p) {
-  config settings = config::from_environment();
-  asio::io_context reserving;
-  asio::ip::tcp::socket reservation(reserving, asio::ip::tcp::v4());
-  reservation.set_option(asio::socket_base::reuse_address(true));
-  reservation.bind({asio::ip::address_v4::loopback(), 0});
-  settings.host = "127.0.0.1";
-  settings.port = reservation.local_endpoint().port();
-  settings.external_store = false;
-  settings.size = 2;
-
-  const pid_t peer = fork_dependant();
-  settings.rank = peer == 0 ? 1 : 0;
-  asio::io_context io;
-  auto samples = asio::co_spawn(io, connect_and_play(p, settings, peer), asio::use_future);
-  io.run();
-  if (peer == 0) std::_Exit(0);
-  kill(peer, SIGKILL);
-  waitpid(peer, nullptr, 0);
-  return samples.get();
-}
 
 /// Rank 1's part: it ends with its process, or when rank 0 leaves.
 asio::awaitable<milliseconds> keep_reducing(communicator world) {
@@ -134,13 +86,6 @@ asio::awaitable<milliseconds> reduce_thousands(communicator world, pid_t /*peer*
   co_return samples;
 }
 
-struct figure {
-  const char* key;
-  const char* label;
-  play p;
-  int runs = 1;
-};
-
 constexpr std::array all_figures{
     figure{"cancel", "Cancelling a 64 MiB all_reduce", interrupt<false, false>},
     figure{"cancel_stopped", "  with the peer stopped", interrupt<true, false>},
@@ -155,23 +100,7 @@ constexpr std::array all_figures{
 }  // namespace
 
 int measure_failures(bool json) {
-  std::vector<std::string> rows;
-  for (const figure& f : all_figures) {
-    milliseconds all;
-    for (int run = 0; run < f.runs; ++run)
-      std::ranges::copy(run_pair(f.p), std::back_inserter(all));
-    std::ranges::sort(all);
-    const double median = all.at(all.size() / 2);
-    rows.push_back(json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median,
-                                      all.back())
-                        : fmt::format("{:<42}{:>10.2f}{:>10.2f}", f.label, median, all.back()));
-  }
-  if (json) {
-    fmt::print("{{{}}}\n", fmt::join(rows, ", "));
-  } else {
-    fmt::print("{:<42}{:>10}{:>10}\n{}\n", "Milliseconds", "median", "worst",
-               fmt::join(rows, "\n"));
-  }
+  print_figures(all_figures, "Milliseconds", json);
   return 0;
 }
 

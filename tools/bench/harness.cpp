@@ -58,9 +58,12 @@ int measure(const plan& p, contender& library) {
     return p.allocate ? library.allocate(p.type, extents) : tensor(p.type, extents);
   };
   // It has the rank's affinity, so pinned ranks each share their core with one.
-  const std::jthread computing([&p](const std::stop_token& stop) {
-    while (p.crowded && !stop.stop_requested()) continue;
-  });
+  std::jthread computing;
+  if (p.crowded) {
+    computing = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) continue;
+    });
+  }
   bool all_right = true;
   for (const std::size_t bytes : p.sizes) {
     row r;

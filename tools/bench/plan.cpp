@@ -53,6 +53,9 @@ void add_studies(CLI::App& app, plan& p) {
   add("--failures", study::failures,
       "Measure how promptly cancellations and deaths take effect, and the cost of a lane. It "
       "starts its own second rank, so run it without a launcher");
+  add("--stalls", study::stalls,
+      "Measure how long the loop is held at once while very many lanes, operations or channels "
+      "end. It starts its own second rank, and needs 3 GB of memory");
   add("--sync", study::sync,
       "Time a round of each barrier between two coroutines on one thread, and the agreement in "
       "front of a backend. Run it without a launcher");

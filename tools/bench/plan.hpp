@@ -41,6 +41,7 @@ enum class study {
   none,
   responsiveness,
   failures,
+  stalls,
   sync,
   transfers,
   graphs,

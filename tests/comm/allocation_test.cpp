@@ -1,0 +1,220 @@
+// Each allocation of some operations fails in turn.
+
+#include <cstdlib>
+#include <deque>
+#include <new>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include <convene/convene.hpp>
+
+#include "support/loop.hpp"
+#include "support/pairs.hpp"
+
+namespace convene::test {
+namespace {
+
+/// After `successes` more allocations on this thread, the next `failures` fail.
+struct shortage {
+  bool refuses() noexcept {
+    if (failures == 0 || successes-- > 0) return false;
+    --failures;
+    return has_struck = true;
+  }
+
+  long successes = 0;
+  int failures = 0;
+  bool has_struck = false;
+};
+
+thread_local shortage memory;
+
+}  // namespace
+}  // namespace convene::test
+
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,*-identifier-naming,*-no-malloc): the linker's names
+extern "C" void* __real_aligned_alloc(std::size_t alignment, std::size_t size);
+
+// Asio allocates its handlers with this.
+extern "C" void* __wrap_aligned_alloc(std::size_t alignment, std::size_t size) {
+  return convene::test::memory.refuses() ? nullptr : __real_aligned_alloc(alignment, size);
+}
+
+void* operator new(std::size_t size, std::align_val_t alignment) {
+  const auto unit = static_cast<std::size_t>(alignment);
+  void* block = __wrap_aligned_alloc(unit, (size / unit + 1) * unit);
+  return block != nullptr ? block : throw std::bad_alloc();
+}
+void* operator new(std::size_t size) {
+  return operator new(size, std::align_val_t{alignof(std::max_align_t)});
+}
+void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  return std::malloc(size);
+}
+void operator delete(void* block) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t /*size*/) noexcept { std::free(block); }
+void operator delete(void* block, std::align_val_t /*unit*/) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t /*size*/, std::align_val_t /*unit*/) noexcept {
+  std::free(block);
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*,*-identifier-naming,*-no-malloc)
+
+namespace convene::test {
+namespace {
+
+tensor all_of(int value, std::size_t count) {
+  tensor made(dtype::int32, shape(count));
+  std::ranges::fill(made.as<int>(), value);
+  return made;
+}
+
+bool is_all(const tensor& data, int value) {
+  return !data.empty() && std::ranges::count(data.as<int>(), value) == std::ssize(data.as<int>());
+}
+
+/// One rank's part. It is made in advance, so that only the library allocates during the shortage.
+struct part {
+  part(communicator own, std::size_t count)
+      : world(std::move(own)), in(all_of(world.rank() + 1, count)), out(all_of(0, count)) {}
+
+  /// A handler that keeps the error, and whether a success had the right result.
+  template <class Check>
+  auto ending(Check is_right) {
+    return [this, is_right](error e, auto... result) {
+      ++calls;
+      wrong = !e && !is_right(result...);
+      outcome = std::move(e);
+    };
+  }
+  auto ending() {
+    return ending([](const auto&...) { return true; });
+  }
+  auto ending_with_the_value() {
+    return ending([](const bundle& got) { return is_all(got.at(0), 1); });
+  }
+
+  communicator world;
+  bool is_first = world.rank() == 0;
+  tensor in;
+  tensor out;
+  bundle value = bundle().add("x", in);
+  channel values{world, 0, 0, {1}};
+  asio::cancellation_signal signal;
+  error outcome;
+  int calls = 0;
+  bool wrong = false;
+};
+
+using starter = void (*)(part&);
+
+void start_sum(part& p) {
+  const auto handler = p.ending([&p] { return is_all(p.out, 3); });
+  p.world.all_reduce(p.in, p.out, asio::bind_cancellation_slot(p.signal.slot(), handler));
+}
+
+void start_send(part& p) {
+  p.is_first ? p.world.send(p.in, 1, {.timeout = 1h}, p.ending())
+             : p.world.recv(p.out, 0, p.ending([&p] { return is_all(p.out, 1); }));
+}
+
+void start_bundle(part& p) {
+  p.is_first ? send_bundle(p.world, p.value, 1, p.ending())
+             : recv_bundle(p.world, 0, p.ending_with_the_value());
+}
+
+void start_write(part& p) {
+  p.is_first ? p.values.write(p.value, p.ending()) : p.values.read(p.ending_with_the_value());
+}
+
+void start_broadcast(part& p) { broadcast_bundle(p.world, p.value, 0, p.ending_with_the_value()); }
+
+void start_gather(part& p) {
+  all_gather_list(p.world, p.in, p.ending([](const auto& all) { return is_all(all.at(1), 2); }));
+}
+
+void start_split(part& p) {
+  p.world.split(0, 0, p.ending([](const communicator& made) { return made.size() == 2; }));
+}
+
+void start_shrink(part& p) { p.world.shrink(p.ending()); }
+
+error outcome_of_barrier(asio::io_context& io, const communicator& rank) {
+  std::optional<error> outcome;
+  rank.barrier({.timeout = 0s}, store_in(outcome));
+  REQUIRE(run_until(io, [&] { return outcome.has_value(); }));
+  return outcome.value_or(error());
+}
+
+/// Returns false if there was no k-th allocation. A longer shortage begins after the initiating
+/// calls, which may throw if it lasts.
+bool survive_shortage(starter start, std::size_t count, linked how, const config& settings, long k,
+                      int failures) {
+  asio::io_context io;
+  std::deque<part> parts;
+  for (communicator& rank : make_pair_of_ranks(io, how, settings))
+    parts.emplace_back(std::move(rank), count);
+
+  memory = {.successes = k, .failures = failures == 1 ? 1 : 0};
+  for (part& p : parts) start(p);
+  if (failures > 1) memory.failures = failures;
+  const bool ended = run_until(io, [&] { return parts[0].calls > 0 && parts[1].calls > 0; });
+  const bool struck = std::exchange(memory, {}).has_struck;
+
+  CAPTURE(parts[0].outcome.message(), parts[1].outcome.message());
+  REQUIRE(ended);
+  for (const part& p : parts) {
+    REQUIRE((p.calls == 1 && !p.wrong));
+    REQUIRE((!p.outcome ||
+             (struck && (p.outcome == errc::limit_exceeded || p.outcome == errc::peer_lost))));
+    // A rank is blamed only if it has failed itself.
+    const communicator& peer = parts[p.is_first ? 1 : 0].world;
+    if (p.outcome == errc::peer_lost) REQUIRE(outcome_of_barrier(io, peer) == errc::limit_exceeded);
+  }
+  int closed = 0;
+  for (const part& p : parts) p.world.close([&](const error& e) { closed += e ? 0 : 1; });
+  REQUIRE(run_until(io, [&] { return closed == 2; }));
+  return struck;
+}
+
+void fail_each_allocation(starter start, const config& settings = {}) {
+  const linked how = every_link();
+  const std::size_t count = GENERATE(2U, 100000U);
+  const int failures = GENERATE(1, 3);
+  for (long k = 0;; ++k) {
+    CAPTURE(how, count, failures, k);
+    if (!survive_shortage(start, count, how, settings, k, failures)) break;
+  }
+}
+
+TEST_CASE("any allocation may fail in a reduction") {
+  fail_each_allocation(start_sum, with_every_algorithm());
+}
+TEST_CASE("any allocation may fail in a send") { fail_each_allocation(start_send); }
+TEST_CASE("any allocation may fail in a bundle") { fail_each_allocation(start_bundle); }
+TEST_CASE("any allocation may fail in a channel") { fail_each_allocation(start_write); }
+TEST_CASE("any allocation may fail in a broadcast") { fail_each_allocation(start_broadcast); }
+TEST_CASE("any allocation may fail in a gather") { fail_each_allocation(start_gather); }
+TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
+TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }
+
+TEST_CASE("any allocation may fail in a round of a barrier") {
+  for (long k = 0; true; ++k) {
+    CAPTURE(k);
+    asio::io_context io;
+    barrier both(io.get_executor(), 2);
+    std::array<std::optional<error>, 2> outcomes;
+    memory = {.successes = k, .failures = 1};
+    for (auto& outcome : outcomes)
+      both.wait({.timeout = 20ms}, [&outcome](error e, std::size_t) { outcome = std::move(e); });
+    io.run();
+    if (!std::exchange(memory, {}).has_struck) break;
+    const bool has_failed =
+        outcomes[0] == errc::limit_exceeded || outcomes[1] == errc::limit_exceeded;
+    REQUIRE((outcomes[0] && outcomes[1]));
+    REQUIRE((has_failed || (succeeded(outcomes[0]) && succeeded(outcomes[1]))));
+  }
+}
+
+}  // namespace
+}  // namespace convene::test
