@@ -7,6 +7,7 @@
 // communicator. Inputs are never changed. After an error the result is empty.
 
 #include <concepts>
+#include <new>
 #include <ranges>
 #include <type_traits>
 #include <utility>
@@ -24,17 +25,32 @@ class tensor_list {
              (std::ranges::borrowed_range<Range> ||
               std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>)
   tensor_list(Range&& range) {
-    for (auto&& each : range) views_.emplace_back(each);
+    keep([&](auto& views) {
+      for (auto&& each : range) views.emplace_back(each);
+    });
   }
 
   // Not an `initializer_list`, which g++ 12 cannot keep across a `co_await`.
   template <std::convertible_to<const_tensor_view>... Views>
-  tensor_list(Views&&... views) : views_{const_tensor_view(std::forward<Views>(views))...} {}
+  tensor_list(Views&&... given) {
+    keep([&](auto& views) { views = {const_tensor_view(std::forward<Views>(given))...}; });
+  }
 
   std::vector<const_tensor_view> views() && noexcept { return std::move(views_); }
 
+  /// False if there was no memory for the views. An operation then fails with `limit_exceeded`.
+  bool is_whole() const noexcept { return is_whole_; }
+
  private:
+  template <class Fill>
+  void keep(Fill fill) try {
+    fill(views_);
+  } catch (const std::bad_alloc&) {
+    is_whole_ = false;
+  }
+
   std::vector<const_tensor_view> views_;
+  bool is_whole_ = true;
 };
 
 namespace detail {
@@ -43,6 +59,7 @@ template <class Result, class Token>
 auto initiate_allocating(const communicator& comm, op_kind kind, tensor_list inputs,
                          const options& opts, Token&& token) {
   transfer_request args(kind, 0, opts);
+  args.lacks_inputs = !inputs.is_whole();
   args.inputs = std::move(inputs).views();
   return initiate_transfer<Result>(group_of(comm), std::move(args), std::forward<Token>(token));
 }

@@ -131,6 +131,7 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 
 error validate(const request& args, int rank, int size, bool host_only) {
   if (!moves_data(args.kind)) return {};
+  if (args.lacks_counts) return core::out_of_memory();
   if (args.peer < 0 || args.peer >= size) {
     return invalid("the {} is {}, but the ranks are 0 to {}",
                    is_rooted(args.kind) ? "root" : "peer", args.peer, size - 1);

@@ -1,7 +1,7 @@
 #include "link/window_reaper.hpp"
 
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
+#include <poll.h>
+#include <sys/socket.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -18,51 +18,45 @@ constexpr auto time_to_end = std::chrono::milliseconds(2);
 }  // namespace
 
 struct window_reaper::state {
-  void watch(int fd, std::uint32_t what, arena_window* window) const {
-    epoll_event event{.events = what | EPOLLONESHOT, .data = {.ptr = window}};
-    if (epoll_ctl(events.get(), EPOLL_CTL_ADD, fd, &event) != 0)
-      core::raise_errno("cannot watch a shared-memory link");
-  }
+  enum class activity { closing, polling, ended };
 
   void run() {
-    std::unique_lock lock(mutex);
-    while (!stopping) {
-      waiting = true;
-      lock.unlock();
-      epoll_event event{};
-      const int count = epoll_wait(events.get(), &event, 1, -1);
-      lock.lock();
-      waiting = false;
-      changed.notify_one();
-      lock.unlock();
-      if (count == 1 && event.data.ptr != nullptr)
-        static_cast<arena_window*>(event.data.ptr)->close();
-      lock.lock();
+    for (std::size_t open = peers.size(); open > 0 && begin(activity::polling);) {
+      const int ready = poll(watched.data(), watched.size(), -1);
+      begin(activity::closing);
+      for (std::size_t i = 0; ready > 0 && i < peers.size(); ++i) {
+        if (watched[2 * i].revents == 0 && watched[2 * i + 1].revents == 0) continue;
+        watched[2 * i].fd = watched[2 * i + 1].fd = -1;
+        peers[i].window->close();
+        --open;
+      }
     }
-    lock.unlock();
     for (const peer& p : peers) p.window->close();
-    lock.lock();
-    ended = true;
+    begin(activity::ended);
+  }
+
+  /// Returns false if the descriptors may have gone.
+  bool begin(activity next) {
+    const std::lock_guard lock(mutex);
+    if (next != activity::polling || !stopping) doing = next;
     changed.notify_one();
+    return !stopping;
   }
 
   std::vector<peer> peers;
-  core::descriptor events{epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"};
-  core::descriptor stop{eventfd(0, EFD_CLOEXEC), "cannot create an eventfd"};
+  std::vector<pollfd> watched;  // The socket and the process of each peer.
 
   std::mutex mutex;
   std::condition_variable changed;
+  activity doing = activity::closing;
   bool stopping = false;
-  bool waiting = false;  // On the descriptors.
-  bool ended = false;
 };
 
 window_reaper::window_reaper(std::vector<peer> peers) : state_(std::make_shared<state>()) {
   state_->peers = std::move(peers);
-  state_->watch(state_->stop.get(), EPOLLIN, nullptr);
   for (const peer& p : state_->peers) {
-    state_->watch(p.socket, EPOLLRDHUP, p.window.get());
-    if (p.process >= 0) state_->watch(p.process, EPOLLIN, p.window.get());
+    state_->watched.push_back({.fd = p.socket, .events = POLLRDHUP, .revents = 0});
+    state_->watched.push_back({.fd = p.process, .events = POLLIN, .revents = 0});
   }
   thread_ = core::start_thread("convene-reaper", [shared = state_] { shared->run(); });
 }
@@ -70,11 +64,10 @@ window_reaper::window_reaper(std::vector<peer> peers) : state_(std::make_shared<
 window_reaper::~window_reaper() {
   std::unique_lock lock(state_->mutex);
   state_->stopping = true;
-  eventfd_write(state_->stop.get(), 1);
-  state_->changed.wait(lock, [this] { return !state_->waiting; });
-  state_->events = {};
-  state_->stop = {};
-  const bool ended = state_->changed.wait_for(lock, time_to_end, [this] { return state_->ended; });
+  for (const peer& p : state_->peers) shutdown(p.socket, SHUT_RDWR);
+  state_->changed.wait(lock, [this] { return state_->doing != state::activity::polling; });
+  const bool ended = state_->changed.wait_for(
+      lock, time_to_end, [this] { return state_->doing == state::activity::ended; });
   lock.unlock();
   ended ? thread_.join() : thread_.detach();
 }

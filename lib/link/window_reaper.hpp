@@ -23,7 +23,7 @@ class window_reaper {
   window_reaper(const window_reaper&) = delete;
   window_reaper& operator=(const window_reaper&) = delete;
 
-  /// The thread closes the other windows too, and this waits for that only briefly.
+  /// Hangs up the sockets. The thread then closes their windows, which this awaits only briefly.
   ~window_reaper();
 
  private:

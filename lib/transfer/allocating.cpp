@@ -110,6 +110,7 @@ std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
 }
 
 void fill_in(plan& p, const detail::membership& group, const detail::transfer_request& given) {
+  if (given.lacks_inputs) throw std::bad_alloc();
   const inputs in = given.inputs;
   const auto ranks = static_cast<std::size_t>(group.session->ranks->size());
   const auto rank = static_cast<std::size_t>(group.session->ranks->rank());

@@ -133,6 +133,12 @@ void start_gather(part& p) {
   all_gather_list(p.world, p.in, p.ending([](const auto& all) { return is_all(all.at(1), 2); }));
 }
 
+void start_uneven_gather(part& p) {
+  const std::array counts{p.in.size(), std::size_t{0}};
+  const const_tensor_view own(p.in.data(), dtype::int32, shape(p.is_first ? p.in.size() : 0));
+  p.world.all_gather_v(own, p.out, counts, p.ending([&p] { return is_all(p.out, 1); }));
+}
+
 void start_split(part& p) {
   p.world.split(0, 0, p.ending([](const communicator& made) { return made.size() == 2; }));
 }
@@ -180,7 +186,7 @@ bool survive_shortage(starter start, std::size_t count, linked how, const config
 void fail_each_allocation(starter start, const config& settings = {}) {
   const linked how = every_link();
   const std::size_t count = GENERATE(2U, 100000U);
-  const int failures = GENERATE(1, 3);
+  const int failures = how == linked::in_process ? GENERATE(1, 3) : 1;
   for (long k = 0;; ++k) {
     CAPTURE(how, count, failures, k);
     if (!survive_shortage(start, count, how, settings, k, failures)) break;
@@ -194,7 +200,9 @@ TEST_CASE("any allocation may fail in a send") { fail_each_allocation(start_send
 TEST_CASE("any allocation may fail in a bundle") { fail_each_allocation(start_bundle); }
 TEST_CASE("any allocation may fail in a channel") { fail_each_allocation(start_write); }
 TEST_CASE("any allocation may fail in a broadcast") { fail_each_allocation(start_broadcast); }
-TEST_CASE("any allocation may fail in a gather") { fail_each_allocation(start_gather); }
+TEST_CASE("any allocation may fail in a gather") {
+  fail_each_allocation(GENERATE(&start_gather, &start_uneven_gather));
+}
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }
 

@@ -102,7 +102,8 @@ class Guest:
         while len(self.contacts) < count:
             body = read(self.socket, struct.unpack("<I", read(self.socket, 4))[0])
             self.test.assertEqual(body[0], JOINED, body)
-            port, _, name = body.partition(b"127.0.0.1")[2].partition(q.encode(40))
+            host = max(map(q.encode, (b"127.0.0.1", b"::", b"0.0.0.0")), key=body.count)
+            port, _, name = body.partition(host)[2].partition(q.encode(40))
             rank = struct.unpack_from("<i", body, 5)[0]
             self.contacts[rank] = (struct.unpack_from("<H", port)[0], b"\0" + name)
         return self

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -93,9 +94,13 @@ struct request {
       : kind(what), peer(root_or_peer), in(input), out(output), opts(settings) {}
 
   request&& with_counts(std::span<const std::size_t> sent,
-                        std::span<const std::size_t> received) && {
-    send_counts.assign(sent.begin(), sent.end());
-    recv_counts.assign(received.begin(), received.end());
+                        std::span<const std::size_t> received) && noexcept {
+    try {
+      send_counts.assign(sent.begin(), sent.end());
+      recv_counts.assign(received.begin(), received.end());
+    } catch (const std::bad_alloc&) {
+      lacks_counts = true;
+    }
     return std::move(*this);
   }
 
@@ -116,8 +121,9 @@ struct request {
   }
 
   op_kind kind;
-  bool unseen = false;  ///< A watch or errand of the library's own: not counted or observed.
-  int peer;             ///< The root, or the other end of a send or receive.
+  bool unseen = false;        ///< A watch or errand of the library's own: not counted or observed.
+  bool lacks_counts = false;  ///< There was no memory to copy them to.
+  int peer;                   ///< The root, or the other end of a send or receive.
   int color = 0;
   int key = 0;
   buffer<const std::byte> in;

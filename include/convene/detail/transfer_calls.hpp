@@ -38,6 +38,7 @@ struct transfer_request {
   bundle value;
   intake terms;
   std::vector<const_tensor_view> inputs;
+  bool lacks_inputs = false;  ///< There was no memory to copy them all to.
   std::uint64_t store = 0;
   std::uint64_t object = 0;
 };
