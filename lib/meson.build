@@ -62,7 +62,6 @@ library_target = {
 # It stays out of the unity build, so that tests can link a faulty copy of one file in its place.
 nccl_layer = static_library(
   'convene_nccl',
-  'core/spin_policy.cpp',
   'nccl/api.cpp',
   'nccl/backend.cpp',
   'nccl/calls.cpp',

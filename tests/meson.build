@@ -33,7 +33,7 @@ if cxx.get_id() == 'clang'
 endif
 
 units = {
-  'core': ['core/core_test.cpp', 'core/poller_test.cpp'],
+  'core': ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp'],
   'tensor': ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
   'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
   'link': ['link/arena_test.cpp', 'link/link_test.cpp'],

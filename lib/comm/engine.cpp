@@ -280,6 +280,7 @@ bool engine::poll() {
   }
   if (is_behind()) [[unlikely]] {
     node_.is_behind() ? node_.sweep() : sweep_sessions();
+    core::merge_freed_blocks();
     progress = true;
   }
   progress |= advance_jobs();

@@ -1,8 +1,9 @@
 #pragma once
 
-// What the library does when an allocation fails.
+// What the library does about the allocator: its failures, and its pauses.
 
 #include <chrono>
+#include <cstdlib>
 #include <exception>
 #include <new>
 #include <thread>
@@ -22,6 +23,13 @@ inline void rethrow_if_out_of_memory(const std::exception_ptr& thrown) {
     throw;
   } catch (...) {  // NOLINT(bugprone-empty-catch): it is the caller's to handle
   }
+}
+
+/// glibc sets freed small blocks aside, and merges them all at the next large allocation, which
+/// after a few hundred thousand takes 50 ms. So a long run of frees calls this now and then.
+inline void merge_freed_blocks() noexcept {
+  void* volatile large = std::malloc(4096);  // NOLINT(*-no-malloc)
+  std::free(large);                          // NOLINT(*-no-malloc)
 }
 
 /// Calls `work` until it throws no `std::bad_alloc`. This is for the few bytes without which not

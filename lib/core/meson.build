@@ -14,6 +14,7 @@ library_sources += files(
   'pending.cpp',
   'poller.cpp',
   'scope.cpp',
+  'spin_policy.cpp',
   'tcp_state.cpp',
   'text.cpp',
   'threads.cpp',

@@ -51,12 +51,15 @@ void spin_policy::begin_wait(time_point since) noexcept {
 void spin_policy::yield(time_point now) noexcept {
   if (now < yields_resume_) return;
   sched_yield();
-  const time_point back = clock::now();
-  const auto away = back - now;
+  note_yield(now, clock::now());
+}
+
+void spin_policy::note_yield(time_point left, time_point back) noexcept {
+  const auto away = back - left;
   crowded_ = away > shortest_handover && away < longest_handover;
   if (away < time_slice) return;
   // One slow yield among many quick ones is only noise.
-  if (now - yields_resume_ > 4 * away) next_pause_ = 0ns;
+  if (left - yields_resume_ > 4 * away) next_pause_ = 0ns;
   yields_resume_ = back + next_pause_;
   next_pause_ = std::clamp(4 * next_pause_, first_pause, longest_pause);
 }

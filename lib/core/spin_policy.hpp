@@ -27,6 +27,9 @@ class spin_policy {
   /// Yields, unless that has been slow of late.
   void yield(time_point now) noexcept;
 
+  /// What `yield` learns from: the thread was off its core between these two.
+  void note_yield(time_point left, time_point back) noexcept;
+
  private:
   void begin_wait(time_point since) noexcept;
 
