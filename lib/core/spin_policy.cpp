@@ -20,9 +20,12 @@ constexpr auto time_slice = 600us;
 // The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
 constexpr std::chrono::nanoseconds first_pause = 16ms;
 constexpr std::chrono::nanoseconds longest_pause = 256ms;
-// Spins that end in sleep time after time mean that the peer is waiting for this very core. Then
-// only one wait in so many spins, to see whether that is still so.
-constexpr unsigned futile_spins_in_a_row = 3;
+// So many quicker handovers between two slow yields mean that it is ranks that share the core.
+constexpr unsigned handovers_of_ranks = 4;
+// A spin that ends in sleep wastes about four times what one that is answered saves. Past the limit
+// of such debt, only one wait in so many spins, to see whether the peer still needs this very core.
+constexpr unsigned cost_of_futile_spin = 4;
+constexpr unsigned debt_limit = 3 * cost_of_futile_spin;
 constexpr unsigned waits_per_trial = 64;
 
 }  // namespace
@@ -31,8 +34,7 @@ spin_policy::step spin_policy::next(time_point since, time_point now) noexcept {
   if (since != wait_began_) begin_wait(since);
   const auto age = now - since;
   const bool may_yield = now >= yields_resume_;
-  const bool worth_spinning =
-      may_yield || futile_spins_ < futile_spins_in_a_row || futile_spins_ % waits_per_trial == 0;
+  const bool worth_spinning = may_yield || debt_ < debt_limit || sleeps_ % waits_per_trial == 0;
   outlasted_fresh_ = age >= quick_answer;
   fresh_for_ = crowded_ && may_yield ? 0ns : std::min(quick_answer, limit_);
   if (age >= (worth_spinning ? limit_ : fresh_for_)) return last_step_ = step::sleep;
@@ -42,9 +44,10 @@ spin_policy::step spin_policy::next(time_point since, time_point now) noexcept {
 void spin_policy::begin_wait(time_point since) noexcept {
   wait_began_ = since;
   if (last_step_ == step::sleep) {
-    ++futile_spins_;
-  } else if (outlasted_fresh_) {
-    futile_spins_ = 0;
+    ++sleeps_;
+    debt_ = std::min(debt_ + cost_of_futile_spin, debt_limit + cost_of_futile_spin - 1);
+  } else if (outlasted_fresh_ && debt_ > 0) {
+    --debt_;
   }
 }
 
@@ -57,9 +60,13 @@ void spin_policy::yield(time_point now) noexcept {
 void spin_policy::note_yield(time_point left, time_point back) noexcept {
   const auto away = back - left;
   crowded_ = away > shortest_handover && away < longest_handover;
-  if (away < time_slice) return;
+  if (away < time_slice) {
+    if (away > shortest_handover) ++handovers_;
+    return;
+  }
   // One slow yield among many quick ones is only noise.
-  if (left - yields_resume_ > 4 * away) next_pause_ = 0ns;
+  if (std::exchange(handovers_, 0) >= handovers_of_ranks || left - yields_resume_ > 4 * away)
+    next_pause_ = 0ns;
   yields_resume_ = back + next_pause_;
   next_pause_ = std::clamp(4 * next_pause_, first_pause, longest_pause);
 }

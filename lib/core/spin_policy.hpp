@@ -39,12 +39,14 @@ class spin_policy {
 
   time_point yields_resume_;  // The end of the last slow yield, or of the pause that followed it.
   std::chrono::nanoseconds next_pause_{};
+  unsigned handovers_ = 0;  // Since that yield.
 
   // The current wait, and how those before it have ended.
   time_point wait_began_;
   step last_step_ = step::poll;
   bool outlasted_fresh_ = false;
-  unsigned futile_spins_ = 0;
+  unsigned sleeps_ = 0;
+  unsigned debt_ = 0;
 };
 
 }  // namespace convene::core

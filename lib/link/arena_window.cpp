@@ -1,6 +1,8 @@
 #include "link/arena_window.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <bit>
@@ -14,13 +16,34 @@ constexpr std::size_t first_window = std::size_t{1} << 20;
 // While pages are being unmapped, the process's other threads may have to wait to map their own.
 constexpr std::size_t unmapped_at_once = std::size_t{16} << 20;
 
+/// With an empty `path`, that of `file` itself.
+std::pair<dev_t, ino_t> identity_of(int file, const char* path) noexcept {
+  struct stat status{};
+  if (fstatat(file, path, &status, AT_EMPTY_PATH) != 0) return {};
+  return {status.st_dev, status.st_ino};
+}
+
 }  // namespace
 
-arena_window::arena_window(const core::descriptor& file) : file_size_(sealed_size(file)) {
+arena_window::arena_window(const core::descriptor& file, std::string path)
+    : file_size_(sealed_size(file)),
+      identity_(identity_of(file.get(), "")),
+      path_(std::move(path)) {
+  if (!reopen() && !map(file)) core::raise_errno("cannot map shared memory");
+}
+
+/// The path may have come to mean any file, since a dead process's id is used again.
+core::descriptor arena_window::reopen() const noexcept {
+  if (identity_of(AT_FDCWD, path_.c_str()) != identity_) return {};
+  core::descriptor file(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
+  return identity_of(file.get(), "") == identity_ ? std::move(file) : core::descriptor();
+}
+
+bool arena_window::map(const core::descriptor& file) {
   mappings_.reserve(1);
   void* address = mmap(nullptr, first_window, PROT_READ, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) core::raise_errno("cannot map shared memory");
-  adopt(address, first_window);
+  if (address != MAP_FAILED) adopt(address, first_window);
+  return is_mapped();
 }
 
 arena_window::~arena_window() {
@@ -31,6 +54,7 @@ arena_window::~arena_window() {
 const std::byte* arena_window::view(std::uint64_t offset, std::size_t size) {
   const std::lock_guard lock(mutex_);
   if (!is_open() || size > file_size_ || offset > file_size_ - size) return nullptr;
+  if (!is_mapped() && ((before_mapping && !before_mapping()) || !map(reopen()))) return nullptr;
   if (const std::span<std::byte> last = mappings_.back(); offset + size > last.size()) {
     mappings_.reserve(mappings_.size() + 1);
     // From an old size of 0 it makes another mapping of the same file, and leaves views valid.

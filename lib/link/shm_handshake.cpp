@@ -21,7 +21,7 @@ core::stream_endpoint abstract_endpoint(const std::string& name) {
   return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
 }
 
-/// One step of the handshake: a byte, which is there to carry descriptors.
+/// One step of the handshake. Its body is the sender's own number for the last of its descriptors.
 struct step {
   explicit step(std::size_t descriptors) {
     header.msg_iov = &part;
@@ -30,8 +30,8 @@ struct step {
     header.msg_controllen = descriptors > 0 ? CMSG_SPACE(descriptors * sizeof(int)) : 0;
   }
 
-  char body = 0;
-  iovec part{&body, 1};
+  int body = -1;
+  iovec part{&body, sizeof body};
   msghdr header{};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
@@ -44,6 +44,7 @@ asio::awaitable<void> send_step(core::stream& socket, std::span<const int> descr
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(count * sizeof(int));
     std::memcpy(CMSG_DATA(rights), descriptors.data(), count * sizeof(int));
+    message.body = descriptors.back();
   }
   const core::time_point give_up = core::clock::now() + patience_with_crowding;
   core::backoff pause;
@@ -54,27 +55,38 @@ asio::awaitable<void> send_step(core::stream& socket, std::span<const int> descr
   }
 }
 
-asio::awaitable<std::vector<core::descriptor>> receive_step(core::stream& socket,
-                                                            std::size_t expected) {
+struct received_step {
+  /// For a step whose last descriptor is the arena of that process.
+  std::shared_ptr<arena_window> window_on(pid_t sender) const {
+    return std::make_shared<arena_window>(descriptors.back(),
+                                          fmt::format("/proc/{}/fd/{}", sender, senders_number));
+  }
+
+  std::vector<core::descriptor> descriptors;
+  int senders_number = -1;
+};
+
+asio::awaitable<received_step> receive_step(core::stream& socket, std::size_t expected) {
   step message(expected);
   ssize_t size = 0;
   do {
     co_await socket.async_wait(core::stream::wait_read);
     size = recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   } while (size < 0 && errno == EAGAIN);
-  std::vector<core::descriptor> descriptors;
+  received_step got;
+  got.senders_number = message.body;
   const cmsghdr* rights = size > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (std::size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
-      descriptors.emplace_back(fd);
+      got.descriptors.emplace_back(fd);
     }
   }
-  if (size != 1 || descriptors.size() != expected) {
+  if (size != sizeof message.body || got.descriptors.size() != expected) {
     core::raise(errc::backend_failure, "the peer did not complete the handshake");
   }
-  co_return descriptors;
+  co_return got;
 }
 
 /// Returns the peer's process id, or 0 if it has none in our namespace.
@@ -127,10 +139,10 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
   co_await send_step(socket, offered);
   memory = {};
 
-  std::vector<core::descriptor> answer = co_await receive_step(socket, 2);
-  link.doorbell = std::move(answer[0]);
-  link.window = std::make_shared<arena_window>(answer[1]);
-  answer.clear();
+  received_step answer = co_await receive_step(socket, 2);
+  link.doorbell = std::move(answer.descriptors[0]);
+  link.window = answer.window_on(pid);
+  answer.descriptors.clear();
   co_await send_step(socket, {});
   link.socket = core::descriptor(socket.release());
   co_return link;
@@ -143,15 +155,15 @@ asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credenti
   core::stream socket = caller.admit();
   core::descriptor process = open_process(socket, pid);
 
-  std::vector<core::descriptor> offered = co_await receive_step(socket, 3);
+  received_step offered = co_await receive_step(socket, 3);
   shm_connection link{.peer = std::in_range<int>(who.caller) ? static_cast<int>(who.caller) : -1,
                       .pid = party.single_copy ? pid : 0,
-                      .memory = segment(offered[0], party.capacity),
-                      .window = std::make_shared<arena_window>(offered[2]),
+                      .memory = segment(offered.descriptors[0], party.capacity),
+                      .window = offered.window_on(pid),
                       .socket = {},
-                      .doorbell = std::move(offered[1]),
+                      .doorbell = std::move(offered.descriptors[1]),
                       .process = std::move(process)};
-  offered.clear();
+  offered.descriptors.clear();
   const std::array answer{party.doorbell, party.arena};
   co_await send_step(socket, answer);
   co_await receive_step(socket, 0);

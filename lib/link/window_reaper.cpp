@@ -3,9 +3,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 
 #include "core/threads.hpp"
 
@@ -58,10 +60,29 @@ window_reaper::window_reaper(std::vector<peer> peers) : state_(std::make_shared<
     state_->watched.push_back({.fd = p.socket, .events = POLLRDHUP, .revents = 0});
     state_->watched.push_back({.fd = p.process, .events = POLLIN, .revents = 0});
   }
+  if (std::ranges::any_of(state_->peers, [](const peer& p) { return p.window->is_mapped(); })) {
+    start();
+    return;
+  }
+  for (const peer& p : state_->peers) {
+    p.window->before_mapping = [this] {
+      try {
+        if (!thread_.joinable()) start();
+        return true;
+      } catch (const std::system_error&) {
+        return false;  // At a limit on threads, the data goes through the ring.
+      }
+    };
+  }
+}
+
+void window_reaper::start() {
   thread_ = core::start_thread("convene-reaper", [shared = state_] { shared->run(); });
 }
 
 window_reaper::~window_reaper() {
+  for (const peer& p : state_->peers) p.window->before_mapping = nullptr;
+  if (!thread_.joinable()) return;
   std::unique_lock lock(state_->mutex);
   state_->stopping = true;
   for (const peer& p : state_->peers) shutdown(p.socket, SHUT_RDWR);

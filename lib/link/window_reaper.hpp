@@ -10,6 +10,9 @@ namespace convene::link {
 
 /// A thread that closes each peer's window once that peer has gone. The loop cannot do it: freeing
 /// a dead rank's memory takes too long, and an idle loop would not learn of the death.
+///
+/// The thread starts only when a window is mapped. A second thread makes every lock and reference
+/// count in the process dearer, by a fifth of a small operation's time.
 class window_reaper {
  public:
   struct peer {
@@ -28,6 +31,8 @@ class window_reaper {
 
  private:
   struct state;
+
+  void start();
 
   std::shared_ptr<state> state_;
   std::thread thread_;

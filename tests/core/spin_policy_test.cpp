@@ -38,6 +38,11 @@ TEST_CASE_METHOD(waiting_thread, "a wait yields at once to another rank on its c
   CHECK(after(0ns) == step::yield);
 }
 
+TEST_CASE_METHOD(waiting_thread, "slow yields among handovers to other ranks stop nothing") {
+  for (int i = 1; i <= 50; ++i) yield_for(i % 5 == 0 ? 3ms : 20us);
+  CHECK(after(10us) == step::yield);
+}
+
 TEST_CASE_METHOD(waiting_thread, "yields stop for a while when they keep taking a time slice") {
   yield_for(3ms);
   CHECK(after(10us) == step::yield);

@@ -67,6 +67,18 @@ TEST_CASE("a window's views outlast its growing, and end with the file") {
   CHECK(window.view(1, SIZE_MAX) == nullptr);
 }
 
+TEST_CASE("a window that is mapped late shows only the file that it was made for") {
+  const auto memory = std::make_shared<link::arena>();
+  const auto other = std::make_shared<link::arena>();
+  const core::descriptor file(dup(memory->descriptor()));
+  link::arena_window window(file, "/proc/self/fd/" + std::to_string(file.get()));
+  CHECK_FALSE(window.is_mapped());
+  REQUIRE(dup2(other->descriptor(), file.get()) >= 0);
+  CHECK(window.view(0, 1) == nullptr);
+  REQUIRE(dup2(memory->descriptor(), file.get()) >= 0);
+  CHECK(window.view(0, 1) != nullptr);
+}
+
 TEST_CASE("a forked child neither frees nor takes its parent's blocks") {
   const auto memory = std::make_shared<link::arena>();
   auto data = memory->allocate(block);

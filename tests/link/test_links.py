@@ -13,6 +13,11 @@ from pathlib import Path
 from support.processes import LINKS, PATIENCE, ProcessTest, eventually
 
 
+def maps_a_peers_arena(process):
+    lines = Path(f"/proc/{process.pid}/maps").read_text(encoding="utf-8").splitlines()
+    return any(" r--s " in line and "memfd:convene-arena" in line for line in lines)
+
+
 class LinkTest(ProcessTest):
     def test_the_link_is_chosen_per_peer(self):
         links = ("auto", "tcp", "auto")
@@ -98,12 +103,22 @@ class LinkTest(ProcessTest):
                 self.assertRegex(log, "(?s)ulimit -f.*linked to rank 0 by TCP")
 
     def test_a_dead_ranks_memory_is_let_go_while_the_loop_is_held_up(self):
-        idle, victim = (self.rank(r, 2, "--then", "pause") for r in range(2))
-        self.all_say([idle, victim], "ok 3")
-        maps = Path(f"/proc/{idle.pid}/maps")
-        self.assertIn("memfd:convene-arena", maps.read_text(encoding="utf-8"))
-        victim.kill()
-        eventually(lambda: "memfd:convene-arena" not in maps.read_text(encoding="utf-8"))
+        # A process that has changed its user cannot be reached through /proc, so is mapped at once.
+        cases = [((), "borrow pause", "lend pause")]
+        cases += [(("--user", 65534), "pause", "pause")] * (os.geteuid() == 0)
+        for flags, *steps in cases:
+            idle, victim = (self.rank(r, 2, *flags, "--then", steps[r]) for r in range(2))
+            for line in ("ok 3", "borrow done")[: len(steps[0].split())]:
+                self.all_say([idle], line)
+            self.assertTrue(maps_a_peers_arena(idle))
+            victim.kill()
+            eventually(lambda idle=idle: not maps_a_peers_arena(idle))
+
+    def test_a_rank_that_has_read_nothing_in_place_has_no_thread_and_no_hold_on_its_peer(self):
+        ranks = [self.rank(r, 2, "--then", "pause") for r in range(2)]
+        self.all_say(ranks, "ok 3")
+        self.assertFalse(maps_a_peers_arena(ranks[0]))
+        self.assertEqual(len(os.listdir(f"/proc/{ranks[0].pid}/task")), 1)
 
     def test_a_forked_child_that_exits_normally_leaves_its_parent_alone(self):
         for link in LINKS:
