@@ -34,10 +34,13 @@ struct pending_access {
 
   template <class Result, class Initiation, class... Args>
   static pending<Result> start(Initiation&& initiation, Args&&... args) {
-    const auto state = std::make_shared<pending_result<Result>>(
-        asio::get_associated_executor(initiation, asio::system_executor()));
     pending<Result> operation;
-    operation.claim_ = make_claim(state);
+    const auto state = retry_briefly([&] {
+      auto made = std::make_shared<pending_result<Result>>(
+          asio::get_associated_executor(initiation, asio::system_executor()));
+      operation.claim_ = make_claim(made);
+      return made;
+    });
     std::forward<Initiation>(initiation)(eager_handler<Result>(state), std::forward<Args>(args)...);
     return operation;
   }
@@ -76,7 +79,7 @@ class [[nodiscard]] pending {
   /// - **Cancellation** cancels the operation. The wait completes once the buffers are free.
   template <class Token = asio::deferred_t>
   auto wait(Token&& token = {}) const {
-    return detail::async_wait<Result, Result>({claim_}, std::forward<Token>(token));
+    return detail::async_wait<Result, Result>(claims(), std::forward<Token>(token));
   }
 
   /// Makes `consumer` wait for an operation on device tensors, while the host does not.
@@ -92,11 +95,15 @@ class [[nodiscard]] pending {
   template <class Token = asio::deferred_t>
   auto enqueued(cuda_stream consumer, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error)>(
-        detail::initiate_wait<void, void>({claim_}, consumer), token);
+        detail::initiate_wait<void, void>(claims(), consumer), token);
   }
 
  private:
   friend struct detail::pending_access;
+
+  std::vector<detail::pending_claim> claims() const {
+    return detail::retry_briefly([this] { return std::vector{claim_}; });
+  }
 
   detail::pending_claim claim_;
 };
@@ -109,7 +116,7 @@ class [[nodiscard]] pending {
 template <class Result, class Token = asio::deferred_t>
 auto wait_all(const std::vector<pending<Result>>& operations, Token&& token = {}) {
   std::vector<detail::pending_claim> claims;
-  claims.reserve(operations.size());
+  detail::retry_briefly([&] { claims.reserve(operations.size()); });
   for (const auto& operation : operations) {
     claims.push_back(detail::pending_access::claim(operation));
   }

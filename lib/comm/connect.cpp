@@ -49,15 +49,6 @@ std::string terms_of(const config& settings) {
                      settings.backend->matches_by_id() ? "id" : "order");
 }
 
-/// What the launcher says, if the group is its whole job.
-rendezvous::placement launch_of(const config& settings) try {
-  rendezvous::placement launched = rendezvous::read_placement(config::max_size);
-  return launched.size == settings.size ? launched : rendezvous::placement();
-} catch (const exception&) {
-  // The settings are then the program's own, since `from_environment` would have thrown.
-  return {};
-}
-
 /// Returns false if the settings say where to meet.
 bool meets_by_job(const config& settings, const rendezvous::placement& launched) {
   if (settings.size == 1) return false;
@@ -76,7 +67,7 @@ bool meets_by_job(const config& settings, const rendezvous::placement& launched)
 }
 
 rendezvous::meeting_place meeting_place_of(const config& settings) {
-  const rendezvous::placement launched = launch_of(settings);
+  const rendezvous::placement launched = rendezvous::placement_of_job(settings.size);
   return {.host = settings.host,
           .port = settings.port,
           .job = settings.job.empty() ? launched.job : settings.job,

@@ -171,9 +171,11 @@ void engine::call_off(job& j, const error& cause, force how) {
 /// would be a duplicate. Returns whether the errand goes on, to find out.
 bool engine::awaits_outcome(job& j, const error& cause, force how) {
   errand& e = *j.task;
+  const core::time_point now = core::clock::now();
+  // The answer may have come in time, while this loop was held up.
+  if (how == force::eviction || (e.interruption_ && now >= j.deadline)) read_what_has_come();
   e.past_recall = e.line().finished;
   if (e.line().ended || how == force::eviction) return false;
-  const core::time_point now = core::clock::now();
   if (e.interruption_) return now < j.deadline;
   for (auto it = e.running_.begin(); it != e.running_.end();) halt(*(it++)->running, cause, how);
   if (!e.running_.empty() || e.failed_step_) return false;

@@ -17,6 +17,7 @@ constexpr unsigned lanes_per_catch_up = 8;
 constexpr auto catch_up_time = std::chrono::microseconds(100);
 // Closing a lane may take a system call.
 constexpr int lanes_per_sweep = 32;
+constexpr int closes_per_turn = 256;
 
 }  // namespace
 
@@ -258,8 +259,13 @@ void engine::advance_delivery(core::time_point now) {
     close_links();
   }
   if (stage_ != stage::open) return;
+  int ended = 0;
   for (auto& entry : delivering_) {
     while (!entry.second.empty()) {
+      if (ended == closes_per_turn) {
+        next_check_ = {};
+        return;
+      }
       job& j = entry.second.front();
       const bool overdue = is_overdue(entry);
       if (!overdue && !node_.has_sent(j.extras->goodbyes)) break;
@@ -267,6 +273,7 @@ void engine::advance_delivery(core::time_point now) {
       const bool may_exit = !j.owner.parent && operations_ == 0;
       if (may_exit && !(overdue ? links_.has_delivered_data() : links_.drained())) break;
       end(j);
+      ++ended;
     }
   }
   std::erase_if(delivering_, [](const auto& entry) { return entry.second.empty(); });

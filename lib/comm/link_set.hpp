@@ -47,10 +47,11 @@ class link_set {
   }
   /// Whether closing the links would now lose nothing; or nothing that a success here relies on.
   bool drained() {
-    return loses_at_most([](int /*peer*/) { return std::uint64_t{0}; });
+    return !would_lose([](int /*peer*/, std::size_t bytes) { return bytes > 0; });
   }
   bool has_delivered_data() {
-    return loses_at_most([this](int peer) { return node_.expendable_bytes(peer); });
+    return !would_lose(
+        [this](int peer, std::size_t bytes) { return node_.relies_on_last(peer, bytes); });
   }
 
   void check() {
@@ -70,13 +71,13 @@ class link_set {
     return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
   }
 
-  template <class Allowance>
-  bool loses_at_most(Allowance allowance) {
+  template <class Matters>
+  bool would_lose(Matters matters) {
     for (int peer = 0; peer < node_.size() && !transports_.empty(); ++peer) {
       link::transport* t = by_peer_[static_cast<std::size_t>(peer)];
-      if (t != nullptr && t->undelivered(peer) > allowance(peer)) return false;
+      if (t != nullptr && matters(peer, t->undelivered(peer))) return true;
     }
-    return true;
+    return false;
   }
 
   /// Asks every transport, whatever the others say.

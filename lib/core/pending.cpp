@@ -18,6 +18,12 @@ thread_local bool abandoning = false;
 
 bool is_abandoning() noexcept { return abandoning; }
 
+bool pause_for_memory(int tries) noexcept {
+  if (tries > 100) return false;
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return true;
+}
+
 bool was_abandoned(const completion& call) noexcept {
   const eager_link link = call.eager();
   const auto state = link.is_last_step ? nullptr : link.state.lock();
@@ -32,24 +38,28 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
       : claims_(std::move(claims)),
         consumer_(consumer),
         handler_(std::move(handler)),
-        executor_(asio::prefer(asio::get_associated_executor(handler_, executor_of(claims_)),
-                               asio::execution::outstanding_work.tracked)),
+        executor_(retry_briefly([this] {
+          return asio::prefer(asio::get_associated_executor(handler_, executor_of(claims_)),
+                              asio::execution::outstanding_work.tracked);
+        })),
         remaining_(claims_.size() + 1) {}
 
   static void start(const std::shared_ptr<pending_wait>& self, const asio::any_io_executor& home) {
     auto slot = asio::get_associated_cancellation_slot(self->handler_);
     if (slot.is_connected()) {
-      slot.assign([weak = std::weak_ptr(self)](asio::cancellation_type type) {
-        if (const auto wait = weak.lock()) wait->cancel(type);
+      retry_briefly([&] {
+        slot.assign([weak = std::weak_ptr(self)](asio::cancellation_type type) {
+          if (const auto wait = weak.lock()) wait->cancel(type);
+        });
       });
     }
     for (const pending_claim& claim : self->claims_) {
-      if (!claim || !(self->consumer_ ? claim->add_early(self) : claim->add(self)))
-        self->remaining_.fetch_sub(1);
+      const auto add = [&] { return self->consumer_ ? claim->add_early(self) : claim->add(self); };
+      if (!claim || !retry_briefly(add)) self->remaining_.fetch_sub(1);
     }
     if (self->remaining_.fetch_sub(1) != 1) return;
     // Never inside the initiating call.
-    asio::post(home, [self] { self->complete(); });
+    retry_briefly([&] { asio::post(home, [self] { self->complete(); }); });
   }
 
   void one_ended() {
@@ -74,18 +84,28 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
 
   void complete() {
     const asio::any_completion_executor executor = std::move(executor_);
-    executor.execute([handler = std::move(handler_), outcome = first_error(),
-                      early = consumer_ ? shared_from_this() : nullptr]() mutable {
-      // The operation goes on, and the handler may drop its `pending` to get the buffers back.
-      if (early) early->claims_.clear();
-      std::move(handler)(std::move(outcome));
-    });
+    outcome_ = retry_briefly([this] { return first_error(); });
+    for (int tries = 1;; ++tries) {
+      try {
+        return executor.execute([self = shared_from_this()] { self->call(); });
+      } catch (const std::bad_alloc&) {
+        if (!handler_ || !pause_for_memory(tries)) throw;  // The handler itself may have thrown.
+      }
+    }
+  }
+
+  void call() {
+    auto handler = std::move(handler_);
+    // The operation may go on, and the handler may drop its `pending` to get the buffers back.
+    if (consumer_) claims_.clear();
+    std::move(handler)(std::move(outcome_));
   }
 
   std::vector<pending_claim> claims_;
   std::optional<cuda_stream> consumer_;
   asio::any_completion_handler<void(error)> handler_;
   asio::any_completion_executor executor_;
+  error outcome_;
   std::atomic<std::size_t> remaining_;
 };
 
@@ -179,8 +199,11 @@ asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {
 void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
               std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler) {
-  pending_wait::start(
-      std::make_shared<pending_wait>(std::move(claims), consumer, std::move(handler)), home);
+  const auto make = [&] {
+    if (!handler) throw std::bad_alloc();  // The constructor has taken it, and given up.
+    return std::make_shared<pending_wait>(std::move(claims), consumer, std::move(handler));
+  };
+  pending_wait::start(retry_briefly(make), home);
 }
 
 }  // namespace convene::detail

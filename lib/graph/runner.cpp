@@ -76,7 +76,9 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
   host_->start_elsewhere(user, describe(user.verb, user.input.size_bytes()));
   error refusal;
   try {
-    if (user.verb == plan_verb::execute) {
+    if (user.verb == plan_verb::execute && detail::was_abandoned(user)) {
+      refusal = error(errc::cancelled);
+    } else if (user.verb == plan_verb::execute) {
       refusal = is_driver()
                     ? check_input(*host_, user, made_.stream)
                     : core::failure(errc::invalid_argument, "the driver is rank {}", driver());

@@ -26,6 +26,7 @@ void node::fail(exchange& x, const error& cause) {
     // has given back its loan.
     if ((of(t.peer).out.has_begun(t) && is_last_frame(t)) || !recall(t)) {
       withdraw(t, cause, false);
+      rely_on_queued(t.peer);
       complete(t);
       return;
     }

@@ -73,6 +73,7 @@ lane& node::open(lane& parent, lane_id id) {
     return l;
   }
   lane& l = next_opening(parent, id, rank_);
+  if (!parent.children.is_swept()) inherit_departures(l);
   l.ranks = parent.ranks;
   l.losses_heard = lost_peers_.size();
   l.kept = {};
@@ -201,8 +202,12 @@ void node::inherit(lane& child) {
   } else if (l.left && !child.opened()) {
     return drop_unopened(l, lane_id(child.id));
   }
+  inherit_departures(child);
+}
+
+void node::inherit_departures(lane& child) {
   for (int peer = 0; peer < size(); ++peer) {
-    if (!l.of(peer).left || child.of(peer).opened) continue;
+    if (!child.parent->of(peer).left || child.of(peer).opened) continue;
     child.of(peer).left ? stop_awaiting(child, peer) : on_leave(child, peer, 0);
   }
 }

@@ -251,7 +251,7 @@ void node::finish(exchange& x) {
   if (x.has_queued && !x.failure) {
     for (const int peer :
          x.collective() ? std::span(l.ranks->peers()) : std::span<const int>(&x.peer, 1))
-      rely_on_delivery(peer);
+      rely_on_written(peer);
   }
   if (!x.collective() || x.bond >= exchange::pledge::committed) {
     if (l.shrinking == &x) l.shrinking = nullptr;
@@ -324,6 +324,7 @@ std::size_t node::outgoing(int peer, std::span<link::frame> frames, std::size_t 
 void node::written(int peer, std::size_t bytes) {
   of(peer).out.consume(bytes, [this](transfer& t) { frame_sent(t); });
   if (!of(peer).flush_watches.empty()) end_flush_watches(of(peer));
+  if (of(peer).relies_on_outbox) rely_on_queued(peer);
 }
 
 void node::frame_sent(transfer& t) {

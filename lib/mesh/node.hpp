@@ -231,13 +231,19 @@ class node final : public link::endpoint {
   notice_mark mark_notices(const group& ranks) const;
   bool has_sent(const notice_mark& mark) const noexcept;
 
-  /// How many of the latest bytes that were written to `peer` no success here depends on.
-  std::uint64_t expendable_bytes(int peer) const noexcept {
-    return of(peer).out.bytes_written() - of(peer).needed_bytes;
+  /// Whether a success here depends on a frame that has yet to be written to `peer`, or on any of
+  /// the last `bytes` that were.
+  bool relies_on_last(int peer, std::uint64_t bytes) const noexcept {
+    const peer_state& p = of(peer);
+    return !p.gone && (p.relies_on_outbox || bytes > p.out.bytes_written() - p.needed_bytes);
   }
 
-  /// A success here depends on all that has been written to `peer`.
-  void rely_on_delivery(int peer) noexcept { of(peer).needed_bytes = of(peer).out.bytes_written(); }
+  /// A success here depends on all that has been written to `peer`; or on all that is queued, too.
+  void rely_on_written(int peer) noexcept { of(peer).needed_bytes = of(peer).out.bytes_written(); }
+  void rely_on_queued(int peer) noexcept {
+    rely_on_written(peer);
+    of(peer).relies_on_outbox = !of(peer).out.empty();
+  }
 
   /// Whether it has used any link's rings itself since this was last asked.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
@@ -276,6 +282,7 @@ class node final : public link::endpoint {
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
     std::uint64_t needed_bytes = 0;
+    bool relies_on_outbox = false;
 
     std::size_t credit = 0;   // What we may still send unasked.
     std::size_t spent = 0;    // What it has sent unasked, less the credit that we have returned.
@@ -403,6 +410,7 @@ class node final : public link::endpoint {
   void on_leave(lane& l, int peer, std::uint64_t started);
   void close_from(lane& l, int peer);
   void inherit(lane& child);
+  void inherit_departures(lane& child);
   void orphan(lane& child);
   void drop_unopened(lane& parent, lane_id id);
   void destroy(lane& l);

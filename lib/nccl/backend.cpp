@@ -81,9 +81,14 @@ class nccl_backend final : public backends::device_backend {
 
   backends::hold reclaim(const operation& op, const backends::preparation& prepared) override {
     const auto t = std::static_pointer_cast<task>(prepared.task.lock());
-    if (!t || !t->launched()) return backends::hold::by_kernel;
+    if (!t || prepared.is_for != backends::preparation::purpose::data)
+      return backends::hold::by_kernel;
     const cuda::gpu& device = *t->group->gpu;
     const cuda::gpu::visit here(device);
+    if (!t->launched()) {
+      const bool waits = t->awaits_input() || launcher_->awaits_producer();
+      return waits ? backends::hold::by_producer : backends::hold::by_kernel;
+    }
     const auto is_on_stream = [&](const const_tensor_view& buffer) {
       return buffer.empty() || device.is_allocated_on(op.opts.stream, buffer.data());
     };
@@ -93,9 +98,7 @@ class nccl_backend final : public backends::device_backend {
         device.try_wait_on(op.opts.stream, t->event())) {
       return backends::hold::none;
     }
-    const bool waits =
-        t->awaits_producer() || (op.opts.after != nullptr && device.is_pending(op.opts.after));
-    return waits ? backends::hold::by_producer : backends::hold::by_kernel;
+    return t->awaits_producer() ? backends::hold::by_producer : backends::hold::by_kernel;
   }
 
   void hurry(std::uint64_t broken, bool serves_world) override {

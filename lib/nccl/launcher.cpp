@@ -61,6 +61,13 @@ void launcher::submit(std::shared_ptr<task> next) {
   rouse();
 }
 
+bool launcher::awaits_producer() {
+  std::unique_lock lock(mutex_);
+  const task_ptr last = last_launched_.lock();
+  lock.unlock();
+  return last && last->awaits_producer();
+}
+
 void launcher::hurry(std::shared_ptr<team> stuck, bool serves_world) {
   const std::lock_guard lock(mutex_);
   arrivals_.stuck.push_back({std::move(stuck), serves_world, core::clock::now()});
@@ -208,6 +215,8 @@ bool launcher::advance_launch(team& group) {
     launched_.push_back(t);
   }
   current_.clear();
+  const std::lock_guard lock(mutex_);
+  last_launched_ = launched_.back();
   return true;
 }
 

@@ -30,6 +30,9 @@ class launcher {
   /// Whether it polls every event itself for now, since a call to CUDA might stall.
   bool polls_for_all() const noexcept { return commons_->endings.load() > 0; }
 
+  /// Whether what has been launched waits for the work on a user's stream. It calls CUDA.
+  bool awaits_producer();
+
   /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::hurry`.
   void hurry(std::shared_ptr<team> stuck, bool serves_world);
 
@@ -75,6 +78,7 @@ class launcher {
     std::shared_ptr<void> exit_delay;  // Set once nobody shares it.
   };
   std::mutex mutex_;
+  std::weak_ptr<task> last_launched_;
   arrivals arrivals_;
 
   // The rest is the thread's own.

@@ -21,18 +21,23 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
   launched_.store(true);
 }
 
+bool task::awaits_input() const {
+  const std::lock_guard lock(finishing_);
+  const cuda_event input = op.opts.after != nullptr ? op.opts.after : prepared.input.get();
+  return !finished() && input != nullptr && group->gpu->is_pending(input);
+}
+
 bool task::awaits_producer() const {
   if (finished()) return false;
-  if (prepared.input && group->gpu->is_pending(prepared.input.get())) return true;
   const std::shared_ptr<task> previous = previous_.lock();
-  return previous && previous->awaits_producer();
+  return awaits_input() || (previous && previous->awaits_producer());
 }
 
 std::size_t task::calls() const noexcept {
   using enum operation_kind;
   const bool for_each_rank = op.kind >= all_gather_v && op.kind <= all_to_all_v;
-  return for_each_rank ? static_cast<std::size_t>(op.size)
-                       : std::max<std::size_t>(prepared.pieces.size(), 1);
+  if (!for_each_rank) return std::max<std::size_t>(prepared.pieces.size(), 1);
+  return static_cast<std::size_t>(op.size) * (op.kind >= all_to_all ? 2 : 1);
 }
 
 bool task::has_run() {
@@ -52,7 +57,10 @@ bool task::try_succeed() {
 }
 
 void task::finish(const error& outcome) {
-  finished_.store(true);
+  {
+    const std::lock_guard lock(finishing_);
+    finished_.store(true);
+  }
   op.finish(outcome);
 }
 

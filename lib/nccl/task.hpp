@@ -30,6 +30,9 @@ class task {
   /// For the launcher: it is on the stream, after `previous` if there is one, and before `event`.
   void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);
 
+  /// Whether the work that makes its own input has yet to end.
+  bool awaits_input() const;
+
   /// Once it is launched: whether it, or a task before it, waits for the work on a user's stream.
   bool awaits_producer() const;
 
@@ -61,6 +64,7 @@ class task {
  private:
   cuda::pooled_event event_;
   std::weak_ptr<task> previous_;
+  mutable std::mutex finishing_;  // The user's event may go once the task has finished.
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
   std::atomic<std::uint64_t> mark_{0};  // Its team's, when it was seen to have run.

@@ -100,6 +100,11 @@ asio::ip::address any_address() {
 }
 
 bool is_own(const asio::ip::address& address) {
+  // With ip_nonlocal_bind, any address can be bound.
+  if (!address.is_unspecified() && !is_loopback(address)) {
+    const std::vector<interface_entry> all = list_interfaces();
+    if (std::ranges::find(all, address, &interface_entry::address) == all.end()) return false;
+  }
   const core::tcp::endpoint endpoint(address, 0);
   const core::descriptor probe(socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!probe && errno != EAFNOSUPPORT) core::raise_errno("cannot open a socket");

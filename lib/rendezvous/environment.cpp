@@ -44,6 +44,7 @@ constexpr std::array launchers{
         "export MASTER_ADDR=$(scontrol show hostnames | head -n 1) MASTER_PORT=29500; srun ..."},
 };
 constexpr const launcher& plain = launchers.front();
+constexpr const launcher& open_mpi = launchers[1];
 constexpr const launcher& hydra = launchers[2];
 constexpr const launcher& pmix = launchers[4];
 constexpr const launcher& slurm = launchers.back();
@@ -68,8 +69,11 @@ void refuse_pmi_port() {
 }
 
 bool is_present(const launcher& l) {
-  // srun may speak PMIx too, but its own variables say more.
+  // srun's plug-ins set other launchers' variables too, but its own say more.
   if (&l == &pmix && read_text("PMIX_NAMESPACE").value_or("").starts_with("slurm.pmix"))
+    return false;
+  if (&l > &pmix && &l < &slurm && read_text(slurm.size) &&
+      read_text(l.rank) == read_text(slurm.rank))
     return false;
   return read_text(l.rank) || (l.size != nullptr && read_text(l.size));
 }
@@ -88,19 +92,34 @@ const launcher* find_launcher(const launcher* first) {
 
 /// RANK=0 and WORLD_SIZE=1 may be left over, in an image or a shell, from something else. Or a
 /// script may have set them on purpose, to make each process a group of its own. Only torchrun's
-/// are certain.
-void refuse_leftover_of_one() {
+/// are certain. Another launcher's size of 1 may be that of a shell in which PMIx's was started.
+void refuse_leftover_of_one(const launcher& source) {
+  if (&source == &open_mpi || read_text("TORCHELASTIC_RUN_ID")) return;
+  refuse_pmi_port();
   const launcher* other = find_launcher(&plain + 1);
-  if (other == nullptr || read_text("TORCHELASTIC_RUN_ID")) return;
+  if (&source != &plain) other = &source < &pmix && is_present(pmix) ? &pmix : nullptr;
+  if (other == nullptr) return;
   const bool has_size = other->size != nullptr && read_text(other->size);
   const char* witness = has_size ? other->size : other->rank;
   const std::string value = read_text(witness).value_or("0");
-  if (value == (has_size ? "1" : "0")) return;
-  core::raise(
-      errc::invalid_argument,
-      "WORLD_SIZE is 1, but {0} is {1}: for one group, unset RANK and WORLD_SIZE, or set them to "
-      "the launcher's; for a group of one in each process, unset {0}",
-      witness, value);
+  if (has_size && value == "1") return refuse_leftover_of_one(*other);
+  // A launcher that tells no size may have started others beside its rank 0.
+  const bool is_in_doubt = other->size == nullptr && read_text(source.rank);
+  if (!has_size && value == "0" && !is_in_doubt) return;
+  core::raise(errc::invalid_argument,
+              "{0} is 1, but {1} is {2}: for one group, unset {3} and {0}, or set them to the "
+              "launcher's; for a group of one in each process, unset {1}",
+              source.size, witness, value, source.rank);
+}
+
+/// Whether the group is all that `l` has started, either itself or by way of one process on each
+/// node. It must come out the same on every rank.
+bool covers(const launcher& l, int size) {
+  const auto theirs = l.size != nullptr ? read_text(l.size) : std::nullopt;
+  if (theirs)
+    return theirs == std::to_string(size) ||
+           (&l == &slurm && theirs == read_text("GROUP_WORLD_SIZE"));
+  return &l == &pmix ? !is_present(open_mpi) : !read_text(plain.rank);
 }
 
 /// Asks each launcher that agrees on the size, since one may only repeat another's: srun can set
@@ -109,10 +128,7 @@ void refuse_leftover_of_one() {
 placement locate(int rank, int size) {
   placement found{rank, size};
   for (const launcher& l : launchers) {
-    const bool has_size = l.size != nullptr && read_text(l.size);
-    if (!is_present(l) ||
-        (has_size ? read_text(l.size) != std::to_string(size) : read_text("RANK").has_value()))
-      continue;
+    if (!is_present(l) || !covers(l, size)) continue;
     if (found.example.empty()) found.example = l.example;
     const char* counter = l.hosts != nullptr ? l.hosts : l.local_size;
     const auto count = counter != nullptr ? read_number(counter, 1, most) : std::nullopt;
@@ -147,7 +163,7 @@ placement read_placement(int max_size) {
   const char* size_name = source->size;
   const std::optional<int> size = size_of(*source, max_size);
   if (size == 1) {
-    if (source == &plain) refuse_leftover_of_one();
+    refuse_leftover_of_one(*source);
     read_number(source->rank, 0, 0);
     return {};
   }
@@ -170,6 +186,14 @@ placement read_placement(int max_size) {
   core::raise(errc::invalid_argument,
               "{} is set, but its launcher does not tell the size of the group: set WORLD_SIZE",
               source->rank);
+}
+
+placement placement_of_job(int size) try {
+  placement launched = read_placement(most);
+  return launched.size == size ? launched : placement();
+} catch (const exception&) {
+  // The caller's settings are then its own, since `config::from_environment` would have thrown.
+  return {};
 }
 
 }  // namespace convene::rendezvous

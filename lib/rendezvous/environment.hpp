@@ -24,6 +24,10 @@ struct placement {
 /// Where the innermost launcher has put this process.
 placement read_placement(int max_size);
 
+/// What the launcher says if its job has this size, and otherwise nothing. It throws no
+/// `exception`.
+placement placement_of_job(int size);
+
 /// How often a group of `size` ranks has been restarted, as far as its ranks can agree on it.
 int read_attempt(int size);
 

@@ -3,6 +3,17 @@
 #include <asio/local/stream_protocol.hpp>
 
 namespace convene::rendezvous {
+namespace {
+
+/// Empty if `action`, which is `bind` or `connect`, has failed.
+core::descriptor reach_marker(std::uint16_t port, int (*action)(int, const sockaddr*, socklen_t)) {
+  const asio::local::stream_protocol::endpoint name(fmt::format("{}convene-store-{}", '\0', port));
+  core::descriptor end(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (end && action(end.get(), name.data(), static_cast<socklen_t>(name.size())) != 0) end = {};
+  return end;
+}
+
+}  // namespace
 
 core::stream_endpoint job_socket(std::string_view job) {
   // A name has room for 107 bytes. This is FNV-1a, which unlike std::hash is the same in any build.
@@ -10,6 +21,15 @@ core::stream_endpoint job_socket(std::string_view job) {
   for (const char c : job) digest = (digest ^ static_cast<std::uint8_t>(c)) * 0x100000001b3;
   return asio::local::stream_protocol::endpoint(
       fmt::format("{}convene-job-{}-{:016x}", '\0', geteuid(), digest));
+}
+
+core::descriptor make_store_marker(std::uint16_t port) {
+  core::descriptor marker = reach_marker(port, ::bind);
+  if (marker) shutdown(marker.get(), SHUT_RD);  // Nobody reads it, so nothing may be sent to it.
+  return marker;
+}
+bool has_store_marker(std::uint16_t port) {
+  return static_cast<bool>(reach_marker(port, ::connect));
 }
 
 bool leads_to_another_user(core::stream& socket) {

@@ -12,6 +12,11 @@ namespace convene::rendezvous {
 /// `job` is from `placement`.
 core::stream_endpoint job_socket(std::string_view job);
 
+/// A name in the same namespace, which says for as long as it is open that the TCP port's listener
+/// is convene's store. It is empty if it cannot be made.
+core::descriptor make_store_marker(std::uint16_t port);
+bool has_store_marker(std::uint16_t port);
+
 /// Whether it is a Unix socket whose far end is not this user's.
 bool leads_to_another_user(core::stream& socket);
 

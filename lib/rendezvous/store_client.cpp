@@ -35,7 +35,7 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
 }
 
 asio::awaitable<asio::ip::address> store_client::host_address() {
-  const asio::ip::address dialled = core::remote_endpoint(socket_.native_handle()).address();
+  const asio::ip::address dialled = remote_address();
   if (!is_ours_) co_return dialled;
   const std::string request = core::encoder().put(query::get).put(address_key).bytes();
   co_await core::write_all(socket_, request);

@@ -36,6 +36,9 @@ class store_client {
   /// The address at which the store's host has taken this connection, as far as can be told.
   asio::awaitable<asio::ip::address> host_address();
 
+  asio::ip::address remote_address() {
+    return core::remote_endpoint(socket_.native_handle()).address();
+  }
   asio::ip::address local_address() {
     return core::local_endpoint(socket_.native_handle()).address();
   }

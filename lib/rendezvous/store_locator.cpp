@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <convene/duration.hpp>
-
 #include "core/tcp_state.hpp"
 #include "rendezvous/job_socket.hpp"
 
@@ -15,6 +13,13 @@ constexpr std::chrono::seconds patience_with_taken_port(1);
 constexpr std::chrono::seconds patience_with_silent_port(5);
 constexpr std::chrono::seconds store_probe_interval(2);
 constexpr int store_probes = 5;
+
+/// One of our stores does not answer while its rank computes, and is waited for.
+asio::awaitable<void> outwait_silence(std::uint16_t port) {
+  do {
+    co_await core::sleep_for(patience_with_silent_port);
+  } while (has_store_marker(port));
+}
 
 asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
                                  std::optional<store_client>& store, std::exception_ptr& thrown) {
@@ -82,6 +87,7 @@ bool store_locator::serve(const endpoints& found) {
     core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
                 place_.host, place_.port, reason_to_retry(e));
   }
+  marker_ = make_store_marker(place_.port);
   note_listener(endpoint.address());
   return true;
 }
@@ -108,11 +114,8 @@ asio::awaitable<store_client> store_locator::open_any(const endpoints& candidate
 asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& candidates) {
   std::optional<store_client> store;
   std::exception_ptr thrown;
-  // The store of a job's other group does not answer while its rank computes.
-  const std::chrono::nanoseconds patience =
-      place_.name == "default" ? patience_with_silent_port : forever;
   co_await core::first_of(store_into(open_any(candidates), store, thrown),
-                          core::sleep_for(patience));
+                          outwait_silence(place_.port));
   if (store) {
     taken_since_ = core::never;
     co_return std::move(*store);
@@ -161,7 +164,7 @@ asio::ip::address store_locator::listening_address(store_client& store) {
   if (place_.job_socket.empty()) address = store.local_address();
   if (!place_.network_interface.empty()) {
     address = interface_address(place_.network_interface, address.is_v6());
-  } else if (is_ambiguous_ || (!leads_here_ && is_loopback(address))) {
+  } else if (leads_here_ ? is_ambiguous_ && is_own(store.remote_address()) : is_loopback(address)) {
     address = any_address();
   }
   note_listener(address);

@@ -60,6 +60,7 @@ class store_locator {
   const core::logger log_;
   host_resolver resolver_;
   std::optional<store_server> server_;
+  core::descriptor marker_;
   std::string_view delay_;
   core::time_point taken_since_ = core::never;
   bool warned_ = false;

@@ -112,8 +112,10 @@ void drop_first_at_hand(channel_end& end) {
 /// Goes as far as it can without waiting.
 found look(mesh::node& node, int rank, channel_end& end, const intake* terms, bundle& result) {
   while (end.at_hand.empty()) {
-    if (rank == end.writer || end.over || end.links.front().line->notes.empty())
-      return found::nothing;
+    if (rank == end.writer || end.over) return found::nothing;
+    // The sweep of a broken lane, which ends the line and drops its notes, may be still to come.
+    const mesh::line& trunk = *end.links.front().line;
+    if (trunk.notes.empty() || (trunk.home != nullptr && trunk.home->broken)) return found::nothing;
     if (const found what = read_note(node, rank, end, terms, result); what != found::nothing)
       return what;
   }

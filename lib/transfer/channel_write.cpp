@@ -109,19 +109,19 @@ task await_flush(errand& e, channel_end& end) {
   for (std::size_t i = 0; i < watches.size(); ++i) {
     watches[i].user = &e.as_user();
     e.node.watch_flush(*end.links[i].line, watches[i]);
+    e.node.rely_on_queued(end.links[i].line->peer);
   }
   const auto is_lost = [](const mesh::flush_watch& w) { return !w.flushed && w.on->ended; };
-  e.past_recall = true;
+  e.has_succeeded = [] { return true; };
   while (!std::ranges::all_of(watches, &mesh::flush_watch::flushed) &&
          std::ranges::none_of(watches, is_lost)) {
     co_await e.event();
   }
   if (const auto lost = std::ranges::find_if(watches, is_lost); lost != watches.end()) {
-    e.past_recall = false;
+    e.has_succeeded = nullptr;
     if (!end.over) end.give_up(e.node, lost->on->ended);
     throw exception(end.over);
   }
-  for (const channel_end::link& l : end.links) e.node.rely_on_delivery(l.line->peer);
 }
 
 /// A large value's place in one reader's capacity.
@@ -204,7 +204,7 @@ attempt try_write(comm::engine& host, mesh::node& node, int rank, channel_end& e
   end.unflushed = !std::ranges::all_of(
       end.links, [&](const channel_end::link& l) { return node.is_flushed(*l.line); });
   if (end.unflushed) return attempt::needs_errand;
-  for (const channel_end::link& l : end.links) node.rely_on_delivery(l.line->peer);
+  for (const channel_end::link& l : end.links) node.rely_on_written(l.line->peer);
   return attempt::done;
 }
 

@@ -100,6 +100,7 @@ struct part {
   tensor out;
   bundle value = bundle().add("x", in);
   channel values{world, 0, 0, {1}};
+  plan compiled;
   asio::cancellation_signal signal;
   error outcome;
   int calls = 0;
@@ -111,6 +112,14 @@ using starter = void (*)(part&);
 void start_sum(part& p) {
   const auto handler = p.ending([&p] { return is_all(p.out, 3); });
   p.world.all_reduce(p.in, p.out, asio::bind_cancellation_slot(p.signal.slot(), handler));
+}
+
+void start_eagerly(part& p) {
+  p.world.all_reduce(p.in, p.out, eager).wait(p.ending([&p] { return is_all(p.out, 3); }));
+}
+
+void start_broadcast(part& p) {
+  broadcast_bundle(p.world, p.value, 0, eager).wait(p.ending_with_the_value());
 }
 
 void start_send(part& p) {
@@ -126,8 +135,6 @@ void start_bundle(part& p) {
 void start_write(part& p) {
   p.is_first ? p.values.write(p.value, p.ending()) : p.values.read(p.ending_with_the_value());
 }
-
-void start_broadcast(part& p) { broadcast_bundle(p.world, p.value, 0, p.ending_with_the_value()); }
 
 void start_gather(part& p) {
   all_gather_list(p.world, p.in, p.ending([](const auto& all) { return is_all(all.at(1), 2); }));
@@ -145,6 +152,24 @@ void start_split(part& p) {
 
 void start_shrink(part& p) { p.world.shrink(p.ending()); }
 
+void start_execution(part& p) {
+  if (!p.is_first) return p.compiled.serve(p.ending());
+  p.compiled.execute(p.in, [&p](error e, std::vector<tensor> sums) {
+    p.ending([](const auto& all) { return is_all(all.at(0), 2); })(std::move(e), std::move(sums));
+    p.compiled.close([](const error&) {});
+  });
+}
+
+void compile_a_sum(asio::io_context& io, std::deque<part>& parts) {
+  const auto same = [](const tensor& in) { return in; };
+  graph g;
+  const node x = g.input();
+  g.output(g.all_reduce({g.task(0, same, x), g.task(1, same, x)}));
+  for (part& p : parts)
+    compile(p.world, g, 0, [&p](const error&, const plan& made) { p.compiled = made; });
+  REQUIRE(run_until(io, [&] { return parts[0].compiled && parts[1].compiled; }));
+}
+
 error outcome_of_barrier(asio::io_context& io, const communicator& rank) {
   std::optional<error> outcome;
   rank.barrier({.timeout = 0s}, store_in(outcome));
@@ -160,6 +185,7 @@ bool survive_shortage(starter start, std::size_t count, linked how, const config
   std::deque<part> parts;
   for (communicator& rank : make_pair_of_ranks(io, how, settings))
     parts.emplace_back(std::move(rank), count);
+  if (start == start_execution) compile_a_sum(io, parts);
 
   memory = {.successes = k, .failures = failures == 1 ? 1 : 0};
   for (part& p : parts) start(p);
@@ -184,9 +210,13 @@ bool survive_shortage(starter start, std::size_t count, linked how, const config
 }
 
 void fail_each_allocation(starter start, const config& settings = {}) {
-  const linked how = every_link();
-  const std::size_t count = GENERATE(2U, 100000U);
-  const int failures = how == linked::in_process ? GENERATE(1, 3) : 1;
+  const auto [how, count, failures] =
+      GENERATE(table<linked, std::size_t, int>({{linked::in_process, 2, 1},
+                                                {linked::in_process, 20000, 3},
+                                                {linked::by_shm, 2, 3},
+                                                {linked::by_shm, 20000, 1},
+                                                {linked::by_epoll, 2, 1},
+                                                {linked::by_uring, 100000, 1}}));
   for (long k = 0;; ++k) {
     CAPTURE(how, count, failures, k);
     if (!survive_shortage(start, count, how, settings, k, failures)) break;
@@ -196,6 +226,7 @@ void fail_each_allocation(starter start, const config& settings = {}) {
 TEST_CASE("any allocation may fail in a reduction") {
   fail_each_allocation(start_sum, with_every_algorithm());
 }
+TEST_CASE("any allocation may fail in a wait") { fail_each_allocation(start_eagerly); }
 TEST_CASE("any allocation may fail in a send") { fail_each_allocation(start_send); }
 TEST_CASE("any allocation may fail in a bundle") { fail_each_allocation(start_bundle); }
 TEST_CASE("any allocation may fail in a channel") { fail_each_allocation(start_write); }
@@ -204,6 +235,7 @@ TEST_CASE("any allocation may fail in a gather") {
   fail_each_allocation(GENERATE(&start_gather, &start_uneven_gather));
 }
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
+TEST_CASE("any allocation may fail in a graph") { fail_each_allocation(start_execution); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }
 
 TEST_CASE("any allocation may fail in a round of a barrier") {

@@ -87,6 +87,17 @@ struct deaf_peer {
     return outcome.value_or(error());
   }
 
+  /// Rank 1 starts to read only well after `liveness`.
+  template <class Start>
+  void close_before_the_peer_reads(Start start_reading) {
+    own.close(asio::detached);
+    ranks.loops[0].restart();
+    ranks.loops[0].run_for(200ms);
+    start_reading();
+    const std::jthread closing([this] { ranks.loops[0].run(); });
+    ranks.loops[1].run();
+  }
+
   ranks_apart ranks{settings()};
   const communicator& own = ranks.world[0];
   std::vector<float> data = std::vector<float>(4000);
@@ -100,17 +111,25 @@ TEST_CASE_METHOD(deaf_peer, "a close gives up on mere notices after liveness") {
 TEST_CASE_METHOD(deaf_peer, "a close does not give up on what a send has succeeded with") {
   int sent = 0;
   while (!await(own.send(data, 1, {.timeout = 20ms}))) ++sent;
-  std::optional<error> closed;
-  own.close(store_in(closed));
-  ranks.loops[0].restart();
-  ranks.loops[0].run_for(200ms);
-
   int received = 0;
-  for (int i = 0; i < sent; ++i)
-    ranks.world[1].recv(data, 0, [&](const error& e) { received += e ? 0 : 1; });
-  const std::jthread closing([this] { ranks.loops[0].run(); });
-  ranks.loops[1].run();
+  close_before_the_peer_reads([&] {
+    for (int i = 0; i < sent; ++i)
+      ranks.world[1].recv(data, 0, [&](const error& e) { received += e ? 0 : 1; });
+  });
   CHECK(received == sent);
+}
+
+TEST_CASE_METHOD(deaf_peer, "nor on a write that has timed out too late to be stopped") {
+  const channel writer(own, 0, 0, {1}, {.capacity = 100});
+  const channel reader(ranks.world[1], 0, 0, {1}, {.capacity = 100});
+  const bundle value = bundle().add("x", tensor(dtype::uint8, shape(29000)));
+  for (int i = 0; i < 100; ++i) REQUIRE_FALSE(await(writer.write(value, {.timeout = 1ms})));
+  int read = 0;
+  close_before_the_peer_reads([&] {
+    for (int i = 0; i < 100; ++i)
+      reader.read([&](const error& e, const bundle&) { read += e ? 0 : 1; });
+  });
+  CHECK(read == 100);
 }
 
 }  // namespace

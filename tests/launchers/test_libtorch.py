@@ -50,7 +50,9 @@ class LibtorchTest(InstallationTest):
 
     def test_pytorchs_own_gloo_keeps_working(self):
         library = self.folder / "libhello.so"
-        run(*CXX, "-shared", self.hello, *self.installed.flags("--libs", "convene"), "-o", library)
+        # PyTorch may have brought a newer C++ runtime, which must then be the one that is loaded.
+        flags = [*self.installed.flags("--libs", "convene"), f"-Wl,-rpath,{self.libtorch.parent}"]
+        run(*CXX, "-shared", self.hello, *flags, "-o", library)
         for first in ("convene", "torch"):
             with self.subTest(first=first):
                 self.says_hello(PYTHON, "-c", BOTH, library, first)

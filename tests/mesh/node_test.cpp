@@ -162,6 +162,35 @@ TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
   }
 }
 
+TEST_CASE_METHOD(lone_node, "no send takes the place of one that an abort has ended") {
+  std::vector<mesh::exchange> sends(600);
+  for (mesh::exchange& x : sends) {
+    node.begin_point_to_point(x, lane, a_send, 1, 0);
+    node.send(x, x.own, 1, {});
+  }
+  node.abort(lane, error(errc::aborted));
+  REQUIRE(node.is_behind());
+  const auto heads = sent();
+  const auto notice = std::ranges::find(heads, frame_type::broken, &mesh::header::type);
+  CHECK(notice - heads.begin() == std::ssize(sends));
+  while (node.is_behind()) node.sweep();
+}
+
+TEST_CASE_METHOD(lone_node, "a lane that is opened before a sweep reaches it knows who has left") {
+  mesh::node three{0, 3, {.bytes = budget, .records = 1000, .slice = 1}, pool};
+  for (int peer = 0; peer < 3; ++peer) three.set_link(peer, max_payload, nullptr);
+  const auto hear = [&](int peer, const mesh::header& head) {
+    REQUIRE(three.received(peer, std::bit_cast<link::frame_head>(head), nullptr));
+  };
+  for (std::uint64_t id = 1; id <= 20; ++id)
+    hear(2, {.type = frame_type::open, .lane = id, .number = id});
+  hear(1, {.type = frame_type::leave});
+  three.disconnected(1, "it has closed");
+  const mesh::lane& late = three.open(three.world(), {.number = 20});
+  CHECK_FALSE(late.lost);
+  CHECK(late.closed == errc::closed);
+}
+
 TEST_CASE_METHOD(lone_node, "a peer that overdraws its budget is refused") {
   const bytes payload(max_payload);
   const mesh::header head{.length = max_payload, .type = frame_type::message, .sig = a_send};

@@ -442,7 +442,9 @@ STAND_IN_SCENARIO(a_dropped_operation_spares_a_group_that_waits_for_its_producer
   both behind;
   producer.stall(3500ms);
   ahead.parts[0] = others[0].all_reduce(ahead.data[0], ahead.data[0], eager);
-  ahead.parts[1] = others[1].all_reduce(ahead.data[1], ahead.data[1], {.stream = producer}, eager);
+  const cuda::pooled_event produced = using_gpu(second_gpu)->record(producer);
+  ahead.parts[1] =
+      others[1].all_reduce(ahead.data[1], ahead.data[1], {.after = produced.get()}, eager);
   co_await ahead.parts[1].enqueued(unused);
   for (std::size_t r = 0; r < 2; ++r)
     behind.parts[r] = ranks[r].all_reduce(behind.data[r], behind.data[r], eager);

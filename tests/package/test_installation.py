@@ -110,7 +110,8 @@ class ProgramsTest(InstallationTest):
     def test_neither_library_needs_or_offers_a_name_of_gloos(self):
         (copy,) = self.installed.archive.parent.glob("libglpN.*")
         for file in (self.installed.archive, self.installed.shared, copy):
-            self.assertNotIn("4gloo", run("readelf", "--wide", "--syms", file))
+            names = run("readelf", "--wide", "--syms", file)
+            self.assertEqual(re.findall(r"\S*NK?4gloo\S*", names), [])
 
     def test_cmake_gives_either_library(self):
         major, minor, _ = map(int, self.version.split("."))

@@ -54,7 +54,9 @@ class OneHostTest(ProcessTest):
     def test_a_taken_port_is_reported_as_taken(self):
         taken = rf"port {self.port} \(MASTER_PORT\) is taken"
         listener = self.listen(self.port)
-        self.all_fail([self.rank(0, 2)], taken + ".*silent")
+        self.all_fail(
+            [self.rank(0, 2, "--name", name) for name in ("default", "other")], taken + ".*silent"
+        )
         listener.close()
         bound = self.enterContext(socket.socket())
         bound.bind(("127.0.0.1", 0))
@@ -102,6 +104,10 @@ class TwoHostsTest(TwoHosts):
         for seen in (both, "10.77.1.1 node0", "fd77:1::1 node0"):
             with self.subTest(seen):
                 self.meet(("node0", "node0"), (both, seen))
+
+    def test_a_name_may_list_every_host(self):
+        everybody = "10.77.1.1 job\n10.77.1.2 job"
+        self.meet(("job", "job"), (everybody, everybody))
 
     def test_the_address_may_be_a_services(self):
         self.start(*self.enter(1), sys.executable, "-c", PROXY, self.port)

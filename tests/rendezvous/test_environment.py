@@ -69,6 +69,9 @@ class EnvironmentTest(ProcessTest):
             ({"WORLD_SIZE": 2} | open_mpi, "WORLD_SIZE is 2, but OMPI_COMM_WORLD_SIZE is 3"),
             ({"PMIX_RANK": 0, "PMIX_NAMESPACE": "prterun-a@1"}, "PMIX_RANK is set.* WORLD_SIZE"),
             ({"SLURM_PROCID": 1}, "SLURM_PROCID is set.* WORLD_SIZE"),
+            (alone | {"PMIX_RANK": 0}, "WORLD_SIZE is 1, but PMIX_RANK is 0"),
+            (alone | {"PMI_PORT": "node0:1", "PMI_ID": 2}, "PMI_ID is set"),
+            ({"PMI_RANK": 0, "PMI_SIZE": 1, "PMIX_RANK": 0}, "PMI_SIZE is 1, but PMIX_RANK is 0"),
             ({"LOCAL_RANK": 1}, "LOCAL_RANK is set, but RANK and WORLD_SIZE are not"),
         ):
             self.all_fail([self.start(ACTOR, **variables)], message)
@@ -76,6 +79,21 @@ class EnvironmentTest(ProcessTest):
     def test_torchrun_may_start_one_rank_inside_another_launchers_job(self):
         outer = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
         self.all_succeed([self.rank(0, 1, TORCHELASTIC_RUN_ID="mine", **outer)])
+
+    def test_a_job_of_one_is_one(self):
+        for variables in (
+            {"WORLD_SIZE": 1, "PMIX_RANK": 0},
+            {"RANK": 0, "WORLD_SIZE": 1, "SLURM_PROCID": 0},
+            {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1, "PMIX_RANK": 0},
+        ):
+            self.all_succeed([self.start(ACTOR, **variables)])
+
+    def test_slurms_plug_ins_may_repeat_its_rank(self):
+        common = {"SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": self.port}
+        for name in ("PALS_RANKID", "ALPS_APP_PE"):
+            self.all_succeed(
+                [self.start(ACTOR, **common, **{name: r, "SLURM_PROCID": r}) for r in range(2)]
+            )
 
     def test_durations_have_variables(self):
         self.all_fail([self.rank(0, 2, CONVENE_CONNECT_TIMEOUT="150 ms")], "after 150 ms")

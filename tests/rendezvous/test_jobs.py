@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 from support.processes import ACTOR, ProcessTest
 from support.protocol import Guest
@@ -76,6 +77,23 @@ class SharedPortTest(ProcessTest):
                 self.all_succeed([start(0, 222), stranger])
                 self.assertIsNone(first.poll())
                 self.all_succeed([first, start(1, 111)])
+
+    def test_a_script_or_a_launcher_on_each_node_keeps_the_identity(self):
+        for outer, identity in (
+            ({"PMIX_RANK": 0}, "PMIX_NAMESPACE"),
+            ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "GROUP_WORLD_SIZE": 1}, "SLURM_JOB_ID"),
+        ):
+            ranks = [self.rank(r, 2, "--timeout", 500, **outer, **{identity: r}) for r in range(2)]
+            self.all_fail(ranks, "never came")
+
+    def test_a_store_whose_rank_computes_is_not_taken_for_a_strangers(self):
+        host = self.rank(0, 2, "--name", "holds the store")
+        self.dial()
+        host.send_signal(signal.SIGSTOP)
+        ranks = [self.rank(r, 2) for r in range(2)]
+        time.sleep(5.5)
+        host.send_signal(signal.SIGCONT)
+        self.all_succeed(ranks)
 
     def test_a_job_that_waits_at_another_jobs_store_outlives_it(self):
         host = self.rank(0, 2, CONVENE_JOB="first")

@@ -26,7 +26,7 @@ class StrayTest(ProcessTest):
         """Functions that call rank 0's store, coordinator, TCP listener and Unix listener."""
         eventually(lambda: len(listeners(host, "--tcp")) == 3)
         ports = [int(row[3].rpartition(":")[2]) for row in listeners(host, "--tcp")]
-        (name,) = (row[4] for row in listeners(host, "--unix"))
+        (name,) = (row[4] for row in listeners(host, "--unix") if row[0] == "u_str")
 
         def dial_unix():
             connection = self.enterContext(socket.socket(socket.AF_UNIX))

@@ -83,6 +83,18 @@ class NodeTest(ProcessTest):
         self.node(0, 2, 1, "echo")
         refused(self.node(1, 2, 1, "echo", CONVENE_SECRET="another"), "secret")
 
+    def test_nodes_of_different_jobs_do_not_meet(self):
+        def start(node, job, *rest):
+            outer = {"SLURM_PROCID": node, "SLURM_STEP_NUM_TASKS": 2, "SLURM_JOB_ID": job}
+            return self.node(node, 2, 1, *rest, **outer)
+
+        first = start(0, 111, ACTOR)
+        self.assertIn(
+            "never came", self.finish(start(1, 222, "--join-timeout", "1s", ACTOR), 125)[1]
+        )
+        for node in (start(1, 111, ACTOR), first):
+            self.assertEqual(self.finish(node)[0], "ok 3\n")
+
     def test_what_is_missing_is_named(self):
         for options, variables, complaint in (
             ("--nodes 2 --node-rank 2", SECRET, "--node-rank is 2"),

@@ -387,6 +387,28 @@ TEST_CASE("a write that has completed needs no more of the writer's loop") {
   CHECK(read == written);
 }
 
+TEST_CASE("a cancelled send whose loop is then held up still learns that it was received") {
+  const config settings = with_either_link();
+  bool taken = false;
+  for (int turns = 0; !taken; ++turns) {
+    REQUIRE(turns < 100);
+    ranks_apart ranks(settings);
+    auto& [loops, world] = ranks;
+    asio::cancellation_signal stop;
+    std::optional<error> sent;
+    send_bundle(world[0], all_bytes(1, 10), 1,
+                asio::bind_cancellation_slot(stop.slot(), store_in(sent)));
+    const pending<bundle> taking = recv_bundle(world[1], 0, eager);
+    for (int i = 0; i < turns; ++i) loops.at(i % 2 == 0 ? 1 : 0).run_for(2ms);
+    stop.emit(asio::cancellation_type::terminal);
+    REQUIRE(run_until(loops[1], [&] { return taking.ready(); }));
+    std::this_thread::sleep_for(60ms);
+    REQUIRE(run_until(loops[0], [&] { return sent.has_value(); }));
+    taken = has_only(result_of(taking).second, 1);
+    CHECK(succeeded(sent) == taken);
+  }
+}
+
 TEST_CASE("a write that waits for its link ends with the channel") {
   ranks_apart ranks(with_either_link());
   auto& [loops, world] = ranks;

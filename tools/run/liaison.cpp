@@ -39,6 +39,7 @@ config settings_of(const options& opts, const std::string& secret) {
   settings.host = opts.host;
   settings.port = opts.port;
   settings.name = "convene-run";
+  settings.job = core::read_text("CONVENE_JOB").value_or("");
   settings.secret = secret;
   settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
   settings.connect_timeout = opts.join_timeout;

@@ -24,7 +24,7 @@ constexpr const char* about =
 
 constexpr const char* details =
     R"(Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, GROUP_RANK,
-GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, CONVENE_SECRET and, on one node,
+GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, CONVENE_SECRET and usually
 CONVENE_JOB. The first rank on each host gets standard input.
 
 For several hosts, run it on each with the same CONVENE_SECRET, --nodes, --host

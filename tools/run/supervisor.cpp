@@ -254,6 +254,7 @@ sigset_t handled_signals() noexcept {
 
 int supervise(const options& opts) {
   try {
+    name_the_job(opts);
     forget_outer_launchers();
     return supervisor(opts).run();
   } catch (const std::exception& e) {

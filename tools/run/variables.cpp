@@ -11,6 +11,7 @@
 
 #include "core/environment.hpp"
 #include "core/random.hpp"
+#include "rendezvous/environment.hpp"
 
 namespace convene::run {
 
@@ -22,6 +23,14 @@ variables current_variables() {
       all.emplace_back(text.substr(0, equals), text.substr(equals + 1));
   }
   return all;
+}
+
+void name_the_job(const options& opts) {
+  if (core::read_text("CONVENE_JOB")) return;
+  // Several nodes have in common only what the user or an outer launcher has given them.
+  const std::string job = opts.nodes == 1 ? fmt::format("convene-run {:016x}", core::random_value())
+                                          : rendezvous::placement_of_job(opts.nodes).job;
+  if (!job.empty()) setenv("CONVENE_JOB", job.c_str(), 1);
 }
 
 void forget_outer_launchers() {
@@ -45,19 +54,15 @@ std::string job_secret() {
 
 variables rank_variables(const options& opts, const share& part, int local_rank,
                          const std::string& secret) {
-  variables all{{"RANK", std::to_string(part.first_rank + local_rank)},
-                {"WORLD_SIZE", std::to_string(part.world_size)},
-                {"LOCAL_RANK", std::to_string(local_rank)},
-                {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
-                {"GROUP_RANK", std::to_string(opts.node)},
-                {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
-                {"MASTER_ADDR", opts.host},
-                {"MASTER_PORT", std::to_string(opts.port)},
-                {"CONVENE_SECRET", secret}};
-  // Several nodes have only what the user has given them in common.
-  static const std::uint64_t run = core::random_value();
-  if (opts.nodes == 1) all.emplace_back("CONVENE_JOB", fmt::format("convene-run {:016x}", run));
-  return all;
+  return {{"RANK", std::to_string(part.first_rank + local_rank)},
+          {"WORLD_SIZE", std::to_string(part.world_size)},
+          {"LOCAL_RANK", std::to_string(local_rank)},
+          {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
+          {"GROUP_RANK", std::to_string(opts.node)},
+          {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
+          {"MASTER_ADDR", opts.host},
+          {"MASTER_PORT", std::to_string(opts.port)},
+          {"CONVENE_SECRET", secret}};
 }
 
 }  // namespace convene::run

@@ -21,6 +21,9 @@ struct share {
 /// A copy of this process's.
 variables current_variables();
 
+/// Sets CONVENE_JOB for the ranks and the liaison, unless it is set or there is nothing to go by.
+void name_the_job(const options& opts);
+
 /// Unsets what a launcher around this one has said about a place in its own job.
 void forget_outer_launchers();
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -91,6 +92,21 @@ using pending_claim = std::shared_ptr<pending_state>;
 
 pending_claim make_claim(std::shared_ptr<pending_state> state);
 
+/// Pauses after a failed allocation, unless there have been too many `tries`: then returns false.
+bool pause_for_memory(int tries) noexcept;
+
+/// A wait cannot fail while its operation has the buffers, so it sits out a short lack of memory.
+template <class Work>
+auto retry_briefly(Work work) {
+  for (int tries = 1;; ++tries) {
+    try {
+      return work();
+    } catch (const std::bad_alloc&) {
+      if (!pause_for_memory(tries)) throw;
+    }
+  }
+}
+
 /// The executor of the first operation, or the system's if there is none.
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
 
@@ -150,13 +166,17 @@ class initiate_wait {
       executor_type home = get_executor();
       const auto theirs = asio::get_associated_executor(handler, home);
       if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) home = theirs;
-      wait_for(claims_, home, consumer_, std::forward<Handler>(handler));
+      using erased = asio::any_completion_handler<void(error)>;
+      wait_for(retry_briefly([this] { return claims_; }), home, consumer_,
+               retry_briefly([&] { return erased(std::forward<Handler>(handler)); }));
     } else {
-      const auto add_value = [claims = claims_](error outcome) {
+      const auto copy_claims = [this] { return claims_; };
+      auto add_value = [claims = retry_briefly(copy_claims)](error outcome) {
         return asio::deferred_t::values(std::move(outcome), collect(claims));
       };
-      asio::async_initiate<void(error)>(initiate_wait<void, void>(claims_),
-                                        asio::deferred(add_value))(std::forward<Handler>(handler));
+      asio::async_initiate<void(error)>(
+          initiate_wait<void, void>(retry_briefly(copy_claims)),
+          asio::deferred(std::move(add_value)))(std::forward<Handler>(handler));
     }
   }
 
@@ -171,7 +191,7 @@ class initiate_wait {
       return take(claims.front());
     } else {
       Value values;
-      values.reserve(claims.size());
+      retry_briefly([&] { values.reserve(claims.size()); });
       for (const pending_claim& claim : claims) values.push_back(take(claim));
       return values;
     }
