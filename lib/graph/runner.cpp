@@ -34,7 +34,7 @@ error check_input(const comm::engine& host, const detail::plan_call& user, cuda_
 
 }  // namespace
 
-/// If it is destroyed uncalled, so is the context.
+/// If it is destroyed uncalled, so is the context; or there has been no memory to start its wait.
 class runner::alarm_handler {
  public:
   alarm_handler(std::shared_ptr<runner> owner, std::shared_ptr<asio::steady_timer> timer) noexcept
@@ -42,7 +42,7 @@ class runner::alarm_handler {
   alarm_handler(alarm_handler&&) noexcept = default;
   alarm_handler& operator=(alarm_handler&&) = delete;
   ~alarm_handler() {
-    if (owner_) owner_->shut_down(timer_);
+    if (owner_ && owner_->alarm_is_set_) owner_->shut_down(timer_);
   }
 
   void operator()(asio::error_code /*rung_or_cancelled*/) {
@@ -266,7 +266,9 @@ void runner::tend_alarm() {
   const auto timer = std::make_shared<asio::steady_timer>(executor(), wanted);
   alarm_ = timer;
   alarm_time_ = wanted;
+  alarm_is_set_ = false;
   timer->async_wait(alarm_handler(shared_from_this(), timer));
+  alarm_is_set_ = true;
 }
 
 void runner::ring(const std::shared_ptr<asio::steady_timer>& timer) {

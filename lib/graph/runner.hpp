@@ -203,6 +203,7 @@ class runner final : public std::enable_shared_from_this<runner>,
   asio::cancellation_signal stop_watch_;
   std::weak_ptr<asio::steady_timer> alarm_;  // Its handler owns it, so it goes with its context.
   core::time_point alarm_time_;
+  std::atomic<bool> alarm_is_set_{false};
   bool rest_is_due_ = false;
 };
 
