@@ -1,8 +1,9 @@
 // The engine's end after an exception, which is nearly always a failed allocation.
 //
 // The exception may have come from anywhere, and left the node or a job half changed. So nothing is
-// repaired and no peer is told. The links are closed, which peers see as the loss of this rank, and
-// everything is destroyed by the lists that own it. None of this needs memory, and it frees much.
+// repaired. The links are closed after one last frame, which peers take as the loss of this rank,
+// and everything is destroyed by the lists that own it. None of this needs memory, and it frees
+// much.
 
 #include "comm/engine.hpp"
 #include "core/failure.hpp"
@@ -23,6 +24,7 @@ void engine::fail(const error& cause) noexcept {
     failure_ = cause;
     stage_ = stage::closed;
     unwatch_all();
+    if (cause == errc::limit_exceeded) links_.write_last({.type = mesh::frame_type::exhausted});
     links_.clear();
     if (stepping_.later != nullptr) stepping_.later->destroy(pool_);
     stepping_ = {};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <memory>
 #include <span>
@@ -52,6 +53,10 @@ class link_set {
   bool has_delivered_data() {
     return !would_lose(
         [this](int peer, std::size_t bytes) { return node_.relies_on_last(peer, bytes); });
+  }
+
+  void write_last(const mesh::header& head) noexcept {
+    for (const auto& t : transports_) t->write_last(std::bit_cast<link::frame_head>(head));
   }
 
   void check() {

@@ -53,6 +53,8 @@ class local_hub {
       : first_(first), boxes_(static_cast<std::size_t>(count)), departed_(boxes_.size()) {}
 
   mailbox& of(int rank) { return boxes_[static_cast<std::size_t>(rank - first_)]; }
+  std::span<mailbox> all() { return boxes_; }
+
   /// Tells the others that `rank` has gone. It allocates nothing, since that may be why.
   void depart(int rank) noexcept {
     std::unique_lock listing(mutex_);
@@ -128,6 +130,17 @@ class local_transport final : public transport {
       owner_.disconnected(hub_->departed(departures_read_++), "its communicator was destroyed");
     }
     return true;
+  }
+
+  void write_last(const frame_head& head) noexcept override {
+    const envelope letter{.head = head, .sender = rank_};
+    for (mailbox& box : hub_->all()) {
+      const std::lock_guard lock(box.mutex);
+      try {
+        if (!box.closed && &box != &mine_) box.append(&letter, sizeof letter);
+      } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): that box has no room
+      }
+    }
   }
 
   bool prepare_to_sleep() override {

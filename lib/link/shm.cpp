@@ -88,6 +88,13 @@ class shm_transport final : public transport {
     return bytes > 0;
   }
 
+  void write_last(const frame_head& head) noexcept override {
+    for (channel& c : channels_) {
+      if (c.open && c.out.has_room(0)) c.out.push(&head, {});
+    }
+    announce();
+  }
+
   void announce() noexcept override {
     store_load_fence();
     for (channel& c : channels_) {

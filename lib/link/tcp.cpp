@@ -44,6 +44,7 @@ struct tcp_channel {
   std::array<iovec, 2 * frames_per_call> parts{};
   bool readable = false;
   bool writable = true;
+  bool may_be_in_frame = false;  // Its last write was cut short.
 };
 
 std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
@@ -123,6 +124,13 @@ class tcp_transport final : public transport {
 
   void wake() override {}
 
+  void write_last(const frame_head& head) noexcept override {
+    for (const tcp_channel& c : channels_) {
+      if (c.connection.socket && !c.may_be_in_frame)
+        send(c.fd(), &head, sizeof head, MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
+  }
+
   /// What the peer's kernel has acknowledged is safe from a reset.
   std::size_t undelivered(int peer) override {
     const tcp_channel& c = *by_peer_[peer];
@@ -165,6 +173,12 @@ class tcp_transport final : public transport {
   bool run_calls(direction way, bool (tcp_transport::*finish)(tcp_channel&, const socket_call&)) {
     if (calls_.empty()) return false;
     driver_->run(way, calls_);
+    // For all of them first, since the endpoint may throw at any.
+    for (std::size_t i = 0; way == direction::out && i < calls_.size(); ++i) {
+      if (calls_[i].result > 0)
+        called_[i]->may_be_in_frame =
+            !std::cmp_equal(calls_[i].result, total_size(calls_[i].message));
+    }
     bool progress = false;
     for (std::size_t i = 0; i < calls_.size(); ++i)
       progress |= (this->*finish)(*called_[i], calls_[i]);

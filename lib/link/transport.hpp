@@ -90,6 +90,10 @@ class transport {
   /// Becomes readable to end a sleep; -1 if the transport has another way.
   virtual int descriptor() const noexcept { return -1; }
 
+  /// Writes a frame with no payload to every peer whose link has room for it now, without asking
+  /// the endpoint. Only destruction may follow.
+  virtual void write_last(const frame_head& head) noexcept = 0;
+
   /// How many of the latest bytes that were written to `peer` destroying the transport might lose.
   virtual std::size_t undelivered(int /*peer*/) { return 0; }
 

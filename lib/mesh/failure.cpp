@@ -110,7 +110,10 @@ void node::forget_early(lane& l, std::uint64_t first, std::uint64_t end) {
 
 void node::tell_failed(lane& l, std::uint64_t first, std::uint64_t end, const error& cause) {
   // The code alone proves nothing: a plan, a hook or a backend may pass on another group's loss.
-  const std::uint8_t is_loss = cause == errc::peer_lost && l.known_loss() ? 1 : 0;
+  const std::uint8_t is_loss =
+      l.known_loss() && (cause == errc::peer_lost || cause.message() == l.known_loss().message())
+          ? 1
+          : 0;
   notify_all(
       l, {.type = frame_type::failed, .detail = is_loss, .sequence = first, .number = end - first},
       encoded(cause));
@@ -162,7 +165,7 @@ error node::absence(const lane& l, int peer) const {
   std::string who = fmt::format("rank {}", rank);
   if (rank != peer) who += fmt::format(" (rank {} of the world)", peer);
   if (!l.of(peer).left)
-    return error(errc::peer_lost, who + " was lost: " + of(peer).why_gone, {rank});
+    return error(of(peer).loss, who + " was lost: " + of(peer).why_gone, {rank});
   const bool plain = l.depth > 0 && l.of(peer).opened && !l.id.internal;
   return error(errc::closed,
                plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left",
@@ -229,7 +232,7 @@ void node::on_given_up(int peer, const header& head, const error& cause) {
 void node::disconnected(int peer, std::string_view why) {
   peer_state& p = of(peer);
   if (std::exchange(p.gone, true)) return;
-  p.why_gone = why;
+  p.why_gone = p.loss == errc::limit_exceeded ? "it ran out of memory" : why;
   lost_peers_.push_back(peer);
   p.out.drop_into(dropped_);
   // Those from a peer that had left are still to hear why, but its memory goes with the link.

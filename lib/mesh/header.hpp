@@ -44,7 +44,8 @@ enum class frame_type : std::uint8_t {
   progress,  ///< The sender has started `sequence` collectives.
   leave,     ///< The same, and it will start no more operations and open no more lanes.
 
-  credit,  ///< `number` bytes of the budget are free again.
+  credit,     ///< `number` bytes of the budget are free again.
+  exhausted,  ///< The sender has run out of memory, and the link ends next.
 
   // About a line.
   dial,     ///< The sender opens one with ticket `number`, on topic `sequence` of kind `detail`.

@@ -86,6 +86,9 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
       if (head.number > limits_.bytes - p.credit) return false;
       p.credit += head.number;
       return true;
+    case frame_type::exhausted:
+      p.loss = errc::limit_exceeded;
+      return true;
     case frame_type::open:
       return on_open(peer, head);
     case frame_type::dial:

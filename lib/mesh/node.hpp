@@ -283,6 +283,7 @@ class node final : public link::endpoint {
     link::ring_pair* rings = nullptr;
     std::uint64_t needed_bytes = 0;
     bool relies_on_outbox = false;
+    errc loss = errc::peer_lost;  // What the end of its link is to be reported as.
 
     std::size_t credit = 0;   // What we may still send unasked.
     std::size_t spent = 0;    // What it has sent unasked, less the credit that we have returned.

@@ -197,11 +197,16 @@ bool survive_shortage(starter start, std::size_t count, linked how, const config
   REQUIRE(ended);
   for (const part& p : parts) {
     REQUIRE((p.calls == 1 && !p.wrong));
-    REQUIRE((!p.outcome ||
-             (struck && (p.outcome == errc::limit_exceeded || p.outcome == errc::peer_lost))));
+    // To tell a peer why takes room on its link: large frames fill a socket, and an in-process link
+    // allocates.
+    const bool may_lack_room =
+        how == linked::in_process ? failures > 1 : how != linked::by_shm && count > 2;
+    const bool is_untold = p.outcome == errc::peer_lost && may_lack_room;
+    REQUIRE((!p.outcome || (struck && (p.outcome == errc::limit_exceeded || is_untold))));
     // A rank is blamed only if it has failed itself.
     const communicator& peer = parts[p.is_first ? 1 : 0].world;
-    if (p.outcome == errc::peer_lost) REQUIRE(outcome_of_barrier(io, peer) == errc::limit_exceeded);
+    if (p.outcome.message().find("was lost") != std::string_view::npos)
+      REQUIRE(outcome_of_barrier(io, peer).message() == "barrier: out of memory");
   }
   int closed = 0;
   for (const part& p : parts) p.world.close([&](const error& e) { closed += e ? 0 : 1; });
