@@ -40,8 +40,12 @@ std::future<std::vector<core::tcp::endpoint>> start_lookup(std::string host, std
     asio::io_context io;
     const auto found = core::tcp::resolver(io).resolve(host, std::to_string(port),
                                                        core::tcp::resolver::numeric_service);
-    std::vector<core::tcp::endpoint> endpoints(found.begin(), found.end());
-    std::ranges::stable_partition(endpoints, [](const auto& e) { return e.address().is_v4(); });
+    std::vector<core::tcp::endpoint> endpoints;
+    for (const bool v4 : {true, false}) {
+      for (const auto& entry : found) {
+        if (entry.endpoint().address().is_v4() == v4) endpoints.push_back(entry.endpoint());
+      }
+    }
     return endpoints;
   });
   auto answer = lookup.get_future();

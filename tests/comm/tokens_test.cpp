@@ -169,8 +169,9 @@ pending<> barrier_then_send(const communicator& rank, const_tensor_view data) {
   return asio::async_compose<const eager_t&, void(error)>(
       [rank, data, step = 0](auto& self, error e = {}) mutable {
         if (step == 2) return self.complete(std::move(e));
-        const communicator own = rank;  // Moving `self` moves the captures.
-        step++ == 0 ? own.barrier(std::move(self)) : own.send(data, 1, std::move(self));
+        // Each operation is made first, since moving `self` moves the captures.
+        if (step++ == 0) return rank.barrier()(std::move(self));
+        rank.send(data, 1)(std::move(self));
       },
       eager, rank.get_executor());
 }

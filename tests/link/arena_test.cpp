@@ -104,7 +104,7 @@ TEST_CASE("a block that a forked child holds is freed only when the child has go
   if (child == 0) {
     char byte = 0;
     const bool told = read(go[0], &byte, 1) == 1;
-    _exit(told && std::ranges::count(bytes_of(data), std::byte{7}) == block ? 0 : 1);
+    _exit(told && std::cmp_equal(std::ranges::count(bytes_of(data), std::byte{7}), block) ? 0 : 1);
   }
   data.reset();
   const auto next = memory->allocate(block);
@@ -117,7 +117,7 @@ TEST_CASE("a block that a forked child holds is freed only when the child has go
 
   const auto again = memory->allocate(block);
   CHECK(memory->offset_of(bytes_of(again)) == 0U);
-  CHECK(std::ranges::count(bytes_of(again), std::byte{0}) == block);
+  CHECK(std::cmp_equal(std::ranges::count(bytes_of(again), std::byte{0}), block));
 }
 
 TEST_CASE("the window on a peer that has gone is closed with no help from the loop") {

@@ -157,7 +157,7 @@ TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
   GENERATE(false, true) ? node.abort(lane, error(errc::aborted)) : node.disconnected(1, "it died");
   for (std::ptrdiff_t before = 0; before < std::ssize(waiting); node.sweep()) {
     const std::ptrdiff_t now = failed();
-    REQUIRE(now - std::exchange(before, now) <= 2 * mesh::limits().slice);
+    REQUIRE(now - std::exchange(before, now) <= 2L * mesh::limits().slice);
     REQUIRE((node.is_behind() || now == std::ssize(waiting)));
   }
 }

@@ -179,6 +179,7 @@ class initiation {
     auto allocator = op_type::allocator_of(handler);
     op_type* op = nullptr;
     // Within `co_await`, an exception from here would come out of the executor's `run()`.
+    // NOLINTBEGIN(bugprone-use-after-move): nothing is moved until the allocations have succeeded
     for (bool retried = false; op == nullptr; retried = true) {
       try {
         auto work = op_type::work_of(handler, executor_of(target));
@@ -189,6 +190,7 @@ class initiation {
         run_out_of_memory(target);
       }
     }
+    // NOLINTEND(bugprone-use-after-move)
     start(target, *op, slot);
   }
 
