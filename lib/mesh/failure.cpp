@@ -102,7 +102,8 @@ void node::fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, con
 }
 
 void node::forget_early(lane& l, std::uint64_t first, std::uint64_t end) {
-  for (auto it = l.early.lower_bound(first); it != l.early.end() && it->first < end;) {
+  for (auto it = l.early.lower_bound(first);
+       it != l.early.end() && (it->first < end || end == lane::endless);) {
     discard_all(it->second);
     it = l.early.erase(it);
   }

@@ -109,6 +109,12 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
   const error& known_loss() noexcept { return lost ? lost : root().reported_loss; }
 
+  /// For one that has broken, or that this rank has left.
+  error why_unusable() const {
+    return broken ? broken
+                  : error(errc::closed, "the communicator has been closed", {ranks->rank()});
+  }
+
   /// A group that is still forming may yet leave the lost rank out.
   void hear_of_loss(const error& cause) {
     lane& top = root();

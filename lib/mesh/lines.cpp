@@ -73,8 +73,8 @@ line& node::dial(lane& l, int rank, const topic& subject) {
   const std::uint64_t ticket = of(peer).last_dial + 1;
   w.address = 2 * ticket;
   hold(w);
-  if (l.broken) {
-    detach(w, l.broken);
+  if (l.broken || l.left) {
+    detach(w, l.why_unusable());
   } else if (!is_absent(l, peer)) {
     of(peer).last_dial = ticket;  // Only now, since the peer allows no gap.
     if (!subject.is_mutual()) learn_key(w, w.address + 1);
@@ -255,12 +255,7 @@ void node::fail_next_listener(lane& l) {
   l.next_board = board != l.boards.end() ? std::optional(board->first) : std::nullopt;
 }
 
-void node::forget_line(line& w) {
-  const lane& l = *w.home;
-  if (!w.held) return destroy(w);
-  detach(w, l.broken ? l.broken
-                     : error(errc::closed, "the communicator has been closed", {l.ranks->rank()}));
-}
+void node::forget_line(line& w) { w.held ? detach(w, w.home->why_unusable()) : destroy(w); }
 
 void node::detach(line& w, const error& cause) {
   w.finished = w.finished && w.notes.empty() && w.messages.arrived.empty();

@@ -102,6 +102,8 @@ void node::begin_on_line(exchange& x, line& w, const signature& sig) {
   begin_point_to_point(x, *w.home, sig, w.home->ranks->rank_of(w.peer), 0);
   x.sequence = line::first_tag + w.address;
   x.via = &w;
+  // The lane may have been left, and the sweep that ends its lines be still to come.
+  if (x.home != nullptr && x.home->left) abandon(x, x.home->why_unusable(), false);
 }
 
 void node::watch(exchange& x, lane& l) {

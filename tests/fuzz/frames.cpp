@@ -23,7 +23,6 @@ using test::require;
 constexpr int peers = 3;
 constexpr int neighbour = 2;  // It shares memory, and the other is behind a stream of bytes.
 constexpr std::size_t max_payload = 256;
-constexpr mesh::limits limits{.bytes = 2048, .records = 24};
 
 /// Its buffers are freed as soon as it has ended.
 struct operation : mesh::exchange {
@@ -72,14 +71,17 @@ class subject {
       use(*lanes_[below(lanes_.size())]);
     }
     if (node_.has_loans() && below(2) == 0) node_.read_loan();
+    if (node_.is_behind() && below(2) == 0) node_.sweep();
     end_operations();
   }
 
   void finish() {
     for (int peer = 1; peer < peers; ++peer) node_.disconnected(peer, "it is over");
+    finish_sweeps();
     end_operations();
     // What is left waits for this rank, or for a notice that an honest peer would have sent.
     for (operation& op : running_) node_.fail(op, error(errc::timed_out));
+    finish_sweeps();
     end_operations();
     require(running_.empty());
     for (const call& c : calls_) {
@@ -87,6 +89,7 @@ class subject {
     }
     while (!lanes_.empty()) leave(*lanes_.back());
     while (!calls_.empty()) end(calls_.front());
+    finish_sweeps();
     require(node_.records() == 0);
   }
 
@@ -348,6 +351,10 @@ class subject {
     node_.leave(l);
   }
 
+  void finish_sweeps() {
+    while (node_.is_behind()) node_.sweep();
+  }
+
   void end_operations() {
     while (node_.has_ready()) {
       mesh::exchange& x = node_.take_ready();
@@ -378,7 +385,8 @@ class subject {
   FuzzedDataProvider& input_;
   test::shared_link shared_{input_};
   core::pool pool_;
-  mesh::node node_{0, peers, limits, pool_};
+  mesh::node node_{
+      0, peers, {.bytes = 2048, .records = 24, .slice = below(2) == 0 ? 256 : 2}, pool_};
   backends::agreement order_{node_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};

@@ -230,6 +230,13 @@ TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and bre
   CHECK(sent().size() < 3 * most_records);
 }
 
+TEST_CASE_METHOD(lone_node, "a message for the last collective of all goes with its lane") {
+  REQUIRE(receive({.type = frame_type::message, .sequence = mesh::lane::endless}));
+  node.leave(lane);
+  node.disconnected(1, "it died");
+  CHECK(node.records() == 0);
+}
+
 TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time") {
   std::vector<mesh::lane*> lanes;
   while (lanes.size() < 100000) lanes.push_back(&node.open(lane, {.number = lanes.size()}));
