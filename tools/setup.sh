@@ -185,14 +185,10 @@ mpich_launcher() {
   if [[ -e $deps/pkgconfig/mpich.pc ]]; then echo "$deps/mpich/bin/mpiexec"; else echo mpiexec.mpich; fi
 }
 
-# Tells the tests where the headers of later versions of fmt are. They skip those that cannot be had.
-need_later_fmts() {
-  local version
-  export FMT_INCLUDE_FOLDERS=
-  for version in 10.2 12.1; do
-    conda_environment "fmt-$version" "fmt=$version" --no-deps || continue
-    FMT_INCLUDE_FOLDERS+=${FMT_INCLUDE_FOLDERS:+:}$deps/fmt-$version/include
-  done
+# Tells the tests where the headers of the latest fmt are. They skip it if it cannot be had.
+need_latest_fmt() {
+  conda_environment fmt-12.1 fmt=12.1 --no-deps || return 0
+  export FMT_INCLUDE_FOLDERS=$deps/fmt-12.1/include
 }
 
 # Tells the tests where the other launchers are. They skip those that cannot be had.

@@ -61,6 +61,13 @@ class BenchTest(ProcessTest):
         # For each peer a socket, a doorbell and a pidfd, and a few besides.
         self.assertIn(json.loads(self.bench("--growth", "--json"))["Descriptors"], range(6, 14))
 
+    def test_results_are_right_beside_computing_threads(self):
+        (row,) = json.loads(self.bench("all_reduce", "--crowded", "--sizes", "8", "--json"))[
+            "results"
+        ]
+        self.assertEqual(row["out_of_place"]["wrong"], 0)
+        self.assertGreaterEqual(row["out_of_place"]["time_us"], 5)  # A rank is 10 us late.
+
     def test_the_barriers_are_compared_with_asyncio(self):
         compare = (ROOT / "tools/bench/compare.py", "--build", BUILD, "--sync", "--rounds", 1)
         output, _ = self.finish(self.start(*compare))
