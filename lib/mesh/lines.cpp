@@ -113,7 +113,8 @@ void node::hold(line& w) {
 void node::listen(listener& ear, lane& l, int rank, const topic& subject) {
   ear.subject = subject;
   ear.peer = rank == any_peer ? any_peer : l.ranks->peer_of(rank);
-  if (switchboard* board = find_board(l, subject, ear.peer);
+  // A broken lane's sweep may have dropped the older lines already.
+  if (switchboard* board = l.broken ? nullptr : find_board(l, subject, ear.peer);
       board != nullptr && !(board->lines.empty() && board->any_lines.empty())) {
     ear.answered = ear.peer == any_peer ? &board->any_lines.front() : &board->lines.front();
     return hold(*ear.answered);

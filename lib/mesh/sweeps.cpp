@@ -132,7 +132,9 @@ void node::check_point_to_point(exchange& x) {
   const lane& l = *x.home;
   // A queued send leaves a notice in its place. Otherwise a later one, which the sweep has yet to
   // reach, could go out first and meet its receive.
-  if (l.broken) return abandon(x, l.broken, x.own.state == transfer::phase::queued);
+  const bool is_queued =
+      !x.transfers.empty() && x.transfers.front().state == transfer::phase::queued;
+  if (l.broken) return abandon(x, l.broken, is_queued);
   // A peer that sends its stamp and then leaves has done its part, or it would have said so.
   if (l.of(x.peer).left ? x.own.stamp == 0 : of(x.peer).gone) abandon(x, absence(l, x.peer), false);
 }

@@ -472,6 +472,11 @@ class telephony {
   std::list<attendant> listeners_;
 };
 
+TEST_CASE("a lagging sweep of an aborted lane keeps its lines in order") {
+  sightings seen;
+  CHECK_NOTHROW(telephony(5389, fault::abortion, seen).run());
+}
+
 TEST_CASE("lines keep their promises in seeded simulations", "[seeded]") {
   constexpr std::array faults{fault::none, fault::abortion, fault::desertion, fault::death};
   sightings seen;

@@ -90,6 +90,11 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   CHECK((seen.shrinks_restarted > 0) == (injected == fault::cancellation));
 }
 
+TEST_CASE("a lagging sweep of an aborted lane keeps its messages in order") {
+  coverage seen;
+  CHECK_NOTHROW(simulate_traffic(3574, {fault::abortion}, seen));
+}
+
 TEST_CASE("a rank passes on a dissent that comes just after its own cancellation") {
   coverage seen;
   CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));

@@ -6,6 +6,7 @@
 #include <deque>
 #include <random>
 
+#include <asio/bind_executor.hpp>
 #include <asio/cancel_after.hpp>
 #include <asio/consign.hpp>
 
@@ -97,7 +98,9 @@ GPU_SCENARIO(enqueued_sees_through_a_tokens_adaptors) {
   producer.stall();
   const options opts{.stream = producer};
   std::vector<pending<>> sums;
-  sums.push_back(world.all_reduce(data[0], data[0], opts, asio::cancel_after(1h, eager)));
+  // With several threads, Asio's `cancel_after` needs a strand.
+  const auto on_strand = asio::bind_executor(co_await asio::this_coro::executor, eager);
+  sums.push_back(world.all_reduce(data[0], data[0], opts, asio::cancel_after(1h, on_strand)));
   sums.push_back(world.all_reduce(data[1], data[1], opts, asio::consign(eager, data[1])));
   for (const pending<>& sum : sums) co_await sum.enqueued(consumer);
   EXPECT(!producer.gave_up());
