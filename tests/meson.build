@@ -38,7 +38,7 @@ units = {
   'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
   'link': ['link/arena_test.cpp', 'link/link_test.cpp'],
   'observe': ['observe/observer_test.cpp', 'observe/trace_test.cpp'],
-  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
+  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
@@ -85,6 +85,7 @@ scripts = [
 if not for_threads
   scripts += [
     'comm/test_loss',
+    'comm/test_partitions',
     'cpu/test_hosts',
     'link/test_links',
     'link/test_liveness',

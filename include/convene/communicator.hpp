@@ -310,17 +310,20 @@ class communicator {
     return split(color, key, options(), std::forward<Token>(token));
   }
 
-  /// Makes a new group of the members that have neither died nor left, in their present order. All
-  /// of them must call it. It works however this communicator has failed, and has an order of its
-  /// own: the k-th calls meet, whatever collectives came between.
+  /// Makes a new group of the members that have neither died nor left, in their present order. If
+  /// some have lost contact with each other, it keeps as many as still have all their links. All
+  /// must call it. It works however this communicator has failed, and has an order of its own: the
+  /// k-th calls meet, whatever collectives came between.
   ///
   /// - **Completion** is `void(error, communicator)`. All survivors get the same members, perhaps
-  ///   with one that has only just died: then shrink the result.
+  ///   with one that has only just been lost: then shrink the result.
   /// - **Cancellation** or a timeout fails it on the others too, if some had yet to call it. After
   ///   that they may succeed, with this rank as a member. Either way, call it again on this
   ///   communicator: that call meets the others' next, or else gives the group that they have.
-  /// - **Errors**: `peer_lost` means that the others go on without this rank. On a lane whose
-  ///   parent has been aborted it gives `aborted`: shrink the parent.
+  /// - **Errors**: `no_quorum` if this rank is among too few of the members that may be alive (see
+  ///   `config::quorum`), and `peer_lost` if it is left out for a failed link. Both are final:
+  ///   later calls on this communicator give the same. On a lane whose parent has been aborted it
+  ///   gives `aborted`: shrink the parent.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto shrink(const options& opts = {}, Token&& token = {}) const {
     return initiate<communicator>(detail::request(kind::shrink, {}, {}, 0, opts),
@@ -331,8 +334,10 @@ class communicator {
     return shrink(options(), std::forward<Token>(token));
   }
 
-  /// Waits until this communicator breaks: a member is lost, or there is a mismatch, an `abort` or
-  /// a `limit_exceeded`. A member that leaves does not break it. It has no default timeout.
+  /// Waits until this communicator breaks: a member is lost, two members lose contact, or there is
+  /// a mismatch, an `abort` or a `limit_exceeded`. A member that leaves does not break it. It also
+  /// ends when another member has called `shrink` and this one has not, with the cause that the
+  /// other knows of, or else `aborted`. It has no default timeout.
   ///
   /// - **Completion** is `void(error, error)`. It *succeeds*, with the cause as its result, so that
   ///   it can end `work || failed()`. As `||` waits for a success, `work` should not throw.

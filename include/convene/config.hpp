@@ -66,8 +66,12 @@ class config {
   /// nothing else to do, waits for a peer to take its notices.
   saturating_duration liveness = std::chrono::seconds(10);
 
+  /// `CONVENE_QUORUM`: whether `shrink` goes on only with a majority of the members that may be
+  /// alive. Without it, each side of a divided network goes on. Every rank must choose the same.
+  bool quorum = true;
+
   /// `CONVENE_SPIN`: how long a waiting rank polls before it sleeps. Under a CPU quota polling uses
-  /// up time that the process needs, so make it 0 there; a wait then costs about 12 µs more.
+  /// up time that the process needs, so make it 0 there; each wait then costs a wake-up.
   saturating_duration spin = std::chrono::microseconds(100);
 
   /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Every rank needs a GPU

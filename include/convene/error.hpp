@@ -28,6 +28,7 @@ enum class errc {
   limit_exceeded,        ///< A stated limit, or one of the system's, was reached.
   unauthorized,          ///< A peer failed to prove that it belongs to the group.
   backend_failure,       ///< The system, or a library underneath, failed.
+  no_quorum,             ///< Too few members are within reach for a `shrink` to go on.
 };
 
 const std::error_category& error_category() noexcept;

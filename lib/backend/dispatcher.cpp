@@ -57,7 +57,7 @@ backend::operation operation_of(const assignment& a) {
 error in_backend(std::string_view name, const error& cause) {
   const int value = cause.code().value();
   const bool ours = cause.code().category() == error_category() && value >= 1 &&
-                    value <= static_cast<int>(errc::backend_failure);
+                    value <= static_cast<int>(errc::no_quorum);
   return error(ours ? cause.code() : make_error_code(errc::backend_failure),
                fmt::format("the backend \"{}\" failed: {}", name, cause.message()),
                {cause.ranks().begin(), cause.ranks().end()});

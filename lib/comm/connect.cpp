@@ -25,6 +25,7 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
   return {.rank = settings.rank,
           .size = settings.size,
           .algorithm = settings.algorithm,
+          .quorum = settings.quorum,
           .timeout = settings.timeout,
           .liveness = settings.liveness,
           .spin = settings.spin,
@@ -43,6 +44,7 @@ std::shared_ptr<backend> backend_of(const config& settings) {
 /// The settings that all ranks must share.
 std::string terms_of(const config& settings) {
   std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
+  if (!settings.quorum) terms += " and CONVENE_QUORUM=off";
   if (settings.cuda_device) return terms + " and a cuda_device";
   if (!settings.backend) return terms;
   return fmt::format("{} and the backend \"{}\", matching by {}", terms, settings.backend->name(),

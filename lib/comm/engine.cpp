@@ -302,10 +302,7 @@ bool engine::advance_jobs() {
 
 void engine::advance(job& j) {
   if (j.task != nullptr) return advance_errand(j);
-  if (j.home == nullptr) {
-    if (j.kind() != op_kind::shrink || !restart_shrink(j)) end(j);
-    return;
-  }
+  if (j.home == nullptr) return end(j);
   if (j.assigned) {
     if (j.setup_needed == 0 || is_set_up_for(j)) backend_->advance(*j.assigned);
     return;

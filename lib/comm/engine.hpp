@@ -25,6 +25,7 @@ struct engine_settings {
   int rank = 0;
   int size = 1;
   algorithm_kind algorithm = algorithm_kind::automatic;
+  bool quorum = true;
   std::chrono::nanoseconds timeout{};
   std::chrono::nanoseconds liveness{};
   std::chrono::nanoseconds spin{};
@@ -323,7 +324,6 @@ class engine final : public core::poller {
   void catch_up();
   void enrol(const std::shared_ptr<session>& s, mesh::lane& l);
   void begin_forming(job& j);
-  bool restart_shrink(job& j);
   void end_forming(job& j);
   void begin_watch(job& j);
   void end_watch(job& j);

@@ -81,17 +81,8 @@ void engine::begin_forming(job& j) {
     j.extras->table.emplace(*s.ranks, j.user.args.color, j.user.args.key);
     j.extras->formed = &node_.open(*s.lane, {mesh::lane_kind::split, s.lane->started});
   } else {
-    j.extras->formed = &node_.begin_shrink(j, *s.lane);
+    j.extras->formed = &node_.begin_shrink(j, *s.lane, settings_.quorum);
   }
-}
-
-/// For a shrink that has ended. Returns whether it goes on, as the call that the user meant.
-bool engine::restart_shrink(job& j) {
-  if (!j.failure || !mesh::node::was_stale(*j.extras->formed)) return false;
-  node_.put_away_shrink(*j.owner.lane, *j.extras->formed);
-  j.failure = {};
-  begin_forming(j);
-  return true;
 }
 
 void engine::end_forming(job& j) {
@@ -101,7 +92,7 @@ void engine::end_forming(job& j) {
     if (!peers.empty()) node_.narrow(l, std::move(peers));
   }
   if (l.forming && j.kind() == op_kind::shrink) {
-    node_.put_away_shrink(*j.owner.lane, l);
+    node_.put_away_shrink(l);
   } else if (l.forming) {
     node_.leave(l);
   } else {
@@ -125,7 +116,7 @@ void engine::begin_watch(job& j) {
 }
 
 void engine::end_watch(job& j) {
-  if (!j.failure) result_of<error>(j.user) = j.owner.lane->trouble();
+  if (!j.failure) result_of<error>(j.user) = j.owner.lane->why_watches_end();
 }
 
 void engine::abort(const std::shared_ptr<session>& s, error cause) {

@@ -103,6 +103,7 @@ config config::from_environment() {
   read_timeout(settings.liveness, "CONVENE_LIVENESS");
   read_spin(settings.spin);
   comm::read_observing(settings);
+  settings.quorum = core::read_switch("CONVENE_QUORUM").value_or(true);
   settings.single_copy = core::read_switch("CONVENE_SINGLE_COPY").value_or(true);
   settings.external_store = core::read_switch("TORCHELASTIC_USE_AGENT_STORE").value_or(false);
   return settings;

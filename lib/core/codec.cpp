@@ -25,8 +25,7 @@ error decoder::get_error() {
   const auto code = static_cast<errc>(get<std::uint8_t>());
   const std::string_view message = get_string();
   const std::size_t count = get<std::uint16_t>();
-  ok_ =
-      ok_ && code >= errc::invalid_argument && code <= errc::backend_failure && count <= max_ranks;
+  ok_ = ok_ && code >= errc::invalid_argument && code <= errc::no_quorum && count <= max_ranks;
   std::vector<int> ranks;
   while (ok_ && ranks.size() < count) ranks.push_back(get<std::uint16_t>());
   return ok_ ? error(code, std::string(message), std::move(ranks)) : error();

@@ -33,6 +33,8 @@ class category final : public std::error_category {
         return "unauthorized";
       case errc::backend_failure:
         return "backend failure";
+      case errc::no_quorum:
+        return "no quorum";
     }
     return "unknown error";
   }

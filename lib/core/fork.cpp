@@ -2,9 +2,46 @@
 
 #include <pthread.h>
 
+#include <mutex>
 #include <new>
+#include <set>
 
 namespace convene::core {
+namespace {
+
+struct descriptors_to_close {
+  std::mutex mutex;
+  std::set<int> open;
+};
+
+/// It is never destroyed, since a static object's destructor may still close a communicator.
+descriptors_to_close& to_close() {
+  static descriptors_to_close* const all = [] {
+    auto* made = new descriptors_to_close;
+    pthread_atfork([] { to_close().mutex.lock(); }, [] { to_close().mutex.unlock(); },
+                   [] {
+                     for (const int fd : std::exchange(to_close().open, {})) ::close(fd);
+                     to_close().mutex.unlock();
+                   });
+    return made;
+  }();
+  return *all;
+}
+
+}  // namespace
+
+close_on_fork::close_on_fork(descriptor owned) : fd_(owned.get()) {
+  const std::lock_guard lock(to_close().mutex);
+  to_close().open.insert(fd_);
+  owned.release();
+}
+
+close_on_fork::~close_on_fork() {
+  if (maker_.is_inherited()) return;
+  const std::lock_guard lock(to_close().mutex);
+  to_close().open.erase(fd_);
+  ::close(fd_);
+}
 
 process_stamp::process_stamp() noexcept : forks_at_birth_(fork_depth.load()) {
   [[maybe_unused]] static const int registered =

@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "core/descriptor.hpp"
+
 namespace convene::core {
 
 /// Remembers which process made it.
@@ -22,6 +24,22 @@ class process_stamp {
  private:
   static inline std::atomic<unsigned> fork_depth{0};
   unsigned forks_at_birth_;
+};
+
+/// A descriptor that a forked child closes at once. Linux has no flag for that.
+class close_on_fork {
+ public:
+  explicit close_on_fork(descriptor owned);
+  close_on_fork(const close_on_fork&) = delete;
+  close_on_fork& operator=(const close_on_fork&) = delete;
+  ~close_on_fork();
+
+  /// -1 in a child.
+  int get() const noexcept { return maker_.is_inherited() ? -1 : fd_; }
+
+ private:
+  process_stamp maker_;
+  int fd_;
 };
 
 /// Keeps `object` reachable until the process ends, so that no leak checker reports it.

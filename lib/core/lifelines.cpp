@@ -1,7 +1,9 @@
 #include "core/lifelines.hpp"
 
+#include <fcntl.h>
 #include <sys/epoll.h>
-#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/select.h>
 #include <sys/socket.h>
 #include <sys/timerfd.h>
 
@@ -36,17 +38,23 @@ std::chrono::milliseconds patience_for(std::chrono::nanoseconds liveness) noexce
       probe_intervals * longest_interval);
 }
 
-/// Keeps a connection open in a way that `fork` does not copy. Linux has no close-on-fork, but a
-/// TCP socket can be mapped, a mapping holds it as a descriptor does, and a mapping can be kept
-/// from children. Epoll goes on watching it. Where a sandbox refuses this, the descriptor is kept.
-std::shared_ptr<void> hold(descriptor connection) {
-  void* page = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, connection.get(), 0);
-  if (page == MAP_FAILED) return std::make_shared<descriptor>(std::move(connection));
-  madvise(page, 1, MADV_DONTFORK);
-  // In a child, the address may have come to mean something else.
-  return {page, [owner = getpid()](void* p) {
-            if (getpid() == owner) munmap(p, 1);
-          }};
+/// A dying process releases its descriptors from the highest down, and one of a GPU can take
+/// seconds. From above the rest, a lifeline ends before its guarded socket does, so that a pause
+/// between the two cannot look like a failed link.
+descriptor move_up(descriptor connection) noexcept {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const auto floor = static_cast<int>(std::min<rlim_t>(limit.rlim_cur / 2, FD_SETSIZE));
+  descriptor moved(fcntl(connection.get(), F_DUPFD_CLOEXEC, floor));
+  return std::move(moved ? moved : connection);
+}
+
+/// The kernel gives an orderly end even if a reset has followed it, and an error only once.
+disconnection read_end(int socket) noexcept {
+  char farewell = 0;
+  const ssize_t size = recv(socket, &farewell, 1, MSG_DONTWAIT);
+  if (size >= 0) return size == 0 ? process_ended : links_closed;
+  return errno == ECONNRESET ? connection_reset : host_silent;
 }
 
 void watch(const descriptor& set, int fd, std::uint32_t events, lifelines::key id) {
@@ -58,26 +66,31 @@ void watch(const descriptor& set, int fd, std::uint32_t events, lifelines::key i
 
 lifelines::lifelines(std::chrono::nanoseconds liveness)
     : patience_(patience_for(liveness)),
+      probe_interval_(
+          std::max(std::chrono::floor<std::chrono::seconds>(patience_ / probe_intervals), 1s)),
       events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
       timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "cannot create a timer") {
   watch(events_, timer_.get(), EPOLLIN | EPOLLET, timer_key);
-  if (patience_ > 0s) next_audit_ = clock::now() + patience_;
+  if (patience_ > 0s) next_audit_ = clock::now() + patience_ / 2;
   set_timer();
+}
+
+lifelines::~lifelines() {
+  const char farewell = 0;
+  for (const auto& entry : lines_)
+    send(entry.second.socket.get(), &farewell, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 void lifelines::add(key id, descriptor connection) {
   if (id == timer_key || lines_.contains(id)) return;
-  const tcp_name name = name_of(connection.get());
+  const line& l = lines_.try_emplace(id, move_up(std::move(connection))).first->second;
   if (patience_ > 0s) {
-    const auto interval =
-        std::max(std::chrono::floor<std::chrono::seconds>(patience_ / probe_intervals), 1s);
     // Where `audit` can judge, the kernel only probes.
-    const bool audited = inspector_.silence_of(name).has_value();
-    keep_alive(connection.get(), interval,
-               audited ? most_probes : static_cast<int>(patience_ / interval) - 1);
+    const bool audited = inspector_.silence_of(l.name).has_value();
+    keep_alive(l.socket.get(), probe_interval_,
+               audited ? most_probes : static_cast<int>(patience_ / probe_interval_) - 1);
   }
-  watch(events_, connection.get(), EPOLLRDHUP | EPOLLONESHOT, id);
-  lines_.emplace(id, line{.name = name, .holder = hold(std::move(connection))});
+  watch(events_, l.socket.get(), EPOLLRDHUP | EPOLLONESHOT, id);
 }
 
 bool lifelines::guard(key id, int socket) {
@@ -88,13 +101,24 @@ bool lifelines::guard(key id, int socket) {
 }
 
 void lifelines::drop(key id) noexcept {
-  lines_.erase(id);
+  const auto found = lines_.find(id);
+  if (found == lines_.end()) return;
+  const int socket = found->second.socket.get();
+  const linger resets{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket, SOL_SOCKET, SO_LINGER, &resets, sizeof resets);
+  epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket, nullptr);  // A child may hold it until its exec.
+  lines_.erase(found);
   std::erase(draining_, id);
 }
 
-std::string_view lifelines::verdict(key id) const noexcept {
+void lifelines::await_verdict(key id) {
+  if (!lines_.at(id).verdict) draining_.push_back(id);
+  set_timer();
+}
+
+std::optional<disconnection> lifelines::verdict(key id) const noexcept {
   const auto found = lines_.find(id);
-  return found != lines_.end() && found->second.cut ? found->second.cause : std::string_view();
+  return found != lines_.end() ? found->second.verdict : std::nullopt;
 }
 
 void lifelines::check() {
@@ -102,11 +126,12 @@ void lifelines::check() {
   const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
   if (count <= 0) return;
   for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(count))) {
-    on_break(event.data.u64, (event.events & EPOLLERR) != 0);
+    if (const auto found = lines_.find(event.data.u64); found != lines_.end())
+      on_break(found->first, read_end(found->second.socket.get()));
   }
   std::erase_if(draining_, [this](key id) {
     line& l = lines_.at(id);
-    if (has_gone_quiet(l)) cut(l);
+    if (!l.cut && has_gone_quiet(l)) cut(l);
     return l.cut;
   });
   audit();
@@ -123,7 +148,7 @@ void lifelines::set_timer() noexcept {
   timerfd_settime(timer_.get(), 0, &once, nullptr);
 }
 
-/// Once in each `patience_`, looks at when the peers were last heard from. Keepalive is a poor
+/// Twice in each `patience_`, looks at when the peers were last heard from. Keepalive is a poor
 /// judge: it gives up when the job's own traffic crowds out its probes, and never behind a stuck
 /// queue, since it does not count a probe that this host drops.
 void lifelines::audit() {
@@ -135,31 +160,34 @@ void lifelines::audit() {
   for (int count = 0; count < audits_per_check && !unaudited_.empty(); ++count) {
     const auto found = lines_.find(unaudited_.back());
     unaudited_.pop_back();
-    if (found == lines_.end() || !found->second.cause.empty()) continue;
-    line& l = found->second;
-    auto silence = inspector_.silence_of(l.name).value_or(0ms);
-    if (l.guarded >= 0) silence = std::min(silence, traffic_of(l.guarded).silence);
-    if (silence < patience_) {
-      l.overdue_since = never;
-      next_audit_ = std::min(next_audit_, now + patience_ - silence);
-    } else if (now >= after(l.overdue_since, second_look)) {
-      on_break(found->first, true);
-    } else {
-      l.overdue_since = std::min(l.overdue_since, now);
-      next_audit_ = std::min(next_audit_, l.overdue_since + second_look);
-    }
+    if (found != lines_.end() && !found->second.verdict) audit(found->first, found->second, now);
   }
 }
 
-void lifelines::on_break(key id, bool failed) {
-  const auto found = lines_.find(id);
-  if (found == lines_.end()) return;
-  line& l = found->second;
+void lifelines::audit(key id, line& l, time_point now) {
+  auto silence = inspector_.silence_of(l.name).value_or(0ms);
+  if (l.guarded >= 0) silence = std::min(silence, traffic_of(l.guarded).silence);
+  // A healthy lifeline is silent between its probes.
+  const std::chrono::milliseconds stall = (patience_ + probe_interval_) / 2;
+  if (silence >= stall && !std::exchange(l.is_stalled, true)) stalled_.push_back(id);
+  if (silence < patience_) {
+    l.overdue_since = never;
+    next_audit_ = std::min(next_audit_, now + (silence < stall ? stall : patience_) - silence);
+  } else if (now >= after(l.overdue_since, second_look)) {
+    on_break(id, host_silent);
+  } else {
+    l.overdue_since = std::min(l.overdue_since, now);
+    next_audit_ = std::min(next_audit_, l.overdue_since + second_look);
+  }
+}
+
+void lifelines::on_break(key id, const disconnection& cause) {
+  line& l = lines_.at(id);
   if (l.guarded < 0) return drop(id);
-  if (!l.cause.empty()) return;
-  l.cause = failed ? "its host stopped answering" : "its process ended";
-  // A lifeline that was closed long ago fails too, and unread input may be holding up more.
-  if (failed && !has_input(l.guarded)) return cut(l);
+  if (l.verdict) return;
+  l.verdict = cause;
+  // Unread input may be holding up more.
+  if (!cause.peer_is_gone && !has_input(l.guarded)) return cut(l);
   draining_.push_back(id);
 }
 
@@ -180,6 +208,7 @@ bool lifelines::has_gone_quiet(line& l) {
 void lifelines::cut(line& l) noexcept {
   shutdown(l.guarded, SHUT_RDWR);
   l.cut = true;
+  if (!l.verdict) l.verdict = connection_reset;  // The socket has ended alone.
 }
 
 }  // namespace convene::core

@@ -2,13 +2,14 @@
 
 #include <chrono>
 #include <cstdint>
-#include <memory>
-#include <string_view>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "core/clock.hpp"
 #include "core/descriptor.hpp"
+#include "core/disconnection.hpp"
+#include "core/fork.hpp"
 #include "core/tcp_state.hpp"
 
 namespace convene::core {
@@ -20,6 +21,10 @@ namespace convene::core {
 /// would not do while data was unacknowledged, and answers for a process that is busy or stopped.
 /// When it breaks, the guarded socket is shut down, so its reader gets what has arrived and then
 /// the end of the stream.
+///
+/// A lifeline also tells a death from a failed link. A rank that goes on always resets it, so an
+/// orderly end proves that the peer has gone for good: with a byte before it if the peer has closed
+/// all its links, and with none if its process has ended.
 class lifelines {
  public:
   using key = std::uint64_t;
@@ -27,28 +32,44 @@ class lifelines {
   /// A silent host is noticed within `liveness`, or about 2 s if that is longer.
   explicit lifelines(std::chrono::nanoseconds liveness);
 
+  lifelines(lifelines&&) = default;
+  lifelines& operator=(lifelines&&) = default;
+
+  /// Tells the peers that remain that this rank has closed.
+  ~lifelines();
+
   /// Takes a connection whose far end is being added to the peer's lifelines.
   void add(key id, descriptor connection);
 
   /// Ties `socket` to a lifeline, until `drop`. Returns false if there is no such lifeline.
   bool guard(key id, int socket);
 
-  /// Call before closing the guarded socket.
+  /// Resets the lifeline. Call before closing the guarded socket.
   void drop(key id) noexcept;
+
+  /// Says that the guarded socket has ended, so that there will soon be a `verdict`.
+  void await_verdict(key id);
 
   /// Call when `fd` is readable, or more often.
   void check();
   int fd() const noexcept { return events_.get(); }
 
-  /// Why the socket was shut down, as in "its process ended"; empty if it was not.
-  std::string_view verdict(key id) const noexcept;
+  /// Empty until the lifeline has broken.
+  std::optional<disconnection> verdict(key id) const noexcept;
+
+  /// Those that have been silent for over half of the time allowed, since this was last asked.
+  std::vector<key> take_stalled() noexcept { return std::exchange(stalled_, {}); }
 
  private:
   struct line {
+    explicit line(descriptor connection)
+        : name(name_of(connection.get())), socket(std::move(connection)) {}
+
     tcp_name name;
-    std::shared_ptr<void> holder;
+    close_on_fork socket;
     int guarded = -1;
-    std::string_view cause = {};  // Set once it has broken.
+    std::optional<disconnection> verdict;
+    bool is_stalled = false;
     bool cut = false;
     std::uint64_t received = 0;  // By the guarded socket, when it was last found empty.
     time_point quiet_since = never;
@@ -57,16 +78,19 @@ class lifelines {
 
   void set_timer() noexcept;
   void audit();
-  void on_break(key id, bool failed);
+  void audit(key id, line& l, time_point now);
+  void on_break(key id, const disconnection& cause);
   static bool has_gone_quiet(line& l);
   static void cut(line& l) noexcept;
 
   std::chrono::milliseconds patience_;
+  std::chrono::seconds probe_interval_;
   tcp_inspector inspector_;
   descriptor events_;
   descriptor timer_;
   std::unordered_map<key, line> lines_;
-  std::vector<key> draining_;  // Broken, while data may still be on its way.
+  std::vector<key> draining_;  // It or its socket has ended, and the other has yet to.
+  std::vector<key> stalled_;
   std::vector<key> unaudited_;
   time_point next_audit_ = never;
 };

@@ -125,9 +125,10 @@ class local_transport final : public transport {
       const std::byte* payload = taken_.data() + offset_ + sizeof letter;
       offset_ += sizeof letter + letter.head.length;
       if (!owner_.received(letter.sender, letter.head, payload))
-        owner_.disconnected(letter.sender, malformed);
+        owner_.disconnected(letter.sender, core::malformed_frame);
     } else if (departures_read_ < departures_taken_) {
-      owner_.disconnected(hub_->departed(departures_read_++), "its communicator was destroyed");
+      owner_.disconnected(hub_->departed(departures_read_++),
+                          {.why = "its communicator was destroyed", .peer_is_gone = true});
     }
     return true;
   }

@@ -21,6 +21,16 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 /// changes the ring and then looks at the flag. With this between, one of them sees the other.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
+/// What a live rank writes to a link's socket before it hangs up. A dying one writes nothing.
+enum class farewell : char { none, closes_all, drops_link };
+
+core::disconnection read_farewell(int socket) noexcept {
+  farewell said = farewell::none;
+  recv(socket, &said, sizeof said, MSG_DONTWAIT);
+  if (said == farewell::none) return core::process_ended;
+  return said == farewell::closes_all ? core::links_closed : core::connection_reset;
+}
+
 struct channel : ring_pair {
   channel(shm_connection&& c, int rank, const arena& own)
       : ring_pair{{c.memory.ring_memory(c.peer < rank), c.memory.capacity()},
@@ -72,7 +82,7 @@ class shm_transport final : public transport {
   ~shm_transport() override {
     for (channel& c : channels_) {
       c.desk.reset();
-      if (c.open) hang_up(c);
+      if (c.open) hang_up(c, farewell::closes_all);
     }
   }
 
@@ -174,24 +184,26 @@ class shm_transport final : public transport {
   /// Returns a measure of the work done.
   std::size_t read_from(channel& c) {
     if (!c.open) return 0;
-    if (!c.in.has_frame()) return c.hung_up ? close(c, "its process ended") : 0;
+    if (!c.in.has_frame())
+      return c.hung_up ? close(c, read_farewell(c.connection.socket.get())) : 0;
     const frame_head head = c.in.head();
     if (head.length > max_payload_ ||
         !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
-      return close(c, malformed);
+      return close(c, core::malformed_frame);
     }
     c.in.pop(head.length);
     return sizeof head + head.length;
   }
 
-  void hang_up(channel& c) noexcept {
+  void hang_up(channel& c, farewell reason) noexcept {
     c.open = false;
+    send(c.connection.socket.get(), &reason, sizeof reason, MSG_DONTWAIT | MSG_NOSIGNAL);
     shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both hear this.
   }
 
-  std::size_t close(channel& c, std::string_view why) {
-    hang_up(c);
-    owner_.disconnected(c.connection.peer, why);
+  std::size_t close(channel& c, const core::disconnection& end) {
+    hang_up(c, farewell::drops_link);
+    owner_.disconnected(c.connection.peer, end);
     return 1;
   }
 

@@ -35,6 +35,7 @@ std::size_t total_size(const msghdr& message) noexcept {
 
 struct tcp_channel {
   int fd() const noexcept { return connection.socket.get(); }
+  bool is_open() const noexcept { return connection.socket && !has_ended; }
   core::lifelines::key lifeline() const noexcept {
     return static_cast<core::lifelines::key>(connection.peer);
   }
@@ -44,6 +45,7 @@ struct tcp_channel {
   std::array<iovec, 2 * frames_per_call> parts{};
   bool readable = false;
   bool writable = true;
+  bool has_ended = false;  // It has been read to its end, and waits for its lifeline's verdict.
   bool may_be_in_frame = false;  // Its last write was cut short.
 };
 
@@ -81,7 +83,7 @@ class tcp_transport final : public transport {
 
   ~tcp_transport() override {
     for (tcp_channel& c : channels_) {
-      if (!c.connection.socket) continue;
+      if (!c.is_open()) continue;
       // Closing with unread input resets the connection, and discards what is still to be sent.
       recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
       hang_up(c);
@@ -100,25 +102,32 @@ class tcp_transport final : public transport {
 
   bool read() override {
     const bool blind = channels_.size() <= blind_read_peers;
-    const bool woken = (!blind || has_blocked_writer()) && collect();
+    bool woken = (!blind || has_blocked_writer()) && collect();
+    if (!ended_.empty()) woken |= close_ended();
     std::size_t total = 0;
     for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
       if (++next_reader_ >= channels_.size()) next_reader_ = 0;
       tcp_channel& c = channels_[next_reader_];
-      if (c.connection.socket && (blind || c.readable)) total += add_call(c, c.reader.prepare());
+      if (c.is_open() && (blind || c.readable)) total += add_call(c, c.reader.prepare());
     }
     return run_calls(direction::in, &tcp_transport::finish_read) || woken;
   }
 
-  void check() override { lifelines_.check(); }
+  void check() override {
+    lifelines_.check();
+    for (const core::lifelines::key peer : lifelines_.take_stalled())
+      owner_.stalled(static_cast<int>(peer));
+  }
 
   bool prepare_to_sleep() override {
     driver_->want(lifelines_.fd(), direction::in);
     for (const tcp_channel& c : channels_) {
-      if (c.connection.socket) driver_->want(c.fd(), direction::in);
+      if (c.is_open()) driver_->want(c.fd(), direction::in);
     }
     // A step can end, having written nothing, before it has come to every writer.
     return !collect() && std::ranges::none_of(channels_, &tcp_channel::readable) &&
+           std::ranges::none_of(
+               ended_, [this](const tcp_channel* c) { return verdict_on(*c).has_value(); }) &&
            std::ranges::none_of(writers(), [this](int peer) { return by_peer_[peer]->writable; });
   }
 
@@ -126,7 +135,7 @@ class tcp_transport final : public transport {
 
   void write_last(const frame_head& head) noexcept override {
     for (const tcp_channel& c : channels_) {
-      if (c.connection.socket && !c.may_be_in_frame)
+      if (c.is_open() && !c.may_be_in_frame)
         send(c.fd(), &head, sizeof head, MSG_DONTWAIT | MSG_NOSIGNAL);
     }
   }
@@ -134,7 +143,7 @@ class tcp_transport final : public transport {
   /// What the peer's kernel has acknowledged is safe from a reset.
   std::size_t undelivered(int peer) override {
     const tcp_channel& c = *by_peer_[peer];
-    return c.connection.socket ? core::unacknowledged(c.fd()) : 0;
+    return c.is_open() ? core::unacknowledged(c.fd()) : 0;
   }
 
  private:
@@ -150,13 +159,13 @@ class tcp_transport final : public transport {
     bool changed = false;
     for (const readiness& event : ready_) {
       if (event.fd == lifelines_.fd()) {
-        lifelines_.check();
+        check();
         changed = true;
         continue;
       }
       tcp_channel& c = *by_fd_[event.fd];
       bool& flag = event.way == direction::in ? c.readable : c.writable;
-      if (c.connection.socket && !std::exchange(flag, true)) changed = true;
+      if (c.is_open() && !std::exchange(flag, true)) changed = true;
     }
     return changed;
   }
@@ -216,32 +225,51 @@ class tcp_transport final : public transport {
   }
 
   bool finish_read(tcp_channel& c, const socket_call& call) {
-    if (call.result == 0) {
-      const std::string_view verdict = lifelines_.verdict(c.lifeline());
-      return close(c, verdict.empty() ? "its connection closed" : verdict);
-    }
-    if (call.result < 0 && !would_block(call.result)) {
-      return close(c, "its connection failed: " +
-                          std::system_category().message(static_cast<int>(-call.result)));
-    }
+    if (call.result <= 0 && !would_block(call.result)) return end(c);
     c.readable = std::cmp_equal(call.result, total_size(call.message));
     if (!c.readable && channels_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
     if (call.result < 0) return false;
-    return c.reader.commit(static_cast<std::size_t>(call.result)) || close(c, malformed);
+    if (!c.reader.commit(static_cast<std::size_t>(call.result))) {
+      hang_up(c);
+      close(c, core::malformed_frame);
+    }
+    return true;
   }
 
   void hang_up(tcp_channel& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
-    lifelines_.drop(c.lifeline());
-    c.connection.socket = {};
-    c.readable = false;
+    c.has_ended = true;
+    c.readable = c.writable = false;
   }
 
-  bool close(tcp_channel& c, std::string_view why) {
+  /// A process that dies with unread input resets the connection too, so its end proves nothing.
+  bool end(tcp_channel& c) {
     hang_up(c);
-    owner_.disconnected(c.connection.peer, why);
+    lifelines_.await_verdict(c.lifeline());
+    ended_.push_back(&c);
+    check();
+    close_ended();
     return true;
+  }
+
+  std::optional<core::disconnection> verdict_on(const tcp_channel& c) const noexcept {
+    return lifelines_.verdict(c.lifeline());
+  }
+
+  /// Returns whether there was any with a verdict.
+  bool close_ended() {
+    return std::erase_if(ended_, [this](tcp_channel* c) {
+             const std::optional<core::disconnection> verdict = verdict_on(*c);
+             if (verdict) close(*c, *verdict);
+             return verdict.has_value();
+           }) > 0;
+  }
+
+  void close(tcp_channel& c, const core::disconnection& why) {
+    lifelines_.drop(c.lifeline());
+    c.connection.socket = {};
+    owner_.disconnected(c.connection.peer, why);
   }
 
   endpoint& owner_;
@@ -250,6 +278,7 @@ class tcp_transport final : public transport {
   std::vector<tcp_channel> channels_;
   std::unordered_map<int, tcp_channel*> by_peer_;
   std::unordered_map<int, tcp_channel*> by_fd_;
+  std::vector<tcp_channel*> ended_;
   std::size_t next_reader_ = 0;
 
   std::array<frame, frames_per_call> frames_;

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/disconnection.hpp"
+
 namespace convene::link {
 
 /// The start of a frame, followed by `length` bytes of payload. Links do not look at the rest.
@@ -43,14 +45,15 @@ class endpoint {
   /// A whole frame has arrived. Returns false if it breaks the protocol.
   virtual bool received(int peer, const frame_head& head, const std::byte* payload) = 0;
 
-  /// The link has ended, after all the frames that it carried. `why` reads "its process ended".
-  virtual void disconnected(int peer, std::string_view why) = 0;
+  /// The link has been silent for long, though it may yet recover.
+  virtual void stalled(int /*peer*/) noexcept {}
+
+  /// The link has ended, after all the frames that it carried.
+  virtual void disconnected(int peer, const core::disconnection& end) = 0;
 
  protected:
   ~endpoint() = default;
 };
-
-inline constexpr std::string_view malformed = "it sent a malformed frame";
 
 struct ring_pair;
 

@@ -51,10 +51,8 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
     l.tidy(x.peer, x.sequence);
   } else if (tell && x.collective()) {
     tell_failed(l, x.sequence, x.sequence + 1, x.failure);
-  } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed &&
-             !may_be_decided(l)) {
-    // Unless this rank is leaving, the others must not take it for absent and go on without it.
-    notify_all(l, {.type = frame_type::broken}, encoded(x.failure));
+  } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed) {
+    give_up_shrink(*l.shrink, x.failure);  // A rank that is leaving lets the others go on instead.
   }
   if (x.bond == pledge::committed) break_commitment(l, x.failure);
 }
@@ -160,19 +158,6 @@ void node::abort(lane& l, const error& cause) {
   tidy_lanes();
 }
 
-/// Why nothing more can be exchanged with `peer`.
-error node::absence(const lane& l, int peer) const {
-  const int rank = l.ranks->rank_of(peer);
-  std::string who = fmt::format("rank {}", rank);
-  if (rank != peer) who += fmt::format(" (rank {} of the world)", peer);
-  if (!l.of(peer).left)
-    return error(of(peer).loss, who + " was lost: " + of(peer).why_gone, {rank});
-  const bool plain = l.depth > 0 && l.of(peer).opened && !l.id.internal;
-  return error(errc::closed,
-               plain ? fmt::format("{} has left lane {}", who, l.id.number) : who + " has left",
-               {rank});
-}
-
 /// `x` needs an absent peer. If that peer started this collective and then left, the collective has
 /// failed somewhere, and the notice that says why is on its way.
 void node::strand(exchange& x, int peer) {
@@ -196,10 +181,9 @@ bool node::on_notice(int peer, const header& head, const std::byte* payload, con
     sender.started = std::max(sender.started, head.sequence);
   } else if (head.type == frame_type::leave) {
     on_leave(l, peer, head.sequence);
+  } else if (head.type == frame_type::shrink_begun || head.type == frame_type::shrink_failed) {
+    on_shrink_call(l, head, cause);
   } else if (head.type == frame_type::broken) {
-    if (l.survivors && !l.survivors->counts(peer))
-      return true;  // Others may have decided without it.
-    note_dissent(l, peer, cause);
     head.detail != 0 ? seal(l, cause) : break_lane(l, cause);
     if (!l.opened()) {
       l.kept = record(of(peer).records,
@@ -227,38 +211,6 @@ void node::on_given_up(int peer, const header& head, const error& cause) {
              offer != p.offers.end() && head.type == frame_type::revoke) {
     offer->second->withdrawn = cause;
     offer->second->kept = record(p.records, record::weight_with(cause));
-  }
-}
-
-void node::disconnected(int peer, std::string_view why) {
-  peer_state& p = of(peer);
-  if (std::exchange(p.gone, true)) return;
-  p.why_gone = p.loss == errc::limit_exceeded ? "it ran out of memory" : why;
-  lost_peers_.push_back(peer);
-  p.out.drop_into(dropped_);
-  // Those from a peer that had left are still to hear why, but its memory goes with the link.
-  for (auto it = borrowing_.begin(); it != borrowing_.end();) {
-    transfer& t = *it++;
-    if (t.peer != peer) continue;
-    unlink<in_queue>(t);
-    t.state = phase::granted;
-  }
-  lanes_.begin_sweep();
-  sweep();
-}
-
-void node::hear_of_losses(lane& l) {
-  while (l.losses_heard < lost_peers_.size()) {
-    const int peer = lost_peers_[l.losses_heard++];
-    stop_awaiting(l, peer);
-    fail_committed(l, peer);
-    if (l.active() && !l.of(peer).left) {
-      const error cause = absence(l, peer);
-      if (!l.lost) l.lost = cause;
-      fail_collectives(l, 0, lane::endless, cause, true);
-      sweep_operations(l);
-    }
-    advance_shrink(l);
   }
 }
 

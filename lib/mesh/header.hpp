@@ -13,7 +13,7 @@ namespace convene::mesh {
 
 /// Ranks compare it when they meet. Raise it with any change to what travels between them, the
 /// choice and order of an algorithm's messages included.
-inline constexpr std::uint32_t protocol_version = 6;
+inline constexpr std::uint32_t protocol_version = 7;
 
 enum class frame_type : std::uint8_t {
   // Addressed to an operation, and carrying its signature.
@@ -36,16 +36,19 @@ enum class frame_type : std::uint8_t {
   vouch,    ///< Its part has run to the end unharmed.
 
   // About a lane.
-  open,      ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
-  failed,    ///< `number` collectives from `sequence` on have failed; the payload says why,
-             ///< and `detail` that the sender knows the group to have lost a member.
-  broken,    ///< It is unusable, and with `detail` its lanes are too; the payload says why.
-  vote,      ///< The payload is the peers that a shrink keeps; `detail` if that is decided.
-  progress,  ///< The sender has started `sequence` collectives.
-  leave,     ///< The same, and it will start no more operations and open no more lanes.
+  open,    ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
+  failed,  ///< `number` collectives from `sequence` on have failed; the payload says why,
+           ///< and `detail` that the sender knows the group to have lost a member.
+  broken,  ///< It is unusable, and with `detail` its lanes are too; the payload says why.
+  vote,    ///< The payload is a `vote` on the members of this lane, which is a shrink's.
+  shrink_begun,   ///< The sender has made call `sequence` of `shrink`; the payload says why.
+  shrink_failed,  ///< It has given that call up before any member could decide; the same.
+  progress,       ///< The sender has started `sequence` collectives.
+  leave,          ///< The same, and it will start no more operations and open no more lanes.
 
-  credit,     ///< `number` bytes of the budget are free again.
-  exhausted,  ///< The sender has run out of memory, and the link ends next.
+  credit,       ///< `number` bytes of the budget are free again.
+  exhausted,    ///< The sender has run out of memory, and the link ends next.
+  unreachable,  ///< Its link to peer `number`, which may be alive, has ended; the text says why.
 
   // About a line.
   dial,     ///< The sender opens one with ticket `number`, on topic `sequence` of kind `detail`.

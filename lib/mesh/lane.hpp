@@ -14,7 +14,7 @@
 #include "mesh/failed_ranges.hpp"
 #include "mesh/group.hpp"
 #include "mesh/line.hpp"
-#include "mesh/roll_call.hpp"
+#include "mesh/shrink.hpp"
 
 namespace convene::mesh {
 
@@ -106,6 +106,16 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// Why no collective can succeed any more, unless it is that a member has left.
   const error& trouble() const noexcept { return broken ? broken : lost; }
 
+  /// Whether a watch ends: there is trouble, or another member waits for this one to shrink.
+  bool ends_watches() const noexcept {
+    return trouble() || (shrinks && shrinks->begun.number > shrinks->own);
+  }
+
+  /// What a watch that has ended reports.
+  const error& why_watches_end() const noexcept {
+    return trouble() || !shrinks ? trouble() : shrinks->begun.cause;
+  }
+
   /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
   const error& known_loss() noexcept { return lost ? lost : root().reported_loss; }
 
@@ -178,15 +188,10 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   boost::container::deque<failing_range> failing;
   std::optional<std::pair<topic, int>> next_board;
   bool children_tell = false;    ///< Each of its lanes must tell the others that it is sealed.
-  std::size_t losses_heard = 0;  ///< How many of the node's lost peers it knows of.
+  std::size_t losses_heard = 0;  ///< How many of the node's `lost_peers_` it knows of.
 
-  // A shrink's, while it is forming.
-  std::unique_ptr<roll_call> survivors;
-  exchange* shrinking = nullptr;
-  error given_up;        ///< By a member, before any could decide.
-  bool shelved = false;  ///< A call has ended after this rank had committed to it.
-
-  std::vector<lane*> shelf;  ///< Its shelved shrinks, which the next calls continue in order.
+  std::unique_ptr<shrink_calls> shrinks;  ///< Once any member has called `shrink` on it.
+  std::unique_ptr<shrink_state> shrink;   ///< A shrink's, while it is forming.
 
   // Its place in the tree of lanes.
   lane* parent = nullptr;

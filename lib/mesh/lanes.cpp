@@ -63,15 +63,18 @@ void node::stop_awaiting(lane& l, int peer) {
   if (std::exchange(l.of(peer).awaited, false) && --l.awaited == 0) reconsider(l);
 }
 
+/// A lane that is broken from the start, and of which no other member hears.
+lane& node::make_orphan(const lane& parent, lane_id id, const error& cause) {
+  lane& l = make_lane(nullptr, id);
+  l.ranks = parent.ranks;
+  l.orphaned = true;
+  l.broken = l.sealed = cause;
+  return l;
+}
+
 lane& node::open(lane& parent, lane_id id) {
   bring_up_to_date(parent);
-  if (!parent.admits(id.kind)) {
-    lane& l = make_lane(nullptr, id);
-    l.ranks = parent.ranks;
-    l.orphaned = true;
-    l.broken = l.sealed = l.given_up = parent.sealed;
-    return l;
-  }
+  if (!parent.admits(id.kind)) return make_orphan(parent, id, parent.sealed);
   lane& l = next_opening(parent, id, rank_);
   if (!parent.children.is_swept()) inherit_departures(l);
   l.ranks = parent.ranks;
@@ -143,8 +146,8 @@ void node::activate(lane& l) {
   for (const int peer : l.ranks->peers()) {
     if (l.of(peer).left) {
       close_from(l, peer);
-    } else if (of(peer).gone && !l.lost) {
-      l.lost = absence(l, peer);
+    } else if (!l.lost && (of(peer).gone || !of(peer).lost_by.empty())) {
+      l.lost = loss_of(l, peer);
     }
   }
   if (l.broken) tell_broken(l);
@@ -153,12 +156,14 @@ void node::activate(lane& l) {
 void node::leave(lane& l) {
   bring_up_to_date(l);
   while (!l.failing.empty()) fail_next_collective(l);  // Only their notices can be left.
-  for (lane* shrink : std::exchange(l.shelf, {})) leave(*shrink);
+  if (const std::unique_ptr<shrink_calls> calls = std::move(l.shrinks)) {
+    for (lane* shelved : calls->unfinished) leave(*shelved);
+  }
   // The others may hear that this rank has left before they hear of the loss that made it.
   if (l.known_loss() && !l.broken) tell_failed(l, l.started, lane::endless, l.known_loss());
   notify_all(l, {.type = frame_type::leave, .sequence = l.started});
   l.left = true;
-  l.survivors.reset();
+  l.shrink.reset();
   forget_name(l, rank_);
   forget_early(l, 0, lane::endless);
   l.doomed.clear();
@@ -220,8 +225,8 @@ void node::orphan(lane& child) {
   if (child.id.kind == lane_kind::plain) {
     child.orphaned = true;
     child.sealed ? sweep_children(child) : seal(child, l.sealed, l.children_tell);
-  } else if (child.shrinking != nullptr) {
-    child.given_up = l.sealed;
+  } else if (child.shrink) {
+    if (!child.shrink->failure) child.shrink->failure = l.sealed;
     advance_shrink(child);
   }
 }

@@ -15,7 +15,8 @@ using phase = transfer::phase;
 
 bool carries_cause(frame_type type) noexcept {
   return type == frame_type::withdrawn || type == frame_type::revoke ||
-         type == frame_type::refuse || type == frame_type::failed || type == frame_type::broken;
+         type == frame_type::refuse || type == frame_type::failed || type == frame_type::broken ||
+         type == frame_type::shrink_begun || type == frame_type::shrink_failed;
 }
 
 bool is_message(frame_type type) noexcept {
@@ -89,6 +90,8 @@ bool node::dispatch(int peer, const header& head, const std::byte* payload) {
     case frame_type::exhausted:
       p.loss = errc::limit_exceeded;
       return true;
+    case frame_type::unreachable:
+      return on_unreachable(peer, head, payload);
     case frame_type::open:
       return on_open(peer, head);
     case frame_type::dial:

@@ -109,7 +109,7 @@ void node::begin_on_line(exchange& x, line& w, const signature& sig) {
 void node::watch(exchange& x, lane& l) {
   x.sig = {.kind = detail::op_kind::failed};
   x.home = &l;
-  if (!l.trouble()) return l.watchers.push_back(x);
+  if (!l.ends_watches()) return l.watchers.push_back(x);
   finish(x);
   make_ready(x);
 }
@@ -231,7 +231,8 @@ std::vector<int> node::awaited(exchange& x) const {
   if (x.point_to_point() && x.own.stamp == 0) add(x.peer);
   for (const int peer : l.ranks->peers()) {
     if (x.collective() ? peer != rank_ && l.of(peer).started <= x.sequence
-                       : l.shrinking == &x && l.survivors->awaits(peer) && !is_absent(l, peer)) {
+                       : l.shrink && l.shrink->call == &x && l.shrink->votes.awaits(peer) &&
+                             !is_absent(l, peer)) {
       add(peer);
     }
   }
@@ -256,7 +257,7 @@ void node::finish(exchange& x) {
       rely_on_written(peer);
   }
   if (!x.collective() || x.bond >= exchange::pledge::committed) {
-    if (l.shrinking == &x) l.shrinking = nullptr;
+    if (l.shrink && l.shrink->call == &x) l.shrink->call = nullptr;
     unlink<in_owner>(x);
     return;
   }

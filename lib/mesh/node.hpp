@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -137,18 +138,13 @@ class node final : public link::endpoint {
   /// With no cause, the peer's end becomes `finished`.
   void hang_up(line& w, const error& cause);
 
-  /// Agrees on the survivors of `parent`, and returns the lane that is then narrowed to them.
-  lane& begin_shrink(exchange& x, lane& parent);
+  /// Agrees on who of `parent` goes on, and returns the lane that is then narrowed to them.
+  lane& begin_shrink(exchange& x, lane& parent, bool needs_quorum);
 
-  /// Call when that has failed. If others may have decided, `l` is kept for the next shrink to
-  /// continue: starting afresh would take them for gone, and they this rank.
-  void put_away_shrink(lane& parent, lane& l);
+  /// Call when that has failed, before leaving `parent`. The next call may go on with `l`.
+  void put_away_shrink(lane& l);
 
-  /// Whether a failed shrink only continued an old call, which has turned out to fail everywhere.
-  /// Put it away, and begin again.
-  static bool was_stale(const lane& l) noexcept { return l.shelved && l.given_up; }
-
-  /// `x` ends, without failing, once `l` has `trouble`.
+  /// `x` ends, without failing, once `l` `ends_watches`.
   void watch(exchange& x, lane& l);
 
   /// The k-th send to a rank in an exchange meets that rank's k-th receive from here, which has the
@@ -261,7 +257,8 @@ class node final : public link::endpoint {
   void written(int peer, std::size_t bytes) override;
   std::byte* landing(int peer, const link::frame_head& raw) override;
   bool received(int peer, const link::frame_head& raw, const std::byte* payload) override;
-  void disconnected(int peer, std::string_view why) override;
+  void stalled(int peer) noexcept override;
+  void disconnected(int peer, const core::disconnection& end) override;
 
  private:
   friend class short_path;
@@ -276,9 +273,11 @@ class node final : public link::endpoint {
     link::loan_desk* loans() const noexcept { return rings != nullptr ? rings->loans : nullptr; }
 
     outbox out;
-    bool writing = false;  // It is among the link's writers.
-    bool gone = false;
+    bool writing = false;    // It is among the link's writers.
+    bool gone = false;       // Its link has ended,
+    bool has_ended = false;  // and it is certainly not going on elsewhere.
     std::string why_gone;
+    std::map<int, std::string> lost_by;  // The peers that cannot reach it, and their reasons.
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
     std::uint64_t needed_bytes = 0;
@@ -369,16 +368,22 @@ class node final : public link::endpoint {
   void withdraw_send(transfer& t, const error& cause, bool tell);
   void fail_collectives(lane& l, std::uint64_t first, std::uint64_t end, const error& cause,
                         bool tell);
-  void hear_of_losses(lane& l);
   void tell_failed(lane& l, std::uint64_t first, std::uint64_t end, const error& cause);
   void tell_broken(const lane& l);
   void break_lane(lane& l, const error& cause, bool tell = true);
   void seal(lane& l, const error& cause, bool tell = true);
   void forget_early(lane& l, std::uint64_t first, std::uint64_t end);
-  error absence(const lane& l, int peer) const;
   void strand(exchange& x, int peer);
   bool on_notice(int peer, const header& head, const std::byte* payload, const error& cause);
   void on_given_up(int peer, const header& head, const error& cause);
+
+  // losses.cpp: links that have ended.
+  error absence(const lane& l, int peer) const;
+  error loss_of(const lane& l, int peer) const;
+  void report_unreachable(int peer);
+  bool on_unreachable(int witness, const header& head, const std::byte* payload);
+  void spread_loss(int peer);
+  void hear_of_losses(lane& l);
 
   // sweeps.cpp: carrying a lane's state to all that it holds.
   void sweep_operations(lane& l);
@@ -401,6 +406,7 @@ class node final : public link::endpoint {
 
   // lanes.cpp: the tree of lanes.
   lane& make_lane(lane* parent, lane_id id);
+  lane& make_orphan(const lane& parent, lane_id id, const error& cause);
   lane& next_opening(lane& parent, lane_id id, int peer);
   void learn_name(lane& l, int peer, std::uint64_t name);
   void forget_name(lane& l, int peer) noexcept;
@@ -442,10 +448,13 @@ class node final : public link::endpoint {
   void on_hang_up(int peer, const header& head, const error& cause);
 
   // shrinking.cpp
-  static bool may_be_decided(const lane& l) noexcept;
+  lane& open_shrink(lane& parent, bool needs_quorum);
+  void announce_shrink(shrink_state& s);
+  void give_up_shrink(shrink_state& s, const error& cause);
+  void on_shrink_call(lane& parent, const header& head, const error& cause);
+  link_state links_in(const lane& l) const;
   void send_vote(lane& l);
   bool on_vote(lane& l, int peer, const header& head, const std::byte* payload);
-  void note_dissent(lane& l, int peer, const error& cause);
   void advance_shrink(lane& l);
 
   // limits.cpp
@@ -465,7 +474,8 @@ class node final : public link::endpoint {
   list<line, in_debt> in_debt_;
   std::uint64_t last_listener_ = 0;
   lane* world_ = nullptr;
-  std::vector<int> lost_peers_;   // In the order of their loss.
+  std::vector<int> lost_peers_;  // By this rank or another, in the order in which it has heard.
+  peer_set suspects_;
   list<lane, in_sweep> fresh_;    // The sweeps that the current call has begun, newest first,
   list<lane, in_sweep> backlog_;  // and those that earlier calls have left.
   list<mesh::outgoing, in_queue> dropped_;  // Frames for lost peers.

@@ -102,7 +102,7 @@ bool node::step(lane& l) {
     fail_next_listener(l);
   } else if (line* w = l.lines.next()) {
     check_line(*w);
-  } else if (l.trouble() && !l.watchers.empty()) {
+  } else if (!l.watchers.empty() && l.ends_watches()) {
     make_ready(l.watchers.front());
     finish(l.watchers.front());
   } else if (lane* child = l.children.next()) {

@@ -15,10 +15,10 @@ namespace convene {
 namespace {
 
 std::string_view name_of_code(const error& failure) noexcept {
-  static constexpr std::array names{"invalid_argument", "mismatch",       "cancelled",
-                                    "timed_out",        "peer_lost",      "closed",
-                                    "aborted",          "unsupported",    "limit_exceeded",
-                                    "unauthorized",     "backend_failure"};
+  static constexpr std::array names{"invalid_argument", "mismatch",        "cancelled",
+                                    "timed_out",        "peer_lost",       "closed",
+                                    "aborted",          "unsupported",     "limit_exceeded",
+                                    "unauthorized",     "backend_failure", "no_quorum"};
   const auto index = static_cast<std::size_t>(failure.code().value()) - 1;
   const bool is_ours = failure.code().category() == error_category() && index < names.size();
   return is_ours ? names[index] : "other";

@@ -29,11 +29,15 @@ error malformed_message(int sender) {
   return error(errc::peer_lost, fmt::format("rank {} sent a malformed message", sender), {sender});
 }
 
-error loss_of(int rank, std::string_view verdict) {
-  return error(errc::peer_lost,
-               fmt::format("rank {} was lost: {}", rank,
-                           verdict.empty() ? "its connection closed" : verdict),
-               {rank});
+error loss_of(int rank, int witness, const std::optional<core::disconnection>& verdict) {
+  std::string message =
+      fmt::format("rank {} was lost: its connection to rank {} closed", rank, witness);
+  if (verdict && verdict->peer_is_gone) {
+    message = fmt::format("rank {} was lost: {}", rank, verdict->why);
+  } else if (verdict) {
+    message = fmt::format("rank {} has lost contact with rank {}: {}", witness, rank, verdict->why);
+  }
+  return error(errc::peer_lost, std::move(message), {rank});
 }
 
 asio::awaitable<void> watch(core::lifelines& lines) {

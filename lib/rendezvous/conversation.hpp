@@ -17,8 +17,8 @@ asio::awaitable<message> read_message(core::stream& socket, std::uint32_t versio
 
 error malformed_message(int sender);
 
-/// The connection to `rank` has ended. `verdict` is that of its lifeline.
-error loss_of(int rank, std::string_view verdict);
+/// The connection from `witness` to `rank` has ended. `verdict` is that of its lifeline.
+error loss_of(int rank, int witness, const std::optional<core::disconnection>& verdict);
 
 /// Checks `lines` whenever they need it, until it is cancelled.
 asio::awaitable<void> watch(core::lifelines& lines);

@@ -82,7 +82,7 @@ asio::awaitable<void> coordinator::listen_to(guest& g) {
   } catch (const std::system_error& e) {
     if (tasks_.ended()) co_return;
     g.gone = core::is_from_system(e);
-    fail(g.gone ? loss_of(g.rank, lifelines_.verdict(g.ticket))
+    fail(g.gone ? loss_of(g.rank, 0, lifelines_.verdict(g.ticket))
                 : core::to_error(std::current_exception()));
   }
 }

@@ -47,7 +47,9 @@ class finder {
   const asio::ip::address& store_host() const noexcept { return store_host_; }
 
   /// What the lifeline to the coordinator has to say about the end of the connection.
-  std::string_view verdict() const noexcept { return lifelines_->verdict(ticket_); }
+  std::optional<core::disconnection> verdict() const noexcept {
+    return lifelines_->verdict(ticket_);
+  }
 
  private:
   asio::awaitable<void> try_store();

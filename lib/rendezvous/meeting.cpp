@@ -36,7 +36,7 @@ asio::awaitable<void> meeting::listen() {
     }
   } catch (const std::system_error& e) {
     if (!core::is_from_system(e)) throw;
-    throw exception(loss_of(0, finder_.verdict()));
+    throw exception(loss_of(0, self_.rank, finder_.verdict()));
   }
   if (!verdict_) co_return;
   if (coordinator* own = finder_.own_coordinator()) co_await own->finish();

@@ -3,7 +3,6 @@
 import itertools
 import signal
 
-from support.hosts import TwoHosts
 from support.processes import CONTRACT, LINKS, ProcessTest
 
 
@@ -70,14 +69,3 @@ class DeathTest(ProcessTest):
                     CONTRACT_VICTIM=victim,
                     **link,
                 )
-
-
-class PartitionTest(TwoHosts):
-    def test_each_side_of_a_silent_cable_shrinks_to_itself(self):
-        place = {"WORLD_SIZE": 4, "MASTER_ADDR": "10.77.1.1", "MASTER_PORT": self.port}
-        command = (CONTRACT, "--liveness", 3, "each_side_of_a_partition_goes_on")
-        ranks = [self.start(*self.enter(r % 2), *command, RANK=r, **place) for r in range(4)]
-        self.all_say(ranks, "ready")
-        self.silence_front_cable()
-        for r, rank in enumerate(ranks):
-            self.assertIn(f"with {r % 2}\nwith {r % 2 + 2}\n", self.finish(rank)[0])

@@ -132,15 +132,6 @@ NAMED_SCENARIO(a_death_in_the_backend_ends_the_operation) {
   say("survived");
 }
 
-NAMED_SCENARIO(each_side_of_a_partition_goes_on) {
-  co_await world.barrier();
-  say("ready");
-  const error e = co_await transfer_until_failure(world);
-  EXPECT_ERROR(e, errc::peer_lost, "its host stopped answering");
-  const communicator side = co_await world.shrink();
-  for (const int rank : co_await collect(side, world.rank())) say(fmt::format("with {}", rank));
-}
-
 /// Empty if there is no such process.
 std::string state_of(int pid) {
   std::ifstream status(fmt::format("/proc/{}/status", pid));

@@ -76,7 +76,7 @@ class subject {
   }
 
   void finish() {
-    for (int peer = 1; peer < peers; ++peer) node_.disconnected(peer, "it is over");
+    for (int peer = 1; peer < peers; ++peer) node_.disconnected(peer, core::process_ended);
     finish_sweeps();
     end_operations();
     // What is left waits for this rank, or for a notice that an honest peer would have sent.
@@ -114,6 +114,14 @@ class subject {
     return {kinds[below(kinds.size())], below(2)};
   }
 
+  std::string some_vote() {
+    mesh::vote v{.links = {}, .proposal = below(16), .accepted = below(16)};
+    if (below(2) == 0) v.links = {below(16), below(16), below(16)};
+    v.accepted_in = static_cast<std::uint32_t>(below(4));
+    v.decided = below(4) == 3;
+    return encode(v, peers);
+  }
+
   /// Random bytes seldom get past the first checks.
   std::string plausible_frame(int peer) {
     constexpr std::size_t types = static_cast<std::size_t>(frame_type::hang_up) + 2;
@@ -127,11 +135,9 @@ class subject {
     if (below(3) == 2) aim_at_a_line(head, peer);
     if (head.type == frame_type::dial && below(8) < 7)
       head.number = ++dials_[static_cast<std::size_t>(peer)];
-    const std::array payloads{
-        std::string(some_size() % 512, 'x'),
-        core::encoder().put(std::uint64_t{some_size()}).bytes(),
-        mesh::encoded(error(errc::aborted)),
-        static_cast<char>(below(256)) + std::string(sizeof(mesh::peer_set) - 1, 0)};
+    const std::array payloads{std::string(some_size() % 512, 'x'),
+                              core::encoder().put(std::uint64_t{some_size()}).bytes(),
+                              mesh::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
     if (!running_.empty() && below(2) == 1) aim_at_a_transfer(head, payload, peer);
     if (peer == neighbour && head.is_loan()) shared_.lend(head.number);
@@ -191,7 +197,7 @@ class subject {
     if (dropped_[static_cast<std::size_t>(peer)]) return;
     if (peer == neighbour ? takes_frame(bytes) : takes_stream(peer, bytes)) return;
     dropped_[static_cast<std::size_t>(peer)] = true;
-    node_.disconnected(peer, link::malformed);
+    node_.disconnected(peer, core::malformed_frame);
   }
 
   bool takes_frame(std::string_view bytes) {
@@ -238,7 +244,7 @@ class subject {
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
       op.on = &l;
-      op.formed = &node_.begin_shrink(op, l);
+      op.formed = &node_.begin_shrink(op, l, true);
     } else if (choice == 8) {
       hold(calls_.emplace_back(), node_.dial(l, some_rank(l), some_topic()));
     } else if (choice > 8) {
@@ -376,7 +382,7 @@ class subject {
       }
       if (!op.entry && op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
       if (op.home != nullptr) continue;
-      if (op.formed != nullptr && op.failure) node_.put_away_shrink(*op.on, *op.formed);
+      if (op.formed != nullptr && op.failure) node_.put_away_shrink(*op.formed);
       if (op.formed != nullptr && !op.failure) lanes_.push_back(op.formed);
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }

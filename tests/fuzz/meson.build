@@ -14,7 +14,7 @@ if fuzzing
     'backend': ['agreement', 'shared_order'],
     'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake'],
     'link': ['contact', 'frame_reader'],
-    'mesh': ['failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'matching', 'node', 'outbox', 'roll_call', 'shrinking', 'signature', 'sweeps', 'ties'],
+    'mesh': ['consensus', 'failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'losses', 'matching', 'node', 'outbox', 'shrinking', 'signature', 'sweeps', 'tally', 'ties', 'vote'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
     'tensor': ['names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],

@@ -62,7 +62,7 @@ struct recorder : link::endpoint {
     return 0;
   }
   void written(int /*peer*/, std::size_t /*bytes*/) override {}
-  void disconnected(int /*peer*/, std::string_view /*why*/) override {}
+  void disconnected(int /*peer*/, const core::disconnection& /*end*/) override {}
   std::byte* landing(int /*peer*/, const link::frame_head& /*head*/) override { return place; }
   bool received(int /*peer*/, const link::frame_head& head, const std::byte* payload) override {
     payloads.emplace_back(payload, payload + head.length);

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import time
@@ -51,10 +52,18 @@ class DeathTest(ProcessTest):
         self.all_fail(survivors, lost(1, "its process ended"))
 
     def test_a_plain_death_is_noticed_whatever_a_sandbox_refuses(self):
-        for link, calls in (("shm", "pidfd_open SO_PEERPIDFD"), ("tcp", "MAP_SHARED")):
-            flags = ("--refuse", calls)
+        flags = ("--refuse", "pidfd_open SO_PEERPIDFD")
+        for link in ("shm", "tcp"):
             survivors = self.kill_one(3, 1, ("--then", "barrier"), flags, False, CONVENE_LINK=link)
             self.all_fail(survivors, lost(1))
+
+    def test_a_rank_whose_loop_is_destroyed_is_not_said_to_have_died(self):
+        # Its links are too full for its goodbye.
+        for settings in LINKS:
+            steps = ("pause retract=200000 vanish", "pause barrier")
+            leaver, other = (self.rank(r, 2, "--then", steps[r], **settings) for r in range(2))
+            self.finish(leaver)
+            self.all_fail([other], lost(0, "it has closed its links"))
 
     def test_every_descriptor_is_closed_on_exec(self):
         links = ("auto", "tcp", "auto")
@@ -114,16 +123,17 @@ class BetweenHostsTest(TwoHosts):
             self.tc(host, "qdisc add dev back root pfifo limit 0")
         for ranks in groups:
             for r, rank in enumerate(ranks):
-                self.all_fail([rank], lost(1 - r, "its host stopped answering"))
+                view = f"rank {r} has lost contact with rank {1 - r}: its host stopped answering"
+                self.all_fail([rank], rf"error \[{1 - r}\] \w+: {view}")
 
     def test_lost_probes_do_not_matter_while_data_flows(self):
         flags = ("--liveness", 2000, "--repeat", "yes")
         ranks = self.pair(flags, flags)
-        # The lifeline is the connection that no descriptor holds.
+        # The lifeline is the connection with the higher descriptor.
         question = [*self.enter(0), "ss", "-Htnp", "state", "established"]
         rows = [row.split() for row in subprocess.check_output(question, text=True).splitlines()]
-        (lifeline,) = (row for row in rows if len(row) == 4)
-        ours, theirs = (end.rpartition(":")[2] for end in lifeline[2:])
+        lifeline = max(rows, key=lambda row: int(re.search(r"fd=(\d+)", row[4])[1]))
+        ours, theirs = (end.rpartition(":")[2] for end in lifeline[2:4])
         rule = f"ipproto tcp sport {ours} dport {theirs} blackhole"
         self.ip(0, f"rule add {rule}")
         time.sleep(3)

@@ -31,6 +31,30 @@ class network {
   void kill(int rank) { dead_.insert(rank); }
   bool is_dead(int rank) const { return dead_.contains(rank); }
 
+  /// What `from` writes no longer reaches `to`, until `heal`.
+  void block(int from, int to) { blocked_.insert({from, to}); }
+  void heal() { blocked_.clear(); }
+
+  /// Each rank and peer for which the rank could give up on a link that is blocked either way.
+  std::vector<std::pair<int, int>> stalls() const {
+    std::vector<std::pair<int, int>> found;
+    for (const auto& [a, b] : blocked_) {
+      for (const auto& end : {std::pair(a, b), std::pair(b, a)}) {
+        if (!is_dead(end.first) && !mourned_.contains(end)) found.push_back(end);
+      }
+    }
+    return found;
+  }
+
+  /// Ends the link at one end. The other finds it reset, once anything gets through.
+  void drop_link(int rank, int peer, const core::disconnection& why) {
+    if (mourned_.insert({rank, peer}).second) node(rank).disconnected(peer, why);
+  }
+
+  bool is_linked(int a, int b) const {
+    return !is_dead(a) && !is_dead(b) && !mourned_.contains({a, b}) && !mourned_.contains({b, a});
+  }
+
   // These return whether anything happened.
 
   bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
@@ -46,12 +70,13 @@ class network {
       ++loan_slices;
       return true;
     }
-    if (mourned_.contains({rank, peer})) return false;
-    const bool cut_short = is_dead(peer) && dice_.one_in(4);
+    if (mourned_.contains({rank, peer}) || blocked_.contains({peer, rank})) return false;
+    const bool is_reset = mourned_.contains({peer, rank});
+    const bool has_ended = is_reset || is_dead(peer);
+    const bool cut_short = has_ended && dice_.one_in(4);
     if (!cut_short && wires_.at({peer, rank}).read(dice_, landings)) return true;
-    if (!is_dead(peer)) return false;
-    mourned_.insert({rank, peer});
-    node(rank).disconnected(peer, "it died");
+    if (!has_ended) return false;
+    drop_link(rank, peer, is_reset ? core::connection_reset : core::process_ended);
     return true;
   }
 
@@ -93,6 +118,7 @@ class network {
   std::map<std::pair<int, int>, wire> wires_;
   std::set<int> dead_;
   std::set<std::pair<int, int>> mourned_;
+  std::set<std::pair<int, int>> blocked_;
 };
 
 /// Has ranks `act(rank)` in a random order, each at its own pace so that some fall far behind,

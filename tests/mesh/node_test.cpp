@@ -87,7 +87,19 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   CHECK((seen.shrinks_with_a_dead_member > 0) ==
         (injected == fault::death || injected == fault::cancellation));
   CHECK((seen.shrinks_continued > 0) == (injected == fault::cancellation));
-  CHECK((seen.shrinks_restarted > 0) == (injected == fault::cancellation));
+  CHECK((seen.shrinks_cancelled_late > 0) == (injected == fault::cancellation));
+}
+
+TEST_CASE("one line of groups goes on, with the healthy in it, whichever links fail", "[seeded]") {
+  const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything);
+  partition_coverage seen;
+  for (std::uint64_t seed = 0; seed < 2 * seeds_to_run(); ++seed) {
+    CAPTURE(kind, seed);
+    REQUIRE_NOTHROW(simulate_partition(seed, kind, seen));
+  }
+  CHECK(seen.groups > 0);
+  CHECK(seen.without_quorum > 0);
+  CHECK(seen.left_out > 0);
 }
 
 TEST_CASE("a lagging sweep of an aborted lane keeps its messages in order") {
@@ -159,7 +171,8 @@ TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
   const auto failed = [&] {
     return std::ranges::count_if(waiting, [](const auto& x) { return !!x.failure; });
   };
-  GENERATE(false, true) ? node.abort(lane, error(errc::aborted)) : node.disconnected(1, "it died");
+  GENERATE(false, true) ? node.abort(lane, error(errc::aborted))
+                        : node.disconnected(1, core::process_ended);
   for (std::ptrdiff_t before = 0; before < std::ssize(waiting); node.sweep()) {
     const std::ptrdiff_t now = failed();
     REQUIRE(now - std::exchange(before, now) <= 2L * mesh::limits().slice);
@@ -190,7 +203,7 @@ TEST_CASE_METHOD(lone_node, "a lane that is opened before a sweep reaches it kno
   for (std::uint64_t id = 1; id <= 20; ++id)
     hear(2, {.type = frame_type::open, .lane = id, .number = id});
   hear(1, {.type = frame_type::leave});
-  three.disconnected(1, "it has closed");
+  three.disconnected(1, core::links_closed);
   const mesh::lane& late = three.open(three.world(), {.number = 20});
   CHECK_FALSE(late.lost);
   CHECK(late.closed == errc::closed);
@@ -238,7 +251,7 @@ TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and bre
 TEST_CASE_METHOD(lone_node, "a message for the last collective of all goes with its lane") {
   REQUIRE(receive({.type = frame_type::message, .sequence = mesh::lane::endless}));
   node.leave(lane);
-  node.disconnected(1, "it died");
+  node.disconnected(1, core::process_ended);
   CHECK(node.records() == 0);
 }
 
@@ -247,7 +260,7 @@ TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time")
   while (lanes.size() < 100000) lanes.push_back(&node.open(lane, {.number = lanes.size()}));
   node.leave(lane);
   for (mesh::lane* l : lanes) node.leave(*l);
-  node.disconnected(1, "it died");
+  node.disconnected(1, core::process_ended);
   while (node.is_behind()) node.sweep();
   CHECK(node.records() == 0);
 }
@@ -276,17 +289,18 @@ TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that
   if (by_hearsay) {
     mesh::exchange x;
     node.begin_collective(x, lane, {});
-    REQUIRE(receive_failure(error(errc::peer_lost, "rank 1 was lost: it died"), 1));
+    REQUIRE(receive_failure(error(errc::peer_lost, "rank 1 was lost: its process ended"), 1));
     REQUIRE(x.failure == errc::peer_lost);
   } else {
-    node.disconnected(1, "it died");
+    node.disconnected(1, core::process_ended);
   }
   sent();
 
   SECTION("by aborting it") {
     node.abort(request, error(errc::aborted, "aborted by rank 0", {0}));
     CHECK(request.sealed == errc::aborted);
-    CHECK(request.sealed.message() == "aborted by rank 0, after rank 1 was lost: it died");
+    CHECK(request.sealed.message() ==
+          "aborted by rank 0, after rank 1 was lost: its process ended");
     CHECK(std::ranges::equal(request.sealed.ranks(), std::array{0}));
   }
   if (!by_hearsay) return;  // There is nobody left to tell.
@@ -300,7 +314,7 @@ TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that
 }
 
 TEST_CASE_METHOD(lone_node, "another group's loss is not taken for this one's") {
-  const error foreign(errc::peer_lost, "rank 5 was lost: it died", {5});
+  const error foreign(errc::peer_lost, "rank 5 was lost: its process ended", {5});
   mesh::lane& used = node.open(lane, {.number = 1});
   mesh::exchange x;
   SECTION("when a plan ends with it") {
@@ -334,12 +348,15 @@ TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded n
 
 TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink says so") {
   mesh::exchange x;
-  node.begin_shrink(x, lane);
+  node.begin_shrink(x, lane, true);
   const auto kind = static_cast<std::uint8_t>(mesh::lane_kind::shrink);
-  const mesh::peer_set only_itself(0b10);
+  mesh::vote only_itself;
+  only_itself.proposal = 0b10;
+  only_itself.decided = true;
   REQUIRE(receive({.type = frame_type::open, .detail = kind, .lane = 1}));
-  REQUIRE(
-      receive({.length = sizeof only_itself, .type = frame_type::vote, .lane = 1}, &only_itself));
+  const std::string payload = encode(only_itself, 2);
+  const auto length = static_cast<std::uint32_t>(payload.size());
+  REQUIRE(receive({.length = length, .type = frame_type::vote, .lane = 1}, payload.data()));
   CHECK(x.failure == errc::peer_lost);
 }
 
@@ -349,6 +366,8 @@ TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
   CHECK_FALSE(receive({.length = 3, .type = frame_type::offer, .number = 1}, junk.data()));
   CHECK_FALSE(receive({.length = 16, .type = frame_type::failed}, junk.data()));
   CHECK_FALSE(receive({.type = frame_type::credit, .number = 1}));
+  for (const std::uint64_t peer : {0U, 1U, 2U})
+    CHECK_FALSE(receive({.type = frame_type::unreachable, .number = peer}));
   CHECK_FALSE(receive({.type = frame_type::check, .sig = a_send}));
   CHECK_FALSE(receive({.type = frame_type::check, .lane = 1}));
   CHECK_FALSE(receive({.type = frame_type::leave, .lane = 1}));
@@ -391,7 +410,7 @@ TEST_CASE_METHOD(lone_node, "a probe is answered only for a collective that has 
 
 TEST_CASE_METHOD(lone_node, "nothing is queued for a rank that has left") {
   REQUIRE(receive({.type = frame_type::leave, .sequence = 1}));
-  node.disconnected(1, "it has exited");
+  node.disconnected(1, core::process_ended);
   mesh::exchange x;
   node.begin_collective(x, lane, {});
   node.close_ring(x);

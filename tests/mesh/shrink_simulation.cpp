@@ -23,6 +23,7 @@ struct survivor {
   mesh::lane* forming = nullptr;
   std::optional<mesh::exchange> call;
   std::vector<std::vector<int>> groups;
+  bool continues = false;  // Its call goes on with the votes of one that failed.
   bool deserts = false;
   bool gave_up = false;  // The others may have decided with it before it left.
 };
@@ -108,7 +109,9 @@ class shrinking {
       s.node.leave(*s.held.front());
       s.held.erase(s.held.begin());
     } else {
-      s.forming = &s.node.begin_shrink(s.call.emplace(), *s.held.back());
+      const auto& calls = s.held.back()->shrinks;
+      s.continues = calls && !calls->unfinished.empty();
+      s.forming = &s.node.begin_shrink(s.call.emplace(), *s.held.back(), true);
     }
     return true;
   }
@@ -120,12 +123,12 @@ class shrinking {
     if (failure) {
       require(trouble_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
-      seen_.shrinks_restarted += mesh::node::was_stale(*s.forming) ? 1 : 0;
-      s.node.put_away_shrink(*s.held.back(), *s.forming);
+      seen_.shrinks_cancelled_late += s.forming->shrink->keeps_number ? 1 : 0;
+      s.node.put_away_shrink(*s.forming);
       s.gave_up = s.deserts = fate_.one_in(8);
       return true;
     }
-    seen_.shrinks_continued += s.forming->shelved ? 1 : 0;
+    seen_.shrinks_continued += s.continues ? 1 : 0;
     s.held.push_back(s.forming);
     const std::vector<int>& peers = s.groups.emplace_back(s.forming->ranks->peers());
     for (const int peer : peers) {

@@ -28,7 +28,7 @@ struct coverage {
   long sends_past_recall = 0;
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;
-  long shrinks_restarted = 0;
+  long shrinks_cancelled_late = 0;
 };
 
 /// Collectives, sends and receives, on a tree of lanes and splits whose ids repeat.
@@ -36,5 +36,20 @@ std::size_t simulate_traffic(std::uint64_t seed, trouble injected, coverage& see
 
 /// The survivors of a death shrink, again and again while more die, cancel, abort or leave.
 std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen);
+
+enum class outage {
+  blip,      ///< One host is silent for about as long as it takes to be given up.
+  lasting,   ///< Any links, in one direction or both, carry nothing from the start.
+  anything,  ///< Links stall, heal and are reset at any moment, while ranks die and cancel.
+};
+
+struct partition_coverage {
+  long groups = 0;
+  long without_quorum = 0;
+  long left_out = 0;
+};
+
+/// Ranks shrink their group whenever it fails, while links between live ranks end.
+void simulate_partition(std::uint64_t seed, outage kind, partition_coverage& seen);
 
 }  // namespace convene::test

@@ -86,6 +86,12 @@ class MeetingTest(ProcessTest):
             "rank 0 has CONVENE_ALGORITHM=auto, but rank 1 has CONVENE_ALGORITHM=gloo",
         )
 
+    def test_different_quorum_rules_are_told(self):
+        self.all_fail(
+            [self.rank(0, 2), self.rank(1, 2, CONVENE_QUORUM="No")],
+            "rank 0 has CONVENE_ALGORITHM=auto, but rank 1 has .* CONVENE_QUORUM=off",
+        )
+
     def test_different_protocol_versions_are_told(self):
         host = self.rank(0, 2)
         newer = Guest(self).connect().socket

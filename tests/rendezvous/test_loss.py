@@ -59,4 +59,6 @@ class SilenceTest(TwoHosts):
         self.assertTrue(any("linked to rank 0" in line for line in ranks[1].stderr))
         self.silence_front_cable()
         self.all_fail(ranks[:1], r"error \[1\] connect: .*rank 1")
-        self.all_fail(ranks[1:2], r"error \[0\] connect: rank 0 was lost: its host stopped")
+        self.all_fail(
+            ranks[1:2], r"error \[0\] connect: rank 1 has lost contact with rank 0: its host"
+        )

@@ -16,7 +16,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sys/mman.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -58,15 +58,11 @@ void refuse(const std::string& name, std::uint32_t verdict) {
     std::uint32_t argument = 0;  // If not 0, it is refused only when this one has `value`.
     std::uint32_t value = 0;
   };
-  const std::map<std::string, call> calls{{"memfd_create", {SYS_memfd_create}},
-                                          {"recvmsg", {SYS_recvmsg}},
-                                          {"io_uring_setup", {SYS_io_uring_setup}},
-                                          {"pidfd_open", {SYS_pidfd_open}},
-                                          {"SO_PEERPIDFD", {SYS_getsockopt, 2, 77}},
-                                          {"MAP_SHARED", {SYS_mmap, 3, MAP_SHARED}},
-                                          {"mremap", {SYS_mremap}},
-                                          {"F_OFD_SETLK", {SYS_fcntl, 1, F_OFD_SETLK}},
-                                          {"process_vm_readv", {SYS_process_vm_readv}}};
+  const std::map<std::string, call> calls{
+      {"memfd_create", {SYS_memfd_create}},         {"recvmsg", {SYS_recvmsg}},
+      {"io_uring_setup", {SYS_io_uring_setup}},     {"pidfd_open", {SYS_pidfd_open}},
+      {"SO_PEERPIDFD", {SYS_getsockopt, 2, 77}},    {"mremap", {SYS_mremap}},
+      {"F_OFD_SETLK", {SYS_fcntl, 1, F_OFD_SETLK}}, {"process_vm_readv", {SYS_process_vm_readv}}};
   const call& c = calls.at(name);
   const auto argument = static_cast<std::uint32_t>(offsetof(seccomp_data, args)) + 8 * c.argument;
   const std::uint8_t if_different = c.argument != 0 ? 1 : 0;
@@ -129,6 +125,41 @@ asio::awaitable<void> fork_and_wait(convene::communicator world) {
   if (status != 0) throw std::runtime_error("the child has failed");
 }
 
+/// Reduces, or only watches, until the group fails or standard input has ended on every rank.
+asio::awaitable<convene::error> work(convene::communicator group, bool is_busy) {
+  using namespace std::chrono_literals;
+  std::vector<int> ended(is_busy ? 1 << 16 : 1);
+  while (true) {
+    pollfd input{.fd = STDIN_FILENO, .events = 0, .revents = 0};
+    const bool has_ended = poll(&input, 1, 0) > 0;
+    if (!is_busy && !has_ended) {
+      const auto [quiet, cause] = co_await group.failed({.timeout = 100ms}, asio::as_tuple);
+      if (!quiet) co_return cause;
+      continue;
+    }
+    ended[0] = has_ended ? 1 : 0;
+    const auto [e] = co_await group.all_reduce(ended, ended, asio::as_tuple);
+    if (e || ended[0] == group.size()) co_return e;
+  }
+}
+
+/// The manual's recovery loop.
+asio::awaitable<void> recover(convene::communicator group, bool is_busy) {
+  while (const convene::error cause = co_await work(group, is_busy)) {
+    const std::string_view text = cause.message();
+    say(fmt::format("heard: {}", text.substr(text.find("rank"))));
+    const auto [e, rest] = co_await group.shrink(asio::as_tuple);
+    if (e) {
+      say(fmt::format("refused, {}: {}", e.code().message(), e.message()));
+      co_return;
+    }
+    group = rest;
+    say(fmt::format("group {}", group.members()));
+  }
+  say(fmt::format("ends in {}", group.members()));
+  co_await group.close();
+}
+
 /// `step` is a word, and for some a number after it. Transfers are between ranks 0 and 1.
 asio::awaitable<void> take_step(convene::communicator world, std::string step, int number) {
   const int peer = 1 - world.rank();
@@ -137,6 +168,8 @@ asio::awaitable<void> take_step(convene::communicator world, std::string step, i
     read_input();
   } else if (step == "fork") {
     co_await fork_and_wait(world);
+  } else if (step == "recover") {
+    co_await recover(world, number != 0);
   } else if (step == "barrier") {
     co_await world.barrier();
   } else if (step == "send") {

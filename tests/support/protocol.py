@@ -9,7 +9,7 @@ from support import store_client as q
 
 MESSAGES, LIFELINE = range(2)
 HELLO, FAILED, JOINED, LINKED = range(4)
-VERSION = 6
+VERSION = 7
 MAGIC = b"convene1"
 GREETING_BYTES, CHALLENGE_BYTES, PROOF_BYTES = 58, 41, 32
 REFUSED = bytes(PROOF_BYTES)

@@ -20,12 +20,13 @@ namespace {
 
 // A test compares this with the library's sources.
 constexpr std::array known_variables{
-    "CONVENE_ALGORITHM", "CONVENE_ATTEMPT",      "CONVENE_CONNECT_TIMEOUT",
-    "CONVENE_CUDART",    "CONVENE_CUDA_POLLING", "CONVENE_FLIGHT_RECORDER",
-    "CONVENE_INTERFACE", "CONVENE_IO",           "CONVENE_JOB",
-    "CONVENE_LINK",      "CONVENE_LIVENESS",     "CONVENE_LOG",
-    "CONVENE_NCCL",      "CONVENE_SECRET",       "CONVENE_SINGLE_COPY",
-    "CONVENE_SPIN",      "CONVENE_TIMEOUT",      "CONVENE_TRACE"};
+    "CONVENE_ALGORITHM",   "CONVENE_ATTEMPT",      "CONVENE_CONNECT_TIMEOUT",
+    "CONVENE_CUDART",      "CONVENE_CUDA_POLLING", "CONVENE_FLIGHT_RECORDER",
+    "CONVENE_INTERFACE",   "CONVENE_IO",           "CONVENE_JOB",
+    "CONVENE_LINK",        "CONVENE_LIVENESS",     "CONVENE_LOG",
+    "CONVENE_NCCL",        "CONVENE_QUORUM",       "CONVENE_SECRET",
+    "CONVENE_SINGLE_COPY", "CONVENE_SPIN",         "CONVENE_TIMEOUT",
+    "CONVENE_TRACE"};
 
 variables own_variables() {
   variables own = current_variables();

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+namespace convene::core {
+
+/// Why a link has ended.
+struct disconnection {
+  std::string_view why;
+  /// Whether the peer will never again talk to anybody, and kept this link until then. Otherwise it
+  /// may be alive, and going on with others.
+  bool peer_is_gone = false;
+};
+
+inline constexpr disconnection process_ended{"its process ended", true};
+inline constexpr disconnection links_closed{"it has closed its links", true};
+inline constexpr disconnection host_silent{"its host stopped answering"};
+inline constexpr disconnection connection_reset{"the connection was reset"};
+inline constexpr disconnection malformed_frame{"it sent a malformed frame"};
+
+}  // namespace convene::core

@@ -1,0 +1,98 @@
+#include "mesh/consensus.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace convene::mesh {
+
+void consensus::begin(std::vector<int> members, bool needs_quorum, const link_state& links) {
+  members_ = std::move(members);
+  needs_quorum_ = needs_quorum;
+  round_ = 1;
+  own_.links = trusted(links);
+  own_.proposal = links.linked;
+  tally alone(members_, needs_quorum_);
+  alone.add(self_, own_);
+  own_.has_quorum = alone.has_quorum(own_.proposal);
+}
+
+/// A rival may have helped another side to its quorum before it went, so it still counts.
+link_state consensus::trusted(link_state links) const noexcept {
+  links.gone &= ~rivals_;
+  return links;
+}
+
+bool consensus::hear(int peer, const vote& v) {
+  voter& from = voters_[static_cast<std::size_t>(peer)];
+  if (peer == self_ || std::exchange(from.decided, v.decided)) return false;
+  if (from.decided) {
+    if (!decision_) decision_ = v.proposal;
+    return true;
+  }
+  if (!v.proposal[static_cast<std::size_t>(self_)]) rivals_.set(static_cast<std::size_t>(peer));
+  from.votes.push_back(v);
+  return from.votes.size() <= 2;  // It cannot finish a round without our vote.
+}
+
+bool consensus::advance(const link_state& links) {
+  if (own_.decided || is_hopeless()) return false;
+  if (decision_) {
+    own_.proposal = *decision_;
+    own_.decided = true;
+    return true;
+  }
+  const auto is_missing = [&](int peer) {
+    return links.linked[static_cast<std::size_t>(peer)] && awaits(peer);
+  };
+  if (std::ranges::any_of(members_, is_missing)) return false;
+
+  tally votes(members_, needs_quorum_);
+  bool has_hope = own_.has_quorum;
+  votes.add(self_, own_);
+  for (const int peer : members_) {
+    const std::vector<vote>& queue = voters_[static_cast<std::size_t>(peer)].votes;
+    if (queue.empty()) continue;
+    votes.add(peer, queue.front());
+    has_hope = has_hope || queue.front().has_quorum;
+  }
+  own_ = next_vote(votes, links);
+  for (voter& from : voters_) {
+    if (!from.votes.empty()) from.votes.erase(from.votes.begin());
+  }
+  ++round_;
+  // A set that one member has found takes a round to reach the others.
+  rounds_without_quorum_ = has_hope || own_.has_quorum ? 0 : rounds_without_quorum_ + 1;
+  return !is_hopeless();
+}
+
+vote consensus::next_vote(const tally& votes, const link_state& links) {
+  const peer_set& side = own_.proposal;
+  vote next = own_;
+  const std::optional<unanimity> before = std::exchange(last_round_, std::nullopt);
+  if (votes.all_of(side, [&](const vote& v) { return v.proposal == side; })) {
+    last_round_ = {side, votes.has_quorum(side)};
+    const bool is_stable = before && before->proposal == side;
+    if (is_stable &&
+        votes.all_of(side, [&](const vote& v) { return v.accepted_in == round_ - 1; })) {
+      next.proposal = own_.accepted;
+      next.decided = true;
+      return next;
+    }
+    const bool is_everybody = votes.all_of(
+        side, [&](const vote& v) { return (side | v.links.gone).count() == members_.size(); });
+    const vote& latest = votes.latest_to_accept(side);
+    if (is_everybody && (is_stable || latest.accepted_in == 0)) {
+      next.accepted = side;  // Only the dead can have decided on anything else.
+      next.accepted_in = round_;
+    } else if (is_stable && before->has_quorum) {
+      next.accepted = latest.accepted_in != 0 ? latest.accepted : side;
+      next.accepted_in = round_;
+    }
+  }
+  next.links = trusted(links);
+  next.proposal = votes.best_proposal(self_, links.linked);
+  next.has_quorum = votes.has_quorum(next.proposal);
+  return next;
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "mesh/tally.hpp"
+
+namespace convene::mesh {
+
+/// One member's part in agreeing on who goes on after a shrink, whoever dies and whichever links
+/// fail meanwhile. It is Paxos with no leader, in which a round is a ballot; docs/architecture.md
+/// gives the rules, and why they are safe.
+///
+/// It relies on links that keep their order, and on hearing of a link's end only after its votes.
+class consensus {
+ public:
+  consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
+
+  /// `members` are the group's peers in rank order. Then send `own()`.
+  void begin(std::vector<int> members, bool needs_quorum, const link_state& links);
+
+  /// Also before `begin`. Returns false if an honest peer could not have sent it.
+  bool hear(int peer, const vote& v);
+
+  /// Ends the round if it can, and returns whether it did. If so, send `own()`.
+  bool advance(const link_state& links);
+
+  const vote& own() const noexcept { return own_; }
+
+  /// Whether a vote is out on which another member may have decided.
+  bool committed() const noexcept { return round_ > 1; }
+
+  /// Whether the round needs a vote from `peer`, for as long as there is a link to it.
+  bool awaits(int peer) const noexcept {
+    return peer != self_ && voters_[static_cast<std::size_t>(peer)].votes.empty();
+  }
+
+  /// Whether neither this member nor any that it hears can find a quorum. It then votes no more.
+  bool is_hopeless() const noexcept { return rounds_without_quorum_ == 2; }
+
+  /// Whether its latest proposal had a quorum, even if another has been decided since.
+  bool has_quorum() const noexcept { return own_.has_quorum; }
+
+ private:
+  struct voter {
+    std::vector<vote> votes;  // For this round and the next.
+    bool decided = false;
+  };
+
+  /// A proposal that all its members made in one round.
+  struct unanimity {
+    peer_set proposal;
+    bool has_quorum = false;
+  };
+
+  vote next_vote(const tally& votes, const link_state& links);
+  link_state trusted(link_state links) const noexcept;
+
+  int self_;
+  std::vector<voter> voters_;
+  std::vector<int> members_;
+  bool needs_quorum_ = true;
+  vote own_;
+  std::uint32_t round_ = 0;
+  std::optional<unanimity> last_round_;
+  std::optional<peer_set> decision_;  // As heard from another.
+  peer_set rivals_;                   // Those that have proposed to go on without this member.
+  int rounds_without_quorum_ = 0;
+};
+
+}  // namespace convene::mesh

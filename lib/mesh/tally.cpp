@@ -1,0 +1,110 @@
+#include "mesh/tally.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace convene::mesh {
+
+tally::tally(std::span<const int> members, bool needs_quorum)
+    : members_(members),
+      needs_quorum_(needs_quorum),
+      votes_(static_cast<std::size_t>(std::ranges::max(members)) + 1) {}
+
+void tally::add(int peer, const vote& v) {
+  voters_.set(static_cast<std::size_t>(peer));
+  votes_[static_cast<std::size_t>(peer)] = &v;
+}
+
+std::vector<std::size_t> tally::list(const peer_set& set) const {
+  std::vector<std::size_t> peers;
+  for (const int member : members_) {
+    if (const auto peer = static_cast<std::size_t>(member); set[peer]) peers.push_back(peer);
+  }
+  return peers;
+}
+
+const vote& tally::latest_to_accept(const peer_set& set) const {
+  return *votes_[std::ranges::max(list(set), {},
+                                  [this](std::size_t peer) { return votes_[peer]->accepted_in; })];
+}
+
+peer_set tally::gone_for(const peer_set& set) const {
+  peer_set gone;
+  for (const std::size_t peer : list(set & voters_)) gone |= votes_[peer]->links.gone;
+  return gone;
+}
+
+bool tally::has_quorum(const peer_set& set) const {
+  if (!needs_quorum_) return true;
+  const std::vector<std::size_t> counted = list(set | ~gone_for(set));
+  const std::size_t twice = 2 * set.count();
+  return twice > counted.size() || (twice == counted.size() && set[counted.front()]);
+}
+
+tally::conflicts tally::conflicts_in(const peer_set& set, bool counts_stalls) const {
+  conflicts between(votes_.size());
+  for (const std::size_t peer : list(set)) {
+    const link_state& links = votes_[peer]->links;
+    const peer_set bad = set & (counts_stalls ? links.suspects | ~links.linked : ~links.linked);
+    if (bad.none()) continue;
+    for (const std::size_t other : list(bad)) {
+      if (other == peer) continue;
+      between[peer].set(other);
+      between[other].set(peer);  // It may not have noticed yet.
+    }
+  }
+  return between;
+}
+
+/// Starts from `kept`, and again and again keeps the candidate that rules out the fewest others.
+peer_set tally::find_clique(peer_set candidates, const conflicts& between,
+                            const peer_set& kept) const {
+  for (const std::size_t peer : list(kept)) candidates &= ~between[peer];
+  std::vector<std::size_t> open = list(candidates);
+  const auto cost = [&](std::size_t peer) { return (between[peer] & candidates).count(); };
+  while (true) {
+    std::erase_if(open, [&](std::size_t peer) { return !candidates[peer] || cost(peer) == 0; });
+    if (open.empty()) return candidates;
+    candidates &= ~between[std::ranges::min(open, {}, cost)];
+  }
+}
+
+/// A host that was silent for a while may have lost only one of its links, and by size alone the
+/// healthy rank at the other end would go as often as it. But all its links have stalled. So the
+/// most members with no stall between them come before the most members.
+bool tally::is_better(const peer_set& one, const peer_set& other) const {
+  const auto demerit = [this](const peer_set& set) {
+    const peer_set sound = find_clique(set, conflicts_in(set, true), {});
+    std::size_t stalls = 0;
+    for (const std::size_t peer : list(set)) stalls += votes_[peer]->links.suspects.count();
+    return std::tuple(!has_quorum(set), (~sound).count(), (~set).count(), stalls);
+  };
+  if (const auto order = demerit(one) <=> demerit(other); order != 0) return order < 0;
+  const std::vector<std::size_t> differing = list(one ^ other);
+  return !differing.empty() && one[differing.front()];
+}
+
+peer_set tally::best_proposal(int self, const peer_set& reachable) const {
+  const auto own = static_cast<std::size_t>(self);
+  const peer_set candidates = (voters_ & reachable & ~gone_for(voters_)).set(own);
+  const conflicts lost_links = conflicts_in(candidates, false);
+  const peer_set alone = peer_set().set(own);
+  const peer_set sound = find_clique(candidates, conflicts_in(candidates, true), alone);
+  peer_set best = find_clique(candidates, lost_links, sound);
+  if (const peer_set largest = find_clique(candidates, lost_links, alone);
+      largest != best && is_better(largest, best)) {
+    best = largest;
+  }
+  std::vector<peer_set> seen{best};
+  for (const std::size_t peer : list(voters_)) {
+    const peer_set& set = votes_[peer]->proposal;
+    if (!set[own] || (set & ~candidates).any() || std::ranges::find(seen, set) != seen.end())
+      continue;
+    seen.push_back(set);
+    const auto is_linked_to_all = [&](const vote& v) { return (set & ~v.links.linked).none(); };
+    if (all_of(set, is_linked_to_all) && is_better(set, best)) best = set;
+  }
+  return best;
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "mesh/vote.hpp"
+
+namespace convene::mesh {
+
+/// The votes that one member has for one round, and what follows from them about who should go on.
+///
+/// What it says of a set depends only on the votes of that set's members. Each of them has all of
+/// those, so they judge the set alike, whoever else they can hear.
+class tally {
+ public:
+  /// `members` are the group's peers in rank order, and outlive it.
+  tally(std::span<const int> members, bool needs_quorum);
+
+  /// `v` outlives it.
+  void add(int peer, const vote& v);
+
+  /// Whether every member of `set` has voted, and `holds(vote)` for each.
+  template <class Predicate>
+  bool all_of(const peer_set& set, Predicate holds) const {
+    if ((set & ~voters_).any()) return false;
+    for (const std::size_t peer : list(set)) {
+      if (!holds(*votes_[peer])) return false;
+    }
+    return true;
+  }
+
+  /// Of the votes of `set`, one that has accepted most lately. All of `set` have voted.
+  const vote& latest_to_accept(const peer_set& set) const;
+
+  /// Whether `set` is more than half of the members that it does not know to be gone, or half with
+  /// the lowest rank among them.
+  bool has_quorum(const peer_set& set) const;
+
+  /// The best set within `reachable` that holds `self`, and whose members all have links to each
+  /// other: the best that it finds itself, or that any voter proposes.
+  peer_set best_proposal(int self, const peer_set& reachable) const;
+
+ private:
+  /// By peer: those with which it cannot be in one set.
+  using conflicts = std::vector<peer_set>;
+
+  /// In rank order.
+  std::vector<std::size_t> list(const peer_set& set) const;
+  peer_set gone_for(const peer_set& set) const;
+  conflicts conflicts_in(const peer_set& set, bool counts_stalls) const;
+  peer_set find_clique(peer_set candidates, const conflicts& between, const peer_set& kept) const;
+  bool is_better(const peer_set& one, const peer_set& other) const;
+
+  std::span<const int> members_;
+  bool needs_quorum_;
+  peer_set voters_;
+  std::vector<const vote*> votes_;  // By peer.
+};
+
+}  // namespace convene::mesh

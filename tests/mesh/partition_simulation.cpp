@@ -1,0 +1,268 @@
+#include <bit>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "mesh/network.hpp"
+#include "mesh/simulation.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+using members = std::vector<int>;
+
+/// A rank that runs the manual's recovery loop: it watches its group, and shrinks it when told to.
+struct member {
+  explicit member(mesh::node& n) : node(n), group(&n.world()) {}
+  ~member() {
+    if (call) node.fail(*call, error(errc::closed));
+  }
+
+  mesh::node& node;
+  mesh::lane* group;  // Null once it has left.
+  mesh::lane* forming = nullptr;
+  std::optional<mesh::exchange> call;  // A shrink if it is `forming`, and otherwise a watch.
+  bool must_shrink = false;
+  std::vector<members> line;
+  error exclusion;
+};
+
+class partitioning {
+ public:
+  partitioning(std::uint64_t seed, outage kind, partition_coverage& seen)
+      : dice_(seed),
+        fate_(mix(seed)),
+        kind_(kind),
+        seen_(seen),
+        size_((kind == outage::blip ? 3 : 2) + dice_.rank(6)),
+        net_(dice_, size_, mesh::limits::for_size(size_)),
+        pace_(std::size_t{4} << fate_.below(7)),
+        mishaps_(kind == outage::anything ? 1 + fate_.below(12) : 0) {
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+  }
+
+  void run() {
+    if (kind_ == outage::blip) begin_blip();
+    if (kind_ == outage::lasting) cut_for_good();
+    do {
+      settle();
+    } while (interfere());
+    check_the_line();
+    if (kind_ == outage::blip) check_the_healthy();
+    if (kind_ == outage::lasting) check_the_size();
+    is_over_ = true;
+    settle();
+    net_.check_that_nothing_remains();
+  }
+
+ private:
+  member& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  void settle() {
+    run_until_quiet(
+        dice_, size_,
+        [this](std::size_t /*step*/) {
+          if (!is_over_ && fate_.one_in(pace_)) interfere();
+        },
+        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+  }
+
+  /// A host with a minority of the ranks goes silent. Its own ranks may be too frozen to notice.
+  void begin_blip() {
+    for (int left = 1 + fate_.rank((size_ - 1) / 2); left > 0; --left)
+      flaky_.insert(fate_.rank(size_));
+    const bool is_frozen = fate_.one_in(2);
+    for (const int sick : flaky_) {
+      for (int other = 0; other < size_; ++other) {
+        if (flaky_.contains(other)) continue;
+        net_.block(sick, other);
+        net_.block(other, sick);
+        net_.node(other).stalled(sick);
+        if (!is_frozen) net_.node(sick).stalled(other);
+      }
+    }
+  }
+
+  void cut_for_good() {
+    const std::size_t rarity = 2 + fate_.below(8);
+    for (int a = 0; a < size_; ++a) {
+      for (int b = 0; b < size_; ++b) {
+        if (a != b && fate_.one_in(rarity)) net_.block(a, b);
+      }
+    }
+  }
+
+  /// Returns false if nothing is left to happen.
+  bool interfere() {
+    const std::vector<std::pair<int, int>> stalls = net_.stalls();
+    if (mishaps_ > 0 && (stalls.empty() || fate_.one_in(2))) {
+      --mishaps_;
+      cause_mishap();
+    } else if (stalls.empty()) {
+      return false;
+    } else if (kind_ != outage::lasting && fate_.one_in(3)) {
+      net_.heal();
+    } else {
+      const auto [rank, peer] = stalls[fate_.below(stalls.size())];
+      net_.drop_link(rank, peer, core::host_silent);
+    }
+    return true;
+  }
+
+  void cause_mishap() {
+    const int a = fate_.rank(size_);
+    const int b = (a + 1 + fate_.rank(size_ - 1)) % size_;
+    if (net_.is_dead(a)) return;
+    const std::size_t choice = fate_.below(8);
+    if (choice == 0) {
+      net_.block(a, b);
+    } else if (choice == 1) {
+      divide(fate_.below(std::size_t{1} << size_));
+    } else if (choice < 4) {
+      net_.drop_link(a, b, core::connection_reset);
+    } else if (choice < 6) {
+      net_.kill(a);
+    } else if (choice == 6 && at(a).forming != nullptr) {
+      at(a).node.fail(*at(a).call, error(errc::cancelled));
+    } else {
+      at(a).must_shrink = true;
+    }
+  }
+
+  /// `side` has a bit for each rank.
+  void divide(std::size_t side) {
+    for (int a = 0; a < size_; ++a) {
+      for (int b = 0; b < size_; ++b) {
+        if (((side >> a ^ side >> b) & 1U) != 0) net_.block(a, b);
+      }
+    }
+  }
+
+  bool act(member& m) {
+    if (net_.is_dead(m.node.rank())) return false;
+    if (dice_.one_in(5)) return advance(m);
+    const int peer = dice_.rank(size_);
+    return dice_.one_in(2) ? net_.write(m.node.rank(), peer) : net_.read(m.node.rank(), peer);
+  }
+
+  bool sweep() {
+    bool progress = false;
+    for (member& m : ranks_) {
+      if (net_.is_dead(m.node.rank())) continue;
+      progress |= net_.serve_all_links(m.node.rank());
+      progress |= advance(m);
+    }
+    return progress;
+  }
+
+  bool advance(member& m) {
+    if (m.group == nullptr) return false;
+    if (m.call && m.node.has_ready()) {
+      const error failure = m.node.take_ready().failure;
+      m.call.reset();
+      m.must_shrink = !is_over_;
+      if (m.forming != nullptr) end_shrink(m, *std::exchange(m.forming, nullptr), failure);
+    } else if (m.call) {
+      if (m.forming != nullptr || (!m.must_shrink && !is_over_)) return false;
+      m.node.fail(*m.call, error(errc::cancelled));
+    } else if (is_over_) {
+      m.node.leave(*std::exchange(m.group, nullptr));
+    } else if (m.must_shrink) {
+      m.forming = &m.node.begin_shrink(m.call.emplace(), *m.group, true);
+    } else {
+      m.node.watch(m.call.emplace(), *m.group);
+    }
+    return true;
+  }
+
+  void end_shrink(member& m, mesh::lane& formed, const error& failure) {
+    if (!failure) {
+      require(!m.exclusion, "a rank that has been refused stays so");
+      m.line.push_back(formed.ranks->peers());
+      m.node.leave(*std::exchange(m.group, &formed));
+      m.must_shrink = false;
+      ++seen_.groups;
+      return;
+    }
+    m.node.put_away_shrink(formed);
+    if (failure == errc::cancelled) return;
+    require(failure == errc::no_quorum || failure == errc::peer_lost, failure.message());
+    ++(failure == errc::no_quorum ? seen_.without_quorum : seen_.left_out);
+    m.exclusion = failure;
+    // A stubborn user calls it again, perhaps after the others have moved on.
+    if (fate_.one_in(2)) m.node.leave(*std::exchange(m.group, nullptr));
+  }
+
+  void check_the_line() {
+    for (const member& m : ranks_) {
+      for (const member& other : ranks_) compare(m, other);
+      if (net_.is_dead(m.node.rank()) || m.exclusion) continue;
+      require(m.forming == nullptr, "every shrink ends");
+      for (const int a : m.group->ranks->peers()) {
+        if (m.group->of(a).left) continue;
+        for (const int b : m.group->ranks->peers()) {
+          require(m.group->of(b).left || net_.is_linked(a, b), "every member hears of every loss");
+        }
+      }
+    }
+  }
+
+  /// Only a rank that died with its last group unused may have had another than the rest.
+  void compare(const member& m, const member& other) const {
+    const auto [ours, theirs] = std::ranges::mismatch(m.line, other.line);
+    if (ours == m.line.end() || theirs == other.line.end()) return;
+    const auto died_with = [this](const member& owner, auto group, const member& bystander) {
+      return net_.is_dead(owner.node.rank()) && group + 1 == owner.line.end() &&
+             std::ranges::count(*group, bystander.node.rank()) == 1;
+    };
+    require(died_with(m, ours, other) || died_with(other, theirs, m),
+            fmt::format("one line of groups goes on, but rank {} has {} and rank {} has {}",
+                        m.node.rank(), m.line, other.node.rank(), other.line));
+  }
+
+  void check_the_healthy() const {
+    for (const member& m : ranks_) {
+      require(flaky_.contains(m.node.rank()) || !m.exclusion,
+              fmt::format("rank {} is healthy, and {} are not, but: {}", m.node.rank(), flaky_,
+                          m.exclusion.message()));
+    }
+  }
+
+  /// Against a search of every set. Ranks that are refused and leave can give a smaller one a
+  /// quorum.
+  void check_the_size() const {
+    int best = 0;
+    for (unsigned set = 1; set < 1U << size_; ++set) {
+      const int count = std::popcount(set);
+      bool may_go_on = 2 * count > size_ || (2 * count == size_ && (set & 1U) != 0);
+      for (int a = 0; a < size_; ++a) {
+        for (int b = 0; b < a; ++b)
+          may_go_on = may_go_on && ((set >> a & set >> b & 1U) == 0 || net_.is_linked(a, b));
+      }
+      if (may_go_on) best = std::max(best, count);
+    }
+    const auto kept = std::ranges::count_if(ranks_, [](const member& m) { return !m.exclusion; });
+    require(kept >= best, fmt::format("{} ranks could go on, but {} do", best, kept));
+  }
+
+  dice dice_;
+  dice fate_;
+  outage kind_;
+  partition_coverage& seen_;
+  int size_;
+  network net_;
+  std::size_t pace_;  // How many steps there are between two interferences, on average.
+  std::size_t mishaps_;
+  std::deque<member> ranks_;
+  std::set<int> flaky_;
+  bool is_over_ = false;
+};
+
+}  // namespace
+
+void simulate_partition(std::uint64_t seed, outage kind, partition_coverage& seen) {
+  partitioning(seed, kind, seen).run();
+}
+
+}  // namespace convene::test
