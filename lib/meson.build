@@ -4,6 +4,7 @@ private_includes = include_directories('.')
 highway = dependency('libhwy', version: '>=1.0', include_type: 'system')
 uring = dependency('liburing', version: '>=2.2', include_type: 'system')
 crypto = dependency('libcrypto', version: '>=3', include_type: 'system')
+ssl = dependency('libssl', version: '>=3', include_type: 'system')
 dl = cxx.find_library('dl', required: false)
 boost_context = dependency('boost', modules: ['context'], include_type: 'system')
 
@@ -54,7 +55,7 @@ endif
 
 library_target = {
   'include_directories': [public_includes, private_includes],
-  'dependencies': [asio, threads, fmt, private_gloo, highway, uring, boost_context, crypto, dl, dlpack],
+  'dependencies': [asio, threads, fmt, private_gloo, highway, uring, boost_context, ssl, crypto, dl, dlpack],
   'cpp_args': library_args,
   'pic': true,
 }

@@ -39,7 +39,7 @@ endif
 pkgconfig = import('pkgconfig')
 description = 'Collectives and tensor transfers that a C++20 server can co_await'
 cflags = ['-std=c++20'] + asio_macros + (asio_folder == '' ? [] : ['-isystem' + '${prefix}' / asio_folder])
-packages_below = ['fmt', 'libhwy', 'liburing', 'libcrypto']
+packages_below = ['fmt', 'libhwy', 'liburing', 'libssl', 'libcrypto']
 libraries_below = ['-lglpN', boost_context.partial_dependency(link_args: true), dl]
 # Even /usr/local gets one, since the loader sees nothing new there until ldconfig has run.
 rpath = get_option('prefix') in ['/', '/usr'] ? [] : ['-Wl,-rpath,${libdir}']

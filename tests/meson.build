@@ -33,12 +33,12 @@ if cxx.get_id() == 'clang'
 endif
 
 units = {
-  'core': ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp'],
+  'core': ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp', 'core/tls_test.cpp'],
   'tensor': ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
   'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
   'link': ['link/arena_test.cpp', 'link/link_test.cpp'],
   'observe': ['observe/observer_test.cpp', 'observe/trace_test.cpp'],
-  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/traffic_simulation.cpp'],
+  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/traffic_simulation.cpp'],
   'cpu': ['cpu/cpu_test.cpp'],
   'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
   'comm': ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
@@ -89,6 +89,8 @@ if not for_threads
     'cpu/test_hosts',
     'link/test_links',
     'link/test_liveness',
+    'link/test_tls',
+    'rendezvous/test_access',
     'rendezvous/test_addresses',
     'rendezvous/test_environment',
     'rendezvous/test_jobs',

@@ -51,9 +51,11 @@ class config {
   /// `CONVENE_ATTEMPT`, or torchrun's restart count on a single node. A group ignores what a lower
   /// attempt has left at its port, and refuses that attempt's ranks.
   int attempt = 0;
-  /// `CONVENE_SECRET`: only those who have it are let in. Make it long and random. It is never
-  /// sent, and it does not encrypt traffic.
+  /// `CONVENE_SECRET`, or the contents of the file that `CONVENE_SECRET_FILE` names: only those who
+  /// have it are let in, and TLS is keyed from it. Make it long and random. It is never sent.
+  /// If it is empty, only processes of the same user on rank 0's host are let in.
   std::string secret;
+  security_kind security = security_kind::encrypt;  ///< `CONVENE_SECURITY`
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;
 

@@ -42,8 +42,9 @@ class initiate_connect {
 /// - **Errors**: `invalid_argument` or `unsupported` for a bad setting, and on every rank if one
 ///   lacks its GPU, the driver or a library; `timed_out`, naming the ranks that never came, after
 ///   `opts.timeout` or else `config::connect_timeout`; `unauthorized` if the group has another
-///   secret, or is a later attempt; `mismatch` if two ranks have one number, or differ in size,
-///   algorithm, backend, having a GPU or protocol version; `peer_lost` if one dies meanwhile;
+///   secret, has none and is another user's or host's, or is a later attempt; `mismatch` if two
+///   ranks have one number, or differ in size, algorithm, security, quorum, backend, having a GPU
+///   or protocol version; `peer_lost` if one dies meanwhile;
 ///   `limit_exceeded` past a limit; that or `backend_failure` if the system, NCCL or the backend
 ///   refuses something.
 /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this

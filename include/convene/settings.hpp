@@ -26,6 +26,13 @@ enum class algorithm_kind {
   direct,     ///< convene's own.
 };
 
+/// Who gets into a group, and what the network sees. Every rank must choose the same.
+enum class security_kind {
+  encrypt,       ///< Whoever proves the secret, with TLS 1.3 between hosts.
+  authenticate,  ///< The same ranks, in the clear.
+  none,          ///< Anybody who reaches the port, in the clear. The secret is ignored.
+};
+
 /// Who asks CUDA whether a GPU operation has finished.
 enum class polling_kind {
   loop,    ///< The communicator's executor.

@@ -77,7 +77,8 @@ rendezvous::meeting_place meeting_place_of(const config& settings) {
           .on_one_host = launched.on_one_host,
           .name = settings.name,
           .attempt = settings.attempt,
-          .secret = settings.secret,
+          .secret = settings.security == security_kind::none ? "" : settings.secret,
+          .security = settings.security,
           .network_interface = settings.network_interface,
           .external_store = settings.external_store,
           .liveness = settings.liveness};
@@ -100,14 +101,16 @@ class connector {
         settings_(settings),
         log_(comm::logger_of(settings)),
         tasks_(strand),
-        pairing_(tasks_,
-                 {settings.rank, settings.size, settings.link, settings.secret, settings.liveness,
-                  settings.single_copy},
-                 log_),
+        pairing_(
+            tasks_,
+            {settings.rank, settings.size, settings.link,
+             settings.security == security_kind::encrypt, settings.liveness, settings.single_copy},
+            log_),
         meeting_(
             tasks_, meeting_place_of(settings),
             {.version = mesh::protocol_version,
              .rank = settings.rank,
+             .security = settings.security,
              .size = settings.size,
              .terms = terms_of(settings),
              .address = {}},
@@ -149,7 +152,7 @@ class connector {
     link::connections links;
     if (settings_.size > 1) {
       std::vector<std::string> addresses = co_await meeting_.gather();
-      links = co_await pairing_.link_all(std::move(addresses), meeting_.number(),
+      links = co_await pairing_.link_all(std::move(addresses), meeting_.credentials(),
                                          meeting_.store_host());
     }
     // The engine comes first, so that a rank that cannot have one fails the others' connect too.
@@ -172,7 +175,7 @@ class connector {
   void make_engine(link::connections links) {
     const int rank = settings_.rank;
     const std::uint64_t id =
-        settings_.size > 1 ? comm::scramble(meeting_.number()) : core::random_value();
+        settings_.size > 1 ? comm::scramble(meeting_.credentials().meeting) : core::random_value();
     engine_ =
         comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
                              backend_of(settings_), link::make_local_hub(rank, 1), {&rank, 1});

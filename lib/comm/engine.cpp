@@ -64,7 +64,7 @@ engine::~engine() { unwatch_all(); }
 
 void engine::add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
   const int fd = transport->descriptor();
-  for (const int peer : peers) link_names_[static_cast<std::size_t>(peer)] = transport->name();
+  for (const int peer : peers) link_names_[static_cast<std::size_t>(peer)] = transport->name(peer);
   links_.add(std::move(transport), peers);
   if (fd >= 0) watch(fd);
 }

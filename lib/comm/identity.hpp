@@ -19,12 +19,9 @@ constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) n
   return scramble(scramble(parent + 1) + number);
 }
 
-/// Of a split, a shrink or a plan. A peer never uses a name twice, and every member has seen the
-/// first's.
+/// Of a split, a shrink or a plan. Every member of a split or a plan has heard the first open it.
 inline std::uint64_t id_of_group(std::uint64_t world, const mesh::lane& formed) noexcept {
-  const int first = formed.ranks->peer_of(0);
-  return world ^
-         scramble(formed.of(first).name * mesh::max_peers + static_cast<std::uint64_t>(first));
+  return world ^ scramble(formed.agreed_name.value_or(formed.name_by(formed.ranks->peer_of(0))));
 }
 
 }  // namespace convene::comm

@@ -89,7 +89,8 @@ config config::from_environment() {
       static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));
   settings.attempt = rendezvous::read_attempt(place.size);
   settings.job = core::read_text("CONVENE_JOB").value_or("");
-  settings.secret = core::read_text("CONVENE_SECRET").value_or("");
+  settings.secret = rendezvous::read_secret();
+  settings.security = rendezvous::read_security();
   settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
   settings.cudart_library = core::read_text("CONVENE_CUDART").value_or("");
   settings.nccl_library = core::read_text("CONVENE_NCCL").value_or("");
@@ -123,6 +124,8 @@ void comm::check_settings(const config& settings) {
   if (settings.backend) require_short(settings.backend->name(), "the backend's name");
   if (settings.attempt < 0)
     core::raise(errc::invalid_argument, "attempt is {}, but counts from 0", settings.attempt);
+  if (settings.security < security_kind::encrypt || settings.security > security_kind::none)
+    core::raise(errc::invalid_argument, "security is not one of security_kind's values");
   require_positive(settings.timeout, "timeout");
   require_positive(settings.connect_timeout, "connect_timeout");
   require_positive(settings.liveness, "liveness");

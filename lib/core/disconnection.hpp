@@ -17,5 +17,6 @@ inline constexpr disconnection links_closed{"it has closed its links", true};
 inline constexpr disconnection host_silent{"its host stopped answering"};
 inline constexpr disconnection connection_reset{"the connection was reset"};
 inline constexpr disconnection malformed_frame{"it sent a malformed frame"};
+inline constexpr disconnection record_altered{"a TLS record was altered on its way"};
 
 }  // namespace convene::core

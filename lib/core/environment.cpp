@@ -50,13 +50,16 @@ std::optional<std::size_t> find_keyword(const std::string& given,
 
 }  // namespace
 
+std::string_view trim(std::string_view text) noexcept {
+  constexpr std::string_view blanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+  return text.substr(0, text.find_last_not_of(blanks) + 1);
+}
+
 std::optional<std::string> read_text(const char* name) {
   const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
-  const std::string_view value = raw != nullptr ? raw : "";
-  constexpr std::string_view blanks = " \t\r\n";
-  const std::size_t first = value.find_first_not_of(blanks);
-  if (first == std::string_view::npos) return std::nullopt;
-  return std::string(value.substr(first, value.find_last_not_of(blanks) + 1 - first));
+  const std::string_view value = trim(raw != nullptr ? raw : "");
+  return value.empty() ? std::nullopt : std::optional<std::string>(value);
 }
 
 std::optional<int> read_number(const char* name, int least, int most) {

@@ -11,6 +11,9 @@
 
 namespace convene::core {
 
+/// Without the blanks around it.
+std::string_view trim(std::string_view text) noexcept;
+
 std::optional<std::string> read_text(const char* name);
 
 std::optional<int> read_number(const char* name, int least, int most);

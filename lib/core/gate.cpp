@@ -24,7 +24,8 @@ constexpr auto leeway_with_room = 3s;
 // Descriptors that were in use for a moment are back by then.
 constexpr auto time_to_recover = 1s;
 
-/// A rank has up to four listeners, which together take at most a quarter of its descriptors.
+/// A rank has up to four listeners that keep callers, which together take at most a quarter of its
+/// descriptors.
 std::size_t lobby_capacity() noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -52,7 +53,7 @@ stream gate::visitor::admit() {
   return std::move(socket_);
 }
 
-asio::awaitable<introduction> gate::visitor::challenge(const credentials& own) {
+asio::awaitable<handshake> gate::visitor::challenge(const credentials& own) {
   handshake exchange(own, random_value<nonce>());
   while (exchange.wanted() > 0) {
     const std::string input = co_await read_exactly(socket_, exchange.wanted());
@@ -65,7 +66,7 @@ asio::awaitable<introduction> gate::visitor::challenge(const credentials& own) {
   if (exchange.state() == handshake::status::stranger) raise_protocol_error();
   if (exchange.state() != handshake::status::proved)
     raise(errc::unauthorized, "the caller's secret is not this rank's");
-  co_return exchange.caller();
+  co_return exchange;
 }
 
 gate::gate(scope& tasks, descriptor listener, logger log)

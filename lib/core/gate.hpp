@@ -35,7 +35,7 @@ class gate {
     void note_greeting() noexcept;
 
     /// Takes the listener's part in a `handshake`, and throws unless the caller proves itself.
-    asio::awaitable<introduction> challenge(const credentials& own);
+    asio::awaitable<handshake> challenge(const credentials& own);
 
     stream admit();
 

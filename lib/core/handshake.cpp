@@ -1,12 +1,9 @@
 #include "core/handshake.hpp"
 
-#include <openssl/crypto.h>
-#include <openssl/evp.h>
-
 #include <utility>
 
 #include "core/codec.hpp"
-#include "core/failure.hpp"
+#include "core/hmac.hpp"
 
 namespace convene::core {
 namespace {
@@ -14,18 +11,6 @@ namespace {
 constexpr std::uint64_t magic = 0x31656e65766e6f63;  // "convene1"
 constexpr std::size_t challenge_bytes = sizeof magic + 1 + sizeof(nonce);
 constexpr std::size_t greeting_bytes = challenge_bytes + 8 + 1 + 8;
-constexpr std::size_t proof_bytes = 32;
-
-std::string hmac(const std::string& key, const std::string& text) {
-  std::string digest(proof_bytes, '\0');
-  if (EVP_Q_mac(nullptr, "HMAC", nullptr, "SHA256", nullptr, key.data(), key.size(),
-                reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-                reinterpret_cast<unsigned char*>(digest.data()), digest.size(),
-                nullptr) == nullptr) {
-    raise(errc::backend_failure, "OpenSSL cannot compute HMAC-SHA256; check its configuration");
-  }
-  return digest;
-}
 
 }  // namespace
 
@@ -43,13 +28,13 @@ std::string handshake::take_output() noexcept { return std::exchange(output_, {}
 std::size_t handshake::wanted() const noexcept {
   if (state_ != status::unfinished) return 0;
   if (next_ == step::greeting) return greeting_bytes;
-  return next_ == step::challenge ? challenge_bytes : proof_bytes;
+  return next_ == step::challenge ? challenge_bytes : hmac_bytes;
 }
 
 void handshake::receive(std::string_view message) {
   if (next_ == step::callers_proof) {
     // Only a caller who has the secret gets something against which to test guesses.
-    output_ = verify("caller", message) ? proof_of("listener") : std::string(proof_bytes, '\0');
+    output_ = verify("caller", message) ? proof_of("listener") : std::string(hmac_bytes, '\0');
   } else if (next_ == step::listeners_proof) {
     verify("listener", message);
   } else {
@@ -58,7 +43,7 @@ void handshake::receive(std::string_view message) {
 }
 
 std::string handshake::opening() const {
-  return encoder().put(magic).put(!own_.secret.empty()).bytes() +
+  return encoder().put(magic).put(own_.was_given_secret()).bytes() +
          std::string(nonce_.data(), nonce_.size());
 }
 
@@ -78,7 +63,7 @@ void handshake::receive_opening(std::string_view message) {
   }
   transcript_ += message;
   if (listening) transcript_ += output_ = opening();
-  if ((has_secret != 0) == own_.secret.empty()) {
+  if ((has_secret != 0) != own_.was_given_secret()) {
     state_ = has_secret != 0 ? status::secret_only_there : status::secret_only_here;
     return;
   }
@@ -86,13 +71,18 @@ void handshake::receive_opening(std::string_view message) {
   next_ = listening ? step::callers_proof : step::listeners_proof;
 }
 
-std::string handshake::proof_of(std::string_view role) const {
-  return hmac(own_.secret, encoder().put(role).put(own_.audience).put(transcript_).bytes());
+std::string handshake::statement_of(std::string_view role) const {
+  return encoder().put(role).put(own_.audience).put(transcript_).bytes();
 }
 
+std::string handshake::proof_of(std::string_view role) const {
+  return hmac(own_.secret, statement_of(role));
+}
+
+std::string handshake::session_key() const { return proof_of("session"); }
+
 bool handshake::verify(std::string_view role, std::string_view proof) {
-  const bool right = proof.size() == proof_bytes &&
-                     CRYPTO_memcmp(proof.data(), proof_of(role).data(), proof_bytes) == 0;
+  const bool right = is_hmac(proof, own_.secret, statement_of(role));
   state_ = right ? status::proved : status::wrong_secret;
   return right;
 }

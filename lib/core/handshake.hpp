@@ -1,10 +1,10 @@
 #pragma once
 
 // How the two ends of a new connection prove to each other that they have the same secret, without
-// sending it. A group without a secret does the same with an empty one. There is no I/O here.
+// sending it. A group that lets anybody in does the same with an empty one. There is no I/O here.
 //
-//   caller    greeting:   magic, has a secret, nonce, meeting, purpose, caller
-//   listener  challenge:  magic, has a secret, nonce
+//   caller    greeting:   magic, was given a secret, nonce, meeting, purpose, caller
+//   listener  challenge:  magic, was given a secret, nonce
 //   caller    HMAC-SHA256(secret, "caller", audience, greeting, challenge)
 //   listener  HMAC-SHA256(secret, "listener", audience, greeting, challenge), or zeros to refuse
 //
@@ -24,6 +24,10 @@ struct credentials {
   std::string audience;
   /// Tells a caller who has come to the wrong place from one who has the wrong secret.
   std::uint64_t meeting = 0;
+  /// Whether rank 0 has made the secret up, for a group that was given none.
+  bool is_made_up = false;
+
+  bool was_given_secret() const noexcept { return !secret.empty() && !is_made_up; }
 };
 
 enum class purpose : std::uint8_t { messages, lifeline };
@@ -68,11 +72,15 @@ class handshake {
   /// To be believed only once `proved`.
   const introduction& caller() const noexcept { return caller_; }
 
+  /// Once `proved`: a key that only these two ends have, for this connection alone.
+  std::string session_key() const;
+
  private:
   enum class step { greeting, challenge, callers_proof, listeners_proof };
 
   std::string opening() const;
   void receive_opening(std::string_view message);
+  std::string statement_of(std::string_view role) const;
   std::string proof_of(std::string_view role) const;
   bool verify(std::string_view role, std::string_view proof);
 

@@ -7,6 +7,7 @@ library_sources += files(
   'fork.cpp',
   'gate.cpp',
   'handshake.cpp',
+  'hmac.cpp',
   'lifelines.cpp',
   'lineage.cpp',
   'log.cpp',
@@ -14,8 +15,10 @@ library_sources += files(
   'pending.cpp',
   'poller.cpp',
   'scope.cpp',
+  'secure_stream.cpp',
   'spin_policy.cpp',
   'tcp_state.cpp',
   'text.cpp',
   'threads.cpp',
+  'tls.cpp',
 )

@@ -80,6 +80,11 @@ asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds 
 tcp::endpoint local_endpoint(int socket) { return endpoint_of(socket, getsockname); }
 tcp::endpoint remote_endpoint(int socket) { return endpoint_of(socket, getpeername); }
 
+bool stays_on_host(int socket) {
+  const asio::ip::address far = remote_endpoint(socket).address();
+  return far.is_loopback() || far == local_endpoint(socket).address();
+}
+
 asio::awaitable<void> write_all(stream& socket, std::string_view bytes) {
   co_await asio::async_write(socket, asio::buffer(bytes));
 }
@@ -100,8 +105,8 @@ void write_now(stream& socket, std::string_view bytes) noexcept {
     send(socket.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-asio::awaitable<void> introduce(stream& socket, const credentials& own, introduction self,
-                                std::string whom) {
+asio::awaitable<std::string> introduce(stream& socket, const credentials& own, introduction self,
+                                       std::string whom) {
   handshake exchange(own, random_value<nonce>(), self);
   while (exchange.wanted() > 0) {
     const std::string output = exchange.take_output();
@@ -110,8 +115,17 @@ asio::awaitable<void> introduce(stream& socket, const credentials& own, introduc
     exchange.receive(input);
   }
   if (exchange.state() == handshake::status::stranger) raise_protocol_error();
-  if (exchange.state() != handshake::status::proved)
-    throw exception(refusal(exchange.state(), whom));
+  if (exchange.state() == handshake::status::proved) co_return exchange.session_key();
+  if (exchange.state() == handshake::status::wrong_secret && !own.was_given_secret())
+    throw exception(refusal_without_secret(whom));
+  throw exception(refusal(exchange.state(), whom));
+}
+
+error refusal_without_secret(std::string_view whom) {
+  return failure(errc::unauthorized,
+                 "{} does not admit this rank: {}. Also check that CONVENE_SECURITY is the same on "
+                 "all, and that no other job is meeting at this port",
+                 whom, rule_without_secret);
 }
 
 error refusal(handshake::status outcome, std::string_view whom) {
@@ -121,8 +135,9 @@ error refusal(handshake::status outcome, std::string_view whom) {
   if (outcome == handshake::status::secret_only_there)
     finding = "has a secret, but this rank has none";
   return failure(errc::unauthorized,
-                 "{} {}; check that every rank has the same CONVENE_SECRET (config::secret), and "
-                 "that no other job, or earlier run of this one, is meeting at this port",
+                 "{} {}; check that every rank has the same CONVENE_SECRET (config::secret) and "
+                 "CONVENE_SECURITY, and that no other job, or earlier run of this one, is meeting "
+                 "at this port",
                  whom, finding);
 }
 

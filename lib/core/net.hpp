@@ -36,6 +36,9 @@ asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds 
 tcp::endpoint local_endpoint(int socket);
 tcp::endpoint remote_endpoint(int socket);
 
+/// Whether a TCP connection's packets never leave this host's kernel.
+bool stays_on_host(int socket);
+
 asio::awaitable<void> write_all(stream& socket, std::string_view bytes);
 
 /// It holds little more memory than the bytes that have arrived.
@@ -44,13 +47,21 @@ asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size);
 /// For last words: writes what fits without waiting, and ignores errors.
 void write_now(stream& socket, std::string_view bytes) noexcept;
 
-/// Takes the caller's part in a `handshake`. Throws `exception` (`unauthorized`), which calls the
-/// listener `whom`, if the secrets differ; and another `std::system_error` for any other failure.
-asio::awaitable<void> introduce(stream& socket, const credentials& own, introduction self,
-                                std::string whom);
+/// Takes the caller's part in a `handshake`, and returns its `session_key`. Throws `exception`
+/// (`unauthorized`), which calls the listener `whom`, if the secrets differ; and another
+/// `std::system_error` for any other failure.
+asio::awaitable<std::string> introduce(stream& socket, const credentials& own, introduction self,
+                                       std::string whom);
 
 /// The `unauthorized` error for a caller whose handshake with `whom` ended so.
 error refusal(handshake::status outcome, std::string_view whom);
+
+/// The same, where neither has been given a secret.
+error refusal_without_secret(std::string_view whom);
+
+inline constexpr std::string_view rule_without_secret =
+    "with no secret, a group admits only processes of one user on rank 0's host; set "
+    "CONVENE_SECRET or CONVENE_SECRET_FILE to the same long random value on every rank";
 
 /// The far end does not speak the protocol.
 [[noreturn]] void raise_protocol_error();

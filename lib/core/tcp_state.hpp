@@ -48,7 +48,17 @@ class tcp_inspector {
   /// kernel or a sandbox does not tell.
   std::optional<std::chrono::milliseconds> silence_of(const tcp_name& name) const noexcept;
 
+  /// The user whose socket is the other end, if that is on this host and still connected.
+  std::optional<uid_t> peer_user_of(const tcp_name& name) const noexcept;
+
  private:
+  struct report {
+    uid_t user;
+    std::chrono::milliseconds silence;
+  };
+
+  std::optional<report> ask(const tcp_name& name) const noexcept;
+
   descriptor netlink_;
 };
 

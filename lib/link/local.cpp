@@ -106,7 +106,7 @@ class local_transport final : public transport {
     hub_->depart(rank_);
   }
 
-  std::string_view name() const noexcept override { return "local"; }
+  std::string_view name(int /*peer*/) const noexcept override { return "local"; }
   std::size_t max_payload() const noexcept override { return max_letter; }
 
   bool write() override {

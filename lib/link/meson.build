@@ -11,6 +11,7 @@ library_sources += files(
   'shm.cpp',
   'shm_handshake.cpp',
   'tcp.cpp',
+  'tls_stream.cpp',
   'uring_driver.cpp',
   'window_reaper.cpp',
 )

@@ -13,6 +13,7 @@ constexpr auto dial_patience = std::chrono::hours(1);
 constexpr auto time_to_hear_why = std::chrono::seconds(1);
 // Unlike over TCP, being dropped may mean that the peer does not take us for the same user.
 constexpr int shm_tries = 32;
+constexpr std::string_view shared_memory = "shared memory";
 
 /// Whether the listener hung up during the handshake, as a crowded `gate` does.
 bool was_dropped(const std::system_error& e) noexcept {
@@ -56,9 +57,9 @@ std::string pairing::listen(const asio::ip::address& address) {
 }
 
 asio::awaitable<connections> pairing::link_all(std::vector<std::string> addresses,
-                                               std::uint64_t meeting,
+                                               core::credentials meeting,
                                                asio::ip::address store_host) {
-  meeting_ = meeting;
+  meeting_ = std::move(meeting);
   tcp_gate_->open([this](core::gate::visitor& caller) { return answer_tcp(caller); });
   if (shm_gate_)
     shm_gate_->open([this](core::gate::visitor& caller) { return answer_shm(caller); });
@@ -92,7 +93,9 @@ shm_party pairing::party() const noexcept {
 }
 
 core::credentials pairing::credentials_for(int listener, std::string_view kind) const {
-  return {settings_.secret, fmt::format("rank {} by {}", listener, kind), meeting_};
+  core::credentials own = meeting_;
+  own.audience = fmt::format("rank {} by {}", listener, kind);
+  return own;
 }
 
 /// Whether `peer` is a rank that is still to call.
@@ -100,22 +103,32 @@ bool pairing::awaits(std::uint64_t peer) const noexcept {
   return std::cmp_greater(peer, settings_.rank) && peer < linked_.size() && !linked_[peer];
 }
 
-void pairing::note_link(int peer, bool shared) {
+void pairing::note_link(int peer, std::string_view means) {
   linked_[static_cast<std::size_t>(peer)] = true;
-  log_(!shared && settings_.preference == link_kind::shm ? log_level::warning : log_level::info,
-       "linked to rank {} by {}", peer, shared ? "shared memory" : "TCP");
+  const bool is_fallback = means != shared_memory && settings_.preference == link_kind::shm;
+  log_(is_fallback ? log_level::warning : log_level::info, "linked to rank {} by {}", peer, means);
   if (--remaining_ == 0) all_linked_.notify();
 }
 
-void pairing::take_tcp(int peer, core::purpose use, core::stream socket) {
-  core::descriptor connection(socket.release());
+asio::awaitable<void> pairing::take_tcp(int peer, core::purpose use,
+                                        core::secure_stream connection) {
+  try {
+    if (use == core::purpose::messages && settings_.encrypts) co_await connection.negotiate();
+  } catch (const exception& e) {
+    // The other end may take the link for made, and would not call again.
+    const std::string action = fmt::format("rank {} cannot link to rank {}", settings_.rank, peer);
+    tasks_.end(core::within(action, e.error()));
+    co_return;
+  }
+  if (linked_[static_cast<std::size_t>(peer)]) co_return;
+  core::descriptor socket(connection.socket().release());
   const auto id = static_cast<core::lifelines::key>(peer);
   if (use == core::purpose::lifeline) {
     made_.lifelines->drop(id);  // One from a try that the caller took to have failed.
-    made_.lifelines->add(id, std::move(connection));
-  } else if (made_.lifelines->guard(id, connection.get())) {
-    made_.tcp.push_back({peer, std::move(connection)});
-    note_link(peer, false);
+    made_.lifelines->add(id, std::move(socket));
+  } else if (made_.lifelines->guard(id, socket.get())) {
+    made_.tcp.push_back({peer, std::move(socket), connection.release_tls()});
+    note_link(peer, made_.tcp.back().tls ? "TCP, with TLS" : "TCP");
   }
 }
 
@@ -142,13 +155,13 @@ asio::awaitable<void> pairing::call(int peer, contact where) {
 }
 
 asio::awaitable<bool> pairing::call_for_shm(int peer, std::string name) {
-  const core::credentials own = credentials_for(peer, "shared memory");
+  const core::credentials own = credentials_for(peer, shared_memory);
   core::backoff pause;
   for (int tries = 1; true; ++tries) {
     try {
       shm_connection link = co_await offer_shm(party(), own, peer, name);
       made_.shm.push_back(std::move(link));
-      note_link(peer, true);
+      note_link(peer, shared_memory);
       co_return true;
     } catch (const std::system_error& e) {
       if (tasks_.ended()) throw;
@@ -169,8 +182,10 @@ asio::awaitable<void> pairing::call_for_tcp(int peer, core::tcp::endpoint endpoi
   while (true) {
     try {
       core::stream socket = co_await core::dial(endpoint, dial_patience);
-      co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
-      take_tcp(peer, use, std::move(socket));
+      std::string key = co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
+      core::secure_stream connection(std::move(socket), core::tls_session::role::client,
+                                     std::move(key));
+      co_await take_tcp(peer, use, std::move(connection));
       co_return;
     } catch (const std::system_error& e) {
       if (!was_dropped(e)) throw;
@@ -181,17 +196,21 @@ asio::awaitable<void> pairing::call_for_tcp(int peer, core::tcp::endpoint endpoi
 
 asio::awaitable<void> pairing::answer_tcp(core::gate::visitor& caller) {
   const core::credentials own = credentials_for(settings_.rank, "TCP");
-  const core::introduction who = co_await caller.challenge(own);
-  if (awaits(who.caller)) take_tcp(static_cast<int>(who.caller), who.use, caller.admit());
+  const core::handshake proved = co_await caller.challenge(own);
+  const core::introduction who = proved.caller();
+  if (!awaits(who.caller)) co_return;
+  core::secure_stream connection(caller.admit(), core::tls_session::role::server,
+                                 proved.session_key());
+  co_await take_tcp(static_cast<int>(who.caller), who.use, std::move(connection));
 }
 
 asio::awaitable<void> pairing::answer_shm(core::gate::visitor& caller) {
   if (remaining_ == 0) co_return;  // What it would be offered has been handed on.
-  const core::credentials own = credentials_for(settings_.rank, "shared memory");
+  const core::credentials own = credentials_for(settings_.rank, shared_memory);
   try {
     shm_connection link = co_await accept_shm(party(), own, caller);
     if (!awaits(static_cast<std::uint64_t>(link.peer))) co_return;
-    note_link(link.peer, true);
+    note_link(link.peer, shared_memory);
     made_.shm.push_back(std::move(link));
   } catch (const exception& e) {
     log_(log_level::info, "no shared memory with a caller: {}", e.what());

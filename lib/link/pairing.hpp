@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/gate.hpp"
+#include "core/secure_stream.hpp"
 #include "link/contact.hpp"
 #include "link/shm_handshake.hpp"
 #include "link/tcp.hpp"
@@ -23,7 +24,7 @@ struct pairing_settings {
   int rank = 0;
   int size = 1;
   link_kind preference = link_kind::automatic;
-  std::string secret;
+  bool encrypts = true;
   std::chrono::nanoseconds liveness{};
   bool single_copy = true;
 };
@@ -38,10 +39,11 @@ class pairing {
   /// Starts listening, on `address` only. Returns what other ranks need in order to call.
   std::string listen(const asio::ip::address& address);
 
-  /// `addresses` are what each rank's `listen` returned. Callers must know `meeting`.
+  /// `addresses` are what each rank's `listen` returned. Callers must have the `meeting`'s
+  /// credentials, whatever their audience.
   /// An unspecified address stands for `store_host`.
-  asio::awaitable<connections> link_all(std::vector<std::string> addresses, std::uint64_t meeting,
-                                        asio::ip::address store_host);
+  asio::awaitable<connections> link_all(std::vector<std::string> addresses,
+                                        core::credentials meeting, asio::ip::address store_host);
 
   /// The peers that it has no link to yet.
   std::vector<int> unlinked() const;
@@ -54,9 +56,9 @@ class pairing {
   asio::awaitable<void> call_for_tcp(int peer, core::tcp::endpoint endpoint, core::purpose use);
   asio::awaitable<void> answer_tcp(core::gate::visitor& caller);
   asio::awaitable<void> answer_shm(core::gate::visitor& caller);
-  void take_tcp(int peer, core::purpose use, core::stream socket);
+  asio::awaitable<void> take_tcp(int peer, core::purpose use, core::secure_stream connection);
   bool awaits(std::uint64_t peer) const noexcept;
-  void note_link(int peer, bool shared);
+  void note_link(int peer, std::string_view means);
 
   core::scope& tasks_;
   const pairing_settings settings_;
@@ -65,7 +67,7 @@ class pairing {
 
   std::optional<core::gate> tcp_gate_;
   std::optional<core::gate> shm_gate_;
-  std::uint64_t meeting_ = 0;
+  core::credentials meeting_;
   std::vector<bool> linked_;
   int remaining_;
   connections made_;

@@ -86,7 +86,7 @@ class shm_transport final : public transport {
     }
   }
 
-  std::string_view name() const noexcept override { return "shm"; }
+  std::string_view name(int /*peer*/) const noexcept override { return "shm"; }
   std::size_t max_payload() const noexcept override { return max_payload_; }
   ring_pair* rings_to(int peer) noexcept override { return &of(peer); }
   int descriptor() const noexcept override { return events_.get(); }

@@ -151,7 +151,8 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
 asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
                                            core::gate::visitor& caller) {
   const pid_t pid = require_same_user(caller.socket());
-  const core::introduction who = co_await caller.challenge(own);
+  const core::handshake proved = co_await caller.challenge(own);
+  const core::introduction who = proved.caller();
   core::stream socket = caller.admit();
   core::descriptor process = open_process(socket, pid);
 

@@ -11,6 +11,7 @@
 #include "core/tcp_state.hpp"
 #include "link/frame_reader.hpp"
 #include "link/socket_driver.hpp"
+#include "link/tls_stream.hpp"
 
 namespace convene::link {
 namespace {
@@ -42,6 +43,7 @@ struct tcp_channel {
 
   tcp_connection connection;
   frame_reader reader;
+  std::optional<tls_stream> tls = {};
   std::array<iovec, 2 * frames_per_call> parts{};
   bool readable = false;
   bool writable = true;
@@ -74,6 +76,8 @@ class tcp_transport final : public transport {
     for (tcp_connection& connection : connections) {
       const int peer = connection.peer;
       channels_.push_back({std::move(connection), frame_reader(owner, peer, payload_limit)});
+      if (tcp_channel& c = channels_.back(); c.connection.tls)
+        c.tls.emplace(owner, peer, std::move(c.connection.tls));
       by_peer_[peer] = by_fd_[channels_.back().fd()] = &channels_.back();
       setsockopt(channels_.back().fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent,
                  sizeof max_unsent);
@@ -90,7 +94,9 @@ class tcp_transport final : public transport {
     }
   }
 
-  std::string_view name() const noexcept override { return "tcp"; }
+  std::string_view name(int peer) const noexcept override {
+    return by_peer_.at(peer)->tls ? "tls" : "tcp";
+  }
   std::size_t max_payload() const noexcept override { return payload_limit; }
   int descriptor() const noexcept override { return driver_->descriptor(); }
 
@@ -108,7 +114,8 @@ class tcp_transport final : public transport {
     for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
       if (++next_reader_ >= channels_.size()) next_reader_ = 0;
       tcp_channel& c = channels_[next_reader_];
-      if (c.is_open() && (blind || c.readable)) total += add_call(c, c.reader.prepare());
+      if (c.is_open() && (blind || c.readable))
+        total += add_call(c, c.tls ? c.tls->prepare_read() : c.reader.prepare());
     }
     return run_calls(direction::in, &tcp_transport::finish_read) || woken;
   }
@@ -134,13 +141,16 @@ class tcp_transport final : public transport {
   void wake() override {}
 
   void write_last(const frame_head& head) noexcept override {
-    for (const tcp_channel& c : channels_) {
-      if (c.is_open() && !c.may_be_in_frame)
-        send(c.fd(), &head, sizeof head, MSG_DONTWAIT | MSG_NOSIGNAL);
+    for (tcp_channel& c : channels_) {
+      if (!c.is_open() || c.may_be_in_frame) continue;
+      iovec plain{const_cast<frame_head*>(&head), sizeof head};
+      for (const iovec& part : c.tls ? c.tls->prepare_last(head) : std::span(&plain, 1))
+        send(c.fd(), part.iov_base, part.iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
     }
   }
 
-  /// What the peer's kernel has acknowledged is safe from a reset.
+  /// What the peer's kernel has acknowledged is safe from a reset. Records are a little longer
+  /// than their frames, so with TLS this errs on the safe side.
   std::size_t undelivered(int peer) override {
     const tcp_channel& c = *by_peer_[peer];
     return c.is_open() ? core::unacknowledged(c.fd()) : 0;
@@ -198,20 +208,30 @@ class tcp_transport final : public transport {
 
   bool prepare_write(tcp_channel& c, std::size_t& total) {
     if (!c.writable && c.connection.socket) return true;
+    const std::span<iovec> parts = c.tls ? c.tls->prepare_write() : gather_frames(c);
+    if (parts.empty()) return false;
+    total += add_call(c, parts);
+    return true;
+  }
+
+  std::span<iovec> gather_frames(tcp_channel& c) {
     const std::size_t count = owner_.outgoing(c.connection.peer, frames_, payload_limit);
-    if (count == 0) return false;
     std::size_t used = 0;
     for (const frame& f : std::span(frames_).first(count)) {
       for (const std::span<const std::byte> part : {f.head, f.payload}) {
         if (!part.empty()) c.parts[used++] = {const_cast<std::byte*>(part.data()), part.size()};
       }
     }
-    total += add_call(c, std::span(c.parts).first(used));
-    return true;
+    return std::span(c.parts).first(used);
   }
 
   bool finish_write(tcp_channel& c, const socket_call& call) {
-    if (call.result > 0) owner_.written(c.connection.peer, static_cast<std::size_t>(call.result));
+    const auto taken = static_cast<std::size_t>(std::max<ssize_t>(call.result, 0));
+    if (c.tls) {
+      c.tls->commit_write(taken);
+    } else if (taken > 0) {
+      owner_.written(c.connection.peer, taken);
+    }
     if (std::cmp_equal(call.result, total_size(call.message))) return true;
     c.writable = false;
     if (call.result >= 0 || would_block(call.result)) {
@@ -229,9 +249,16 @@ class tcp_transport final : public transport {
     c.readable = std::cmp_equal(call.result, total_size(call.message));
     if (!c.readable && channels_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
     if (call.result < 0) return false;
-    if (!c.reader.commit(static_cast<std::size_t>(call.result))) {
+    const auto arrived = static_cast<std::size_t>(call.result);
+    std::optional<core::disconnection> fault;
+    if (c.tls) {
+      fault = c.tls->commit_read(arrived, c.reader);
+    } else if (!c.reader.commit(arrived)) {
+      fault = core::malformed_frame;
+    }
+    if (fault) {
       hang_up(c);
-      close(c, core::malformed_frame);
+      close(c, *fault);
     }
     return true;
   }
@@ -269,6 +296,7 @@ class tcp_transport final : public transport {
   void close(tcp_channel& c, const core::disconnection& why) {
     lifelines_.drop(c.lifeline());
     c.connection.socket = {};
+    c.tls.reset();
     owner_.disconnected(c.connection.peer, why);
   }
 

@@ -8,6 +8,7 @@
 #include "core/descriptor.hpp"
 #include "core/lifelines.hpp"
 #include "core/log.hpp"
+#include "core/tls.hpp"
 #include "link/transport.hpp"
 
 namespace convene::link {
@@ -15,6 +16,7 @@ namespace convene::link {
 struct tcp_connection {
   int peer = 0;
   core::descriptor socket;
+  std::unique_ptr<core::tls_session> tls = {};  ///< Past its handshake; null if in the clear.
 };
 
 /// `lifelines` guard the connections, each under its peer's rank.

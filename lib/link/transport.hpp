@@ -35,6 +35,10 @@ class endpoint {
   /// returns how many. They stay valid, and unconsumed, until the next call that concerns `peer`.
   virtual std::size_t outgoing(int peer, std::span<frame> frames, std::size_t bytes) = 0;
 
+  /// The first `bytes` of what `outgoing` gave, which end with a frame, will be written whatever
+  /// happens. Until they are `written`, `outgoing` gives frames of the same sizes first.
+  virtual void committed(int peer, std::size_t bytes) noexcept = 0;
+
   /// The first `bytes` of what `outgoing` gave are in the kernel or the ring.
   virtual void written(int peer, std::size_t bytes) = 0;
 
@@ -63,7 +67,7 @@ class transport {
   virtual ~transport() = default;
 
   /// As `communicator::transport` gives it. The text is a literal.
-  virtual std::string_view name() const noexcept = 0;
+  virtual std::string_view name(int peer) const noexcept = 0;
 
   /// The largest payload of a frame: a multiple of 8, and the same at both ends.
   virtual std::size_t max_payload() const noexcept = 0;

@@ -5,12 +5,14 @@
 
 namespace convene::mesh {
 
-void consensus::begin(std::vector<int> members, bool needs_quorum, const link_state& links) {
+void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t name,
+                      const link_state& links) {
   members_ = std::move(members);
   needs_quorum_ = needs_quorum;
   round_ = 1;
   own_.links = trusted(links);
   own_.proposal = links.linked;
+  own_.own_name = name;
   tally alone(members_, needs_quorum_);
   alone.add(self_, own_);
   own_.has_quorum = alone.has_quorum(own_.proposal);
@@ -26,7 +28,7 @@ bool consensus::hear(int peer, const vote& v) {
   voter& from = voters_[static_cast<std::size_t>(peer)];
   if (peer == self_ || std::exchange(from.decided, v.decided)) return false;
   if (from.decided) {
-    if (!decision_) decision_ = v.proposal;
+    if (!decision_) decision_ = v;
     return true;
   }
   if (!v.proposal[static_cast<std::size_t>(self_)]) rivals_.set(static_cast<std::size_t>(peer));
@@ -37,7 +39,8 @@ bool consensus::hear(int peer, const vote& v) {
 bool consensus::advance(const link_state& links) {
   if (own_.decided || is_hopeless()) return false;
   if (decision_) {
-    own_.proposal = *decision_;
+    own_.proposal = decision_->proposal;
+    own_.accepted_name = decision_->accepted_name;
     own_.decided = true;
     return true;
   }
@@ -55,6 +58,8 @@ bool consensus::advance(const link_state& links) {
     votes.add(peer, queue.front());
     has_hope = has_hope || queue.front().has_quorum;
   }
+  // A death counts against a quorum until the next round's votes have told of it.
+  has_hope = has_hope || trusted(links).gone != own_.links.gone;
   own_ = next_vote(votes, links);
   for (voter& from : voters_) {
     if (!from.votes.empty()) from.votes.erase(from.votes.begin());
@@ -81,11 +86,12 @@ vote consensus::next_vote(const tally& votes, const link_state& links) {
     const bool is_everybody = votes.all_of(
         side, [&](const vote& v) { return (side | v.links.gone).count() == members_.size(); });
     const vote& latest = votes.latest_to_accept(side);
-    if (is_everybody && (is_stable || latest.accepted_in == 0)) {
-      next.accepted = side;  // Only the dead can have decided on anything else.
-      next.accepted_in = round_;
-    } else if (is_stable && before->has_quorum) {
-      next.accepted = latest.accepted_in != 0 ? latest.accepted : side;
+    // If this side is everybody, only the dead can have decided on anything else.
+    const bool is_free = latest.accepted_in == 0 || (is_everybody && is_stable);
+    const bool may_accept = (is_everybody && is_free) || (is_stable && before->has_quorum);
+    if (may_accept && (side & ~links.linked).none()) {
+      next.accepted = is_free ? side : latest.accepted;
+      next.accepted_name = is_free ? votes.first_of(side).own_name : latest.accepted_name;
       next.accepted_in = round_;
     }
   }

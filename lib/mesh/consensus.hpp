@@ -17,7 +17,8 @@ class consensus {
   consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
 
   /// `members` are the group's peers in rank order. Then send `own()`.
-  void begin(std::vector<int> members, bool needs_quorum, const link_state& links);
+  void begin(std::vector<int> members, bool needs_quorum, std::uint64_t name,
+             const link_state& links);
 
   /// Also before `begin`. Returns false if an honest peer could not have sent it.
   bool hear(int peer, const vote& v);
@@ -27,8 +28,8 @@ class consensus {
 
   const vote& own() const noexcept { return own_; }
 
-  /// Whether a vote is out on which another member may have decided.
-  bool committed() const noexcept { return round_ > 1; }
+  /// Whether another member has told it the decision, which `advance` then adopts.
+  bool has_heard_decision() const noexcept { return decision_.has_value(); }
 
   /// Whether the round needs a vote from `peer`, for as long as there is a link to it.
   bool awaits(int peer) const noexcept {
@@ -63,8 +64,8 @@ class consensus {
   vote own_;
   std::uint32_t round_ = 0;
   std::optional<unanimity> last_round_;
-  std::optional<peer_set> decision_;  // As heard from another.
-  peer_set rivals_;                   // Those that have proposed to go on without this member.
+  std::optional<vote> decision_;  // As heard from another.
+  peer_set rivals_;               // Those that have proposed to go on without this member.
   int rounds_without_quorum_ = 0;
 };
 

@@ -52,7 +52,9 @@ void node::abandon(exchange& x, const error& cause, bool tell) {
   } else if (tell && x.collective()) {
     tell_failed(l, x.sequence, x.sequence + 1, x.failure);
   } else if (tell && x.sig.kind == detail::op_kind::shrink && x.failure != errc::closed) {
-    give_up_shrink(*l.shrink, x.failure);  // A rank that is leaving lets the others go on instead.
+    // A rank that is leaving lets the others go on instead.
+    notify_all(l, {.type = frame_type::shrink_failed, .number = l.shrink->number.attempt},
+               encoded(x.failure));
   }
   if (x.bond == pledge::committed) break_commitment(l, x.failure);
 }
@@ -176,13 +178,15 @@ bool node::on_notice(int peer, const header& head, const std::byte* payload, con
   lane& l = *home;
   if (l.opened()) bring_up_to_date(l);  // So that the first cause stands.
   lane::member& sender = l.of(peer);
-  if (head.type == frame_type::vote) return on_vote(l, peer, head, payload);
+  if (head.type == frame_type::vote || head.type == frame_type::shrink_failed)
+    return on_shrink_frame(l, peer, head, payload, cause);
   if (head.type == frame_type::progress) {
     sender.started = std::max(sender.started, head.sequence);
+  } else if (head.type == frame_type::shrinking || head.type == frame_type::excluded) {
+    on_shrink_notice(l, peer, head, cause);
   } else if (head.type == frame_type::leave) {
+    if (head.detail != 0) on_shrink_notice(l, peer, head, cause);
     on_leave(l, peer, head.sequence);
-  } else if (head.type == frame_type::shrink_begun || head.type == frame_type::shrink_failed) {
-    on_shrink_call(l, head, cause);
   } else if (head.type == frame_type::broken) {
     head.detail != 0 ? seal(l, cause) : break_lane(l, cause);
     if (!l.opened()) {

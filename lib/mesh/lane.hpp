@@ -80,6 +80,11 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   member& of(int peer) noexcept { return members[static_cast<std::size_t>(peer)]; }
   const member& of(int peer) const noexcept { return members[static_cast<std::size_t>(peer)]; }
 
+  /// A name for it that no other lane of the mesh has, if `peer` has been heard to open it.
+  std::uint64_t name_by(int peer) const noexcept {
+    return of(peer).name * max_peers + static_cast<std::uint64_t>(peer);
+  }
+
   /// Whether this rank has opened it.
   bool opened() const noexcept { return ranks != nullptr; }
 
@@ -108,12 +113,12 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   /// Whether a watch ends: there is trouble, or another member waits for this one to shrink.
   bool ends_watches() const noexcept {
-    return trouble() || (shrinks && shrinks->begun.number > shrinks->own);
+    return trouble() || (shrinks && shrinks->others > shrinks->own);
   }
 
   /// What a watch that has ended reports.
   const error& why_watches_end() const noexcept {
-    return trouble() || !shrinks ? trouble() : shrinks->begun.cause;
+    return trouble() || !shrinks ? trouble() : shrinks->others_cause;
   }
 
   /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
@@ -192,6 +197,8 @@ struct lane : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   std::unique_ptr<shrink_calls> shrinks;  ///< Once any member has called `shrink` on it.
   std::unique_ptr<shrink_state> shrink;   ///< A shrink's, while it is forming.
+  std::shared_ptr<ancestry> lineage;
+  std::optional<std::uint64_t> agreed_name;  ///< A shrink's; see `name_by`.
 
   // Its place in the tree of lanes.
   lane* parent = nullptr;

@@ -161,7 +161,10 @@ void node::leave(lane& l) {
   }
   // The others may hear that this rank has left before they hear of the loss that made it.
   if (l.known_loss() && !l.broken) tell_failed(l, l.started, lane::endless, l.known_loss());
-  notify_all(l, {.type = frame_type::leave, .sequence = l.started});
+  const bool moves_on = std::exchange(l.lineage, nullptr).use_count() > 1;
+  notify_all(l, {.type = frame_type::leave,
+                 .detail = static_cast<std::uint8_t>(moves_on),
+                 .sequence = l.started});
   l.left = true;
   l.shrink.reset();
   forget_name(l, rank_);

@@ -112,7 +112,7 @@ void node::hear_of_losses(lane& l) {
       fail_collectives(l, 0, lane::endless, cause, true);
       sweep_operations(l);
     }
-    advance_shrink(l);
+    if (of(peer).gone) advance_shrink(l);
   }
 }
 

@@ -16,7 +16,7 @@ using phase = transfer::phase;
 bool carries_cause(frame_type type) noexcept {
   return type == frame_type::withdrawn || type == frame_type::revoke ||
          type == frame_type::refuse || type == frame_type::failed || type == frame_type::broken ||
-         type == frame_type::shrink_begun || type == frame_type::shrink_failed;
+         type == frame_type::shrinking || type == frame_type::shrink_failed;
 }
 
 bool is_message(frame_type type) noexcept {

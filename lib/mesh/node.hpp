@@ -254,6 +254,7 @@ class node final : public link::endpoint {
   std::size_t records() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;
+  void committed(int peer, std::size_t bytes) noexcept override { of(peer).out.commit(bytes); }
   void written(int peer, std::size_t bytes) override;
   std::byte* landing(int peer, const link::frame_head& raw) override;
   bool received(int peer, const link::frame_head& raw, const std::byte* payload) override;
@@ -450,11 +451,12 @@ class node final : public link::endpoint {
   // shrinking.cpp
   lane& open_shrink(lane& parent, bool needs_quorum);
   void announce_shrink(shrink_state& s);
-  void give_up_shrink(shrink_state& s, const error& cause);
-  void on_shrink_call(lane& parent, const header& head, const error& cause);
+  void on_shrink_notice(lane& parent, int peer, const header& head, const error& cause);
+  bool on_shrink_frame(lane& l, int peer, const header& head, const std::byte* payload,
+                       const error& cause);
+  void conclude_shrink(lane& l);
   link_state links_in(const lane& l) const;
   void send_vote(lane& l);
-  bool on_vote(lane& l, int peer, const header& head, const std::byte* payload);
   void advance_shrink(lane& l);
 
   // limits.cpp

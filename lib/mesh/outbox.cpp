@@ -33,8 +33,7 @@ void outbox::push_data(transfer& send, std::size_t max_payload) noexcept {
 void outbox::push_notice(const header& head, std::string payload) {
   if (head.type == frame_type::failed && !urgent_.empty()) {
     outgoing& last = urgent_.back();
-    const bool begun = begun_bytes_ > 0 && &last == &urgent_.front();
-    if (!begun && last.head.type == head.type && last.head.lane == head.lane &&
+    if (!has_begun(last) && last.head.type == head.type && last.head.lane == head.lane &&
         last.head.sequence + last.head.number == head.sequence &&
         static_cast<notice&>(last).bytes == payload) {
       last.head.number += head.number;
@@ -43,6 +42,14 @@ void outbox::push_notice(const header& head, std::string payload) {
   }
   urgent_.push_back(*new notice(head, std::move(payload), true));
   ++notices_queued_;
+}
+
+bool outbox::has_begun(const outgoing& frame) const noexcept {
+  auto it = urgent_.begin();
+  for (std::size_t left = begun_frames_; left > 0; --left) {
+    if (&*it++ == &frame) return true;
+  }
+  return false;
 }
 
 void outbox::replace(transfer& send, const header& head, std::string payload) {
@@ -55,6 +62,7 @@ std::size_t outbox::gather(std::span<link::frame> frames, std::size_t bytes) noe
   const std::size_t most = std::min(frames.size(), gathered_.size());
   std::size_t count = 0;
   std::size_t total = 0;
+  bytes += begun_bytes_;
   for (list<outgoing, in_queue>* queue : {&urgent_, &bulk_}) {
     for (auto it = queue->begin(); it != queue->end() && count < most && total < bytes; ++it) {
       frames[count] = {std::as_bytes(std::span(&it->head, 1)), {it->payload, it->head.length}};
@@ -70,10 +78,20 @@ std::size_t outbox::gather(std::span<link::frame> frames, std::size_t bytes) noe
   return count;
 }
 
+void outbox::commit(std::size_t bytes) noexcept {
+  begun_frames_ = 0;
+  for (std::size_t total = 0; total < begun_bytes_ + bytes; ++begun_frames_)
+    total += sizeof(header) + gathered_[begun_frames_]->head.length;
+  for (std::size_t i = begun_frames_; i-- > 0;) {
+    unlink<in_queue>(*gathered_[i]);
+    urgent_.push_front(*gathered_[i]);
+  }
+}
+
 void outbox::drop_into(list<outgoing, in_queue>& dropped) noexcept {
   dropped.splice(dropped.end(), urgent_);
   dropped.splice(dropped.end(), bulk_);
-  begun_bytes_ = 0;
+  begun_bytes_ = begun_frames_ = 0;
   notices_gone_ = notices_queued_;
   stand_ins_ = 0;
 }

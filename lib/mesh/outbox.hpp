@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -38,16 +39,17 @@ class outbox {
   /// How many are waiting, with those that replace sends.
   std::size_t notices_held() const noexcept { return notices_queued_ - notices_gone_ + stand_ins_; }
 
-  /// Whether part of the send's frame has been written.
-  bool has_begun(const transfer& send) const noexcept {
-    return begun_bytes_ > 0 && &urgent_.front() == &send;
-  }
+  /// Whether part of the frame has been written, or it is committed.
+  bool has_begun(const outgoing& frame) const noexcept;
 
   /// Takes the send's frame out of the queue, and puts a notice in its place.
   void replace(transfer& send, const header& head, std::string payload);
 
   /// As `link::endpoint::outgoing`.
   std::size_t gather(std::span<link::frame> frames, std::size_t bytes) noexcept;
+
+  /// As `link::endpoint::committed`.
+  void commit(std::size_t bytes) noexcept;
 
   /// As `link::endpoint::written`. Calls `sent(transfer&)` for each send whose frame is now out.
   template <class Sent>
@@ -60,10 +62,12 @@ class outbox {
       const std::size_t size = sizeof(header) + frame.head.length;
       if (bytes < size) {
         begun_bytes_ = bytes;
+        begun_frames_ = std::max<std::size_t>(begun_frames_, 1);
         urgent_.push_front(frame);  // Nothing may come between the parts of a frame.
         return;
       }
       bytes -= size;
+      if (begun_frames_ > 0) --begun_frames_;
       if (frame.is_notice) {
         static_cast<notice&>(frame).counted ? ++notices_gone_ : --stand_ins_;
         delete static_cast<notice*>(&frame);
@@ -87,7 +91,8 @@ class outbox {
 
   list<outgoing, in_queue> urgent_;
   list<outgoing, in_queue> bulk_;
-  std::size_t begun_bytes_ = 0;  // Of the first urgent frame.
+  std::size_t begun_bytes_ = 0;   // Of the first urgent frame.
+  std::size_t begun_frames_ = 0;  // They are the first urgent ones.
   std::uint64_t notices_queued_ = 0;
   std::uint64_t notices_gone_ = 0;
   std::uint64_t stand_ins_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include <convene/error.hpp>
@@ -12,18 +13,28 @@ namespace convene::mesh {
 struct exchange;
 struct lane;
 
-/// The calls of `shrink` on one lane. They are numbered from 1, and the members' k-th calls meet.
-struct shrink_calls {
-  /// The latest call of which another member has told, and the reason that it gave.
-  struct news {
-    std::uint64_t number = 0;
-    error cause;
-  };
+/// Which call of `shrink` on a lane it is. Calls with one number meet.
+struct call_number {
+  std::uint64_t shrink = 0;   ///< From 1.
+  std::uint64_t attempt = 0;  ///< From 1; it rises with each call that is given up.
 
-  std::uint64_t own = 0;  ///< How many this rank has made.
-  news begun;
-  news failed;
+  friend auto operator<=>(const call_number&, const call_number&) = default;
+};
+
+/// A lane holds one from when it is shrunk, and so does each group that comes of that. So an
+/// ancestry has more than one owner exactly while this rank is in a later group.
+struct ancestry {
+  std::shared_ptr<ancestry> parent;
+};
+
+/// The calls of `shrink` on one lane.
+struct shrink_calls {
+  call_number own;  ///< The latest.
+  call_number others;
+  error others_cause;             ///< What the member that has made that call was reacting to.
   error exclusion;                ///< This rank may never go on from here. It fails every call.
+  peer_set excluded;              ///< The members that have said the same.
+  peer_set moved_on;              ///< Those that have left it for a group that came of it.
   std::vector<lane*> unfinished;  ///< Oldest first.
 };
 
@@ -35,11 +46,12 @@ struct shrink_state {
   consensus votes;
   lane* parent = nullptr;  ///< Null until this rank has called.
   exchange* call = nullptr;
-  std::uint64_t number = 0;  ///< Of that call, or the last.
-  bool is_shelved = false;   ///< It waits for the next call.
-  bool keeps_number =
-      false;      ///< A call has ended too late to fail the others, which may still wait.
-  error failure;  ///< Ends it for good.
+  call_number number;       ///< Of that call, or the last.
+  bool is_shelved = false;  ///< It waits for the next call.
+  bool needs_quorum = true;
+  std::uint64_t attempts_given_up = 0;  ///< By any other member,
+  error why_given_up;                   ///< and its latest reason.
+  error failure;                        ///< Ends it for good.
 };
 
 }  // namespace convene::mesh

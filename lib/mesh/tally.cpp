@@ -1,7 +1,6 @@
 #include "mesh/tally.hpp"
 
 #include <algorithm>
-#include <tuple>
 
 namespace convene::mesh {
 
@@ -72,16 +71,18 @@ peer_set tally::find_clique(peer_set candidates, const conflicts& between,
 /// A host that was silent for a while may have lost only one of its links, and by size alone the
 /// healthy rank at the other end would go as often as it. But all its links have stalled. So the
 /// most members with no stall between them come before the most members.
-bool tally::is_better(const peer_set& one, const peer_set& other) const {
-  const auto demerit = [this](const peer_set& set) {
-    const peer_set sound = find_clique(set, conflicts_in(set, true), {});
-    std::size_t stalls = 0;
-    for (const std::size_t peer : list(set)) stalls += votes_[peer]->links.suspects.count();
-    return std::tuple(!has_quorum(set), (~sound).count(), (~set).count(), stalls);
-  };
-  if (const auto order = demerit(one) <=> demerit(other); order != 0) return order < 0;
-  const std::vector<std::size_t> differing = list(one ^ other);
-  return !differing.empty() && one[differing.front()];
+tally::merit tally::merit_of(const peer_set& set) const {
+  merit m{.has_quorum = has_quorum(set),
+          .sound_members = find_clique(set, conflicts_in(set, true), {}).count(),
+          .members = set.count(),
+          .ranks = {}};
+  for (const int member : members_) {
+    const auto peer = static_cast<std::size_t>(member);
+    m.ranks.push_back(set[peer]);
+    if (set[peer])
+      m.steadiness -= static_cast<std::ptrdiff_t>(votes_[peer]->links.suspects.count());
+  }
+  return m;
 }
 
 peer_set tally::best_proposal(int self, const peer_set& reachable) const {
@@ -90,21 +91,20 @@ peer_set tally::best_proposal(int self, const peer_set& reachable) const {
   const conflicts lost_links = conflicts_in(candidates, false);
   const peer_set alone = peer_set().set(own);
   const peer_set sound = find_clique(candidates, conflicts_in(candidates, true), alone);
-  peer_set best = find_clique(candidates, lost_links, sound);
-  if (const peer_set largest = find_clique(candidates, lost_links, alone);
-      largest != best && is_better(largest, best)) {
-    best = largest;
-  }
-  std::vector<peer_set> seen{best};
-  for (const std::size_t peer : list(voters_)) {
-    const peer_set& set = votes_[peer]->proposal;
-    if (!set[own] || (set & ~candidates).any() || std::ranges::find(seen, set) != seen.end())
-      continue;
-    seen.push_back(set);
-    const auto is_linked_to_all = [&](const vote& v) { return (set & ~v.links.linked).none(); };
-    if (all_of(set, is_linked_to_all) && is_better(set, best)) best = set;
-  }
-  return best;
+  std::vector<peer_set> sets{find_clique(candidates, lost_links, sound)};
+  const auto consider = [&](const peer_set& set) {
+    if (!set[own] || (set & ~candidates).any() || std::ranges::find(sets, set) != sets.end())
+      return;
+    if (all_of(set, [&](const vote& v) { return (set & ~v.links.linked).none(); }))
+      sets.push_back(set);
+  };
+  consider(find_clique(candidates, lost_links, alone));
+  for (const std::size_t peer : list(voters_)) consider(votes_[peer]->proposal);
+  if (sets.size() == 1) return sets.front();
+  std::vector<merit> merits;
+  merits.reserve(sets.size());
+  for (const peer_set& set : sets) merits.push_back(merit_of(set));
+  return sets[static_cast<std::size_t>(std::ranges::max_element(merits) - merits.begin())];
 }
 
 }  // namespace convene::mesh

@@ -29,7 +29,9 @@ class tally {
     return true;
   }
 
-  /// Of the votes of `set`, one that has accepted most lately. All of `set` have voted.
+  /// Of the votes of `set`, all of whom have voted: the lowest rank's, and one that has accepted
+  /// most lately.
+  const vote& first_of(const peer_set& set) const { return *votes_[list(set).front()]; }
   const vote& latest_to_accept(const peer_set& set) const;
 
   /// Whether `set` is more than half of the members that it does not know to be gone, or half with
@@ -44,12 +46,23 @@ class tally {
   /// By peer: those with which it cannot be in one set.
   using conflicts = std::vector<peer_set>;
 
+  /// The greater is the better set.
+  struct merit {
+    bool has_quorum = false;
+    std::size_t sound_members = 0;  ///< The most that have had no stall between them.
+    std::size_t members = 0;
+    std::ptrdiff_t steadiness = 0;  ///< Minus the stalls that they have seen.
+    std::vector<bool> ranks;        ///< Which it holds, so that the lower ones decide a tie.
+
+    friend auto operator<=>(const merit&, const merit&) = default;
+  };
+
   /// In rank order.
   std::vector<std::size_t> list(const peer_set& set) const;
   peer_set gone_for(const peer_set& set) const;
   conflicts conflicts_in(const peer_set& set, bool counts_stalls) const;
   peer_set find_clique(peer_set candidates, const conflicts& between, const peer_set& kept) const;
-  bool is_better(const peer_set& one, const peer_set& other) const;
+  merit merit_of(const peer_set& set) const;
 
   std::span<const int> members_;
   bool needs_quorum_;

@@ -3,15 +3,30 @@
 #include <fcntl.h>
 
 #include <asio/posix/stream_descriptor.hpp>
+#include <fmt/ranges.h>
+
+#include "core/codec.hpp"
+#include "core/hmac.hpp"
 
 namespace convene::rendezvous {
+namespace {
 
-core::credentials credentials_for(const notice& where, std::string secret) {
-  return {std::move(secret), "coordinator " + encode(where), where.meeting};
+/// Empty for the default group of no job, which ranks of every version must find, to say that they
+/// differ.
+std::string digest_of(const meeting_place& place) {
+  // A job's socket is its own already.
+  const std::string job = place.job == place.job_socket ? "" : place.job;
+  if (job.empty() && place.name == "default") return {};
+  const std::string digest =
+      core::hmac("convene", core::encoder().put(job).put(place.name).bytes());
+  return fmt::format("{:02x}",
+                     fmt::join(std::vector<std::uint8_t>(digest.begin(), digest.end()), ""));
 }
 
-asio::awaitable<message> read_message(core::stream& socket, std::uint32_t version, int sender) {
-  const std::string prefix = co_await core::read_exactly(socket, length_bytes);
+/// `read` is given a size.
+template <class Read>
+asio::awaitable<message> read_message_by(Read read, std::uint32_t version, int sender) {
+  const std::string prefix = co_await read(length_bytes);
   std::size_t length = 0;
   try {
     length = parse_length(prefix);
@@ -19,10 +34,34 @@ asio::awaitable<message> read_message(core::stream& socket, std::uint32_t versio
     throw exception(
         error(e.code(), fmt::format("rank {} sent {}", sender, e.error().message()), {sender}));
   }
-  const std::string body = co_await core::read_exactly(socket, length);
+  const std::string body = co_await read(length);
   std::optional<message> parsed = parse_message(body, version);
   if (!parsed) throw exception(malformed_message(sender));
   co_return std::move(*parsed);
+}
+
+}  // namespace
+
+std::string key_of(const meeting_place& place) {
+  const std::string digest = digest_of(place);
+  return "convene/" + (digest.empty() ? place.name : digest);
+}
+
+core::credentials credentials_for(const meeting_place& place, const notice& where,
+                                  std::string secret) {
+  return {std::move(secret), "coordinator " + encode(where) + digest_of(place), where.meeting,
+          place.is_private()};
+}
+
+asio::awaitable<message> read_message(core::stream& socket, std::uint32_t version, int sender) {
+  return read_message_by([&socket](std::size_t size) { return core::read_exactly(socket, size); },
+                         version, sender);
+}
+
+asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
+                                      int sender) {
+  return read_message_by([&connection](std::size_t size) { return connection.read_exactly(size); },
+                         version, sender);
 }
 
 error malformed_message(int sender) {

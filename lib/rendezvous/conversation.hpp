@@ -3,17 +3,26 @@
 // What the two ends of a connection to the coordinator have in common.
 
 #include "core/lifelines.hpp"
-#include "core/net.hpp"
+#include "core/secure_stream.hpp"
+#include "rendezvous/meeting_place.hpp"
 #include "rendezvous/messages.hpp"
 
 namespace convene::rendezvous {
 
-/// They cover the whole notice, so whoever can write to the store still cannot stand in between.
-core::credentials credentials_for(const notice& where, std::string secret);
+/// Where the store keeps the group's notice. The store is in the clear, so this names neither the
+/// job nor the group.
+std::string key_of(const meeting_place& place);
+
+/// They cover the whole notice and its key, so whoever can write to the store can neither stand in
+/// between, nor send a rank to another group. `secret` is the place's, or the one made up for it.
+core::credentials credentials_for(const meeting_place& place, const notice& where,
+                                  std::string secret);
 
 /// Reads a message from rank `sender`. Throws `exception`, naming it, if the message is too long or
 /// malformed; and another `std::system_error` if the connection ends.
 asio::awaitable<message> read_message(core::stream& socket, std::uint32_t version, int sender);
+asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
+                                      int sender);
 
 error malformed_message(int sender);
 

@@ -4,6 +4,7 @@
 
 #include "core/failure.hpp"
 #include "core/tcp_state.hpp"
+#include "rendezvous/environment.hpp"
 
 namespace convene::rendezvous {
 namespace {
@@ -42,6 +43,7 @@ coordinator::coordinator(core::scope& tasks, core::descriptor listener, member h
       required_(std::move(required)),
       changed_(tasks.executor()),
       lifelines_(liveness),
+      refusals_(log),
       gate_(tasks, std::move(listener), log),
       joined_(static_cast<std::size_t>(host_.size)),
       expected_(host_.size) {
@@ -50,7 +52,14 @@ coordinator::coordinator(core::scope& tasks, core::descriptor listener, member h
 }
 
 asio::awaitable<void> coordinator::answer(core::gate::visitor& caller) {
-  const core::introduction who = co_await caller.challenge(required_);
+  std::optional<core::handshake> proved;
+  try {
+    proved = co_await caller.challenge(required_);
+  } catch (const exception& e) {
+    if (e.code() == errc::unauthorized && required_.is_made_up) refusals_.note(caller.socket());
+    throw;
+  }
+  const core::introduction who = proved->caller();
   if (who.use == core::purpose::lifeline) {
     lifelines_.add(who.caller, core::descriptor(caller.admit().release()));
     co_return;
@@ -64,33 +73,63 @@ asio::awaitable<void> coordinator::answer(core::gate::visitor& caller) {
   // A rank that is already forming its next group is turned away, and will come again.
   if (hello.type != message_type::hello || linked_ == host_.size) co_return;
   core::stream socket = caller.admit();
+  if (const error cause = check_hello(hello.who)) {
+    callers_.insert(hello.who.rank);
+    core::write_now(socket, encode(message{.type = message_type::failed, .cause = cause}));
+    fail(cause);
+    co_return;
+  }
   if (!lifelines_.guard(who.caller, socket.native_handle())) co_return;
 
-  guests_.push_back({.socket = std::move(socket), .ticket = who.caller, .rank = hello.who.rank});
+  guests_.push_back(
+      {.connection = {std::move(socket), core::tls_session::role::server, proved->session_key()},
+       .ticket = who.caller,
+       .rank = hello.who.rank});
   callers_.insert(hello.who.rank);
-  tasks_.spawn(tell(guests_.back()));
   tasks_.spawn(listen_to(guests_.back()));
-  if (const error cause = admit(hello.who)) fail(cause);
+}
+
+asio::awaitable<void> coordinator::welcome(guest& g) {
+  g.connection.write(encode(message{.type = message_type::welcome}));
+  if (host_.security == security_kind::encrypt) co_await g.connection.negotiate();
+  const message news = co_await read_message(g.connection, host_.version, g.rank);
+  if (news.type != message_type::joined || news.who.rank != g.rank)
+    throw exception(news.type == message_type::failed ? news.cause : malformed_message(g.rank));
+  if (linked_ == host_.size) {  // The group has formed meanwhile, so it is a twin.
+    g.connection.write(
+        encode(message{.type = message_type::failed, .cause = rival_claims(g.rank)}));
+    throw exception(rival_claims(g.rank));
+  }
+  g.has_joined = true;
+  tasks_.spawn(tell(g));
+  if (const error cause = admit(news.who)) fail(cause);
 }
 
 asio::awaitable<void> coordinator::listen_to(guest& g) {
   try {
+    co_await welcome(g);
     while (true) {
-      const message news = co_await read_message(g.socket, host_.version, g.rank);
+      const message news = co_await read_message(g.connection, host_.version, g.rank);
       hear(g, news);
     }
   } catch (const std::system_error& e) {
     if (tasks_.ended()) co_return;
-    g.gone = core::is_from_system(e);
-    fail(g.gone ? loss_of(g.rank, 0, lifelines_.verdict(g.ticket))
-                : core::to_error(std::current_exception()));
+    g.gone = core::is_from_system(e) || !g.has_joined;
+    fail(core::is_from_system(e) ? loss_of(g.rank, 0, lifelines_.verdict(g.ticket))
+                                 : core::to_error(std::current_exception()));
   }
 }
 
-error coordinator::admit(const member& newcomer) {
+error coordinator::check_hello(const member& newcomer) const {
   if (newcomer.version != host_.version) {
     return differ("protocol version ", host_, host_.version, newcomer, newcomer.version);
   }
+  if (newcomer.security == host_.security) return {};
+  return differ("CONVENE_SECURITY=", host_, keyword_of(host_.security), newcomer,
+                keyword_of(newcomer.security));
+}
+
+error coordinator::admit(const member& newcomer) {
   expected_ = std::max(expected_, newcomer.size);
   if (newcomer.size != host_.size || newcomer.rank < 0 || newcomer.rank >= host_.size) {
     return differ("a group size of ", host_, host_.size, newcomer, newcomer.size);
@@ -130,8 +169,8 @@ asio::awaitable<void> coordinator::tell(guest& g) {
   try {
     while (true) {
       while (g.told == story_.size()) co_await changed_.wait();
-      const std::string news = story_.substr(g.told);  // The story may move meanwhile.
-      g.told += co_await g.socket.async_write_some(asio::buffer(news));
+      g.connection.write(std::string_view(story_).substr(std::exchange(g.told, story_.size())));
+      co_await g.connection.flush();
       if (ended_) changed_.notify();
     }
   } catch (const std::system_error&) {
@@ -144,12 +183,16 @@ asio::awaitable<void> coordinator::finish() {
   while (std::ssize(callers_) < expected_ && core::clock::now() < latecomers_until_) {
     co_await core::sleep_for(std::chrono::milliseconds(10));
   }
-  const auto informed = [this](const guest& g) { return g.gone || g.told == story_.size(); };
+  const auto informed = [this](const guest& g) {
+    return g.gone || !g.has_joined || (g.told == story_.size() && g.connection.is_flushed());
+  };
   while (!std::all_of(guests_.begin(), guests_.end(), informed)) co_await changed_.wait();
 
   // On a network that loses packets, the end of the lifelines could overtake the end of the story.
-  const auto delivered = [](guest& g) {
-    return g.gone || g.rank == 0 || core::unacknowledged(g.socket.native_handle()) == 0;
+  const auto delivered = [&informed](guest& g) {
+    return g.gone ||
+           (g.has_joined && informed(g) &&
+            (g.rank == 0 || core::unacknowledged(g.connection.socket().native_handle()) == 0));
   };
   const auto give_up = core::clock::now() + patience_for_delivery;
   core::backoff pause;
@@ -159,7 +202,9 @@ asio::awaitable<void> coordinator::finish() {
 
 void coordinator::abandon(const error& cause) {
   fail(cause);
-  for (guest& g : guests_) core::write_now(g.socket, std::string_view(story_).substr(g.told));
+  for (guest& g : guests_) {
+    if (g.has_joined) g.connection.write(std::string_view(story_).substr(g.told));
+  }
 }
 
 }  // namespace convene::rendezvous

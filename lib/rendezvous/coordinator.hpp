@@ -7,6 +7,7 @@
 
 #include "core/gate.hpp"
 #include "rendezvous/conversation.hpp"
+#include "rendezvous/local_secret.hpp"
 
 namespace convene::rendezvous {
 
@@ -30,10 +31,11 @@ class coordinator {
 
  private:
   struct guest {
-    core::stream socket;
+    core::secure_stream connection;
     core::lifelines::key ticket = 0;
     int rank = 0;
-    std::size_t told = 0;  // Bytes of the story.
+    std::size_t told = 0;     // Bytes of the story.
+    bool has_joined = false;  // Until then TLS may have yet to start, so it is told nothing.
     bool linked = false;
     bool gone = false;
   };
@@ -41,6 +43,8 @@ class coordinator {
   asio::awaitable<void> answer(core::gate::visitor& caller);
   asio::awaitable<void> listen_to(guest& g);
   asio::awaitable<void> tell(guest& g);
+  asio::awaitable<void> welcome(guest& g);
+  error check_hello(const member& newcomer) const;
   error admit(const member& newcomer);
   void hear(guest& g, const message& news);
   void add_to_story(const message& news);
@@ -51,6 +55,7 @@ class coordinator {
   const core::credentials required_;
   core::notifier changed_;
   core::lifelines lifelines_;
+  refusal_log refusals_;
   core::gate gate_;
 
   std::list<guest> guests_;

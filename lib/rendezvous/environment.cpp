@@ -1,5 +1,7 @@
 #include "rendezvous/environment.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -9,6 +11,7 @@
 
 #include <fmt/format.h>
 
+#include "core/descriptor.hpp"
 #include "core/environment.hpp"
 #include "core/failure.hpp"
 #include "rendezvous/jobs.hpp"
@@ -143,7 +146,50 @@ placement locate(int rank, int size) {
   return found;
 }
 
+// In the order of the enumerators.
+constexpr std::array<std::string_view, 3> security_keywords{"encrypt", "authenticate", "none"};
+
+std::string read_secret_file(const std::string& path) {
+  constexpr std::size_t max_bytes = std::size_t{64} << 10;
+  const auto refuse = [&path](std::string_view fault) {
+    core::raise(errc::invalid_argument, "CONVENE_SECRET_FILE is \"{}\", {}", path, fault);
+  };
+  const core::descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text(max_bytes + 1, '\0');
+  std::size_t size = 0;
+  for (ssize_t got = 1; got != 0 && size < text.size(); size += static_cast<std::size_t>(got)) {
+    got = file ? TEMP_FAILURE_RETRY(read(file.get(), &text[size], text.size() - size)) : -1;
+    if (got < 0) refuse("which cannot be read: " + std::system_category().message(errno));
+  }
+  if (size > max_bytes) refuse("which has more than the 64 KiB that a secret may have");
+  const std::string_view secret = core::trim(std::string_view(text).substr(0, size));
+  if (secret.empty()) refuse("which is empty");
+  return std::string(secret);
+}
+
 }  // namespace
+
+std::string read_secret() {
+  const std::optional<std::string> given = read_text("CONVENE_SECRET");
+  const std::optional<std::string> path = read_text("CONVENE_SECRET_FILE");
+  if (!path) return given.value_or("");
+  std::string secret = read_secret_file(*path);
+  if (given && *given != secret) {
+    core::raise(errc::invalid_argument,
+                "CONVENE_SECRET and CONVENE_SECRET_FILE give different secrets; unset one");
+  }
+  return secret;
+}
+
+security_kind read_security() {
+  return static_cast<security_kind>(
+      core::read_keyword("CONVENE_SECURITY", security_keywords).value_or(0));
+}
+
+std::string_view keyword_of(security_kind security) noexcept {
+  const auto index = static_cast<std::size_t>(security);
+  return index < security_keywords.size() ? security_keywords[index] : "unknown";
+}
 
 int read_attempt(int size) {
   if (const auto attempt = read_number("CONVENE_ATTEMPT", 0, most)) return *attempt;

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include <convene/settings.hpp>
+
 namespace convene::rendezvous {
 
 struct placement {
@@ -30,5 +32,12 @@ placement placement_of_job(int size);
 
 /// How often a group of `size` ranks has been restarted, as far as its ranks can agree on it.
 int read_attempt(int size);
+
+/// From `CONVENE_SECRET` or `CONVENE_SECRET_FILE`, without the blanks around it; empty if neither
+/// is set.
+std::string read_secret();
+
+security_kind read_security();
+std::string_view keyword_of(security_kind security) noexcept;
 
 }  // namespace convene::rendezvous

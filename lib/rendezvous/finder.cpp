@@ -12,12 +12,6 @@ constexpr auto patience_with_predecessor = 2s;
 // The store or coordinator that refuses us may be another group's, and just about to close.
 constexpr auto patience_with_refusal = 300ms;
 constexpr auto notice_check_interval = 250ms;
-std::string key_of(const meeting_place& place) {
-  // A job's socket is its own already.
-  const bool is_shared = !place.job.empty() && place.job != place.job_socket;
-  return is_shared ? fmt::format("convene-job/{}/{}/{}", place.job.size(), place.job, place.name)
-                   : "convene/" + place.name;
-}
 
 }  // namespace
 
@@ -62,9 +56,12 @@ std::string finder::whereabouts() const {
 }
 
 std::string finder::doubt() const {
-  if (!locator_.is_behind_proxy()) return {};
-  return fmt::format(" ({} is no address of rank 0's host: does MASTER_ADDR lead there?)",
-                     place_.host);
+  if (locator_.is_behind_proxy()) {
+    return fmt::format(" ({} is no address of rank 0's host: does MASTER_ADDR lead there?)",
+                       place_.host);
+  }
+  if (!place_.is_private() || place_.on_one_host) return {};
+  return fmt::format(" ({})", core::rule_without_secret);
 }
 
 asio::awaitable<void> finder::try_store() {
@@ -99,7 +96,10 @@ asio::awaitable<void> finder::lead(store_client store, asio::ip::address address
     const notice own{address.to_string(), core::local_endpoint(listener.get()).port(),
                      core::random_value(), place_.attempt};
     own_notice_ = encode(own);
-    coordinator_.emplace(tasks_, std::move(listener), self_, credentials_for(own, place_.secret),
+    const std::string& secret = place_.is_private()
+                                    ? secret_server_.emplace(tasks_, own.meeting, log_).secret()
+                                    : place_.secret;
+    coordinator_.emplace(tasks_, std::move(listener), self_, credentials_for(place_, own, secret),
                          place_.liveness, log_);
   }
   const bool published = co_await store.compare_set(key_, replaced, own_notice_);
@@ -154,18 +154,16 @@ asio::awaitable<void> finder::try_coordinator(std::string text, asio::awaitable<
     co_return;
   }
   note_silence(*where, "it is silent");
-  std::optional<core::stream> socket;
-  co_await core::first_of(knock(*where, socket), std::move(patience));
-  if (!socket) co_return;
+  std::optional<admission> made;
+  co_await core::first_of(knock(*where, made), std::move(patience));
+  if (!made) co_return;
   if (where->attempt > place_.attempt) raise_superseded(*where);
 
-  const std::string hello = encode(message{.type = message_type::hello, .who = self_});
   try {
     // Without a lifeline, the coordinator has ended since it answered.
-    if (!lifelines_->guard(ticket_, socket->native_handle())) co_return;
-    co_await core::write_all(*socket, hello);
-    message first = co_await read_message(*socket, self_.version, 0);
-    found_ = admission{std::move(*socket), where->meeting, std::move(first)};
+    if (!lifelines_->guard(ticket_, made->connection.socket().native_handle())) co_return;
+    made->first = co_await introduce_self(made->connection);
+    found_ = std::move(made);
     log_(log_level::info, "rank 0 has answered");
   } catch (const std::system_error& e) {
     lifelines_->drop(ticket_);
@@ -173,22 +171,39 @@ asio::awaitable<void> finder::try_coordinator(std::string text, asio::awaitable<
   }
 }
 
+/// Returns the start of the coordinator's story, or its reason to refuse.
+asio::awaitable<message> finder::introduce_self(core::secure_stream& connection) {
+  connection.write(encode(message{.type = message_type::hello, .who = self_}));
+  co_await connection.flush();
+  const message answer = co_await read_message(connection, self_.version, 0);
+  // Nothing else that comes in the clear is believed.
+  if (answer.type == message_type::failed) co_return answer;
+  if (answer.type != message_type::welcome) throw exception(malformed_message(0));
+  if (self_.security == security_kind::encrypt) co_await connection.negotiate();
+  connection.write(encode(message{.type = message_type::joined, .who = self_}));
+  co_await connection.flush();
+  co_return co_await read_message(connection, self_.version, 0);
+}
+
 /// Makes a lifeline and a connection. It commits this rank to nothing, so it may be cancelled.
-asio::awaitable<void> finder::knock(const notice& where, std::optional<core::stream>& socket) {
+asio::awaitable<void> finder::knock(const notice& where, std::optional<admission>& made) {
   lifelines_->drop(std::exchange(ticket_, core::random_value()));
-  const core::credentials own = credentials_for(where, place_.secret);
   try {
+    std::string secret = place_.secret;
+    if (place_.is_private()) secret = co_await fetch_secret(where.meeting);
+    const core::credentials own = credentials_for(place_, where, std::move(secret));
     const asio::ip::address host = asio::ip::make_address(where.host);
     const core::tcp::endpoint endpoint(host.is_unspecified() ? store_host_ : host, where.port);
     const std::string whom = "rank 0 at " + core::to_string(endpoint);
     for (const core::purpose use : {core::purpose::lifeline, core::purpose::messages}) {
-      core::stream made = co_await core::dial(endpoint, dial_patience);
+      core::stream socket = co_await core::dial(endpoint, dial_patience);
       const core::introduction self{use, ticket_};
-      co_await core::introduce(made, own, self, whom);
+      std::string key = co_await core::introduce(socket, own, self, whom);
       if (use == core::purpose::lifeline) {
-        lifelines_->add(ticket_, core::descriptor(made.release()));
+        lifelines_->add(ticket_, core::descriptor(socket.release()));
       } else {
-        socket.emplace(std::move(made));
+        made = admission{
+            {std::move(socket), core::tls_session::role::client, std::move(key)}, own, {}};
       }
     }
   } catch (const std::system_error& e) {

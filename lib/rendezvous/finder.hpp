@@ -11,8 +11,8 @@ namespace convene::rendezvous {
 
 /// A connection to a coordinator that has taken this rank's `hello`.
 struct admission {
-  core::stream socket;
-  std::uint64_t meeting = 0;
+  core::secure_stream connection;
+  core::credentials credentials;
   message first;  ///< The start of its answer.
 };
 
@@ -56,7 +56,8 @@ class finder {
   asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
   asio::awaitable<void> keep_published(store_client store);
   asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> patience);
-  asio::awaitable<void> knock(const notice& where, std::optional<core::stream>& socket);
+  asio::awaitable<void> knock(const notice& where, std::optional<admission>& made);
+  asio::awaitable<message> introduce_self(core::secure_stream& connection);
   asio::awaitable<void> until_replaced(store_client& store, std::string text);
   void note_silence(const notice& where, std::string_view reason);
   [[noreturn]] void raise_superseded(const notice& newer) const;
@@ -70,6 +71,7 @@ class finder {
 
   store_locator locator_;
   asio::ip::address store_host_ = asio::ip::address_v4::loopback();
+  std::optional<secret_server> secret_server_;
   std::optional<coordinator> coordinator_;
   std::string own_notice_;
   std::string obstacle_;  // Why the coordinator has not been found.

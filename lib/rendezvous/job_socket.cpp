@@ -2,6 +2,8 @@
 
 #include <asio/local/stream_protocol.hpp>
 
+#include "core/tcp_state.hpp"
+
 namespace convene::rendezvous {
 namespace {
 
@@ -32,12 +34,17 @@ bool has_store_marker(std::uint16_t port) {
   return static_cast<bool>(reach_marker(port, ::connect));
 }
 
-bool leads_to_another_user(core::stream& socket) {
-  if (socket.local_endpoint().protocol().family() != AF_UNIX) return false;
+bool leads_to_this_user(core::stream& socket) {
+  const int fd = socket.native_handle();
+  if (socket.local_endpoint().protocol().family() != AF_UNIX) {
+    const core::tcp_inspector kernel;
+    const core::tcp_name name = core::name_of(fd);
+    return kernel.silence_of(name) ? kernel.peer_user_of(name) == geteuid()
+                                   : core::stays_on_host(fd);
+  }
   ucred peer{};
   socklen_t size = sizeof peer;
-  return getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
-         peer.uid != geteuid();
+  return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
 }  // namespace convene::rendezvous

@@ -17,7 +17,8 @@ core::stream_endpoint job_socket(std::string_view job);
 core::descriptor make_store_marker(std::uint16_t port);
 bool has_store_marker(std::uint16_t port);
 
-/// Whether it is a Unix socket whose far end is not this user's.
-bool leads_to_another_user(core::stream& socket);
+/// Whether the far end is this user's, on this host. Where a sandbox hides the users of TCP
+/// sockets, any on this host will do.
+bool leads_to_this_user(core::stream& socket);
 
 }  // namespace convene::rendezvous

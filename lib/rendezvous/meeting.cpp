@@ -31,7 +31,7 @@ asio::awaitable<void> meeting::listen() {
   hear(admission_->first);
   try {
     while (!verdict_ && hosts_.empty()) {
-      const message news = co_await read_message(admission_->socket, self_.version, 0);
+      const message news = co_await read_message(admission_->connection, self_.version, 0);
       hear(news);
     }
   } catch (const std::system_error& e) {
@@ -53,8 +53,8 @@ asio::awaitable<std::vector<std::string>> meeting::gather() {
 
 asio::awaitable<std::vector<int>> meeting::conclude(int host) {
   // It fits in the socket's buffer; and if the coordinator has gone, `listen` finds out why.
-  core::write_now(admission_->socket,
-                  encode(message{.type = message_type::linked, .hosts = std::vector(1, host)}));
+  admission_->connection.write(
+      encode(message{.type = message_type::linked, .hosts = std::vector(1, host)}));
   while (hosts_.empty()) co_await changed_.wait();
   if (coordinator* own = finder_.own_coordinator()) co_await own->finish();
   co_return hosts_;
@@ -90,8 +90,7 @@ error meeting::lateness(std::chrono::nanoseconds after, const std::vector<int>& 
 void meeting::abandon(const error& cause) {
   if (coordinator* own = finder_.own_coordinator()) own->abandon(cause);
   if (!admission_) return;
-  core::write_now(admission_->socket,
-                  encode(message{.type = message_type::failed, .cause = cause}));
+  admission_->connection.write(encode(message{.type = message_type::failed, .cause = cause}));
 }
 
 }  // namespace convene::rendezvous

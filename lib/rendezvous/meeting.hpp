@@ -19,8 +19,9 @@ class meeting {
   /// Waits until every rank has come, and returns their addresses.
   asio::awaitable<std::vector<std::string>> gather();
 
-  /// Tells this meeting from any other. Valid after `gather`.
-  std::uint64_t number() const noexcept { return admission_->meeting; }
+  /// What every rank has proved. Their number tells this meeting from any other. Valid after
+  /// `gather`.
+  const core::credentials& credentials() const noexcept { return admission_->credentials; }
 
   /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
   asio::awaitable<std::vector<int>> conclude(int host);

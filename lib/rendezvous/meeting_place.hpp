@@ -4,9 +4,14 @@
 #include <cstdint>
 #include <string>
 
+#include <convene/settings.hpp>
+
 namespace convene::rendezvous {
 
 struct meeting_place {
+  /// Whether only this user's processes on rank 0's host are let in.
+  bool is_private() const noexcept { return secret.empty() && security != security_kind::none; }
+
   std::string host;
   std::uint16_t port = 0;
   std::string job;  ///< Ranks of different jobs never meet. It may be empty.
@@ -15,7 +20,8 @@ struct meeting_place {
   bool on_one_host = false;  ///< The launcher has said so.
   std::string name;
   int attempt = 0;
-  std::string secret;
+  std::string secret;  ///< Empty with no security.
+  security_kind security = security_kind::encrypt;
   std::string network_interface;
   bool external_store = false;
   std::chrono::nanoseconds liveness{};

@@ -6,6 +6,7 @@ library_sources += files(
   'finder.cpp',
   'job_socket.cpp',
   'jobs.cpp',
+  'local_secret.cpp',
   'meeting.cpp',
   'messages.cpp',
   'store.cpp',

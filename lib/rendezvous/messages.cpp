@@ -32,8 +32,10 @@ std::string encode(const message& m) {
   } else if (m.type == message_type::linked) {
     out.put(static_cast<std::uint16_t>(m.hosts.size()));
     for (const int host : m.hosts) out.put(static_cast<std::uint16_t>(host));
-  } else {
-    out.put(m.who.version).put(m.who.rank).put(m.who.size).put(m.who.terms).put(m.who.address);
+  } else if (m.type == message_type::hello) {
+    out.put(m.who.version).put(m.who.rank).put(m.who.security);
+  } else if (m.type == message_type::joined) {
+    out.put(m.who.rank).put(m.who.size).put(m.who.terms).put(m.who.address);
   }
   return core::encoder().put(static_cast<std::uint32_t>(out.bytes().size())).bytes() + out.bytes();
 }
@@ -55,15 +57,20 @@ std::optional<message> parse_message(std::string_view body, std::uint32_t versio
   } else if (m.type == message_type::linked) {
     for (int left = in.get<std::uint16_t>(); left > 0 && in.ok(); --left)
       m.hosts.push_back(in.get<std::uint16_t>());
-  } else if (m.type == message_type::hello || m.type == message_type::joined) {
+  } else if (m.type == message_type::hello) {
     m.who.version = in.get<std::uint32_t>();
     m.who.rank = in.get<int>();
-    if (in.ok() && m.type == message_type::hello && m.who.version != version) return m;
+    if (in.ok() && m.who.version != version) return m;
+    m.who.security = in.get<security_kind>();
+    if (m.who.security < security_kind::encrypt || m.who.security > security_kind::none)
+      return std::nullopt;
+  } else if (m.type == message_type::joined) {
+    m.who.rank = in.get<int>();
     m.who.size = in.get<int>();
     m.who.terms = in.get_string();
     m.who.address = in.get_string();
     if (m.who.address.empty()) return std::nullopt;
-  } else {
+  } else if (m.type != message_type::welcome) {
     return std::nullopt;
   }
   if (!in.finished()) return std::nullopt;

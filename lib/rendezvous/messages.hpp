@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <convene/error.hpp>
+#include <convene/settings.hpp>
 
 namespace convene::rendezvous {
 
@@ -28,16 +29,18 @@ std::string encode(const notice& n);
 std::optional<notice> parse_notice(std::string_view text);
 
 enum class message_type : std::uint8_t {
-  hello,   ///< To the coordinator: `who`.
-  failed,  ///< Either way: `cause`, which ends the meeting.
-  joined,  ///< To every rank, for every rank: `who`.
-  linked,  ///< To the coordinator, with one of `hosts`; and from it, with every rank's.
+  hello,    ///< To the coordinator, in the clear: the version, rank and security of `who`.
+  failed,   ///< Either way: `cause`, which ends the meeting.
+  joined,   ///< To the coordinator, and from it for every rank: `who`.
+  linked,   ///< To the coordinator, with one of `hosts`; and from it, with every rank's.
+  welcome,  ///< The answer to a `hello`, in the clear. TLS may start after it.
 };
 
 /// What a rank says about itself.
 struct member {
   std::uint32_t version = 0;
   int rank = 0;
+  security_kind security = security_kind::encrypt;
   int size = 0;
   std::string terms;    ///< Settings that all ranks must share, in words.
   std::string address;  ///< How to link to it; opaque here.

@@ -27,7 +27,10 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
   if (kind == store_kind::guarded) {
     const core::credentials own{std::move(secret), std::string(store_audience)};
     co_await core::introduce(socket_, own, {}, whom);
-  } else if (kind == store_kind::open && !secret.empty() && !external) {
+  } else if (kind == store_kind::refused && secret.empty()) {
+    throw exception(core::refusal_without_secret(whom));
+  } else if (kind == store_kind::refused ||
+             (kind == store_kind::open && !secret.empty() && !external)) {
     throw exception(core::refusal(core::handshake::status::secret_only_here, whom));
   } else if (kind != store_kind::open && kind != store_kind::foreign) {
     core::raise_protocol_error();

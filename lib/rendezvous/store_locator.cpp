@@ -11,6 +11,7 @@ namespace {
 // Whoever has the port may be another group's store that is just closing, or is slow to answer.
 constexpr std::chrono::seconds patience_with_taken_port(1);
 constexpr std::chrono::seconds patience_with_silent_port(5);
+constexpr std::chrono::milliseconds patience_with_far_store(500);
 constexpr std::chrono::seconds store_probe_interval(2);
 constexpr int store_probes = 5;
 
@@ -56,7 +57,24 @@ asio::awaitable<store_client> store_locator::reach() {
   if (is_rank_0_ && !place_.external_store && !leads_here_)
     found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), place_.port));
   if (is_taken) co_return co_await open_taken_port(found);
+  if (place_.is_private() && !is_rank_0_ && !leads_here_ && !place_.external_store)
+    co_return co_await open_far_store(found);
   co_return co_await open_any(found);
+}
+
+/// Rank 0's host is not this one, so it will refuse this rank. Calling it anyway lets it say so
+/// too.
+asio::awaitable<store_client> store_locator::open_far_store(const endpoints& candidates) {
+  far_since_ = std::min(far_since_, core::clock::now());
+  std::optional<store_client> store;
+  std::exception_ptr thrown;
+  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+                          core::sleep_for(patience_with_far_store));
+  if (store) co_return std::move(*store);
+  if (thrown && core::clock::now() < far_since_ + patience_with_far_store)
+    std::rethrow_exception(thrown);
+  throw exception(
+      core::refusal_without_secret(fmt::format("{} is another host, which", place_.host)));
 }
 
 void store_locator::classify(const endpoints& found) {
@@ -66,7 +84,7 @@ void store_locator::classify(const endpoints& found) {
   if (!leads_here_) {
     is_ambiguous_ = false;
   } else if (is_loopback(own->address())) {
-    // Without a secret, listening further would let in anybody who can reach this host.
+    // Without a secret, listening further would let in either nobody more, or anybody.
     is_ambiguous_ = !place_.on_one_host && !place_.secret.empty();
   } else {
     is_ambiguous_ = own->address().is_unspecified() ||
@@ -81,7 +99,7 @@ bool store_locator::serve(const endpoints& found) {
   const core::tcp::endpoint endpoint =
       own == found.end() || is_ambiguous_ ? core::tcp::endpoint(any_address(), place_.port) : *own;
   try {
-    server_.emplace(tasks_, core::listen(endpoint), place_.secret, log_);
+    server_.emplace(tasks_, core::listen(endpoint), place_, log_);
   } catch (const std::system_error& e) {
     if (e.code() == asio::error::address_in_use) return false;
     core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
@@ -142,14 +160,13 @@ void store_locator::raise_taken(std::string_view finding) const {
 asio::awaitable<store_client> store_locator::reach_job_store() {
   const core::stream_endpoint endpoint = job_socket(place_.job_socket);
   try {
-    if (is_rank_0_ && !server_)
-      server_.emplace(tasks_, core::listen(endpoint), place_.secret, log_);
+    if (is_rank_0_ && !server_) server_.emplace(tasks_, core::listen(endpoint), place_, log_);
   } catch (const std::system_error& e) {
     if (e.code() != asio::error::address_in_use) throw;  // Another of the job's groups serves it.
   }
   leads_here_ = true;
   core::stream socket = co_await core::dial(endpoint, dial_patience);
-  if (leads_to_another_user(socket)) {
+  if (!leads_to_this_user(socket)) {
     core::raise(errc::unauthorized,
                 "another user holds the socket at which this job would meet; set MASTER_PORT to a "
                 "free port, and CONVENE_SECRET");
@@ -172,10 +189,12 @@ asio::ip::address store_locator::listening_address(store_client& store) {
 }
 
 void store_locator::note_listener(const asio::ip::address& address) {
-  if (!place_.secret.empty() || is_loopback(address) || std::exchange(warned_, true)) return;
+  if (place_.security != security_kind::none || is_loopback(address) ||
+      std::exchange(warned_, true)) {
+    return;
+  }
   log_(log_level::warning,
-       "listening on {} without a secret, so anyone who can reach it can join the group; set "
-       "CONVENE_SECRET to the same long random value on every rank",
+       "listening on {} with CONVENE_SECURITY=none, so anyone who can reach it can join the group",
        address.to_string());
 }
 

@@ -49,6 +49,7 @@ class store_locator {
   asio::awaitable<store_client> reach_job_store();
   asio::awaitable<store_client> open_any(const endpoints& candidates);
   asio::awaitable<store_client> open_taken_port(const endpoints& candidates);
+  asio::awaitable<store_client> open_far_store(const endpoints& candidates);
   void classify(const endpoints& found);
   bool serve(const endpoints& found);
   void note_listener(const asio::ip::address& address);
@@ -63,6 +64,7 @@ class store_locator {
   core::descriptor marker_;
   std::string_view delay_;
   core::time_point taken_since_ = core::never;
+  core::time_point far_since_ = core::never;
   bool warned_ = false;
   bool has_tried_ = false;
 

@@ -50,6 +50,7 @@ enum class store_kind : std::uint8_t {
   foreign = 1,
   open,
   guarded,  ///< A `core::handshake` follows, for `store_audience`.
+  refused,  ///< It has no secret, and the client is another user's or host's.
 };
 inline constexpr std::string_view store_audience = "store";
 

@@ -82,17 +82,23 @@ asio::awaitable<void> expect(core::stream& socket, std::string bytes) {
 
 }  // namespace
 
-store_server::store_server(core::scope& tasks, core::descriptor listener, std::string secret,
-                           const core::logger& log)
-    : credentials_{std::move(secret), std::string(store_audience)},
+store_server::store_server(core::scope& tasks, core::descriptor listener,
+                           const meeting_place& place, const core::logger& log)
+    : credentials_{place.secret, std::string(store_audience)},
+      is_private_(place.is_private()),
+      refusals_(log),
       gate_(tasks, std::move(listener), log) {
   gate_.open([this](core::gate::visitor& caller) { return answer(caller); });
 }
 
 asio::awaitable<void> store_server::answer(core::gate::visitor& caller) {
-  if (leads_to_another_user(caller.socket()))
-    core::raise(errc::unauthorized, "the caller runs as another user");
   co_await expect(caller.socket(), validation());
+  if (is_private_ && !leads_to_this_user(caller.socket())) {
+    co_await expect(caller.socket(), probe());
+    core::write_now(caller.socket(), core::encoder().put(store_kind::refused).bytes());
+    refusals_.note(caller.socket());
+    co_return;
+  }
   if (!credentials_.secret.empty()) {
     co_await expect(caller.socket(), probe());
     caller.note_greeting();

@@ -4,6 +4,7 @@
 
 #include <asio/experimental/awaitable_operators.hpp>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 
 #include "support/loop.hpp"
 #include "support/pairs.hpp"
@@ -50,6 +51,34 @@ TEST_CASE_METHOD(two_ranks, "lanes nest 32 deep") {
   second.get().lane(0).barrier(asio::detached);
   run();
   CHECK(succeeded(outcome));
+}
+
+TEST_CASE_METHOD(two_ranks, "a shrink ends the others' watches, until they have called it too") {
+  auto watch = world[1].failed(asio::use_future);
+  auto first = world[0].shrink(asio::use_future);
+  REQUIRE(run_until(io, [&] { return watch.wait_for(0s) == std::future_status::ready; }));
+  const error cause = watch.get();
+  CHECK((cause == errc::aborted && cause.message() == "rank 0 has called shrink"));
+
+  auto second = world[1].shrink(asio::use_future);
+  auto later = world[1].failed({.timeout = 10ms}, asio::as_tuple(asio::use_future));
+  run();
+  CHECK(first.get().id() == second.get().id());
+  CHECK(std::get<0>(later.get()) == errc::timed_out);
+}
+
+TEST_CASE_METHOD(two_ranks, "a second shrink cannot go on beside the group of the first") {
+  world[0].shrink([](const error&, const communicator&) {});
+  auto kept = world[1].shrink(asio::use_future);
+  run();
+  communicator successor = kept.get();
+  const bool goes_on = GENERATE(true, false);
+  if (!goes_on) successor = {};
+  world[1] = {};
+  auto again = world[0].shrink(asio::as_tuple(asio::use_future));
+  run();
+  const auto [e, alone] = again.get();
+  CHECK((goes_on ? e == errc::no_quorum : alone.size() == 1));
 }
 
 TEST_CASE("an empty handle has no lanes or groups") {

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from support.hosts import TwoHosts
+from support.hosts import SECRET, TwoHosts
 from support.processes import CONTRACT
 
 SCENARIOS = """every_count_and_placement large_counts all_ranks_get_the_same_bits
@@ -26,7 +26,7 @@ class ByHostsTest(TwoHosts):
                 )
 
     def test_the_contract_holds_on_uneven_hosts(self):
-        place = {"WORLD_SIZE": 5, "MASTER_ADDR": "10.77.1.1", "MASTER_PORT": self.port}
+        place = {"WORLD_SIZE": 5, "MASTER_ADDR": "10.77.1.1", "MASTER_PORT": self.port, **SECRET}
         command = (CONTRACT, *SCENARIOS)
         for rank in [self.start(*self.enter(r % 2), *command, RANK=r, **place) for r in range(5)]:
             self.finish(rank)

@@ -27,7 +27,8 @@ void check_message(std::string_view body) {
   if (!parsed || (parsed->type == message_type::hello && parsed->who.version != version)) return;
   const std::string written = encode(*parsed).substr(rendezvous::length_bytes);
   if (parsed->type == message_type::hello || parsed->type == message_type::joined) {
-    require(written == body && !parsed->who.address.empty());
+    require(written == body &&
+            parsed->who.address.empty() == (parsed->type == message_type::hello));
     return;
   }
   // An error has more than one spelling.

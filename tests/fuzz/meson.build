@@ -12,7 +12,7 @@ if fuzzing
   sources = []
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
-    'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake'],
+    'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake', 'hmac'],
     'link': ['contact', 'frame_reader'],
     'mesh': ['consensus', 'failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'losses', 'matching', 'node', 'outbox', 'shrinking', 'signature', 'sweeps', 'tally', 'ties', 'vote'],
     'rendezvous': ['messages', 'store', 'store_protocol'],

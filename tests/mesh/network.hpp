@@ -108,6 +108,7 @@ class network {
     wire& there = wires_.try_emplace({a, b}, node(a), a, node(b), b, rings).first->second;
     wire& back = wires_.try_emplace({b, a}, node(b), b, node(a), a, rings).first->second;
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
+    there.commits = back.commits = a != b && payload <= 128;
     node(a).set_link(b, payload, there.pair_with(back, dice_));
     node(b).set_link(a, payload, back.pair_with(there, dice_));
   }

@@ -24,7 +24,7 @@ struct member {
   mesh::lane* forming = nullptr;
   std::optional<mesh::exchange> call;  // A shrink if it is `forming`, and otherwise a watch.
   bool must_shrink = false;
-  std::vector<members> line;
+  std::vector<std::pair<members, std::uint64_t>> line;  // With their names.
   error exclusion;
 };
 
@@ -35,7 +35,8 @@ class partitioning {
         fate_(mix(seed)),
         kind_(kind),
         seen_(seen),
-        size_((kind == outage::blip ? 3 : 2) + dice_.rank(6)),
+        size_((kind == outage::blip ? 3 : 2) +
+              dice_.rank(kind == outage::anything && seed % 16 == 0 ? 11 : 6)),
         net_(dice_, size_, mesh::limits::for_size(size_)),
         pace_(std::size_t{4} << fate_.below(7)),
         mishaps_(kind == outage::anything ? 1 + fate_.below(12) : 0) {
@@ -179,7 +180,7 @@ class partitioning {
   void end_shrink(member& m, mesh::lane& formed, const error& failure) {
     if (!failure) {
       require(!m.exclusion, "a rank that has been refused stays so");
-      m.line.push_back(formed.ranks->peers());
+      m.line.emplace_back(formed.ranks->peers(), formed.agreed_name.value());
       m.node.leave(*std::exchange(m.group, &formed));
       m.must_shrink = false;
       ++seen_.groups;
@@ -214,7 +215,7 @@ class partitioning {
     if (ours == m.line.end() || theirs == other.line.end()) return;
     const auto died_with = [this](const member& owner, auto group, const member& bystander) {
       return net_.is_dead(owner.node.rank()) && group + 1 == owner.line.end() &&
-             std::ranges::count(*group, bystander.node.rank()) == 1;
+             std::ranges::count(group->first, bystander.node.rank()) == 1;
     };
     require(died_with(m, ours, other) || died_with(other, theirs, m),
             fmt::format("one line of groups goes on, but rank {} has {} and rank {} has {}",

@@ -123,7 +123,7 @@ class shrinking {
     if (failure) {
       require(trouble_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
-      seen_.shrinks_cancelled_late += s.forming->shrink->keeps_number ? 1 : 0;
+      seen_.shrinks_cancelled_late += s.forming->shrink->votes.own().accepted_in != 0 ? 1 : 0;
       s.node.put_away_shrink(*s.forming);
       s.gave_up = s.deserts = fate_.one_in(8);
       return true;

@@ -5,10 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.hosts import TwoHosts
+from support.hosts import SECRET, TwoHosts
 from support.processes import PATIENCE, ProcessTest, eventually, listening
-
-SECRET = {"CONVENE_SECRET": "the job's own"}
 
 # As a Service does, it passes connections on from an address that is not rank 0's.
 PROXY = """
@@ -83,11 +81,11 @@ class TwoHostsTest(TwoHosts):
             script += f"mount --bind {path} /etc/{path.name} && "
         return (*self.enter(host), "sh", "-c", script + 'exec "$@"', "sh")
 
-    def meet(self, addresses, hosts_files, **variables):
+    def meet(self, addresses, hosts_files):
         """Two ranks on each host."""
         prefixes = [self.with_files(host, hosts=text) for host, text in enumerate(hosts_files)]
         ranks = [
-            self.rank(r, 4, prefix=prefixes[r % 2], MASTER_ADDR=addresses[r % 2], **variables)
+            self.rank(r, 4, prefix=prefixes[r % 2], MASTER_ADDR=addresses[r % 2], **SECRET)
             for r in range(4)
         ]
         self.all_succeed(ranks)
@@ -96,7 +94,7 @@ class TwoHostsTest(TwoHosts):
         files = ("127.0.0.1 localhost\n127.0.1.1 node0", "10.77.1.1 node0")
         for own in ("localhost", "127.0.0.1", "0.0.0.0", "::", "node0"):
             with self.subTest(own):
-                self.meet((own, "node0"), files, **SECRET)
+                self.meet((own, "node0"), files)
         self.meet(("0.0.0.0", "fd77:1::1"), files)
 
     def test_a_name_may_have_addresses_of_both_kinds(self):

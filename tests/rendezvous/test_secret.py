@@ -9,7 +9,7 @@ from support import protocol as p
 from support import store_client as q
 from support.hosts import TwoHosts
 from support.launcher_store import LauncherStore
-from support.processes import ProcessTest
+from support.processes import ProcessTest, eventually
 
 TEXT = "correct horse battery staple"
 SECRET = TEXT.encode()
@@ -27,7 +27,7 @@ class SecretTest(ProcessTest):
         store = LauncherStore(self) if external else None
         for right, wrong, finding in DIFFERENCES:
             host = self.rank(0, 2, CONVENE_SECRET=right, **variables)
-            p.Guest(self, b"" if external else right.encode())
+            eventually(lambda: p.KEY in store.values) if store else p.Guest(self, right.encode())
             outsiders = [self.rank(r, 2, CONVENE_SECRET=wrong, **variables) for r in range(2)]
             self.all_fail(outsiders, f"{whom} {finding}{ADVICE}", "unauthorized")
             self.all_succeed([host, self.rank(1, 2, CONVENE_SECRET=right, **variables)])
@@ -81,7 +81,8 @@ class SecretTest(ProcessTest):
                 claim = p.proof(secret, role, whom, old or transcript)
                 self.assertEqual(p.answer(connection, claim), p.REFUSED)
                 self.assertTrue(q.is_closed(connection))
-            p.introduce(dial(), SECRET, audience, *details)
+            key = p.introduce(connection := dial(), SECRET, audience, *details)
+        p.stay_in_the_clear(connection, key)
         self.assertTrue(any("linked to rank 1 by TCP" in line for line in host.stderr))
 
     def test_a_listener_that_reflects_the_callers_proof_is_not_believed(self):
@@ -155,13 +156,3 @@ class BetweenHostsTest(TwoHosts):
         self.assertNotIn(SECRET[:8], traffic)
         self.assertNotIn(TEXT[:8], "".join([*said, *logs]))
         self.assertNotIn("warning", "".join(logs))
-
-    def test_listening_beyond_loopback_without_a_secret_warns_once(self):
-        for log in self.all_succeed([self.on_host(r // 2, r, 4) for r in range(4)]):
-            self.assertEqual(log.count("warning"), 1, log)
-            self.assertRegex(
-                log, r"warning: listening on 10.77.1.\d without a secret.*CONVENE_SECRET"
-            )
-        # Here only rank 0's store is exposed.
-        logs = self.all_succeed([self.on_host(0, r, 2, CONVENE_INTERFACE="lo") for r in range(2)])
-        self.assertEqual([log.count("warning") for log in logs], [1, 0])

@@ -26,7 +26,11 @@ class StrayTest(ProcessTest):
         """Functions that call rank 0's store, coordinator, TCP listener and Unix listener."""
         eventually(lambda: len(listeners(host, "--tcp")) == 3)
         ports = [int(row[3].rpartition(":")[2]) for row in listeners(host, "--tcp")]
-        (name,) = (row[4] for row in listeners(host, "--unix") if row[0] == "u_str")
+        (name,) = (
+            row[4]
+            for row in listeners(host, "--unix")
+            if row[0] == "u_str" and "secret" not in row[4]
+        )
 
         def dial_unix():
             connection = self.enterContext(socket.socket(socket.AF_UNIX))
@@ -94,7 +98,7 @@ class StrayTest(ProcessTest):
 class LengthTest(ProcessTest):
     def test_a_bad_hello_is_dropped(self):
         host = self.rank(0, 2)
-        huge_string = struct.pack("<BIiiq", p.HELLO, p.VERSION, 1, 2, 1 << 60)
+        huge_string = struct.pack("<Biiq", p.JOINED, 1, 2, 1 << 60)
         for hello in (struct.pack("<I", 8193), p.framed(huge_string), p.framed(b"\3\1")):
             connection = p.Guest(self).connect().socket
             connection.sendall(hello)
@@ -117,9 +121,9 @@ class LengthTest(ProcessTest):
         host = self.rank(0, 2, CONVENE_LOG="info")
         guest = p.Guest(self).join(1, 2).await_members(2)
         for use in (p.LIFELINE, p.MESSAGES):
-            p.introduce(
-                self.dial(guest.contacts[0][0]), b"", b"rank 0 by TCP", guest.meeting, use, 1
-            )
+            link = self.dial(guest.contacts[0][0])
+            key = p.introduce(link, guest.secret, b"rank 0 by TCP", guest.meeting, use, 1)
+        p.stay_in_the_clear(link, key)
         self.assertTrue(any("linked to rank 1" in line for line in host.stderr))
         self.assertTrue(q.is_closed(guest.call_unix(0)))
         guest.socket.close()

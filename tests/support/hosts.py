@@ -31,6 +31,9 @@ class Hosts(ProcessTest):
     def address(self, host):
         return f"10.77.1.{host + 1}"
 
+    def is_listening(self, host, port):
+        return subprocess.check_output([*self.enter(host), "ss", "-Hltn", "sport", "=", str(port)])
+
     def on_host(self, host, rank, size, *flags, **variables):
         prefix = self.enter(host)
         defaults = {"CONVENE_LOG": "info", "MASTER_ADDR": self.address(0), **SECRET}

@@ -8,7 +8,8 @@ import struct
 from support import store_client as q
 
 MESSAGES, LIFELINE = range(2)
-HELLO, FAILED, JOINED, LINKED = range(4)
+HELLO, FAILED, JOINED, LINKED, WELCOME = range(5)
+ENCRYPT = 0
 VERSION = 7
 MAGIC = b"convene1"
 GREETING_BYTES, CHALLENGE_BYTES, PROOF_BYTES = 58, 41, 32
@@ -25,8 +26,22 @@ def read(connection, size):
     return data
 
 
+class MadeUp(bytes):
+    """A secret that rank 0 has made, for a group that was given none."""
+
+
+def secret_socket(meeting):
+    return f"\0convene-secret-{meeting:016x}"
+
+
+def fetch_secret(meeting):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(secret_socket(meeting))
+        return MadeUp(read(connection, 32))
+
+
 def opening(secret):
-    return MAGIC + bytes([bool(secret)]) + os.urandom(32)
+    return MAGIC + bytes([not isinstance(secret, MadeUp)]) + os.urandom(32)
 
 
 def greeting(secret, meeting=0, use=MESSAGES, caller=0):
@@ -49,11 +64,19 @@ def answer(connection, claim):
 
 
 def introduce(connection, secret, audience, *details):
+    """Returns the connection's key."""
     transcript = greet(connection, greeting(secret, *details))
     reply = answer(connection, proof(secret, b"caller", audience, transcript))
     if reply != proof(secret, b"listener", audience, transcript):
         raise AssertionError("the listener did not prove itself")
-    return connection
+    return proof(secret, b"session", audience, transcript)
+
+
+def stay_in_the_clear(connection, key):
+    """As the caller, on loopback."""
+    ours, theirs = (hmac.digest(key, q.encode(b"wish") + bytes([r, 0]), "sha256") for r in (0, 1))
+    if answer(connection, ours) != theirs:
+        raise AssertionError("the listener wants TLS")
 
 
 def probe(connection):
@@ -68,43 +91,54 @@ def framed(body):
     return struct.pack("<I", len(body)) + body
 
 
+def read_message(connection):
+    return read(connection, struct.unpack("<I", read(connection, 4))[0])
+
+
 class Guest:
     """Finds the coordinator of a test's group, and connects to it."""
 
     def __init__(self, test, secret=b""):
-        self.test, self.secret = test, secret
+        self.test = test
         connection = test.dial()
         if secret:
             introduce(probe(connection), secret, b"store")
         notice = q.StoreClient(connection, greet=not secret).get(KEY)
         self.audience = b"coordinator " + notice
         self.port, self.meeting = map(int, notice.split()[1:3])
+        self.secret = secret or fetch_secret(self.meeting)
         self.contacts = {}
-        self.socket = None
+        self.socket = self.key = None
 
     def connect(self):
         ticket = int.from_bytes(os.urandom(7), "little")
         for use in (LIFELINE, MESSAGES):
             self.socket = self.test.dial(self.port)
-            introduce(self.socket, self.secret, self.audience, self.meeting, use, ticket)
+            self.key = introduce(self.socket, self.secret, self.audience, self.meeting, use, ticket)
+        return self
+
+    def say_hello(self, rank):
+        self.connect().socket.sendall(framed(struct.pack("<BIii", HELLO, VERSION, rank, ENCRYPT)))
+        self.test.assertEqual(read_message(self.socket), bytes([WELCOME]))
+        stay_in_the_clear(self.socket, self.key)
         return self
 
     def join(self, rank, size, port=1):
         """Its peers will look for it at that loopback port."""
         contact = q.encode(b"127.0.0.1") + struct.pack("<H", port) + q.encode(b"")
-        hello = struct.pack("<BIii", HELLO, VERSION, rank, size)
-        hello += q.encode((b"CONVENE_ALGORITHM=auto", contact))
-        self.connect().socket.sendall(framed(hello))
+        self.say_hello(rank)
+        joined = struct.pack("<Bii", JOINED, rank, size)
+        self.socket.sendall(framed(joined + q.encode((b"CONVENE_ALGORITHM=auto", contact))))
         return self
 
     def await_members(self, count):
         """Fills `contacts` with each one's TCP port and the address of its Unix socket."""
         while len(self.contacts) < count:
-            body = read(self.socket, struct.unpack("<I", read(self.socket, 4))[0])
+            body = read_message(self.socket)
             self.test.assertEqual(body[0], JOINED, body)
             host = max(map(q.encode, (b"127.0.0.1", b"::", b"0.0.0.0")), key=body.count)
             port, _, name = body.partition(host)[2].partition(q.encode(40))
-            rank = struct.unpack_from("<i", body, 5)[0]
+            rank = struct.unpack_from("<i", body, 1)[0]
             self.contacts[rank] = (struct.unpack_from("<H", port)[0], b"\0" + name)
         return self
 

@@ -43,6 +43,20 @@ class CheckTest(ProcessTest):
         rows = self.check(CONVENE_SECRET="hush", CONVENE_LINK="tcp")
         self.assertEqual(rows["settings"], ("ok", "CONVENE_LINK=tcp CONVENE_SECRET is set"))
 
+    def test_it_reports_the_security_in_force(self):
+        for variables, finding in (
+            ({}, "encrypt, with no secret: only this user's processes on this host can join"),
+            ({"CONVENE_SECRET": "hush"}, "encrypt: .* in CONVENE_SECRET can join, .* by TLS 1.3"),
+            ({"CONVENE_SECRET_FILE": __file__}, f"encrypt: .* secret in {__file__}"),
+            ({"CONVENE_SECRET": "hush", "CONVENE_SECURITY": "authenticate"}, "in the clear"),
+            ({"CONVENE_SECRET": "hush", "CONVENE_SECURITY": "none"}, "none: anybody"),
+        ):
+            verdict, text = self.check(**variables)["security"]
+            self.assertRegex(f"{verdict} {text}", f"^ok .*{finding}")
+            self.assertNotIn("hush", text)
+        rows = self.check(status=1, CONVENE_SECRET="hush", CONVENE_SECRET_FILE=__file__)
+        self.assertEqual(rows["security"][0], "BAD")
+
     def test_it_knows_the_variables_that_the_library_reads(self):
         sources = "".join(path.read_text("utf-8") for path in (ROOT / "lib").rglob("*.cpp"))
         known = self.check(CONVENE_OTHER=1)["spelling"][1].partition(" known: ")[2]

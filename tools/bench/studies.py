@@ -1,7 +1,8 @@
-"""What is measured of convene alone: latency, 16-bit floats, growth, and a slow network."""
+"""What is measured of convene alone: latency, 16-bit floats, growth, a slow network and TLS."""
 
 import json
 import os
+import secrets
 import statistics
 import subprocess
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from contenders import SIZES, Contender, Setup, ratio, run_once, run_rounds
+from contenders import SIZES, Contender, Setup, Times, ratio, run_once, run_rounds
 from tables import print_figures, size_name
 
 Figures = dict[str, float]
@@ -52,8 +53,8 @@ def study_growth(setup: Setup) -> None:
 
 
 @contextmanager
-def two_hosts(rate: str) -> Iterator[list[str]]:
-    """Network namespaces, joined by a cable that carries `rate` each way."""
+def two_hosts(rate: str | None) -> Iterator[list[str]]:
+    """Network namespaces, joined by a cable that carries `rate` each way, or all that it can."""
     hosts = [f"convene-bench-{os.getpid()}-{i}" for i in range(2)]
     with ExitStack() as made:
         for host in hosts:
@@ -65,24 +66,27 @@ def two_hosts(rate: str) -> Iterator[list[str]]:
                 f"ip -n {host} address add 10.77.1.{i + 1}/24 dev cable",
                 f"ip -n {host} link set cable up",
                 f"ip -n {host} link set lo up",
-                f"tc -n {host} qdisc add dev cable root tbf rate {rate} burst 256k latency 20ms",
             ]
+            if rate:
+                limit = f"tbf rate {rate} burst 256k latency 20ms"
+                commands.append(f"tc -n {host} qdisc add dev cable root {limit}")
         for command in commands:
             subprocess.check_call(command.split())
         yield hosts
 
 
 def run_on(
-    setup: Setup, hosts: list[str], arguments: list[str], algorithm: str = "auto", pin: bool = True
+    setup: Setup, hosts: list[str], arguments: list[str], pin: bool = True, **variables: str
 ) -> str:
     """Rank r runs on `hosts[r]`. Returns rank 0's output."""
     cores = sorted(os.sched_getaffinity(0))
     place = {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": "10.77.1.1", "MASTER_PORT": "29500"}
+    place |= {"CONVENE_SECRET": secrets.token_hex(32), "CONVENE_SECRET_FILE": ""}
     ranks = []
     for r, host in enumerate(hosts):
         pinning = ["taskset", "-c", str(cores[r % len(cores)])] if pin else []
         command = ["ip", "netns", "exec", host, *pinning, setup.bench]
-        settings = {**place, "RANK": str(r), "CONVENE_ALGORITHM": algorithm}
+        settings = {**place, "RANK": str(r), **variables}
         ranks.append(Contender(f"rank {r}", command, settings))
     with ThreadPoolExecutor(len(ranks)) as pool:
         outputs = list(pool.map(lambda rank: run_once(rank, [*arguments, "--json"]), ranks))
@@ -98,7 +102,8 @@ def reduce_on(setup: Setup, hosts: list[str], algorithm: str) -> Figures:
     """With no time to fill, every run does the same number of calls."""
     before = bytes_sent(hosts[0])
     arguments = ["--sizes", "16M", "--time", "0", "--out-of-place"]
-    result = json.loads(run_on(setup, hosts, arguments, algorithm))["results"][0]["out_of_place"]
+    output = run_on(setup, hosts, arguments, CONVENE_ALGORITHM=algorithm)
+    result = json.loads(output)["results"][0]["out_of_place"]
     return {"time": result["time_us"], "traffic": bytes_sent(hosts[0]) - before}
 
 
@@ -124,9 +129,43 @@ def study_network(setup: Setup) -> None:
     )
 
 
+def time_between(setup: Setup, hosts: list[str], operation: str, security: str) -> Times:
+    arguments = [operation, "--sizes", SIZES, "--time", "0.05", "--out-of-place"]
+    rows = json.loads(run_on(setup, hosts, arguments, CONVENE_SECURITY=security))["results"]
+    return {row["bytes"]: row["out_of_place"]["time_us"] for row in rows}
+
+
+def study_tls(setup: Setup) -> None:
+    if os.geteuid() != 0:
+        print("\nLeft out: TLS, since making network namespaces needs root.")
+        return
+    with two_hosts(None) as hosts:
+        for operation in ("all_reduce", "broadcast"):
+            rounds = [
+                [time_between(setup, hosts, operation, s) for s in ("authenticate", "encrypt")]
+                for _ in range(setup.rounds)
+            ]
+            columns = {
+                size_name(size): medians(
+                    [
+                        {
+                            "In the clear, µs": clear[size],
+                            "With TLS, µs": tls[size],
+                            "Added, µs": tls[size] - clear[size],
+                            "Share of the bandwidth, %": 100 * clear[size] / tls[size],
+                        }
+                        for clear, tls in rounds
+                    ]
+                )
+                for size in rounds[0][0]
+            }
+            print_figures(f"{operation} between two hosts, with one core each", columns)
+
+
 STUDIES = {
     "latency": study_latency,
     "halves": study_halves,
     "growth": study_growth,
     "network": study_network,
+    "tls": study_tls,
 }

@@ -15,6 +15,7 @@
 #include "core/environment.hpp"
 #include "core/scope.hpp"
 #include "process.hpp"
+#include "rendezvous/environment.hpp"
 
 namespace convene::run {
 namespace {
@@ -41,6 +42,7 @@ config settings_of(const options& opts, const std::string& secret) {
   settings.name = "convene-run";
   settings.job = core::read_text("CONVENE_JOB").value_or("");
   settings.secret = secret;
+  settings.security = rendezvous::read_security();
   settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
   settings.connect_timeout = opts.join_timeout;
   settings.link = link_kind::tcp;

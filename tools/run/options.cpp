@@ -12,6 +12,7 @@
 #include "core/failure.hpp"
 #include "process.hpp"
 #include "rendezvous/addresses.hpp"
+#include "rendezvous/environment.hpp"
 
 namespace convene::run {
 namespace {
@@ -27,8 +28,9 @@ constexpr const char* details =
 GROUP_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, CONVENE_SECRET and usually
 CONVENE_JOB. The first rank on each host gets standard input.
 
-For several hosts, run it on each with the same CONVENE_SECRET, --nodes, --host
-and --port. The last two then default to MASTER_ADDR, and MASTER_PORT or 29500.
+For several hosts, run it on each with the same CONVENE_SECRET (or a file of it
+in CONVENE_SECRET_FILE), --nodes, --host and --port. The last two then default
+to MASTER_ADDR, and MASTER_PORT or 29500.
 torchrun's --nproc-per-node, --nnodes, --master-addr and --master-port work too.
 
 Signals are passed on to the ranks. When a rank fails, the others get SIGTERM,
@@ -127,9 +129,10 @@ void settle_nodes(const CLI::App& app, options& opts) {
   }
   require(opts.port != 0, "several nodes need the same --port, so it cannot be 0");
   // One that we made up could reach the other nodes only over the network that it is to guard.
-  require(core::read_text("CONVENE_SECRET").has_value(),
+  require(!rendezvous::read_secret().empty() || rendezvous::read_security() == security_kind::none,
           "several nodes need the same CONVENE_SECRET, which keeps strangers out of the job; make "
-          "one with `openssl rand -hex 32`, and export it on each");
+          "one with `openssl rand -hex 32`, and export it on each, or name a file that holds it in "
+          "CONVENE_SECRET_FILE");
 }
 
 }  // namespace

@@ -48,21 +48,23 @@ void forget_outer_launchers() {
 }
 
 std::string job_secret() {
-  if (auto given = core::read_text("CONVENE_SECRET")) return *given;
+  if (std::string given = rendezvous::read_secret(); !given.empty()) return given;
   return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
 }
 
 variables rank_variables(const options& opts, const share& part, int local_rank,
                          const std::string& secret) {
-  return {{"RANK", std::to_string(part.first_rank + local_rank)},
-          {"WORLD_SIZE", std::to_string(part.world_size)},
-          {"LOCAL_RANK", std::to_string(local_rank)},
-          {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
-          {"GROUP_RANK", std::to_string(opts.node)},
-          {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
-          {"MASTER_ADDR", opts.host},
-          {"MASTER_PORT", std::to_string(opts.port)},
-          {"CONVENE_SECRET", secret}};
+  variables own{{"RANK", std::to_string(part.first_rank + local_rank)},
+                {"WORLD_SIZE", std::to_string(part.world_size)},
+                {"LOCAL_RANK", std::to_string(local_rank)},
+                {"LOCAL_WORLD_SIZE", std::to_string(opts.ranks)},
+                {"GROUP_RANK", std::to_string(opts.node)},
+                {"GROUP_WORLD_SIZE", std::to_string(opts.nodes)},
+                {"MASTER_ADDR", opts.host},
+                {"MASTER_PORT", std::to_string(opts.port)}};
+  // A secret that is kept in a file stays out of the environment.
+  if (!core::read_text("CONVENE_SECRET_FILE")) own.emplace_back("CONVENE_SECRET", secret);
+  return own;
 }
 
 }  // namespace convene::run

@@ -55,6 +55,7 @@ constexpr std::array items{
     item{"descriptors", probes::descriptors, "Raise ulimit -n.", true},
     item{"processors", probes::processors, "Let the sandbox allow sched_getaffinity.", true},
     item{"memory", probes::memory, "Let the sandbox allow sysinfo."},
+    item{"security", probes::security, "Programs will fail to connect. Correct that.", true},
     item{"settings", probes::settings, "Programs will fail to connect. Correct or unset that.",
          true},
     item{"spelling", probes::unknown_settings, "Such a variable has no effect."}};

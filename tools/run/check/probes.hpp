@@ -27,6 +27,7 @@ std::string processors();
 std::string memory();
 
 // settings.cpp
+std::string security();
 std::string settings();
 std::string unknown_settings();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <ostream>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,9 +12,11 @@
 
 #include "../variables.hpp"
 #include "core/environment.hpp"
+#include "core/tls.hpp"
 #include "link/socket_driver.hpp"
 #include "probes.hpp"
 #include "rendezvous/addresses.hpp"
+#include "rendezvous/environment.hpp"
 
 namespace convene::run::probes {
 namespace {
@@ -25,8 +28,8 @@ constexpr std::array known_variables{
     "CONVENE_INTERFACE",   "CONVENE_IO",           "CONVENE_JOB",
     "CONVENE_LINK",        "CONVENE_LIVENESS",     "CONVENE_LOG",
     "CONVENE_NCCL",        "CONVENE_QUORUM",       "CONVENE_SECRET",
-    "CONVENE_SINGLE_COPY", "CONVENE_SPIN",         "CONVENE_TIMEOUT",
-    "CONVENE_TRACE"};
+    "CONVENE_SECRET_FILE", "CONVENE_SECURITY",     "CONVENE_SINGLE_COPY",
+    "CONVENE_SPIN",        "CONVENE_TIMEOUT",      "CONVENE_TRACE"};
 
 variables own_variables() {
   variables own = current_variables();
@@ -52,7 +55,42 @@ std::string complaint_about_environment() try {
                      e.what());
 }
 
+/// Throws if OpenSSL is configured so that it cannot.
+void shake_hands_by_tls() {
+  const std::string key(32, 'k');
+  core::tls_session client(core::tls_session::role::client, key);
+  core::tls_session server(core::tls_session::role::server, key);
+  const auto step = [](core::tls_session& from, core::tls_session& to) {
+    from.handshake();
+    std::ostream(&to.input()) << &from.output();
+  };
+  step(client, server);
+  step(server, client);
+  step(client, server);
+  if (!server.handshake()) throw std::runtime_error("a TLS handshake did not end");
+}
+
 }  // namespace
+
+std::string security() {
+  const security_kind kind = rendezvous::read_security();
+  const bool has_secret = !rendezvous::read_secret().empty();
+  const std::string_view keyword = rendezvous::keyword_of(kind);
+  if (kind == security_kind::none)
+    return fmt::format("{}: anybody who reaches the port can join, and nothing is encrypted",
+                       keyword);
+  if (!has_secret) {
+    return fmt::format(
+        "{}, with no secret: only this user's processes on this host can join. For several hosts, "
+        "set CONVENE_SECRET or CONVENE_SECRET_FILE",
+        keyword);
+  }
+  if (kind == security_kind::encrypt) shake_hands_by_tls();
+  return fmt::format(
+      "{}: whoever has the secret in {} can join, and traffic between hosts {}", keyword,
+      core::read_text("CONVENE_SECRET_FILE").value_or("CONVENE_SECRET"),
+      kind == security_kind::encrypt ? "goes by TLS 1.3, except NCCL's" : "is in the clear");
+}
 
 // The library stops at the first bad variable, so it is shown one at a time.
 std::string settings() {

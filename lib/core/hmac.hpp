@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace convene::core {
+
+inline constexpr std::size_t hmac_bytes = 32;
+
+/// HMAC-SHA256. Throws `exception` if OpenSSL is configured without it.
+std::string hmac(const std::string& key, std::string_view text);
+
+/// Whether `claim` is that, in a time that tells nothing of where they differ.
+bool is_hmac(std::string_view claim, const std::string& key, std::string_view text);
+
+}  // namespace convene::core

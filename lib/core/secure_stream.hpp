@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "core/net.hpp"
+#include "core/tls.hpp"
+
+namespace convene::core {
+
+/// A TCP connection whose ends have proved themselves, while a group forms. It is in the clear
+/// until `negotiate`. What fails throws: `exception` (`unauthorized`) if bytes have been altered.
+class secure_stream {
+ public:
+  /// `key` is the handshake's `session_key`.
+  secure_stream(stream socket, tls_session::role own, std::string key) noexcept
+      : socket_(std::move(socket)), role_(own), key_(std::move(key)) {}
+
+  stream& socket() noexcept { return socket_; }
+
+  /// Starts TLS, unless both ends find that the connection stays on their host.
+  asio::awaitable<void> negotiate();
+
+  /// Null if it is in the clear. It holds no input, since none is read ahead.
+  std::unique_ptr<tls_session> release_tls() noexcept { return std::move(tls_); }
+
+  asio::awaitable<std::string> read_exactly(std::size_t size);
+
+  /// Writes what fits at once, and keeps the rest for `flush`, which also reports any error.
+  void write(std::string_view bytes);
+  asio::awaitable<void> flush();
+  bool is_flushed() const noexcept { return unsent_.empty(); }
+
+ private:
+  asio::awaitable<void> read_record();
+  void take_records();
+  asio::error_code write_some() noexcept;
+
+  stream socket_;
+  tls_session::role role_;
+  std::string key_;
+  std::unique_ptr<tls_session> tls_;
+  std::string unsent_;
+};
+
+}  // namespace convene::core

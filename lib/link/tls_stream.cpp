@@ -1,0 +1,104 @@
+#include "link/tls_stream.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace convene::link {
+namespace {
+
+constexpr std::size_t frames_per_batch = 32;
+// A batch goes on to the end of the frame that passes this.
+constexpr std::size_t batch_bytes = std::size_t{128} << 10;
+constexpr std::size_t max_read_size = std::size_t{256} << 10;
+// Copying a part this short costs less than a record of its own.
+constexpr std::size_t max_packed_part = std::size_t{4} << 10;
+
+}  // namespace
+
+std::span<iovec> tls_stream::unwritten() noexcept {
+  const asio::const_buffer records = session_->output().data();
+  part_ = {const_cast<void*>(records.data()), records.size()};
+  return {&part_, records.size() > 0 ? 1U : 0U};
+}
+
+std::span<iovec> tls_stream::prepare_write() {
+  if (batch_.empty()) encrypt_batch();
+  return unwritten();
+}
+
+void tls_stream::encrypt_batch() {
+  std::array<frame, frames_per_batch> frames;
+  const std::size_t count = owner_->outgoing(peer_, frames, batch_bytes);
+  for (const frame& f : std::span(frames).first(count)) {
+    for (const std::span<const std::byte> part : {f.head, f.payload}) {
+      const bool is_short = part.size() <= max_packed_part;
+      if (!is_short || packed_.size() + part.size() > core::tls_session::max_record_payload) {
+        encrypt(packed_);
+        packed_.clear();
+      }
+      if (is_short) {
+        packed_.insert(packed_.end(), part.begin(), part.end());
+      } else {
+        encrypt(part);
+      }
+    }
+  }
+  encrypt(packed_);
+  packed_.clear();
+}
+
+void tls_stream::encrypt(std::span<const std::byte> text) {
+  if (text.empty()) return;
+  session_->encrypt(text);
+  const std::size_t before = batch_.empty() ? 0 : batch_.back().plain;
+  batch_.push_back({session_->output().size(), before + text.size()});
+}
+
+void tls_stream::commit_write(std::size_t bytes) {
+  session_->output().consume(bytes);
+  written_.encrypted += bytes;
+  const auto rest = std::ranges::upper_bound(batch_, written_.encrypted, {}, &boundary::encrypted);
+  const std::size_t plain = rest == batch_.begin() ? 0 : std::prev(rest)->plain;
+  const std::size_t news = plain - std::exchange(written_.plain, plain);
+  if (rest != batch_.end() && !std::exchange(is_committed_, true))
+    owner_->committed(peer_, batch_.back().plain);
+  if (news > 0 && is_committed_) {
+    std::array<frame, frames_per_batch> frames;
+    owner_->outgoing(peer_, frames, news);  // A cancellation may have replaced some meanwhile.
+  }
+  if (news > 0) owner_->written(peer_, news);
+  if (rest != batch_.end()) return;
+  batch_.clear();
+  written_ = {};
+  is_committed_ = false;
+}
+
+std::span<iovec> tls_stream::prepare_last(const frame_head& head) noexcept try {
+  if (session_->output().size() > 0) return {};
+  session_->encrypt(std::as_bytes(std::span(&head, 1)));
+  return unwritten();
+} catch (const std::exception&) {
+  return {};
+}
+
+std::span<iovec> tls_stream::prepare_read() {
+  const asio::mutable_buffer room = session_->input().prepare(read_size_);
+  part_ = {room.data(), room.size()};
+  return {&part_, 1};
+}
+
+std::optional<core::disconnection> tls_stream::commit_read(std::size_t bytes,
+                                                           frame_reader& reader) {
+  session_->input().commit(bytes);
+  if (bytes == read_size_) read_size_ = std::min(2 * read_size_, max_read_size);
+  while (session_->has_input()) {
+    const iovec target = reader.prepare().front();
+    const std::optional<std::size_t> filled =
+        session_->decrypt({static_cast<std::byte*>(target.iov_base), target.iov_len});
+    if (!filled) return core::record_altered;
+    if (!reader.commit(*filled)) return core::malformed_frame;
+  }
+  return std::nullopt;
+}
+
+}  // namespace convene::link

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/tls.hpp"
+#include "link/frame_reader.hpp"
+
+namespace convene::link {
+
+/// One peer's frames as TLS records. It makes no system call, so either driver can move its bytes.
+///
+/// A frame counts as written only once its records are in the kernel, as it does in the clear. So
+/// an operation that has succeeded needs no later turn of the loop to reach its peer.
+class tls_stream {
+ public:
+  tls_stream(endpoint& owner, int peer, std::unique_ptr<core::tls_session> session) noexcept
+      : owner_(&owner), peer_(peer), session_(std::move(session)) {}
+
+  /// The records to write next; none if the endpoint has no frames. `commit_write` must follow.
+  std::span<iovec> prepare_write();
+
+  /// The kernel has taken `bytes` of them, which may be 0.
+  void commit_write(std::size_t bytes);
+
+  /// The record for a frame with no payload; none if others are still to be written.
+  std::span<iovec> prepare_last(const frame_head& head) noexcept;
+
+  /// Where the next bytes from the socket should go.
+  std::span<iovec> prepare_read();
+
+  /// `bytes` have arrived there. It passes on all that they hold, so nothing that could be read is
+  /// left here while the link sleeps. Returns why the link must end, if it must.
+  std::optional<core::disconnection> commit_read(std::size_t bytes, frame_reader& reader);
+
+ private:
+  /// A place between two records, counted from the start of the batch.
+  struct boundary {
+    std::size_t encrypted = 0;
+    std::size_t plain = 0;
+  };
+
+  void encrypt_batch();
+  void encrypt(std::span<const std::byte> text);
+  std::span<iovec> unwritten() noexcept;
+
+  endpoint* owner_;
+  int peer_;
+  std::unique_ptr<core::tls_session> session_;
+  iovec part_{};
+
+  std::vector<boundary> batch_;  // The frames that were encrypted together; empty once written.
+  boundary written_;
+  bool is_committed_ = false;
+  std::vector<std::byte> packed_;  // Short parts, which share a record.
+  std::size_t read_size_ = 2 * core::tls_session::max_record_payload;
+};
+
+}  // namespace convene::link

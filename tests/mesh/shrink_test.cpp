@@ -1,0 +1,74 @@
+// Shrinks that are too particular for the seeded simulations to come upon.
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "mesh/network.hpp"
+
+namespace convene::test {
+namespace {
+
+TEST_CASE("deaths in one round after another never cost the last rank its quorum") {
+  constexpr int self = 7;
+  mesh::link_state links{.linked = 0xFF, .gone = {}, .suspects = {}};
+  mesh::consensus votes(self, 8);
+  votes.begin({0, 1, 2, 3, 4, 5, 6, 7}, true, 0, links);
+  for (const unsigned alive : {0xF0U, 0xC0U, 0x80U}) {
+    links = {.linked = alive, .gone = 0xFF & ~alive, .suspects = {}};
+    for (int peer = 0; peer < self; ++peer) {
+      if (links.linked[static_cast<std::size_t>(peer)]) REQUIRE(votes.hear(peer, votes.own()));
+    }
+    REQUIRE(votes.advance(links));
+  }
+  while (votes.advance(links)) continue;
+  CHECK((votes.own().decided && votes.own().proposal == 0x80));
+}
+
+/// Rank 1 has been left out for its link to rank 0, and still has one to rank 2.
+struct after_a_lost_link {
+  after_a_lost_link() {
+    net.drop_link(0, 1, core::connection_reset);
+    net.drop_link(1, 0, core::connection_reset);
+    const std::vector<error> failures = shrink({world(0), world(1), world(2)});
+    REQUIRE((!failures[0] && failures[1] == errc::peer_lost && !failures[2]));
+  }
+
+  mesh::lane* world(int rank) { return &net.node(rank).world(); }
+
+  /// Each rank shrinks its lane, unless that is null. Returns the failures.
+  std::vector<error> shrink(const std::array<mesh::lane*, 3>& lanes) {
+    std::array<mesh::exchange, 3> calls;
+    std::array<mesh::lane*, 3> formed{};
+    for (std::size_t i = 0; i < 3; ++i) {
+      if (lanes[i] != nullptr) formed[i] = &node(i).begin_shrink(calls[i], *lanes[i], true);
+    }
+    while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
+    std::vector<error> failures;
+    for (std::size_t i = 0; i < 3; ++i) {
+      node(i).fail(calls[i], error(errc::timed_out));
+      while (node(i).has_ready()) node(i).take_ready();
+      if (failures.emplace_back(calls[i].failure)) node(i).put_away_shrink(*formed[i]);
+    }
+    while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
+    return failures;
+  }
+
+  mesh::node& node(std::size_t rank) { return net.node(static_cast<int>(rank)); }
+
+  dice d{1};
+  network net{d, 3, mesh::limits::for_size(3)};
+};
+
+TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later shrink") {
+  const std::vector<error> failures = shrink({world(0), nullptr, world(2)});
+  CHECK((!failures[0] && !failures[2]));
+}
+
+TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out cannot go on from a lane either") {
+  net.node(2).leave(net.node(2).open(*world(2), {.number = 1}));
+  net.kill(2);
+  CHECK(shrink({nullptr, &net.node(1).open(*world(1), {.number = 1}), nullptr})[1] ==
+        errc::peer_lost);
+}
+
+}  // namespace
+}  // namespace convene::test
