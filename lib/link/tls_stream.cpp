@@ -7,7 +7,7 @@ namespace convene::link {
 namespace {
 
 constexpr std::size_t frames_per_batch = 32;
-// A batch goes on to the end of the frame that passes this.
+// The peer decrypts one batch while this rank encrypts the next.
 constexpr std::size_t batch_bytes = std::size_t{128} << 10;
 constexpr std::size_t max_read_size = std::size_t{256} << 10;
 // Copying a part this short costs less than a record of its own.
@@ -29,26 +29,35 @@ std::span<iovec> tls_stream::prepare_write() {
 void tls_stream::encrypt_batch() {
   std::array<frame, frames_per_batch> frames;
   const std::size_t count = owner_->outgoing(peer_, frames, batch_bytes);
+  // Asking for all the room now moves nothing, where asking record by record would move the batch.
+  std::size_t total = 0;
+  for (const frame& f : std::span(frames).first(count)) total += f.size();
+  session_->output().prepare(std::min(total, batch_bytes) + max_packed_part);
+  std::size_t room = batch_bytes;
   for (const frame& f : std::span(frames).first(count)) {
-    for (const std::span<const std::byte> part : {f.head, f.payload}) {
-      const bool is_short = part.size() <= max_packed_part;
-      if (!is_short || packed_.size() + part.size() > core::tls_session::max_record_payload) {
-        encrypt(packed_);
-        packed_.clear();
-      }
-      if (is_short) {
-        packed_.insert(packed_.end(), part.begin(), part.end());
-      } else {
-        encrypt(part);
-      }
-    }
+    const std::span<const std::byte> payload = f.payload.first(std::min(f.payload.size(), room));
+    add(f.head);
+    add(payload);
+    if (payload.size() < f.payload.size()) break;
+    room -= payload.size();
   }
-  encrypt(packed_);
+  encrypt_packed();
+}
+
+void tls_stream::add(std::span<const std::byte> part) {
+  const bool is_short = part.size() <= max_packed_part;
+  if (!is_short || packed_.size() + part.size() > core::tls_session::max_record_payload)
+    encrypt_packed();
+  if (!is_short) return encrypt(part);
+  packed_.insert(packed_.end(), part.begin(), part.end());
+}
+
+void tls_stream::encrypt_packed() {
+  if (!packed_.empty()) encrypt(packed_);
   packed_.clear();
 }
 
 void tls_stream::encrypt(std::span<const std::byte> text) {
-  if (text.empty()) return;
   session_->encrypt(text);
   const std::size_t before = batch_.empty() ? 0 : batch_.back().plain;
   batch_.push_back({session_->output().size(), before + text.size()});

@@ -45,6 +45,8 @@ class tls_stream {
   };
 
   void encrypt_batch();
+  void add(std::span<const std::byte> part);
+  void encrypt_packed();
   void encrypt(std::span<const std::byte> text);
   std::span<iovec> unwritten() noexcept;
 

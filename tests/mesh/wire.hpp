@@ -154,6 +154,7 @@ class wire {
         committed_.insert(committed_.end(), f.head.begin(), f.head.end());
         committed_.insert(committed_.end(), f.payload.begin(), f.payload.end());
       }
+      if (d.one_in(2)) committed_.resize(1 + d.below(committed_.size()));
       sender_.committed(to_, committed_.size());
     }
     const std::size_t bytes =
