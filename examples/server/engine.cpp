@@ -87,7 +87,7 @@ asio::awaitable<bool> engine::recover(convene::error cause) {
   if (!settings_.shrink) co_return false;
   const auto [e, survivors] = co_await world_.shrink(asio::as_tuple);
   if (e) report(e);
-  // The clients are rank 0's, so after a split of the network only its side goes on.
+  // The clients are rank 0's, so a group without it has nothing to serve.
   if (e || survivors.members().front() != 0) co_return false;
   co_await adopt(survivors);
   failure_ = {};

@@ -78,9 +78,9 @@ class communicator {
   /// stranger.
   int rank_of(int member) const;
 
-  /// What moves data between this rank and `peer`: "shm", "tcp", "local" within a `local_world` and
-  /// to this rank itself, or else the backend's name. Device tensors go by NCCL, whatever it says.
-  /// Throws `exception` (`invalid_argument`) if there is no such rank.
+  /// What moves data between this rank and `peer`: "shm", "tcp", "tls", "local" within a
+  /// `local_world` and to this rank itself, or else the backend's name. Device tensors go by NCCL,
+  /// whatever it says. Throws `exception` (`invalid_argument`) if there is no such rank.
   std::string transport(int peer) const;
 
   /// This rank's GPU, from `config::cuda_device`; nothing without one, or for an empty handle.

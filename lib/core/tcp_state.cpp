@@ -92,7 +92,7 @@ tcp_inspector::tcp_inspector() noexcept
 std::optional<std::chrono::milliseconds> tcp_inspector::silence_of(
     const tcp_name& name) const noexcept {
   const std::optional<report> found = ask(name);
-  return found ? std::optional(found->silence) : std::nullopt;
+  return found && found->is_established ? std::optional(found->silence) : std::nullopt;
 }
 
 std::optional<uid_t> tcp_inspector::peer_user_of(const tcp_name& name) const noexcept {
@@ -100,10 +100,9 @@ std::optional<uid_t> tcp_inspector::peer_user_of(const tcp_name& name) const noe
   std::swap(reverse.id.idiag_sport, reverse.id.idiag_dport);
   std::swap(reverse.id.idiag_src, reverse.id.idiag_dst);
   const std::optional<report> found = ask(reverse);
-  return found ? std::optional(found->user) : std::nullopt;
+  return found && found->is_established ? std::optional(found->user) : std::nullopt;
 }
 
-/// Only an established connection counts. For one that it lacks, the kernel may give a listener.
 std::optional<tcp_inspector::report> tcp_inspector::ask(const tcp_name& name) const noexcept {
   struct {
     nlmsghdr header;
@@ -128,8 +127,8 @@ std::optional<tcp_inspector::report> tcp_inspector::ask(const tcp_name& name) co
     const auto attribute = read_at<nlattr>(reply.data(), at);
     if (attribute.nla_type == INET_DIAG_INFO) {
       const auto info = read_at<tcp_info>(reply.data(), at + sizeof attribute);
-      if (info.tcpi_state != TCP_ESTABLISHED) break;
-      return report{read_at<inet_diag_msg>(reply.data(), sizeof(nlmsghdr)).idiag_uid,
+      return report{info.tcpi_state == TCP_ESTABLISHED,
+                    read_at<inet_diag_msg>(reply.data(), sizeof(nlmsghdr)).idiag_uid,
                     std::chrono::milliseconds(info.tcpi_last_ack_recv)};
     }
     if (attribute.nla_len == 0) break;

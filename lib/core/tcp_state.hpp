@@ -48,11 +48,15 @@ class tcp_inspector {
   /// kernel or a sandbox does not tell.
   std::optional<std::chrono::milliseconds> silence_of(const tcp_name& name) const noexcept;
 
+  /// Whether it tells of that connection, in whatever state.
+  bool knows(const tcp_name& name) const noexcept { return ask(name).has_value(); }
+
   /// The user whose socket is the other end, if that is on this host and still connected.
   std::optional<uid_t> peer_user_of(const tcp_name& name) const noexcept;
 
  private:
   struct report {
+    bool is_established;  // For a connection that it lacks, the kernel may give a listener.
     uid_t user;
     std::chrono::milliseconds silence;
   };

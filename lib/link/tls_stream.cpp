@@ -38,7 +38,8 @@ void tls_stream::encrypt_batch() {
     const std::span<const std::byte> payload = f.payload.first(std::min(f.payload.size(), room));
     add(f.head);
     add(payload);
-    if (payload.size() < f.payload.size()) break;
+    is_in_frame_ = payload.size() < f.payload.size();
+    if (is_in_frame_) break;
     room -= payload.size();
   }
   encrypt_packed();
@@ -83,7 +84,7 @@ void tls_stream::commit_write(std::size_t bytes) {
 }
 
 std::span<iovec> tls_stream::prepare_last(const frame_head& head) noexcept try {
-  if (session_->output().size() > 0) return {};
+  if (is_in_frame_ || session_->output().size() > 0) return {};
   session_->encrypt(std::as_bytes(std::span(&head, 1)));
   return unwritten();
 } catch (const std::exception&) {

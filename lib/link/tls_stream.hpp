@@ -14,8 +14,8 @@ namespace convene::link {
 
 /// One peer's frames as TLS records. It makes no system call, so either driver can move its bytes.
 ///
-/// A frame counts as written only once its records are in the kernel, as it does in the clear. So
-/// an operation that has succeeded needs no later turn of the loop to reach its peer.
+/// A frame counts as written only once its records are in the kernel, as it does in the clear. One
+/// that has been encrypted before then is `committed`, and is like one that is half written.
 class tls_stream {
  public:
   tls_stream(endpoint& owner, int peer, std::unique_ptr<core::tls_session> session) noexcept
@@ -27,7 +27,7 @@ class tls_stream {
   /// The kernel has taken `bytes` of them, which may be 0.
   void commit_write(std::size_t bytes);
 
-  /// The record for a frame with no payload; none if others are still to be written.
+  /// The record for a frame with no payload; none if anything else must come first.
   std::span<iovec> prepare_last(const frame_head& head) noexcept;
 
   /// Where the next bytes from the socket should go.
@@ -58,6 +58,7 @@ class tls_stream {
   std::vector<boundary> batch_;  // The frames that were encrypted together; empty once written.
   boundary written_;
   bool is_committed_ = false;
+  bool is_in_frame_ = false;       // The last batch has ended within one.
   std::vector<std::byte> packed_;  // Short parts, which share a record.
   std::size_t read_size_ = 2 * core::tls_session::max_record_payload;
 };

@@ -129,6 +129,7 @@ void node::put_away_shrink(lane& l) {
     notify_all(parent, {.type = frame_type::excluded});
   std::erase(parent.shrinks->unfinished, &l);
   leave(l);
+  for (lane* other : std::vector(parent.shrinks->unfinished)) advance_shrink(*other);
 }
 
 void node::on_shrink_notice(lane& parent, int peer, const header& head, const error& cause) {
@@ -185,7 +186,7 @@ void node::send_vote(lane& l) {
 void node::advance_shrink(lane& l) {
   if (!l.shrink || l.shrink->call == nullptr) return;
   shrink_state& s = *l.shrink;
-  if (!s.failure) s.failure = s.parent->shrinks->exclusion;
+  if (!s.failure) s.failure = exclusion_above(*s.parent);
   if (s.failure) return abandon(*s.call, s.failure, true);
   if (s.attempts_given_up >= s.number.attempt && !s.votes.has_heard_decision())
     return abandon(*s.call, s.why_given_up, false);

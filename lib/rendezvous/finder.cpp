@@ -156,7 +156,10 @@ asio::awaitable<void> finder::try_coordinator(std::string text, asio::awaitable<
   note_silence(*where, "it is silent");
   std::optional<admission> made;
   co_await core::first_of(knock(*where, made), std::move(patience));
-  if (!made) co_return;
+  if (!made) {
+    refuse_if_out_of_reach(*where);
+    co_return;
+  }
   if (where->attempt > place_.attempt) raise_superseded(*where);
 
   try {
@@ -223,6 +226,17 @@ asio::awaitable<void> finder::until_replaced(store_client& store, std::string te
       reason_to_retry(e);
       co_return;
     }
+  }
+}
+
+/// Without a secret, a rank 0 that knows its host as loopback listens only there, and so cannot
+/// refuse a rank from elsewhere itself.
+void finder::refuse_if_out_of_reach(const notice& where) const {
+  asio::error_code is_malformed;
+  const bool is_on_loopback = is_loopback(asio::ip::make_address(where.host, is_malformed));
+  if (place_.is_private() && is_on_loopback && self_.rank != 0 && !rank_0_is_silent_ &&
+      !place_.on_one_host && !locator_.leads_here()) {
+    throw exception(core::refusal_without_secret("rank 0 is on another host, and"));
   }
 }
 

@@ -59,6 +59,7 @@ class finder {
   asio::awaitable<void> knock(const notice& where, std::optional<admission>& made);
   asio::awaitable<message> introduce_self(core::secure_stream& connection);
   asio::awaitable<void> until_replaced(store_client& store, std::string text);
+  void refuse_if_out_of_reach(const notice& where) const;
   void note_silence(const notice& where, std::string_view reason);
   [[noreturn]] void raise_superseded(const notice& newer) const;
 

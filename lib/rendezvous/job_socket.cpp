@@ -39,8 +39,7 @@ bool leads_to_this_user(core::stream& socket) {
   if (socket.local_endpoint().protocol().family() != AF_UNIX) {
     const core::tcp_inspector kernel;
     const core::tcp_name name = core::name_of(fd);
-    return kernel.silence_of(name) ? kernel.peer_user_of(name) == geteuid()
-                                   : core::stays_on_host(fd);
+    return kernel.knows(name) ? kernel.peer_user_of(name) == geteuid() : core::stays_on_host(fd);
   }
   ucred peer{};
   socklen_t size = sizeof peer;

@@ -53,12 +53,13 @@ asio::awaitable<store_client> store_locator::reach() {
   delay_ = {};
   classify(found);
   const bool is_taken = is_rank_0_ && !place_.external_store && !server_ && !serve(found);
-  // A Service need not lead back to the pod that calls it.
-  if (is_rank_0_ && !place_.external_store && !leads_here_)
+  const bool is_far = !place_.external_store && !leads_here_;
+  // A Service need not lead back to the pod that calls it, and hides who has called.
+  const bool is_local = is_rank_0_ || (place_.is_private() && place_.on_one_host);
+  if (is_far && is_local)
     found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), place_.port));
   if (is_taken) co_return co_await open_taken_port(found);
-  if (place_.is_private() && !is_rank_0_ && !leads_here_ && !place_.external_store)
-    co_return co_await open_far_store(found);
+  if (is_far && !is_local && place_.is_private()) co_return co_await open_far_store(found);
   co_return co_await open_any(found);
 }
 

@@ -37,6 +37,9 @@ class store_locator {
 
   bool serves() const noexcept { return server_.has_value(); }
 
+  /// Whether the store's address is one of this host's. Valid after `reach`.
+  bool leads_here() const noexcept { return leads_here_; }
+
   /// Whether it serves the store although the host's address is not one of its own.
   bool is_behind_proxy() const noexcept { return serves() && !leads_here_; }
 

@@ -6,12 +6,15 @@
 #include <thread>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 
 #include "link/frame_reader.hpp"
 #include "link/ring.hpp"
 #include "link/segment.hpp"
 #include "link/tcp.hpp"
+#include "link/tls_stream.hpp"
 #include "support/oracle.hpp"
+#include "support/tls_pair.hpp"
 
 namespace convene::test {
 namespace {
@@ -130,6 +133,18 @@ struct firehose final : recorder {
 
   bytes payload = bytes(256 << 10);
 };
+
+TEST_CASE("TLS writes no last frame within another") {
+  tls_pair ends;
+  firehose source;
+  link::tls_stream stream(source, 0, std::move(ends.client));
+  const bool ends_with_batch = GENERATE(false, true);
+  if (ends_with_batch) source.payload.resize(1000);
+  const std::size_t batch = stream.prepare_write().front().iov_len;
+  CHECK(stream.prepare_last({}).empty());
+  stream.commit_write(batch);
+  CHECK(stream.prepare_last({}).empty() != ends_with_batch);
+}
 
 TEST_CASE("TCP does not sleep while a peer has yet to get its turn to be written to") {
   std::vector<link::tcp_connection> connections;

@@ -63,6 +63,21 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
   CHECK((!failures[0] && !failures[2]));
 }
 
+TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
+  dice d(1);
+  network net(d, 3, mesh::limits::for_size(3));
+  mesh::node& node = net.node(1);
+  net.drop_link(1, 0, core::host_silent);
+  mesh::exchange first;
+  mesh::exchange second;
+  mesh::lane& refused = node.begin_shrink(first, node.world(), true);
+  node.begin_shrink(second, node.world(), true);
+  refused.shrink->failure = error(errc::no_quorum);
+  node.fail(first, error(errc::no_quorum));
+  node.put_away_shrink(refused);
+  CHECK(second.failure == errc::no_quorum);
+}
+
 TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out cannot go on from a lane either") {
   net.node(2).leave(net.node(2).open(*world(2), {.number = 1}));
   net.kill(2);

@@ -1,6 +1,7 @@
 """Groups that have been given no secret, and the settings that say who is let in."""
 
 import os
+import signal
 import socket
 import tempfile
 import unittest
@@ -62,6 +63,15 @@ class OtherUserTest(ProcessTest):
         client = q.StoreClient(self.dial())
         self.assertTrue(q.is_closed(client.ask(q.SET, p.KEY, b"x" * 100).socket))
 
+    def test_gets_no_store_by_hanging_up_early(self):
+        host = self.rank(0, 2, *NOBODY)
+        self.dial()
+        host.send_signal(signal.SIGSTOP)
+        client = q.StoreClient(self.dial()).ask(q.GET, p.KEY * 9)
+        client.socket.shutdown(socket.SHUT_WR)
+        host.send_signal(signal.SIGCONT)
+        self.assertTrue(q.is_closed(client.socket))
+
     def test_a_secret_that_it_offers_is_not_taken(self):
         LauncherStore(self).put(
             p.KEY, b"127.0.0.1 %d 7 0" % (lure := self.listen()).getsockname()[1]
@@ -109,6 +119,18 @@ class OtherHostTest(TwoHosts):
         host = self.on_host(0, 0, 2, **settings)
         self.all_fail([self.on_host(1, 1, 2, **settings)], WHAT_TO_SET, "unauthorized")
         self.assertRegex(host.stderr.readline(), f"refused a caller from 10.77.1.2: {WHAT_TO_SET}")
+
+    def test_it_is_refused_by_a_rank_0_that_listens_only_on_loopback(self):
+        self.on_host(0, 0, 2, "--name", "launcher", CONVENE_SECURITY="none", MASTER_ADDR="0.0.0.0")
+        eventually(lambda: self.is_listening(0, self.port))
+        settings = {"CONVENE_SECRET": "", **IN_LAUNCHERS_STORE}
+        self.on_host(0, 0, 2, CONVENE_INTERFACE="lo", **settings)
+        far = self.on_host(1, 1, 2, "--timeout", "forever", **settings)
+        self.all_fail([far], f"rank 0 is on another host, .*{WHAT_TO_SET}", "unauthorized")
+
+    def test_a_job_on_one_host_needs_no_secret_whatever_its_address(self):
+        settings = {"CONVENE_SECRET": "", "MASTER_ADDR": "10.77.1.2", "LOCAL_WORLD_SIZE": 2}
+        self.all_succeed([self.on_host(0, r, 2, **settings) for r in range(2)])
 
     def test_it_does_not_wait_for_a_rank_0_that_would_refuse_it(self):
         endless = ("--timeout", "forever")
