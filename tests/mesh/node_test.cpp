@@ -93,7 +93,9 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
 TEST_CASE("one line of groups goes on, with the healthy in it, whichever links fail", "[seeded]") {
   const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything);
   partition_coverage seen;
-  for (std::uint64_t seed = 0; seed < 2 * seeds_to_run(); ++seed) {
+  // A death at just the wrong moment of a partition comes once in a few thousand seeds.
+  const std::uint64_t seeds = (kind == outage::anything ? 6 : 2) * seeds_to_run();
+  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
     CAPTURE(kind, seed);
     REQUIRE_NOTHROW(simulate_partition(seed, kind, seen));
   }

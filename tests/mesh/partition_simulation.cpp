@@ -46,6 +46,13 @@ class partitioning {
   void run() {
     if (kind_ == outage::blip) begin_blip();
     if (kind_ == outage::lasting) cut_for_good();
+    if (kind_ == outage::anything && fate_.one_in(2)) {
+      // With a history of stalls, the lowest ranks are not always the ones preferred.
+      for (int left = fate_.rank(size_); left > 0; --left)
+        net_.node(fate_.rank(size_)).stalled(fate_.rank(size_));
+      strikes_ = 1 + fate_.below(2);
+      if (fate_.one_in(2)) cut_for_good();
+    }
     do {
       settle();
     } while (interfere());
@@ -65,6 +72,7 @@ class partitioning {
         dice_, size_,
         [this](std::size_t /*step*/) {
           if (!is_over_ && fate_.one_in(pace_)) interfere();
+          if (!is_over_ && strikes_ > 0) strike_the_accepting();
         },
         [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
   }
@@ -92,6 +100,15 @@ class partitioning {
         if (a != b && fate_.one_in(rarity)) net_.block(a, b);
       }
     }
+  }
+
+  /// The worst moment to die is just after helping one side, with the other yet to hear of it.
+  void strike_the_accepting() {
+    const member& m = at(fate_.rank(size_));
+    if (m.forming == nullptr || !m.forming->shrink || net_.is_dead(m.node.rank())) return;
+    if (m.forming->shrink->votes.own().accepted_in == 0 || !fate_.one_in(4)) return;
+    net_.kill(m.node.rank());
+    --strikes_;
   }
 
   /// Returns false if nothing is left to happen.
@@ -255,6 +272,7 @@ class partitioning {
   network net_;
   std::size_t pace_;  // How many steps there are between two interferences, on average.
   std::size_t mishaps_;
+  std::size_t strikes_ = 0;
   std::deque<member> ranks_;
   std::set<int> flaky_;
   bool is_over_ = false;
