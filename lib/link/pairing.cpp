@@ -25,7 +25,7 @@ bool was_dropped(const std::system_error& e) noexcept {
 
 pairing::pairing(core::scope& tasks, pairing_settings settings, core::logger log)
     : tasks_(tasks),
-      settings_(std::move(settings)),
+      settings_(settings),
       log_(std::move(log)),
       all_linked_(tasks.executor()),
       linked_(static_cast<std::size_t>(settings_.size)),

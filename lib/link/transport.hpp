@@ -35,8 +35,8 @@ class endpoint {
   /// returns how many. They stay valid, and unconsumed, until the next call that concerns `peer`.
   virtual std::size_t outgoing(int peer, std::span<frame> frames, std::size_t bytes) = 0;
 
-  /// The first `bytes` of what `outgoing` gave will be written whatever
-  /// happens. Until they are `written`, `outgoing` gives frames of the same sizes first.
+  /// The first `bytes` of what `outgoing` gave will be written whatever happens. Until they are
+  /// `written`, `outgoing` gives frames of the same sizes first.
   virtual void committed(int peer, std::size_t bytes) noexcept = 0;
 
   /// The first `bytes` of what `outgoing` gave are in the kernel or the ring.

@@ -36,14 +36,13 @@ enum class frame_type : std::uint8_t {
   vouch,    ///< Its part has run to the end unharmed.
 
   // About a lane.
-  open,       ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
-  failed,     ///< `number` collectives from `sequence` on have failed; the payload says why,
-              ///< and `detail` that the sender knows the group to have lost a member.
-  broken,     ///< It is unusable, and with `detail` its lanes are too; the payload says why.
-  vote,       ///< The payload is a `vote` on the members of this lane, which is a shrink's.
-  shrinking,  ///< The sender has made that `call_number`; the payload says why.
-  shrink_failed,  ///< It has given up attempt `number` at this lane, a shrink's; the payload says
-                  ///< why.
+  open,    ///< The sender opens id `number`, of kind `detail`, of the lane it calls `sequence`.
+  failed,  ///< `number` collectives from `sequence` on have failed; the payload says why,
+           ///< and `detail` that the sender knows the group to have lost a member.
+  broken,  ///< It is unusable, and with `detail` its lanes are too; the payload says why.
+  vote,    ///< The payload is a `vote` on the members of this lane, which is a shrink's.
+  shrink_failed,  ///< The sender has given up attempt `number` at that; the payload says why.
+  shrinking,      ///< It has made that `call_number` on this lane; the payload says why.
   excluded,       ///< It will never take part in a shrink of this lane again.
   progress,       ///< The sender has started `sequence` collectives.
   leave,          ///< The same, and it will start no more operations and open no more lanes;

@@ -63,8 +63,7 @@ asio::awaitable<store_client> store_locator::reach() {
   co_return co_await open_any(found);
 }
 
-/// Rank 0's host is not this one, so it will refuse this rank. Calling it anyway lets it say so
-/// too.
+/// Rank 0 will refuse this rank, which is on another host. Calling anyway lets it say so too.
 asio::awaitable<store_client> store_locator::open_far_store(const endpoints& candidates) {
   far_since_ = std::min(far_since_, core::clock::now());
   std::optional<store_client> store;
