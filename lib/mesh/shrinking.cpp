@@ -109,8 +109,8 @@ lane& node::open_shrink(lane& parent, bool needs_quorum) {
 /// they may not have seen it yet.
 void node::announce_shrink(shrink_state& s) {
   lane& parent = *s.parent;
+  error cause = parent.ends_watches() ? parent.why_watches_end() : parent.known_loss();
   parent.shrinks->own = std::max(parent.shrinks->own, s.number);
-  error cause = parent.trouble() ? parent.trouble() : parent.known_loss();
   if (const int rank = parent.ranks->rank(); !cause)
     cause = error(errc::aborted, fmt::format("rank {} has called shrink", rank), {rank});
   notify_all(

@@ -63,6 +63,23 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
   CHECK((!failures[0] && !failures[2]));
 }
 
+TEST_CASE("a rank that shrinks because another does passes on the other's reason") {
+  dice d(1);
+  network net(d, 4, mesh::limits::for_size(4));
+  net.drop_link(0, 3, core::process_ended);
+  std::array<mesh::exchange, 2> calls;
+  for (int rank = 0; rank < 2; ++rank) {
+    net.node(rank).begin_shrink(calls[static_cast<std::size_t>(rank)], net.node(rank).world(),
+                                true);
+    while (net.write(rank, rank + 1) || net.read(rank + 1, rank)) continue;
+  }
+  const mesh::lane& world = net.node(2).world();
+  CHECK(world.ends_watches());
+  CHECK(world.why_watches_end().message() == "rank 3 was lost: its process ended");
+  for (int rank = 0; rank < 2; ++rank)
+    net.node(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
+}
+
 TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   dice d(1);
   network net(d, 3, mesh::limits::for_size(3));
