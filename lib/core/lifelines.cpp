@@ -126,8 +126,8 @@ void lifelines::check() {
   const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
   if (count <= 0) return;
   for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(count))) {
-    if (const auto found = lines_.find(event.data.u64); found != lines_.end())
-      on_break(found->first, read_end(found->second.socket.get()));
+    const key id = event.data.u64;  // The struct is packed, so no reference may point into it.
+    if (lines_.contains(id)) on_break(id, read_end(lines_.at(id).socket.get()));
   }
   std::erase_if(draining_, [this](key id) {
     line& l = lines_.at(id);
