@@ -1,7 +1,5 @@
 #include "core/secure_stream.hpp"
 
-#include <asio/read.hpp>
-
 #include "core/codec.hpp"
 #include "core/hmac.hpp"
 

@@ -36,7 +36,6 @@ std::size_t total_size(const msghdr& message) noexcept {
 
 struct tcp_channel {
   int fd() const noexcept { return connection.socket.get(); }
-  bool is_open() const noexcept { return connection.socket && !has_ended; }
   core::lifelines::key lifeline() const noexcept {
     return static_cast<core::lifelines::key>(connection.peer);
   }
@@ -47,7 +46,7 @@ struct tcp_channel {
   std::array<iovec, 2 * frames_per_call> parts{};
   bool readable = false;
   bool writable = true;
-  bool has_ended = false;  // It has been read to its end, and waits for its lifeline's verdict.
+  bool is_open = true;           // After it, the socket is kept until the lifeline's verdict.
   bool may_be_in_frame = false;  // Its last write was cut short.
 };
 
@@ -87,7 +86,7 @@ class tcp_transport final : public transport {
 
   ~tcp_transport() override {
     for (tcp_channel& c : channels_) {
-      if (!c.is_open()) continue;
+      if (!c.is_open) continue;
       // Closing with unread input resets the connection, and discards what is still to be sent.
       recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
       hang_up(c);
@@ -114,7 +113,7 @@ class tcp_transport final : public transport {
     for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
       if (++next_reader_ >= channels_.size()) next_reader_ = 0;
       tcp_channel& c = channels_[next_reader_];
-      if (c.is_open() && (blind || c.readable))
+      if (c.is_open && (blind || c.readable))
         total += add_call(c, c.tls ? c.tls->prepare_read() : c.reader.prepare());
     }
     return run_calls(direction::in, &tcp_transport::finish_read) || woken;
@@ -129,7 +128,7 @@ class tcp_transport final : public transport {
   bool prepare_to_sleep() override {
     driver_->want(lifelines_.fd(), direction::in);
     for (const tcp_channel& c : channels_) {
-      if (c.is_open()) driver_->want(c.fd(), direction::in);
+      if (c.is_open) driver_->want(c.fd(), direction::in);
     }
     // A step can end, having written nothing, before it has come to every writer.
     return !collect() && std::ranges::none_of(channels_, &tcp_channel::readable) &&
@@ -142,7 +141,7 @@ class tcp_transport final : public transport {
 
   void write_last(const frame_head& head) noexcept override {
     for (tcp_channel& c : channels_) {
-      if (!c.is_open() || c.may_be_in_frame) continue;
+      if (!c.is_open || c.may_be_in_frame) continue;
       iovec plain{const_cast<frame_head*>(&head), sizeof head};
       for (const iovec& part : c.tls ? c.tls->prepare_last(head) : std::span(&plain, 1))
         send(c.fd(), part.iov_base, part.iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -153,7 +152,7 @@ class tcp_transport final : public transport {
   /// than their frames, so with TLS this errs on the safe side.
   std::size_t undelivered(int peer) override {
     const tcp_channel& c = *by_peer_[peer];
-    return c.is_open() ? core::unacknowledged(c.fd()) : 0;
+    return c.is_open ? core::unacknowledged(c.fd()) : 0;
   }
 
  private:
@@ -175,7 +174,7 @@ class tcp_transport final : public transport {
       }
       tcp_channel& c = *by_fd_[event.fd];
       bool& flag = event.way == direction::in ? c.readable : c.writable;
-      if (c.is_open() && !std::exchange(flag, true)) changed = true;
+      if (c.is_open && !std::exchange(flag, true)) changed = true;
     }
     return changed;
   }
@@ -266,7 +265,7 @@ class tcp_transport final : public transport {
   void hang_up(tcp_channel& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
-    c.has_ended = true;
+    c.is_open = false;
     c.readable = c.writable = false;
   }
 

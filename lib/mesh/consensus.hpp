@@ -39,8 +39,7 @@ class consensus {
   /// Whether neither this member nor any that it hears can find a quorum. It then votes no more.
   bool is_hopeless() const noexcept { return rounds_without_quorum_ == 2; }
 
-  /// Whether its latest proposal had a quorum, even if another has been decided since.
-  bool has_quorum() const noexcept { return own_.has_quorum; }
+  bool needs_quorum() const noexcept { return needs_quorum_; }
 
  private:
   struct voter {

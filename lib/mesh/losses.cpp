@@ -17,8 +17,8 @@ std::string name_member(const lane& l, int peer) {
 }
 
 /// Errors are passed from rank to rank, so this one says whose view it is.
-error lost_contact(const lane& l, int witness, int peer, std::string_view why, errc code) {
-  return error(code,
+error lost_contact(const lane& l, int witness, int peer, std::string_view why) {
+  return error(errc::peer_lost,
                fmt::format("{} has lost contact with {}: {}", name_member(l, witness),
                            name_member(l, peer), why),
                {l.ranks->rank_of(peer)});
@@ -35,7 +35,7 @@ error node::absence(const lane& l, int peer) const {
     const std::string what = plain ? fmt::format(" lane {}", l.id.number) : "";
     return error(errc::closed, fmt::format("{} has left{}", name_member(l, peer), what), {rank});
   }
-  if (!p.has_ended) return lost_contact(l, rank_, peer, p.why_gone, p.loss);
+  if (!p.has_ended) return lost_contact(l, rank_, peer, p.why_gone);
   return error(p.loss, fmt::format("{} was lost: {}", name_member(l, peer), p.why_gone), {rank});
 }
 
@@ -44,7 +44,7 @@ error node::loss_of(const lane& l, int peer) const {
   if (l.of(peer).left) return {};
   if (of(peer).gone) return absence(l, peer);
   for (const auto& [witness, why] : of(peer).lost_by) {
-    if (!l.of(witness).left) return lost_contact(l, witness, peer, why, errc::peer_lost);
+    if (!l.of(witness).left) return lost_contact(l, witness, peer, why);
   }
   return {};
 }

@@ -46,9 +46,8 @@ struct shrink_state {
   consensus votes;
   lane* parent = nullptr;  ///< Null until this rank has called.
   exchange* call = nullptr;
-  call_number number;       ///< Of that call, or the last.
-  bool is_shelved = false;  ///< It waits for the next call.
-  bool needs_quorum = true;
+  call_number number;                   ///< Of that call, or the last.
+  bool is_shelved = false;              ///< It waits for the next call.
   std::uint64_t attempts_given_up = 0;  ///< By any other member,
   error why_given_up;                   ///< and its latest reason.
   error failure;                        ///< Ends it for good.

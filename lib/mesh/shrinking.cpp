@@ -14,14 +14,13 @@ shrink_calls& calls_on(lane& l) {
 }
 
 /// Why this rank does not go on.
-error exclusion_from(const group& ranks, const consensus& votes, const link_state& links) {
-  const bool is_decided = votes.own().decided;
+error exclusion_from(const group& ranks, const vote& own, const link_state& links) {
   std::vector<int> unreached;
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const auto peer = static_cast<std::size_t>(ranks.peer_of(rank));
     if (!links.linked[peer] && !links.gone[peer]) unreached.push_back(rank);
   }
-  if (is_decided && votes.has_quorum()) {
+  if (own.decided && own.has_quorum) {
     return error(errc::peer_lost,
                  fmt::format("rank {} was left out, as a link between it and another member has "
                              "failed, and the others have gone on",
@@ -41,7 +40,7 @@ error exclusion_from(const group& ranks, const consensus& votes, const link_stat
 /// gone would give the rest a quorum of their own.
 error rival_group(const lane& l) {
   const peer_set& moved_on = l.shrink->parent->shrinks->moved_on;
-  if (!l.shrink->needs_quorum || moved_on.none()) return {};
+  if (!l.shrink->votes.needs_quorum() || moved_on.none()) return {};
   for (int rank = 0; rank < l.ranks->size(); ++rank) {
     const int peer = l.ranks->peer_of(rank);
     if (!moved_on[static_cast<std::size_t>(peer)] || l.of(peer).opened) continue;
@@ -94,7 +93,6 @@ lane& node::open_shrink(lane& parent, bool needs_quorum) {
   shrink_state& s = *l.shrink;
   s.parent = &parent;
   s.number.shrink = parent.shrinks->own.shrink + 1;
-  s.needs_quorum = needs_quorum;
   parent.shrinks->unfinished.push_back(&l);
   if (l.orphaned) {
     s.failure = l.sealed;
@@ -198,7 +196,7 @@ void node::advance_shrink(lane& l) {
   const vote& own = s.votes.own();
   if (own.decided && own.proposal[static_cast<std::size_t>(rank_)]) return conclude_shrink(l);
   if (!own.decided && !s.votes.is_hopeless()) return;
-  s.failure = exclusion_from(*l.ranks, s.votes, links);
+  s.failure = exclusion_from(*l.ranks, own, links);
   abandon(*s.call, s.failure, false);
 }
 

@@ -29,7 +29,7 @@ struct vote {
   std::uint64_t own_name = 0;
   std::uint64_t accepted_name = 0;
   std::uint32_t accepted_in = 0;  ///< The round in which it last accepted a set; 0 if in none.
-  bool has_quorum = false;        ///< Whether the proposal has.
+  bool has_quorum = false;        ///< Whether the latest undecided proposal has.
   bool decided = false;
 };
 

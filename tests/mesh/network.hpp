@@ -89,6 +89,27 @@ class network {
     return progress;
   }
 
+  /// One random step of a live rank: on one of its links, or now and then `advance(rank)`.
+  template <class Advance>
+  bool act(int rank, Advance advance) {
+    if (is_dead(rank)) return false;
+    if (dice_.one_in(5)) return advance(rank);
+    const int peer = dice_.rank(static_cast<int>(nodes_.size()));
+    return dice_.one_in(2) ? write(rank, peer) : read(rank, peer);
+  }
+
+  /// Gives every live rank every kind of step.
+  template <class Advance>
+  bool sweep(Advance advance) {
+    bool progress = false;
+    for (int rank = 0; rank < std::ssize(nodes_); ++rank) {
+      if (is_dead(rank)) continue;
+      progress |= serve_all_links(rank);
+      progress |= advance(rank);
+    }
+    return progress;
+  }
+
   /// Once every rank has left every lane, and nothing more can happen.
   void check_that_nothing_remains() {
     for (const mesh::node& n : nodes_) {

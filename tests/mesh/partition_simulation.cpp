@@ -68,13 +68,14 @@ class partitioning {
   member& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
 
   void settle() {
+    const auto step_of = [this](int rank) { return advance(at(rank)); };
     run_until_quiet(
         dice_, size_,
         [this](std::size_t /*step*/) {
           if (!is_over_ && fate_.one_in(pace_)) interfere();
           if (!is_over_ && strikes_ > 0) strike_the_accepting();
         },
-        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
   }
 
   /// A host with a minority of the ranks goes silent. Its own ranks may be too frozen to notice.
@@ -155,23 +156,6 @@ class partitioning {
         if (((side >> a ^ side >> b) & 1U) != 0) net_.block(a, b);
       }
     }
-  }
-
-  bool act(member& m) {
-    if (net_.is_dead(m.node.rank())) return false;
-    if (dice_.one_in(5)) return advance(m);
-    const int peer = dice_.rank(size_);
-    return dice_.one_in(2) ? net_.write(m.node.rank(), peer) : net_.read(m.node.rank(), peer);
-  }
-
-  bool sweep() {
-    bool progress = false;
-    for (member& m : ranks_) {
-      if (net_.is_dead(m.node.rank())) continue;
-      progress |= net_.serve_all_links(m.node.rank());
-      progress |= advance(m);
-    }
-    return progress;
   }
 
   bool advance(member& m) {

@@ -43,6 +43,7 @@ class shrinking {
 
   std::size_t run() {
     const std::size_t when = trouble_.step.value_or(fate_.amount(500));
+    const auto step_of = [this](int rank) { return advance(at(rank)); };
     const std::size_t steps = run_until_quiet(
         dice_, size_,
         [&](std::size_t step) {
@@ -50,7 +51,7 @@ class shrinking {
           if (trouble_.kind == fault::death && !trouble_.step) strike_the_decided();
           if (trouble_.kind == fault::cancellation && !trouble_.step) cancel_and_strike();
         },
-        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
     check_the_end();
     return steps;
   }
@@ -82,23 +83,6 @@ class shrinking {
       s.node.fail(*s.call, error(errc::cancelled));
     if (trouble_.kind == fault::abortion && !s.held.empty())
       s.node.abort(*s.held.back(), error(errc::aborted));
-  }
-
-  bool act(survivor& s) {
-    if (net_.is_dead(s.node.rank())) return false;
-    if (dice_.one_in(5)) return advance(s);
-    const int peer = dice_.rank(size_);
-    return dice_.one_in(2) ? net_.write(s.node.rank(), peer) : net_.read(s.node.rank(), peer);
-  }
-
-  bool sweep() {
-    bool progress = false;
-    for (survivor& s : ranks_) {
-      if (net_.is_dead(s.node.rank())) continue;
-      progress |= net_.serve_all_links(s.node.rank());
-      progress |= advance(s);
-    }
-    return progress;
   }
 
   bool advance(survivor& s) {
