@@ -43,8 +43,9 @@ auto send_bundle(const communicator& comm, bundle value, int peer, Token&& token
 ///   order, and its metadata. After an error the bundle is empty, and targets may be partly
 ///   written. It has no default timeout.
 /// - **Errors** are the intake's, and the sender's. From `any_rank`, a rank that is lost or has
-///   left is an error only if it had made an offer, or was the last of the others. A bad peer, or
-///   targets that are not on this rank's GPU, fail at once and leave the offer.
+///   left is an error only if it had made an offer, or was the last of the others and no send from
+///   this rank to itself is waiting. A bad peer, or targets that are not on this rank's GPU, fail
+///   at once and leave the offer.
 /// - **Cancellation** fails the send too, once it has matched. Before that it leaves the offer for
 ///   the next receive.
 template <detail::completion_token<bundle> Token = asio::deferred_t>

@@ -1,6 +1,7 @@
 // The node's lines: dialling, answering, notes, and hanging up.
 
 #include <algorithm>
+#include <bit>
 
 #include "core/failure.hpp"
 #include "mesh/node.hpp"
@@ -79,11 +80,18 @@ line& node::dial(lane& l, int rank, const topic& subject) {
     of(peer).last_dial = ticket;  // Only now, since the peer allows no gap.
     if (!subject.is_mutual()) learn_key(w, w.address + 1);
     if (w.key == 0) l.boards[{subject, peer}].lines.push_back(w);
-    notify(peer, {.type = frame_type::dial,
-                  .detail = static_cast<std::uint8_t>(subject.kind),
-                  .lane = l.name,
-                  .sequence = subject.number,
-                  .number = ticket});
+    const header head{.type = frame_type::dial,
+                      .detail = static_cast<std::uint8_t>(subject.kind),
+                      .lane = l.name,
+                      .sequence = subject.number,
+                      .number = ticket};
+    if (peer != rank_) {
+      notify(peer, head);
+    } else {
+      // A listener for any peer fails once the other ranks have gone, so a dial from this rank
+      // must not be in transit then.
+      received(peer, std::bit_cast<link::frame_head>(head), nullptr);
+    }
   }
   return w;
 }

@@ -274,7 +274,13 @@ class telephony {
     mesh::line* const w = o.ear.answered;
     count(sight::listener_failed, w == nullptr);
     require(w != nullptr || (o.ear.failure && !has_hope(o)), "a listener fails only with cause");
-    if (w == nullptr) return stop(o);
+    if (w == nullptr) {
+      for (const party& p : parties_) {
+        require(!is_unanswered(p) || !o.wants(p) || p.other->hung_up || is_troubled(p),
+                "a listener does not fail while a line is on its way to it");
+      }
+      return stop(o);
+    }
     for (party& p : parties_) {
       if (!is_unanswered(p) || !o.wants(p) || p.other->rank != w->peer) continue;
       if (p.other->ticket != w->address / 2) {

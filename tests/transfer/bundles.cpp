@@ -203,6 +203,11 @@ step receive_from_any_rank(communicator world) {
   if (world.rank() > 0 || world.size() == 1) co_return;
   const error e = co_await error_of(recv_bundle(world, any_rank));
   EXPECT_ERROR(e, errc::closed, "recv_bundle");
+  // What this rank has begun to send itself is still to be had.
+  const pending<> last = send_bundle(world, sample(world, sort::medium, 7), 0, eager);
+  const bundle own = co_await recv_bundle(world, any_rank);
+  EXPECT(is_sample(world, own, sort::medium, 7));
+  co_await last.wait();
 }
 
 /// Their manifests lie on both sides of the size at which one travels separately.
