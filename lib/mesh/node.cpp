@@ -229,10 +229,10 @@ std::vector<int> node::awaited(exchange& x) const {
   std::vector<int> ranks;
   const auto add = [&](int peer) { ranks.push_back(l.ranks->rank_of(peer)); };
   if (x.point_to_point() && x.own.stamp == 0) add(x.peer);
+  const peer_set voters = l.shrink && l.shrink->call == &x ? links_in(l).linked : peer_set();
   for (const int peer : l.ranks->peers()) {
     if (x.collective() ? peer != rank_ && l.of(peer).started <= x.sequence
-                       : l.shrink && l.shrink->call == &x && l.shrink->votes.awaits(peer) &&
-                             !is_absent(l, peer)) {
+                       : voters[static_cast<std::size_t>(peer)] && l.shrink->votes.awaits(peer)) {
       add(peer);
     }
   }

@@ -7,9 +7,12 @@
 
 #include "core/codec.hpp"
 #include "core/hmac.hpp"
+#include "core/scope.hpp"
 
 namespace convene::rendezvous {
 namespace {
+
+constexpr auto verdict_check_interval = std::chrono::milliseconds(5);
 
 /// Empty for the default group of no job, which ranks of every version must find, to say that they
 /// differ.
@@ -68,15 +71,15 @@ error malformed_message(int sender) {
   return error(errc::peer_lost, fmt::format("rank {} sent a malformed message", sender), {sender});
 }
 
-error loss_of(int rank, int witness, const std::optional<core::disconnection>& verdict) {
-  std::string message =
-      fmt::format("rank {} was lost: its connection to rank {} closed", rank, witness);
-  if (verdict && verdict->peer_is_gone) {
-    message = fmt::format("rank {} was lost: {}", rank, verdict->why);
-  } else if (verdict) {
-    message = fmt::format("rank {} has lost contact with rank {}: {}", witness, rank, verdict->why);
-  }
-  return error(errc::peer_lost, std::move(message), {rank});
+asio::awaitable<error> loss_of(int rank, int witness, core::lifelines& lines,
+                               core::lifelines::key id) {
+  lines.await_verdict(id);
+  std::optional<core::disconnection> end;
+  while (!(end = lines.verdict(id))) co_await core::sleep_for(verdict_check_interval);
+  const std::string what = end->peer_is_gone
+                               ? fmt::format("rank {} was lost", rank)
+                               : fmt::format("rank {} has lost contact with rank {}", witness, rank);
+  co_return error(errc::peer_lost, fmt::format("{}: {}", what, end->why), {rank});
 }
 
 asio::awaitable<void> watch(core::lifelines& lines) {

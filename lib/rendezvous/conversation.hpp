@@ -26,8 +26,10 @@ asio::awaitable<message> read_message(core::secure_stream& connection, std::uint
 
 error malformed_message(int sender);
 
-/// The connection from `witness` to `rank` has ended. `verdict` is that of its lifeline.
-error loss_of(int rank, int witness, const std::optional<core::disconnection>& verdict);
+/// The connection from `witness` to `rank` has ended. Only its lifeline, `id`, can tell whether that
+/// rank has gone, so this waits for the verdict. Requires that `watch` is running.
+asio::awaitable<error> loss_of(int rank, int witness, core::lifelines& lines,
+                               core::lifelines::key id);
 
 /// Checks `lines` whenever they need it, until it is cancelled.
 asio::awaitable<void> watch(core::lifelines& lines);

@@ -115,9 +115,12 @@ asio::awaitable<void> coordinator::listen_to(guest& g) {
   } catch (const std::system_error& e) {
     if (tasks_.ended()) co_return;
     g.gone = core::is_from_system(e) || !g.has_joined;
-    fail(core::is_from_system(e) ? loss_of(g.rank, 0, lifelines_.verdict(g.ticket))
-                                 : core::to_error(std::current_exception()));
+    if (!core::is_from_system(e)) co_return fail(core::to_error(std::current_exception()));
   }
+  changed_.notify();
+  if (ended_) co_return;
+  const error loss = co_await loss_of(g.rank, 0, lifelines_, g.ticket);
+  fail(loss);
 }
 
 error coordinator::check_hello(const member& newcomer) const {

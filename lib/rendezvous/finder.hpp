@@ -46,10 +46,8 @@ class finder {
 
   const asio::ip::address& store_host() const noexcept { return store_host_; }
 
-  /// What the lifeline to the coordinator has to say about the end of the connection.
-  std::optional<core::disconnection> verdict() const noexcept {
-    return lifelines_->verdict(ticket_);
-  }
+  /// Why the connection to the coordinator has ended.
+  asio::awaitable<error> loss_of_rank_0() { return loss_of(0, self_.rank, *lifelines_, ticket_); }
 
  private:
   asio::awaitable<void> try_store();

@@ -36,9 +36,12 @@ asio::awaitable<void> meeting::listen() {
     }
   } catch (const std::system_error& e) {
     if (!core::is_from_system(e)) throw;
-    throw exception(loss_of(0, self_.rank, finder_.verdict()));
   }
-  if (!verdict_) co_return;
+  if (!hosts_.empty()) co_return;
+  if (!verdict_) {
+    const error loss = co_await finder_.loss_of_rank_0();
+    throw exception(loss);
+  }
   if (coordinator* own = finder_.own_coordinator()) co_await own->finish();
   throw exception(verdict_);
 }

@@ -63,6 +63,13 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
   CHECK((!failures[0] && !failures[2]));
 }
 
+TEST_CASE_METHOD(after_a_lost_link, "a later shrink does not name that rank among the late") {
+  mesh::exchange call;
+  net.node(2).begin_shrink(call, *world(2), true);
+  CHECK(net.node(2).awaited(call) == std::vector{0});
+  net.node(2).fail(call, error(errc::timed_out));
+}
+
 TEST_CASE("a rank that shrinks because another does passes on the other's reason") {
   dice d(1);
   network net(d, 4, mesh::limits::for_size(4));

@@ -26,7 +26,7 @@ class LossTest(ProcessTest):
                 self.resume(ranks[victim])
                 self.all_say([ranks[victim]], "forked")
             ranks.pop(victim).kill()
-            expected = rf"error \[{victim}\] connect: rank {victim} was lost"
+            expected = rf"error \[{victim}\] connect: rank {victim} was lost: its process ended"
             self.all_fail(ranks, expected, "a rank was lost")
 
     def test_while_waiting_for_others(self):
@@ -36,6 +36,12 @@ class LossTest(ProcessTest):
     def test_while_linking(self):
         self.kill_each_in_turn(4, fork=False)
         self.kill_each_in_turn(4, fork=True)
+
+    def test_a_rank_that_only_loses_its_connection_is_not_said_to_have_gone(self):
+        ranks = [self.rank(r, 4, *ENDLESS) for r in range(2)]
+        Guest(self).join(2, 4).await_members(3).socket.close()
+        expected = r"error \[2\] connect: rank 0 has lost contact with rank 2"
+        self.all_fail(ranks, expected, "a rank was lost")
 
     def test_a_child_forked_meanwhile_does_not_keep_the_port(self):
         host = self.rank(0, 2, "--fork", "request")

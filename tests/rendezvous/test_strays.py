@@ -127,7 +127,7 @@ class LengthTest(ProcessTest):
         self.assertTrue(any("linked to rank 1" in line for line in host.stderr))
         self.assertTrue(q.is_closed(guest.call_unix(0)))
         guest.socket.close()
-        self.all_fail([host], "rank 1 was lost")
+        self.all_fail([host], "rank 0 has lost contact with rank 1")
 
     def test_a_stores_overlong_value_is_refused_unread(self):
         listener = self.listen(self.port)

@@ -48,6 +48,15 @@ def listening(process):
     return [row.split()[3].rpartition(":")[0] for row in table if f"pid={process.pid}," in row]
 
 
+def unread_errors(process):
+    """What it has written to its standard error so far, under a heading; or nothing."""
+    if process.stderr.closed:
+        return ""
+    os.set_blocking(process.stderr.fileno(), False)
+    text = (process.stderr.buffer.read() or b"").decode(errors="replace")
+    return text and f"\nFrom {process.args}:\n{text}"
+
+
 class ProcessTest(unittest.TestCase):
     def setUp(self):
         # Reserved as convene-run does it, in both families.
@@ -56,6 +65,7 @@ class ProcessTest(unittest.TestCase):
         reservation.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         reservation.bind(("::", 0))
         self.port = reservation.getsockname()[1]
+        self.started = []
 
     def start(self, *command, cwd=None, **variables):
         process = self.enterContext(
@@ -70,12 +80,16 @@ class ProcessTest(unittest.TestCase):
             )
         )
         self.addCleanup(process.kill)
+        self.started.append(process)
         return process
 
     def finish(self, process, status=0, stdin=None):
         """Returns its output and its errors."""
         output, errors = process.communicate(stdin, timeout=5 * PATIENCE)
-        self.assertEqual(process.returncode, status, output + errors)
+        if process.returncode != status:
+            # One rank's failure is often caused by another's.
+            others = "".join(map(unread_errors, self.started))
+            self.fail(f"its status is {process.returncode}, not {status}: {output}{errors}{others}")
         return output, errors
 
     def rank(self, rank, size, *flags, prefix=(), **variables):
