@@ -66,6 +66,8 @@ def two_hosts(rate: str | None) -> Iterator[list[str]]:
                 f"ip -n {host} address add 10.77.1.{i + 1}/24 dev cable",
                 f"ip -n {host} link set cable up",
                 f"ip -n {host} link set lo up",
+                # Figures depend on the congestion control, so they are for Linux's usual one.
+                f"ip -n {host} route replace 10.77.1.0/24 dev cable congctl cubic",
             ]
             if rate:
                 limit = f"tbf rate {rate} burst 256k latency 20ms"
