@@ -26,9 +26,9 @@ std::string digest_of(const meeting_place& place) {
                      fmt::join(std::vector<std::uint8_t>(digest.begin(), digest.end()), ""));
 }
 
-/// `read` is given a size.
+/// Reads a message without its length. `read` is given a size.
 template <class Read>
-asio::awaitable<message> read_message_by(Read read, std::uint32_t version, int sender) {
+asio::awaitable<std::string> read_body(Read read, int sender) {
   const std::string prefix = co_await read(length_bytes);
   std::size_t length = 0;
   try {
@@ -37,10 +37,18 @@ asio::awaitable<message> read_message_by(Read read, std::uint32_t version, int s
     throw exception(
         error(e.code(), fmt::format("rank {} sent {}", sender, e.error().message()), {sender}));
   }
-  const std::string body = co_await read(length);
+  co_return co_await read(length);
+}
+
+asio::awaitable<std::string> read_body(core::secure_stream& connection, int sender) {
+  return read_body([&connection](std::size_t size) { return connection.read_exactly(size); },
+                   sender);
+}
+
+message require_message(std::string_view body, std::uint32_t version, int sender) {
   std::optional<message> parsed = parse_message(body, version);
   if (!parsed) throw exception(malformed_message(sender));
-  co_return std::move(*parsed);
+  return std::move(*parsed);
 }
 
 }  // namespace
@@ -57,14 +65,25 @@ core::credentials credentials_for(const meeting_place& place, const notice& wher
 }
 
 asio::awaitable<message> read_message(core::stream& socket, std::uint32_t version, int sender) {
-  return read_message_by([&socket](std::size_t size) { return core::read_exactly(socket, size); },
-                         version, sender);
+  const auto read = [&socket](std::size_t size) { return core::read_exactly(socket, size); };
+  const std::string body = co_await read_body(read, sender);
+  co_return require_message(body, version, sender);
 }
 
 asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
                                       int sender) {
-  return read_message_by([&connection](std::size_t size) { return connection.read_exactly(size); },
-                         version, sender);
+  const std::string body = co_await read_body(connection, sender);
+  co_return require_message(body, version, sender);
+}
+
+asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
+                                              std::uint32_t version) {
+  while (true) {
+    const std::string body = co_await read_body(connection, 0);
+    const auto type = core::decoder(body).get<message_type>();
+    if (type == message_type::welcome || type == message_type::failed)
+      co_return require_message(body, version, 0);
+  }
 }
 
 error malformed_message(int sender) {
@@ -76,9 +95,9 @@ asio::awaitable<error> loss_of(int rank, int witness, core::lifelines& lines,
   lines.await_verdict(id);
   std::optional<core::disconnection> end;
   while (!(end = lines.verdict(id))) co_await core::sleep_for(verdict_check_interval);
-  const std::string what = end->peer_is_gone
-                               ? fmt::format("rank {} was lost", rank)
-                               : fmt::format("rank {} has lost contact with rank {}", witness, rank);
+  const std::string what =
+      end->peer_is_gone ? fmt::format("rank {} was lost", rank)
+                        : fmt::format("rank {} has lost contact with rank {}", witness, rank);
   co_return error(errc::peer_lost, fmt::format("{}: {}", what, end->why), {rank});
 }
 

@@ -24,10 +24,15 @@ asio::awaitable<message> read_message(core::stream& socket, std::uint32_t versio
 asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
                                       int sender);
 
+/// Reads up to the coordinator's `welcome` or `failed`, and throws as `read_message` does. Other
+/// messages are skipped, since a coordinator of another version may send them before it says so.
+asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
+                                              std::uint32_t version);
+
 error malformed_message(int sender);
 
-/// The connection from `witness` to `rank` has ended. Only its lifeline, `id`, can tell whether that
-/// rank has gone, so this waits for the verdict. Requires that `watch` is running.
+/// The connection from `witness` to `rank` has ended. Only its lifeline, `id`, can tell whether
+/// that rank has gone, so this waits for the verdict. Requires that `watch` is running.
 asio::awaitable<error> loss_of(int rank, int witness, core::lifelines& lines,
                                core::lifelines::key id);
 

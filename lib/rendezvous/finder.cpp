@@ -178,10 +178,8 @@ asio::awaitable<void> finder::try_coordinator(std::string text, asio::awaitable<
 asio::awaitable<message> finder::introduce_self(core::secure_stream& connection) {
   connection.write(encode(message{.type = message_type::hello, .who = self_}));
   co_await connection.flush();
-  const message answer = co_await read_message(connection, self_.version, 0);
-  // Nothing else that comes in the clear is believed.
+  const message answer = co_await read_answer_to_hello(connection, self_.version);
   if (answer.type == message_type::failed) co_return answer;
-  if (answer.type != message_type::welcome) throw exception(malformed_message(0));
   if (self_.security == security_kind::encrypt) co_await connection.negotiate();
   connection.write(encode(message{.type = message_type::joined, .who = self_}));
   co_await connection.flush();

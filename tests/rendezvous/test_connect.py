@@ -4,9 +4,10 @@ import struct
 import subprocess
 import time
 
+from support import protocol as p
+from support import store_client as q
 from support.hosts import TwoHosts
 from support.processes import ProcessTest, eventually, listening
-from support.protocol import HELLO, Guest, framed
 
 
 class MeetingTest(ProcessTest):
@@ -60,11 +61,11 @@ class MeetingTest(ProcessTest):
 
     def test_a_rank_that_calls_twice_is_not_taken_for_the_latecomer(self):
         self.rank(0, 3)
-        Guest(self).join(1, 3).await_members(2)
-        twin = Guest(self).join(1, 3)
+        p.Guest(self).join(1, 3).await_members(2)
+        twin = p.Guest(self).join(1, 3)
         self.assertIn(b"both claim to be rank 1", twin.socket.recv(65536))
         time.sleep(0.1)
-        latecomer = Guest(self).join(2, 3)
+        latecomer = p.Guest(self).join(2, 3)
         self.assertIn(b"both claim to be rank 1", latecomer.socket.recv(65536))
 
     def test_the_wait_at_the_store_is_probed(self):
@@ -94,11 +95,30 @@ class MeetingTest(ProcessTest):
 
     def test_different_protocol_versions_are_told(self):
         host = self.rank(0, 2)
-        newer = Guest(self).connect().socket
-        newer.sendall(framed(struct.pack("<BIi", HELLO, 999, 1) + b"whatever it has come to hold"))
+        newer = p.Guest(self).connect().socket
+        newer.sendall(
+            p.framed(struct.pack("<BIi", p.HELLO, 999, 1) + b"whatever it has come to hold")
+        )
         message = r"rank 0 has protocol version \d+, but rank 1 has protocol version 999"
         self.all_fail([host], message)
         self.assertRegex(newer.recv(65536).decode("latin-1"), message)
+
+    def test_a_rank_finds_the_reason_among_messages_of_another_version(self):
+        # The test is rank 0 of version 5, which first lists the ranks that have joined.
+        self.rank(0, 2, "--name", "store", CONVENE_SECRET="s")
+        p.introduce(p.probe(store := self.dial()), b"s", b"store")
+        listener = self.listen()
+        notice = b"127.0.0.1 %d 1 0" % listener.getsockname()[1]
+        q.StoreClient(store, greet=False).ask(q.SET, p.KEY, notice)
+        rank = self.rank(1, 2, CONVENE_SECRET="s")
+        for _ in (p.LIFELINE, p.MESSAGES):
+            connection = p.challenge(self.accept(listener), b"s", b"coordinator " + notice)
+        self.assertEqual(p.read_message(connection)[0], p.HELLO)
+        joined = struct.pack("<BIii", p.JOINED, 5, 0, 2) + q.encode((b"terms", b"address"))
+        reason = "rank 0 has protocol version 5, but rank 1 has another"
+        failed = bytes([p.FAILED, p.MISMATCH]) + q.encode(reason.encode()) + struct.pack("<H", 0)
+        connection.sendall(p.framed(joined) + p.framed(failed))
+        self.all_fail([rank], reason, "the ranks disagree")
 
     def test_a_launchers_store_serves_one_attempt_after_another(self):
         # A rank 0 that waits under a name of its own stands in for the launcher.

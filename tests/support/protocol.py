@@ -10,6 +10,7 @@ from support import store_client as q
 MESSAGES, LIFELINE = range(2)
 HELLO, FAILED, JOINED, LINKED, WELCOME = range(5)
 ENCRYPT = 0
+MISMATCH = 2
 VERSION = 7
 MAGIC = b"convene1"
 GREETING_BYTES, CHALLENGE_BYTES, PROOF_BYTES = 58, 41, 32
@@ -70,6 +71,15 @@ def introduce(connection, secret, audience, *details):
     if reply != proof(secret, b"listener", audience, transcript):
         raise AssertionError("the listener did not prove itself")
     return proof(secret, b"session", audience, transcript)
+
+
+def challenge(connection, secret, audience):
+    """The listener's side of `introduce`."""
+    transcript = read(connection, GREETING_BYTES) + (own := opening(secret))
+    if answer(connection, own) != proof(secret, b"caller", audience, transcript):
+        raise AssertionError("the caller did not prove itself")
+    connection.sendall(proof(secret, b"listener", audience, transcript))
+    return connection
 
 
 def stay_in_the_clear(connection, key):
