@@ -33,15 +33,15 @@ asio::awaitable<comparison> compare_in_turns(std::size_t rounds, const trial& me
 }
 
 std::string comparison_heading(std::string_view title, std::string_view baseline) {
-  return fmt::format("{:<44}{:>11}{:>11}{:>7}{:>7}{:>7}  target", title, "time", baseline, "ratio",
-                     "best", "worst");
+  return fmt::format("{:<44} {:>10} {:>10} {:>6} {:>6} {:>6}  target", title, "time", baseline,
+                     "ratio", "best", "worst");
 }
 
 std::string comparison_row(std::string_view label, const comparison& c, std::string_view target,
                            bool json) {
   const auto layout = fmt::runtime(
       json ? R"("{}": {{"time_us": {}, "plain_us": {}, "ratio": {}, "best": {}, "worst": {}}})"
-           : "{:<44}{:>11.2f}{:>11.2f}{:>7.2f}{:>7.2f}{:>7.2f}{}{}");
+           : "{:<44} {:>10.2f} {:>10.2f} {:>6.2f} {:>6.2f} {:>6.2f}{}{}");
   return fmt::format(layout, label, 1e6 * c.time, 1e6 * c.plain, c.ratio, c.best, c.worst,
                      target.empty() ? "" : "  ", target);
 }

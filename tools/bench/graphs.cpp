@@ -170,7 +170,7 @@ class graph_figures {
     co_await world_.all_reduce(growth, growth);
     const auto layout =
         fmt::runtime(json_ ? R"("{}": {{"executions": {}, "time_us": {}, "growth_kib": [{}, {}]}})"
-                           : "{:<44}{:>11}{:>11.2f}{:>7}{:>7}{:>7}  flat");
+                           : "{:<44} {:>10} {:>10.2f} {:>6} {:>6} {:>6}  flat");
     memory_.push_back(
         fmt::format(layout, label, executions, 1e6 * seconds, growth[0], growth[1], ""));
   }
@@ -304,7 +304,7 @@ class graph_figures {
                fmt::join(round_trips_, "\n"));
     fmt::print("{}\n{}\n\n", comparison_heading("Pipelines with a stage on each rank", "alone"),
                fmt::join(pipelines_, "\n"));
-    fmt::print("{:<44}{:>11}{:>11}{:>7}{:>7}{:>7}  target\n{}\n",
+    fmt::print("{:<44} {:>10} {:>10} {:>6} {:>6} {:>6}  target\n{}\n",
                "KiB of resident growth after the first 10%", "executions", "time", "rank 0",
                "rank 1", "", fmt::join(memory_, "\n"));
   }

@@ -62,12 +62,12 @@ void print_figures(std::span<const figure> figures, std::string_view heading, bo
     const double median = all.at(all.size() / 2);
     rows.push_back(json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median,
                                       all.back())
-                        : fmt::format("{:<42}{:>10.2f}{:>10.2f}", f.label, median, all.back()));
+                        : fmt::format("{:<42} {:>9.2f} {:>9.2f}", f.label, median, all.back()));
   }
   if (json) {
     fmt::print("{{{}}}\n", fmt::join(rows, ", "));
   } else {
-    fmt::print("{:<42}{:>10}{:>10}\n{}\n", heading, "median", "worst", fmt::join(rows, "\n"));
+    fmt::print("{:<42} {:>9} {:>9}\n{}\n", heading, "median", "worst", fmt::join(rows, "\n"));
   }
 }
 

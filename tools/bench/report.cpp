@@ -75,7 +75,7 @@ void print_figures(const figure_list& figures, bool json) {
   nlohmann::ordered_json object;
   for (const auto& [name, value] : figures) {
     object[name] = value;
-    if (!json) fmt::print("{:<48}{:>12.2f}\n", name, value);
+    if (!json) fmt::print("{:<48} {:>11.2f}\n", name, value);
   }
   if (json) fmt::print("{}\n", object.dump());
 }

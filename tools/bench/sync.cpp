@@ -114,7 +114,7 @@ int measure_sync(bool json) {
     if (json) {
       fmt::print("{}\"{}\": {}", &figure == figures.data() ? "{" : ", ", name, time);
     } else {
-      fmt::print("  {:<40}{:>8.2f}\n", name, time);
+      fmt::print("  {:<40} {:>7.2f}\n", name, time);
     }
   }
   if (json) fmt::print("}}\n");

@@ -204,7 +204,7 @@ class transfer_figures {
     co_await world_.all_reduce(late, late, {.op = reduce_op::max});
     check(m, result);
     const auto layout = fmt::runtime(json_ ? R"("{}": {{"p99_ms": {}, "worst_ms": {}}})"
-                                           : "{:<44}{:>11.2f}{:>11.2f}");
+                                           : "{:<44} {:>10.2f} {:>10.2f}");
     lateness_.push_back(fmt::format(layout, label, late[0], late[1]));
   }
 
@@ -249,7 +249,7 @@ class transfer_figures {
         world_.transport(1), wrong_, rounds_);
     fmt::print("{}\n{}\n\n", comparison_heading("Microseconds", "plain"),
                fmt::join(comparisons_, "\n"));
-    fmt::print("{:<44}{:>11}{:>11}\n{}\n\n", "Milliseconds that a 1 ms timer was late", "p99",
+    fmt::print("{:<44} {:>10} {:>10}\n{}\n\n", "Milliseconds that a 1 ms timer was late", "p99",
                "worst", fmt::join(lateness_, "\n"));
     fmt::print(
         "The first transfer of the weights took {:.1f} MiB more on the sender, and {:.1f} MiB on "
