@@ -98,6 +98,8 @@ bool store_locator::serve(const endpoints& found) {
   const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
   const core::tcp::endpoint endpoint =
       own == found.end() || is_ambiguous_ ? core::tcp::endpoint(any_address(), place_.port) : *own;
+  // The marker comes first, since this process may be stopped as soon as the port listens.
+  core::descriptor marker = make_store_marker(place_.port);
   try {
     server_.emplace(tasks_, core::listen(endpoint), place_, log_);
   } catch (const std::system_error& e) {
@@ -105,9 +107,16 @@ bool store_locator::serve(const endpoints& found) {
     core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
                 place_.host, place_.port, reason_to_retry(e));
   }
-  marker_ = make_store_marker(place_.port);
+  marker_ = std::move(marker);
+  if (!marker_) tasks_.spawn(retry_marker());
   note_listener(endpoint.address());
   return true;
+}
+
+/// The marker was held by a rank 0 that has lost the race for the port, or has just closed it.
+asio::awaitable<void> store_locator::retry_marker() {
+  core::backoff pause;
+  while (!(marker_ = make_store_marker(place_.port))) co_await pause.wait();
 }
 
 asio::awaitable<store_client> store_locator::open_any(const endpoints& candidates) {

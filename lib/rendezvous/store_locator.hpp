@@ -55,6 +55,7 @@ class store_locator {
   asio::awaitable<store_client> open_far_store(const endpoints& candidates);
   void classify(const endpoints& found);
   bool serve(const endpoints& found);
+  asio::awaitable<void> retry_marker();
   void note_listener(const asio::ip::address& address);
   [[noreturn]] void raise_taken(std::string_view finding) const;
 
@@ -63,8 +64,8 @@ class store_locator {
   const bool is_rank_0_;
   const core::logger log_;
   host_resolver resolver_;
+  core::descriptor marker_;  // Declared first, so that it outlives the server's listener.
   std::optional<store_server> server_;
-  core::descriptor marker_;
   std::string_view delay_;
   core::time_point taken_since_ = core::never;
   core::time_point far_since_ = core::never;

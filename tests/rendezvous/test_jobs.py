@@ -2,10 +2,20 @@
 
 import os
 import signal
+import socket
 import time
 
-from support.processes import ACTOR, ProcessTest
+from support.processes import ACTOR, PATIENCE, ProcessTest, eventually
 from support.protocol import Guest
+
+
+def marker_name(port):
+    """The abstract name that tells convene's store at `port` from a stranger's listener."""
+    return f"\0convene-store-{port}"
+
+
+def marker_socket():
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 
 
 class JobTest(ProcessTest):
@@ -94,6 +104,26 @@ class SharedPortTest(ProcessTest):
         time.sleep(5.5)
         host.send_signal(signal.SIGCONT)
         self.all_succeed(ranks)
+
+    def test_a_store_is_marked_from_the_moment_that_it_listens(self):
+        for _ in range(10):
+            host = self.rank(0, 2)
+            deadline = time.monotonic() + PATIENCE
+            with socket.socket() as caller, marker_socket() as probe:
+                # A pause between the tries would hide a short gap.
+                while caller.connect_ex(("127.0.0.1", self.port)) != 0:
+                    self.assertLess(time.monotonic(), deadline)
+                self.assertEqual(probe.connect_ex(marker_name(self.port)), 0)
+            host.kill()
+            host.wait()
+
+    def test_a_store_is_marked_once_another_rank_0_lets_go_of_the_marker(self):
+        with marker_socket() as rival:
+            rival.bind(marker_name(self.port))
+            self.rank(0, 2)
+            Guest(self)
+        with marker_socket() as probe:
+            eventually(lambda: probe.connect_ex(marker_name(self.port)) == 0)
 
     def test_a_job_that_waits_at_another_jobs_store_outlives_it(self):
         host = self.rank(0, 2, CONVENE_JOB="first")
