@@ -1,5 +1,7 @@
 """What crosses the network between two hosts, and what happens when it is changed."""
 
+import time
+
 from support.cable import TappedHosts
 from support.hosts import SECRET, SwitchedHosts
 from support.processes import CONTRACT, DRIVERS
@@ -62,6 +64,7 @@ class WireTest(TappedHosts):
             def sabotage(sender, payload, hellos=hellos, spared=spared):
                 if sender == 1 and (start := payload.find(b"\x16\3\1")) >= 0:
                     hellos.append(payload)
+                    time.sleep(0.5)  # TCP sends it again, and the copy must not count as a hello.
                     return start + 20 if len(hellos) > spared else None
                 return None
 
@@ -73,7 +76,7 @@ class WireTest(TappedHosts):
     def test_keys_are_updated_on_a_long_stream(self):
         for rank in self.pair("count=140000", "count=140000"):
             self.finish(rank)
-        longest = max(self.streams.values(), key=len)
+        longest = max(self.streams, key=len)
         self.assertEqual(list(record_lengths(longest)).count(KEY_UPDATE_BYTES), 2)
 
 
