@@ -6,6 +6,7 @@
 
 #include "comm/validate.hpp"
 #include "core/failure.hpp"
+#include "tensor/kernels.hpp"
 
 namespace convene::comm {
 namespace {

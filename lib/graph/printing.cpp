@@ -37,7 +37,7 @@ std::vector<std::size_t> results_of(const step& s) {
 /// For instance `task "decode"`, or `all_reduce sum`.
 std::string title_of(const step& s) {
   std::string title(to_string(s.what));
-  if (!s.where.name.empty()) title += " " + transfer::quoted(s.where.name);
+  if (!s.where.name.empty()) title += " " + transfer::quote(s.where.name);
   if (s.is_collective() && s.what != step::kind::all_gather)
     title += fmt::format(" {}{}", s.reproducible ? "reproducible " : "", to_string(s.op));
   return title;
@@ -63,7 +63,7 @@ std::string part_of(const step& s, std::size_t member) {
 
 /// A user's text, for the inside of a label. Graphviz gives backslashes and entities a meaning.
 std::string dot_text(std::string_view name) {
-  const std::string quoted = transfer::quoted(name);
+  const std::string quoted = transfer::quote(name);
   std::string text;
   for (std::size_t i = 1; i + 1 < quoted.size(); ++i) {
     text += quoted[i];

@@ -76,7 +76,7 @@ namespace convene::transfer {
 using access = detail::bundle_access;
 
 /// A user's text for a message: quoted, escaped, and cut short if it is long.
-std::string quoted(std::string_view name);
+std::string quote(std::string_view name);
 
 /// For instance `"bias" as float32 [768]`.
 std::string describe(const manifest::entry& entry);

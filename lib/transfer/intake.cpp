@@ -23,8 +23,8 @@ void require_apart(const bundle& targets) {
   });
   if (clash == starts.end()) return;
   core::raise(errc::invalid_argument, "into: the targets {} and {} overlap",
-              transfer::quoted(targets.name(clash[0].second)),
-              transfer::quoted(targets.name(clash[1].second)));
+              transfer::quote(targets.name(clash[0].second)),
+              transfer::quote(targets.name(clash[1].second)));
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ task select(errand& e, const manifest& offered, const std::vector<std::string>& 
   l.wanted.bits.assign(selection::bytes_for(offered.size()), '\0');
   for (const std::string& name : names) {
     const auto index = offered.find(name);
-    if (!index) refuse(e, errc::mismatch, "{} is wanted, but is not offered", quoted(name));
+    if (!index) refuse(e, errc::mismatch, "{} is wanted, but is not offered", quote(name));
     l.wanted.add(*index);
     co_await e.pace(effort_per_tensor);
   }
@@ -32,11 +32,11 @@ void require_fit(const errand& e, const manifest::entry& offered, bool on_gpu, c
            to_string(place.dtype()), to_string(place.shape()));
   }
   if (place.device().is_cuda() != on_gpu) {
-    refuse(e, errc::mismatch, "the offer has {} {}, but {} is {}", quoted(offered.name),
+    refuse(e, errc::mismatch, "the offer has {} {}, but {} is {}", quote(offered.name),
            name_place(on_gpu), role, name_place(!on_gpu));
   }
   if (place.data() == nullptr && !place.empty())
-    refuse(e, errc::invalid_argument, "{} for {} is a null pointer", role, quoted(offered.name));
+    refuse(e, errc::invalid_argument, "{} for {} is a null pointer", role, quote(offered.name));
 }
 
 task find_targets(errand& e, const bundle& targets, bool all_of_them, landing& l) {
@@ -53,7 +53,7 @@ task find_targets(errand& e, const bundle& targets, bool all_of_them, landing& l
   if (!all_of_them || theirs.size() == l.taken.size()) co_return;
   for (const manifest::entry& target : theirs) {
     if (!l.taken.find(target.name))
-      refuse(e, errc::mismatch, "{} has a target, but is not offered", quoted(target.name));
+      refuse(e, errc::mismatch, "{} has a target, but is not offered", quote(target.name));
     co_await e.pace(effort_per_tensor);
   }
 }

@@ -33,7 +33,7 @@ const manifest::entry& manifest::at(std::size_t index) const {
 
 const manifest::entry& manifest::at(std::string_view name) const {
   if (const auto index = find(name)) return at(*index);
-  core::raise(errc::invalid_argument, "at: there is no tensor called {}", transfer::quoted(name));
+  core::raise(errc::invalid_argument, "at: there is no tensor called {}", transfer::quote(name));
 }
 
 std::optional<std::size_t> manifest::find(std::string_view name) const noexcept {
@@ -64,11 +64,11 @@ error detail::bundle_access::append(manifest& m, manifest::entry entry, bool on_
     return past(manifest::max_data_bytes, "bytes of elements");
   if (m.find(entry.name)) {
     return core::failure(errc::invalid_argument, "there is a tensor called {} already",
-                         transfer::quoted(entry.name));
+                         transfer::quote(entry.name));
   }
   if (!m.empty() && on_gpu != m.on_gpu()) {
     return core::failure(errc::invalid_argument, "{} is {}, but the other tensors are {}",
-                         transfer::quoted(entry.name), transfer::name_place(on_gpu),
+                         transfer::quote(entry.name), transfer::name_place(on_gpu),
                          transfer::name_place(!on_gpu));
   }
 
@@ -83,13 +83,13 @@ error detail::bundle_access::append(manifest& m, manifest::entry entry, bool on_
   return {};
 }
 
-std::string transfer::quoted(std::string_view name) {
+std::string transfer::quote(std::string_view name) {
   constexpr std::size_t longest = 200;
   return fmt::format("{:?}{}", name.substr(0, longest), name.size() > longest ? "..." : "");
 }
 
 std::string transfer::describe(const manifest::entry& entry) {
-  return fmt::format("{} as {} {}", quoted(entry.name), to_string(entry.dtype),
+  return fmt::format("{} as {} {}", quote(entry.name), to_string(entry.dtype),
                      to_string(entry.shape));
 }
 

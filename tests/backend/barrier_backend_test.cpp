@@ -1,5 +1,7 @@
 // What the barrier backend has beyond the contract, which tests/contract runs on it.
 
+#include <map>
+
 #include "support/calls.hpp"
 #include "support/pairs.hpp"
 
