@@ -9,6 +9,7 @@
 
 #include <convene/convene.hpp>
 
+#include "support/filling.hpp"
 #include "support/loop.hpp"
 #include "support/pairs.hpp"
 
@@ -65,12 +66,12 @@ namespace {
 
 tensor all_of(int value, std::size_t count) {
   tensor made(dtype::int32, shape(count));
-  std::ranges::fill(made.as<int>(), value);
+  fill_with(made.as<int>(), value);
   return made;
 }
 
 bool is_all(const tensor& data, int value) {
-  return !data.empty() && std::ranges::count(data.as<int>(), value) == std::ssize(data.as<int>());
+  return !data.empty() && holds_only(data.as<int>(), value);
 }
 
 /// One rank's part. It is made in advance, so that only the library allocates during the shortage.

@@ -11,6 +11,7 @@
 
 #include <convene/convene.hpp>
 
+#include "support/filling.hpp"
 #include "support/pairs.hpp"
 
 namespace convene::test {
@@ -151,7 +152,7 @@ TEST_CASE(
     // Or they are dropped in mid-transfer, and their buffers freed at once.
     if (round % 2 == 0) continue;
     while (!first.ready() || !second.ready()) std::this_thread::yield();
-    CHECK((a == std::vector(a.size(), 3) && b == a));
+    CHECK((holds_only(a, 3) && b == a));
   }
   work.reset();
 }

@@ -3,6 +3,8 @@
 // Without --local it is one rank, to be started by convene-run. CONTRACT_BACKEND may name a
 // backend; with "nccl" the ranks take the GPUs in turn.
 
+#include <malloc.h>
+
 #include <thread>
 
 #include <asio/co_spawn.hpp>
@@ -35,6 +37,13 @@ bool uses_gpus() {
 bool can_run(const scenario& s, int local_ranks) {
   if (s.tensors == placement::stand_in) return uses_gpus() && on_stand_in() && local_ranks == 1;
   return s.tensors != placement::gpu || uses_gpus();
+}
+
+/// Otherwise a quarter of the time goes to page faults in the scenarios' large buffers. The named
+/// scenarios, which measure the process's memory, run without this.
+void keep_freed_memory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
 }
 
 void run_loop(asio::io_context& io) {
@@ -111,6 +120,7 @@ int main(int argc, char** argv) try {
   }
   const bool only_list = std::erase(names, "--list") > 0;
   const bool all = names.empty();
+  if (all) keep_freed_memory();
   for (const auto& [name, s] : scenarios()) {
     if (all && s.by_default && can_run(s, settings["--local"])) names.push_back(name);
   }

@@ -7,6 +7,7 @@
 #include <convene/plan.hpp>
 
 #include "contract/trial.hpp"
+#include "support/filling.hpp"
 #include "support/loop.hpp"
 #include "transfer/samples.hpp"
 
@@ -67,7 +68,8 @@ step cancel_at_random(communicator world, std::uint64_t seed, std::uint64_t canc
     const bool cancels = static_cast<int>(mix(round) % 1024) % world.size() == world.rank();
     int cancelled = 0;
     for (std::size_t i = 0; i < data.size(); ++i) {
-      data[i] = std::vector(i == 0 ? 40000 : i * i, 1);
+      data[i] = std::vector<int>(i == 0 ? 40000 : i * i);
+      fill_with(data[i], 1);
       started[i] = world.all_reduce(data[i], data[i], eager);
     }
     for (std::size_t i = 0; cancels && i < data.size(); ++i) {
@@ -78,7 +80,7 @@ step cancel_at_random(communicator world, std::uint64_t seed, std::uint64_t canc
     }
     for (std::size_t i = 0; !cancels && i < data.size(); ++i) {
       const auto [e] = co_await started[i].wait(asio::as_tuple);
-      EXPECT(e ? e == errc::cancelled : data[i] == std::vector(data[i].size(), world.size()));
+      EXPECT(e ? e == errc::cancelled : holds_only(data[i], world.size()));
     }
     for (const int count : co_await collect(world, cancelled))
       done += static_cast<std::uint64_t>(count);

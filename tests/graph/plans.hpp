@@ -7,13 +7,14 @@
 
 #include <convene/plan.hpp>
 
+#include "support/filling.hpp"
 #include "support/loop.hpp"
 
 namespace convene::test {
 
 inline tensor scalar(int value, std::size_t copies = 1) {
   tensor made(dtype::int32, shape(copies));
-  std::ranges::fill(made.as<int>(), value);
+  fill_with(made.as<int>(), value);
   return made;
 }
 

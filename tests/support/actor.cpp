@@ -36,6 +36,7 @@
 #include <convene/connect.hpp>
 #include <convene/pending.hpp>
 
+#include "support/filling.hpp"
 #include "support/process.hpp"
 
 namespace {
@@ -99,13 +100,13 @@ constexpr std::size_t burst_message_bytes = 8 << 10;
 asio::awaitable<void> move_allocated(convene::communicator world, bool sends, bool pausing) {
   const convene::tensor data = world.allocate(convene::dtype::int32, convene::shape(1 << 20));
   if (sends) {
-    std::ranges::fill(data.as<int>(), 7);
+    convene::test::fill_with(data.as<int>(), 7);
     const convene::pending<> sent = world.send(data, 1 - world.rank(), convene::eager);
     if (pausing) read_input();
     co_await sent.wait();
   } else {
     co_await world.recv(data, 1 - world.rank());
-    if (std::ranges::count(data.as<int>(), 7) != 1 << 20) throw std::runtime_error("wrong data");
+    if (!convene::test::holds_only(data.as<int>(), 7)) throw std::runtime_error("wrong data");
   }
 }
 
@@ -182,20 +183,20 @@ asio::awaitable<void> take_step(convene::communicator world, std::string step, i
     co_await world.barrier();
   } else if (step == "send") {
     for (int i = 0; i < number; ++i) {
-      std::ranges::fill(data, static_cast<char>(i));
+      convene::test::fill_with(data, static_cast<char>(i));
       co_await world.send(data, peer);
     }
   } else if (step == "recv") {
     for (int i = 0; i < number; ++i) {
       co_await world.recv(data, peer);
-      if (std::ranges::count(data, static_cast<char>(i)) != std::ssize(data))
+      if (!convene::test::holds_only(data, static_cast<char>(i)))
         throw std::runtime_error("wrong data");
     }
   } else if (step == "all_gather") {
     std::vector<char> all(std::size_t{2} << 20);
     data.assign(all.size() / 2, 7);
     co_await world.all_gather(data, all);
-    if (std::ranges::count(all, 7) != std::ssize(all)) throw std::runtime_error("wrong data");
+    if (!convene::test::holds_only(all, 7)) throw std::runtime_error("wrong data");
   } else if (step == "retract") {  // Starts small sends, and cancels those that find no room.
     for (int i = 0; i < number; ++i) const auto dropped = world.send({}, peer, convene::eager);
   } else if (step == "drain") {
