@@ -26,6 +26,10 @@ warnings = cxx.get_supported_arguments('-Wpedantic', '-Wshadow', '-Wconversion',
 if cxx.get_id() == 'gcc'
   warnings += '-Wno-mismatched-new-delete'  # A false alarm about Asio's coroutine frames.
   warnings += '-Wno-subobject-linkage'  # It takes the sources of a unity build for headers.
+  # These save about a tenth of the time to compile: g++ collects no garbage until it holds 1 GiB,
+  # and makes no functions of `std::move` and its like where it does not optimise.
+  quicker = cxx.get_supported_arguments('--param=ggc-min-heapsize=1048576', '-ffold-simple-inlines')
+  add_project_arguments(quicker, language: 'cpp')
 endif
 
 # With a sanitizer, optimising triples the time to compile, which code that does little never repays.
@@ -80,6 +84,11 @@ foreach part, file : cuda_files
   cuda_link_args += [file, '-Wl,-rpath,' + fs.parent(file)]
 endforeach
 cuda_libraries = declare_dependency(dependencies: cuda_headers, link_args: cuda_link_args)
+
+asio_for_targets = asio
+if get_option('precompile')
+  subdir('tools/precompiled')
+endif
 
 subdir('lib')
 subdir('packaging')

@@ -55,38 +55,37 @@ endif
 
 library_target = {
   'include_directories': [public_includes, private_includes],
-  'dependencies': [asio, threads, fmt, private_gloo, highway, uring, boost_context, ssl, crypto, dl, dlpack],
+  'dependencies': [asio_for_targets, threads, fmt, private_gloo, highway, uring, boost_context, ssl, crypto, dl, dlpack],
   'cpp_args': library_args,
   'pic': true,
 }
 
-# It stays out of the unity build, so that tests can link a faulty copy of one file in its place.
-nccl_layer = static_library(
-  'convene_nccl',
-  'nccl/api.cpp',
-  'nccl/backend.cpp',
-  'nccl/calls.cpp',
-  'nccl/launcher.cpp',
-  'nccl/recovery.cpp',
-  'nccl/task.cpp',
-  'nccl/team.cpp',
-  kwargs: library_target,
-)
+engine_sources = []
+traffic_sources = []
+bootstrap_sources = []
+services_sources = []
+foreach layer : ['backend', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'observe', 'rendezvous', 'sync', 'tensor', 'transfer']
+  subdir(layer)
+endforeach
 
-# Asio takes longer to compile than most files that include it, so these are unity builds. They are
-# cut between layers, or a new file would change what can be inlined in an operation's path.
-library_objects = [nccl_layer.extract_all_objects(recursive: false)]
-foreach unit, layers : {
-  'engine': ['backend', 'comm', 'core'],
-  'traffic': ['cpu', 'link', 'mesh'],
-  'services': ['cuda', 'observe', 'rendezvous', 'sync', 'tensor'],
-  'transfers': ['transfer', 'graph'],
+# Asio takes longer to compile than most files that include it, so each of these lists is compiled
+# as one unity unit. They are cut by hand, because a cut decides what can be inlined.
+library_objects = []
+foreach name, sources : {
+  # An operation's path, from the call to the wire.
+  'engine': engine_sources,
+  'traffic': traffic_sources + mesh_sources,
+  # What `connect` needs, which is most of the library's Asio coroutines.
+  'bootstrap': bootstrap_sources,
+  'services': services_sources,
+  # The transfer layer is three small units, so that an edit there is tested within seconds.
+  'bundles': bundles_sources,
+  'channels': channels_sources,
+  'collectives': collectives_sources,
+  'graph': graph_sources,
+  'nccl': nccl_sources,
 }
-  library_sources = []
-  foreach layer : layers
-    subdir(layer)
-  endforeach
-  compiled = static_library('convene_' + unit, library_sources, override_options: ['unity=on', 'unity_size=100'], kwargs: library_target)
+  compiled = static_library('convene_' + name, sources, override_options: ['unity=on', 'unity_size=100'], kwargs: library_target)
   library_objects += compiled.extract_all_objects(recursive: false)
 endforeach
 
@@ -108,7 +107,7 @@ libconvene_shared = shared_library(
   install_rpath: '$ORIGIN',
 )
 
-for_programs = {'include_directories': public_includes, 'dependencies': [asio, threads], 'compile_args': standard}
+for_programs = {'include_directories': public_includes, 'dependencies': [asio_for_targets, threads], 'compile_args': standard}
 
 # Our own programs use names that the shared library does not export.
 convene_dep = declare_dependency(link_with: libconvene, kwargs: for_programs)

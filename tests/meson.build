@@ -23,38 +23,50 @@ test_target = {
 }
 
 light_test_target = test_target + {'override_options': test_target['override_options'] + light_work}
+unoptimised_test_target = test_target + {'override_options': ['optimization=0', 'unity=on']}
 
 # ThreadSanitizer would only slow what has one thread, as the simulations do, so that is left out.
 for_threads = get_option('b_sanitize') == 'thread'
+
+# These start first, or one of them would be left running alone at the end.
+longest = ['mesh', 'link/test_tls', 'package/test_sources']
 
 subdir('contract')
 if cxx.get_id() == 'clang'
   subdir('fuzz')
 endif
 
-units = {
-  'core': ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp', 'core/tls_test.cpp'],
-  'tensor': ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp'],
-  'sync': ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp'],
-  'link': ['link/arena_test.cpp', 'link/link_test.cpp'],
-  'observe': ['observe/observer_test.cpp', 'observe/trace_test.cpp'],
-  'mesh': ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/traffic_simulation.cpp'],
-  'cpu': ['cpu/cpu_test.cpp'],
-  'backend': ['backend/agreement_simulation.cpp', 'backend/backend_test.cpp', 'backend/barrier_backend_test.cpp', 'backend/shared_order_simulation.cpp'],
-  'comm': ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp'],
-  'transfer': ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/shortcut_test.cpp'],
-  'graph': ['graph/graph_test.cpp', 'graph/plan_test.cpp'],
+# Each program is [its suite, how it is compiled, its sources].
+unit_tests = {
+  'mesh': ['mesh', test_target, ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/traffic_simulation.cpp']],
+  'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
+  'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
+  'core': ['core', light_test_target, ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp', 'core/tls_test.cpp']],
+  'sync': ['sync', light_test_target, ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp']],
+  'link': ['link', light_test_target, ['link/arena_test.cpp', 'link/link_test.cpp']],
+  'cpu': ['cpu', light_test_target, ['cpu/cpu_test.cpp']],
+  'observe': ['observe', unoptimised_test_target, ['observe/observer_test.cpp', 'observe/trace_test.cpp']],
+  'backend': ['backend', unoptimised_test_target, ['backend/backend_test.cpp', 'backend/barrier_backend_test.cpp']],
+  'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
+  'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/shortcut_test.cpp']],
+  'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }
-selection = for_threads ? ['~[seeded]'] : []
-foreach suite, sources : units
-  if for_threads and suite in ['tensor', 'mesh']
+
+# The cases with these tags take most of their program's time, so each runs beside the rest.
+run_apart = {'transfer': ['long_offers', 'short_offers']}
+
+foreach name, program : unit_tests
+  if for_threads and name in ['mesh', 'agreement', 'tensor']
     continue
   endif
-  target = suite in ['tensor', 'mesh', 'backend'] ? test_target : light_test_target
-  if suite in ['comm', 'graph', 'observe']
-    target += {'override_options': ['optimization=0', 'unity=on']}
-  endif
-  test(suite, executable(suite + '_test', sources, kwargs: target), args: selection, suite: suite, timeout: 300)
+  built = executable(name + '_test', program[2], kwargs: program[1])
+  how = {'suite': program[0], 'priority': name in longest ? 1 : 0, 'timeout': 600}
+  the_rest = []
+  foreach tag : run_apart.get(name, [])
+    test(f'@name@, @tag@', built, args: f'[@tag@]', kwargs: how)
+    the_rest += f'~[@tag@]'
+  endforeach
+  test(name, built, args: the_rest, kwargs: how)
 endforeach
 
 # It replaces the allocation functions, which ThreadSanitizer's runtime does not allow.
@@ -63,9 +75,9 @@ if not for_threads
     'allocation_test',
     'comm/allocation_test.cpp',
     link_args: '-Wl,--wrap=aligned_alloc',
-    kwargs: test_target + {'override_options': ['optimization=0']},
+    kwargs: unoptimised_test_target,
   )
-  test('allocation', allocation_test, suite: 'comm', timeout: 300)
+  test('allocation', allocation_test, suite: 'comm', priority: 1, timeout: 900)
 endif
 
 actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)
@@ -104,21 +116,36 @@ if not for_threads
     'tools/test_run',
   ]
 endif
-programs = [actor, contract, convene_run, examples]
 if not sanitized
-  scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard', 'package/test_fmt'] + scripts
+  scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard'] + scripts
   scripts += ['launchers/test_libtorch', 'manual/test_code', 'manual/test_pages', 'tools/test_programs']
-  programs += [convene_bench, libconvene_shared]
 endif
+
+# What the scripts of a suite run besides convene-run, and so all that is built for that suite.
+installed = sanitized ? [] : [libconvene, libconvene_shared, convene_bench]
+programs_of = {
+  'comm': [actor, contract],
+  'cpu': [actor, contract],
+  'examples': examples,
+  'launchers': [actor, installed],
+  'link': [actor, contract],
+  'manual': installed,
+  'observe': [actor, contract, examples],
+  'package': installed,
+  'rendezvous': [actor],
+  'tools': [actor, installed],
+}
 foreach script : scripts
+  suite = script.split('/')[0]
   test(
     script,
     python,
     args: ['-B', '-m', 'unittest', script + '.py'],
     workdir: meson.current_source_dir(),
     env: script_settings,
-    depends: programs,
-    suite: script.split('/')[0],
+    depends: [convene_run, programs_of[suite]],
+    suite: suite,
+    priority: script in longest ? 1 : 0,
     timeout: 1200,
   )
 endforeach

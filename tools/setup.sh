@@ -104,14 +104,15 @@ pkg_config_path() {
 
 # From version 22 it skips system headers, which saves most of its time.
 need_clang_tidy() {
-  conda_environment clang-tools clang-tools=22.1 clang-22 || need_packages clang-tidy-19
+  conda_environment clang-tools clang-tools=22.1 clang-22 || need_packages clang-tidy-19 clang-19
 }
 
-clang_tidy() {
+# The path of clang-tidy, or of the compiler that came with it.
+tidy_tool() {
   if [[ -e $deps/clang-tools/complete ]]; then
-    echo "$deps/clang-tools/bin/clang-tidy"
+    echo "$deps/clang-tools/bin/$1-22"
   else
-    llvm_tool clang-tidy
+    llvm_tool "$1"
   fi
 }
 
@@ -185,10 +186,10 @@ mpich_launcher() {
   if [[ -e $deps/pkgconfig/mpich.pc ]]; then echo "$deps/mpich/bin/mpiexec"; else echo mpiexec.mpich; fi
 }
 
-# Tells the tests where the headers of the latest fmt are. They skip it if it cannot be had.
+# Tells the tests where the latest fmt is. If it cannot be had, they use the system's.
 need_latest_fmt() {
   conda_environment fmt-12.1 fmt=12.1 --no-deps || return 0
-  export FMT_INCLUDE_FOLDERS=$deps/fmt-12.1/include
+  export LATEST_FMT_PREFIX=$deps/fmt-12.1
 }
 
 # Tells the tests where the other launchers are. They skip those that cannot be had.

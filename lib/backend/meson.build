@@ -1,8 +1,11 @@
-library_sources += files(
+engine_sources += files(
   'agreement.cpp',
-  'barrier_backend.cpp',
-  'barrier_part.cpp',
   'dispatcher.cpp',
   'faults.cpp',
   'shared_order.cpp',
+)
+
+services_sources += files(
+  'barrier_backend.cpp',
+  'barrier_part.cpp',
 )

@@ -1,6 +1,5 @@
-library_sources += files(
+engine_sources += files(
   'communicator.cpp',
-  'connect.cpp',
   'engine.cpp',
   'engine_delegation.cpp',
   'engine_errands.cpp',
@@ -10,10 +9,14 @@ library_sources += files(
   'engine_interruption.cpp',
   'engine_sessions.cpp',
   'errand.cpp',
-  'observing.cpp',
   'records.cpp',
   'session.cpp',
-  'settings.cpp',
   'split.cpp',
   'validate.cpp',
+)
+
+bootstrap_sources += files(
+  'connect.cpp',
+  'observing.cpp',
+  'settings.cpp',
 )

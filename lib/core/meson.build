@@ -1,24 +1,27 @@
-library_sources += files(
+engine_sources += files(
   'asio_guard.cpp',
   'codec.cpp',
-  'environment.cpp',
   'error.cpp',
   'failure.cpp',
   'fork.cpp',
-  'gate.cpp',
-  'handshake.cpp',
-  'hmac.cpp',
   'lifelines.cpp',
   'lineage.cpp',
   'log.cpp',
-  'net.cpp',
   'pending.cpp',
   'poller.cpp',
-  'scope.cpp',
-  'secure_stream.cpp',
   'spin_policy.cpp',
   'tcp_state.cpp',
   'text.cpp',
   'threads.cpp',
   'tls.cpp',
+)
+
+bootstrap_sources += files(
+  'environment.cpp',
+  'gate.cpp',
+  'handshake.cpp',
+  'hmac.cpp',
+  'net.cpp',
+  'scope.cpp',
+  'secure_stream.cpp',
 )

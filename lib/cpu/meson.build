@@ -1,4 +1,4 @@
-library_sources += files(
+traffic_sources += files(
   'algorithm.cpp',
   'by_hosts.cpp',
   'direct_move.cpp',

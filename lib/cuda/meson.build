@@ -1,4 +1,4 @@
-library_sources += files(
+services_sources += files(
   'gpu.cpp',
   'library.cpp',
   'runtime.cpp',

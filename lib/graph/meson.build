@@ -1,4 +1,4 @@
-library_sources += files(
+graph_sources = files(
   'calls.cpp',
   'compile.cpp',
   'edges.cpp',

@@ -1,4 +1,4 @@
-library_sources += files(
+mesh_sources = files(
   'consensus.cpp',
   'failed_ranges.cpp',
   'failure.cpp',

@@ -1,4 +1,4 @@
-library_sources += files(
+services_sources += files(
   'format.cpp',
   'monitor.cpp',
   'trace.cpp',

@@ -1,4 +1,4 @@
-library_sources += files(
+bootstrap_sources += files(
   'addresses.cpp',
   'conversation.cpp',
   'coordinator.cpp',

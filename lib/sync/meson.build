@@ -1,4 +1,4 @@
-library_sources += files(
+services_sources += files(
   'barriers.cpp',
   'condition.cpp',
   'monitor.cpp',

@@ -1,4 +1,4 @@
-library_sources += files(
+services_sources += files(
   'dlpack.cpp',
   'kernels.cpp',
   'memory.cpp',

@@ -1,20 +1,26 @@
-library_sources += files(
-  'allocating.cpp',
-  'broadcast.cpp',
+bundles_sources = files(
   'bundle.cpp',
-  'channel.cpp',
-  'channel_end.cpp',
-  'channel_read.cpp',
-  'channel_write.cpp',
   'devices.cpp',
-  'group_registry.cpp',
   'intake.cpp',
   'landing.cpp',
   'manifest.cpp',
   'manifest_codec.cpp',
-  'object_store.cpp',
   'offers.cpp',
-  'opening.cpp',
   'parcels.cpp',
   'protocol.cpp',
+)
+
+channels_sources = files(
+  'channel.cpp',
+  'channel_end.cpp',
+  'channel_read.cpp',
+  'channel_write.cpp',
+  'object_store.cpp',
+)
+
+collectives_sources = files(
+  'allocating.cpp',
+  'broadcast.cpp',
+  'group_registry.cpp',
+  'opening.cpp',
 )

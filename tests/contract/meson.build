@@ -6,9 +6,16 @@ contract_target = test_target + {
 }
 
 # They do little work, so optimising them would cost more time than it saves.
-transfer_scenarios = static_library(
-  'transfer_scenarios',
+light_scenarios = static_library(
+  'light_scenarios',
+  'groups.cpp',
+  'lanes.cpp',
+  'loss.cpp',
+  'mismatch.cpp',
   '../graph/scenarios.cpp',
+  '../nccl/aborts.cpp',
+  '../nccl/hazards.cpp',
+  '../nccl/streams.cpp',
   '../transfer/allocating.cpp',
   '../transfer/bundles.cpp',
   '../transfer/channels.cpp',
@@ -24,22 +31,15 @@ contract = executable(
   'contract',
   '../graph/recipe.cpp',
   'cancellation.cpp',
-  'groups.cpp',
-  'lanes.cpp',
   'loans.cpp',
-  'loss.cpp',
   'main.cpp',
   'memory.cpp',
-  'mismatch.cpp',
   'order.cpp',
   'results.cpp',
   'trial.cpp',
-  '../nccl/aborts.cpp',
   '../nccl/device.cpp',
-  '../nccl/hazards.cpp',
   '../nccl/staging.cpp',
-  '../nccl/streams.cpp',
-  kwargs: contract_target + {'link_whole': transfer_scenarios},
+  kwargs: contract_target + {'link_whole': light_scenarios},
 )
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']

@@ -2,19 +2,18 @@
 fuzzing = get_option('b_sanitize').contains('address')
 fuzz_target = {
   'include_directories': [test_includes, public_includes],
-  'dependencies': [asio, fmt, crypto],
+  'dependencies': [asio_for_targets, fmt, crypto],
   'cpp_args': warnings + ['-fsanitize=fuzzer-no-link'],
 }
 
 # What they reach of the library is compiled again, since measuring coverage slows every other test.
 instrumented = []
 if fuzzing
-  sources = []
+  sources = mesh_sources
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
     'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake', 'hmac'],
     'link': ['contact', 'frame_reader'],
-    'mesh': ['consensus', 'failed_ranges', 'failure', 'lanes', 'limits', 'lines', 'loans', 'losses', 'matching', 'node', 'outbox', 'shrinking', 'signature', 'sweeps', 'tally', 'ties', 'vote'],
     'rendezvous': ['messages', 'store', 'store_protocol'],
     'tensor': ['names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],

@@ -51,8 +51,8 @@ overlap_on_cpu = executable(
 
 scripts = ['test_processes']
 faulty_contracts = []
-# A faulty file's object takes the place of the library's, which a unity build has merged with others.
-if get_option('unity') == 'off' and not sanitized
+# Each has its own copy of the whole layer, so the linker never takes the library's.
+if not sanitized
   scripts += 'test_faults'
   foreach fault, file : {
     'early_event': 'team.cpp',
@@ -65,11 +65,15 @@ if get_option('unity') == 'off' and not sanitized
       output: fault + '.cpp',
       command: [python, files('mutate.py'), fault, '@INPUT@', '@OUTPUT@'],
     )
+    sound_sources = []
+    foreach other : nccl_sources
+      sound_sources += fs.name(other) == file ? [] : other
+    endforeach
     faulty_contracts += executable(
       fault,
-      source,
+      [source, sound_sources],
       objects: contract.extract_all_objects(recursive: false),
-      kwargs: contract_target + {'override_options': ['optimization=0']},
+      kwargs: contract_target + {'override_options': ['optimization=0', 'unity=on']},
     )
   endforeach
 endif

@@ -1,9 +1,11 @@
 """From the sources to the demo: `meson dist`, a git repository of that archive, a project that
-has it as a subproject, and its installation. One compilation of the library serves them all.
+has it as a subproject, and its installation. One compilation of the library serves them all,
+and also tries the latest fmt, which the other builds do not have.
 """
 
 import hashlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,6 +16,8 @@ from pathlib import Path
 
 from package.installation import CXX, Installation, introspect, options_of, run, search_path
 from support.processes import BUILD, ROOT
+
+LATEST_FMT = os.environ.get("LATEST_FMT_PREFIX")
 
 # Its settings are not convene's, and it asks for Asio itself.
 PARENT = """
@@ -113,14 +117,18 @@ class SourcesTest(unittest.TestCase):
             wrap, archive = tree / f"subprojects/{name}.wrap", self.scratch / f"{name}.tar.gz"
             stand_in_for_download(wrap, archive, includes, headers)
 
-    def old_system(self):
-        """Returns the variables that make an old Asio the system's."""
+    def other_system(self):
+        """Returns the variables that make an old Asio the system's, and the latest fmt."""
         folder = self.scratch / "system"
         (folder / "asio").mkdir(parents=True)
         for header in ("asio.hpp", "asio/version.hpp", "asio/any_io_executor.hpp"):
             (folder / header).write_text('#error "This is the system\'s Asio"\n')
         (folder / "asio.pc").write_text(OLD_ASIO.format(folder=folder))
-        return {"PKG_CONFIG_PATH": search_path(folder), "CPLUS_INCLUDE_PATH": folder}
+        variables = {"PKG_CONFIG_PATH": search_path(folder), "CPLUS_INCLUDE_PATH": folder}
+        if LATEST_FMT:
+            variables["PKG_CONFIG_PATH"] = search_path(folder, f"{LATEST_FMT}/lib/pkgconfig")
+            variables["LD_LIBRARY_PATH"] = f"{LATEST_FMT}/lib"
+        return variables
 
     def parent_of(self, release):
         commit(release, self.scratch / "release.git")
@@ -135,11 +143,13 @@ class SourcesTest(unittest.TestCase):
 
     def test_an_archive_builds_as_a_subproject_and_its_installation_runs_the_demo(self):
         release = self.release()
-        parent, system = self.parent_of(release), self.old_system()
+        parent, system = self.parent_of(release), self.other_system()
         build = parent / "build"
 
         log = run("meson", "setup", build, parent, f"--prefix={self.prefix}", **system)
         self.assertNotIn("WARNING", log)
+        if LATEST_FMT:
+            self.assertRegex(log, r"fmt found: YES 12\.")
         targets = {target["name"] for target in introspect(build, "targets")}
         self.assertEqual({name.split("_")[0] for name in targets}, {"hello", "convene"})
 
@@ -153,4 +163,4 @@ class SourcesTest(unittest.TestCase):
         installed, demo = Installation(self.prefix), self.scratch / "train"
         flags = installed.ask("--cflags", "--libs", "convene")
         run(*CXX, release / "examples/train.cpp", *flags, "-o", demo, **system)
-        self.assertIn("The losses match", run(installed.launcher, "-n", 4, demo))
+        self.assertIn("The losses match", run(installed.launcher, "-n", 4, demo, **system))

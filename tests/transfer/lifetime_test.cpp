@@ -9,6 +9,7 @@
 
 #include <convene/convene.hpp>
 
+#include "support/filling.hpp"
 #include "support/loop.hpp"
 #include "support/memory.hpp"
 #include "support/pairs.hpp"
@@ -31,8 +32,7 @@ bundle all_bytes(std::uint8_t value, std::size_t size = 600000) {
 
 bool has_only(const bundle& got, std::uint8_t value) {
   return got.size() == 3 && std::ranges::all_of(got.tensors(), [&](const tensor& each) {
-           const auto data = each.as<std::uint8_t>();
-           return data[0] == value && std::memcmp(data.data(), &data[1], data.size() - 1) == 0;
+           return !each.empty() && holds_only(each.as<std::uint8_t>(), value);
          });
 }
 
@@ -515,8 +515,10 @@ TEST_CASE("a receiver may leave out thousands of tensors") {
   CHECK((!e && got.size() == names.size()));
 }
 
-TEST_CASE_METHOD(two_ranks, "a hundred thousand offers may wait for their receives") {
-  const bundle value = bundle().set_metadata(std::string(GENERATE(400U, 800U), 'm'));
+void receive_after_many_offers(std::size_t metadata_bytes) {
+  two_ranks ranks;
+  const std::vector<communicator>& world = ranks.world;
+  const bundle value = bundle().set_metadata(std::string(metadata_bytes, 'm'));
   constexpr std::uint64_t count = 100000 / slowdown;
   std::uint64_t right = 0;
   for (std::uint64_t i = 0; i < count; ++i)
@@ -527,8 +529,16 @@ TEST_CASE_METHOD(two_ranks, "a hundred thousand offers may wait for their receiv
   };
   world[0].send({}, 1, asio::detached);
   world[1].recv({}, 0, receive_all);
-  run();
+  ranks.run();
   CHECK(right == 2 * count);
+}
+
+TEST_CASE("a hundred thousand offers with short manifests may wait", "[short_offers]") {
+  receive_after_many_offers(400);
+}
+
+TEST_CASE("a hundred thousand offers with long manifests may wait", "[long_offers]") {
+  receive_after_many_offers(800);
 }
 
 TEST_CASE_METHOD(two_ranks, "a channel and a store keep their communicator") {

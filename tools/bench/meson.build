@@ -49,6 +49,7 @@ if has_cuda_libraries
     dependencies: [convene_dep, cuda_libraries, cli11, fmt],
     cpp_args: warnings,
     override_options: light_work,
+    build_by_default: get_option('tests'),  # It is not installed.
   )
 endif
 
