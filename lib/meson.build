@@ -79,8 +79,8 @@ foreach name, sources : {
   'bootstrap': bootstrap_sources,
   'services': services_sources,
   # The transfer layer is three small units, so that an edit there is tested within seconds.
-  'bundles': bundles_sources,
   'channels': channels_sources,
+  'offers': offers_sources,
   'collectives': collectives_sources,
   'graph': graph_sources,
   'nccl': nccl_sources,

@@ -39,6 +39,7 @@ def main() -> None:
     folder = build / "tidy"
     folder.mkdir(exist_ok=True)
     wanted = {Path(name).resolve() for name in names if name.endswith(".cpp")}
+    # The units that this leaves out are faulty copies of the library's, for the tests.
     units = {unit: own for unit, own in rename_units(build, folder).items() if own <= wanted}
     if skipped := wanted.difference(*units.values()):
         sys.exit(f"no target builds {', '.join(sorted(map(str, skipped)))}")

@@ -1,21 +1,23 @@
-bundles_sources = files(
-  'bundle.cpp',
-  'devices.cpp',
-  'intake.cpp',
-  'landing.cpp',
-  'manifest.cpp',
-  'manifest_codec.cpp',
-  'offers.cpp',
-  'parcels.cpp',
-  'protocol.cpp',
-)
-
+# Bundles and manifests are in the channels' unit, since a small value takes a fifth longer to cross a
+# channel if their functions are not inlined.
 channels_sources = files(
+  'bundle.cpp',
   'channel.cpp',
   'channel_end.cpp',
   'channel_read.cpp',
   'channel_write.cpp',
+  'devices.cpp',
+  'intake.cpp',
+  'manifest.cpp',
+  'manifest_codec.cpp',
+)
+
+offers_sources = files(
+  'landing.cpp',
   'object_store.cpp',
+  'offers.cpp',
+  'parcels.cpp',
+  'protocol.cpp',
 )
 
 collectives_sources = files(
