@@ -47,9 +47,10 @@ foreach name : ['frames', 'handshake', 'manifest', 'meeting', 'store']
     test(
       'fuzz/' + name,
       fuzzer,
+      # A fuzzer shares its core with another test, so it computes for about half of this time.
       # Left to itself, libFuzzer would try only a few dozen bytes in this time. Its usual exit
       # status for a finding, 77, is the one that Meson takes for a skip.
-      args: ['-seed=1', '-runs=200000', '-max_total_time=8', '-max_len=2048', '-len_control=0', '-malloc_limit_mb=64', '-error_exitcode=1'],
+      args: ['-seed=1', '-runs=200000', '-max_total_time=16', '-max_len=2048', '-len_control=0', '-malloc_limit_mb=64', '-error_exitcode=1'],
       workdir: meson.current_build_dir(),
       suite: 'fuzz',
       timeout: 120,
