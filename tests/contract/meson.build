@@ -1,10 +1,3 @@
-# `detail::start`, which nccl/staging.cpp intercepts.
-start_symbol = '_ZN7convene6detail5startERNS0_10membershipERNS0_9operationERKN4asio17cancellation_slotE'
-contract_target = test_target + {
-  'cpp_args': test_target['cpp_args'] + ['-DCONVENE_START_SYMBOL="' + start_symbol + '"'],
-  'link_args': '-Wl,--wrap=' + start_symbol,
-}
-
 # They do little work, so optimising them would cost more time than it saves.
 light_scenarios = static_library(
   'light_scenarios',
@@ -27,6 +20,14 @@ light_scenarios = static_library(
   override_options: ['optimization=0', 'unity=on'],
 )
 
+# `detail::start`, which nccl/staging.cpp intercepts.
+start_symbol = '_ZN7convene6detail5startERNS0_10membershipERNS0_9operationERKN4asio17cancellation_slotE'
+contract_target = test_target + {
+  'cpp_args': test_target['cpp_args'] + ['-DCONVENE_START_SYMBOL="' + start_symbol + '"'],
+  'link_args': '-Wl,--wrap=' + start_symbol,
+  'link_whole': light_scenarios,
+}
+
 contract = executable(
   'contract',
   '../graph/recipe.cpp',
@@ -39,7 +40,7 @@ contract = executable(
   'trial.cpp',
   '../nccl/device.cpp',
   '../nccl/staging.cpp',
-  kwargs: contract_target + {'link_whole': light_scenarios},
+  kwargs: contract_target,
 )
 
 stopping_and_exiting = ['a_stopped_rank_delays_no_cancellation', 'a_root_that_exits_loses_nothing']
