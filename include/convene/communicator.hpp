@@ -319,7 +319,9 @@ class communicator {
   ///   with one that has only just been lost: then shrink the result.
   /// - **Cancellation** or a timeout fails it on the others too, if some had yet to call it. After
   ///   that they may succeed, with this rank as a member. Either way, call it again on this
-  ///   communicator: that call meets the others' next, or else gives the group that they have.
+  ///   communicator: that call meets the others' next, or else gives the group that they have. A
+  ///   rank that hears of the group from those next calls before it hears of the failure gets that
+  ///   group from its first call.
   /// - **Errors**: `no_quorum` if this rank is among too few of the members that may be alive (see
   ///   `config::quorum`), and `peer_lost` if it is left out for a failed link. Both are final:
   ///   later calls on this communicator give the same. On a lane whose parent has been aborted it

@@ -153,6 +153,8 @@ SCENARIO(a_shrink_that_timed_out_can_be_tried_again) {
   if (world.rank() == 0) co_await world.send({}, late);
   EXPECT_ERROR(e, errc::timed_out, "shrink: rank 0 timed out after 2 ms, waiting for rank");
   EXPECT(!none && e.ranks().back() == late);
+  // Otherwise a slow rank could hear of the retry's group first, and get that from its first call.
+  co_await report_to(world, 0);
   const communicator again = co_await world.shrink();
   EXPECT(again.size() == world.size());
   co_await expect_usable(again);

@@ -87,6 +87,45 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
     net.node(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
 }
 
+TEST_CASE("a rank that hears of the retry's group before the timeout gets that group") {
+  dice d(1);
+  network net(d, 3, mesh::limits::for_size(3));
+  const auto settle = [&] {
+    while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
+  };
+  const auto begin = [&](int rank, mesh::exchange& call) {
+    mesh::lane* const formed = &net.node(rank).begin_shrink(call, net.node(rank).world(), true);
+    settle();
+    return formed;
+  };
+  const auto time_out = [&](int rank, mesh::exchange& call, mesh::lane* formed) {
+    net.node(rank).fail(call, error(errc::timed_out));
+    while (net.node(rank).has_ready()) net.node(rank).take_ready();
+    net.node(rank).put_away_shrink(*formed);
+    settle();
+  };
+  std::array<mesh::exchange, 3> first;
+  std::array<mesh::exchange, 2> second;
+  mesh::lane* const impatient = begin(0, first[0]);
+  const mesh::lane* const uninformed = begin(1, first[1]);
+  net.block(0, 1);
+  time_out(0, first[0], impatient);
+  mesh::lane* const late = begin(2, first[2]);
+  REQUIRE(first[2].failure == errc::timed_out);
+  time_out(2, first[2], late);
+
+  const std::array<const mesh::lane*, 3> groups{begin(0, second[0]), begin(2, second[1]),
+                                                uninformed};
+  for (const mesh::lane* group : groups) {
+    CHECK((!group->shrink && group->ranks->size() == 3));
+    CHECK(group->agreed_name == groups[0]->agreed_name);
+  }
+  CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
+  for (int rank = 0; rank < 3; ++rank) {
+    while (net.node(rank).has_ready()) net.node(rank).take_ready();
+  }
+}
+
 TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   dice d(1);
   network net(d, 3, mesh::limits::for_size(3));
