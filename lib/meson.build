@@ -48,6 +48,9 @@ programs_rpath = programs_rpath / get_option('libdir')
 highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3|HWY_AVX3_DL)']
 
 library_args = warnings + highway_args + ['-fno-semantic-interposition']
+# Unless functions start on cache lines, where the linker happens to put them changes the time of a
+# small operation by a tenth.
+library_args += '-falign-functions=64'
 if get_option('b_sanitize') == 'thread'
   # g++ warns that it cannot model fences; ours order memory between processes.
   library_args += cxx.get_supported_arguments('-Wno-tsan')
