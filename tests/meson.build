@@ -38,7 +38,7 @@ endif
 
 # Each program is [its suite, how it is compiled, its sources].
 unit_tests = {
-  'mesh': ['mesh', test_target, ['mesh/line_simulation.cpp', 'mesh/node_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/traffic_simulation.cpp']],
+  'mesh': ['mesh', test_target, ['mesh/partition_simulation.cpp', 'mesh/protocol_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/stream_simulation.cpp', 'mesh/traffic_simulation.cpp']],
   'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
   'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
   'core': ['core', light_test_target, ['core/core_test.cpp', 'core/poller_test.cpp', 'core/spin_policy_test.cpp', 'core/tls_test.cpp']],
@@ -48,7 +48,7 @@ unit_tests = {
   'observe': ['observe', unoptimised_test_target, ['observe/observer_test.cpp', 'observe/trace_test.cpp']],
   'backend': ['backend', unoptimised_test_target, ['backend/backend_test.cpp', 'backend/barrier_backend_test.cpp']],
   'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
-  'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/shortcut_test.cpp']],
+  'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/fast_path_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp']],
   'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }
 
@@ -92,7 +92,7 @@ scripts = [
   'launchers/test_mpi',
   'launchers/test_torch',
   'observe/test_trace',
-  'rendezvous/test_connect',
+  'bootstrap/test_connect',
 ]
 if not for_threads
   scripts += [
@@ -102,15 +102,15 @@ if not for_threads
     'link/test_links',
     'link/test_liveness',
     'link/test_tls',
-    'rendezvous/test_access',
-    'rendezvous/test_addresses',
-    'rendezvous/test_environment',
-    'rendezvous/test_jobs',
-    'rendezvous/test_loss',
-    'rendezvous/test_restart',
-    'rendezvous/test_secret',
-    'rendezvous/test_store',
-    'rendezvous/test_strays',
+    'bootstrap/test_access',
+    'bootstrap/test_addresses',
+    'bootstrap/test_environment',
+    'bootstrap/test_jobs',
+    'bootstrap/test_loss',
+    'bootstrap/test_restart',
+    'bootstrap/test_secret',
+    'bootstrap/test_store',
+    'bootstrap/test_strays',
     'tools/test_check',
     'tools/test_nodes',
     'tools/test_run',
@@ -132,7 +132,7 @@ programs_of = {
   'manual': installed,
   'observe': [actor, contract, examples],
   'package': installed,
-  'rendezvous': [actor],
+  'bootstrap': [actor],
   'tools': [actor, installed],
 }
 foreach script : scripts

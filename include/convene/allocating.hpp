@@ -58,10 +58,10 @@ namespace detail {
 template <class Result, class Token>
 auto initiate_allocating(const communicator& comm, op_kind kind, tensor_list inputs,
                          const options& opts, Token&& token) {
-  transfer_request args(kind, 0, opts);
+  transfer_args args(kind, 0, opts);
   args.lacks_inputs = !inputs.is_whole();
   args.inputs = std::move(inputs).views();
-  return initiate_transfer<Result>(group_of(comm), std::move(args), std::forward<Token>(token));
+  return initiate_transfer<Result>(handle_of(comm), std::move(args), std::forward<Token>(token));
 }
 
 }  // namespace detail

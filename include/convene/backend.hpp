@@ -14,7 +14,7 @@
 namespace convene {
 
 namespace detail {
-class handover;
+class backend_completion;
 }
 
 /// The operations that a backend carries out.
@@ -93,9 +93,9 @@ class backend {
     void finish(const error& outcome = {}) const;
 
    private:
-    friend class detail::handover;
+    friend class detail::backend_completion;
 
-    std::shared_ptr<detail::handover> handover_;
+    std::shared_ptr<detail::backend_completion> completion_;
   };
 
   virtual ~backend() = default;

@@ -27,7 +27,7 @@ class barrier : public detail::barrier_base {
   template <detail::completion_token<std::size_t> Token = asio::deferred_t>
   auto wait(const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error, std::size_t)>(arrival<std::size_t>(), token,
-                                                                 detail::patience(opts));
+                                                                 detail::wait_limits(opts));
   }
   template <detail::completion_token<std::size_t> Token>
   auto wait(Token&& token) const {

@@ -119,7 +119,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto all_reduce(const_tensor_view in, tensor_view out, const options& opts = {},
                   Token&& token = {}) const {
-    return initiate(detail::request(kind::all_reduce, in, out, 0, opts),
+    return initiate(detail::op_args(kind::all_reduce, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -132,7 +132,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto reduce(const_tensor_view in, tensor_view out, int root, const options& opts = {},
               Token&& token = {}) const {
-    return initiate(detail::request(kind::reduce, in, out, root, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::reduce, in, out, root, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto reduce(const_tensor_view in, tensor_view out, int root, Token&& token) const {
@@ -144,7 +144,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto reduce_scatter(const_tensor_view in, tensor_view out, const options& opts = {},
                       Token&& token = {}) const {
-    return initiate(detail::request(kind::reduce_scatter, in, out, 0, opts),
+    return initiate(detail::op_args(kind::reduce_scatter, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -155,7 +155,7 @@ class communicator {
   /// Copies the root's `data` into every other rank's.
   template <detail::completion_token Token = asio::deferred_t>
   auto broadcast(tensor_view data, int root, const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::broadcast, {}, data, root, opts),
+    return initiate(detail::op_args(kind::broadcast, {}, data, root, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -167,7 +167,7 @@ class communicator {
   /// for NCCL to have initialised for the group.
   template <detail::completion_token Token = asio::deferred_t>
   auto barrier(const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::barrier, {}, {}, 0, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::barrier, {}, {}, 0, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto barrier(Token&& token) const {
@@ -179,7 +179,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto all_gather(const_tensor_view in, tensor_view out, const options& opts = {},
                   Token&& token = {}) const {
-    return initiate(detail::request(kind::all_gather, in, out, 0, opts),
+    return initiate(detail::op_args(kind::all_gather, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -191,7 +191,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto all_gather_v(const_tensor_view in, tensor_view out, std::span<const std::size_t> counts,
                     const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::all_gather_v, in, out, 0, opts).with_counts({}, counts),
+    return initiate(detail::op_args(kind::all_gather_v, in, out, 0, opts).with_counts({}, counts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -205,7 +205,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto gather(const_tensor_view in, tensor_view out, int root, const options& opts = {},
               Token&& token = {}) const {
-    return initiate(detail::request(kind::gather, in, out, root, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::gather, in, out, root, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto gather(const_tensor_view in, tensor_view out, int root, Token&& token) const {
@@ -217,7 +217,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto scatter(const_tensor_view in, tensor_view out, int root, const options& opts = {},
                Token&& token = {}) const {
-    return initiate(detail::request(kind::scatter, in, out, root, opts),
+    return initiate(detail::op_args(kind::scatter, in, out, root, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -230,7 +230,7 @@ class communicator {
   template <detail::completion_token Token = asio::deferred_t>
   auto all_to_all(const_tensor_view in, tensor_view out, const options& opts = {},
                   Token&& token = {}) const {
-    return initiate(detail::request(kind::all_to_all, in, out, 0, opts),
+    return initiate(detail::op_args(kind::all_to_all, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -245,7 +245,7 @@ class communicator {
                     std::span<const std::size_t> recv_counts, const options& opts = {},
                     Token&& token = {}) const {
     return initiate(
-        detail::request(kind::all_to_all_v, in, out, 0, opts).with_counts(send_counts, recv_counts),
+        detail::op_args(kind::all_to_all_v, in, out, 0, opts).with_counts(send_counts, recv_counts),
         std::forward<Token>(token));
   }
   template <detail::completion_token Token>
@@ -259,7 +259,7 @@ class communicator {
   /// Cancelling it fails the receive that matches it.
   template <detail::completion_token Token = asio::deferred_t>
   auto send(const_tensor_view data, int peer, const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::send, data, {}, peer, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::send, data, {}, peer, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto send(const_tensor_view data, int peer, Token&& token) const {
@@ -271,7 +271,7 @@ class communicator {
   /// leaves the message for the next receive.
   template <detail::completion_token Token = asio::deferred_t>
   auto recv(tensor_view data, int peer, const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::recv, {}, data, peer, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::recv, {}, data, peer, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto recv(tensor_view data, int peer, Token&& token) const {
@@ -302,7 +302,7 @@ class communicator {
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto split(int color, int key, const options& opts = {}, Token&& token = {}) const {
     return initiate<communicator>(
-        detail::request(kind::split, {}, {}, 0, opts).with_color(color, key),
+        detail::op_args(kind::split, {}, {}, 0, opts).with_color(color, key),
         std::forward<Token>(token));
   }
   template <detail::completion_token<communicator> Token>
@@ -328,7 +328,7 @@ class communicator {
   ///   gives `aborted`: shrink the parent.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto shrink(const options& opts = {}, Token&& token = {}) const {
-    return initiate<communicator>(detail::request(kind::shrink, {}, {}, 0, opts),
+    return initiate<communicator>(detail::op_args(kind::shrink, {}, {}, 0, opts),
                                   std::forward<Token>(token));
   }
   template <detail::completion_token<communicator> Token>
@@ -346,7 +346,7 @@ class communicator {
   /// - **Errors**: `closed` once this rank has closed or dropped the communicator.
   template <detail::completion_token<error> Token = asio::deferred_t>
   auto failed(const options& opts = {}, Token&& token = {}) const {
-    return initiate<error>(detail::request(kind::failed, {}, {}, 0, opts),
+    return initiate<error>(detail::op_args(kind::failed, {}, {}, 0, opts),
                            std::forward<Token>(token));
   }
   template <detail::completion_token<error> Token>
@@ -369,7 +369,7 @@ class communicator {
   /// peer does not take, such as those of cancellations, are given up after `config::liveness`.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
-    return initiate(detail::request(kind::close, {}, {}, 0, opts), std::forward<Token>(token));
+    return initiate(detail::op_args(kind::close, {}, {}, 0, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
   auto close(Token&& token) const {
@@ -377,20 +377,20 @@ class communicator {
   }
 
  private:
-  friend class detail::membership;
+  friend class detail::comm_handle;
   using kind = detail::op_kind;
 
   [[noreturn]] static void throw_empty(std::string_view operation);
 
   template <class... Result, class Token>
-  auto initiate(detail::request&& args, Token&& token) const {
+  auto initiate(detail::op_args&& args, Token&& token) const {
     if (!group_) throw_empty(to_string(args.kind));
     return asio::async_initiate<Token, void(error, Result...)>(
-        detail::initiation<detail::membership, detail::operation, Result...>(group_), token,
+        detail::initiation<detail::comm_handle, detail::operation, Result...>(group_), token,
         std::move(args));
   }
 
-  std::shared_ptr<detail::membership> group_;
+  std::shared_ptr<detail::comm_handle> group_;
 };
 
 }  // namespace convene

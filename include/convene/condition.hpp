@@ -52,7 +52,7 @@ class condition {
   template <detail::wait_token Token = asio::deferred_t>
   auto wait(const mutex::guard& guard, const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error)>(detail::initiate_plain_wait(state_), token,
-                                                    detail::patience(opts), guard.held_,
+                                                    detail::wait_limits(opts), guard.held_,
                                                     detail::wait_step::first_wait);
   }
   template <detail::wait_token Token>
@@ -76,7 +76,7 @@ class condition {
   auto wait(const mutex::guard& guard, Predicate predicate, const options& opts = {},
             Token&& token = {}) const {
     return asio::async_initiate<Token, detail::predicate_signature<Predicate>>(
-        detail::initiate_predicate_wait(state_), token, detail::patience(opts), guard.held_,
+        detail::initiate_predicate_wait(state_), token, detail::wait_limits(opts), guard.held_,
         std::move(predicate));
   }
   template <detail::wait_predicate Predicate,

@@ -30,7 +30,7 @@ class initiate_keyed_wait {
   executor_type get_executor() const noexcept { return arrival_.get_executor(); }
 
   template <class Handler>
-  void operator()(Handler handler, patience limits, contribution brought) const {
+  void operator()(Handler handler, wait_limits limits, contribution brought) const {
     arrival_(interposed<Handler, unbox>{std::move(handler), {}}, std::move(limits),
              std::move(brought));
   }
@@ -87,7 +87,7 @@ class keyed_barrier : public detail::barrier_base {
     if (payload) brought.payload = std::make_shared<T>(std::move(*payload));
     return asio::async_initiate<Token, void(error, T)>(
         detail::initiate_keyed_wait<T>(arrival<std::shared_ptr<const void>>()), token,
-        detail::patience(opts), std::move(brought));
+        detail::wait_limits(opts), std::move(brought));
   }
   template <detail::completion_token<T> Token>
   auto wait(std::uint64_t key, int party, std::optional<T> payload, Token&& token) const {

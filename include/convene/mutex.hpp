@@ -46,7 +46,7 @@ class mutex {
 
     void release();
 
-    std::shared_ptr<detail::tenure> held_;
+    std::shared_ptr<detail::lock_ownership> held_;
   };
 
   /// Its calls progress on `executor`, which any number of threads may run.
@@ -70,7 +70,7 @@ class mutex {
   auto lock(const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error, guard)>(
         detail::initiation<detail::shared_lock, detail::sync_call, guard>(state_), token,
-        detail::patience(opts));
+        detail::wait_limits(opts));
   }
   template <detail::completion_token<guard> Token>
   auto lock(Token&& token) const {

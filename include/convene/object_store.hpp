@@ -109,8 +109,8 @@ class object_store {
   }
 
  private:
-  static detail::transfer_request about(const object_ref& ref, detail::op_kind kind,
-                                        const options& opts, intake terms) noexcept;
+  static detail::transfer_args about(const object_ref& ref, detail::op_kind kind,
+                                     const options& opts, intake terms) noexcept;
 
   std::shared_ptr<detail::store_handle> store_;
 };

@@ -121,7 +121,7 @@ auto compile(const communicator& comm, graph g, int driver, const options& opts 
              Token&& token = {}) {
   if (!comm) detail::throw_empty_handle(detail::op_kind::compile);
   return asio::async_initiate<Token, void(error, plan)>(
-      detail::initiation<detail::membership, detail::compile_call, plan>(detail::group_of(comm)),
+      detail::initiation<detail::comm_handle, detail::compile_call, plan>(detail::handle_of(comm)),
       token, std::move(g), driver, opts);
 }
 template <detail::completion_token<plan> Token>

@@ -41,7 +41,7 @@ class reduce_barrier : public detail::barrier_base {
     brought.input = input;
     brought.op = op;
     return asio::async_initiate<Token, void(error, tensor)>(
-        arrival<tensor>(), token, detail::patience(opts), std::move(brought));
+        arrival<tensor>(), token, detail::wait_limits(opts), std::move(brought));
   }
   template <detail::completion_token<tensor> Token>
   auto wait(std::uint64_t key, int party, const_tensor_view input, reduce_op op,

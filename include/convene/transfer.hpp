@@ -28,7 +28,7 @@ inline constexpr int any_rank = std::numeric_limits<int>::min();
 template <detail::completion_token Token = asio::deferred_t>
 auto send_bundle(const communicator& comm, bundle value, int peer, const options& opts = {},
                  Token&& token = {}) {
-  return detail::initiate_transfer(detail::group_of(comm),
+  return detail::initiate_transfer(detail::handle_of(comm),
                                    {detail::op_kind::send_bundle, peer, opts, std::move(value)},
                                    std::forward<Token>(token));
 }
@@ -52,7 +52,7 @@ template <detail::completion_token<bundle> Token = asio::deferred_t>
 auto recv_bundle(const communicator& comm, int peer, intake terms, const options& opts = {},
                  Token&& token = {}) {
   return detail::initiate_transfer<bundle>(
-      detail::group_of(comm), {detail::op_kind::recv_bundle, peer, opts, {}, std::move(terms)},
+      detail::handle_of(comm), {detail::op_kind::recv_bundle, peer, opts, {}, std::move(terms)},
       std::forward<Token>(token));
 }
 template <detail::completion_token<bundle> Token>
@@ -120,7 +120,7 @@ template <detail::completion_token<offer> Token = asio::deferred_t>
 auto recv_offer(const communicator& comm, int peer, intake cap, const options& opts = {},
                 Token&& token = {}) {
   return detail::initiate_transfer<offer>(
-      detail::group_of(comm), {detail::op_kind::recv_offer, peer, opts, {}, std::move(cap)},
+      detail::handle_of(comm), {detail::op_kind::recv_offer, peer, opts, {}, std::move(cap)},
       std::forward<Token>(token));
 }
 template <detail::completion_token<offer> Token>
@@ -147,7 +147,7 @@ template <detail::completion_token<bundle> Token = asio::deferred_t>
 auto broadcast_bundle(const communicator& comm, bundle value, int root, intake terms,
                       const options& opts = {}, Token&& token = {}) {
   return detail::initiate_transfer<bundle>(
-      detail::group_of(comm),
+      detail::handle_of(comm),
       {detail::op_kind::broadcast_bundle, root, opts, std::move(value), std::move(terms)},
       std::forward<Token>(token));
 }

@@ -6,17 +6,17 @@ namespace convene::backends {
 namespace {
 
 using detail::op_kind;
-using pledge = mesh::exchange::pledge;
+using offload_state = mesh::operation::offload_state;
 
 /// A stamp is the clock and then the peer, so no two proposals are equal.
 constexpr std::uint64_t tick = mesh::max_peers;
 
-std::size_t others_in(const mesh::exchange& x) noexcept {
-  return x.collective() ? static_cast<std::size_t>(x.home->ranks->size() - 1) : 0;
+std::size_t others_in(const mesh::operation& mesh_op) noexcept {
+  return mesh_op.collective() ? static_cast<std::size_t>(mesh_op.ctx->ranks->size() - 1) : 0;
 }
 
 /// The signature covers every size but those of `all_to_all_v`.
-std::size_t piece_for(const detail::request& args, const std::vector<std::size_t>& counts, int rank,
+std::size_t piece_for(const detail::op_args& args, const std::vector<std::size_t>& counts, int rank,
                       dtype type) noexcept {
   if (args.kind != op_kind::all_to_all_v) return 0;
   return counts[static_cast<std::size_t>(rank)] * size_of(type);
@@ -24,125 +24,130 @@ std::size_t piece_for(const detail::request& args, const std::vector<std::size_t
 
 }  // namespace
 
-agreement::entry::entry(mesh::exchange& x, const detail::request& arguments, core::pool& memory)
-    : exchange(x),
+agreement::entry::entry(mesh::operation& op, const detail::op_args& arguments, core::pool& memory)
+    : mesh_op(op),
       args(arguments),
-      ties_(memory, 2 * others_in(x)),
-      speaking_(x.collective() ? ties_.first(others_in(x)) : std::span(&x.own, 1)),
-      hearing_(x.collective() ? ties_.last(others_in(x)) : speaking_) {}
+      requests_(memory, 2 * others_in(op)),
+      sends_(op.collective() ? requests_.first(others_in(op)) : std::span(&op.own, 1)),
+      receives_(op.collective() ? requests_.last(others_in(op)) : sends_) {}
 
-std::vector<int> agreement::entry::unvouched() const {
+std::vector<int> agreement::entry::not_done() const {
   std::vector<int> ranks;
-  for (const mesh::transfer& t : hearing_) {
-    if (!t.vouched) ranks.push_back(t.rank);
+  for (const mesh::request& req : receives_) {
+    if (!req.peer_done) ranks.push_back(req.rank);
   }
   std::ranges::sort(ranks);
   return ranks;
 }
 
 void agreement::begin(entry& e) {
-  mesh::exchange& x = e.exchange;
-  const detail::request& args = e.args;
-  x.bond = binding_ ? pledge::binding : pledge::loose;
+  mesh::operation& mesh_op = e.mesh_op;
+  const detail::op_args& args = e.args;
+  mesh_op.offload = commits_ ? offload_state::uncommitted : offload_state::independent;
   if (args.kind == op_kind::send) {
-    e.stage_ = entry::stage::confirmed;  // It hears nothing before that, and its stamp confirms.
-    return node_.announce(x, x.own, args.peer, args.in.bytes());
+    e.stage_ = entry::stage::ready;  // It hears nothing before that, and its stamp confirms.
+    return protocol_.post_rts(mesh_op, mesh_op.own, args.peer, args.in.bytes());
   }
-  if (args.kind == op_kind::recv) return node_.expect(x, x.own, args.peer, args.out.bytes());
+  if (args.kind == op_kind::recv)
+    return protocol_.post_receive(mesh_op, mesh_op.own, args.peer, args.out.bytes());
 
-  const mesh::group& ranks = *x.home->ranks;
-  for (std::size_t i = 0; i < e.speaking_.size(); ++i) {
+  const mesh::group& ranks = *mesh_op.ctx->ranks;
+  for (std::size_t i = 0; i < e.sends_.size(); ++i) {
     const int other = (ranks.rank() + 1 + static_cast<int>(i)) % ranks.size();
-    node_.announce(x, e.speaking_[i], other,
-                   piece_for(args, args.send_counts, other, args.in.type));
-    node_.expect(x, e.hearing_[i], other, piece_for(args, args.recv_counts, other, args.out.type));
+    protocol_.post_rts(mesh_op, e.sends_[i], other,
+                       piece_for(args, args.send_counts, other, args.in.type));
+    protocol_.post_receive(mesh_op, e.receives_[i], other,
+                           piece_for(args, args.recv_counts, other, args.out.type));
   }
   // Not now: the caller may be about to compute for a long time.
-  node_.make_ready(x);
+  protocol_.make_ready(mesh_op);
 }
 
 /// Goes on from the first tie that has not passed, or else starts afresh for the next test.
 template <class Test>
-bool agreement::all_ties(entry& e, Test passes) noexcept {
-  while (e.heard_ < e.hearing_.size() && passes(e.hearing_[e.heard_])) ++e.heard_;
-  if (e.heard_ < e.hearing_.size()) return false;
-  e.heard_ = 0;
+bool agreement::all_peers(entry& e, Test passes) noexcept {
+  while (e.passed_ < e.receives_.size() && passes(e.receives_[e.passed_])) ++e.passed_;
+  if (e.passed_ < e.receives_.size()) return false;
+  e.passed_ = 0;
   return true;
 }
 
 void agreement::advance(entry& e) {
   using stage = entry::stage;
-  using tie = const mesh::transfer&;
-  if (e.stage_ == stage::gathering &&
-      all_ties(e, [](tie t) { return t.state == mesh::transfer::phase::heard; })) {
-    e.stage_ = stage::confirmed;
-    for (tie t : e.speaking_) node_.confirm(t);
+  using request = const mesh::request&;
+  if (e.stage_ == stage::matching &&
+      all_peers(e, [](request req) { return req.state == mesh::request::phase::matched; })) {
+    e.stage_ = stage::ready;
+    for (request req : e.sends_) protocol_.send_ready(req);
   }
-  if (e.stage_ == stage::confirmed && all_ties(e, [](tie t) { return t.confirmed; })) propose(e);
-  if (e.stage_ == stage::proposed && all_ties(e, [](tie t) { return t.stamp != 0; })) place(e);
-  if (e.stage_ == stage::vouched && all_ties(e, [](tie t) { return t.vouched; })) {
-    node_.untie(e.exchange);
-    node_.make_ready(e.exchange);
+  if (e.stage_ == stage::ready && all_peers(e, [](request req) { return req.peer_ready; }))
+    propose(e);
+  if (e.stage_ == stage::proposed && all_peers(e, [](request req) { return req.timestamp != 0; }))
+    finalise(e);
+  if (e.stage_ == stage::done && all_peers(e, [](request req) { return req.peer_done; })) {
+    protocol_.finish_offloaded(e.mesh_op);
+    protocol_.make_ready(e.mesh_op);
   }
 }
 
 void agreement::propose(entry& e) {
   // Once it is committed it has left its lane, where a sweep would no longer find it.
-  node_.bring_up_to_date(e.exchange);
-  if (e.exchange.home == nullptr) return;
+  protocol_.bring_up_to_date(e.mesh_op);
+  if (e.mesh_op.ctx == nullptr) return;
   e.stage_ = entry::stage::proposed;
-  const auto rank = static_cast<std::uint64_t>(node_.rank());
-  e.place_ = seat_ ? seat_->propose(tick, rank) : (clock_ += tick) + rank;
+  const auto rank = static_cast<std::uint64_t>(protocol_.rank());
+  e.timestamp_ = registration_ ? registration_->propose(tick, rank) : (clock_ += tick) + rank;
   proposed_.insert(proposed_.end(), e);
-  if (binding_) node_.commit(e.exchange);
-  for (const mesh::transfer& t : e.speaking_) node_.send_stamp(t, e.place_);
+  if (commits_) protocol_.commit(e.mesh_op);
+  for (const mesh::request& req : e.sends_) protocol_.send_timestamp(req, e.timestamp_);
 }
 
-void agreement::place(entry& e) {
+void agreement::finalise(entry& e) {
   e.unlink();
-  e.stage_ = entry::stage::placed;
-  for (const mesh::transfer& t : e.hearing_) e.place_ = std::max(e.place_, t.stamp);
-  clock_ = std::max(clock_, e.place_ / tick * tick);
-  if (seat_) seat_->witness(clock_);
+  e.stage_ = entry::stage::ordered;
+  for (const mesh::request& req : e.receives_) e.timestamp_ = std::max(e.timestamp_, req.timestamp);
+  clock_ = std::max(clock_, e.timestamp_ / tick * tick);
+  if (registration_) registration_->advance_clock(clock_);
   proposed_.insert(proposed_.end(), e);
 }
 
 /// The first that has not failed, which it also shows to the other worlds.
-agreement::entry* agreement::show_first() {
-  while (!proposed_.empty() && proposed_.begin()->exchange.home == nullptr)
+agreement::entry* agreement::publish_first() {
+  while (!proposed_.empty() && proposed_.begin()->mesh_op.ctx == nullptr)
     proposed_.erase(proposed_.begin());
   entry* first = proposed_.empty() ? nullptr : &*proposed_.begin();
-  if (seat_) seat_->show(first != nullptr ? first->place_ : shared_order::nothing);
+  if (registration_)
+    registration_->set_watermark(first != nullptr ? first->timestamp_ : shared_order::nothing);
   return first;
 }
 
 agreement::entry* agreement::take_next() {
-  entry* first = show_first();
-  if (first == nullptr || first->stage_ != entry::stage::placed) return nullptr;
-  if (seat_ && !seat_->has_turn()) return nullptr;
+  entry* first = publish_first();
+  if (first == nullptr || first->stage_ != entry::stage::ordered) return nullptr;
+  if (registration_ && !registration_->is_first()) return nullptr;
   first->unlink();
   return first;
 }
 
-void agreement::pass(entry& e) {
+void agreement::unblock(entry& e) {
   e.unlink();
-  if (seat_) show_first();
+  if (registration_) publish_first();
 }
 
 void agreement::succeed(entry& e) {
-  if (e.exchange.home == nullptr) return;
+  if (e.mesh_op.ctx == nullptr) return;
   if (e.args.kind == op_kind::recv) {
-    e.stage_ = entry::stage::vouched;
+    e.stage_ = entry::stage::done;
     return advance(e);
   }
-  if (e.args.kind == op_kind::send) node_.vouch(e.exchange.own);
-  node_.untie(e.exchange);
+  if (e.args.kind == op_kind::send) protocol_.send_done(e.mesh_op.own);
+  protocol_.finish_offloaded(e.mesh_op);
 }
 
-void agreement::vouch(entry& e) {
-  if (e.exchange.home == nullptr) return;
-  e.stage_ = entry::stage::vouched;
-  for (const mesh::transfer& t : e.speaking_) node_.vouch(t);
+void agreement::confirm_done(entry& e) {
+  if (e.mesh_op.ctx == nullptr) return;
+  e.stage_ = entry::stage::done;
+  for (const mesh::request& req : e.sends_) protocol_.send_done(req);
   advance(e);
 }
 

@@ -4,12 +4,12 @@
 #include <optional>
 #include <span>
 
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 #include "backend/shared_order.hpp"
 #include "core/list.hpp"
 #include "core/pool.hpp"
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::backends {
 
@@ -29,40 +29,43 @@ class agreement {
   class entry : public core::sorted_hook {
    public:
     /// `x` has begun, and has not failed.
-    entry(mesh::exchange& x, const detail::request& arguments, core::pool& memory);
+    entry(mesh::operation& mesh_op, const detail::op_args& arguments, core::pool& memory);
 
     /// This rank's proposal, until it is known.
-    std::uint64_t place() const noexcept { return place_; }
+    std::uint64_t timestamp() const noexcept { return timestamp_; }
 
     /// Whether this rank's part is done, and it waits for the others to vouch.
-    bool has_vouched() const noexcept { return stage_ == stage::vouched; }
+    bool has_sent_done() const noexcept { return stage_ == stage::done; }
 
     /// The ranks whose vouches have yet to come.
-    std::vector<int> unvouched() const;
+    std::vector<int> not_done() const;
 
-    friend bool operator<(const entry& a, const entry& b) noexcept { return a.place_ < b.place_; }
+    friend bool operator<(const entry& a, const entry& b) noexcept {
+      return a.timestamp_ < b.timestamp_;
+    }
 
-    mesh::exchange& exchange;
-    const detail::request& args;
+    mesh::operation& mesh_op;
+    const detail::op_args& args;
 
    private:
     friend class agreement;
-    enum class stage { gathering, confirmed, proposed, placed, vouched };
+    enum class stage { matching, ready, proposed, ordered, done };
 
-    core::pooled_array<mesh::transfer> ties_;
-    std::span<mesh::transfer> speaking_;  // The ties that carry this rank's word,
-    std::span<mesh::transfer> hearing_;   // and those that bring the others'.
-    std::size_t heard_ = 0;               // How many of those this stage is done with.
-    stage stage_ = stage::gathering;
-    std::uint64_t place_ = 0;
+    core::pooled_array<mesh::request> requests_;
+    std::span<mesh::request> sends_;     // The ties that carry this rank's word,
+    std::span<mesh::request> receives_;  // and those that bring the others'.
+    std::size_t passed_ = 0;             // How many of those this stage is done with.
+    stage stage_ = stage::matching;
+    std::uint64_t timestamp_ = 0;
   };
 
   /// `binding`: an operation that only some ranks start would put the backend out of step.
-  agreement(mesh::node& node, bool binding) noexcept : node_(node), binding_(binding) {}
+  agreement(mesh::protocol& protocol, bool commits) noexcept
+      : protocol_(protocol), commits_(commits) {}
 
   /// Takes turns with the other worlds of `order`. Call it before anything begins.
   void share(shared_order& order, std::uint64_t world, std::function<void()> waker) {
-    seat_.emplace(order, world, std::move(waker));
+    registration_.emplace(order, world, std::move(waker));
   }
 
   void begin(entry& e);
@@ -75,7 +78,7 @@ class agreement {
   entry* take_next();
 
   /// For an entry that has been started, or has failed: lets other worlds go on.
-  void pass(entry& e);
+  void unblock(entry& e);
 
   /// This rank's part has succeeded, and the exchange ends. But a receive waits until its sender
   /// says the same, since the send may yet be cancelled.
@@ -83,18 +86,18 @@ class agreement {
 
   /// As `succeed`, but the exchange ends, and becomes ready, once every participant has said so. A
   /// rank that aborts may leave the others with a success over its garbage.
-  void vouch(entry& e);
+  void confirm_done(entry& e);
 
  private:
   template <class Test>
-  static bool all_ties(entry& e, Test passes) noexcept;
+  static bool all_peers(entry& e, Test passes) noexcept;
   void propose(entry& e);
-  void place(entry& e);
-  entry* show_first();
+  void finalise(entry& e);
+  entry* publish_first();
 
-  mesh::node& node_;
-  const bool binding_;
-  std::optional<shared_order::seat> seat_;
+  mesh::protocol& protocol_;
+  const bool commits_;
+  std::optional<shared_order::registration> registration_;
   std::uint64_t clock_ = 0;  // With a seat, the shared one counts.
   core::sorted<entry> proposed_;
 };

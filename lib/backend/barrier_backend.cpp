@@ -5,7 +5,7 @@
 #include <convene/barrier_backend.hpp>
 #include <convene/mutex.hpp>
 
-#include "backend/barrier_part.hpp"
+#include "backend/barrier_op.hpp"
 #include "core/failure.hpp"
 
 namespace convene {
@@ -15,7 +15,7 @@ struct barrier_backend::state {
     shared_group(const asio::any_io_executor& executor, std::size_t size)
         : at(executor, static_cast<int>(size)), opened(size) {}
 
-    backends::meeting_points at;
+    backends::group_barriers at;
     std::vector<bool> opened;  // By rank, even if it has closed since.
     std::size_t openings = 0;
     std::size_t closings = 0;
@@ -50,7 +50,7 @@ struct barrier_backend::state {
 
   std::mutex mutex;
   std::map<std::uint64_t, shared_group> groups;
-  std::map<part_key, std::weak_ptr<backends::barrier_part>> parts;
+  std::map<part_key, std::weak_ptr<backends::barrier_op>> parts;
   backends::fault_plan faults;
 };
 
@@ -87,7 +87,7 @@ void barrier_backend::start(const operation& op) {
   std::unique_lock lock(state_->mutex);
   const state::shared_group& g = state_->groups.at(op.group);
   state::check_shared(g, op);
-  const auto part = std::make_shared<backends::barrier_part>(op, g.at, state_->executor());
+  const auto part = std::make_shared<backends::barrier_op>(op, g.at, state_->executor());
   const state::part_key key = state::key_of(op);
   state_->parts.emplace(key, part);
   const backends::fault planned = state_->faults.take(op);

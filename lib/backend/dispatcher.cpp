@@ -1,6 +1,6 @@
 #include "backend/dispatcher.hpp"
 
-#include "backend/handover.hpp"
+#include "backend/completion_queue.hpp"
 #include "core/failure.hpp"
 
 namespace convene {
@@ -13,13 +13,13 @@ std::string_view to_string(operation_kind kind) noexcept {
 }
 
 void backend::operation::finish(const error& outcome) const {
-  if (handover_) handover_->finish(&outcome);
+  if (completion_) completion_->finish(&outcome);
 }
 
 namespace backends {
 namespace {
 
-backend::arguments arguments_of(const detail::request& args, const mesh::signature& sig, int rank) {
+backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank) {
   const bool is_source = args.kind == detail::op_kind::broadcast && rank == args.peer;
   const bool gives = args.reads_input(rank) && !args.in.omitted();
   const bool takes = args.uses_output(rank) && !args.out.omitted();
@@ -42,14 +42,14 @@ backend::arguments arguments_of(const detail::request& args, const mesh::signatu
   return view;
 }
 
-backend::operation operation_of(const assignment& a) {
+backend::operation operation_of(const offloaded_op& work) {
   backend::operation op;
-  static_cast<backend::arguments&>(op) = arguments_of(a.args, a.exchange.sig, a.group.rank);
-  op.id = a.place();
-  op.group = a.group.id;
-  op.communicator = a.communicator;
-  op.rank = a.group.rank;
-  op.size = static_cast<int>(a.group.members.size());
+  static_cast<backend::arguments&>(op) = arguments_of(work.args, work.mesh_op.sig, work.group.rank);
+  op.id = work.timestamp();
+  op.group = work.group.id;
+  op.communicator = work.communicator;
+  op.rank = work.group.rank;
+  op.size = static_cast<int>(work.group.members.size());
   return op;
 }
 
@@ -66,10 +66,10 @@ error in_backend(std::string_view name, const error& cause) {
 }  // namespace
 
 const preparation& preparation_of(const backend::operation& op) noexcept {
-  return *detail::handover::of(op).prepared;
+  return *detail::backend_completion::of(op).prepared;
 }
 
-attachment::attachment(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks)
+group_handle::group_handle(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks)
     : group{id, ranks.rank(), ranks.peers()}, backend_(std::move(to)) {
   try {
     backend_->open(group);
@@ -79,30 +79,30 @@ attachment::attachment(std::shared_ptr<backend> to, std::uint64_t id, const mesh
   }
 }
 
-assignment::~assignment() {
-  if (handed) handed->owner = nullptr;
+offloaded_op::~offloaded_op() {
+  if (completion) completion->owner = nullptr;
 }
 
-dispatcher::dispatcher(std::shared_ptr<backend> mover, mesh::node& node, std::uint64_t world,
-                       std::function<void()> waker)
-    : backend_(std::move(mover)),
+dispatcher::dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& protocol,
+                       std::uint64_t world, std::function<void()> waker)
+    : backend_(std::move(data_backend)),
       device_(dynamic_cast<device_backend*>(backend_.get())),
       name_(backend_->name()),
-      node_(node),
-      agreement_(node, !backend_->matches_by_id()),
-      tray_(std::make_shared<tray>()) {
+      protocol_(protocol),
+      agreement_(protocol, !backend_->matches_by_id()),
+      completions_(std::make_shared<completion_queue>()) {
   if (device_ != nullptr) agreement_.share(device_->order(), world, waker);
-  tray_->waker = std::move(waker);
+  completions_->waker = std::move(waker);
 }
 
 /// Every operation has finished, so nothing more is put in the tray.
 dispatcher::~dispatcher() {
-  const std::lock_guard lock(tray_->mutex);
-  tray_->finished.clear();
-  tray_->waker = nullptr;
+  const std::lock_guard lock(completions_->mutex);
+  completions_->finished.clear();
+  completions_->waker = nullptr;
 }
 
-error dispatcher::check(const detail::request& args, const mesh::signature& sig, int rank) const {
+error dispatcher::check(const detail::op_args& args, const mesh::signature& sig, int rank) const {
   try {
     if (backend_->supports(arguments_of(args, sig, rank))) return {};
   } catch (...) {
@@ -117,29 +117,29 @@ error dispatcher::check(const detail::request& args, const mesh::signature& sig,
 bool dispatcher::start_agreed() {
   // One at a time, since the poller looks at the clock between steps.
   agreement::entry* next = agreement_.take_next();
-  if (next != nullptr) start(static_cast<assignment&>(*next));
+  if (next != nullptr) start(static_cast<offloaded_op&>(*next));
   return next != nullptr;
 }
 
-void dispatcher::start(assignment& a) {
-  backend::operation op = operation_of(a);
-  a.handed = std::make_shared<detail::handover>(tray_, a, a.prepared);
-  a.handed->entrust(op);
-  started_.push_back(a);
+void dispatcher::start(offloaded_op& work) {
+  backend::operation op = operation_of(work);
+  work.completion = std::make_shared<detail::backend_completion>(completions_, work, work.prepared);
+  work.completion->bind(op);
+  started_.push_back(work);
   try {
     backend_->start(op);
   } catch (...) {
     op.finish(core::to_error(std::current_exception()));
   }
-  agreement_.pass(a);
+  agreement_.unblock(work);
 }
 
 bool dispatcher::collect_finished() {
-  if (!tray_->has_any.load(std::memory_order_acquire)) return false;
+  if (!completions_->has_any.load(std::memory_order_acquire)) return false;
   {
-    const std::lock_guard lock(tray_->mutex);
-    collected_.swap(tray_->finished);
-    tray_->has_any.store(false, std::memory_order_relaxed);
+    const std::lock_guard lock(completions_->mutex);
+    collected_.swap(completions_->finished);
+    completions_->has_any.store(false, std::memory_order_relaxed);
   }
   for (const auto& done : collected_) {
     if (done->owner != nullptr) conclude(*done->owner, done->outcome());
@@ -148,64 +148,68 @@ bool dispatcher::collect_finished() {
   return true;
 }
 
-void dispatcher::conclude(assignment& a, const error& outcome) {
-  mesh::exchange& x = a.exchange;
+void dispatcher::conclude(offloaded_op& work, const error& outcome) {
+  mesh::operation& mesh_op = work.mesh_op;
   if (!outcome) {
-    device_ != nullptr ? agreement_.vouch(a) : agreement_.succeed(a);
-  } else if (x.home != nullptr && a.prepared && a.prepared->is_for != preparation::purpose::data) {
-    node_.abort(*x.home, blame(a, outcome));  // Every rank is to hear the cause itself.
+    device_ != nullptr ? agreement_.confirm_done(work) : agreement_.succeed(work);
+  } else if (mesh_op.ctx != nullptr && work.prepared &&
+             work.prepared->is_for != preparation::purpose::data) {
+    protocol_.abort(*mesh_op.ctx,
+                    attribute(work, outcome));  // Every rank is to hear the cause itself.
   } else {
-    node_.fail(x, blame(a, outcome));
+    protocol_.fail(mesh_op, attribute(work, outcome));
   }
-  node_.make_ready(x);
+  protocol_.make_ready(mesh_op);
 }
 
-error dispatcher::blame(const assignment& a, const error& outcome) const {
-  error cause = core::on_rank(a.group.rank, in_backend(name_, outcome));
+error dispatcher::attribute(const offloaded_op& work, const error& outcome) const {
+  error cause = core::on_rank(work.group.rank, in_backend(name_, outcome));
   if (outcome.ranks().empty()) return cause;
   return error(cause.code(), std::string(cause.message()),
                {outcome.ranks().begin(), outcome.ranks().end()});
 }
 
-bool dispatcher::recall(assignment& a, bool wait) {
-  agreement_.pass(a);
-  if (!a.handed || !a.exchange.failure) return true;
-  if (core::is_linked<backend>(a) && a.exchange.bond == mesh::exchange::pledge::committed) {
+bool dispatcher::cancel_and_release(offloaded_op& work, bool wait) {
+  agreement_.unblock(work);
+  if (!work.completion || !work.mesh_op.failure) return true;
+  if (core::is_linked<backend>(work) &&
+      work.mesh_op.offload == mesh::operation::offload_state::committed) {
     // Its whole group has failed. Newest first, or a later one could move up into its place.
     for (auto it = started_.end(); it != started_.begin();) {
-      if (assignment& previous = *std::prev(it); &previous.group == &a.group) {
+      if (offloaded_op& previous = *std::prev(it); &previous.group == &work.group) {
         cancel(previous);
       } else {
         --it;
       }
     }
   }
-  if (core::is_linked<backend>(a)) cancel(a);
-  if (wait && device_ != nullptr) device_->hurry(a.group.id, false);
-  if (wait) a.handed->wait();
-  return a.handed->finished();
+  if (core::is_linked<backend>(work)) cancel(work);
+  if (wait && device_ != nullptr) device_->expedite(work.group.id, false);
+  if (wait) work.completion->wait();
+  return work.completion->finished();
 }
 
-hold dispatcher::reclaim(assignment& a) {
-  if (!a.handed) return hold::by_kernel;
-  return a.handed->finished() ? hold::none : device_->reclaim(operation_of(a), *a.prepared);
+buffer_use dispatcher::reclaim(offloaded_op& work) {
+  if (!work.completion) return buffer_use::by_kernel;
+  return work.completion->finished() ? buffer_use::none
+                                     : device_->reclaim(operation_of(work), *work.prepared);
 }
 
-void dispatcher::cancel(assignment& a) {
-  core::unlink<backend>(a);
-  backend::operation op = operation_of(a);
-  if (!a.handed->finished() && a.handed->entrust(op)) backend_->cancel(op);
+void dispatcher::cancel(offloaded_op& work) {
+  core::unlink<backend>(work);
+  backend::operation op = operation_of(work);
+  if (!work.completion->finished() && work.completion->bind(op)) backend_->cancel(op);
 }
 
 bool dispatcher::prepare_to_sleep() {
-  const std::lock_guard lock(tray_->mutex);
-  tray_->asleep = tray_->finished.empty();
-  return tray_->asleep;
+  const std::lock_guard lock(completions_->mutex);
+  completions_->asleep = completions_->finished.empty();
+  return completions_->asleep;
 }
 
 void dispatcher::wake() {
-  const std::lock_guard lock(tray_->mutex);
-  tray_->asleep = false;
+  const std::lock_guard lock(completions_->mutex);
+  completions_->asleep = false;
 }
 
 }  // namespace backends

@@ -11,16 +11,16 @@
 
 namespace convene::backends {
 
-struct tray;
+struct completion_queue;
 
 /// A group that a backend has opened, until this goes.
-class attachment {
+class group_handle {
  public:
   /// Throws `exception`.
-  attachment(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks);
-  attachment(const attachment&) = delete;
-  attachment& operator=(const attachment&) = delete;
-  ~attachment() { backend_->close(group); }
+  group_handle(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks);
+  group_handle(const group_handle&) = delete;
+  group_handle& operator=(const group_handle&) = delete;
+  ~group_handle() { backend_->close(group); }
 
   const backend::group group;
 
@@ -29,16 +29,16 @@ class attachment {
 };
 
 /// An operation on its way to the backend, or in it.
-struct assignment : agreement::entry, core::hook<backend> {
-  assignment(mesh::exchange& x, const detail::request& arguments, core::pool& memory,
-             const attachment& in, std::uint64_t communicator_id)
-      : entry(x, arguments, memory), group(in.group), communicator(communicator_id) {}
-  ~assignment();
+struct offloaded_op : agreement::entry, core::hook<backend> {
+  offloaded_op(mesh::operation& op, const detail::op_args& arguments, core::pool& memory,
+               const group_handle& in, std::uint64_t communicator_id)
+      : entry(op, arguments, memory), group(in.group), communicator(communicator_id) {}
+  ~offloaded_op();
 
   const backend::group& group;
   const std::uint64_t communicator;
-  std::shared_ptr<const preparation> prepared;  ///< For a `device_backend`.
-  std::shared_ptr<detail::handover> handed;     ///< Once it has been started.
+  std::shared_ptr<const preparation> prepared;             ///< For a `device_backend`.
+  std::shared_ptr<detail::backend_completion> completion;  ///< Once it has been started.
 };
 
 /// Takes one rank's operations through the agreement and the backend. Like the node, it reports by
@@ -46,21 +46,21 @@ struct assignment : agreement::entry, core::hook<backend> {
 class dispatcher {
  public:
   /// `waker` ends a sleep, from any thread.
-  dispatcher(std::shared_ptr<backend> mover, mesh::node& node, std::uint64_t world,
+  dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& protocol, std::uint64_t world,
              std::function<void()> waker);
   dispatcher(const dispatcher&) = delete;
   dispatcher& operator=(const dispatcher&) = delete;
   ~dispatcher();
 
-  std::unique_ptr<attachment> attach(std::uint64_t id, const mesh::group& ranks) const {
-    return std::make_unique<attachment>(backend_, id, ranks);
+  std::unique_ptr<group_handle> attach(std::uint64_t id, const mesh::group& ranks) const {
+    return std::make_unique<group_handle>(backend_, id, ranks);
   }
 
   /// Why the backend cannot do it, if it cannot.
-  error check(const detail::request& args, const mesh::signature& sig, int rank) const;
+  error check(const detail::op_args& args, const mesh::signature& sig, int rank) const;
 
-  void begin(assignment& a) { agreement_.begin(a); }
-  void advance(assignment& a) { agreement_.advance(a); }
+  void begin(offloaded_op& work) { agreement_.begin(work); }
+  void advance(offloaded_op& work) { agreement_.advance(work); }
 
   /// Each returns whether it did anything.
   bool start_agreed();
@@ -73,28 +73,28 @@ class dispatcher {
 
   /// For one whose exchange has ended. Returns whether the backend has let go of its buffers. If
   /// not, and it does not `wait` for that, the exchange will be ready again then.
-  bool recall(assignment& a, bool wait);
+  bool cancel_and_release(offloaded_op& work, bool wait);
 
   /// As `device_backend::reclaim`, at any stage.
-  hold reclaim(assignment& a);
+  buffer_use reclaim(offloaded_op& work);
 
   bool prepare_to_sleep();
   void wake();
 
  private:
-  void start(assignment& a);
-  void cancel(assignment& a);
-  void conclude(assignment& a, const error& outcome);
-  error blame(const assignment& a, const error& outcome) const;
+  void start(offloaded_op& work);
+  void cancel(offloaded_op& work);
+  void conclude(offloaded_op& work, const error& outcome);
+  error attribute(const offloaded_op& work, const error& outcome) const;
 
   const std::shared_ptr<backend> backend_;
   device_backend* const device_;  // The same, if it is one.
   const std::string name_;
-  mesh::node& node_;
+  mesh::protocol& protocol_;
   agreement agreement_;
-  core::list<assignment, backend> started_;  // In that order, until they are cancelled or gone.
-  const std::shared_ptr<tray> tray_;
-  std::vector<std::shared_ptr<detail::handover>> collected_;
+  core::list<offloaded_op, backend> started_;  // In that order, until they are cancelled or gone.
+  const std::shared_ptr<completion_queue> completions_;
+  std::vector<std::shared_ptr<detail::backend_completion>> collected_;
 };
 
 }  // namespace convene::backends

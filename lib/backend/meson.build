@@ -7,5 +7,5 @@ engine_sources += files(
 
 services_sources += files(
   'barrier_backend.cpp',
-  'barrier_part.cpp',
+  'barrier_op.cpp',
 )

@@ -15,26 +15,26 @@ class shared_order {
   static constexpr std::uint64_t nothing = UINT64_MAX;
 
   /// One agreement's part. Its calls do not overlap.
-  class seat : public core::hook<shared_order> {
+  class registration : public core::hook<shared_order> {
    public:
     /// Equal places go by `world`, which is the same on all its ranks. `waker` is called from any
     /// thread when `has_turn` is worth asking again. Throws `exception` if the world has a seat.
-    seat(shared_order& order, std::uint64_t world, std::function<void()> waker);
-    seat(const seat&) = delete;
-    seat& operator=(const seat&) = delete;
-    ~seat();
+    registration(shared_order& order, std::uint64_t world, std::function<void()> waker);
+    registration(const registration&) = delete;
+    registration& operator=(const registration&) = delete;
+    ~registration();
 
     /// Advances the clock by `step`, and returns a place: its time plus `offset`.
     std::uint64_t propose(std::uint64_t step, std::uint64_t offset);
 
     /// Moves the clock on to `time`.
-    void witness(std::uint64_t time);
+    void advance_clock(std::uint64_t time);
 
     /// Nothing of this world will be started before `place`.
-    void show(std::uint64_t place);
+    void set_watermark(std::uint64_t place);
 
     /// Whether no other world can come before what this one shows.
-    bool has_turn();
+    bool is_first();
 
    private:
     void wake_others();
@@ -42,14 +42,14 @@ class shared_order {
     shared_order& order_;
     const std::uint64_t world_;
     const std::function<void()> waker_;
-    std::uint64_t earliest_ = nothing;
+    std::uint64_t watermark_ = nothing;
     bool waiting_ = false;
   };
 
  private:
   std::mutex mutex_;
   std::uint64_t clock_ = 0;
-  core::list<seat, shared_order> seats_;
+  core::list<registration, shared_order> registrations_;
 };
 
 }  // namespace convene::backends

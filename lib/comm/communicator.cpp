@@ -1,23 +1,23 @@
 #include <convene/communicator.hpp>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "core/failure.hpp"
 
 namespace convene {
 
-int communicator::rank() const noexcept { return group_ ? group_->session->ranks->rank() : -1; }
+int communicator::rank() const noexcept { return group_ ? group_->state->ranks->rank() : -1; }
 
-int communicator::size() const noexcept { return group_ ? group_->session->ranks->size() : 0; }
+int communicator::size() const noexcept { return group_ ? group_->state->ranks->size() : 0; }
 
-std::uint64_t communicator::id() const noexcept { return group_ ? group_->session->id : 0; }
+std::uint64_t communicator::id() const noexcept { return group_ ? group_->state->id : 0; }
 
 std::vector<int> communicator::members() const {
-  return group_ ? group_->session->ranks->peers() : std::vector<int>();
+  return group_ ? group_->state->ranks->peers() : std::vector<int>();
 }
 
 int communicator::rank_of(int member) const {
   if (!group_) throw_empty("rank_of");
-  const mesh::group& ranks = *group_->session->ranks;
+  const mesh::group& ranks = *group_->state->ranks;
   const int found = member >= 0 && member < ranks.mesh_size() ? ranks.rank_of(member) : -1;
   if (found >= 0) return found;
   core::raise(errc::invalid_argument, "rank_of: rank {} of the world is not a member", member);
@@ -29,7 +29,7 @@ std::string communicator::transport(int peer) const {
     core::raise(errc::invalid_argument, "transport: the peer is {}, but the ranks are 0 to {}",
                 peer, size() - 1);
   }
-  return group_->engine->transport_to(group_->session->ranks->peer_of(peer));
+  return group_->engine->transport_to(group_->state->ranks->peer_of(peer));
 }
 
 std::optional<int> communicator::cuda_device() const noexcept {
@@ -62,15 +62,15 @@ tensor communicator::allocate(dtype type, const shape& extents) const {
 
 communicator communicator::lane(std::uint64_t id) const {
   if (!group_) throw_empty("lane");
-  return detail::membership::make_handle(group_->engine,
-                                         group_->engine->open_lane(group_->session, id));
+  return detail::comm_handle::make_handle(group_->engine,
+                                          group_->engine->open_lane(group_->state, id));
 }
 
 void communicator::abort() const {
   if (!group_) return;
   try {
     group_->engine->abort(
-        group_->session, error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
+        group_->state, error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
   } catch (const std::bad_alloc&) {
     group_->engine->run_out_of_memory();
   }
@@ -80,14 +80,14 @@ void communicator::throw_empty(std::string_view operation) {
   core::raise(errc::invalid_argument, "{}: the communicator is empty", operation);
 }
 
-const asio::any_io_executor& detail::executor_of(const membership& group) noexcept {
-  return group.engine->executor();
+const asio::any_io_executor& detail::executor_of(const comm_handle& comm) noexcept {
+  return comm.engine->executor();
 }
 
-void detail::run_out_of_memory(membership& group) noexcept { group.engine->run_out_of_memory(); }
+void detail::run_out_of_memory(comm_handle& comm) noexcept { comm.engine->run_out_of_memory(); }
 
-void detail::start(membership& group, operation& op, const asio::cancellation_slot& slot) {
-  group.engine->start(group.session, op, slot);
+void detail::start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot) {
+  comm.engine->start(comm.state, op, slot);
 }
 
 }  // namespace convene

@@ -6,16 +6,16 @@
 
 #include <convene/connect.hpp>
 
+#include "bootstrap/addresses.hpp"
+#include "bootstrap/environment.hpp"
+#include "bootstrap/participant.hpp"
+#include "comm/comm_handle.hpp"
 #include "comm/identity.hpp"
-#include "comm/membership.hpp"
 #include "comm/observing.hpp"
 #include "comm/settings.hpp"
 #include "core/random.hpp"
-#include "link/pairing.hpp"
+#include "link/wireup.hpp"
 #include "nccl/backend.hpp"
-#include "rendezvous/addresses.hpp"
-#include "rendezvous/environment.hpp"
-#include "rendezvous/meeting.hpp"
 
 namespace convene {
 namespace {
@@ -32,7 +32,7 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
           .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
           .id = id,
           .cuda_device = settings.cuda_device,
-          .monitor = comm::make_monitor(settings, id, std::move(tracing))};
+          .reporter = comm::make_reporter(settings, id, std::move(tracing))};
 }
 
 std::shared_ptr<backend> backend_of(const config& settings) {
@@ -52,9 +52,9 @@ std::string terms_of(const config& settings) {
 }
 
 /// Returns false if the settings say where to meet.
-bool meets_by_job(const config& settings, const rendezvous::placement& launched) {
+bool meets_by_job(const config& settings, const bootstrap::placement& launched) {
   if (settings.size == 1) return false;
-  if (!settings.host.empty()) rendezvous::check_host(settings.host, "host (MASTER_ADDR)");
+  if (!settings.host.empty()) bootstrap::check_host(settings.host, "host (MASTER_ADDR)");
   if (settings.port != 0 && !settings.host.empty()) return false;
   if (launched.on_one_host && !launched.job.empty() && settings.host == config().host &&
       !settings.external_store) {
@@ -68,8 +68,8 @@ bool meets_by_job(const config& settings, const rendezvous::placement& launched)
       launched.example.empty() ? "" : ", as in: ", launched.example);
 }
 
-rendezvous::meeting_place meeting_place_of(const config& settings) {
-  const rendezvous::placement launched = rendezvous::placement_of_job(settings.size);
+bootstrap::settings meeting_place_of(const config& settings) {
+  const bootstrap::placement launched = bootstrap::placement_of_job(settings.size);
   return {.host = settings.host,
           .port = settings.port,
           .job = settings.job.empty() ? launched.job : settings.job,
@@ -121,21 +121,21 @@ class connector {
     tasks_.spawn(report_waiting());
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
-    if (!cause) co_return detail::membership::make_handle(engine_);
+    if (!cause) co_return detail::comm_handle::make_handle(engine_);
     // One that names no rank has arisen here.
     if (cause.ranks().empty()) {
       if (cause == errc::cancelled) cause = core::cancelled_by(settings_.rank);
       if (cause == errc::limit_exceeded || cause == errc::backend_failure)
         cause = core::on_rank(settings_.rank, cause);
     }
-    meeting_.abandon(cause);
+    meeting_.abort(cause);
     throw exception(cause);
   }
 
  private:
   asio::awaitable<void> time_out() {
     co_await core::sleep_for(settings_.connect_timeout);
-    throw exception(meeting_.lateness(settings_.connect_timeout, pairing_.unlinked()));
+    throw exception(meeting_.timeout_error(settings_.connect_timeout, pairing_.unlinked()));
   }
 
   asio::awaitable<void> report_waiting() {
@@ -174,8 +174,9 @@ class connector {
 
   void make_engine(link::connections links) {
     const int rank = settings_.rank;
-    const std::uint64_t id =
-        settings_.size > 1 ? comm::scramble(meeting_.credentials().meeting) : core::random_value();
+    const std::uint64_t id = settings_.size > 1
+                                 ? comm::scramble(meeting_.credentials().bootstrap_id)
+                                 : core::random_value();
     engine_ =
         comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
                              backend_of(settings_), link::make_local_hub(rank, 1), {&rank, 1});
@@ -188,7 +189,7 @@ class connector {
     }
     if (const auto peers = peers_of(links.tcp); !peers.empty()) {
       engine_->add_links(link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp),
-                                                  std::move(*links.lifelines), settings_.io, log_),
+                                                  std::move(*links.keepalives), settings_.io, log_),
                          peers);
     }
   }
@@ -197,8 +198,8 @@ class connector {
   const config& settings_;
   core::logger log_;
   core::scope tasks_;
-  link::pairing pairing_;
-  rendezvous::meeting meeting_;
+  link::wireup pairing_;
+  bootstrap::participant meeting_;
   std::shared_ptr<comm::engine> engine_;
 };
 
@@ -209,7 +210,7 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
   const auto [e] = co_await world.barrier(rest, asio::as_tuple);
   // A rank that is through may have broken the world already. Operations will report that.
   const bool broken_since = (e == errc::mismatch || e == errc::aborted) &&
-                            detail::membership::of(world)->session->gpus_ready;
+                            detail::comm_handle::of(world)->state->gpus_ready;
   if (!e || broken_since) co_return;
   world.abort();
   std::string_view text = e.message();
@@ -256,7 +257,7 @@ std::vector<communicator> local_world(const asio::any_io_executor& executor, int
   for (const int rank : ranks) {
     own.rank = rank;
     if (settings.cuda_device) own.cuda_device = *settings.cuda_device + rank;
-    world.push_back(detail::membership::make_handle(comm::engine::create(
+    world.push_back(detail::comm_handle::make_handle(comm::engine::create(
         executor, engine_settings_of(own, id, tracing), backend_of(own), hub, ranks)));
   }
   return world;

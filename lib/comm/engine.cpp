@@ -19,10 +19,10 @@ using detail::op_kind;
 // common order, so each has its own count.
 constexpr std::size_t max_running = 64;
 constexpr auto max_drain_interval = 32ms;
-constexpr std::size_t jobs_scheduled_at_once = 512;
+constexpr std::size_t ops_scheduled_at_once = 512;
 // Small operations advance in batches, so that their frames share a system call.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
-constexpr std::size_t job_weight = batch_bytes / 16;
+constexpr std::size_t op_weight = batch_bytes / 16;
 
 /// Whether a communicator that is closing waits for it.
 constexpr bool is_operation(op_kind kind) noexcept {
@@ -33,22 +33,22 @@ constexpr bool is_operation(op_kind kind) noexcept {
 
 std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
                                        const engine_settings& settings,
-                                       std::shared_ptr<backend> mover,
+                                       std::shared_ptr<backend> data_backend,
                                        std::shared_ptr<link::local_hub> hub,
                                        std::span<const int> local_peers) {
   auto self = core::make_fork_safe<engine>(executor, settings);
-  self->gpu_ = std::dynamic_pointer_cast<backends::device_backend>(mover);
+  self->gpu_ = std::dynamic_pointer_cast<backends::device_backend>(data_backend);
   self->has_local_peers_ = local_peers.size() > 1;
   self->bind_to_process();
   self->attach(self->gpu_ || std::ssize(local_peers) < settings.size ? settings.spin : 0ns);
-  self->add_links(
-      link::make_local_transport(self->node_, std::move(hub), settings.rank, self->make_waker()),
-      local_peers);
-  if (mover) {
-    if (!self->gpu_) self->backend_name_ = mover->name();
-    self->backend_ = std::make_unique<backends::dispatcher>(std::move(mover), self->node_,
-                                                            settings.id, self->make_waker());
-    self->world_attachment_ = self->backend_->attach(settings.id, *self->node_.world().ranks);
+  self->add_links(link::make_local_transport(self->protocol_, std::move(hub), settings.rank,
+                                             self->make_waker()),
+                  local_peers);
+  if (data_backend) {
+    if (!self->gpu_) self->backend_name_ = data_backend->name();
+    self->backend_ = std::make_unique<backends::dispatcher>(
+        std::move(data_backend), self->protocol_, settings.id, self->make_waker());
+    self->world_handle_ = self->backend_->attach(settings.id, *self->protocol_.world().ranks);
   }
   return self;
 }
@@ -56,9 +56,9 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
 engine::engine(const asio::any_io_executor& executor, const engine_settings& settings)
     : poller(executor),
       settings_(settings),
-      node_(settings.rank, settings.size, mesh::limits::for_size(settings.size), pool_),
-      links_(node_),
-      short_step_(node_),
+      protocol_(settings.rank, settings.size, mesh::limits::for_size(settings.size), pool_),
+      links_(protocol_),
+      cpu_fast_path_(protocol_),
       link_names_(static_cast<std::size_t>(settings.size)) {}
 
 engine::~engine() { unwatch_all(); }
@@ -70,27 +70,27 @@ void engine::add_links(std::unique_ptr<link::transport> transport, std::span<con
   if (fd >= 0) watch(fd);
 }
 
-void engine::start(const std::shared_ptr<session>& s, detail::operation& op,
+void engine::start(const std::shared_ptr<comm_state>& comm, detail::operation& op,
                    asio::cancellation_slot slot) {
-  if (stopped() || is_inherited()) return turn_away(op);
-  std::shared_ptr<cancel_ticket> ticket = initiate(*s, op, slot);
+  if (stopped() || is_inherited()) return fail_unusable(op);
+  std::shared_ptr<cancel_state> cancellation = initiate(*comm, op, slot);
   if (op.args.kind == op_kind::close) {
-    return submit([this, s, &op, ticket = std::move(ticket)]() mutable {
-      if (!take_on(*s, op)) return;
-      job& j = make_job(*s, op, std::move(ticket));
-      j.extras = std::make_unique<job_extras>();
-      j.extras->closed = s;
-      begin_close(j);
+    return submit([this, comm, &op, cancellation = std::move(cancellation)]() mutable {
+      if (!register_op(*comm, op)) return;
+      op_state& state = make_state(*comm, op, std::move(cancellation));
+      state.extras = std::make_unique<op_extras>();
+      state.extras->closed = comm;
+      begin_close(state);
     });
   }
   // Its release is submitted later, and keeps the session until then.
-  submit([this, owner = s.get(), &op, ticket = std::move(ticket),
-          prepared = gpu_ ? prepare_for_gpu(*s, op) : nullptr]() mutable {
-    begin(*owner, op, std::move(ticket), std::move(prepared));
+  submit([this, owner = comm.get(), &op, cancellation = std::move(cancellation),
+          prepared = gpu_ ? prepare_for_gpu(*comm, op) : nullptr]() mutable {
+    begin(*owner, op, std::move(cancellation), std::move(prepared));
   });
 }
 
-void engine::turn_away(detail::completion& call) const {
+void engine::fail_unusable(detail::completion& call) const {
   if (stopped()) return call.destroy();
   call.result = error(errc::invalid_argument,
                       "the communicator belongs to the parent of this forked process");
@@ -99,252 +99,262 @@ void engine::turn_away(detail::completion& call) const {
                               &call)]() mutable { owned.release()->complete(); });
 }
 
-void engine::begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+void engine::begin(comm_state& comm, detail::operation& op,
+                   std::shared_ptr<cancel_state>&& cancellation,
                    std::shared_ptr<const backends::preparation>&& prepared) {
-  if (!take_on(s, op)) return;
-  if (op.args.kind == op_kind::failed) return begin_watch(make_job(s, op, std::move(ticket)));
+  if (!register_op(comm, op)) return;
+  if (op.args.kind == op_kind::failed)
+    return begin_watch(make_state(comm, op, std::move(cancellation)));
   ++operations_;
-  ++s.operations;
-  if (s.closing) {
-    job& j = make_job(s, op, std::move(ticket));
-    j.failure = s.has_been_closed();
-    return end(j);
+  ++comm.operations;
+  if (comm.closing) {
+    op_state& state = make_state(comm, op, std::move(cancellation));
+    state.failure = comm.has_been_closed();
+    return end(state);
   }
   linger_until_.reset();
-  const int rank = s.ranks->rank();
-  if (ticket && suits_backend(op.args.kind) && detail::was_abandoned(op))
-    return refuse(make_job(s, op, std::move(ticket)), error(errc::cancelled));
-  if (const error cause = validate(op.args, rank, s.ranks->size(), !backend_)) {
-    return refuse(make_job(s, op, std::move(ticket)), cause);
+  const int rank = comm.ranks->rank();
+  if (cancellation && suits_backend(op.args.kind) && detail::was_dropped(op))
+    return fail_unstarted(make_state(comm, op, std::move(cancellation)), error(errc::cancelled));
+  if (const error cause = validate(op.args, rank, comm.ranks->size(), !backend_)) {
+    return fail_unstarted(make_state(comm, op, std::move(cancellation)), cause);
   }
   const mesh::signature sig = signature_of(op.args, rank);
-  if (prepared && prepared->refusal)
-    return refuse(make_job(s, op, std::move(ticket)), prepared->refusal);
-  const bool delegated = gpu_ ? prepared != nullptr : backend_ && suits_backend(sig.kind);
-  if (const error cause = delegated ? backend_->check(op.args, sig, rank) : error()) {
-    return refuse(make_job(s, op, std::move(ticket)), cause);
+  if (prepared && prepared->failure)
+    return fail_unstarted(make_state(comm, op, std::move(cancellation)), prepared->failure);
+  const bool needs_backend = gpu_ ? prepared != nullptr : backend_ && suits_backend(sig.kind);
+  if (const error cause = needs_backend ? backend_->check(op.args, sig, rank) : error()) {
+    return fail_unstarted(make_state(comm, op, std::move(cancellation)), cause);
   }
   const auto started = op.args.opts.timeout ? core::clock::now() : core::never;
-  const detail::request& args = op.args;
-  if (args.kind == op_kind::send && !delegated && short_step_.send(*s.lane, args, sig)) {
-    end_without_job(s, op);
-  } else if (operations_ == 1 && !delegated && node_is_quiet() &&
-             short_step_.start(*s.lane, s.facts, args, sig)) {
-    stepping_ = {&op, &s, std::move(ticket), started};
+  const detail::op_args& args = op.args;
+  if (args.kind == op_kind::send && !needs_backend && cpu_fast_path_.send(*comm.ctx, args, sig)) {
+    end_fast(comm, op);
+  } else if (operations_ == 1 && !needs_backend && protocol_is_quiet() &&
+             cpu_fast_path_.start(*comm.ctx, comm.facts, args, sig)) {
+    fast_op_ = {&op, &comm, std::move(cancellation), started};
   } else {
-    job& j = make_job(s, op, std::move(ticket));
-    j.delegated = delegated;
-    if (gpu_ && (delegated || sig.kind == op_kind::barrier)) j.setup_needed = gpu_setup::steps;
-    j.prepared = std::move(prepared);
-    launch(j, sig, started);
+    op_state& state = make_state(comm, op, std::move(cancellation));
+    state.needs_backend = needs_backend;
+    if (gpu_ && (needs_backend || sig.kind == op_kind::barrier))
+      state.setup_needed = gpu_setup::steps;
+    state.prepared = std::move(prepared);
+    launch(state, sig, started);
   }
   links_.write();
 }
 
-job& engine::make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket) {
-  job& j = pool_.make<job>(s, op, std::move(ticket));
-  all_jobs_.push_back(j);
-  if (j.ticket) j.ticket->target = &j;
-  j.place = place_of(s, op.args.kind);
-  j.past_cache = op.args.in.bytes() + op.args.out.bytes() > kernels::cached_bytes;
-  return j;
+op_state& engine::make_state(comm_state& comm, detail::operation& op,
+                             std::shared_ptr<cancel_state>&& cancellation) {
+  op_state& state = pool_.make<op_state>(comm, op, std::move(cancellation));
+  states_.push_back(state);
+  if (state.cancellation) state.cancellation->target = &state;
+  state.collective_number = sequence_of(comm, op.args.kind);
+  state.bypass_cache = op.args.in.bytes() + op.args.out.bytes() > kernels::cached_bytes;
+  return state;
 }
 
 /// `started` is `never` if the clock has not been read.
-void engine::launch(job& j, const mesh::signature& sig, core::time_point started) {
-  if (j.kind() == op_kind::split || j.kind() == op_kind::shrink) begin_forming(j);
-  if (is_collective(j.kind())) {
-    begin_collective(j, sig);
-  } else if (j.kind() != op_kind::shrink) {
-    begin_transfer(j, sig);
+void engine::launch(op_state& state, const mesh::signature& sig, core::time_point started) {
+  if (state.kind() == op_kind::split || state.kind() == op_kind::shrink) begin_forming(state);
+  if (is_collective(state.kind())) {
+    begin_collective(state, sig);
+  } else if (state.kind() != op_kind::shrink) {
+    begin_point_to_point(state, sig);
   }
   if (started != core::never) {
-    schedule(j, started);
+    schedule(state, started);
   } else {
-    unscheduled_.push_back(j);
+    unscheduled_.push_back(state);
   }
 }
 
-void engine::begin_collective(job& j, const mesh::signature& sig) {
-  session& s = j.owner;
-  node_.begin_collective(j, *s.lane, sig);
-  if (j.failure) return;
-  if (s.running == max_running) return s.unadmitted.push_back(j);
-  j.admitted = true;
-  ++s.running;
-  run(j);
+void engine::begin_collective(op_state& state, const mesh::signature& sig) {
+  comm_state& comm = state.comm;
+  protocol_.begin_collective(state, *comm.ctx, sig);
+  if (state.failure) return;
+  if (comm.running == max_running) return comm.unadmitted.push_back(state);
+  state.admitted = true;
+  ++comm.running;
+  run(state);
 }
 
-void engine::begin_transfer(job& j, const mesh::signature& sig) {
-  const detail::request& args = j.user.args;
-  if (j.via != nullptr) {
-    node_.begin_on_line(j, *j.via, sig);
+void engine::begin_point_to_point(op_state& state, const mesh::signature& sig) {
+  const detail::op_args& args = state.user.args;
+  if (state.on_stream != nullptr) {
+    protocol_.begin_on_stream(state, *state.on_stream, sig);
   } else {
-    node_.begin_point_to_point(j, *j.owner.lane, sig, args.peer, args.opts.tag);
+    protocol_.begin_point_to_point(state, *state.comm.ctx, sig, args.peer, args.opts.tag);
   }
-  if (j.delegated) {
-    if (!j.failure) delegate(j);
-  } else if (j.kind() == op_kind::send) {
-    node_.send(j, j.own, args.peer, {args.in.data, args.in.bytes()});
+  if (state.needs_backend) {
+    if (!state.failure) offload(state);
+  } else if (state.kind() == op_kind::send) {
+    protocol_.send(state, state.own, args.peer, {args.in.data, args.in.bytes()});
   } else {
-    node_.receive(j, j.own, args.peer, {args.out.data, args.out.bytes()});
+    protocol_.receive(state, state.own, args.peer, {args.out.data, args.out.bytes()});
   }
 }
 
-bool engine::poll_short_step() {
-  const auto outlook = short_step_.try_finish(*stepping_.owner->lane, stepping_.op->args);
-  if (outlook == mesh::outlook::some_missing) return false;
-  if (outlook == mesh::outlook::something_else) {
-    settle_short_step();
+bool engine::poll_cpu_fast_path() {
+  const auto status = cpu_fast_path_.try_finish(*fast_op_.comm->ctx, fast_op_.op->args);
+  if (status == mesh::ring_status::some_missing) return false;
+  if (status == mesh::ring_status::something_else) {
+    leave_fast_path();
     return true;
   }
-  stepping_.ticket.reset();
-  end_without_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr));
+  fast_op_.cancellation.reset();
+  end_fast(*fast_op_.comm, *std::exchange(fast_op_.op, nullptr));
   return true;
 }
 
 /// The room that a short step has made in the rings is announced with the next write. Nobody waits
 /// for it meanwhile, unless more frames lie behind, and to read those is to announce it.
-void engine::end_without_job(session& s, detail::operation& op) {
+void engine::end_fast(comm_state& comm, detail::operation& op) {
   conclude(op);
-  --s.operations;
+  --comm.operations;
   --operations_;
-  if (!node_.has_writers()) return;
+  if (!protocol_.has_writers()) return;
   links_.write();
-  note_idleness();
+  update_idle();
 }
 
 /// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
-void engine::settle_short_step() {
-  if (stepping_.op == nullptr) return;
-  if (stepping_.later != nullptr) return begin_put_off();
-  job& j = make_job(*stepping_.owner, *std::exchange(stepping_.op, nullptr),
-                    std::move(stepping_.ticket));
-  j.sent_ahead = true;
-  launch(j, signature_of(j.user.args, j.rank()), stepping_.started);
+void engine::leave_fast_path() {
+  if (fast_op_.op == nullptr) return;
+  if (fast_op_.composed != nullptr) return begin_slow_composed();
+  op_state& state = make_state(*fast_op_.comm, *std::exchange(fast_op_.op, nullptr),
+                               std::move(fast_op_.cancellation));
+  state.sent_ahead = true;
+  launch(state, signature_of(state.user.args, state.rank()), fast_op_.started);
 }
 
 /// A collective with a bad argument still takes its number, so that the other ranks fail it too.
-void engine::refuse(job& j, const error& cause) {
-  j.failure = core::on_rank(j.rank(), cause);
-  if (is_collective(j.kind())) node_.begin_collective(j, *j.owner.lane, {}, error(j.failure));
+void engine::fail_unstarted(op_state& state, const error& cause) {
+  state.failure = core::on_rank(state.rank(), cause);
+  if (is_collective(state.kind()))
+    protocol_.begin_collective(state, *state.comm.ctx, {}, error(state.failure));
   links_.write();
-  end(j);
+  end(state);
 }
 
 bool engine::prepare_to_sleep() {
   if (failure_) return true;
-  if (stepping_.op != nullptr) {
-    settle_short_step();
+  if (fast_op_.op != nullptr) {
+    leave_fast_path();
     return false;  // It has written nothing meanwhile, so an ordinary poll must come first.
   }
-  send_receipts();
+  send_acks();
   // Any write may have been the one that emptied the outboxes.
-  if (linger_until_ && stage_ == stage::open && !node_.has_output()) linger_until_.reset();
+  if (linger_until_ && stage_ == stage::open && !protocol_.has_output()) linger_until_.reset();
   if (!busy() || is_behind()) return false;
-  schedule_all(core::clock::now(), jobs_scheduled_at_once);
+  schedule_all(core::clock::now(), ops_scheduled_at_once);
   if (!unscheduled_.empty()) return false;
   if (has_delivered()) next_check_ = {};
-  return links_.prepare_to_sleep() && !node_.has_ready() && !node_.has_loans() &&
+  return links_.prepare_to_sleep() && !protocol_.has_ready() && !protocol_.has_remote_reads() &&
          (!backend_ || backend_->prepare_to_sleep());
 }
 
-void engine::run(job& j) {
-  if (j.delegated) return delegate(j);
-  if (j.setup_needed > 0 && !is_set_up_for(j)) return;
-  const detail::request& args = j.extras ? j.extras->table->gathering() : j.user.args;
-  j.lends = cpu::lending_for(args, j.rank());
+void engine::run(op_state& state) {
+  if (state.needs_backend) return offload(state);
+  if (state.setup_needed > 0 && !is_set_up_for(state)) return;
+  const detail::op_args& args = state.extras ? state.extras->table->gathering() : state.user.args;
+  state.exposes = cpu::exposure_for(args, state.rank());
   try {
-    j.algorithm = algorithms_.make(j.owner.facts, j.sig,
-                                   j.call.emplace(node_, j, pool_, args, j.sig.element()));
+    state.algorithm =
+        algorithms_.make(state.comm.facts, state.sig,
+                         state.call.emplace(protocol_, state, pool_, args, state.sig.element()));
   } catch (const std::exception&) {
-    return fail_with(j, std::current_exception());
+    return fail_with(state, std::current_exception());
   }
-  j.algorithm.start();
-  if (j.algorithm.done() && j.algorithm.thrown()) return fail_with(j, j.algorithm.thrown());
-  node_.close_ring(j);
-  if (j.algorithm.done()) node_.make_ready(j);
+  state.algorithm.start();
+  if (state.algorithm.done() && state.algorithm.thrown())
+    return fail_with(state, state.algorithm.thrown());
+  protocol_.send_check(state);
+  if (state.algorithm.done()) protocol_.make_ready(state);
 }
 
 bool engine::poll() {
-  if (stepping_.op != nullptr)
-    return stepping_.later == nullptr ? poll_short_step() : poll_shortcut();
+  if (fast_op_.op != nullptr)
+    return fast_op_.composed == nullptr ? poll_cpu_fast_path() : poll_composed_fast_path();
   if (failure_) return false;
-  if (operations_ == 0) send_receipts();
+  if (operations_ == 0) send_acks();
   // A frame that is read before its receive has been posted must be copied, so jobs go first.
   bool progress = false;
-  if (!node_.has_ready() || ++reads_put_off_ % 4 == 0) progress = links_.read();
+  if (!protocol_.has_ready() || ++reads_skipped_ % 4 == 0) progress = links_.read();
   // A loan is read only when nothing else is to be done here, so that peers are not kept waiting.
-  if (node_.has_loans() && ((!progress && !node_.has_ready()) || ++loans_put_off_ % 4 == 0)) {
-    node_.read_loan();
+  if (protocol_.has_remote_reads() &&
+      ((!progress && !protocol_.has_ready()) || ++remote_reads_skipped_ % 4 == 0)) {
+    protocol_.read_remote();
     progress = true;
   }
   if (is_behind()) [[unlikely]] {
-    node_.is_behind() ? node_.sweep() : sweep_sessions();
+    protocol_.is_behind() ? protocol_.sweep() : sweep_comms();
     core::merge_freed_blocks();
     progress = true;
   }
-  progress |= advance_jobs();
+  progress |= advance_ready();
   if (backend_) progress |= poll_backend();
   progress |= links_.write();
-  if (progress) note_idleness();
+  if (progress) update_idle();
   return progress;
 }
 
-bool engine::advance_jobs() {
+bool engine::advance_ready() {
   std::size_t work = 0;
-  for (batch_is_full_ = false; work < batch_bytes && !batch_is_full_ && node_.has_ready();) {
-    job& j = static_cast<job&>(node_.take_ready());
-    work += job_weight + std::max(j.user.args.in.count, j.user.args.out.count);
-    advance(j);
+  for (batch_is_full_ = false; work < batch_bytes && !batch_is_full_ && protocol_.has_ready();) {
+    op_state& state = static_cast<op_state&>(protocol_.take_ready());
+    work += op_weight + std::max(state.user.args.in.count, state.user.args.out.count);
+    advance(state);
   }
   return work > 0;
 }
 
-void engine::advance(job& j) {
-  if (j.task != nullptr) return advance_errand(j);
-  if (j.home == nullptr) return end(j);
-  if (j.assigned) {
-    if (j.setup_needed == 0 || is_set_up_for(j)) backend_->advance(*j.assigned);
+void engine::advance(op_state& state) {
+  if (state.composed != nullptr) return advance_composed(state);
+  if (state.ctx == nullptr) return end(state);
+  if (state.offloaded) {
+    if (state.setup_needed == 0 || is_set_up_for(state)) backend_->advance(*state.offloaded);
     return;
   }
-  if (!j.call) {
-    if (j.admitted) run(j);
+  if (!state.call) {
+    if (state.admitted) run(state);
     return;
   }
-  j.call->advance();
-  if (!j.algorithm.done()) return;
-  if (j.algorithm.thrown()) return fail_with(j, j.algorithm.thrown());
-  if (j.failure || !j.checked()) return;
-  node_.finish(j);
-  end(j);
+  state.call->advance();
+  if (!state.algorithm.done()) return;
+  if (state.algorithm.thrown()) return fail_with(state, state.algorithm.thrown());
+  if (state.failure || !state.checked()) return;
+  protocol_.finish(state);
+  end(state);
 }
 
 /// An exception that has passed through the node, or has torn a call, fails the whole engine.
-void engine::fail_with(job& j, const std::exception_ptr& thrown) {
+void engine::fail_with(op_state& state, const std::exception_ptr& thrown) {
   core::rethrow_if_out_of_memory(thrown);
-  if (j.call && j.call->torn()) std::rethrow_exception(thrown);
-  node_.fail(j, core::within(fmt::format("on rank {}", j.rank()), core::to_error(thrown)));
+  if (state.call && state.call->torn()) std::rethrow_exception(thrown);
+  protocol_.fail(state,
+                 core::within(fmt::format("on rank {}", state.rank()), core::to_error(thrown)));
 }
 
 void engine::tick(core::time_point now) {
   if (failure_) return;
   if (now >= next_check_) check_links(now);
-  schedule_all(now, jobs_scheduled_at_once);
+  schedule_all(now, ops_scheduled_at_once);
   // A turn's worth; the next turn takes more.
-  for (int count = 0; count < 256 && !jobs_.empty() && jobs_.begin()->due <= now; ++count) {
-    settle_short_step();
-    job& j = *jobs_.begin();
-    if (j.due >= j.deadline) {
-      expire(j);
+  for (int count = 0; count < 256 && !deadlines_.empty() && deadlines_.begin()->due <= now;
+       ++count) {
+    leave_fast_path();
+    op_state& state = *deadlines_.begin();
+    if (state.due >= state.deadline) {
+      time_out(state);
       continue;
     }
-    jobs_.erase(jobs_.begin());
-    j.due = j.deadline;
-    jobs_.insert(j);
-    if (j.call || j.assigned) node_.probe(j);
+    deadlines_.erase(deadlines_.begin());
+    state.due = state.deadline;
+    deadlines_.insert(state);
+    if (state.call || state.offloaded) protocol_.query_status(state);
   }
-  if (linger_until_ && now >= *linger_until_ && jobs_.empty()) {
+  if (linger_until_ && now >= *linger_until_ && deadlines_.empty()) {
     linger_until_.reset();
     if (stage_ == stage::leaving) close_links();
   }
@@ -355,76 +365,77 @@ void engine::check_links(core::time_point now) {
   check_interval_ = draining ? std::min(2 * check_interval_, max_drain_interval) : 1ms;
   next_check_ = now + check_interval_;
   links_.check();
-  send_receipts();
+  send_acks();
   // So that its age is known, however long other frames keep the loop awake.
-  if (stepping_.op != nullptr) stepping_.started = std::min(stepping_.started, now);
+  if (fast_op_.op != nullptr) fast_op_.started = std::min(fast_op_.started, now);
   // A stream of short steps reads only some links, and one of short sends reads none.
-  if (stepping_.op != nullptr ? !jobs_.empty() : operations_ == 0) {
-    settle_short_step();
+  if (fast_op_.op != nullptr ? !deadlines_.empty() : operations_ == 0) {
+    leave_fast_path();
     read_outside_poll();
     links_.write();
   }
   advance_delivery(now);
-  note_idleness();
+  update_idle();
 }
 
 /// No `poll` may follow, so this does what cannot wait for one.
 bool engine::read_outside_poll() {
   if (!links_.read()) return false;
-  if (gpu_) abandon_broken_groups();
+  if (gpu_) abort_broken_groups();
   return true;
 }
 
-void engine::end(job& j) {
-  if (j.assigned && !may_end(j)) return;
-  detail::operation& op = j.user;
-  session& s = j.owner;
-  const op_kind kind = j.kind();
-  if (kind == op_kind::failed) end_watch(j);
-  if (j.is_setup) end_setup_step(j);
-  if (j.extras && j.extras->formed != nullptr) end_forming(j);
-  if (j.task != nullptr) end_errand(j);
-  const bool is_step = j.as_step != nullptr;
-  if (is_step) {
-    end_step(*j.as_step, j.failure);
-  } else if (j.failure) {
-    op.result = core::within(to_string(kind), j.failure);
+void engine::end(op_state& state) {
+  if (state.offloaded && !may_end(state)) return;
+  detail::operation& op = state.user;
+  comm_state& comm = state.comm;
+  const op_kind kind = state.kind();
+  if (kind == op_kind::failed) end_watch(state);
+  if (state.is_setup) end_setup_step(state);
+  if (state.extras && state.extras->formed != nullptr) end_forming(state);
+  if (state.composed != nullptr) end_composed(state);
+  const bool is_sub_op = state.as_sub_op != nullptr;
+  if (is_sub_op) {
+    end_sub_op(*state.as_sub_op, state.failure);
+  } else if (state.failure) {
+    op.result = core::within(to_string(kind), state.failure);
   }
-  if (j.ticket) j.ticket->target = nullptr;
-  if (j.admitted) admit_next(s);
-  pool_.destroy(j);
-  if (!is_step) conclude(op);
+  if (state.cancellation) state.cancellation->target = nullptr;
+  if (state.admitted) admit_next(comm);
+  pool_.destroy(state);
+  if (!is_sub_op) conclude(op);
   if (is_operation(kind)) {
     --operations_;
-    if (--s.operations == 0 && s.closing) advance_closing(s);
+    if (--comm.operations == 0 && comm.closing) advance_closing(comm);
   }
-  note_idleness();
+  update_idle();
 }
 
 /// In place of a collective that has ended.
-void engine::admit_next(session& s) {
-  if (s.unadmitted.empty()) {
-    --s.running;
+void engine::admit_next(comm_state& comm) {
+  if (comm.unadmitted.empty()) {
+    --comm.running;
     return;
   }
-  job& next = s.unadmitted.front();
-  s.unadmitted.pop_front();
+  op_state& next = comm.unadmitted.front();
+  comm.unadmitted.pop_front();
   next.admitted = true;
-  node_.make_ready(next);
+  protocol_.make_ready(next);
 }
 
 bool engine::busy() const {
   if (failure_) return false;
-  return operations_ > 0 || !jobs_.empty() || linger_until_.has_value() || node_.owes_receipts() ||
-         is_behind();
+  return operations_ > 0 || !deadlines_.empty() || linger_until_.has_value() ||
+         protocol_.has_acks_due() || is_behind();
 }
 
 core::time_point engine::next_deadline() const {
-  auto next = jobs_.empty() ? linger_until_.value_or(core::never) : jobs_.begin()->due;
+  auto next = deadlines_.empty() ? linger_until_.value_or(core::never) : deadlines_.begin()->due;
   // A short step is alone, and does not poll the backend.
-  if (backend_ && stepping_.op == nullptr) next = std::min(next, backend_->next_poll());
+  if (backend_ && fast_op_.op == nullptr) next = std::min(next, backend_->next_poll());
   // Nothing signals that a socket has drained.
-  const bool draining = !delivering_.empty() || (stage_ == stage::leaving && !node_.has_output());
+  const bool draining =
+      !delivering_.empty() || (stage_ == stage::leaving && !protocol_.has_output());
   return draining ? std::min(next, next_check_) : next;
 }
 
@@ -435,21 +446,21 @@ void engine::wake() {
 }
 
 void engine::stop() {
-  if (failure_) return discard_jobs();
-  settle_short_step();
+  if (failure_) return discard_ops();
+  leave_fast_path();
   schedule_all({});
-  const auto left = [](const job& j) {
-    return error(errc::closed, fmt::format("rank {} has left", j.rank()), {j.rank()});
+  const auto left = [](const op_state& state) {
+    return error(errc::closed, fmt::format("rank {} has left", state.rank()), {state.rank()});
   };
   // All are cancelled before any is waited for, since one may be queued behind another.
   if (backend_) backend_->collect_finished();
-  for (job& j : jobs_) {
-    if (!j.assigned) continue;
-    node_.fail(j, left(j));
-    backend_->recall(*j.assigned, false);
+  for (op_state& state : deadlines_) {
+    if (!state.offloaded) continue;
+    protocol_.fail(state, left(state));
+    backend_->cancel_and_release(*state.offloaded, false);
   }
-  while (!jobs_.empty()) evict(*jobs_.begin(), left(*jobs_.begin()));
-  while (!groups_.empty()) sweeping_.empty() ? close_family(groups_.front()) : sweep_sessions();
+  while (!deadlines_.empty()) fail_and_wait(*deadlines_.begin(), left(*deadlines_.begin()));
+  while (!groups_.empty()) sweeping_.empty() ? close_family(groups_.front()) : sweep_comms();
   close_links();
 }
 

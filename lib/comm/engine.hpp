@@ -5,19 +5,19 @@
 #include <memory>
 #include <span>
 
-#include "comm/job.hpp"
+#include "comm/fast_path.hpp"
 #include "comm/link_set.hpp"
+#include "comm/op_state.hpp"
 #include "comm/operation_list.hpp"
 #include "comm/records.hpp"
-#include "comm/shortcut.hpp"
 #include "core/poller.hpp"
 #include "core/pool.hpp"
 #include "cpu/algorithm.hpp"
-#include "cpu/short_step.hpp"
+#include "cpu/fast_path.hpp"
 #include "link/arena.hpp"
 #include "link/local.hpp"
-#include "mesh/node.hpp"
-#include "observe/monitor.hpp"
+#include "mesh/protocol.hpp"
+#include "observe/reporter.hpp"
 
 namespace convene::comm {
 
@@ -32,7 +32,7 @@ struct engine_settings {
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
   std::uint64_t id = 0;                      ///< The world's.
   std::optional<int> cuda_device;
-  std::shared_ptr<observe::monitor> monitor;  ///< Null unless something observes operations.
+  std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
 };
 
 /// One rank of a world, and of every communicator that comes from it: takes operations from their
@@ -44,14 +44,14 @@ class engine final : public core::poller {
   /// `exception` if that cannot open the world.
   static std::shared_ptr<engine> create(const asio::any_io_executor& executor,
                                         const engine_settings& settings,
-                                        std::shared_ptr<backend> mover,
+                                        std::shared_ptr<backend> data_backend,
                                         std::shared_ptr<link::local_hub> hub,
                                         std::span<const int> local_peers);
 
   engine(const asio::any_io_executor& executor, const engine_settings& settings);
   ~engine() override;
 
-  link::endpoint& endpoint() noexcept { return node_; }
+  link::endpoint& endpoint() noexcept { return protocol_; }
   void add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers);
   void set_arena(const std::shared_ptr<link::arena>& own) noexcept { arena_ = own; }
 
@@ -75,36 +75,37 @@ class engine final : public core::poller {
   bool has_users_backend() const noexcept { return backend_name_.has_value(); }
 
   /// Call once.
-  std::shared_ptr<session> open_world();
+  std::shared_ptr<comm_state> open_world();
 
   // Any thread may call these, for a session that it has yet to release.
 
   /// Takes ownership of `op`.
-  void start(const std::shared_ptr<session>& s, detail::operation& op,
+  void start(const std::shared_ptr<comm_state>& comm, detail::operation& op,
              asio::cancellation_slot slot);
 
   /// Takes ownership of `op`, and runs it as an errand whose script is `make(errand&)`; unless
   /// `shortcut` does all that there is to do.
-  template <class Make, class Shortcut = no_shortcut>
-  void start_errand(session& s, detail::operation& op, asio::cancellation_slot slot, Make make,
-                    Shortcut shortcut = {}) {
-    if (stopped() || is_inherited()) return turn_away(op);
-    submit([this, &s, &op, ticket = initiate(s, op, slot), make = std::move(make),
-            shortcut]() mutable {
-      if (!take_on(s, op)) return;
-      if (ticket && detail::was_abandoned(op)) return cancel_at_start(s, op, std::ref(make));
-      if (op.args.opts.timeout && op.args.opts.timeout->count() <= 0) read_what_has_come();
-      const attempt outcome = s.closing ? attempt::needs_errand : shortcut(node_);
-      if (outcome == attempt::done) {
+  template <class Make, class FastPath = no_fast_path>
+  void start_composed(comm_state& comm, detail::operation& op, asio::cancellation_slot slot,
+                      Make make, FastPath fast_path = {}) {
+    if (stopped() || is_inherited()) return fail_unusable(op);
+    submit([this, &comm, &op, cancellation = initiate(comm, op, slot), make = std::move(make),
+            fast_path]() mutable {
+      if (!register_op(comm, op)) return;
+      if (cancellation && detail::was_dropped(op)) return cancel_at_start(comm, op, std::ref(make));
+      if (op.args.opts.timeout && op.args.opts.timeout->count() <= 0) drain_links();
+      const fast_result outcome =
+          comm.closing ? fast_result::needs_slow_path : fast_path(protocol_);
+      if (outcome == fast_result::done) {
         conclude(op);
-      } else if (outcome == attempt::needs_frames && is_unoccupied() && !op.args.opts.timeout) {
-        put_off(s, op, std::move(ticket),
-                pool_.make<put_off_errand_of<Make, Shortcut>>(std::move(make), shortcut));
-      } else if (job* j = begin_errand(s, op, std::move(ticket))) {
-        run_errand(*j, make);
+      } else if (outcome == fast_result::needs_frames && is_unoccupied() && !op.args.opts.timeout) {
+        wait_on_fast_path(comm, op, std::move(cancellation),
+                          pool_.make<fast_path_op_of<Make, FastPath>>(std::move(make), fast_path));
+      } else if (op_state* state = begin_composed(comm, op, std::move(cancellation))) {
+        run_composed(*state, make);
       }
       links_.write();
-      if (node_.has_writers()) note_idleness();
+      if (protocol_.has_writers()) update_idle();
     });
   }
 
@@ -113,14 +114,14 @@ class engine final : public core::poller {
 
   /// Runs `work(mesh::node&)` under the lock, outside any errand, unless the engine has failed.
   template <class Work>
-  void attend(Work work) {
+  void with_protocol(Work work) {
     if (has_failed()) return;
     submit([this, work = std::move(work)]() mutable {
       if (failure_) return;
-      settle_short_step();
-      work(node_);
+      leave_fast_path();
+      work(protocol_);
       links_.write();
-      note_idleness();
+      update_idle();
     });
   }
 
@@ -145,13 +146,14 @@ class engine final : public core::poller {
   }
 
   /// For a call that cannot start: the context has been destroyed, or this is a forked child.
-  void turn_away(detail::completion& call) const;
+  void fail_unusable(detail::completion& call) const;
 
-  std::shared_ptr<session> open_lane(const std::shared_ptr<session>& parent, std::uint64_t id);
-  void abort(const std::shared_ptr<session>& s, error cause);
+  std::shared_ptr<comm_state> open_lane(const std::shared_ptr<comm_state>& parent,
+                                        std::uint64_t id);
+  void abort(const std::shared_ptr<comm_state>& comm, error cause);
 
   /// The last handle has gone: leave once the operations have ended.
-  void release(const std::shared_ptr<session>& s);
+  void release(const std::shared_ptr<comm_state>& comm);
 
   // engine_inspection.cpp. Any thread may call these.
 
@@ -166,13 +168,13 @@ class engine final : public core::poller {
   void add_source(std::weak_ptr<operation_source> newcomer) { sources_.add(std::move(newcomer)); }
 
  private:
-  friend class errand;
+  friend class composed_op;
 
   /// What becomes of a failed errand's steps that a backend has committed to.
-  enum class force {
-    none,          // They are left to finish.
-    interruption,  // They fail, which breaks their group.
-    eviction,      // The same, and they are waited for.
+  enum class cancel_mode {
+    graceful,        // They are left to finish.
+    abort,           // They fail, which breaks their group.
+    abort_and_wait,  // The same, and they are waited for.
   };
 
   enum class stage {
@@ -184,39 +186,39 @@ class engine final : public core::poller {
   // Each operation passes these three, of which the first is outside the lock.
 
   /// Gives the ticket, if there is a slot. It leaves a failure in `op.result`, for `take_on`.
-  std::shared_ptr<cancel_ticket> initiate(const session& s, detail::operation& op,
-                                          asio::cancellation_slot& slot) noexcept try {
-    if (settings_.monitor) [[unlikely]]
-      if (!op.args.unseen) settings_.monitor->start(op, describe(s, op));
-    return slot.is_connected() ? connect_ticket(slot) : nullptr;
+  std::shared_ptr<cancel_state> initiate(const comm_state& comm, detail::operation& op,
+                                         asio::cancellation_slot& slot) noexcept try {
+    if (settings_.reporter) [[unlikely]]
+      if (!op.args.internal) settings_.reporter->start(op, describe(comm, op));
+    return slot.is_connected() ? connect_slot(slot) : nullptr;
   } catch (const std::bad_alloc&) {
     op.result = core::out_of_memory();
     return nullptr;
   }
 
   /// Returns false if the engine has failed, and so has the operation.
-  bool take_on(session& s, detail::operation& op) {
-    operations_in_hand_.push(op);
-    if (!op.args.unseen) outcomes_.started.add();
+  bool register_op(comm_state& comm, detail::operation& op) {
+    user_ops_.push(op);
+    if (!op.args.internal) outcomes_.started.add();
     if (failure_ || op.result) [[unlikely]] {
       fail_at_start(op);
       return false;
     }
-    settle_short_step();
+    leave_fast_path();
     if (is_behind()) [[unlikely]]
-      bring_up_to_date(s);
-    if (op.observed != nullptr && !s.closing) [[unlikely]]
-      op.observed->operation.sequence = place_of(s, op.args.kind);
+      bring_up_to_date(comm);
+    if (op.observed != nullptr && !comm.closing) [[unlikely]]
+      op.observed->operation.sequence = sequence_of(comm, op.args.kind);
     return true;
   }
 
   void conclude(detail::operation& op) noexcept {
-    operations_in_hand_.erase(op);
-    if (!op.args.unseen) outcomes_.count_end(op.result);
+    user_ops_.erase(op);
+    if (!op.args.internal) outcomes_.count_end(op.result);
     complete(op);
   }
 
-  bool is_behind() const noexcept { return node_.is_behind() || !sweeping_.empty(); }
+  bool is_behind() const noexcept { return protocol_.is_behind() || !sweeping_.empty(); }
   bool has_failed() const noexcept { return has_failed_.load(std::memory_order_relaxed); }
 
   // engine.cpp: the loop, and operations.
@@ -228,128 +230,130 @@ class engine final : public core::poller {
   void wake() override;
   void stop() override;
 
-  void begin(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
+  void begin(comm_state& comm, detail::operation& op, std::shared_ptr<cancel_state>&& cancellation,
              std::shared_ptr<const backends::preparation>&& prepared = {});
-  job& make_job(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
-  void launch(job& j, const mesh::signature& sig, core::time_point started);
-  void begin_collective(job& j, const mesh::signature& sig);
-  void begin_transfer(job& j, const mesh::signature& sig);
-  bool poll_short_step();
-  void end_without_job(session& s, detail::operation& op);
-  void settle_short_step();
-  void refuse(job& j, const error& cause);
-  void run(job& j);
-  bool advance_jobs();
-  void advance(job& j);
-  void fail_with(job& j, const std::exception_ptr& thrown);
+  op_state& make_state(comm_state& comm, detail::operation& op,
+                       std::shared_ptr<cancel_state>&& cancellation);
+  void launch(op_state& state, const mesh::signature& sig, core::time_point started);
+  void begin_collective(op_state& state, const mesh::signature& sig);
+  void begin_point_to_point(op_state& state, const mesh::signature& sig);
+  bool poll_cpu_fast_path();
+  void end_fast(comm_state& comm, detail::operation& op);
+  void leave_fast_path();
+  void fail_unstarted(op_state& state, const error& cause);
+  void run(op_state& state);
+  bool advance_ready();
+  void advance(op_state& state);
+  void fail_with(op_state& state, const std::exception_ptr& thrown);
   void check_links(core::time_point now);
   bool read_outside_poll();
-  void end(job& j);
-  void admit_next(session& s);
+  void end(op_state& state);
+  void admit_next(comm_state& comm);
 
   // engine_interruption.cpp: deadlines and cancellation.
 
-  std::shared_ptr<cancel_ticket> connect_ticket(asio::cancellation_slot& slot);
-  void drop_deadline(job& j) { move_deadline(j, core::never); }
-  void move_deadline(job& j, core::time_point deadline);
-  void schedule(job& j, core::time_point now);
+  std::shared_ptr<cancel_state> connect_slot(asio::cancellation_slot& slot);
+  void drop_deadline(op_state& state) { move_deadline(state, core::never); }
+  void move_deadline(op_state& state, core::time_point deadline);
+  void schedule(op_state& state, core::time_point now);
   void schedule_all(core::time_point now, std::size_t most = SIZE_MAX);
-  void abandon(const cancel_ticket& ticket);
-  std::vector<int> late_ranks(job& j);
-  void expire(job& j);
-  void interrupt(job& j, const error& cause);
-  void evict(job& j, const error& cause);
+  void cancel_dropped(const cancel_state& cancellation);
+  std::vector<int> late_ranks(op_state& state);
+  void time_out(op_state& state);
+  void fail_op(op_state& state, const error& cause);
+  void fail_and_wait(op_state& state, const error& cause);
 
   // engine_failure.cpp: an exception, after which nothing that the engine knows can be trusted.
   void fail(const error& cause) noexcept override;
   void fail_at_start(detail::operation& op) noexcept;
-  void recall_from_backend() noexcept;
-  void discard_jobs() noexcept;
-  static void discard(session& s) noexcept;
+  void cancel_offloaded() noexcept;
+  void discard_ops() noexcept;
+  static void discard(comm_state& comm) noexcept;
 
   // engine_errands.cpp
-  job* begin_errand(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket);
-  bool is_unoccupied() const noexcept { return operations_ == 0 && node_is_quiet(); }
-  bool node_is_quiet() const noexcept {
-    return !node_.has_ready() && !node_.has_loans() && !is_behind();
+  op_state* begin_composed(comm_state& comm, detail::operation& op,
+                           std::shared_ptr<cancel_state>&& cancellation);
+  bool is_unoccupied() const noexcept { return operations_ == 0 && protocol_is_quiet(); }
+  bool protocol_is_quiet() const noexcept {
+    return !protocol_.has_ready() && !protocol_.has_remote_reads() && !is_behind();
   }
-  void cancel_at_start(session& s, detail::operation& op,
-                       const std::function<errand::task(errand&)>& make);
-  void put_off(session& s, detail::operation& op, std::shared_ptr<cancel_ticket>&& ticket,
-               put_off_errand& later);
-  bool poll_shortcut();
-  void begin_put_off();
-  void read_what_has_come();
-  void send_receipts() {
-    if (node_.owes_receipts()) flush_receipts();
+  void cancel_at_start(comm_state& comm, detail::operation& op,
+                       const std::function<composed_op::task(composed_op&)>& make);
+  void wait_on_fast_path(comm_state& comm, detail::operation& op,
+                         std::shared_ptr<cancel_state>&& cancellation, fast_path_op& waiting);
+  bool poll_composed_fast_path();
+  void begin_slow_composed();
+  void drain_links();
+  void send_acks() {
+    if (protocol_.has_acks_due()) flush_acks();
   }
-  void flush_receipts();
-  job& make_errand(job& j, core::time_point started = core::never);
+  void flush_acks();
+  op_state& make_composed(op_state& state, core::time_point started = core::never);
   template <class Make>
-  void run_errand(job& j, Make& make) {
-    j.task->script_ = make(*j.task);
-    j.task->script_.start();
-    if (j.task->script_.done()) advance_errand(j);
+  void run_composed(op_state& state, Make& make) {
+    state.composed->body_ = make(*state.composed);
+    state.composed->body_.start();
+    if (state.composed->body_.done()) advance_composed(state);
   }
-  job& make_step_job(session& s, step& begun);
-  void begin_step(session& s, step& begun, step_terms terms);
-  std::shared_ptr<session> open_inner(session& s);
-  void advance_errand(job& j);
-  void call_off(job& j, const error& cause, force how);
-  bool awaits_outcome(job& j, const error& cause, force how);
-  void halt(job& j, const error& cause, force how);
-  std::vector<int> awaited_by(job& j);
-  void end_errand(job& j);
-  static void end_step(step& ended, const error& failure);
+  op_state& make_sub_op_state(comm_state& comm, sub_op& begun);
+  void begin_sub_op(comm_state& comm, sub_op& begun, sub_op_options extra);
+  std::shared_ptr<comm_state> open_private_lane(comm_state& comm);
+  void advance_composed(op_state& state);
+  void fail_composed(op_state& state, const error& cause, cancel_mode mode);
+  bool awaits_outcome(op_state& state, const error& cause, cancel_mode mode);
+  void cancel(op_state& state, const error& cause, cancel_mode mode);
+  std::vector<int> awaited_by(op_state& state);
+  void end_composed(op_state& state);
+  static void end_sub_op(sub_op& ended, const error& failure);
 
   // engine_delegation.cpp: operations that a backend carries out.
   std::shared_ptr<const backends::preparation> prepare_for_gpu(
-      const session& s, detail::operation& op) const noexcept;
-  void delegate(job& j);
-  void attach_backend(session& s);
+      const comm_state& comm, detail::operation& op) const noexcept;
+  void offload(op_state& state);
+  void attach_backend(comm_state& comm);
   bool poll_backend();
-  bool may_end(job& j);
-  void await_gpu(const cancel_ticket& ticket);
-  backends::hold hold_of(job& j);
-  void hurry(job& j);
+  bool may_end(op_state& state);
+  void await_gpu(const cancel_state& cancellation);
+  backends::buffer_use buffer_use_of(op_state& state);
+  void expedite(op_state& state);
 
   // engine_gpu_setup.cpp: a group's NCCL communicator coming and going.
-  void begin_gpu_setup(session& s);
-  bool is_set_up_for(job& j);
-  void end_setup_step(job& j);
-  void abandon_broken_groups();
+  void begin_gpu_setup(comm_state& comm);
+  bool is_set_up_for(op_state& state);
+  void end_setup_step(op_state& state);
+  void abort_broken_groups();
 
   // engine_sessions.cpp: communicators coming and going.
-  std::shared_ptr<session> make_group(const mesh::lane& l, std::uint64_t id) const;
+  std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
   void catch_up();
-  void enrol(const std::shared_ptr<session>& s, mesh::lane& l);
-  void begin_forming(job& j);
-  void end_forming(job& j);
-  void begin_watch(job& j);
-  void end_watch(job& j);
-  void break_family(session& s, const error& cause);
-  void begin_close(job& j);
-  void close_family(session& s);
-  void sweep_lanes(session& s);
-  void sweep_sessions();
-  void inherit(session& s);
-  void bring_up_to_date(session& s);
-  void advance_closing(session& s);
-  void await_delivery(job& j);
+  void add_comm(const std::shared_ptr<comm_state>& comm, mesh::context& ctx);
+  void begin_forming(op_state& state);
+  void end_forming(op_state& state);
+  void begin_watch(op_state& state);
+  void end_watch(op_state& state);
+  void abort_family(comm_state& comm, const error& cause);
+  void begin_close(op_state& state);
+  void close_family(comm_state& comm);
+  void sweep_lanes(comm_state& comm);
+  void sweep_comms();
+  void inherit(comm_state& comm);
+  void bring_up_to_date(comm_state& comm);
+  void advance_closing(comm_state& comm);
+  void await_delivery(op_state& state);
   void advance_delivery(core::time_point now);
   bool has_delivered() const noexcept;
-  void note_idleness();
+  void update_idle();
   void close_links();
 
   const engine_settings settings_;
   core::pool pool_;
-  mesh::node node_;
+  mesh::protocol protocol_;
   link_set links_;
-  cpu::short_step short_step_;
+  cpu::fast_path cpu_fast_path_;
   cpu::algorithms algorithms_;
-  std::shared_ptr<backends::device_backend> gpu_;           // The backend, if it is one.
-  std::unique_ptr<backends::dispatcher> backend_;           // Until the links close.
-  std::unique_ptr<backends::attachment> world_attachment_;  // Until the world is opened.
+  std::shared_ptr<backends::device_backend> gpu_;         // The backend, if it is one.
+  std::unique_ptr<backends::dispatcher> backend_;         // Until the links close.
+  std::unique_ptr<backends::group_handle> world_handle_;  // Until the world is opened.
   std::optional<std::string> backend_name_;
   std::vector<std::string_view> link_names_;  // By peer.
   std::vector<int> hosts_;
@@ -358,32 +362,33 @@ class engine final : public core::poller {
   /// The operation that is in the short step, or is an errand that has been put off. It has no job.
   struct {
     detail::operation* op = nullptr;
-    session* owner = nullptr;
-    std::shared_ptr<cancel_ticket> ticket;
+    comm_state* comm = nullptr;
+    std::shared_ptr<cancel_state> cancellation;
     core::time_point started;
-    put_off_errand* later = nullptr;
-  } stepping_;
+    fast_path_op* composed = nullptr;
+  } fast_op_;
 
-  mesh::list<session, in_family> groups_;         // The sessions that are not lanes.
-  core::sorted<job> jobs_;                        // By when they are due.
-  mesh::list<job, in_engine> all_jobs_;           // Oldest first, whatever state they are in.
-  operation_list operations_in_hand_;             // Likewise; all but the errands' steps.
-  mesh::list<session, mesh::in_sweep> sweeping_;  // Those with lanes that have yet to hear of them.
+  mesh::list<comm_state, in_family> groups_;  // The sessions that are not lanes.
+  core::sorted<op_state> deadlines_;          // By when they are due.
+  mesh::list<op_state, in_engine> states_;    // Oldest first, whatever state they are in.
+  operation_list user_ops_;                   // Likewise; all but the errands' steps.
+  mesh::list<comm_state, mesh::in_sweep>
+      sweeping_;  // Those with lanes that have yet to hear of them.
   // Jobs with the default timeout get their deadline between turns, and most end before that.
-  mesh::list<job, in_unscheduled> unscheduled_;
+  mesh::list<op_state, in_unscheduled> unscheduled_;
   // Closers whose sessions have left. Those with the same members are delivered in order.
-  std::map<const mesh::group*, mesh::list<job, in_session>> delivering_;
+  std::map<const mesh::group*, mesh::list<op_state, in_comm>> delivering_;
   std::size_t operations_ = 0;  // The sum of the sessions'.
   outcome_counts outcomes_;
   source_list sources_;
   unsigned lanes_opened_ = 0;
-  unsigned reads_put_off_ = 0;
-  unsigned loans_put_off_ = 0;
+  unsigned reads_skipped_ = 0;
+  unsigned remote_reads_skipped_ = 0;
   bool batch_is_full_ = false;  // An errand has given the loop back.
   bool in_sweep_ = false;
   bool has_local_peers_ = false;
-  std::size_t excursions_ = 0;  // How many errands are calling something outside the lock.
-  error failure_;               // Once it is set, there are no links and nothing begins.
+  std::size_t upcalls_ = 0;  // How many errands are calling something outside the lock.
+  error failure_;            // Once it is set, there are no links and nothing begins.
   std::atomic<bool> has_failed_{false};
 
   stage stage_ = stage::open;

@@ -12,9 +12,9 @@ namespace convene::comm {
 namespace {
 
 /// Whether another rank may have its result already, so that it must not be reported as failed.
-bool has_taken_effect(const job& j) noexcept {
-  if (j.task != nullptr) return j.task->past_recall;
-  return j.point_to_point() && j.home == nullptr && !j.failure;
+bool has_taken_effect(const op_state& state) noexcept {
+  if (state.composed != nullptr) return state.composed->irrevocable;
+  return state.point_to_point() && state.ctx == nullptr && !state.failure;
 }
 
 }  // namespace
@@ -24,14 +24,14 @@ void engine::fail(const error& cause) noexcept {
     failure_ = cause;
     stage_ = stage::closed;
     unwatch_all();
-    if (cause == errc::limit_exceeded) links_.write_last({.type = mesh::frame_type::exhausted});
+    if (cause == errc::limit_exceeded) links_.write_last({.type = mesh::frame_type::out_of_memory});
     links_.clear();
-    if (stepping_.later != nullptr) stepping_.later->destroy(pool_);
-    stepping_ = {};
-    if (backend_) recall_from_backend();
+    if (fast_op_.composed != nullptr) fast_op_.composed->destroy(pool_);
+    fast_op_ = {};
+    if (backend_) cancel_offloaded();
   }
   // The last excursion calls this again. Until then a user's function may be using its errand.
-  if (excursions_ == 0) discard_jobs();
+  if (upcalls_ == 0) discard_ops();
 }
 
 /// A collective that cannot even start has no place in the order, so no later one may run.
@@ -40,41 +40,41 @@ void engine::fail_at_start(detail::operation& op) noexcept {
   fail(std::exchange(op.result, {}));
 }
 
-void engine::recall_from_backend() noexcept {
+void engine::cancel_offloaded() noexcept {
   core::retry_allocation([this] {
-    for (const session& s : groups_) {
-      if (gpu_ && s.attached) gpu_->abandon(s.id);
+    for (const comm_state& comm : groups_) {
+      if (gpu_ && comm.backend_group) gpu_->abort(comm.id);
     }
     // All are cancelled before any is waited for, since one may be queued behind another.
     for (const bool wait : {false, true}) {
-      for (job& j : all_jobs_) {
-        if (!j.assigned || (j.home == nullptr && !j.failure)) continue;
-        j.failure = failure_;
-        backend_->recall(*j.assigned, wait);
+      for (op_state& state : states_) {
+        if (!state.offloaded || (state.ctx == nullptr && !state.failure)) continue;
+        state.failure = failure_;
+        backend_->cancel_and_release(*state.offloaded, wait);
       }
     }
   });
 }
 
-void engine::discard_jobs() noexcept {
+void engine::discard_ops() noexcept {
   // Newest first, since a step uses what its errand keeps.
-  while (!all_jobs_.empty()) {
-    job& j = all_jobs_.back();
-    if (j.ticket) j.ticket->target = nullptr;
+  while (!states_.empty()) {
+    op_state& state = states_.back();
+    if (state.cancellation) state.cancellation->target = nullptr;
     detail::operation* const succeeded =
-        j.as_step == nullptr && has_taken_effect(j) ? &j.user : nullptr;
-    if (j.task != nullptr) pool_.destroy(*j.task);
-    pool_.destroy(j);
+        state.as_sub_op == nullptr && has_taken_effect(state) ? &state.user : nullptr;
+    if (state.composed != nullptr) pool_.destroy(*state.composed);
+    pool_.destroy(state);
     if (succeeded != nullptr) conclude(*succeeded);
   }
   delivering_.clear();
   while (!groups_.empty()) discard(groups_.front());
   backend_.reset();
-  node_.clear();
+  protocol_.clear();
   pool_.trim();
 
-  while (!operations_in_hand_.empty()) {
-    detail::operation& op = operations_in_hand_.oldest();
+  while (!user_ops_.empty()) {
+    detail::operation& op = user_ops_.oldest();
     if (op.args.kind == detail::op_kind::failed) {
       result_of<error>(op) = failure_;
     } else {
@@ -84,15 +84,15 @@ void engine::discard_jobs() noexcept {
   }
 }
 
-void engine::discard(session& s) noexcept {
-  const std::shared_ptr<session> alive = std::move(s.self);
-  while (!s.lanes.empty()) discard(s.lanes.front());
-  mesh::unlink<in_family>(s);
-  mesh::unlink<mesh::in_sweep>(s);
-  s.closing = true;
-  s.lane = nullptr;
-  s.attached.reset();
-  s.give_back_id();
+void engine::discard(comm_state& comm) noexcept {
+  const std::shared_ptr<comm_state> alive = std::move(comm.self);
+  while (!comm.lanes.empty()) discard(comm.lanes.front());
+  mesh::unlink<in_family>(comm);
+  mesh::unlink<mesh::in_sweep>(comm);
+  comm.closing = true;
+  comm.ctx = nullptr;
+  comm.backend_group.reset();
+  comm.give_back_id();
 }
 
 }  // namespace convene::comm

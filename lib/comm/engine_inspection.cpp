@@ -14,32 +14,35 @@ counters engine::totals() const noexcept {
   c.failed = outcomes_.failed.get();
   c.succeeded = outcomes_.succeeded.get();
   c.started = outcomes_.started.get();
-  c.messages_sent = node_.totals().messages_sent.get();
-  c.bytes_sent = node_.totals().bytes_sent.get();
-  c.bytes_received = node_.totals().bytes_received.get();
+  c.messages_sent = protocol_.totals().messages_sent.get();
+  c.bytes_sent = protocol_.totals().bytes_sent.get();
+  c.bytes_received = protocol_.totals().bytes_received.get();
   return c;
 }
 
 std::vector<operation_record> engine::pending_operations(std::size_t most) {
-  const auto start_of = [](const job* j) {
-    return j->user.observed != nullptr ? j->user.observed->operation.started : j->began;
+  const auto start_of = [](const op_state* state) {
+    return state->user.observed != nullptr ? state->user.observed->operation.started : state->began;
   };
   std::vector<operation_record> records;
   submit_and_wait([&] {
     if (failure_) return;
-    settle_short_step();
+    leave_fast_path();
     schedule_all(core::clock::now());
-    std::vector<job*> oldest;
-    for (job& j : jobs_) {
-      if (j.is_users()) oldest.push_back(&j);
+    std::vector<op_state*> oldest;
+    for (op_state& state : deadlines_) {
+      if (state.is_users()) oldest.push_back(&state);
     }
-    keep_least(oldest, most, [&](const job* j) { return std::tuple(start_of(j), j->place); });
-    for (job* j : oldest) {
-      operation_record& record = records.emplace_back(
-          j->user.observed != nullptr ? j->user.observed->operation : describe(j->owner, j->user));
-      record.sequence = j->place;
-      record.started = start_of(j);
-      record.waiting_for = late_ranks(*j);
+    keep_least(oldest, most, [&](const op_state* state) {
+      return std::tuple(start_of(state), state->collective_number);
+    });
+    for (op_state* state : oldest) {
+      operation_record& record = records.emplace_back(state->user.observed != nullptr
+                                                          ? state->user.observed->operation
+                                                          : describe(state->comm, state->user));
+      record.sequence = state->collective_number;
+      record.started = start_of(state);
+      record.waiting_for = late_ranks(*state);
     }
   });
   for (const std::shared_ptr<operation_source>& g : sources_.present())
@@ -52,12 +55,12 @@ std::vector<operation_record> engine::pending_operations(std::size_t most) {
 }
 
 std::vector<operation_record> engine::recent_operations() const {
-  return settings_.monitor ? settings_.monitor->recent() : std::vector<operation_record>();
+  return settings_.reporter ? settings_.reporter->recent() : std::vector<operation_record>();
 }
 
 void engine::start_elsewhere(detail::completion& call, operation_record described) noexcept {
   try {
-    if (settings_.monitor) settings_.monitor->start(call, std::move(described));
+    if (settings_.reporter) settings_.reporter->start(call, std::move(described));
   } catch (const std::bad_alloc&) {
     run_out_of_memory();
   }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "mesh/lane.hpp"
+#include "mesh/context.hpp"
 
 namespace convene::comm {
 
@@ -20,8 +20,9 @@ constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) n
 }
 
 /// Of a split, a shrink or a plan. Every member of a split or a plan has heard the first open it.
-inline std::uint64_t id_of_group(std::uint64_t world, const mesh::lane& formed) noexcept {
-  return world ^ scramble(formed.agreed_name.value_or(formed.name_by(formed.ranks->peer_of(0))));
+inline std::uint64_t id_of_group(std::uint64_t world, const mesh::context& formed) noexcept {
+  return world ^
+         scramble(formed.agreed_id.value_or(formed.unique_id_from(formed.ranks->peer_of(0))));
 }
 
 }  // namespace convene::comm

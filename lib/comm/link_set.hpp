@@ -7,37 +7,37 @@
 #include <vector>
 
 #include "link/transport.hpp"
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::comm {
 
 /// A rank's transports, as one.
 class link_set {
  public:
-  explicit link_set(mesh::node& node)
-      : node_(node), by_peer_(static_cast<std::size_t>(node.size())) {}
+  explicit link_set(mesh::protocol& protocol)
+      : protocol_(protocol), by_peer_(static_cast<std::size_t>(protocol.size())) {}
 
   void add(std::unique_ptr<link::transport> added, std::span<const int> peers) {
     link::transport* transport = transports_.emplace_back(std::move(added)).get();
     for (const int peer : peers) {
       by_peer_[static_cast<std::size_t>(peer)] = transport;
       link::ring_pair* rings = transport->rings_to(peer);
-      node_.set_link(peer, transport->max_payload(), rings);
+      protocol_.set_link(peer, transport->max_payload(), rings);
       if (rings != nullptr) with_rings_ = transport;
     }
   }
 
   /// Closes every link. After it, the other functions do nothing.
   void clear() noexcept {
-    for (int peer = 0; peer < node_.size(); ++peer) node_.set_link(peer, 0, nullptr);
-    node_.take_ring_use();
+    for (int peer = 0; peer < protocol_.size(); ++peer) protocol_.set_link(peer, 0, nullptr);
+    protocol_.take_ring_use();
     transports_.clear();
   }
 
   /// Call after anything that may have sent.
   bool write() {
-    if (node_.take_ring_use()) with_rings_->announce();
-    return node_.has_writers() && write_queued();
+    if (protocol_.take_ring_use()) with_rings_->announce();
+    return protocol_.has_writers() && write_queued();
   }
 
   bool read() {
@@ -52,7 +52,7 @@ class link_set {
   }
   bool has_delivered_data() {
     return !would_lose(
-        [this](int peer, std::size_t bytes) { return node_.relies_on_last(peer, bytes); });
+        [this](int peer, std::size_t bytes) { return protocol_.relies_on_last(peer, bytes); });
   }
 
   void write_last(const mesh::header& head) noexcept {
@@ -70,15 +70,15 @@ class link_set {
  private:
   bool write_queued() {
     if (transports_.empty()) return false;
-    for (const int peer : node_.new_writers())
+    for (const int peer : protocol_.new_writers())
       by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
-    node_.new_writers().clear();
+    protocol_.new_writers().clear();
     return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
   }
 
   template <class Matters>
   bool would_lose(Matters matters) {
-    for (int peer = 0; peer < node_.size() && !transports_.empty(); ++peer) {
+    for (int peer = 0; peer < protocol_.size() && !transports_.empty(); ++peer) {
       link::transport* t = by_peer_[static_cast<std::size_t>(peer)];
       if (t != nullptr && matters(peer, t->undelivered(peer))) return true;
     }
@@ -93,7 +93,7 @@ class link_set {
     return yes;
   }
 
-  mesh::node& node_;
+  mesh::protocol& protocol_;
   std::vector<std::unique_ptr<link::transport>> transports_;
   std::vector<link::transport*> by_peer_;
   link::transport* with_rings_ = nullptr;

@@ -37,19 +37,19 @@ std::shared_ptr<observe::trace> open_trace(const config& settings) {
   return core::make_fork_safe<observe::trace>(std::move(file), logger_of(settings));
 }
 
-std::shared_ptr<observe::monitor> make_monitor(const config& settings, std::uint64_t world,
-                                               std::shared_ptr<observe::trace> tracing) {
+std::shared_ptr<observe::reporter> make_reporter(const config& settings, std::uint64_t world,
+                                                 std::shared_ptr<observe::trace> tracing) {
   if (settings.flight_recorder > config::max_flight_recorder) {
     core::raise(errc::limit_exceeded, "flight_recorder is {}, but may be at most {}",
                 settings.flight_recorder, config::max_flight_recorder);
   }
   const int row = tracing ? tracing->add_rank(world, settings.name, settings.rank) : 0;
-  observe::audience listeners{.hook = settings.observer,
-                              .tracing = std::move(tracing),
-                              .row = row,
-                              .recent = settings.flight_recorder,
-                              .log = logger_of(settings)};
-  return listeners.empty() ? nullptr : std::make_shared<observe::monitor>(std::move(listeners));
+  observe::sinks sinks{.hook = settings.observer,
+                       .tracing = std::move(tracing),
+                       .row = row,
+                       .recent = settings.flight_recorder,
+                       .log = logger_of(settings)};
+  return sinks.empty() ? nullptr : std::make_shared<observe::reporter>(std::move(sinks));
 }
 
 }  // namespace convene::comm

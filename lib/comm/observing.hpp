@@ -7,7 +7,7 @@
 
 #include <convene/config.hpp>
 
-#include "observe/monitor.hpp"
+#include "observe/reporter.hpp"
 
 namespace convene::comm {
 
@@ -22,7 +22,7 @@ inline core::logger logger_of(const config& settings) {
 std::shared_ptr<observe::trace> open_trace(const config& settings);
 
 /// Null if nothing observes operations. Throws `exception` for a bad setting.
-std::shared_ptr<observe::monitor> make_monitor(const config& settings, std::uint64_t world,
-                                               std::shared_ptr<observe::trace> tracing);
+std::shared_ptr<observe::reporter> make_reporter(const config& settings, std::uint64_t world,
+                                                 std::shared_ptr<observe::trace> tracing);
 
 }  // namespace convene::comm

@@ -30,19 +30,19 @@ std::vector<std::shared_ptr<operation_source>> source_list::present() const {
   return found;
 }
 
-operation_record describe(const session& s, std::string_view name) {
+operation_record describe(const comm_state& comm, std::string_view name) {
   operation_record record;
   record.name = name;
-  record.communicator = s.id;
-  if (s.parent) record.lane = s.number;
-  record.rank = s.ranks->rank();
-  record.world_rank = s.ranks->peer_of(record.rank);
-  record.size = s.ranks->size();
+  record.communicator = comm.id;
+  if (comm.parent) record.lane = comm.number;
+  record.rank = comm.ranks->rank();
+  record.world_rank = comm.ranks->peer_of(record.rank);
+  record.size = comm.ranks->size();
   return record;
 }
 
-operation_record describe(const session& s, const detail::operation& op) {
-  operation_record record = describe(s, to_string(op.args.kind));
+operation_record describe(const comm_state& comm, const detail::operation& op) {
+  operation_record record = describe(comm, to_string(op.args.kind));
   if (names_a_peer(op.args.kind) && op.args.peer >= 0) record.peer = op.args.peer;
   record.tag = op.args.opts.tag;
   record.bytes = op.bytes();

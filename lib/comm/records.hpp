@@ -11,7 +11,7 @@
 #include <convene/detail/operation.hpp>
 #include <convene/observer.hpp>
 
-#include "comm/session.hpp"
+#include "comm/comm_state.hpp"
 #include "core/counter.hpp"
 
 namespace convene::comm {
@@ -53,14 +53,15 @@ class source_list {
 };
 
 /// Under the engine's lock: the place that an operation would take among the collectives of `s`.
-inline std::optional<std::uint64_t> place_of(const session& s, detail::op_kind kind) noexcept {
+inline std::optional<std::uint64_t> sequence_of(const comm_state& comm,
+                                                detail::op_kind kind) noexcept {
   const bool takes_one = is_collective(kind) || kind >= detail::op_kind::broadcast_bundle;
-  return takes_one && s.lane != nullptr ? std::optional(s.lane->started) : std::nullopt;
+  return takes_one && comm.ctx != nullptr ? std::optional(comm.ctx->started) : std::nullopt;
 }
 
 // These fill in what is known at initiation. Any thread may call them.
-operation_record describe(const session& s, std::string_view name);
-operation_record describe(const session& s, const detail::operation& op);
+operation_record describe(const comm_state& comm, std::string_view name);
+operation_record describe(const comm_state& comm, const detail::operation& op);
 
 /// Keeps the `most` that are least, in order.
 template <class T, class Key>

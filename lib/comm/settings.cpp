@@ -5,10 +5,10 @@
 
 #include <convene/backend.hpp>
 
+#include "bootstrap/environment.hpp"
 #include "comm/observing.hpp"
 #include "core/environment.hpp"
 #include "core/failure.hpp"
-#include "rendezvous/environment.hpp"
 
 namespace convene {
 namespace {
@@ -80,17 +80,17 @@ config::config() = default;
 
 config config::from_environment() {
   config settings;
-  const rendezvous::placement place = rendezvous::read_placement(max_size);
+  const bootstrap::placement place = bootstrap::read_placement(max_size);
   settings.rank = place.rank;
   settings.size = place.size;
   // Ranks on several hosts would each wait at their own loopback. The caller may yet set one.
   settings.host = core::read_text("MASTER_ADDR").value_or(place.spread ? "" : settings.host);
   settings.port =
       static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));
-  settings.attempt = rendezvous::read_attempt(place.size);
+  settings.attempt = bootstrap::read_attempt(place.size);
   settings.job = core::read_text("CONVENE_JOB").value_or("");
-  settings.secret = rendezvous::read_secret();
-  settings.security = rendezvous::read_security();
+  settings.secret = bootstrap::read_secret();
+  settings.security = bootstrap::read_security();
   settings.network_interface = core::read_text("CONVENE_INTERFACE").value_or("");
   settings.cudart_library = core::read_text("CONVENE_CUDART").value_or("");
   settings.nccl_library = core::read_text("CONVENE_NCCL").value_or("");

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 #include "mesh/group.hpp"
 
@@ -15,7 +15,7 @@ class split_table {
   split_table(const mesh::group& parent, int color, int key);
 
   /// The all-gather that fills it in.
-  const detail::request& gathering() const noexcept { return gathering_; }
+  const detail::op_args& gathering() const noexcept { return gathering_; }
 
   /// The peers with this rank's color, by key and then by rank; none if the color is negative.
   std::vector<int> members(const mesh::group& parent) const;
@@ -28,7 +28,7 @@ class split_table {
 
   row own_;
   std::vector<row> rows_;
-  detail::request gathering_;
+  detail::op_args gathering_;
 };
 
 }  // namespace convene::comm

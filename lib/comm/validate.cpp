@@ -8,8 +8,8 @@
 namespace convene::comm {
 namespace {
 
+using detail::op_args;
 using detail::op_kind;
-using detail::request;
 
 template <class... Args>
 error invalid(fmt::format_string<Args...> format, Args&&... args) {
@@ -52,7 +52,7 @@ error check_pieces(std::size_t whole, std::string_view whole_name, std::size_t p
 }
 
 /// For a rank that uses both buffers.
-error check_sizes(const request& args, std::size_t rank, std::size_t size) {
+error check_sizes(const op_args& args, std::size_t rank, std::size_t size) {
   const std::size_t in = args.in.count;
   const std::size_t out = args.out.count;
   switch (args.kind) {
@@ -81,7 +81,7 @@ error check_sizes(const request& args, std::size_t rank, std::size_t size) {
 }
 
 /// Where the input starts, in bytes from the output, if the operation is done in place.
-std::optional<std::int64_t> in_place_offset(const request& args, std::size_t rank) noexcept {
+std::optional<std::int64_t> in_place_offset(const op_args& args, std::size_t rank) noexcept {
   switch (args.kind) {
     case op_kind::all_reduce:
     case op_kind::reduce:
@@ -102,7 +102,7 @@ std::optional<std::int64_t> in_place_offset(const request& args, std::size_t ran
   }
 }
 
-error check_overlap(const request& args, std::size_t rank) {
+error check_overlap(const op_args& args, std::size_t rank) {
   const auto in = reinterpret_cast<std::uintptr_t>(args.in.data);
   const auto out = reinterpret_cast<std::uintptr_t>(args.out.data);
   if (args.in.count == 0 || args.out.count == 0 || in + args.in.bytes() <= out ||
@@ -129,7 +129,7 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 
 }  // namespace
 
-error validate(const request& args, int rank, int size, bool host_only) {
+error validate(const op_args& args, int rank, int size, bool host_only) {
   if (!moves_data(args.kind)) return {};
   if (args.lacks_counts) return core::out_of_memory();
   if (args.peer < 0 || args.peer >= size) {
@@ -156,7 +156,7 @@ error validate(const request& args, int rank, int size, bool host_only) {
   return is_reduction(args.kind) ? kernels::check_reduction(args.in.type, args.opts.op) : error();
 }
 
-mesh::signature signature_of(const request& args, int rank) noexcept {
+mesh::signature signature_of(const op_args& args, int rank) noexcept {
   const op_kind kind = args.kind;
   mesh::signature sig{.kind = kind == op_kind::recv ? op_kind::send : kind};
   if (args.reads_input(rank) && !args.in.omitted()) {

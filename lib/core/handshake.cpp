@@ -17,9 +17,9 @@ constexpr std::size_t greeting_bytes = challenge_bytes + 8 + 1 + 8;
 handshake::handshake(credentials own, const nonce& fresh)
     : own_(std::move(own)), nonce_(fresh), next_(step::greeting) {}
 
-handshake::handshake(credentials own, const nonce& fresh, introduction self)
+handshake::handshake(credentials own, const nonce& fresh, identity self)
     : own_(std::move(own)), nonce_(fresh), caller_(self), next_(step::challenge) {
-  transcript_ = opening() + encoder().put(own_.meeting).put(self.use).put(self.caller).bytes();
+  transcript_ = opening() + encoder().put(own_.bootstrap_id).put(self.use).put(self.caller).bytes();
   output_ = transcript_;
 }
 
@@ -54,10 +54,10 @@ void handshake::receive_opening(std::string_view message) {
   const auto has_secret = in.get<std::uint8_t>();
   in.take(sizeof(nonce));
   if (listening) {
-    known = in.get<std::uint64_t>() == own_.meeting && known;
+    known = in.get<std::uint64_t>() == own_.bootstrap_id && known;
     caller_ = {.use = in.get<purpose>(), .caller = in.get<std::uint64_t>()};
   }
-  if (!known || !in.ok() || has_secret > 1 || caller_.use > purpose::lifeline) {
+  if (!known || !in.ok() || has_secret > 1 || caller_.use > purpose::keepalive) {
     state_ = status::stranger;
     return;
   }

@@ -23,17 +23,17 @@ struct credentials {
   /// Names the listener, so that a proof made for one is worth nothing at another. It is not sent.
   std::string audience;
   /// Tells a caller who has come to the wrong place from one who has the wrong secret.
-  std::uint64_t meeting = 0;
+  std::uint64_t bootstrap_id = 0;
   /// Whether rank 0 has made the secret up, for a group that was given none.
   bool is_made_up = false;
 
   bool was_given_secret() const noexcept { return !secret.empty() && !is_made_up; }
 };
 
-enum class purpose : std::uint8_t { messages, lifeline };
+enum class purpose : std::uint8_t { messages, keepalive };
 
 /// What a caller says about its connection. The proofs cover it.
-struct introduction {
+struct identity {
   purpose use = purpose::messages;
   std::uint64_t caller = 0;
 };
@@ -56,7 +56,7 @@ class handshake {
   handshake(credentials own, const nonce& fresh);
 
   /// The caller's end.
-  handshake(credentials own, const nonce& fresh, introduction self);
+  handshake(credentials own, const nonce& fresh, identity self);
 
   status state() const noexcept { return state_; }
 
@@ -70,7 +70,7 @@ class handshake {
   void receive(std::string_view message);
 
   /// To be believed only once `proved`.
-  const introduction& caller() const noexcept { return caller_; }
+  const identity& caller() const noexcept { return caller_; }
 
   /// Once `proved`: a key that only these two ends have, for this connection alone.
   std::string session_key() const;
@@ -86,7 +86,7 @@ class handshake {
 
   credentials own_;
   nonce nonce_;
-  introduction caller_;
+  identity caller_;
   step next_;
   status state_ = status::unfinished;
   std::string transcript_;

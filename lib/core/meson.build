@@ -4,11 +4,11 @@ engine_sources += files(
   'error.cpp',
   'failure.cpp',
   'fork.cpp',
-  'lifelines.cpp',
-  'lineage.cpp',
+  'keepalives.cpp',
   'log.cpp',
   'pending.cpp',
   'poller.cpp',
+  'process_info.cpp',
   'spin_policy.cpp',
   'tcp_state.cpp',
   'text.cpp',
@@ -17,8 +17,8 @@ engine_sources += files(
 )
 
 bootstrap_sources += files(
+  'acceptor.cpp',
   'environment.cpp',
-  'gate.cpp',
   'handshake.cpp',
   'hmac.cpp',
   'net.cpp',

@@ -53,20 +53,20 @@ descriptor listen(const stream_endpoint& endpoint) {
   return listener;
 }
 
-stream adopt(const asio::any_io_executor& executor, descriptor socket, int family) {
-  stream adopted(executor, {family, 0}, socket.get());
+stream_socket adopt(const asio::any_io_executor& executor, descriptor socket, int family) {
+  stream_socket adopted(executor, {family, 0}, socket.get());
   socket.release();
   asio::error_code already_reset;
   if (family != AF_UNIX) adopted.set_option(tcp::no_delay(true), already_reset);
   return adopted;
 }
 
-asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds patience) {
+asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::nanoseconds timeout) {
   const int family = endpoint.protocol().family();
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  stream socket = adopt(executor, open_socket(family), family);
+  stream_socket socket = adopt(executor, open_socket(family), family);
   const auto [failed] =
-      co_await socket.async_connect(endpoint, asio::cancel_after(patience, asio::as_tuple));
+      co_await socket.async_connect(endpoint, asio::cancel_after(timeout, asio::as_tuple));
   if (failed == asio::error::operation_aborted) throw std::system_error(asio::error::timed_out);
   if (failed) throw std::system_error(failed);
   // Dialling a local port that nobody listens on yet can draw that same port, and succeed.
@@ -85,11 +85,11 @@ bool stays_on_host(int socket) {
   return far.is_loopback() || far == local_endpoint(socket).address();
 }
 
-asio::awaitable<void> write_all(stream& socket, std::string_view bytes) {
+asio::awaitable<void> write_all(stream_socket& socket, std::string_view bytes) {
   co_await asio::async_write(socket, asio::buffer(bytes));
 }
 
-asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size) {
+asio::awaitable<std::string> read_exactly(stream_socket& socket, std::size_t size) {
   constexpr std::size_t piece = std::size_t{64} << 10;
   std::string bytes;
   while (bytes.size() < size) {
@@ -100,13 +100,13 @@ asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size) {
   co_return bytes;
 }
 
-void write_now(stream& socket, std::string_view bytes) noexcept {
+void write_now(stream_socket& socket, std::string_view bytes) noexcept {
   if (socket.is_open() && !bytes.empty())
     send(socket.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-asio::awaitable<std::string> introduce(stream& socket, const credentials& own, introduction self,
-                                       std::string whom) {
+asio::awaitable<std::string> authenticate(stream_socket& socket, const credentials& own,
+                                          identity self, std::string whom) {
   handshake exchange(own, random_value<nonce>(), self);
   while (exchange.wanted() > 0) {
     const std::string output = exchange.take_output();

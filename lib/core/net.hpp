@@ -17,7 +17,7 @@ namespace convene::core {
 using tcp = asio::ip::tcp;
 
 /// A TCP or Unix socket, and its address.
-using stream = asio::generic::stream_protocol::socket;
+using stream_socket = asio::generic::stream_protocol::socket;
 using stream_endpoint = asio::generic::stream_protocol::endpoint;
 
 /// "127.0.0.1:80" or "[::1]:80".
@@ -28,10 +28,10 @@ std::string to_string(const tcp::endpoint& endpoint);
 descriptor listen(const stream_endpoint& endpoint);
 
 /// Takes over a socket that is connected, or is about to be.
-stream adopt(const asio::any_io_executor& executor, descriptor socket, int family);
+stream_socket adopt(const asio::any_io_executor& executor, descriptor socket, int family);
 
 /// `patience` is for a host that does not answer.
-asio::awaitable<stream> dial(stream_endpoint endpoint, std::chrono::nanoseconds patience);
+asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::nanoseconds timeout);
 
 tcp::endpoint local_endpoint(int socket);
 tcp::endpoint remote_endpoint(int socket);
@@ -39,19 +39,19 @@ tcp::endpoint remote_endpoint(int socket);
 /// Whether a TCP connection's packets never leave this host's kernel.
 bool stays_on_host(int socket);
 
-asio::awaitable<void> write_all(stream& socket, std::string_view bytes);
+asio::awaitable<void> write_all(stream_socket& socket, std::string_view bytes);
 
 /// It holds little more memory than the bytes that have arrived.
-asio::awaitable<std::string> read_exactly(stream& socket, std::size_t size);
+asio::awaitable<std::string> read_exactly(stream_socket& socket, std::size_t size);
 
 /// For last words: writes what fits without waiting, and ignores errors.
-void write_now(stream& socket, std::string_view bytes) noexcept;
+void write_now(stream_socket& socket, std::string_view bytes) noexcept;
 
 /// Takes the caller's part in a `handshake`, and returns its `session_key`. Throws `exception`
 /// (`unauthorized`), which calls the listener `whom`, if the secrets differ; and another
 /// `std::system_error` for any other failure.
-asio::awaitable<std::string> introduce(stream& socket, const credentials& own, introduction self,
-                                       std::string whom);
+asio::awaitable<std::string> authenticate(stream_socket& socket, const credentials& own,
+                                          identity self, std::string whom);
 
 /// The `unauthorized` error for a caller whose handshake with `whom` ended so.
 error refusal(handshake::status outcome, std::string_view whom);

@@ -12,11 +12,11 @@
 namespace convene::detail {
 namespace {
 
-thread_local bool abandoning = false;
+thread_local bool dropping = false;
 
 }  // namespace
 
-bool is_abandoning() noexcept { return abandoning; }
+bool is_dropping() noexcept { return dropping; }
 
 bool pause_for_memory(int tries) noexcept {
   if (tries > 100) return false;
@@ -24,10 +24,10 @@ bool pause_for_memory(int tries) noexcept {
   return true;
 }
 
-bool was_abandoned(const completion& call) noexcept {
+bool was_dropped(const completion& call) noexcept {
   const eager_link link = call.eager();
   const auto state = link.is_last_step ? nullptr : link.state.lock();
-  return state && state->abandoned();
+  return state && state->dropped();
 }
 
 /// One handler that waits for some operations.
@@ -124,11 +124,11 @@ void pending_state::cancel(asio::cancellation_type type) {
   if (!ended_) signal_.emit(type);
 }
 
-void pending_state::abandon() {
-  abandoned_.store(true);
-  const bool outer = std::exchange(abandoning, true);
+void pending_state::cancel_on_drop() {
+  dropped_.store(true);
+  const bool outer = std::exchange(dropping, true);
   cancel(asio::cancellation_type::terminal);
-  abandoning = outer;
+  dropping = outer;
 }
 
 bool pending_state::add(std::shared_ptr<pending_wait> wait) {
@@ -186,7 +186,7 @@ void pending_state::drop() noexcept {
 
 pending_claim make_claim(std::shared_ptr<pending_state> state) {
   pending_state* claimed = state.get();
-  return {claimed, [state = std::move(state)](pending_state* p) { p->abandon(); }};
+  return {claimed, [state = std::move(state)](pending_state* p) { p->cancel_on_drop(); }};
 }
 
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {

@@ -14,12 +14,12 @@ namespace {
 using namespace std::chrono_literals;
 
 // With the last step's overrun, a turn holds the thread for about 200 µs.
-constexpr auto turn_length = 150us;
+constexpr auto time_slice_length = 150us;
 // A guest's coroutine takes several handlers for each step, and each waits for a turn to end.
-constexpr auto shared_turn_length = 25us;
+constexpr auto shared_slice_length = 25us;
 
 // An idle turn gives other handlers the thread; coming back costs under 1 µs.
-constexpr auto idle_turn_length = 10us;
+constexpr auto idle_slice_length = 10us;
 // Waking from sleep costs about 12 µs, so a deadline that is nearer than this is polled for.
 constexpr auto shortest_sleep = 20us;
 // Reading the clock costs more than a poll that finds nothing.
@@ -140,20 +140,21 @@ void poller::resume(Reset reset) {
     return;
   }
   reset();
-  turn();
+  run_time_slice();
 }
 
 /// Entered with the lock, and releases it.
-void poller::turn() {
+void poller::run_time_slice() {
   unlocker held{this};
   if (stopped() || (first_finished_ == nullptr && !busy())) return;
-  if (asleep_) rouse();
+  if (asleep_) mark_active();
   const time_point start = clock::now();
   time_point now = start;
-  if (std::exchange(roused_, false)) last_progress_ = now;
+  if (std::exchange(active_, false)) last_progress_ = now;
   guard([&] { tick(now); });
 
-  for (int idle_polls = 0; now - start < (has_guests() ? shared_turn_length : turn_length);) {
+  for (int idle_polls = 0;
+       now - start < (has_other_work() ? shared_slice_length : time_slice_length);) {
     if (first_finished_ != nullptr) {
       if (++handlers_since_poll_ > max_handlers_in_a_row) {
         handlers_since_poll_ = 0;
@@ -170,8 +171,8 @@ void poller::turn() {
       if (++idle_polls < polls_per_clock_read && spin_.is_fresh(now - last_progress_)) continue;
       idle_polls = 0;
       now = clock::now();
-      if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_turn_length) break;
-      if (has_guests()) break;
+      if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_slice_length) break;
+      if (has_other_work()) break;
       continue;
     }
     now = last_progress_ = clock::now();
@@ -202,7 +203,7 @@ bool poller::idle_step(time_point now) {
   if (!busy()) return false;
   const spin_policy::step step = spin_.next(last_progress_, now);
   if (step == spin_policy::step::sleep && (!spins_ || next_deadline() > now + shortest_sleep)) {
-    if (!guard([this] { sleep(); })) rouse();
+    if (!guard([this] { sleep(); })) mark_active();
     return false;
   }
   if (step != spin_policy::step::poll) spin_.yield(now);
@@ -210,8 +211,8 @@ bool poller::idle_step(time_point now) {
 }
 
 /// Something has happened, so the spinning starts afresh.
-void poller::rouse() {
-  roused_ = true;
+void poller::mark_active() {
+  active_ = true;
   if (std::exchange(asleep_, false)) wake();
 }
 
@@ -255,23 +256,23 @@ void poller::cancel_waits() {
 /// Whoever lets go of the lock sees to it that work has a turn or a sleep, and idleness neither.
 void poller::unlock() {
   do {
-    if (lock_.run_deferred()) rouse();
-    if (stopped() || asleep_ || turn_posted_) continue;
+    if (lock_.run_deferred()) mark_active();
+    if (stopped() || asleep_ || slice_posted_) continue;
     if (first_finished_ == nullptr && !busy()) {
       cancel_waits();
       continue;
     }
-    post_turn();
+    post_time_slice();
   } while (!lock_.try_unlock());
 }
 
-void poller::post_turn() noexcept {
+void poller::post_time_slice() noexcept {
   const auto post = [this] {
     asio::post(executor_, [self = shared_from_this()] {
-      self->resume([p = self.get()] { p->turn_posted_ = false; });
+      self->resume([p = self.get()] { p->slice_posted_ = false; });
     });
   };
-  turn_posted_ = true;
+  slice_posted_ = true;
   // Failing frees memory, but its handlers need a turn all the same.
   if (!guard(post)) retry_allocation(post);
 }

@@ -65,7 +65,7 @@ class poller : public std::enable_shared_from_this<poller> {
     if (is_inherited()) return;
     if (lock_.try_lock()) {
       const unlocker held{this};
-      rouse();
+      mark_active();
       guard(work);
     } else if (lock_.defer([this, later = std::move(work)]() mutable { guard(later); })) {
       unlock();
@@ -74,7 +74,9 @@ class poller : public std::enable_shared_from_this<poller> {
 
   /// From any thread: counts those who have work of their own on the executor, in many short
   /// handlers. While there are any, turns are short, and an idle one ends at once.
-  void count_guests(int change) noexcept { guests_.fetch_add(change, std::memory_order_relaxed); }
+  void count_other_work(int change) noexcept {
+    other_work_.fetch_add(change, std::memory_order_relaxed);
+  }
 
   /// As `submit`, but returns only when `work` has run.
   void submit_and_wait(const std::function<void()>& work);
@@ -154,13 +156,13 @@ class poller : public std::enable_shared_from_this<poller> {
 
   template <class Reset>
   void resume(Reset reset);
-  bool has_guests() const noexcept { return guests_.load(std::memory_order_relaxed) > 0; }
-  void turn();
+  bool has_other_work() const noexcept { return other_work_.load(std::memory_order_relaxed) > 0; }
+  void run_time_slice();
   bool guarded_poll() noexcept;
   bool call_next_handler();
   bool idle_step(time_point now);
-  void post_turn() noexcept;
-  void rouse();
+  void post_time_slice() noexcept;
+  void mark_active();
   void sleep();
   void cancel_waits();
   void unlock();
@@ -169,7 +171,7 @@ class poller : public std::enable_shared_from_this<poller> {
   service* service_ = nullptr;
   std::optional<process_stamp> maker_;
   std::atomic<bool> stopped_{false};
-  std::atomic<int> guests_{0};
+  std::atomic<int> other_work_{0};
   combining_lock lock_;
 
   detail::completion* first_finished_ = nullptr;
@@ -184,9 +186,9 @@ class poller : public std::enable_shared_from_this<poller> {
   int handlers_since_poll_ = 0;
   spin_policy spin_;
   bool spins_ = false;
-  bool turn_posted_ = false;
+  bool slice_posted_ = false;
   bool asleep_ = false;
-  bool roused_ = false;
+  bool active_ = false;
 };
 
 }  // namespace convene::core

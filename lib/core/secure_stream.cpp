@@ -88,7 +88,7 @@ asio::awaitable<void> secure_stream::flush() {
   while (true) {
     if (const asio::error_code failed = write_some()) throw std::system_error(failed);
     if (unsent_.empty()) co_return;
-    co_await socket_.async_wait(stream::wait_write);
+    co_await socket_.async_wait(stream_socket::wait_write);
   }
 }
 

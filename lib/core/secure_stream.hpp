@@ -14,10 +14,10 @@ namespace convene::core {
 class secure_stream {
  public:
   /// `key` is the handshake's `session_key`.
-  secure_stream(stream socket, tls_session::role own, std::string key) noexcept
+  secure_stream(stream_socket socket, tls_session::role own, std::string key) noexcept
       : socket_(std::move(socket)), role_(own), key_(std::move(key)) {}
 
-  stream& socket() noexcept { return socket_; }
+  stream_socket& socket() noexcept { return socket_; }
 
   /// Starts TLS, unless both ends find that the connection stays on their host.
   asio::awaitable<void> negotiate();
@@ -37,7 +37,7 @@ class secure_stream {
   void take_records();
   asio::error_code write_some() noexcept;
 
-  stream socket_;
+  stream_socket socket_;
   tls_session::role role_;
   std::string key_;
   std::unique_ptr<tls_session> tls_;

@@ -13,15 +13,15 @@ using namespace std::chrono_literals;
 // A peer that is running answers within this, so a system call would only add latency.
 constexpr std::chrono::nanoseconds quick_answer = 4us;
 // A yield that takes this long has run another rank, which then has use for every idle moment.
-constexpr auto shortest_handover = 1500ns;
-constexpr auto longest_handover = 50us;
+constexpr auto shortest_switch = 1500ns;
+constexpr auto longest_switch = 50us;
 // One that takes this long has run a thread that keeps the core for its time slice.
 constexpr auto time_slice = 600us;
 // The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
 constexpr std::chrono::nanoseconds first_pause = 16ms;
 constexpr std::chrono::nanoseconds longest_pause = 256ms;
 // So many quicker handovers between two slow yields mean that it is ranks that share the core.
-constexpr unsigned handovers_of_ranks = 4;
+constexpr unsigned switches_of_ranks = 4;
 // A spin that ends in sleep wastes about four times what one that is answered saves. Past the limit
 // of such debt, only one wait in so many spins, to see whether the peer still needs this very core.
 constexpr unsigned cost_of_futile_spin = 4;
@@ -59,13 +59,13 @@ void spin_policy::yield(time_point now) noexcept {
 
 void spin_policy::note_yield(time_point left, time_point back) noexcept {
   const auto away = back - left;
-  crowded_ = away > shortest_handover && away < longest_handover;
+  crowded_ = away > shortest_switch && away < longest_switch;
   if (away < time_slice) {
-    if (away > shortest_handover) ++handovers_;
+    if (away > shortest_switch) ++switches_;
     return;
   }
   // One slow yield among many quick ones is only noise.
-  if (std::exchange(handovers_, 0) >= handovers_of_ranks || left - yields_resume_ > 4 * away)
+  if (std::exchange(switches_, 0) >= switches_of_ranks || left - yields_resume_ > 4 * away)
     next_pause_ = 0ns;
   yields_resume_ = back + next_pause_;
   next_pause_ = std::clamp(4 * next_pause_, first_pause, longest_pause);

@@ -14,11 +14,11 @@
 namespace convene::core {
 namespace {
 
-struct exit_gate {
+struct exit_latch {
   /// It is never destroyed, since a thread may outlast the wait.
-  static exit_gate& only() {
-    static exit_gate& gate = *new exit_gate;
-    return gate;
+  static exit_latch& only() {
+    static exit_latch& latch = *new exit_latch;
+    return latch;
   }
 
   static void pass() {
@@ -51,24 +51,24 @@ void run_detached(const char* name, std::function<void()> work) {
 }
 
 std::shared_ptr<void> delay_exit() {
-  exit_gate& gate = exit_gate::only();
-  const std::lock_guard lock(gate.mutex);
-  ++gate.holders;
-  return {&gate, [](exit_gate* held) {
+  exit_latch& latch = exit_latch::only();
+  const std::lock_guard lock(latch.mutex);
+  ++latch.holders;
+  return {&latch, [](exit_latch* held) {
             const std::lock_guard releasing(held->mutex);
             if (--held->holders == 0) held->released.notify_all();
           }};
 }
 
 void await_exit_delays(std::chrono::nanoseconds limit) {
-  exit_gate& gate = exit_gate::only();
-  std::unique_lock lock(gate.mutex);
-  gate.released.wait_for(lock, limit, [&gate] { return gate.holders == 0; });
+  exit_latch& latch = exit_latch::only();
+  std::unique_lock lock(latch.mutex);
+  latch.released.wait_for(lock, limit, [&latch] { return latch.holders == 0; });
 }
 
 void renew_exit_handler() {
-  exit_gate::only();
-  static_cast<void>(std::atexit(exit_gate::pass));
+  exit_latch::only();
+  static_cast<void>(std::atexit(exit_latch::pass));
 }
 
 }  // namespace convene::core

@@ -89,15 +89,15 @@ algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept 
   return choose_direct(group, sig.kind, bytes);
 }
 
-mesh::exchange::lending lending_for(const detail::request& args, int rank) noexcept {
-  using enum mesh::exchange::lending;
+mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept {
+  using enum mesh::operation::exposure;
   // Lent input could be overwritten only after a peer had read it, and taken from that one's cache.
   const auto offset = reinterpret_cast<std::uintptr_t>(args.out.data) -
                       reinterpret_cast<std::uintptr_t>(args.in.data);
   if (is_reduction(args.kind) && args.uses_output(rank) && offset < args.in.bytes()) return none;
   // A fold reads the ring in place, so a system call would save it no copy. And a gather's senders
   // have time to copy, while its root has all the work as it is.
-  return is_reduction(args.kind) || args.kind == op_kind::gather ? from_arena : any;
+  return is_reduction(args.kind) || args.kind == op_kind::gather ? arena_only : any;
 }
 
 algorithms::algorithms() noexcept = default;

@@ -23,7 +23,7 @@ enum class algorithm {
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept;
 
 /// What this rank had best lend. The others need not know.
-mesh::exchange::lending lending_for(const detail::request& args, int rank) noexcept;
+mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept;
 
 /// Starts one rank's collectives.
 class algorithms {

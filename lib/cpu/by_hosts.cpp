@@ -8,15 +8,15 @@ namespace convene::cpu {
 namespace {
 
 /// The call's arguments for one of its stages, which leave an average undivided.
-detail::request stage_of(const call& c) {
-  detail::request args = c.args;
+detail::op_args stage_of(const call& c) {
+  detail::op_args args = c.args;
   if (args.opts.op == reduce_op::average) args.opts.op = reduce_op::sum;
   return args;
 }
 
 task reduce_across(call& c, const host_map& map, gloo_runtime& gloo, std::span<std::byte> share) {
   const std::size_t count = share.size() / size_of(c.type);
-  detail::request args = stage_of(c);
+  detail::op_args args = stage_of(c);
   args.in = {share.data(), count, c.type};
   args.out = {share.data(), count, c.type};
   call across(c, map.counterparts, args);
@@ -28,7 +28,7 @@ task reduce_across(call& c, const host_map& map, gloo_runtime& gloo, std::span<s
 }  // namespace
 
 task reduce_by_hosts(call& c, const host_map& map, gloo_runtime& gloo) {
-  const detail::request args = stage_of(c);
+  const detail::op_args args = stage_of(c);
   call within(c, map.neighbours, args);
   const direct::sharing terms{
       .owners = map.fewest,

@@ -5,42 +5,42 @@
 #include <span>
 #include <utility>
 
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 #include "core/task.hpp"
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::cpu {
 
 /// What an algorithm works with: one operation's checked arguments, and its messages.
 class call {
  public:
-  call(mesh::node& node, mesh::exchange& messages, core::pool& memory,
-       const detail::request& arguments, dtype element) noexcept
+  call(mesh::protocol& protocol, mesh::operation& messages, core::pool& memory,
+       const detail::op_args& arguments, dtype element) noexcept
       : args(arguments),
         type(element),
-        rank(messages.home->ranks->rank()),
-        size(messages.home->ranks->size()),
+        rank(messages.ctx->ranks->rank()),
+        size(messages.ctx->ranks->size()),
         pool(memory),
-        node_(node),
-        exchange_(messages) {}
+        protocol_(protocol),
+        op_(messages) {}
 
   /// A stage of `whole` among some of its ranks, this one included, which it numbers afresh.
-  call(call& whole, std::span<const int> members, const detail::request& arguments) noexcept
+  call(call& whole, std::span<const int> members, const detail::op_args& arguments) noexcept
       : args(arguments),
         type(whole.type),
         rank(place_among(members, whole.rank)),
         size(static_cast<int>(members.size())),
         pool(whole.pool),
-        node_(whole.node_),
-        exchange_(whole.exchange_),
+        protocol_(whole.protocol_),
+        op_(whole.op_),
         whole_(whole),
         members_(members) {}
 
   call(const call&) = delete;
   call& operator=(const call&) = delete;
 
-  const detail::request& args;
+  const detail::op_args& args;
   const dtype type;
   const int rank;
   const int size;
@@ -52,24 +52,24 @@ class call {
     return place < 0 ? place + size : place - (place >= size ? size : 0);
   }
 
-  void send(mesh::transfer& t, int peer, std::span<const std::byte> data) {
-    node_.send(exchange_, t, in_whole(peer), data);
+  void send(mesh::request& req, int peer, std::span<const std::byte> data) {
+    protocol_.send(op_, req, in_whole(peer), data);
   }
 
-  void receive(mesh::transfer& t, int peer, std::span<std::byte> data,
+  void receive(mesh::request& req, int peer, std::span<std::byte> data,
                mesh::consumer* sink = nullptr) {
-    node_.receive(exchange_, t, in_whole(peer), data, sink);
+    protocol_.receive(op_, req, in_whole(peer), data, sink);
   }
 
-  int other_end(const mesh::transfer& t) const noexcept {
-    return members_.empty() ? t.rank : place_among(members_, t.rank);
+  int other_end(const mesh::request& req) const noexcept {
+    return members_.empty() ? req.rank : place_among(members_, req.rank);
   }
 
   /// Call before `t` goes away. It is still in use only if an exception is passing, or the rank has
   /// failed. The node then refers to a transfer that has gone, and the call is `torn`.
-  void retire(mesh::transfer& t) noexcept {
-    if (t.done()) return;
-    node_.recall(t);  // Its memory is about to be freed.
+  void retire(mesh::request& req) noexcept {
+    if (req.done()) return;
+    protocol_.cancel_exposure(req);  // Its memory is about to be freed.
     whole_.torn_ = true;
   }
   bool torn() const noexcept { return torn_; }
@@ -80,7 +80,7 @@ class call {
     bool await_ready() const noexcept { return !yield_ && !call_.failed() && call_.wait_is_over(); }
     void await_suspend(std::coroutine_handle<> waiting) const noexcept {
       call_.waiting_ = waiting;
-      if (yield_) call_.node_.make_ready(call_.exchange_);
+      if (yield_) call_.protocol_.make_ready(call_.op_);
     }
     void await_resume() const noexcept {}
 
@@ -92,16 +92,16 @@ class call {
   };
 
   /// Waits until `transfers` are done.
-  awaiter wait(std::span<const mesh::transfer> transfers) noexcept {
-    whole_.awaited_ = transfers;
+  awaiter wait(std::span<const mesh::request> requests) noexcept {
+    whole_.awaited_ = requests;
     return {whole_, false};
   }
 
   /// Gives the loop back for a moment.
   awaiter yield() noexcept { return {whole_, true}; }
 
-  bool past_cache() const noexcept { return exchange_.past_cache; }
-  bool failed() const noexcept { return static_cast<bool>(exchange_.failure); }
+  bool bypass_cache() const noexcept { return op_.bypass_cache; }
+  bool failed() const noexcept { return static_cast<bool>(op_.failure); }
 
   /// Continues the algorithm if what it waits for has happened.
   void advance() {
@@ -122,11 +122,11 @@ class call {
     return awaited_.empty();
   }
 
-  mesh::node& node_;
-  mesh::exchange& exchange_;
+  mesh::protocol& protocol_;
+  mesh::operation& op_;
   call& whole_ = *this;
   std::span<const int> members_;
-  std::span<const mesh::transfer> awaited_;
+  std::span<const mesh::request> awaited_;
   std::coroutine_handle<> waiting_;
   bool torn_ = false;
 };
@@ -135,15 +135,15 @@ class call {
 using task = core::basic_task<call>;
 
 /// The transfers of an algorithm.
-class transfer_array : public core::pooled_array<mesh::transfer> {
+class request_array : public core::pooled_array<mesh::request> {
  public:
-  transfer_array(call& c, int count)
+  request_array(call& c, int count)
       : pooled_array(c.pool, static_cast<std::size_t>(count)), call_(c) {}
-  ~transfer_array() {
-    for (mesh::transfer& t : *this) call_.retire(t);
+  ~request_array() {
+    for (mesh::request& req : *this) call_.retire(req);
   }
 
-  mesh::transfer& at(int index) const noexcept { return (*this)[static_cast<std::size_t>(index)]; }
+  mesh::request& at(int index) const noexcept { return (*this)[static_cast<std::size_t>(index)]; }
 
  private:
   call& call_;

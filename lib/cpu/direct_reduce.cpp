@@ -74,7 +74,7 @@ class share_round {
     }
   }
 
-  std::span<const mesh::transfer> gathered() const noexcept { return gathering_; }
+  std::span<const mesh::request> gathered() const noexcept { return gathering_; }
 
   std::span<std::byte> folded() const noexcept {
     if (result_.empty()) return share_of(call_.args.out, call_.rank);
@@ -93,7 +93,7 @@ class share_round {
   }
 
   core::pooled_array<std::byte> result_;  // For a rank that has no output.
-  transfer_array gathering_;
+  request_array gathering_;
   call& call_;
   std::size_t share_;
   int owners_;
@@ -103,7 +103,7 @@ class share_round {
 task reduce_one_segment(call& c, std::size_t total) {
   fold_step step(c, gets_result(c, c.rank) ? total : 0);
   post_segment(c, step, 0, total);
-  co_await c.wait(step.transfers());
+  co_await c.wait(step.requests());
   step.finish();
 }
 
@@ -118,11 +118,11 @@ task reduce_segments(call& c, std::size_t total) {
   post_segment(c, *current, 0, segment);
   for (std::size_t offset = segment; offset < total; offset += segment) {
     post_segment(c, *next, offset, segment);
-    co_await c.wait(current->transfers());
+    co_await c.wait(current->requests());
     current->finish();
     std::swap(current, next);
   }
-  co_await c.wait(current->transfers());
+  co_await c.wait(current->requests());
   current->finish();
 }
 
@@ -151,7 +151,7 @@ task reduce_in_shares(call& c, sharing terms) {
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
     co_await c.wait(other->gathered());
     if (chunk + 1 < chunks) other->scatter(chunk + 1);
-    co_await c.wait(current->fold.transfers());
+    co_await c.wait(current->fold.requests());
     current->fold.finish();
     if (terms.meanwhile && !current->folded().empty()) co_await terms.meanwhile(current->folded());
     current->gather();

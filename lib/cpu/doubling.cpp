@@ -12,7 +12,7 @@ using detail::op_kind;
 
 /// What `rank` puts in; or, of a scatter, what it takes out.
 std::size_t block_size(const call& c, int rank) noexcept {
-  const detail::request& args = c.args;
+  const detail::op_args& args = c.args;
   if (args.kind == op_kind::all_gather_v)
     return args.recv_counts[static_cast<std::size_t>(rank)] * size_of(c.type);
   return args.kind == op_kind::scatter ? args.out.bytes() : args.in.bytes();
@@ -65,19 +65,19 @@ void fold_inputs(call& c, const blocks& inputs) {
 void copy_inputs(call& c, const blocks& inputs) {
   const routes all(c);
   for (int rank = 0; rank < c.size; ++rank) {
-    const std::span<std::byte> to = all.of(rank).take.value_or(std::span<std::byte>());
+    const std::span<std::byte> to = all.of(rank).receive.value_or(std::span<std::byte>());
     std::copy_n(inputs.part_of(rank, to.size()), to.size(), to.data());
   }
 }
 
 /// Bruck's all-gather.
 task gather_everywhere(call& c, const blocks& inputs) {
-  const transfer_array transfers(c, 2);
+  const request_array requests(c, 2);
   for (int distance = 1; distance < c.size; distance *= 2) {
     const int count = std::min(distance, c.size - distance);
-    c.send(transfers.at(0), c.ahead(distance), inputs.behind(0, count));
-    c.receive(transfers.at(1), c.ahead(-distance), inputs.behind(distance, count));
-    co_await c.wait(transfers);
+    c.send(requests.at(0), c.ahead(distance), inputs.behind(0, count));
+    c.receive(requests.at(1), c.ahead(-distance), inputs.behind(distance, count));
+    co_await c.wait(requests);
   }
 }
 
@@ -97,7 +97,7 @@ struct subtree {
 
 task gather_at_root(call& c, const blocks& inputs) {
   const subtree tree(c);
-  const transfer_array one(c, 1);
+  const request_array one(c, 1);
   for (int d = 1; d < tree.size; d *= 2) {
     c.receive(one.at(0), c.ahead(-d), inputs.behind(d, tree.size_of_child(d)));
     co_await c.wait(one);
@@ -109,7 +109,7 @@ task gather_at_root(call& c, const blocks& inputs) {
 task scatter_from_root(call& c) {
   const blocks pieces(c);
   const subtree tree(c);
-  const transfer_array one(c, 1);
+  const request_array one(c, 1);
   const std::size_t size = c.args.out.bytes();
   if (tree.to_parent > 0) {
     c.receive(one.at(0), c.ahead(tree.to_parent), pieces.behind(0, tree.size));

@@ -7,10 +7,10 @@ fold_step::fold_step(call& c, std::size_t capacity)
       capacity_(capacity),
       scratch_(c.pool, capacity * static_cast<std::size_t>(c.size - 1)),
       sources_(c.pool, static_cast<std::size_t>(c.size)),
-      transfers_(c, 2 * (c.size - 1)) {}
+      requests_(c, 2 * (c.size - 1)) {}
 
 void fold_step::send(int peer, std::span<const std::byte> data) {
-  if (!data.empty()) call_.send(transfers_.at(index_of(peer)), peer, data);
+  if (!data.empty()) call_.send(requests_.at(index_of(peer)), peer, data);
 }
 
 void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
@@ -19,7 +19,7 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
   folded_ = 0;
   if (own.empty()) return;
   // A message that is already here is consumed as its receive is posted, before the later ones are.
-  for (mesh::transfer& t : receives()) t.moved = 0;
+  for (mesh::request& req : receives()) req.moved = 0;
   for (int step = 1; step < call_.size; ++step) {
     const int peer = call_.ahead(-step);
     call_.receive(receives()[static_cast<std::size_t>(index_of(peer))], peer,
@@ -27,13 +27,13 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
   }
 }
 
-bool fold_step::consume(const mesh::transfer& receive, std::span<const std::byte> bytes) {
+bool fold_step::consume(const mesh::request& receive, std::span<const std::byte> bytes) {
   const std::size_t end = receive.moved + bytes.size();
   if (end <= folded_) return true;  // It was in view when another's came.
-  for (const mesh::transfer& other : receives()) {
+  for (const mesh::request& other : receives()) {
     if (&other != &receive && other.moved < end && other.in_view() == nullptr) return false;
   }
-  for (const mesh::transfer& sent : sends()) {
+  for (const mesh::request& sent : sends()) {
     if (!sent.done() && sent.source == out_ && sent.moved < end) return false;
   }
   fold_to(receive.moved);
@@ -43,7 +43,7 @@ bool fold_step::consume(const mesh::transfer& receive, std::span<const std::byte
 
 void fold_step::finish() { fold_to(own_.size()); }
 
-void fold_step::fold_to(std::size_t end, const mesh::transfer* latest, const std::byte* fresh) {
+void fold_step::fold_to(std::size_t end, const mesh::request* latest, const std::byte* fresh) {
   if (end <= folded_) return;
   for (int r = 0; r < call_.size; ++r) {
     const std::byte*& source = sources_[static_cast<std::size_t>(r)];
@@ -51,9 +51,9 @@ void fold_step::fold_to(std::size_t end, const mesh::transfer* latest, const std
       source = own_.data() + folded_;
       continue;
     }
-    const mesh::transfer& t = receives()[static_cast<std::size_t>(index_of(r))];
-    source =
-        &t == latest ? fresh : (t.in_view() != nullptr ? t.in_view() : scratch_of(r)) + folded_;
+    const mesh::request& req = receives()[static_cast<std::size_t>(index_of(r))];
+    source = &req == latest ? fresh
+                            : (req.in_view() != nullptr ? req.in_view() : scratch_of(r)) + folded_;
   }
   kernels::reduce(call_.type, call_.args.opts.op, call_.size, out_ + folded_, sources_,
                   (end - folded_) / size_of(call_.type));

@@ -20,11 +20,11 @@ class fold_step final : private mesh::consumer {
   void receive(std::span<const std::byte> own, std::byte* out);
 
   /// When these are done, call `finish`.
-  std::span<const mesh::transfer> transfers() const noexcept { return transfers_; }
+  std::span<const mesh::request> requests() const noexcept { return requests_; }
   void finish();
 
  private:
-  bool consume(const mesh::transfer& receive, std::span<const std::byte> bytes) override;
+  bool consume(const mesh::request& receive, std::span<const std::byte> bytes) override;
 
   /// Peers are kept in ring order, starting after this rank.
   int index_of(int peer) const noexcept {
@@ -33,22 +33,20 @@ class fold_step final : private mesh::consumer {
   std::byte* scratch_of(int peer) const noexcept {
     return scratch_.data() + static_cast<std::size_t>(index_of(peer)) * capacity_;
   }
-  std::span<mesh::transfer> sends() const noexcept {
-    return transfers_.first(transfers_.size() / 2);
-  }
-  std::span<mesh::transfer> receives() const noexcept {
-    return transfers_.last(transfers_.size() / 2);
+  std::span<mesh::request> sends() const noexcept { return requests_.first(requests_.size() / 2); }
+  std::span<mesh::request> receives() const noexcept {
+    return requests_.last(requests_.size() / 2);
   }
 
   /// Folds up to `end`, reading the part of `latest` from `fresh`.
-  void fold_to(std::size_t end, const mesh::transfer* latest = nullptr,
+  void fold_to(std::size_t end, const mesh::request* latest = nullptr,
                const std::byte* fresh = nullptr);
 
   call& call_;
   std::size_t capacity_;
   core::pooled_array<std::byte> scratch_;
   core::pooled_array<const std::byte*> sources_;
-  transfer_array transfers_;
+  request_array requests_;
   std::span<const std::byte> own_;
   std::byte* out_ = nullptr;
   std::size_t folded_ = 0;

@@ -41,7 +41,7 @@ void set_elements(Options& opts, gloo_session& session, dtype type, const std::b
 
 void reduce_chunk(gloo_session& session, dtype type, const std::byte* in, std::byte* out,
                   std::size_t count) {
-  const detail::request& args = session.operation().args;
+  const detail::op_args& args = session.operation().args;
   if (args.kind == op_kind::reduce) {
     gloo::ReduceOptions opts(session.context());
     set_elements(opts, session, type, in, out, count);
@@ -72,7 +72,7 @@ void convert(gloo_session& session, kernels::fold_function kernel, detail::buffe
 /// 16-bit floats travel as float32, so that they are rounded only once.
 void reduction(gloo_session& session) {
   const call& c = session.operation();
-  const detail::request& args = c.args;
+  const detail::op_args& args = c.args;
   const bool half = kernels::is_half(c.type);
   const bool gets_result = args.kind == op_kind::all_reduce || c.rank == args.peer;
   const dtype wide = half ? dtype::float32 : c.type;
@@ -102,7 +102,7 @@ void barrier(gloo_session& session) {
 }
 
 void broadcast(gloo_session& session) {
-  const detail::request& args = session.operation().args;
+  const detail::op_args& args = session.operation().args;
   gloo::BroadcastOptions opts(session.context());
   opts.setOutput<std::byte>(session.buffer(args.out.data, args.out.bytes()));
   opts.setRoot(args.peer);
@@ -111,7 +111,7 @@ void broadcast(gloo_session& session) {
 
 /// In place, as is the next: this rank's piece is there already.
 void all_gather(gloo_session& session) {
-  const detail::request& args = session.operation().args;
+  const detail::op_args& args = session.operation().args;
   gloo::AllgatherOptions opts(session.context());
   opts.setOutput<std::byte>(session.buffer(args.out.data, args.out.bytes()));
   gloo::allgather(opts);
@@ -174,19 +174,19 @@ void all_to_all(gloo_session& session) {
   std::vector<std::int64_t> taken(all.size());
   for (std::size_t peer = 0; peer < all.size(); ++peer) {
     if (std::cmp_equal(peer, c.rank)) continue;
-    given[peer] = std::ssize(all[peer].give.value());
-    taken[peer] = std::ssize(all[peer].take.value());
+    given[peer] = std::ssize(all[peer].send.value());
+    taken[peer] = std::ssize(all[peer].receive.value());
   }
   const route& own = all.of(c.rank);
-  const std::size_t own_bytes = own.give.value().size();
+  const std::size_t own_bytes = own.send.value().size();
   gloo::AlltoallvOptions opts(session.context());
   opts.setInput<std::byte>(
       session.buffer(c.args.in.data, c.args.in.bytes() - own_bytes,
-                     [&](int peer) { return all.of(peer).give.value().data(); }),
+                     [&](int peer) { return all.of(peer).send.value().data(); }),
       std::move(given));
   opts.setOutput<std::byte>(
       session.buffer(c.args.out.data, c.args.out.bytes() - own_bytes,
-                     [&](int peer) { return all.of(peer).take.value().data(); }),
+                     [&](int peer) { return all.of(peer).receive.value().data(); }),
       std::move(taken));
   gloo::alltoallv(opts);
 }

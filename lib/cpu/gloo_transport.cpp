@@ -23,8 +23,8 @@ class mesh_buffer final : public transport::UnboundBuffer {
       : UnboundBuffer(data, bytes), session_(session), locate_(std::move(locate)) {}
 
   ~mesh_buffer() override {
-    for (mesh::transfer& t : sends_) session_.operation().retire(t);
-    for (mesh::transfer& t : receives_) session_.operation().retire(t);
+    for (mesh::request& req : sends_) session_.operation().retire(req);
+    for (mesh::request& req : receives_) session_.operation().retire(req);
   }
 
   void send(int peer, std::uint64_t /*slot*/, std::size_t offset, std::size_t bytes) override {
@@ -55,18 +55,18 @@ class mesh_buffer final : public transport::UnboundBuffer {
             bytes == kUnspecifiedByteCount ? size - offset : bytes};
   }
 
-  bool wait_for_oldest(std::list<mesh::transfer>& transfers, int* peer) {
-    if (transfers.empty()) not_needed("a wait with nothing to wait for");
-    session_.wait(transfers.front());
-    if (peer != nullptr) *peer = session_.operation().other_end(transfers.front());
-    transfers.pop_front();
+  bool wait_for_oldest(std::list<mesh::request>& requests, int* peer) {
+    if (requests.empty()) not_needed("a wait with nothing to wait for");
+    session_.wait(requests.front());
+    if (peer != nullptr) *peer = session_.operation().other_end(requests.front());
+    requests.pop_front();
     return true;
   }
 
   gloo_session& session_;
   gloo_session::locator locate_;
-  std::list<mesh::transfer> sends_;
-  std::list<mesh::transfer> receives_;
+  std::list<mesh::request> sends_;
+  std::list<mesh::request> receives_;
 };
 
 /// The algorithms check that a pair exists, and then use only unbound buffers.
@@ -163,12 +163,12 @@ bool gloo_session::resume() {
   return fiber_->active();
 }
 
-void gloo_session::wait(const mesh::transfer& t) {
-  if (!t.done() || call_.failed()) park(&t);
+void gloo_session::wait(const mesh::request& req) {
+  if (!req.done() || call_.failed()) park(&req);
 }
 
 /// Gloo ignores what a wait returns, so only an exception can stop it.
-void gloo_session::park(const mesh::transfer* awaited) {
+void gloo_session::park(const mesh::request* awaited) {
   awaited_ = awaited;
   fiber_->park();
   if (stopping_) throw stopped();

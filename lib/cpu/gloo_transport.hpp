@@ -50,7 +50,7 @@ class gloo_session {
                                                          locator locate = {});
 
   /// On the fiber: parks it until `t` is done.
-  void wait(const mesh::transfer& t);
+  void wait(const mesh::request& req);
 
   /// On the fiber: gives the loop back for a moment.
   void yield() { park(nullptr); }
@@ -64,13 +64,13 @@ class gloo_session {
   }
 
  private:
-  void park(const mesh::transfer* awaited);
+  void park(const mesh::request* awaited);
 
   gloo_runtime& runtime_;
   call& call_;
   const std::shared_ptr<gloo::Context>& context_;
   std::unique_ptr<fiber> fiber_;
-  const mesh::transfer* awaited_ = nullptr;
+  const mesh::request* awaited_ = nullptr;
   bool stopping_ = false;
 };
 

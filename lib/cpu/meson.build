@@ -4,11 +4,11 @@ traffic_sources += files(
   'direct_move.cpp',
   'direct_reduce.cpp',
   'doubling.cpp',
+  'fast_path.cpp',
   'fiber.cpp',
   'fold_step.cpp',
   'gloo_algorithms.cpp',
   'gloo_transport.cpp',
   'group_facts.cpp',
   'routes.cpp',
-  'short_step.cpp',
 )

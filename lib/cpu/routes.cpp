@@ -14,9 +14,9 @@ constexpr std::size_t short_copy = std::size_t{4} << 10;
 
 /// Hands out a buffer's pieces in rank order: equal ones, or as many elements as `counts` says.
 template <class Byte>
-class cutter {
+class splitter {
  public:
-  cutter(const call& c, const detail::buffer<Byte>& whole, const std::vector<std::size_t>& counts)
+  splitter(const call& c, const detail::buffer<Byte>& whole, const std::vector<std::size_t>& counts)
       : next_(whole.data),
         counts_(counts),
         element_(size_of(c.type)),
@@ -38,7 +38,7 @@ task copy_in_slices(call& c, std::byte* to, std::span<const std::byte> from) {
   for (std::size_t offset = 0; offset < from.size(); offset += slice_bytes) {
     co_await c.yield();
     const auto slice = from.subspan(offset, std::min(slice_bytes, from.size() - offset));
-    if (c.past_cache()) {
+    if (c.bypass_cache()) {
       kernels::copy(to + offset, slice, true);
     } else {
       std::memcpy(to + offset, slice.data(), slice.size());
@@ -49,11 +49,11 @@ task copy_in_slices(call& c, std::byte* to, std::span<const std::byte> from) {
 }  // namespace
 
 routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size)) {
-  const detail::request& args = c.args;
+  const detail::op_args& args = c.args;
   const std::span in(args.in.data, args.in.bytes());
   const std::span out(args.out.data, args.out.bytes());
-  cutter ins(c, args.in, args.send_counts);
-  cutter outs(c, args.out, args.recv_counts);
+  splitter ins(c, args.in, args.send_counts);
+  splitter outs(c, args.out, args.recv_counts);
   const bool is_root = c.rank == args.peer;
 
   for (std::size_t peer = 0; peer < size(); ++peer) {
@@ -61,23 +61,23 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
     const bool to_root = std::cmp_equal(peer, args.peer);
     switch (args.kind) {
       case op_kind::broadcast:
-        if (is_root) r.give = out;
-        if (to_root) r.take = out;
+        if (is_root) r.send = out;
+        if (to_root) r.receive = out;
         break;
       case op_kind::gather:
-        if (to_root) r.give = in;
-        if (is_root) r.take = outs.piece(peer);
+        if (to_root) r.send = in;
+        if (is_root) r.receive = outs.piece(peer);
         break;
       case op_kind::scatter:
-        if (is_root) r.give = ins.piece(peer);
-        if (to_root) r.take = out;
+        if (is_root) r.send = ins.piece(peer);
+        if (to_root) r.receive = out;
         break;
       case op_kind::all_gather:
       case op_kind::all_gather_v:
-        r = {.give = in, .take = outs.piece(peer)};
+        r = {.send = in, .receive = outs.piece(peer)};
         break;
       default:  // An all-to-all; or a barrier, or a reduction by one rank, which are cases of it.
-        r = {.give = ins.piece(peer), .take = outs.piece(peer)};
+        r = {.send = ins.piece(peer), .receive = outs.piece(peer)};
     }
   }
 }
@@ -91,7 +91,7 @@ task copy(call& c, std::byte* to, std::span<const std::byte> from) {
 
 task copy_own(call& c, const routes& all) {
   const route& own = all.of(c.rank);
-  return own.give && own.take ? copy(c, own.take->data(), *own.give) : task();
+  return own.send && own.receive ? copy(c, own.receive->data(), *own.send) : task();
 }
 
 }  // namespace convene::cpu

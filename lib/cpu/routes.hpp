@@ -18,8 +18,8 @@ constexpr bool splits_input(detail::op_kind kind) noexcept {
 
 /// What one rank gives to a peer, and takes from it, in an operation that only moves data.
 struct route {
-  std::optional<std::span<const std::byte>> give;
-  std::optional<std::span<std::byte>> take;
+  std::optional<std::span<const std::byte>> send;
+  std::optional<std::span<std::byte>> receive;
 };
 
 /// The routes of a call, by rank. The rank's own is its local copy.

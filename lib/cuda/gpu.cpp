@@ -38,13 +38,13 @@ void require_shared(cuda_stream stream) {
               "cudaStreamPerThread would mean another thread's stream here");
 }
 
-gpu::visit::visit(const gpu& host) noexcept : gpu_(host) {
+gpu::device_guard::device_guard(const gpu& host) noexcept : gpu_(host) {
   gpu_.context_.get_current(&previous_);
   if (previous_ != gpu_.context_.own) gpu_.context_.set_current(gpu_.context_.own);
   gpu_.api.exchange_capture_mode(&capture_mode_);
 }
 
-gpu::visit::~visit() {
+gpu::device_guard::~device_guard() {
   gpu_.api.exchange_capture_mode(&capture_mode_);
   if (previous_ != gpu_.context_.own) gpu_.context_.set_current(previous_);
 }
@@ -151,7 +151,7 @@ void gpu::require_live(cuda_stream stream) const {
 }
 
 std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) {
-  const visit here(*this);
+  const device_guard here(*this);
   require_shared(stream);
   require_live(stream);
   void* data = nullptr;
@@ -162,7 +162,7 @@ std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) {
       const std::lock_guard lock(mutex_);
       allocations_.erase(reinterpret_cast<std::uintptr_t>(unused));
     }
-    const visit there(*this);
+    const device_guard there(*this);
     if (api.deallocate(unused, stream) != success) api.take_last_error();
   });
   check(api.fill(data, 0, bytes, stream), "cudaMemsetAsync");

@@ -24,12 +24,12 @@ class gpu {
  public:
   /// Lets a thread that is not ours make calls for this GPU. It leaves the thread's current device
   /// as it was, gives no other GPU a context, and spares graphs that are being captured.
-  class visit {
+  class device_guard {
    public:
-    explicit visit(const gpu& host) noexcept;
-    visit(const visit&) = delete;
-    visit& operator=(const visit&) = delete;
-    ~visit();
+    explicit device_guard(const gpu& host) noexcept;
+    device_guard(const device_guard&) = delete;
+    device_guard& operator=(const device_guard&) = delete;
+    ~device_guard();
 
    private:
     const gpu& gpu_;

@@ -17,20 +17,20 @@ namespace convene::graphs {
 struct call;
 
 /// A write or a collective on the driver, which may be reading a call's input or a view of it.
-struct loan : core::hook<loan> {
+struct input_use : core::hook<input_use> {
   /// Gives the operation's slot. `from` is null if the execution has no call here.
   asio::cancellation_slot begin(call* from) noexcept;
 
-  call* lender = nullptr;
-  asio::cancellation_signal recall;
+  call* owner = nullptr;
+  asio::cancellation_signal cancellation;
 };
 
 /// A user's `execute`, `serve` or `close`, until it completes.
 struct call : core::hook<call>, core::sorted_hook {
   friend bool operator<(const call& a, const call& b) noexcept { return a.deadline < b.deadline; }
 
-  void recall(asio::cancellation_type type) {
-    for (loan& l : loans) l.recall.emit(type);
+  void cancel_uses(asio::cancellation_type type) {
+    for (input_use& use : input_uses) use.cancellation.emit(type);
   }
 
   detail::plan_call* user = nullptr;
@@ -39,17 +39,17 @@ struct call : core::hook<call>, core::sorted_hook {
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;
   std::optional<std::uint64_t> execution;
-  core::list<loan, loan> loans;
+  core::list<input_use, input_use> input_uses;
   bool decided = false;  ///< It completes once it has no loans.
   std::shared_ptr<call> self;
 };
 
 /// A plan's calls, by what they wait for and by their deadlines.
-class call_book {
+class call_table {
  public:
   using queue = core::list<call, call>;
 
-  explicit call_book(comm::engine& host) noexcept : host_(host) {}
+  explicit call_table(comm::engine& engine) noexcept : engine_(engine) {}
 
   /// It is in no queue yet.
   call& add(detail::plan_call& user);
@@ -61,7 +61,7 @@ class call_book {
   void fail_all(const error& cause) noexcept;
 
   /// Its operation has ended.
-  void repay(loan& l);
+  void end_use(input_use& use);
 
   bool empty() const noexcept { return all_.empty(); }
   bool has_executions() const noexcept { return !waiting.empty() || !running.empty(); }
@@ -83,7 +83,7 @@ class call_book {
  private:
   static detail::plan_call& remove(call& c) noexcept;
 
-  comm::engine& host_;
+  comm::engine& engine_;
   core::sorted<call> all_;
 };
 

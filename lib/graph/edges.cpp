@@ -6,9 +6,9 @@
 
 namespace convene::graphs {
 
-std::optional<marker> marker::read(const bundle& value) {
+std::optional<error_marker> error_marker::read(const bundle& value) {
   core::decoder in(value.metadata());
-  marker m;
+  error_marker m;
   m.execution = in.get<std::uint64_t>();
   m.why.step = in.get<std::uint64_t>();
   m.why.cause = in.get_error();
@@ -16,7 +16,7 @@ std::optional<marker> marker::read(const bundle& value) {
   return m;
 }
 
-bundle marker::pack() const {
+bundle error_marker::pack() const {
   return bundle().set_metadata(core::encoder().put(execution).put(why.step).put(why.cause).bytes());
 }
 
@@ -27,7 +27,7 @@ intake recycling_intake() {
       });
 }
 
-bundle outlet::pack(tensor value) {
+bundle out_edge::pack(tensor value) {
   if (last.empty() || last.at(0).dtype != value.dtype() || last.at(0).shape != value.shape() ||
       last.on_gpu() != value.device().is_cuda()) {
     last = bundle().add({}, value).manifest();

@@ -29,9 +29,9 @@ struct fault {
 };
 
 /// A write can fail although its reader has the value, so a marker says which execution it is for.
-struct marker {
+struct error_marker {
   /// Empty if it is malformed.
-  static std::optional<marker> read(const bundle& value);
+  static std::optional<error_marker> read(const bundle& value);
   bundle pack() const;
 
   std::uint64_t execution = 0;
@@ -51,18 +51,18 @@ struct edge_end {
   bool busy = false;
 };
 
-struct inlet : edge_end {
+struct in_edge : edge_end {
   asio::cancellation_signal stop;
   bool has_failed = false;  ///< The last read has, so a marker is due.
   bool was_large = false;   ///< The last tensor was, so the next is likely to be.
   bool stopped = false;     ///< This rank has cancelled the read.
 };
 
-struct outlet : edge_end {
+struct out_edge : edge_end {
   bundle pack(tensor value);
 
-  fault marking;  ///< What goes instead of the next tensor.
-  loan lent;
+  fault pending_marker;  ///< What goes instead of the next tensor.
+  input_use input;
   manifest last;  ///< Making one costs more than comparing it.
 };
 

@@ -3,11 +3,11 @@ graph_sources = files(
   'compile.cpp',
   'edges.cpp',
   'graph.cpp',
-  'performer.cpp',
   'plan.cpp',
   'printing.cpp',
   'runner.cpp',
   'runner_executions.cpp',
   'runner_transfers.cpp',
   'schedule.cpp',
+  'task_runner.cpp',
 )

@@ -34,7 +34,7 @@ const asio::any_io_executor& detail::executor_of(const plan_handle& target) noex
 }
 
 void detail::run_out_of_memory(plan_handle& target) noexcept {
-  target.runner->host().run_out_of_memory();
+  target.runner->engine().run_out_of_memory();
 }
 
 void detail::start(plan_handle& target, plan_call& call, const asio::cancellation_slot& slot) {

@@ -10,15 +10,15 @@ namespace convene::detail {
 
 class plan_handle {
  public:
-  explicit plan_handle(graphs::blueprint&& made)
+  explicit plan_handle(graphs::compiled_plan&& made)
       : runner(std::make_shared<graphs::runner>(std::move(made))) {
-    runner->host().add_source(runner);
+    runner->engine().add_source(runner);
   }
   plan_handle(const plan_handle&) = delete;
   plan_handle& operator=(const plan_handle&) = delete;
   ~plan_handle() { runner->release(); }
 
-  static plan make_plan(graphs::blueprint&& made) {
+  static plan make_plan(graphs::compiled_plan&& made) {
     plan p;
     p.handle_ = std::make_shared<plan_handle>(std::move(made));
     return p;

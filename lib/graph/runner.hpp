@@ -10,13 +10,13 @@
 
 #include "graph/calls.hpp"
 #include "graph/edges.hpp"
-#include "graph/performer.hpp"
 #include "graph/schedule.hpp"
+#include "graph/task_runner.hpp"
 
 namespace convene::graphs {
 
 /// What `compile` has worked out on one rank.
-struct blueprint {
+struct compiled_plan {
   graph source;
   int driver = 0;
   cuda_stream stream = nullptr;
@@ -33,15 +33,15 @@ struct blueprint {
 /// collectives and tasks drive. Under its mutex it only starts things, and the only users' code
 /// that it calls is the observer and the log sink.
 class runner final : public std::enable_shared_from_this<runner>,
-                     public performer::client,
+                     public task_runner::client,
                      public comm::operation_source {
  public:
-  explicit runner(blueprint&& given);
+  explicit runner(compiled_plan&& given);
 
   const definition& source() const noexcept { return graph_; }
   int driver() const noexcept { return made_.driver; }
-  comm::engine& host() const noexcept { return *host_; }
-  const asio::any_io_executor& executor() const noexcept { return host_->executor(); }
+  comm::engine& engine() const noexcept { return *engine_; }
+  const asio::any_io_executor& executor() const noexcept { return engine_->executor(); }
 
   // Any thread may call these.
   void start(detail::plan_call& user, asio::cancellation_slot slot);
@@ -61,34 +61,34 @@ class runner final : public std::enable_shared_from_this<runner>,
   };
 
   struct execution {
-    std::vector<cell> cells;  ///< By place.
-    std::size_t chores = 0;   ///< The actions, sends and receives that are left.
-    std::size_t missing = 0;  ///< Outputs.
+    std::vector<cell> cells;      ///< By place.
+    std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
+    std::size_t missing = 0;      ///< Outputs.
     call* caller = nullptr;
     fault cancelled;
   };
 
   enum class watch_state { off, on, stopping };
 
-  class alarm_handler;
+  class timer_handler;
 
   /// Every event comes in here. It clears `ended`, even if it does nothing else.
   template <class Work>
   void enter(Work work, bool* ended = nullptr) {
-    std::vector<tensor> trash;  // Their owners are users' code.
+    std::vector<tensor> garbage;  // Their owners are users' code.
     const std::lock_guard lock(mutex_);
-    if (host_->stopped() || host_->is_inherited()) return;
+    if (engine_->stopped() || engine_->is_inherited()) return;
     if (ended != nullptr) *ended = false;
     try {
-      if (!exhausted_) {
+      if (!out_of_memory_) {
         work();
         settle();
       }
     } catch (const std::bad_alloc&) {
-      exhausted_ = true;
+      out_of_memory_ = true;
     }
-    if (exhausted_) give_up_all();
-    trash.swap(trash_);
+    if (out_of_memory_) fail_all();
+    garbage.swap(garbage_);
   }
 
   /// The handler of an operation that is about to start: `work(arguments...)`, as an event.
@@ -106,36 +106,36 @@ class runner final : public std::enable_shared_from_this<runner>,
   // runner.cpp: users' calls, and the plan's life.
   void settle();
   void accept(call& c);
-  void give_up(call& c, const error& cause);
+  void fail_call(call& c, const error& cause);
   operation_record describe(detail::plan_verb verb, std::size_t bytes) const;
   std::vector<int> late_ranks(const call& c);
-  error lateness(const call& c);
+  error timeout_error(const call& c);
   void end(const error& cause, bool everywhere);
   void finish_ending();
-  void give_up_all() noexcept;
-  void tend_watch();
-  void tend_alarm();
-  void ring(const std::shared_ptr<asio::steady_timer>& timer);
-  void rest();
+  void fail_all() noexcept;
+  void update_watch();
+  void update_timer();
+  void on_timer(const std::shared_ptr<asio::steady_timer>& timer);
+  void go_idle();
   void shut_down(const std::shared_ptr<asio::steady_timer>& timer);
   bool is_driver() const noexcept { return rank_ == made_.driver; }
   bool is_active() const noexcept { return !over_ && (is_driver() || !calls_.serving.empty()); }
   bool needs_watch() const noexcept { return !over_ && (!calls_.empty() || operations_ > 0); }
-  bool needs_alarm() const noexcept { return !calls_.empty() || performing_; }
+  bool needs_timer() const noexcept { return !calls_.empty() || task_running_; }
 
   // runner_executions.cpp: their coming and going, and the steps.
   execution& at(std::uint64_t number);
   std::uint64_t newest() const noexcept { return oldest_ + live_.size(); }
-  void turn_over();
+  void retire_and_admit();
   void admit(call& c);
   void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
   void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
   static tensor take(cell& c);
   fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
-  void answer(execution& x);
+  void complete_call(execution& x);
   void cancel(std::uint64_t number, const error& cause);
   void advance_program();
-  void give_way();
+  void yield();
   void next_action() noexcept;
   void begin_task(execution& x, const schedule::action& a);
   void task_ended(tensor value, error failure, bool fatal) override;
@@ -149,7 +149,7 @@ class runner final : public std::enable_shared_from_this<runner>,
   void open_channels();
   void read_all();
   void read(std::size_t index);
-  bool survives(inlet& in, const error& failure);
+  bool survives(in_edge& in, const error& failure);
   void on_read(std::size_t index, const error& failure, const bundle& value);
   void stop_reading();
   void write(std::size_t index);
@@ -159,17 +159,17 @@ class runner final : public std::enable_shared_from_this<runner>,
   void on_control(const error& failure, const bundle& value);
   void close_channels();
 
-  blueprint made_;
+  compiled_plan made_;
   const definition& graph_;
-  const std::shared_ptr<comm::engine> host_;
+  const std::shared_ptr<comm::engine> engine_;
   const int rank_;
-  const operation_record whereabouts_;  // What its calls' records share.
+  const operation_record record_base_;  // What its calls' records share.
   const schedule schedule_;
   const bool has_a_part_;
 
   std::mutex mutex_;
-  std::vector<tensor> trash_;
-  call_book calls_;
+  std::vector<tensor> garbage_;
+  call_table calls_;
   std::size_t operations_ = 0;  // Those of `then`.
 
   std::deque<execution> live_;
@@ -182,29 +182,29 @@ class runner final : public std::enable_shared_from_this<runner>,
   std::uint64_t current_ = 0;
   std::size_t action_ = 0;
   std::size_t inputs_seen_ = 0;  // Those of it that are known to be ready.
-  bool performing_ = false;
-  bool giving_way_ = false;  // To the loop, in a long run of steps.
-  performer performer_;
+  bool task_running_ = false;
+  bool yielding_ = false;  // To the loop, in a long run of steps.
+  task_runner task_runner_;
 
-  std::vector<inlet> inlets_;
-  std::vector<outlet> outlets_;
+  std::vector<in_edge> in_edges_;
+  std::vector<out_edge> out_edges_;
   intake recycling_ = recycling_intake();
-  inlet control_;
-  std::vector<channel> told_;        // The driver's, to the ranks that have a part.
+  in_edge control_;
+  std::vector<channel> control_channels_;  // The driver's, to the ranks that have a part.
   std::vector<channel> bystanders_;  // Nothing is written, but they hear of the driver's leaving.
 
   error over_;  // Why the plan has ended.
   bool closing_ = false;
-  bool exhausted_ = false;  // An allocation has failed in an event, which may be half done.
+  bool out_of_memory_ = false;  // An allocation has failed in an event, which may be half done.
   bool dropped_ = false;
 
   // These two are let go of only after the handlers, which mostly start the next execution.
   watch_state watch_ = watch_state::off;
   asio::cancellation_signal stop_watch_;
-  std::weak_ptr<asio::steady_timer> alarm_;  // Its handler owns it, so it goes with its context.
-  core::time_point alarm_time_;
-  std::atomic<bool> alarm_is_set_{false};
-  bool rest_is_due_ = false;
+  std::weak_ptr<asio::steady_timer> timer_;  // Its handler owns it, so it goes with its context.
+  core::time_point timer_expiry_;
+  std::atomic<bool> timer_is_set_{false};
+  bool idle_is_due_ = false;
 };
 
 }  // namespace convene::graphs

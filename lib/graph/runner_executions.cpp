@@ -19,8 +19,8 @@ namespace convene::graphs {
 namespace {
 
 // In tasks that are skipped. A slice is about 200 µs.
-constexpr std::size_t effort_per_collective = 64;
-constexpr std::size_t effort_per_slice = 1024;
+constexpr std::size_t cost_per_collective = 64;
+constexpr std::size_t cost_per_slice = 1024;
 
 std::string describe_layout(const const_tensor_view& t) {
   return fmt::format("{} {} {}", to_string(t.dtype()), to_string(t.shape()),
@@ -48,7 +48,7 @@ runner::execution& runner::at(std::uint64_t number) {
     }
     x.cells.reserve(schedule_.places.size());
     for (const schedule::place& p : schedule_.places) x.cells.emplace_back().uses = p.uses;
-    x.chores = schedule_.actions.size() + inlets_.size() + outlets_.size();
+    x.outstanding = schedule_.actions.size() + in_edges_.size() + out_edges_.size();
     x.missing = schedule_.distinct_outputs;
     if (is_cancelled) x.cancelled = {core::cancelled_by(driver())};
   }
@@ -56,11 +56,11 @@ runner::execution& runner::at(std::uint64_t number) {
 }
 
 /// Goes as far as it can without waiting.
-void runner::turn_over() {
+void runner::retire_and_admit() {
   for (bool moved = true; moved;) {
     advance_program();
     moved = false;
-    for (; !live_.empty() && live_.front().chores == 0; ++oldest_, moved = true) {
+    for (; !live_.empty() && live_.front().outstanding == 0; ++oldest_, moved = true) {
       spare_.emplace_back(std::move(live_.front().cells)).clear();
       live_.pop_front();
     }
@@ -86,7 +86,7 @@ void runner::deliver(std::uint64_t number, std::size_t place, tensor value, cons
   c.failure = failure;
   c.ready = true;
   for (const std::size_t send : schedule_.places[place].sends) write(send);
-  if (schedule_.places[place].is_output && --x.missing == 0) answer(x);
+  if (schedule_.places[place].is_output && --x.missing == 0) complete_call(x);
 }
 
 /// Delivers a node that this rank has made.
@@ -125,12 +125,12 @@ fault runner::take_all(execution& x, const std::vector<std::size_t>& places,
 }
 
 void runner::discard(std::vector<tensor>& values) {
-  std::ranges::move(values, std::back_inserter(trash_));
+  std::ranges::move(values, std::back_inserter(garbage_));
   values.clear();
 }
 
 /// All the outputs have come.
-void runner::answer(execution& x) {
+void runner::complete_call(execution& x) {
   std::vector<tensor> outputs;
   const fault failure = take_all(x, schedule_.outputs, outputs);
   if (x.caller == nullptr) return;
@@ -143,13 +143,13 @@ void runner::cancel(std::uint64_t number, const error& cause) {
     cancelled_early_.insert(number);
   } else if (number >= oldest_) {
     at(number).cancelled = {cause};
-    if (performing_ && current_ == number) performer_.cancel();
+    if (task_running_ && current_ == number) task_runner_.cancel();
   }
 }
 
 void runner::advance_program() {
-  std::size_t effort = 0;
-  while (!performing_ && !giving_way_ && is_active() && !schedule_.actions.empty() &&
+  std::size_t cost = 0;
+  while (!task_running_ && !yielding_ && is_active() && !schedule_.actions.empty() &&
          current_ < newest()) {
     execution& x = at(current_);
     const schedule::action& a = schedule_.actions[action_];
@@ -157,17 +157,17 @@ void runner::advance_program() {
     for (; inputs_seen_ < a.inputs.size(); ++inputs_seen_) {
       if (!is_ready(a.inputs[inputs_seen_])) return;
     }
-    if (effort >= effort_per_slice) return give_way();
+    if (cost >= cost_per_slice) return yield();
     const bool is_collective = graph_.steps[a.step]->is_collective();
     is_collective ? begin_collective(x, a) : begin_task(x, a);
-    effort += is_collective ? effort_per_collective : 1;
+    cost += is_collective ? cost_per_collective : 1;
   }
 }
 
-void runner::give_way() {
-  giving_way_ = true;
+void runner::yield() {
+  yielding_ = true;
   asio::post(executor(),
-             [self = shared_from_this()] { self->enter([&] { self->giving_way_ = false; }); });
+             [self = shared_from_this()] { self->enter([&] { self->yielding_ = false; }); });
 }
 
 void runner::next_action() noexcept {
@@ -178,10 +178,10 @@ void runner::next_action() noexcept {
 }
 
 void runner::begin_task(execution& x, const schedule::action& a) {
-  if (const fault failure = take_all(x, a.inputs, performer_.arguments))
+  if (const fault failure = take_all(x, a.inputs, task_runner_.arguments))
     return end_task({}, failure);
-  performer_.start(shared_from_this(), *graph_.steps[a.step]);
-  performing_ = true;
+  task_runner_.start(shared_from_this(), *graph_.steps[a.step]);
+  task_running_ = true;
 }
 
 void runner::task_ended(tensor value, error failure, bool fatal) {
@@ -191,12 +191,12 @@ void runner::task_ended(tensor value, error failure, bool fatal) {
         if (!over_)
           end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
       },
-      &performing_);
+      &task_running_);
 }
 
 void runner::end_task(tensor value, const fault& failure) {
   produce(current_, schedule_.actions[action_].results.front(), std::move(value), failure);
-  --at(current_).chores;
+  --at(current_).outstanding;
   next_action();
 }
 
@@ -214,11 +214,11 @@ void runner::begin_collective(execution& x, const schedule::action& a) {
 
   tensor_list views = inputs;
   const const_tensor_view first = inputs.front();
-  const auto lent = std::make_shared<loan>();
+  const auto lent = std::make_shared<input_use>();
   const asio::cancellation_slot slot = lent->begin(x.caller);
   auto on_done = [this, number, &a, lent, kept = std::move(inputs)](const error& e,
                                                                     const auto& made) {
-    calls_.repay(*lent);
+    calls_.end_use(*lent);
     if (over_) return;
     const error cause = e ? core::within(name_step(*graph_.steps[a.step]), core::cause_of(e)) : e;
     end_collective(number, a, {cause, a.step}, as_list(made));
@@ -239,7 +239,7 @@ void runner::end_collective(std::uint64_t number, const schedule::action& a, con
                             std::span<const tensor> results) {
   for (std::size_t i = 0; i < a.results.size(); ++i)
     produce(number, a.results[i], failure ? tensor() : results[i], failure);
-  --at(number).chores;
+  --at(number).outstanding;
 }
 
 }  // namespace convene::graphs

@@ -26,13 +26,13 @@ void runner::open_channels() {
   const auto open = [&](std::uint64_t id, int writer, int reader) {
     return channel(traffic, id, writer, {reader}, settings);
   };
-  for (std::size_t i = 0; i < inlets_.size(); ++i) {
+  for (std::size_t i = 0; i < in_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.receives[i];
-    inlets_[i].link = open(channel_of(schedule_.places[place].number), peer, rank_);
+    in_edges_[i].link = open(channel_of(schedule_.places[place].number), peer, rank_);
   }
-  for (std::size_t i = 0; i < outlets_.size(); ++i) {
+  for (std::size_t i = 0; i < out_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.sends[i];
-    outlets_[i].link = open(channel_of(schedule_.places[place].number), rank_, peer);
+    out_edges_[i].link = open(channel_of(schedule_.places[place].number), rank_, peer);
   }
   if (!is_driver()) {
     control_.link = open(control_channel, driver(), rank_);
@@ -44,18 +44,18 @@ void runner::open_channels() {
   }
   for (int peer = 0; peer < traffic.size(); ++peer) {
     if (peer == rank_) continue;
-    (has_task[static_cast<std::size_t>(peer)] ? told_ : bystanders_)
+    (has_task[static_cast<std::size_t>(peer)] ? control_channels_ : bystanders_)
         .push_back(open(control_channel, rank_, peer));
   }
 }
 
 void runner::read_all() {
   if (!is_driver()) read_control();  // First, since it may spare some tasks.
-  for (std::size_t index = 0; index < inlets_.size(); ++index) read(index);
+  for (std::size_t index = 0; index < in_edges_.size(); ++index) read(index);
 }
 
 void runner::read(std::size_t index) {
-  inlet& in = inlets_[index];
+  in_edge& in = in_edges_[index];
   const std::uint64_t horizon = is_driver() ? newest() : oldest_ + graph_.in_flight;
   if (in.busy || !is_active() || in.next >= horizon) return;
   in.busy = true;
@@ -67,7 +67,7 @@ void runner::read(std::size_t index) {
 
 /// A read that fails has failed its write or left its value, so the next one has something to take.
 /// If that fails too, the edge is broken.
-bool runner::survives(inlet& in, const error& failure) {
+bool runner::survives(in_edge& in, const error& failure) {
   in.busy = false;
   const bool was_stopped = std::exchange(in.stopped, false) && failure == errc::cancelled;
   const bool counts = failure && !was_stopped;
@@ -76,18 +76,18 @@ bool runner::survives(inlet& in, const error& failure) {
 }
 
 void runner::on_read(std::size_t index, const error& failure, const bundle& value) {
-  inlet& in = inlets_[index];
+  in_edge& in = in_edges_[index];
   const auto [place, peer] = schedule_.receives[index];
   if (!survives(in, failure)) return;
   const auto arrive = [&, where = place](const tensor& t, const fault& why) {
     deliver(in.next, where, t, why);
-    --at(in.next++).chores;
+    --at(in.next++).outstanding;
   };
   if (value.size() == 1) {
     in.was_large = value.size_bytes() >= kernels::recycler::worthwhile_bytes;
     arrive(value.tensors().front(), {});
   } else if (!failure) {
-    const std::optional<marker> m = marker::read(value);
+    const std::optional<error_marker> m = error_marker::read(value);
     if (!m || m->execution > in.next) return end(malformed_bundle(peer), true);
     if (m->execution == in.next) arrive({}, m->why);
   }
@@ -96,16 +96,16 @@ void runner::on_read(std::size_t index, const error& failure, const bundle& valu
 }
 
 void runner::stop_reading() {
-  const auto stop = [](inlet& in) {
+  const auto stop = [](in_edge& in) {
     in.stopped = in.busy;
     if (in.busy) in.stop.emit(asio::cancellation_type::terminal);
   };
-  std::ranges::for_each(inlets_, stop);
+  std::ranges::for_each(in_edges_, stop);
   stop(control_);
 }
 
 void runner::write(std::size_t index) {
-  outlet& out = outlets_[index];
+  out_edge& out = out_edges_[index];
   if (out.busy || out.next >= newest()) return;
   const std::size_t place = schedule_.sends[index].place;
   execution& x = at(out.next);
@@ -113,35 +113,35 @@ void runner::write(std::size_t index) {
   if (!c.ready) return;
 
   tensor value;
-  if (!out.marking) {
+  if (!out.pending_marker) {
     value = take(c);
-    out.marking = x.cancelled ? x.cancelled : c.failure;
+    out.pending_marker = x.cancelled ? x.cancelled : c.failure;
   }
   out.busy = true;
   auto handler = then([this, index](const error& e) { on_written(index, e); });
-  if (out.marking) {
-    trash_.push_back(std::move(value));
-    out.link.write(marker{out.next, out.marking}.pack(), std::move(handler));
+  if (out.pending_marker) {
+    garbage_.push_back(std::move(value));
+    out.link.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
   } else {
     out.link.write(out.pack(std::move(value)), {.stream = made_.stream},
-                   asio::bind_cancellation_slot(out.lent.begin(x.caller), std::move(handler)));
+                   asio::bind_cancellation_slot(out.input.begin(x.caller), std::move(handler)));
   }
 }
 
 void runner::on_written(std::size_t index, const error& failure) {
-  outlet& out = outlets_[index];
+  out_edge& out = out_edges_[index];
   out.busy = false;
-  calls_.repay(out.lent);
+  calls_.end_use(out.input);
   if (over_) return;
   if (!failure) {
-    out.marking = {};
-    --at(out.next++).chores;
-  } else if (!out.marking) {
+    out.pending_marker = {};
+    --at(out.next++).outstanding;
+  } else if (!out.pending_marker) {
     const auto [place, peer] = schedule_.sends[index];
     const std::size_t node = schedule_.places[place].number;
-    out.marking = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
-                                core::cause_of(failure)),
-                   graph_.nodes[node].step};
+    out.pending_marker = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
+                                       core::cause_of(failure)),
+                          graph_.nodes[node].step};
   } else if (failure != errc::cancelled) {  // That is a reader which has stopped serving.
     return end(core::cause_of(failure), true);
   }
@@ -150,8 +150,9 @@ void runner::on_written(std::size_t index, const error& failure) {
 
 /// It only spares the others some work, so nothing depends on its arrival.
 void runner::announce_cancellation(std::uint64_t number, const error& cause) {
-  const bundle notice = marker{number, {cause}}.pack();
-  for (const channel& link : told_) link.write(notice, then([](const error& /*unheard*/) {}));
+  const bundle notice = error_marker{number, {cause}}.pack();
+  for (const channel& link : control_channels_)
+    link.write(notice, then([](const error& /*unheard*/) {}));
 }
 
 void runner::read_control() {
@@ -164,7 +165,7 @@ void runner::read_control() {
 void runner::on_control(const error& failure, const bundle& value) {
   if (!survives(control_, failure)) return;
   if (!failure) {
-    const std::optional<marker> m = marker::read(value);
+    const std::optional<error_marker> m = error_marker::read(value);
     if (!m) return end(malformed_bundle(driver()), true);
     cancel(m->execution, m->why.cause);
   }
@@ -172,12 +173,12 @@ void runner::on_control(const error& failure, const bundle& value) {
 }
 
 void runner::close_channels() {
-  for (inlet& in : inlets_) in.link = {};
-  for (outlet& out : outlets_) out.link = {};
+  for (in_edge& in : in_edges_) in.link = {};
+  for (out_edge& out : out_edges_) out.link = {};
   // A bystander's lane may be unbroken, so nothing else would end this read.
   std::exchange(control_.link, {}).close();
   recycling_ = intake::allocated();
-  told_.clear();
+  control_channels_.clear();
   bystanders_.clear();
 }
 

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "graph/printing.hpp"
-#include "transfer/script.hpp"
+#include "transfer/composed.hpp"
 
 namespace convene::graphs {
 

@@ -20,29 +20,29 @@ std::optional<frame_head> frame_reader::buffered_head() const noexcept {
 }
 
 /// Decided as late as possible, so that the receive is most likely to have been posted.
-void frame_reader::begin_landing() {
+void frame_reader::begin_direct() {
   const auto head = buffered_head();
   if (!head) return;
-  std::byte* place = owner_->landing(peer_, *head);
+  std::byte* place = owner_->receive_buffer(peer_, *head);
   if (place == nullptr) return;
   const std::size_t received = end_ - begin_ - sizeof *head;
   std::memcpy(place, buffer_.data() + begin_ + sizeof *head, received);
   begin_ = end_;
-  landing_ = {.head = *head, .received = received, .place = place};
+  direct_ = {.head = *head, .received = received, .place = place};
 }
 
 std::span<iovec> frame_reader::prepare() {
-  if (!landing_) begin_landing();
+  if (!direct_) begin_direct();
 
   std::size_t count = 0;
-  if (landing_) {
-    landing_->place = owner_->landing(peer_, landing_->head);
-    if (landing_->place == nullptr) {
-      discard_.resize(landing_->head.length);
-      landing_->place = discard_.data();
+  if (direct_) {
+    direct_->place = owner_->receive_buffer(peer_, direct_->head);
+    if (direct_->place == nullptr) {
+      discard_.resize(direct_->head.length);
+      direct_->place = discard_.data();
     }
-    targets_[count++] = {landing_->place + landing_->received,
-                         landing_->head.length - landing_->received};
+    targets_[count++] = {direct_->place + direct_->received,
+                         direct_->head.length - direct_->received};
   }
 
   if (begin_ > 0) {
@@ -57,13 +57,13 @@ std::span<iovec> frame_reader::prepare() {
 }
 
 bool frame_reader::commit(std::size_t bytes) {
-  if (landing_) {
-    const std::size_t landed = std::min(bytes, landing_->head.length - landing_->received);
-    landing_->received += landed;
+  if (direct_) {
+    const std::size_t landed = std::min(bytes, direct_->head.length - direct_->received);
+    direct_->received += landed;
     bytes -= landed;
-    if (landing_->received < landing_->head.length) return true;
-    const landing_frame whole = *landing_;
-    landing_.reset();
+    if (direct_->received < direct_->head.length) return true;
+    const direct_frame whole = *direct_;
+    direct_.reset();
     // Another peer's frame, read in the same batch, may have ended the operation since `prepare`.
     // The endpoint then drops this one without looking at the payload.
     if (!owner_->received(peer_, whole.head, whole.place)) return false;

@@ -27,13 +27,13 @@ class frame_reader {
 
  private:
   /// A frame whose head has been taken out of the buffer, and whose payload bypasses it.
-  struct landing_frame {
+  struct direct_frame {
     frame_head head;
     std::size_t received;
     std::byte* place;
   };
 
-  void begin_landing();
+  void begin_direct();
   bool deliver_buffered();
   std::optional<frame_head> buffered_head() const noexcept;
 
@@ -43,7 +43,7 @@ class frame_reader {
   std::vector<std::byte> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
-  std::optional<landing_frame> landing_;
+  std::optional<direct_frame> direct_;
   std::vector<std::byte> discard_;
   std::array<iovec, 2> targets_{};
 };

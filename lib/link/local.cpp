@@ -9,7 +9,7 @@
 namespace convene::link {
 namespace {
 
-constexpr std::size_t max_letter = std::size_t{64} << 10;
+constexpr std::size_t max_local_payload = std::size_t{64} << 10;
 constexpr std::size_t mailbox_capacity = std::size_t{256} << 10;
 
 /// What precedes each payload in a mailbox.
@@ -27,16 +27,16 @@ struct mailbox {
 
   /// So that a failed allocation cannot leave half a letter.
   void make_room(std::size_t size) {
-    if (letters.capacity() - letters.size() < size) letters.reserve(2 * letters.size() + size);
+    if (frames.capacity() - frames.size() < size) frames.reserve(2 * frames.size() + size);
   }
 
   void append(const void* data, std::size_t size) {
     const auto* bytes = static_cast<const std::byte*>(data);
-    letters.insert(letters.end(), bytes, bytes + size);
+    frames.insert(frames.end(), bytes, bytes + size);
   }
 
   std::mutex mutex;
-  std::vector<std::byte> letters;
+  std::vector<std::byte> frames;
   std::vector<int> waiting_for_room;
   std::size_t departures = 0;  // How many of the hub's have put their last letter here.
   std::function<void()> waker;
@@ -101,13 +101,13 @@ class local_transport final : public transport {
       mine_.closed = true;
       mine_.asleep = false;
       mine_.waker = nullptr;
-      mine_.letters = std::vector<std::byte>();
+      mine_.frames = std::vector<std::byte>();
     }
     hub_->depart(rank_);
   }
 
   std::string_view name(int /*peer*/) const noexcept override { return "local"; }
-  std::size_t max_payload() const noexcept override { return max_letter; }
+  std::size_t max_payload() const noexcept override { return max_local_payload; }
 
   bool write() override {
     return serve_writers([this](int peer, std::size_t& total) { return write_to(peer, total); }) >
@@ -117,15 +117,15 @@ class local_transport final : public transport {
   bool read() override {
     if (is_read_up()) {
       if (!mine_.signalled.load(std::memory_order_acquire)) return false;
-      take_mail();
+      take_frames();
     }
     if (offset_ < taken_.size()) {
-      envelope letter{};
-      std::memcpy(&letter, &taken_[offset_], sizeof letter);
-      const std::byte* payload = taken_.data() + offset_ + sizeof letter;
-      offset_ += sizeof letter + letter.head.length;
-      if (!owner_.received(letter.sender, letter.head, payload))
-        owner_.disconnected(letter.sender, core::malformed_frame);
+      envelope header{};
+      std::memcpy(&header, &taken_[offset_], sizeof header);
+      const std::byte* payload = taken_.data() + offset_ + sizeof header;
+      offset_ += sizeof header + header.head.length;
+      if (!owner_.received(header.sender, header.head, payload))
+        owner_.disconnected(header.sender, core::malformed_frame);
     } else if (departures_read_ < departures_taken_) {
       owner_.disconnected(hub_->departed(departures_read_++),
                           {.why = "its communicator was destroyed", .peer_is_gone = true});
@@ -134,11 +134,11 @@ class local_transport final : public transport {
   }
 
   void write_last(const frame_head& head) noexcept override {
-    const envelope letter{.head = head, .sender = rank_};
+    const envelope header{.head = head, .sender = rank_};
     for (mailbox& box : hub_->all()) {
       const std::lock_guard lock(box.mutex);
       try {
-        if (!box.closed && &box != &mine_) box.append(&letter, sizeof letter);
+        if (!box.closed && &box != &mine_) box.append(&header, sizeof header);
       } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): that box has no room
       }
     }
@@ -163,13 +163,13 @@ class local_transport final : public transport {
   /// Returns whether `peer` may have more.
   bool write_to(int peer, std::size_t& total) {
     std::array<frame, 16> frames;
-    std::size_t count = owner_.outgoing(peer, frames, max_letter);
+    std::size_t count = owner_.outgoing(peer, frames, max_local_payload);
     if (count == 0) return false;
 
     mailbox& box = hub_->of(peer);
     const std::lock_guard lock(box.mutex);
     if (box.closed) return true;  // Its hang-up is on the way to us.
-    const bool full = box.letters.size() >= mailbox_capacity;
+    const bool full = box.frames.size() >= mailbox_capacity;
     if (full && frames[0].payload.empty()) {
       count = 1;  // So that a rank can leave without waiting for an idle peer.
     } else if (full) {
@@ -181,9 +181,9 @@ class local_transport final : public transport {
     std::size_t bytes = 0;
     for (const frame& f : std::span(frames).first(count)) {
       box.make_room(sizeof(envelope) + f.payload.size());
-      envelope letter{.head = {}, .sender = rank_};
-      std::memcpy(&letter.head, f.head.data(), sizeof letter.head);
-      box.append(&letter, sizeof letter);
+      envelope header{.head = {}, .sender = rank_};
+      std::memcpy(&header.head, f.head.data(), sizeof header.head);
+      box.append(&header, sizeof header);
       box.append(f.payload.data(), f.payload.size());
       bytes += f.size();
     }
@@ -193,14 +193,14 @@ class local_transport final : public transport {
     return true;
   }
 
-  void take_mail() {
+  void take_frames() {
     taken_.clear();
     offset_ = 0;
     std::vector<int> waiting;
     {
       const std::lock_guard lock(mine_.mutex);
       mine_.signalled.store(false, std::memory_order_relaxed);
-      taken_.swap(mine_.letters);
+      taken_.swap(mine_.frames);
       departures_taken_ = mine_.departures;
       waiting.swap(mine_.waiting_for_room);
     }

@@ -1,11 +1,11 @@
 traffic_sources += files(
   'arena.cpp',
   'arena_window.cpp',
-  'contact.cpp',
   'epoll_driver.cpp',
   'frame_reader.cpp',
   'local.cpp',
-  'process_desk.cpp',
+  'peer_address.cpp',
+  'process_memory.cpp',
   'segment.cpp',
   'shm.cpp',
   'tcp.cpp',
@@ -15,6 +15,6 @@ traffic_sources += files(
 )
 
 bootstrap_sources += files(
-  'pairing.cpp',
   'shm_handshake.cpp',
+  'wireup.cpp',
 )

@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "core/prefetch.hpp"
-#include "link/loans.hpp"
+#include "link/remote_memory.hpp"
 #include "link/transport.hpp"
 
 namespace convene::link {
@@ -22,24 +22,24 @@ namespace convene::link {
 /// The shared part, which the data area follows. All zero is its initial state.
 struct ring {
   static constexpr std::uint32_t slot_count = 256;
-  static constexpr std::size_t line = 64;
+  static constexpr std::size_t cache_line = 64;
 
-  struct alignas(line) slot {
-    std::atomic<std::uint32_t> stamp;  // The frame's number, from 1.
+  struct alignas(cache_line) slot {
+    std::atomic<std::uint32_t> sequence;  // The frame's number, from 1.
     frame_head head;
     std::array<std::byte, 8> small;
   };
 
   // Two lines apart, because processors fetch lines in pairs.
-  alignas(2 * line) std::atomic<std::uint32_t> frames_read;
+  alignas(2 * cache_line) std::atomic<std::uint32_t> frames_read;
   std::atomic<std::uint64_t> data_read;
-  alignas(2 * line) std::atomic<std::uint32_t> reader_asleep;
+  alignas(2 * cache_line) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_asleep;
-  alignas(2 * line) ledger loans;  // The writer's.
-  alignas(2 * line) std::array<slot, slot_count> slots;
+  alignas(2 * cache_line) region_table remote;  // The writer's.
+  alignas(2 * cache_line) std::array<slot, slot_count> slots;
 };
 
-static_assert(sizeof(ring::slot) == ring::line);
+static_assert(sizeof(ring::slot) == ring::cache_line);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 /// What the two ends have in common.
@@ -54,7 +54,7 @@ class ring_end {
   ring& shared() const noexcept { return *shared_; }
 
   /// Whether this end has moved on since it was last asked.
-  bool take_news() noexcept { return std::exchange(reported_, frames_) != frames_; }
+  bool take_progress() noexcept { return std::exchange(reported_, frames_) != frames_; }
 
  protected:
   static bool is_small(std::size_t length) noexcept { return length <= sizeof(ring::slot::small); }
@@ -69,7 +69,7 @@ class ring_end {
 
   std::uint64_t end_of(std::size_t length) const noexcept {
     if (is_small(length)) return position_;
-    return start_of(length) + ((length + ring::line - 1) & ~(ring::line - 1));
+    return start_of(length) + ((length + ring::cache_line - 1) & ~(ring::cache_line - 1));
   }
 
   std::byte* payload_of(std::size_t length) const noexcept {
@@ -107,7 +107,7 @@ class ring_writer : public ring_end {
     if (length > 0) std::memcpy(payload_of(length), payload.data(), length);
     std::memcpy(&slot.head, head, sizeof slot.head);
     position_ = end_of(length);
-    slot.stamp.store(++frames_, std::memory_order_release);
+    slot.sequence.store(++frames_, std::memory_order_release);
     if (!is_small(length) && length <= max_claim && fits(length)) claim(length);
   }
 
@@ -117,7 +117,8 @@ class ring_writer : public ring_end {
   /// Takes the lines of the next such payload from the reader's cache now, while nobody waits.
   void claim(std::size_t length) const noexcept {
     const std::byte* next = payload_of(length);
-    for (std::size_t at = 0; at < length; at += ring::line) core::prefetch_to_write(next + at);
+    for (std::size_t at = 0; at < length; at += ring::cache_line)
+      core::prefetch_to_write(next + at);
   }
 
   bool fits(std::size_t length) const noexcept {
@@ -134,7 +135,7 @@ class ring_reader : public ring_end {
   using ring_end::ring_end;
 
   bool has_frame() const noexcept {
-    return next_slot().stamp.load(std::memory_order_acquire) == frames_ + 1;
+    return next_slot().sequence.load(std::memory_order_acquire) == frames_ + 1;
   }
 
   /// The other process could still change it: copy what is to be checked and then used.
@@ -153,7 +154,7 @@ class ring_reader : public ring_end {
 struct ring_pair {
   ring_reader in;
   ring_writer out;
-  loan_desk* loans = nullptr;
+  remote_memory* remote = nullptr;
 };
 
 }  // namespace convene::link

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "link/process_desk.hpp"
+#include "link/process_memory.hpp"
 #include "link/ring.hpp"
 #include "link/window_reaper.hpp"
 
@@ -22,23 +22,23 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 /// What a live rank writes to a link's socket before it hangs up. A dying one writes nothing.
-enum class farewell : char { none, closes_all, drops_link };
+enum class close_reason : char { none, closes_all, drops_link };
 
-core::disconnection read_farewell(int socket) noexcept {
-  farewell said = farewell::none;
+core::disconnection read_close_reason(int socket) noexcept {
+  close_reason said = close_reason::none;
   recv(socket, &said, sizeof said, MSG_DONTWAIT);
-  if (said == farewell::none) return core::process_ended;
-  return said == farewell::closes_all ? core::links_closed : core::connection_reset;
+  if (said == close_reason::none) return core::process_ended;
+  return said == close_reason::closes_all ? core::links_closed : core::connection_reset;
 }
 
-struct channel : ring_pair {
-  channel(shm_connection&& c, int rank, const arena& own)
+struct shm_peer : ring_pair {
+  shm_peer(shm_connection&& c, int rank, const arena& own)
       : ring_pair{{c.memory.ring_memory(c.peer < rank), c.memory.capacity()},
                   {c.memory.ring_memory(rank < c.peer), c.memory.capacity()}},
         connection(std::move(c)),
-        desk(std::make_unique<process_desk>(out.shared().loans, in.shared().loans, own,
-                                            *connection.window, connection.pid)) {
-    loans = desk.get();
+        memory(std::make_unique<process_memory>(out.shared().remote, in.shared().remote, own,
+                                                *connection.window, connection.pid)) {
+    remote = memory.get();
   }
 
   void ring_if(std::atomic<std::uint32_t>& asleep) const noexcept {
@@ -48,7 +48,7 @@ struct channel : ring_pair {
   }
 
   shm_connection connection;
-  std::unique_ptr<process_desk> desk;
+  std::unique_ptr<process_memory> memory;
   std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
   bool hung_up = false;
   bool open = true;
@@ -65,13 +65,13 @@ class shm_transport final : public transport {
         max_payload_(std::min(preferred_payload, connections.front().memory.capacity() / 4)) {
     // Edge-triggered, so the doorbell need never be read.
     add_event(doorbell_.get(), EPOLLIN, nullptr);
-    channels_.reserve(connections.size());
+    peers_.reserve(connections.size());
     std::vector<window_reaper::peer> peers;
     for (shm_connection& connection : connections) {
       const auto peer = static_cast<std::size_t>(connection.peer);
       by_peer_.resize(std::max(by_peer_.size(), peer + 1));
-      by_peer_[peer] = &channels_.emplace_back(std::move(connection), rank, *arena_);
-      channel& c = channels_.back();
+      by_peer_[peer] = &peers_.emplace_back(std::move(connection), rank, *arena_);
+      shm_peer& c = peers_.back();
       add_event(c.connection.socket.get(), EPOLLRDHUP, &c);
       if (c.connection.process) add_event(c.connection.process.get(), EPOLLIN, &c);
       peers.push_back({c.connection.window, c.connection.socket.get(), c.connection.process.get()});
@@ -80,9 +80,9 @@ class shm_transport final : public transport {
   }
 
   ~shm_transport() override {
-    for (channel& c : channels_) {
-      c.desk.reset();
-      if (c.open) hang_up(c, farewell::closes_all);
+    for (shm_peer& c : peers_) {
+      c.memory.reset();
+      if (c.open) hang_up(c, close_reason::closes_all);
     }
   }
 
@@ -99,7 +99,7 @@ class shm_transport final : public transport {
   }
 
   void write_last(const frame_head& head) noexcept override {
-    for (channel& c : channels_) {
+    for (shm_peer& c : peers_) {
       if (c.open && c.out.has_room(0)) c.out.push(&head, {});
     }
     announce();
@@ -107,18 +107,18 @@ class shm_transport final : public transport {
 
   void announce() noexcept override {
     store_load_fence();
-    for (channel& c : channels_) {
-      if (c.out.take_news()) c.ring_if(c.out.shared().reader_asleep);
-      if (c.in.take_news()) c.ring_if(c.in.shared().writer_asleep);
+    for (shm_peer& c : peers_) {
+      if (c.out.take_progress()) c.ring_if(c.out.shared().reader_asleep);
+      if (c.in.take_progress()) c.ring_if(c.in.shared().writer_asleep);
     }
   }
 
   /// One frame from each peer, so that its operation can post the next receive before the next.
   bool read() override {
     std::size_t total = 0;
-    for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
-      if (++next_reader_ >= channels_.size()) next_reader_ = 0;
-      total += read_from(channels_[next_reader_]);
+    for (std::size_t visits = peers_.size(); visits > 0 && total < step_bytes; --visits) {
+      if (++next_reader_ >= peers_.size()) next_reader_ = 0;
+      total += read_from(peers_[next_reader_]);
     }
     if (total > 0) announce();
     return total > 0;
@@ -129,7 +129,7 @@ class shm_transport final : public transport {
     const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
     for (const epoll_event& event :
          std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
-      if (event.data.ptr != nullptr) static_cast<channel*>(event.data.ptr)->hung_up = true;
+      if (event.data.ptr != nullptr) static_cast<shm_peer*>(event.data.ptr)->hung_up = true;
     }
   }
 
@@ -137,7 +137,7 @@ class shm_transport final : public transport {
     check();  // Also clears a doorbell that rang as the last sleep was ending.
     set_asleep(1);
     store_load_fence();
-    return std::none_of(channels_.begin(), channels_.end(), [](channel& c) {
+    return std::none_of(peers_.begin(), peers_.end(), [](shm_peer& c) {
       return c.open && (c.hung_up || c.in.has_frame() ||
                         (c.blocked_length && c.out.has_room(*c.blocked_length)));
     });
@@ -146,9 +146,9 @@ class shm_transport final : public transport {
   void wake() override { set_asleep(0); }
 
  private:
-  channel& of(int peer) { return *by_peer_[static_cast<std::size_t>(peer)]; }
+  shm_peer& of(int peer) { return *by_peer_[static_cast<std::size_t>(peer)]; }
 
-  void add_event(int fd, std::uint32_t events, channel* source) {
+  void add_event(int fd, std::uint32_t events, shm_peer* source) {
     epoll_event event{.events = events | EPOLLET, .data = {.ptr = source}};
     if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
       core::raise_errno("cannot watch a shared-memory link");
@@ -156,13 +156,13 @@ class shm_transport final : public transport {
   }
 
   void set_asleep(std::uint32_t value) {
-    for (const channel& c : channels_) {
+    for (const shm_peer& c : peers_) {
       c.in.shared().reader_asleep.store(value, std::memory_order_relaxed);
       if (c.blocked_length) c.out.shared().writer_asleep.store(value, std::memory_order_relaxed);
     }
   }
 
-  bool write_to(channel& c, std::size_t& total) {
+  bool write_to(shm_peer& c, std::size_t& total) {
     c.blocked_length.reset();
     const std::size_t count = owner_.outgoing(c.connection.peer, frames_, max_payload_);
     std::size_t bytes = 0;
@@ -182,10 +182,10 @@ class shm_transport final : public transport {
   }
 
   /// Returns a measure of the work done.
-  std::size_t read_from(channel& c) {
+  std::size_t read_from(shm_peer& c) {
     if (!c.open) return 0;
     if (!c.in.has_frame())
-      return c.hung_up ? close(c, read_farewell(c.connection.socket.get())) : 0;
+      return c.hung_up ? close(c, read_close_reason(c.connection.socket.get())) : 0;
     const frame_head head = c.in.head();
     if (head.length > max_payload_ ||
         !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
@@ -195,14 +195,14 @@ class shm_transport final : public transport {
     return sizeof head + head.length;
   }
 
-  void hang_up(channel& c, farewell reason) noexcept {
+  void hang_up(shm_peer& c, close_reason reason) noexcept {
     c.open = false;
     send(c.connection.socket.get(), &reason, sizeof reason, MSG_DONTWAIT | MSG_NOSIGNAL);
     shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both hear this.
   }
 
-  std::size_t close(channel& c, const core::disconnection& end) {
-    hang_up(c, farewell::drops_link);
+  std::size_t close(shm_peer& c, const core::disconnection& end) {
+    hang_up(c, close_reason::drops_link);
     owner_.disconnected(c.connection.peer, end);
     return 1;
   }
@@ -212,8 +212,8 @@ class shm_transport final : public transport {
   core::descriptor doorbell_;
   core::descriptor events_;
   std::size_t max_payload_;
-  std::vector<channel> channels_;
-  std::vector<channel*> by_peer_;
+  std::vector<shm_peer> peers_;
+  std::vector<shm_peer*> by_peer_;
   std::optional<window_reaper> reaper_;
   std::array<frame, 16> frames_;
   std::size_t next_reader_ = 0;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t max_descriptors = 3;
 // A user may have only `ulimit -n` descriptors in flight, which 64 ranks that link at once exceed.
-constexpr auto patience_with_crowding = std::chrono::seconds(10);
+constexpr auto descriptor_retry_time = std::chrono::seconds(10);
 
 core::stream_endpoint abstract_endpoint(const std::string& name) {
   return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
@@ -36,7 +36,7 @@ struct step {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
 
-asio::awaitable<void> send_step(core::stream& socket, std::span<const int> descriptors) {
+asio::awaitable<void> send_step(core::stream_socket& socket, std::span<const int> descriptors) {
   const std::size_t count = descriptors.size();
   step message(count);
   if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
@@ -46,10 +46,10 @@ asio::awaitable<void> send_step(core::stream& socket, std::span<const int> descr
     std::memcpy(CMSG_DATA(rights), descriptors.data(), count * sizeof(int));
     message.body = descriptors.back();
   }
-  const core::time_point give_up = core::clock::now() + patience_with_crowding;
+  const core::time_point deadline = core::clock::now() + descriptor_retry_time;
   core::backoff pause;
   while (sendmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) {
-    if (errno != ETOOMANYREFS || core::clock::now() >= give_up)
+    if (errno != ETOOMANYREFS || core::clock::now() >= deadline)
       core::raise_errno("cannot pass descriptors");
     co_await pause.wait();
   }
@@ -66,11 +66,11 @@ struct received_step {
   int senders_number = -1;
 };
 
-asio::awaitable<received_step> receive_step(core::stream& socket, std::size_t expected) {
+asio::awaitable<received_step> receive_step(core::stream_socket& socket, std::size_t expected) {
   step message(expected);
   ssize_t size = 0;
   do {
-    co_await socket.async_wait(core::stream::wait_read);
+    co_await socket.async_wait(core::stream_socket::wait_read);
     size = recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   } while (size < 0 && errno == EAGAIN);
   received_step got;
@@ -90,7 +90,7 @@ asio::awaitable<received_step> receive_step(core::stream& socket, std::size_t ex
 }
 
 /// Returns the peer's process id, or 0 if it has none in our namespace.
-pid_t require_same_user(core::stream& socket) {
+pid_t require_same_user(core::stream_socket& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
@@ -102,7 +102,7 @@ pid_t require_same_user(core::stream& socket) {
 
 /// Empty if the kernel or a sandbox allows neither way to get a pidfd. The peer takes a step of the
 /// handshake after this, so its id cannot have passed to another process.
-core::descriptor open_process(core::stream& socket, pid_t pid) {
+core::descriptor open_process(core::stream_socket& socket, pid_t pid) {
   constexpr int so_peerpidfd = 77;  // From Linux 6.5. It also works between PID namespaces.
   int fd = static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
   socklen_t size = sizeof fd;
@@ -121,11 +121,12 @@ core::descriptor listen_for_shm(const std::string& name) {
 
 asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
                                           std::string name) {
-  core::stream socket = co_await core::dial(abstract_endpoint(name), std::chrono::seconds(10));
+  core::stream_socket socket =
+      co_await core::connect(abstract_endpoint(name), std::chrono::seconds(10));
   const pid_t pid = require_same_user(socket);
   core::descriptor process = open_process(socket, pid);
-  const core::introduction self{.caller = static_cast<std::uint64_t>(party.rank)};
-  co_await core::introduce(socket, own, self, fmt::format("rank {}", peer));
+  const core::identity self{.caller = static_cast<std::uint64_t>(party.rank)};
+  co_await core::authenticate(socket, own, self, fmt::format("rank {}", peer));
 
   core::descriptor memory = segment::create(party.capacity);
   shm_connection link{.peer = peer,
@@ -149,11 +150,11 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
 }
 
 asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
-                                           core::gate::visitor& caller) {
-  const pid_t pid = require_same_user(caller.socket());
-  const core::handshake proved = co_await caller.challenge(own);
-  const core::introduction who = proved.caller();
-  core::stream socket = caller.admit();
+                                           core::acceptor::pending_connection& pending) {
+  const pid_t pid = require_same_user(pending.socket());
+  const core::handshake proved = co_await pending.challenge(own);
+  const core::identity who = proved.caller();
+  core::stream_socket socket = pending.admit();
   core::descriptor process = open_process(socket, pid);
 
   received_step offered = co_await receive_step(socket, 3);

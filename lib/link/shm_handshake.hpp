@@ -8,7 +8,7 @@
 
 #include <string>
 
-#include "core/gate.hpp"
+#include "core/acceptor.hpp"
 #include "link/shm.hpp"
 
 namespace convene::link {
@@ -29,6 +29,6 @@ asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentia
 
 /// The connection's `peer` is what the caller claims, or -1.
 asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
-                                           core::gate::visitor& caller);
+                                           core::acceptor::pending_connection& pending);
 
 }  // namespace convene::link

@@ -34,10 +34,10 @@ std::size_t total_size(const msghdr& message) noexcept {
   return size;
 }
 
-struct tcp_channel {
+struct tcp_peer {
   int fd() const noexcept { return connection.socket.get(); }
-  core::lifelines::key lifeline() const noexcept {
-    return static_cast<core::lifelines::key>(connection.peer);
+  core::keepalives::key keepalive() const noexcept {
+    return static_cast<core::keepalives::key>(connection.peer);
   }
 
   tcp_connection connection;
@@ -68,24 +68,24 @@ std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
 
 class tcp_transport final : public transport {
  public:
-  tcp_transport(endpoint& owner, std::vector<tcp_connection> connections, core::lifelines lifelines,
-                std::unique_ptr<socket_driver> driver)
-      : owner_(owner), lifelines_(std::move(lifelines)), driver_(std::move(driver)) {
-    channels_.reserve(connections.size());
+  tcp_transport(endpoint& owner, std::vector<tcp_connection> connections,
+                core::keepalives keepalives, std::unique_ptr<socket_driver> driver)
+      : owner_(owner), keepalives_(std::move(keepalives)), driver_(std::move(driver)) {
+    peers_.reserve(connections.size());
     for (tcp_connection& connection : connections) {
       const int peer = connection.peer;
-      channels_.push_back({std::move(connection), frame_reader(owner, peer, payload_limit)});
-      if (tcp_channel& c = channels_.back(); c.connection.tls)
+      peers_.push_back({std::move(connection), frame_reader(owner, peer, payload_limit)});
+      if (tcp_peer& c = peers_.back(); c.connection.tls)
         c.tls.emplace(owner, peer, std::move(c.connection.tls));
-      by_peer_[peer] = by_fd_[channels_.back().fd()] = &channels_.back();
-      setsockopt(channels_.back().fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent,
+      by_peer_[peer] = by_fd_[peers_.back().fd()] = &peers_.back();
+      setsockopt(peers_.back().fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &max_unsent,
                  sizeof max_unsent);
-      driver_->want(channels_.back().fd(), direction::in);
+      driver_->want(peers_.back().fd(), direction::in);
     }
   }
 
   ~tcp_transport() override {
-    for (tcp_channel& c : channels_) {
+    for (tcp_peer& c : peers_) {
       if (!c.is_open) continue;
       // Closing with unread input resets the connection, and discards what is still to be sent.
       recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
@@ -106,13 +106,13 @@ class tcp_transport final : public transport {
   }
 
   bool read() override {
-    const bool blind = channels_.size() <= blind_read_peers;
+    const bool blind = peers_.size() <= blind_read_peers;
     bool woken = (!blind || has_blocked_writer()) && collect();
     if (!ended_.empty()) woken |= close_ended();
     std::size_t total = 0;
-    for (std::size_t visits = channels_.size(); visits > 0 && total < step_bytes; --visits) {
-      if (++next_reader_ >= channels_.size()) next_reader_ = 0;
-      tcp_channel& c = channels_[next_reader_];
+    for (std::size_t visits = peers_.size(); visits > 0 && total < step_bytes; --visits) {
+      if (++next_reader_ >= peers_.size()) next_reader_ = 0;
+      tcp_peer& c = peers_[next_reader_];
       if (c.is_open && (blind || c.readable))
         total += add_call(c, c.tls ? c.tls->prepare_read() : c.reader.prepare());
     }
@@ -120,27 +120,27 @@ class tcp_transport final : public transport {
   }
 
   void check() override {
-    lifelines_.check();
-    for (const core::lifelines::key peer : lifelines_.take_stalled())
+    keepalives_.check();
+    for (const core::keepalives::key peer : keepalives_.take_stalled())
       owner_.stalled(static_cast<int>(peer));
   }
 
   bool prepare_to_sleep() override {
-    driver_->want(lifelines_.fd(), direction::in);
-    for (const tcp_channel& c : channels_) {
+    driver_->want(keepalives_.fd(), direction::in);
+    for (const tcp_peer& c : peers_) {
       if (c.is_open) driver_->want(c.fd(), direction::in);
     }
     // A step can end, having written nothing, before it has come to every writer.
-    return !collect() && std::ranges::none_of(channels_, &tcp_channel::readable) &&
+    return !collect() && std::ranges::none_of(peers_, &tcp_peer::readable) &&
            std::ranges::none_of(
-               ended_, [this](const tcp_channel* c) { return verdict_on(*c).has_value(); }) &&
+               ended_, [this](const tcp_peer* c) { return outcome_for(*c).has_value(); }) &&
            std::ranges::none_of(writers(), [this](int peer) { return by_peer_[peer]->writable; });
   }
 
   void wake() override {}
 
   void write_last(const frame_head& head) noexcept override {
-    for (tcp_channel& c : channels_) {
+    for (tcp_peer& c : peers_) {
       if (!c.is_open || c.may_be_in_frame) continue;
       iovec plain{const_cast<frame_head*>(&head), sizeof head};
       for (const iovec& part : c.tls ? c.tls->prepare_last(head) : std::span(&plain, 1))
@@ -151,7 +151,7 @@ class tcp_transport final : public transport {
   /// What the peer's kernel has acknowledged is safe from a reset. Records are a little longer
   /// than their frames, so with TLS this errs on the safe side.
   std::size_t undelivered(int peer) override {
-    const tcp_channel& c = *by_peer_[peer];
+    const tcp_peer& c = *by_peer_[peer];
     return c.is_open ? core::unacknowledged(c.fd()) : 0;
   }
 
@@ -167,19 +167,19 @@ class tcp_transport final : public transport {
     driver_->collect(ready_);
     bool changed = false;
     for (const readiness& event : ready_) {
-      if (event.fd == lifelines_.fd()) {
+      if (event.fd == keepalives_.fd()) {
         check();
         changed = true;
         continue;
       }
-      tcp_channel& c = *by_fd_[event.fd];
+      tcp_peer& c = *by_fd_[event.fd];
       bool& flag = event.way == direction::in ? c.readable : c.writable;
       if (c.is_open && !std::exchange(flag, true)) changed = true;
     }
     return changed;
   }
 
-  std::size_t add_call(tcp_channel& c, std::span<iovec> parts) {
+  std::size_t add_call(tcp_peer& c, std::span<iovec> parts) {
     socket_call& call = calls_.emplace_back();
     call.fd = c.fd();
     call.message.msg_iov = parts.data();
@@ -188,7 +188,7 @@ class tcp_transport final : public transport {
     return total_size(call.message);
   }
 
-  bool run_calls(direction way, bool (tcp_transport::*finish)(tcp_channel&, const socket_call&)) {
+  bool run_calls(direction way, bool (tcp_transport::*finish)(tcp_peer&, const socket_call&)) {
     if (calls_.empty()) return false;
     driver_->run(way, calls_);
     // For all of them first, since the endpoint may throw at any.
@@ -205,7 +205,7 @@ class tcp_transport final : public transport {
     return progress;
   }
 
-  bool prepare_write(tcp_channel& c, std::size_t& total) {
+  bool prepare_write(tcp_peer& c, std::size_t& total) {
     if (!c.writable && c.connection.socket) return true;
     const std::span<iovec> parts = c.tls ? c.tls->prepare_write() : gather_frames(c);
     if (parts.empty()) return false;
@@ -213,7 +213,7 @@ class tcp_transport final : public transport {
     return true;
   }
 
-  std::span<iovec> gather_frames(tcp_channel& c) {
+  std::span<iovec> gather_frames(tcp_peer& c) {
     const std::size_t count = owner_.outgoing(c.connection.peer, frames_, payload_limit);
     std::size_t used = 0;
     for (const frame& f : std::span(frames_).first(count)) {
@@ -224,7 +224,7 @@ class tcp_transport final : public transport {
     return std::span(c.parts).first(used);
   }
 
-  bool finish_write(tcp_channel& c, const socket_call& call) {
+  bool finish_write(tcp_peer& c, const socket_call& call) {
     const auto taken = static_cast<std::size_t>(std::max<ssize_t>(call.result, 0));
     if (c.tls) {
       c.tls->commit_write(taken);
@@ -243,10 +243,10 @@ class tcp_transport final : public transport {
     return true;
   }
 
-  bool finish_read(tcp_channel& c, const socket_call& call) {
+  bool finish_read(tcp_peer& c, const socket_call& call) {
     if (call.result <= 0 && !would_block(call.result)) return end(c);
     c.readable = std::cmp_equal(call.result, total_size(call.message));
-    if (!c.readable && channels_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
+    if (!c.readable && peers_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
     if (call.result < 0) return false;
     const auto arrived = static_cast<std::size_t>(call.result);
     std::optional<core::disconnection> fault;
@@ -262,7 +262,7 @@ class tcp_transport final : public transport {
     return true;
   }
 
-  void hang_up(tcp_channel& c) {
+  void hang_up(tcp_peer& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
     c.is_open = false;
@@ -270,47 +270,47 @@ class tcp_transport final : public transport {
   }
 
   /// A process that dies with unread input resets the connection too, so its end proves nothing.
-  bool end(tcp_channel& c) {
+  bool end(tcp_peer& c) {
     hang_up(c);
-    lifelines_.await_verdict(c.lifeline());
+    keepalives_.await_outcome(c.keepalive());
     ended_.push_back(&c);
     check();
     close_ended();
     return true;
   }
 
-  std::optional<core::disconnection> verdict_on(const tcp_channel& c) const noexcept {
-    return lifelines_.verdict(c.lifeline());
+  std::optional<core::disconnection> outcome_for(const tcp_peer& c) const noexcept {
+    return keepalives_.outcome(c.keepalive());
   }
 
   /// Returns whether there was any with a verdict.
   bool close_ended() {
-    return std::erase_if(ended_, [this](tcp_channel* c) {
-             const std::optional<core::disconnection> verdict = verdict_on(*c);
-             if (verdict) close(*c, *verdict);
-             return verdict.has_value();
+    return std::erase_if(ended_, [this](tcp_peer* c) {
+             const std::optional<core::disconnection> outcome = outcome_for(*c);
+             if (outcome) close(*c, *outcome);
+             return outcome.has_value();
            }) > 0;
   }
 
-  void close(tcp_channel& c, const core::disconnection& why) {
-    lifelines_.drop(c.lifeline());
+  void close(tcp_peer& c, const core::disconnection& why) {
+    keepalives_.drop(c.keepalive());
     c.connection.socket = {};
     c.tls.reset();
     owner_.disconnected(c.connection.peer, why);
   }
 
   endpoint& owner_;
-  core::lifelines lifelines_;
+  core::keepalives keepalives_;
   std::unique_ptr<socket_driver> driver_;
-  std::vector<tcp_channel> channels_;
-  std::unordered_map<int, tcp_channel*> by_peer_;
-  std::unordered_map<int, tcp_channel*> by_fd_;
-  std::vector<tcp_channel*> ended_;
+  std::vector<tcp_peer> peers_;
+  std::unordered_map<int, tcp_peer*> by_peer_;
+  std::unordered_map<int, tcp_peer*> by_fd_;
+  std::vector<tcp_peer*> ended_;
   std::size_t next_reader_ = 0;
 
   std::array<frame, frames_per_call> frames_;
   std::vector<socket_call> calls_;
-  std::vector<tcp_channel*> called_;
+  std::vector<tcp_peer*> called_;
   std::vector<readiness> ready_;
 };
 
@@ -318,10 +318,10 @@ class tcp_transport final : public transport {
 
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,
-                                              core::lifelines lifelines, io_kind io,
+                                              core::keepalives keepalives, io_kind io,
                                               const core::logger& log) {
   auto driver = choose_driver(io, connections.size(), log);
-  return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(lifelines),
+  return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(keepalives),
                                          std::move(driver));
 }
 

@@ -6,7 +6,7 @@
 #include <convene/settings.hpp>
 
 #include "core/descriptor.hpp"
-#include "core/lifelines.hpp"
+#include "core/keepalives.hpp"
 #include "core/log.hpp"
 #include "core/tls.hpp"
 #include "link/transport.hpp"
@@ -23,7 +23,7 @@ struct tcp_connection {
 /// Throws `exception` if `io` demands io_uring and that is refused.
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,
-                                              core::lifelines lifelines, io_kind io,
+                                              core::keepalives keepalives, io_kind io,
                                               const core::logger& log);
 
 }  // namespace convene::link

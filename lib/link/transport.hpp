@@ -44,7 +44,7 @@ class endpoint {
 
   /// Where the payload that follows `head` will end up, if the link may put it there itself. Ask
   /// before each read: once it turns null, the payload is no longer wanted.
-  virtual std::byte* landing(int peer, const frame_head& head) = 0;
+  virtual std::byte* receive_buffer(int peer, const frame_head& head) = 0;
 
   /// A whole frame has arrived. Returns false if it breaks the protocol.
   virtual bool received(int peer, const frame_head& head, const std::byte* payload) = 0;

@@ -5,14 +5,14 @@
 
 namespace convene::mesh {
 
-void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t name,
+void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
                       const link_state& links) {
   members_ = std::move(members);
   needs_quorum_ = needs_quorum;
   round_ = 1;
   own_.links = trusted(links);
   own_.proposal = links.linked;
-  own_.own_name = name;
+  own_.own_id = id;
   tally alone(members_, needs_quorum_);
   alone.add(self_, own_);
   own_.has_quorum = alone.has_quorum(own_.proposal);
@@ -24,7 +24,7 @@ link_state consensus::trusted(link_state links) const noexcept {
   return links;
 }
 
-bool consensus::hear(int peer, const vote& v) {
+bool consensus::receive(int peer, const vote& v) {
   voter& from = voters_[static_cast<std::size_t>(peer)];
   if (peer == self_ || std::exchange(from.decided, v.decided)) return false;
   if (from.decided) {
@@ -40,7 +40,7 @@ bool consensus::advance(const link_state& links) {
   if (own_.decided || is_hopeless()) return false;
   if (decision_) {
     own_.proposal = decision_->proposal;
-    own_.accepted_name = decision_->accepted_name;
+    own_.accepted_id = decision_->accepted_id;
     own_.decided = true;
     return true;
   }
@@ -91,7 +91,7 @@ vote consensus::next_vote(const tally& votes, const link_state& links) {
     const bool may_accept = (is_everybody && is_free) || (is_stable && before->has_quorum);
     if (may_accept && (side & ~links.linked).none()) {
       next.accepted = is_free ? side : latest.accepted;
-      next.accepted_name = is_free ? votes.first_of(side).own_name : latest.accepted_name;
+      next.accepted_id = is_free ? votes.first_of(side).own_id : latest.accepted_id;
       next.accepted_in = round_;
     }
   }

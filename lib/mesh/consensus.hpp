@@ -17,11 +17,11 @@ class consensus {
   consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
 
   /// `members` are the group's peers in rank order. Then send `own()`.
-  void begin(std::vector<int> members, bool needs_quorum, std::uint64_t name,
+  void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
              const link_state& links);
 
   /// Also before `begin`. Returns false if an honest peer could not have sent it.
-  bool hear(int peer, const vote& v);
+  bool receive(int peer, const vote& v);
 
   /// Ends the round if it can, and returns whether it did. If so, send `own()`.
   bool advance(const link_state& links);
@@ -29,7 +29,7 @@ class consensus {
   const vote& own() const noexcept { return own_; }
 
   /// Whether another member has told it the decision, which `advance` then adopts.
-  bool has_heard_decision() const noexcept { return decision_.has_value(); }
+  bool has_decision() const noexcept { return decision_.has_value(); }
 
   /// Whether the round needs a vote from `peer`, for as long as there is a link to it.
   bool awaits(int peer) const noexcept {

@@ -18,8 +18,9 @@ void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cau
         before->cause.message() == cause.message()) {
       before->end = gap_end;
     } else {
-      ranges_.emplace_hint(next, first,
-                           range{gap_end, cause, record(account, record::weight_with(cause))});
+      ranges_.emplace_hint(
+          next, first,
+          range{gap_end, cause, quota_charge(account, quota_charge::weight_with(cause))});
     }
     first = gap_end;
   }
@@ -33,7 +34,7 @@ error failed_ranges::find(std::uint64_t sequence) const noexcept {
 
 std::size_t failed_ranges::weight_on(const std::size_t& account) const noexcept {
   std::size_t total = 0;
-  for (const auto& entry : ranges_) total += entry.second.kept.weight_on(account);
+  for (const auto& entry : ranges_) total += entry.second.charge.weight_on(account);
   return total;
 }
 

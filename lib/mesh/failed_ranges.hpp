@@ -5,7 +5,7 @@
 
 #include <convene/error.hpp>
 
-#include "mesh/record.hpp"
+#include "mesh/quota_charge.hpp"
 
 namespace convene::mesh {
 
@@ -34,7 +34,7 @@ class failed_ranges {
   struct range {
     std::uint64_t end;
     error cause;
-    record kept;
+    quota_charge charge;
   };
 
   std::map<std::uint64_t, range> ranges_;  // By first number; they do not overlap.

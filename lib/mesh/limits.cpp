@@ -4,34 +4,35 @@
 #include <map>
 
 #include "core/failure.hpp"
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::mesh {
 namespace {
 
-std::size_t weight_of(const list<arrival, in_queue>& queue, const std::size_t& account) noexcept {
+std::size_t weight_of(const list<unexpected_frame, in_queue>& queue,
+                      const std::size_t& account) noexcept {
   std::size_t total = 0;
-  for (const arrival& waiting : queue) total += waiting.kept.weight_on(account);
+  for (const unexpected_frame& waiting : queue) total += waiting.charge.weight_on(account);
   return total;
 }
 
-std::size_t weight_of(const lane& l, const std::size_t& account) noexcept {
-  std::size_t total = l.kept.weight_on(account) + l.doomed.weight_on(account);
-  for (const auto& entry : l.early) total += weight_of(entry.second, account);
-  for (const auto& entry : l.tags) total += weight_of(entry.second.arrived, account);
-  l.lines.for_each([&](const line& w) {
-    total += w.kept.weight_on(account) + weight_of(w.notes, account) +
-             weight_of(w.messages.arrived, account);
+std::size_t weight_of(const context& ctx, const std::size_t& account) noexcept {
+  std::size_t total = ctx.charge.weight_on(account) + ctx.prefailed.weight_on(account);
+  for (const auto& entry : ctx.unexpected) total += weight_of(entry.second, account);
+  for (const auto& entry : ctx.tags) total += weight_of(entry.second.unexpected, account);
+  ctx.streams.for_each([&](const stream& s) {
+    total += s.charge.weight_on(account) + weight_of(s.inlines, account) +
+             weight_of(s.messages.unexpected, account);
   });
-  for (const exchange* x : l.live) {
-    if (x != nullptr) total += weight_of(x->messages.arrived, account);
+  for (const operation* op : ctx.live) {
+    if (op != nullptr) total += weight_of(op->messages.unexpected, account);
   }
   return total;
 }
 
 /// Records that breaking `holder` would free, or sealing it if they are those of lanes beneath it.
-struct hoard {
-  lane* holder = nullptr;
+struct quota_holder {
+  context* holder = nullptr;
   bool beneath = false;
   std::size_t weight = 0;
 };
@@ -40,74 +41,74 @@ struct hoard {
 
 limits limits::for_size(int size) noexcept {
   const std::size_t share = (std::size_t{8} << 20) / static_cast<std::size_t>(size);
-  return {.bytes = std::max(share, std::size_t{32} << 10), .records = std::size_t{1} << 19};
+  return {.bytes = std::max(share, std::size_t{32} << 10), .quota = std::size_t{1} << 19};
 }
 
 /// Breaks the lanes that hold most of the peer's records. It goes on until a quarter of the limit
 /// is free, so that this search is rare, and returns whether it got there.
-bool node::shed(int peer) {
-  const std::size_t& account = of(peer).records;
-  std::map<std::pair<std::uint64_t, bool>, hoard> by_holder;
+bool protocol::enforce_quota(int peer) {
+  const std::size_t& account = of(peer).quota_used;
+  std::map<std::pair<std::uint64_t, bool>, quota_holder> by_holder;
   finish_sweeps();
-  lanes_.for_each([&](lane& l) {
-    const std::size_t weight = weight_of(l, account);
-    lane* holder = &l;
+  contexts_.for_each([&](context& ctx) {
+    const std::size_t weight = weight_of(ctx, account);
+    context* holder = &ctx;
     while (holder != nullptr && !holder->active()) holder = holder->parent;
     if (weight == 0 || holder == nullptr) return;
-    hoard& h = by_holder[{holder->name, holder != &l}];
-    h = {holder, holder != &l, h.weight + weight};
+    quota_holder& h = by_holder[{holder->id, holder != &ctx}];
+    h = {holder, holder != &ctx, h.weight + weight};
   });
-  std::vector<hoard> hoards;
-  hoards.reserve(by_holder.size());
-  for (const auto& entry : by_holder) hoards.push_back(entry.second);
-  std::ranges::sort(hoards, std::greater(), &hoard::weight);
+  std::vector<quota_holder> holders;
+  holders.reserve(by_holder.size());
+  for (const auto& entry : by_holder) holders.push_back(entry.second);
+  std::ranges::sort(holders, std::greater(), &quota_holder::weight);
 
-  const std::size_t enough = limits_.records - limits_.records / 4;
-  for (const hoard& h : hoards) {
+  const std::size_t enough = limits_.quota - limits_.quota / 4;
+  for (const quota_holder& h : holders) {
     if (account <= enough) break;
     const group& ranks = *h.holder->ranks;
     const std::string message = fmt::format(
         "rank {} is too far ahead: rank {} would keep more than {} records of its {}",
-        ranks.rank_of(peer), ranks.rank(), limits_.records,
+        ranks.rank_of(peer), ranks.rank(), limits_.quota,
         h.beneath ? "lanes that not every rank has opened" : "unmatched sends and notices");
     const error cause(errc::limit_exceeded, message, {ranks.rank_of(peer)});
-    h.beneath ? seal(*h.holder, cause) : break_lane(*h.holder, cause);
+    h.beneath ? abort_tree(*h.holder, cause) : fail_context(*h.holder, cause);
     finish_sweeps();
   }
-  tidy_lanes();
+  collect_contexts();
   return account <= enough;
 }
 
 /// Lanes whose ancestors have all left cannot be shed, and must not cost a search each.
-void node::shed_own() {
-  const std::size_t& account = of(rank_).records;
-  if (account <= limits_.records) {
-    unshed_ = 0;
-  } else if (account > unshed_ + unshed_ / 4) {
-    unshed_ = shed(rank_) ? 0 : account;
+void protocol::enforce_own_quota() {
+  const std::size_t& account = of(rank_).quota_used;
+  if (account <= limits_.quota) {
+    unfreed_ = 0;
+  } else if (account > unfreed_ + unfreed_ / 4) {
+    unfreed_ = enforce_quota(rank_) ? 0 : account;
   }
 }
 
 /// A peer that reads nothing is owed a notice for each operation that is cancelled meanwhile. On a
 /// broken lane there are no more of those.
-void node::bound_notices(lane& l, int peer) {
-  if (of(peer).out.notices_held() <= limits_.records || l.broken) return;
-  const int rank = l.ranks->rank_of(peer);
+void protocol::bound_controls(context& ctx, int peer) {
+  if (of(peer).out.controls_held() <= limits_.quota || ctx.broken) return;
+  const int rank = ctx.ranks->rank_of(peer);
   const std::string message =
       fmt::format("rank {} is too far behind: rank {} would keep more than {} notices for it", rank,
-                  l.ranks->rank(), limits_.records);
-  break_lane(l, error(errc::limit_exceeded, message, {rank}));
+                  ctx.ranks->rank(), limits_.quota);
+  fail_context(ctx, error(errc::limit_exceeded, message, {rank}));
 }
 
-std::size_t node::records() const noexcept {
-  std::size_t count = lines_.size();
-  lanes_.for_each([&](const lane& l) {
-    count += 1 + l.live.size() + l.early.size() + l.doomed.size() + l.tags.size() +
-             l.pending.size() + l.boards.size();
+std::size_t protocol::held_entries() const noexcept {
+  std::size_t count = streams_.size();
+  contexts_.for_each([&](const context& ctx) {
+    count += 1 + ctx.live.size() + ctx.unexpected.size() + ctx.prefailed.size() + ctx.tags.size() +
+             ctx.pending.size() + ctx.accept_queues.size();
   });
   for (const peer_state& p : peers_) {
-    count += p.records + p.lanes.size() + p.sending.size() + p.receiving.size() + p.offers.size() +
-             p.lines.size();
+    count += p.quota_used + p.contexts.size() + p.sending.size() + p.receiving.size() +
+             p.unexpected_rts.size() + p.streams.size();
   }
   return count;
 }

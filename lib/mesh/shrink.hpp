@@ -10,8 +10,8 @@
 
 namespace convene::mesh {
 
-struct exchange;
-struct lane;
+struct operation;
+struct context;
 
 /// Which call of `shrink` on a lane it is. Calls with one number meet.
 struct call_number {
@@ -31,11 +31,11 @@ struct ancestry {
 struct shrink_calls {
   call_number own;  ///< The latest.
   call_number others;
-  error others_cause;             ///< What the member that has made that call was reacting to.
-  error exclusion;                ///< This rank may never go on from here. It fails every call.
-  peer_set excluded;              ///< The members that have said the same.
-  peer_set moved_on;              ///< Those that have left it for a group that came of it.
-  std::vector<lane*> unfinished;  ///< Oldest first.
+  error others_cause;                ///< What the member that has made that call was reacting to.
+  error exclusion;                   ///< This rank may never go on from here. It fails every call.
+  peer_set excluded;                 ///< The members that have said the same.
+  peer_set moved_on;                 ///< Those that have left it for a group that came of it.
+  std::vector<context*> unfinished;  ///< Oldest first.
 };
 
 /// What the lane of a shrink holds while it is forming. The votes outlive a call that fails, and
@@ -44,13 +44,13 @@ struct shrink_state {
   shrink_state(int self, int mesh_size) : votes(self, mesh_size) {}
 
   consensus votes;
-  lane* parent = nullptr;  ///< Null until this rank has called.
-  exchange* call = nullptr;
-  call_number number;                   ///< Of that call, or the last.
-  bool is_shelved = false;              ///< It waits for the next call.
-  std::uint64_t attempts_given_up = 0;  ///< By any other member,
-  error why_given_up;                   ///< and its latest reason.
-  error failure;                        ///< Ends it for good.
+  context* parent = nullptr;  ///< Null until this rank has called.
+  operation* call = nullptr;
+  call_number number;                 ///< Of that call, or the last.
+  bool is_paused = false;             ///< It waits for the next call.
+  std::uint64_t attempts_failed = 0;  ///< By any other member,
+  error why_failed;                   ///< and its latest reason.
+  error failure;                      ///< Ends it for good.
 };
 
 }  // namespace convene::mesh

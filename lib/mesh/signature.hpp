@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 namespace convene::mesh {
 

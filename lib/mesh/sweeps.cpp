@@ -6,148 +6,149 @@
 
 #include <algorithm>
 
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::mesh {
 
-void node::sweep_operations(lane& l) {
-  l.point_to_point.begin_sweep();
-  l.lines.begin_sweep();
-  if (!l.boards.empty()) l.next_board = l.boards.begin()->first;
-  begin_sweep(l);
+void protocol::sweep_operations(context& ctx) {
+  ctx.point_to_point.begin_sweep();
+  ctx.streams.begin_sweep();
+  if (!ctx.accept_queues.empty()) ctx.next_queue = ctx.accept_queues.begin()->first;
+  begin_sweep(ctx);
 }
 
-void node::sweep_children(lane& l) {
-  l.children.begin_sweep();
-  begin_sweep(l);
+void protocol::sweep_children(context& ctx) {
+  ctx.children.begin_sweep();
+  begin_sweep(ctx);
 }
 
-void node::begin_sweep(lane& l) {
-  if (is_linked<in_sweep>(l)) return;
-  fresh_.push_front(l);
+void protocol::begin_sweep(context& ctx) {
+  if (is_linked<in_sweep>(ctx)) return;
+  fresh_.push_front(ctx);
   if (!sweeping_) run_sweeps(false);
 }
 
-void node::sweep() {
+void protocol::sweep() {
   run_sweeps(true);
-  tidy_lanes();
+  collect_contexts();
 }
 
-void node::finish_sweeps() {
+void protocol::finish_sweeps() {
   while (behind_) run_sweeps(true);
 }
 
 /// The backlog is only for `sweep`, since it may destroy things that another caller is using.
-void node::run_sweeps(bool with_backlog) {
+void protocol::run_sweeps(bool with_backlog) {
   sweeping_ = true;
   for (int steps = 0; steps < limits_.slice; ++steps) {
     if (fresh_.empty()) {
       if (!with_backlog || !step_backlog()) break;
-    } else if (lane& l = fresh_.front(); !step(l)) {
-      unlink<in_sweep>(l);
-      reconsider(l);
+    } else if (context& ctx = fresh_.front(); !step(ctx)) {
+      unlink<in_sweep>(ctx);
+      mark_for_collection(ctx);
     }
   }
   backlog_.splice(with_backlog ? backlog_.begin() : backlog_.end(), fresh_);
   sweeping_ = false;
-  behind_ = !backlog_.empty() || !lanes_.is_swept() || !dropped_.empty();
+  behind_ = !backlog_.empty() || !contexts_.is_swept() || !dropped_.empty();
 }
 
 /// Returns false if there is none.
-bool node::step_backlog() {
+bool protocol::step_backlog() {
   if (!backlog_.empty()) {
     fresh_.splice(fresh_.end(), backlog_, backlog_.begin());
     if (!step(fresh_.back())) {
-      reconsider(fresh_.back());
+      mark_for_collection(fresh_.back());
       fresh_.pop_back();
     }
-  } else if (lane* l = lanes_.next()) {
+  } else if (context* ctx = contexts_.next()) {
     behind_ = true;
-    if (l->opened()) bring_up_to_date(*l);
+    if (ctx->opened()) bring_up_to_date(*ctx);
   } else if (!dropped_.empty()) {
-    outbox::discard(dropped_.front());
+    send_queue::discard(dropped_.front());
   } else {
     return false;
   }
   return true;
 }
 
-void node::bring_up_to_date(lane& l) {
+void protocol::bring_up_to_date(context& ctx) {
   if (!behind_) return;
-  if (l.parent != nullptr) {
-    bring_up_to_date(*l.parent);
-    if (!l.parent->children.is_swept()) inherit(l);
+  if (ctx.parent != nullptr) {
+    bring_up_to_date(*ctx.parent);
+    if (!ctx.parent->children.is_swept()) inherit(ctx);
   }
-  hear_of_losses(l);
+  apply_losses(ctx);
 }
 
-void node::bring_up_to_date(exchange& x) {
-  if (!behind_ || x.home == nullptr) return;
-  bring_up_to_date(*x.home);
-  if (x.home == nullptr) return;
-  if (x.point_to_point()) return check_point_to_point(x);
-  for (const lane::failing_range& range : x.home->failing) {
-    if (x.sequence >= range.next && x.sequence < range.end)
-      return abandon(x, error(range.cause), range.tell);
+void protocol::bring_up_to_date(operation& op) {
+  if (!behind_ || op.ctx == nullptr) return;
+  bring_up_to_date(*op.ctx);
+  if (op.ctx == nullptr) return;
+  if (op.point_to_point()) return check_point_to_point(op);
+  for (const context::failing_range& range : op.ctx->failing) {
+    if (op.sequence >= range.next && op.sequence < range.end)
+      return fail_operation(op, error(range.cause), range.notify);
   }
 }
 
 /// Returns false if the lane's sweep is over.
-bool node::step(lane& l) {
-  if (!l.failing.empty()) {
-    fail_next_collective(l);
-  } else if (exchange* x = l.point_to_point.next()) {
-    check_point_to_point(*x);
-  } else if (l.next_board) {
-    fail_next_listener(l);
-  } else if (line* w = l.lines.next()) {
-    check_line(*w);
-  } else if (!l.watchers.empty() && l.ends_watches()) {
-    make_ready(l.watchers.front());
-    finish(l.watchers.front());
-  } else if (lane* child = l.children.next()) {
+bool protocol::step(context& ctx) {
+  if (!ctx.failing.empty()) {
+    fail_next_collective(ctx);
+  } else if (operation* op = ctx.point_to_point.next()) {
+    check_point_to_point(*op);
+  } else if (ctx.next_queue) {
+    fail_next_acceptor(ctx);
+  } else if (stream* s = ctx.streams.next()) {
+    check_stream(*s);
+  } else if (!ctx.watchers.empty() && ctx.ends_watches()) {
+    make_ready(ctx.watchers.front());
+    finish(ctx.watchers.front());
+  } else if (context* child = ctx.children.next()) {
     inherit(*child);
   } else {
-    return (l.broken || l.left) && discard_next_arrival(l);
+    return (ctx.broken || ctx.left) && discard_next_unexpected(ctx);
   }
   return true;
 }
 
 /// It sends one notice for each run of collectives, since there may be very many.
-void node::fail_next_collective(lane& l) {
-  lane::failing_range& range = l.failing.front();
-  const std::uint64_t sequence = std::max(range.next, l.first_live());
-  exchange* const x = sequence < range.end ? l.find(sequence) : nullptr;
-  if (x == nullptr || sequence != range.next) {
-    if (range.tell && range.untold < range.next)
-      tell_failed(l, range.untold, range.next, range.cause);
-    range.untold = x != nullptr ? sequence : sequence + 1;
+void protocol::fail_next_collective(context& ctx) {
+  context::failing_range& range = ctx.failing.front();
+  const std::uint64_t sequence = std::max(range.next, ctx.first_live());
+  operation* const op = sequence < range.end ? ctx.find(sequence) : nullptr;
+  if (op == nullptr || sequence != range.next) {
+    if (range.notify && range.unsent < range.next)
+      send_failed(ctx, range.unsent, range.next, range.cause);
+    range.unsent = op != nullptr ? sequence : sequence + 1;
   }
   range.next = sequence + 1;
-  if (sequence >= range.end) l.failing.pop_front();
-  if (x != nullptr) abandon(*x, error(range.cause), false);
+  if (sequence >= range.end) ctx.failing.pop_front();
+  if (op != nullptr) fail_operation(*op, error(range.cause), false);
 }
 
-void node::check_point_to_point(exchange& x) {
-  const lane& l = *x.home;
+void protocol::check_point_to_point(operation& op) {
+  const context& ctx = *op.ctx;
   // A queued send leaves a notice in its place. Otherwise a later one, which the sweep has yet to
   // reach, could go out first and meet its receive.
   const bool is_queued =
-      !x.transfers.empty() && x.transfers.front().state == transfer::phase::queued;
-  if (l.broken) return abandon(x, l.broken, is_queued);
+      !op.requests.empty() && op.requests.front().state == request::phase::queued;
+  if (ctx.broken) return fail_operation(op, ctx.broken, is_queued);
   // A peer that sends its stamp and then leaves has done its part, or it would have said so.
-  if (l.of(x.peer).left ? x.own.stamp == 0 : of(x.peer).gone) abandon(x, absence(l, x.peer), false);
+  if (ctx.of(op.peer).left ? op.own.timestamp == 0 : of(op.peer).gone)
+    fail_operation(op, absence(ctx, op.peer), false);
 }
 
 /// For a lane that has no receive posted. Returns false if there is none.
-bool node::discard_next_arrival(lane& l) {
-  if (l.tags.empty()) return false;
-  list<arrival, in_queue>& arrived = l.tags.begin()->second.arrived;
+bool protocol::discard_next_unexpected(context& ctx) {
+  if (ctx.tags.empty()) return false;
+  list<unexpected_frame, in_queue>& arrived = ctx.tags.begin()->second.unexpected;
   if (!arrived.empty()) {
-    free_budget(arrived.front().peer, arrived.front().head);
+    return_credit(arrived.front().peer, arrived.front().head);
     release(arrived.front());
   }
-  if (arrived.empty()) l.tags.erase(l.tags.begin());
+  if (arrived.empty()) ctx.tags.erase(ctx.tags.begin());
   return true;
 }
 

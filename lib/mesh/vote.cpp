@@ -27,7 +27,7 @@ std::string encode(const vote& v, int mesh_size) {
   core::encoder out;
   for (const peer_set* set : sets_of(v))
     out.append({reinterpret_cast<const char*>(set), bytes_for(mesh_size)});
-  out.put(v.own_name).put(v.accepted_name);
+  out.put(v.own_id).put(v.accepted_id);
   return out.put(v.accepted_in).put(v.has_quorum).put(v.decided).bytes();
 }
 
@@ -38,8 +38,8 @@ std::optional<vote> parse_vote(std::string_view bytes, int mesh_size) {
     const std::string_view bits = in.take(bytes_for(mesh_size));
     if (in.ok()) std::memcpy(static_cast<void*>(set), bits.data(), bits.size());
   }
-  v.own_name = in.get<std::uint64_t>();
-  v.accepted_name = in.get<std::uint64_t>();
+  v.own_id = in.get<std::uint64_t>();
+  v.accepted_id = in.get<std::uint64_t>();
   v.accepted_in = in.get<std::uint32_t>();
   v.has_quorum = in.get<std::uint8_t>() != 0;
   v.decided = in.get<std::uint8_t>() != 0;

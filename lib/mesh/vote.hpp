@@ -26,8 +26,8 @@ struct vote {
   peer_set accepted;
   /// Names that no other group has, for ranks that may never hear each other's: one from the
   /// sender, and the one that goes with the set that it has accepted or decided.
-  std::uint64_t own_name = 0;
-  std::uint64_t accepted_name = 0;
+  std::uint64_t own_id = 0;
+  std::uint64_t accepted_id = 0;
   std::uint32_t accepted_in = 0;  ///< The round in which it last accepted a set; 0 if in none.
   bool has_quorum = false;        ///< Whether the latest undecided proposal has.
   bool decided = false;

@@ -25,9 +25,9 @@ api::api(const cuda::library& file) {
   CONVENE_NCCL_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
 }
 
-result api::state_of(handle communicator) const {
+result api::state_of(handle raw) const {
   result state = success;
-  const result asked = get_state(communicator, &state);
+  const result asked = get_state(raw, &state);
   return is_error(asked) ? asked : state;
 }
 

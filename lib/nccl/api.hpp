@@ -78,7 +78,7 @@ struct api {
   explicit api(const cuda::library& file);
 
   /// Of a communicator: `in_progress`, `success` or an error. It counts as a use of it.
-  result state_of(handle communicator) const;
+  result state_of(handle raw) const;
 
   /// For a result that is neither `success` nor `in_progress`.
   error failure(result code, std::string_view action) const;

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "core/failure.hpp"
-#include "nccl/launcher.hpp"
+#include "nccl/launch_thread.hpp"
 
 namespace convene::nccl {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 class nccl_backend final : public backends::device_backend {
  public:
   explicit nccl_backend(const settings& chosen)
-      : settings_(chosen), launcher_(launcher::share(chosen.device)) {}
+      : settings_(chosen), launch_thread_(launch_thread::share(chosen.device)) {}
 
   std::string_view name() const override { return "nccl"; }
 
@@ -23,36 +23,37 @@ class nccl_backend final : public backends::device_backend {
   }
 
   void open(const group& joined) override {
-    teams_[joined.id] =
-        launcher_->add_team(settings_, this, joined.rank, static_cast<int>(joined.members.size()));
+    comms_[joined.id] = launch_thread_->add_communicator(settings_, this, joined.rank,
+                                                         static_cast<int>(joined.members.size()));
   }
 
-  void close(const group& left) noexcept override { teams_.extract(left.id).mapped()->close(); }
+  void close(const group& left) noexcept override { comms_.extract(left.id).mapped()->close(); }
 
-  void prepare(const detail::request& args, int rank, backends::preparation& result) override {
+  void prepare(const detail::op_args& args, int rank, backends::preparation& result) override {
     const bool in = args.reads_input(rank) && args.in.count > 0;
     const bool out = args.uses_output(rank) && args.out.count > 0;
     if (in) check_view(args.in, is_reduction(args.kind), "input");
     if (out) check_view(args.out, is_reduction(args.kind), "output");
-    launcher_->rouse();
+    launch_thread_->wake();
     if (args.opts.after != nullptr) return;
 
     cuda::gpu& device = gpu();
-    const cuda::gpu::visit here(device);
+    const cuda::gpu::device_guard here(device);
     device.require_live(args.opts.stream);
     if (in) device.require_own(args.in.data, "input");
     if (out) device.require_own(args.out.data, "output");
     result.input = device.record(args.opts.stream);
   }
 
-  std::shared_ptr<CUevent_st> admit(std::span<const const_tensor_view> tensors, const options& opts,
-                                    bool reduced, bool allocated) override {
+  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
+                                              const options& opts, bool reduced,
+                                              bool allocated) override {
     for (const const_tensor_view& t : tensors)
       check_view(detail::buffer<const std::byte>(t), reduced, "tensor");
     if (opts.after != nullptr && !allocated) return nullptr;
 
     cuda::gpu& device = gpu();
-    const cuda::gpu::visit here(device);
+    const cuda::gpu::device_guard here(device);
     device.require_live(opts.stream);
     for (const const_tensor_view& t : tensors) {
       if (!t.empty()) device.require_own(t.data(), "tensor");
@@ -61,33 +62,34 @@ class nccl_backend final : public backends::device_backend {
   }
 
   void start(const operation& op) override {
-    const auto started = std::make_shared<task>(op, teams_.at(op.group), settings_.polling);
+    const auto started = std::make_shared<task>(op, comms_.at(op.group), settings_.polling);
     if (started->prepared.is_for == backends::preparation::purpose::data &&
         settings_.polling == polling_kind::loop) {
       if (in_flight_.empty()) next_poll_ = awaited_since_ = core::clock::now();
       in_flight_.push_back(started);
     }
     started->prepared.task = started;
-    launcher_->submit(started);
+    launch_thread_->submit(started);
   }
 
   void cancel(const operation& op) noexcept override {
-    core::retry_allocation([&] { abandon(op.group); });
+    core::retry_allocation([&] { abort(op.group); });
   }
 
-  void abandon(std::uint64_t broken) override {
-    teams_.at(broken)->fail(error(errc::aborted, "its group has broken"));
+  void abort(std::uint64_t broken) override {
+    comms_.at(broken)->fail(error(errc::aborted, "its group has broken"));
   }
 
-  backends::hold reclaim(const operation& op, const backends::preparation& prepared) override {
+  backends::buffer_use reclaim(const operation& op,
+                               const backends::preparation& prepared) override {
     const auto t = std::static_pointer_cast<task>(prepared.task.lock());
     if (!t || prepared.is_for != backends::preparation::purpose::data)
-      return backends::hold::by_kernel;
-    const cuda::gpu& device = *t->group->gpu;
-    const cuda::gpu::visit here(device);
+      return backends::buffer_use::by_kernel;
+    const cuda::gpu& device = *t->comm->gpu;
+    const cuda::gpu::device_guard here(device);
     if (!t->launched()) {
-      const bool waits = t->awaits_input() || launcher_->awaits_producer();
-      return waits ? backends::hold::by_producer : backends::hold::by_kernel;
+      const bool waits = t->awaits_input() || launch_thread_->awaits_producer();
+      return waits ? backends::buffer_use::by_producer : backends::buffer_use::by_kernel;
     }
     const auto is_on_stream = [&](const const_tensor_view& buffer) {
       return buffer.empty() || device.is_allocated_on(op.opts.stream, buffer.data());
@@ -96,13 +98,14 @@ class nccl_backend final : public backends::device_backend {
     if (op.opts.stream != nullptr && op.opts.after == nullptr && prepared.pieces.empty() &&
         is_on_stream(op.in) && is_on_stream(op.out) &&
         device.try_wait_on(op.opts.stream, t->event())) {
-      return backends::hold::none;
+      return backends::buffer_use::none;
     }
-    return t->awaits_producer() ? backends::hold::by_producer : backends::hold::by_kernel;
+    return t->awaits_producer() ? backends::buffer_use::by_producer
+                                : backends::buffer_use::by_kernel;
   }
 
-  void hurry(std::uint64_t broken, bool serves_world) override {
-    launcher_->hurry(teams_.at(broken), serves_world);
+  void expedite(std::uint64_t broken, bool serves_world) override {
+    launch_thread_->expedite(comms_.at(broken), serves_world);
   }
 
   /// They run in order, so it stops at the first that has not.
@@ -114,7 +117,7 @@ class nccl_backend final : public backends::device_backend {
     auto it = in_flight_.begin();
     for (int most = 64; most > 0 && it != in_flight_.end(); --most) {
       const std::shared_ptr<task> t = it->lock();
-      const bool done = !t || t->finished() || t->group->failed();
+      const bool done = !t || t->finished() || t->comm->failed();
       if (!done && !has_run(*t)) break;
       it = done || t->try_succeed() ? in_flight_.erase(it) : it + 1;
     }
@@ -127,12 +130,12 @@ class nccl_backend final : public backends::device_backend {
     return in_flight_.empty() ? core::never : next_poll_;
   }
 
-  backends::shared_order& order() override { return launcher_->order; }
+  backends::shared_order& order() override { return launch_thread_->order; }
 
  private:
   bool has_run(task& t) const {
-    if (!t.launched() || launcher_->polls_for_all()) return false;
-    const cuda::gpu::visit here(*t.group->gpu);
+    if (!t.launched() || launch_thread_->polls_for_all()) return false;
+    const cuda::gpu::device_guard here(*t.comm->gpu);
     return t.has_run();
   }
 
@@ -156,9 +159,9 @@ class nccl_backend final : public backends::device_backend {
   }
 
   const settings settings_;
-  const std::shared_ptr<launcher> launcher_;
+  const std::shared_ptr<launch_thread> launch_thread_;
   std::atomic<cuda::gpu*> gpu_{nullptr};
-  std::unordered_map<std::uint64_t, std::shared_ptr<team>> teams_;  // By their groups' ids.
+  std::unordered_map<std::uint64_t, std::shared_ptr<communicator>> comms_;  // By their groups' ids.
   std::deque<std::weak_ptr<task>> in_flight_;  // The launcher keeps them until they have finished.
   core::time_point awaited_since_;
   core::time_point next_poll_;

@@ -11,9 +11,9 @@ constexpr int as_bytes = code_of(dtype::uint8);
 
 class caller {
  public:
-  caller(const api& nccl, handle communicator, cuda_stream stream, const backend::operation& op)
+  caller(const api& nccl, handle raw, cuda_stream stream, const backend::operation& op)
       : nccl_(nccl),
-        comm_(communicator),
+        comm_(raw),
         stream_(stream),
         op_(op),
         in_(static_cast<const std::byte*>(op.in.data())),
@@ -35,13 +35,13 @@ class caller {
         return nccl_.all_gather(in_, out_, in_bytes, as_bytes, comm_, stream_);
       case broadcast:
         // The root's is in place, which writes nothing.
-        spread(op_.peer, op_.peer == op_.rank ? const_cast<std::byte*>(in_) : out_,
-               in_bytes + out_bytes);
+        broadcast_from(op_.peer, op_.peer == op_.rank ? const_cast<std::byte*>(in_) : out_,
+                       in_bytes + out_bytes);
         break;
       case all_gather_v:
         for (int root = 0; root < op_.size; ++root) {
           const std::size_t piece = counted(op_.recv_counts, root);
-          spread(root, std::exchange(out_, out_ + piece), piece);
+          broadcast_from(root, std::exchange(out_, out_ + piece), piece);
         }
         break;
       default:
@@ -62,13 +62,13 @@ class caller {
     return counts[static_cast<std::size_t>(rank)] * size_of(op_.in.dtype());
   }
 
-  void note(result code) noexcept {
+  void record(result code) noexcept {
     if (!is_error(first_error_)) first_error_ = code;
   }
 
-  void spread(int root, std::byte* to, std::size_t bytes) {
+  void broadcast_from(int root, std::byte* to, std::size_t bytes) {
     if (bytes == 0) return;
-    note(nccl_.broadcast(root == op_.rank ? in_ : to, to, bytes, as_bytes, root, comm_, stream_));
+    record(nccl_.broadcast(root == op_.rank ? in_ : to, to, bytes, as_bytes, root, comm_, stream_));
   }
 
   /// The bytes of a buffer that are for `peer`, or from it.
@@ -89,8 +89,8 @@ class caller {
       const std::size_t sent = piece(op_.in.size_bytes(), divides_in, op_.send_counts, peer);
       const std::size_t taken = piece(op_.out.size_bytes(), divides_out, op_.recv_counts, peer);
       const bool in_place = peer == op_.rank && in_ == out_;
-      if (sent > 0 && !in_place) note(nccl_.send(in_, sent, as_bytes, peer, comm_, stream_));
-      if (taken > 0 && !in_place) note(nccl_.recv(out_, taken, as_bytes, peer, comm_, stream_));
+      if (sent > 0 && !in_place) record(nccl_.send(in_, sent, as_bytes, peer, comm_, stream_));
+      if (taken > 0 && !in_place) record(nccl_.recv(out_, taken, as_bytes, peer, comm_, stream_));
       if (is_transfer) return;
       in_ += sent;
       out_ += taken;
@@ -108,16 +108,15 @@ class caller {
 
 }  // namespace
 
-result make_calls(const api& nccl, handle communicator, cuda_stream stream,
-                  const backend::operation& op) {
+result make_calls(const api& nccl, handle raw, cuda_stream stream, const backend::operation& op) {
   const auto& pieces = backends::preparation_of(op).pieces;
-  if (pieces.empty()) return caller(nccl, communicator, stream, op).run();
+  if (pieces.empty()) return caller(nccl, raw, stream, op).run();
   backend::operation part = op;
   result code = success;
   for (auto it = pieces.begin(); it != pieces.end() && !is_error(code); ++it) {
     if (!op.in.empty()) part.in = {it->in, op.in.dtype(), shape(it->count)};
     if (!op.out.empty()) part.out = {it->out, op.out.dtype(), shape(it->count)};
-    code = caller(nccl, communicator, stream, part).run();
+    code = caller(nccl, raw, stream, part).run();
   }
   return code;
 }

@@ -7,7 +7,6 @@
 namespace convene::nccl {
 
 /// Makes the calls for `op`, within a group. Returns the first error.
-result make_calls(const api& nccl, handle communicator, cuda_stream stream,
-                  const backend::operation& op);
+result make_calls(const api& nccl, handle raw, cuda_stream stream, const backend::operation& op);
 
 }  // namespace convene::nccl

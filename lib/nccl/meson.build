@@ -2,8 +2,8 @@ nccl_sources = files(
   'api.cpp',
   'backend.cpp',
   'calls.cpp',
-  'launcher.cpp',
+  'communicator.cpp',
+  'launch_thread.cpp',
   'recovery.cpp',
   'task.cpp',
-  'team.cpp',
 )

@@ -9,9 +9,9 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
   previous_ = std::move(previous);
   in_doubt = false;
   // First, since its executor may go as soon as the operation can finish.
-  if (const auto eager = prepared.eager.lock(); eager && !group->failed()) {
-    eager->set_enqueued([gpu = group->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
-      const cuda::gpu::visit here(*gpu);
+  if (const auto eager = prepared.eager.lock(); eager && !comm->failed()) {
+    eager->set_enqueued([gpu = comm->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
+      const cuda::gpu::device_guard here(*gpu);
       cuda::require_shared(consumer);
       gpu->require_live(consumer);
       // It is kept until it has fired.
@@ -24,7 +24,7 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
 bool task::awaits_input() const {
   const std::lock_guard lock(finishing_);
   const cuda_event input = op.opts.after != nullptr ? op.opts.after : prepared.input.get();
-  return !finished() && input != nullptr && group->gpu->is_pending(input);
+  return !finished() && input != nullptr && comm->gpu->is_pending(input);
 }
 
 bool task::awaits_producer() const {
@@ -42,16 +42,16 @@ std::size_t task::calls() const noexcept {
 
 bool task::has_run() {
   if (mark_.load() != 0) return true;
-  const cuda::gpu& gpu = *group->gpu;
+  const cuda::gpu& gpu = *comm->gpu;
   const cuda::status status = gpu.api.query(event());
   if (status == cuda::not_ready) return false;
-  if (status != cuda::success) group->fail(gpu.outcome(status, "a kernel failed"));
-  mark_.store(group->mark());
+  if (status != cuda::success) comm->fail(gpu.outcome(status, "a kernel failed"));
+  mark_.store(comm->mark());
   return true;
 }
 
 bool task::try_succeed() {
-  if (!group->is_sound_up_to(mark_.load())) return false;
+  if (!comm->is_healthy_up_to(mark_.load())) return false;
   finish({});
   return true;
 }

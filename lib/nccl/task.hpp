@@ -7,7 +7,7 @@
 #include <convene/backend.hpp>
 
 #include "backend/device_backend.hpp"
-#include "nccl/team.hpp"
+#include "nccl/communicator.hpp"
 
 namespace convene::nccl {
 
@@ -21,10 +21,11 @@ inline std::chrono::nanoseconds polling_pause(std::chrono::nanoseconds age) noex
 /// One rank's part in an operation, from the backend's `start` until the GPU lets go of it.
 class task {
  public:
-  task(const backend::operation& started, std::shared_ptr<team> in, polling_kind poller) noexcept
+  task(const backend::operation& started, std::shared_ptr<communicator> in,
+       polling_kind poller) noexcept
       : op(started),
         prepared(backends::preparation_of(started)),
-        group(std::move(in)),
+        comm(std::move(in)),
         polling(poller) {}
 
   /// For the launcher: it is on the stream, after `previous` if there is one, and before `event`.
@@ -55,7 +56,7 @@ class task {
 
   const backend::operation op;
   const backends::preparation& prepared;
-  const std::shared_ptr<team> group;
+  const std::shared_ptr<communicator> comm;
   const polling_kind polling;
 
   /// The launcher's. NCCL has been given it, and no event yet tells when it has let go.

@@ -1,6 +1,6 @@
 services_sources += files(
   'format.cpp',
-  'monitor.cpp',
+  'reporter.cpp',
   'trace.cpp',
   'trace_file.cpp',
 )

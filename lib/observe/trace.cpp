@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto write_interval = 100ms;  // What a killed process loses.
-constexpr auto lock_patience = 2s;
+constexpr auto lock_timeout = 2s;
 constexpr std::size_t batch_events = 4096;
 
 // A row is a process id to the viewers, so it has 31 bits: the rank, and some of the world's id.
@@ -86,7 +86,7 @@ void trace::flush() {
   std::unique_lock lock(mutex_);
   const std::uint64_t ours = ++flushes_asked_;
   wanted_.notify_one();
-  written_.wait_for(lock, 2 * lock_patience, [&] { return broken_ || flushes_done_ >= ours; });
+  written_.wait_for(lock, 2 * lock_timeout, [&] { return broken_ || flushes_done_ >= ours; });
 }
 
 void trace::write_until_closed() try {
@@ -118,7 +118,7 @@ void trace::write_until_closed() try {
     }
     for (const event& e : batch) format(lines, e);
     batch.clear();
-    if (!lines.empty() && file_.append(lines, lock_patience)) lines.clear();
+    if (!lines.empty() && file_.append(lines, lock_timeout)) lines.clear();
     lock.lock();
     flushes_done_ = flushes;
     written_.notify_all();

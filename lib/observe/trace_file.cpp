@@ -16,8 +16,8 @@ namespace {
 constexpr std::string_view closing = "]\n";
 
 // The bytes whose locks stand for having the file open, and for changing it.
-constexpr off_t presence = 0;
-constexpr off_t pen = 1;
+constexpr off_t presence_byte = 0;
+constexpr off_t write_lock_byte = 1;
 
 enum class lock_result { granted, taken, unsupported };
 
@@ -47,22 +47,22 @@ bool try_lock(int file, off_t byte, short type) noexcept {
 
 /// It polls, since the holder may have been stopped. It opens the file afresh, or else a child that
 /// was forked earlier would keep the lock when this process dies.
-class held_pen {
+class write_lock {
  public:
-  held_pen(int file, std::chrono::nanoseconds patience)
+  write_lock(int file, std::chrono::nanoseconds timeout)
       : own_(open(fmt::format("/proc/self/fd/{}", file).c_str(), O_RDWR | O_CLOEXEC)),
         file_(own_ ? own_.get() : file) {
-    const core::time_point give_up = core::after(core::clock::now(), patience);
-    while (!try_lock(file_, pen, F_WRLCK)) {
-      if (core::clock::now() >= give_up) return;
+    const core::time_point deadline = core::after(core::clock::now(), timeout);
+    while (!try_lock(file_, write_lock_byte, F_WRLCK)) {
+      if (core::clock::now() >= deadline) return;
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
     held_ = true;
   }
-  held_pen(const held_pen&) = delete;
-  held_pen& operator=(const held_pen&) = delete;
-  ~held_pen() {
-    if (held_) try_lock(file_, pen, F_UNLCK);
+  write_lock(const write_lock&) = delete;
+  write_lock& operator=(const write_lock&) = delete;
+  ~write_lock() {
+    if (held_) try_lock(file_, write_lock_byte, F_UNLCK);
   }
 
   explicit operator bool() const noexcept { return held_; }
@@ -92,20 +92,20 @@ trace_file::trace_file(std::string path, bool continues)
                 path_, reason);
   }
   // Whoever holds the pen for long is present too, so the file is not stale.
-  const held_pen held(file_.get(), std::chrono::milliseconds(20));
-  if (held && !continues && try_lock(file_.get(), presence, F_WRLCK) &&
+  const write_lock held(file_.get(), std::chrono::milliseconds(20));
+  if (held && !continues && try_lock(file_.get(), presence_byte, F_WRLCK) &&
       fstat(file_.get(), &status) == 0 && predates_process(status) &&
       ftruncate(file_.get(), 0) != 0) {
     core::raise_errno(fmt::format("cannot empty the trace \"{}\"", path_));
   }
-  has_locks_ = lock(file_.get(), presence, F_RDLCK) != lock_result::unsupported;
+  has_locks_ = lock(file_.get(), presence_byte, F_RDLCK) != lock_result::unsupported;
 }
 
-bool trace_file::append(std::string_view lines, std::chrono::nanoseconds patience) {
-  const held_pen held(file_.get(), patience);
+bool trace_file::append(std::string_view lines, std::chrono::nanoseconds timeout) {
+  const write_lock held(file_.get(), timeout);
   if (!held) return false;
   // It may have been refused at first, while another process was looking whether it was alone.
-  try_lock(file_.get(), presence, F_RDLCK);
+  try_lock(file_.get(), presence_byte, F_RDLCK);
   const off_t end = end_of_elements();
   std::string text = fmt::format("{}{}", lines, closing);
   if (end == 0) text.front() = '[';

@@ -20,7 +20,7 @@ class trace_file {
 
   /// Each line is a comma, an element and a newline. Returns false, having written nothing, if
   /// another process keeps the file locked for `patience`. Throws `exception` if writing fails.
-  bool append(std::string_view lines, std::chrono::nanoseconds patience);
+  bool append(std::string_view lines, std::chrono::nanoseconds timeout);
 
   const std::string& path() const noexcept { return path_; }
 

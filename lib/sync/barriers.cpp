@@ -23,7 +23,7 @@ error between(const party& a, const party& b, std::string message) {
 class plain_rounds final : public detail::rounds {
  public:
   plain_rounds(const asio::any_io_executor& executor, int count)
-      : rounds(executor, "barrier", count, seating::anonymous, asio::cancellation_type::all) {}
+      : rounds(executor, "barrier", count, party_kind::anonymous, asio::cancellation_type::all) {}
 
  private:
   /// Only now, so that those who have withdrawn leave no gaps.
@@ -41,7 +41,8 @@ class plain_rounds final : public detail::rounds {
 class keyed_rounds final : public detail::rounds {
  public:
   keyed_rounds(const asio::any_io_executor& executor, int count)
-      : rounds(executor, "keyed_barrier", count, seating::numbered, asio::cancellation_type::all) {}
+      : rounds(executor, "keyed_barrier", count, party_kind::numbered,
+               asio::cancellation_type::all) {}
 
  private:
   static bool brings(const party& p) noexcept { return p.brought().payload != nullptr; }
@@ -70,7 +71,7 @@ class keyed_rounds final : public detail::rounds {
 class reducing_rounds final : public detail::rounds {
  public:
   reducing_rounds(const asio::any_io_executor& executor, int count)
-      : rounds(executor, "reduce_barrier", count, seating::numbered,
+      : rounds(executor, "reduce_barrier", count, party_kind::numbered,
                asio::cancellation_type::terminal | asio::cancellation_type::partial),
         sources_(static_cast<std::size_t>(count)) {}
 

@@ -9,15 +9,15 @@
 namespace convene {
 namespace detail {
 
-struct tenure {
-  explicit tenure(std::shared_ptr<shared_lock> lock) noexcept : owner(std::move(lock)) {}
+struct lock_ownership {
+  explicit lock_ownership(std::shared_ptr<shared_lock> lock) noexcept : owner(std::move(lock)) {}
 
   const std::shared_ptr<shared_lock> owner;
   std::recursive_mutex pinning;  ///< Held while a predicate runs, which may itself release.
   std::atomic<bool> released{false};
 
   // Guarded by the owner.
-  sync::caller* lent_to = nullptr;  ///< A wait, which will take the lock again.
+  sync::waiter* lent_to = nullptr;  ///< A wait, which will take the lock again.
   bool over = false;                ///< The release has been carried out.
 };
 
@@ -39,30 +39,31 @@ class shared_lock final : public sync::monitor {
   /// Runs `body` for `call`.
   template <class Call>
   void start(Call& call, const asio::cancellation_slot& slot,
-             sync::routine (shared_lock::*body)(sync::caller&, Call&)) {
+             sync::task (shared_lock::*body)(sync::waiter&, Call&)) {
     if (stopped()) return call.destroy();
     begin(call, slot);
     submit([this, &call, body] {
-      launch(call, [&](sync::caller& me) { return (this->*body)(me, call); });
+      launch(call, [&](sync::waiter& me) { return (this->*body)(me, call); });
     });
   }
 
-  sync::routine take(sync::caller& me, sync_call& call) {
-    auto held = std::make_shared<tenure>(std::static_pointer_cast<shared_lock>(shared_from_this()));
+  sync::task take(sync::waiter& me, sync_call& call) {
+    auto held =
+        std::make_shared<lock_ownership>(std::static_pointer_cast<shared_lock>(shared_from_this()));
     const bool taken = co_await lock.acquire(me);
-    if (!taken) co_return core::within("mutex", me.interruption);
+    if (!taken) co_return core::within("mutex", me.cancellation);
     result_of<mutex::guard>(call).held_ = std::move(held);
     co_return error();
   }
 
-  sync::routine wait(sync::caller& me, wait_call& call) {
-    tenure* held = call.held.get();
+  sync::task wait(sync::waiter& me, wait_call& call) {
+    lock_ownership* held = call.held.get();
     sync::wait_queue& waiters = call.condition->waiters;
     if (held == nullptr || held->owner.get() != this || held->lent_to != nullptr)
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
     // Not `over`: a predicate that was skipped on this account must not wait again.
-    if (held->released && !me.interruption) me.interruption = guard_released();
-    if (me.interruption) {
+    if (held->released && !me.cancellation) me.cancellation = guard_released();
+    if (me.cancellation) {
       // It may have had a notification and not used it.
       if (call.step == wait_step::next_wait) waiters.notify(1);
     } else if (call.step != wait_step::first_test) {
@@ -70,23 +71,23 @@ class shared_lock final : public sync::monitor {
       co_await waiters.wait(me);
       if (held->over) lock.release();
     }
-    if (me.interruption) co_return core::within("condition", me.interruption);
+    if (me.cancellation) co_return core::within("condition", me.cancellation);
     co_return error();
   }
 
-  void release(std::shared_ptr<tenure> held) {
+  void release(std::shared_ptr<lock_ownership> held) {
     if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
     submit([this, held = std::move(held)] {
       held->over = true;
-      held->lent_to != nullptr ? interrupt(*held->lent_to, guard_released()) : lock.release();
+      held->lent_to != nullptr ? cancel(*held->lent_to, guard_released()) : lock.release();
     });
   }
 
  private:
   struct loan {
-    loan(tenure& t, sync::caller& borrower) noexcept : held(t) { held.lent_to = &borrower; }
+    loan(lock_ownership& t, sync::waiter& borrower) noexcept : held(t) { held.lent_to = &borrower; }
     ~loan() { held.lent_to = nullptr; }
-    tenure& held;
+    lock_ownership& held;
   };
 
   static error guard_released() { return error(errc::cancelled, "its guard was released"); }
@@ -117,18 +118,18 @@ void start(shared_condition& target, wait_call& call, const asio::cancellation_s
   target.owner->start(call, slot, &shared_lock::wait);
 }
 
-void begin(shared_condition& target, patience& limits, const std::shared_ptr<tenure>& held,
-           const asio::cancellation_slot& slot) {
+void begin(shared_condition& target, wait_limits& limits,
+           const std::shared_ptr<lock_ownership>& held, const asio::cancellation_slot& slot) {
   if (limits.begun) return;
   target.owner->begin(limits, slot);
-  if (!limits.ticket || !held || held->owner != target.owner) return;
+  if (!limits.cancellation || !held || held->owner != target.owner) return;
   // Nothing would be left to tell the guard's owner when it has the lock again.
-  limits.ticket->on_abandon = [weak = std::weak_ptr(held)] {
+  limits.cancellation->on_drop = [weak = std::weak_ptr(held)] {
     if (const auto alive = weak.lock()) alive->owner->release(alive);
   };
 }
 
-std::unique_lock<std::recursive_mutex> pin(tenure& held) {
+std::unique_lock<std::recursive_mutex> pin(lock_ownership& held) {
   std::unique_lock pinned(held.pinning);
   if (held.released) pinned.unlock();
   return pinned;
@@ -152,7 +153,7 @@ void mutex::guard::unlock() {
 }
 
 void mutex::guard::release() {
-  const std::shared_ptr<detail::tenure> held = std::move(held_);
+  const std::shared_ptr<detail::lock_ownership> held = std::move(held_);
   held->owner->release(held);
 }
 

@@ -20,24 +20,26 @@ error detail::thrown_in(std::string_view operation, const std::exception_ptr& th
 
 namespace sync {
 
-void monitor::begin(detail::patience& limits, asio::cancellation_slot slot) {
+void monitor::begin(detail::wait_limits& limits, asio::cancellation_slot slot) {
   if (std::exchange(limits.begun, true)) return;
   limits.timeout = std::max(limits.timeout, std::chrono::nanoseconds(0));
   limits.deadline =
       limits.timeout == forever ? core::never : core::after(core::clock::now(), limits.timeout);
   if (!slot.is_connected()) return;
-  limits.ticket = std::make_shared<detail::sync_ticket>();
-  slot.assign([weak = weak_from_this(), ticket = limits.ticket](asio::cancellation_type type) {
-    const auto self = std::static_pointer_cast<monitor>(weak.lock());
-    if (!self || (type & self->cancellable_by_) == asio::cancellation_type::none) return;
-    if (detail::is_abandoning() && ticket->on_abandon) ticket->on_abandon();
-    const auto work = [m = self.get(), ticket] {
-      ticket->cancelled = true;
-      if (ticket->target != nullptr) m->interrupt(*ticket->target, error(errc::cancelled));
-      m->settle();
-    };
-    detail::is_abandoning() ? self->submit_and_wait(std::ref(work)) : self->submit(work);
-  });
+  limits.cancellation = std::make_shared<detail::sync_cancel_state>();
+  slot.assign(
+      [weak = weak_from_this(), cancellation = limits.cancellation](asio::cancellation_type type) {
+        const auto self = std::static_pointer_cast<monitor>(weak.lock());
+        if (!self || (type & self->cancellable_by_) == asio::cancellation_type::none) return;
+        if (detail::is_dropping() && cancellation->on_drop) cancellation->on_drop();
+        const auto work = [m = self.get(), cancellation] {
+          cancellation->cancelled = true;
+          if (cancellation->target != nullptr)
+            m->cancel(*cancellation->target, error(errc::cancelled));
+          m->settle();
+        };
+        detail::is_dropping() ? self->submit_and_wait(std::ref(work)) : self->submit(work);
+      });
 }
 
 void monitor::begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept try {
@@ -46,44 +48,45 @@ void monitor::begin(detail::sync_call& call, asio::cancellation_slot slot) noexc
   call.result = core::out_of_memory();
 }
 
-void monitor::admit(caller& c) {
-  const detail::patience& limits = c.call.limits;
-  callers_.push_back(c);
-  if (limits.deadline != core::never) deadlines_.insert(deadlines_.end(), c);
-  if (limits.ticket) limits.ticket->target = &c;
-  if (limits.ticket && limits.ticket->cancelled) c.interruption = error(errc::cancelled);
-  resume(c);
+void monitor::admit(waiter& w) {
+  const detail::wait_limits& limits = w.call.limits;
+  waiters_.push_back(w);
+  if (limits.deadline != core::never) deadlines_.insert(deadlines_.end(), w);
+  if (limits.cancellation) limits.cancellation->target = &w;
+  if (limits.cancellation && limits.cancellation->cancelled)
+    w.cancellation = error(errc::cancelled);
+  resume(w);
 }
 
-void monitor::resume(caller& c) {
-  if (!c.body.resume()) return;
-  c.call.result = c.body.outcome();
-  end(c);
+void monitor::resume(waiter& w) {
+  if (!w.body.resume()) return;
+  w.call.result = w.body.outcome();
+  end(w);
 }
 
-void monitor::end(caller& c) {
-  detail::sync_call& call = c.call;
-  if (call.limits.ticket) call.limits.ticket->target = nullptr;
-  delete &c;
+void monitor::end(waiter& w) {
+  detail::sync_call& call = w.call;
+  if (call.limits.cancellation) call.limits.cancellation->target = nullptr;
+  delete &w;
   complete(call);
 }
 
-void monitor::interrupt(caller& c, const error& cause) {
-  if (c.interruption) return;
-  c.interruption = cause;
-  if (c.state == caller::waiting_for::lock) {
-    core::unlink<in_line>(c);
-    resume(c);
-  } else if (c.state == caller::waiting_for::condition) {
-    core::unlink<in_line>(c);
-    lock.enqueue(c, caller::waiting_for::lock_again);
-  } else if (c.notified_by != nullptr) {
-    std::exchange(c.notified_by, nullptr)->notify(1);
+void monitor::cancel(waiter& w, const error& cause) {
+  if (w.cancellation) return;
+  w.cancellation = cause;
+  if (w.state == waiter::waiting_for::lock) {
+    core::unlink<in_queue>(w);
+    resume(w);
+  } else if (w.state == waiter::waiting_for::condition) {
+    core::unlink<in_queue>(w);
+    lock.enqueue(w, waiter::waiting_for::lock_again);
+  } else if (w.notified_by != nullptr) {
+    std::exchange(w.notified_by, nullptr)->notify(1);
   }
 }
 
 bool monitor::hand_over() {
-  caller* next = lock.hand_over();
+  waiter* next = lock.hand_over();
   if (next != nullptr) resume(*next);
   return next != nullptr;
 }
@@ -92,7 +95,7 @@ bool monitor::hand_over() {
 bool monitor::poll() {
   if ((std::exchange(yielded_last_, false) || yielded_.empty()) && hand_over()) return true;
   if (yielded_.empty()) return false;
-  caller& next = yielded_.front();
+  waiter& next = yielded_.front();
   yielded_.pop_front();
   yielded_last_ = true;
   resume(next);
@@ -102,10 +105,10 @@ bool monitor::poll() {
 void monitor::tick(core::time_point now) {
   // A turn's worth; the next turn takes more.
   for (int count = 0; count < 128 && next_deadline() <= now; ++count) {
-    caller& late = *deadlines_.begin();
+    waiter& late = *deadlines_.begin();
     deadlines_.erase(deadlines_.begin());
-    interrupt(late, core::failure(errc::timed_out, "timed out after {}",
-                                  core::name_duration(late.call.limits.timeout)));
+    cancel(late, core::failure(errc::timed_out, "timed out after {}",
+                               core::name_duration(late.call.limits.timeout)));
   }
 }
 
@@ -115,11 +118,11 @@ core::time_point monitor::next_deadline() const {
 
 /// It cannot tell whose timeout or cancellation has been lost, so it interrupts them all.
 void monitor::fail(const error& cause) noexcept {
-  for (auto it = callers_.begin(); it != callers_.end();) interrupt(*it++, cause);
+  for (auto it = waiters_.begin(); it != waiters_.end();) cancel(*it++, cause);
 }
 
 void monitor::stop() {
-  while (!callers_.empty()) end(callers_.front());
+  while (!waiters_.empty()) end(waiters_.front());
 }
 
 }  // namespace sync

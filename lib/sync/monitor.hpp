@@ -12,7 +12,7 @@ namespace convene::sync {
 class monitor : public core::poller {
  public:
   /// Starts the clock and connects `slot`, unless the call has begun before.
-  void begin(detail::patience& limits, asio::cancellation_slot slot);
+  void begin(detail::wait_limits& limits, asio::cancellation_slot slot);
 
   /// The same for a call that is about to be launched, which then fails if there is no memory.
   void begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept;
@@ -29,24 +29,24 @@ class monitor : public core::poller {
   /// Takes ownership of `call`, and runs the routine `make(caller&)` up to its first wait.
   template <class Make>
   void launch(detail::sync_call& call, Make make) {
-    caller* made = nullptr;
+    waiter* made = nullptr;
     try {
-      if (!call.result) made = new caller(call, make);
+      if (!call.result) made = new waiter(call, make);
     } catch (const std::bad_alloc&) {
       call.result = core::out_of_memory();
     }
     made != nullptr ? admit(*made) : complete(call);
   }
 
-  void interrupt(caller& c, const error& cause);
+  void cancel(waiter& w, const error& cause);
 
   /// Resumes the first in line if the lock is free, and returns whether it did.
   bool hand_over();
 
   /// Gives the loop back for a moment.
-  auto yield(caller& c) noexcept {
-    c.state = caller::waiting_for::its_turn;
-    yielded_.push_back(c);
+  auto yield(waiter& w) noexcept {
+    w.state = waiter::waiting_for::resumption;
+    yielded_.push_back(w);
     return std::suspend_always();
   }
 
@@ -56,21 +56,21 @@ class monitor : public core::poller {
  private:
   bool poll() override;
   void tick(core::time_point now) override;
-  bool busy() const override { return !callers_.empty(); }
+  bool busy() const override { return !waiters_.empty(); }
   core::time_point next_deadline() const override;
   bool prepare_to_sleep() override { return true; }
   void wake() override {}
   void stop() override;
   void fail(const error& cause) noexcept override;
 
-  void admit(caller& c);
-  void resume(caller& c);
-  void end(caller& c);
+  void admit(waiter& w);
+  void resume(waiter& w);
+  void end(waiter& w);
 
   const asio::cancellation_type cancellable_by_;
-  core::list<caller, in_monitor> callers_;
-  core::list<caller, in_line> yielded_;
-  core::sorted<caller> deadlines_;
+  core::list<waiter, in_monitor> waiters_;
+  core::list<waiter, in_queue> yielded_;
+  core::sorted<waiter> deadlines_;
   bool yielded_last_ = false;
 };
 

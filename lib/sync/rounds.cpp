@@ -19,21 +19,21 @@ class holder {
   sync::fifo_lock& lock_;
 };
 
-bool is_interrupted(const sync::party& p) noexcept { return static_cast<bool>(p.me.interruption); }
+bool is_interrupted(const sync::party& p) noexcept { return static_cast<bool>(p.me.cancellation); }
 
 }  // namespace
 
 /// Keeps a party in the open round of its key. The last to get up frees the round.
-class rounds::seat : public sync::party {
+class rounds::membership : public sync::party {
  public:
-  seat(rounds& owner, sync::caller& who, arrival_call& arrival)
+  membership(rounds& owner, sync::waiter& who, arrival_call& arrival)
       : party(who, arrival), round(owner.open_round(brought().key)), owner_(owner) {
     round.present.insert(round.present.end(), *this);
     ++round.count;
     owner_.count_waiting(1);
   }
-  seat(const seat&) = delete;
-  ~seat() {
+  membership(const membership&) = delete;
+  ~membership() {
     unlink();
     if (round.open) owner_.count_waiting(-1);
     if (--round.count > 0) return;
@@ -47,15 +47,15 @@ class rounds::seat : public sync::party {
   rounds& owner_;
 };
 
-sync::routine rounds::meet(sync::caller& me, arrival_call& call, std::uint64_t era) {
+sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::uint64_t generation) {
   const bool locked = co_await lock.acquire(me);
-  if (!locked) co_return within_round(call.brought.key, me.interruption);
+  if (!locked) co_return within_round(call.brought.key, me.cancellation);
   const holder guard(lock);
-  if (const error cause = refusal(call.brought, era)) co_return cause;
+  if (const error cause = check_arrival(call.brought, generation)) co_return cause;
 
-  seat mine(*this, me, call);
+  membership mine(*this, me, call);
   sync::round& r = mine.round;
-  if (const error cause = flaw(r, mine)) {
+  if (const error cause = check_round(r, mine)) {
     conclude(r, within_round(r.key, cause));
   } else if (r.count == parties) {
     bool unfinished = trip(r);
@@ -69,20 +69,20 @@ sync::routine rounds::meet(sync::caller& me, arrival_call& call, std::uint64_t e
     if (!unfinished) conclude(r, {});
   }
 
-  if (!r.over && !me.interruption) co_await r.ended.wait(me);
+  if (!r.over && !me.cancellation) co_await r.ended.wait(me);
 
-  if (!r.over && r.open) co_return interruption_of(r, mine);  // It withdraws.
-  if (!r.over) conclude(r, interruption_of(r, mine));
+  if (!r.over && r.open) co_return cancellation_of(r, mine);  // It withdraws.
+  if (!r.over) conclude(r, cancellation_of(r, mine));
   if (!r.failure) read(r, mine);
   co_return r.failure;
 }
 
 rounds::rounds(const asio::any_io_executor& executor, std::string_view name, int count,
-               seating seats, asio::cancellation_type cancellable_by)
-    : monitor(executor, cancellable_by), parties(count), name_(name), seating_(seats) {
+               party_kind kind, asio::cancellation_type cancellable_by)
+    : monitor(executor, cancellable_by), parties(count), name_(name), party_kind_(kind) {
   if (count < 1)
     core::raise(errc::invalid_argument, "{}: it needs at least 1 party, not {}", name, count);
-  if (seats == seating::numbered && count > max_numbered_parties) {
+  if (kind == party_kind::numbered && count > max_numbered_parties) {
     core::raise(errc::limit_exceeded, "{}: it may have at most {} parties, not {}", name,
                 max_numbered_parties, count);
   }
@@ -92,7 +92,8 @@ void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   if (stopped()) return call.destroy();
   begin(call, slot);
   submit([this, &call] {
-    launch(call, [&](sync::caller& me) { return meet(me, call, aborted_ ? 0 : era_); });
+    launch(call,
+           [&](sync::waiter& me) { return arrive_and_wait(me, call, aborted_ ? 0 : generation_); });
     settle();
   });
 }
@@ -101,7 +102,7 @@ void rounds::abort(bool until_reset) {
   broken_ = until_reset;
   submit([this, until_reset] {
     broken_ = aborted_ = until_reset;  // Again, in case another thread's call crossed this one.
-    ++era_;
+    ++generation_;
     last_reset_ =
         core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
     owed_.clear();
@@ -128,8 +129,8 @@ sync::round& rounds::open_round(std::uint64_t key) {
 }
 
 /// Why a party may not join a round. `era` is as it was when the call began.
-error rounds::refusal(const contribution& brought, std::uint64_t era) {
-  if (era != era_) return last_reset_;
+error rounds::check_arrival(const contribution& brought, std::uint64_t generation) {
+  if (generation != generation_) return last_reset_;
   if (brought.party < 0 || brought.party >= parties) {
     return core::failure(errc::invalid_argument, "{}: the party is {}, but the parties are 0 to {}",
                          name_, brought.party, parties - 1);
@@ -140,9 +141,9 @@ error rounds::refusal(const contribution& brought, std::uint64_t era) {
   return std::move(owed_.extract(debt).mapped());
 }
 
-error rounds::flaw(const sync::round& r, const sync::party& newcomer) const {
+error rounds::check_round(const sync::round& r, const sync::party& newcomer) const {
   const int number = newcomer.brought().party;
-  if (seating_ == seating::numbered && r.present.count(newcomer) > 1)
+  if (party_kind_ == party_kind::numbered && r.present.count(newcomer) > 1)
     return error(errc::invalid_argument, fmt::format("party {} came twice", number), {number});
   return check(r, newcomer);
 }
@@ -186,14 +187,14 @@ std::vector<int> rounds::missing(const sync::round& r) const {
   return absent;
 }
 
-error rounds::interruption_of(const sync::round& r, const sync::party& p) const {
-  const error& cause = p.me.interruption;
+error rounds::cancellation_of(const sync::round& r, const sync::party& p) const {
+  const error& cause = p.me.cancellation;
   std::string message(cause.message());
   std::vector<int> named;
   if (!r.open) {
     named = {p.brought().party};
     message = fmt::format("party {} left during the reduction: {}", named[0], message);
-  } else if (cause == errc::timed_out && seating_ == seating::numbered) {
+  } else if (cause == errc::timed_out && party_kind_ == party_kind::numbered) {
     named = missing(r);
     message += ", waiting for " + core::name_ranks(named, "party", "parties");
   } else if (cause == errc::timed_out) {
@@ -203,7 +204,7 @@ error rounds::interruption_of(const sync::round& r, const sync::party& p) const 
 }
 
 error rounds::within_round(std::uint64_t key, const error& cause) const {
-  if (seating_ == seating::anonymous) return core::within(name_, cause);
+  if (party_kind_ == party_kind::anonymous) return core::within(name_, cause);
   return core::within(fmt::format("{}, key {}", name_, key), cause);
 }
 

@@ -12,7 +12,7 @@ namespace convene::sync {
 
 /// A call's place in a round.
 struct party : core::sorted_hook {
-  party(caller& who, detail::arrival_call& arrival) noexcept : me(who), call(arrival) {}
+  party(waiter& who, detail::arrival_call& arrival) noexcept : me(who), call(arrival) {}
 
   const detail::contribution& brought() const noexcept { return call.brought; }
 
@@ -20,7 +20,7 @@ struct party : core::sorted_hook {
     return a.brought().party < b.brought().party;
   }
 
-  caller& me;
+  waiter& me;
   detail::arrival_call& call;
   std::size_t index = 0;
 };
@@ -49,7 +49,7 @@ namespace convene::detail {
 class rounds : public sync::monitor {
  public:
   /// What the parties of a round are to each other.
-  enum class seating { anonymous, numbered };
+  enum class party_kind { anonymous, numbered };
 
   template <class Kind>
   static std::shared_ptr<rounds> make(const asio::any_io_executor& executor, int parties) {
@@ -67,7 +67,7 @@ class rounds : public sync::monitor {
   const int parties;
 
  protected:
-  rounds(const asio::any_io_executor& executor, std::string_view name, int count, seating seats,
+  rounds(const asio::any_io_executor& executor, std::string_view name, int count, party_kind kind,
          asio::cancellation_type cancellable_by);
 
   /// Why `r` must fail, now that it has `newcomer`.
@@ -86,27 +86,28 @@ class rounds : public sync::monitor {
   virtual void read(const sync::round& r, sync::party& reader) const = 0;
 
  private:
-  class seat;
+  class membership;
 
-  sync::routine meet(sync::caller& me, arrival_call& call, std::uint64_t era);
+  sync::task arrive_and_wait(sync::waiter& me, arrival_call& call, std::uint64_t generation);
   sync::round& open_round(std::uint64_t key);
-  error refusal(const contribution& brought, std::uint64_t era);
-  error flaw(const sync::round& r, const sync::party& newcomer) const;
+  error check_arrival(const contribution& brought, std::uint64_t generation);
+  error check_round(const sync::round& r, const sync::party& newcomer) const;
   bool trip(sync::round& r);
   void close(sync::round& r) noexcept;
   void conclude(sync::round& r, const error& failure);
   std::vector<int> missing(const sync::round& r) const;
-  error interruption_of(const sync::round& r, const sync::party& p) const;
+  error cancellation_of(const sync::round& r, const sync::party& p) const;
   error within_round(std::uint64_t key, const error& cause) const;
   void count_waiting(int change) noexcept;
   void settle() override;
 
   const std::string_view name_;
-  const seating seating_;
+  const party_kind party_kind_;
   std::unordered_map<std::uint64_t, sync::round*> open_;
   /// By key and party, oldest first: the errors of failed rounds, for those that had yet to come.
   std::multimap<std::pair<std::uint64_t, int>, error> owed_;
-  std::uint64_t era_ = 1;  // An abort or a reset begins another. Calls on a broken barrier have 0.
+  std::uint64_t generation_ =
+      1;  // An abort or a reset begins another. Calls on a broken barrier have 0.
   error last_reset_;
   bool aborted_ = false;
   std::atomic<int> waiting_{0};

@@ -176,25 +176,25 @@ fold_function select_narrow(dtype half) {
 
 /// `to` starts a cache line. The processor's own prefetching stops at each page, and does not take
 /// lines from other cores for writing.
-template <bool PastCache>
+template <bool BypassCache>
 void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
   const hn::CappedTag<std::uint64_t, line_bytes / 8> d;
   for (std::size_t line = 0; line < size; line += line_bytes) {
     if (line + prefetch_distance < size) {
       __builtin_prefetch(from + line + prefetch_distance, 0, 2);
-      if (!PastCache) core::prefetch_to_write(to + line + prefetch_distance);
+      if (!BypassCache) core::prefetch_to_write(to + line + prefetch_distance);
     }
     for (std::size_t at = 0; at < line_bytes; at += 8 * hn::Lanes(d)) {
       const auto v = plain<std::uint64_t>::load(d, from + line + at);
       auto* place = reinterpret_cast<std::uint64_t*>(to + line + at);
-      PastCache ? hn::Stream(v, d, place) : hn::Store(v, d, place);
+      BypassCache ? hn::Stream(v, d, place) : hn::Store(v, d, place);
     }
   }
-  if (PastCache) hwy::FlushStream();
+  if (BypassCache) hwy::FlushStream();
 }
 
-void copy_whole_lines(std::byte* to, const std::byte* from, std::size_t size, bool past_cache) {
-  past_cache ? copy_lines<true>(to, from, size) : copy_lines<false>(to, from, size);
+void copy_whole_lines(std::byte* to, const std::byte* from, std::size_t size, bool bypass_cache) {
+  bypass_cache ? copy_lines<true>(to, from, size) : copy_lines<false>(to, from, size);
 }
 
 }  // namespace convene::kernels::HWY_NAMESPACE
@@ -208,14 +208,14 @@ HWY_EXPORT(select_widen);
 HWY_EXPORT(select_narrow);
 HWY_EXPORT(copy_whole_lines);
 
-void copy(std::byte* to, std::span<const std::byte> from, bool past_cache) noexcept {
+void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept {
   using HWY_NAMESPACE::line_bytes;
   std::size_t done = 0;
   if (from.size() >= 128 * line_bytes) {
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line_bytes;
     const std::size_t body = (from.size() - head) / line_bytes * line_bytes;
     std::memcpy(to, from.data(), head);
-    HWY_DYNAMIC_DISPATCH(copy_whole_lines)(to + head, from.data() + head, body, past_cache);
+    HWY_DYNAMIC_DISPATCH(copy_whole_lines)(to + head, from.data() + head, body, bypass_cache);
     done = head + body;
   }
   std::memcpy(to + done, from.data() + done, from.size() - done);

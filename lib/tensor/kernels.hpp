@@ -15,7 +15,7 @@ inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
 
 /// Copies between buffers that another core may have used last, and which do not overlap.
 /// `past_cache`: it writes straight to memory.
-void copy(std::byte* to, std::span<const std::byte> from, bool past_cache) noexcept;
+void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept;
 
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
 /// `divisor`. `out` may be one of the sources; nothing need be aligned.

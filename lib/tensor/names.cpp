@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 namespace convene {
 namespace {

@@ -6,12 +6,12 @@
 
 #include <fmt/format.h>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "tensor/checks.hpp"
 #include "transfer/access.hpp"
+#include "transfer/chunks.hpp"
 #include "transfer/collectives.hpp"
-#include "transfer/opening.hpp"
-#include "transfer/parcels.hpp"
+#include "transfer/prologue.hpp"
 
 namespace convene::transfer {
 namespace {
@@ -19,10 +19,10 @@ namespace {
 using inputs = std::span<const const_tensor_view>;
 
 struct plan {
-  proposal own;
+  prologue_args own;
   tensor output;
   std::vector<tensor> parts;  // Of the output, if the result is a list.
-  clearance ready;
+  readiness ready;
 };
 
 bool reduces(op_kind kind) noexcept { return kind >= op_kind::reduce_scatter_tensor; }
@@ -109,37 +109,37 @@ std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
   return parts;
 }
 
-void fill_in(plan& p, const detail::membership& group, const detail::transfer_request& given) {
+void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_args& given) {
   if (given.lacks_inputs) throw std::bad_alloc();
   const inputs in = given.inputs;
-  const auto ranks = static_cast<std::size_t>(group.session->ranks->size());
-  const auto rank = static_cast<std::size_t>(group.session->ranks->rank());
+  const auto ranks = static_cast<std::size_t>(comm.state->ranks->size());
+  const auto rank = static_cast<std::size_t>(comm.state->ranks->rank());
   check_inputs(given.kind, in, given.opts, ranks);
   p.own.set_terms(terms_of(given.kind, in, given.opts));
   if (in.empty()) return;
   const shape extents = shape_of_output(given.kind, in, rank, ranks);
-  p.output = allocate(*group.engine, in[0].dtype(), extents, in[0].device().is_cuda(), given.opts);
-  p.ready = clear(*group.engine, in, given.opts,
-                  {.reduced = reduces(given.kind), .just_allocated = true});
-  p.own.refusal = p.ready.refusal;
+  p.output = allocate(*comm.engine, in[0].dtype(), extents, in[0].device().is_cuda(), given.opts);
+  p.ready = prepare_tensors(*comm.engine, in, given.opts,
+                            {.reduced = reduces(given.kind), .just_allocated = true});
+  p.own.failure = p.ready.failure;
   if (gives_a_list(given.kind))
     p.parts = divide(p.output, in, takes_a_list(given.kind) ? in.size() : ranks);
 }
 
 /// On the host the entries are copied together, and reduced in place.
-task reduce_fused(errand& e, inputs in, const plan& p) {
+task reduce_fused(composed_op& op, inputs in, const plan& p) {
   for (std::size_t i = 0; i < in.size(); ++i) {
-    co_await copy_bytes(e, p.parts[i].data(), in[i].data(), in[i].size_bytes());
-    co_await e.pace(effort_per_tensor / 4);
+    co_await copy_bytes(op, p.parts[i].data(), in[i].data(), in[i].size_bytes());
+    co_await op.yield_if_due(cost_per_tensor / 4);
   }
-  co_await finish(e,
-                  start_moving(e, {op_kind::all_reduce, p.output, p.output, 0, e.opts}, p.ready));
+  co_await finish(op,
+                  start_moving(op, {op_kind::all_reduce, p.output, p.output, 0, op.opts}, p.ready));
 }
 
 /// NCCL takes the entries as they are, a few dozen to a launch.
-task reduce_in_batches(errand& e, inputs in, const plan& p) {
+task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
   constexpr std::size_t window = 4;
-  std::deque<comm::step*> steps;
+  std::deque<comm::sub_op*> steps;
   for (std::size_t first = 0; first < in.size(); first += max_nccl_calls) {
     std::vector<backends::preparation::piece> pieces;
     std::size_t elements = 0;
@@ -150,42 +150,42 @@ task reduce_in_batches(errand& e, inputs in, const plan& p) {
     const tensor_view batch(p.parts[first].data(), p.output.dtype(), shape(elements),
                             p.output.device());
     if (elements > 0) {
-      steps.push_back(&start_moving(e, {op_kind::all_reduce, batch, batch, 0, e.opts}, p.ready,
+      steps.push_back(&start_moving(op, {op_kind::all_reduce, batch, batch, 0, op.opts}, p.ready,
                                     std::move(pieces)));
     }
-    for (; steps.size() >= window; steps.pop_front()) co_await finish(e, *steps.front());
-    co_await e.pace(max_nccl_calls * effort_per_tensor / 4);
+    for (; steps.size() >= window; steps.pop_front()) co_await finish(op, *steps.front());
+    co_await op.yield_if_due(max_nccl_calls * cost_per_tensor / 4);
   }
-  for (comm::step* s : steps) co_await finish(e, *s);
+  for (comm::sub_op* sub : steps) co_await finish(op, *sub);
 }
 
-task reduce_each_to_its_rank(errand& e, inputs in, const plan& p) {
-  std::vector<comm::step*> steps;
-  for (int root = 0; root < e.size; ++root) {
+task reduce_each_to_its_rank(composed_op& op, inputs in, const plan& p) {
+  std::vector<comm::sub_op*> steps;
+  for (int root = 0; root < op.size; ++root) {
     const const_tensor_view& entry = in[static_cast<std::size_t>(root)];
     if (entry.empty()) continue;
-    const tensor_view out = root == e.rank ? tensor_view(p.output) : tensor_view();
-    steps.push_back(&start_moving(e, {op_kind::reduce, entry, out, root, e.opts}, p.ready));
-    co_await e.pace(8 * effort_per_tensor);
+    const tensor_view out = root == op.rank ? tensor_view(p.output) : tensor_view();
+    steps.push_back(&start_moving(op, {op_kind::reduce, entry, out, root, op.opts}, p.ready));
+    co_await op.yield_if_due(8 * cost_per_tensor);
   }
-  for (comm::step* s : steps) co_await finish(e, *s);
+  for (comm::sub_op* sub : steps) co_await finish(op, *sub);
 }
 
-task allocating_script(errand& e, detail::transfer_call& call, plan& p) {
+task run_allocating(composed_op& op, detail::transfer_call& call, plan& p) {
   const op_kind kind = call.given.kind;
   const inputs in = call.given.inputs;
-  co_await open_collective(e, p.own);
+  co_await run_prologue(op, p.own);
   if (kind == op_kind::reduce_scatter_list) {
-    co_await reduce_each_to_its_rank(e, in, p);
+    co_await reduce_each_to_its_rank(op, in, p);
   } else if (p.output.empty()) {
     // It is so on every rank.
   } else if (in.size() > 1 && p.output.device().is_cuda()) {
-    co_await reduce_in_batches(e, in, p);
+    co_await reduce_in_batches(op, in, p);
   } else if (in.size() > 1) {
-    co_await reduce_fused(e, in, p);
+    co_await reduce_fused(op, in, p);
   } else {
-    comm::step& s = start_moving(e, {plain_form(kind), in[0], p.output, 0, e.opts}, p.ready);
-    co_await finish(e, s);
+    comm::sub_op& sub = start_moving(op, {plain_form(kind), in[0], p.output, 0, op.opts}, p.ready);
+    co_await finish(op, sub);
   }
   if (gives_a_list(kind)) {
     result_of<std::vector<tensor>>(call) = std::move(p.parts);
@@ -196,18 +196,18 @@ task allocating_script(errand& e, detail::transfer_call& call, plan& p) {
 
 }  // namespace
 
-void start_allocating(detail::membership& group, detail::transfer_call& call,
+void start_allocating(detail::comm_handle& comm, detail::transfer_call& call,
                       const asio::cancellation_slot& slot) {
   plan p;
   try {
-    fill_in(p, group, call.given);
+    fill_in(p, comm, call.given);
   } catch (const std::exception&) {
-    p.own.refusal = core::to_error(std::current_exception());
+    p.own.failure = core::to_error(std::current_exception());
   }
-  group.engine->start_errand(*group.session, call, slot,
-                             [&call, made = std::move(p)](errand& e) mutable {
-                               return allocating_script(e, call, e.keep<plan>(std::move(made)));
-                             });
+  comm.engine->start_composed(*comm.state, call, slot,
+                              [&call, made = std::move(p)](composed_op& op) mutable {
+                                return run_allocating(op, call, op.keep<plan>(std::move(made)));
+                              });
 }
 
 }  // namespace convene::transfer

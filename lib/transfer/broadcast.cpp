@@ -1,88 +1,89 @@
 // The protocol of protocol.hpp, from one rank to all: the root broadcasts its manifest, a barrier
 // is everybody's acceptance, and the parcels are broadcasts.
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "transfer/access.hpp"
 #include "transfer/collectives.hpp"
-#include "transfer/landing.hpp"
-#include "transfer/opening.hpp"
-#include "transfer/protocol.hpp"
+#include "transfer/offer_protocol.hpp"
+#include "transfer/prologue.hpp"
+#include "transfer/receive_buffers.hpp"
 
 namespace convene::transfer {
 namespace {
 
 /// A place for every tensor: those of `l`, and new ones for those that it leaves out.
-task fill_gaps(errand& e, const manifest& offered, const intake& terms, const landing& l,
-               landing& all) {
+task fill_gaps(composed_op& op, const manifest& offered, const intake& terms,
+               const receive_buffers& buffers, receive_buffers& all) {
   const auto cap = access::terms_of(terms).max_bytes;
   if (cap && offered.size_bytes() > *cap) {
-    refuse(e, errc::limit_exceeded, "all {} bytes of a broadcast arrive, but max_bytes is {}",
-           offered.size_bytes(), *cap);
+    fail(op, errc::limit_exceeded, "all {} bytes of a broadcast arrive, but max_bytes is {}",
+         offered.size_bytes(), *cap);
   }
-  auto& unwanted = e.keep<manifest>();
+  auto& unwanted = op.keep<manifest>();
   for (std::size_t i = 0; i < offered.size(); ++i) {
-    if (!l.wanted.has(i))
+    if (!buffers.wanted.has(i))
       static_cast<void>(access::append(unwanted, offered.at(i), offered.on_gpu()));
-    co_await e.pace(effort_per_tensor);
+    co_await op.yield_if_due(cost_per_tensor);
   }
-  auto& rest = e.keep<landing>();
-  rest.ready = l.ready;  // A later event on the same stream will stand for both.
+  auto& rest = op.keep<receive_buffers>();
+  rest.ready = buffers.ready;  // A later event on the same stream will stand for both.
   const auto& whatever =
-      e.keep<intake>(intake::allocated().max_bytes(cap.value_or(intake::default_max_bytes)));
-  co_await prepare_landing(e, unwanted, whatever, rest);
+      op.keep<intake>(intake::allocated().max_bytes(cap.value_or(intake::default_max_bytes)));
+  co_await prepare_buffers(op, unwanted, whatever, rest);
   all.ready = rest.ready;
   all.tensors.reserve(offered.size());
   for (std::size_t i = 0, wanted = 0; i < offered.size(); ++i) {
-    all.tensors.push_back(l.wanted.has(i) ? l.tensors[wanted++] : rest.tensors[i - wanted]);
-    co_await e.pace(effort_per_tensor / 4);
+    all.tensors.push_back(buffers.wanted.has(i) ? buffers.tensors[wanted++]
+                                                : rest.tensors[i - wanted]);
+    co_await op.yield_if_due(cost_per_tensor / 4);
   }
 }
 
-task hear_broadcast(errand& e, detail::transfer_call& call, manifest_head head, route way,
-                    const clearance& targets) {
-  if (const error fault = head.check()) refuse(e, fault);
-  require_within_cap(e, head.body_bytes(), call.given.terms);
-  auto& offered = e.keep<manifest>();
-  co_await receive_body(e, head, way, offered);
-  auto& l = e.keep<landing>();
-  l.ready = targets;
-  co_await prepare_landing(e, offered, call.given.terms, l);
-  landing& all = l.wanted.has_all() ? l : e.keep<landing>();
-  if (&all != &l) co_await fill_gaps(e, offered, call.given.terms, l, all);
-  co_await meet(e);
-  co_await move_elements(e, all.tensors, way, all.ready);
-  result_of<bundle>(call) = l.result(way.peer);
+task receive_broadcast(composed_op& op, detail::transfer_call& call, manifest_head head, route way,
+                       const readiness& targets) {
+  if (const error fault = head.check()) fail(op, fault);
+  require_within_cap(op, head.body_bytes(), call.given.terms);
+  auto& offered = op.keep<manifest>();
+  co_await receive_body(op, head, way, offered);
+  auto& buffers = op.keep<receive_buffers>();
+  buffers.ready = targets;
+  co_await prepare_buffers(op, offered, call.given.terms, buffers);
+  receive_buffers& all = buffers.wanted.has_all() ? buffers : op.keep<receive_buffers>();
+  if (&all != &buffers) co_await fill_gaps(op, offered, call.given.terms, buffers, all);
+  co_await run_barrier(op);
+  co_await move_elements(op, all.tensors, way, all.ready);
+  result_of<bundle>(call) = buffers.result(way.peer);
 }
 
-task broadcast_script(errand& e, detail::transfer_call& call, clearance ready) {
+task run_broadcast(composed_op& op, detail::transfer_call& call, readiness ready) {
   const bundle& value = call.given.value;
   const route way{op_kind::broadcast, call.given.peer};
-  auto& own = e.keep<proposal>();
-  own.refusal =
-      way.peer >= 0 && way.peer < e.size ? ready.refusal : no_such_rank(way.peer, e.size, "root");
+  auto& own = op.keep<prologue_args>();
+  own.failure =
+      way.peer >= 0 && way.peer < op.size ? ready.failure : no_such_rank(way.peer, op.size, "root");
   own.set_terms(fmt::format("root {}\n", way.peer));
   own.head = manifest_head::of(value.manifest(), false);
-  co_await open_collective(e, own, way.peer);
-  if (e.rank != way.peer) {
-    co_await hear_broadcast(e, call, own.head, way, ready);
+  co_await run_prologue(op, own, way.peer);
+  if (op.rank != way.peer) {
+    co_await receive_broadcast(op, call, own.head, way, ready);
     co_return;
   }
-  co_await send_body(e, value.manifest(), own.head, way);
-  co_await meet(e);
-  co_await move_elements(e, value.tensors(), way, ready);
-  access::set_sender(result_of<bundle>(call) = value, e.rank);
+  co_await send_body(op, value.manifest(), own.head, way);
+  co_await run_barrier(op);
+  co_await move_elements(op, value.tensors(), way, ready);
+  access::set_sender(result_of<bundle>(call) = value, op.rank);
 }
 
 }  // namespace
 
-void start_broadcast(detail::membership& group, detail::transfer_call& call,
+void start_broadcast(detail::comm_handle& comm, detail::transfer_call& call,
                      const asio::cancellation_slot& slot) {
-  const detail::transfer_request& given = call.given;
-  const clearance ready = given.peer == group.session->ranks->rank()
-                              ? clear(*group.engine, given.value.tensors(), given.opts)
-                              : clear(*group.engine, given.terms, given.opts);
-  group.engine->start_errand(*group.session, call, slot, [&call, ready](errand& e) {
-    return broadcast_script(e, call, ready);
+  const detail::transfer_args& given = call.given;
+  const readiness ready = given.peer == comm.state->ranks->rank()
+                              ? prepare_tensors(*comm.engine, given.value.tensors(), given.opts)
+                              : prepare_tensors(*comm.engine, given.terms, given.opts);
+  comm.engine->start_composed(*comm.state, call, slot, [&call, ready](composed_op& op) {
+    return run_broadcast(op, call, ready);
   });
 }
 

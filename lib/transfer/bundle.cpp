@@ -7,15 +7,15 @@
 namespace convene {
 
 bundle& bundle::add(std::string name, tensor value) {
-  error refusal = kernels::check_memory(value.data(), value.size(), value.dtype(), "tensor");
-  if (!refusal) {
+  error failure = kernels::check_memory(value.data(), value.size(), value.dtype(), "tensor");
+  if (!failure) {
     // Room first, so that nothing can fail once the manifest has the entry.
     std::vector<tensor>& all = tensors_.edit();
     if (all.size() == all.capacity()) all.reserve(2 * all.size() + 1);
-    refusal = transfer::access::append(manifest_, {std::move(name), value.dtype(), value.shape()},
+    failure = transfer::access::append(manifest_, {std::move(name), value.dtype(), value.shape()},
                                        value.device().is_cuda());
   }
-  if (refusal) throw exception(core::within("add", refusal));
+  if (failure) throw exception(core::within("add", failure));
   tensors_.edit().push_back(std::move(value));
   return *this;
 }

@@ -2,42 +2,44 @@
 
 #include <convene/channel.hpp>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "transfer/channel_end.hpp"
 
 namespace convene {
 
 class detail::channel_handle {
  public:
-  channel_handle(std::shared_ptr<membership> of, std::shared_ptr<transfer::channel_end> state)
-      : group(std::move(of)), end(std::move(state)) {
-    attend([](transfer::channel_end& e, comm::engine& /*host*/, mesh::node& node,
-              const comm::session& s) { e.open(node, s); });
+  channel_handle(std::shared_ptr<comm_handle> of, std::shared_ptr<transfer::channel_end> state)
+      : comm(std::move(of)), end(std::move(state)) {
+    with_protocol([](transfer::channel_end& e, comm::engine& /*engine*/, mesh::protocol& protocol,
+                     const comm::comm_state& owner) { e.open(protocol, owner); });
   }
   channel_handle(const channel_handle&) = delete;
   channel_handle& operator=(const channel_handle&) = delete;
   ~channel_handle() {
-    attend(
-        [](transfer::channel_end& e, comm::engine& host, mesh::node& node, const comm::session& s) {
-          e.dropped = true;
-          e.tidy(host, node, s.ranks->rank());
-        });
+    with_protocol([](transfer::channel_end& e, comm::engine& engine, mesh::protocol& protocol,
+                     const comm::comm_state& owner) {
+      e.dropped = true;
+      e.close_if_unused(engine, protocol, owner.ranks->rank());
+    });
   }
 
   void close() const {
-    attend([](transfer::channel_end& e, comm::engine& /*host*/, mesh::node& node,
-              const comm::session& s) { e.close(node, s.ranks->rank()); });
+    with_protocol([](transfer::channel_end& e, comm::engine& /*engine*/, mesh::protocol& protocol,
+                     const comm::comm_state& owner) { e.close(protocol, owner.ranks->rank()); });
   }
 
-  const std::shared_ptr<membership> group;
+  const std::shared_ptr<comm_handle> comm;
   const std::shared_ptr<transfer::channel_end> end;
 
  private:
   /// The session's release is submitted later, and keeps it until then.
   template <class Work>
-  void attend(Work work) const {
-    group->engine->attend([work, e = end, host = group->engine.get(), s = group->session.get()](
-                              mesh::node& node) { work(*e, *host, node, *s); });
+  void with_protocol(Work work) const {
+    comm->engine->with_protocol([work, e = end, engine = comm->engine.get(),
+                                 comm = comm->state.get()](mesh::protocol& protocol) {
+      work(*e, *engine, protocol, *comm);
+    });
   }
 };
 
@@ -66,7 +68,7 @@ channel::channel(const communicator& comm, std::uint64_t id, int writer, std::ve
   if (const error fault = check_channel(comm.size(), writer, readers, settings.capacity))
     throw exception(core::within("channel", fault));
   end_ = std::make_shared<detail::channel_handle>(
-      detail::group_of(comm),
+      detail::handle_of(comm),
       std::make_shared<transfer::channel_end>(id, writer, std::move(readers), settings));
 }
 
@@ -75,38 +77,39 @@ void channel::close() const {
 }
 
 const asio::any_io_executor& detail::executor_of(const channel_handle& target) noexcept {
-  return executor_of(*target.group);
+  return executor_of(*target.comm);
 }
 
-void detail::run_out_of_memory(channel_handle& target) noexcept {
-  run_out_of_memory(*target.group);
-}
+void detail::run_out_of_memory(channel_handle& target) noexcept { run_out_of_memory(*target.comm); }
 
 void detail::start(channel_handle& target, transfer_call& call,
                    const asio::cancellation_slot& slot) {
-  comm::engine& host = *target.group->engine;
-  const transfer_request& given = call.given;
+  comm::engine& engine = *target.comm->engine;
+  const transfer_args& given = call.given;
   const bool writes = given.kind == op_kind::write;
-  transfer::clearance ready = writes ? transfer::clear(host, given.value.tensors(), given.opts)
-                                     : transfer::clear(host, given.terms, given.opts);
-  const bool ordinary = !given.opts.progress && !ready.refusal;
+  transfer::readiness ready =
+      writes ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
+             : transfer::prepare_tensors(engine, given.terms, given.opts);
+  const bool ordinary = !given.opts.progress && !ready.failure;
   // The script that goes with it keeps `end`.
-  const auto shortcut = [&host, &call, writes, ordinary, end = target.end.get(),
-                         group = target.group->session.get()](mesh::node& node) {
-    const int rank = group->ranks->rank();
-    if (!ordinary || group->lane->broken) return comm::attempt::needs_errand;
-    return writes ? transfer::try_write(host, node, rank, *end, call.given.value)
-                  : transfer::try_read(node, rank, *end, call.given.terms, result_of<bundle>(call));
+  const auto fast_path = [&engine, &call, writes, ordinary, end = target.end.get(),
+                          comm = target.comm->state.get()](mesh::protocol& protocol) {
+    const int rank = comm->ranks->rank();
+    if (!ordinary || comm->ctx->broken) return comm::fast_result::needs_slow_path;
+    return writes ? transfer::try_write(engine, protocol, rank, *end, call.given.value)
+                  : transfer::try_read(protocol, rank, *end, call.given.terms,
+                                       result_of<bundle>(call));
   };
-  host.start_errand(
-      *target.group->session, call, slot,
-      [&call, writes, end = target.end, cleared = std::move(ready)](comm::errand& e) mutable {
+  engine.start_composed(
+      *target.comm->state, call, slot,
+      [&call, writes, end = target.end,
+       prepared = std::move(ready)](comm::composed_op& op) mutable {
         if (writes)
-          return transfer::write_value(e, std::move(end), call.given.value, std::move(cleared));
-        return transfer::read_value(e, std::move(end), call.given.terms, std::move(cleared),
+          return transfer::write_value(op, std::move(end), call.given.value, std::move(prepared));
+        return transfer::read_value(op, std::move(end), call.given.terms, std::move(prepared),
                                     result_of<bundle>(call));
       },
-      shortcut);
+      fast_path);
 }
 
 }  // namespace convene

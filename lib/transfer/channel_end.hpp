@@ -16,20 +16,22 @@
 namespace convene::transfer {
 
 /// The labels of a writer's notes.
-enum channel_note : std::uint8_t {
-  hello_note,  ///< A digest of the readers, and the capacity.
-  small_note,  ///< A manifest and the elements.
-  bare_note,   ///< Only the elements, of the same entries as the last value.
-  large_note,  ///< Nothing: the value is offered on the next branch.
-  over_note,   ///< An error, which ends the channel.
+enum channel_label : std::uint8_t {
+  hello_label,  ///< A digest of the readers, and the capacity.
+  small_label,  ///< A manifest and the elements.
+  bare_label,   ///< Only the elements, of the same entries as the last value.
+  large_label,  ///< Nothing: the value is offered on the next branch.
+  error_label,  ///< An error, which ends the channel.
 };
 
 /// One rank's end. All that is not constant is guarded by the engine's lock.
 struct channel_end : std::enable_shared_from_this<channel_end> {
   struct link {
-    std::size_t unread() const noexcept { return small - std::min(small, line->receipts) + large; }
+    std::size_t unread() const noexcept {
+      return small - std::min(small, stream->acks_received) + large;
+    }
 
-    mesh::line* line;
+    mesh::stream* stream;
     int rank;
     std::uint64_t small = 0;  ///< How many such values we have written,
     std::size_t large = 0;    ///< and how many of these we are writing.
@@ -43,14 +45,14 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   bool is_reader(int rank) const noexcept { return std::ranges::binary_search(readers, rank); }
   std::uint64_t digest() const noexcept;
 
-  void open(mesh::node& node, const comm::session& group);
-  void close(mesh::node& node, int rank);
+  void open(mesh::protocol& protocol, const comm::comm_state& comm);
+  void close(mesh::protocol& protocol, int rank);
 
   /// Closes it if it has neither handles nor operations.
-  void tidy(comm::engine& host, mesh::node& node, int rank);
+  void close_if_unused(comm::engine& engine, mesh::protocol& protocol, int rank);
 
   /// Ends it for the readers too, after the values that have been written.
-  void give_up(mesh::node& node, const error& cause);
+  void fail(mesh::protocol& protocol, const error& cause);
 
   const std::uint64_t id;
   const int writer;
@@ -58,12 +60,12 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   const channel_options settings;
 
   std::vector<link> links;  ///< To the writer, or to the other readers.
-  error over;               ///< Why nothing more can be written.
+  error failure;            ///< Why nothing more can be written.
   bool unflushed = false;   ///< `try_write` has written a value, which has yet to leave.
   bool closed = false;      ///< By this rank.
   bool dropped = false;     ///< It has no handle left.
 
-  std::size_t visits = 0;
+  std::size_t operations = 0;
   core::list<waiter, waiter> pending;  ///< The visits that closing ends.
   core::list<waiter, waiter> writes;   ///< Those that have yet to be given room, in order.
   core::list<waiter, waiter> reads;
@@ -71,32 +73,32 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   std::optional<manifest> shape;  ///< The writer's static one, or the last that a reader was sent.
   bool shape_is_known = false;    ///< To all the readers.
   std::optional<manifest> last_small;  ///< The writer's last value's, unless that was large.
-  std::uint64_t receipt_batch = 1;     ///< A reader's.
-  core::encoder note;                  ///< Kept for its memory.
+  std::uint64_t ack_batch = 1;         ///< A reader's.
+  core::encoder message;               ///< Kept for its memory.
 
   struct shared_value {
     bundle value;
-    clearance ready;
+    readiness ready;
   };
   /// For the reader on the writer's rank; or another's next value, until a read succeeds with it.
-  std::deque<shared_value> at_hand;
+  std::deque<shared_value> local_values;
 };
 
 /// A read or a write, for as long as its script lasts. It begins at the end of a queue.
-class channel_visit {
+class channel_op {
  public:
-  channel_visit(errand& e, channel_end& end, core::list<waiter, waiter>& queue);
-  channel_visit(const channel_visit&) = delete;
-  channel_visit& operator=(const channel_visit&) = delete;
-  ~channel_visit();
+  channel_op(composed_op& op, channel_end& end, core::list<waiter, waiter>& queue);
+  channel_op(const channel_op&) = delete;
+  channel_op& operator=(const channel_op&) = delete;
+  ~channel_op();
 
   bool is_first() const noexcept { return &queue_.front() == &queued_; }
 
   /// For the first: has the lines wake it.
-  void watch_lines() const noexcept;
+  void watch_streams() const noexcept;
 
   /// Leaves the queue to the next.
-  void pass() noexcept;
+  void leave_queue() noexcept;
 
  private:
   channel_end& end_;
@@ -106,18 +108,20 @@ class channel_visit {
 };
 
 /// What a reader hears of a value that the writer has taken back. No real error is without a rank.
-inline error withdrawal() { return error(errc::cancelled); }
-inline bool is_withdrawal(const error& e) noexcept {
+inline error cancelled_write() { return error(errc::cancelled); }
+inline bool is_cancelled_write(const error& e) noexcept {
   return e == errc::cancelled && e.ranks().empty();
 }
 
 // The shortcuts for a write and a read of a small value.
-attempt try_write(comm::engine& host, mesh::node& node, int rank, channel_end& end,
-                  const bundle& value);
-attempt try_read(mesh::node& node, int rank, channel_end& end, const intake& terms, bundle& result);
+fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, channel_end& end,
+                      const bundle& value);
+fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const intake& terms,
+                     bundle& result);
 
-task write_value(errand& e, std::shared_ptr<channel_end> end, const bundle& value, clearance ready);
-task read_value(errand& e, std::shared_ptr<channel_end> end, const intake& terms, clearance targets,
-                bundle& result);
+task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle& value,
+                 readiness ready);
+task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake& terms,
+                readiness targets, bundle& result);
 
 }  // namespace convene::transfer

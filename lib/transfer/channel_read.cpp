@@ -1,6 +1,6 @@
 #include "transfer/access.hpp"
 #include "transfer/channel_end.hpp"
-#include "transfer/protocol.hpp"
+#include "transfer/offer_protocol.hpp"
 
 namespace convene::transfer {
 namespace {
@@ -10,15 +10,15 @@ const manifest* known_shape(const channel_end& end) noexcept {
 }
 
 /// Makes `end.shape` that of the value, and leaves `note` at the elements.
-void read_small_manifest(core::decoder& note, bool bare, channel_end& end) {
+void read_small_manifest(core::decoder& message, bool bare, channel_end& end) {
   if (bare && end.shape) {
     access::set_metadata(*end.shape, nullptr, 0);
   } else {
-    const manifest_head head = get_head(note);
+    const manifest_head head = get_head(message);
     if (const error fault = head.check()) throw exception(fault);
-    end.shape = get_body(note, head, known_shape(end));
+    end.shape = get_body(message, head, known_shape(end));
   }
-  if (end.shape->on_gpu() || end.shape->size_bytes() != note.remaining())
+  if (end.shape->on_gpu() || end.shape->size_bytes() != message.remaining())
     raise_malformed("the elements are not those of the manifest");
 }
 
@@ -47,7 +47,7 @@ bool are_plain_targets(const intake& terms, const manifest& m) noexcept {
 }
 
 /// Returns whether `value` meets `terms`, which are null if it is only to be kept at hand.
-bool unpack_small(core::decoder& note, channel_end& end, const intake* terms, bundle& value) {
+bool unpack_small(core::decoder& message, channel_end& end, const intake* terms, bundle& value) {
   const manifest& m = *end.shape;
   const bool in_place = terms != nullptr && are_plain_targets(*terms, m);
   if (in_place) {
@@ -56,7 +56,7 @@ bool unpack_small(core::decoder& note, channel_end& end, const intake* terms, bu
     value = allocate_together(m);
   }
   for (const tensor& t : value.tensors())
-    note.take(t.size_bytes()).copy(static_cast<char*>(t.data()), t.size_bytes());
+    message.take(t.size_bytes()).copy(static_cast<char*>(t.data()), t.size_bytes());
   access::set_sender(value, end.writer);
   return in_place || (terms != nullptr && access::is_plain(*terms));
 }
@@ -70,143 +70,148 @@ error other_readers(int rank, const channel_end& end) {
 
 enum class found {
   nothing,
-  result,   // The read is done.
-  at_hand,  // The value is the first of `channel_end::at_hand`.
-  offer,    // The first note announces a large value.
+  result,  // The read is done.
+  local,   // The value is the first of `channel_end::at_hand`.
+  offer,   // The first note announces a large value.
 };
 
 /// Takes the first note, unless that is an offer.
-found read_note(mesh::node& node, int rank, channel_end& end, const intake* terms, bundle& result) {
-  mesh::line& trunk = *end.links.front().line;
-  core::decoder note(trunk.first_note());
-  const std::uint64_t kind = trunk.first_label();
-  if (kind == large_note) return found::offer;
+found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
+                  bundle& result) {
+  mesh::stream& parent = *end.links.front().stream;
+  core::decoder message(parent.first_inline());
+  const std::uint64_t kind = parent.first_label();
+  if (kind == large_label) return found::offer;
   found what = found::nothing;
   try {
-    if (kind == small_note || kind == bare_note) {
-      read_small_manifest(note, kind == bare_note, end);
-      const bool is_result = unpack_small(note, end, terms, result);
-      if (!is_result) end.at_hand.push_back({std::exchange(result, {}), {}});
-      what = is_result ? found::result : found::at_hand;
-      node.acknowledge(trunk, end.receipt_batch);
-    } else if (kind == hello_note) {
-      if (note.get<std::uint64_t>() != end.digest()) end.over = other_readers(rank, end);
-      end.receipt_batch = note.get<std::uint64_t>() / 2;
+    if (kind == small_label || kind == bare_label) {
+      read_small_manifest(message, kind == bare_label, end);
+      const bool is_result = unpack_small(message, end, terms, result);
+      if (!is_result) end.local_values.push_back({std::exchange(result, {}), {}});
+      what = is_result ? found::result : found::local;
+      protocol.acknowledge(parent, end.ack_batch);
+    } else if (kind == hello_label) {
+      if (message.get<std::uint64_t>() != end.digest()) end.failure = other_readers(rank, end);
+      end.ack_batch = message.get<std::uint64_t>() / 2;
     } else {
-      if (kind == over_note) end.over = note.get_error();
-      if (!end.over) raise_malformed("it is not about a channel");
+      if (kind == error_label) end.failure = message.get_error();
+      if (!end.failure) raise_malformed("it is not about a channel");
     }
   } catch (const exception& e) {
-    end.over = e.error();
+    end.failure = e.error();
   }
-  node.drop_note(trunk);
-  if (end.over) node.hang_up(*std::exchange(end.links, {}).front().line, end.over);
+  protocol.pop_inline(parent);
+  if (end.failure) protocol.close_stream(*std::exchange(end.links, {}).front().stream, end.failure);
   return what;
 }
 
-void drop_first_at_hand(channel_end& end) {
-  end.at_hand.pop_front();
+void pop_local(channel_end& end) {
+  end.local_values.pop_front();
   if (!end.writes.empty()) end.writes.front().who.wake();
 }
 
 /// Goes as far as it can without waiting.
-found look(mesh::node& node, int rank, channel_end& end, const intake* terms, bundle& result) {
-  while (end.at_hand.empty()) {
-    if (rank == end.writer || end.over) return found::nothing;
+found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
+                 bundle& result) {
+  while (end.local_values.empty()) {
+    if (rank == end.writer || end.failure) return found::nothing;
     // The sweep of a broken lane, which ends the line and drops its notes, may be still to come.
-    const mesh::line& trunk = *end.links.front().line;
-    if (trunk.notes.empty() || (trunk.home != nullptr && trunk.home->broken)) return found::nothing;
-    if (const found what = read_note(node, rank, end, terms, result); what != found::nothing)
+    const mesh::stream& parent = *end.links.front().stream;
+    if (parent.inlines.empty() || (parent.ctx != nullptr && parent.ctx->broken))
+      return found::nothing;
+    if (const found what = read_inline(protocol, rank, end, terms, result); what != found::nothing)
       return what;
   }
-  bundle& next = end.at_hand.front().value;
+  bundle& next = end.local_values.front().value;
   if (terms == nullptr || !access::is_plain(*terms) || next.manifest().on_gpu())
-    return found::at_hand;
+    return found::local;
   access::set_sender(result = std::move(next), end.writer);
-  drop_first_at_hand(end);
+  pop_local(end);
   return found::result;
 }
 
-task take_on_branch(errand& e, errand& read, mesh::line& branch, channel_end& end,
-                    const intake& terms, const clearance& targets, bundle& result) {
-  e.take_line(branch);
-  e.opts.progress = read.opts.progress;
-  auto& offered = e.keep<manifest>();
-  co_await hear_offer(e, terms, offered, known_shape(end));
+task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& substream,
+                          channel_end& end, const intake& terms, const readiness& targets,
+                          bundle& result) {
+  op.adopt_stream(substream);
+  op.opts.progress = read.opts.progress;
+  auto& offered = op.keep<manifest>();
+  co_await receive_offer(op, terms, offered, known_shape(end));
   end.shape = offered;
-  co_await take(e, offered, terms, targets, result);
-  read.past_recall = true;
+  co_await accept_and_receive(op, offered, terms, targets, result);
+  read.irrevocable = true;
 }
 
 /// The read is `past_recall` afterwards, unless the writer has taken the value back.
-task read_large(errand& e, channel_end& end, const intake& terms, const clearance& targets,
+task read_large(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
-  mesh::line& trunk = *end.links.front().line;
-  e.node.drop_note(trunk);
-  mesh::line* const branch = e.node.answer_branch(trunk);
-  if (branch == nullptr) raise_malformed("a value has been announced, but not offered");
-  const auto script = [&](errand& taker) {
-    return take_on_branch(taker, e, *branch, end, terms, targets, result);
+  mesh::stream& parent = *end.links.front().stream;
+  op.protocol.pop_inline(parent);
+  mesh::stream* const substream = op.protocol.accept_substream(parent);
+  if (substream == nullptr) raise_malformed("a value has been announced, but not offered");
+  const auto body = [&](composed_op& receiver) {
+    return receive_on_substream(receiver, op, *substream, end, terms, targets, result);
   };
-  comm::step& taking = e.fork(script, true);
-  while (taking.running != nullptr) co_await e.event();
-  if (const error outcome = e.retire(taking); outcome && !is_withdrawal(outcome))
+  comm::sub_op& receiving = op.fork(body, true);
+  while (receiving.running != nullptr) co_await op.event();
+  if (const error outcome = op.retire(receiving); outcome && !is_cancelled_write(outcome))
     throw exception(outcome);
 }
 
-task read_at_hand(errand& e, channel_end& end, const intake& terms, const clearance& targets,
-                  bundle& result) {
-  const auto& next = e.keep<channel_end::shared_value>(end.at_hand.front());
-  const gift g{next.value, next.ready};
-  co_await take_own(e, g, terms, targets, end.writer, result);
-  drop_first_at_hand(end);
+task read_local(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
+                bundle& result) {
+  const auto& next = op.keep<channel_end::shared_value>(end.local_values.front());
+  const send_source src{next.value, next.ready};
+  co_await receive_local(op, src, terms, targets, end.writer, result);
+  pop_local(end);
 }
 
 }  // namespace
 
-attempt try_read(mesh::node& node, int rank, channel_end& end, const intake& terms,
-                 bundle& result) {
-  if (!end.reads.empty() || !end.is_reader(rank)) return attempt::needs_errand;
-  const found what = look(node, rank, end, &terms, result);
-  if (what == found::result) return attempt::done;
-  const bool may_come =
-      what == found::nothing && rank != end.writer && !end.over && !end.links.front().line->ended;
-  return may_come ? attempt::needs_frames : attempt::needs_errand;
+fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const intake& terms,
+                     bundle& result) {
+  if (!end.reads.empty() || !end.is_reader(rank)) return fast_result::needs_slow_path;
+  const found what = poll_value(protocol, rank, end, &terms, result);
+  if (what == found::result) return fast_result::done;
+  const bool may_come = what == found::nothing && rank != end.writer && !end.failure &&
+                        !end.links.front().stream->ended;
+  return may_come ? fast_result::needs_frames : fast_result::needs_slow_path;
 }
 
-task read_value(errand& e, std::shared_ptr<channel_end> end, const intake& terms, clearance targets,
-                bundle& result) {
-  if (!end->is_reader(e.rank)) {
-    refuse(e, errc::invalid_argument, "channel {} is read by {}", end->id,
-           core::name_ranks(end->readers));
+task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake& terms,
+                readiness targets, bundle& result) {
+  if (!end->is_reader(op.rank)) {
+    fail(op, errc::invalid_argument, "channel {} is read by {}", end->id,
+         core::name_ranks(end->readers));
   }
-  targets.require(e);
-  channel_visit visit(e, *end, end->reads);
-  e.awaited = [writer = end->writer] { return std::vector{writer}; };
-  const bool is_writer = e.rank == end->writer;
-  if (is_writer) e.watch_lane();
-  while (!visit.is_first()) co_await e.event();
+  targets.require(op);
+  channel_op queued(op, *end, end->reads);
+  op.awaited = [writer = end->writer] { return std::vector{writer}; };
+  const bool is_writer = op.rank == end->writer;
+  if (is_writer) op.watch_context();
+  while (!queued.is_first()) co_await op.event();
 
-  while (!e.past_recall) {
-    const found what = look(e.node, e.rank, *end, e.opts.progress ? nullptr : &terms, result);
+  while (!op.irrevocable) {
+    const found what =
+        poll_value(op.protocol, op.rank, *end, op.opts.progress ? nullptr : &terms, result);
     if (what == found::result) co_return;
     if (what == found::nothing) {
-      if (end->over) throw exception(end->over);
-      if (!is_writer && end->links.front().line->ended)
-        throw exception(end->links.front().line->ended);
-      if (!is_writer) visit.watch_lines();
-      co_await e.event();
+      if (end->failure) throw exception(end->failure);
+      if (!is_writer && end->links.front().stream->ended)
+        throw exception(end->links.front().stream->ended);
+      if (!is_writer) queued.watch_streams();
+      co_await op.event();
       continue;
     }
     // Otherwise a reader that polls would spoil every value that takes time.
-    const bool polls = e.opts.timeout && e.opts.timeout->count() <= 0;
-    if (polls) e.lift_deadline();
-    if (what == found::at_hand) {
-      co_await read_at_hand(e, *end, terms, targets, result);
+    const bool polls = op.opts.timeout && op.opts.timeout->count() <= 0;
+    if (polls) op.clear_deadline();
+    if (what == found::local) {
+      co_await read_local(op, *end, terms, targets, result);
       co_return;
     }
-    co_await read_large(e, *end, terms, targets, result);
-    if (polls && !e.past_recall && end->links.front().line->notes.empty())
+    co_await read_large(op, *end, terms, targets, result);
+    if (polls && !op.irrevocable && end->links.front().stream->inlines.empty())
       throw exception(error(errc::timed_out, "no value has been written", {end->writer}));
   }
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "transfer/script.hpp"
+#include "transfer/composed.hpp"
 
 namespace convene::transfer {
 
@@ -12,15 +12,15 @@ namespace convene::transfer {
 inline constexpr std::size_t max_nccl_calls = 64;
 
 /// Whether some tensors may be used, and if they are on a GPU, after what.
-struct clearance {
-  error refusal;
+struct readiness {
+  error failure;
   std::shared_ptr<CUevent_st> recorded;
   cuda_event after = nullptr;         ///< The user's.
   std::optional<cuda_stream> stream;  ///< For a user's backend, which does its own ordering.
 
   /// Fails the errand if they may not.
-  void require(const errand& e) const {
-    if (refusal) refuse(e, refusal);
+  void require(const composed_op& op) const {
+    if (failure) fail(op, failure);
   }
 };
 
@@ -31,25 +31,25 @@ struct tensor_use {
 
 // These may call CUDA, and so are for the initiating thread or `errand::outside`. The tensors are
 // all on one kind of device.
-clearance clear(const comm::engine& host, std::span<const const_tensor_view> tensors,
-                const options& opts, tensor_use use = {});
-clearance clear(const comm::engine& host, std::span<const tensor> tensors, const options& opts,
-                tensor_use use = {});
+readiness prepare_tensors(const comm::engine& engine, std::span<const const_tensor_view> tensors,
+                          const options& opts, tensor_use use = {});
+readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> tensors,
+                          const options& opts, tensor_use use = {});
 
 /// For its targets, if it has any.
-clearance clear(const comm::engine& host, const intake& terms, const options& opts);
+readiness prepare_tensors(const comm::engine& engine, const intake& terms, const options& opts);
 
 /// Makes `opts.stream` wait for tensors on this rank's GPU. Throws `exception`.
-void order_after(const comm::engine& host, const clearance& ready, const options& opts);
+void order_after(const comm::engine& engine, const readiness& ready, const options& opts);
 
 /// On the host it is not zeroed; on this rank's GPU it is, in the order of `opts.stream`. Throws.
-tensor allocate(const comm::engine& host, dtype type, const shape& extents, bool on_gpu,
+tensor allocate(const comm::engine& engine, dtype type, const shape& extents, bool on_gpu,
                 const options& opts);
 
 /// Starts a step that moves data. `pieces` stand for its buffers if there are any, and are for
 /// NCCL.
-comm::step& start_moving(errand& e, detail::request args, const clearance& ready,
-                         std::vector<backends::preparation::piece> pieces = {},
-                         comm::step_terms terms = {});
+comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readiness& ready,
+                           std::vector<backends::preparation::piece> pieces = {},
+                           comm::sub_op_options extra = {});
 
 }  // namespace convene::transfer

@@ -80,9 +80,9 @@ bool entry_reader::read_next() {
   } catch (const exception& e) {
     raise_malformed(e.what());
   }
-  if (const error refusal =
+  if (const error failure =
           access::append(result_, std::move(entry), head_.flags == manifest_head::on_gpu)) {
-    raise_malformed(refusal.message());
+    raise_malformed(failure.message());
   }
   return true;
 }

@@ -13,16 +13,16 @@ channels_sources = files(
 )
 
 offers_sources = files(
-  'landing.cpp',
+  'chunks.cpp',
   'object_store.cpp',
+  'offer_protocol.cpp',
   'offers.cpp',
-  'parcels.cpp',
-  'protocol.cpp',
+  'receive_buffers.cpp',
 )
 
 collectives_sources = files(
   'allocating.cpp',
   'broadcast.cpp',
   'group_registry.cpp',
-  'opening.cpp',
+  'prologue.cpp',
 )

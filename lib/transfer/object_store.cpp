@@ -5,24 +5,24 @@
 
 #include <convene/object_store.hpp>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "core/random.hpp"
-#include "transfer/protocol.hpp"
+#include "transfer/offer_protocol.hpp"
 
 namespace convene::transfer {
 namespace {
 
-constexpr mesh::topic store_topic{mesh::topic_kind::object, 0};
+constexpr mesh::stream_topic store_topic{mesh::topic_kind::object, 0};
 
 struct stored {
   bundle value;
-  clearance ready;
+  readiness ready;
 };
 
 }  // namespace
 
 /// One rank's objects.
-class shelf {
+class object_table {
  public:
   std::uint64_t put(stored object) {
     const std::lock_guard lock(mutex_);
@@ -38,12 +38,12 @@ class shelf {
   }
 
   /// A copy that lasts as long as the errand, or else the errand fails.
-  const stored& find(errand& e, std::uint64_t number) {
+  const stored& find(composed_op& op, std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     const auto found = objects_.find(number);
-    if (found != objects_.end()) return e.keep<stored>(found->second);
-    refuse(e, errc::invalid_argument, "there is no object {:x}: it is unknown, or has been erased",
-           number);
+    if (found != objects_.end()) return op.keep<stored>(found->second);
+    fail(op, errc::invalid_argument, "there is no object {:x}: it is unknown, or has been erased",
+         number);
   }
 
   struct usage {
@@ -66,11 +66,11 @@ namespace convene::detail {
 
 class store_handle {
  public:
-  explicit store_handle(std::shared_ptr<membership> of)
-      : group(std::move(of)), objects(group->session->share_store<transfer::shelf>()) {}
+  explicit store_handle(std::shared_ptr<comm_handle> of)
+      : comm(std::move(of)), objects(comm->state->share_store<transfer::object_table>()) {}
 
-  const std::shared_ptr<membership> group;
-  const std::shared_ptr<transfer::shelf> objects;
+  const std::shared_ptr<comm_handle> comm;
+  const std::shared_ptr<transfer::object_table> objects;
 };
 
 }  // namespace convene::detail
@@ -84,7 +84,7 @@ using detail::transfer_call;
 /// outlasts every step of that.
 class reading {
  public:
-  reading(shelf& objects, std::uint64_t number)
+  reading(object_table& objects, std::uint64_t number)
       : objects_(objects), usage_(objects.in_use.try_emplace(number).first) {
     ++usage_->second.readers;
   }
@@ -97,82 +97,83 @@ class reading {
   }
 
  private:
-  shelf& objects_;
-  std::map<std::uint64_t, shelf::usage>::iterator usage_;
+  object_table& objects_;
+  std::map<std::uint64_t, object_table::usage>::iterator usage_;
 };
 
-error check_ref(const comm::session& group, std::uint64_t store, std::int64_t owner, bool own) {
-  if (store != group.id || owner < 0 || owner >= group.ranks->size()) {
+error check_ref(const comm::comm_state& comm, std::uint64_t store, std::int64_t owner, bool own) {
+  if (store != comm.id || owner < 0 || owner >= comm.ranks->size()) {
     return error(errc::invalid_argument,
                  "the reference is unknown: it is empty, or of another communicator's store");
   }
-  if (!own || owner == group.ranks->rank()) return {};
+  if (!own || owner == comm.ranks->rank()) return {};
   return core::failure(errc::invalid_argument, "the object is rank {}'s", owner);
 }
 
-task give_object(errand& e, mesh::line& w, gift g) {
-  e.take_line(w);
-  co_await give(e, g);
+task send_object(composed_op& op, mesh::stream& s, send_source src) {
+  op.adopt_stream(s);
+  co_await offer_and_send(op, src);
 }
 
-task answer_get(errand& e, shelf& objects, mesh::line& w) {
-  e.take_line(w);
-  if (e.group.closing) {
-    throw exception(error(errc::closed, fmt::format("rank {} is leaving", e.rank), {e.rank}));
+task answer_get(composed_op& op, object_table& objects, mesh::stream& s) {
+  op.adopt_stream(s);
+  if (op.comm.closing) {
+    throw exception(error(errc::closed, fmt::format("rank {} is leaving", op.rank), {op.rank}));
   }
-  co_await await_note(e);
-  const auto number = core::decoder(w.first_note()).get<std::uint64_t>();
-  e.node.drop_note(w);
-  const stored& object = objects.find(e, number);
+  co_await await_inline(op);
+  const auto number = core::decoder(s.first_inline()).get<std::uint64_t>();
+  op.protocol.pop_inline(s);
+  const stored& object = objects.find(op, number);
   const reading counted(objects, number);
-  comm::step& giving = e.fork([&](errand& giver) {
-    return give_object(giver, e.release_line(), {object.value, object.ready});
+  comm::sub_op& sending = op.fork([&](composed_op& sender) {
+    return send_object(sender, op.release_stream(), {object.value, object.ready});
   });
-  co_await finish(e, giving);
+  co_await finish(op, sending);
 }
 
-task serve_script(errand& e, const std::shared_ptr<shelf>& objects) {
+task run_serve(composed_op& op, const std::shared_ptr<object_table>& objects) {
   for (;;) {
-    e.listen(mesh::any_peer, store_topic, true);
-    while (!e.has_line()) co_await e.event();
-    e.detach(op_kind::get, [&](errand& answerer) {
-      return answer_get(answerer, *answerer.keep<std::shared_ptr<shelf>>(objects),
-                        e.release_line());
+    op.accept(mesh::any_peer, store_topic, true);
+    while (!op.has_stream()) co_await op.event();
+    op.detach(op_kind::get, [&](composed_op& responder) {
+      return answer_get(responder, *responder.keep<std::shared_ptr<object_table>>(objects),
+                        op.release_stream());
     });
-    co_await e.pace(16 * effort_per_tensor);
+    co_await op.yield_if_due(16 * cost_per_tensor);
   }
 }
 
-task get_script(errand& e, shelf& objects, transfer_call& call, clearance targets) {
-  const detail::transfer_request& given = call.given;
-  if (const error fault = check_ref(e.group, given.store, given.peer, false)) refuse(e, fault);
-  targets.require(e);
-  if (given.peer == e.rank) {
-    const stored& object = objects.find(e, given.object);
+task run_get(composed_op& op, object_table& objects, transfer_call& call, readiness targets) {
+  const detail::transfer_args& given = call.given;
+  if (const error fault = check_ref(op.comm, given.store, given.peer, false)) fail(op, fault);
+  targets.require(op);
+  if (given.peer == op.rank) {
+    const stored& object = objects.find(op, given.object);
     const reading counted(objects, given.object);
-    auto& taken = e.keep<bundle>();
-    comm::step& taking = e.fork([&](errand& taker) {
-      taker.opts.progress = e.opts.progress;
-      return take_own(taker, {object.value, object.ready}, given.terms, targets, e.rank, taken);
+    auto& taken = op.keep<bundle>();
+    comm::sub_op& receiving = op.fork([&](composed_op& receiver) {
+      receiver.opts.progress = op.opts.progress;
+      return receive_local(receiver, {object.value, object.ready}, given.terms, targets, op.rank,
+                           taken);
     });
-    co_await finish(e, taking);
+    co_await finish(op, receiving);
     result_of<bundle>(call) = std::move(taken);
     co_return;
   }
-  e.take_line(e.node.dial(*e.group.lane, given.peer, store_topic));
-  e.node.tell(e.line(), core::encoder().put(given.object).bytes());
-  auto& offered = e.keep<manifest>();
-  co_await hear_offer(e, given.terms, offered);
-  co_await take(e, offered, given.terms, targets, result_of<bundle>(call));
+  op.adopt_stream(op.protocol.open_stream(*op.comm.ctx, given.peer, store_topic));
+  op.protocol.send_inline(op.stream(), core::encoder().put(given.object).bytes());
+  auto& offered = op.keep<manifest>();
+  co_await receive_offer(op, given.terms, offered);
+  co_await accept_and_receive(op, offered, given.terms, targets, result_of<bundle>(call));
 }
 
-task wait_script(errand& e, shelf& objects, const detail::transfer_request& given) {
-  if (const error fault = check_ref(e.group, given.store, given.peer, true)) refuse(e, fault);
+task run_wait_unused(composed_op& op, object_table& objects, const detail::transfer_args& given) {
+  if (const error fault = check_ref(op.comm, given.store, given.peer, true)) fail(op, fault);
   const auto usage = objects.in_use.find(given.object);
   if (usage == objects.in_use.end()) co_return;
-  waiter self(e);
+  waiter self(op);
   usage->second.waiters.push_back(self);
-  while (core::is_linked<waiter>(self)) co_await e.event();
+  while (core::is_linked<waiter>(self)) co_await op.event();
 }
 
 detail::store_handle& require_store(const std::shared_ptr<detail::store_handle>& store,
@@ -188,50 +189,52 @@ namespace convene {
 
 object_store::object_store(const communicator& comm) {
   if (!comm) core::raise(errc::invalid_argument, "object_store: the communicator is empty");
-  store_ = std::make_shared<detail::store_handle>(detail::group_of(comm));
+  store_ = std::make_shared<detail::store_handle>(detail::handle_of(comm));
 }
 
 object_ref object_store::put(bundle value, const options& opts) const {
   const detail::store_handle& store = transfer::require_store(store_, "put");
-  transfer::clearance ready = transfer::clear(*store.group->engine, value.tensors(), opts);
-  if (ready.refusal) throw exception(core::within("put", ready.refusal));
-  const comm::session& group = *store.group->session;
-  return {group.id, store.objects->put({std::move(value), std::move(ready)}), group.ranks->rank()};
+  transfer::readiness ready = transfer::prepare_tensors(*store.comm->engine, value.tensors(), opts);
+  if (ready.failure) throw exception(core::within("put", ready.failure));
+  const comm::comm_state& comm = *store.comm->state;
+  return {comm.id, store.objects->put({std::move(value), std::move(ready)}), comm.ranks->rank()};
 }
 
 bool object_store::erase(const object_ref& ref) const {
   const detail::store_handle& store = transfer::require_store(store_, "erase");
-  if (const error fault = transfer::check_ref(*store.group->session, ref.store, ref.owner, true))
+  if (const error fault = transfer::check_ref(*store.comm->state, ref.store, ref.owner, true))
     throw exception(core::within("erase", fault));
   return store.objects->erase(ref.object);
 }
 
-detail::transfer_request object_store::about(const object_ref& ref, detail::op_kind kind,
-                                             const options& opts, intake terms) noexcept {
+detail::transfer_args object_store::about(const object_ref& ref, detail::op_kind kind,
+                                          const options& opts, intake terms) noexcept {
   const int owner = std::in_range<int>(ref.owner) ? static_cast<int>(ref.owner) : -1;
-  detail::transfer_request args(kind, owner, opts, {}, std::move(terms));
+  detail::transfer_args args(kind, owner, opts, {}, std::move(terms));
   args.store = ref.store;
   args.object = ref.object;
   return args;
 }
 
 const asio::any_io_executor& detail::executor_of(const store_handle& target) noexcept {
-  return executor_of(*target.group);
+  return executor_of(*target.comm);
 }
 
-void detail::run_out_of_memory(store_handle& target) noexcept { run_out_of_memory(*target.group); }
+void detail::run_out_of_memory(store_handle& target) noexcept { run_out_of_memory(*target.comm); }
 
 void detail::start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
-  comm::engine& host = *target.group->engine;
-  const auto targets = transfer::clear(host, call.given.terms, call.given.opts);
-  host.start_errand(*target.group->session, call, slot,
-                    [&call, objects = target.objects, targets](comm::errand& e) {
-                      const auto& kept = e.keep<std::shared_ptr<transfer::shelf>>(objects);
-                      if (call.given.kind == op_kind::serve) return transfer::serve_script(e, kept);
-                      if (call.given.kind == op_kind::get)
-                        return transfer::get_script(e, *kept, call, targets);
-                      return transfer::wait_script(e, *kept, call.given);
-                    });
+  comm::engine& engine = *target.comm->engine;
+  const auto targets = transfer::prepare_tensors(engine, call.given.terms, call.given.opts);
+  engine.start_composed(*target.comm->state, call, slot,
+                        [&call, objects = target.objects, targets](comm::composed_op& op) {
+                          const auto& kept =
+                              op.keep<std::shared_ptr<transfer::object_table>>(objects);
+                          if (call.given.kind == op_kind::serve)
+                            return transfer::run_serve(op, kept);
+                          if (call.given.kind == op_kind::get)
+                            return transfer::run_get(op, *kept, call, targets);
+                          return transfer::run_wait_unused(op, *kept, call.given);
+                        });
 }
 
 }  // namespace convene

@@ -2,10 +2,10 @@
 
 #include <convene/transfer.hpp>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "transfer/access.hpp"
 #include "transfer/collectives.hpp"
-#include "transfer/protocol.hpp"
+#include "transfer/offer_protocol.hpp"
 
 namespace convene::detail {
 
@@ -14,35 +14,36 @@ class open_offer {
  public:
   /// What only the engine's lock guards. It outlives the handles, until the engine hears of that.
   struct answer {
-    std::shared_ptr<comm::session> group;
-    mesh::line* line;  ///< Null once it has been answered.
+    std::shared_ptr<comm::comm_state> comm;
+    mesh::stream* stream;  ///< Null once it has been answered.
     manifest offered;
   };
 
-  open_offer(comm::errand& e, const manifest& offered)
-      : engine(std::static_pointer_cast<comm::engine>(e.host.shared_from_this())),
-        state(std::make_shared<answer>(answer{e.group.self, nullptr, offered})) {}
+  open_offer(comm::composed_op& op, const manifest& offered)
+      : engine(std::static_pointer_cast<comm::engine>(op.engine.shared_from_this())),
+        state(std::make_shared<answer>(answer{op.comm.self, nullptr, offered})) {}
   open_offer(const open_offer&) = delete;
   open_offer& operator=(const open_offer&) = delete;
   ~open_offer() { decline({}); }
 
   /// Takes the errand's line.
-  static offer make_handle(comm::errand& e, const manifest& offered) {
+  static offer make_handle(comm::composed_op& op, const manifest& offered) {
     offer handle;
-    handle.state_ = std::make_shared<open_offer>(e, offered);
+    handle.state_ = std::make_shared<open_offer>(op, offered);
     handle.manifest_ = offered;
-    handle.sender_ = e.group.ranks->rank_of(e.line().peer);
-    handle.state_->state->line = &e.release_line();
+    handle.sender_ = op.comm.ranks->rank_of(op.stream().peer);
+    handle.state_->state->stream = &op.release_stream();
     return handle;
   }
 
   void decline(std::string reason) const {
-    engine->attend([s = state, why = std::move(reason)](mesh::node& node) {
-      if (s->line == nullptr) return;
-      const int rank = s->group->ranks->rank();
+    engine->with_protocol([s = state, why = std::move(reason)](mesh::protocol& protocol) {
+      if (s->stream == nullptr) return;
+      const int rank = s->comm->ranks->rank();
       const std::string message =
           fmt::format("declined by rank {}{}{}", rank, why.empty() ? "" : ": ", why);
-      node.hang_up(*std::exchange(s->line, nullptr), error(errc::cancelled, message, {rank}));
+      protocol.close_stream(*std::exchange(s->stream, nullptr),
+                            error(errc::cancelled, message, {rank}));
     });
   }
 
@@ -57,41 +58,41 @@ namespace {
 
 using detail::transfer_call;
 
-mesh::topic bundle_topic(const errand& e) noexcept {
-  return {mesh::topic_kind::bundle, e.opts.tag};
+mesh::stream_topic bundle_topic(const composed_op& op) noexcept {
+  return {mesh::topic_kind::bundle, op.opts.tag};
 }
 
-task send_script(errand& e, const detail::transfer_request& given, clearance ready) {
-  require_rank(e, given.peer, "peer");
-  ready.require(e);
-  e.take_line(e.node.dial(*e.group.lane, given.peer, bundle_topic(e)));
-  const gift g{given.value, ready};
-  co_await give(e, g);
+task run_send(composed_op& op, const detail::transfer_args& given, readiness ready) {
+  require_rank(op, given.peer, "peer");
+  ready.require(op);
+  op.adopt_stream(op.protocol.open_stream(*op.comm.ctx, given.peer, bundle_topic(op)));
+  const send_source src{given.value, ready};
+  co_await offer_and_send(op, src);
 }
 
-task receive_script(errand& e, transfer_call& call, clearance targets) {
+task run_receive(composed_op& op, transfer_call& call, readiness targets) {
   const int peer = call.given.peer;
-  if (peer != any_rank) require_rank(e, peer, "peer");
-  targets.require(e);
-  e.listen(peer == any_rank ? mesh::any_peer : peer, bundle_topic(e));
-  while (!e.has_line()) co_await e.event();
-  auto& offered = e.keep<manifest>();
-  co_await hear_offer(e, call.given.terms, offered);
+  if (peer != any_rank) require_rank(op, peer, "peer");
+  targets.require(op);
+  op.accept(peer == any_rank ? mesh::any_peer : peer, bundle_topic(op));
+  while (!op.has_stream()) co_await op.event();
+  auto& offered = op.keep<manifest>();
+  co_await receive_offer(op, call.given.terms, offered);
   if (call.given.kind == op_kind::recv_offer) {
-    result_of<offer>(call) = detail::open_offer::make_handle(e, offered);
+    result_of<offer>(call) = detail::open_offer::make_handle(op, offered);
   } else {
-    co_await take(e, offered, call.given.terms, targets, result_of<bundle>(call));
+    co_await accept_and_receive(op, offered, call.given.terms, targets, result_of<bundle>(call));
   }
 }
 
-task accept_script(errand& e, transfer_call& call,
-                   std::shared_ptr<detail::open_offer::answer> state, clearance targets) {
-  if (state->line == nullptr)
-    refuse(e, errc::invalid_argument, "the offer has been answered already");
-  e.take_line(*std::exchange(state->line, nullptr));
-  targets.require(e);
-  co_await take(e, e.keep<manifest>(state->offered), call.given.terms, targets,
-                result_of<bundle>(call));
+task run_accept(composed_op& op, transfer_call& call,
+                std::shared_ptr<detail::open_offer::answer> state, readiness targets) {
+  if (state->stream == nullptr)
+    fail(op, errc::invalid_argument, "the offer has been answered already");
+  op.adopt_stream(*std::exchange(state->stream, nullptr));
+  targets.require(op);
+  co_await accept_and_receive(op, op.keep<manifest>(state->offered), call.given.terms, targets,
+                              result_of<bundle>(call));
 }
 
 }  // namespace
@@ -103,8 +104,8 @@ void offer::decline(std::string reason) const {
   if (state_) state_->decline(std::move(reason));
 }
 
-const std::shared_ptr<detail::membership>& detail::group_of(const communicator& handle) noexcept {
-  return membership::of(handle);
+const std::shared_ptr<detail::comm_handle>& detail::handle_of(const communicator& handle) noexcept {
+  return comm_handle::of(handle);
 }
 
 void detail::throw_empty_handle(op_kind operation) {
@@ -117,26 +118,27 @@ const asio::any_io_executor& detail::executor_of(const open_offer& target) noexc
 
 void detail::run_out_of_memory(open_offer& target) noexcept { target.engine->run_out_of_memory(); }
 
-void detail::start(membership& target, transfer_call& call, const asio::cancellation_slot& slot) {
-  const transfer_request& given = call.given;
+void detail::start(comm_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
+  const transfer_args& given = call.given;
   if (given.kind == op_kind::broadcast_bundle) return transfer::start_broadcast(target, call, slot);
   if (given.kind > op_kind::broadcast_bundle) return transfer::start_allocating(target, call, slot);
-  comm::engine& host = *target.engine;
+  comm::engine& engine = *target.engine;
   const bool sends = given.kind == op_kind::send_bundle;
-  const transfer::clearance ready = sends ? transfer::clear(host, given.value.tensors(), given.opts)
-                                          : transfer::clear(host, given.terms, given.opts);
-  host.start_errand(*target.session, call, slot, [&call, sends, ready](comm::errand& e) {
-    return sends ? transfer::send_script(e, call.given, ready)
-                 : transfer::receive_script(e, call, ready);
+  const transfer::readiness ready =
+      sends ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
+            : transfer::prepare_tensors(engine, given.terms, given.opts);
+  engine.start_composed(*target.state, call, slot, [&call, sends, ready](comm::composed_op& op) {
+    return sends ? transfer::run_send(op, call.given, ready)
+                 : transfer::run_receive(op, call, ready);
   });
 }
 
 void detail::start(open_offer& target, transfer_call& call, const asio::cancellation_slot& slot) {
-  const auto ready = transfer::clear(*target.engine, call.given.terms, call.given.opts);
-  target.engine->start_errand(*target.state->group, call, slot,
-                              [&call, state = target.state, ready](comm::errand& e) {
-                                return transfer::accept_script(e, call, state, ready);
-                              });
+  const auto ready = transfer::prepare_tensors(*target.engine, call.given.terms, call.given.opts);
+  target.engine->start_composed(*target.state->comm, call, slot,
+                                [&call, state = target.state, ready](comm::composed_op& op) {
+                                  return transfer::run_accept(op, call, state, ready);
+                                });
 }
 
 }  // namespace convene

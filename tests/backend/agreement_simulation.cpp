@@ -14,7 +14,7 @@ namespace convene::test {
 namespace {
 
 using detail::op_kind;
-using pledge = mesh::exchange::pledge;
+using offload_state = mesh::operation::offload_state;
 
 enum class mishap { none, cancellation, timeout, death, mismatch, lane_abort, group_abort };
 
@@ -32,9 +32,9 @@ struct tally {
 struct planned_lane {
   planned_lane* root = nullptr;
   std::vector<int> peers;
-  std::map<int, mesh::lane*> held;  // By peer.
-  bool excused = false;             // Anything on it may fail; for a root, on its lanes too.
-  bool broken = false;              // Anything on it may fail.
+  std::map<int, mesh::context*> held;  // By peer.
+  bool excused = false;                // Anything on it may fail; for a root, on its lanes too.
+  bool broken = false;                 // Anything on it may fail.
 };
 
 struct planned_operation {
@@ -64,22 +64,22 @@ struct planned_part {
   op_kind kind;
 };
 
-struct running_part : mesh::exchange, planned_part {
+struct running_part : mesh::operation, planned_part {
   explicit running_part(const planned_part& what) : planned_part(what), args(kind, {}, {}, 0, {}) {}
 
-  detail::request args;
+  detail::op_args args;
   std::optional<backends::agreement::entry> entry;
   bool in_backend = false;
   bool again = false;
 };
 
 struct agreeing_rank {
-  agreeing_rank(mesh::node& n, bool binding) : node(n), order(n, binding) {}
+  agreeing_rank(mesh::protocol& n, bool commits) : protocol(n), order(n, commits) {}
   ~agreeing_rank() {
-    for (running_part& p : running) node.fail(p, error(errc::closed));
+    for (running_part& p : running) protocol.fail(p, error(errc::closed));
   }
 
-  mesh::node& node;
+  mesh::protocol& protocol;
   backends::agreement order;
   std::list<planned_part> unbegun;
   std::list<running_part> running;
@@ -88,16 +88,16 @@ struct agreeing_rank {
 
 class agreement_simulation {
  public:
-  agreement_simulation(std::uint64_t seed, bool binding, mishap kind, tally& seen)
+  agreement_simulation(std::uint64_t seed, bool commits, mishap kind, tally& seen)
       : dice_(seed),
         fate_(mix(seed)),
-        binding_(binding),
-        vouching_(binding && seed % 2 == 0),
+        binding_(commits),
+        vouching_(commits && seed % 2 == 0),
         mishap_(kind),
         seen_(seen),
         size_(2 + dice_.rank(4)),
-        net_(dice_, size_, {.bytes = 4096, .records = SIZE_MAX}) {
-    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank), binding);
+        net_(dice_, size_, {.bytes = 4096, .quota = SIZE_MAX}) {
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank), commits);
     plan_lanes();
     for (std::size_t count = 1 + dice_.amount(30); count > 0; --count) plan_operation();
   }
@@ -135,14 +135,14 @@ class agreement_simulation {
   void plan_lanes() {
     planned_lane& world = lanes_.emplace_back();
     world.root = &world;
-    world.peers = at(0).node.world().ranks->peers();
-    for (const int peer : world.peers) world.held[peer] = &at(peer).node.world();
+    world.peers = at(0).protocol.world().ranks->peers();
+    for (const int peer : world.peers) world.held[peer] = &at(peer).protocol.world();
     for (std::uint64_t number = dice_.below(4); number > 0; --number) plan_split(number);
     for (std::uint64_t number = 1 + dice_.below(4); number > 0; --number) {
       planned_lane& root = *pick(lanes_, dice_).root;
       planned_lane& l = lanes_.emplace_back(planned_lane{&root, root.peers, {}});
       for (const int peer : l.peers)
-        l.held[peer] = &at(peer).node.open(*root.held[peer], {.number = number});
+        l.held[peer] = &at(peer).protocol.open(*root.held[peer], {.number = number});
     }
   }
 
@@ -152,21 +152,21 @@ class agreement_simulation {
     part.peers = lanes_.front().peers;
     for (int& peer : part.peers) std::swap(peer, pick(part.peers, dice_));
     part.peers.resize(1 + dice_.below(part.peers.size()));
-    std::vector<mesh::lane*> formed;
+    std::vector<mesh::context*> formed;
     formed.reserve(ranks_.size());
     for (agreeing_rank& r : ranks_)
-      formed.push_back(&r.node.open(r.node.world(), {mesh::lane_kind::split, number}));
+      formed.push_back(&r.protocol.open(r.protocol.world(), {mesh::context_kind::split, number}));
     for (bool progress = true; std::exchange(progress, false);) {
       for (int rank = 0; rank < size_; ++rank) progress |= net_.serve_all_links(rank);
     }
     for (int peer = 0; peer < size_; ++peer) {
-      mesh::lane& l = *formed[static_cast<std::size_t>(peer)];
+      mesh::context& ctx = *formed[static_cast<std::size_t>(peer)];
       if (std::ranges::count(part.peers, peer) == 0) {
-        at(peer).node.leave(l);
+        at(peer).protocol.leave(ctx);
         continue;
       }
-      at(peer).node.narrow(l, part.peers);
-      part.held[peer] = &l;
+      at(peer).protocol.narrow(ctx, part.peers);
+      part.held[peer] = &ctx;
     }
   }
 
@@ -221,22 +221,22 @@ class agreement_simulation {
     r.unbegun.erase(next);
     planned_operation& plan = *p.plan;
     ++plan.begun;
-    mesh::lane& l = *plan.on->held.at(r.node.rank());
+    mesh::context& ctx = *plan.on->held.at(r.protocol.rank());
     if (plan.is_transfer()) {
-      p.args.peer = l.ranks->rank_of(p.kind == op_kind::send ? plan.to : plan.from);
-      r.node.begin_point_to_point(p, l, {.kind = op_kind::send}, p.args.peer, plan.tag);
+      p.args.peer = ctx.ranks->rank_of(p.kind == op_kind::send ? plan.to : plan.from);
+      r.protocol.begin_point_to_point(p, ctx, {.kind = op_kind::send}, p.args.peer, plan.tag);
     } else {
-      r.node.begin_collective(p, l,
-                              {.count = plan.odd_peer == r.node.rank() ? 1U : 0U, .kind = p.kind});
+      r.protocol.begin_collective(
+          p, ctx, {.count = plan.odd_peer == r.protocol.rank() ? 1U : 0U, .kind = p.kind});
     }
     if (!p.failure) r.order.begin(p.entry.emplace(p, p.args, pool_));
     return true;
   }
 
   bool advance_one(agreeing_rank& r) {
-    if (!r.node.has_ready()) return false;
-    auto& p = static_cast<running_part&>(r.node.take_ready());
-    if (p.home != nullptr) return r.order.advance(*p.entry), true;
+    if (!r.protocol.has_ready()) return false;
+    auto& p = static_cast<running_part&>(r.protocol.take_ready());
+    if (p.ctx != nullptr) return r.order.advance(*p.entry), true;
 
     const planned_lane& l = *p.plan->on;
     require(!p.failure || p.again || p.plan->excused || l.broken || l.excused || l.root->excused,
@@ -248,7 +248,7 @@ class agreement_simulation {
     require(vouching_ || !p.plan->received || !p.plan->send_failed,
             "a receive succeeds only if its send does");
     ++(p.failure ? seen_.failures : seen_.successes);
-    if (p.bond == pledge::released) {
+    if (p.offload == offload_state::rolled_back) {
       const bool by_death = p.plan->is_transfer() && net_.is_dead(p.peer);
       ++(by_death ? seen_.released_by_death : seen_.released);
       p.plan->released |= !by_death;
@@ -266,12 +266,13 @@ class agreement_simulation {
   bool start_one(agreeing_rank& r) {
     const backends::agreement::entry* next = r.order.take_next();
     if (next == nullptr) return false;
-    auto& p = static_cast<running_part&>(next->exchange);
+    auto& p = static_cast<running_part&>(next->mesh_op);
     planned_operation& plan = *p.plan;
     require(plan.begun == plan.peers.size(), "it starts only when all are ready");
     require(plan.odd_peer < 0, "it starts only when all agree");
-    require(plan.started++ == 0 || plan.place == next->place(), "it has one place on all ranks");
-    plan.place = next->place();
+    require(plan.started++ == 0 || plan.place == next->timestamp(),
+            "it has one place on all ranks");
+    plan.place = next->timestamp();
     require(r.started.empty() || r.started.back()->place < plan.place || r.started.back() == &plan,
             "a rank starts operations in the order of their places");
     r.started.push_back(&plan);
@@ -281,14 +282,14 @@ class agreement_simulation {
 
   bool finish_one(agreeing_rank& r) {
     const auto done = std::ranges::find_if(r.running, [](const running_part& p) {
-      return p.in_backend && p.home != nullptr &&
+      return p.in_backend && p.ctx != nullptr &&
              (p.plan->ends_early || p.plan->started == p.plan->peers.size());
     });
     if (done == r.running.end()) return false;
     done->in_backend = false;
     ++done->plan->vouched;
-    vouching_ ? r.order.vouch(*done->entry) : r.order.succeed(*done->entry);
-    r.node.make_ready(*done);
+    vouching_ ? r.order.confirm_done(*done->entry) : r.order.succeed(*done->entry);
+    r.protocol.make_ready(*done);
     return true;
   }
 
@@ -296,11 +297,11 @@ class agreement_simulation {
   bool leave_one(agreeing_rank& r) {
     for (planned_lane& l : lanes_) {
       const auto is_on_it = [&l](const planned_part& p) { return p.plan->on == &l; };
-      if (!l.held.contains(r.node.rank()) || std::ranges::any_of(r.unbegun, is_on_it) ||
+      if (!l.held.contains(r.protocol.rank()) || std::ranges::any_of(r.unbegun, is_on_it) ||
           std::ranges::any_of(r.running, is_on_it)) {
         continue;
       }
-      r.node.leave(*l.held.extract(r.node.rank()).mapped());
+      r.protocol.leave(*l.held.extract(r.protocol.rank()).mapped());
       return true;
     }
     return false;
@@ -323,21 +324,21 @@ class agreement_simulation {
     } else if (mishap_ != mishap::none && l.held.contains(rank) &&
                (l.root == &l) == (mishap_ == mishap::group_abort)) {
       l.excused = true;
-      r.node.abort(*l.held[rank], error(errc::aborted));
+      r.protocol.abort(*l.held[rank], error(errc::aborted));
     }
   }
 
   void give_up(agreeing_rank& r, running_part& p) {
-    if (p.home == nullptr) return;
-    if (p.bond == pledge::committed && mishap_ == mishap::cancellation) {
+    if (p.ctx == nullptr) return;
+    if (p.offload == offload_state::committed && mishap_ == mishap::cancellation) {
       ++seen_.cancelled_too_late;
       return;
     }
-    if (p.bond == pledge::committed) p.plan->on->root->excused = true;
+    if (p.offload == offload_state::committed) p.plan->on->root->excused = true;
     // A receive that has not matched leaves the message, so it is made again.
-    p.again = p.kind == op_kind::recv && p.own.state == mesh::transfer::phase::posted;
+    p.again = p.kind == op_kind::recv && p.own.state == mesh::request::phase::posted;
     p.plan->excused |= !p.again;
-    r.node.fail(p, error(errc::cancelled));
+    r.protocol.fail(p, error(errc::cancelled));
   }
 
   void kill(int rank) {

@@ -50,9 +50,9 @@ struct scripted_backend : backend {
   std::vector<operation> cancelled;
 };
 
-config using_backend(std::shared_ptr<backend> mover) {
+config using_backend(std::shared_ptr<backend> data_backend) {
   config settings;
-  settings.backend = std::move(mover);
+  settings.backend = std::move(data_backend);
   return settings;
 }
 

@@ -11,17 +11,18 @@
 namespace convene::test {
 namespace {
 
-struct shared_barrier : mesh::exchange {
-  detail::request args{detail::op_kind::barrier, {}, {}, 0, {}};
+struct shared_barrier : mesh::operation {
+  detail::op_args args{detail::op_kind::barrier, {}, {}, 0, {}};
   std::optional<backends::agreement::entry> entry;
 };
 
 /// One GPU's rank in one world. Like an engine, it looks for work only when something wakes it.
 struct tenant {
-  tenant(network& links, int rank) : net(links), node(links.node(rank)), order(node, true) {}
+  tenant(network& links, int rank)
+      : net(links), protocol(links.node(rank)), order(protocol, true) {}
 
   network& net;
-  mesh::node& node;
+  mesh::protocol& protocol;
   backends::agreement order;
   std::list<shared_barrier> running;
   std::size_t unbegun = 0;
@@ -79,25 +80,25 @@ class sharing_simulation {
  private:
   bool act(shared_gpu& gpu, std::size_t world, std::size_t choice) {
     tenant& t = gpu.tenants[world];
-    if (choice == 0) return t.net.serve_all_links(t.node.rank());
+    if (choice == 0) return t.net.serve_all_links(t.protocol.rank());
     if (choice == 1 && t.unbegun > 0) {
       --t.unbegun;
       shared_barrier& b = t.running.emplace_back();
-      t.node.begin_collective(b, t.node.world(), {.kind = b.args.kind});
+      t.protocol.begin_collective(b, t.protocol.world(), {.kind = b.args.kind});
       t.order.begin(b.entry.emplace(b, b.args, pool_));
       return true;
     }
-    if (t.node.has_ready()) {
-      auto& b = static_cast<shared_barrier&>(t.node.take_ready());
-      if (b.home != nullptr) t.order.advance(*b.entry);
-      if (b.home == nullptr) t.running.remove_if([&b](const auto& other) { return &other == &b; });
+    if (t.protocol.has_ready()) {
+      auto& b = static_cast<shared_barrier&>(t.protocol.take_ready());
+      if (b.ctx != nullptr) t.order.advance(*b.entry);
+      if (b.ctx == nullptr) t.running.remove_if([&b](const auto& other) { return &other == &b; });
     } else if (!std::exchange(t.awake, false)) {
       return false;
     }
     while (backends::agreement::entry* next = t.order.take_next()) {
-      gpu.started.emplace_back(world, next->exchange.sequence);
-      t.order.pass(*next);
-      t.order.vouch(*next);
+      gpu.started.emplace_back(world, next->mesh_op.sequence);
+      t.order.unblock(*next);
+      t.order.confirm_done(*next);
     }
     return true;
   }
@@ -111,8 +112,8 @@ class sharing_simulation {
 
 TEST_CASE("a world has one rank on a GPU") {
   backends::shared_order order;
-  const backends::shared_order::seat taken(order, 7, [] {});
-  CHECK_THROWS_AS(backends::shared_order::seat(order, 7, [] {}), exception);
+  const backends::shared_order::registration taken(order, 7, [] {});
+  CHECK_THROWS_AS(backends::shared_order::registration(order, 7, [] {}), exception);
 }
 
 TEST_CASE("worlds that share GPUs start their operations in one order", "[seeded]") {

@@ -69,17 +69,17 @@ TEST_CASE("a rank has a counterpart on every host, or on none") {
 }
 
 TEST_CASE("a reduction does not lend what it is about to overwrite") {
-  using enum mesh::exchange::lending;
+  using enum mesh::operation::exposure;
   std::array<float, 8> memory{};
   const auto lending = [&](op_kind kind, std::size_t out, int rank) {
     const std::span all(memory);
-    return cpu::lending_for({kind, all.first(4), all.subspan(out, 2), 0, {}}, rank);
+    return cpu::exposure_for({kind, all.first(4), all.subspan(out, 2), 0, {}}, rank);
   };
   CHECK(lending(op_kind::reduce_scatter, 2, 1) == none);
-  CHECK(lending(op_kind::reduce_scatter, 4, 1) == from_arena);
+  CHECK(lending(op_kind::reduce_scatter, 4, 1) == arena_only);
   CHECK(lending(op_kind::all_gather, 0, 0) == any);
   CHECK(lending(op_kind::reduce, 0, 0) == none);
-  CHECK(lending(op_kind::reduce, 0, 1) == from_arena);
+  CHECK(lending(op_kind::reduce, 0, 1) == arena_only);
 }
 
 TEST_CASE("a fiber parks, moves between threads, throws and is reused") {

@@ -10,7 +10,7 @@
 #include "fuzz/require.hpp"
 #include "fuzz/shared_link.hpp"
 #include "link/frame_reader.hpp"
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 
 namespace {
 
@@ -25,24 +25,24 @@ constexpr int neighbour = 2;  // It shares memory, and the other is behind a str
 constexpr std::size_t max_payload = 256;
 
 /// Its buffers are freed as soon as it has ended.
-struct operation : mesh::exchange {
-  mesh::lane* on = nullptr;
-  mesh::lane* formed = nullptr;
-  mesh::transfer sending;
-  mesh::transfer receiving;
+struct operation : mesh::operation {
+  mesh::context* on = nullptr;
+  mesh::context* formed = nullptr;
+  mesh::request sending;
+  mesh::request receiving;
   std::vector<std::byte> in;
   std::vector<std::byte> out;
-  std::optional<detail::request> args;
+  std::optional<detail::op_args> args;
   std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
-  const mesh::line* line = nullptr;
+  const mesh::stream* line = nullptr;
 };
 
 /// Listens for a line, or holds one.
 struct call {
-  mesh::exchange user;
-  mesh::lane* on = nullptr;
-  mesh::listener ear;
-  mesh::line* line = nullptr;
+  mesh::operation user;
+  mesh::context* on = nullptr;
+  mesh::stream_acceptor ear;
+  mesh::stream* line = nullptr;
 };
 
 class subject {
@@ -70,7 +70,7 @@ class subject {
     } else if (!lanes_.empty()) {
       use(*lanes_[below(lanes_.size())]);
     }
-    if (node_.has_loans() && below(2) == 0) node_.read_loan();
+    if (node_.has_remote_reads() && below(2) == 0) node_.read_remote();
     if (node_.is_behind() && below(2) == 0) node_.sweep();
     end_operations();
   }
@@ -90,14 +90,14 @@ class subject {
     while (!lanes_.empty()) leave(*lanes_.back());
     while (!calls_.empty()) end(calls_.front());
     finish_sweeps();
-    require(node_.records() == 0);
+    require(node_.held_entries() == 0);
   }
 
  private:
   std::size_t below(std::size_t bound) { return input_.ConsumeIntegral<std::uint8_t>() % bound; }
   int some_peer() { return 1 + static_cast<int>(below(peers - 1)); }
-  int some_rank(const mesh::lane& l) {
-    return static_cast<int>(below(static_cast<std::size_t>(l.ranks->size())));
+  int some_rank(const mesh::context& ctx) {
+    return static_cast<int>(below(static_cast<std::size_t>(ctx.ranks->size())));
   }
   // The last is more than a slice of a loan.
   std::size_t some_size() { return std::array<std::size_t, 5>{0, 8, 256, 600, 4696}[below(5)]; }
@@ -109,7 +109,7 @@ class subject {
     return {.count = below(2), .kind = below(2) == 0 ? op_kind::send : op_kind::all_reduce};
   }
 
-  mesh::topic some_topic() {
+  mesh::stream_topic some_topic() {
     constexpr std::array kinds{topic_kind::bundle, topic_kind::object, topic_kind::channel_up};
     return {kinds[below(kinds.size())], below(2)};
   }
@@ -124,23 +124,23 @@ class subject {
 
   /// Random bytes seldom get past the first checks.
   std::string plausible_frame(int peer) {
-    constexpr std::size_t types = static_cast<std::size_t>(frame_type::hang_up) + 2;
+    constexpr std::size_t types = static_cast<std::size_t>(frame_type::stream_close) + 2;
     constexpr std::array<std::uint8_t, 8> details{0, 1, 2, 3, 4, 5, 0x80, 0x81};
     mesh::header head{.type = static_cast<frame_type>(below(types)),
                       .detail = details[below(details.size())],
-                      .lane = some_number(),
+                      .context_id = some_number(),
                       .sequence = some_number(),
                       .number = some_number(),
                       .sig = some_signature()};
     if (below(3) == 2) aim_at_a_line(head, peer);
-    if (head.type == frame_type::dial && below(8) < 7)
+    if (head.type == frame_type::stream_open && below(8) < 7)
       head.number = ++dials_[static_cast<std::size_t>(peer)];
     const std::array payloads{std::string(some_size() % 512, 'x'),
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
                               mesh::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
     if (!running_.empty() && below(2) == 1) aim_at_a_transfer(head, payload, peer);
-    if (peer == neighbour && head.is_loan()) shared_.lend(head.number);
+    if (peer == neighbour && head.is_single_copy()) shared_.lend(head.number);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
@@ -149,47 +149,48 @@ class subject {
   void aim_at_a_transfer(mesh::header& head, std::string& payload, int peer) {
     const operation& op =
         *std::next(running_.begin(), static_cast<std::ptrdiff_t>(below(running_.size())));
-    if (op.home == nullptr || op.transfers.empty() || op.home->ranks->rank_of(peer) < 0) return;
-    const mesh::transfer& t = below(2) == 0 ? op.transfers.front() : op.transfers.back();
-    constexpr std::array types{frame_type::offer, frame_type::data, frame_type::grant,
-                               frame_type::returned, frame_type::revoke};
+    if (op.ctx == nullptr || op.requests.empty() || op.ctx->ranks->rank_of(peer) < 0) return;
+    const mesh::request& req = below(2) == 0 ? op.requests.front() : op.requests.back();
+    constexpr std::array types{frame_type::rts, frame_type::data, frame_type::cts, frame_type::ats,
+                               frame_type::send_failed};
     head.type = types[below(types.size())];
-    head.lane = op.home->of(peer).name;
+    head.context_id = op.ctx->of(peer).id;
     head.sig = op.sig;
-    head.number = t.head.number;
-    if (head.type == frame_type::offer) {
-      head.sequence = op.line != nullptr ? mesh::line::first_tag + op.line->key : op.sequence;
+    head.number = req.head.number;
+    if (head.type == frame_type::rts) {
+      head.sequence = op.line != nullptr ? mesh::stream::first_tag + op.line->key : op.sequence;
       head.number = ++offers_[static_cast<std::size_t>(peer)];
-      payload = core::encoder().put(std::uint64_t{t.size}).bytes();
+      payload = core::encoder().put(std::uint64_t{req.size}).bytes();
     } else if (head.type == frame_type::data) {
-      payload.assign(std::min(max_payload, t.size - t.moved), 'x');
+      payload.assign(std::min(max_payload, req.size - req.moved), 'x');
     }
   }
 
   /// Makes it a dial, or a frame for one of the peer's lines, which may be one that is not held.
   void aim_at_a_line(mesh::header& head, int peer) {
-    constexpr std::array types{frame_type::dial,     frame_type::dial,  frame_type::note,
-                               frame_type::hang_up,  frame_type::offer, frame_type::message,
-                               frame_type::withdrawn};
-    const mesh::topic about = some_topic();
+    constexpr std::array types{frame_type::stream_open,   frame_type::stream_open,
+                               frame_type::stream_inline, frame_type::stream_close,
+                               frame_type::rts,           frame_type::eager,
+                               frame_type::tombstone};
+    const mesh::stream_topic about = some_topic();
     head.type = types[below(types.size())];
     head.sig.kind = op_kind::send;
-    head.lane = below(2);
+    head.context_id = below(2);
     std::uint64_t key = below(8);
     for (const call& c : calls_) {
       if (c.line == nullptr || c.line->peer != peer || below(2) == 1) continue;
       key = c.line->key;
-      if (c.line->home != nullptr) head.lane = c.line->home->of(peer).name;
+      if (c.line->ctx != nullptr) head.context_id = c.line->ctx->of(peer).id;
       break;
     }
-    if (head.type == frame_type::dial) {
+    if (head.type == frame_type::stream_open) {
       const bool branches = below(3) == 0;
-      head.detail = static_cast<std::uint8_t>(branches ? topic_kind::branch : about.kind);
+      head.detail = static_cast<std::uint8_t>(branches ? topic_kind::substream : about.kind);
       head.sequence = branches ? key : about.number;
-    } else if (head.type > frame_type::dial) {
+    } else if (head.type > frame_type::stream_open) {
       head.number = key;
     } else {
-      head.sequence = mesh::line::first_tag + key;
+      head.sequence = mesh::stream::first_tag + key;
     }
   }
 
@@ -233,46 +234,46 @@ class subject {
     node_.written(peer, peer == neighbour ? frame[0].size() : std::min(most, frame[0].size()));
   }
 
-  void use(mesh::lane& l) {
+  void use(mesh::context& ctx) {
     const std::size_t choice = below(11);
-    if (choice == 0 && l.depth < mesh::lane::max_depth) {
-      lanes_.push_back(&node_.open(l, {.number = below(2), .internal = below(4) == 3}));
+    if (choice == 0 && ctx.depth < mesh::context::max_depth) {
+      lanes_.push_back(&node_.open(ctx, {.number = below(2), .internal = below(4) == 3}));
     } else if (choice == 1) {
-      node_.abort(l, error(errc::aborted));
-    } else if (choice == 2 && !is_in_use(l)) {
-      leave(l);
+      node_.abort(ctx, error(errc::aborted));
+    } else if (choice == 2 && !is_in_use(ctx)) {
+      leave(ctx);
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
-      op.on = &l;
-      op.formed = &node_.begin_shrink(op, l, true);
+      op.on = &ctx;
+      op.formed = &node_.begin_shrink(op, ctx, true);
     } else if (choice == 8) {
-      hold(calls_.emplace_back(), node_.dial(l, some_rank(l), some_topic()));
+      hold(calls_.emplace_back(), node_.open_stream(ctx, some_rank(ctx), some_topic()));
     } else if (choice > 8) {
-      listen(calls_.emplace_back(), l);
+      listen(calls_.emplace_back(), ctx);
     } else if (choice > 3) {
-      begin_transfers(l);
+      begin_transfers(ctx);
     }
   }
 
-  void listen(call& c, mesh::lane& l) {
-    c.on = &l;
+  void listen(call& c, mesh::context& ctx) {
+    c.on = &ctx;
     c.ear.user = &c.user;
     c.ear.outlasts_peers = below(2) == 0;
-    node_.listen(c.ear, l, below(2) == 0 ? mesh::any_peer : some_rank(l),
-                 {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
+    node_.accept_stream(c.ear, ctx, below(2) == 0 ? mesh::any_peer : some_rank(ctx),
+                        {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
     wake(c);
   }
 
-  static void hold(call& c, mesh::line& w) {
-    require(w.held && w.user == nullptr);
-    require(w.home == nullptr || w.home->ranks->rank_of(w.peer) >= 0);
+  static void hold(call& c, mesh::stream& s) {
+    require(s.claimed && s.user == nullptr);
+    require(s.ctx == nullptr || s.ctx->ranks->rank_of(s.peer) >= 0);
     c.on = nullptr;
-    c.line = &w;
-    w.user = &c.user;
+    c.line = &s;
+    s.user = &c.user;
   }
 
   void wake(call& c) {
-    if (c.ear.answered != nullptr) hold(c, *std::exchange(c.ear.answered, nullptr));
+    if (c.ear.accepted != nullptr) hold(c, *std::exchange(c.ear.accepted, nullptr));
     if (c.ear.failure) end(c);
   }
 
@@ -280,28 +281,29 @@ class subject {
     const std::size_t choice = below(8);
     if (choice == 0) return end(c);
     if (c.line == nullptr) return;
-    mesh::line& w = *c.line;
+    mesh::stream& s = *c.line;
     if (choice == 1) {
-      node_.tell(w, std::string(some_size() % (max_payload + 1), 'x'));
-    } else if (choice == 2 && !w.notes.empty()) {
-      require(std::string(w.first_note()).size() <= max_payload);
-      node_.drop_note(w);
-    } else if (choice == 3 && w.home != nullptr) {
-      hold(calls_.emplace_back(), node_.dial_branch(w));
-    } else if (choice == 4 && w.home != nullptr) {
-      if (mesh::line* branch = node_.answer_branch(w)) hold(calls_.emplace_back(), *branch);
-    } else if (choice > 4 && !w.ended) {
-      begin_on_line(w);
+      node_.send_inline(s, std::string(some_size() % (max_payload + 1), 'x'));
+    } else if (choice == 2 && !s.inlines.empty()) {
+      require(std::string(s.first_inline()).size() <= max_payload);
+      node_.pop_inline(s);
+    } else if (choice == 3 && s.ctx != nullptr) {
+      hold(calls_.emplace_back(), node_.open_substream(s));
+    } else if (choice == 4 && s.ctx != nullptr) {
+      if (mesh::stream* substream = node_.accept_substream(s))
+        hold(calls_.emplace_back(), *substream);
+    } else if (choice > 4 && !s.ended) {
+      begin_on_line(s);
     }
   }
 
-  void begin_on_line(mesh::line& w) {
+  void begin_on_line(mesh::stream& s) {
     operation& op = running_.emplace_back();
-    op.on = w.home;
-    op.line = &w;
+    op.on = s.ctx;
+    op.line = &s;
     op.in.resize(some_size());
-    const int rank = w.home->ranks->rank_of(w.peer);
-    node_.begin_on_line(op, w, {.count = below(2), .kind = op_kind::send});
+    const int rank = s.ctx->ranks->rank_of(s.peer);
+    node_.begin_on_stream(op, s, {.count = below(2), .kind = op_kind::send});
     below(2) == 0 ? node_.send(op, op.sending, rank, op.in)
                   : node_.receive(op, op.receiving, rank, op.in);
   }
@@ -311,28 +313,28 @@ class subject {
       for (operation& op : running_) {
         if (op.line == c.line) node_.fail(op, error(errc::cancelled));
       }
-      node_.hang_up(*c.line, below(2) == 0 ? error() : error(errc::cancelled));
-    } else if (c.ear.answered != nullptr) {
-      node_.hang_up(*c.ear.answered, {});
+      node_.close_stream(*c.line, below(2) == 0 ? error() : error(errc::cancelled));
+    } else if (c.ear.accepted != nullptr) {
+      node_.close_stream(*c.ear.accepted, {});
     } else {
-      mesh::node::stop_listening(c.ear, *c.on);
+      mesh::protocol::cancel_accept(c.ear, *c.on);
     }
     calls_.remove_if([&c](const call& other) { return &other == &c; });
   }
 
-  void begin_transfers(mesh::lane& l) {
+  void begin_transfers(mesh::context& ctx) {
     operation& op = running_.emplace_back();
-    op.on = &l;
+    op.on = &ctx;
     op.in.resize(some_size());
     op.out.resize(some_size());
-    const int rank = some_rank(l);
+    const int rank = some_rank(ctx);
     const mesh::signature sig = some_signature();
     const bool collective = is_collective(sig.kind);
     const bool sends = below(2) == 0;
     if (collective) {
-      node_.begin_collective(op, l, sig);
+      node_.begin_collective(op, ctx, sig);
     } else {
-      node_.begin_point_to_point(op, l, sig, rank, 0);
+      node_.begin_point_to_point(op, ctx, sig, rank, 0);
     }
     if (!op.failure && below(3) == 0) {
       const op_kind transfer = sends ? op_kind::send : op_kind::recv;
@@ -341,20 +343,20 @@ class subject {
     }
     if (collective || sends) node_.send(op, op.sending, rank, op.in);
     if (collective || !sends) node_.receive(op, op.receiving, rank, op.out);
-    node_.close_ring(op);
-    node_.probe(op);
+    node_.send_check(op);
+    node_.query_status(op);
   }
 
-  bool is_in_use(const mesh::lane& l) const {
-    return std::ranges::find(running_, &l, &operation::on) != running_.end();
+  bool is_in_use(const mesh::context& ctx) const {
+    return std::ranges::find(running_, &ctx, &operation::on) != running_.end();
   }
 
-  void leave(mesh::lane& l) {
+  void leave(mesh::context& ctx) {
     for (auto it = calls_.begin(); it != calls_.end();) {
-      if (call& c = *it++; c.on == &l) end(c);
+      if (call& c = *it++; c.on == &ctx) end(c);
     }
-    std::erase(lanes_, &l);
-    node_.leave(l);
+    std::erase(lanes_, &ctx);
+    node_.leave(ctx);
   }
 
   void finish_sweeps() {
@@ -363,26 +365,27 @@ class subject {
 
   void end_operations() {
     while (node_.has_ready()) {
-      mesh::exchange& x = node_.take_ready();
-      const auto c = std::ranges::find_if(calls_, [&x](const call& k) { return &k.user == &x; });
+      mesh::operation& mesh_op = node_.take_ready();
+      const auto c =
+          std::ranges::find_if(calls_, [&mesh_op](const call& k) { return &k.user == &mesh_op; });
       if (c != calls_.end()) {
         wake(*c);
         continue;
       }
-      auto& op = static_cast<operation&>(x);
-      if (op.entry && op.home != nullptr) order_.advance(*op.entry);
+      auto& op = static_cast<operation&>(mesh_op);
+      if (op.entry && op.ctx != nullptr) order_.advance(*op.entry);
       while (auto* agreed = order_.take_next()) {
         if (below(2) == 0) continue;  // It stays in the backend.
-        if (&agreed->exchange != &op && below(2) == 0) {
-          order_.vouch(*agreed);
+        if (&agreed->mesh_op != &op && below(2) == 0) {
+          order_.confirm_done(*agreed);
           continue;
         }
-        node_.untie(agreed->exchange);
-        if (&agreed->exchange != &op) node_.make_ready(agreed->exchange);
+        node_.finish_offloaded(agreed->mesh_op);
+        if (&agreed->mesh_op != &op) node_.make_ready(agreed->mesh_op);
       }
-      if (!op.entry && op.collective() && op.transfers.empty() && op.checked()) node_.finish(op);
-      if (op.home != nullptr) continue;
-      if (op.formed != nullptr && op.failure) node_.put_away_shrink(*op.formed);
+      if (!op.entry && op.collective() && op.requests.empty() && op.checked()) node_.finish(op);
+      if (op.ctx != nullptr) continue;
+      if (op.formed != nullptr && op.failure) node_.pause_shrink(*op.formed);
       if (op.formed != nullptr && !op.failure) lanes_.push_back(op.formed);
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }
@@ -391,14 +394,14 @@ class subject {
   FuzzedDataProvider& input_;
   test::shared_link shared_{input_};
   core::pool pool_;
-  mesh::node node_{
-      0, peers, {.bytes = 2048, .records = 24, .slice = below(2) == 0 ? 256 : 2}, pool_};
+  mesh::protocol node_{
+      0, peers, {.bytes = 2048, .quota = 24, .slice = below(2) == 0 ? 256 : 2}, pool_};
   backends::agreement order_{node_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};
   std::array<std::uint64_t, peers> dials_{};
   std::array<std::uint64_t, peers> offers_{};
-  std::vector<mesh::lane*> lanes_{&node_.world()};
+  std::vector<mesh::context*> lanes_{&node_.world()};
   std::list<operation> running_;
   std::list<call> calls_;
 };

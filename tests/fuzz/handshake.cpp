@@ -17,7 +17,7 @@ using convene::test::require;
 credentials pick_credentials(FuzzedDataProvider& input) {
   return {.secret = input.PickValueInArray({"", "one", "two"}),
           .audience = input.PickValueInArray({"store", "rank 0 by TCP"}),
-          .meeting = input.ConsumeIntegralInRange<std::uint64_t>(0, 1)};
+          .bootstrap_id = input.ConsumeIntegralInRange<std::uint64_t>(0, 1)};
 }
 
 /// Gives `to` its next message: what `from` sent, if anything, after the fuzzer's edit. Returns
@@ -43,14 +43,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   FuzzedDataProvider input(data, size);
   const credentials ours = pick_credentials(input);
   const credentials theirs = input.ConsumeBool() ? pick_credentials(input) : ours;
-  const convene::core::introduction self{
-      input.PickValueInArray({purpose::messages, purpose::lifeline}),
+  const convene::core::identity self{
+      input.PickValueInArray({purpose::messages, purpose::keepalive}),
       input.ConsumeIntegral<std::uint8_t>()};
   handshake caller(theirs, {'c'}, self);
   handshake listener(ours, {'l'});
 
   bool honest = ours.secret == theirs.secret && ours.audience == theirs.audience &&
-                ours.meeting == theirs.meeting;
+                ours.bootstrap_id == theirs.bootstrap_id;
   honest &= relay(caller, listener, input);
   honest &= relay(listener, caller, input);
   honest &= relay(caller, listener, input);

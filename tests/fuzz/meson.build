@@ -13,8 +13,8 @@ if fuzzing
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
     'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake', 'hmac'],
-    'link': ['contact', 'frame_reader'],
-    'rendezvous': ['messages', 'store', 'store_protocol'],
+    'link': ['frame_reader', 'peer_address'],
+    'bootstrap': ['messages', 'store', 'store_protocol'],
     'tensor': ['names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],
   }
@@ -34,7 +34,7 @@ if fuzzing
   instrumented = static_library('instrumented', sources, link_with: kernels, kwargs: fuzz_target)
 endif
 
-foreach name : ['frames', 'handshake', 'manifest', 'meeting', 'store']
+foreach name : ['bootstrap', 'frames', 'handshake', 'manifest', 'store']
   fuzzer = executable(
     name + '_fuzzer',
     name + '.cpp',

@@ -23,22 +23,21 @@ class shared_link {
     if (far_end_.has_frame()) far_end_.pop(far_end_.head().length);
   }
 
-  void lend(std::uint64_t ticket) {
-    link::ledger::entry& entry = borrowed_.of(ticket);
+  void lend(std::uint64_t id) {
+    link::region_table::entry& entry = borrowed_.of(id);
     entry.in_arena = input_.ConsumeBool();
-    entry.ticket = ticket;
+    entry.id = id;
   }
 
   /// Recalls a loan to the rank, or gives one of its own back.
-  void clear(std::uint64_t ticket) {
-    (input_.ConsumeBool() ? lent_ : borrowed_).of(ticket).ticket = 0;
-  }
+  void clear(std::uint64_t id) { (input_.ConsumeBool() ? lent_ : borrowed_).of(id).id = 0; }
 
  private:
-  class desk final : public link::loan_desk {
+  class desk final : public link::remote_memory {
    public:
-    desk(link::ledger& lent, link::ledger& borrowed, FuzzedDataProvider& input) noexcept
-        : loan_desk(lent, borrowed), input_(input) {}
+    desk(link::region_table& own_table, link::region_table& peer_table,
+         FuzzedDataProvider& input) noexcept
+        : remote_memory(own_table, peer_table), input_(input) {}
 
     bool read(std::uint64_t /*address*/, std::span<std::byte> to) noexcept override {
       std::ranges::fill(to, std::byte{1});
@@ -63,8 +62,8 @@ class shared_link {
   static constexpr std::size_t capacity = 512;
 
   alignas(link::ring) std::array<std::byte, sizeof(link::ring) + capacity> memory_{};
-  link::ledger lent_{};
-  link::ledger borrowed_{};
+  link::region_table lent_{};
+  link::region_table borrowed_{};
   FuzzedDataProvider& input_;
   link::ring_reader far_end_{memory_.data(), capacity};
   desk desk_{lent_, borrowed_, input_};

@@ -1,12 +1,12 @@
 // A client's bytes, parsed and executed by a store. How they are cut up must make no difference.
 
-#include "rendezvous/store.hpp"
+#include "bootstrap/store.hpp"
 
 #include "fuzz/require.hpp"
 
 namespace {
 
-using namespace convene::rendezvous;
+using namespace convene::bootstrap;
 using convene::test::require;
 
 /// Returns the replies, and then whether the connection stays open.

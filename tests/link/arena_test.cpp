@@ -8,7 +8,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "link/process_desk.hpp"
+#include "link/process_memory.hpp"
 #include "link/segment.hpp"
 #include "link/window_reaper.hpp"
 #include "support/oracle.hpp"
@@ -141,51 +141,52 @@ TEST_CASE("the window on a peer that has gone is closed with no help from the lo
 }
 
 struct two_desks {
-  link::ledger there{};
-  link::ledger back{};
+  link::region_table there{};
+  link::region_table back{};
   std::shared_ptr<link::arena> memory = std::make_shared<link::arena>();
   link::arena_window window = window_on(*memory);
-  link::process_desk lender{there, back, *memory, window, 0};
-  link::process_desk borrower{back, there, *memory, window, getpid()};
+  link::process_memory lender{there, back, *memory, window, 0};
+  link::process_memory borrower{back, there, *memory, window, getpid()};
 };
 
 TEST_CASE("a loan is either recalled or given back") {
   two_desks d;
   const auto data = d.memory->allocate(block);
-  REQUIRE(d.lender.lend(1, bytes_of(data), true));
-  CHECK_FALSE(d.lender.lend(1 + d.there.entries.size(), bytes_of(data), true));
-  CHECK(d.borrower.find(1, block).value_or(link::loan_desk::loan()).view != nullptr);
-  CHECK(d.lender.recall(1));
+  REQUIRE(d.lender.expose(1, bytes_of(data), true));
+  CHECK_FALSE(d.lender.expose(1 + d.there.entries.size(), bytes_of(data), true));
+  CHECK(d.borrower.find(1, block).value_or(link::remote_memory::region()).view != nullptr);
+  CHECK(d.lender.cancel(1));
   CHECK_FALSE(d.borrower.find(1, block));
-  CHECK_FALSE(d.borrower.give_back(1));
-  REQUIRE(d.lender.lend(2, bytes_of(data), true));
-  CHECK(d.borrower.give_back(2));
-  CHECK_FALSE(d.lender.recall(2));
+  CHECK_FALSE(d.borrower.release(1));
+  REQUIRE(d.lender.expose(2, bytes_of(data), true));
+  CHECK(d.borrower.release(2));
+  CHECK_FALSE(d.lender.cancel(2));
 }
 
 TEST_CASE("a loan that was being read when its window closed is not believed") {
   two_desks d;
   const auto data = d.memory->allocate(block);
   bytes_of(data).front() = std::byte{7};
-  REQUIRE(d.lender.lend(1, bytes_of(data), true));
-  const std::byte* view = d.borrower.find(1, block).value_or(link::loan_desk::loan()).view;
+  REQUIRE(d.lender.expose(1, bytes_of(data), true));
+  const std::byte* view = d.borrower.find(1, block).value_or(link::remote_memory::region()).view;
   d.window.close();
   CHECK((view != nullptr && *view == std::byte{0}));
-  CHECK_FALSE(d.borrower.give_back(1));
+  CHECK_FALSE(d.borrower.release(1));
 }
 
 TEST_CASE("a process that is not the lender any more is not believed, or asked again") {
   two_desks d;
   const bytes data = random_bytes(block, 1);
   bytes got(block);
-  CHECK_FALSE(d.lender.lend(1, data, true));
-  REQUIRE(d.lender.lend(1, data, false));
-  const std::uint64_t address = d.borrower.find(1, block).value_or(link::loan_desk::loan()).address;
+  CHECK_FALSE(d.lender.expose(1, data, true));
+  REQUIRE(d.lender.expose(1, data, false));
+  const std::uint64_t address =
+      d.borrower.find(1, block).value_or(link::remote_memory::region()).address;
   if (!d.borrower.read(address, got)) SKIP("process_vm_readv is refused here");
   CHECK((got == data));
-  ++d.there.witness;
+  ++d.there.canary;
   CHECK_FALSE(d.borrower.read(address, got));
-  CHECK_FALSE(d.lender.lend(2, data, false));
+  CHECK_FALSE(d.lender.expose(2, data, false));
 }
 
 }  // namespace

@@ -67,7 +67,9 @@ struct recorder : link::endpoint {
   void committed(int /*peer*/, std::size_t /*bytes*/) noexcept override {}
   void written(int /*peer*/, std::size_t /*bytes*/) override {}
   void disconnected(int /*peer*/, const core::disconnection& /*end*/) override {}
-  std::byte* landing(int /*peer*/, const link::frame_head& /*head*/) override { return place; }
+  std::byte* receive_buffer(int /*peer*/, const link::frame_head& /*head*/) override {
+    return place;
+  }
   bool received(int /*peer*/, const link::frame_head& head, const std::byte* payload) override {
     payloads.emplace_back(payload, payload + head.length);
     return true;
@@ -161,7 +163,7 @@ TEST_CASE("TCP does not sleep while a peer has yet to get its turn to be written
   }
   const auto transport =
       link::make_tcp_transport(source, std::move(connections),
-                               core::lifelines(std::chrono::seconds(10)), io_kind::epoll, {});
+                               core::keepalives(std::chrono::seconds(10)), io_kind::epoll, {});
   for (int peer = 0; peer < 3; ++peer) transport->want_write(peer);
   REQUIRE_FALSE(transport->write());
   CHECK_FALSE(transport->prepare_to_sleep());

@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "mesh/node.hpp"
+#include "mesh/protocol.hpp"
 #include "mesh/wire.hpp"
 
 namespace convene::test {
@@ -19,13 +19,13 @@ class network {
  public:
   network(dice& d, int size, mesh::limits most) : dice_(d) {
     if (d.one_in(2)) most.slice = 1 + static_cast<int>(d.below(3));  // So that sweeps lag.
-    for (int rank = 0; rank < size; ++rank) nodes_.emplace_back(rank, size, most, pool_);
+    for (int rank = 0; rank < size; ++rank) protocols_.emplace_back(rank, size, most, pool_);
     for (int a = 0; a < size; ++a) {
       for (int b = 0; b <= a; ++b) connect(a, b);
     }
   }
 
-  mesh::node& node(int rank) { return nodes_[static_cast<std::size_t>(rank)]; }
+  mesh::protocol& node(int rank) { return protocols_[static_cast<std::size_t>(rank)]; }
 
   /// Some of what it has written may never arrive, as when a host fails.
   void kill(int rank) { dead_.insert(rank); }
@@ -65,8 +65,8 @@ class network {
       ++sweeps;
       return true;
     }
-    if (node(rank).has_loans() && (peer == rank || dice_.one_in(2))) {
-      node(rank).read_loan();
+    if (node(rank).has_remote_reads() && (peer == rank || dice_.one_in(2))) {
+      node(rank).read_remote();
       ++loan_slices;
       return true;
     }
@@ -82,7 +82,7 @@ class network {
 
   bool serve_all_links(int rank) {
     bool progress = false;
-    for (int peer = 0; peer < std::ssize(nodes_); ++peer) {
+    for (int peer = 0; peer < std::ssize(protocols_); ++peer) {
       progress |= write(rank, peer);
       progress |= read(rank, peer);
     }
@@ -94,7 +94,7 @@ class network {
   bool act(int rank, Advance advance) {
     if (is_dead(rank)) return false;
     if (dice_.one_in(5)) return advance(rank);
-    const int peer = dice_.rank(static_cast<int>(nodes_.size()));
+    const int peer = dice_.rank(static_cast<int>(protocols_.size()));
     return dice_.one_in(2) ? write(rank, peer) : read(rank, peer);
   }
 
@@ -102,7 +102,7 @@ class network {
   template <class Advance>
   bool sweep(Advance advance) {
     bool progress = false;
-    for (int rank = 0; rank < std::ssize(nodes_); ++rank) {
+    for (int rank = 0; rank < std::ssize(protocols_); ++rank) {
       if (is_dead(rank)) continue;
       progress |= serve_all_links(rank);
       progress |= advance(rank);
@@ -112,10 +112,10 @@ class network {
 
   /// Once every rank has left every lane, and nothing more can happen.
   void check_that_nothing_remains() {
-    for (const mesh::node& n : nodes_) {
+    for (const mesh::protocol& n : protocols_) {
       if (is_dead(n.rank())) continue;
       require(!n.has_output(), "every frame goes out");
-      require(n.records() == 0, "lanes that all have left leave no state");
+      require(n.held_entries() == 0, "lanes that all have left leave no state");
     }
   }
 
@@ -136,7 +136,7 @@ class network {
 
   dice& dice_;
   core::pool pool_;
-  std::deque<mesh::node> nodes_;
+  std::deque<mesh::protocol> protocols_;
   std::map<std::pair<int, int>, wire> wires_;
   std::set<int> dead_;
   std::set<std::pair<int, int>> mourned_;

@@ -14,15 +14,15 @@ using members = std::vector<int>;
 
 /// A rank that runs the manual's recovery loop: it watches its group, and shrinks it when told to.
 struct member {
-  explicit member(mesh::node& n) : node(n), group(&n.world()) {}
+  explicit member(mesh::protocol& n) : protocol(n), group(&n.world()) {}
   ~member() {
-    if (call) node.fail(*call, error(errc::closed));
+    if (call) protocol.fail(*call, error(errc::closed));
   }
 
-  mesh::node& node;
-  mesh::lane* group;  // Null once it has left.
-  mesh::lane* forming = nullptr;
-  std::optional<mesh::exchange> call;  // A shrink if it is `forming`, and otherwise a watch.
+  mesh::protocol& protocol;
+  mesh::context* group;  // Null once it has left.
+  mesh::context* forming = nullptr;
+  std::optional<mesh::operation> call;  // A shrink if it is `forming`, and otherwise a watch.
   bool must_shrink = false;
   std::vector<std::pair<members, std::uint64_t>> line;  // With their names.
   error exclusion;
@@ -106,9 +106,9 @@ class partitioning {
   /// The worst moment to die is just after helping one side, with the other yet to hear of it.
   void strike_the_accepting() {
     const member& m = at(fate_.rank(size_));
-    if (m.forming == nullptr || !m.forming->shrink || net_.is_dead(m.node.rank())) return;
+    if (m.forming == nullptr || !m.forming->shrink || net_.is_dead(m.protocol.rank())) return;
     if (m.forming->shrink->votes.own().accepted_in == 0 || !fate_.one_in(4)) return;
-    net_.kill(m.node.rank());
+    net_.kill(m.protocol.rank());
     --strikes_;
   }
 
@@ -143,7 +143,7 @@ class partitioning {
     } else if (choice < 6) {
       net_.kill(a);
     } else if (choice == 6 && at(a).forming != nullptr) {
-      at(a).node.fail(*at(a).call, error(errc::cancelled));
+      at(a).protocol.fail(*at(a).call, error(errc::cancelled));
     } else {
       at(a).must_shrink = true;
     }
@@ -160,46 +160,46 @@ class partitioning {
 
   bool advance(member& m) {
     if (m.group == nullptr) return false;
-    if (m.call && m.node.has_ready()) {
-      const error failure = m.node.take_ready().failure;
+    if (m.call && m.protocol.has_ready()) {
+      const error failure = m.protocol.take_ready().failure;
       m.call.reset();
       m.must_shrink = !is_over_;
       if (m.forming != nullptr) end_shrink(m, *std::exchange(m.forming, nullptr), failure);
     } else if (m.call) {
       if (m.forming != nullptr || (!m.must_shrink && !is_over_)) return false;
-      m.node.fail(*m.call, error(errc::cancelled));
+      m.protocol.fail(*m.call, error(errc::cancelled));
     } else if (is_over_) {
-      m.node.leave(*std::exchange(m.group, nullptr));
+      m.protocol.leave(*std::exchange(m.group, nullptr));
     } else if (m.must_shrink) {
-      m.forming = &m.node.begin_shrink(m.call.emplace(), *m.group, true);
+      m.forming = &m.protocol.begin_shrink(m.call.emplace(), *m.group, true);
     } else {
-      m.node.watch(m.call.emplace(), *m.group);
+      m.protocol.watch(m.call.emplace(), *m.group);
     }
     return true;
   }
 
-  void end_shrink(member& m, mesh::lane& formed, const error& failure) {
+  void end_shrink(member& m, mesh::context& formed, const error& failure) {
     if (!failure) {
       require(!m.exclusion, "a rank that has been refused stays so");
-      m.line.emplace_back(formed.ranks->peers(), formed.agreed_name.value());
-      m.node.leave(*std::exchange(m.group, &formed));
+      m.line.emplace_back(formed.ranks->peers(), formed.agreed_id.value());
+      m.protocol.leave(*std::exchange(m.group, &formed));
       m.must_shrink = false;
       ++seen_.groups;
       return;
     }
-    m.node.put_away_shrink(formed);
+    m.protocol.pause_shrink(formed);
     if (failure == errc::cancelled) return;
     require(failure == errc::no_quorum || failure == errc::peer_lost, failure.message());
     ++(failure == errc::no_quorum ? seen_.without_quorum : seen_.left_out);
     m.exclusion = failure;
     // A stubborn user calls it again, perhaps after the others have moved on.
-    if (fate_.one_in(2)) m.node.leave(*std::exchange(m.group, nullptr));
+    if (fate_.one_in(2)) m.protocol.leave(*std::exchange(m.group, nullptr));
   }
 
   void check_the_line() {
     for (const member& m : ranks_) {
       for (const member& other : ranks_) compare(m, other);
-      if (net_.is_dead(m.node.rank()) || m.exclusion) continue;
+      if (net_.is_dead(m.protocol.rank()) || m.exclusion) continue;
       require(m.forming == nullptr, "every shrink ends");
       for (const int a : m.group->ranks->peers()) {
         if (m.group->of(a).left) continue;
@@ -215,18 +215,18 @@ class partitioning {
     const auto [ours, theirs] = std::ranges::mismatch(m.line, other.line);
     if (ours == m.line.end() || theirs == other.line.end()) return;
     const auto died_with = [this](const member& owner, auto group, const member& bystander) {
-      return net_.is_dead(owner.node.rank()) && group + 1 == owner.line.end() &&
-             std::ranges::count(group->first, bystander.node.rank()) == 1;
+      return net_.is_dead(owner.protocol.rank()) && group + 1 == owner.line.end() &&
+             std::ranges::count(group->first, bystander.protocol.rank()) == 1;
     };
     require(died_with(m, ours, other) || died_with(other, theirs, m),
             fmt::format("one line of groups goes on, but rank {} has {} and rank {} has {}",
-                        m.node.rank(), m.line, other.node.rank(), other.line));
+                        m.protocol.rank(), m.line, other.protocol.rank(), other.line));
   }
 
   void check_the_healthy() const {
     for (const member& m : ranks_) {
-      require(flaky_.contains(m.node.rank()) || !m.exclusion,
-              fmt::format("rank {} is healthy, and {} are not, but: {}", m.node.rank(), flaky_,
+      require(flaky_.contains(m.protocol.rank()) || !m.exclusion,
+              fmt::format("rank {} is healthy, and {} are not, but: {}", m.protocol.rank(), flaky_,
                           m.exclusion.message()));
     }
   }

@@ -13,15 +13,15 @@ constexpr std::size_t shrinks = 3;
 /// A rank that shrinks its group, then the result, and so on. After a failure it tries again, or
 /// leaves.
 struct survivor {
-  explicit survivor(mesh::node& n) : node(n), held{&n.world()} {}
+  explicit survivor(mesh::protocol& n) : protocol(n), held{&n.world()} {}
   ~survivor() {
-    if (call) node.fail(*call, error(errc::closed));
+    if (call) protocol.fail(*call, error(errc::closed));
   }
 
-  mesh::node& node;
-  std::vector<mesh::lane*> held;  // The last is the newest.
-  mesh::lane* forming = nullptr;
-  std::optional<mesh::exchange> call;
+  mesh::protocol& protocol;
+  std::vector<mesh::context*> held;  // The last is the newest.
+  mesh::context* forming = nullptr;
+  std::optional<mesh::operation> call;
   std::vector<std::vector<int>> groups;
   bool continues = false;  // Its call goes on with the votes of one that failed.
   bool deserts = false;
@@ -62,8 +62,8 @@ class shrinking {
   /// The worst moment to die is with a decision half told.
   void strike_the_decided() {
     for (survivor& s : ranks_) {
-      if (s.call && s.call->home == nullptr && fate_.one_in(30)) net_.kill(s.node.rank());
-      if (fate_.one_in(2000)) net_.kill(s.node.rank());
+      if (s.call && s.call->ctx == nullptr && fate_.one_in(30)) net_.kill(s.protocol.rank());
+      if (fate_.one_in(2000)) net_.kill(s.protocol.rank());
     }
   }
 
@@ -72,43 +72,43 @@ class shrinking {
     if (cancellations_ == 6 || !s.call || !fate_.one_in(30)) return;
     ++cancellations_;
     inject(s);
-    if (fate_.one_in(4)) net_.kill(fate_.one_in(2) ? s.node.rank() : fate_.rank(size_));
+    if (fate_.one_in(4)) net_.kill(fate_.one_in(2) ? s.protocol.rank() : fate_.rank(size_));
   }
 
   void inject(survivor& s) {
-    if (net_.is_dead(s.node.rank())) return;
-    if (trouble_.kind == fault::death) net_.kill(s.node.rank());
+    if (net_.is_dead(s.protocol.rank())) return;
+    if (trouble_.kind == fault::death) net_.kill(s.protocol.rank());
     if (trouble_.kind == fault::desertion) s.deserts = true;
     if (trouble_.kind == fault::cancellation && s.call)
-      s.node.fail(*s.call, error(errc::cancelled));
+      s.protocol.fail(*s.call, error(errc::cancelled));
     if (trouble_.kind == fault::abortion && !s.held.empty())
-      s.node.abort(*s.held.back(), error(errc::aborted));
+      s.protocol.abort(*s.held.back(), error(errc::aborted));
   }
 
   bool advance(survivor& s) {
-    if (s.call) return s.node.has_ready() && end_call(s);
+    if (s.call) return s.protocol.has_ready() && end_call(s);
     if (s.held.empty()) return false;
     const bool finished = s.deserts || s.groups.size() == shrinks;
     if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
-      s.node.leave(*s.held.front());
+      s.protocol.leave(*s.held.front());
       s.held.erase(s.held.begin());
     } else {
       const auto& calls = s.held.back()->shrinks;
       s.continues = calls && !calls->unfinished.empty();
-      s.forming = &s.node.begin_shrink(s.call.emplace(), *s.held.back(), true);
+      s.forming = &s.protocol.begin_shrink(s.call.emplace(), *s.held.back(), true);
     }
     return true;
   }
 
   bool end_call(survivor& s) {
-    const error failure = s.node.take_ready().failure;
+    const error failure = s.protocol.take_ready().failure;
     s.call.reset();
     ++(failure ? seen_.failures : seen_.successes);
     if (failure) {
       require(trouble_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
       seen_.shrinks_cancelled_late += s.forming->shrink->votes.own().accepted_in != 0 ? 1 : 0;
-      s.node.put_away_shrink(*s.forming);
+      s.protocol.pause_shrink(*s.forming);
       s.gave_up = s.deserts = fate_.one_in(8);
       return true;
     }
@@ -125,17 +125,17 @@ class shrinking {
   void check_the_end() {
     net_.check_that_nothing_remains();
     for (const survivor& s : ranks_) {
-      if (net_.is_dead(s.node.rank())) continue;
+      if (net_.is_dead(s.protocol.rank())) continue;
       require(!s.call, "every shrink ends");
       for (const survivor& other : ranks_) {
-        if (!net_.is_dead(other.node.rank())) compare(s, other);
+        if (!net_.is_dead(other.protocol.rank())) compare(s, other);
       }
     }
   }
 
   static void compare(const survivor& s, const survivor& other) {
     for (std::size_t i = 0; i < s.groups.size(); ++i) {
-      const bool member = std::ranges::count(s.groups[i], other.node.rank()) == 1;
+      const bool member = std::ranges::count(s.groups[i], other.protocol.rank()) == 1;
       if (i < other.groups.size()) {
         require(s.groups[i] == other.groups[i],
                 fmt::format("survivors agree, but have [{}] and [{}]", fmt::join(s.groups[i], " "),

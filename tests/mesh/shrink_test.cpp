@@ -15,7 +15,7 @@ TEST_CASE("deaths in one round after another never cost the last rank its quorum
   for (const unsigned alive : {0xF0U, 0xC0U, 0x80U}) {
     links = {.linked = alive, .gone = 0xFF & ~alive, .suspects = {}};
     for (int peer = 0; peer < self; ++peer) {
-      if (links.linked[static_cast<std::size_t>(peer)]) REQUIRE(votes.hear(peer, votes.own()));
+      if (links.linked[static_cast<std::size_t>(peer)]) REQUIRE(votes.receive(peer, votes.own()));
     }
     REQUIRE(votes.advance(links));
   }
@@ -32,12 +32,12 @@ struct after_a_lost_link {
     REQUIRE((!failures[0] && failures[1] == errc::peer_lost && !failures[2]));
   }
 
-  mesh::lane* world(int rank) { return &net.node(rank).world(); }
+  mesh::context* world(int rank) { return &net.node(rank).world(); }
 
   /// Each rank shrinks its lane, unless that is null. Returns the failures.
-  std::vector<error> shrink(const std::array<mesh::lane*, 3>& lanes) {
-    std::array<mesh::exchange, 3> calls;
-    std::array<mesh::lane*, 3> formed{};
+  std::vector<error> shrink(const std::array<mesh::context*, 3>& lanes) {
+    std::array<mesh::operation, 3> calls;
+    std::array<mesh::context*, 3> formed{};
     for (std::size_t i = 0; i < 3; ++i) {
       if (lanes[i] != nullptr) formed[i] = &node(i).begin_shrink(calls[i], *lanes[i], true);
     }
@@ -46,13 +46,13 @@ struct after_a_lost_link {
     for (std::size_t i = 0; i < 3; ++i) {
       node(i).fail(calls[i], error(errc::timed_out));
       while (node(i).has_ready()) node(i).take_ready();
-      if (failures.emplace_back(calls[i].failure)) node(i).put_away_shrink(*formed[i]);
+      if (failures.emplace_back(calls[i].failure)) node(i).pause_shrink(*formed[i]);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     return failures;
   }
 
-  mesh::node& node(std::size_t rank) { return net.node(static_cast<int>(rank)); }
+  mesh::protocol& node(std::size_t rank) { return net.node(static_cast<int>(rank)); }
 
   dice d{1};
   network net{d, 3, mesh::limits::for_size(3)};
@@ -64,7 +64,7 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
 }
 
 TEST_CASE_METHOD(after_a_lost_link, "a later shrink does not name that rank among the late") {
-  mesh::exchange call;
+  mesh::operation call;
   net.node(2).begin_shrink(call, *world(2), true);
   CHECK(net.node(2).awaited(call) == std::vector{0});
   net.node(2).fail(call, error(errc::timed_out));
@@ -74,13 +74,13 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
   dice d(1);
   network net(d, 4, mesh::limits::for_size(4));
   net.drop_link(0, 3, core::process_ended);
-  std::array<mesh::exchange, 2> calls;
+  std::array<mesh::operation, 2> calls;
   for (int rank = 0; rank < 2; ++rank) {
     net.node(rank).begin_shrink(calls[static_cast<std::size_t>(rank)], net.node(rank).world(),
                                 true);
     while (net.write(rank, rank + 1) || net.read(rank + 1, rank)) continue;
   }
-  const mesh::lane& world = net.node(2).world();
+  const mesh::context& world = net.node(2).world();
   CHECK(world.ends_watches());
   CHECK(world.why_watches_end().message() == "rank 3 was lost: its process ended");
   for (int rank = 0; rank < 2; ++rank)
@@ -93,32 +93,32 @@ TEST_CASE("a rank that hears of the retry's group before the timeout gets that g
   const auto settle = [&] {
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
   };
-  const auto begin = [&](int rank, mesh::exchange& call) {
-    mesh::lane* const formed = &net.node(rank).begin_shrink(call, net.node(rank).world(), true);
+  const auto begin = [&](int rank, mesh::operation& call) {
+    mesh::context* const formed = &net.node(rank).begin_shrink(call, net.node(rank).world(), true);
     settle();
     return formed;
   };
-  const auto time_out = [&](int rank, mesh::exchange& call, mesh::lane* formed) {
+  const auto time_out = [&](int rank, mesh::operation& call, mesh::context* formed) {
     net.node(rank).fail(call, error(errc::timed_out));
     while (net.node(rank).has_ready()) net.node(rank).take_ready();
-    net.node(rank).put_away_shrink(*formed);
+    net.node(rank).pause_shrink(*formed);
     settle();
   };
-  std::array<mesh::exchange, 3> first;
-  std::array<mesh::exchange, 2> second;
-  mesh::lane* const impatient = begin(0, first[0]);
-  const mesh::lane* const uninformed = begin(1, first[1]);
+  std::array<mesh::operation, 3> first;
+  std::array<mesh::operation, 2> second;
+  mesh::context* const impatient = begin(0, first[0]);
+  const mesh::context* const uninformed = begin(1, first[1]);
   net.block(0, 1);
   time_out(0, first[0], impatient);
-  mesh::lane* const late = begin(2, first[2]);
+  mesh::context* const late = begin(2, first[2]);
   REQUIRE(first[2].failure == errc::timed_out);
   time_out(2, first[2], late);
 
-  const std::array<const mesh::lane*, 3> groups{begin(0, second[0]), begin(2, second[1]),
-                                                uninformed};
-  for (const mesh::lane* group : groups) {
+  const std::array<const mesh::context*, 3> groups{begin(0, second[0]), begin(2, second[1]),
+                                                   uninformed};
+  for (const mesh::context* group : groups) {
     CHECK((!group->shrink && group->ranks->size() == 3));
-    CHECK(group->agreed_name == groups[0]->agreed_name);
+    CHECK(group->agreed_id == groups[0]->agreed_id);
   }
   CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
   for (int rank = 0; rank < 3; ++rank) {
@@ -129,15 +129,15 @@ TEST_CASE("a rank that hears of the retry's group before the timeout gets that g
 TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   dice d(1);
   network net(d, 3, mesh::limits::for_size(3));
-  mesh::node& node = net.node(1);
+  mesh::protocol& protocol = net.node(1);
   net.drop_link(1, 0, core::host_silent);
-  mesh::exchange first;
-  mesh::exchange second;
-  mesh::lane& refused = node.begin_shrink(first, node.world(), true);
-  node.begin_shrink(second, node.world(), true);
+  mesh::operation first;
+  mesh::operation second;
+  mesh::context& refused = protocol.begin_shrink(first, protocol.world(), true);
+  protocol.begin_shrink(second, protocol.world(), true);
   refused.shrink->failure = error(errc::no_quorum);
-  node.fail(first, error(errc::no_quorum));
-  node.put_away_shrink(refused);
+  protocol.fail(first, error(errc::no_quorum));
+  protocol.pause_shrink(refused);
   CHECK(second.failure == errc::no_quorum);
 }
 

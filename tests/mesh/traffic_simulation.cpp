@@ -32,7 +32,7 @@ struct lane_plan {
   int peer_of(int rank) const { return peers.at(static_cast<std::size_t>(rank)); }
 
   const lane_plan* parent = nullptr;
-  mesh::lane_id id;
+  mesh::context_key id;
   std::vector<int> peers;
   std::deque<script> collectives;
   std::array<std::deque<script>, 3> messages;  // By tag.
@@ -45,7 +45,7 @@ struct holding {
 
   lane_plan* plan;
   stage now = stage::unopened;
-  mesh::lane* lane = nullptr;
+  mesh::context* lane = nullptr;
   bool deserting = false;
 };
 
@@ -59,26 +59,26 @@ struct queue {
   bool receiving = false;
 };
 
-struct operation : mesh::exchange {
+struct operation : mesh::operation {
   queue* source = nullptr;
   script* plan = nullptr;
   int rank = 0;
   std::size_t step = 0;
-  std::list<std::pair<mesh::transfer, bytes>> parts;
+  std::list<std::pair<mesh::request, bytes>> parts;
   std::vector<std::pair<const bytes*, message>> expected;
 };
 
 struct rank_state {
-  explicit rank_state(mesh::node& n) : node(n) {}
+  explicit rank_state(mesh::protocol& n) : protocol(n) {}
   ~rank_state() {
-    for (operation& op : running) node.fail(op, error(errc::closed));
+    for (operation& op : running) protocol.fail(op, error(errc::closed));
   }
 
   holding& holding_of(const lane_plan* plan) {
     return *std::ranges::find(lanes, plan, &holding::plan);
   }
 
-  mesh::node& node;
+  mesh::protocol& protocol;
   std::list<operation> running;
   std::deque<queue> queues;
   std::deque<holding> lanes;
@@ -96,10 +96,11 @@ class simulation {
         size_((injected.kind == fault::none ? 1 : 2) + dice_.rank(4)),
         net_(dice_, size_,
              {.bytes = std::size_t{256} << (3 * dice_.below(4)),
-              .records = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
+              .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
     for (std::size_t lanes = 1 + dice_.below(5); lanes > 0; --lanes) plan_lane();
-    for (rank_state& r : ranks_) r.lanes.front() = {&plans_.front(), stage::open, &r.node.world()};
+    for (rank_state& r : ranks_)
+      r.lanes.front() = {&plans_.front(), stage::open, &r.protocol.world()};
   }
 
   std::size_t run() {
@@ -134,11 +135,12 @@ class simulation {
     lane_plan plan;
     plan.parent = plans_.empty() ? nullptr : &any_of(plans_, dice_);
     plan.id.number = dice_.below(2);
-    plan.peers = plan.parent != nullptr ? plan.parent->peers : at(0).node.world().ranks->peers();
+    plan.peers =
+        plan.parent != nullptr ? plan.parent->peers : at(0).protocol.world().ranks->peers();
     if (trouble_.kind == fault::overflow) {
       plan.excuses.insert(errc::limit_exceeded);
     } else if (plan.parent != nullptr && dice_.one_in(3)) {
-      plan.id = {mesh::lane_kind::split, plans_.size()};
+      plan.id = {mesh::context_kind::split, plans_.size()};
       for (int& peer : plan.peers) std::swap(peer, any_of(plan.peers, dice_));
       plan.peers.resize(1 + dice_.below(plan.peers.size()));
     }
@@ -176,22 +178,23 @@ class simulation {
   }
 
   bool act(rank_state& r) {
-    if (net_.is_dead(r.node.rank())) return false;
+    if (net_.is_dead(r.protocol.rank())) return false;
     switch (dice_.below(8)) {
       case 0:
         return start(r, any_of(r.queues, dice_));
       case 1:
       case 2:
-        return net_.write(r.node.rank(), dice_.rank(size_));
+        return net_.write(r.protocol.rank(), dice_.rank(size_));
       case 3:
       case 4:
-        return net_.read(r.node.rank(), dice_.rank(size_));
+        return net_.read(r.protocol.rank(), dice_.rank(size_));
       case 5:
         return advance(r);
       case 6:
         return advance_lane(r, any_of(r.lanes, dice_));
       default:
-        if (!r.running.empty() && dice_.one_in(20)) r.node.probe(any_of(r.running, dice_));
+        if (!r.running.empty() && dice_.one_in(20))
+          r.protocol.query_status(any_of(r.running, dice_));
         return false;
     }
   }
@@ -200,9 +203,9 @@ class simulation {
   bool sweep() {
     bool progress = false;
     for (rank_state& r : ranks_) {
-      if (net_.is_dead(r.node.rank())) continue;
+      if (net_.is_dead(r.protocol.rank())) continue;
       for (queue& q : r.queues) progress |= start(r, q);
-      progress |= net_.serve_all_links(r.node.rank());
+      progress |= net_.serve_all_links(r.protocol.rank());
       progress |= advance(r);
       for (holding& h : r.lanes) progress |= advance_lane(r, h);
     }
@@ -211,8 +214,8 @@ class simulation {
 
   static bool advance_lane(rank_state& r, holding& h) {
     if (h.now == stage::unopened) return open_lane(r, h);
-    if (h.now == stage::forming && h.plan->has(r.node.rank())) {
-      r.node.narrow(*h.lane, h.plan->peers);
+    if (h.now == stage::forming && h.plan->has(r.protocol.rank())) {
+      r.protocol.narrow(*h.lane, h.plan->peers);
       h.now = stage::open;
       return true;
     }
@@ -227,7 +230,7 @@ class simulation {
         h.now == stage::open && !h.deserting &&
         (std::ranges::any_of(r.lanes, unopened) || std::ranges::any_of(r.queues, unstarted));
     if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_lane)) return false;
-    r.node.leave(*std::exchange(h.lane, nullptr));
+    r.protocol.leave(*std::exchange(h.lane, nullptr));
     h.now = stage::done;
     return true;
   }
@@ -244,7 +247,7 @@ class simulation {
              other.plan->id == h.plan->id;
     });
     if (parent.now != stage::open || parent.deserting || &*first != &h) return false;
-    h.lane = &r.node.open(*parent.lane, h.plan->id);
+    h.lane = &r.protocol.open(*parent.lane, h.plan->id);
     h.now = h.lane->forming ? stage::forming : stage::open;
     return true;
   }
@@ -254,22 +257,22 @@ class simulation {
       return false;
     // With one receive at a time, a cancelled one can be tried again for the same message.
     if (q.receiving && trouble_.kind == fault::cancellation) return false;
-    mesh::lane& lane = *q.home->lane;
+    mesh::context& lane = *q.home->lane;
     operation& op = r.running.emplace_back();
     op.source = &q;
     op.plan = &(*q.scripts)[q.next++];
     op.rank = lane.ranks->rank();
     if (q.kind == op_kind::all_reduce) {
-      r.node.begin_collective(op, lane, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
+      r.protocol.begin_collective(op, lane, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
     } else {
       const message& m = op.plan->steps[0][0];
       q.receiving = q.kind == op_kind::recv;
-      r.node.begin_point_to_point(op, lane, {.kind = op_kind::send}, q.receiving ? m.from : m.to,
-                                  q.tag);
+      r.protocol.begin_point_to_point(op, lane, {.kind = op_kind::send},
+                                      q.receiving ? m.from : m.to, q.tag);
     }
     post_step(r, op);
-    r.node.close_ring(op);
-    r.node.make_ready(op);
+    r.protocol.send_check(op);
+    r.protocol.make_ready(op);
     return true;
   }
 
@@ -278,30 +281,30 @@ class simulation {
       if (m.from == op.rank && op.source->kind != op_kind::recv) {
         auto& [transfer, data] = op.parts.emplace_back();
         data = random_bytes(m.size, m.seed);
-        r.node.send(op, transfer, m.to, data);
-        seen_.offers += transfer.head.type == mesh::frame_type::offer ? 1 : 0;
+        r.protocol.send(op, transfer, m.to, data);
+        seen_.offers += transfer.head.type == mesh::frame_type::rts ? 1 : 0;
       }
       if (m.to == op.rank && op.source->kind != op_kind::send) {
         auto& [transfer, data] = op.parts.emplace_back();
         data.resize(m.size);
         op.expected.emplace_back(&data, m);
-        r.node.receive(op, transfer, m.from, data);
+        r.protocol.receive(op, transfer, m.from, data);
       }
     }
   }
 
   bool advance(rank_state& r) {
-    if (!r.node.has_ready()) return false;
-    auto& op = static_cast<operation&>(r.node.take_ready());
-    while (op.home != nullptr && op.transfers.empty() && op.step < op.plan->steps.size())
+    if (!r.protocol.has_ready()) return false;
+    auto& op = static_cast<operation&>(r.protocol.take_ready());
+    while (op.ctx != nullptr && op.requests.empty() && op.step < op.plan->steps.size())
       post_step(r, op);
-    if (op.transfers.empty() && op.checked() && !op.point_to_point()) r.node.finish(op);
-    if (op.home == nullptr) end(r, op);
+    if (op.requests.empty() && op.checked() && !op.point_to_point()) r.protocol.finish(op);
+    if (op.ctx == nullptr) end(r, op);
     return true;
   }
 
   void end(rank_state& r, operation& op) {
-    require(op.transfers.empty(), "an ended operation has let go of its buffers");
+    require(op.requests.empty(), "an ended operation has let go of its buffers");
     for (const auto& [data, m] : op.expected) {
       require(op.failure || *data == random_bytes(m.size, m.seed), "success means right data");
     }
@@ -318,7 +321,7 @@ class simulation {
   void inject() {
     rank_state& r = any_of(ranks_, fate_);
     holding& h = any_of(r.lanes, fate_);
-    if (trouble_.kind == fault::death) net_.kill(victim_ = r.node.rank());
+    if (trouble_.kind == fault::death) net_.kill(victim_ = r.protocol.rank());
     if (trouble_.kind == fault::cancellation && !r.running.empty())
       cancel(r, any_of(r.running, fate_));
     if (h.now != stage::open) return;
@@ -329,14 +332,15 @@ class simulation {
       // It would wait for ever for the other end of these, which is its own to start.
       for (auto it = r.running.begin(); it != r.running.end();) {
         operation& op = *it++;
-        if (op.source->home == &h && op.point_to_point() && op.peer == r.node.rank()) cancel(r, op);
+        if (op.source->home == &h && op.point_to_point() && op.peer == r.protocol.rank())
+          cancel(r, op);
       }
     }
     // In the library a split that has formed has been seen opened by all, and an abort of its
     // parent no longer concerns it. Here one may form sooner.
-    const auto is_split = [](const lane_plan& p) { return p.id.kind != mesh::lane_kind::plain; };
+    const auto is_split = [](const lane_plan& p) { return p.id.kind != mesh::context_kind::lane; };
     if (trouble_.kind == fault::abortion && std::ranges::none_of(plans_, is_split)) {
-      r.node.abort(*h.lane, error(errc::aborted));
+      r.protocol.abort(*h.lane, error(errc::aborted));
       excuse(*h.plan, errc::aborted);
     }
   }
@@ -359,10 +363,10 @@ class simulation {
   }
 
   void cancel(rank_state& r, operation& op) {
-    if (op.home == nullptr) return;
+    if (op.ctx == nullptr) return;
     const bool unmatched = op.source->kind == op_kind::recv &&
-                           op.transfers.front().state == mesh::transfer::phase::posted;
-    r.node.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
+                           op.requests.front().state == mesh::request::phase::posted;
+    r.protocol.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
     seen_.sends_past_recall += op.failure ? 0 : 1;
     script& plan = *op.plan;
     if (unmatched) {
@@ -398,7 +402,7 @@ class simulation {
 
   void check_the_end() {
     for (rank_state& r : ranks_) {
-      require(r.running.empty() || net_.is_dead(r.node.rank()), "every operation ends");
+      require(r.running.empty() || net_.is_dead(r.protocol.rank()), "every operation ends");
     }
     net_.check_that_nothing_remains();
     for (lane_plan& plan : plans_) {

@@ -40,10 +40,10 @@ class dice {
 };
 
 /// Loans within this process: of either kind, or none, and some fail to be read.
-class fickle_desk final : public link::loan_desk {
+class fickle_desk final : public link::remote_memory {
  public:
-  fickle_desk(link::ledger& lent, link::ledger& borrowed, dice& d) noexcept
-      : loan_desk(lent, borrowed), dice_(d) {}
+  fickle_desk(link::region_table& own_table, link::region_table& peer_table, dice& d) noexcept
+      : remote_memory(own_table, peer_table), dice_(d) {}
 
   bool read(std::uint64_t address, std::span<std::byte> to) noexcept override {
     if (dice_.one_in(8)) return false;
@@ -85,7 +85,7 @@ class wire {
     rings_ = std::make_unique<link::ring_pair>(
         link::ring_pair{{back.memory_->bytes.data(), capacity}, {memory_->bytes.data(), capacity}});
     back.in_ = &rings_->in;
-    rings_->loans = &desk_.emplace(rings_->out.shared().loans, rings_->in.shared().loans, d);
+    rings_->remote = &desk_.emplace(rings_->out.shared().remote, rings_->in.shared().remote, d);
     return rings_.get();
   }
 

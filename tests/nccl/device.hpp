@@ -52,7 +52,7 @@ class using_gpu {
  private:
   bool was_loop_;
   cuda::gpu& gpu_;
-  cuda::gpu::visit visit_;
+  cuda::gpu::device_guard visit_;
 };
 
 /// A non-blocking stream.

@@ -55,8 +55,8 @@ faulty_contracts = []
 if not sanitized
   scripts += 'test_faults'
   foreach fault, file : {
-    'early_event': 'team.cpp',
-    'no_producer_wait': 'launcher.cpp',
+    'early_event': 'communicator.cpp',
+    'no_producer_wait': 'launch_thread.cpp',
     'blocking_on_loop': 'backend.cpp',
     'success_after_abort': 'task.cpp',
   }
@@ -65,13 +65,13 @@ if not sanitized
       output: fault + '.cpp',
       command: [python, files('mutate.py'), fault, '@INPUT@', '@OUTPUT@'],
     )
-    sound_sources = []
+    other_sources = []
     foreach other : nccl_sources
-      sound_sources += fs.name(other) == file ? [] : other
+      other_sources += fs.name(other) == file ? [] : other
     endforeach
     faulty_contracts += executable(
       fault,
-      [source, sound_sources],
+      [source, other_sources],
       objects: contract.extract_all_objects(recursive: false),
       kwargs: contract_target + {'override_options': ['optimization=0', 'unity=on']},
     )

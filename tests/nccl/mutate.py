@@ -10,7 +10,7 @@ FAULTS = {
         "    result.input =",
         "    device.api.synchronize({});\n    result.input =",
     ),
-    "success_after_abort": ("  if (!group->is_sound_up_to(mark_.load())) return false;\n", ""),
+    "success_after_abort": ("  if (!comm->is_healthy_up_to(mark_.load())) return false;\n", ""),
 }
 
 fault, source, output = sys.argv[1:]

@@ -4,12 +4,12 @@
 #include <cstring>
 #include <mutex>
 
-#include "comm/membership.hpp"
+#include "comm/comm_handle.hpp"
 #include "nccl/device.hpp"
 
 namespace convene::test {
 
-using start_function = void(detail::membership&, detail::operation&,
+using start_function = void(detail::comm_handle&, detail::operation&,
                             const asio::cancellation_slot&);
 
 // The library's `detail::start`, and what stands in for it.
@@ -28,7 +28,7 @@ struct relay {
 class staged final : public detail::operation {
  public:
   staged(detail::operation& original, int rank, device where)
-      : operation(detail::request(original.args)), original_(original) {
+      : operation(detail::op_args(original.args)), original_(original) {
     const bool in = args.reads_input(rank) && !args.in.omitted();
     const bool out = args.uses_output(rank) && !args.out.omitted();
     const std::size_t in_bytes = in ? args.in.bytes() : 0;
@@ -90,22 +90,22 @@ class staged final : public detail::operation {
 
 }  // namespace
 
-void staged_start(detail::membership& group, detail::operation& op,
+void staged_start(detail::comm_handle& comm, detail::operation& op,
                   const asio::cancellation_slot& slot) {
   const detail::op_kind kind = op.args.kind;
   if (!staging_on_gpu || !suits_backend(kind) || kind == detail::op_kind::barrier)
-    return real_start(group, op, slot);
-  const mesh::group& ranks = *group.session->ranks;
+    return real_start(comm, op, slot);
+  const mesh::group& ranks = *comm.state->ranks;
   auto* proxy =
       new staged(op, ranks.rank(), device::cuda(ranks.peer_of(ranks.rank()) % gpu_count()));
   if (asio::cancellation_slot outer = slot; outer.is_connected()) {
     outer.assign([link = proxy->link](asio::cancellation_type type) {
-      if (const std::lock_guard lock(link->mutex); detail::is_abandoning()) link->abandoned = true;
+      if (const std::lock_guard lock(link->mutex); detail::is_dropping()) link->abandoned = true;
       link->signal.emit(type);
     });
   }
   const std::shared_ptr<relay> link = proxy->link;
-  real_start(group, *proxy, link->signal.slot());
+  real_start(comm, *proxy, link->signal.slot());
 }
 
 }  // namespace convene::test

@@ -96,9 +96,9 @@ struct hand_to_hand {
     auto dice = static_cast<std::uint64_t>(who);
     auto guard = co_await lock.lock();
     while (!over) {
-      const auto patience = who == 0 ? 1h : some_patience(dice);
+      const auto timeout = who == 0 ? 1h : some_patience(dice);
       const auto [e] = co_await full.wait(
-          guard, [this] { return over || item; }, asio::cancel_after(patience, asio::as_tuple));
+          guard, [this] { return over || item; }, asio::cancel_after(timeout, asio::as_tuple));
       if (e) co_await empty_handed(guard);
       if (e || !item) continue;
       sum += *std::exchange(item, std::nullopt);
@@ -156,9 +156,9 @@ task meet_repeatedly(three_barriers at, int party, std::atomic<std::size_t>& pla
     }
     for (tensor sum; sum.empty();) {
       const std::vector input(round % 20 == 0 ? 40000 : 3, round);
-      const auto patience = asio::cancel_after(100 * some_patience(dice), asio::as_tuple);
+      const auto timeout = asio::cancel_after(100 * some_patience(dice), asio::as_tuple);
       error e;
-      std::tie(e, sum) = co_await at.reducing.wait(0, party, input, reduce_op::sum, patience);
+      std::tie(e, sum) = co_await at.reducing.wait(0, party, input, reduce_op::sum, timeout);
       insist(e ? e == errc::cancelled : sum.as<int>().back() == round * parties,
              "this round's sum");
     }

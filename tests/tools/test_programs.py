@@ -120,7 +120,7 @@ class LayerCheckTest(ProcessTest):
         for name, line, complaint in (
             ("lib/mesh/a.cpp", '#include "link/b.hpp"', None),
             ("lib/link/a.cpp", '#include "mesh/b.hpp"', "mesh is not below link"),
-            ("lib/link/a.cpp", '#include "rendezvous/b.hpp"', "rendezvous is not below link"),
+            ("lib/link/a.cpp", '#include "bootstrap/b.hpp"', "bootstrap is not below link"),
             ("lib/link/a.cpp", '#include "link/../mesh/b.hpp"', "in no layer"),
             ("lib/cpu/a.cpp", "#include <convene/config.hpp>", "comm is not below cpu"),
             ("lib/mesh/a.cpp", "#include <asio/post.hpp>", "mesh does no I/O"),

@@ -59,9 +59,9 @@ class two_parties {
  public:
   asio::any_io_executor executor() { return io_.get_executor(); }
 
-  std::vector<communicator> world_with(std::shared_ptr<backend> mover) {
+  std::vector<communicator> world_with(std::shared_ptr<backend> data_backend) {
     config settings;
-    settings.backend = std::move(mover);
+    settings.backend = std::move(data_backend);
     return local_world(executor(), 2, settings);
   }
 
@@ -96,8 +96,8 @@ class two_parties {
 int measure_sync(bool json) {
   two_parties two;
   const auto ex = two.executor();
-  const auto through = [&](std::shared_ptr<backend> mover) {
-    return two.time(meet, two.world_with(std::move(mover)), batch_rounds / 10);
+  const auto through = [&](std::shared_ptr<backend> data_backend) {
+    return two.time(meet, two.world_with(std::move(data_backend)), batch_rounds / 10);
   };
   const std::array<std::pair<std::string_view, double>, 7> figures{{
       {"barrier", two.time(pass, barrier(ex, 2), batch_rounds)},

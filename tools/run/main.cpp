@@ -65,7 +65,7 @@ int main(int argc, char** argv) {
   const pid_t self = getpid();
   const pid_t supervisor = fork();
   if (supervisor > 0) return relay_signals(supervisor, signals);
-  if (supervisor < 0 || setsid() < 0 || prctl(PR_SET_PDEATHSIG, abandoned_signal()) != 0 ||
+  if (supervisor < 0 || setsid() < 0 || prctl(PR_SET_PDEATHSIG, parent_death_signal()) != 0 ||
       getppid() != self) {
     std::perror("convene-run: cannot start");
     return own_failure;

@@ -5,7 +5,7 @@ convene_run = executable(
   'check/limits.cpp',
   'check/links.cpp',
   'check/settings.cpp',
-  'liaison.cpp',
+  'node_agent.cpp',
   'main.cpp',
   'options.cpp',
   'process.cpp',

@@ -8,11 +8,11 @@
 #include <convene/config.hpp>
 #include <convene/version.hpp>
 
+#include "bootstrap/addresses.hpp"
+#include "bootstrap/environment.hpp"
 #include "core/environment.hpp"
 #include "core/failure.hpp"
 #include "process.hpp"
-#include "rendezvous/addresses.hpp"
-#include "rendezvous/environment.hpp"
 
 namespace convene::run {
 namespace {
@@ -116,20 +116,20 @@ void settle_nodes(const CLI::App& app, options& opts) {
   require(opts.node < opts.nodes, "--node-rank is {}, but must be less than --nodes, which is {}",
           opts.node, opts.nodes);
   require(!opts.host.empty(), "--host is empty");
-  rendezvous::check_host(opts.host, "--host");
+  bootstrap::check_host(opts.host, "--host");
   if (opts.nodes == 1) return;
   require(app.count("--node-rank") > 0, "with --nodes {}, each needs its --node-rank, from 0 to {}",
           opts.nodes, opts.nodes - 1);
   if (app.count("--host") == 0) opts.host = core::read_text("MASTER_ADDR").value_or("");
   require(!opts.host.empty(), "several nodes need --host (or MASTER_ADDR): node 0's address");
-  rendezvous::check_host(opts.host, "--host (or MASTER_ADDR)");
+  bootstrap::check_host(opts.host, "--host (or MASTER_ADDR)");
   if (app.count("--port") == 0) {
     opts.port =
         static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(usual_port));
   }
   require(opts.port != 0, "several nodes need the same --port, so it cannot be 0");
   // One that we made up could reach the other nodes only over the network that it is to guard.
-  require(!rendezvous::read_secret().empty() || rendezvous::read_security() == security_kind::none,
+  require(!bootstrap::read_secret().empty() || bootstrap::read_security() == security_kind::none,
           "several nodes need the same CONVENE_SECRET, which keeps strangers out of the job; make "
           "one with `openssl rand -hex 32`, and export it on each, or name a file that holds it in "
           "CONVENE_SECRET_FILE");
@@ -166,7 +166,7 @@ std::variant<options, int> parse_options(int argc, char** argv) {
   } catch (const CLI::ParseError& e) {
     return app.exit(e) == 0 ? 0 : 2;
   } catch (const exception& e) {
-    complain(e.what());
+    print_error(e.what());
     return 2;
   }
   return result;

@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "core/lineage.hpp"
+#include "core/process_info.hpp"
 
 namespace convene::run {
 namespace {
@@ -52,7 +52,7 @@ std::vector<pid_t> children() {
     const std::string name = entry.path().filename();
     pid_t pid = 0;
     std::from_chars(name.data(), name.data() + name.size(), pid);
-    if (pid > 0 && core::lineage_of(pid).parent == getpid()) found.push_back(pid);
+    if (pid > 0 && core::process_info_of(pid).parent == getpid()) found.push_back(pid);
   }
   return found;
 }
@@ -99,7 +99,7 @@ int await_exit(pid_t child) {
   return exit_status(wait_status);
 }
 
-void complain(std::string_view message) {
+void print_error(std::string_view message) {
   static_cast<void>(std::fputs(fmt::format("convene-run: {}\n", message).c_str(), stderr));
 }
 

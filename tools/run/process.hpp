@@ -42,7 +42,7 @@ pid_t run_in_child(const std::function<void()>& work);
 int await_exit(pid_t child);
 
 /// Writes a line to standard error, in convene-run's name.
-void complain(std::string_view message);
+void print_error(std::string_view message);
 
 /// The ends of a pipe: for reading, and for writing.
 std::pair<core::descriptor, core::descriptor> make_pipe();

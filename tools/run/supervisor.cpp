@@ -11,10 +11,10 @@
 
 #include <fmt/format.h>
 
+#include "bootstrap/addresses.hpp"
 #include "core/clock.hpp"
-#include "liaison.hpp"
+#include "node_agent.hpp"
 #include "process.hpp"
-#include "rendezvous/addresses.hpp"
 #include "reservation.hpp"
 #include "tagger.hpp"
 #include "variables.hpp"
@@ -25,7 +25,7 @@ namespace {
 // Survivors usually fail too, and say why. They get a moment for that before they are stopped.
 constexpr auto time_to_explain = std::chrono::milliseconds(200);
 // A node that is stopping waits only this long for the others to take note.
-constexpr auto time_to_tell_nodes = std::chrono::seconds(2);
+constexpr auto time_to_notify_nodes = std::chrono::seconds(2);
 // Nodes that start together meet sooner, and then there is nothing to say.
 constexpr auto time_to_meet_quietly = std::chrono::seconds(2);
 
@@ -53,7 +53,7 @@ class supervisor {
     if (options_.nodes == 1) {
       start_all({0, options_.ranks});
     } else {
-      liaison_.emplace(options_, secret_);
+      agent_.emplace(options_, secret_);
       explain_at_ = core::clock::now() + time_to_meet_quietly;
     }
     while (!ranks_.empty() || awaits_nodes()) {
@@ -63,7 +63,7 @@ class supervisor {
         if (info.ssi_signo == SIGCHLD) reap(static_cast<pid_t>(info.ssi_pid));
         on_signal(static_cast<int>(info.ssi_signo));
       }
-      if (liaison_) confer();
+      if (agent_) poll_agent();
       escalate();
     }
     return status_;
@@ -72,7 +72,7 @@ class supervisor {
  private:
   void reserve_port() {
     // Other nodes may know this one by any address.
-    reservation_.emplace(options_.nodes > 1 ? rendezvous::any_address().to_string() : options_.host,
+    reservation_.emplace(options_.nodes > 1 ? bootstrap::any_address().to_string() : options_.host,
                          options_.port);
     options_.port = reservation_->port();
   }
@@ -84,7 +84,7 @@ class supervisor {
     for (int local = 0; local < options_.ranks; ++local)
       start(local, processors[static_cast<std::size_t>(local) % processors.size()]);
   } catch (const launch_error& e) {
-    complain(e.what());
+    print_error(e.what());
     status_ = e.status;
     signal_all(SIGKILL);
     begin_stopping();
@@ -114,11 +114,11 @@ class supervisor {
   }
 
   bool awaits_nodes() const {
-    return liaison_ && liaison_->source() >= 0 && core::clock::now() < leave_at_;
+    return agent_ && agent_->source() >= 0 && core::clock::now() < leave_at_;
   }
 
-  void confer() {
-    while (const auto news = liaison_->take_news()) {
+  void poll_agent() {
+    while (const auto news = agent_->take_event()) {
       if (news->failure != 0) {
         note_failure(news->failure);
       } else if (!stopping_) {
@@ -126,16 +126,16 @@ class supervisor {
       }
     }
     const auto now = core::clock::now();
-    if (!part_ && liaison_->source() < 0) note_failure(own_failure);
+    if (!part_ && agent_->source() < 0) note_failure(own_failure);
     if (now >= explain_at_ && status_ == 0) {
-      complain(fmt::format("node {} of {} is waiting for the others at {} port {}", options_.node,
-                           options_.nodes, options_.host, options_.port));
+      print_error(fmt::format("node {} of {} is waiting for the others at {} port {}",
+                              options_.node, options_.nodes, options_.host, options_.port));
     }
     if (now >= explain_at_) explain_at_ = core::never;
     const bool failing = status_ != 0 && !options_.keep_going;
-    if (failing || (part_ && ranks_.empty())) liaison_->report(status_);
+    if (failing || (part_ && ranks_.empty())) agent_->report(status_);
     if ((failing || stopping_) && ranks_.empty())
-      leave_at_ = std::min(leave_at_, part_ ? now + time_to_tell_nodes : now);
+      leave_at_ = std::min(leave_at_, part_ ? now + time_to_notify_nodes : now);
   }
 
   void note_failure(int status) {
@@ -149,7 +149,7 @@ class supervisor {
     watched.reserve(taggers_.size() + 2);
     for (const tagger& t : taggers_) watched.push_back({t.source(), POLLIN, 0});
     watched.push_back({signals_.get(), POLLIN, 0});
-    if (liaison_) watched.push_back({liaison_->source(), POLLIN, 0});
+    if (agent_) watched.push_back({agent_->source(), POLLIN, 0});
     const auto due =
         ranks_.empty() ? std::min(explain_at_, leave_at_) : std::min(terminate_at_, kill_at_);
     const auto left =
@@ -165,14 +165,14 @@ class supervisor {
     if (signal == SIGCHLD) {
       while (reap(-1)) {
       }
-    } else if (signal == abandoned_signal()) {
+    } else if (signal == parent_death_signal()) {
       signal_all(SIGKILL);
       leave_at_ = core::clock::now();
     } else if (signal != SIGPIPE) {
       // A process group with no parent in its session ignores SIGTSTP.
       signal_all(signal == SIGTSTP ? SIGSTOP : signal);
       if (!ends_the_job(signal)) return;
-      if (ranks_.empty() && liaison_ && status_ == 0) status_ = 128 + signal;
+      if (ranks_.empty() && agent_ && status_ == 0) status_ = 128 + signal;
       begin_stopping();
     }
   }
@@ -187,11 +187,11 @@ class supervisor {
     if (stopping_) return true;
 
     for (tagger& t : taggers_) t.pump();  // Its last words come before ours.
-    complain(WIFSIGNALED(wait_status)
-                 ? fmt::format("rank {} was killed by signal {} ({})", rank.mapped(),
-                               WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)))
-                 : fmt::format("rank {} exited with status {}", rank.mapped(),
-                               WEXITSTATUS(wait_status)));
+    print_error(WIFSIGNALED(wait_status)
+                    ? fmt::format("rank {} was killed by signal {} ({})", rank.mapped(),
+                                  WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)))
+                    : fmt::format("rank {} exited with status {}", rank.mapped(),
+                                  WEXITSTATUS(wait_status)));
     return true;
   }
 
@@ -206,11 +206,11 @@ class supervisor {
     const auto now = core::clock::now();
     if (ranks_.empty()) return;
     if (now >= terminate_at_) {
-      complain("stopping the other ranks");
+      print_error("stopping the other ranks");
       signal_all(SIGTERM);
       begin_stopping();
     } else if (now >= kill_at_) {
-      complain("killing the ranks that have not stopped");
+      print_error("killing the ranks that have not stopped");
       signal_all(SIGKILL);
       kill_at_ = core::never;
     }
@@ -223,7 +223,7 @@ class supervisor {
   options options_;
   const std::string secret_ = job_secret();
   std::optional<port_reservation> reservation_;
-  std::optional<liaison> liaison_;
+  std::optional<node_agent> agent_;
   std::optional<share> part_;  // Once the ranks have been started.
   core::descriptor signals_;
   std::map<pid_t, int> ranks_;  // Those not yet reaped, so their ids cannot have been reused.
@@ -248,7 +248,7 @@ sigset_t handled_signals() noexcept {
     sigaction(signal, nullptr, &action);
     if (action.sa_handler != SIG_IGN) sigaddset(&set, signal);
   }
-  for (const int signal : {SIGCHLD, SIGPIPE, abandoned_signal()}) sigaddset(&set, signal);
+  for (const int signal : {SIGCHLD, SIGPIPE, parent_death_signal()}) sigaddset(&set, signal);
   return set;
 }
 
@@ -258,7 +258,7 @@ int supervise(const options& opts) {
     forget_outer_launchers();
     return supervisor(opts).run();
   } catch (const std::exception& e) {
-    complain(e.what());
+    print_error(e.what());
     return own_failure;
   }
 }

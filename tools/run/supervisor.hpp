@@ -7,7 +7,7 @@
 namespace convene::run {
 
 /// Tells the supervisor that the process that the user started has died.
-inline int abandoned_signal() noexcept { return SIGRTMIN; }
+inline int parent_death_signal() noexcept { return SIGRTMIN; }
 
 /// The signals that the launcher acts on. The caller of `supervise` has blocked them.
 sigset_t handled_signals() noexcept;

@@ -9,9 +9,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "bootstrap/environment.hpp"
 #include "core/environment.hpp"
 #include "core/random.hpp"
-#include "rendezvous/environment.hpp"
 
 namespace convene::run {
 
@@ -29,7 +29,7 @@ void name_the_job(const options& opts) {
   if (core::read_text("CONVENE_JOB")) return;
   // Several nodes have in common only what the user or an outer launcher has given them.
   const std::string job = opts.nodes == 1 ? fmt::format("convene-run {:016x}", core::random_value())
-                                          : rendezvous::placement_of_job(opts.nodes).job;
+                                          : bootstrap::placement_of_job(opts.nodes).job;
   if (!job.empty()) setenv("CONVENE_JOB", job.c_str(), 1);
 }
 
@@ -48,7 +48,7 @@ void forget_outer_launchers() {
 }
 
 std::string job_secret() {
-  if (std::string given = rendezvous::read_secret(); !given.empty()) return given;
+  if (std::string given = bootstrap::read_secret(); !given.empty()) return given;
   return fmt::format("{:016x}", fmt::join(core::random_value<std::array<std::uint64_t, 4>>(), ""));
 }
 

@@ -10,7 +10,7 @@
 namespace convene::detail {
 
 class pending_state;
-struct witness;
+struct trace_span;
 
 /// The `pending` that a handler leads to, if its token was `eager` or an adaptor of that.
 struct eager_link {
@@ -37,7 +37,7 @@ class completion {
 
   error result;
   completion* next = nullptr;
-  witness* observed = nullptr;  ///< Set if anybody wants to hear of its end.
+  trace_span* observed = nullptr;  ///< Set if anybody wants to hear of its end.
 
  protected:
   completion() = default;
@@ -51,10 +51,10 @@ void report_destruction(completion& call) noexcept;
 /// For a cancellation handler: whether the signal comes from a `pending` that is being dropped. The
 /// operation must then have let go of its buffers by the time the handler returns. It is a property
 /// of the thread, since Asio's composed operations pass on only the types that they know.
-bool is_abandoning() noexcept;
+bool is_dropping() noexcept;
 
 /// Whether `call` is a step of a composed operation whose `pending` has been dropped already.
-bool was_abandoned(const completion& call) noexcept;
+bool was_dropped(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.
 constexpr bool cancels(asio::cancellation_type type) noexcept {

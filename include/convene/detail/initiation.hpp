@@ -79,12 +79,12 @@ using work_for = std::conditional_t<asio::execution::is_executor_v<Executor>,
                                     tracked_work<Executor>, asio::executor_work_guard<Executor>>;
 
 template <class Base, class Handler, class... Result>
-class parked_handler final : public yielding<Base, Result...> {
+class handler_op final : public yielding<Base, Result...> {
  public:
   using executor_type = asio::associated_executor_t<Handler, asio::any_io_executor>;
   using work_type = std::optional<work_for<executor_type>>;
   using allocator_type = typename std::allocator_traits<asio::associated_allocator_t<
-      Handler, asio::recycling_allocator<void>>>::template rebind_alloc<parked_handler>;
+      Handler, asio::recycling_allocator<void>>>::template rebind_alloc<handler_op>;
 
   static allocator_type allocator_of(const Handler& handler) {
     return allocator_type(
@@ -101,7 +101,7 @@ class parked_handler final : public yielding<Base, Result...> {
   }
 
   template <class... Args>
-  parked_handler(Handler&& handler, work_type&& work, Args&&... arguments)
+  handler_op(Handler&& handler, work_type&& work, Args&&... arguments)
       : yielding<Base, Result...>(std::forward<Args>(arguments)...),
         handler_(std::move(handler)),
         work_(std::move(work)) {}
@@ -132,10 +132,10 @@ class parked_handler final : public yielding<Base, Result...> {
   eager_link eager() const noexcept override { return associated_eager<Handler>::get(handler_); }
 
  private:
-  ~parked_handler() = default;
+  ~handler_op() = default;
 
   void free(allocator_type allocator) noexcept {
-    this->~parked_handler();
+    this->~handler_op();
     std::allocator_traits<allocator_type>::deallocate(allocator, this, 1);
   }
 
@@ -174,7 +174,7 @@ class initiation {
  private:
   template <class Handler, class... Args>
   static void initiate(Target& target, Handler handler, Args&&... args) {
-    using op_type = parked_handler<Base, Handler, Result...>;
+    using op_type = handler_op<Base, Handler, Result...>;
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
     op_type* op = nullptr;

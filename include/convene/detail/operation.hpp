@@ -5,12 +5,12 @@
 #include <utility>
 
 #include <convene/detail/initiation.hpp>
-#include <convene/detail/request.hpp>
+#include <convene/detail/op_args.hpp>
 
 namespace convene::detail {
 
 /// What the handles of one communicator share.
-class membership;
+class comm_handle;
 
 /// A request and the handler that waits for it.
 class operation : public completion {
@@ -18,21 +18,21 @@ class operation : public completion {
   /// For its record.
   virtual std::size_t bytes() const noexcept { return std::max(args.in.bytes(), args.out.bytes()); }
 
-  request args;
+  op_args args;
 
   // For the list in which the compiled code keeps it until it ends.
   operation* older = nullptr;
   operation* newer = nullptr;
 
  protected:
-  explicit operation(request&& arguments) noexcept : args(std::move(arguments)) {}
+  explicit operation(op_args&& arguments) noexcept : args(std::move(arguments)) {}
   ~operation() = default;
 };
 
-const asio::any_io_executor& executor_of(const membership& group) noexcept;
-void run_out_of_memory(membership& group) noexcept;
+const asio::any_io_executor& executor_of(const comm_handle& comm) noexcept;
+void run_out_of_memory(comm_handle& comm) noexcept;
 
 /// Takes ownership of `op`. Any thread may call it.
-void start(membership& group, operation& op, const asio::cancellation_slot& slot);
+void start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot);
 
 }  // namespace convene::detail

@@ -37,8 +37,8 @@ class pending_state {
   void cancel(asio::cancellation_type type);
 
   /// Cancels the operation, which has let go of its buffers on return.
-  void abandon();
-  bool abandoned() const noexcept { return abandoned_.load(); }
+  void cancel_on_drop();
+  bool dropped() const noexcept { return dropped_.load(); }
 
   /// Keeps `wait` until the operation ends, unless it has ended already.
   bool add(std::shared_ptr<pending_wait> wait);
@@ -67,7 +67,7 @@ class pending_state {
   std::vector<std::shared_ptr<pending_wait>> waits_;
   error outcome_;
   bool ended_ = false;
-  std::atomic<bool> abandoned_{false};
+  std::atomic<bool> dropped_{false};
 
   // A cancellation may hold the other mutex while it waits for the thread that enqueues.
   mutable std::mutex early_mutex_;

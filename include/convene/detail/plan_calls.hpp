@@ -20,7 +20,7 @@ class compile_call : public operation {
 
  protected:
   compile_call(graph&& given, int driver, const options& opts) noexcept
-      : operation(request(op_kind::compile, {}, {}, driver, opts)), source(std::move(given)) {}
+      : operation(op_args(op_kind::compile, {}, {}, driver, opts)), source(std::move(given)) {}
   ~compile_call() = default;
 };
 
@@ -44,7 +44,7 @@ const asio::any_io_executor& executor_of(const plan_handle& target) noexcept;
 void run_out_of_memory(plan_handle& target) noexcept;
 
 // Each takes ownership of `call`. Any thread may call them.
-void start(membership& target, compile_call& call, const asio::cancellation_slot& slot);
+void start(comm_handle& target, compile_call& call, const asio::cancellation_slot& slot);
 void start(plan_handle& target, plan_call& call, const asio::cancellation_slot& slot);
 
 [[noreturn]] void throw_empty_plan(plan_verb verb);

@@ -36,8 +36,8 @@ using initiate_plain_wait = initiation<shared_condition, wait_call>;
 template <class Predicate>
 class predicate_wait {
  public:
-  predicate_wait(std::shared_ptr<shared_condition> condition, std::shared_ptr<tenure> held,
-                 patience limits, Predicate predicate)
+  predicate_wait(std::shared_ptr<shared_condition> condition, std::shared_ptr<lock_ownership> held,
+                 wait_limits limits, Predicate predicate)
       : condition_(std::move(condition)),
         held_(std::move(held)),
         limits_(std::move(limits)),
@@ -47,8 +47,8 @@ class predicate_wait {
   void wait(Handler handler, wait_step step) && {
     step_ = step;
     initiate_plain_wait initiate(condition_);
-    patience limits = limits_;
-    std::shared_ptr<tenure> held = held_;
+    wait_limits limits = limits_;
+    std::shared_ptr<lock_ownership> held = held_;
     std::move(initiate)(interposed<Handler, predicate_wait>{std::move(handler), std::move(*this)},
                         std::move(limits), std::move(held), step);
   }
@@ -78,8 +78,8 @@ class predicate_wait {
 
  private:
   std::shared_ptr<shared_condition> condition_;
-  std::shared_ptr<tenure> held_;
-  patience limits_;
+  std::shared_ptr<lock_ownership> held_;
+  wait_limits limits_;
   Predicate predicate_;
   wait_step step_{};
 };
@@ -94,7 +94,7 @@ class initiate_predicate_wait {
   executor_type get_executor() const noexcept { return executor_of(*condition_); }
 
   template <class Handler, class Predicate>
-  void operator()(Handler handler, patience limits, std::shared_ptr<tenure> held,
+  void operator()(Handler handler, wait_limits limits, std::shared_ptr<lock_ownership> held,
                   Predicate predicate) const {
     begin(*condition_, limits, held, asio::get_associated_cancellation_slot(handler));
     predicate_wait(condition_, std::move(held), std::move(limits), std::move(predicate))

@@ -20,31 +20,31 @@
 
 namespace convene::detail {
 
-class shared_lock;       // What the handles of a mutex share,
-class shared_condition;  // those of a condition,
-class rounds;            // and those of a barrier.
-struct tenure;           // One guard's hold on a lock.
-struct sync_ticket;      // Lets a cancellation slot reach a call.
+class shared_lock;         // What the handles of a mutex share,
+class shared_condition;    // those of a condition,
+class rounds;              // and those of a barrier.
+struct lock_ownership;     // One guard's hold on a lock.
+struct sync_cancel_state;  // Lets a cancellation slot reach a call.
 
 /// What may end a call early. It lasts through all the waits for one predicate.
-struct patience {
-  explicit patience(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
+struct wait_limits {
+  explicit wait_limits(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
 
   std::chrono::nanoseconds timeout;
 
   // Set when the call begins.
   bool begun = false;
   std::chrono::steady_clock::time_point deadline;
-  std::shared_ptr<sync_ticket> ticket;
+  std::shared_ptr<sync_cancel_state> cancellation;
 };
 
 /// On a mutex it yields a `mutex::guard`.
 class sync_call : public completion {
  public:
-  patience limits;
+  wait_limits limits;
 
  protected:
-  explicit sync_call(patience&& p) noexcept : limits(std::move(p)) {}
+  explicit sync_call(wait_limits&& p) noexcept : limits(std::move(p)) {}
   ~sync_call() = default;
 };
 
@@ -57,12 +57,12 @@ enum class wait_step {
 
 class wait_call : public sync_call {
  public:
-  std::shared_ptr<tenure> held;
+  std::shared_ptr<lock_ownership> held;
   std::shared_ptr<shared_condition> condition;
   wait_step step;
 
  protected:
-  wait_call(patience&& p, std::shared_ptr<tenure>&& hold, wait_step now) noexcept
+  wait_call(wait_limits&& p, std::shared_ptr<lock_ownership>&& hold, wait_step now) noexcept
       : sync_call(std::move(p)), held(std::move(hold)), step(now) {}
   ~wait_call() = default;
 };
@@ -85,8 +85,8 @@ class arrival_call : public sync_call {
   contribution brought;
 
  protected:
-  explicit arrival_call(patience&& p) noexcept : sync_call(std::move(p)) {}
-  arrival_call(patience&& p, contribution&& c) noexcept
+  explicit arrival_call(wait_limits&& p) noexcept : sync_call(std::move(p)) {}
+  arrival_call(wait_limits&& p, contribution&& c) noexcept
       : sync_call(std::move(p)), brought(std::move(c)) {}
   ~arrival_call() = default;
 };
@@ -101,11 +101,11 @@ void start(shared_condition& target, wait_call& call, const asio::cancellation_s
 void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot);
 
 /// Starts the clock and connects `slot`, unless the wait has begun before.
-void begin(shared_condition& target, patience& limits, const std::shared_ptr<tenure>& held,
-           const asio::cancellation_slot& slot);
+void begin(shared_condition& target, wait_limits& limits,
+           const std::shared_ptr<lock_ownership>& held, const asio::cancellation_slot& slot);
 
 /// Keeps the guard from being released on another thread. It is empty if that has happened.
-std::unique_lock<std::recursive_mutex> pin(tenure& held);
+std::unique_lock<std::recursive_mutex> pin(lock_ownership& held);
 
 /// The error for what the user's code has thrown inside `operation`.
 error thrown_in(std::string_view operation, const std::exception_ptr& thrown);

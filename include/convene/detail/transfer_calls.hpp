@@ -23,9 +23,9 @@ class channel_handle;  // those of a channel,
 class store_handle;    // and those of an object store.
 
 /// The arguments of any of them. Each uses those that it has.
-struct transfer_request {
-  transfer_request(op_kind what, int root_or_peer, const options& settings, bundle given = {},
-                   intake taken = intake::allocated()) noexcept
+struct transfer_args {
+  transfer_args(op_kind what, int root_or_peer, const options& settings, bundle given = {},
+                intake taken = intake::allocated()) noexcept
       : kind(what),
         peer(root_or_peer),
         opts(settings),
@@ -51,11 +51,11 @@ class transfer_call : public operation {
     return total;
   }
 
-  transfer_request given;
+  transfer_args given;
 
  protected:
-  explicit transfer_call(transfer_request&& arguments) noexcept
-      : operation(request(arguments.kind, {}, {}, arguments.peer, arguments.opts)),
+  explicit transfer_call(transfer_args&& arguments) noexcept
+      : operation(op_args(arguments.kind, {}, {}, arguments.peer, arguments.opts)),
         given(std::move(arguments)) {}
   ~transfer_call() = default;
 };
@@ -69,19 +69,18 @@ void run_out_of_memory(channel_handle& target) noexcept;
 void run_out_of_memory(store_handle& target) noexcept;
 
 // Each takes ownership of `call`. Any thread may call them.
-void start(membership& target, transfer_call& call, const asio::cancellation_slot& slot);
+void start(comm_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
 void start(open_offer& target, transfer_call& call, const asio::cancellation_slot& slot);
 void start(channel_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
 void start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
 
 /// Null for an empty handle.
-const std::shared_ptr<membership>& group_of(const communicator& handle) noexcept;
+const std::shared_ptr<comm_handle>& handle_of(const communicator& handle) noexcept;
 
 [[noreturn]] void throw_empty_handle(op_kind operation);
 
 template <class... Result, class Target, class Token>
-auto initiate_transfer(const std::shared_ptr<Target>& target, transfer_request&& args,
-                       Token&& token) {
+auto initiate_transfer(const std::shared_ptr<Target>& target, transfer_args&& args, Token&& token) {
   if (!target) throw_empty_handle(args.kind);
   return asio::async_initiate<Token, void(error, Result...)>(
       initiation<Target, transfer_call, Result...>(target), token, std::move(args));

@@ -17,7 +17,7 @@
 namespace convene::run {
 namespace {
 
-constexpr unsigned patience_seconds = 60;  // A GPU's driver may take long to start.
+constexpr unsigned timeout_seconds = 60;  // A GPU's driver may take long to start.
 
 struct item {
   const char* name;
@@ -68,7 +68,7 @@ struct finding {
 [[noreturn]] void answer(const item& what, int sink) {
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
-  alarm(patience_seconds);
+  alarm(timeout_seconds);
   finding found;
   try {
     found = {true, what.probe()};
@@ -92,7 +92,7 @@ finding examine(const item& what) try {
   if (!WIFSIGNALED(status)) return {status == 0, text};
   if (WTERMSIG(status) == SIGSYS) return {false, "a sandbox kills the process that tries"};
   if (WTERMSIG(status) == SIGALRM)
-    return {false, fmt::format("no answer in {} s", patience_seconds)};
+    return {false, fmt::format("no answer in {} s", timeout_seconds)};
   return {false, fmt::format("trying it ends a process ({})", strsignal(WTERMSIG(status)))};
 } catch (const std::exception& e) {
   return {false, e.what()};

@@ -15,11 +15,11 @@
 
 #include "../process.hpp"
 #include "../reservation.hpp"
+#include "bootstrap/addresses.hpp"
 #include "core/random.hpp"
 #include "link/shm_handshake.hpp"
 #include "link/socket_driver.hpp"
 #include "probes.hpp"
-#include "rendezvous/addresses.hpp"
 
 namespace convene::run::probes {
 namespace {
@@ -38,7 +38,7 @@ asio::awaitable<void> add_up(config settings) {
 }
 
 std::string add_up_over_tcp(const std::string& host, io_kind driver) {
-  const auto all = rendezvous::list_interfaces();
+  const auto all = bootstrap::list_interfaces();
   if (std::ranges::none_of(all, [&](const auto& i) { return i.address.to_string() == host; }))
     core::raise(errc::unsupported, "no interface has the address {}", host);
   const port_reservation reservation(host, 0);
@@ -61,10 +61,10 @@ std::string add_up_over_tcp(const std::string& host, io_kind driver) {
 class shm_trial {
  public:
   explicit shm_trial(const asio::any_io_executor& executor)
-      : tasks_(executor), gate_(tasks_, link::listen_for_shm(name_), {}) {}
+      : tasks_(executor), acceptor_(tasks_, link::listen_for_shm(name_), {}) {}
 
   asio::awaitable<void> run() {
-    gate_.open([this](core::gate::visitor& caller) { return answer(caller); });
+    acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
     tasks_.spawn(call());
     if (const error cause = co_await tasks_.join()) throw exception(cause);
   }
@@ -76,8 +76,8 @@ class shm_trial {
     return {rank, doorbell_.get(), memory_.descriptor(), link::segment::capacity_for(2)};
   }
 
-  asio::awaitable<void> answer(core::gate::visitor& caller) {
-    co_await link::accept_shm(party(0), credentials_, caller);
+  asio::awaitable<void> answer(core::acceptor::pending_connection& pending) {
+    co_await link::accept_shm(party(0), credentials_, pending);
   }
 
   asio::awaitable<void> call() {
@@ -91,7 +91,7 @@ class shm_trial {
   const core::descriptor doorbell_{eventfd(0, EFD_CLOEXEC), "cannot create an eventfd"};
   link::arena memory_;
   core::scope tasks_;
-  core::gate gate_;
+  core::acceptor acceptor_;
 };
 
 /// Returns whether the link has a pidfd.
@@ -152,8 +152,8 @@ std::string uring() {
 
 std::string interfaces() {
   std::map<std::string, std::vector<std::string>> addresses;
-  for (const auto& [name, address] : rendezvous::list_interfaces()) {
-    if (!rendezvous::is_loopback(address)) addresses[name].push_back(address.to_string());
+  for (const auto& [name, address] : bootstrap::list_interfaces()) {
+    if (!bootstrap::is_loopback(address)) addresses[name].push_back(address.to_string());
   }
   if (addresses.empty()) throw std::runtime_error("none has an address beyond loopback");
   std::string lines;

@@ -11,12 +11,12 @@
 #include <convene/config.hpp>
 
 #include "../variables.hpp"
+#include "bootstrap/addresses.hpp"
+#include "bootstrap/environment.hpp"
 #include "core/environment.hpp"
 #include "core/tls.hpp"
 #include "link/socket_driver.hpp"
 #include "probes.hpp"
-#include "rendezvous/addresses.hpp"
-#include "rendezvous/environment.hpp"
 
 namespace convene::run::probes {
 namespace {
@@ -47,7 +47,7 @@ bool is_known(std::string_view name) {
 /// Empty if there is nothing wrong.
 std::string complaint_about_environment() try {
   const config read = config::from_environment();
-  if (!read.network_interface.empty()) rendezvous::interface_address(read.network_interface, false);
+  if (!read.network_interface.empty()) bootstrap::interface_address(read.network_interface, false);
   if (read.io == io_kind::uring) link::make_uring_driver(1);
   return {};
 } catch (const exception& e) {
@@ -73,9 +73,9 @@ void shake_hands_by_tls() {
 }  // namespace
 
 std::string security() {
-  const security_kind kind = rendezvous::read_security();
-  const bool has_secret = !rendezvous::read_secret().empty();
-  const std::string_view keyword = rendezvous::keyword_of(kind);
+  const security_kind kind = bootstrap::read_security();
+  const bool has_secret = !bootstrap::read_secret().empty();
+  const std::string_view keyword = bootstrap::keyword_of(kind);
   if (kind == security_kind::none)
     return fmt::format("{}: anybody who reaches the port can join, and nothing is encrypted",
                        keyword);

@@ -1,0 +1,257 @@
+#include "bootstrap/discovery.hpp"
+
+#include "core/random.hpp"
+
+namespace convene::bootstrap {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A new rank 0 takes the place of one that does not answer within this.
+constexpr auto predecessor_timeout = 2s;
+// The store or coordinator that refuses us may be another group's, and just about to close.
+constexpr auto refusal_timeout = 300ms;
+constexpr auto address_check_interval = 250ms;
+
+}  // namespace
+
+discovery::discovery(core::scope& tasks, settings opts, member self, advertiser advertise,
+                     core::logger log)
+    : tasks_(tasks),
+      settings_(std::move(opts)),
+      key_(key_of(settings_)),
+      self_(std::move(self)),
+      advertise_(std::move(advertise)),
+      log_(std::move(log)),
+      locator_(tasks, settings_, self_.rank == 0, log_) {}
+
+asio::awaitable<coordinator_connection> discovery::find() {
+  tasks_.spawn(watch(keepalives_.emplace(settings_.liveness)));
+  core::time_point deadline = core::never;
+  core::backoff pause;
+  while (true) {
+    try {
+      co_await try_store();
+    } catch (const std::system_error& e) {
+      if (e.code() != errc::unauthorized) {
+        obstacle_ = fmt::format("no store answers there ({})", reason_to_retry(e));
+      } else {
+        if (core::clock::now() >= deadline) throw;
+        deadline = std::min(deadline, core::clock::now() + refusal_timeout);
+        obstacle_ = e.what();
+      }
+    }
+    if (found_) co_return std::move(*found_);
+    co_await pause.wait();
+  }
+}
+
+std::string discovery::status() const {
+  const std::string place = settings_.job_socket.empty()
+                                ? fmt::format("{} port {}", settings_.host, settings_.port)
+                                : "the job's socket on this host (ranks of different users or "
+                                  "containers need MASTER_ADDR and MASTER_PORT)";
+  const std::string_view obstacle = locator_.delay().empty() ? obstacle_ : locator_.delay();
+  return obstacle.empty() ? place : fmt::format("{}: {}", place, obstacle);
+}
+
+std::string discovery::hint() const {
+  if (locator_.is_behind_proxy()) {
+    return fmt::format(" ({} is no address of rank 0's host: does MASTER_ADDR lead there?)",
+                       settings_.host);
+  }
+  if (!settings_.is_private() || settings_.on_one_host) return {};
+  return fmt::format(" ({})", core::rule_without_secret);
+}
+
+asio::awaitable<void> discovery::try_store() {
+  store_client store = co_await locator_.reach();
+  const asio::ip::address address = locator_.listening_address(store);
+  if (settings_.job_socket.empty()) store_host_ = co_await store.host_address();
+  if (self_.address.empty()) self_.address = advertise_(address);
+  obstacle_ =
+      fmt::format("the store there has no live group named \"{}\"{}", settings_.name,
+                  settings_.job.empty() ? "" : fmt::format(" of the job \"{}\"", settings_.job));
+  if (self_.rank == 0) {
+    // If another process is rank 0 of this attempt, joining it is what tells both.
+    const std::string text = co_await store.peek(key_);
+    co_await try_coordinator(text, core::sleep_for(predecessor_timeout));
+    const bool is_anothers = store.is_ours() && !locator_.serves() && !settings_.external_store;
+    if (rank_0_is_silent_ && is_anothers && settings_.job.empty())
+      throw exception(duplicate_rank(0));
+    if (!found_) co_await lead(std::move(store), address, text);
+    co_return;
+  }
+  core::backoff pause;
+  while (true) {
+    const std::string text = co_await store.get(key_);
+    co_await try_coordinator(text, until_replaced(store, text));
+    if (found_) co_return;
+    co_await pause.wait();
+  }
+}
+
+asio::awaitable<void> discovery::lead(store_client store, asio::ip::address address,
+                                      std::string replaced) {
+  if (!coordinator_) {
+    core::descriptor listener = core::listen(core::tcp::endpoint(address, 0));
+    const coordinator_address own{address.to_string(), core::local_endpoint(listener.get()).port(),
+                                  core::random_value(), settings_.attempt};
+    own_address_ = encode(own);
+    const std::string& secret =
+        settings_.is_private() ? secret_server_.emplace(tasks_, own.bootstrap_id, log_).secret()
+                               : settings_.secret;
+    coordinator_.emplace(tasks_, std::move(listener), self_,
+                         credentials_for(settings_, own, secret), settings_.liveness, log_);
+  }
+  const bool published = co_await store.compare_set(key_, replaced, own_address_);
+  if (!published) co_return;
+  co_await store.set(key_, own_address_);  // Unlike compare_set, it wakes PyTorch's waiters.
+  tasks_.spawn(keep_published(std::move(store)));
+  core::backoff pause;
+  while (true) {
+    co_await try_coordinator(own_address_, core::sleep_for(std::chrono::nanoseconds::max()));
+    if (found_) co_return;
+    co_await pause.wait();
+  }
+}
+
+/// The store may be another group's, and vanish when that has formed. And another rank 0 may
+/// overwrite the notice.
+asio::awaitable<void> discovery::keep_published(store_client store) {
+  bool connected = true;
+  core::backoff pause;
+  while (!all_found_) {
+    try {
+      if (!std::exchange(connected, false)) store = co_await locator_.reach();
+      const std::string text = co_await store.peek(key_);
+      const std::optional<coordinator_address> current = parse_coordinator_address(text);
+      if (all_found_) break;
+      if (!current || current->attempt < settings_.attempt) {
+        co_await store.set(key_, own_address_);
+      } else if (text != own_address_) {
+        if (current->attempt > settings_.attempt) raise_superseded(*current);
+        throw exception(duplicate_rank(0));
+      }
+      connected = true;
+    } catch (const std::system_error& e) {
+      if (!all_found_) reason_to_retry(e);
+    }
+    if (connected) {
+      co_await core::sleep_for(address_check_interval);
+    } else {
+      co_await pause.wait();
+    }
+  }
+}
+
+/// Sets `found_` if the coordinator that `text` describes answers before `patience` ends.
+asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitable<void> patience) {
+  rank_0_is_silent_ = false;
+  const std::optional<coordinator_address> where = parse_coordinator_address(text);
+  if (!where) co_return;
+  if (where->attempt < settings_.attempt) {
+    obstacle_ = fmt::format("the store there knows only of attempt {}, and this is attempt {}",
+                            where->attempt, settings_.attempt);
+    co_return;
+  }
+  note_silence(*where, "it is silent");
+  std::optional<coordinator_connection> made;
+  co_await core::first_of(connect_to(*where, made), std::move(patience));
+  if (!made) {
+    refuse_if_out_of_reach(*where);
+    co_return;
+  }
+  if (where->attempt > settings_.attempt) raise_superseded(*where);
+
+  try {
+    // Without a lifeline, the coordinator has ended since it answered.
+    if (!keepalives_->guard(keepalive_key_, made->connection.socket().native_handle())) co_return;
+    made->first = co_await send_hello(made->connection);
+    found_ = std::move(made);
+    log_(log_level::info, "rank 0 has answered");
+  } catch (const std::system_error& e) {
+    keepalives_->drop(keepalive_key_);
+    note_silence(*where, reason_to_retry(e));
+  }
+}
+
+/// Returns the start of the coordinator's story, or its reason to refuse.
+asio::awaitable<message> discovery::send_hello(core::secure_stream& connection) {
+  connection.write(encode(message{.type = message_type::hello, .who = self_}));
+  co_await connection.flush();
+  const message answer = co_await read_answer_to_hello(connection, self_.version);
+  if (answer.type == message_type::failed) co_return answer;
+  if (self_.security == security_kind::encrypt) co_await connection.negotiate();
+  connection.write(encode(message{.type = message_type::joined, .who = self_}));
+  co_await connection.flush();
+  co_return co_await read_message(connection, self_.version, 0);
+}
+
+/// Makes a lifeline and a connection. It commits this rank to nothing, so it may be cancelled.
+asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
+                                            std::optional<coordinator_connection>& made) {
+  keepalives_->drop(std::exchange(keepalive_key_, core::random_value()));
+  try {
+    std::string secret = settings_.secret;
+    if (settings_.is_private()) secret = co_await fetch_secret(where.bootstrap_id);
+    const core::credentials own = credentials_for(settings_, where, std::move(secret));
+    const asio::ip::address host = asio::ip::make_address(where.host);
+    const core::tcp::endpoint endpoint(host.is_unspecified() ? store_host_ : host, where.port);
+    const std::string whom = "rank 0 at " + core::to_string(endpoint);
+    for (const core::purpose use : {core::purpose::keepalive, core::purpose::messages}) {
+      core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
+      const core::identity self{use, keepalive_key_};
+      std::string key = co_await core::authenticate(socket, own, self, whom);
+      if (use == core::purpose::keepalive) {
+        keepalives_->add(keepalive_key_, core::descriptor(socket.release()));
+      } else {
+        made = coordinator_connection{
+            {std::move(socket), core::tls_session::role::client, std::move(key)}, own, {}};
+      }
+    }
+  } catch (const std::system_error& e) {
+    rank_0_is_silent_ = e.code() == asio::error::operation_aborted;
+    if (!rank_0_is_silent_) note_silence(where, reason_to_retry(e));
+  }
+}
+
+/// No clock can tell a stale address that is silent from a live coordinator that is busy.
+asio::awaitable<void> discovery::until_replaced(store_client& store, std::string text) {
+  for (std::string current = text; current == text;) {
+    co_await core::sleep_for(address_check_interval);
+    try {
+      current = co_await store.peek(key_);
+    } catch (const std::system_error& e) {
+      store.close();  // A reply may be outstanding.
+      reason_to_retry(e);
+      co_return;
+    }
+  }
+}
+
+/// Without a secret, a rank 0 that knows its host as loopback listens only there, and so cannot
+/// refuse a rank from elsewhere itself.
+void discovery::refuse_if_out_of_reach(const coordinator_address& where) const {
+  asio::error_code is_malformed;
+  const bool is_on_loopback = is_loopback(asio::ip::make_address(where.host, is_malformed));
+  if (settings_.is_private() && is_on_loopback && self_.rank != 0 && !rank_0_is_silent_ &&
+      !settings_.on_one_host && !locator_.leads_here()) {
+    throw exception(core::refusal_without_secret("rank 0 is on another host, and"));
+  }
+}
+
+void discovery::note_silence(const coordinator_address& where, std::string_view reason) {
+  obstacle_ =
+      fmt::format("the store there says that rank 0 is at {} port {}, which does not answer ({})",
+                  where.host, where.port, reason);
+}
+
+void discovery::raise_superseded(const coordinator_address& newer) const {
+  core::raise(errc::unauthorized,
+              "rank {} belongs to attempt {}, but the group has been restarted as attempt {} "
+              "(CONVENE_ATTEMPT, or the launcher's restart count)",
+              self_.rank, settings_.attempt, newer.attempt);
+}
+
+}  // namespace convene::bootstrap

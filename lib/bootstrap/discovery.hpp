@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "bootstrap/coordinator.hpp"
+#include "bootstrap/store_locator.hpp"
+
+namespace convene::bootstrap {
+
+/// A connection to a coordinator that has taken this rank's `hello`.
+struct coordinator_connection {
+  core::secure_stream connection;
+  core::credentials credentials;
+  message first;  ///< The start of its answer.
+};
+
+/// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs both.
+///
+/// The store holds a single key for each group of each job, a `notice`. One left by an earlier
+/// group leads nowhere, so a rank that finds one simply looks again.
+class discovery {
+ public:
+  /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
+  using advertiser = std::function<std::string(const asio::ip::address&)>;
+
+  /// Its tasks run in `tasks`.
+  discovery(core::scope& tasks, settings opts, member self, advertiser advertise, core::logger log);
+
+  asio::awaitable<coordinator_connection> find();
+
+  /// Every rank has come, so the notice need not be kept up any longer.
+  void note_all_found() noexcept { all_found_ = true; }
+
+  /// Null except on rank 0.
+  coordinator* own_coordinator() noexcept { return coordinator_ ? &*coordinator_ : nullptr; }
+  bool coordinates() const noexcept { return coordinator_.has_value(); }
+
+  /// Where it is looking, and what stands in the way.
+  std::string status() const;
+
+  /// A reason why ranks might not find this one, to follow a sentence; or nothing.
+  std::string hint() const;
+
+  const asio::ip::address& store_host() const noexcept { return store_host_; }
+
+  /// Why the connection to the coordinator has ended.
+  asio::awaitable<error> loss_of_rank_0() {
+    return loss_of(0, self_.rank, *keepalives_, keepalive_key_);
+  }
+
+ private:
+  asio::awaitable<void> try_store();
+  asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
+  asio::awaitable<void> keep_published(store_client store);
+  asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> patience);
+  asio::awaitable<void> connect_to(const coordinator_address& where,
+                                   std::optional<coordinator_connection>& made);
+  asio::awaitable<message> send_hello(core::secure_stream& connection);
+  asio::awaitable<void> until_replaced(store_client& store, std::string text);
+  void refuse_if_out_of_reach(const coordinator_address& where) const;
+  void note_silence(const coordinator_address& where, std::string_view reason);
+  [[noreturn]] void raise_superseded(const coordinator_address& newer) const;
+
+  core::scope& tasks_;
+  const settings settings_;
+  const std::string key_;
+  member self_;
+  advertiser advertise_;
+  const core::logger log_;
+
+  store_locator locator_;
+  asio::ip::address store_host_ = asio::ip::address_v4::loopback();
+  std::optional<secret_server> secret_server_;
+  std::optional<coordinator> coordinator_;
+  std::string own_address_;
+  std::string obstacle_;  // Why the coordinator has not been found.
+  bool rank_0_is_silent_ = false;
+  bool all_found_ = false;
+
+  std::optional<core::keepalives> keepalives_;
+  core::keepalives::key keepalive_key_ = 0;  // Pairs a connection with its lifeline, at both ends.
+  std::optional<coordinator_connection> found_;
+};
+
+}  // namespace convene::bootstrap

@@ -1,0 +1,58 @@
+#include "bootstrap/local_secret.hpp"
+
+#include <asio/local/stream_protocol.hpp>
+
+#include "bootstrap/job_socket.hpp"
+#include "core/random.hpp"
+
+namespace convene::bootstrap {
+namespace {
+
+std::string random_secret() {
+  const auto bytes = core::random_value<core::nonce>();
+  return {bytes.begin(), bytes.end()};
+}
+
+core::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
+  return asio::local::stream_protocol::endpoint(
+      fmt::format("{}convene-secret-{:016x}", '\0', bootstrap_id));
+}
+
+}  // namespace
+
+secret_server::secret_server(core::scope& tasks, std::uint64_t bootstrap_id,
+                             const core::logger& log)
+    : secret_(random_secret()), acceptor_(tasks, core::listen(secret_socket(bootstrap_id)), log) {
+  acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
+}
+
+asio::awaitable<void> secret_server::answer(core::acceptor::pending_connection& pending) {
+  if (!leads_to_this_user(pending.socket()))
+    core::raise(errc::unauthorized, "the caller runs as another user");
+  core::write_now(pending.socket(), secret_);
+  co_return;
+}
+
+asio::awaitable<std::string> fetch_secret(std::uint64_t bootstrap_id) {
+  try {
+    core::stream_socket socket =
+        co_await core::connect(secret_socket(bootstrap_id), std::chrono::seconds(10));
+    if (leads_to_this_user(socket))
+      co_return co_await core::read_exactly(socket, sizeof(core::nonce));
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::connection_refused) throw;
+  }
+  co_return random_secret();
+}
+
+void refusal_log::note(core::stream_socket& caller) {
+  asio::error_code has_hung_up;
+  core::stream_endpoint far = caller.remote_endpoint(has_hung_up);
+  std::string who = "a caller";
+  if (!has_hung_up && far.protocol().family() != AF_UNIX)
+    who += " from " + core::remote_endpoint(caller.native_handle()).address().to_string();
+  log_(std::exchange(has_warned_, true) ? log_level::info : log_level::warning, "refused {}: {}",
+       who, core::rule_without_secret);
+}
+
+}  // namespace convene::bootstrap

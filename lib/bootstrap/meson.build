@@ -1,0 +1,17 @@
+bootstrap_sources += files(
+  'addresses.cpp',
+  'coordinator.cpp',
+  'discovery.cpp',
+  'environment.cpp',
+  'job_socket.cpp',
+  'jobs.cpp',
+  'local_secret.cpp',
+  'message_io.cpp',
+  'messages.cpp',
+  'participant.cpp',
+  'store.cpp',
+  'store_client.cpp',
+  'store_locator.cpp',
+  'store_protocol.cpp',
+  'store_server.cpp',
+)

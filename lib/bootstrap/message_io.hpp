@@ -1,0 +1,43 @@
+#pragma once
+
+// What the two ends of a connection to the coordinator have in common.
+
+#include "bootstrap/messages.hpp"
+#include "bootstrap/settings.hpp"
+#include "core/keepalives.hpp"
+#include "core/secure_stream.hpp"
+
+namespace convene::bootstrap {
+
+/// Where the store keeps the group's notice. The store is in the clear, so this names neither the
+/// job nor the group.
+std::string key_of(const settings& opts);
+
+/// They cover the whole notice and its key, so whoever can write to the store can neither stand in
+/// between, nor send a rank to another group. `secret` is the place's, or the one made up for it.
+core::credentials credentials_for(const settings& opts, const coordinator_address& where,
+                                  std::string secret);
+
+/// Reads a message from rank `sender`. Throws `exception`, naming it, if the message is too long or
+/// malformed; and another `std::system_error` if the connection ends.
+asio::awaitable<message> read_message(core::stream_socket& socket, std::uint32_t version,
+                                      int sender);
+asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
+                                      int sender);
+
+/// Reads up to the coordinator's `welcome` or `failed`, and throws as `read_message` does. Other
+/// messages are skipped, since a coordinator of another version may send them before it says so.
+asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
+                                              std::uint32_t version);
+
+error malformed_message(int sender);
+
+/// The connection from `witness` to `rank` has ended. Only its lifeline, `id`, can tell whether
+/// that rank has gone, so this waits for the verdict. Requires that `watch` is running.
+asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepalives,
+                               core::keepalives::key id);
+
+/// Checks `lines` whenever they need it, until it is cancelled.
+asio::awaitable<void> watch(core::keepalives& keepalives);
+
+}  // namespace convene::bootstrap

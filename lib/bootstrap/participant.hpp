@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bootstrap/discovery.hpp"
+#include "core/scope.hpp"
+
+namespace convene::bootstrap {
+
+/// One rank's part in forming a group, from finding the coordinator to hearing how it ends.
+class participant {
+ public:
+  /// Its tasks run in `tasks`, which they end if the meeting fails.
+  participant(core::scope& tasks, settings opts, member self, discovery::advertiser advertise,
+              const core::logger& log);
+
+  /// Waits until every rank has come, and returns their addresses.
+  asio::awaitable<std::vector<std::string>> gather();
+
+  /// What every rank has proved. Their number tells this meeting from any other. Valid after
+  /// `gather`.
+  const core::credentials& credentials() const noexcept { return coordinator_->credentials; }
+
+  /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
+  asio::awaitable<std::vector<int>> conclude(int host);
+
+  /// How this rank reaches the store's host, which a peer's unspecified address stands for. Valid
+  /// after `gather`.
+  const asio::ip::address& store_host() const noexcept { return discovery_.store_host(); }
+
+  /// What it is waiting for, or was. `unlinked` are the ranks not yet linked to this.
+  error obstacle(const std::vector<int>& unlinked, bool goes_on) const;
+
+  /// Why it has not concluded, `after` this long.
+  error timeout_error(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;
+
+  /// Once its tasks have stopped: tells the other ranks why this one gives up.
+  void abort(const error& cause);
+
+ private:
+  asio::awaitable<void> listen();
+  void on_message(const message& event);
+
+  core::scope& tasks_;
+  const member self_;
+  core::notifier changed_;
+  discovery discovery_;
+
+  std::optional<coordinator_connection> coordinator_;
+  std::vector<std::string> addresses_;
+  int joined_ = 0;
+  std::vector<int> hosts_;
+  error failure_;
+};
+
+}  // namespace convene::bootstrap

@@ -1,0 +1,206 @@
+#include "bootstrap/store.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "core/codec.hpp"
+
+namespace convene::bootstrap {
+namespace {
+
+constexpr std::uint8_t wait_ended = 0;
+constexpr std::uint8_t wait_cancelled = 1;
+
+std::size_t cost(std::string_view key, std::string_view value) noexcept {
+  return key.size() + value.size() + 128;
+}
+
+}  // namespace
+
+std::string_view store::value_of(const std::string& key) const {
+  const auto found = values_.find(key);
+  return found == values_.end() ? std::string_view() : found->second;
+}
+
+std::optional<std::int64_t> store::number_of(const std::string& key) const {
+  if (!values_.contains(key)) return 0;
+  const std::string_view text = value_of(key);
+  std::int64_t number = 0;
+  const auto [end, failed] = std::from_chars(text.begin(), text.end(), number);
+  if (failed != std::errc() || end != text.end()) return std::nullopt;
+  return number;
+}
+
+std::optional<std::int64_t> store::add(const std::string& key, std::int64_t amount) {
+  const auto before = number_of(key);
+  std::int64_t total = 0;
+  if (!before || __builtin_add_overflow(*before, amount, &total) ||
+      !set(key, std::to_string(total)))
+    return std::nullopt;
+  return total;
+}
+
+bool store::set(const std::string& key, std::string_view value) {
+  if (value.size() > max_value_bytes || used_ + cost(key, value) > capacity) return false;
+  erase(key);
+  values_.emplace(key, value);
+  used_ += cost(key, value);
+  announce(key);
+  return true;
+}
+
+bool store::erase(const std::string& key) {
+  const auto entry = values_.extract(key);
+  if (entry) used_ -= cost(key, entry.mapped());
+  return !entry.empty();
+}
+
+bool store::push(const std::string& key, const std::string& value) {
+  if (used_ + cost(key, value) > capacity) return false;
+  queues_[key].push_back(value);
+  used_ += cost(key, value);
+  announce(key);
+  return true;
+}
+
+void store::announce(const std::string& key) {
+  for (session* s : sessions_) s->notice_change(key);
+}
+
+store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
+                        std::string own_address)
+    : store_(std::move(shared)), reply_(std::move(reply)), own_address_(std::move(own_address)) {
+  store_->sessions_.insert(this);
+}
+
+store::session::~session() { store_->sessions_.erase(this); }
+
+template <class T>
+void store::session::answer(const T& value) {
+  reply_(core::encoder().put(value).bytes());
+}
+
+bool store::session::execute(const store_request& request) {
+  const std::vector<std::string>& args = request.strings;
+  store& s = *store_;
+  switch (request.what) {
+    case query::validate:
+      return false;
+    case query::set:
+    case query::multi_set:
+      for (std::size_t i = 0; i < args.size(); i += 2) {
+        if (!s.set(args[i], args[i + 1])) return false;
+      }
+      return true;
+    case query::compare_set:
+      return compare_set(args[0], args[1], args[2]);
+    case query::get:
+    case query::multi_get:
+      return get(args);
+    case query::add:
+      return add(args[0], request.number);
+    case query::barrier:
+      return arrive(args[0], request.number);
+    case query::append:
+      return s.set(args[0], std::string(s.value_of(args[0])) + args[1]);
+    case query::queue_push:
+      return s.push(args[0], args[1]);
+    case query::check:
+      check(args);
+      break;
+    case query::wait:
+      wait(args);
+      break;
+    case query::cancel_wait:
+      awaited_.clear();
+      answer(wait_cancelled);
+      break;
+    case query::count_keys:
+      answer(std::ssize(s.values_));
+      break;
+    case query::delete_key:
+      answer(std::int64_t{s.erase(args[0]) ? 1 : 0});
+      break;
+    case query::ping:
+      answer(static_cast<std::uint32_t>(request.number));
+      break;
+    case query::queue_pop:
+      pop(args[0]);
+      break;
+    case query::queue_length:
+      answer(s.queues_.contains(args[0]) ? std::ssize(s.queues_[args[0]]) : 0);
+      break;
+    case query::list_keys:
+      list_keys();
+      break;
+  }
+  return true;
+}
+
+bool store::session::add(const std::string& key, std::int64_t amount) {
+  const auto total = store_->add(key, amount);
+  if (total) answer(*total);
+  return total.has_value();
+}
+
+bool store::session::arrive(const std::string& key, std::int64_t parties) {
+  awaited_ = {key};
+  parties_ = parties;
+  return store_->add(key, 1).has_value();
+}
+
+bool store::session::compare_set(const std::string& key, const std::string& expected,
+                                 const std::string& desired) {
+  if (store_->value_of(key) == expected && !store_->set(key, desired)) return false;
+  answer(store_->values_.contains(key) ? store_->value_of(key) : expected);
+  return true;
+}
+
+bool store::session::get(const std::vector<std::string>& keys) {
+  std::size_t bytes = 0;
+  for (const std::string& key : keys) bytes += store_->value_of(key).size();
+  if (bytes > max_request_bytes) return false;
+  for (const std::string& key : keys)
+    answer(key == address_key ? std::string_view(own_address_) : store_->value_of(key));
+  return true;
+}
+
+void store::session::check(const std::vector<std::string>& keys) {
+  if (keys.size() == 1 && keys[0] == probe_key) return answer(store_kind::open);
+  const bool all =
+      std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
+  answer(static_cast<std::uint8_t>(all ? 0 : 1));
+}
+
+void store::session::wait(const std::vector<std::string>& keys) {
+  awaited_.clear();
+  parties_.reset();
+  for (const std::string& key : keys) {
+    if (!store_->contains(key)) awaited_.insert(key);
+  }
+  if (awaited_.empty()) answer(wait_ended);
+}
+
+void store::session::notice_change(const std::string& key) {
+  if (!awaited_.contains(key) || (parties_ && store_->number_of(key) < parties_)) return;
+  awaited_.erase(key);
+  if (awaited_.empty()) answer(wait_ended);
+}
+
+void store::session::pop(const std::string& key) {
+  const auto found = store_->queues_.find(key);
+  if (found == store_->queues_.end()) return answer(std::int64_t{0});
+  std::deque<std::string>& queue = found->second;
+  answer(std::ssize(queue));
+  answer(queue.front());
+  store_->used_ -= cost(key, queue.front());
+  queue.pop_front();
+  if (queue.empty()) store_->queues_.erase(found);
+}
+
+void store::session::list_keys() {
+  answer(std::ssize(store_->values_));
+  for (const auto& entry : store_->values_) answer(entry.first);
+}
+
+}  // namespace convene::bootstrap

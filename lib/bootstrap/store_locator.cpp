@@ -1,0 +1,210 @@
+#include "bootstrap/store_locator.hpp"
+
+#include <algorithm>
+
+#include "bootstrap/job_socket.hpp"
+#include "core/tcp_state.hpp"
+
+namespace convene::bootstrap {
+namespace {
+
+// Whoever has the port may be another group's store that is just closing, or is slow to answer.
+constexpr std::chrono::seconds taken_port_timeout(1);
+constexpr std::chrono::seconds silent_port_timeout(5);
+constexpr std::chrono::milliseconds far_store_timeout(500);
+constexpr std::chrono::seconds store_probe_interval(2);
+constexpr int store_probes = 5;
+
+/// One of our stores does not answer while its rank computes, and is waited for.
+asio::awaitable<void> outwait_silence(std::uint16_t port) {
+  do {
+    co_await core::sleep_for(silent_port_timeout);
+  } while (has_store_marker(port));
+}
+
+asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
+                                 std::optional<store_client>& store, std::exception_ptr& thrown) {
+  try {
+    store.emplace(co_await std::move(opening));
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::operation_aborted) thrown = std::current_exception();
+  }
+}
+
+}  // namespace
+
+std::string reason_to_retry(const std::system_error& e) {
+  if (!core::is_from_system(e) || core::system_failure({}, e.code()) == errc::limit_exceeded) throw;
+  return e.code().message();
+}
+
+store_locator::store_locator(core::scope& tasks, const settings& opts, bool is_rank_0,
+                             core::logger log)
+    : tasks_(tasks),
+      settings_(opts),
+      is_rank_0_(is_rank_0),
+      log_(std::move(log)),
+      resolver_(opts.host, opts.port) {}
+
+asio::awaitable<store_client> store_locator::reach() {
+  if (!settings_.job_socket.empty()) co_return co_await reach_job_store();
+  delay_ = std::exchange(has_tried_, true) ? "" : "the name is still being looked up";
+  endpoints found = co_await resolver_.resolve();
+  delay_ = {};
+  classify(found);
+  const bool is_taken = is_rank_0_ && !settings_.external_store && !server_ && !serve(found);
+  const bool is_far = !settings_.external_store && !leads_here_;
+  // A Service need not lead back to the pod that calls it, and hides who has called.
+  const bool is_local = is_rank_0_ || (settings_.is_private() && settings_.on_one_host);
+  if (is_far && is_local)
+    found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), settings_.port));
+  if (is_taken) co_return co_await open_taken_port(found);
+  if (is_far && !is_local && settings_.is_private()) co_return co_await open_far_store(found);
+  co_return co_await open_any(found);
+}
+
+/// Rank 0 will refuse this rank, which is on another host. Calling anyway lets it say so too.
+asio::awaitable<store_client> store_locator::open_far_store(const endpoints& candidates) {
+  far_since_ = std::min(far_since_, core::clock::now());
+  std::optional<store_client> store;
+  std::exception_ptr thrown;
+  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+                          core::sleep_for(far_store_timeout));
+  if (store) co_return std::move(*store);
+  if (thrown && core::clock::now() < far_since_ + far_store_timeout) std::rethrow_exception(thrown);
+  throw exception(
+      core::refusal_without_secret(fmt::format("{} is another host, which", settings_.host)));
+}
+
+void store_locator::classify(const endpoints& found) {
+  const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
+  leads_here_ = own != found.end();
+
+  if (!leads_here_) {
+    is_ambiguous_ = false;
+  } else if (is_loopback(own->address())) {
+    // Without a secret, listening further would let in either nobody more, or anybody.
+    is_ambiguous_ = !settings_.on_one_host && !settings_.secret.empty();
+  } else {
+    is_ambiguous_ = own->address().is_unspecified() ||
+                    std::ranges::any_of(found, [own](const auto& e) { return e != *own; });
+  }
+}
+
+/// Returns false if the port is taken: perhaps by a launcher's store or another group's, which will
+/// do.
+bool store_locator::serve(const endpoints& found) {
+  const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
+  const core::tcp::endpoint endpoint = own == found.end() || is_ambiguous_
+                                           ? core::tcp::endpoint(any_address(), settings_.port)
+                                           : *own;
+  // The marker comes first, since this process may be stopped as soon as the port listens.
+  core::descriptor marker = make_store_marker(settings_.port);
+  try {
+    server_.emplace(tasks_, core::listen(endpoint), settings_, log_);
+  } catch (const std::system_error& e) {
+    if (e.code() == asio::error::address_in_use) return false;
+    core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
+                settings_.host, settings_.port, reason_to_retry(e));
+  }
+  marker_ = std::move(marker);
+  if (!marker_) tasks_.spawn(retry_marker());
+  note_listener(endpoint.address());
+  return true;
+}
+
+/// The marker was held by a rank 0 that has lost the race for the port, or has just closed it.
+asio::awaitable<void> store_locator::retry_marker() {
+  core::backoff pause;
+  while (!(marker_ = make_store_marker(settings_.port))) co_await pause.wait();
+}
+
+asio::awaitable<store_client> store_locator::open_any(const endpoints& candidates) {
+  const std::string whom = fmt::format("the store at {} port {}", settings_.host, settings_.port);
+  for (std::size_t i = 0;; ++i) {
+    try {
+      core::stream_socket socket = co_await core::connect(candidates.at(i), connect_timeout);
+      // A wait for the key is silent, and would outlast a restart of the store's host.
+      core::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
+      store_client store(std::move(socket));
+      delay_ = "what listens there does not answer as a store";
+      co_await store.open(settings_.secret, settings_.external_store, whom);
+      delay_ = {};
+      co_return store;
+    } catch (const std::system_error& e) {
+      delay_ = {};
+      if (i + 1 == candidates.size() || !core::is_from_system(e)) throw;
+    }
+  }
+}
+
+asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& candidates) {
+  std::optional<store_client> store;
+  std::exception_ptr thrown;
+  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+                          outwait_silence(settings_.port));
+  if (store) {
+    taken_since_ = core::never;
+    co_return std::move(*store);
+  }
+  if (!thrown) raise_taken("it is silent");
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& e) {
+    const std::string reason = reason_to_retry(e);
+    taken_since_ = std::min(taken_since_, core::clock::now());
+    if (core::clock::now() - taken_since_ >= taken_port_timeout) raise_taken(reason);
+    throw;
+  }
+}
+
+void store_locator::raise_taken(std::string_view finding) const {
+  core::raise(
+      errc::invalid_argument,
+      "port {} (MASTER_PORT) is taken on rank 0's host, by something that is no store ({}); "
+      "choose another",
+      settings_.port, finding);
+}
+
+asio::awaitable<store_client> store_locator::reach_job_store() {
+  const core::stream_endpoint endpoint = job_socket(settings_.job_socket);
+  try {
+    if (is_rank_0_ && !server_) server_.emplace(tasks_, core::listen(endpoint), settings_, log_);
+  } catch (const std::system_error& e) {
+    if (e.code() != asio::error::address_in_use) throw;  // Another of the job's groups serves it.
+  }
+  leads_here_ = true;
+  core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
+  if (!leads_to_this_user(socket)) {
+    core::raise(errc::unauthorized,
+                "another user holds the socket at which this job would meet; set MASTER_PORT to a "
+                "free port, and CONVENE_SECRET");
+  }
+  store_client store(std::move(socket));
+  co_await store.open(settings_.secret, false, "this job's store");
+  co_return store;
+}
+
+asio::ip::address store_locator::listening_address(store_client& store) {
+  asio::ip::address address = asio::ip::address_v4::loopback();
+  if (settings_.job_socket.empty()) address = store.local_address();
+  if (!settings_.network_interface.empty()) {
+    address = interface_address(settings_.network_interface, address.is_v6());
+  } else if (leads_here_ ? is_ambiguous_ && is_own(store.remote_address()) : is_loopback(address)) {
+    address = any_address();
+  }
+  note_listener(address);
+  return address;
+}
+
+void store_locator::note_listener(const asio::ip::address& address) {
+  if (settings_.security != security_kind::none || is_loopback(address) ||
+      std::exchange(warned_, true)) {
+    return;
+  }
+  log_(log_level::warning,
+       "listening on {} with CONVENE_SECURITY=none, so anyone who can reach it can join the group",
+       address.to_string());
+}
+
+}  // namespace convene::bootstrap

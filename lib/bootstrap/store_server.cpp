@@ -1,0 +1,112 @@
+#include "bootstrap/store_server.hpp"
+
+#include "bootstrap/job_socket.hpp"
+#include "core/codec.hpp"
+
+namespace convene::bootstrap {
+namespace {
+
+std::string own_address(core::stream_socket& socket) {
+  if (socket.local_endpoint().protocol().family() == AF_UNIX) return {};
+  return core::local_endpoint(socket.native_handle()).address().to_string();
+}
+
+class connection {
+ public:
+  connection(core::stream_socket socket, std::shared_ptr<store> shared)
+      : socket_(std::move(socket)),
+        changed_(socket_.get_executor()),
+        session_(
+            std::move(shared),
+            [this](std::string_view reply) {
+              output_ += reply;
+              changed_.notify();
+            },
+            own_address(socket_)) {}
+
+  /// Whatever ends a connection concerns only that client.
+  asio::awaitable<void> serve() {
+    core::scope tasks(socket_.get_executor());
+    tasks.spawn(read_requests(tasks));
+    tasks.spawn(write_replies());
+    co_await tasks.join();
+    shutdown(socket_.native_handle(), SHUT_RDWR);  // A forked child may hold it too.
+  }
+
+ private:
+  asio::awaitable<void> read_requests(core::scope& tasks) {
+    request_parser parser;
+    std::string bytes(std::size_t{16} << 10, '\0');
+    while (true) {
+      const request_parser::status status = parser.next();
+      if (status == request_parser::status::incomplete) {
+        const std::size_t size = co_await socket_.async_read_some(asio::buffer(bytes));
+        parser.feed({bytes.data(), size});
+      } else if (status == request_parser::status::malformed ||
+                 !session_.execute(parser.request())) {
+        break;
+      }
+      // A client that does not read its replies is not served further.
+      while (writing_ || !output_.empty()) co_await changed_.wait();
+    }
+    tasks.end();
+  }
+
+  asio::awaitable<void> write_replies() {
+    while (true) {
+      while (output_.empty()) co_await changed_.wait();
+      const std::string bytes = std::exchange(output_, {});
+      writing_ = true;
+      co_await core::write_all(socket_, bytes);
+      writing_ = false;
+      changed_.notify();
+    }
+  }
+
+  core::stream_socket socket_;
+  core::notifier changed_;
+  std::string output_;
+  bool writing_ = false;
+  store::session session_;
+};
+
+/// Reads exactly `bytes`, and throws at the first that differs.
+asio::awaitable<void> expect(core::stream_socket& socket, std::string bytes) {
+  std::string input(bytes.size(), '\0');
+  while (!bytes.empty()) {
+    const std::size_t size = co_await socket.async_read_some(asio::buffer(input, bytes.size()));
+    if (bytes.compare(0, size, input, 0, size) != 0) core::raise_protocol_error();
+    bytes.erase(0, size);
+  }
+}
+
+}  // namespace
+
+store_server::store_server(core::scope& tasks, core::descriptor listener, const settings& opts,
+                           const core::logger& log)
+    : credentials_{opts.secret, std::string(store_audience)},
+      is_private_(opts.is_private()),
+      refusals_(log),
+      acceptor_(tasks, std::move(listener), log) {
+  acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
+}
+
+asio::awaitable<void> store_server::answer(core::acceptor::pending_connection& pending) {
+  co_await expect(pending.socket(), validation());
+  if (is_private_ && !leads_to_this_user(pending.socket())) {
+    co_await expect(pending.socket(), probe());
+    core::write_now(pending.socket(), core::encoder().put(store_kind::refused).bytes());
+    refusals_.note(pending.socket());
+    co_return;
+  }
+  if (!credentials_.secret.empty()) {
+    co_await expect(pending.socket(), probe());
+    pending.note_greeting();
+    core::write_now(pending.socket(), core::encoder().put(store_kind::guarded).bytes());
+    co_await pending.challenge(credentials_);
+  }
+  connection client(pending.admit(), store_);
+  co_await client.serve();
+}
+
+}  // namespace convene::bootstrap

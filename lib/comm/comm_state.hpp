@@ -1,0 +1,106 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "backend/dispatcher.hpp"
+#include "cpu/algorithm.hpp"
+#include "mesh/context.hpp"
+
+namespace convene::comm {
+
+struct op_state;
+struct in_comm;
+struct in_family;
+
+/// How far a group has got with NCCL.
+struct gpu_setup {
+  static constexpr int steps = 3;
+
+  std::array<std::byte, backends::preparation::group_key_bytes> key{};
+  int steps_done = 0;
+  error failure;
+  mesh::list<op_state, in_comm> held;
+};
+
+/// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
+class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_sweep> {
+ public:
+  comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
+             std::uint64_t identity) noexcept
+      : ranks(std::move(members)), facts(std::move(known)), id(identity) {}
+
+  /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
+  comm_state(std::shared_ptr<comm_state> of, std::uint64_t which);
+
+  /// The lane of one of `of`'s errands.
+  explicit comm_state(std::shared_ptr<comm_state> of) noexcept
+      : ranks(of->ranks),
+        facts(of->facts),
+        parent(std::move(of)),
+        id(parent->id),
+        depth_(parent->depth_ + 1) {}
+
+  /// From any thread: what the communicator's object stores share, which is always the same `T`.
+  template <class T>
+  std::shared_ptr<T> share_store() {
+    const std::lock_guard lock(mutex_);
+    auto found = std::static_pointer_cast<T>(store_.lock());
+    if (!found) store_ = found = std::make_shared<T>();
+    return found;
+  }
+
+  /// From any thread: lets the parent's `lane` take this one's number again.
+  void give_back_id() noexcept;
+
+  /// How many lanes deep it is.
+  int depth() const noexcept { return depth_; }
+
+  /// The group that it is, or is a lane of.
+  const comm_state& root() const noexcept { return parent ? parent->root() : *this; }
+
+  error has_been_closed() const {
+    return error(errc::closed, "the communicator has been closed", {ranks->rank()});
+  }
+
+  const std::shared_ptr<const mesh::group> ranks;
+  const cpu::group_facts facts;
+  const std::shared_ptr<comm_state> parent;  ///< Only a lane has one.
+  const std::uint64_t number = 0;            ///< What a lane was opened with.
+  const std::uint64_t id;
+  std::atomic<bool> gpus_ready{false};  ///< Its `setup` has succeeded.
+
+  // The rest of what is public is guarded by the engine's lock.
+
+  mesh::context* ctx = nullptr;  ///< Null once it has left.
+  bool closing = false;          ///< It takes no more operations, and leaves when they have ended.
+  std::size_t operations = 0;    ///< The jobs other than `close`, `failed` and `serve`.
+  std::size_t running = 0;       ///< The collectives that have been admitted.
+  std::uint64_t loopbacks = 0;   ///< How many lines its errands have dialled to themselves.
+  std::unique_ptr<backends::group_handle> backend_group;  ///< A group's, if there is a backend.
+  std::unique_ptr<gpu_setup> setup;                       ///< A group's, if there is a GPU.
+  mesh::list<op_state, in_comm> unadmitted;
+  mesh::list<op_state, in_comm> watchers;
+  mesh::list<op_state, in_comm> closers;
+
+  /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have
+  /// left. This keeps it alive meanwhile.
+  std::shared_ptr<comm_state> self;
+  core::sweep_list<comm_state, in_family> lanes;
+
+  // What a sweep of its lanes passes on to them.
+  bool closes_lanes = false;
+  error aborted;  ///< Only once it has left; until then the mesh passes an abort on.
+
+ private:
+  const int depth_ = 0;
+  bool holds_id_ = false;  // Guarded by the parent's mutex.
+  std::mutex mutex_;
+  std::set<std::uint64_t> held_ids_;
+  std::weak_ptr<void> store_;
+};
+
+}  // namespace convene::comm

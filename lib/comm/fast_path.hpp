@@ -1,0 +1,50 @@
+#pragma once
+
+// A shortcut does an errand's work without one, when nothing is in the way. It is a function of the
+// `mesh::node`, and runs under the engine's lock.
+
+#include <utility>
+
+#include "comm/composed_op.hpp"
+
+namespace convene::comm {
+
+enum class fast_result {
+  done,
+  needs_frames,  ///< It may be tried again when some have come, or the errand may begin.
+  needs_slow_path,
+};
+
+struct no_fast_path {
+  fast_result operator()(mesh::protocol& /*protocol*/) const noexcept {
+    return fast_result::needs_slow_path;
+  }
+};
+
+/// An errand that has yet to begin, since its shortcut `needs_frames`.
+class fast_path_op {
+ public:
+  virtual fast_result retry(mesh::protocol& protocol) = 0;
+  virtual composed_op::task operator()(composed_op& op) = 0;
+  virtual void destroy(core::pool& source) noexcept = 0;
+
+ protected:
+  ~fast_path_op() = default;
+};
+
+template <class Make, class FastPath>
+class fast_path_op_of final : public fast_path_op {
+ public:
+  fast_path_op_of(Make&& make, const FastPath& fast_path) noexcept
+      : make_(std::move(make)), fast_path_(fast_path) {}
+
+  fast_result retry(mesh::protocol& protocol) override { return fast_path_(protocol); }
+  composed_op::task operator()(composed_op& op) override { return make_(op); }
+  void destroy(core::pool& source) noexcept override { source.destroy(*this); }
+
+ private:
+  Make make_;
+  FastPath fast_path_;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <asio/posix/stream_descriptor.hpp>
+
+#include "core/fork.hpp"
+#include "core/log.hpp"
+#include "core/net.hpp"
+#include "core/scope.hpp"
+
+namespace convene::core {
+
+/// A listener that strays cannot wear out.
+///
+/// It holds only a few connections that have yet to show that they belong; the rest wait in the
+/// kernel. To make room it drops those that have said nothing, and those that have had ample time
+/// to finish. So callers try again when they are dropped.
+class acceptor {
+  struct pending_set;
+
+ public:
+  /// A connection, which may be dropped until it is admitted.
+  class pending_connection {
+   public:
+    pending_connection(std::shared_ptr<pending_set> room, stream_socket socket, time_point due);
+    pending_connection(const pending_connection&) = delete;
+    pending_connection& operator=(const pending_connection&) = delete;
+    ~pending_connection() { leave_pending(); }
+
+    stream_socket& socket() noexcept { return socket_; }
+
+    /// Says that its first message made sense.
+    void note_greeting() noexcept;
+
+    /// Takes the listener's part in a `handshake`, and throws unless the caller proves itself.
+    asio::awaitable<handshake> challenge(const credentials& own);
+
+    stream_socket admit();
+
+   private:
+    friend class acceptor;
+
+    void leave_pending() noexcept;
+
+    std::shared_ptr<pending_set> pending_;
+    stream_socket socket_;
+    time_point due_;  // For its next message.
+    bool dropped_ = false;
+  };
+
+  /// Serves one connection. A `std::system_error` from it drops only that connection, unless it is
+  /// `limit_exceeded`: this process has run out of something.
+  using handler = std::function<asio::awaitable<void>(pending_connection&)>;
+
+  /// `listener` is from `listen`. Its tasks run in `tasks`.
+  acceptor(scope& tasks, descriptor listener, logger log);
+  acceptor(const acceptor&) = delete;
+  acceptor& operator=(const acceptor&) = delete;
+  ~acceptor();
+
+  /// Starts accepting.
+  void open(handler serve);
+
+ private:
+  asio::awaitable<void> accept_loop();
+  asio::awaitable<void> run_handler(std::unique_ptr<pending_connection> connection);
+  asio::awaitable<void> sweep();
+  void receive(descriptor socket, int family);
+  void drop_overdue(std::chrono::seconds leeway) noexcept;
+
+  scope& tasks_;
+  const process_stamp maker_;
+  const logger log_;
+  const std::size_t capacity_;
+  asio::posix::stream_descriptor listener_;
+  handler serve_;
+  std::shared_ptr<pending_set> pending_;  // When the io_context is destroyed, visitors may go last.
+};
+
+}  // namespace convene::core

@@ -1,0 +1,214 @@
+#include "core/keepalives.hpp"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/select.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace convene::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A lifeline's end can overtake data that the peer's kernel is still sending. This outlasts a
+// retransmission, and keeps the promise that a dead process is noticed within a second.
+constexpr auto quiet_period = 500ms;
+constexpr auto look_interval = 25ms;
+constexpr int probe_intervals = 8;
+constexpr int most_probes = 127;  // The kernel's limit.
+constexpr int audits_per_check = 32;
+// After the whole machine has been paused, a probe needs a moment to be answered.
+constexpr auto second_look = 200ms;
+
+constexpr keepalives::key timer_key = ~keepalives::key{0};
+
+/// How long a peer may be silent; 0 for no limit.
+std::chrono::milliseconds timeout_for(std::chrono::nanoseconds liveness) noexcept {
+  if (liveness == std::chrono::nanoseconds::max()) return 0s;
+  constexpr auto longest_interval = 32767s;  // The kernel's limit.
+  // The kernel's timers may be late by an eighth. It needs a second to probe and one to give up.
+  return std::clamp<std::chrono::milliseconds>(
+      std::chrono::floor<std::chrono::milliseconds>(liveness / 8 * 7), 2s,
+      probe_intervals * longest_interval);
+}
+
+/// A dying process releases its descriptors from the highest down, and one of a GPU can take
+/// seconds. From above the rest, a lifeline ends before its guarded socket does, so that a pause
+/// between the two cannot look like a failed link.
+descriptor move_up(descriptor connection) noexcept {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const auto floor = static_cast<int>(std::min<rlim_t>(limit.rlim_cur / 2, FD_SETSIZE));
+  descriptor moved(fcntl(connection.get(), F_DUPFD_CLOEXEC, floor));
+  return std::move(moved ? moved : connection);
+}
+
+/// The kernel gives an orderly end even if a reset has followed it, and an error only once.
+disconnection read_end(int socket) noexcept {
+  char last_byte = 0;
+  const ssize_t size = recv(socket, &last_byte, 1, MSG_DONTWAIT);
+  if (size >= 0) return size == 0 ? process_ended : links_closed;
+  return errno == ECONNRESET ? connection_reset : host_silent;
+}
+
+void watch(const descriptor& set, int fd, std::uint32_t events, keepalives::key id) {
+  epoll_event event{.events = events, .data = {.u64 = id}};
+  if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &event) != 0) raise_errno("cannot watch a lifeline");
+}
+
+}  // namespace
+
+keepalives::keepalives(std::chrono::nanoseconds liveness)
+    : timeout_(timeout_for(liveness)),
+      probe_interval_(
+          std::max(std::chrono::floor<std::chrono::seconds>(timeout_ / probe_intervals), 1s)),
+      events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
+      timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "cannot create a timer") {
+  watch(events_, timer_.get(), EPOLLIN | EPOLLET, timer_key);
+  if (timeout_ > 0s) next_audit_ = clock::now() + timeout_ / 2;
+  set_timer();
+}
+
+keepalives::~keepalives() {
+  const char last_byte = 0;
+  for (const auto& [id, kept] : entries_)
+    send(kept.socket.get(), &last_byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void keepalives::add(key id, descriptor connection) {
+  if (id == timer_key || entries_.contains(id)) return;
+  const entry& l = entries_.try_emplace(id, move_up(std::move(connection))).first->second;
+  if (timeout_ > 0s) {
+    // Where `audit` can judge, the kernel only probes.
+    const bool audited = inspector_.silence_of(l.name).has_value();
+    keep_alive(l.socket.get(), probe_interval_,
+               audited ? most_probes : static_cast<int>(timeout_ / probe_interval_) - 1);
+  }
+  watch(events_, l.socket.get(), EPOLLRDHUP | EPOLLONESHOT, id);
+}
+
+bool keepalives::guard(key id, int socket) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || found->second.guarded >= 0) return false;
+  found->second.guarded = socket;
+  return true;
+}
+
+void keepalives::drop(key id) noexcept {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  const int socket = found->second.socket.get();
+  const linger resets{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket, SOL_SOCKET, SO_LINGER, &resets, sizeof resets);
+  epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket, nullptr);  // A child may hold it until its exec.
+  entries_.erase(found);
+  std::erase(draining_, id);
+}
+
+void keepalives::await_outcome(key id) {
+  if (!entries_.at(id).outcome) draining_.push_back(id);
+  set_timer();
+}
+
+std::optional<disconnection> keepalives::outcome(key id) const noexcept {
+  const auto found = entries_.find(id);
+  return found != entries_.end() ? found->second.outcome : std::nullopt;
+}
+
+void keepalives::check() {
+  std::array<epoll_event, 64> ready;
+  const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
+  if (count <= 0) return;
+  for (const epoll_event& event : std::span(ready).first(static_cast<std::size_t>(count))) {
+    const key id = event.data.u64;  // The struct is packed, so no reference may point into it.
+    if (entries_.contains(id)) on_break(id, read_end(entries_.at(id).socket.get()));
+  }
+  std::erase_if(draining_, [this](key id) {
+    entry& l = entries_.at(id);
+    if (!l.is_shut_down && has_gone_quiet(l)) shut_down(l);
+    return l.is_shut_down;
+  });
+  audit();
+  set_timer();
+}
+
+void keepalives::set_timer() noexcept {
+  const time_point now = clock::now();
+  time_point due = unaudited_.empty() ? next_audit_ : now;
+  if (!draining_.empty()) due = std::min(due, now + look_interval);
+  if (due == never) return;
+  const std::chrono::nanoseconds delay = std::max<std::chrono::nanoseconds>(due - now, 1ms);
+  const itimerspec once{.it_interval = {}, .it_value = {delay / 1s, (delay % 1s).count()}};
+  timerfd_settime(timer_.get(), 0, &once, nullptr);
+}
+
+/// Twice in each `patience_`, looks at when the peers were last heard from. Keepalive is a poor
+/// judge: it gives up when the job's own traffic crowds out its probes, and never behind a stuck
+/// queue, since it does not count a probe that this host drops.
+void keepalives::audit() {
+  const time_point now = clock::now();
+  if (unaudited_.empty() && now >= next_audit_) {
+    next_audit_ = now + timeout_;
+    for (const auto& [id, kept] : entries_) unaudited_.push_back(id);
+  }
+  for (int count = 0; count < audits_per_check && !unaudited_.empty(); ++count) {
+    const auto found = entries_.find(unaudited_.back());
+    unaudited_.pop_back();
+    if (found != entries_.end() && !found->second.outcome) audit(found->first, found->second, now);
+  }
+}
+
+void keepalives::audit(key id, entry& l, time_point now) {
+  auto silence = inspector_.silence_of(l.name).value_or(0ms);
+  if (l.guarded >= 0) silence = std::min(silence, traffic_of(l.guarded).silence);
+  // A healthy lifeline is silent between its probes.
+  const std::chrono::milliseconds stall = (timeout_ + probe_interval_) / 2;
+  if (silence >= stall && !std::exchange(l.is_stalled, true)) stalled_.push_back(id);
+  if (silence < timeout_) {
+    l.overdue_since = never;
+    next_audit_ = std::min(next_audit_, now + (silence < stall ? stall : timeout_) - silence);
+  } else if (now >= after(l.overdue_since, second_look)) {
+    on_break(id, host_silent);
+  } else {
+    l.overdue_since = std::min(l.overdue_since, now);
+    next_audit_ = std::min(next_audit_, l.overdue_since + second_look);
+  }
+}
+
+void keepalives::on_break(key id, const disconnection& cause) {
+  entry& l = entries_.at(id);
+  if (l.guarded < 0) return drop(id);
+  if (l.outcome) return;
+  l.outcome = cause;
+  // Unread input may be holding up more.
+  if (!cause.peer_is_gone && !has_input(l.guarded)) return shut_down(l);
+  draining_.push_back(id);
+}
+
+/// Only time with an empty buffer counts: a full one keeps the peer's kernel from sending.
+bool keepalives::has_gone_quiet(entry& l) {
+  const tcp_traffic traffic = traffic_of(l.guarded);
+  const time_point now = clock::now();
+  const bool arrived = traffic.bytes_received != l.received;
+  l.received = traffic.bytes_received;
+  if (has_input(l.guarded)) {
+    l.quiet_since = never;
+  } else if (arrived || l.quiet_since == never) {
+    l.quiet_since = now;
+  }
+  return now >= after(l.quiet_since, quiet_period + 2 * traffic.round_trip);
+}
+
+void keepalives::shut_down(entry& l) noexcept {
+  shutdown(l.guarded, SHUT_RDWR);
+  l.is_shut_down = true;
+  if (!l.outcome) l.outcome = connection_reset;  // The socket has ended alone.
+}
+
+}  // namespace convene::core

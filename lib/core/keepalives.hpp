@@ -1,0 +1,98 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "core/clock.hpp"
+#include "core/descriptor.hpp"
+#include "core/disconnection.hpp"
+#include "core/fork.hpp"
+#include "core/tcp_state.hpp"
+
+namespace convene::core {
+
+/// Ends TCP connections whose far end is gone, but which would never end by themselves: because a
+/// forked child holds the socket, or because the host is silent.
+///
+/// Each has a lifeline, a second connection that carries nothing. The kernel probes it, which it
+/// would not do while data was unacknowledged, and answers for a process that is busy or stopped.
+/// When it breaks, the guarded socket is shut down, so its reader gets what has arrived and then
+/// the end of the stream.
+///
+/// A lifeline also tells a death from a failed link. A rank that goes on always resets it, so an
+/// orderly end proves that the peer has gone for good: with a byte before it if the peer has closed
+/// all its links, and with none if its process has ended.
+class keepalives {
+ public:
+  using key = std::uint64_t;
+
+  /// A silent host is noticed within `liveness`, or about 2 s if that is longer.
+  explicit keepalives(std::chrono::nanoseconds liveness);
+
+  keepalives(keepalives&&) = default;
+  keepalives& operator=(keepalives&&) = default;
+
+  /// Tells the peers that remain that this rank has closed.
+  ~keepalives();
+
+  /// Takes a connection whose far end is being added to the peer's lifelines.
+  void add(key id, descriptor connection);
+
+  /// Ties `socket` to a lifeline, until `drop`. Returns false if there is no such lifeline.
+  bool guard(key id, int socket);
+
+  /// Resets the lifeline. Call before closing the guarded socket.
+  void drop(key id) noexcept;
+
+  /// Says that the guarded socket has ended, so that there will soon be a `verdict`.
+  void await_outcome(key id);
+
+  /// Call when `fd` is readable, or more often.
+  void check();
+  int fd() const noexcept { return events_.get(); }
+
+  /// Empty until the lifeline has broken.
+  std::optional<disconnection> outcome(key id) const noexcept;
+
+  /// Those that have been silent for over half of the time allowed, since this was last asked.
+  std::vector<key> take_stalled() noexcept { return std::exchange(stalled_, {}); }
+
+ private:
+  struct entry {
+    explicit entry(descriptor connection)
+        : name(name_of(connection.get())), socket(std::move(connection)) {}
+
+    tcp_name name;
+    close_on_fork socket;
+    int guarded = -1;
+    std::optional<disconnection> outcome;
+    bool is_stalled = false;
+    bool is_shut_down = false;
+    std::uint64_t received = 0;  // By the guarded socket, when it was last found empty.
+    time_point quiet_since = never;
+    time_point overdue_since = never;
+  };
+
+  void set_timer() noexcept;
+  void audit();
+  void audit(key id, entry& l, time_point now);
+  void on_break(key id, const disconnection& cause);
+  static bool has_gone_quiet(entry& l);
+  static void shut_down(entry& l) noexcept;
+
+  std::chrono::milliseconds timeout_;
+  std::chrono::seconds probe_interval_;
+  tcp_inspector inspector_;
+  descriptor events_;
+  descriptor timer_;
+  std::unordered_map<key, entry> entries_;
+  std::vector<key> draining_;  // It or its socket has ended, and the other has yet to.
+  std::vector<key> stalled_;
+  std::vector<key> unaudited_;
+  time_point next_audit_ = never;
+};
+
+}  // namespace convene::core

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace convene::link {
+
+/// What a rank's peers need in order to call it.
+struct peer_address {
+  std::string host;  ///< An IPv4 or IPv6 address.
+  std::uint16_t port = 0;
+  std::string socket_name;  ///< Of its abstract Unix socket; empty if it does not share memory.
+};
+
+std::string encode(const peer_address& c);
+
+/// Empty if `bytes` are malformed.
+std::optional<peer_address> parse_peer_address(std::string_view bytes);
+
+}  // namespace convene::link

@@ -1,0 +1,60 @@
+#include "link/process_memory.hpp"
+
+#include <sys/uio.h>
+
+#include <bit>
+
+#include "core/random.hpp"
+
+namespace convene::link {
+namespace {
+
+// Below this, two copies through the ring cost less than the system call and the round trip.
+constexpr std::size_t smallest_read = std::size_t{32} << 10;
+
+}  // namespace
+
+process_memory::process_memory(region_table& own_table, region_table& peer_table, const arena& own,
+                               arena_window& theirs, pid_t peer)
+    : remote_memory(own_table, peer_table),
+      arena_(own),
+      window_(theirs),
+      peer_(peer),
+      canary_(core::random_value()) {
+  own_table_.canary_address = reinterpret_cast<std::uintptr_t>(&canary_);
+  own_table_.canary = canary_;
+  if (peer_ == 0) peer_table_.unreadable = true;
+}
+
+process_memory::~process_memory() {
+  for (region_table::entry& e : own_table_.entries) e.id.exchange(0, std::memory_order_acq_rel);
+}
+
+std::optional<remote_memory::place> process_memory::place_of(
+    std::span<const std::byte> data) noexcept {
+  if (data.size() < arena::smallest_block) return std::nullopt;
+  if (const auto offset = arena_.offset_of(data)) return place{*offset, true};
+  if (data.size() < smallest_read || own_table_.unreadable.load(std::memory_order_relaxed))
+    return std::nullopt;
+  return place{reinterpret_cast<std::uintptr_t>(data.data()), false};
+}
+
+/// The witness is read in the same call, in case the peer has called `exec`, or has died and left
+/// its id to another process.
+bool process_memory::read(std::uint64_t address, std::span<std::byte> to) noexcept {
+  if (peer_ == 0) return false;
+  const auto remote = [](std::uint64_t at) { return std::bit_cast<void*>(at); };
+  std::uint64_t canary = 0;
+  const std::array here{iovec{&canary, sizeof canary}, iovec{to.data(), to.size()}};
+  const std::array there{iovec{remote(peer_table_.canary_address), sizeof canary},
+                         iovec{remote(address), to.size()}};
+  const ssize_t size =
+      process_vm_readv(peer_, here.data(), here.size(), there.data(), there.size(), 0);
+  if (size < 0 || canary != peer_table_.canary) {
+    peer_table_.unreadable = true;
+    return false;
+  }
+  return static_cast<std::size_t>(size) == sizeof canary + to.size();
+}
+
+}  // namespace convene::link

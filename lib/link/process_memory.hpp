@@ -1,0 +1,37 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "link/arena.hpp"
+#include "link/arena_window.hpp"
+#include "link/remote_memory.hpp"
+
+namespace convene::link {
+
+/// Loans between two processes. What lies in the lender's arena is read in place; anything else is
+/// copied once, by `process_vm_readv`, until the kernel refuses that.
+class process_memory final : public remote_memory {
+ public:
+  /// `peer` is 0 if that process may not be read.
+  process_memory(region_table& own_table, region_table& peer_table, const arena& own,
+                 arena_window& theirs, pid_t peer);
+
+  /// Recalls the loans that stand, since their buffers may be reused next.
+  ~process_memory() override;
+
+  bool read(std::uint64_t address, std::span<std::byte> to) noexcept override;
+
+ private:
+  std::optional<place> place_of(std::span<const std::byte> data) noexcept override;
+  const std::byte* view_of(std::uint64_t offset, std::size_t size) override {
+    return window_.view(offset, size);
+  }
+  bool views_hold() const noexcept override { return window_.is_open(); }
+
+  const arena& arena_;
+  arena_window& window_;
+  const pid_t peer_;
+  const std::uint64_t canary_;
+};
+
+}  // namespace convene::link

@@ -1,0 +1,224 @@
+#include "link/wireup.hpp"
+
+#include <sys/eventfd.h>
+
+#include "core/random.hpp"
+
+namespace convene::link {
+namespace {
+
+// Longer than the kernel's own patience: the meeting's timeout is what ends a hopeless call.
+constexpr auto connect_timeout = std::chrono::hours(1);
+// A peer also stops listening when it learns of another's failure, which we are about to learn too.
+constexpr auto time_to_learn_cause = std::chrono::seconds(1);
+// Unlike over TCP, being dropped may mean that the peer does not take us for the same user.
+constexpr int shm_tries = 32;
+constexpr std::string_view shared_memory = "shared memory";
+
+/// Whether the listener hung up during the handshake, as a crowded `gate` does.
+bool was_dropped(const std::system_error& e) noexcept {
+  return e.code() == asio::error::eof || e.code() == asio::error::connection_reset ||
+         e.code() == asio::error::broken_pipe || e.code() == asio::error::not_connected;
+}
+
+}  // namespace
+
+wireup::wireup(core::scope& tasks, wireup_settings settings, core::logger log)
+    : tasks_(tasks),
+      settings_(settings),
+      log_(std::move(log)),
+      all_linked_(tasks.executor()),
+      linked_(static_cast<std::size_t>(settings_.size)),
+      remaining_(settings_.size - 1) {
+  linked_[static_cast<std::size_t>(settings_.rank)] = true;
+}
+
+std::string wireup::listen(const asio::ip::address& address) {
+  core::descriptor listener = core::listen(core::tcp::endpoint(address, 0));
+  const core::tcp::endpoint endpoint = core::local_endpoint(listener.get());
+  tcp_acceptor_.emplace(tasks_, std::move(listener), log_);
+  made_.keepalives.emplace(settings_.liveness);
+  log_(log_level::info, "listening at {}", core::to_string(endpoint));
+  peer_address self{.host = address.to_string(), .port = endpoint.port(), .socket_name = {}};
+  if (settings_.preference != link_kind::tcp) {
+    try {
+      made_.doorbell =
+          core::descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd");
+      made_.own_memory = std::make_shared<arena>();
+      std::string name =
+          fmt::format("convene-{:016x}{:016x}", core::random_value(), core::random_value());
+      shm_acceptor_.emplace(tasks_, listen_for_shm(name), log_);
+      self.socket_name = std::move(name);
+    } catch (const std::system_error& e) {
+      log_(log_level::info, "no shared memory: {}", e.what());
+    }
+  }
+  return encode(self);
+}
+
+asio::awaitable<connections> wireup::link_all(std::vector<std::string> addresses,
+                                              core::credentials credentials,
+                                              asio::ip::address store_host) {
+  credentials_ = std::move(credentials);
+  tcp_acceptor_->open(
+      [this](core::acceptor::pending_connection& pending) { return accept_from_tcp(pending); });
+  if (shm_acceptor_)
+    shm_acceptor_->open(
+        [this](core::acceptor::pending_connection& pending) { return accept_from_shm(pending); });
+  for (int peer = 0; peer < settings_.rank; ++peer) {
+    std::optional<peer_address> where =
+        parse_peer_address(addresses[static_cast<std::size_t>(peer)]);
+    if (!where) {
+      throw exception(
+          error(errc::peer_lost, fmt::format("rank {} sent a malformed address", peer), {peer}));
+    }
+    if (where->host == "::" || where->host == "0.0.0.0") where->host = store_host.to_string();
+    tasks_.spawn(connect_to(peer, std::move(*where)));
+  }
+  while (remaining_ > 0) co_await all_linked_.wait();
+  co_return std::move(made_);
+}
+
+std::vector<int> wireup::unlinked() const {
+  std::vector<int> peers;
+  for (std::size_t peer = 0; peer < linked_.size(); ++peer) {
+    if (!linked_[peer]) peers.push_back(static_cast<int>(peer));
+  }
+  return peers;
+}
+
+shm_party wireup::party() const noexcept {
+  return {.rank = settings_.rank,
+          .doorbell = made_.doorbell.get(),
+          .arena = made_.own_memory->descriptor(),
+          .capacity = segment::capacity_for(settings_.size),
+          .single_copy = settings_.single_copy};
+}
+
+core::credentials wireup::credentials_for(int listener, std::string_view kind) const {
+  core::credentials own = credentials_;
+  own.audience = fmt::format("rank {} by {}", listener, kind);
+  return own;
+}
+
+/// Whether `peer` is a rank that is still to call.
+bool wireup::awaits(std::uint64_t peer) const noexcept {
+  return std::cmp_greater(peer, settings_.rank) && peer < linked_.size() && !linked_[peer];
+}
+
+void wireup::note_link(int peer, std::string_view means) {
+  linked_[static_cast<std::size_t>(peer)] = true;
+  const bool is_fallback = means != shared_memory && settings_.preference == link_kind::shm;
+  log_(is_fallback ? log_level::warning : log_level::info, "linked to rank {} by {}", peer, means);
+  if (--remaining_ == 0) all_linked_.notify();
+}
+
+asio::awaitable<void> wireup::take_tcp(int peer, core::purpose use,
+                                       core::secure_stream connection) {
+  try {
+    if (use == core::purpose::messages && settings_.encrypts) co_await connection.negotiate();
+  } catch (const exception& e) {
+    // The other end may take the link for made, and would not call again.
+    const std::string action = fmt::format("rank {} cannot link to rank {}", settings_.rank, peer);
+    tasks_.end(core::within(action, e.error()));
+    co_return;
+  }
+  if (linked_[static_cast<std::size_t>(peer)]) co_return;
+  core::descriptor socket(connection.socket().release());
+  const auto id = static_cast<core::keepalives::key>(peer);
+  if (use == core::purpose::keepalive) {
+    made_.keepalives->drop(id);  // One from a try that the caller took to have failed.
+    made_.keepalives->add(id, std::move(socket));
+  } else if (made_.keepalives->guard(id, socket.get())) {
+    made_.tcp.push_back({peer, std::move(socket), connection.release_tls()});
+    note_link(peer, made_.tcp.back().tls ? "TCP, with TLS" : "TCP");
+  }
+}
+
+asio::awaitable<void> wireup::connect_to(int peer, peer_address where) {
+  if (shm_acceptor_ && !where.socket_name.empty()) {
+    const bool shared = co_await connect_shm(peer, where.socket_name);
+    if (shared) co_return;
+  }
+  error cause;
+  try {
+    const core::tcp::endpoint endpoint(asio::ip::make_address(where.host), where.port);
+    co_await connect_tcp(peer, endpoint, core::purpose::keepalive);
+    co_await connect_tcp(peer, endpoint, core::purpose::messages);
+    co_return;
+  } catch (const std::system_error& e) {
+    if (!core::is_from_system(e)) throw;
+    cause = core::system_failure(fmt::format("rank {} cannot reach rank {} at {} port {}",
+                                             settings_.rank, peer, where.host, where.port),
+                                 e.code());
+  }
+  if (cause == errc::limit_exceeded) throw exception(cause);
+  co_await core::sleep_for(time_to_learn_cause);
+  throw exception(error(errc::peer_lost, std::string(cause.message()), {peer}));
+}
+
+asio::awaitable<bool> wireup::connect_shm(int peer, std::string name) {
+  const core::credentials own = credentials_for(peer, shared_memory);
+  core::backoff pause;
+  for (int tries = 1; true; ++tries) {
+    try {
+      shm_connection link = co_await offer_shm(party(), own, peer, name);
+      made_.shm.push_back(std::move(link));
+      note_link(peer, shared_memory);
+      co_return true;
+    } catch (const std::system_error& e) {
+      if (tasks_.ended()) throw;
+      if (!was_dropped(e) || tries == shm_tries) {
+        log_(log_level::info, "no shared memory with rank {}: {}", peer, e.what());
+        co_return false;
+      }
+    }
+    co_await pause.wait();
+  }
+}
+
+asio::awaitable<void> wireup::connect_tcp(int peer, core::tcp::endpoint endpoint,
+                                          core::purpose use) {
+  const core::credentials own = credentials_for(peer, "TCP");
+  const core::identity self{use, static_cast<std::uint64_t>(settings_.rank)};
+  core::backoff pause;
+  while (true) {
+    try {
+      core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
+      std::string key =
+          co_await core::authenticate(socket, own, self, fmt::format("rank {}", peer));
+      core::secure_stream connection(std::move(socket), core::tls_session::role::client,
+                                     std::move(key));
+      co_await take_tcp(peer, use, std::move(connection));
+      co_return;
+    } catch (const std::system_error& e) {
+      if (!was_dropped(e)) throw;
+    }
+    co_await pause.wait();
+  }
+}
+
+asio::awaitable<void> wireup::accept_from_tcp(core::acceptor::pending_connection& pending) {
+  const core::credentials own = credentials_for(settings_.rank, "TCP");
+  const core::handshake proved = co_await pending.challenge(own);
+  const core::identity who = proved.caller();
+  if (!awaits(who.caller)) co_return;
+  core::secure_stream connection(pending.admit(), core::tls_session::role::server,
+                                 proved.session_key());
+  co_await take_tcp(static_cast<int>(who.caller), who.use, std::move(connection));
+}
+
+asio::awaitable<void> wireup::accept_from_shm(core::acceptor::pending_connection& pending) {
+  if (remaining_ == 0) co_return;  // What it would be offered has been handed on.
+  const core::credentials own = credentials_for(settings_.rank, shared_memory);
+  try {
+    shm_connection link = co_await accept_shm(party(), own, pending);
+    if (!awaits(static_cast<std::uint64_t>(link.peer))) co_return;
+    note_link(link.peer, shared_memory);
+    made_.shm.push_back(std::move(link));
+  } catch (const exception& e) {
+    log_(log_level::info, "no shared memory with a caller: {}", e.what());
+  }
+}
+
+}  // namespace convene::link

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/acceptor.hpp"
+#include "core/secure_stream.hpp"
+#include "link/peer_address.hpp"
+#include "link/shm_handshake.hpp"
+#include "link/tcp.hpp"
+
+namespace convene::link {
+
+struct connections {
+  std::vector<tcp_connection> tcp;
+  std::vector<shm_connection> shm;
+  core::descriptor doorbell;
+  std::shared_ptr<arena> own_memory;
+  std::optional<core::keepalives> keepalives;
+};
+
+struct wireup_settings {
+  int rank = 0;
+  int size = 1;
+  link_kind preference = link_kind::automatic;
+  bool encrypts = true;
+  std::chrono::nanoseconds liveness{};
+  bool single_copy = true;
+};
+
+/// Links one rank to all the others. Of each pair the higher rank calls the lower: for shared
+/// memory if both allow it, and if that fails twice over TCP, for a lifeline and then for frames.
+class wireup {
+ public:
+  /// Its tasks run in `tasks`, which they end if a peer cannot be reached.
+  wireup(core::scope& tasks, wireup_settings settings, core::logger log);
+
+  /// Starts listening, on `address` only. Returns what other ranks need in order to call.
+  std::string listen(const asio::ip::address& address);
+
+  /// `addresses` are what each rank's `listen` returned. Callers must have the `meeting`'s
+  /// credentials, whatever their audience.
+  /// An unspecified address stands for `store_host`.
+  asio::awaitable<connections> link_all(std::vector<std::string> addresses,
+                                        core::credentials credentials,
+                                        asio::ip::address store_host);
+
+  /// The peers that it has no link to yet.
+  std::vector<int> unlinked() const;
+
+ private:
+  shm_party party() const noexcept;
+  core::credentials credentials_for(int listener, std::string_view kind) const;
+  asio::awaitable<void> connect_to(int peer, peer_address where);
+  asio::awaitable<bool> connect_shm(int peer, std::string name);
+  asio::awaitable<void> connect_tcp(int peer, core::tcp::endpoint endpoint, core::purpose use);
+  asio::awaitable<void> accept_from_tcp(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> accept_from_shm(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> take_tcp(int peer, core::purpose use, core::secure_stream connection);
+  bool awaits(std::uint64_t peer) const noexcept;
+  void note_link(int peer, std::string_view means);
+
+  core::scope& tasks_;
+  const wireup_settings settings_;
+  const core::logger log_;
+  core::notifier all_linked_;
+
+  std::optional<core::acceptor> tcp_acceptor_;
+  std::optional<core::acceptor> shm_acceptor_;
+  core::credentials credentials_;
+  std::vector<bool> linked_;
+  int remaining_;
+  connections made_;
+};
+
+}  // namespace convene::link

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include <convene/error.hpp>
+
+namespace convene::mesh {
+
+/// Counts something that is kept on a peer's account, for as long as it lives.
+class quota_charge {
+ public:
+  /// About what one stands for.
+  static constexpr std::size_t bytes = 256;
+
+  quota_charge() noexcept = default;
+  quota_charge(std::size_t& account, std::size_t weight) noexcept
+      : account_(&account), weight_(weight) {
+    account += weight;
+  }
+  quota_charge(quota_charge&& other) noexcept
+      : account_(std::exchange(other.account_, nullptr)), weight_(other.weight_) {}
+  quota_charge& operator=(quota_charge other) noexcept {
+    std::swap(account_, other.account_);
+    std::swap(weight_, other.weight_);
+    return *this;
+  }
+  ~quota_charge() {
+    if (account_ != nullptr) *account_ -= weight_;
+  }
+
+  std::size_t weight_on(const std::size_t& account) const noexcept {
+    return account_ == &account ? weight_ : 0;
+  }
+
+  /// Of an entry that keeps `cause`, which may be empty.
+  static std::size_t weight_with(const error& cause) noexcept {
+    return cause ? 1 + (cause.message().size() + cause.ranks().size_bytes()) / bytes : 1;
+  }
+
+  /// Of a lane in a mesh of `size`.
+  static std::size_t weight_of_context(int size) noexcept {
+    return 2 + static_cast<std::size_t>(size) / 8;
+  }
+
+ private:
+  std::size_t* account_ = nullptr;
+  std::size_t weight_ = 0;
+};
+
+}  // namespace convene::mesh

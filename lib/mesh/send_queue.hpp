@@ -1,0 +1,105 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "mesh/operation.hpp"
+
+namespace convene::mesh {
+
+/// The frames waiting to go to one peer. Granted data goes after everything else, and the transfers
+/// that have some take turns, so a small message never waits for a large one.
+class send_queue {
+ public:
+  send_queue() = default;
+  send_queue(const send_queue&) = delete;
+  send_queue& operator=(const send_queue&) = delete;
+  ~send_queue() { clear(); }
+
+  bool empty() const noexcept { return urgent_.empty() && bulk_.empty(); }
+
+  /// If so, a new frame would be first in line.
+  bool nothing_urgent() const noexcept { return urgent_.empty(); }
+
+  void push(request& send) noexcept { urgent_.push_back(send); }
+
+  /// Queues the next `data` frame of a granted send, first in line unless it has had its turn.
+  void push_data(request& send, std::size_t max_payload) noexcept;
+
+  /// Queues a frame that the outbox owns. A `failed` that continues the one before extends it.
+  void push_control(const header& head, std::string payload = {});
+
+  /// How many notices have been queued, and how many of those are written or dropped.
+  std::uint64_t controls_queued() const noexcept { return controls_queued_; }
+  std::uint64_t controls_gone() const noexcept { return controls_gone_; }
+
+  std::uint64_t bytes_written() const noexcept { return bytes_written_; }
+
+  /// How many are waiting, with those that replace sends.
+  std::size_t controls_held() const noexcept {
+    return controls_queued_ - controls_gone_ + replacements_;
+  }
+
+  /// Whether part of the frame has been written, or it is committed.
+  bool has_begun(const outgoing& frame) const noexcept;
+
+  /// Takes the send's frame out of the queue, and puts a notice in its place.
+  void replace(request& send, const header& head, std::string payload);
+
+  /// As `link::endpoint::outgoing`.
+  std::size_t gather(std::span<link::frame> frames, std::size_t bytes) noexcept;
+
+  /// As `link::endpoint::committed`.
+  void commit(std::size_t bytes) noexcept;
+
+  /// As `link::endpoint::written`. Calls `sent(transfer&)` for each send whose frame is now out.
+  template <class Sent>
+  void consume(std::size_t bytes, Sent sent) {
+    bytes_written_ += bytes;
+    bytes += std::exchange(begun_bytes_, 0);
+    for (std::size_t i = 0; bytes > 0; ++i) {
+      outgoing& frame = *gathered_[i];
+      unlink<in_queue>(frame);
+      const std::size_t size = sizeof(header) + frame.head.length;
+      if (bytes < size) {
+        begun_bytes_ = bytes;
+        begun_frames_ = std::max<std::size_t>(begun_frames_, 1);
+        urgent_.push_front(frame);  // Nothing may come between the parts of a frame.
+        return;
+      }
+      bytes -= size;
+      if (begun_frames_ > 0) --begun_frames_;
+      if (frame.is_control) {
+        static_cast<control_frame&>(frame).counted ? ++controls_gone_ : --replacements_;
+        delete static_cast<control_frame*>(&frame);
+      } else {
+        sent(static_cast<request&>(frame));
+      }
+    }
+  }
+
+  /// Moves all the frames to `dropped`, unwritten, for `discard`.
+  void drop_into(list<outgoing, in_queue>& dropped) noexcept;
+  static void discard(outgoing& frame) noexcept;
+  void clear() noexcept;
+
+ private:
+  struct control_frame : outgoing {
+    control_frame(const header& h, std::string text, bool is_counted);
+    std::string bytes;
+    bool counted;  // One that replaces a send is out of order.
+  };
+
+  list<outgoing, in_queue> urgent_;
+  list<outgoing, in_queue> bulk_;
+  std::size_t begun_bytes_ = 0;   // Of the first urgent frame.
+  std::size_t begun_frames_ = 0;  // They are the first urgent ones.
+  std::uint64_t controls_queued_ = 0;
+  std::uint64_t controls_gone_ = 0;
+  std::uint64_t replacements_ = 0;
+  std::uint64_t bytes_written_ = 0;
+  std::array<outgoing*, 32> gathered_{};
+};
+
+}  // namespace convene::mesh

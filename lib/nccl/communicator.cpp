@@ -1,0 +1,182 @@
+#include "nccl/communicator.hpp"
+
+#include "core/failure.hpp"
+#include "core/threads.hpp"
+
+namespace convene::nccl {
+
+using namespace std::chrono_literals;
+
+void communicator::fail(const error& cause, core::time_point report_at) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = cause;
+    report_at_ = std::min(report_at_, report_at);
+  }
+  delay_exit();
+  failed_.store(true);
+  wake_lifecycle_.notify();
+  device_->wake_launch_thread.notify();
+}
+
+void communicator::fail(result code, std::string_view action) {
+  // A peer has died or aborted. The mesh will say which and why, and NCCL cannot.
+  fail(nccl->failure(code, action),
+       code == remote_error ? core::clock::now() + 1s : core::time_point());
+}
+
+error communicator::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+core::time_point communicator::report_at() const {
+  const std::lock_guard lock(mutex_);
+  return report_at_;
+}
+
+void communicator::close() {
+  delay_exit();
+  closed_.store(true);
+  device_->wake_launch_thread.notify();
+}
+
+void communicator::delay_exit() {
+  const std::lock_guard lock(mutex_);
+  const stage present = current_stage();
+  if (present != stage::created && present != stage::destroyed) exit_delay_ = core::delay_exit();
+}
+
+void communicator::load() {
+  core::run_detached("convene-nccl", [self = shared_from_this()] { self->run_lifecycle(); });
+  stage created = stage::created;
+  stage_.compare_exchange_strong(created, stage::loading);
+}
+
+void communicator::init_rank(const unique_id& chosen) {
+  id = chosen;
+  stage_.store(stage::initialising);
+  wake_lifecycle_.notify();
+}
+
+bool communicator::begin_launch(const std::function<result(handle)>& calls) {
+  const std::lock_guard lock(use_);
+  if (handle_ == nullptr || failed()) return false;
+  launching_.store(true);
+  ++launches_begun_;
+  result code = nccl->group_start();
+  if (!is_error(code)) {
+    code = calls(handle_);
+    // A group that was left open would swallow this thread's later launches.
+    if (const result ended = nccl->group_end(); !is_error(code)) code = ended;
+  }
+  if (is_error(code)) fail(code, "launching");
+  return true;
+}
+
+/// Whatever the calls returned, the kernel is on the stream only once the state says so.
+bool communicator::end_launch() {
+  const std::lock_guard lock(use_);
+  if (handle_ == nullptr) return false;
+  const result state = nccl->state_of(handle_);
+  if (state == in_progress) return false;
+  if (is_error(state)) fail(state, "launching");
+  launching_.store(false);
+  if (failed()) {
+    wake_lifecycle_.notify();
+  } else {
+    ++launches_made_;
+  }
+  return true;
+}
+
+void communicator::check_health() {
+  const std::lock_guard lock(use_);
+  if (handle_ == nullptr) return;
+  if (const result state = nccl->state_of(handle_); is_error(state)) fail(state, "NCCL reports");
+}
+
+void communicator::retire() {
+  retired_.store(true);
+  wake_lifecycle_.notify();
+}
+
+void communicator::reach(stage next) {
+  stage_.store(next);
+  device_->wake_launch_thread.notify();
+}
+
+template <class Condition>
+void communicator::sleep_until(Condition holds, core::time_point deadline) {
+  for (wake_lifecycle_.take(); !holds() && core::clock::now() < deadline; wake_lifecycle_.take())
+    wake_lifecycle_.wait(deadline);
+}
+
+void communicator::run_lifecycle() {
+  try {
+    prepare();
+    sleep_until([this] { return is_over() || current_stage() == stage::initialising; });
+    if (!is_over()) initialise();
+  } catch (...) {
+    fail(core::to_error(std::current_exception()));
+  }
+  sleep_until([this] { return is_over(); });
+  destroy_or_abort();
+  sleep_until([this] { return retired(); });
+  if (stream != nullptr) {
+    gpu->api.synchronize(stream);  // With several ranks in a process, only the last abort waits.
+    gpu->api.destroy_stream(stream);
+  }
+  const std::lock_guard lock(mutex_);
+  reach(stage::destroyed);
+  exit_delay_.reset();
+}
+
+void communicator::prepare() {
+  cuda::gpu& opened = cuda::gpu::open(settings_.device, settings_.cudart_library);
+  nccl = &api::load(settings_.nccl_library);
+  opened.adopt_thread();
+  gpu = &opened;
+  static std::once_flag once;
+  std::call_once(once, core::renew_exit_handler);
+  // CUDA takes this for its highest priority, with which a transfer need not queue behind compute.
+  constexpr int urgent = -100;
+  gpu->check(gpu->api.create_stream(&stream, cuda::non_blocking_stream, urgent),
+             "cudaStreamCreate");
+  if (const result code = rank_ == 0 ? nccl->make_id(&id) : success; is_error(code))
+    return fail(code, "ncclGetUniqueId");
+  reach(stage::loaded);
+}
+
+void communicator::initialise() {
+  init_config config;
+  result state = nccl->init(&slot_, size_, id, rank_, &config);
+  static std::once_flag once;  // NCCL has now started a CUDA runtime of its own.
+  std::call_once(once, core::renew_exit_handler);
+  handle_ = std::atomic_ref(slot_).load();
+  while (!is_error(state) && !is_over()) {
+    state = nccl->state_of(handle_);
+    if (state == success) return reach(stage::ready);
+    if (state == in_progress) wake_lifecycle_.wait(core::clock::now() + 1ms);
+    wake_lifecycle_.take();
+  }
+  if (is_error(state)) fail(state, "ncclCommInitRankConfig");
+}
+
+void communicator::destroy_or_abort() {
+  // A launch that ends gets an event, and then nothing depends on the abort returning.
+  sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
+  std::unique_lock lock(use_);
+  const handle ending = std::exchange(handle_, nullptr);
+  launching_.store(false);
+  lock.unlock();
+  if (ending == nullptr) return;
+  ++device_->teardowns;
+  device_->wake_launch_thread.notify();
+  // Destroying one that is not healthy would free nothing.
+  const bool healthy = !failed() && nccl->state_of(ending) == success;
+  healthy ? nccl->destroy(ending) : nccl->abort(ending);
+  --device_->teardowns;
+}
+
+}  // namespace convene::nccl

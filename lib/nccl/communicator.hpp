@@ -1,0 +1,138 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "cuda/gpu.hpp"
+#include "nccl/api.hpp"
+#include "nccl/settings.hpp"
+#include "nccl/wake_event.hpp"
+
+namespace convene::nccl {
+
+/// What a GPU's teams and its launcher have in common.
+struct device_state {
+  wake_event wake_launch_thread;  ///< Rung whenever a team's stage or health changes.
+
+  /// How many keepers are ending a communicator. That frees memory, which may hold the driver's
+  /// lock until the running kernels end.
+  std::atomic<int> teardowns{0};
+};
+
+/// One group's NCCL communicator and stream on this rank.
+///
+/// A thread of its own, its keeper, makes them and ends them, and sleeps in between, while the
+/// launcher uses them. Those calls can wait for other ranks without end, and a failed one spoils
+/// its thread. This way they hold up nothing else, and no abort waits for another to begin.
+class communicator : public std::enable_shared_from_this<communicator> {
+ public:
+  enum class stage {
+    created,
+    loading,  ///< Loading the libraries and, on rank 0, making the id.
+    loaded,
+    initialising,
+    ready,
+    destroyed,  ///< Nothing of it is left on the GPU.
+  };
+
+  communicator(settings chosen, const void* of, int rank, int size,
+               std::shared_ptr<device_state> shared) noexcept
+      : world(of),
+        settings_(std::move(chosen)),
+        rank_(rank),
+        size_(size),
+        device_(std::move(shared)) {}
+
+  // Any thread may call these.
+
+  /// From now on nothing of it succeeds, and it will be aborted. The first cause stands. It is to
+  /// be reported from `report_at`, or the earliest that is given later.
+  void fail(const error& cause, core::time_point report_at = {});
+  bool failed() const noexcept { return failed_.load(); }
+  error failure() const;
+  core::time_point report_at() const;
+
+  /// Its last operation has finished.
+  void close();
+  bool closed() const noexcept { return closed_.load(); }
+
+  stage current_stage() const noexcept { return stage_.load(); }
+
+  /// An aborted kernel's event fires like any other, and NCCL also aborts by itself when a launch
+  /// fails. So take a mark *after* an event has fired. The kernel ran unharmed if the team then
+  /// proves sound up to that mark.
+  std::uint64_t mark() const noexcept { return launches_begun_.load(); }
+  bool is_healthy_up_to(std::uint64_t mark) const noexcept {
+    return launches_made_.load() >= mark && !failed();
+  }
+
+  // For the launcher.
+
+  void load();
+  void init_rank(const unique_id& chosen);
+
+  /// Makes `calls` as one NCCL group. Returns false if it is too late for that.
+  bool begin_launch(const std::function<result(handle)>& calls);
+
+  /// Whether the launch has ended, well or not. Once an abort has cut it short, it never does.
+  bool end_launch();
+  bool is_launching() const noexcept { return launching_.load(); }
+
+  /// A kernel whose connection has failed goes on spinning, so its event tells nothing.
+  void check_health();
+
+  /// It will not touch the stream again.
+  void retire();
+  bool retired() const noexcept { return retired_.load(); }
+
+  const void* const world;  ///< The same for the teams of one rank of one world.
+
+  // Once it has been introduced.
+  cuda::gpu* gpu = nullptr;
+  const api* nccl = nullptr;
+  cuda_stream stream = nullptr;
+  unique_id id;
+
+ private:
+  void fail(result code, std::string_view action);
+  void delay_exit();
+
+  // The keeper's.
+  void run_lifecycle();
+  void prepare();
+  void initialise();
+  void destroy_or_abort();
+  void reach(stage next);
+  template <class Condition>
+  void sleep_until(Condition holds, core::time_point deadline = core::never);
+  bool is_over() const noexcept { return failed() || retired(); }
+
+  const settings settings_;
+  const int rank_;
+  const int size_;
+  const std::shared_ptr<device_state> device_;
+  wake_event wake_lifecycle_;
+
+  std::atomic<stage> stage_{stage::created};
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> closed_{false};
+  std::atomic<bool> retired_{false};
+
+  // NCCL allows one call at a time on a communicator. This is held for no other call, so an abort
+  // does not wait for a launcher that is stalled in CUDA behind the very kernel that it is to end.
+  std::mutex use_;
+  handle handle_ = nullptr;
+  handle slot_ = nullptr;  // NCCL writes it again, from its own thread, when it has initialised.
+  std::atomic<bool> launching_{false};
+  std::atomic<std::uint64_t> launches_begun_{0};
+  std::atomic<std::uint64_t> launches_made_{0};
+
+  mutable std::mutex mutex_;
+  error failure_;
+  core::time_point report_at_ = core::never;
+  std::shared_ptr<void> exit_delay_;  // An exit would tear CUDA down under its keeper.
+};
+
+}  // namespace convene::nccl

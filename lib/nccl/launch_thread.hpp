@@ -1,0 +1,99 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backend/shared_order.hpp"
+#include "core/spin_policy.hpp"
+#include "nccl/task.hpp"
+
+namespace convene::nccl {
+
+/// The thread that puts all of a GPU's operations on it: one at a time, in the order given, each to
+/// run after the one before. NCCL's kernels wait for each other across ranks, and any other order
+/// could deadlock. It also watches for NCCL's errors, and finishes what has failed.
+class launch_thread {
+ public:
+  /// The process's launcher for that GPU. Its thread ends after the last copy has gone.
+  static std::shared_ptr<launch_thread> share(int device);
+
+  // Any thread may call these. None waits.
+
+  std::shared_ptr<communicator> add_communicator(const settings& chosen, const void* world,
+                                                 int rank, int size);
+  void submit(std::shared_ptr<task> next);
+
+  /// Work is about to come.
+  void wake() { device_->wake_launch_thread.notify(); }
+
+  /// Whether it polls every event itself for now, since a call to CUDA might stall.
+  bool polls_for_all() const noexcept { return device_->teardowns.load() > 0; }
+
+  /// Whether what has been launched waits for the work on a user's stream. It calls CUDA.
+  bool awaits_producer();
+
+  /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::hurry`.
+  void expedite(std::shared_ptr<communicator> stuck, bool serves_world);
+
+  backends::shared_order order;
+
+ private:
+  using task_ptr = std::shared_ptr<task>;
+
+  struct blocked_thread {
+    std::shared_ptr<communicator> stuck;
+    bool serves_world;
+    core::time_point since;
+  };
+
+  // launcher.cpp: the thread, and the way to the GPU.
+  void run();
+  bool take_submissions();
+  bool begin_next();
+  void begin_setup(task& t);
+  void launch();
+  void order_input(const task& t) const;
+  bool advance_current();
+  bool advance_setup(task& t);
+  bool advance_launch(communicator& comm);
+  bool awaits_event() const;
+  bool is_full() const;
+  bool reap();
+  core::time_point next_poll(core::time_point now) const;
+
+  // recovery.cpp: what has gone wrong.
+  void check_health(core::time_point now);
+  bool retire_communicators();
+  void fail_tasks(const communicator& failed);
+  bool finish_failed(core::time_point now);
+  void abort_blockers(core::time_point now);
+
+  const std::shared_ptr<device_state> device_ = std::make_shared<device_state>();
+
+  struct submissions {
+    std::vector<std::shared_ptr<communicator>> comms;
+    std::vector<task_ptr> tasks;
+    std::vector<blocked_thread> stuck;
+    std::shared_ptr<void> exit_delay;  // Set once nobody shares it.
+  };
+  std::mutex mutex_;
+  std::weak_ptr<task> last_launched_;
+  submissions submissions_;
+
+  // The rest is the thread's own.
+  cuda::gpu* gpu_ = nullptr;
+  std::vector<std::shared_ptr<communicator>> comms_;  // Until they are retired.
+  std::deque<task_ptr> queued_;
+  std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
+  std::deque<task_ptr> launched_;
+  std::vector<task_ptr> failed_;  // Of failed teams: they have run, or never will, or are in doubt.
+  std::vector<blocked_thread> stuck_;
+  core::spin_policy spin_;
+  std::shared_ptr<void> exit_delay_;
+  core::time_point last_progress_;
+  core::time_point next_health_check_;
+};
+
+}  // namespace convene::nccl

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <convene/detail/completion.hpp>
+#include <convene/observer.hpp>
+
+#include "core/log.hpp"
+#include "observe/trace.hpp"
+
+namespace convene::observe {
+
+/// Who wants to know of a rank's operations.
+struct sinks {
+  bool empty() const noexcept {
+    return !hook && !tracing && recent == 0 && !log.writes(log_level::info);
+  }
+
+  std::shared_ptr<observer> hook;
+  std::shared_ptr<trace> tracing;
+  int row = 0;             ///< This rank's, in the trace.
+  std::size_t recent = 0;  ///< How many the flight recorder keeps.
+  core::logger log;
+};
+
+/// Tells an audience of each operation's start and end. Any thread may use it, outside the engine's
+/// lock.
+class reporter : public std::enable_shared_from_this<reporter> {
+ public:
+  explicit reporter(sinks targets) : sinks_(std::move(targets)) {}
+
+  /// Gives `call` a witness, which reports its end.
+  void start(detail::completion& call, operation_record operation);
+  void end(detail::trace_span& span);
+
+  /// Oldest first.
+  std::vector<operation_record> recent() const;
+
+ private:
+  void call_hook(void (observer::*event)(const operation_record&),
+                 const operation_record& operation) const;
+
+  const sinks sinks_;
+  std::atomic<std::uint64_t> serials_{0};
+  mutable std::mutex mutex_;
+  std::deque<operation_record> recent_;
+};
+
+}  // namespace convene::observe
+
+/// While the operation is in progress, its engine's lock guards this.
+struct convene::detail::trace_span {
+  std::shared_ptr<observe::reporter> reporter;
+  operation_record operation;
+  bool traced = false;
+};

@@ -1,0 +1,184 @@
+// Tensors travel in parcels, which every end works out alike: first the small ones, many to a
+// parcel, and then the large ones, in parts.
+
+#include "transfer/chunks.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "tensor/kernels.hpp"
+
+namespace convene::transfer {
+namespace {
+
+// Enough parcels in flight to cover a grant's round trip.
+constexpr std::size_t window = 8;
+constexpr std::size_t progress_interval = std::size_t{1} << 20;
+
+struct chunk_limits {
+  std::size_t small;         // Tensors below this size are packed,
+  std::size_t pack_bytes;    // up to this many bytes
+  std::size_t pack_tensors;  // and this many tensors.
+  std::size_t part_bytes;
+};
+
+constexpr std::size_t kib = 1024;
+constexpr chunk_limits host_chunks{32 * kib, 256 * kib, 1024, 8 * kib* kib};
+// NCCL takes a pack as one group of calls, with no copy.
+constexpr chunk_limits nccl_chunks{kib * kib, 16 * kib* kib, max_nccl_calls, 64 * kib* kib};
+// The library cannot copy the device memory of a user's backend.
+constexpr chunk_limits foreign_chunks{0, 0, 0, 64 * kib* kib};
+
+struct chunk {
+  std::span<const tensor> range;  // A pack has the small ones of these.
+  std::size_t members = 0;
+  std::size_t bytes = 0;
+  std::size_t offset = 0;  // Of a part.
+};
+
+class chunker {
+ public:
+  chunker(std::span<const tensor> tensors, const chunk_limits& rules) noexcept
+      : rules_(rules), unpacked_(tensors), uncut_(tensors) {}
+
+  bool is_small(const tensor& t) const noexcept {
+    return !t.empty() && t.size_bytes() < rules_.small;
+  }
+
+  /// It has no bytes after the last.
+  chunk next() noexcept {
+    const chunk pack = next_pack();
+    return pack.bytes > 0 ? pack : next_part();
+  }
+
+ private:
+  chunk next_pack() noexcept {
+    while (!unpacked_.empty() && !is_small(unpacked_.front())) unpacked_ = unpacked_.subspan(1);
+    chunk pack;
+    std::size_t end = 0;
+    for (; end < unpacked_.size() && pack.members < rules_.pack_tensors; ++end) {
+      if (!is_small(unpacked_[end])) continue;
+      if (pack.bytes + unpacked_[end].size_bytes() > rules_.pack_bytes) break;
+      pack.bytes += unpacked_[end].size_bytes();
+      ++pack.members;
+    }
+    pack.range = unpacked_.first(end);
+    unpacked_ = unpacked_.subspan(end);
+    return pack;
+  }
+
+  chunk next_part() noexcept {
+    while (!uncut_.empty() && (is_small(uncut_.front()) || cut_ == uncut_.front().size_bytes())) {
+      uncut_ = uncut_.subspan(1);
+      cut_ = 0;
+    }
+    if (uncut_.empty()) return {};
+    const std::size_t bytes = std::min(uncut_.front().size_bytes() - cut_, rules_.part_bytes);
+    return {uncut_.first(1), 1, bytes, std::exchange(cut_, cut_ + bytes)};
+  }
+
+  const chunk_limits rules_;
+  std::span<const tensor> unpacked_;
+  std::span<const tensor> uncut_;
+  std::size_t cut_ = 0;  // Of the first of those.
+};
+
+struct window_slot {
+  chunk data;
+  comm::sub_op* sub = nullptr;
+  std::span<std::byte> staging;
+};
+
+bool is_staged(const chunk& p) noexcept {
+  return p.members > 1 && p.range.front().device().is_host();
+}
+
+/// Copies a pack to its staging memory, or from it. Returns the effort.
+std::size_t pack_or_unpack(const window_slot& entry, const chunker& chunks, bool outward) noexcept {
+  if (!is_staged(entry.data)) return 0;
+  std::byte* place = entry.staging.data();
+  for (const tensor& t : entry.data.range) {
+    if (!chunks.is_small(t)) continue;
+    outward ? std::memcpy(place, t.data(), t.size_bytes())
+            : std::memcpy(t.data(), place, t.size_bytes());
+    place += t.size_bytes();
+  }
+  return entry.data.bytes + 64 * entry.data.members;
+}
+
+comm::sub_op& launch(composed_op& op, const window_slot& entry, const chunker& chunks,
+                     const route& way, const readiness& ready, std::size_t total) {
+  const tensor& first = entry.data.range.front();
+  const std::byte* data = is_staged(entry.data)
+                              ? entry.staging.data()
+                              : static_cast<std::byte*>(first.data()) + entry.data.offset;
+  std::vector<backends::preparation::piece> pieces;
+  if (entry.data.members > 1 && !is_staged(entry.data)) {
+    for (const tensor& t : entry.data.range) {
+      if (chunks.is_small(t)) pieces.push_back({t.data(), t.data(), t.size_bytes()});
+    }
+  }
+  return start_moving(op, way.carrying(bytes_at(data, entry.data.bytes, first.device()), op.opts),
+                      ready, std::move(pieces),
+                      {.bypass_cache = total > kernels::cached_bytes && !is_staged(entry.data)});
+}
+
+}  // namespace
+
+task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
+                   const readiness& ready) {
+  const bool on_host = tensors.empty() || tensors.front().device().is_host();
+  const chunk_limits& rules =
+      on_host ? host_chunks : (op.engine.gpu() != nullptr ? nccl_chunks : foreign_chunks);
+  const bool outward = way.leaves(op.rank);
+  std::size_t total = 0;
+  for (const tensor& t : tensors) {
+    total += t.size_bytes();
+    co_await op.yield_if_due(sizeof t);
+  }
+
+  chunker chunks(tensors, rules);
+  std::array<window_slot, window> slots;
+  std::size_t launched = 0;
+  std::size_t finished = 0;
+  std::size_t reported = 0;
+  for (std::size_t slot = 0; finished < total; slot = (slot + 1) % window) {
+    window_slot& entry = slots[slot];
+    if (entry.sub != nullptr) {
+      co_await finish(op, *std::exchange(entry.sub, nullptr));
+      finished += entry.data.bytes;
+      if (!outward) co_await op.yield_if_due(pack_or_unpack(entry, chunks, false));
+      if (finished < total && finished - reported >= progress_interval)
+        co_await report_progress(op, reported = finished, total);
+    }
+    if (launched == total) continue;
+    entry.data = chunks.next();
+    if (is_staged(entry.data) && entry.staging.empty())
+      entry.staging = op.scratch(std::min(rules.pack_bytes, total - launched));
+    launched += entry.data.bytes;
+    const std::size_t cost = outward ? pack_or_unpack(entry, chunks, true) : 0;
+    entry.sub = &launch(op, entry, chunks, way, ready, total);
+    op.has_sent_all = launched == total && way.kind == op_kind::send && !op.opts.progress;
+    co_await op.yield_if_due(cost + 8 * cost_per_tensor);
+  }
+  co_await report_progress(op, total, total);
+}
+
+task copy_bytes(composed_op& op, void* to, const void* from, std::size_t size) {
+  constexpr std::size_t slice = 256 * kib;
+  for (std::size_t done = 0; done < size; done += slice) {
+    const std::size_t now = std::min(slice, size - done);
+    std::memmove(static_cast<std::byte*>(to) + done, static_cast<const std::byte*>(from) + done,
+                 now);
+    co_await op.yield_if_due(now);
+  }
+}
+
+task report_progress(composed_op& op, std::size_t done, std::size_t total) {
+  if (!op.opts.progress) co_return;
+  const std::function<void()> call = [&] { op.opts.progress(done, total); };
+  co_await op.upcall("the progress hook", call);
+}
+
+}  // namespace convene::transfer

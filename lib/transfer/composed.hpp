@@ -1,0 +1,50 @@
+#pragma once
+
+// What every script of this layer uses.
+
+#include <convene/detail/transfer_calls.hpp>
+
+#include "comm/engine.hpp"
+#include "core/failure.hpp"
+
+namespace convene::transfer {
+
+using comm::composed_op;
+using comm::fast_result;
+using detail::op_kind;
+using task = composed_op::task;
+
+/// What handling one tensor costs, for `errand::pace`.
+inline constexpr std::size_t cost_per_tensor = 1024;
+
+/// Fails the errand, in words that other ranks can repeat.
+[[noreturn]] inline void fail(const composed_op& op, const error& cause) {
+  throw exception(core::on_rank(op.rank, cause));
+}
+
+template <class... Args>
+[[noreturn]] void fail(const composed_op& op, errc code, fmt::format_string<Args...> format,
+                       Args&&... args) {
+  fail(op, core::failure(code, format, std::forward<Args>(args)...));
+}
+
+inline error no_such_rank(int rank, int size, std::string_view role) {
+  return core::failure(errc::invalid_argument, "the {} is {}, but the ranks are 0 to {}", role,
+                       rank, size - 1);
+}
+
+inline void require_rank(const composed_op& op, int rank, std::string_view role) {
+  if (rank < 0 || rank >= op.size) fail(op, no_such_rank(rank, op.size, role));
+}
+
+/// An errand that waits in a list. It leaves that with its script.
+struct waiter : core::hook<waiter> {
+  explicit waiter(composed_op& op) noexcept : who(op) {}
+  composed_op& who;
+};
+
+inline tensor_view bytes_at(const void* data, std::size_t size, device where = {}) noexcept {
+  return {const_cast<void*>(data), dtype::uint8, shape(size), where};
+}
+
+}  // namespace convene::transfer

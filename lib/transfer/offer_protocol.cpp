@@ -1,0 +1,236 @@
+#include "transfer/offer_protocol.hpp"
+
+#include <algorithm>
+
+#include "transfer/access.hpp"
+#include "transfer/receive_buffers.hpp"
+
+namespace convene::transfer {
+namespace {
+
+// A longer manifest or selection follows its note as a message, which is subject to credit.
+// With this much, 100,000 unmatched offers stay within the limit of records.
+constexpr std::size_t max_inline_bytes = 480;
+
+enum class reply : std::uint8_t { all, some };
+
+/// The label of a giver's note before its elements: the taker must not succeed until the next note.
+constexpr std::uint64_t hold_label = 1;
+
+task move_control(composed_op& op, route way, const void* data, std::size_t size) {
+  if (size > 0)
+    co_await finish(op, op.start(way.carrying(bytes_at(data, size)), {.control = true}));
+}
+
+/// Memory for a manifest's metadata, to be filled in.
+char* make_metadata(manifest& m, std::size_t size) try {
+  const auto bytes =
+      size > 0 ? std::make_shared_for_overwrite<char[]>(size) : nullptr;  // NOLINT(*-c-arrays)
+  access::set_metadata(m, {bytes, bytes.get()}, size);
+  return bytes.get();
+} catch (const std::bad_alloc&) {
+  // The size is a peer's choice, so only the transfer fails.
+  throw exception(core::out_of_memory());
+}
+
+const manifest& require_known(const manifest* before) {
+  if (before == nullptr) raise_malformed("the manifest refers to one that has not come");
+  return *before;
+}
+
+task send_reply(composed_op& op, const selection& wanted) {
+  const bool fits = wanted.bits.size() <= max_inline_bytes;
+  core::encoder message;
+  message.put(wanted.has_all() ? reply::all : reply::some);
+  if (fits) message.append(wanted.bits);
+  op.protocol.send_inline(op.stream(), message.bytes());
+  if (!fits)
+    co_await move_control(op, route::on_stream(op, op_kind::send), wanted.bits.data(),
+                          wanted.bits.size());
+}
+
+task receive_reply(composed_op& op, std::size_t tensors, selection& wanted) {
+  co_await await_inline(op);
+  core::decoder message(op.stream().first_inline());
+  const std::size_t size = message.get<reply>() == reply::all ? 0 : selection::bytes_for(tensors);
+  const bool fits = size <= max_inline_bytes;
+  fits ? wanted.bits.assign(message.take(size)) : wanted.bits.assign(size, '\0');
+  if (!message.finished()) raise_malformed("it is no answer to an offer");
+  op.protocol.pop_inline(op.stream());
+  if (!fits)
+    co_await move_control(op, route::on_stream(op, op_kind::recv), wanted.bits.data(), size);
+}
+
+task send_to_self(composed_op& op, send_source src, mesh::stream_topic topic) {
+  op.adopt_stream(op.protocol.open_stream(*op.comm.ctx, op.rank, topic));
+  co_await offer_and_send(op, src);
+}
+
+/// Only a backend can copy between devices' buffers, so the bundle is sent.
+task receive_through_backend(composed_op& op, send_source src, const intake& terms,
+                             const readiness& targets, bundle& result) {
+  const mesh::stream_topic topic{mesh::topic_kind::object, ++op.comm.loopbacks};
+  op.accept(op.rank, topic);
+  comm::sub_op& sender =
+      op.fork([&](composed_op& other) { return send_to_self(other, src, topic); });
+  while (!op.has_stream()) co_await op.event();
+  auto& offered = op.keep<manifest>();
+  auto& taken = op.keep<bundle>();
+  co_await receive_offer(op, terms, offered);
+  co_await accept_and_receive(op, offered, terms, targets, taken);
+  op.protocol.close_stream(op.release_stream(), {});
+  co_await finish(op, sender);
+  result = std::move(taken);
+}
+
+}  // namespace
+
+task await_inline(composed_op& op) {
+  while (op.stream().inlines.empty()) {
+    if (op.stream().ended) throw exception(op.stream().ended);
+    co_await op.event();
+  }
+}
+
+void put_whole(core::encoder& out, const manifest& m, const manifest_head& head) {
+  put(out, head);
+  for (const manifest::entry& entry : std::span(m.begin(), head.tensors)) put(out, entry);
+  out.append(m.metadata());
+}
+
+manifest get_body(core::decoder& in, const manifest_head& head, const manifest* before) {
+  const std::string_view entries = in.take(head.entries_bytes);
+  const std::string_view metadata = in.take(head.metadata_bytes);
+  if (!in.ok()) raise_malformed("the manifest is cut short");
+  manifest result = head.flags == manifest_head::as_before ? require_known(before) : manifest();
+  if (head.flags != manifest_head::as_before) {
+    for (entry_reader reader(head, entries, result); reader.read_next();) continue;
+  }
+  metadata.copy(make_metadata(result, metadata.size()), metadata.size());
+  return result;
+}
+
+task send_body(composed_op& op, const manifest& m, manifest_head head, route way) {
+  auto& entries = op.keep<core::encoder>();
+  entries.reserve(head.entries_bytes);
+  for (const manifest::entry& entry : std::span(m.begin(), head.tensors)) {
+    put(entries, entry);
+    co_await op.yield_if_due(cost_per_tensor / 4 + entry.name.size());
+  }
+  co_await move_control(op, way, entries.bytes().data(), head.entries_bytes);
+  co_await move_control(op, way, m.metadata().data(), head.metadata_bytes);
+}
+
+task receive_body(composed_op& op, manifest_head head, route way, manifest& result,
+                  const manifest* before) {
+  const bool known = head.flags == manifest_head::as_before;
+  if (known) result = require_known(before);
+  const auto* entries = reinterpret_cast<const char*>(op.scratch(head.entries_bytes).data());
+  co_await move_control(op, way, entries, head.entries_bytes);
+  co_await move_control(op, way, make_metadata(result, head.metadata_bytes), head.metadata_bytes);
+  if (known) co_return;
+  for (entry_reader reader(head, {entries, head.entries_bytes}, result); reader.read_next();)
+    co_await op.yield_if_due(cost_per_tensor + result.end()[-1].name.size());
+}
+
+task offer_and_send(composed_op& op, send_source src) {
+  const manifest& m = src.value.manifest();
+  const manifest_head head = manifest_head::of(m, src.known);
+  const bool fits = head.body_bytes() <= max_inline_bytes;
+  const route way = route::on_stream(op, op_kind::send);
+  core::encoder message;
+  fits ? put_whole(message, m, head) : put(message, head);
+  op.protocol.send_inline(op.stream(), message.bytes());
+  if (!fits) co_await send_body(op, m, head, way);
+
+  auto& wanted = op.keep<selection>();
+  co_await receive_reply(op, m.size(), wanted);
+  if (src.accepted != nullptr) *src.accepted = true;
+  std::span<const tensor> tensors = src.value.tensors();
+  if (!wanted.has_all()) {
+    auto& some = op.keep<std::vector<tensor>>();
+    some.reserve(tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (wanted.has(i)) some.push_back(tensors[i]);
+      co_await op.yield_if_due(cost_per_tensor / 4);
+    }
+    tensors = some;
+  }
+  // A hook may yet fail the transfer. And with no element to wait for, the taker could succeed
+  // before this end knows that it has accepted.
+  const bool confirms = op.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
+  if (op.opts.progress) op.protocol.send_inline(op.stream(), {}, hold_label);
+  co_await move_elements(op, tensors, way, src.ready);
+  if (confirms) op.protocol.send_inline(op.stream(), {});
+  op.has_sent_all = true;
+  while (!op.stream().finished) co_await op.event();
+}
+
+task receive_offer(composed_op& op, const intake& terms, manifest& offered,
+                   const manifest* before) {
+  if (op.stream().ended) throw exception(op.stream().ended);
+  co_await await_inline(op);
+  core::decoder message(op.stream().first_inline());
+  const manifest_head head = get_head(message);
+  if (const error fault = head.check()) fail(op, fault);
+  require_within_cap(op, head.body_bytes(), terms);
+  const bool fits = head.body_bytes() <= max_inline_bytes;
+  if (fits) offered = get_body(message, head, before);
+  if (!message.finished()) raise_malformed("it is no offer");
+  op.protocol.pop_inline(op.stream());
+  if (!fits) co_await receive_body(op, head, route::on_stream(op, op_kind::recv), offered, before);
+}
+
+task accept_and_receive(composed_op& op, const manifest& offered, const intake& terms,
+                        const readiness& targets, bundle& result) {
+  if (op.stream().ended) throw exception(op.stream().ended);
+  auto& buffers = op.keep<receive_buffers>();
+  buffers.ready = targets;
+  const route way = route::on_stream(op, op_kind::recv);
+  co_await prepare_buffers(op, offered, terms, buffers);
+  const core::time_point accepted = core::clock::now();
+  co_await send_reply(op, buffers.wanted);
+  co_await move_elements(op, buffers.tensors, way, buffers.ready);
+  for (bool held = buffers.taken.size_bytes() == 0 || !op.stream().inlines.empty(); held;) {
+    co_await await_inline(op);
+    held = op.stream().first_label() == hold_label;
+    op.protocol.pop_inline(op.stream());
+  }
+  // By now the giver may have stopped waiting for this end, and then its notice follows the
+  // elements.
+  if (core::clock::now() - accepted > composed_op::time_for_outcome / 2) op.read_links();
+  if (op.stream().peer_closed && !op.stream().finished) throw exception(op.stream().ended);
+  result = buffers.result(way.peer);
+}
+
+task receive_local(composed_op& op, send_source src, const intake& terms, const readiness& targets,
+                   int sender, bundle& result) {
+  const manifest& offered = src.value.manifest();
+  const bool shares = !access::terms_of(terms).targets && !access::terms_of(terms).allocate;
+  if (!shares && offered.on_gpu()) {
+    co_await receive_through_backend(op, src, terms, targets, result);
+    co_return;
+  }
+  auto& buffers = op.keep<receive_buffers>();
+  if (shares) {
+    co_await choose_tensors(op, offered, terms, buffers);
+  } else {
+    co_await prepare_buffers(op, offered, terms, buffers);
+  }
+  for (std::size_t i = 0, next = 0; i < offered.size(); ++i) {
+    co_await op.yield_if_due(cost_per_tensor / 4);
+    if (!buffers.wanted.has(i)) continue;
+    const tensor& source = src.value.at(i);
+    if (shares) buffers.tensors.push_back(source);
+    if (void* to = buffers.tensors[next++].data(); to != source.data())
+      co_await copy_bytes(op, to, source.data(), source.size_bytes());
+  }
+  if (offered.on_gpu() && op.engine.gpu() != nullptr) {
+    const std::function<void()> order = [&] { order_after(op.engine, src.ready, op.opts); };
+    co_await op.upcall("ordering the stream", order);
+  }
+  co_await report_progress(op, buffers.taken.size_bytes(), buffers.taken.size_bytes());
+  result = buffers.result(sender);
+}
+
+}  // namespace convene::transfer

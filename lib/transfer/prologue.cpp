@@ -1,0 +1,87 @@
+#include "transfer/prologue.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace convene::transfer {
+namespace {
+
+/// What every rank hears of a proposal.
+struct summary {
+  std::uint64_t digest;
+  std::uint32_t terms_bytes;
+  std::uint32_t failed;
+  manifest_head head;
+};
+
+/// FNV-1a.
+std::uint64_t digest_of(std::string_view text) noexcept {
+  std::uint64_t hash = 0xCBF29CE484222325U;
+  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3U;
+  return hash;
+}
+
+std::string_view line_around(std::string_view text, std::size_t at) noexcept {
+  const std::size_t start = at == 0 ? 0 : text.rfind('\n', at - 1) + 1;
+  return text.substr(start, text.find('\n', start) - start);
+}
+
+/// Rank 0 and `other` show their terms, so that every rank can say how they differ.
+task report_mismatch(composed_op& op, const prologue_args& own, std::span<const summary> all,
+                     int other) {
+  std::array<std::string_view, 2> terms;
+  for (const int rank : {0, other}) {
+    const std::size_t size = all[static_cast<std::size_t>(rank)].terms_bytes;
+    const char* text =
+        rank == op.rank ? own.terms.data() : reinterpret_cast<char*>(op.scratch(size).data());
+    terms[rank == 0 ? 0 : 1] = {text, size};
+    co_await finish(
+        op, op.start({op_kind::broadcast, {}, bytes_at(text, size), rank, {}}, {.control = true}));
+  }
+  const auto at =
+      static_cast<std::size_t>(std::ranges::mismatch(terms[0], terms[1]).in1 - terms[0].begin());
+  const error cause(errc::mismatch,
+                    fmt::format("rank 0 has {}, but rank {} has {}", line_around(terms[0], at),
+                                other, line_around(terms[1], at)),
+                    {0, other});
+  if (own.mismatch_breaks) op.protocol.fail_context(*op.comm.ctx, cause);
+  throw exception(cause);
+}
+
+}  // namespace
+
+void prologue_args::set_terms(std::string lines) noexcept {
+  terms = std::move(lines);
+  digest = digest_of(terms);
+}
+
+task run_prologue(composed_op& op, prologue_args& own, int root) {
+  op.open_lane();
+  // Not `scratch`, whose failure would end only this errand, before it has its place in the order.
+  const std::span all(op.keep<std::vector<summary>>(static_cast<std::size_t>(op.size)));
+  summary& mine = all[static_cast<std::size_t>(op.rank)];
+  mine = {own.digest, static_cast<std::uint32_t>(own.terms.size()), own.failure ? 1U : 0U,
+          own.head};
+  comm::sub_op& gathering = op.start({op_kind::all_gather,
+                                      bytes_at(&mine, sizeof mine),
+                                      bytes_at(all.data(), all.size_bytes()),
+                                      0,
+                                      {}},
+                                     {.control = true, .prologue = true});
+  if (own.failure) fail(op, own.failure);
+  co_await finish(op, gathering);
+
+  // A rank that has refused never comes, and the lane brings its reason.
+  if (std::ranges::any_of(all, &summary::failed)) co_await run_barrier(op);
+  const auto other =
+      std::ranges::find_if(all, [&](const summary& s) { return s.digest != all[0].digest; });
+  if (other != all.end())
+    co_await report_mismatch(op, own, all, static_cast<int>(other - all.begin()));
+  own.head = all[static_cast<std::size_t>(root)].head;
+}
+
+task run_barrier(composed_op& op) {
+  co_await finish(op, op.start({op_kind::barrier, {}, {}, 0, {}}, {.control = true}));
+}
+
+}  // namespace convene::transfer

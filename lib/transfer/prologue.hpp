@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "transfer/composed.hpp"
+#include "transfer/manifest_codec.hpp"
+
+namespace convene::transfer {
+
+/// What a rank brings to an errand that is a collective.
+struct prologue_args {
+  /// `lines` are what all ranks must have alike, each to follow "rank 3 has ".
+  void set_terms(std::string lines) noexcept;
+
+  error failure;  ///< What is wrong with its own arguments.
+  std::string terms;
+  std::uint64_t digest = 0;
+  manifest_head head;           ///< A root's.
+  bool mismatch_breaks = true;  ///< Other terms put the communicator's order in doubt.
+};
+
+/// The first act of such an errand, which takes its place in the order and opens its lane. It goes
+/// on only if all ranks have called the same, on the same terms, and then replaces `own.head` with
+/// the root's. `own` lasts as long as the errand.
+task run_prologue(composed_op& op, prologue_args& own, int root = 0);
+
+/// Goes on once every rank has come this far.
+task run_barrier(composed_op& op);
+
+}  // namespace convene::transfer

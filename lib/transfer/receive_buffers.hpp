@@ -1,0 +1,49 @@
+#pragma once
+
+// What a receiver takes of an offer, and where that goes.
+
+#include <string>
+#include <vector>
+
+#include "transfer/devices.hpp"
+
+namespace convene::transfer {
+
+/// A bit for each tensor of a manifest. With none at all, it has every tensor.
+class selection {
+ public:
+  static std::size_t bytes_for(std::size_t tensors) noexcept { return (tensors + 7) / 8; }
+
+  bool has_all() const noexcept { return bits.empty(); }
+  bool has(std::size_t index) const noexcept {
+    return has_all() || (static_cast<unsigned char>(bits[index / 8]) >> (index % 8) & 1U) != 0;
+  }
+  void add(std::size_t index) noexcept {
+    bits[index / 8] = static_cast<char>(bits[index / 8] | 1 << (index % 8));
+  }
+
+  std::string bits;
+};
+
+struct receive_buffers {
+  /// Gives up what has been taken.
+  bundle result(int sender);
+
+  selection wanted;
+  manifest taken;
+  std::vector<tensor> tensors;  ///< As `taken` describes them.
+  readiness ready;
+};
+
+/// Fails the errand if `manifest_bytes` are past the intake's cap.
+void require_within_cap(const composed_op& op, std::size_t manifest_bytes, const intake& terms);
+
+/// Fills in `wanted` and `taken`, or fails the errand if the offer does not meet the terms.
+task choose_tensors(composed_op& op, const manifest& offered, const intake& terms,
+                    receive_buffers& buffers);
+
+/// The same, and then finds the tensors. If there are targets, `l.ready` is theirs already.
+task prepare_buffers(composed_op& op, const manifest& offered, const intake& terms,
+                     receive_buffers& buffers);
+
+}  // namespace convene::transfer

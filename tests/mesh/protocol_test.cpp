@@ -1,0 +1,492 @@
+#include "mesh/protocol.hpp"
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "mesh/simulation.hpp"
+#include "mesh/wire.hpp"
+#include "support/oracle.hpp"
+
+namespace convene::test {
+namespace {
+
+using detail::op_kind;
+using mesh::frame_type;
+
+/// Rank 0 of 2, whose frames the test reads and writes itself.
+struct lone_node {
+  static constexpr std::size_t budget = 4096;
+  static constexpr std::size_t max_payload = 1024;
+  static constexpr std::size_t most_records = 128;
+
+  lone_node() {
+    protocol.set_link(0, max_payload, nullptr);
+    protocol.set_link(1, max_payload, nullptr);
+  }
+
+  bool receive(const mesh::header& head, const void* payload = nullptr) {
+    return protocol.received(1, std::bit_cast<link::frame_head>(head),
+                             static_cast<const std::byte*>(payload));
+  }
+
+  /// Rank 1 says that the world's first collective has failed.
+  bool receive_failure(const error& cause, std::uint8_t is_loss) {
+    const std::string payload = mesh::encoded(cause);
+    const auto length = static_cast<std::uint32_t>(payload.size());
+    return receive({.length = length, .type = frame_type::failed, .detail = is_loss, .number = 1},
+                   payload.data());
+  }
+
+  std::vector<mesh::header> sent(std::size_t most = SIZE_MAX) {
+    std::vector<mesh::header> heads;
+    std::array<link::frame, 1> frame;
+    while (heads.size() < most && protocol.outgoing(1, frame, 1) == 1) {
+      std::memcpy(static_cast<void*>(&heads.emplace_back()), frame[0].head.data(),
+                  sizeof(mesh::header));
+      protocol.written(1, frame[0].size());
+    }
+    return heads;
+  }
+
+  core::pool pool;
+  mesh::protocol protocol{0, 2, {.bytes = budget, .quota = most_records}, pool};
+  mesh::context& lane = protocol.world();
+};
+
+constexpr mesh::signature a_send{.kind = op_kind::send};
+
+TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
+  const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,
+                                  fault::abortion, fault::desertion, fault::overflow);
+  coverage seen;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(injected, seed);
+    REQUIRE_NOTHROW(simulate_traffic(seed, {injected}, seen));
+  }
+  CHECK(seen.successes > 0);
+  CHECK(seen.landings > 0);
+  CHECK(seen.offers > 0);
+  CHECK(seen.loan_slices > 0);
+  CHECK(seen.sweeps > 0);
+  CHECK((seen.failures > 0) == (injected != fault::none));
+  // A deserter cancels its sends to itself.
+  CHECK((seen.sends_past_recall > 0) ==
+        (injected == fault::cancellation || injected == fault::desertion));
+}
+
+TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
+  const fault injected =
+      GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
+  coverage seen;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(injected, seed);
+    REQUIRE_NOTHROW(simulate_shrinking(seed, {injected}, seen));
+  }
+  CHECK(seen.successes > 0);
+  CHECK((seen.failures > 0) == (injected == fault::cancellation));
+  CHECK((seen.shrinks_with_a_dead_member > 0) ==
+        (injected == fault::death || injected == fault::cancellation));
+  CHECK((seen.shrinks_continued > 0) == (injected == fault::cancellation));
+  CHECK((seen.shrinks_cancelled_late > 0) == (injected == fault::cancellation));
+}
+
+TEST_CASE("one line of groups goes on, with the healthy in it, whichever links fail", "[seeded]") {
+  const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything);
+  partition_coverage seen;
+  // A death at just the wrong moment of a partition comes once in a few thousand seeds.
+  const std::uint64_t seeds = (kind == outage::anything ? 6 : 2) * seeds_to_run();
+  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
+    CAPTURE(kind, seed);
+    REQUIRE_NOTHROW(simulate_partition(seed, kind, seen));
+  }
+  CHECK(seen.groups > 0);
+  CHECK(seen.without_quorum > 0);
+  CHECK(seen.left_out > 0);
+}
+
+TEST_CASE("a lagging sweep of an aborted lane keeps its messages in order") {
+  coverage seen;
+  CHECK_NOTHROW(simulate_traffic(3574, {fault::abortion}, seen));
+}
+
+TEST_CASE("a rank passes on a dissent that comes just after its own cancellation") {
+  coverage seen;
+  CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));
+}
+
+TEST_CASE("a run keeps its promises whichever step its trouble comes before", "[seeded]") {
+  const auto simulate = GENERATE(&simulate_traffic, &simulate_shrinking);
+  const fault injected = GENERATE(fault::cancellation, fault::mismatch, fault::death);
+  if (simulate == &simulate_shrinking && injected == fault::mismatch) return;
+  coverage seen;
+  for (std::uint64_t seed = 0, runs = 0; runs < seeds_to_run(); ++seed) {
+    const std::size_t steps = simulate(seed, {injected, SIZE_MAX}, seen);
+    // A run is repeated once for each of its steps, so short ones give more variety.
+    for (std::size_t step = 0; steps <= 300 && step <= steps; ++step, ++runs) {
+      CAPTURE(injected, seed, step);
+      REQUIRE_NOTHROW(simulate(seed, {injected, step}, seen));
+    }
+  }
+  CHECK(seen.failures + seen.shrinks_with_a_dead_member > 0);
+}
+
+TEST_CASE_METHOD(lone_node, "a small message overtakes a large one") {
+  const bytes large(100 * max_payload);
+  std::array<mesh::operation, 2> sends;
+  protocol.begin_point_to_point(sends[0], lane, a_send, 1, 0);
+  protocol.send(sends[0], sends[0].own, 1, large);
+  REQUIRE(receive({.type = frame_type::cts, .number = sent().at(0).number}));
+  REQUIRE(sent(3).back().type == frame_type::data);
+
+  protocol.begin_point_to_point(sends[1], lane, a_send, 1, 1);
+  protocol.send(sends[1], sends[1].own, 1, std::span(large).first(8));
+  const auto rest = sent();
+  CHECK(rest.front().type == frame_type::eager);
+  CHECK(rest.size() == 98);
+}
+
+TEST_CASE_METHOD(lone_node, "cancellations that a peer has not taken become one notice") {
+  for (int i = 0; i < 1000; ++i) {
+    mesh::operation x;
+    protocol.begin_collective(x, lane, {});
+    protocol.send_check(x);
+    protocol.query_status(x);
+    protocol.fail(x, error(errc::cancelled));
+  }
+  const auto heads = sent();
+  REQUIRE(heads.size() == 1);
+  CHECK(heads[0].type == frame_type::failed);
+  CHECK(heads[0].number == 1000);
+}
+
+TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
+  const bool collectives = GENERATE(false, true);
+  std::vector<mesh::operation> waiting(10000);
+  for (mesh::operation& x : waiting) {
+    if (collectives) {
+      protocol.begin_collective(x, lane, {});
+    } else {
+      protocol.begin_point_to_point(x, lane, {.kind = op_kind::recv}, 1, 0);
+      protocol.receive(x, x.own, 1, {});
+    }
+  }
+  const auto failed = [&] {
+    return std::ranges::count_if(waiting, [](const auto& x) { return !!x.failure; });
+  };
+  GENERATE(false, true) ? protocol.abort(lane, error(errc::aborted))
+                        : protocol.disconnected(1, core::process_ended);
+  for (std::ptrdiff_t before = 0; before < std::ssize(waiting); protocol.sweep()) {
+    const std::ptrdiff_t now = failed();
+    REQUIRE(now - std::exchange(before, now) <= 2L * mesh::limits().slice);
+    REQUIRE((protocol.is_behind() || now == std::ssize(waiting)));
+  }
+}
+
+TEST_CASE_METHOD(lone_node, "no send takes the place of one that an abort has ended") {
+  std::vector<mesh::operation> sends(600);
+  for (mesh::operation& x : sends) {
+    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
+    protocol.send(x, x.own, 1, {});
+  }
+  protocol.abort(lane, error(errc::aborted));
+  REQUIRE(protocol.is_behind());
+  const auto heads = sent();
+  const auto notice = std::ranges::find(heads, frame_type::broken, &mesh::header::type);
+  CHECK(notice - heads.begin() == std::ssize(sends));
+  while (protocol.is_behind()) protocol.sweep();
+}
+
+TEST_CASE_METHOD(lone_node, "a lane that is opened before a sweep reaches it knows who has left") {
+  mesh::protocol three{0, 3, {.bytes = budget, .quota = 1000, .slice = 1}, pool};
+  for (int peer = 0; peer < 3; ++peer) three.set_link(peer, max_payload, nullptr);
+  const auto hear = [&](int peer, const mesh::header& head) {
+    REQUIRE(three.received(peer, std::bit_cast<link::frame_head>(head), nullptr));
+  };
+  for (std::uint64_t id = 1; id <= 20; ++id)
+    hear(2, {.type = frame_type::open, .context_id = id, .number = id});
+  hear(1, {.type = frame_type::leave});
+  three.disconnected(1, core::links_closed);
+  const mesh::context& late = three.open(three.world(), {.number = 20});
+  CHECK_FALSE(late.lost);
+  CHECK(late.closed == errc::closed);
+}
+
+TEST_CASE_METHOD(lone_node, "a peer that overdraws its budget is refused") {
+  const bytes payload(max_payload);
+  const mesh::header head{.length = max_payload, .type = frame_type::eager, .sig = a_send};
+  for (std::size_t i = 0; i < budget / mesh::credit_for(max_payload); ++i)
+    REQUIRE(receive(head, payload.data()));
+  CHECK_FALSE(receive(head, payload.data()));
+}
+
+TEST_CASE_METHOD(lone_node, "past the limit of records, the lane that holds most breaks") {
+  const std::array lanes{&protocol.open(lane, {.number = 1}), &protocol.open(lane, {.number = 2})};
+  for (std::uint64_t id = 1; id <= 2; ++id)
+    REQUIRE(receive({.type = frame_type::open, .context_id = id, .number = id}));
+  const std::uint64_t size = 5000;
+  for (std::uint64_t ticket = 1; ticket <= most_records + 1; ++ticket) {
+    CHECK_FALSE(lanes[1]->broken);
+    REQUIRE(receive({.length = 8,
+                     .type = frame_type::rts,
+                     .context_id = ticket % 3 == 0 ? 1U : 2U,
+                     .number = ticket,
+                     .sig = a_send},
+                    &size));
+  }
+  CHECK(lanes[1]->broken == errc::limit_exceeded);
+  CHECK_FALSE(lanes[0]->broken);
+  CHECK_FALSE(lane.broken);
+  CHECK(sent().back().type == frame_type::broken);
+}
+
+TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and break their parent") {
+  const bool here = GENERATE(false, true);
+  for (std::uint64_t id = 1; id < 1000; ++id) {
+    if (here) protocol.leave(protocol.open(lane, {.number = id}));
+    if (!here) REQUIRE(receive({.type = frame_type::open, .context_id = id, .number = id}));
+    REQUIRE(protocol.held_entries() < 3 * most_records);
+  }
+  CHECK(lane.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 3 * most_records);
+}
+
+TEST_CASE_METHOD(lone_node, "a message for the last collective of all goes with its lane") {
+  REQUIRE(receive({.type = frame_type::eager, .sequence = mesh::context::endless}));
+  protocol.leave(lane);
+  protocol.disconnected(1, core::process_ended);
+  CHECK(protocol.held_entries() == 0);
+}
+
+TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time") {
+  std::vector<mesh::context*> lanes;
+  while (lanes.size() < 100000) lanes.push_back(&protocol.open(lane, {.number = lanes.size()}));
+  protocol.leave(lane);
+  for (mesh::context* l : lanes) protocol.leave(*l);
+  protocol.disconnected(1, core::process_ended);
+  while (protocol.is_behind()) protocol.sweep();
+  CHECK(protocol.held_entries() == 0);
+}
+
+TEST_CASE_METHOD(lone_node, "cancelled sends to a peer that never reads are bounded") {
+  for (int i = 0; i < 1000; ++i) {
+    mesh::operation x;
+    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
+    protocol.send(x, x.own, 1, {});
+    protocol.fail(x, error(errc::cancelled));
+  }
+  CHECK(lane.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 2 * most_records);
+}
+
+TEST_CASE_METHOD(lone_node, "one notice aborts a lane and all those beneath it") {
+  for (std::uint64_t id = 0; id < 10; ++id) protocol.open(protocol.open(lane, {.number = id}), {});
+  sent();
+  protocol.abort(lane, error(errc::aborted));
+  CHECK(sent().size() == 1);
+}
+
+TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that it has met") {
+  mesh::context& request = protocol.open(lane, {.number = 1});
+  const bool by_hearsay = GENERATE(false, true);
+  if (by_hearsay) {
+    mesh::operation x;
+    protocol.begin_collective(x, lane, {});
+    REQUIRE(receive_failure(error(errc::peer_lost, "rank 1 was lost: its process ended"), 1));
+    REQUIRE(x.failure == errc::peer_lost);
+  } else {
+    protocol.disconnected(1, core::process_ended);
+  }
+  sent();
+
+  SECTION("by aborting it") {
+    protocol.abort(request, error(errc::aborted, "aborted by rank 0", {0}));
+    CHECK(request.aborted == errc::aborted);
+    CHECK(request.aborted.message() ==
+          "aborted by rank 0, after rank 1 was lost: its process ended");
+    CHECK(std::ranges::equal(request.aborted.ranks(), std::array{0}));
+  }
+  if (!by_hearsay) return;  // There is nobody left to tell.
+  SECTION("by leaving it") {
+    protocol.leave(request);
+    const auto heads = sent();
+    REQUIRE(heads.size() == 2);
+    CHECK((heads[0].type == frame_type::failed && heads[0].detail == 1));
+    CHECK(heads[1].type == frame_type::leave);
+  }
+}
+
+TEST_CASE_METHOD(lone_node, "another group's loss is not taken for this one's") {
+  const error foreign(errc::peer_lost, "rank 5 was lost: its process ended", {5});
+  mesh::context& used = protocol.open(lane, {.number = 1});
+  mesh::operation x;
+  SECTION("when a plan ends with it") {
+    protocol.begin_collective(x, used, {});
+    protocol.abort(used, foreign);
+  }
+  SECTION("when an operation fails with it here") {
+    protocol.begin_collective(x, used, {});
+    protocol.fail(x, foreign);
+    const mesh::header last = sent().back();
+    CHECK((last.type == frame_type::failed && last.detail == 0));
+  }
+  SECTION("when one has on another rank") {
+    protocol.begin_collective(x, lane, {});
+    REQUIRE(receive_failure(foreign, 0));
+  }
+  REQUIRE(x.failure == errc::peer_lost);
+
+  mesh::context& next = protocol.open(lane, {.number = 2});
+  protocol.abort(next, error(errc::aborted, "aborted by rank 0", {0}));
+  CHECK(next.aborted.message() == "aborted by rank 0");
+}
+
+TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded number of answers") {
+  mesh::operation x;
+  protocol.begin_collective(x, lane, {});
+  for (int i = 0; i < 1000; ++i) REQUIRE(receive({.type = frame_type::status_query}));
+  CHECK(sent().size() < 2 * most_records);
+  protocol.fail(x, error(errc::cancelled));
+}
+
+TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink says so") {
+  mesh::operation x;
+  protocol.begin_shrink(x, lane, true);
+  const auto kind = static_cast<std::uint8_t>(mesh::context_kind::shrink);
+  mesh::vote only_itself;
+  only_itself.proposal = 0b10;
+  only_itself.decided = true;
+  REQUIRE(receive({.type = frame_type::open, .detail = kind, .context_id = 1}));
+  const std::string payload = encode(only_itself, 2);
+  const auto length = static_cast<std::uint32_t>(payload.size());
+  REQUIRE(receive({.length = length, .type = frame_type::vote, .context_id = 1}, payload.data()));
+  CHECK(x.failure == errc::peer_lost);
+}
+
+TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
+  const bytes junk(16, std::byte{0xFF});
+  CHECK_FALSE(receive({.type = std::bit_cast<frame_type>(std::uint8_t{200})}));
+  CHECK_FALSE(receive({.length = 3, .type = frame_type::rts, .number = 1}, junk.data()));
+  CHECK_FALSE(receive({.length = 16, .type = frame_type::failed}, junk.data()));
+  CHECK_FALSE(receive({.type = frame_type::credit, .number = 1}));
+  for (const std::uint64_t peer : {0U, 1U, 2U})
+    CHECK_FALSE(receive({.type = frame_type::unreachable, .number = peer}));
+  CHECK_FALSE(receive({.type = frame_type::check, .sig = a_send}));
+  CHECK_FALSE(receive({.type = frame_type::check, .context_id = 1}));
+  CHECK_FALSE(receive({.type = frame_type::leave, .context_id = 1}));
+  CHECK_FALSE(receive({.type = frame_type::open, .context_id = 0}));
+  CHECK_FALSE(receive({.type = frame_type::open, .detail = 3, .context_id = 1}));
+  CHECK_FALSE(receive({.type = frame_type::open, .context_id = 1, .sequence = 1}));
+  CHECK_FALSE(receive({.length = 16, .type = frame_type::vote}, junk.data()));
+
+  SECTION("lanes nested without end") {
+    std::uint64_t name = 1;
+    while (name < 100 &&
+           receive({.type = frame_type::open, .context_id = name, .sequence = name - 1}))
+      ++name;
+    CHECK(name <= mesh::context::max_depth + 2);
+  }
+
+  SECTION("data past the end of its receive") {
+    bytes target(8);
+    const std::uint64_t size = target.size();
+    mesh::operation x;
+    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
+    protocol.receive(x, x.own, 1, target);
+    REQUIRE(receive({.length = 8, .type = frame_type::rts, .number = 1, .sig = a_send}, &size));
+    const mesh::header too_long{.length = 16, .type = frame_type::data, .number = 1};
+    CHECK(protocol.receive_buffer(1, std::bit_cast<link::frame_head>(too_long)) == nullptr);
+    CHECK_FALSE(receive(too_long, junk.data()));
+    CHECK(target == bytes(8));
+  }
+}
+
+TEST_CASE_METHOD(lone_node, "a probe is answered only for a collective that has started") {
+  REQUIRE(receive({.type = frame_type::status_query}));
+  CHECK(sent().empty());
+  mesh::operation x;
+  protocol.begin_collective(x, lane, {});
+  const auto heads = sent();
+  REQUIRE(heads.size() == 1);
+  CHECK(heads[0].type == frame_type::status);
+  CHECK(heads[0].sequence == 1);
+}
+
+TEST_CASE_METHOD(lone_node, "nothing is queued for a rank that has left") {
+  REQUIRE(receive({.type = frame_type::leave, .sequence = 1}));
+  protocol.disconnected(1, core::process_ended);
+  mesh::operation x;
+  protocol.begin_collective(x, lane, {});
+  protocol.send_check(x);
+  protocol.send(x, x.own, 1, {});
+  CHECK_FALSE(protocol.has_output());
+  protocol.fail(x, error(errc::cancelled));
+}
+
+TEST_CASE("failed ranges keep the first cause and merge equal ones") {
+  std::size_t account = 0;
+  mesh::failed_ranges ranges;
+  ranges.add(2, 4, error(errc::cancelled), account);
+  ranges.add(4, 6, error(errc::cancelled), account);
+  CHECK(ranges.size() == 1);
+  ranges.add(1, 8, error(errc::timed_out), account);
+  for (std::uint64_t sequence = 0; sequence < 9; ++sequence) {
+    CAPTURE(sequence);
+    const error cause = ranges.take(sequence);
+    CHECK((cause == errc::cancelled) == (sequence >= 2 && sequence < 6));
+    CHECK(static_cast<bool>(cause) == (sequence >= 1 && sequence < 8));
+  }
+  CHECK(ranges.size() == 0);
+  CHECK(account == 0);
+}
+
+TEST_CASE_METHOD(lone_node, "a dial that cannot be sent takes no ticket") {
+  mesh::context& broken = protocol.open(lane, {});
+  protocol.abort(broken, error(errc::aborted));
+  CHECK(protocol.open_stream(broken, 1, {}).ended == errc::aborted);
+  protocol.open_stream(lane, 1, {});
+  CHECK(sent().back().number == 1);
+}
+
+TEST_CASE_METHOD(lone_node, "a rank does not answer a branch that it has dialled itself") {
+  mesh::stream& trunk = protocol.open_stream(lane, 1, {});
+  protocol.open_substream(trunk);
+  CHECK(protocol.accept_substream(trunk) == nullptr);
+}
+
+TEST_CASE_METHOD(lone_node, "hanging up a trunk ends the branches that were dialled on it") {
+  mesh::stream& trunk = protocol.open_stream(lane, 1, {});
+  const mesh::stream& branch = protocol.open_substream(trunk);
+  protocol.close_stream(trunk, {});
+  CHECK(branch.ended == errc::closed);
+}
+
+TEST_CASE_METHOD(lone_node, "a finished line fails with its lane only if it loses a note") {
+  const bool is_read = GENERATE(false, true);
+  mesh::stream& w = protocol.open_stream(lane, 1, {});
+  REQUIRE(receive({.type = frame_type::stream_inline, .number = w.key}));
+  REQUIRE(receive({.type = frame_type::stream_close, .number = w.key}));
+  if (is_read) protocol.pop_inline(w);
+  protocol.abort(lane, error(errc::aborted));
+  CHECK(w.finished == is_read);
+  CHECK(w.ended == (is_read ? errc::closed : errc::aborted));
+}
+
+TEST_CASE_METHOD(lone_node, "a lane that is narrowed forgets the lines of those left out") {
+  constexpr auto split = mesh::context_kind::split;
+  constexpr auto branch = static_cast<std::uint8_t>(mesh::topic_kind::substream);
+  mesh::context& part = protocol.open(lane, {split});
+  REQUIRE(receive(
+      {.type = frame_type::open, .detail = static_cast<std::uint8_t>(split), .context_id = 1}));
+  REQUIRE(receive({.type = frame_type::stream_open, .context_id = 1, .number = 1}));
+  REQUIRE(receive({.type = frame_type::stream_open,
+                   .detail = branch,
+                   .context_id = 1,
+                   .sequence = 2,
+                   .number = 2}));
+  protocol.narrow(part, {0});
+  CHECK(part.streams.empty());
+  CHECK(part.accept_queues.empty());
+}
+
+}  // namespace
+}  // namespace convene::test
