@@ -21,7 +21,7 @@ namespace {
 using namespace asio::experimental::awaitable_operators;
 using convene::errc;
 
-// Orders outlive the requests that give up on a stuck rank, so they have a limit of their own.
+// Orders outlive the requests that time out on a stuck rank, so they have a limit of their own.
 constexpr std::size_t max_undelivered = 2 * most_requests;
 
 template <class Record>
@@ -189,7 +189,7 @@ asio::awaitable<std::vector<counters>> engine::census() {
   co_return all;
 }
 
-/// One request, on any rank. Whichever gives up aborts the lane, and the others, which are waiting
+/// One request, on any rank. A rank where it fails aborts the lane. The others, which are waiting
 /// for `failed()`, cancel their work even if it is far from its next collective.
 asio::awaitable<convene::error> engine::infer(convene::communicator lane, shared_shard weights,
                                               std::string& text,

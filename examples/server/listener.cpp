@@ -65,14 +65,14 @@ class listener::connection {
     return reader_.idle() && socket_.available(ignored) == 0;
   }
 
-  steady_clock::time_point patience() const {
+  steady_clock::time_point idle_deadline() const {
     return steady_clock::now() + owner_.settings_.idle_timeout;
   }
 
   /// Returns nothing if the connection ends between requests.
   asio::awaitable<std::optional<http::request>> read_request() {
     // A request has one deadline from its first byte, so that trickling it gains nothing.
-    auto deadline = patience();
+    auto deadline = idle_deadline();
     for (bool begun = false;;) {
       const auto progress = reader_.parse();
       if (progress == http::reader::progress::has_request) co_return reader_.take();
@@ -80,7 +80,7 @@ class listener::connection {
         co_await write(std::string(http::continue_line));
         continue;
       }
-      if (!reader_.idle() && !std::exchange(begun, true)) deadline = patience();
+      if (!reader_.idle() && !std::exchange(begun, true)) deadline = idle_deadline();
       if (owner_.group_.stopping() && idle()) co_return std::nullopt;
 
       waiting_ = true;
@@ -108,7 +108,7 @@ class listener::connection {
   }
 
   asio::awaitable<void> write(std::string bytes) {
-    co_await asio::async_write(socket_, asio::buffer(bytes), asio::cancel_at(patience()));
+    co_await asio::async_write(socket_, asio::buffer(bytes), asio::cancel_at(idle_deadline()));
   }
 
   /// Closing with unread input would reset the connection, which may destroy the last response.

@@ -93,7 +93,7 @@ bool read_input() {
   return read(STDIN_FILENO, &byte, 1) > 0;
 }
 
-// Small enough to be sent unasked, so that a burst can end before its receiver reads anything.
+// Small enough to be sent eagerly, so that a burst can end before its receiver reads anything.
 constexpr std::size_t burst_message_bytes = 8 << 10;
 
 /// With `pausing`, the sender holds up its loop once it has started.

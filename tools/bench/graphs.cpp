@@ -59,7 +59,7 @@ bool has_ends_of(const tensor& input, const std::vector<tensor>& outputs) {
   });
 }
 
-// In a troubled run, one execution in a hundred meets each fate.
+// In a run with faults, one execution in a hundred fails, and another is cancelled.
 bool is_to_fail(std::size_t execution) { return execution % 100 == 37; }
 bool is_to_be_cancelled(std::size_t execution) { return execution % 100 == 71; }
 
@@ -125,7 +125,7 @@ struct load {
   std::size_t executions;
   std::size_t bytes = 8;
   bool overlapped = false;
-  bool troubled = false;
+  bool with_faults = false;
 };
 
 /// Both ranks take the same measurements, and end up with the same figures.
@@ -151,9 +151,9 @@ class graph_figures {
   }
 
   /// The tasks themselves read the memory, since rank 1 does nothing else.
-  asio::awaitable<void> endure(std::string label, bool troubled) {
-    const std::size_t executions = size_.endurance / (troubled ? 4 : 1);  // They take longer.
-    const load work{.executions = executions, .overlapped = true, .troubled = troubled};
+  asio::awaitable<void> endure(std::string label, bool with_faults) {
+    const std::size_t executions = size_.endurance / (with_faults ? 4 : 1);  // They take longer.
+    const load work{.executions = executions, .overlapped = true, .with_faults = with_faults};
     const int rank = world_.rank();
     std::array<double, 2> growth{};
     double& own = growth.at(static_cast<std::size_t>(rank));
@@ -161,11 +161,11 @@ class graph_figures {
       const std::size_t execution = stamp_of(t);
       if (execution == executions / 10) own -= resident_kibibytes();
       if (execution == executions - 1) own += resident_kibibytes();
-      if (troubled && rank == 1 && is_to_fail(execution)) throw std::runtime_error("as planned");
+      if (with_faults && rank == 1 && is_to_fail(execution)) throw std::runtime_error("as planned");
       return t;
     };
     resident_kibibytes();  // Its first call takes memory of its own.
-    const graph g = troubled ? reduction_of(gauge) : chain_of({0, 1}, gauge);
+    const graph g = with_faults ? reduction_of(gauge) : chain_of({0, 1}, gauge);
     const double seconds = co_await time(g, work);
     co_await world_.all_reduce(growth, growth);
     const auto layout =
@@ -222,16 +222,16 @@ class graph_figures {
       auto& execution = running[i % window];
       if (execution) {
         const auto [e, outputs] = co_await execution.wait(asio::as_tuple);
-        const bool is_doomed = work.troubled && is_to_fail(stamp_of(input));
-        if (e && !is_doomed) throw exception(e);
-        expect(is_doomed ? e == errc::invalid_argument : has_ends_of(input, outputs));
+        const bool must_fail = work.with_faults && is_to_fail(stamp_of(input));
+        if (e && !must_fail) throw exception(e);
+        expect(must_fail ? e == errc::invalid_argument : has_ends_of(input, outputs));
       }
       if (i >= work.executions) continue;
-      if (work.troubled && is_to_be_cancelled(i)) {
+      if (work.with_faults && is_to_be_cancelled(i)) {
         // A task may go on reading the input of a cancelled execution, so it is not used again.
-        const tensor forsaken = make_input(work.bytes);
-        set_stamp(forsaken, i);
-        execution = compiled.execute(forsaken, eager);
+        const tensor unshared = make_input(work.bytes);
+        set_stamp(unshared, i);
+        execution = compiled.execute(unshared, eager);
         execution = {};
         continue;
       }

@@ -1,6 +1,6 @@
 # Nothing that is timed runs this code, whose libraries are slow to optimise.
-paperwork = static_library(
-  'paperwork',
+plan_and_report = static_library(
+  'plan_and_report',
   'plan.cpp',
   'report.cpp',
   dependencies: [convene_dep, cli11, json, fmt],
@@ -12,7 +12,7 @@ harness = static_library(
   'harness',
   'harness.cpp',
   'workload.cpp',
-  link_with: paperwork,
+  link_with: plan_and_report,
   dependencies: [convene_dep, cli11, json, fmt],
   cpp_args: warnings,
   override_options: light_work,

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 HOST = "127.0.0.1"
-PATIENCE = 60
+TIMEOUT = 60
 TEXTS = 64
 QUITTERS = 4
 
@@ -49,7 +49,7 @@ def serving(build: Path, ranks: int, arguments: list[str]) -> Iterator[int]:
 
 
 def ask(port: int, path: str, body: str | None = None) -> str:
-    with closing(HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
+    with closing(HTTPConnection(HOST, port, timeout=TIMEOUT)) as connection:
         connection.request("GET" if body is None else "POST", path, body)
         response = connection.getresponse()
         answer = response.read().decode()
@@ -69,7 +69,7 @@ def run_wrk(port: int, answers: dict[str, str], connections: int, seconds: int) 
         cases.writelines(f"{body}\n{answer}" for body, answer in answers.items())
         cases.flush()
         command = ["wrk", f"-t{connections}", f"-c{connections}", f"-d{seconds}s"]
-        command += [f"--timeout={PATIENCE}s", f"--script={Path(__file__).with_suffix('.lua')}"]
+        command += [f"--timeout={TIMEOUT}s", f"--script={Path(__file__).with_suffix('.lua')}"]
         command += [f"http://{HOST}:{port}/embed", "--", cases.name]
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return dict(json.loads(output.splitlines()[-1]))
@@ -83,7 +83,7 @@ def hang_up_until(stop: threading.Event, port: int, tokens: int, seed: int) -> i
         body = random_body(chance, tokens)
         head = f"POST /embed HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n"
         request = (head + body).encode()
-        with socket.create_connection((HOST, port), PATIENCE) as client:
+        with socket.create_connection((HOST, port), TIMEOUT) as client:
             whole = chance.random() < 0.8
             client.sendall(request if whole else request[: chance.randrange(len(request))])
             stop.wait(10 ** chance.uniform(-4, -1))
@@ -106,7 +106,7 @@ def sample_until(stop: threading.Event, pids: list[int]) -> list[list[int]]:
 
 
 def settled_counters(port: int) -> list[dict[str, int]]:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while time.monotonic() < deadline:
         ranks = list(json.loads(ask(port, "/stats"))["ranks"])
         if not any(rank["running"] for rank in ranks):

@@ -39,7 +39,7 @@ party add_up(reduce_barrier at, int number) {
   }
 }
 
-party meet(std::vector<communicator> world, int number) {
+party pass_barriers(std::vector<communicator> world, int number) {
   const communicator& own = world[static_cast<std::size_t>(number)];
   for (int i = 0; i < batch_rounds / 10; ++i) co_await own.barrier();
 }
@@ -97,7 +97,7 @@ int measure_sync(bool json) {
   two_parties two;
   const auto ex = two.executor();
   const auto through = [&](std::shared_ptr<backend> data_backend) {
-    return two.time(meet, two.world_with(std::move(data_backend)), batch_rounds / 10);
+    return two.time(pass_barriers, two.world_with(std::move(data_backend)), batch_rounds / 10);
   };
   const std::array<std::pair<std::string_view, double>, 7> figures{{
       {"barrier", two.time(pass, barrier(ex, 2), batch_rounds)},

@@ -29,7 +29,7 @@ std::string about_nodes(std::string text) {
   return text;
 }
 
-void tell(int supervisor, const node_agent::event& item) {
+void send_event(int supervisor, const node_agent::event& item) {
   send(supervisor, &item, sizeof item, MSG_NOSIGNAL);
 }
 
@@ -82,7 +82,7 @@ class node {
       core::raise(errc::limit_exceeded, "their -n add up to {}, but the most is {}",
                   part.world_size, config::max_size);
     }
-    tell(supervisor_.native_handle(), {.part = part});
+    send_event(supervisor_.native_handle(), {.part = part});
   }
 
   asio::awaitable<void> pass_on_report() {
@@ -96,15 +96,16 @@ class node {
   }
 
   asio::awaitable<void> receive_from(int peer) {
-    outcome heard{};
-    const auto [failed] = co_await nodes_.recv(heard, peer, asio::as_tuple);
-    if (failed) heard = {own_failure, failed.ranks().empty() ? peer : failed.ranks().front()};
-    if (heard[0] != 0 && first_failure_[0] == 0) {
-      first_failure_ = heard;
-      if (heard[1] != options_.node) {
-        print_error(failed ? about_nodes(std::string(core::cause_of(failed).message()))
-                           : fmt::format("node {} failed with status {}", heard[1], heard[0]));
-        tell(supervisor_.native_handle(), {.part = {}, .failure = heard[0]});
+    outcome received{};
+    const auto [failed] = co_await nodes_.recv(received, peer, asio::as_tuple);
+    if (failed) received = {own_failure, failed.ranks().empty() ? peer : failed.ranks().front()};
+    if (received[0] != 0 && first_failure_[0] == 0) {
+      first_failure_ = received;
+      if (received[1] != options_.node) {
+        print_error(failed
+                        ? about_nodes(std::string(core::cause_of(failed).message()))
+                        : fmt::format("node {} failed with status {}", received[1], received[0]));
+        send_event(supervisor_.native_handle(), {.part = {}, .failure = received[0]});
       }
     }
     finish_task();
@@ -134,7 +135,7 @@ void run_agent(const options& opts, const std::string& secret, int supervisor) t
   if (constexpr std::string_view known = "connect: "; text.starts_with(known))
     text.remove_prefix(known.size());
   print_error("the nodes cannot meet: " + about_nodes(std::string(text)));
-  tell(supervisor, {.part = {}, .failure = own_failure});
+  send_event(supervisor, {.part = {}, .failure = own_failure});
 }
 
 }  // namespace
@@ -155,7 +156,7 @@ std::optional<node_agent::event> node_agent::take_event() {
   if (!socket_) return std::nullopt;
   event item;
   ssize_t size = recv(socket_.get(), &item, sizeof item, MSG_DONTWAIT);
-  // It has left our report unread. That error comes once, ahead of its last news.
+  // ECONNRESET means that the agent left our report unread. It comes once, before the last event.
   if (size < 0 && errno == ECONNRESET) size = recv(socket_.get(), &item, sizeof item, MSG_DONTWAIT);
   if (size > 0) return item;
   if (size == 0 || errno != EAGAIN) socket_ = {};

@@ -8,12 +8,13 @@
 
 namespace convene::run {
 
-/// A child process that keeps in touch with the other nodes. The liaisons are a group of their own,
-/// which meets at the job's port before the ranks do. It is a process because the supervisor forks,
-/// and so can have no threads.
+/// A child process that talks to the other nodes' agents. The agents are a group of their own,
+/// which connects at the job's port before the ranks do. An agent is a process because the
+/// supervisor forks, and so can have no threads.
 class node_agent {
  public:
-  /// First comes `part`, when all nodes have met; then any failures. It has printed their reasons.
+  /// The first event gives `part`, when all nodes have connected. Later ones are failures, whose
+  /// reasons the agent has printed.
   struct event {
     share part;
     int failure = 0;  ///< If not 0, the exit status that another node gives the job.
@@ -21,10 +22,10 @@ class node_agent {
 
   node_agent(const options& opts, const std::string& secret);
 
-  /// Readable when there is news. -1 once every node has reported, or is lost.
+  /// A descriptor that is readable when there is an event; -1 once all nodes have reported or died.
   int source() const noexcept { return socket_.get(); }
 
-  /// Does not wait.
+  /// Returns the next event, without waiting for one.
   std::optional<event> take_event();
 
   /// Tells the other nodes how the job has ended here, unless that has been done.

@@ -26,8 +26,8 @@ namespace {
 constexpr auto time_to_explain = std::chrono::milliseconds(200);
 // A node that is stopping waits only this long for the others to take note.
 constexpr auto time_to_notify_nodes = std::chrono::seconds(2);
-// Nodes that start together meet sooner, and then there is nothing to say.
-constexpr auto time_to_meet_quietly = std::chrono::seconds(2);
+// Nodes that start together connect sooner, and then there is nothing to say.
+constexpr auto time_to_connect_quietly = std::chrono::seconds(2);
 
 bool ends_the_job(int signal) noexcept {
   return signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT;
@@ -54,7 +54,7 @@ class supervisor {
       start_all({0, options_.ranks});
     } else {
       agent_.emplace(options_, secret_);
-      explain_at_ = core::clock::now() + time_to_meet_quietly;
+      explain_at_ = core::clock::now() + time_to_connect_quietly;
     }
     while (!ranks_.empty() || awaits_nodes()) {
       wait_for_events();
@@ -118,11 +118,11 @@ class supervisor {
   }
 
   void poll_agent() {
-    while (const auto news = agent_->take_event()) {
-      if (news->failure != 0) {
-        note_failure(news->failure);
+    while (const auto event = agent_->take_event()) {
+      if (event->failure != 0) {
+        note_failure(event->failure);
       } else if (!stopping_) {
-        start_all(news->part);
+        start_all(event->part);
       }
     }
     const auto now = core::clock::now();

@@ -21,7 +21,8 @@ struct share {
 /// A copy of this process's.
 variables current_variables();
 
-/// Sets CONVENE_JOB for the ranks and the liaison, unless it is set or there is nothing to go by.
+/// Sets CONVENE_JOB for the ranks and the node agent, unless it is set or there is nothing to go
+/// by.
 void name_the_job(const options& opts);
 
 /// Unsets what a launcher around this one has said about a place in its own job.
