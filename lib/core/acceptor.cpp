@@ -13,19 +13,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// These apply when others are waiting. On a crowded machine a caller may wait long for a processor.
-// Time in the kernel's queue counts, so any number of silent callers hold the rest up only once;
+// These limits apply when others are waiting. On a busy host a client may wait long for a core.
+// Time in the kernel's queue counts, so any number of silent clients hold the rest up only once;
 // but the kernel does not tell that time for a Unix socket.
 constexpr auto time_to_greet = 1s;
 constexpr auto time_to_greet_locally = 100ms;
 constexpr auto time_to_answer = 2s;
-// Added while there is room.
+// Added to those limits while the pending set has room.
 constexpr auto leeway_with_room = 3s;
 // Descriptors that were in use for a moment are back by then.
 constexpr auto time_to_recover = 1s;
 
-/// A rank has up to four listeners that keep callers, which together take at most a quarter of its
-/// descriptors.
+/// A rank has up to four acceptors that keep pending connections, which together take at most a
+/// quarter of its descriptors.
 std::size_t max_handshakes() noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -38,9 +38,9 @@ struct acceptor::pending_set {
   std::vector<pending_connection*> connections;  // Those not yet admitted.
 };
 
-acceptor::pending_connection::pending_connection(std::shared_ptr<pending_set> room,
+acceptor::pending_connection::pending_connection(std::shared_ptr<pending_set> set,
                                                  stream_socket socket, time_point due)
-    : pending_(std::move(room)), socket_(std::move(socket)), due_(due) {
+    : pending_(std::move(set)), socket_(std::move(socket)), due_(due) {
   pending_->connections.push_back(this);
 }
 
@@ -64,13 +64,13 @@ asio::awaitable<handshake> acceptor::pending_connection::challenge(const credent
     const std::string input = co_await read_exactly(socket_, exchange.wanted());
     exchange.receive(input);
     note_greeting();
-    // It fits in the socket's buffer. Not waiting means that a caller who has been told that it is
-    // in cannot be dropped before it is admitted.
+    // The output fits in the socket's buffer. Since this does not suspend, a client that has been
+    // sent the listener's proof cannot be dropped before it is admitted.
     write_now(socket_, exchange.take_output());
   }
   if (exchange.state() == handshake::status::stranger) raise_protocol_error();
   if (exchange.state() != handshake::status::proved)
-    raise(errc::unauthorized, "the caller's secret is not this rank's");
+    raise(errc::unauthorized, "the connecting process has a different secret from this rank's");
   co_return exchange;
 }
 
@@ -99,16 +99,16 @@ asio::awaitable<void> acceptor::accept_loop() {
   while (true) {
     co_await listener_.async_wait(asio::posix::descriptor_base::wait_read);
     if (pending_->connections.size() < capacity_) {
-      sockaddr_storage caller{};
-      socklen_t size = sizeof caller;
-      descriptor socket(accept4(listener_.native_handle(), reinterpret_cast<sockaddr*>(&caller),
+      sockaddr_storage from{};
+      socklen_t size = sizeof from;
+      descriptor socket(accept4(listener_.native_handle(), reinterpret_cast<sockaddr*>(&from),
                                 &size, SOCK_CLOEXEC));
       if (socket) {
         deadline = never;
-        receive(std::move(socket), caller.ss_family);
+        receive(std::move(socket), from.ss_family);
         continue;
       }
-      // Any other failure concerns one caller, such as one that has hung up already.
+      // Any other failure concerns one connection, such as one that has closed already.
       const error cause =
           system_failure("cannot accept a connection", {errno, std::system_category()});
       if (cause == errc::limit_exceeded && pending_->connections.empty()) {
@@ -136,16 +136,16 @@ asio::awaitable<void> acceptor::sweep() {
   }
 }
 
-/// Their tasks find their sockets shut down.
+/// Shuts down the sockets of overdue pending connections, which ends their handlers.
 void acceptor::drop_overdue(std::chrono::seconds leeway) noexcept {
   const time_point now = clock::now();
-  for (pending_connection* v : pending_->connections) {
-    const int socket = v->socket_.native_handle();
-    if (v->dropped_ || now < v->due_ + leeway) continue;
-    // With input, it is this rank that is slow.
+  for (pending_connection* c : pending_->connections) {
+    const int socket = c->socket_.native_handle();
+    if (c->dropped_ || now < c->due_ + leeway) continue;
+    // If input is waiting, it is this rank that is slow.
     if (has_input(socket)) continue;
     shutdown(socket, SHUT_RDWR);
-    v->dropped_ = true;
+    c->dropped_ = true;
   }
 }
 

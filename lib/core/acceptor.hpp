@@ -12,11 +12,11 @@
 
 namespace convene::core {
 
-/// A listener that strays cannot wear out.
+/// Accepts connections on a listening socket, in such a way that stray ones cannot exhaust it.
 ///
-/// It holds only a few connections that have yet to show that they belong; the rest wait in the
+/// It holds only a few connections that have yet to authenticate; the rest wait in the
 /// kernel. To make room it drops those that have said nothing, and those that have had ample time
-/// to finish. So callers try again when they are dropped.
+/// to finish. So clients try again when they are dropped.
 class acceptor {
   struct pending_set;
 
@@ -24,14 +24,14 @@ class acceptor {
   /// A connection, which may be dropped until it is admitted.
   class pending_connection {
    public:
-    pending_connection(std::shared_ptr<pending_set> room, stream_socket socket, time_point due);
+    pending_connection(std::shared_ptr<pending_set> set, stream_socket socket, time_point due);
     pending_connection(const pending_connection&) = delete;
     pending_connection& operator=(const pending_connection&) = delete;
     ~pending_connection() { leave_pending(); }
 
     stream_socket& socket() noexcept { return socket_; }
 
-    /// Says that its first message made sense.
+    /// Notes that its first message was valid, which gives it more time for the next.
     void note_greeting() noexcept;
 
     /// Takes the listener's part in a `handshake`, and throws unless the caller proves itself.
@@ -76,7 +76,7 @@ class acceptor {
   const std::size_t capacity_;
   asio::posix::stream_descriptor listener_;
   handler serve_;
-  std::shared_ptr<pending_set> pending_;  // When the io_context is destroyed, visitors may go last.
+  std::shared_ptr<pending_set> pending_;  // Pending connections may outlive the acceptor.
 };
 
 }  // namespace convene::core

@@ -32,7 +32,7 @@ class encoder {
     return *this;
   }
 
-  /// With no length.
+  /// Appends the bytes with no length before them.
   encoder& append(std::string_view bytes) {
     bytes_ += bytes;
     return *this;
@@ -41,7 +41,7 @@ class encoder {
   void reserve(std::size_t size) { bytes_.reserve(size); }
   void clear() noexcept { bytes_.clear(); }
 
-  /// Takes at most `max_error_bytes`; a long message is cut short.
+  /// Takes at most `max_error_bytes`; a long message is truncated.
   encoder& put(const error& cause);
 
   const std::string& bytes() const noexcept { return bytes_; }

@@ -29,7 +29,7 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-/// 0 if it is no unit.
+/// The length of `unit` in seconds; 0 if it is unknown.
 double seconds_in(std::string_view unit) {
   static const std::map<std::string_view, double> units{
       {"ns", 1e-9}, {"us", 1e-6},  {"µs", 1e-6},   {"ms", 1e-3}, {"s", 1},

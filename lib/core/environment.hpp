@@ -11,7 +11,7 @@
 
 namespace convene::core {
 
-/// Without the blanks around it.
+/// `text` without the blanks around it.
 std::string_view trim(std::string_view text) noexcept;
 
 std::optional<std::string> read_text(const char* name);
@@ -22,14 +22,14 @@ std::optional<int> read_number(const char* name, int least, int most);
 std::optional<std::size_t> read_keyword(const char* name,
                                         std::span<const std::string_view> keywords);
 
-/// The same, but any other value gives nothing.
+/// As `read_keyword`, but any other value gives nothing instead of throwing.
 std::optional<std::size_t> read_if_keyword(const char* name,
                                            std::span<const std::string_view> keywords);
 
 /// From "on" or "off", "true" or "false", "yes" or "no", 1 or 0.
 std::optional<bool> read_switch(const char* name);
 
-/// The same, for a variable that has other values too, for which it gives nothing.
+/// As `read_switch`, for a variable that has other values too, for which it gives nothing.
 std::optional<bool> read_if_switch(const char* name);
 
 /// From such as "30s", "1.5 min", "250ms" or "1h30m". A bare number counts seconds, and "forever",

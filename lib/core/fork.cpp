@@ -14,7 +14,7 @@ struct descriptors_to_close {
   std::set<int> open;
 };
 
-/// It is never destroyed, since a static object's destructor may still close a communicator.
+/// The set is never destroyed, since a static object's destructor may still close a communicator.
 descriptors_to_close& to_close() {
   static descriptors_to_close* const all = [] {
     auto* made = new descriptors_to_close;

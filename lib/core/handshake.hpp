@@ -1,14 +1,15 @@
 #pragma once
 
 // How the two ends of a new connection prove to each other that they have the same secret, without
-// sending it. A group that lets anybody in does the same with an empty one. There is no I/O here.
+// sending it. A group that lets anybody in does the same with an empty one. The caller is the end
+// that connects, and the listener the end that accepts. There is no I/O here.
 //
-//   caller    greeting:   magic, was given a secret, nonce, meeting, purpose, caller
+//   caller    greeting:   magic, was given a secret, nonce, bootstrap id, purpose, caller's id
 //   listener  challenge:  magic, was given a secret, nonce
 //   caller    HMAC-SHA256(secret, "caller", audience, greeting, challenge)
 //   listener  HMAC-SHA256(secret, "listener", audience, greeting, challenge), or zeros to refuse
 //
-// It never changes, so that ranks of different versions get far enough to say so.
+// The handshake never changes, so that ranks of different versions get far enough to say so.
 
 #include <array>
 #include <cstdint>
@@ -22,7 +23,7 @@ struct credentials {
   std::string secret;
   /// Names the listener, so that a proof made for one is worth nothing at another. It is not sent.
   std::string audience;
-  /// Tells a caller who has come to the wrong place from one who has the wrong secret.
+  /// Tells a caller that has reached another group's port from one that has the wrong secret.
   std::uint64_t bootstrap_id = 0;
   /// Whether rank 0 has made the secret up, for a group that was given none.
   bool is_made_up = false;
@@ -40,13 +41,13 @@ struct identity {
 
 using nonce = std::array<char, 32>;
 
-/// One end of the exchange.
+/// One end of the handshake.
 class handshake {
  public:
   enum class status {
     unfinished,
     proved,
-    stranger,  ///< It does not speak this protocol, or has come for another meeting.
+    stranger,  ///< It does not speak this protocol, or has another bootstrap id.
     wrong_secret,
     secret_only_here,
     secret_only_there,
@@ -60,10 +61,10 @@ class handshake {
 
   status state() const noexcept { return state_; }
 
-  /// What to send now, even if the exchange has ended.
+  /// What to send now, even if the handshake has ended.
   std::string take_output() noexcept;
 
-  /// The size of the next message; 0 once the exchange has ended.
+  /// The size of the next message; 0 once the handshake has ended.
   std::size_t wanted() const noexcept;
 
   /// Takes exactly `wanted` bytes.

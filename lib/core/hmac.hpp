@@ -10,7 +10,7 @@ inline constexpr std::size_t hmac_bytes = 32;
 /// HMAC-SHA256. Throws `exception` if OpenSSL is configured without it.
 std::string hmac(const std::string& key, std::string_view text);
 
-/// Whether `claim` is that, in a time that tells nothing of where they differ.
+/// Whether `claim` is `hmac(key, text)`, in a time that tells nothing of where they differ.
 bool is_hmac(std::string_view claim, const std::string& key, std::string_view text);
 
 }  // namespace convene::core

@@ -16,8 +16,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A lifeline's end can overtake data that the peer's kernel is still sending. This outlasts a
-// retransmission, and keeps the promise that a dead process is noticed within a second.
+// A keepalive connection's end can overtake data that the peer's kernel is still sending. This
+// outlasts a retransmission, and keeps the promise that a dead process is noticed within a second.
 constexpr auto quiet_period = 500ms;
 constexpr auto look_interval = 25ms;
 constexpr int probe_intervals = 8;
@@ -32,15 +32,15 @@ constexpr keepalives::key timer_key = ~keepalives::key{0};
 std::chrono::milliseconds timeout_for(std::chrono::nanoseconds liveness) noexcept {
   if (liveness == std::chrono::nanoseconds::max()) return 0s;
   constexpr auto longest_interval = 32767s;  // The kernel's limit.
-  // The kernel's timers may be late by an eighth. It needs a second to probe and one to give up.
+  // The kernel's timers may be late by an eighth. It needs a second to probe and one to time out.
   return std::clamp<std::chrono::milliseconds>(
       std::chrono::floor<std::chrono::milliseconds>(liveness / 8 * 7), 2s,
       probe_intervals * longest_interval);
 }
 
 /// A dying process releases its descriptors from the highest down, and one of a GPU can take
-/// seconds. From above the rest, a lifeline ends before its guarded socket does, so that a pause
-/// between the two cannot look like a failed link.
+/// seconds. Moved above the rest, a keepalive connection ends before its guarded socket does, so
+/// that a pause between the two cannot look like a failed link.
 descriptor move_up(descriptor connection) noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -59,7 +59,8 @@ disconnection read_end(int socket) noexcept {
 
 void watch(const descriptor& set, int fd, std::uint32_t events, keepalives::key id) {
   epoll_event event{.events = events, .data = {.u64 = id}};
-  if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &event) != 0) raise_errno("cannot watch a lifeline");
+  if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &event) != 0)
+    raise_errno("cannot watch a keepalive connection");
 }
 
 }  // namespace
@@ -83,14 +84,14 @@ keepalives::~keepalives() {
 
 void keepalives::add(key id, descriptor connection) {
   if (id == timer_key || entries_.contains(id)) return;
-  const entry& l = entries_.try_emplace(id, move_up(std::move(connection))).first->second;
+  const entry& e = entries_.try_emplace(id, move_up(std::move(connection))).first->second;
   if (timeout_ > 0s) {
     // Where `audit` can judge, the kernel only probes.
-    const bool audited = inspector_.silence_of(l.name).has_value();
-    keep_alive(l.socket.get(), probe_interval_,
+    const bool audited = inspector_.silence_of(e.name).has_value();
+    keep_alive(e.socket.get(), probe_interval_,
                audited ? most_probes : static_cast<int>(timeout_ / probe_interval_) - 1);
   }
-  watch(events_, l.socket.get(), EPOLLRDHUP | EPOLLONESHOT, id);
+  watch(events_, e.socket.get(), EPOLLRDHUP | EPOLLONESHOT, id);
 }
 
 bool keepalives::guard(key id, int socket) {
@@ -130,9 +131,9 @@ void keepalives::check() {
     if (entries_.contains(id)) on_break(id, read_end(entries_.at(id).socket.get()));
   }
   std::erase_if(draining_, [this](key id) {
-    entry& l = entries_.at(id);
-    if (!l.is_shut_down && has_gone_quiet(l)) shut_down(l);
-    return l.is_shut_down;
+    entry& e = entries_.at(id);
+    if (!e.is_shut_down && has_gone_quiet(e)) shut_down(e);
+    return e.is_shut_down;
   });
   audit();
   set_timer();
@@ -148,9 +149,9 @@ void keepalives::set_timer() noexcept {
   timerfd_settime(timer_.get(), 0, &once, nullptr);
 }
 
-/// Twice in each `patience_`, looks at when the peers were last heard from. Keepalive is a poor
-/// judge: it gives up when the job's own traffic crowds out its probes, and never behind a stuck
-/// queue, since it does not count a probe that this host drops.
+/// Twice in each `timeout_`, checks how long each peer has been silent. The kernel's keepalive is a
+/// poor judge: it times out when the job's own traffic crowds out its probes, and never behind a
+/// stuck queue, since it does not count a probe that this host drops.
 void keepalives::audit() {
   const time_point now = clock::now();
   if (unaudited_.empty() && now >= next_audit_) {
@@ -164,51 +165,51 @@ void keepalives::audit() {
   }
 }
 
-void keepalives::audit(key id, entry& l, time_point now) {
-  auto silence = inspector_.silence_of(l.name).value_or(0ms);
-  if (l.guarded >= 0) silence = std::min(silence, traffic_of(l.guarded).silence);
-  // A healthy lifeline is silent between its probes.
+void keepalives::audit(key id, entry& e, time_point now) {
+  auto silence = inspector_.silence_of(e.name).value_or(0ms);
+  if (e.guarded >= 0) silence = std::min(silence, traffic_of(e.guarded).silence);
+  // A healthy keepalive connection is silent between its probes.
   const std::chrono::milliseconds stall = (timeout_ + probe_interval_) / 2;
-  if (silence >= stall && !std::exchange(l.is_stalled, true)) stalled_.push_back(id);
+  if (silence >= stall && !std::exchange(e.is_stalled, true)) stalled_.push_back(id);
   if (silence < timeout_) {
-    l.overdue_since = never;
+    e.overdue_since = never;
     next_audit_ = std::min(next_audit_, now + (silence < stall ? stall : timeout_) - silence);
-  } else if (now >= after(l.overdue_since, second_look)) {
+  } else if (now >= after(e.overdue_since, second_look)) {
     on_break(id, host_silent);
   } else {
-    l.overdue_since = std::min(l.overdue_since, now);
-    next_audit_ = std::min(next_audit_, l.overdue_since + second_look);
+    e.overdue_since = std::min(e.overdue_since, now);
+    next_audit_ = std::min(next_audit_, e.overdue_since + second_look);
   }
 }
 
 void keepalives::on_break(key id, const disconnection& cause) {
-  entry& l = entries_.at(id);
-  if (l.guarded < 0) return drop(id);
-  if (l.outcome) return;
-  l.outcome = cause;
-  // Unread input may be holding up more.
-  if (!cause.peer_is_gone && !has_input(l.guarded)) return shut_down(l);
+  entry& e = entries_.at(id);
+  if (e.guarded < 0) return drop(id);
+  if (e.outcome) return;
+  e.outcome = cause;
+  // Unread input may be keeping the peer's kernel from sending more, so it is drained first.
+  if (!cause.peer_is_gone && !has_input(e.guarded)) return shut_down(e);
   draining_.push_back(id);
 }
 
 /// Only time with an empty buffer counts: a full one keeps the peer's kernel from sending.
-bool keepalives::has_gone_quiet(entry& l) {
-  const tcp_traffic traffic = traffic_of(l.guarded);
+bool keepalives::has_gone_quiet(entry& e) {
+  const tcp_traffic traffic = traffic_of(e.guarded);
   const time_point now = clock::now();
-  const bool arrived = traffic.bytes_received != l.received;
-  l.received = traffic.bytes_received;
-  if (has_input(l.guarded)) {
-    l.quiet_since = never;
-  } else if (arrived || l.quiet_since == never) {
-    l.quiet_since = now;
+  const bool arrived = traffic.bytes_received != e.received;
+  e.received = traffic.bytes_received;
+  if (has_input(e.guarded)) {
+    e.quiet_since = never;
+  } else if (arrived || e.quiet_since == never) {
+    e.quiet_since = now;
   }
-  return now >= after(l.quiet_since, quiet_period + 2 * traffic.round_trip);
+  return now >= after(e.quiet_since, quiet_period + 2 * traffic.round_trip);
 }
 
-void keepalives::shut_down(entry& l) noexcept {
-  shutdown(l.guarded, SHUT_RDWR);
-  l.is_shut_down = true;
-  if (!l.outcome) l.outcome = connection_reset;  // The socket has ended alone.
+void keepalives::shut_down(entry& e) noexcept {
+  shutdown(e.guarded, SHUT_RDWR);
+  e.is_shut_down = true;
+  if (!e.outcome) e.outcome = connection_reset;  // Only the guarded socket has ended.
 }
 
 }  // namespace convene::core

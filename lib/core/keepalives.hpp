@@ -17,14 +17,14 @@ namespace convene::core {
 /// Ends TCP connections whose far end is gone, but which would never end by themselves: because a
 /// forked child holds the socket, or because the host is silent.
 ///
-/// Each has a lifeline, a second connection that carries nothing. The kernel probes it, which it
-/// would not do while data was unacknowledged, and answers for a process that is busy or stopped.
-/// When it breaks, the guarded socket is shut down, so its reader gets what has arrived and then
-/// the end of the stream.
+/// Each is guarded by a keepalive connection, a second one that carries no data. The kernel probes
+/// it, which it would not do while data was unacknowledged, and answers for a process that is busy
+/// or stopped. When the keepalive connection ends, the guarded socket is shut down, so its reader
+/// gets what has arrived and then the end of the stream.
 ///
-/// A lifeline also tells a death from a failed link. A rank that goes on always resets it, so an
-/// orderly end proves that the peer has gone for good: with a byte before it if the peer has closed
-/// all its links, and with none if its process has ended.
+/// A keepalive connection also tells a death from a failed link. A rank that goes on always resets
+/// it, so an orderly end proves that the peer has gone for good: with a byte before it if the peer
+/// has closed all its links, and with none if its process has ended.
 class keepalives {
  public:
   using key = std::uint64_t;
@@ -38,26 +38,26 @@ class keepalives {
   /// Tells the peers that remain that this rank has closed.
   ~keepalives();
 
-  /// Takes a connection whose far end is being added to the peer's lifelines.
+  /// Takes a connection whose far end is being added to the peer's `keepalives`.
   void add(key id, descriptor connection);
 
-  /// Ties `socket` to a lifeline, until `drop`. Returns false if there is no such lifeline.
+  /// Has connection `id` guard `socket`, until `drop`. Returns false if it is absent or in use.
   bool guard(key id, int socket);
 
-  /// Resets the lifeline. Call before closing the guarded socket.
+  /// Resets the keepalive connection. Call before closing the guarded socket.
   void drop(key id) noexcept;
 
-  /// Says that the guarded socket has ended, so that there will soon be a `verdict`.
+  /// Says that the guarded socket has ended, so that there will soon be an `outcome`.
   void await_outcome(key id);
 
   /// Call when `fd` is readable, or more often.
   void check();
   int fd() const noexcept { return events_.get(); }
 
-  /// Empty until the lifeline has broken.
+  /// Why the link has ended; empty until that is known.
   std::optional<disconnection> outcome(key id) const noexcept;
 
-  /// Those that have been silent for over half of the time allowed, since this was last asked.
+  /// The connections that have become silent for over half of the timeout since the last call.
   std::vector<key> take_stalled() noexcept { return std::exchange(stalled_, {}); }
 
  private:
@@ -78,10 +78,10 @@ class keepalives {
 
   void set_timer() noexcept;
   void audit();
-  void audit(key id, entry& l, time_point now);
+  void audit(key id, entry& e, time_point now);
   void on_break(key id, const disconnection& cause);
-  static bool has_gone_quiet(entry& l);
-  static void shut_down(entry& l) noexcept;
+  static bool has_gone_quiet(entry& e);
+  static void shut_down(entry& e) noexcept;
 
   std::chrono::milliseconds timeout_;
   std::chrono::seconds probe_interval_;
@@ -89,7 +89,7 @@ class keepalives {
   descriptor events_;
   descriptor timer_;
   std::unordered_map<key, entry> entries_;
-  std::vector<key> draining_;  // It or its socket has ended, and the other has yet to.
+  std::vector<key> draining_;  // Only one of the entry's two sockets has ended so far.
   std::vector<key> stalled_;
   std::vector<key> unaudited_;
   time_point next_audit_ = never;

@@ -34,7 +34,7 @@ class sweep_list {
   bool empty() const noexcept { return visited_.empty() && unvisited_.empty(); }
   T& front() noexcept { return visited_.empty() ? unvisited_.front() : visited_.front(); }
 
-  /// A sweep that has begun does not visit it.
+  /// A sweep that has begun does not visit `member`.
   void push_back(T& member) noexcept { visited_.push_back(member); }
 
   void begin_sweep() noexcept { unvisited_.splice(unvisited_.begin(), visited_); }

@@ -15,7 +15,7 @@ void check(int result) {
   if (result < 0) throw std::system_error(asio::error_code(errno, asio::system_category()));
 }
 
-/// Asio could mark it close-on-exec only after another thread has had time to fork.
+/// Asio could mark a socket close-on-exec only after another thread has had time to fork.
 descriptor open_socket(int family) {
   const int fd = ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   check(fd);
@@ -69,7 +69,7 @@ asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::na
       co_await socket.async_connect(endpoint, asio::cancel_after(timeout, asio::as_tuple));
   if (failed == asio::error::operation_aborted) throw std::system_error(asio::error::timed_out);
   if (failed) throw std::system_error(failed);
-  // Dialling a local port that nobody listens on yet can draw that same port, and succeed.
+  // Connecting to a local port that nobody listens on yet can draw that same port, and succeed.
   if (socket.local_endpoint() == socket.remote_endpoint()) {
     socket.set_option(asio::socket_base::linger(true, 0));  // Frees the port at once.
     throw std::system_error(asio::error::connection_refused);
@@ -124,7 +124,7 @@ asio::awaitable<std::string> authenticate(stream_socket& socket, const credentia
 error refusal_without_secret(std::string_view whom) {
   return failure(errc::unauthorized,
                  "{} does not admit this rank: {}. Also check that CONVENE_SECURITY is the same on "
-                 "all, and that no other job is meeting at this port",
+                 "all, and that no other job is using this port",
                  whom, rule_without_secret);
 }
 
@@ -136,8 +136,8 @@ error refusal(handshake::status outcome, std::string_view whom) {
     finding = "has a secret, but this rank has none";
   return failure(errc::unauthorized,
                  "{} {}; check that every rank has the same CONVENE_SECRET (config::secret) and "
-                 "CONVENE_SECURITY, and that no other job, or earlier run of this one, is meeting "
-                 "at this port",
+                 "CONVENE_SECURITY, and that no other job, or earlier run of this one, is using "
+                 "this port",
                  whom, finding);
 }
 

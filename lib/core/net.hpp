@@ -23,14 +23,13 @@ using stream_endpoint = asio::generic::stream_protocol::endpoint;
 /// "127.0.0.1:80" or "[::1]:80".
 std::string to_string(const tcp::endpoint& endpoint);
 
-/// A listening socket, for a `gate`.
-/// At `::` it takes IPv4 too.
+/// A listening socket, for an `acceptor`. At `::` it takes IPv4 too.
 descriptor listen(const stream_endpoint& endpoint);
 
 /// Takes over a socket that is connected, or is about to be.
 stream_socket adopt(const asio::any_io_executor& executor, descriptor socket, int family);
 
-/// `patience` is for a host that does not answer.
+/// Fails with `asio::error::timed_out` if the host does not answer within `timeout`.
 asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::nanoseconds timeout);
 
 tcp::endpoint local_endpoint(int socket);
@@ -41,10 +40,10 @@ bool stays_on_host(int socket);
 
 asio::awaitable<void> write_all(stream_socket& socket, std::string_view bytes);
 
-/// It holds little more memory than the bytes that have arrived.
+/// Holds little more memory than the bytes that have arrived, however large `size` is.
 asio::awaitable<std::string> read_exactly(stream_socket& socket, std::size_t size);
 
-/// For last words: writes what fits without waiting, and ignores errors.
+/// For a short or final message: writes what fits without waiting, and ignores errors.
 void write_now(stream_socket& socket, std::string_view bytes) noexcept;
 
 /// Takes the caller's part in a `handshake`, and returns its `session_key`. Throws `exception`
@@ -53,20 +52,20 @@ void write_now(stream_socket& socket, std::string_view bytes) noexcept;
 asio::awaitable<std::string> authenticate(stream_socket& socket, const credentials& own,
                                           identity self, std::string whom);
 
-/// The `unauthorized` error for a caller whose handshake with `whom` ended so.
+/// The `unauthorized` error for a caller whose handshake with `whom` ended in `outcome`.
 error refusal(handshake::status outcome, std::string_view whom);
 
-/// The same, where neither has been given a secret.
+/// The `unauthorized` error for a caller that `whom` refuses when neither was given a secret.
 error refusal_without_secret(std::string_view whom);
 
 inline constexpr std::string_view rule_without_secret =
     "with no secret, a group admits only processes of one user on rank 0's host; set "
     "CONVENE_SECRET or CONVENE_SECRET_FILE to the same long random value on every rank";
 
-/// The far end does not speak the protocol.
+/// Throws the error for a far end that does not speak the protocol.
 [[noreturn]] void raise_protocol_error();
 
-/// Whether the system reported it, and not the library.
+/// Whether the system reported `e`, and not the library.
 bool is_from_system(const std::system_error& e) noexcept;
 
 }  // namespace convene::core

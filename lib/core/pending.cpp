@@ -200,7 +200,7 @@ void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& ho
               std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler) {
   const auto make = [&] {
-    if (!handler) throw std::bad_alloc();  // The constructor has taken it, and given up.
+    if (!handler) throw std::bad_alloc();  // The constructor has taken it, and then thrown.
     return std::make_shared<pending_wait>(std::move(claims), consumer, std::move(handler));
   };
   pending_wait::start(retry_briefly(make), home);

@@ -13,12 +13,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With the last step's overrun, a turn holds the thread for about 200 µs.
+// With the last step's overrun, a time slice holds the thread for about 200 µs.
 constexpr auto time_slice_length = 150us;
-// A guest's coroutine takes several handlers for each step, and each waits for a turn to end.
+// Other work on the executor takes several handlers a step, and each waits for a time slice to end.
 constexpr auto shared_slice_length = 25us;
 
-// An idle turn gives other handlers the thread; coming back costs under 1 µs.
+// An idle time slice gives other handlers the thread; coming back costs under 1 µs.
 constexpr auto idle_slice_length = 10us;
 // Waking from sleep costs about 12 µs, so a deadline that is nearer than this is polled for.
 constexpr auto shortest_sleep = 20us;
@@ -136,7 +136,7 @@ template <class Reset>
 void poller::resume(Reset reset) {
   if (is_inherited()) return;
   if (!lock_.try_lock()) {
-    submit(std::move(reset));  // The holder posts a turn if one is needed.
+    submit(std::move(reset));  // The holder posts a time slice if one is needed.
     return;
   }
   reset();
@@ -185,8 +185,8 @@ bool poller::guarded_poll() noexcept {
   return progress;
 }
 
-/// Returns whether this thread has the lock again. While the handler runs, other work has a turn
-/// posted, which another thread may take, and which survives an exception from the handler.
+/// Returns whether this thread has the lock again. While the handler runs, remaining work has a
+/// time slice posted, which another thread may take, and which survives if the handler throws.
 bool poller::call_next_handler() {
   detail::completion& finished = *std::exchange(first_finished_, first_finished_->next);
   if (first_finished_ == nullptr) last_finished_ = nullptr;
@@ -198,7 +198,7 @@ bool poller::call_next_handler() {
   return false;
 }
 
-/// Returns whether to poll again in this turn.
+/// Returns whether to poll again in this time slice.
 bool poller::idle_step(time_point now) {
   if (!busy()) return false;
   const spin_policy::step step = spin_.next(last_progress_, now);
@@ -253,7 +253,8 @@ void poller::cancel_waits() {
   }
 }
 
-/// Whoever lets go of the lock sees to it that work has a turn or a sleep, and idleness neither.
+/// Whoever lets go of the lock makes sure that a busy poller has a time slice posted or is asleep,
+/// and that an idle one leaves the executor no work.
 void poller::unlock() {
   do {
     if (lock_.run_deferred()) mark_active();
@@ -273,7 +274,7 @@ void poller::post_time_slice() noexcept {
     });
   };
   slice_posted_ = true;
-  // Failing frees memory, but its handlers need a turn all the same.
+  // Failing frees memory, but the failed operations' handlers still need a time slice.
   if (!guard(post)) retry_allocation(post);
 }
 

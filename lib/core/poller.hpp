@@ -36,7 +36,7 @@ class posted_work final : public detail::completion {
 
 /// Drives non-blocking work on an Asio executor, and calls the handlers of what has finished.
 ///
-/// It runs in turns, each one posted handler of at most 200 µs. When nothing progresses it spins
+/// It runs in time slices, each one posted handler of at most 200 µs. Without progress it spins
 /// briefly, then sleeps in Asio's reactor; with nothing to wait for it leaves the executor no work.
 ///
 /// All state, the derived class's too, is guarded by one lock, under which no handler is called or
@@ -72,8 +72,8 @@ class poller : public std::enable_shared_from_this<poller> {
     }
   }
 
-  /// From any thread: counts those who have work of their own on the executor, in many short
-  /// handlers. While there are any, turns are short, and an idle one ends at once.
+  /// From any thread: counts the tasks that run on the same executor, in many short handlers. While
+  /// there are any, time slices are short, and an idle one ends at once.
   void count_other_work(int change) noexcept {
     other_work_.fetch_add(change, std::memory_order_relaxed);
   }
@@ -98,13 +98,13 @@ class poller : public std::enable_shared_from_this<poller> {
   /// A function that ends a sleep, callable from any thread.
   std::function<void()> make_waker();
 
-  /// Queues a handler, to be called from a turn.
+  /// Queues a handler, to be called from a time slice.
   void complete(detail::completion& finished) noexcept;
 
   /// Does a bounded step of work. Returns whether anything progressed.
   virtual bool poll() = 0;
 
-  /// Handles what is due by `now`. Called at the start of each turn.
+  /// Handles what is due by `now`. Called at the start of each time slice.
   virtual void tick(time_point now) = 0;
 
   /// Whether there is anything to wait for.

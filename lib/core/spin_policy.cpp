@@ -15,12 +15,12 @@ constexpr std::chrono::nanoseconds quick_answer = 4us;
 // A yield that takes this long has run another rank, which then has use for every idle moment.
 constexpr auto shortest_switch = 1500ns;
 constexpr auto longest_switch = 50us;
-// One that takes this long has run a thread that keeps the core for its time slice.
+// A yield that takes this long has run a thread that keeps the core for its time slice.
 constexpr auto time_slice = 600us;
 // The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
 constexpr std::chrono::nanoseconds first_pause = 16ms;
 constexpr std::chrono::nanoseconds longest_pause = 256ms;
-// So many quicker handovers between two slow yields mean that it is ranks that share the core.
+// So many quicker context switches between two slow yields mean that ranks share the core.
 constexpr unsigned switches_of_ranks = 4;
 // A spin that ends in sleep wastes about four times what one that is answered saves. Past the limit
 // of such debt, only one wait in so many spins, to see whether the peer still needs this very core.

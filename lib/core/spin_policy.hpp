@@ -39,7 +39,7 @@ class spin_policy {
 
   time_point yields_resume_;  // The end of the last slow yield, or of the pause that followed it.
   std::chrono::nanoseconds next_pause_{};
-  unsigned switches_ = 0;  // Since that yield.
+  unsigned switches_ = 0;  // Context switches since that yield.
 
   // The current wait, and how those before it have ended.
   time_point wait_began_;

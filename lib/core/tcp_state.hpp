@@ -48,7 +48,7 @@ class tcp_inspector {
   /// kernel or a sandbox does not tell.
   std::optional<std::chrono::milliseconds> silence_of(const tcp_name& name) const noexcept;
 
-  /// Whether it tells of that connection, in whatever state.
+  /// Whether the kernel reports that connection, in whatever state.
   bool knows(const tcp_name& name) const noexcept { return ask(name).has_value(); }
 
   /// The user whose socket is the other end, if that is on this host and still connected.

@@ -32,7 +32,7 @@ std::optional<character> first_character(std::string_view text) noexcept {
   return character{code, bytes};
 }
 
-/// Or the end of a line to some readers.
+/// Also true for U+2028 and U+2029, which end a line for some readers.
 constexpr bool is_control(std::uint32_t code) noexcept {
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || code == 0x2028 || code == 0x2029;
 }

@@ -8,10 +8,10 @@
 
 namespace convene::core {
 
-/// With control characters escaped, so that it can neither forge a line nor steer a terminal.
+/// Escapes control characters, so that `text` can neither forge a line nor steer a terminal.
 std::string one_line(std::string_view text);
 
-/// With its quotes.
+/// `text` as a JSON string, with its quotes.
 std::string json_string(std::string_view text);
 
 }  // namespace convene::core

@@ -21,7 +21,7 @@ struct exit_latch {
     return latch;
   }
 
-  static void pass() {
+  static void wait_at_exit() {
     if (getpid() != only().process) return;  // A forked child has none of the threads.
     static const time_point deadline = clock::now() + std::chrono::seconds(5);
     await_exit_delays(deadline - clock::now());
@@ -68,7 +68,7 @@ void await_exit_delays(std::chrono::nanoseconds limit) {
 
 void renew_exit_handler() {
   exit_latch::only();
-  static_cast<void>(std::atexit(exit_latch::pass));
+  static_cast<void>(std::atexit(exit_latch::wait_at_exit));
 }
 
 }  // namespace convene::core

@@ -12,13 +12,13 @@ namespace convene::core {
 /// The thread takes no signals. `name` is for debuggers, and has at most 15 characters.
 std::thread start_thread(const char* name, std::function<void()> work);
 
-/// The same, for work whose calls may never return.
+/// As `start_thread`, but detached: for work whose calls may never return.
 void run_detached(const char* name, std::function<void()> work);
 
-/// While it is held, the process's exit waits, for a few seconds at most.
+/// While the result is held, the process's exit waits, for a few seconds at most.
 std::shared_ptr<void> delay_exit();
 
-/// Waits until none is held, or for `limit`.
+/// Waits until no result of `delay_exit` is held, or for `limit`.
 void await_exit_delays(std::chrono::nanoseconds limit);
 
 /// Makes the exit's wait come before the exit handlers of all that has been initialised so far.

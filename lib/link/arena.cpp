@@ -17,7 +17,7 @@
 namespace convene::link {
 namespace {
 
-// Each takes one of the process's mappings, of which Linux allows 65,530.
+// Each block takes one of the process's mappings, of which Linux allows 65,530.
 constexpr std::size_t max_blocks = 16384;
 // Of the blocks that children had, so many may be found still in use in one call.
 constexpr int inherited_per_call = 4;

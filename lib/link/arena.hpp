@@ -24,7 +24,7 @@ namespace convene::link {
 /// copy.
 class arena : public std::enable_shared_from_this<arena> {
  public:
-  /// Anything smaller is sent sooner than it is lent.
+  /// Anything smaller is faster through the ring than as a single-copy message.
   static constexpr std::size_t smallest_block = std::size_t{16} << 10;
 
   /// Throws `std::system_error`.
@@ -58,7 +58,7 @@ class arena : public std::enable_shared_from_this<arena> {
   std::atomic<bool> used_{false};
   std::map<std::uintptr_t, extent> blocks_;                    // By address.
   std::map<std::uint64_t, std::uint64_t> gaps_;                // Sizes by offset.
-  std::set<std::pair<std::uint64_t, std::uint64_t>> by_size_;  // The same, the other way round.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> by_size_;  // The gaps as (size, offset).
   std::deque<extent> inherited_;  // Freed here, while a child still has them.
 };
 

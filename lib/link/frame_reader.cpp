@@ -23,12 +23,12 @@ std::optional<frame_head> frame_reader::buffered_head() const noexcept {
 void frame_reader::begin_direct() {
   const auto head = buffered_head();
   if (!head) return;
-  std::byte* place = owner_->receive_buffer(peer_, *head);
-  if (place == nullptr) return;
+  std::byte* destination = owner_->receive_buffer(peer_, *head);
+  if (destination == nullptr) return;
   const std::size_t received = end_ - begin_ - sizeof *head;
-  std::memcpy(place, buffer_.data() + begin_ + sizeof *head, received);
+  std::memcpy(destination, buffer_.data() + begin_ + sizeof *head, received);
   begin_ = end_;
-  direct_ = {.head = *head, .received = received, .place = place};
+  direct_ = {.head = *head, .received = received, .destination = destination};
 }
 
 std::span<iovec> frame_reader::prepare() {
@@ -36,12 +36,12 @@ std::span<iovec> frame_reader::prepare() {
 
   std::size_t count = 0;
   if (direct_) {
-    direct_->place = owner_->receive_buffer(peer_, direct_->head);
-    if (direct_->place == nullptr) {
+    direct_->destination = owner_->receive_buffer(peer_, direct_->head);
+    if (direct_->destination == nullptr) {
       discard_.resize(direct_->head.length);
-      direct_->place = discard_.data();
+      direct_->destination = discard_.data();
     }
-    targets_[count++] = {direct_->place + direct_->received,
+    targets_[count++] = {direct_->destination + direct_->received,
                          direct_->head.length - direct_->received};
   }
 
@@ -58,15 +58,15 @@ std::span<iovec> frame_reader::prepare() {
 
 bool frame_reader::commit(std::size_t bytes) {
   if (direct_) {
-    const std::size_t landed = std::min(bytes, direct_->head.length - direct_->received);
-    direct_->received += landed;
-    bytes -= landed;
+    const std::size_t filled = std::min(bytes, direct_->head.length - direct_->received);
+    direct_->received += filled;
+    bytes -= filled;
     if (direct_->received < direct_->head.length) return true;
     const direct_frame whole = *direct_;
     direct_.reset();
     // Another peer's frame, read in the same batch, may have ended the operation since `prepare`.
     // The endpoint then drops this one without looking at the payload.
-    if (!owner_->received(peer_, whole.head, whole.place)) return false;
+    if (!owner_->received(peer_, whole.head, whole.destination)) return false;
   }
   end_ += bytes;
   return deliver_buffered();

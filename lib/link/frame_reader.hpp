@@ -11,8 +11,8 @@
 
 namespace convene::link {
 
-/// Cuts one peer's byte stream into frames. Small ones arrive in batches, in a buffer; the payload
-/// of a large one is read straight to where it is wanted.
+/// Splits one peer's byte stream into frames. Small ones arrive in batches, in a buffer; the
+/// payload of a large one is read straight to where it is wanted.
 class frame_reader {
  public:
   frame_reader(endpoint& owner, int peer, std::size_t max_payload) noexcept
@@ -30,7 +30,7 @@ class frame_reader {
   struct direct_frame {
     frame_head head;
     std::size_t received;
-    std::byte* place;
+    std::byte* destination;
   };
 
   void begin_direct();

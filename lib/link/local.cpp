@@ -25,7 +25,7 @@ struct mailbox {
     if (std::exchange(asleep, false)) waker();
   }
 
-  /// So that a failed allocation cannot leave half a letter.
+  /// Reserves space first, so that a failed allocation cannot leave half a frame.
   void make_room(std::size_t size) {
     if (frames.capacity() - frames.size() < size) frames.reserve(2 * frames.size() + size);
   }
@@ -38,7 +38,7 @@ struct mailbox {
   std::mutex mutex;
   std::vector<std::byte> frames;
   std::vector<int> waiting_for_room;
-  std::size_t departures = 0;  // How many of the hub's have put their last letter here.
+  std::size_t departures = 0;  // How many ranks of the hub have gone, after their last frame here.
   std::function<void()> waker;
   std::atomic<bool> signalled{false};
   bool asleep = false;
@@ -55,7 +55,7 @@ class local_hub {
   mailbox& of(int rank) { return boxes_[static_cast<std::size_t>(rank - first_)]; }
   std::span<mailbox> all() { return boxes_; }
 
-  /// Tells the others that `rank` has gone. It allocates nothing, since that may be why.
+  /// Notifies the others that `rank` has gone. It allocates nothing, since memory may have run out.
   void depart(int rank) noexcept {
     std::unique_lock listing(mutex_);
     departed_[departures_] = rank;
@@ -168,7 +168,7 @@ class local_transport final : public transport {
 
     mailbox& box = hub_->of(peer);
     const std::lock_guard lock(box.mutex);
-    if (box.closed) return true;  // Its hang-up is on the way to us.
+    if (box.closed) return true;  // Its departure is about to be read here.
     const bool full = box.frames.size() >= mailbox_capacity;
     if (full && frames[0].payload.empty()) {
       count = 1;  // So that a rank can leave without waiting for an idle peer.

@@ -7,14 +7,14 @@
 
 namespace convene::link {
 
-/// What a rank's peers need in order to call it.
+/// What a rank's peers need in order to connect to it.
 struct peer_address {
   std::string host;  ///< An IPv4 or IPv6 address.
   std::uint16_t port = 0;
   std::string socket_name;  ///< Of its abstract Unix socket; empty if it does not share memory.
 };
 
-std::string encode(const peer_address& c);
+std::string encode(const peer_address& address);
 
 /// Empty if `bytes` are malformed.
 std::optional<peer_address> parse_peer_address(std::string_view bytes);

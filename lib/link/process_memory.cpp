@@ -39,7 +39,7 @@ std::optional<remote_memory::place> process_memory::place_of(
   return place{reinterpret_cast<std::uintptr_t>(data.data()), false};
 }
 
-/// The witness is read in the same call, in case the peer has called `exec`, or has died and left
+/// The canary is read in the same call, in case the peer has called `exec`, or has died and left
 /// its id to another process.
 bool process_memory::read(std::uint64_t address, std::span<std::byte> to) noexcept {
   if (peer_ == 0) return false;

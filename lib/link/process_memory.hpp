@@ -8,15 +8,15 @@
 
 namespace convene::link {
 
-/// Loans between two processes. What lies in the lender's arena is read in place; anything else is
-/// copied once, by `process_vm_readv`, until the kernel refuses that.
+/// Single-copy messages between two processes. What lies in the sender's arena is read in place;
+/// anything else is copied once, by `process_vm_readv`, until the kernel refuses that.
 class process_memory final : public remote_memory {
  public:
   /// `peer` is 0 if that process may not be read.
   process_memory(region_table& own_table, region_table& peer_table, const arena& own,
                  arena_window& theirs, pid_t peer);
 
-  /// Recalls the loans that stand, since their buffers may be reused next.
+  /// Cancels the regions that are still exposed, since their buffers may be reused next.
   ~process_memory() override;
 
   bool read(std::uint64_t address, std::span<std::byte> to) noexcept override;

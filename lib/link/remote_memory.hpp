@@ -1,10 +1,10 @@
 #pragma once
 
-// A loan lets the receiver of a large message read it in the sender's memory.
+// Single-copy messages: the sender exposes a region of its memory, and the receiver reads it there.
 //
-// The sender must be free to reuse that memory the moment it gives up, and a frame that said so
-// would come too late. So each loan has a word in shared memory, which holds its ticket. The sender
-// clears it to recall the loan, the receiver clears it after its last read, and only one succeeds.
+// The sender must be free to reuse that memory the moment its send ends early, and a frame that
+// said so would come too late. So each region's id is kept in shared memory. The sender clears it
+// to cancel the exposure, the receiver clears it after its last read, and only one succeeds.
 
 #include <array>
 #include <atomic>
@@ -17,7 +17,7 @@
 
 namespace convene::link {
 
-/// The shared record of the loans in one direction. All zero is its initial state.
+/// The regions exposed in one direction, in shared memory. All zero is its initial state.
 struct region_table {
   struct alignas(64) entry {
     std::atomic<std::uint64_t> id;
@@ -29,13 +29,13 @@ struct region_table {
 
   std::array<entry, 32> entries;
 
-  /// Where the lender keeps a random number, and the number: a process that lacks it is another.
+  /// Where the sender keeps a random number, and the number: any other process lacks it.
   std::atomic<std::uint64_t> canary_address;
   std::atomic<std::uint64_t> canary;
-  std::atomic<bool> unreadable;  ///< The borrower can reach only the arena.
+  std::atomic<bool> unreadable;  ///< The receiver can reach only the arena.
 };
 
-/// One end's loans to a peer and from it. Tickets are not 0, and are never used twice.
+/// The regions that this rank and one peer expose to each other. Ids are not 0, and never reused.
 class remote_memory {
  public:
   struct region {
@@ -49,7 +49,7 @@ class remote_memory {
   remote_memory& operator=(const remote_memory&) = delete;
   virtual ~remote_memory() = default;
 
-  /// Returns false if `data` had better be sent.
+  /// Lets the peer read `data`. Returns false if it had better be sent through the ring.
   bool expose(std::uint64_t id, std::span<const std::byte> data, bool only_arena) noexcept {
     const std::optional<place> where = place_of(data);
     region_table::entry& e = own_table_.of(id);
@@ -62,13 +62,13 @@ class remote_memory {
     return true;
   }
 
-  /// Returns false if it had ended already.
+  /// Ends an exposure. Returns false if the region was released or cancelled already.
   bool cancel(std::uint64_t id) noexcept { return clear(own_table_, id); }
 
-  /// Nothing if it has been recalled, or is out of reach.
+  /// The peer's region `id`; empty if its exposure has been cancelled, or it cannot be mapped.
   std::optional<region> find(std::uint64_t id, std::size_t size) {
     const region_table::entry& e = peer_table_.of(id);
-    core::prefetch_to_write(&e);  // So that giving it back costs no second miss.
+    core::prefetch_to_write(&e);  // So that `release` costs no second miss.
     if (!is_exposed(id)) return std::nullopt;
     const std::uint64_t number = e.place.load(std::memory_order_relaxed);
     if (!e.in_arena.load(std::memory_order_relaxed)) return region{.address = number};
@@ -83,7 +83,7 @@ class remote_memory {
   /// Copies from the peer's process, and returns whether it could.
   virtual bool read(std::uint64_t address, std::span<std::byte> to) noexcept = 0;
 
-  /// Returns whether all that was read is good.
+  /// Ends the reading of the peer's region `id`. Returns whether all that was read is valid.
   bool release(std::uint64_t id) noexcept { return clear(peer_table_, id) && views_hold(); }
 
  protected:
@@ -94,7 +94,7 @@ class remote_memory {
 
   virtual std::optional<place> place_of(std::span<const std::byte> data) noexcept = 0;
 
-  /// That part of the peer's arena, or null. It stays valid as long as the desk.
+  /// That part of the peer's arena, or null. It stays valid as long as this object.
   virtual const std::byte* view_of(std::uint64_t offset, std::size_t size) = 0;
 
   /// Whether the views have shown the peer's memory until now.

@@ -3,8 +3,8 @@
 // A queue of frames from one process to another, in memory that both have mapped.
 //
 // Each frame takes a slot, one cache line that holds its head and a payload of up to 8 bytes. The
-// reader polls the next slot's stamp, so a small frame costs one cache miss. Larger payloads lie
-// whole in a data area; both ends work out where from the lengths alone.
+// reader polls the next slot's sequence number, so a small frame costs one cache miss. Larger
+// payloads lie whole in a data area; both ends work out where from the lengths alone.
 
 #include <atomic>
 #include <cstddef>
@@ -30,12 +30,12 @@ struct ring {
     std::array<std::byte, 8> small;
   };
 
-  // Two lines apart, because processors fetch lines in pairs.
+  // Two cache lines apart, because processors fetch lines in pairs.
   alignas(2 * cache_line) std::atomic<std::uint32_t> frames_read;
   std::atomic<std::uint64_t> data_read;
   alignas(2 * cache_line) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_asleep;
-  alignas(2 * cache_line) region_table remote;  // The writer's.
+  alignas(2 * cache_line) region_table remote;  // The regions that the writer exposes.
   alignas(2 * cache_line) std::array<slot, slot_count> slots;
 };
 
@@ -97,7 +97,7 @@ class ring_writer : public ring_end {
     return fits(length);
   }
 
-  /// Takes the next slot's line from the reader's cache, for a frame that is likely to come soon.
+  /// Takes the next slot's cache line from the reader, for a frame that is likely to come soon.
   void claim_slot() const noexcept { core::prefetch_to_write(&next_slot()); }
 
   /// `head` points to the bytes of a `frame_head`. Requires `has_room`.
@@ -114,7 +114,7 @@ class ring_writer : public ring_end {
  private:
   static constexpr std::size_t max_claim = 4096;
 
-  /// Takes the lines of the next such payload from the reader's cache now, while nobody waits.
+  /// Takes the next such payload's cache lines from the reader now, while nobody waits.
   void claim(std::size_t length) const noexcept {
     const std::byte* next = payload_of(length);
     for (std::size_t at = 0; at < length; at += ring::cache_line)

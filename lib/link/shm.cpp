@@ -21,7 +21,7 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 /// changes the ring and then looks at the flag. With this between, one of them sees the other.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-/// What a live rank writes to a link's socket before it hangs up. A dying one writes nothing.
+/// What a live rank writes to a link's socket before closing it. A dying one writes nothing.
 enum class close_reason : char { none, closes_all, drops_link };
 
 core::disconnection read_close_reason(int socket) noexcept {
@@ -41,7 +41,7 @@ struct shm_peer : ring_pair {
     remote = memory.get();
   }
 
-  void ring_if(std::atomic<std::uint32_t>& asleep) const noexcept {
+  void wake_if(std::atomic<std::uint32_t>& asleep) const noexcept {
     if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {
       eventfd_write(connection.doorbell.get(), 1);
     }
@@ -50,7 +50,7 @@ struct shm_peer : ring_pair {
   shm_connection connection;
   std::unique_ptr<process_memory> memory;
   std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
-  bool hung_up = false;
+  bool has_ended = false;
   bool open = true;
 };
 
@@ -82,7 +82,7 @@ class shm_transport final : public transport {
   ~shm_transport() override {
     for (shm_peer& c : peers_) {
       c.memory.reset();
-      if (c.open) hang_up(c, close_reason::closes_all);
+      if (c.open) shut_down(c, close_reason::closes_all);
     }
   }
 
@@ -108,8 +108,8 @@ class shm_transport final : public transport {
   void announce() noexcept override {
     store_load_fence();
     for (shm_peer& c : peers_) {
-      if (c.out.take_progress()) c.ring_if(c.out.shared().reader_asleep);
-      if (c.in.take_progress()) c.ring_if(c.in.shared().writer_asleep);
+      if (c.out.take_progress()) c.wake_if(c.out.shared().reader_asleep);
+      if (c.in.take_progress()) c.wake_if(c.in.shared().writer_asleep);
     }
   }
 
@@ -129,7 +129,7 @@ class shm_transport final : public transport {
     const int count = epoll_wait(events_.get(), ready.data(), ready.size(), 0);
     for (const epoll_event& event :
          std::span(ready).first(static_cast<std::size_t>(std::max(count, 0)))) {
-      if (event.data.ptr != nullptr) static_cast<shm_peer*>(event.data.ptr)->hung_up = true;
+      if (event.data.ptr != nullptr) static_cast<shm_peer*>(event.data.ptr)->has_ended = true;
     }
   }
 
@@ -138,7 +138,7 @@ class shm_transport final : public transport {
     set_asleep(1);
     store_load_fence();
     return std::none_of(peers_.begin(), peers_.end(), [](shm_peer& c) {
-      return c.open && (c.hung_up || c.in.has_frame() ||
+      return c.open && (c.has_ended || c.in.has_frame() ||
                         (c.blocked_length && c.out.has_room(*c.blocked_length)));
     });
   }
@@ -185,7 +185,7 @@ class shm_transport final : public transport {
   std::size_t read_from(shm_peer& c) {
     if (!c.open) return 0;
     if (!c.in.has_frame())
-      return c.hung_up ? close(c, read_close_reason(c.connection.socket.get())) : 0;
+      return c.has_ended ? close(c, read_close_reason(c.connection.socket.get())) : 0;
     const frame_head head = c.in.head();
     if (head.length > max_payload_ ||
         !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
@@ -195,14 +195,14 @@ class shm_transport final : public transport {
     return sizeof head + head.length;
   }
 
-  void hang_up(shm_peer& c, close_reason reason) noexcept {
+  void shut_down(shm_peer& c, close_reason reason) noexcept {
     c.open = false;
     send(c.connection.socket.get(), &reason, sizeof reason, MSG_DONTWAIT | MSG_NOSIGNAL);
-    shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both hear this.
+    shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both see this.
   }
 
   std::size_t close(shm_peer& c, const core::disconnection& end) {
-    hang_up(c, close_reason::drops_link);
+    shut_down(c, close_reason::drops_link);
     owner_.disconnected(c.connection.peer, end);
     return 1;
   }

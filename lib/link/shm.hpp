@@ -13,10 +13,10 @@ namespace convene::link {
 
 struct shm_connection {
   int peer = 0;
-  pid_t pid = 0;  ///< 0 if its memory is not to be read by that.
+  pid_t pid = 0;  ///< 0 if `process_vm_readv` may not read its memory.
   segment memory;
   std::shared_ptr<arena_window> window;
-  core::descriptor socket;    ///< Carries nothing more, and closes when the peer does.
+  core::descriptor socket;    ///< Carries only the reason for closing, and ends with the peer.
   core::descriptor doorbell;  ///< The eventfd that wakes the peer.
   core::descriptor process;   ///< A pidfd, since a forked child holds `socket` open. May be empty.
 };

@@ -2,7 +2,7 @@
 
 // Setting up a shared-memory link over an abstract Unix socket, which only a process of the same
 // host and network namespace can reach. Once each end has checked the other's user and secret, the
-// caller offers the memory, its doorbell and its arena, the listener answers with its own two, and
+// caller sends the memory, its doorbell and its arena, the listener answers with its own two, and
 // the caller confirms. Whoever fails before that closes the socket, so both ends agree on whether
 // there is a link. These functions throw `std::system_error`.
 

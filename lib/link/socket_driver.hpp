@@ -28,7 +28,7 @@ class socket_driver {
   virtual ~socket_driver() = default;
 
   /// Makes all the calls. They have ended when it returns, which is what lets a cancelled operation
-  /// give back its buffer at once.
+  /// release its buffer at once.
   virtual void run(direction way, std::span<socket_call> calls) = 0;
 
   /// Asks for `collect` to report when `fd` is ready, or is so already. It may report it more

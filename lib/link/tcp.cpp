@@ -46,8 +46,8 @@ struct tcp_peer {
   std::array<iovec, 2 * frames_per_call> parts{};
   bool readable = false;
   bool writable = true;
-  bool is_open = true;           // After it, the socket is kept until the lifeline's verdict.
-  bool may_be_in_frame = false;  // Its last write was cut short.
+  bool is_open = true;           // Once false, the socket is kept until the outcome is known.
+  bool may_be_in_frame = false;  // Its last write was partial.
 };
 
 std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
@@ -89,7 +89,7 @@ class tcp_transport final : public transport {
       if (!c.is_open) continue;
       // Closing with unread input resets the connection, and discards what is still to be sent.
       recv(c.fd(), nullptr, std::size_t{1} << 30, MSG_DONTWAIT | MSG_TRUNC);
-      hang_up(c);
+      shut_down(c);
     }
   }
 
@@ -256,13 +256,13 @@ class tcp_transport final : public transport {
       fault = core::malformed_frame;
     }
     if (fault) {
-      hang_up(c);
+      shut_down(c);
       close(c, *fault);
     }
     return true;
   }
 
-  void hang_up(tcp_peer& c) {
+  void shut_down(tcp_peer& c) {
     shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
     driver_->forget(c.fd());
     c.is_open = false;
@@ -271,7 +271,7 @@ class tcp_transport final : public transport {
 
   /// A process that dies with unread input resets the connection too, so its end proves nothing.
   bool end(tcp_peer& c) {
-    hang_up(c);
+    shut_down(c);
     keepalives_.await_outcome(c.keepalive());
     ended_.push_back(&c);
     check();
@@ -283,7 +283,7 @@ class tcp_transport final : public transport {
     return keepalives_.outcome(c.keepalive());
   }
 
-  /// Returns whether there was any with a verdict.
+  /// Closes the ended links whose outcome is known. Returns whether there were any.
   bool close_ended() {
     return std::erase_if(ended_, [this](tcp_peer* c) {
              const std::optional<core::disconnection> outcome = outcome_for(*c);

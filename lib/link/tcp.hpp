@@ -19,7 +19,7 @@ struct tcp_connection {
   std::unique_ptr<core::tls_session> tls = {};  ///< Past its handshake; null if in the clear.
 };
 
-/// `lifelines` guard the connections, each under its peer's rank.
+/// `keepalives` guard the connections, each under its peer's rank.
 /// Throws `exception` if `io` demands io_uring and that is refused.
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,

@@ -69,14 +69,14 @@ void tls_stream::commit_write(std::size_t bytes) {
   written_.encrypted += bytes;
   const auto rest = std::ranges::upper_bound(batch_, written_.encrypted, {}, &boundary::encrypted);
   const std::size_t plain = rest == batch_.begin() ? 0 : std::prev(rest)->plain;
-  const std::size_t news = plain - std::exchange(written_.plain, plain);
+  const std::size_t added = plain - std::exchange(written_.plain, plain);
   if (rest != batch_.end() && !std::exchange(is_committed_, true))
     owner_->committed(peer_, batch_.back().plain);
-  if (news > 0 && is_committed_) {
+  if (added > 0 && is_committed_) {
     std::array<frame, frames_per_batch> frames;
-    owner_->outgoing(peer_, frames, news);  // A cancellation may have replaced some meanwhile.
+    owner_->outgoing(peer_, frames, added);  // A cancellation may have replaced some meanwhile.
   }
-  if (news > 0) owner_->written(peer_, news);
+  if (added > 0) owner_->written(peer_, added);
   if (rest != batch_.end()) return;
   batch_.clear();
   written_ = {};

@@ -58,7 +58,7 @@ class tls_stream {
   std::vector<boundary> batch_;  // The frames that were encrypted together; empty once written.
   boundary written_;
   bool is_committed_ = false;
-  bool is_in_frame_ = false;       // The last batch has ended within one.
+  bool is_in_frame_ = false;       // The last batch has ended within a frame.
   std::vector<std::byte> packed_;  // Short parts, which share a record.
   std::size_t read_size_ = 2 * core::tls_session::max_record_payload;
 };

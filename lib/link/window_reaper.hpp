@@ -17,7 +17,7 @@ class window_reaper {
  public:
   struct peer {
     std::shared_ptr<arena_window> window;
-    int socket;   ///< Either end hangs it up.
+    int socket;   ///< Either end may shut it down.
     int process;  ///< A pidfd, or -1.
   };
 
@@ -26,7 +26,7 @@ class window_reaper {
   window_reaper(const window_reaper&) = delete;
   window_reaper& operator=(const window_reaper&) = delete;
 
-  /// Hangs up the sockets. The thread then closes their windows, which this awaits only briefly.
+  /// Shuts down the sockets. The thread then closes their windows, which this awaits only briefly.
   ~window_reaper();
 
  private:

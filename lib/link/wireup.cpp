@@ -7,7 +7,7 @@
 namespace convene::link {
 namespace {
 
-// Longer than the kernel's own patience: the meeting's timeout is what ends a hopeless call.
+// Longer than the kernel's own limit: the bootstrap's timeout is what ends a hopeless attempt.
 constexpr auto connect_timeout = std::chrono::hours(1);
 // A peer also stops listening when it learns of another's failure, which we are about to learn too.
 constexpr auto time_to_learn_cause = std::chrono::seconds(1);
@@ -15,7 +15,7 @@ constexpr auto time_to_learn_cause = std::chrono::seconds(1);
 constexpr int shm_tries = 32;
 constexpr std::string_view shared_memory = "shared memory";
 
-/// Whether the listener hung up during the handshake, as a crowded `gate` does.
+/// Whether the listener closed the connection during the handshake, as a full `acceptor` does.
 bool was_dropped(const std::system_error& e) noexcept {
   return e.code() == asio::error::eof || e.code() == asio::error::connection_reset ||
          e.code() == asio::error::broken_pipe || e.code() == asio::error::not_connected;
@@ -101,7 +101,7 @@ core::credentials wireup::credentials_for(int listener, std::string_view kind) c
   return own;
 }
 
-/// Whether `peer` is a rank that is still to call.
+/// Whether `peer` is a rank that has yet to connect to this one.
 bool wireup::awaits(std::uint64_t peer) const noexcept {
   return std::cmp_greater(peer, settings_.rank) && peer < linked_.size() && !linked_[peer];
 }
@@ -118,7 +118,7 @@ asio::awaitable<void> wireup::take_tcp(int peer, core::purpose use,
   try {
     if (use == core::purpose::messages && settings_.encrypts) co_await connection.negotiate();
   } catch (const exception& e) {
-    // The other end may take the link for made, and would not call again.
+    // The other end may take the link for made, and would not connect again.
     const std::string action = fmt::format("rank {} cannot link to rank {}", settings_.rank, peer);
     tasks_.end(core::within(action, e.error()));
     co_return;
@@ -127,7 +127,7 @@ asio::awaitable<void> wireup::take_tcp(int peer, core::purpose use,
   core::descriptor socket(connection.socket().release());
   const auto id = static_cast<core::keepalives::key>(peer);
   if (use == core::purpose::keepalive) {
-    made_.keepalives->drop(id);  // One from a try that the caller took to have failed.
+    made_.keepalives->drop(id);  // Left by a try that the peer took to have failed.
     made_.keepalives->add(id, std::move(socket));
   } else if (made_.keepalives->guard(id, socket.get())) {
     made_.tcp.push_back({peer, std::move(socket), connection.release_tls()});
@@ -209,7 +209,7 @@ asio::awaitable<void> wireup::accept_from_tcp(core::acceptor::pending_connection
 }
 
 asio::awaitable<void> wireup::accept_from_shm(core::acceptor::pending_connection& pending) {
-  if (remaining_ == 0) co_return;  // What it would be offered has been handed on.
+  if (remaining_ == 0) co_return;  // `link_all` has moved the doorbell and the arena out.
   const core::credentials own = credentials_for(settings_.rank, shared_memory);
   try {
     shm_connection link = co_await accept_shm(party(), own, pending);
@@ -217,7 +217,7 @@ asio::awaitable<void> wireup::accept_from_shm(core::acceptor::pending_connection
     note_link(link.peer, shared_memory);
     made_.shm.push_back(std::move(link));
   } catch (const exception& e) {
-    log_(log_level::info, "no shared memory with a caller: {}", e.what());
+    log_(log_level::info, "no shared memory with a connecting process: {}", e.what());
   }
 }
 

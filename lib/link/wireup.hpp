@@ -29,19 +29,19 @@ struct wireup_settings {
   bool single_copy = true;
 };
 
-/// Links one rank to all the others. Of each pair the higher rank calls the lower: for shared
-/// memory if both allow it, and if that fails twice over TCP, for a lifeline and then for frames.
+/// Links one rank to all the others. Of each pair the higher rank connects to the lower, by shared
+/// memory if both allow it. Failing that, it makes two TCP connections: the keepalive connection,
+/// and then the one for frames.
 class wireup {
  public:
   /// Its tasks run in `tasks`, which they end if a peer cannot be reached.
   wireup(core::scope& tasks, wireup_settings settings, core::logger log);
 
-  /// Starts listening, on `address` only. Returns what other ranks need in order to call.
+  /// Starts listening, on `address` only. Returns what other ranks need in order to connect.
   std::string listen(const asio::ip::address& address);
 
-  /// `addresses` are what each rank's `listen` returned. Callers must have the `meeting`'s
-  /// credentials, whatever their audience.
-  /// An unspecified address stands for `store_host`.
+  /// `addresses` are what each rank's `listen` returned. Peers must prove the bootstrap's
+  /// `credentials`, whose audience is ignored. An unspecified address stands for `store_host`.
   asio::awaitable<connections> link_all(std::vector<std::string> addresses,
                                         core::credentials credentials,
                                         asio::ip::address store_host);

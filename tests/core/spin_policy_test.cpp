@@ -38,7 +38,7 @@ TEST_CASE_METHOD(waiting_thread, "a wait yields at once to another rank on its c
   CHECK(after(0ns) == step::yield);
 }
 
-TEST_CASE_METHOD(waiting_thread, "slow yields among handovers to other ranks stop nothing") {
+TEST_CASE_METHOD(waiting_thread, "slow yields among switches to other ranks stop nothing") {
   for (int i = 1; i <= 50; ++i) yield_for(i % 5 == 0 ? 3ms : 20us);
   CHECK(after(10us) == step::yield);
 }

@@ -140,53 +140,53 @@ TEST_CASE("the window on a peer that has gone is closed with no help from the lo
   CHECK(window->view(0, block) == nullptr);
 }
 
-struct two_desks {
+struct two_ends {
   link::region_table there{};
   link::region_table back{};
   std::shared_ptr<link::arena> memory = std::make_shared<link::arena>();
   link::arena_window window = window_on(*memory);
-  link::process_memory lender{there, back, *memory, window, 0};
-  link::process_memory borrower{back, there, *memory, window, getpid()};
+  link::process_memory sender{there, back, *memory, window, 0};
+  link::process_memory receiver{back, there, *memory, window, getpid()};
 };
 
-TEST_CASE("a loan is either recalled or given back") {
-  two_desks d;
-  const auto data = d.memory->allocate(block);
-  REQUIRE(d.lender.expose(1, bytes_of(data), true));
-  CHECK_FALSE(d.lender.expose(1 + d.there.entries.size(), bytes_of(data), true));
-  CHECK(d.borrower.find(1, block).value_or(link::remote_memory::region()).view != nullptr);
-  CHECK(d.lender.cancel(1));
-  CHECK_FALSE(d.borrower.find(1, block));
-  CHECK_FALSE(d.borrower.release(1));
-  REQUIRE(d.lender.expose(2, bytes_of(data), true));
-  CHECK(d.borrower.release(2));
-  CHECK_FALSE(d.lender.cancel(2));
+TEST_CASE("an exposed region is either cancelled or released") {
+  two_ends ends;
+  const auto data = ends.memory->allocate(block);
+  REQUIRE(ends.sender.expose(1, bytes_of(data), true));
+  CHECK_FALSE(ends.sender.expose(1 + ends.there.entries.size(), bytes_of(data), true));
+  CHECK(ends.receiver.find(1, block).value_or(link::remote_memory::region()).view != nullptr);
+  CHECK(ends.sender.cancel(1));
+  CHECK_FALSE(ends.receiver.find(1, block));
+  CHECK_FALSE(ends.receiver.release(1));
+  REQUIRE(ends.sender.expose(2, bytes_of(data), true));
+  CHECK(ends.receiver.release(2));
+  CHECK_FALSE(ends.sender.cancel(2));
 }
 
-TEST_CASE("a loan that was being read when its window closed is not believed") {
-  two_desks d;
-  const auto data = d.memory->allocate(block);
+TEST_CASE("a region that was being read when its window closed is not believed") {
+  two_ends ends;
+  const auto data = ends.memory->allocate(block);
   bytes_of(data).front() = std::byte{7};
-  REQUIRE(d.lender.expose(1, bytes_of(data), true));
-  const std::byte* view = d.borrower.find(1, block).value_or(link::remote_memory::region()).view;
-  d.window.close();
+  REQUIRE(ends.sender.expose(1, bytes_of(data), true));
+  const std::byte* view = ends.receiver.find(1, block).value_or(link::remote_memory::region()).view;
+  ends.window.close();
   CHECK((view != nullptr && *view == std::byte{0}));
-  CHECK_FALSE(d.borrower.release(1));
+  CHECK_FALSE(ends.receiver.release(1));
 }
 
-TEST_CASE("a process that is not the lender any more is not believed, or asked again") {
-  two_desks d;
+TEST_CASE("a process that is not the sender any more is not believed, or asked again") {
+  two_ends ends;
   const bytes data = random_bytes(block, 1);
   bytes got(block);
-  CHECK_FALSE(d.lender.expose(1, data, true));
-  REQUIRE(d.lender.expose(1, data, false));
+  CHECK_FALSE(ends.sender.expose(1, data, true));
+  REQUIRE(ends.sender.expose(1, data, false));
   const std::uint64_t address =
-      d.borrower.find(1, block).value_or(link::remote_memory::region()).address;
-  if (!d.borrower.read(address, got)) SKIP("process_vm_readv is refused here");
+      ends.receiver.find(1, block).value_or(link::remote_memory::region()).address;
+  if (!ends.receiver.read(address, got)) SKIP("process_vm_readv is refused here");
   CHECK((got == data));
-  ++d.there.canary;
-  CHECK_FALSE(d.borrower.read(address, got));
-  CHECK_FALSE(d.lender.expose(2, data, false));
+  ++ends.there.canary;
+  CHECK_FALSE(ends.receiver.read(address, got));
+  CHECK_FALSE(ends.sender.expose(2, data, false));
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ struct recorder : link::endpoint {
   void written(int /*peer*/, std::size_t /*bytes*/) override {}
   void disconnected(int /*peer*/, const core::disconnection& /*end*/) override {}
   std::byte* receive_buffer(int /*peer*/, const link::frame_head& /*head*/) override {
-    return place;
+    return destination;
   }
   bool received(int /*peer*/, const link::frame_head& head, const std::byte* payload) override {
     payloads.emplace_back(payload, payload + head.length);
@@ -93,11 +93,11 @@ struct recorder : link::endpoint {
   }
 
   link::frame_reader reader{*this, 0, 100000};
-  std::byte* place = nullptr;
+  std::byte* destination = nullptr;
   std::vector<bytes> payloads;
 };
 
-TEST_CASE("a frame reader finds the frames however the stream is cut") {
+TEST_CASE("a frame reader finds the frames however the stream is split") {
   const std::vector sent{bytes(), random_bytes(1, 1), random_bytes(100000, 2), random_bytes(47, 3)};
   for (const std::size_t most : {1U, 47U, 5000U, 200000U}) {
     recorder r;
@@ -107,18 +107,18 @@ TEST_CASE("a frame reader finds the frames however the stream is cut") {
   }
 }
 
-TEST_CASE("a frame reader refuses an overlong frame before reading it") {
+TEST_CASE("a frame reader rejects an overlong frame before reading it") {
   recorder r;
   CHECK_FALSE(r.feed_head(100001, 100));
 }
 
-TEST_CASE("a frame reader stops writing to a place that is no longer wanted") {
+TEST_CASE("a frame reader stops writing to a buffer that is no longer wanted") {
   const bytes payload(1000, std::byte{1});
   bytes target(payload.size());
   recorder r;
-  r.place = target.data();
+  r.destination = target.data();
   REQUIRE((r.feed_head(payload.size(), 100) && r.feed(std::span(payload).first(400), 100)));
-  r.place = nullptr;
+  r.destination = nullptr;
   REQUIRE(r.feed(std::span(payload).subspan(400), 100));
   CHECK(std::ranges::count(target, std::byte{1}) == 400);
   REQUIRE((r.feed_head(payload.size(), 100) && r.feed(payload, 100)));

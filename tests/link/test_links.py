@@ -50,13 +50,13 @@ class LinkTest(ProcessTest):
         self.assertIn("linked to rank 0 by shared memory", self.all_succeed(ranks)[1])
 
     def test_allocated_memory_is_read_with_no_help_from_its_owner_or_the_kernel(self):
-        lender = self.rank(0, 2, "--then", "lend=1")
+        sender = self.rank(0, 2, "--then", "lend=1")
         sandbox = ("--forbid", "process_vm_readv")
-        borrower = self.rank(1, 2, *sandbox, "--then", "borrow")
-        self.all_say([borrower], "ok 3")
-        self.all_say([borrower], "borrow done")
-        self.assertEqual(self.finish(lender, stdin="\n")[0], "ok 3\nlend done\n")
-        self.finish(borrower)
+        receiver = self.rank(1, 2, *sandbox, "--then", "borrow")
+        self.all_say([receiver], "ok 3")
+        self.all_say([receiver], "borrow done")
+        self.assertEqual(self.finish(sender, stdin="\n")[0], "ok 3\nlend done\n")
+        self.finish(receiver)
 
     def test_large_messages_are_read_from_the_senders_process_unless_that_is_turned_off(self):
         for setting, statuses in (("on", (1, -signal.SIGSYS)), (" Off", (0, 0))):
@@ -76,7 +76,7 @@ class LinkTest(ProcessTest):
         last_lines = [self.finish(rank)[0].splitlines()[-1] for rank in ranks]
         self.assertEqual(last_lines, ["lend done", "borrow done"])
 
-    def test_a_receive_does_not_sleep_on_notices_that_have_found_room(self):
+    def test_a_receive_does_not_sleep_on_control_frames_that_have_found_room(self):
         first = self.rank(0, 2, "--then", "retract=400 pause recv=1")
         second = self.rank(1, 2, "--then", "pause drain=400 send=1")
         self.all_say([first, second], "ok 3")

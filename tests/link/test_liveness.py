@@ -58,7 +58,7 @@ class DeathTest(ProcessTest):
             self.all_fail(survivors, lost(1))
 
     def test_a_rank_whose_loop_is_destroyed_is_not_said_to_have_died(self):
-        # Its links are too full for its goodbye.
+        # Its links are too full for its last frame.
         for settings in LINKS:
             steps = ("pause retract=200000 vanish", "pause barrier")
             leaver, other = (self.rank(r, 2, "--then", steps[r], **settings) for r in range(2))
@@ -76,7 +76,7 @@ class DeathTest(ProcessTest):
                 self.assertTrue(int(flags.split()[1], 8) & os.O_CLOEXEC, fd)
 
 
-class PatienceTest(ProcessTest):
+class SlowRankTest(ProcessTest):
     def test_a_rank_that_computes_or_is_stopped_with_full_windows_is_not_lost(self):
         # 32 MiB is more than the sockets or a ring hold. 2 s is the least that keepalive can do.
         flags = ("--liveness", 2000, "--then")
@@ -129,16 +129,16 @@ class BetweenHostsTest(TwoHosts):
     def test_lost_probes_do_not_matter_while_data_flows(self):
         flags = ("--liveness", 2000, "--repeat", "yes")
         ranks = self.pair(flags, flags)
-        # The lifeline is the connection with the higher descriptor.
+        # The keepalive connection is the one with the higher descriptor.
         question = [*self.enter(0), "ss", "-Htnp", "state", "established"]
         rows = [row.split() for row in subprocess.check_output(question, text=True).splitlines()]
-        lifeline = max(rows, key=lambda row: int(re.search(r"fd=(\d+)", row[4])[1]))
-        ours, theirs = (end.rpartition(":")[2] for end in lifeline[2:4])
+        keepalive = max(rows, key=lambda row: int(re.search(r"fd=(\d+)", row[4])[1]))
+        ours, theirs = (end.rpartition(":")[2] for end in keepalive[2:4])
         rule = f"ipproto tcp sport {ours} dport {theirs} blackhole"
         self.ip(0, f"rule add {rule}")
         time.sleep(3)
         self.ip(0, f"rule delete {rule}")
-        # A link that had been judged lost would be cut at its first quiet moment.
+        # A link that had been judged lost would be shut down at its first quiet moment.
         ranks[1].send_signal(signal.SIGSTOP)
         time.sleep(1)
         self.assertEqual([rank.poll() for rank in ranks], [None, None])
@@ -152,7 +152,8 @@ class BetweenHostsTest(TwoHosts):
         self.all_fail([survivor], lost(1, "its process ended"))
 
     def test_what_a_rank_sent_before_it_went_arrives_however_late(self):
-        # Its lifeline ends while most of the 512 KiB is in its kernel, for a second on this cable.
+        # Its keepalive connection ends while most of the 512 KiB is in its kernel, for a second on
+        # this cable.
         for settings, ending in zip((*DRIVERS, DRIVERS[0]), ("vanish", "vanish", "")):
             sender, receiver = self.pair(
                 ("--then", f"pause send=64 {ending}"), ("--then", "pause recv=64"), **settings

@@ -24,7 +24,7 @@ class WireTest(TappedHosts):
         return [self.on_host(r, r, 2, *flags, "--then", steps[r], **variables) for r in range(2)]
 
     def test_no_tensor_name_or_error_is_in_the_clear_unless_that_is_asked_for(self):
-        # The fourth of the actor's messages, an error from a link and one from the meeting.
+        # The fourth of the actor's messages, an error from a link and one from the bootstrap.
         markers = (b"\3" * 64, b"called barrier", b"CONVENE_ALGORITHM=gloo")
         names = ("--name", "group of marked name")
         for security, transport in (("encrypt", "tls"), ("authenticate", "tcp")):
@@ -57,7 +57,7 @@ class WireTest(TappedHosts):
                 self.all_fail(ranks[:1], "rank 0 has lost contact with rank 1: .* was reset")
 
     def test_a_flipped_bit_while_connecting_fails_at_once(self):
-        # The first record of a handshake, of the meeting's and then of the link's.
+        # The first record of a TLS handshake: first with the coordinator, and then on the link.
         for spared in range(2):
             hellos = []
 
@@ -82,10 +82,10 @@ class WireTest(TappedHosts):
 
 class ContractTest(SwitchedHosts):
     def run_contract(self, hosts, *arguments, **variables):
-        place = {"WORLD_SIZE": len(hosts), "MASTER_ADDR": self.address(0), "MASTER_PORT": self.port}
+        job = {"WORLD_SIZE": len(hosts), "MASTER_ADDR": self.address(0), "MASTER_PORT": self.port}
         ranks = [
             self.start(
-                *self.enter(host), CONTRACT, *arguments, RANK=r, **place, **SECRET, **variables
+                *self.enter(host), CONTRACT, *arguments, RANK=r, **job, **SECRET, **variables
             )
             for r, host in enumerate(hosts)
         ]
