@@ -36,7 +36,7 @@ class host_resolver {
 /// `::`, or `0.0.0.0` on a host without IPv6.
 asio::ip::address any_address();
 
-/// Whether it is one of this host's, or unspecified, and can be listened at.
+/// Whether `address` is one of this host's, or unspecified, and can be listened at.
 bool is_own(const asio::ip::address& address);
 
 bool is_loopback(const asio::ip::address& address);

@@ -9,44 +9,43 @@
 namespace convene::bootstrap {
 namespace {
 
-// Ranks that come just after a failure should hear of it, rather than wait for their timeout. Rank
-// 0 reports it only afterwards, and a death must be reported within a second.
+// Ranks that come just after a failure should be notified of it, rather than wait for their
+// timeout. Rank 0 reports it only afterwards, and a death must be reported within a second.
 constexpr auto linger_after_mismatch = std::chrono::seconds(2);
 constexpr auto linger_after_loss = std::chrono::milliseconds(250);
 constexpr auto delivery_timeout = std::chrono::seconds(5);
 
 template <class T>
-error differ(std::string_view what, const member& host, const T& ours, const member& newcomer,
+error differ(std::string_view what, const member& self, const T& ours, const member& newcomer,
              const T& theirs) {
   return error(errc::mismatch,
-               fmt::format("rank {} has {}{}, but rank {} has {}{}", host.rank, what, ours,
+               fmt::format("rank {} has {}{}, but rank {} has {}{}", self.rank, what, ours,
                            newcomer.rank, what, theirs),
-               {host.rank, newcomer.rank});
+               {self.rank, newcomer.rank});
 }
 
 }  // namespace
 
 error duplicate_rank(int rank) {
-  return error(
-      errc::mismatch,
-      fmt::format("two processes both claim to be rank {}; if another job meets at this port, "
-                  "give each its own MASTER_PORT or CONVENE_JOB",
-                  rank),
-      {rank});
+  return error(errc::mismatch,
+               fmt::format("two processes both claim to be rank {}; if another job uses this port, "
+                           "give each its own MASTER_PORT or CONVENE_JOB",
+                           rank),
+               {rank});
 }
 
-coordinator::coordinator(core::scope& tasks, core::descriptor listener, member host,
+coordinator::coordinator(core::scope& tasks, core::descriptor listener, member self,
                          core::credentials required, std::chrono::nanoseconds liveness,
                          const core::logger& log)
     : tasks_(tasks),
-      host_(std::move(host)),
+      self_(std::move(self)),
       required_(std::move(required)),
       changed_(tasks.executor()),
       keepalives_(liveness),
       refusals_(log),
       acceptor_(tasks, std::move(listener), log),
-      joined_(static_cast<std::size_t>(host_.size)),
-      expected_(host_.size) {
+      joined_(static_cast<std::size_t>(self_.size)),
+      expected_(self_.size) {
   tasks_.spawn(watch(keepalives_));
   acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
 }
@@ -66,15 +65,15 @@ asio::awaitable<void> coordinator::serve(core::acceptor::pending_connection& pen
   }
   message hello;
   try {
-    hello = co_await read_message(pending.socket(), host_.version, -1);
+    hello = co_await read_message(pending.socket(), self_.version, -1);
   } catch (const exception&) {
-    core::raise_protocol_error();  // It is no rank yet, so it fails nobody.
+    core::raise_protocol_error();  // It has not joined, so only its connection fails.
   }
-  // A rank that is already forming its next group is turned away, and will come again.
-  if (hello.type != message_type::hello || linked_ == host_.size) co_return;
+  // A rank that is already forming its next group is dropped, and will connect again.
+  if (hello.type != message_type::hello || linked_ == self_.size) co_return;
   core::stream_socket socket = pending.admit();
   if (const error cause = check_hello(hello.who)) {
-    callers_.insert(hello.who.rank);
+    claimed_ranks_.insert(hello.who.rank);
     core::write_now(socket, encode(message{.type = message_type::failed, .cause = cause}));
     fail(cause);
     co_return;
@@ -85,17 +84,17 @@ asio::awaitable<void> coordinator::serve(core::acceptor::pending_connection& pen
       {.connection = {std::move(socket), core::tls_session::role::server, proved->session_key()},
        .keepalive_key = who.caller,
        .rank = hello.who.rank});
-  callers_.insert(hello.who.rank);
+  claimed_ranks_.insert(hello.who.rank);
   tasks_.spawn(read_from(clients_.back()));
 }
 
 asio::awaitable<void> coordinator::welcome(client& c) {
   c.connection.write(encode(message{.type = message_type::welcome}));
-  if (host_.security == security_kind::encrypt) co_await c.connection.negotiate();
-  const message event = co_await read_message(c.connection, host_.version, c.rank);
+  if (self_.security == security_kind::encrypt) co_await c.connection.negotiate();
+  const message event = co_await read_message(c.connection, self_.version, c.rank);
   if (event.type != message_type::joined || event.who.rank != c.rank)
     throw exception(event.type == message_type::failed ? event.cause : malformed_message(c.rank));
-  if (linked_ == host_.size) {  // The group has formed meanwhile, so it is a twin.
+  if (linked_ == self_.size) {  // The group has formed meanwhile, so this is a duplicate rank.
     c.connection.write(
         encode(message{.type = message_type::failed, .cause = duplicate_rank(c.rank)}));
     throw exception(duplicate_rank(c.rank));
@@ -109,7 +108,7 @@ asio::awaitable<void> coordinator::read_from(client& c) {
   try {
     co_await welcome(c);
     while (true) {
-      const message event = co_await read_message(c.connection, host_.version, c.rank);
+      const message event = co_await read_message(c.connection, self_.version, c.rank);
       on_message(c, event);
     }
   } catch (const std::system_error& e) {
@@ -124,21 +123,21 @@ asio::awaitable<void> coordinator::read_from(client& c) {
 }
 
 error coordinator::check_hello(const member& newcomer) const {
-  if (newcomer.version != host_.version) {
-    return differ("protocol version ", host_, host_.version, newcomer, newcomer.version);
+  if (newcomer.version != self_.version) {
+    return differ("protocol version ", self_, self_.version, newcomer, newcomer.version);
   }
-  if (newcomer.security == host_.security) return {};
-  return differ("CONVENE_SECURITY=", host_, keyword_of(host_.security), newcomer,
+  if (newcomer.security == self_.security) return {};
+  return differ("CONVENE_SECURITY=", self_, keyword_of(self_.security), newcomer,
                 keyword_of(newcomer.security));
 }
 
 error coordinator::admit(const member& newcomer) {
   expected_ = std::max(expected_, newcomer.size);
-  if (newcomer.size != host_.size || newcomer.rank < 0 || newcomer.rank >= host_.size) {
-    return differ("a group size of ", host_, host_.size, newcomer, newcomer.size);
+  if (newcomer.size != self_.size || newcomer.rank < 0 || newcomer.rank >= self_.size) {
+    return differ("a group size of ", self_, self_.size, newcomer, newcomer.size);
   }
-  if (newcomer.terms != host_.terms)
-    return differ("", host_, host_.terms, newcomer, newcomer.terms);
+  if (newcomer.terms != self_.terms)
+    return differ("", self_, self_.terms, newcomer, newcomer.terms);
   if (joined_[static_cast<std::size_t>(newcomer.rank)]) return duplicate_rank(newcomer.rank);
   joined_[static_cast<std::size_t>(newcomer.rank)] = true;
   add_to_log({.type = message_type::joined, .who = newcomer});
@@ -150,9 +149,9 @@ void coordinator::on_message(client& c, const message& event) {
       std::exchange(c.linked, true))
     return fail(event.type == message_type::failed ? event.cause : malformed_message(c.rank));
   if (ended_) return;  // Its rank may be the reason.
-  hosts_.resize(static_cast<std::size_t>(host_.size));
+  hosts_.resize(static_cast<std::size_t>(self_.size));
   hosts_[static_cast<std::size_t>(c.rank)] = event.hosts.front();
-  if (++linked_ < host_.size) return;
+  if (++linked_ < self_.size) return;
   add_to_log({.type = message_type::linked, .hosts = hosts_});
   ended_ = true;
 }
@@ -165,8 +164,8 @@ void coordinator::add_to_log(const message& event) {
 void coordinator::fail(const error& cause) {
   add_to_log({.type = message_type::failed, .cause = cause});
   if (std::exchange(ended_, true)) return;
-  if (cause == errc::mismatch) latecomers_until_ = core::clock::now() + linger_after_mismatch;
-  if (cause == errc::peer_lost) latecomers_until_ = core::clock::now() + linger_after_loss;
+  if (cause == errc::mismatch) linger_until_ = core::clock::now() + linger_after_mismatch;
+  if (cause == errc::peer_lost) linger_until_ = core::clock::now() + linger_after_loss;
 }
 
 asio::awaitable<void> coordinator::write_to(client& c) {
@@ -185,7 +184,7 @@ asio::awaitable<void> coordinator::write_to(client& c) {
 }
 
 asio::awaitable<void> coordinator::finish() {
-  while (std::ssize(callers_) < expected_ && core::clock::now() < latecomers_until_) {
+  while (std::ssize(claimed_ranks_) < expected_ && core::clock::now() < linger_until_) {
     co_await core::sleep_for(std::chrono::milliseconds(10));
   }
   const auto informed = [this](const client& c) {
@@ -194,7 +193,7 @@ asio::awaitable<void> coordinator::finish() {
   };
   while (!std::all_of(clients_.begin(), clients_.end(), informed)) co_await changed_.wait();
 
-  // On a network that loses packets, the end of the lifelines could overtake the end of the story.
+  // On a network that loses packets, the keepalive connections' end could overtake the last event.
   const auto delivered = [&informed](client& c) {
     return c.gone ||
            (c.has_joined && informed(c) &&

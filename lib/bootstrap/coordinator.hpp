@@ -14,19 +14,19 @@ namespace convene::bootstrap {
 error duplicate_rank(int rank);
 
 /// Rank 0's part in forming a group. Every rank, rank 0 too, connects to it and says who it is. It
-/// checks them against each other, and tells them all the same story: who has joined, and then
-/// either that all are linked or why the meeting has failed.
+/// checks them against each other, and sends them all the same event log: who has joined, and then
+/// either that all are linked or why the bootstrap has failed.
 class coordinator {
  public:
-  /// Ranks must agree with `host`, and have `required`. Its tasks run in `tasks`.
-  coordinator(core::scope& tasks, core::descriptor listener, member host,
+  /// Ranks must agree with `self`, and have `required`. Its tasks run in `tasks`.
+  coordinator(core::scope& tasks, core::descriptor listener, member self,
               core::credentials required, std::chrono::nanoseconds liveness,
               const core::logger& log);
 
-  /// Waits until the story has ended and everybody has been told.
+  /// Waits until every client has been sent the event log, which must have ended.
   asio::awaitable<void> finish();
 
-  /// Once its tasks have stopped: ends the story with `cause`, for those who can be told at once.
+  /// Once its tasks have stopped: ends the event log with `cause`, and writes what fits at once.
   void abort(const error& cause);
 
  private:
@@ -34,8 +34,8 @@ class coordinator {
     core::secure_stream connection;
     core::keepalives::key keepalive_key = 0;
     int rank = 0;
-    std::size_t bytes_sent = 0;  // Bytes of the story.
-    bool has_joined = false;     // Until then TLS may have yet to start, so it is told nothing.
+    std::size_t bytes_sent = 0;  // Of the event log.
+    bool has_joined = false;     // Until then TLS may have yet to start, so it is sent no events.
     bool linked = false;
     bool gone = false;
   };
@@ -51,7 +51,7 @@ class coordinator {
   void fail(const error& cause);
 
   core::scope& tasks_;
-  const member host_;
+  const member self_;
   const core::credentials required_;
   core::notifier changed_;
   core::keepalives keepalives_;
@@ -59,14 +59,14 @@ class coordinator {
   core::acceptor acceptor_;
 
   std::list<client> clients_;
-  std::set<int> callers_;  // The ranks that they claim to be.
+  std::set<int> claimed_ranks_;  // From every `hello` so far.
   std::vector<bool> joined_;
   int expected_;  // The largest size that any rank has claimed.
   int linked_ = 0;
   std::vector<int> hosts_;
   std::string event_log_;
   bool ended_ = false;
-  core::time_point latecomers_until_;
+  core::time_point linger_until_;
 };
 
 }  // namespace convene::bootstrap

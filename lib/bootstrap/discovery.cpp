@@ -47,12 +47,12 @@ asio::awaitable<coordinator_connection> discovery::find() {
 }
 
 std::string discovery::status() const {
-  const std::string place = settings_.job_socket.empty()
+  const std::string where = settings_.job_socket.empty()
                                 ? fmt::format("{} port {}", settings_.host, settings_.port)
                                 : "the job's socket on this host (ranks of different users or "
                                   "containers need MASTER_ADDR and MASTER_PORT)";
   const std::string_view obstacle = locator_.delay().empty() ? obstacle_ : locator_.delay();
-  return obstacle.empty() ? place : fmt::format("{}: {}", place, obstacle);
+  return obstacle.empty() ? where : fmt::format("{}: {}", where, obstacle);
 }
 
 std::string discovery::hint() const {
@@ -73,7 +73,7 @@ asio::awaitable<void> discovery::try_store() {
       fmt::format("the store there has no live group named \"{}\"{}", settings_.name,
                   settings_.job.empty() ? "" : fmt::format(" of the job \"{}\"", settings_.job));
   if (self_.rank == 0) {
-    // If another process is rank 0 of this attempt, joining it is what tells both.
+    // If another process is rank 0 of this attempt, joining it fails both as duplicates.
     const std::string text = co_await store.peek(key_);
     co_await try_coordinator(text, core::sleep_for(predecessor_timeout));
     const bool is_anothers = store.is_ours() && !locator_.serves() && !settings_.external_store;
@@ -117,7 +117,7 @@ asio::awaitable<void> discovery::lead(store_client store, asio::ip::address addr
 }
 
 /// The store may be another group's, and vanish when that has formed. And another rank 0 may
-/// overwrite the notice.
+/// overwrite the coordinator's address.
 asio::awaitable<void> discovery::keep_published(store_client store) {
   bool connected = true;
   core::backoff pause;
@@ -145,8 +145,8 @@ asio::awaitable<void> discovery::keep_published(store_client store) {
   }
 }
 
-/// Sets `found_` if the coordinator that `text` describes answers before `patience` ends.
-asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitable<void> patience) {
+/// Sets `found_` if the coordinator that `text` describes answers before `limit` ends.
+asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitable<void> limit) {
   rank_0_is_silent_ = false;
   const std::optional<coordinator_address> where = parse_coordinator_address(text);
   if (!where) co_return;
@@ -157,15 +157,15 @@ asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitab
   }
   note_silence(*where, "it is silent");
   std::optional<coordinator_connection> made;
-  co_await core::first_of(connect_to(*where, made), std::move(patience));
+  co_await core::first_of(connect_to(*where, made), std::move(limit));
   if (!made) {
-    refuse_if_out_of_reach(*where);
+    fail_if_out_of_reach(*where);
     co_return;
   }
   if (where->attempt > settings_.attempt) raise_superseded(*where);
 
   try {
-    // Without a lifeline, the coordinator has ended since it answered.
+    // If the keepalive connection is gone, the coordinator has ended since it answered.
     if (!keepalives_->guard(keepalive_key_, made->connection.socket().native_handle())) co_return;
     made->first = co_await send_hello(made->connection);
     found_ = std::move(made);
@@ -176,7 +176,7 @@ asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitab
   }
 }
 
-/// Returns the start of the coordinator's story, or its reason to refuse.
+/// Returns the first event of the coordinator's log, or its reason to refuse this rank.
 asio::awaitable<message> discovery::send_hello(core::secure_stream& connection) {
   connection.write(encode(message{.type = message_type::hello, .who = self_}));
   co_await connection.flush();
@@ -188,7 +188,8 @@ asio::awaitable<message> discovery::send_hello(core::secure_stream& connection) 
   co_return co_await read_message(connection, self_.version, 0);
 }
 
-/// Makes a lifeline and a connection. It commits this rank to nothing, so it may be cancelled.
+/// Makes the keepalive connection and the one for messages. It commits this rank to nothing, so it
+/// may be cancelled.
 asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
                                             std::optional<coordinator_connection>& made) {
   keepalives_->drop(std::exchange(keepalive_key_, core::random_value()));
@@ -232,7 +233,7 @@ asio::awaitable<void> discovery::until_replaced(store_client& store, std::string
 
 /// Without a secret, a rank 0 that knows its host as loopback listens only there, and so cannot
 /// refuse a rank from elsewhere itself.
-void discovery::refuse_if_out_of_reach(const coordinator_address& where) const {
+void discovery::fail_if_out_of_reach(const coordinator_address& where) const {
   asio::error_code is_malformed;
   const bool is_on_loopback = is_loopback(asio::ip::make_address(where.host, is_malformed));
   if (settings_.is_private() && is_on_loopback && self_.rank != 0 && !rank_0_is_silent_ &&

@@ -13,13 +13,13 @@ namespace convene::bootstrap {
 struct coordinator_connection {
   core::secure_stream connection;
   core::credentials credentials;
-  message first;  ///< The start of its answer.
+  message first;  ///< The first event of the coordinator's log, or its refusal.
 };
 
 /// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs both.
 ///
-/// The store holds a single key for each group of each job, a `notice`. One left by an earlier
-/// group leads nowhere, so a rank that finds one simply looks again.
+/// The store holds a single key for each group of each job, a `coordinator_address`. One left by an
+/// earlier group leads nowhere, so a rank that finds one simply looks again.
 class discovery {
  public:
   /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
@@ -30,7 +30,7 @@ class discovery {
 
   asio::awaitable<coordinator_connection> find();
 
-  /// Every rank has come, so the notice need not be kept up any longer.
+  /// Every rank has joined, so the coordinator's address need not be kept in the store any longer.
   void note_all_found() noexcept { all_found_ = true; }
 
   /// Null except on rank 0.
@@ -54,12 +54,12 @@ class discovery {
   asio::awaitable<void> try_store();
   asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
   asio::awaitable<void> keep_published(store_client store);
-  asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> patience);
+  asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> limit);
   asio::awaitable<void> connect_to(const coordinator_address& where,
                                    std::optional<coordinator_connection>& made);
   asio::awaitable<message> send_hello(core::secure_stream& connection);
   asio::awaitable<void> until_replaced(store_client& store, std::string text);
-  void refuse_if_out_of_reach(const coordinator_address& where) const;
+  void fail_if_out_of_reach(const coordinator_address& where) const;
   void note_silence(const coordinator_address& where, std::string_view reason);
   [[noreturn]] void raise_superseded(const coordinator_address& newer) const;
 
@@ -80,7 +80,7 @@ class discovery {
   bool all_found_ = false;
 
   std::optional<core::keepalives> keepalives_;
-  core::keepalives::key keepalive_key_ = 0;  // Pairs a connection with its lifeline, at both ends.
+  core::keepalives::key keepalive_key_ = 0;  // Pairs the two connections, at both ends.
   std::optional<coordinator_connection> found_;
 };
 

@@ -63,8 +63,8 @@ void check_size_limit(const char* name, int max_size) {
   }
 }
 
-/// Every rank would otherwise take itself for a group of one.
-void refuse_pmi_port() {
+/// Throws under `mpiexec -pmi-port`, where every rank would take itself for a group of one.
+void reject_pmi_port() {
   if (!read_text("PMI_PORT") || !read_text("PMI_ID")) return;
   core::raise(errc::invalid_argument,
               "PMI_ID is set, but PMI_SIZE is not: mpiexec -pmi-port does not tell the size of the "
@@ -87,7 +87,7 @@ std::optional<int> size_of(const launcher& l, int max_size) {
   return read_number(l.size, 1, max_size);
 }
 
-/// The innermost that has left its variables, from `first` on.
+/// The innermost launcher that has left its variables, from `first` on.
 const launcher* find_launcher(const launcher* first) {
   const launcher* found = std::find_if(first, launchers.end(), is_present);
   return found != launchers.end() ? found : nullptr;
@@ -96,16 +96,16 @@ const launcher* find_launcher(const launcher* first) {
 /// RANK=0 and WORLD_SIZE=1 may be left over, in an image or a shell, from something else. Or a
 /// script may have set them on purpose, to make each process a group of its own. Only torchrun's
 /// are certain. Another launcher's size of 1 may be that of a shell in which PMIx's was started.
-void refuse_leftover_of_one(const launcher& source) {
+void reject_leftover_of_one(const launcher& source) {
   if (&source == &open_mpi || read_text("TORCHELASTIC_RUN_ID")) return;
-  refuse_pmi_port();
+  reject_pmi_port();
   const launcher* other = find_launcher(&plain + 1);
   if (&source != &plain) other = &source < &pmix && is_present(pmix) ? &pmix : nullptr;
   if (other == nullptr) return;
   const bool has_size = other->size != nullptr && read_text(other->size);
   const char* reporter = has_size ? other->size : other->rank;
   const std::string value = read_text(reporter).value_or("0");
-  if (has_size && value == "1") return refuse_leftover_of_one(*other);
+  if (has_size && value == "1") return reject_leftover_of_one(*other);
   // A launcher that tells no size may have started others beside its rank 0.
   const bool is_in_doubt = other->size == nullptr && read_text(source.rank);
   if (!has_size && value == "0" && !is_in_doubt) return;
@@ -151,7 +151,7 @@ constexpr std::array<std::string_view, 3> security_keywords{"encrypt", "authenti
 
 std::string read_secret_file(const std::string& path) {
   constexpr std::size_t max_bytes = std::size_t{64} << 10;
-  const auto refuse = [&path](std::string_view fault) {
+  const auto reject = [&path](std::string_view fault) {
     core::raise(errc::invalid_argument, "CONVENE_SECRET_FILE is \"{}\", {}", path, fault);
   };
   const core::descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -159,11 +159,11 @@ std::string read_secret_file(const std::string& path) {
   std::size_t size = 0;
   for (ssize_t got = 1; got != 0 && size < text.size(); size += static_cast<std::size_t>(got)) {
     got = file ? TEMP_FAILURE_RETRY(read(file.get(), &text[size], text.size() - size)) : -1;
-    if (got < 0) refuse("which cannot be read: " + std::system_category().message(errno));
+    if (got < 0) reject("which cannot be read: " + std::system_category().message(errno));
   }
-  if (size > max_bytes) refuse("which has more than the 64 KiB that a secret may have");
+  if (size > max_bytes) reject("which has more than the 64 KiB that a secret may have");
   const std::string_view secret = core::trim(std::string_view(text).substr(0, size));
-  if (secret.empty()) refuse("which is empty");
+  if (secret.empty()) reject("which is empty");
   return std::string(secret);
 }
 
@@ -201,7 +201,7 @@ int read_attempt(int size) {
 
 placement read_placement(int max_size) {
   const launcher* source = find_launcher(launchers.data());
-  if (source == nullptr || source > &hydra) refuse_pmi_port();
+  if (source == nullptr || source > &hydra) reject_pmi_port();
   if (source == nullptr) {
     if (read_text("LOCAL_RANK").value_or("0") == "0") return {};
     core::raise(errc::invalid_argument, "LOCAL_RANK is set, but RANK and WORLD_SIZE are not");
@@ -209,7 +209,7 @@ placement read_placement(int max_size) {
   const char* size_name = source->size;
   const std::optional<int> size = size_of(*source, max_size);
   if (size == 1) {
-    refuse_leftover_of_one(*source);
+    reject_leftover_of_one(*source);
     read_number(source->rank, 0, 0);
     return {};
   }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Where the ranks of a job on one host meet when they have no port: a Unix socket in the abstract
-// namespace. It leaves nothing behind, but has no permissions, so each end checks the other's user.
+// Where the ranks of a job on one host find the store when they have no port: an abstract Unix
+// socket. It leaves nothing behind, but has no permissions, so each end checks the other's user.
 
 #include <string_view>
 
@@ -12,7 +12,7 @@ namespace convene::bootstrap {
 /// `job` is from `placement`.
 core::stream_endpoint job_socket(std::string_view job);
 
-/// A name in the same namespace, which says for as long as it is open that the TCP port's listener
+/// An abstract socket name, which says for as long as it is open that the TCP port's listener
 /// is convene's store. It is empty if it cannot be made.
 core::descriptor make_store_marker(std::uint16_t port);
 bool has_store_marker(std::uint16_t port);

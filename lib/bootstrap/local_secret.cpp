@@ -23,12 +23,12 @@ core::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
 secret_server::secret_server(core::scope& tasks, std::uint64_t bootstrap_id,
                              const core::logger& log)
     : secret_(random_secret()), acceptor_(tasks, core::listen(secret_socket(bootstrap_id)), log) {
-  acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
+  acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
-asio::awaitable<void> secret_server::answer(core::acceptor::pending_connection& pending) {
+asio::awaitable<void> secret_server::serve(core::acceptor::pending_connection& pending) {
   if (!leads_to_this_user(pending.socket()))
-    core::raise(errc::unauthorized, "the caller runs as another user");
+    core::raise(errc::unauthorized, "the connecting process runs as another user");
   core::write_now(pending.socket(), secret_);
   co_return;
 }
@@ -45,12 +45,12 @@ asio::awaitable<std::string> fetch_secret(std::uint64_t bootstrap_id) {
   co_return random_secret();
 }
 
-void refusal_log::note(core::stream_socket& caller) {
-  asio::error_code has_hung_up;
-  core::stream_endpoint far = caller.remote_endpoint(has_hung_up);
-  std::string who = "a caller";
-  if (!has_hung_up && far.protocol().family() != AF_UNIX)
-    who += " from " + core::remote_endpoint(caller.native_handle()).address().to_string();
+void refusal_log::note(core::stream_socket& socket) {
+  asio::error_code has_closed;
+  core::stream_endpoint far = socket.remote_endpoint(has_closed);
+  std::string who = "a connection";
+  if (!has_closed && far.protocol().family() != AF_UNIX)
+    who += " from " + core::remote_endpoint(socket.native_handle()).address().to_string();
   log_(std::exchange(has_warned_, true) ? log_level::info : log_level::warning, "refused {}: {}",
        who, core::rule_without_secret);
 }

@@ -19,22 +19,22 @@ class secret_server {
   const std::string& secret() const noexcept { return secret_; }
 
  private:
-  asio::awaitable<void> answer(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> serve(core::acceptor::pending_connection& pending);
 
   const std::string secret_;
   core::acceptor acceptor_;
 };
 
-/// If no process of this user on this host serves the meeting's secret, it gives a random one, with
+/// If no process of this user on this host serves that group's secret, it gives a random one, with
 /// which every handshake fails. That tells a live group elsewhere from one that has ended.
 asio::awaitable<std::string> fetch_secret(std::uint64_t bootstrap_id);
 
-/// Warns of the first caller that a listener of such a group turns away, which may well be a rank.
+/// Warns of the first connection that a group with no secret refuses, which may well be a rank's.
 class refusal_log {
  public:
   explicit refusal_log(core::logger log) noexcept : log_(std::move(log)) {}
 
-  void note(core::stream_socket& caller);
+  void note(core::stream_socket& socket);
 
  private:
   core::logger log_;

@@ -103,7 +103,8 @@ asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepali
 
 asio::awaitable<void> watch(core::keepalives& keepalives) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  core::descriptor copy(fcntl(keepalives.fd(), F_DUPFD_CLOEXEC, 0), "cannot watch the lifelines");
+  core::descriptor copy(fcntl(keepalives.fd(), F_DUPFD_CLOEXEC, 0),
+                        "cannot watch the keepalive connections");
   asio::posix::stream_descriptor events(executor, copy.get());
   copy.release();
   while (true) {

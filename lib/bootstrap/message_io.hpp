@@ -9,12 +9,13 @@
 
 namespace convene::bootstrap {
 
-/// Where the store keeps the group's notice. The store is in the clear, so this names neither the
-/// job nor the group.
+/// The store's key for the group's `coordinator_address`. The store is in the clear, so the key
+/// names neither the job nor the group.
 std::string key_of(const settings& opts);
 
-/// They cover the whole notice and its key, so whoever can write to the store can neither stand in
-/// between, nor send a rank to another group. `secret` is the place's, or the one made up for it.
+/// The credentials cover all of `where` and its key, so whoever can write to the store can neither
+/// stand in between, nor send a rank to another group. `secret` is that of `opts`, or the one that
+/// rank 0 has made up.
 core::credentials credentials_for(const settings& opts, const coordinator_address& where,
                                   std::string secret);
 
@@ -32,12 +33,12 @@ asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
 
 error malformed_message(int sender);
 
-/// The connection from `witness` to `rank` has ended. Only its lifeline, `id`, can tell whether
-/// that rank has gone, so this waits for the verdict. Requires that `watch` is running.
+/// Why the connection from `reporter` to `rank` has ended. Only keepalive connection `id` can tell
+/// whether that rank has gone, so this waits for its outcome. `watch` must be running.
 asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepalives,
                                core::keepalives::key id);
 
-/// Checks `lines` whenever they need it, until it is cancelled.
+/// Checks `keepalives` whenever they need it, until it is cancelled.
 asio::awaitable<void> watch(core::keepalives& keepalives);
 
 }  // namespace convene::bootstrap

@@ -9,19 +9,20 @@ namespace convene::bootstrap {
 
 static_assert(1 + core::encoder::max_error_bytes <= max_message_bytes);
 
-std::string encode(const coordinator_address& n) {
-  return fmt::format("{} {} {} {}", n.host, n.port, n.bootstrap_id, n.attempt);
+std::string encode(const coordinator_address& address) {
+  return fmt::format("{} {} {} {}", address.host, address.port, address.bootstrap_id,
+                     address.attempt);
 }
 
 std::optional<coordinator_address> parse_coordinator_address(std::string_view text) {
   constexpr std::size_t max_address_bytes = 256;
   if (text.size() > max_address_bytes) return std::nullopt;
-  coordinator_address n;
+  coordinator_address address;
   std::istringstream in{std::string(text)};
   in.imbue(std::locale::classic());
-  in >> n.host >> n.port >> n.bootstrap_id >> n.attempt;
-  if (!in || encode(n) != text) return std::nullopt;
-  return n;
+  in >> address.host >> address.port >> address.bootstrap_id >> address.attempt;
+  if (!in || encode(address) != text) return std::nullopt;
+  return address;
 }
 
 std::string encode(const message& m) {

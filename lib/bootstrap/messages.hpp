@@ -1,8 +1,8 @@
 #pragma once
 
 // What the ranks and the coordinator say while a group forms. Each message is a u32 length, a type
-// and its fields. So that ranks of different versions can say so, the notice, `hello` up to its
-// rank, and `failed` never change. There is no I/O here.
+// and its fields. So that ranks of different versions can say so, `coordinator_address`, `hello` up
+// to its rank, and `failed` never change. There is no I/O here.
 
 #include <cstdint>
 #include <optional>
@@ -23,14 +23,14 @@ struct coordinator_address {
   int attempt = 0;
 };
 
-std::string encode(const coordinator_address& n);
+std::string encode(const coordinator_address& address);
 
 /// Empty if `text` is malformed.
 std::optional<coordinator_address> parse_coordinator_address(std::string_view text);
 
 enum class message_type : std::uint8_t {
   hello,    ///< To the coordinator, in the clear: the version, rank and security of `who`.
-  failed,   ///< Either way: `cause`, which ends the meeting.
+  failed,   ///< Either way: `cause`, which ends the bootstrap.
   joined,   ///< To the coordinator, and from it for every rank: `who`.
   linked,   ///< To the coordinator, with one of `hosts`; and from it, with every rank's.
   welcome,  ///< The answer to a `hello`, in the clear. TLS may start after it.
@@ -56,14 +56,14 @@ struct message {
 inline constexpr std::size_t length_bytes = 4;
 inline constexpr std::size_t max_message_bytes = 8192;
 
-/// With its length.
+/// The message's bytes, with its length before them.
 std::string encode(const message& m);
 
 /// Takes the first `length_bytes` of a message. Throws `exception` (`limit_exceeded`).
 std::size_t parse_length(std::string_view prefix);
 
-/// Takes the rest, and is empty if that is malformed. Of a `hello` that is not of this `version`,
-/// it gives only the version and the rank.
+/// Takes the bytes after the length, and is empty if that is malformed. Of a `hello` that is not of
+/// this `version`, it gives only the version and the rank.
 std::optional<message> parse_message(std::string_view body, std::uint32_t version);
 
 }  // namespace convene::bootstrap

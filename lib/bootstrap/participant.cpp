@@ -27,7 +27,7 @@ void participant::on_message(const message& event) {
   changed_.notify();
 }
 
-asio::awaitable<void> participant::listen() {
+asio::awaitable<void> participant::read_events() {
   on_message(coordinator_->first);
   try {
     while (!failure_ && hosts_.empty()) {
@@ -49,13 +49,13 @@ asio::awaitable<void> participant::listen() {
 asio::awaitable<std::vector<std::string>> participant::gather() {
   coordinator_connection found = co_await discovery_.find();
   coordinator_ = std::move(found);
-  tasks_.spawn(listen());
+  tasks_.spawn(read_events());
   while (joined_ < self_.size) co_await changed_.wait();
   co_return addresses_;
 }
 
 asio::awaitable<std::vector<int>> participant::conclude(int host) {
-  // It fits in the socket's buffer; and if the coordinator has gone, `listen` finds out why.
+  // The message fits in the socket's buffer. If the coordinator has gone, `read_events` learns why.
   coordinator_->connection.write(
       encode(message{.type = message_type::linked, .hosts = std::vector(1, host)}));
   while (hosts_.empty()) co_await changed_.wait();

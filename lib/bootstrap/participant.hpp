@@ -9,18 +9,17 @@
 
 namespace convene::bootstrap {
 
-/// One rank's part in forming a group, from finding the coordinator to hearing how it ends.
+/// One rank's part in forming a group, from finding the coordinator to receiving the outcome.
 class participant {
  public:
-  /// Its tasks run in `tasks`, which they end if the meeting fails.
+  /// Its tasks run in `tasks`, which they end if the bootstrap fails.
   participant(core::scope& tasks, settings opts, member self, discovery::advertiser advertise,
               const core::logger& log);
 
-  /// Waits until every rank has come, and returns their addresses.
+  /// Waits until every rank has joined, and returns their addresses.
   asio::awaitable<std::vector<std::string>> gather();
 
-  /// What every rank has proved. Their number tells this meeting from any other. Valid after
-  /// `gather`.
+  /// What every rank has proved. Its bootstrap id is unique to this group. Valid after `gather`.
   const core::credentials& credentials() const noexcept { return coordinator_->credentials; }
 
   /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
@@ -36,11 +35,11 @@ class participant {
   /// Why it has not concluded, `after` this long.
   error timeout_error(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;
 
-  /// Once its tasks have stopped: tells the other ranks why this one gives up.
+  /// Once its tasks have stopped: fails the bootstrap on the other ranks with `cause`.
   void abort(const error& cause);
 
  private:
-  asio::awaitable<void> listen();
+  asio::awaitable<void> read_events();
   void on_message(const message& event);
 
   core::scope& tasks_;

@@ -14,7 +14,7 @@ struct settings {
 
   std::string host;
   std::uint16_t port = 0;
-  std::string job;  ///< Ranks of different jobs never meet. It may be empty.
+  std::string job;  ///< Ranks of different jobs never form a group. It may be empty.
   /// If not empty, it names the store's socket in place of `host` and `port`.
   std::string job_socket;
   bool on_one_host = false;  ///< The launcher has said so.

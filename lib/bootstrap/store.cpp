@@ -64,7 +64,7 @@ bool store::push(const std::string& key, const std::string& value) {
 }
 
 void store::announce(const std::string& key) {
-  for (session* s : sessions_) s->notice_change(key);
+  for (session* s : sessions_) s->on_change(key);
 }
 
 store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
@@ -76,7 +76,7 @@ store::session::session(std::shared_ptr<store> shared, std::function<void(std::s
 store::session::~session() { store_->sessions_.erase(this); }
 
 template <class T>
-void store::session::answer(const T& value) {
+void store::session::send_reply(const T& value) {
   reply_(core::encoder().put(value).bytes());
 }
 
@@ -113,22 +113,22 @@ bool store::session::execute(const store_request& request) {
       break;
     case query::cancel_wait:
       awaited_.clear();
-      answer(wait_cancelled);
+      send_reply(wait_cancelled);
       break;
     case query::count_keys:
-      answer(std::ssize(s.values_));
+      send_reply(std::ssize(s.values_));
       break;
     case query::delete_key:
-      answer(std::int64_t{s.erase(args[0]) ? 1 : 0});
+      send_reply(std::int64_t{s.erase(args[0]) ? 1 : 0});
       break;
     case query::ping:
-      answer(static_cast<std::uint32_t>(request.number));
+      send_reply(static_cast<std::uint32_t>(request.number));
       break;
     case query::queue_pop:
       pop(args[0]);
       break;
     case query::queue_length:
-      answer(s.queues_.contains(args[0]) ? std::ssize(s.queues_[args[0]]) : 0);
+      send_reply(s.queues_.contains(args[0]) ? std::ssize(s.queues_[args[0]]) : 0);
       break;
     case query::list_keys:
       list_keys();
@@ -139,7 +139,7 @@ bool store::session::execute(const store_request& request) {
 
 bool store::session::add(const std::string& key, std::int64_t amount) {
   const auto total = store_->add(key, amount);
-  if (total) answer(*total);
+  if (total) send_reply(*total);
   return total.has_value();
 }
 
@@ -152,7 +152,7 @@ bool store::session::arrive(const std::string& key, std::int64_t parties) {
 bool store::session::compare_set(const std::string& key, const std::string& expected,
                                  const std::string& desired) {
   if (store_->value_of(key) == expected && !store_->set(key, desired)) return false;
-  answer(store_->values_.contains(key) ? store_->value_of(key) : expected);
+  send_reply(store_->values_.contains(key) ? store_->value_of(key) : expected);
   return true;
 }
 
@@ -161,15 +161,15 @@ bool store::session::get(const std::vector<std::string>& keys) {
   for (const std::string& key : keys) bytes += store_->value_of(key).size();
   if (bytes > max_request_bytes) return false;
   for (const std::string& key : keys)
-    answer(key == address_key ? std::string_view(own_address_) : store_->value_of(key));
+    send_reply(key == address_key ? std::string_view(own_address_) : store_->value_of(key));
   return true;
 }
 
 void store::session::check(const std::vector<std::string>& keys) {
-  if (keys.size() == 1 && keys[0] == probe_key) return answer(store_kind::open);
+  if (keys.size() == 1 && keys[0] == probe_key) return send_reply(store_kind::open);
   const bool all =
       std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
-  answer(static_cast<std::uint8_t>(all ? 0 : 1));
+  send_reply(static_cast<std::uint8_t>(all ? 0 : 1));
 }
 
 void store::session::wait(const std::vector<std::string>& keys) {
@@ -178,29 +178,29 @@ void store::session::wait(const std::vector<std::string>& keys) {
   for (const std::string& key : keys) {
     if (!store_->contains(key)) awaited_.insert(key);
   }
-  if (awaited_.empty()) answer(wait_ended);
+  if (awaited_.empty()) send_reply(wait_ended);
 }
 
-void store::session::notice_change(const std::string& key) {
+void store::session::on_change(const std::string& key) {
   if (!awaited_.contains(key) || (parties_ && store_->number_of(key) < parties_)) return;
   awaited_.erase(key);
-  if (awaited_.empty()) answer(wait_ended);
+  if (awaited_.empty()) send_reply(wait_ended);
 }
 
 void store::session::pop(const std::string& key) {
   const auto found = store_->queues_.find(key);
-  if (found == store_->queues_.end()) return answer(std::int64_t{0});
+  if (found == store_->queues_.end()) return send_reply(std::int64_t{0});
   std::deque<std::string>& queue = found->second;
-  answer(std::ssize(queue));
-  answer(queue.front());
+  send_reply(std::ssize(queue));
+  send_reply(queue.front());
   store_->used_ -= cost(key, queue.front());
   queue.pop_front();
   if (queue.empty()) store_->queues_.erase(found);
 }
 
 void store::session::list_keys() {
-  answer(std::ssize(store_->values_));
-  for (const auto& entry : store_->values_) answer(entry.first);
+  send_reply(std::ssize(store_->values_));
+  for (const auto& entry : store_->values_) send_reply(entry.first);
 }
 
 }  // namespace convene::bootstrap

@@ -15,7 +15,7 @@ namespace convene::bootstrap {
 /// The keys and values behind a store server. It does no I/O.
 class store {
  public:
-  /// One connection's conversation, after its `validation`.
+  /// Serves one connection's requests, after its `validation`.
   class session {
    public:
     /// `reply` is given the bytes for the client, also while another session is being served.
@@ -38,12 +38,12 @@ class store {
     bool get(const std::vector<std::string>& keys);
     void check(const std::vector<std::string>& keys);
     void wait(const std::vector<std::string>& keys);
-    void notice_change(const std::string& key);
+    void on_change(const std::string& key);
     void pop(const std::string& key);
     void list_keys();
 
     template <class T>
-    void answer(const T& value);
+    void send_reply(const T& value);
 
     std::shared_ptr<store> store_;
     std::function<void(std::string_view)> reply_;

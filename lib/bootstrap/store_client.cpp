@@ -38,14 +38,14 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
 }
 
 asio::awaitable<asio::ip::address> store_client::host_address() {
-  const asio::ip::address dialled = remote_address();
-  if (!is_ours_) co_return dialled;
+  const asio::ip::address remote = remote_address();
+  if (!is_ours_) co_return remote;
   const std::string request = core::encoder().put(query::get).put(address_key).bytes();
   co_await core::write_all(socket_, request);
   const std::string text = co_await read_string();
   asio::error_code malformed;
-  const asio::ip::address told = asio::ip::make_address(text, malformed);
-  co_return malformed || told.is_loopback() ? dialled : told;
+  const asio::ip::address reported = asio::ip::make_address(text, malformed);
+  co_return malformed || reported.is_loopback() ? remote : reported;
 }
 
 asio::awaitable<std::string> store_client::peek(std::string_view key) {

@@ -54,7 +54,7 @@ asio::awaitable<store_client> store_locator::reach() {
   classify(found);
   const bool is_taken = is_rank_0_ && !settings_.external_store && !server_ && !serve(found);
   const bool is_far = !settings_.external_store && !leads_here_;
-  // A Service need not lead back to the pod that calls it, and hides who has called.
+  // A Service need not lead back to the pod that connects to it, and hides who has connected.
   const bool is_local = is_rank_0_ || (settings_.is_private() && settings_.on_one_host);
   if (is_far && is_local)
     found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), settings_.port));
@@ -63,7 +63,7 @@ asio::awaitable<store_client> store_locator::reach() {
   co_return co_await open_any(found);
 }
 
-/// Rank 0 will refuse this rank, which is on another host. Calling anyway lets it say so too.
+/// Rank 0 will refuse this rank, which is on another host. Connecting anyway lets it log that too.
 asio::awaitable<store_client> store_locator::open_far_store(const endpoints& candidates) {
   far_since_ = std::min(far_since_, core::clock::now());
   std::optional<store_client> store;
@@ -177,7 +177,7 @@ asio::awaitable<store_client> store_locator::reach_job_store() {
   core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
   if (!leads_to_this_user(socket)) {
     core::raise(errc::unauthorized,
-                "another user holds the socket at which this job would meet; set MASTER_PORT to a "
+                "another user holds the socket for this job's store; set MASTER_PORT to a "
                 "free port, and CONVENE_SECRET");
   }
   store_client store(std::move(socket));

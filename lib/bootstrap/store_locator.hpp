@@ -11,7 +11,7 @@
 
 namespace convene::bootstrap {
 
-/// An address may be stale and its host gone, so dialling gives up long before the meeting does.
+/// An address may be stale and its host gone, so one try times out long before the bootstrap does.
 inline constexpr std::chrono::seconds connect_timeout(4);
 
 /// For a `catch` block: a failed connection is worth another try, and this says why it has failed.
@@ -26,7 +26,7 @@ std::string reason_to_retry(const std::system_error& e);
 /// unspecified, which a peer takes to mean the store's host.
 class store_locator {
  public:
-  /// Its tasks run in `tasks`. `place` must outlive it.
+  /// Its tasks run in `tasks`. `opts` must outlive it.
   store_locator(core::scope& tasks, const settings& opts, bool is_rank_0, core::logger log);
 
   /// One try. Throws `std::system_error`, and `exception` if no later try can succeed.
@@ -73,7 +73,7 @@ class store_locator {
   bool has_tried_ = false;
 
   bool leads_here_ = false;    // The host's address is this host's own.
-  bool is_ambiguous_ = false;  // It is, but other hosts may use another.
+  bool is_ambiguous_ = false;  // Other hosts may know this one by another address.
 };
 
 }  // namespace convene::bootstrap

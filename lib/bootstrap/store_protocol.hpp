@@ -36,8 +36,8 @@ enum class query : std::uint8_t {
 /// What every client sends first.
 std::string validation();
 
-/// Our clients follow it with a `check` for `probe_key`. PyTorch's store answers that it is absent,
-/// and ours with a `store_kind`.
+/// Our clients follow `validation` with a `check` for `probe_key`. PyTorch's store answers that it
+/// is absent, and ours with a `store_kind`.
 std::string probe();
 inline constexpr std::string_view probe_key = "convene: who is there?";
 
@@ -66,7 +66,7 @@ struct store_request {
   std::int64_t number = 0;
 };
 
-/// Cuts a client's bytes into requests, however they are split. It keeps only what has arrived.
+/// Splits a client's bytes into requests, from pieces of any size. It keeps only what has arrived.
 class request_parser {
  public:
   enum class status { incomplete, complete, malformed };

@@ -88,10 +88,10 @@ store_server::store_server(core::scope& tasks, core::descriptor listener, const 
       is_private_(opts.is_private()),
       refusals_(log),
       acceptor_(tasks, std::move(listener), log) {
-  acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
+  acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
-asio::awaitable<void> store_server::answer(core::acceptor::pending_connection& pending) {
+asio::awaitable<void> store_server::serve(core::acceptor::pending_connection& pending) {
   co_await expect(pending.socket(), validation());
   if (is_private_ && !leads_to_this_user(pending.socket())) {
     co_await expect(pending.socket(), probe());

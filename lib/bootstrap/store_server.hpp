@@ -7,7 +7,7 @@
 
 namespace convene::bootstrap {
 
-/// Serves a new, empty store, to those whom `place` lets in.
+/// Serves a new, empty store, to those whom `opts` lets in.
 class store_server {
  public:
   /// Its tasks run in `tasks`.
@@ -15,7 +15,7 @@ class store_server {
                const core::logger& log);
 
  private:
-  asio::awaitable<void> answer(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> serve(core::acceptor::pending_connection& pending);
 
   const core::credentials credentials_;
   const bool is_private_;

@@ -22,15 +22,15 @@ IN_LAUNCHERS_STORE = {"TORCHELASTIC_USE_AGENT_STORE": True}
 class OtherUserTest(ProcessTest):
     def refuse_another_user(self, **variables):
         for link in ("auto", "tcp"):
-            host = self.rank(0, 2, CONVENE_LINK=link, **variables)
+            rank_0 = self.rank(0, 2, CONVENE_LINK=link, **variables)
             p.Guest(self).connect()
             strangers = [
                 self.rank(r, 2, *NOBODY, CONVENE_LINK=link, **variables, **more)
                 for r, more in ((0, {}), (1, {}), (1, {"CONVENE_SECURITY": "none"}))
             ]
             self.all_fail(strangers, f"does not admit this rank: {WHAT_TO_SET}", "unauthorized")
-            log, _ = self.all_succeed([host, self.rank(1, 2, CONVENE_LINK=link, **variables)])
-            self.assertRegex(log, f"warning: refused a caller from 127.0.0.1: {WHAT_TO_SET}")
+            log, _ = self.all_succeed([rank_0, self.rank(1, 2, CONVENE_LINK=link, **variables)])
+            self.assertRegex(log, f"warning: refused a connection from 127.0.0.1: {WHAT_TO_SET}")
             self.assertEqual(log.count("warning"), 1, log)
             yield
 
@@ -56,20 +56,20 @@ class OtherUserTest(ProcessTest):
     def test_gets_no_secret_and_no_store(self):
         store = LauncherStore(self)
         self.rank(0, 2, *NOBODY, **IN_LAUNCHERS_STORE)
-        meeting = int(eventually(lambda: store.values.get(p.KEY)).split()[2])
-        self.assertEqual(p.fetch_secret(meeting), b"")
+        bootstrap_id = int(eventually(lambda: store.values.get(p.KEY)).split()[2])
+        self.assertEqual(p.fetch_secret(bootstrap_id), b"")
         self.setUp()
         self.rank(0, 2, *NOBODY)
         client = q.StoreClient(self.dial())
         self.assertTrue(q.is_closed(client.ask(q.SET, p.KEY, b"x" * 100).socket))
 
-    def test_gets_no_store_by_hanging_up_early(self):
-        host = self.rank(0, 2, *NOBODY)
+    def test_gets_no_store_by_closing_early(self):
+        rank_0 = self.rank(0, 2, *NOBODY)
         self.dial()
-        host.send_signal(signal.SIGSTOP)
+        rank_0.send_signal(signal.SIGSTOP)
         client = q.StoreClient(self.dial()).ask(q.GET, p.KEY * 9)
         client.socket.shutdown(socket.SHUT_WR)
-        host.send_signal(signal.SIGCONT)
+        rank_0.send_signal(signal.SIGCONT)
         self.assertTrue(q.is_closed(client.socket))
 
     def test_a_secret_that_it_offers_is_not_taken(self):
@@ -92,7 +92,7 @@ class OtherUserTest(ProcessTest):
 
 
 class StoreTamperingTest(ProcessTest):
-    def test_a_copied_notice_does_not_lead_a_rank_into_another_group(self):
+    def test_a_copied_address_does_not_lead_a_rank_into_another_group(self):
         store = LauncherStore(self)
         for secret in ("", "one for both"):
             store.values.clear()
@@ -106,19 +106,23 @@ class StoreTamperingTest(ProcessTest):
 class OtherHostTest(TwoHosts):
     def test_it_is_refused_and_both_say_what_to_set(self):
         settings = {"CONVENE_SECRET": "", "CONVENE_LOG": "warning"}
-        host = self.on_host(0, 0, 2, **settings)
+        rank_0 = self.on_host(0, 0, 2, **settings)
         eventually(lambda: self.is_listening(0, self.port))
         self.all_fail([self.on_host(1, 1, 2, **settings)], WHAT_TO_SET, "unauthorized")
-        self.assertRegex(host.stderr.readline(), f"refused a caller from 10.77.1.2: {WHAT_TO_SET}")
-        self.all_succeed([host, self.on_host(0, 1, 2, **settings)])
+        self.assertRegex(
+            rank_0.stderr.readline(), f"refused a connection from 10.77.1.2: {WHAT_TO_SET}"
+        )
+        self.all_succeed([rank_0, self.on_host(0, 1, 2, **settings)])
 
     def test_it_is_refused_behind_a_launchers_store(self):
         self.on_host(0, 0, 2, "--name", "launcher", CONVENE_SECURITY="none")
         eventually(lambda: self.is_listening(0, self.port))
         settings = {"CONVENE_SECRET": "", "CONVENE_LOG": "warning", **IN_LAUNCHERS_STORE}
-        host = self.on_host(0, 0, 2, **settings)
+        rank_0 = self.on_host(0, 0, 2, **settings)
         self.all_fail([self.on_host(1, 1, 2, **settings)], WHAT_TO_SET, "unauthorized")
-        self.assertRegex(host.stderr.readline(), f"refused a caller from 10.77.1.2: {WHAT_TO_SET}")
+        self.assertRegex(
+            rank_0.stderr.readline(), f"refused a connection from 10.77.1.2: {WHAT_TO_SET}"
+        )
 
     def test_it_is_refused_by_a_rank_0_that_listens_only_on_loopback(self):
         self.on_host(0, 0, 2, "--name", "launcher", CONVENE_SECURITY="none", MASTER_ADDR="0.0.0.0")
@@ -161,11 +165,11 @@ class OtherHostTest(TwoHosts):
                 f"rank 0 has CONVENE_SECURITY={first}, but rank 1 has CONVENE_SECURITY={second}"
             )
             self.all_fail(ranks, finding, "the ranks disagree")
-        # A caller that has proved nothing must not be able to fail the group.
-        host = self.on_host(0, 0, 2)
+        # A client that has proved nothing must not be able to fail the group.
+        rank_0 = self.on_host(0, 0, 2)
         unproved = self.on_host(1, 1, 2, CONVENE_SECURITY="none")
         self.all_fail([unproved], "the same CONVENE_SECRET .* and CONVENE_SECURITY", "unauthorized")
-        self.all_succeed([host, self.on_host(1, 1, 2)])
+        self.all_succeed([rank_0, self.on_host(1, 1, 2)])
 
 
 class SecretFileTest(ProcessTest):
@@ -185,9 +189,9 @@ class SecretFileTest(ProcessTest):
 
     def test_every_byte_of_a_binary_one_counts(self):
         ours, other = self.file(b"\xff\0ours"), self.file(b"\xff\0other")
-        host = self.rank(0, 2, CONVENE_SECRET_FILE=ours)
+        rank_0 = self.rank(0, 2, CONVENE_SECRET_FILE=ours)
         self.all_fail([self.rank(1, 2, CONVENE_SECRET_FILE=other)], "has a different secret")
-        self.all_succeed([host, self.rank(1, 2, CONVENE_SECRET_FILE=ours)])
+        self.all_succeed([rank_0, self.rank(1, 2, CONVENE_SECRET_FILE=ours)])
 
     def test_a_bad_one_is_named(self):
         empty = self.file(b"\n")
@@ -205,10 +209,10 @@ class SecretFileTest(ProcessTest):
 
     def test_the_launcher_uses_it_and_keeps_it_out_of_the_environment(self):
         path = self.file(b"hush\n")
-        place = ("-n", 1, "--nodes", 2, "--host", "127.0.0.1", "--port", self.port)
+        options = ("-n", 1, "--nodes", 2, "--host", "127.0.0.1", "--port", self.port)
         script = ("sh", "-c", f'test -z "$CONVENE_SECRET" && exec {ACTOR}')
         nodes = [
-            self.start(RUN, *place, "--node-rank", k, *script, CONVENE_SECRET_FILE=path)
+            self.start(RUN, *options, "--node-rank", k, *script, CONVENE_SECRET_FILE=path)
             for k in range(2)
         ]
         self.all_succeed(nodes)

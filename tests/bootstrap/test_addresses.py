@@ -81,8 +81,8 @@ class TwoHostsTest(TwoHosts):
             script += f"mount --bind {path} /etc/{path.name} && "
         return (*self.enter(host), "sh", "-c", script + 'exec "$@"', "sh")
 
-    def meet(self, addresses, hosts_files):
-        """Two ranks on each host."""
+    def form_group(self, addresses, hosts_files):
+        """Forms a group of two ranks on each host."""
         prefixes = [self.with_files(host, hosts=text) for host, text in enumerate(hosts_files)]
         ranks = [
             self.rank(r, 4, prefix=prefixes[r % 2], MASTER_ADDR=addresses[r % 2], **SECRET)
@@ -94,18 +94,18 @@ class TwoHostsTest(TwoHosts):
         files = ("127.0.0.1 localhost\n127.0.1.1 node0", "10.77.1.1 node0")
         for own in ("localhost", "127.0.0.1", "0.0.0.0", "::", "node0"):
             with self.subTest(own):
-                self.meet((own, "node0"), files)
-        self.meet(("0.0.0.0", "fd77:1::1"), files)
+                self.form_group((own, "node0"), files)
+        self.form_group(("0.0.0.0", "fd77:1::1"), files)
 
     def test_a_name_may_have_addresses_of_both_kinds(self):
         both = "fd77:1::1 node0\n10.77.1.1 node0"
         for seen in (both, "10.77.1.1 node0", "fd77:1::1 node0"):
             with self.subTest(seen):
-                self.meet(("node0", "node0"), (both, seen))
+                self.form_group(("node0", "node0"), (both, seen))
 
     def test_a_name_may_list_every_host(self):
         everybody = "10.77.1.1 job\n10.77.1.2 job"
-        self.meet(("job", "job"), (everybody, everybody))
+        self.form_group(("job", "job"), (everybody, everybody))
 
     def test_the_address_may_be_a_services(self):
         self.start(*self.enter(1), sys.executable, "-c", PROXY, self.port)

@@ -1,4 +1,4 @@
-"""How ranks meet, and what they say when they cannot."""
+"""How ranks connect, and what they say when they cannot."""
 
 import struct
 import subprocess
@@ -10,7 +10,7 @@ from support.hosts import TwoHosts
 from support.processes import ProcessTest, eventually, listening
 
 
-class MeetingTest(ProcessTest):
+class ConnectTest(ProcessTest):
     def test_ranks_start_in_any_order(self):
         for order in ((0, 1, 2), (2, 1, 0), (1, 0, 2)):
             ranks = []
@@ -59,11 +59,11 @@ class MeetingTest(ProcessTest):
                 ranks, rf"error \[{twice}\] .* two processes both claim to be rank {twice}"
             )
 
-    def test_a_rank_that_calls_twice_is_not_taken_for_the_latecomer(self):
+    def test_a_rank_that_connects_twice_is_not_taken_for_the_latecomer(self):
         self.rank(0, 3)
         p.Guest(self).join(1, 3).await_members(2)
-        twin = p.Guest(self).join(1, 3)
-        self.assertIn(b"both claim to be rank 1", twin.socket.recv(65536))
+        duplicate = p.Guest(self).join(1, 3)
+        self.assertIn(b"both claim to be rank 1", duplicate.socket.recv(65536))
         time.sleep(0.1)
         latecomer = p.Guest(self).join(2, 3)
         self.assertIn(b"both claim to be rank 1", latecomer.socket.recv(65536))
@@ -94,13 +94,13 @@ class MeetingTest(ProcessTest):
         )
 
     def test_different_protocol_versions_are_told(self):
-        host = self.rank(0, 2)
+        rank_0 = self.rank(0, 2)
         newer = p.Guest(self).connect().socket
         newer.sendall(
             p.framed(struct.pack("<BIi", p.HELLO, 999, 1) + b"whatever it has come to hold")
         )
         message = r"rank 0 has protocol version \d+, but rank 1 has protocol version 999"
-        self.all_fail([host], message)
+        self.all_fail([rank_0], message)
         self.assertRegex(newer.recv(65536).decode("latin-1"), message)
 
     def test_a_rank_finds_the_reason_among_messages_of_another_version(self):
@@ -108,11 +108,11 @@ class MeetingTest(ProcessTest):
         self.rank(0, 2, "--name", "store", CONVENE_SECRET="s")
         p.introduce(p.probe(store := self.dial()), b"s", b"store")
         listener = self.listen()
-        notice = b"127.0.0.1 %d 1 0" % listener.getsockname()[1]
-        q.StoreClient(store, greet=False).ask(q.SET, p.KEY, notice)
+        address = b"127.0.0.1 %d 1 0" % listener.getsockname()[1]
+        q.StoreClient(store, greet=False).ask(q.SET, p.KEY, address)
         rank = self.rank(1, 2, CONVENE_SECRET="s")
         for _ in (p.LIFELINE, p.MESSAGES):
-            connection = p.challenge(self.accept(listener), b"s", b"coordinator " + notice)
+            connection = p.challenge(self.accept(listener), b"s", b"coordinator " + address)
         self.assertEqual(p.read_message(connection)[0], p.HELLO)
         joined = struct.pack("<BIii", p.JOINED, 5, 0, 2) + q.encode((b"terms", b"address"))
         reason = "rank 0 has protocol version 5, but rank 1 has another"

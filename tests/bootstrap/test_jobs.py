@@ -1,4 +1,4 @@
-"""Meeting where a launcher's variables name the job: without an address, or at a shared one."""
+"""Connecting where a launcher's variables name the job: without an address, or at a shared one."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ class JobTest(ProcessTest):
         for ranks in steps:
             self.all_succeed(ranks)
 
-    def test_ranks_that_are_alone_in_their_jobs_never_meet(self):
+    def test_ranks_that_are_alone_in_their_jobs_never_form_a_group(self):
         ranks = [self.slurm(r, 2, "--timeout", 300, step=r) for r in range(2)]
         for rank, absent in zip(ranks, (1, 0), strict=True):
             self.all_fail([rank], f"rank {absent} never came")
@@ -43,9 +43,9 @@ class JobTest(ProcessTest):
         self.all_succeed([self.slurm(r, 2, RANK=r, WORLD_SIZE=2) for r in range(2)])
 
     def test_a_secret_still_counts(self):
-        host = self.slurm(0, 2, CONVENE_SECRET="ours")
+        rank_0 = self.slurm(0, 2, CONVENE_SECRET="ours")
         self.all_fail([self.slurm(1, 2, CONVENE_SECRET="theirs")], "secret")
-        self.all_succeed([host, self.slurm(1, 2, CONVENE_SECRET="ours")])
+        self.all_succeed([rank_0, self.slurm(1, 2, CONVENE_SECRET="ours")])
 
     def test_another_user_cannot_join_or_host(self):
         if os.geteuid() != 0:
@@ -69,7 +69,7 @@ class JobTest(ProcessTest):
 
 
 class SharedPortTest(ProcessTest):
-    def test_two_jobs_at_one_port_each_meet_their_own_ranks(self):
+    def test_two_jobs_at_one_port_each_find_their_own_ranks(self):
         for names in (
             ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID"),
             ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"),
@@ -97,25 +97,25 @@ class SharedPortTest(ProcessTest):
             self.all_fail(ranks, "never came")
 
     def test_a_store_whose_rank_computes_is_not_taken_for_a_strangers(self):
-        host = self.rank(0, 2, "--name", "holds the store")
+        rank_0 = self.rank(0, 2, "--name", "holds the store")
         self.dial()
-        host.send_signal(signal.SIGSTOP)
+        rank_0.send_signal(signal.SIGSTOP)
         ranks = [self.rank(r, 2) for r in range(2)]
         time.sleep(5.5)
-        host.send_signal(signal.SIGCONT)
+        rank_0.send_signal(signal.SIGCONT)
         self.all_succeed(ranks)
 
     def test_a_store_is_marked_from_the_moment_that_it_listens(self):
         for _ in range(10):
-            host = self.rank(0, 2)
+            rank_0 = self.rank(0, 2)
             deadline = time.monotonic() + PATIENCE
-            with socket.socket() as caller, marker_socket() as probe:
+            with socket.socket() as client, marker_socket() as probe:
                 # A pause between the tries would hide a short gap.
-                while caller.connect_ex(("127.0.0.1", self.port)) != 0:
+                while client.connect_ex(("127.0.0.1", self.port)) != 0:
                     self.assertLess(time.monotonic(), deadline)
                 self.assertEqual(probe.connect_ex(marker_name(self.port)), 0)
-            host.kill()
-            host.wait()
+            rank_0.kill()
+            rank_0.wait()
 
     def test_a_store_is_marked_once_another_rank_0_lets_go_of_the_marker(self):
         with marker_socket() as rival:
@@ -126,12 +126,12 @@ class SharedPortTest(ProcessTest):
             eventually(lambda: probe.connect_ex(marker_name(self.port)) == 0)
 
     def test_a_job_that_waits_at_another_jobs_store_outlives_it(self):
-        host = self.rank(0, 2, CONVENE_JOB="first")
+        rank_0 = self.rank(0, 2, CONVENE_JOB="first")
         self.dial()
-        guest = self.rank(0, 2, CONVENE_JOB="second", CONVENE_LOG="info")
-        self.assertTrue(any("rank 0 has answered" in line for line in guest.stderr))
-        self.all_succeed([host, self.rank(1, 2, CONVENE_JOB="first")])
-        self.all_succeed([guest, self.rank(1, 2, CONVENE_JOB="second")])
+        second = self.rank(0, 2, CONVENE_JOB="second", CONVENE_LOG="info")
+        self.assertTrue(any("rank 0 has answered" in line for line in second.stderr))
+        self.all_succeed([rank_0, self.rank(1, 2, CONVENE_JOB="first")])
+        self.all_succeed([second, self.rank(1, 2, CONVENE_JOB="second")])
 
     def test_without_identities_a_second_rank_0_fails_even_if_the_first_is_silent(self):
         self.rank(0, 2, "--name", "holds the store")
@@ -139,4 +139,4 @@ class SharedPortTest(ProcessTest):
         first = self.rank(0, 2)
         Guest(self)
         first.send_signal(signal.SIGSTOP)
-        self.all_fail([self.rank(0, 2)], "both claim to be rank 0; if another job meets at this")
+        self.all_fail([self.rank(0, 2)], "both claim to be rank 0; if another job uses this")

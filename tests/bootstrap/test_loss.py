@@ -19,7 +19,7 @@ class LossTest(ProcessTest):
                 for r in range(3)
             ]
             Guest(self).join(3, size).await_members(4)
-            # Until then a rank cannot tell rank 0's death from being turned away, and calls again.
+            # Until then a rank cannot tell rank 0's death from being dropped, and connects again.
             for rank in ranks:
                 self.assertTrue(any("rank 0 has answered" in line for line in rank.stderr))
             if fork:
@@ -44,11 +44,11 @@ class LossTest(ProcessTest):
         self.all_fail(ranks, expected, "a rank was lost")
 
     def test_a_child_forked_meanwhile_does_not_keep_the_port(self):
-        host = self.rank(0, 2, "--fork", "request")
+        rank_0 = self.rank(0, 2, "--fork", "request")
         Guest(self)
-        self.resume(host)
-        self.all_say([host], "forked")
-        self.all_say([host, self.rank(1, 2)], "ok 3")
+        self.resume(rank_0)
+        self.all_say([rank_0], "forked")
+        self.all_say([rank_0, self.rank(1, 2)], "ok 3")
         self.all_succeed([self.rank(r, 2) for r in range(2)])
 
 

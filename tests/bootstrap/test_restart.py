@@ -36,10 +36,10 @@ class RestartTest(ProcessTest):
     def test_a_stopped_rank_0_is_replaced_and_does_no_harm_when_it_wakes(self):
         old = self.worker(0, 3)
         Guest(self).join(1, 3).await_members(2)
-        notice = self.store.values[KEY]
+        address = self.store.values[KEY]
         old.send_signal(signal.SIGSTOP)
         first = self.worker(0, 2)
-        eventually(lambda: self.store.values[KEY] != notice)
+        eventually(lambda: self.store.values[KEY] != address)
         old.send_signal(signal.SIGCONT)
         self.all_fail([old], "two processes both claim to be rank 0")
         self.all_succeed([first, self.worker(1, 2)])
@@ -58,7 +58,7 @@ class RestartTest(ProcessTest):
         self.all_fail([self.worker(0, 2)], SUPERSEDED, "unauthorized")
         self.all_succeed([first, self.worker(1, 2, CONVENE_ATTEMPT=1)])
 
-    def test_a_notice_that_an_earlier_attempt_overwrites_is_restored(self):
+    def test_an_address_that_an_earlier_attempt_overwrites_is_restored(self):
         first = self.worker(0, 2, 1)
         Guest(self)
         self.store.put(KEY, b"127.0.0.1 1 7 0")

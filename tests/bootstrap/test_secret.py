@@ -26,11 +26,11 @@ class SecretTest(ProcessTest):
         variables = {"TORCHELASTIC_USE_AGENT_STORE": external}
         store = LauncherStore(self) if external else None
         for right, wrong, finding in DIFFERENCES:
-            host = self.rank(0, 2, CONVENE_SECRET=right, **variables)
+            rank_0 = self.rank(0, 2, CONVENE_SECRET=right, **variables)
             eventually(lambda: p.KEY in store.values) if store else p.Guest(self, right.encode())
             outsiders = [self.rank(r, 2, CONVENE_SECRET=wrong, **variables) for r in range(2)]
             self.all_fail(outsiders, f"{whom} {finding}{ADVICE}", "unauthorized")
-            self.all_succeed([host, self.rank(1, 2, CONVENE_SECRET=right, **variables)])
+            self.all_succeed([rank_0, self.rank(1, 2, CONVENE_SECRET=right, **variables)])
             if store:
                 store.values.clear()
 
@@ -50,40 +50,44 @@ class SecretTest(ProcessTest):
             self.all_succeed(ranks)
 
     def test_the_store_serves_nobody_who_skips_the_handshake(self):
-        host = self.rank(0, 2, CONVENE_SECRET=TEXT)
+        rank_0 = self.rank(0, 2, CONVENE_SECRET=TEXT)
         self.assertTrue(q.is_closed(q.StoreClient(self.dial()).ask(q.GET, p.KEY).socket))
         sneak = q.StoreClient(p.probe(self.dial()), greet=False)
         self.assertTrue(q.is_closed(sneak.ask(q.SET, p.KEY, b"x" * 100).socket))
-        self.all_succeed([host, self.rank(1, 2, CONVENE_SECRET=TEXT)])
+        self.all_succeed([rank_0, self.rank(1, 2, CONVENE_SECRET=TEXT)])
 
     def test_every_listener_takes_only_a_fresh_proof_made_for_it(self):
-        host = self.rank(0, 2, CONVENE_SECRET=TEXT, CONVENE_LOG="info")
-        guest = p.Guest(self, SECRET).join(1, 2).await_members(2)
-        link_port, meeting = guest.contacts[0][0], guest.meeting
-        for dial, audience, details in (
+        rank_0 = self.rank(0, 2, CONVENE_SECRET=TEXT, CONVENE_LOG="info")
+        client = p.Guest(self, SECRET).join(1, 2).await_members(2)
+        link_port, bootstrap_id = client.contacts[0][0], client.meeting
+        for connect, audience, details in (
             (lambda: p.probe(self.dial()), b"store", ()),
-            (lambda: self.dial(guest.port), guest.audience, (meeting, p.MESSAGES, 5)),
-            (lambda: self.dial(guest.port), guest.audience, (meeting, p.LIFELINE, 5)),
-            (lambda: guest.call_unix(0), b"rank 0 by shared memory", (meeting, p.MESSAGES, 1)),
-            (lambda: self.dial(link_port), b"rank 0 by TCP", (meeting, p.LIFELINE, 1)),
-            (lambda: self.dial(link_port), b"rank 0 by TCP", (meeting, p.MESSAGES, 1)),
+            (lambda: self.dial(client.port), client.audience, (bootstrap_id, p.MESSAGES, 5)),
+            (lambda: self.dial(client.port), client.audience, (bootstrap_id, p.LIFELINE, 5)),
+            (
+                lambda: client.call_unix(0),
+                b"rank 0 by shared memory",
+                (bootstrap_id, p.MESSAGES, 1),
+            ),
+            (lambda: self.dial(link_port), b"rank 0 by TCP", (bootstrap_id, p.LIFELINE, 1)),
+            (lambda: self.dial(link_port), b"rank 0 by TCP", (bootstrap_id, p.MESSAGES, 1)),
         ):
             greeting = p.greeting(SECRET, *details)
-            earlier = p.greet(dial(), greeting)
+            earlier = p.greet(connect(), greeting)
             for secret, role, whom, old in (
                 (b"wrong", b"caller", audience, None),
                 (SECRET, b"listener", audience, None),
                 (SECRET, b"caller", b"rank 1 by TCP", None),
                 (SECRET, b"caller", audience, earlier),
             ):
-                connection = dial()
+                connection = connect()
                 transcript = p.greet(connection, greeting)
                 claim = p.proof(secret, role, whom, old or transcript)
                 self.assertEqual(p.answer(connection, claim), p.REFUSED)
                 self.assertTrue(q.is_closed(connection))
-            key = p.introduce(connection := dial(), SECRET, audience, *details)
+            key = p.introduce(connection := connect(), SECRET, audience, *details)
         p.stay_in_the_clear(connection, key)
-        self.assertTrue(any("linked to rank 1 by TCP" in line for line in host.stderr))
+        self.assertTrue(any("linked to rank 1 by TCP" in line for line in rank_0.stderr))
 
     def test_a_listener_that_reflects_the_callers_proof_is_not_believed(self):
         listener = self.listen(self.port)
@@ -111,10 +115,10 @@ class SecretTest(ProcessTest):
         self.assertIn("linked to rank 1 by shared memory", logs[2])
 
         # The listener checks too, even if the caller has the secret.
-        host = self.rank(0, 2, *nobody, **settings)
-        guest = p.Guest(self, SECRET).join(1, 2).await_members(2)
-        self.assertTrue(q.is_closed(guest.call_unix(0)))
-        self.assertTrue(any("the peer runs as another user" in line for line in host.stderr))
+        rank_0 = self.rank(0, 2, *nobody, **settings)
+        client = p.Guest(self, SECRET).join(1, 2).await_members(2)
+        self.assertTrue(q.is_closed(client.call_unix(0)))
+        self.assertTrue(any("the peer runs as another user" in line for line in rank_0.stderr))
 
     def test_loopback_needs_no_warning(self):
         for host in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
@@ -146,12 +150,12 @@ class BetweenHostsTest(TwoHosts):
         )
         recorder.stdout.readline()
         settings = {"CONVENE_SECRET": TEXT, "CONVENE_LOG": "debug"}
-        host = self.on_host(0, 0, 2, **settings)
+        rank_0 = self.on_host(0, 0, 2, **settings)
         outsider = self.on_host(1, 1, 2, CONVENE_SECRET=TEXT + "!", CONVENE_LOG="debug")
         said = self.finish(outsider, 1)
-        logs = self.all_succeed([host, self.on_host(1, 1, 2, **settings)])
+        logs = self.all_succeed([rank_0, self.on_host(1, 1, 2, **settings)])
         traffic = recorder.communicate()[0]
-        # Both ends' openings: with the store, the coordinator and the link, and two lifelines.
+        # Both ends' first messages: to the store, coordinator and link, and on two keepalives.
         self.assertGreaterEqual(traffic.count(p.MAGIC + b"\1"), 10)
         self.assertNotIn(SECRET[:8], traffic)
         self.assertNotIn(TEXT[:8], "".join([*said, *logs]))

@@ -7,13 +7,13 @@ from support.processes import ProcessTest
 class StoreTest(ProcessTest):
     def setUp(self):
         super().setUp()
-        self.host = self.rank(0, 2)
+        self.rank_0 = self.rank(0, 2)
         self.store = self.client()
         self.store.get(b"/convene/default")
 
     def tearDown(self):
         # Whatever the clients did, the group still forms.
-        self.all_succeed([self.host, self.rank(1, 2)])
+        self.all_succeed([self.rank_0, self.rank(1, 2)])
 
     def client(self):
         return q.StoreClient(self.dial())

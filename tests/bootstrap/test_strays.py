@@ -1,4 +1,4 @@
-"""Callers that are not ranks, ranks that lie about lengths, and crowds."""
+"""Clients that are not ranks, ranks that lie about lengths, and crowds."""
 
 import os
 import resource
@@ -22,70 +22,70 @@ def listeners(process, kind):
 
 
 class StrayTest(ProcessTest):
-    def doors(self, host):
-        """Functions that call rank 0's store, coordinator, TCP listener and Unix listener."""
-        eventually(lambda: len(listeners(host, "--tcp")) == 3)
-        ports = [int(row[3].rpartition(":")[2]) for row in listeners(host, "--tcp")]
+    def connectors(self, rank_0):
+        """Functions that connect to rank 0's store, coordinator, TCP listener and Unix listener."""
+        eventually(lambda: len(listeners(rank_0, "--tcp")) == 3)
+        ports = [int(row[3].rpartition(":")[2]) for row in listeners(rank_0, "--tcp")]
         (name,) = (
             row[4]
-            for row in listeners(host, "--unix")
+            for row in listeners(rank_0, "--unix")
             if row[0] == "u_str" and "secret" not in row[4]
         )
 
-        def dial_unix():
+        def connect_unix():
             connection = self.enterContext(socket.socket(socket.AF_UNIX))
             connection.connect("\0" + name[1:])
             return connection
 
-        return [*(lambda port=port: self.dial(port) for port in ports), dial_unix]
+        return [*(lambda port=port: self.dial(port) for port in ports), connect_unix]
 
     def test_strays_do_not_keep_the_group_from_forming(self):
         for link, secret in (("tcp", ""), ("shm", "hush")):
             settings = {"CONVENE_LINK": link, "CONVENE_SECRET": secret}
-            host = self.rank(0, 2, CONVENE_SECRET=secret)
-            for dial in self.doors(host):
-                dial()
-                dial().close()
+            rank_0 = self.rank(0, 2, CONVENE_SECRET=secret)
+            for connect in self.connectors(rank_0):
+                connect()
+                connect().close()
                 for junk in JUNK:
-                    dial().sendall(junk)
-            self.assertEqual(self.all_succeed([host, self.rank(1, 2, **settings)]), ["", ""])
+                    connect().sendall(junk)
+            self.assertEqual(self.all_succeed([rank_0, self.rank(1, 2, **settings)]), ["", ""])
 
-    def test_each_listener_hangs_up_on_junk_and_on_silence(self):
-        host = self.rank(0, 2, "--timeout", "forever")
+    def test_each_listener_closes_on_junk_and_on_silence(self):
+        rank_0 = self.rank(0, 2, "--timeout", "forever")
         p.Guest(self).join(1, 2).await_members(2)
         strays = []
-        for dial in self.doors(host):
+        for connect in self.connectors(rank_0):
             for junk in (*JUNK, b"", b"\0"):
-                strays.append(dial())
+                strays.append(connect())
                 strays[-1].sendall(junk)
         for stray in strays:
             self.assertTrue(q.is_closed(stray))
-        self.assertIsNone(host.poll())
+        self.assertIsNone(rank_0.poll())
 
     def test_more_silent_strays_than_descriptors_do_not_either(self):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        host = self.rank(0, 3, prefix=FEW_DESCRIPTORS, CONVENE_LOG="info")
-        for dial in self.doors(host):
+        rank_0 = self.rank(0, 3, prefix=FEW_DESCRIPTORS, CONVENE_LOG="info")
+        for connect in self.connectors(rank_0):
             for _ in range(300):
-                dial()
-        self.assertLess(len(os.listdir(f"/proc/{host.pid}/fd")), 64)
-        logs = self.all_succeed([host, self.rank(1, 3), self.rank(2, 3, CONVENE_LINK="tcp")])
+                connect()
+        self.assertLess(len(os.listdir(f"/proc/{rank_0.pid}/fd")), 64)
+        logs = self.all_succeed([rank_0, self.rank(1, 3), self.rank(2, 3, CONVENE_LINK="tcp")])
         self.assertIn("linked to rank 1 by shared memory", logs[0])
 
-    def test_a_crowd_of_ranks_gets_through_a_narrow_gate(self):
-        # 48 call at the same moment, and rank 0 has room for 16 that it does not know yet.
-        host = self.rank(0, 1024, prefix=FEW_DESCRIPTORS, CONVENE_SECRET="hush")
-        guest = p.Guest(self, b"hush").join(1, 1024)
-        host.send_signal(signal.SIGSTOP)
+    def test_a_crowd_of_ranks_gets_through_a_small_pending_set(self):
+        # 48 connect at the same moment, and rank 0 has room for 16 pending connections.
+        rank_0 = self.rank(0, 1024, prefix=FEW_DESCRIPTORS, CONVENE_SECRET="hush")
+        client = p.Guest(self, b"hush").join(1, 1024)
+        rank_0.send_signal(signal.SIGSTOP)
         for rank in range(2, 50):
             self.rank(rank, 1024, CONVENE_SECRET="hush")
         # A listener's first number is the length of its queue.
-        eventually(lambda: any(row[1] == "48" for row in listeners(host, "--tcp")))
-        host.send_signal(signal.SIGCONT)
-        self.assertEqual(sorted(guest.await_members(50).contacts), list(range(50)))
+        eventually(lambda: any(row[1] == "48" for row in listeners(rank_0, "--tcp")))
+        rank_0.send_signal(signal.SIGCONT)
+        self.assertEqual(sorted(client.await_members(50).contacts), list(range(50)))
 
-    def test_a_rank_that_is_dropped_calls_again(self):
+    def test_a_rank_that_is_dropped_connects_again(self):
         self.rank(0, 3)
         self.rank(2, 3)
         listener = self.listen()
@@ -97,15 +97,15 @@ class StrayTest(ProcessTest):
 
 class LengthTest(ProcessTest):
     def test_a_bad_hello_is_dropped(self):
-        host = self.rank(0, 2)
+        rank_0 = self.rank(0, 2)
         huge_string = struct.pack("<Biiq", p.JOINED, 1, 2, 1 << 60)
         for hello in (struct.pack("<I", 8193), p.framed(huge_string), p.framed(b"\3\1")):
             connection = p.Guest(self).connect().socket
             connection.sendall(hello)
             self.assertTrue(q.is_closed(connection))
-        self.all_succeed([host, self.rank(1, 2)])
+        self.all_succeed([rank_0, self.rank(1, 2)])
 
-    def test_a_members_bad_message_fails_the_meeting(self):
+    def test_a_members_bad_message_fails_the_bootstrap(self):
         linked = p.framed(struct.pack("<BHH", p.LINKED, 1, 0))
         for message, finding, code in (
             (struct.pack("<I", 8193), "a message of 8193 bytes, where the limit is 8192", TOO_MUCH),
@@ -117,19 +117,19 @@ class LengthTest(ProcessTest):
             p.Guest(self).join(2, 4).await_members(3).socket.sendall(message)
             self.all_fail(ranks, rf"error \[2\] connect: rank 2 sent {finding}", code)
 
-    def test_a_rank_that_has_all_its_links_turns_callers_away(self):
-        host = self.rank(0, 2, CONVENE_LOG="info")
-        guest = p.Guest(self).join(1, 2).await_members(2)
+    def test_a_rank_that_has_all_its_links_closes_new_connections(self):
+        rank_0 = self.rank(0, 2, CONVENE_LOG="info")
+        client = p.Guest(self).join(1, 2).await_members(2)
         for use in (p.LIFELINE, p.MESSAGES):
-            link = self.dial(guest.contacts[0][0])
-            key = p.introduce(link, guest.secret, b"rank 0 by TCP", guest.meeting, use, 1)
+            link = self.dial(client.contacts[0][0])
+            key = p.introduce(link, client.secret, b"rank 0 by TCP", client.meeting, use, 1)
         p.stay_in_the_clear(link, key)
-        self.assertTrue(any("linked to rank 1" in line for line in host.stderr))
-        self.assertTrue(q.is_closed(guest.call_unix(0)))
-        guest.socket.close()
-        self.all_fail([host], "rank 0 has lost contact with rank 1")
+        self.assertTrue(any("linked to rank 1" in line for line in rank_0.stderr))
+        self.assertTrue(q.is_closed(client.call_unix(0)))
+        client.socket.close()
+        self.all_fail([rank_0], "rank 0 has lost contact with rank 1")
 
-    def test_a_stores_overlong_value_is_refused_unread(self):
+    def test_a_stores_overlong_value_is_rejected_unread(self):
         listener = self.listen(self.port)
         rank = self.rank(1, 2)
         # The probe's key is absent, the wait has ended, and here comes the value.
