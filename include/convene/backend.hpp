@@ -40,7 +40,7 @@ std::string_view to_string(operation_kind kind) noexcept;
 ///
 /// It is given an operation only when all its participants have started it with arguments that
 /// agree, and any two ranks are given those that they share in the same order. Lanes, tags,
-/// timeouts and the news of failures are the library's business.
+/// timeouts and reporting failures to other ranks are the library's business.
 ///
 /// None of its functions may block, or drop a `pending` of that world. They are called from any
 /// thread. The calls for one rank never overlap; those for ranks that share the object may.
@@ -103,8 +103,8 @@ class backend {
   /// It appears in errors and as `communicator::transport`. All ranks' must be the same.
   virtual std::string_view name() const = 0;
 
-  /// Asked on each rank before it tells the others of an operation. If not, that is `unsupported`:
-  /// a collective on all its ranks, but a send or a receive only here, while its peer waits on.
+  /// Asked on each rank before it tells the others of an operation. False gives `unsupported`: a
+  /// collective on all its ranks, but a send or a receive only here, while its peer waits on.
   virtual bool supports(const arguments& args) const = 0;
 
   /// Whether it tells operations apart by `id`, so that one which only some ranks start does no

@@ -22,8 +22,8 @@ class barrier : public detail::barrier_base {
   /// - **Completion** is `void(error, std::size_t)`, on the handler's executor, never inside this
   ///   call. The result is how many of the round's parties came before this one.
   /// - **Errors**: `aborted`, and `timed_out` after `opts.timeout`, which has no default.
-  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party and
-  ///   leaves the others waiting. Once the round is full, it is too late for either.
+  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, takes this party out of
+  ///   the round and leaves the others waiting. Once the round is full, it is too late for either.
   template <detail::completion_token<std::size_t> Token = asio::deferred_t>
   auto wait(const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error, std::size_t)>(arrival<std::size_t>(), token,

@@ -31,8 +31,8 @@ class channel {
   channel() noexcept = default;
 
   /// The writer and each reader make it with the same arguments, and wait for nothing. Other ranks
-  /// may, to no effect. The k-th channels with one id and writer meet; ids are apart from tags and
-  /// lanes. The writer may be among the readers. A reader that it does not list hears nothing.
+  /// may, to no effect. The k-th channels with one id and writer match; ids are apart from tags and
+  /// lanes. The writer may be among the readers. A reader that it does not list receives nothing.
   ///
   /// Throws `exception` (`invalid_argument`) for no readers, a rank that is repeated or does not
   /// exist, or a capacity that is not from 1 to `max_capacity`.
@@ -50,7 +50,7 @@ class channel {
   /// - **Buffers**: a reader on this rank gets the tensors themselves, so leave them alone, and
   ///   keep `options::after` until it has.
   /// - **Errors**: `mismatch` if a static shape has changed, which sends nothing. `closed` or
-  ///   `peer_lost` once any reader has gone, which ends the channel. A reader that refuses a large
+  ///   `peer_lost` once any reader has gone, which ends the channel. A reader that rejects a large
   ///   value fails its write, after the others have read it.
   /// - **Cancellation** or a timeout keeps the value from all readers if none has begun on it; one
   ///   on this rank begins at once. Otherwise those that lack it get the error in its place. A
@@ -74,7 +74,7 @@ class channel {
   ///   does not wait for a value, but takes all of one that is there.
   /// - **Errors**: `closed` or `peer_lost` after the last value that was written, and `mismatch` if
   ///   the writer's list of readers differs.
-  /// - **Cancellation**, a timeout or a refusal never loses a value whose write succeeds. That is
+  /// - **Cancellation**, a timeout or a rejection never loses a value whose write succeeds. That is
   ///   left for the next read, unless it is a large one that this read has begun on. Then its
   ///   write fails too.
   template <detail::completion_token<bundle> Token = asio::deferred_t>

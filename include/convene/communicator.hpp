@@ -35,7 +35,7 @@ namespace convene {
 ///   complete in any order. With `deferred`, initiation is the `co_await`.
 /// - **Buffers** belong to the operation until it completes; everything else is copied by the call.
 ///   Only their dtype and size matter, not their shape or alignment. An input is not changed unless
-///   it is also the output ("in place"); any other overlap is refused. After an error, outputs are
+///   it is also the output ("in place"); any other overlap is rejected. After an error, outputs are
 ///   unspecified.
 /// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
 ///   `timed_out`, `backend_failure`, `unsupported` for a dtype that cannot be reduced, a device
@@ -74,8 +74,8 @@ class communicator {
   /// For each rank, the rank that it has in the world that this comes from.
   std::vector<int> members() const;
 
-  /// The rank here of that rank of the world. Throws `exception` (`invalid_argument`) for a
-  /// stranger.
+  /// The rank here of that rank of the world. Throws `exception` (`invalid_argument`) for one that
+  /// is not a member.
   int rank_of(int member) const;
 
   /// What moves data between this rank and `peer`: "shm", "tcp", "tls", "local" within a
@@ -97,7 +97,7 @@ class communicator {
 
   /// The `most` oldest operations that have not ended, oldest first, with their ages and the ranks
   /// that they wait for. It needs no setting, and works while the loop is stuck in a handler of
-  /// yours. It waits for a turn that another thread is taking, so a `backend` must not call it.
+  /// yours. It waits for another thread's time slice to end, so a `backend` must not call it.
   /// Unless something observes operations, an age counts from the loop's next turn, or this call.
   std::vector<operation_record> pending_operations(std::size_t most = 1000) const;
 
@@ -282,7 +282,7 @@ class communicator {
   /// reach their collectives in any order on different ranks. It waits for nothing.
   ///
   /// Ids belong to this communicator. Every member opens an id equally often, and the k-th openings
-  /// meet. A mismatch, `abort` or `close` on the lane affects neither this communicator nor its
+  /// match. A mismatch, `abort` or `close` on the lane affects neither this communicator nor its
   /// other lanes. Once a rank has dropped the lane, or has left this communicator without opening
   /// it, the operations that it never started fail elsewhere with `closed`.
   ///
@@ -313,15 +313,15 @@ class communicator {
   /// Makes a new group of the members that have neither died nor left, in their present order. If
   /// some have lost contact with each other, it keeps as many as still have all their links. All
   /// must call it. It works however this communicator has failed, and has an order of its own: the
-  /// k-th calls meet, whatever collectives came between.
+  /// k-th calls match, whatever collectives came between.
   ///
   /// - **Completion** is `void(error, communicator)`. All survivors get the same members, perhaps
   ///   with one that has only just been lost: then shrink the result.
   /// - **Cancellation** or a timeout fails it on the others too, if some had yet to call it. After
   ///   that they may succeed, with this rank as a member. Either way, call it again on this
-  ///   communicator: that call meets the others' next, or else gives the group that they have. A
-  ///   rank that hears of the group from those next calls before it hears of the failure gets that
-  ///   group from its first call.
+  ///   communicator: that call matches the others' next, or else gives the group that they have. A
+  ///   rank that learns of the group from those next calls before it learns of the failure gets
+  ///   that group from its first call.
   /// - **Errors**: `no_quorum` if this rank is among too few of the members that may be alive (see
   ///   `config::quorum`), and `peer_lost` if it is left out for a failed link. Both are final:
   ///   later calls on this communicator give the same. On a lane whose parent has been aborted it
@@ -365,8 +365,8 @@ class communicator {
   /// results of `split` and `shrink`. Operations started afterwards fail with `closed`, as do those
   /// of other ranks that this one never started. Closing again succeeds, as does closing a broken
   /// communicator. Cancelling it, or its timeout, ends only the wait. What was sent is safe from
-  /// this process's exit once every communicator that shares these links has closed. Notices that a
-  /// peer does not take, such as those of cancellations, are given up after `config::liveness`.
+  /// this process's exit once every communicator that shares these links has closed. After
+  /// `config::liveness` it stops waiting for a peer to read control frames, such as cancellations.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::close, {}, {}, 0, opts), std::forward<Token>(token));

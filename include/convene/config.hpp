@@ -15,7 +15,7 @@ namespace convene {
 class backend;
 class observer;
 
-/// Who this rank is, where the group meets, and how it communicates.
+/// Who this rank is, where the group bootstraps, and how it communicates.
 class config {
  public:
   /// The most ranks that a group can have.
@@ -35,18 +35,18 @@ class config {
   int size = 1;  ///< `WORLD_SIZE`
 
   /// `MASTER_ADDR`: a name or an IPv4 or IPv6 address that leads to rank 0's host, where the ranks
-  /// meet. On that host it may also be `localhost` or `0.0.0.0`.
-  /// Without the variable, `from_environment` makes it empty for a job on several hosts.
+  /// bootstrap. On that host it may also be `localhost` or `0.0.0.0`. Without the variable,
+  /// `from_environment` makes it empty for a job on several hosts.
   std::string host = "127.0.0.1";
   /// `MASTER_PORT`. More than one rank need it, unless `host` is the default and they are a whole
   /// job of mpirun, mpiexec or srun on one host: then `connect` finds them by the job's identity.
   std::uint16_t port = 0;
 
-  /// Tells apart groups that meet at the same host and port at the same time.
+  /// Tells apart groups that bootstrap at the same host and port at the same time.
   std::string name = "default";
 
-  /// `CONVENE_JOB`: ranks of different jobs never meet, even at one port. If it is empty, and the
-  /// group has the size of its launcher's job, that job's identity is used.
+  /// `CONVENE_JOB`: ranks of different jobs never join one group, even at one port. If it is empty,
+  /// and the group has the size of its launcher's job, that job's identity is used.
   std::string job;
   /// `CONVENE_ATTEMPT`, or torchrun's restart count on a single node. A group ignores what a lower
   /// attempt has left at its port, and refuses that attempt's ranks.
@@ -65,7 +65,7 @@ class config {
   saturating_duration connect_timeout = std::chrono::minutes(10);
   /// `CONVENE_LIVENESS`: a host that has gone silent is lost within this; TCP cannot tell in much
   /// less than 2.3 s. It may be `forever`. It is also the longest that `close`, or a rank with
-  /// nothing else to do, waits for a peer to take its notices.
+  /// nothing else to do, waits for a peer to read its control frames.
   saturating_duration liveness = std::chrono::seconds(10);
 
   /// `CONVENE_QUORUM`: whether `shrink` goes on only with a majority of the members that may be
@@ -98,7 +98,7 @@ class config {
   std::string trace_path;
 
   /// `CONVENE_CUDART` and `CONVENE_NCCL`: the libraries' files. With neither the member nor the
-  /// variable, they are found by their sonames. A process loads each once, and refuses another.
+  /// variable, they are found by their sonames. A process loads each once, and rejects another.
   std::string cudart_library;
   std::string nccl_library;
   polling_kind cuda_polling = polling_kind::loop;  ///< `CONVENE_CUDA_POLLING`

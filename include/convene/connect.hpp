@@ -47,8 +47,8 @@ class initiate_connect {
 ///   or protocol version; `peer_lost` if one dies meanwhile;
 ///   `limit_exceeded` past a limit; that or `backend_failure` if the system, NCCL or the backend
 ///   refuses something.
-/// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had met this
-///   one fail too.
+/// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had reached
+///   this one fail too.
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
 auto connect(asio::any_io_executor executor, config settings, const options& opts = {},
              Token&& token = {}) {
@@ -63,9 +63,9 @@ auto connect(asio::any_io_executor executor, config settings, Token&& token) {
 }
 
 /// Makes a group whose `size` ranks are all in this process, and returns them in rank order. It
-/// uses no sockets, so the settings about meeting and linking are ignored. Throws `exception` for a
-/// bad size or setting, or if the backend cannot open the group. GPUs are set up afterwards, as
-/// for a `split`.
+/// uses no sockets, so the settings for the bootstrap and the links are ignored. Throws `exception`
+/// for a bad size or setting, or if the backend cannot open the group. GPUs are set up afterwards,
+/// as for a `split`.
 std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
                                       const config& settings = {});
 

@@ -37,7 +37,7 @@ enum class dlpack_access { read_write, read_only };
 /// - `unsupported` for a strided tensor, another major version than 1, several lanes, or a dtype or
 ///   device that convene lacks. The stride of an extent of 1 does not matter, nor does any in an
 ///   empty tensor.
-/// - `invalid_argument` for a null pointer, extents that `shape` refuses, a negative GPU index,
+/// - `invalid_argument` for a null pointer, extents that `shape` rejects, a negative GPU index,
 ///   elements past the end of the address space, or a read-only tensor with `read_write`.
 tensor from_dlpack(DLManagedTensorVersioned* managed,
                    dlpack_access access = dlpack_access::read_write);
@@ -49,13 +49,13 @@ tensor_view view_dlpack(const Described& described) {
   return detail::view_dl_tensor(&described);
 }
 
-/// Shares the memory of `source` until the result's deleter is called, which its taker must do
+/// Shares the memory of `source` until the result's deleter is called, which its consumer must do
 /// once, on any thread. It does not wait for work on a GPU. Throws `exception` (`invalid_argument`)
 /// if `source` wraps a null pointer or a dtype that is not one.
 [[nodiscard]] DLManagedTensorVersioned* to_dlpack(tensor source,
                                                   dlpack_access access = dlpack_access::read_write);
 
-/// As `to_dlpack`, for takers from before DLPack 1.0.
+/// As `to_dlpack`, for consumers from before DLPack 1.0.
 [[nodiscard]] DLManagedTensor* to_dlpack_unversioned(tensor source);
 
 }  // namespace convene

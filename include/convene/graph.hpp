@@ -64,8 +64,8 @@ struct task_site {
 /// A dataflow graph over the ranks of a communicator, for `compile`. Every rank builds the same
 /// one, and calls only its own tasks. A copy can grow apart, but shares the functions.
 ///
-/// A function that refuses its arguments throws `exception` and leaves the graph as it was:
-/// `limit_exceeded` past a limit here, or else `invalid_argument`. All refuse an empty node, and
+/// A function that rejects its arguments throws `exception` and leaves the graph as it was:
+/// `limit_exceeded` past a limit here, or else `invalid_argument`. All reject an empty node, and
 /// one of another graph.
 class graph {
  public:

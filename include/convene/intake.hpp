@@ -51,7 +51,7 @@ class intake {
   /// A cap on the elements of the tensors that are taken.
   [[nodiscard]] intake max_bytes(std::size_t cap) const;
 
-  /// A cap on the manifest with its metadata, which is then refused before it is received.
+  /// A cap on the manifest with its metadata, which is then rejected before it is received.
   [[nodiscard]] intake max_manifest_bytes(std::size_t cap) const;
 
  private:

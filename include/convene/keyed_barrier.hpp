@@ -75,7 +75,7 @@ class keyed_barrier : public detail::barrier_base {
   ///   the key's order in doubt until `reset`. For this party alone: `invalid_argument` for a wrong
   ///   `party` or a copy that throws; `timed_out` after `opts.timeout`, which has no default, with
   ///   the missing parties as its `ranks()`. Also `aborted`.
-  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, withdraws this party and
+  /// - **Cancellation** of any type gives `cancelled`. That, or a timeout, removes this party and
   ///   its payload, and leaves the others waiting. Once the round is full, it is too late.
   ///
   /// g++ 12 destroys an aggregate twice if it is made inside a `co_await` expression: if `T` is one

@@ -39,7 +39,7 @@ class object_store {
 
   /// Shares `value`'s tensors, which are ready after `options::stream` or `options::after`. Leave
   /// them and that event alone until `erase`, and then `wait_unused`. Throws `exception` for a
-  /// device that `send_bundle` would refuse.
+  /// device that `send_bundle` would reject.
   object_ref put(bundle value, const options& opts = {}) const;
 
   /// Later gets fail; those that have begun to read it finish. Returns whether it was there. Throws

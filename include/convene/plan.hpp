@@ -54,8 +54,7 @@ class plan {
   /// - **Completion** is `void(error)`, once no task is running here. It succeeds if the plan was
   ///   closed, and has no default timeout.
   /// - **Cancellation** or a timeout ends it at once, and executions then wait for the next
-  /// `serve`.
-  ///   A task that is running goes on. A tensor that is half received fails its execution.
+  ///   `serve`. A task that is running goes on. A tensor that is half received fails its execution.
   template <detail::completion_token Token = asio::deferred_t>
   auto serve(const options& opts = {}, Token&& token = {}) const {
     return initiate(verb::serve, opts, {}, std::forward<Token>(token));

@@ -33,7 +33,8 @@ class reduce_barrier : public detail::barrier_base {
   ///   `opts.timeout`, which has no default, with the missing parties as its `ranks()`. Also
   ///   `aborted`.
   /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. That, or a timeout,
-  ///   withdraws this party and leaves the others waiting; but during the fold it fails them all.
+  ///   takes this party out of the round and leaves the others waiting; but during the fold it
+  ///   fails them all.
   template <detail::completion_token<tensor> Token = asio::deferred_t>
   auto wait(std::uint64_t key, int party, const_tensor_view input, reduce_op op,
             const options& opts = {}, Token&& token = {}) const {

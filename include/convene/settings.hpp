@@ -36,7 +36,7 @@ enum class security_kind {
 /// Who asks CUDA whether a GPU operation has finished.
 enum class polling_kind {
   loop,    ///< The communicator's executor.
-  thread,  ///< The GPU's launcher thread, so that a driver that stalls cannot stall the loop.
+  thread,  ///< The GPU's launch thread, so that a driver that stalls cannot stall the loop.
 };
 
 /// The least serious messages that are logged.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The version of these headers. The build refuses one that differs from meson.build's.
+// The version of these headers. The build rejects one that differs from meson.build's.
 
 // NOLINTBEGIN(modernize-macro-to-enum): they are for #if.
 #define CONVENE_VERSION_MAJOR 0

@@ -19,8 +19,8 @@ struct eager_link {
   bool is_last_step = false;
 };
 
-/// A parked handler, with its type erased. Exactly one of its two functions is called, and frees
-/// it.
+/// A stored handler, with its type erased. Exactly one of `complete` and `destroy` is called, and
+/// frees it.
 class completion {
  public:
   completion(const completion&) = delete;
@@ -37,14 +37,14 @@ class completion {
 
   error result;
   completion* next = nullptr;
-  trace_span* observed = nullptr;  ///< Set if anybody wants to hear of its end.
+  trace_span* observed = nullptr;  ///< Set if its end is to be reported.
 
  protected:
   completion() = default;
   ~completion() = default;
 };
 
-// For an `observed` one, just before its handler is called or destroyed.
+// For an `observed` completion, just before its handler is called or destroyed.
 void report_end(completion& call, std::size_t bytes_yielded) noexcept;
 void report_destruction(completion& call) noexcept;
 

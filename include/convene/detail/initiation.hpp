@@ -1,6 +1,6 @@
 #pragma once
 
-// How an Asio handler is parked for compiled code to complete.
+// How an Asio handler is stored for compiled code to complete.
 
 #include <memory>
 #include <new>

@@ -32,7 +32,7 @@ enum class op_kind : std::uint8_t {
   failed,
   close,
 
-  // These are errands, which start some of the above.
+  // These are composed operations, which start some of the above.
   send_bundle,
   recv_bundle,
   recv_offer,
@@ -121,7 +121,7 @@ struct op_args {
   }
 
   op_kind kind;
-  bool internal = false;      ///< A watch or errand of the library's own: not counted or observed.
+  bool internal = false;      ///< Started by the library for itself: not counted or observed.
   bool lacks_counts = false;  ///< There was no memory to copy them to.
   int peer;                   ///< The root, or the other end of a send or receive.
   int color = 0;

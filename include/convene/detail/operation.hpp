@@ -12,10 +12,10 @@ namespace convene::detail {
 /// What the handles of one communicator share.
 class comm_handle;
 
-/// A request and the handler that waits for it.
+/// One call's arguments, and the handler that waits for it.
 class operation : public completion {
  public:
-  /// For its record.
+  /// The size that its `operation_record` reports.
   virtual std::size_t bytes() const noexcept { return std::max(args.in.bytes(), args.out.bytes()); }
 
   op_args args;

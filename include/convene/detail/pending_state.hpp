@@ -23,7 +23,7 @@ namespace convene::detail {
 
 class pending_wait;
 
-/// Where an eager operation and those who wait for it meet. Safe across threads.
+/// The state that an eager operation shares with those who wait for it. Safe across threads.
 class pending_state {
  public:
   explicit pending_state(asio::any_io_executor executor) noexcept
@@ -43,13 +43,13 @@ class pending_state {
   /// Keeps `wait` until the operation ends, unless it has ended already.
   bool add(std::shared_ptr<pending_wait> wait);
 
-  /// As `add`, but only until it is on a GPU's queue.
+  /// As `add`, but only until the operation is on a GPU's queue.
   bool add_early(std::shared_ptr<pending_wait> wait);
 
-  /// It is on a GPU's queue. `order` makes a stream wait for it, or throws.
+  /// The operation is on a GPU's queue. `order` makes a stream wait for it, or throws.
   void set_enqueued(std::function<void(cuda_stream)> order);
 
-  /// Once it is on a GPU's queue, or has ended.
+  /// Makes `consumer` wait for the operation, which is on a GPU's queue or has ended.
   error order_before(cuda_stream consumer) const;
 
   /// The operation's handler was called.
@@ -87,7 +87,7 @@ struct pending_result<void> : pending_state {
   using pending_state::pending_state;
 };
 
-/// Someone's interest in an eager operation. When the last goes, the operation is abandoned.
+/// Someone's interest in an eager operation. Dropping the last claim cancels the operation.
 using pending_claim = std::shared_ptr<pending_state>;
 
 pending_claim make_claim(std::shared_ptr<pending_state> state);

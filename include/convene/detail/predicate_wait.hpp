@@ -58,7 +58,7 @@ class predicate_wait {
     using answer = answer_of<Predicate>;
     answer value{};
     try {
-      // Whoever has given up may have destroyed what the predicate refers to.
+      // A caller that has cancelled the wait may have destroyed what the predicate refers to.
       if (!outcome) {
         if (const auto pinned = pin(*held_)) value = predicate_();
       }

@@ -20,9 +20,9 @@
 
 namespace convene::detail {
 
-class shared_lock;         // What the handles of a mutex share,
-class shared_condition;    // those of a condition,
-class rounds;              // and those of a barrier.
+class shared_lock;         // What the handles of a mutex share.
+class shared_condition;    // What the handles of a condition share.
+class rounds;              // What the handles of a barrier share.
 struct lock_ownership;     // One guard's hold on a lock.
 struct sync_cancel_state;  // Lets a cancellation slot reach a call.
 
@@ -38,13 +38,13 @@ struct wait_limits {
   std::shared_ptr<sync_cancel_state> cancellation;
 };
 
-/// On a mutex it yields a `mutex::guard`.
+/// A call on a mutex, a condition or a barrier. On a mutex it yields a `mutex::guard`.
 class sync_call : public completion {
  public:
   wait_limits limits;
 
  protected:
-  explicit sync_call(wait_limits&& p) noexcept : limits(std::move(p)) {}
+  explicit sync_call(wait_limits&& given) noexcept : limits(std::move(given)) {}
   ~sync_call() = default;
 };
 
@@ -62,8 +62,8 @@ class wait_call : public sync_call {
   wait_step step;
 
  protected:
-  wait_call(wait_limits&& p, std::shared_ptr<lock_ownership>&& hold, wait_step now) noexcept
-      : sync_call(std::move(p)), held(std::move(hold)), step(now) {}
+  wait_call(wait_limits&& given, std::shared_ptr<lock_ownership>&& hold, wait_step now) noexcept
+      : sync_call(std::move(given)), held(std::move(hold)), step(now) {}
   ~wait_call() = default;
 };
 
@@ -79,15 +79,15 @@ struct contribution {
   reduce_op op = reduce_op::sum;
 };
 
-/// It yields an index, a payload or a tensor, by the kind of barrier.
+/// A wait at a barrier. It yields an index, a payload or a tensor, by the kind of barrier.
 class arrival_call : public sync_call {
  public:
   contribution brought;
 
  protected:
-  explicit arrival_call(wait_limits&& p) noexcept : sync_call(std::move(p)) {}
-  arrival_call(wait_limits&& p, contribution&& c) noexcept
-      : sync_call(std::move(p)), brought(std::move(c)) {}
+  explicit arrival_call(wait_limits&& given) noexcept : sync_call(std::move(given)) {}
+  arrival_call(wait_limits&& given, contribution&& c) noexcept
+      : sync_call(std::move(given)), brought(std::move(c)) {}
   ~arrival_call() = default;
 };
 

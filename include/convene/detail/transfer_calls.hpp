@@ -18,11 +18,11 @@
 
 namespace convene::detail {
 
-class open_offer;      // What the handles of an offer share,
-class channel_handle;  // those of a channel,
-class store_handle;    // and those of an object store.
+class open_offer;      // What the handles of an offer share.
+class channel_handle;  // What the handles of a channel share.
+class store_handle;    // What the handles of an object store share.
 
-/// The arguments of any of them. Each uses those that it has.
+/// The arguments of any operation of the transfer layer. Each kind uses only some.
 struct transfer_args {
   transfer_args(op_kind what, int root_or_peer, const options& settings, bundle given = {},
                 intake taken = intake::allocated()) noexcept
