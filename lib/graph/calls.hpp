@@ -40,7 +40,7 @@ struct call : core::hook<call>, core::sorted_hook {
   core::time_point deadline;
   std::optional<std::uint64_t> execution;
   core::list<input_use, input_use> input_uses;
-  bool decided = false;  ///< It completes once it has no loans.
+  bool decided = false;  ///< Its outcome is set. It completes once `input_uses` is empty.
   std::shared_ptr<call> self;
 };
 
@@ -51,16 +51,16 @@ class call_table {
 
   explicit call_table(comm::engine& engine) noexcept : engine_(engine) {}
 
-  /// It is in no queue yet.
+  /// The new call is in no queue yet.
   call& add(detail::plan_call& user);
 
   void decide(call& c, const error& outcome);
   void decide_all(queue& q, const error& outcome);
 
-  /// Completes every call now, whatever its loans.
+  /// Completes every call now, even one whose input is still in use.
   void fail_all(const error& cause) noexcept;
 
-  /// Its operation has ended.
+  /// The operation of `use` has ended. This may complete a call that is decided.
   void end_use(input_use& use);
 
   bool empty() const noexcept { return all_.empty(); }

@@ -1,5 +1,5 @@
-// `compile` is one errand. It compares the ranks' graphs, finds a communicator for each collective,
-// and makes the runner.
+// `compile` is one composed operation. It compares the ranks' graphs, finds a communicator for each
+// collective, and makes the runner.
 
 #include <algorithm>
 #include <map>
@@ -16,8 +16,8 @@ namespace {
 using comm::composed_op;
 using detail::op_kind;
 
-// Beneath the user's communicator come the errand's lane, the plan's, a group's and a run's; and
-// beneath one that is given, the last two.
+// Four lanes nest under the user's communicator: the composed operation's, the plan's, a group's,
+// and that of one run of a collective. Under a communicator given for a collective, the last two.
 constexpr int lanes_of_a_plan = 4;
 constexpr int lanes_of_a_group = 2;
 
@@ -26,7 +26,7 @@ struct compilation {
 
   transfer::prologue_args own;
   compiled_plan made;
-  std::vector<std::uint64_t> memberships;  // By step: the sum of the members'.
+  std::vector<std::uint64_t> memberships;  // By step: the sum of its ranks' `membership_of`.
   std::map<std::vector<int>, communicator> splits;
   plan result;
 };
@@ -37,8 +37,8 @@ error check_depth(const comm::comm_state& comm, int more) {
   return core::failure(errc::limit_exceeded, "the lane may be nested only {} deep", allowed);
 }
 
-/// Its place among the members of a collective, or -1.
-int place_in(const step& s, int rank) noexcept {
+/// The index of `rank` among the members of a collective, or -1.
+int index_among(const step& s, int rank) noexcept {
   const auto found = std::ranges::find(s.ranks, rank);
   return s.is_collective() && found != s.ranks.end() ? static_cast<int>(found - s.ranks.begin())
                                                      : -1;
@@ -52,7 +52,7 @@ std::uint64_t membership_of(const communicator& group, int rank) noexcept {
   return comm::scramble(comm::scramble(group.id()) + 1 + static_cast<std::uint64_t>(rank));
 }
 
-/// Whether the pledges are those of all the ranks of `group`, each once.
+/// Whether `memberships` is the sum of `membership_of` over all the ranks of `group`, each once.
 bool is_exactly(const communicator& group, std::uint64_t memberships) noexcept {
   for (int rank = 0; rank < group.size(); ++rank) memberships -= membership_of(group, rank);
   return memberships == 0;
@@ -64,17 +64,17 @@ composed_op::task compare_groups(composed_op& op, compilation& c) {
   c.memberships.resize(steps.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const communicator& given = steps[i]->group;
-    if (given && place_in(*steps[i], op.rank) >= 0)
+    if (given && index_among(*steps[i], op.rank) >= 0)
       c.memberships[i] = membership_of(given, given.rank());
   }
-  // The input's place carries a number that no other plan has, even on a later opening of the same
-  // lane. The others cannot work it out, since they may not have heard from rank 0 directly.
+  // The input's entry carries a number that no other plan has, even on a later opening of the same
+  // lane. The others cannot work it out, since they may have had no frame from rank 0 directly.
   if (op.rank == 0) c.memberships[0] = comm::id_of_group(0, *op.lane()->ctx);
   const tensor_view sums = c.memberships;
   co_await finish(op, op.start({op_kind::all_reduce, sums, sums, 0, {}}, {.control = true}));
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const step& s = *steps[i];
-    if (place_in(s, op.rank) < 0 || c.memberships[i] == 0) continue;
+    if (index_among(s, op.rank) < 0 || c.memberships[i] == 0) continue;
     if (!is_exactly(s.group, c.memberships[i])) {
       std::vector<int> members = s.ranks;
       std::ranges::sort(members);
@@ -96,7 +96,7 @@ composed_op::task split_groups(composed_op& op, compilation& c) {
     if (!s.is_collective() || c.memberships[i] != 0 || is_whole(s.ranks, op.size)) continue;
     const auto entry = c.splits.try_emplace(s.ranks);
     if (!entry.second) continue;
-    const int key = place_in(s, op.rank);
+    const int key = index_among(s, op.rank);
     detail::op_args args(op_kind::split, {}, {}, 0, {});
     comm::sub_op& splitting =
         op.start(std::move(args).with_color(key < 0 ? -1 : 0, key), {.control = true});
@@ -106,7 +106,7 @@ composed_op::task split_groups(composed_op& op, compilation& c) {
   }
 }
 
-/// Collectives with the same members in the same order share one.
+/// Collectives with the same members in the same order share one communicator.
 void assign_groups(compilation& c, int rank) {
   compiled_plan& made = c.made;
   const auto& steps = c.source().steps;
@@ -114,7 +114,7 @@ void assign_groups(compilation& c, int rank) {
   made.group_of.resize(steps.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const step& s = *steps[i];
-    if (place_in(s, rank) < 0) continue;
+    if (index_among(s, rank) < 0) continue;
     const bool is_split = !s.group && !is_whole(s.ranks, made.home.size());
     const communicator& base = s.group ? s.group : is_split ? c.splits[s.ranks] : made.home;
     const auto [entry, is_new] = by_id.emplace(base.id(), made.groups.size());

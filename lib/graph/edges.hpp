@@ -19,7 +19,7 @@ namespace convene::graphs {
 struct fault {
   explicit operator bool() const noexcept { return static_cast<bool>(cause); }
 
-  /// Keeps that of the earlier step, since the other may be only its consequence.
+  /// Keeps the fault of the earlier step, since the other may be only its consequence.
   void merge(const fault& other) noexcept {
     if (other && (!cause || other.step < step)) *this = other;
   }
@@ -47,14 +47,14 @@ intake recycling_intake();
 /// Either end of an edge, which has one operation at a time.
 struct edge_end {
   channel link;
-  std::uint64_t next = 0;  ///< The execution.
+  std::uint64_t next = 0;  ///< The execution whose value is next.
   bool busy = false;
 };
 
 struct in_edge : edge_end {
   asio::cancellation_signal stop;
-  bool has_failed = false;  ///< The last read has, so a marker is due.
-  bool was_large = false;   ///< The last tensor was, so the next is likely to be.
+  bool has_failed = false;  ///< The last read failed, so an error marker is due.
+  bool was_large = false;   ///< The last tensor was large, so the next probably is too.
   bool stopped = false;     ///< This rank has cancelled the read.
 };
 
@@ -63,7 +63,7 @@ struct out_edge : edge_end {
 
   fault pending_marker;  ///< What goes instead of the next tensor.
   input_use input;
-  manifest last;  ///< Making one costs more than comparing it.
+  manifest last;  ///< The last tensor's. Making a manifest costs more than comparing it.
 };
 
 }  // namespace convene::graphs

@@ -16,10 +16,10 @@ namespace {
 
 using detail::graph_access;
 
-/// Words a refusal: "all_reduce: list 2: ...".
+/// Throws for a bad argument, and says where it is: "all_reduce: list 2: ...".
 struct binding {
   template <class... Args>
-  [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
+  [[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) const {
     core::raise(errc::invalid_argument, "{}: {}", what,
                 fmt::format(format, std::forward<Args>(args)...));
   }
@@ -54,12 +54,12 @@ std::vector<T> repeated_in(std::vector<T> all) {
 
 std::vector<std::size_t> numbers_of(const definition& g, const std::vector<node>& list,
                                     const binding& b) {
-  if (list.empty()) b.refuse("there are no nodes");
-  const auto strangers =
+  if (list.empty()) b.reject("there are no nodes");
+  const auto foreign =
       entries_where(list, [&g](const node& n) { return !graph_access::has(g, n); });
-  if (!strangers.empty()) {
-    b.refuse("{} {} of this graph", name_entries(strangers),
-             strangers.size() == 1 ? "is not a node" : "are not nodes");
+  if (!foreign.empty()) {
+    b.reject("{} {} of this graph", name_entries(foreign),
+             foreign.size() == 1 ? "is not a node" : "are not nodes");
   }
   std::vector<std::size_t> numbers(list.size());
   std::ranges::transform(list, numbers.begin(), graph_access::number_of);
@@ -70,20 +70,20 @@ std::vector<std::size_t> numbers_of(const definition& g, const std::vector<node>
 void bind_list(const definition& g, const std::vector<node>& list, const binding& b, step& s) {
   const std::vector<std::size_t> numbers = numbers_of(g, list, b);
   if (const auto twice = repeated_in(numbers); !twice.empty())
-    b.refuse("it names {} more than once", name_nodes(twice));
+    b.reject("it names {} more than once", name_nodes(twice));
   const auto unbound = entries_where(list, [](const node& n) { return n.rank() < 0; });
   if (!unbound.empty())
-    b.refuse("{} is the input, which has no rank: give it to a task", name_entries(unbound));
+    b.reject("{} is the input, which has no rank: give it to a task", name_entries(unbound));
   std::vector<int> ranks(list.size());
   std::ranges::transform(list, ranks.begin(), &node::rank);
   if (const auto twice = repeated_in(ranks); !twice.empty())
-    b.refuse("it has more than one node of {}", core::name_ranks(twice));
+    b.reject("it has more than one node of {}", core::name_ranks(twice));
 
   if (s.ranks.empty()) s.ranks = ranks;
   if (ranks.size() != s.ranks.size())
-    b.refuse("its length is {}, but that of list 0 is {}", ranks.size(), s.ranks.size());
+    b.reject("its length is {}, but that of list 0 is {}", ranks.size(), s.ranks.size());
   if (ranks != s.ranks) {
-    b.refuse(
+    b.reject(
         "it has {} than list 0: {}, against {}",
         std::ranges::is_permutation(ranks, s.ranks) ? "its ranks in another order" : "other ranks",
         fmt::join(ranks, " "), fmt::join(s.ranks, " "));
@@ -109,7 +109,7 @@ std::vector<std::vector<node>> bind_collective(graph& target, step::kind what,
                                                const options& opts, const communicator& group) {
   definition& g = graph_access::edit(target);
   const binding whole{std::string(to_string(what))};
-  if (lists.empty()) whole.refuse("there are no lists");
+  if (lists.empty()) whole.reject("there are no lists");
   step s;
   s.what = what;
   s.op = opts.op;
@@ -120,9 +120,9 @@ std::vector<std::vector<node>> bind_collective(graph& target, step::kind what,
               lists.size() == 1 ? whole : binding{fmt::format("{}: list {}", whole.what, i)}, s);
   }
   if (const error fault = kernels::check_reduction(dtype::float32, s.op))
-    whole.refuse("{}", fault.message());
+    whole.reject("{}", fault.message());
   if (group && group.size() != std::ssize(s.ranks)) {
-    whole.refuse("the communicator's size is {}, but the nodes are of {}", group.size(),
+    whole.reject("the communicator's size is {}, but the nodes are of {}", group.size(),
                  name_members(s.ranks));
   }
 
@@ -166,7 +166,7 @@ node graph::add_task(task_site where, detail::task_function function,
                      const std::vector<node>& inputs) {
   graphs::definition& g = graph_access::edit(*this);
   const graphs::binding b{"task"};
-  if (where.rank < 0) b.refuse("the rank is {}", where.rank);
+  if (where.rank < 0) b.reject("the rank is {}", where.rank);
   if (where.name.size() > max_name_bytes) {
     core::raise(errc::limit_exceeded, "task: the name has {} bytes, but may have only {}",
                 where.name.size(), max_name_bytes);

@@ -16,8 +16,8 @@ namespace {
 using detail::plan_verb;
 
 void abort_with(const communicator& group, const error& cause) {
-  const detail::comm_handle& member = *detail::handle_of(group);
-  member.engine->abort(member.state, cause);
+  const detail::comm_handle& handle = *detail::handle_of(group);
+  handle.engine->abort(handle.state, cause);
 }
 
 /// Makes the plan's stream wait for an input on a GPU.
@@ -36,7 +36,7 @@ error check_input(const comm::engine& engine, const detail::plan_call& user,
 
 }  // namespace
 
-/// If it is destroyed uncalled, so is the context; or there has been no memory to start its wait.
+/// Destroyed uncalled if the `io_context` is destroyed, or if its wait cannot be allocated.
 class runner::timer_handler {
  public:
   timer_handler(std::shared_ptr<runner> owner, std::shared_ptr<asio::steady_timer> timer) noexcept
@@ -47,7 +47,7 @@ class runner::timer_handler {
     if (owner_ && owner_->timer_is_set_) owner_->shut_down(timer_);
   }
 
-  void operator()(asio::error_code /*rung_or_cancelled*/) {
+  void operator()(asio::error_code /*expired_or_cancelled*/) {
     const std::shared_ptr<runner> owner = std::move(owner_);
     owner->enter([&] { owner->on_timer(timer_); });
   }
@@ -116,7 +116,7 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
 void runner::accept(call& c) {
   switch (c.user->verb) {
     case plan_verb::execute:
-      if (over_) return calls_.decide(c, over_);
+      if (end_cause_) return calls_.decide(c, end_cause_);
       if (closing_) return calls_.decide(c, error(errc::closed, "the plan is closing", {rank_}));
       return calls_.waiting.push_back(c);
     case plan_verb::serve:
@@ -138,15 +138,15 @@ void runner::release() {
   enter([this] { dropped_ = true; });
 }
 
-/// Follows every event.
+/// Runs after every event: advances the executions, and ends the plan if that is due.
 void runner::settle() {
-  if (!over_) retire_and_admit();
-  if (!over_ && (closing_ ? !calls_.has_executions() : dropped_ && calls_.empty())) {
+  if (!end_cause_) retire_and_admit();
+  if (!end_cause_ && (closing_ ? !calls_.has_executions() : dropped_ && calls_.empty())) {
     const char* action = closing_ ? "closed" : "dropped";
     end(error(errc::closed, fmt::format("rank {} has {} the plan", rank_, action), {rank_}),
         closing_ || has_a_part_);
   }
-  if (over_) finish_ending();
+  if (end_cause_) finish_ending();
   update_watch();
   update_timer();
   const bool is_idle =
@@ -155,7 +155,7 @@ void runner::settle() {
     engine_->post_work([self = shared_from_this()] { self->enter([&] { self->go_idle(); }); });
 }
 
-/// For a call that is undecided.
+/// `c` must be undecided.
 void runner::fail_call(call& c, const error& cause) {
   if (c.execution) {
     at(*c.execution).caller = nullptr;
@@ -178,10 +178,10 @@ operation_record runner::describe(plan_verb verb, std::size_t bytes) const {
 void runner::list_pending(std::vector<operation_record>& records, std::size_t most) {
   const std::lock_guard lock(mutex_);
   for (const call* c : calls_.oldest(most)) {
-    const detail::trace_span* seen = c->user->observed;
-    operation_record& record =
-        records.emplace_back(seen != nullptr ? seen->operation : describe(c->user->verb, c->bytes));
-    if (seen == nullptr) record.started = c->began;
+    const detail::trace_span* trace = c->user->observed;
+    operation_record& record = records.emplace_back(
+        trace != nullptr ? trace->operation : describe(c->user->verb, c->bytes));
+    if (trace == nullptr) record.started = c->began;
     record.waiting_for = late_ranks(*c);
   }
 }
@@ -210,10 +210,10 @@ error runner::timeout_error(const call& c) {
   return error(errc::timed_out, std::move(message), std::move(ranks));
 }
 
-/// Aborting the plan's lanes tells the other ranks, and ends what is pending here.
+/// Aborting the plan's lanes notifies the other ranks, and ends what is pending here.
 void runner::end(const error& cause, bool everywhere) {
-  if (over_) return;
-  over_ = cause;
+  if (end_cause_) return;
+  end_cause_ = cause;
   if (task_running_) task_runner_.cancel();
   calls_.decide_all(calls_.running, cause);
   calls_.decide_all(calls_.waiting, cause);
@@ -229,12 +229,12 @@ void runner::end(const error& cause, bool everywhere) {
 
 void runner::finish_ending() {
   if (operations_ > 0 || task_running_) return;
-  calls_.decide_all(calls_.serving, over_ == errc::closed ? error() : over_);
+  calls_.decide_all(calls_.serving, end_cause_ == errc::closed ? error() : end_cause_);
   calls_.decide_all(calls_.closing, {});
 }
 
 /// The plan's state cannot be trusted, so the engine fails too, which lets go of the calls' inputs
-/// and tells the other ranks. A task that is running is waited for.
+/// and notifies the other ranks. A task that is running is waited for.
 void runner::fail_all() noexcept {
   engine_->run_out_of_memory();
   if (task_running_) return core::retry_allocation([this] { task_runner_.cancel(); });
@@ -252,14 +252,14 @@ void runner::update_watch() {
         self->end(failure ? core::cause_of(failure) : cause, self->has_a_part_);
     });
   };
-  // It is cancelled whenever the plan goes idle, which is no failure for users to hear of.
+  // It is cancelled whenever the plan goes idle, which is no failure to report to users.
   detail::op_args watch(detail::op_kind::failed, {}, {}, 0, {});
   watch.internal = true;
   detail::initiation<detail::comm_handle, detail::operation, error>(detail::handle_of(made_.home))(
       asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)), std::move(watch));
 }
 
-/// It also keeps `run()` from returning while a task is on another executor.
+/// The timer also keeps `run()` from returning while a task is on another executor.
 void runner::update_timer() {
   if (!needs_timer()) return;
   const core::time_point wanted = calls_.empty() ? core::never : calls_.next_deadline();
@@ -277,7 +277,7 @@ void runner::on_timer(const std::shared_ptr<asio::steady_timer>& timer) {
   if (timer_.lock() != timer) return;
   timer_.reset();
   const core::time_point now = core::clock::now();
-  // A turn's worth; the alarm then rings again.
+  // Enough for one time slice; if more are overdue, the timer fires again.
   for (int count = 0; count < 256; ++count) {
     if (call* late = calls_.overdue(now)) fail_call(*late, timeout_error(*late));
   }

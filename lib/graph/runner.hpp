@@ -24,7 +24,7 @@ struct compiled_plan {
   /// The plan's own lane. It has no operations, so closing its parent is noticed there at once.
   communicator home;
 
-  /// Those of the collectives that this rank is in, for the plan alone; and by step, which it is.
+  /// The plan's own communicators for this rank's collectives, and each step's index into them.
   std::vector<communicator> groups;
   std::vector<std::size_t> group_of;
 };
@@ -63,7 +63,7 @@ class runner final : public std::enable_shared_from_this<runner>,
   struct execution {
     std::vector<cell> cells;      ///< By place.
     std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
-    std::size_t missing = 0;      ///< Outputs.
+    std::size_t missing = 0;      ///< The outputs that have yet to come.
     call* caller = nullptr;
     fault cancelled;
   };
@@ -119,11 +119,13 @@ class runner final : public std::enable_shared_from_this<runner>,
   void go_idle();
   void shut_down(const std::shared_ptr<asio::steady_timer>& timer);
   bool is_driver() const noexcept { return rank_ == made_.driver; }
-  bool is_active() const noexcept { return !over_ && (is_driver() || !calls_.serving.empty()); }
-  bool needs_watch() const noexcept { return !over_ && (!calls_.empty() || operations_ > 0); }
+  bool is_active() const noexcept {
+    return !end_cause_ && (is_driver() || !calls_.serving.empty());
+  }
+  bool needs_watch() const noexcept { return !end_cause_ && (!calls_.empty() || operations_ > 0); }
   bool needs_timer() const noexcept { return !calls_.empty() || task_running_; }
 
-  // runner_executions.cpp: their coming and going, and the steps.
+  // runner_executions.cpp: admitting and retiring executions, and running their steps.
   execution& at(std::uint64_t number);
   std::uint64_t newest() const noexcept { return oldest_ + live_.size(); }
   void retire_and_admit();
@@ -170,18 +172,18 @@ class runner final : public std::enable_shared_from_this<runner>,
   std::mutex mutex_;
   std::vector<tensor> garbage_;
   call_table calls_;
-  std::size_t operations_ = 0;  // Those of `then`.
+  std::size_t operations_ = 0;  // Those whose handler from `then` has yet to run.
 
   std::deque<execution> live_;
   std::uint64_t oldest_ = 0;
   std::vector<std::vector<cell>> spare_;                  // Kept for their memory.
-  std::set<std::uint64_t> cancelled_early_;               // Those that have yet to be live here.
+  std::set<std::uint64_t> cancelled_early_;               // Cancelled before they were live here.
   std::vector<std::optional<const_tensor_view>> shapes_;  // By place, of the static ones.
 
   // The next action, or the task that is running.
   std::uint64_t current_ = 0;
   std::size_t action_ = 0;
-  std::size_t inputs_seen_ = 0;  // Those of it that are known to be ready.
+  std::size_t inputs_seen_ = 0;  // How many of its inputs are known to be ready.
   bool task_running_ = false;
   bool yielding_ = false;  // To the loop, in a long run of steps.
   task_runner task_runner_;
@@ -191,14 +193,15 @@ class runner final : public std::enable_shared_from_this<runner>,
   intake recycling_ = recycling_intake();
   in_edge control_;
   std::vector<channel> control_channels_;  // The driver's, to the ranks that have a part.
-  std::vector<channel> bystanders_;  // Nothing is written, but they hear of the driver's leaving.
+  // The driver's, to the other ranks. Nothing is written, but they learn when the driver leaves.
+  std::vector<channel> unused_channels_;
 
-  error over_;  // Why the plan has ended.
+  error end_cause_;  // Why the plan has ended.
   bool closing_ = false;
   bool out_of_memory_ = false;  // An allocation has failed in an event, which may be half done.
   bool dropped_ = false;
 
-  // These two are let go of only after the handlers, which mostly start the next execution.
+  // The watch and the timer stop only after the handlers, which mostly start the next execution.
   watch_state watch_ = watch_state::off;
   asio::cancellation_signal stop_watch_;
   std::weak_ptr<asio::steady_timer> timer_;  // Its handler owns it, so it goes with its context.

@@ -1,4 +1,4 @@
-// The runner's executions: their coming and going, and the running of their steps.
+// The runner's executions: admitting and retiring them, and running their steps.
 //
 // A failure is a value. It takes the place of a tensor and flows on to the outputs, so every rank
 // goes through every step of every execution, whatever has gone wrong.
@@ -18,7 +18,7 @@
 namespace convene::graphs {
 namespace {
 
-// In tasks that are skipped. A slice is about 200 µs.
+// The unit is the cost of a skipped task. A time slice is about 200 µs.
 constexpr std::size_t cost_per_collective = 64;
 constexpr std::size_t cost_per_slice = 1024;
 
@@ -37,7 +37,7 @@ std::span<const tensor> as_list(const std::vector<tensor>& all) noexcept { retur
 
 }  // namespace
 
-/// It comes to life here if this is the first that this rank has of it.
+/// Creates the execution, and any before it, if it is not yet live on this rank.
 runner::execution& runner::at(std::uint64_t number) {
   while (newest() <= number) {
     const bool is_cancelled = cancelled_early_.erase(newest()) > 0;
@@ -188,7 +188,7 @@ void runner::task_ended(tensor value, error failure, bool fatal) {
   enter(
       [&] {
         if (fatal) end(failure, true);
-        if (!over_)
+        if (!end_cause_)
           end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
       },
       &task_running_);
@@ -214,12 +214,12 @@ void runner::begin_collective(execution& x, const schedule::action& a) {
 
   tensor_list views = inputs;
   const const_tensor_view first = inputs.front();
-  const auto lent = std::make_shared<input_use>();
-  const asio::cancellation_slot slot = lent->begin(x.caller);
-  auto on_done = [this, number, &a, lent, kept = std::move(inputs)](const error& e,
-                                                                    const auto& made) {
-    calls_.end_use(*lent);
-    if (over_) return;
+  const auto use = std::make_shared<input_use>();
+  const asio::cancellation_slot slot = use->begin(x.caller);
+  auto on_done = [this, number, &a, use, kept = std::move(inputs)](const error& e,
+                                                                   const auto& made) {
+    calls_.end_use(*use);
+    if (end_cause_) return;
     const error cause = e ? core::within(name_step(*graph_.steps[a.step]), core::cause_of(e)) : e;
     end_collective(number, a, {cause, a.step}, as_list(made));
   };

@@ -44,7 +44,7 @@ void runner::open_channels() {
   }
   for (int peer = 0; peer < traffic.size(); ++peer) {
     if (peer == rank_) continue;
-    (has_task[static_cast<std::size_t>(peer)] ? control_channels_ : bystanders_)
+    (has_task[static_cast<std::size_t>(peer)] ? control_channels_ : unused_channels_)
         .push_back(open(control_channel, rank_, peer));
   }
 }
@@ -72,7 +72,7 @@ bool runner::survives(in_edge& in, const error& failure) {
   const bool was_stopped = std::exchange(in.stopped, false) && failure == errc::cancelled;
   const bool counts = failure && !was_stopped;
   if (std::exchange(in.has_failed, counts) && counts) end(core::cause_of(failure), has_a_part_);
-  return !over_;
+  return !end_cause_;
 }
 
 void runner::on_read(std::size_t index, const error& failure, const bundle& value) {
@@ -132,7 +132,7 @@ void runner::on_written(std::size_t index, const error& failure) {
   out_edge& out = out_edges_[index];
   out.busy = false;
   calls_.end_use(out.input);
-  if (over_) return;
+  if (end_cause_) return;
   if (!failure) {
     out.pending_marker = {};
     --at(out.next++).outstanding;
@@ -148,11 +148,11 @@ void runner::on_written(std::size_t index, const error& failure) {
   write(index);
 }
 
-/// It only spares the others some work, so nothing depends on its arrival.
+/// The marker only spares the other ranks some work, so nothing depends on its arrival.
 void runner::announce_cancellation(std::uint64_t number, const error& cause) {
-  const bundle notice = error_marker{number, {cause}}.pack();
+  const bundle marker = error_marker{number, {cause}}.pack();
   for (const channel& link : control_channels_)
-    link.write(notice, then([](const error& /*unheard*/) {}));
+    link.write(marker, then([](const error& /*ignored*/) {}));
 }
 
 void runner::read_control() {
@@ -175,11 +175,11 @@ void runner::on_control(const error& failure, const bundle& value) {
 void runner::close_channels() {
   for (in_edge& in : in_edges_) in.link = {};
   for (out_edge& out : out_edges_) out.link = {};
-  // A bystander's lane may be unbroken, so nothing else would end this read.
+  // On a rank with no part the lane may not be aborted, so nothing else would end this read.
   std::exchange(control_.link, {}).close();
   recycling_ = intake::allocated();
   control_channels_.clear();
-  bystanders_.clear();
+  unused_channels_.clear();
 }
 
 }  // namespace convene::graphs

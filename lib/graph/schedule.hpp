@@ -24,7 +24,7 @@ struct edge {
   friend auto operator<=>(const edge&, const edge&) = default;
 };
 
-/// Why it cannot be compiled for that many ranks.
+/// Why `g` cannot be compiled for `size` ranks, or no error.
 error check_complete(const definition& g, int driver, int size);
 
 /// Where a node is made.

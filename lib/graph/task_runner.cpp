@@ -26,14 +26,14 @@ std::string name_task(const step& task) {
 
 }  // namespace
 
-/// Reaches one coroutine, for as long as its executor is known to exist.
+/// Lets a cancellation reach one coroutine, for as long as its executor is known to exist.
 struct task_runner::cancel_state {
   std::mutex mutex;
   std::optional<asio::strand<asio::any_io_executor>> strand;
-  asio::cancellation_signal signal;  ///< The strand's.
+  asio::cancellation_signal signal;  ///< Used only on the strand.
 };
 
-/// A task's stay on an executor, which reports its end even if that executor is destroyed first.
+/// Travels with a task to its executor, and reports its end even if that is destroyed first.
 class task_runner::work_guard {
  public:
   explicit work_guard(task_runner& of, std::shared_ptr<cancel_state> stop = nullptr) noexcept
@@ -61,10 +61,10 @@ class task_runner::work_guard {
       const std::lock_guard lock(stop_->mutex);
       stop_->strand.reset();
     }
-    task_runner& p = *std::exchange(runner_, nullptr);
-    p.arguments.clear();
-    const std::shared_ptr<comm::engine> engine = p.engine_;  // It may outlast `p`.
-    engine->post(p);
+    task_runner& ended = *std::exchange(runner_, nullptr);
+    ended.arguments.clear();
+    const std::shared_ptr<comm::engine> engine = ended.engine_;  // It may outlast `ended`.
+    engine->post(ended);
   }
 
  private:
@@ -80,14 +80,14 @@ void task_runner::start(std::shared_ptr<client> owner, const step& task) {
   const asio::any_io_executor& executor = own ? own : engine_->executor();
   const auto stop = task.function.coroutine ? std::make_shared<cancel_state>() : nullptr;
   if (stop) stop->strand.emplace(asio::make_strand(executor));
-  owner_ = std::move(owner);  // Whatever throws now destroys a trip, which reports the end.
+  owner_ = std::move(owner);  // From here a throw destroys a work guard, which reports the end.
   is_direct_ = task.function.plain && !own && !was_long_;
   if (is_direct_) return engine_->post(*this);
   if (!own) engine_->count_other_work(1);
   if (stop) return spawn(stop);
-  asio::post(executor, [this, t = work_guard(*this)]() mutable {
+  asio::post(executor, [this, guard = work_guard(*this)]() mutable {
     call();
-    t.finish();
+    guard.finish();
   });
 }
 
@@ -96,16 +96,16 @@ void task_runner::spawn(const std::shared_ptr<cancel_state>& stop) {
   // Its type is erased only on the strand itself: ThreadSanitizer takes Asio's count of erased
   // copies for a race if two threads drop them.
   const auto strand = *stop->strand;
-  auto begin = [this, strand, stop, t = work_guard(*this, stop)]() mutable {
-    if (is_skipped()) return t.finish();
-    auto done = [stay = std::move(t)](const std::exception_ptr& /*none*/) mutable {
-      stay.finish();
+  auto begin = [this, strand, stop, guard = work_guard(*this, stop)]() mutable {
+    if (is_skipped()) return guard.finish();
+    auto done = [held = std::move(guard)](const std::exception_ptr& /*none*/) mutable {
+      held.finish();
     };
     asio::co_spawn(strand, await_task(),
                    asio::bind_cancellation_slot(stop->signal.slot(), std::move(done)));
   };
   if (task_->where.executor) return asio::post(strand, std::move(begin));
-  // This way it does not wait for the links' next step.
+  // This way the task does not wait for the engine's next poll of the links.
   engine_->post_work(
       [strand, work = std::move(begin)]() mutable { asio::dispatch(strand, std::move(work)); });
 }
@@ -130,7 +130,7 @@ void task_runner::call() noexcept {
   try {
     value_ = task_->function.plain(arguments);
   } catch (...) {
-    note_exception();
+    record_exception();
   }
   was_long_ = !task_->where.executor && core::clock::now() - began > long_task;
 }
@@ -140,11 +140,11 @@ asio::awaitable<void> task_runner::await_task() {
     asio::awaitable<tensor> work = task_->function.coroutine(arguments);
     value_ = co_await std::move(work);
   } catch (...) {
-    note_exception();
+    record_exception();
   }
 }
 
-void task_runner::note_exception() noexcept try {
+void task_runner::record_exception() noexcept try {
   const error thrown = core::thrown_by(name_task(*task_));
   result = error(thrown.code(), std::string(thrown.message()), {task_->where.rank});
 } catch (const std::bad_alloc&) {

@@ -46,18 +46,17 @@ class task_runner final : private detail::completion {
   void call() noexcept;
   asio::awaitable<void> await_task();
   void spawn(const std::shared_ptr<cancel_state>& stop);
-  void note_exception() noexcept;
+  void record_exception() noexcept;
 
   const std::shared_ptr<comm::engine> engine_;
   std::shared_ptr<client> owner_;
   const step* task_ = nullptr;
-  std::weak_ptr<cancel_state>
-      cancellation_;  // It refers to an executor, and so goes with the handlers.
+  std::weak_ptr<cancel_state> cancellation_;  // Handlers own it, since it refers to an executor.
   tensor value_;
   std::atomic<bool> cancelled_{false};
-  bool executor_gone_ = false;  // Its executor has been destroyed.
-  bool is_direct_ = false;      // The engine's queue is to call it.
-  bool was_long_ = false;       // The last plain one has kept the links waiting.
+  bool executor_gone_ = false;  // The task's executor has been destroyed.
+  bool is_direct_ = false;      // The task is called from the engine's queue.
+  bool was_long_ = false;       // The last plain task has kept the links waiting.
 };
 
 }  // namespace convene::graphs

@@ -28,17 +28,17 @@ struct bundle_access {
   /// Leaves `m` as it was if it gives an error.
   static error append(manifest& m, manifest::entry entry, bool on_gpu);
 
-  /// For at least as many as it has.
+  /// `tensors` is at least as many as `m` has.
   static void reserve(manifest& m, std::size_t tensors);
 
   static std::size_t entries_bytes(const manifest& m) noexcept { return m.layout_->entries_bytes; }
 
-  /// If so, their entries are the same.
+  /// Whether they share one list of entries, which are then equal.
   static bool share_entries(const manifest& a, const manifest& b) noexcept {
     return &*a.layout_ == &*b.layout_;
   }
 
-  /// For short ones.
+  /// Only for short manifests, since it compares them without yielding.
   static bool have_equal_entries(const manifest& a, const manifest& b) noexcept {
     return share_entries(a, b) || (a.on_gpu() == b.on_gpu() && std::ranges::equal(a, b));
   }
@@ -75,7 +75,7 @@ namespace convene::transfer {
 
 using access = detail::bundle_access;
 
-/// A user's text for a message: quoted, escaped, and cut short if it is long.
+/// A user's text for a message: quoted, escaped, and truncated if it is long.
 std::string quote(std::string_view name);
 
 /// For instance `"bias" as float32 [768]`.

@@ -1,5 +1,6 @@
 // The collectives that allocate their results. The initiating thread checks the inputs and
-// allocates; the errand compares the ranks' terms, and then runs plain collectives on its lane.
+// allocates; the composed operation compares the ranks' terms, and then runs plain collectives on
+// its lane.
 
 #include <algorithm>
 #include <deque>
@@ -31,7 +32,7 @@ bool gives_a_list(op_kind kind) noexcept {
   return kind == op_kind::all_gather_list || kind == op_kind::all_reduce_list;
 }
 
-/// For one input.
+/// The plain collective that does the work when there is one input.
 op_kind plain_form(op_kind kind) noexcept {
   if (kind == op_kind::all_reduce_list) return op_kind::all_reduce;
   return reduces(kind) ? op_kind::reduce_scatter : op_kind::all_gather;
@@ -139,7 +140,7 @@ task reduce_fused(composed_op& op, inputs in, const plan& p) {
 /// NCCL takes the entries as they are, a few dozen to a launch.
 task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
   constexpr std::size_t window = 4;
-  std::deque<comm::sub_op*> steps;
+  std::deque<comm::sub_op*> sub_ops;
   for (std::size_t first = 0; first < in.size(); first += max_nccl_calls) {
     std::vector<backends::preparation::piece> pieces;
     std::size_t elements = 0;
@@ -150,25 +151,25 @@ task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
     const tensor_view batch(p.parts[first].data(), p.output.dtype(), shape(elements),
                             p.output.device());
     if (elements > 0) {
-      steps.push_back(&start_moving(op, {op_kind::all_reduce, batch, batch, 0, op.opts}, p.ready,
-                                    std::move(pieces)));
+      sub_ops.push_back(&start_moving(op, {op_kind::all_reduce, batch, batch, 0, op.opts}, p.ready,
+                                      std::move(pieces)));
     }
-    for (; steps.size() >= window; steps.pop_front()) co_await finish(op, *steps.front());
+    for (; sub_ops.size() >= window; sub_ops.pop_front()) co_await finish(op, *sub_ops.front());
     co_await op.yield_if_due(max_nccl_calls * cost_per_tensor / 4);
   }
-  for (comm::sub_op* sub : steps) co_await finish(op, *sub);
+  for (comm::sub_op* sub : sub_ops) co_await finish(op, *sub);
 }
 
 task reduce_each_to_its_rank(composed_op& op, inputs in, const plan& p) {
-  std::vector<comm::sub_op*> steps;
+  std::vector<comm::sub_op*> sub_ops;
   for (int root = 0; root < op.size; ++root) {
     const const_tensor_view& entry = in[static_cast<std::size_t>(root)];
     if (entry.empty()) continue;
     const tensor_view out = root == op.rank ? tensor_view(p.output) : tensor_view();
-    steps.push_back(&start_moving(op, {op_kind::reduce, entry, out, root, op.opts}, p.ready));
+    sub_ops.push_back(&start_moving(op, {op_kind::reduce, entry, out, root, op.opts}, p.ready));
     co_await op.yield_if_due(8 * cost_per_tensor);
   }
-  for (comm::sub_op* sub : steps) co_await finish(op, *sub);
+  for (comm::sub_op* sub : sub_ops) co_await finish(op, *sub);
 }
 
 task run_allocating(composed_op& op, detail::transfer_call& call, plan& p) {

@@ -1,5 +1,5 @@
-// The protocol of protocol.hpp, from one rank to all: the root broadcasts its manifest, a barrier
-// is everybody's acceptance, and the parcels are broadcasts.
+// The protocol of offer_protocol.hpp, from one rank to all: the root broadcasts its manifest, a
+// barrier is everybody's acceptance, and the chunks are broadcasts.
 
 #include "comm/comm_handle.hpp"
 #include "transfer/access.hpp"
@@ -11,7 +11,7 @@
 namespace convene::transfer {
 namespace {
 
-/// A place for every tensor: those of `l`, and new ones for those that it leaves out.
+/// Gives `all` a buffer for every tensor: those of `buffers`, and new ones for the rest.
 task fill_gaps(composed_op& op, const manifest& offered, const intake& terms,
                const receive_buffers& buffers, receive_buffers& all) {
   const auto cap = access::terms_of(terms).max_bytes;

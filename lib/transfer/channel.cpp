@@ -33,7 +33,7 @@ class detail::channel_handle {
   const std::shared_ptr<transfer::channel_end> end;
 
  private:
-  /// The session's release is submitted later, and keeps it until then.
+  /// The `comm_state` outlives `work`, since its release is submitted to the engine later.
   template <class Work>
   void with_protocol(Work work) const {
     comm->engine->with_protocol([work, e = end, engine = comm->engine.get(),
@@ -91,7 +91,7 @@ void detail::start(channel_handle& target, transfer_call& call,
       writes ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
              : transfer::prepare_tensors(engine, given.terms, given.opts);
   const bool ordinary = !given.opts.progress && !ready.failure;
-  // The script that goes with it keeps `end`.
+  // The body that is submitted with the fast path keeps `end` alive.
   const auto fast_path = [&engine, &call, writes, ordinary, end = target.end.get(),
                           comm = target.comm->state.get()](mesh::protocol& protocol) {
     const int rank = comm->ranks->rank();

@@ -1,8 +1,8 @@
 #pragma once
 
-// A channel is a line between its writer and each other reader. The writer sends a note for every
-// value. A small one has its place in the capacity until the reader's receipt, and a large one
-// until its write ends.
+// A channel is a stream between its writer and each other reader. The writer sends an inline
+// message for every value. A small value counts against the capacity until the reader's ack, and a
+// large one until its write ends.
 
 #include <algorithm>
 #include <deque>
@@ -15,12 +15,12 @@
 
 namespace convene::transfer {
 
-/// The labels of a writer's notes.
+/// The labels of a writer's inline messages.
 enum channel_label : std::uint8_t {
   hello_label,  ///< A digest of the readers, and the capacity.
   small_label,  ///< A manifest and the elements.
   bare_label,   ///< Only the elements, of the same entries as the last value.
-  large_label,  ///< Nothing: the value is offered on the next branch.
+  large_label,  ///< Nothing: the value is offered on the next substream.
   error_label,  ///< An error, which ends the channel.
 };
 
@@ -33,8 +33,8 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
 
     mesh::stream* stream;
     int rank;
-    std::uint64_t small = 0;  ///< How many such values we have written,
-    std::size_t large = 0;    ///< and how many of these we are writing.
+    std::uint64_t small = 0;  ///< How many small values this rank has written.
+    std::size_t large = 0;    ///< How many large values it is writing now.
   };
 
   /// `all_readers` are sorted.
@@ -48,10 +48,10 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   void open(mesh::protocol& protocol, const comm::comm_state& comm);
   void close(mesh::protocol& protocol, int rank);
 
-  /// Closes it if it has neither handles nor operations.
+  /// Closes this end if it has neither handles nor operations.
   void close_if_unused(comm::engine& engine, mesh::protocol& protocol, int rank);
 
-  /// Ends it for the readers too, after the values that have been written.
+  /// Fails the channel for the readers too, after the values that have been written.
   void fail(mesh::protocol& protocol, const error& cause);
 
   const std::uint64_t id;
@@ -66,25 +66,25 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   bool dropped = false;     ///< It has no handle left.
 
   std::size_t operations = 0;
-  core::list<waiter, waiter> pending;  ///< The visits that closing ends.
-  core::list<waiter, waiter> writes;   ///< Those that have yet to be given room, in order.
+  core::list<waiter, waiter> pending;  ///< The reads and writes that closing fails.
+  core::list<waiter, waiter> writes;   ///< The writes that have yet to be given room, in order.
   core::list<waiter, waiter> reads;
 
   std::optional<manifest> shape;  ///< The writer's static one, or the last that a reader was sent.
-  bool shape_is_known = false;    ///< To all the readers.
+  bool shape_is_known = false;    ///< All the readers have the static shape.
   std::optional<manifest> last_small;  ///< The writer's last value's, unless that was large.
-  std::uint64_t ack_batch = 1;         ///< A reader's.
+  std::uint64_t ack_batch = 1;         ///< How many values a reader acknowledges at once.
   core::encoder message;               ///< Kept for its memory.
 
   struct shared_value {
     bundle value;
     readiness ready;
   };
-  /// For the reader on the writer's rank; or another's next value, until a read succeeds with it.
+  /// On the writer's rank, the unread values. Elsewhere, the next value until a read takes it.
   std::deque<shared_value> local_values;
 };
 
-/// A read or a write, for as long as its script lasts. It begins at the end of a queue.
+/// A read or a write, for as long as its body runs. It begins at the end of a queue.
 class channel_op {
  public:
   channel_op(composed_op& op, channel_end& end, core::list<waiter, waiter>& queue);
@@ -94,10 +94,10 @@ class channel_op {
 
   bool is_first() const noexcept { return &queue_.front() == &queued_; }
 
-  /// For the first: has the lines wake it.
+  /// Makes the channel's streams wake this operation, which must be the first.
   void watch_streams() const noexcept;
 
-  /// Leaves the queue to the next.
+  /// Leaves the queue, and wakes the next operation if this was the first.
   void leave_queue() noexcept;
 
  private:
@@ -107,13 +107,13 @@ class channel_op {
   waiter queued_;
 };
 
-/// What a reader hears of a value that the writer has taken back. No real error is without a rank.
+/// The error that tells a reader to skip a value whose write has failed. Real errors name a rank.
 inline error cancelled_write() { return error(errc::cancelled); }
 inline bool is_cancelled_write(const error& e) noexcept {
   return e == errc::cancelled && e.ranks().empty();
 }
 
-// The shortcuts for a write and a read of a small value.
+// The fast paths for a write and a read of a small value.
 fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, channel_end& end,
                       const bundle& value);
 fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const intake& terms,

@@ -9,7 +9,7 @@ const manifest* known_shape(const channel_end& end) noexcept {
   return end.shape ? &*end.shape : nullptr;
 }
 
-/// Makes `end.shape` that of the value, and leaves `note` at the elements.
+/// Makes `end.shape` that of the value, and leaves `message` at the elements.
 void read_small_manifest(core::decoder& message, bool bare, channel_end& end) {
   if (bare && end.shape) {
     access::set_metadata(*end.shape, nullptr, 0);
@@ -46,7 +46,7 @@ bool are_plain_targets(const intake& terms, const manifest& m) noexcept {
          access::have_equal_entries(t.targets->manifest(), m);
 }
 
-/// Returns whether `value` meets `terms`, which are null if it is only to be kept at hand.
+/// Returns whether `value` meets `terms`, which are null if it only goes to `local_values`.
 bool unpack_small(core::decoder& message, channel_end& end, const intake* terms, bundle& value) {
   const manifest& m = *end.shape;
   const bool in_place = terms != nullptr && are_plain_targets(*terms, m);
@@ -71,11 +71,11 @@ error other_readers(int rank, const channel_end& end) {
 enum class found {
   nothing,
   result,  // The read is done.
-  local,   // The value is the first of `channel_end::at_hand`.
-  offer,   // The first note announces a large value.
+  local,   // The value is the first of `channel_end::local_values`.
+  offer,   // The first inline message announces a large value.
 };
 
-/// Takes the first note, unless that is an offer.
+/// Takes the first inline message, unless that announces a large value.
 found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
                   bundle& result) {
   mesh::stream& parent = *end.links.front().stream;
@@ -115,7 +115,7 @@ found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const int
                  bundle& result) {
   while (end.local_values.empty()) {
     if (rank == end.writer || end.failure) return found::nothing;
-    // The sweep of a broken lane, which ends the line and drops its notes, may be still to come.
+    // A broken context's sweep, which ends the stream and drops its messages, may be yet to come.
     const mesh::stream& parent = *end.links.front().stream;
     if (parent.inlines.empty() || (parent.ctx != nullptr && parent.ctx->broken))
       return found::nothing;
@@ -142,7 +142,7 @@ task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& subs
   read.irrevocable = true;
 }
 
-/// The read is `past_recall` afterwards, unless the writer has taken the value back.
+/// The read is `irrevocable` afterwards, unless the writer has cancelled the value.
 task read_large(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
   mesh::stream& parent = *end.links.front().stream;

@@ -32,7 +32,7 @@ task require_same_shape(composed_op& op, const manifest& fixed, const manifest& 
 bool has_room(mesh::protocol& protocol, channel_end& end) {
   bool room = end.local_values.size() < end.settings.capacity;
   for (const channel_end::link& l : end.links) {
-    // A line may hear that its lane has broken only after a sweep.
+    // A stream of a broken context may not end until the sweep reaches it.
     const error& failure = l.stream->ended ? l.stream->ended : l.stream->ctx->broken;
     if (failure && !end.failure) end.fail(protocol, failure);
     room = room && l.unread() < end.settings.capacity;
@@ -102,7 +102,7 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
   end.shape_is_known = end.settings.static_shape;
 }
 
-/// Like a send, a write ends only once its bytes are in the kernel or the ring. Being cut short
+/// Like a send, a write ends only once its bytes are in the kernel or the ring. Ending it early
 /// cannot stop them, so from here on it fails only if a reader has gone.
 task await_flush(composed_op& op, channel_end& end) {
   std::vector<mesh::flush_watch> watches(end.links.size());
@@ -124,7 +124,7 @@ task await_flush(composed_op& op, channel_end& end) {
   }
 }
 
-/// A large value's place in one reader's capacity.
+/// Counts a large value against one reader's capacity.
 class large_slot {
  public:
   large_slot(channel_end& end, channel_end::link& l) noexcept : end_(end), link_(l) { ++l.large; }
@@ -148,25 +148,25 @@ task send_on_substream(composed_op& op, channel_end& end, channel_end::link& l, 
   co_await offer_and_send(op, src);
 }
 
-/// Whether one has gone without the value, which ends the channel.
+/// Whether a reader has gone without the value, which ends the channel.
 bool has_lost_a_reader(mesh::protocol& protocol, channel_end& end,
-                       std::span<comm::sub_op* const> steps) {
-  const auto lost = std::ranges::find_if(steps, [](const comm::sub_op* sub) {
+                       std::span<comm::sub_op* const> sub_ops) {
+  const auto lost = std::ranges::find_if(sub_ops, [](const comm::sub_op* sub) {
     return sub->result == errc::closed || sub->result == errc::peer_lost;
   });
-  if (lost != steps.end() && !end.failure) end.fail(protocol, (*lost)->result);
-  return lost != steps.end();
+  if (lost != sub_ops.end() && !end.failure) end.fail(protocol, (*lost)->result);
+  return lost != sub_ops.end();
 }
 
-/// Each reader takes it at its own pace, and one's refusal spares the others.
+/// Each reader receives the value at its own pace. If one rejects it, the others go on.
 task write_large(composed_op& op, channel_end& end, send_source src, channel_op& queued) {
   end.last_small.reset();
   bool& begun = op.keep<bool>(end.is_reader(op.rank));
   src.accepted = &begun;
   op.error_for_peers = [&begun](const error& cause) { return begun ? cause : cancelled_write(); };
-  auto& steps = op.keep<std::vector<comm::sub_op*>>();
-  op.has_succeeded = [&steps, readers = end.links.size()] {
-    return steps.size() == readers && std::ranges::none_of(steps, [](const comm::sub_op* sub) {
+  auto& sub_ops = op.keep<std::vector<comm::sub_op*>>();
+  op.has_succeeded = [&sub_ops, readers = end.links.size()] {
+    return sub_ops.size() == readers && std::ranges::none_of(sub_ops, [](const comm::sub_op* sub) {
              return static_cast<bool>(sub->result);
            });
   };
@@ -175,15 +175,15 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
       if (&l == &end.links.back()) sender.opts.progress = op.opts.progress;
       return send_on_substream(sender, end, l, src);
     };
-    steps.push_back(&op.fork(body, true));
+    sub_ops.push_back(&op.fork(body, true));
   }
   queued.leave_queue();
   for (;;) {
-    if (has_lost_a_reader(op.protocol, end, steps)) throw exception(end.failure);
-    if (std::ranges::none_of(steps, &comm::sub_op::running)) break;
+    if (has_lost_a_reader(op.protocol, end, sub_ops)) throw exception(end.failure);
+    if (std::ranges::none_of(sub_ops, &comm::sub_op::running)) break;
     co_await op.event();
   }
-  for (const comm::sub_op* sub : steps) {
+  for (const comm::sub_op* sub : sub_ops) {
     if (sub->result) throw exception(sub->result);
   }
   end.shape_is_known = end.settings.static_shape;

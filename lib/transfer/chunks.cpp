@@ -1,5 +1,5 @@
-// Tensors travel in parcels, which every end works out alike: first the small ones, many to a
-// parcel, and then the large ones, in parts.
+// Tensors travel in chunks, which every end works out alike: first the small tensors, many to a
+// pack, and then the large ones, in parts.
 
 #include "transfer/chunks.hpp"
 
@@ -12,14 +12,14 @@
 namespace convene::transfer {
 namespace {
 
-// Enough parcels in flight to cover a grant's round trip.
+// Enough chunks in flight to cover the round trip from RTS to CTS.
 constexpr std::size_t window = 8;
 constexpr std::size_t progress_interval = std::size_t{1} << 20;
 
 struct chunk_limits {
-  std::size_t small;         // Tensors below this size are packed,
-  std::size_t pack_bytes;    // up to this many bytes
-  std::size_t pack_tensors;  // and this many tensors.
+  std::size_t small;         // Tensors below this size are packed.
+  std::size_t pack_bytes;    // The most bytes in a pack.
+  std::size_t pack_tensors;  // The most tensors in a pack.
   std::size_t part_bytes;
 };
 
@@ -40,13 +40,13 @@ struct chunk {
 class chunker {
  public:
   chunker(std::span<const tensor> tensors, const chunk_limits& rules) noexcept
-      : rules_(rules), unpacked_(tensors), uncut_(tensors) {}
+      : rules_(rules), unpacked_(tensors), unsplit_(tensors) {}
 
   bool is_small(const tensor& t) const noexcept {
     return !t.empty() && t.size_bytes() < rules_.small;
   }
 
-  /// It has no bytes after the last.
+  /// After the last chunk, it returns one of no bytes.
   chunk next() noexcept {
     const chunk pack = next_pack();
     return pack.bytes > 0 ? pack : next_part();
@@ -69,19 +69,20 @@ class chunker {
   }
 
   chunk next_part() noexcept {
-    while (!uncut_.empty() && (is_small(uncut_.front()) || cut_ == uncut_.front().size_bytes())) {
-      uncut_ = uncut_.subspan(1);
-      cut_ = 0;
+    while (!unsplit_.empty() &&
+           (is_small(unsplit_.front()) || offset_ == unsplit_.front().size_bytes())) {
+      unsplit_ = unsplit_.subspan(1);
+      offset_ = 0;
     }
-    if (uncut_.empty()) return {};
-    const std::size_t bytes = std::min(uncut_.front().size_bytes() - cut_, rules_.part_bytes);
-    return {uncut_.first(1), 1, bytes, std::exchange(cut_, cut_ + bytes)};
+    if (unsplit_.empty()) return {};
+    const std::size_t bytes = std::min(unsplit_.front().size_bytes() - offset_, rules_.part_bytes);
+    return {unsplit_.first(1), 1, bytes, std::exchange(offset_, offset_ + bytes)};
   }
 
   const chunk_limits rules_;
   std::span<const tensor> unpacked_;
-  std::span<const tensor> uncut_;
-  std::size_t cut_ = 0;  // Of the first of those.
+  std::span<const tensor> unsplit_;
+  std::size_t offset_ = 0;  // Into the first of `unsplit_`.
 };
 
 struct window_slot {
@@ -90,11 +91,11 @@ struct window_slot {
   std::span<std::byte> staging;
 };
 
-bool is_staged(const chunk& p) noexcept {
-  return p.members > 1 && p.range.front().device().is_host();
+bool is_staged(const chunk& c) noexcept {
+  return c.members > 1 && c.range.front().device().is_host();
 }
 
-/// Copies a pack to its staging memory, or from it. Returns the effort.
+/// Copies a pack to its staging memory, or from it. Returns the cost, for `yield_if_due`.
 std::size_t pack_or_unpack(const window_slot& entry, const chunker& chunks, bool outward) noexcept {
   if (!is_staged(entry.data)) return 0;
   std::byte* place = entry.staging.data();

@@ -6,7 +6,7 @@
 
 namespace convene::transfer {
 
-/// Which way bytes go: on the errand's line, or by a broadcast on its lane.
+/// Which way bytes go: on the composed operation's stream, or by a broadcast on its lane.
 struct route {
   op_kind kind;
   int peer;  ///< Or the root.
@@ -26,7 +26,7 @@ struct route {
 };
 
 /// Moves the elements of `tensors`, whose sizes are the same at every end, and reports progress.
-/// They last as long as the errand.
+/// They must last as long as `op`.
 task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
                    const readiness& ready);
 

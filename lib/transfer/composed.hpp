@@ -1,6 +1,6 @@
 #pragma once
 
-// What every script of this layer uses.
+// What every composed operation of this layer uses.
 
 #include <convene/detail/transfer_calls.hpp>
 
@@ -14,10 +14,10 @@ using comm::fast_result;
 using detail::op_kind;
 using task = composed_op::task;
 
-/// What handling one tensor costs, for `errand::pace`.
+/// What handling one tensor costs, for `composed_op::yield_if_due`.
 inline constexpr std::size_t cost_per_tensor = 1024;
 
-/// Fails the errand, in words that other ranks can repeat.
+/// Fails `op` with an error that names this rank, so that other ranks can report it too.
 [[noreturn]] inline void fail(const composed_op& op, const error& cause) {
   throw exception(core::on_rank(op.rank, cause));
 }
@@ -37,7 +37,7 @@ inline void require_rank(const composed_op& op, int rank, std::string_view role)
   if (rank < 0 || rank >= op.size) fail(op, no_such_rank(rank, op.size, role));
 }
 
-/// An errand that waits in a list. It leaves that with its script.
+/// A composed operation's entry in a wait queue. It unlinks itself when the body is destroyed.
 struct waiter : core::hook<waiter> {
   explicit waiter(composed_op& op) noexcept : who(op) {}
   composed_op& who;

@@ -34,9 +34,9 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> te
     return prepare_tensors(engine, std::vector<const_tensor_view>(tensors.begin(), tensors.end()),
                            opts, use);
   } catch (const std::bad_alloc&) {
-    readiness refused;
-    refused.failure = core::out_of_memory();
-    return refused;
+    readiness failed;
+    failed.failure = core::out_of_memory();
+    return failed;
   }
 }
 

@@ -39,7 +39,7 @@ struct registered_group {
     return kinds != (where.is_host() ? device_kinds::cuda : device_kinds::host);
   }
 
-  /// -1 for a stranger.
+  /// -1 if `member` is not in the group.
   int rank_of(int member) const {
     const auto found = ranks.find(member);
     return found != ranks.end() ? found->second : -1;
@@ -64,8 +64,8 @@ std::map<int, int> ranks_by_member(std::string_view name, const std::vector<int>
 }
 
 template <class... Args>
-[[noreturn]] void refuse_route(group_errc code, fmt::format_string<Args...> format,
-                               Args&&... args) {
+[[noreturn]] void raise_no_route(group_errc code, fmt::format_string<Args...> format,
+                                 Args&&... args) {
   throw exception(error(code, "between: " + fmt::format(format, std::forward<Args>(args)...)));
 }
 
@@ -149,21 +149,21 @@ group_route group_registry::between(int sender, int receiver, device where) cons
 
   const std::string_view kind = where.is_host() ? "host" : "CUDA";
   if (!holding_both.empty()) {
-    refuse_route(group_errc::several_groups,
-                 R"(members {} and {} share {} groups for {} tensors: "{}")", sender, receiver,
-                 holding_both.size(), kind, fmt::join(holding_both, R"(", ")"));
+    raise_no_route(group_errc::several_groups,
+                   R"(members {} and {} share {} groups for {} tensors: "{}")", sender, receiver,
+                   holding_both.size(), kind, fmt::join(holding_both, R"(", ")"));
   }
-  if (!has_kind) refuse_route(group_errc::no_group, "there is no group for {} tensors", kind);
+  if (!has_kind) raise_no_route(group_errc::no_group, "there is no group for {} tensors", kind);
   if (!has_sender) {
-    refuse_route(group_errc::sender_missing, "the sender, member {}, is in no group for {} tensors",
-                 sender, kind);
+    raise_no_route(group_errc::sender_missing,
+                   "the sender, member {}, is in no group for {} tensors", sender, kind);
   }
   if (!has_receiver) {
-    refuse_route(group_errc::receiver_missing,
-                 "the receiver, member {}, is in no group for {} tensors", receiver, kind);
+    raise_no_route(group_errc::receiver_missing,
+                   "the receiver, member {}, is in no group for {} tensors", receiver, kind);
   }
-  refuse_route(group_errc::no_group, "members {} and {} share no group for {} tensors", sender,
-               receiver, kind);
+  raise_no_route(group_errc::no_group, "members {} and {} share no group for {} tensors", sender,
+                 receiver, kind);
 }
 
 }  // namespace convene

@@ -1,4 +1,4 @@
-// A get dials the owner and names the object. The owner then gives it, as a sender would.
+// A get opens a stream to the owner and names the object. The owner then offers it, as a send does.
 
 #include <map>
 #include <mutex>
@@ -37,7 +37,7 @@ class object_table {
     return !erased.empty();
   }
 
-  /// A copy that lasts as long as the errand, or else the errand fails.
+  /// A copy that lasts as long as `op`. Fails `op` if there is no such object.
   const stored& find(composed_op& op, std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     const auto found = objects_.find(number);
@@ -80,8 +80,8 @@ namespace {
 
 using detail::transfer_call;
 
-/// Counts as a reader of an object. It is a variable of a script that forks the reading, so that it
-/// outlasts every step of that.
+/// Counts as a reader of an object. It is a local of the body that forks the reading, so that it
+/// outlasts every sub-operation of that fork.
 class reading {
  public:
   reading(object_table& objects, std::uint64_t number)

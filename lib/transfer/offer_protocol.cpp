@@ -8,13 +8,13 @@
 namespace convene::transfer {
 namespace {
 
-// A longer manifest or selection follows its note as a message, which is subject to credit.
-// With this much, 100,000 unmatched offers stay within the limit of records.
+// A longer manifest or selection follows its inline message as an ordinary one, which is subject to
+// credit. With this much, 100,000 unmatched offers stay within the quota.
 constexpr std::size_t max_inline_bytes = 480;
 
 enum class reply : std::uint8_t { all, some };
 
-/// The label of a giver's note before its elements: the taker must not succeed until the next note.
+/// Labels an inline message before the elements: the receiver must not succeed until the next one.
 constexpr std::uint64_t hold_label = 1;
 
 task move_control(composed_op& op, route way, const void* data, std::size_t size) {
@@ -156,7 +156,7 @@ task offer_and_send(composed_op& op, send_source src) {
     }
     tensors = some;
   }
-  // A hook may yet fail the transfer. And with no element to wait for, the taker could succeed
+  // A hook may yet fail the transfer. And with no element to wait for, the receiver could succeed
   // before this end knows that it has accepted.
   const bool confirms = op.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
   if (op.opts.progress) op.protocol.send_inline(op.stream(), {}, hold_label);
@@ -196,8 +196,8 @@ task accept_and_receive(composed_op& op, const manifest& offered, const intake& 
     held = op.stream().first_label() == hold_label;
     op.protocol.pop_inline(op.stream());
   }
-  // By now the giver may have stopped waiting for this end, and then its notice follows the
-  // elements.
+  // By now the sender may have stopped waiting for this end, and then the frame that closes its
+  // stream follows the elements.
   if (core::clock::now() - accepted > composed_op::time_for_outcome / 2) op.read_links();
   if (op.stream().peer_closed && !op.stream().finished) throw exception(op.stream().ended);
   result = buffers.result(way.peer);

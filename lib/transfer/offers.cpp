@@ -9,10 +9,10 @@
 
 namespace convene::detail {
 
-/// A line whose offer has been heard. It does not count as a handle to the communicator.
+/// A stream whose offer has been received. It does not count as a handle to the communicator.
 class open_offer {
  public:
-  /// What only the engine's lock guards. It outlives the handles, until the engine hears of that.
+  /// Guarded by the engine's lock. It outlives the handles, until the engine runs the `decline`.
   struct answer {
     std::shared_ptr<comm::comm_state> comm;
     mesh::stream* stream;  ///< Null once it has been answered.
@@ -26,7 +26,7 @@ class open_offer {
   open_offer& operator=(const open_offer&) = delete;
   ~open_offer() { decline({}); }
 
-  /// Takes the errand's line.
+  /// Takes the stream from `op`.
   static offer make_handle(comm::composed_op& op, const manifest& offered) {
     offer handle;
     handle.state_ = std::make_shared<open_offer>(op, offered);

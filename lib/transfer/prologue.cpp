@@ -6,7 +6,7 @@
 namespace convene::transfer {
 namespace {
 
-/// What every rank hears of a proposal.
+/// What every rank gathers of each rank's `prologue_args`.
 struct summary {
   std::uint64_t digest;
   std::uint32_t terms_bytes;
@@ -57,7 +57,7 @@ void prologue_args::set_terms(std::string lines) noexcept {
 
 task run_prologue(composed_op& op, prologue_args& own, int root) {
   op.open_lane();
-  // Not `scratch`, whose failure would end only this errand, before it has its place in the order.
+  // Not `scratch`, whose failure would end only `op`, before it has its place in the order.
   const std::span all(op.keep<std::vector<summary>>(static_cast<std::size_t>(op.size)));
   summary& mine = all[static_cast<std::size_t>(op.rank)];
   mine = {own.digest, static_cast<std::uint32_t>(own.terms.size()), own.failure ? 1U : 0U,
@@ -71,7 +71,7 @@ task run_prologue(composed_op& op, prologue_args& own, int root) {
   if (own.failure) fail(op, own.failure);
   co_await finish(op, gathering);
 
-  // A rank that has refused never comes, and the lane brings its reason.
+  // A rank that has failed never joins this barrier, which then fails with that rank's error.
   if (std::ranges::any_of(all, &summary::failed)) co_await run_barrier(op);
   const auto other =
       std::ranges::find_if(all, [&](const summary& s) { return s.digest != all[0].digest; });

@@ -7,7 +7,7 @@
 
 namespace convene::transfer {
 
-/// What a rank brings to an errand that is a collective.
+/// One rank's arguments for the prologue of a composed collective.
 struct prologue_args {
   /// `lines` are what all ranks must have alike, each to follow "rank 3 has ".
   void set_terms(std::string lines) noexcept;
@@ -16,12 +16,12 @@ struct prologue_args {
   std::string terms;
   std::uint64_t digest = 0;
   manifest_head head;           ///< A root's.
-  bool mismatch_breaks = true;  ///< Other terms put the communicator's order in doubt.
+  bool mismatch_breaks = true;  ///< Terms that differ put the communicator's order in doubt.
 };
 
-/// The first act of such an errand, which takes its place in the order and opens its lane. It goes
-/// on only if all ranks have called the same, on the same terms, and then replaces `own.head` with
-/// the root's. `own` lasts as long as the errand.
+/// Begins a composed collective: takes its place in the order and opens its lane. It goes on only
+/// if all ranks have called the same collective, on the same terms, and then replaces `own.head`
+/// with the root's. `own` must last as long as `op`.
 task run_prologue(composed_op& op, prologue_args& own, int root = 0);
 
 /// Goes on once every rank has come this far.

@@ -5,7 +5,7 @@
 namespace convene::transfer {
 namespace {
 
-// For each call outside the lock.
+// How many tensors one upcall allocates.
 constexpr std::size_t allocations_per_slice = 32;
 
 task select(composed_op& op, const manifest& offered, const std::vector<std::string>& names,

@@ -26,7 +26,7 @@ class selection {
 };
 
 struct receive_buffers {
-  /// Gives up what has been taken.
+  /// Moves `taken` and `tensors` into a bundle.
   bundle result(int sender);
 
   selection wanted;
@@ -35,14 +35,15 @@ struct receive_buffers {
   readiness ready;
 };
 
-/// Fails the errand if `manifest_bytes` are past the intake's cap.
+/// Fails `op` if `manifest_bytes` are past the intake's cap.
 void require_within_cap(const composed_op& op, std::size_t manifest_bytes, const intake& terms);
 
-/// Fills in `wanted` and `taken`, or fails the errand if the offer does not meet the terms.
+/// Fills in `wanted` and `taken`, or fails `op` if the offer does not meet the terms.
 task choose_tensors(composed_op& op, const manifest& offered, const intake& terms,
                     receive_buffers& buffers);
 
-/// The same, and then finds the tensors. If there are targets, `l.ready` is theirs already.
+/// Runs `choose_tensors`, and then fills in `tensors`. If there are targets, `buffers.ready` must
+/// be theirs already.
 task prepare_buffers(composed_op& op, const manifest& offered, const intake& terms,
                      receive_buffers& buffers);
 
