@@ -8,9 +8,9 @@
 namespace convene::test {
 namespace {
 
-/// The message, which must be that of an `invalid_argument`.
+/// The message of what `call` throws, which must have that code.
 template <class Call>
-std::string refusal_of(const Call& call, errc code = errc::invalid_argument) try {
+std::string rejection_of(const Call& call, errc code = errc::invalid_argument) try {
   call();
   return "nothing was thrown";
 } catch (const exception& e) {
@@ -29,7 +29,7 @@ TEST_CASE("a collective's lists are checked in order, and the offenders named") 
   const node foreign = other.task(0, same, other.input());
   const std::string before = to_string(g);
   const auto lists = [&](const std::vector<std::vector<node>>& all) {
-    return refusal_of([&] { g.all_reduce_lists(all); });
+    return rejection_of([&] { g.all_reduce_lists(all); });
   };
 
   CHECK(lists({}) == "all_reduce: there are no lists");
@@ -46,11 +46,11 @@ TEST_CASE("a collective's lists are checked in order, and the offenders named") 
         "all_reduce: list 1: it has other ranks than list 0: 0 2, against 0 1");
   CHECK(lists({{a, b}, {b, a2}}) ==
         "all_reduce: list 1: it has its ranks in another order than list 0: 1 0, against 0 1");
-  CHECK(refusal_of([&] { g.all_gather({a, a}); }) == "all_gather: it names %1 more than once");
-  CHECK(refusal_of([&] { g.reduce_scatter({a, b}, {.op = static_cast<reduce_op>(9)}); }) ==
+  CHECK(rejection_of([&] { g.all_gather({a, a}); }) == "all_gather: it names %1 more than once");
+  CHECK(rejection_of([&] { g.reduce_scatter({a, b}, {.op = static_cast<reduce_op>(9)}); }) ==
         "reduce_scatter: the reduction is 9, which is not one");
   const two_ranks ranks;
-  CHECK(refusal_of([&] { g.all_gather({a, b, c}, ranks.world[0]); }) ==
+  CHECK(rejection_of([&] { g.all_gather({a, b, c}, ranks.world[0]); }) ==
         "all_gather: the communicator's size is 2, but the nodes are of ranks 0, 1, 2");
   CHECK(to_string(g) == before);
 }
@@ -59,25 +59,25 @@ TEST_CASE("tasks, outputs and settings are checked") {
   graph g;
   const node x = g.input();
   const auto first = [](std::span<const tensor> in) { return in[0]; };
-  CHECK(refusal_of([&] { g.input(); }) == "input: the graph has one already");
-  CHECK(refusal_of([&] { g.task(-1, same, x); }) == "task: the rank is -1");
-  CHECK(refusal_of([&] { g.task(0, same, node()); }) ==
+  CHECK(rejection_of([&] { g.input(); }) == "input: the graph has one already");
+  CHECK(rejection_of([&] { g.task(-1, same, x); }) == "task: the rank is -1");
+  CHECK(rejection_of([&] { g.task(0, same, node()); }) ==
         "task: entry 0 is not a node of this graph");
-  CHECK(refusal_of([&] { g.task(0, first, std::vector<node>()); }) == "task: there are no nodes");
-  CHECK(refusal_of([&] { g.output({x, node()}); }) ==
+  CHECK(rejection_of([&] { g.task(0, first, std::vector<node>()); }) == "task: there are no nodes");
+  CHECK(rejection_of([&] { g.output({x, node()}); }) ==
         "output: entry 1 is not a node of this graph");
-  CHECK(refusal_of([&] { g.set_static_shape({}); }).starts_with("set_static_shape: it is not"));
-  CHECK(refusal_of([&] { g.set_in_flight(0); }).ends_with("must be from 1 to 1024"));
-  CHECK(refusal_of([&] { g.set_in_flight(1025); }, errc::limit_exceeded).ends_with("to 1024"));
-  CHECK(refusal_of([&] { g.task({0, std::string(201, 'n')}, same, x); }, errc::limit_exceeded)
+  CHECK(rejection_of([&] { g.set_static_shape({}); }).starts_with("set_static_shape: it is not"));
+  CHECK(rejection_of([&] { g.set_in_flight(0); }).ends_with("must be from 1 to 1024"));
+  CHECK(rejection_of([&] { g.set_in_flight(1025); }, errc::limit_exceeded).ends_with("to 1024"));
+  CHECK(rejection_of([&] { g.task({0, std::string(201, 'n')}, same, x); }, errc::limit_exceeded)
             .ends_with("only 200"));
 
   graph copy = g;
   const node later = copy.task(0, same, x);
   g.task(0, same, x);
-  CHECK(refusal_of([&] { g.output(later); }).ends_with("not a node of this graph"));
-  CHECK(refusal_of([&] { plan().serve(asio::detached); }) == "serve: the plan is empty");
-  CHECK(refusal_of([&] { compile({}, g, 0, asio::detached); }).starts_with("compile: "));
+  CHECK(rejection_of([&] { g.output(later); }).ends_with("not a node of this graph"));
+  CHECK(rejection_of([&] { plan().serve(asio::detached); }) == "serve: the plan is empty");
+  CHECK(rejection_of([&] { compile({}, g, 0, asio::detached); }).starts_with("compile: "));
 }
 
 TEST_CASE("a graph of the largest size runs") {
@@ -86,7 +86,8 @@ TEST_CASE("a graph of the largest size runs") {
   node last = g.input();
   for (std::size_t i = 1; i < graph::max_nodes; ++i)
     last = g.task(i / 64 % 2 == 0 ? 0 : 1, add_one, last);
-  CHECK(refusal_of([&] { g.task(0, same, last); }, errc::limit_exceeded).ends_with("65536 nodes"));
+  CHECK(
+      rejection_of([&] { g.task(0, same, last); }, errc::limit_exceeded).ends_with("65536 nodes"));
   g.output(last);
   r.start(g);
   CHECK(r.value_for(0) == 65535);
@@ -139,21 +140,21 @@ rank 2:
   CHECK(has(picture, R"(s2 -> s3 [label=" %2"];)"));
 }
 
-TEST_CASE("compile refuses an incomplete graph on every rank") {
+TEST_CASE("compile rejects an incomplete graph on every rank") {
   ranks r(3);
   graph g;
-  r.expect_refusal({g, g, g}, errc::invalid_argument, "the graph has no output");
+  r.expect_rejection({g, g, g}, errc::invalid_argument, "the graph has no output");
   const node x = g.input();
   const std::vector<node> sums = g.all_reduce({g.task(0, same, x), g.task(1, same, x)});
   g.output(sums[0]);
   graph whole = g;
   whole.output(sums[1]);
-  r.expect_refusal({whole, whole, g}, errc::invalid_argument,
-                   "on rank 2, nothing uses or outputs %4; %4 is rank 1's result of all_reduce");
-  r.expect_refusal({whole, whole, whole}, errc::invalid_argument, "the driver is 3", {3, 3, 3});
+  r.expect_rejection({whole, whole, g}, errc::invalid_argument,
+                     "on rank 2, nothing uses or outputs %4; %4 is rank 1's result of all_reduce");
+  r.expect_rejection({whole, whole, whole}, errc::invalid_argument, "the driver is 3", {3, 3, 3});
   g = whole;
   g.output(g.task({3, "far"}, same, x));
-  r.expect_refusal({g, g, g}, errc::invalid_argument, R"(the rank of task "far" (%5) is 3)");
+  r.expect_rejection({g, g, g}, errc::invalid_argument, R"(the rank of task "far" (%5) is 3)");
   r.start(whole);
   CHECK(r.value_for(2) == 4);
 }
@@ -161,15 +162,15 @@ TEST_CASE("compile refuses an incomplete graph on every rank") {
 TEST_CASE("compile shows where the ranks' graphs differ") {
   ranks r(3);
   const graph usual = small_model();
-  r.expect_refusal({usual, usual, usual}, errc::mismatch,
-                   "rank 0 has rank 0 as the driver, but rank 1 has rank 1 as the driver",
-                   {0, 1, 0});
-  r.expect_refusal(
+  r.expect_rejection({usual, usual, usual}, errc::mismatch,
+                     "rank 0 has rank 0 as the driver, but rank 1 has rank 1 as the driver",
+                     {0, 1, 0});
+  r.expect_rejection(
       {relay(1, same), relay(1, same), relay(2, same)}, errc::mismatch,
       "rank 0 has %1 = task of %0, on rank 1, but rank 2 has %1 = task of %0, on rank 2");
   graph deeper = usual;
   deeper.set_in_flight(100);
-  r.expect_refusal({usual, deeper, usual}, errc::mismatch, "rank 1 has at most 100 in flight");
+  r.expect_rejection({usual, deeper, usual}, errc::mismatch, "rank 1 has at most 100 in flight");
   r.start(usual);
   CHECK(r.value_for(5) == 5);
 }
@@ -198,13 +199,13 @@ TEST_CASE("a collective's communicator is one of exactly its ranks") {
   for (const auto& [one, two] :
        {std::pair(right[1], communicator()), std::pair(wrong[1], right[2]),
         std::pair(right[1], right[1]), std::pair(wrong[1], communicator())}) {
-    r.expect_refusal({gather_on({}), gather_on(one), gather_on(two)}, errc::mismatch, text);
+    r.expect_rejection({gather_on({}), gather_on(one), gather_on(two)}, errc::mismatch, text);
   }
 
   const bool is_apart = GENERATE(false, true);
   r.start({gather_on({}), gather_on(is_apart ? apart[1] : right[1]),
            gather_on(is_apart ? apart[0] : right[2])});
-  const answer gathered = r.execute(7);
+  const call_result gathered = r.execute(7);
   REQUIRE(gathered.outputs.size() == 2);
   CHECK(std::ranges::equal(gathered.outputs[0].as<int>(), std::array{8, 7}));
 }
@@ -239,7 +240,7 @@ TEST_CASE("a plan runs on the deepest lane that compile takes") {
   r.start(g);
   CHECK(r.value_for(2) == 4);
   descend();
-  r.expect_refusal({g, g}, errc::limit_exceeded, "only 28 deep");
+  r.expect_rejection({g, g}, errc::limit_exceeded, "only 28 deep");
 }
 
 }  // namespace

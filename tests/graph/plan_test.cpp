@@ -30,7 +30,7 @@ struct held_back {
   asio::io_context context;
 };
 
-struct cancellable : answer {
+struct cancellable : call_result {
   auto token() { return asio::bind_cancellation_slot(signal.slot(), handler()); }
   void cancel() { signal.emit(asio::cancellation_type::terminal); }
 
@@ -64,7 +64,7 @@ TEST_CASE("a task may be any kind of function") {
   r.start(g);
   r.execute(0);
   const tensor input = scalar(7);
-  const answer a = r.execute(input);
+  const call_result a = r.execute(input);
   REQUIRE(a.outputs.size() == 5);
   CHECK(number_in(a.outputs[0]) == 14);
   CHECK(number_in(a.outputs[1]) == 7);
@@ -75,7 +75,7 @@ TEST_CASE("a task may be any kind of function") {
 TEST_CASE("each rank runs its tasks in bind order, and never inside execute") {
   ranks r(2);
   std::string log;
-  const auto noting = [&log](char name) {
+  const auto recording = [&log](char name) {
     return [&log, name](const tensor& in) {
       log += {name, static_cast<char>('0' + number_in(in))};
       return in;
@@ -83,15 +83,15 @@ TEST_CASE("each rank runs its tasks in bind order, and never inside execute") {
   };
   graph g;
   const node x = g.input();
-  const node first = g.task(0, noting('a'), x);
-  const node late = g.task(0, noting('b'), g.task(1, sleepy, first));
-  g.output({g.task(0, noting('c'), x), late});
+  const node first = g.task(0, recording('a'), x);
+  const node late = g.task(0, recording('b'), g.task(1, sleepy, first));
+  g.output({g.task(0, recording('c'), x), late});
   r.start(g);
-  std::array<answer, 2> answers;
-  r.plans[0].execute(scalar(1), answers[0].handler());
-  r.plans[0].execute(scalar(2), answers[1].handler());
+  std::array<call_result, 2> results;
+  r.plans[0].execute(scalar(1), results[0].handler());
+  r.plans[0].execute(scalar(2), results[1].handler());
   CHECK(log.empty());
-  r.run_until([&] { return answers[1].failure.has_value(); });
+  r.run_until([&] { return results[1].failure.has_value(); });
   CHECK(log == "a1b1c1a2b2c2");
 }
 
@@ -104,16 +104,16 @@ TEST_CASE("executions overlap up to the limit, and further ones wait") {
   g.output(g.task(slow.on(2), same, g.task(1, count, g.input())));
   g.set_in_flight(3);
   r.start(g);
-  std::deque<answer> answers(1000);
-  for (int i = 0; answer & a : answers) r.plans[0].execute(scalar(i++), a.handler());
+  std::deque<call_result> results(1000);
+  for (int i = 0; call_result & a : results) r.plans[0].execute(scalar(i++), a.handler());
   r.settle();
   CHECK(begun == 3);
   CHECK(r.execute(0, {.timeout = 1ms}).is(errc::timed_out, "its turn with 3 in flight"));
   slow.release();
   r.settle();
-  CHECK((answers[0].is(0) && !answers[1].failure && begun == 4));
+  CHECK((results[0].is(0) && !results[1].failure && begun == 4));
   while (slow.release() > 0) r.settle();
-  for (int i = 0; const answer& a : answers) REQUIRE(a.is(i++));
+  for (int i = 0; const call_result& a : results) REQUIRE(a.is(i++));
 }
 
 TEST_CASE("transfers and collectives go on while a task computes") {
@@ -126,7 +126,7 @@ TEST_CASE("transfers and collectives go on while a task computes") {
   const std::vector<node> sums = g.all_reduce({g.task(1, same, x), g.task(2, same, x)});
   g.output({g.task(slow.on(1), same, x), g.task(0, count, sums[0]), sums[1]});
   r.start(g);
-  answer a;
+  call_result a;
   const auto alive = std::make_shared<int>();
   std::vector<int> memory(large, 4);
   r.plans[0].execute(scalar(1, large), a.handler());
@@ -160,7 +160,7 @@ TEST_CASE("a task's exception fails its execution only") {
   g.output({g.task(0, [&later](const tensor& in) { return ++later, in; }, sums[0]), sums[1]});
   r.start(g);
 
-  const answer a = r.execute(1);
+  const call_result a = r.execute(1);
   CHECK(a.failure->message() == R"(execute: task "picky" (%1) on rank 2 threw: no ones {})");
   CHECK(std::ranges::equal(a.failure->ranks(), std::array{2}));
   CHECK(a.is(errc::invalid_argument));
@@ -229,7 +229,7 @@ TEST_CASE("a bad call fails alone") {
     return number_in(in) == 1 ? tensor(view, nullptr) : in;
   };
   r.start(relay(1, on_gpu));
-  answer a;
+  call_result a;
   r.plans[1].execute(scalar(1), a.handler());
   CHECK(!a.failure);
   r.settle();
@@ -245,13 +245,13 @@ TEST_CASE("cancelling an execution stops its coroutine, and skips its other task
   settings.timeout = 1h;
   ranks r(3, settings);
   std::vector<int> seen;
-  const auto note = [&seen](const tensor& in) { return seen.push_back(number_in(in)), in; };
+  const auto record = [&seen](const tensor& in) { return seen.push_back(number_in(in)), in; };
   asio::thread_pool pool(2);
   task_site where = GENERATE(0, 1);
   if (GENERATE(false, true)) where.executor = pool.get_executor();
   graph g;
   const node x = g.input();
-  g.output({g.task(where, sleepy, x), g.task(where.rank, note, x)});
+  g.output({g.task(where, sleepy, x), g.task(where.rank, record, x)});
   g.set_in_flight(3);
   r.start(g);
   std::array<cancellable, 5> calls;
@@ -267,13 +267,13 @@ TEST_CASE("cancelling an execution stops its coroutine, and skips its other task
   CHECK(seen == std::vector{3, 5});
   calls[4].cancel();
 
-  const answer late = r.execute(-1, {.timeout = 2ms});
+  const call_result late = r.execute(-1, {.timeout = 2ms});
   CHECK(late.is(errc::timed_out, "after 2 ms, waiting for the outputs of rank"));
   CHECK(std::ranges::equal(late.failure->ranks(), std::array{where.rank}));
   CHECK(r.value_for(6) == 6);
 }
 
-TEST_CASE("an execution that has been given up reads its input no more") {
+TEST_CASE("an execution that has been cancelled or dropped reads its input no more") {
   enum route { sent, through_a_task, reduced };
   const route way = GENERATE(sent, through_a_task, reduced);
   const bool drops = GENERATE(false, true);
@@ -354,8 +354,8 @@ TEST_CASE("the driver's close waits for its executions, and ends serve everywher
   graph g = relay(slow.on(1), add_one);
   g.set_in_flight(1);
   r.start(g);
-  std::array<answer, 2> answers;
-  for (answer& a : answers) r.plans[0].execute(scalar(1), a.handler());
+  std::array<call_result, 2> results;
+  for (call_result& a : results) r.plans[0].execute(scalar(1), a.handler());
   std::array<std::optional<error>, 4> closed;
   r.plans[0].close(store_in(closed[0]));
   r.plans[0].close({.timeout = 0s}, store_in(closed[1]));
@@ -364,7 +364,7 @@ TEST_CASE("the driver's close waits for its executions, and ends serve everywher
   CHECK((closed[1] == errc::timed_out && !closed[0] && !r.served[1] && !r.served[2]));
   while (slow.release() > 0) r.settle();
   REQUIRE(r.drains());
-  CHECK((answers[0].is(2) && answers[1].is(2)));
+  CHECK((results[0].is(2) && results[1].is(2)));
   CHECK((succeeded(closed[0]) && succeeded(r.served[1]) && succeeded(r.served[2])));
 
   r.plans[0].close(store_in(closed[2]));
@@ -388,18 +388,18 @@ TEST_CASE("however a plan ends, executions fail at once, and serve waits for its
   g.output(g.all_reduce({g.task(2, same, x), g.task(slow.on(1), same, x)}));
   g.set_in_flight(2);
   r.start(g);
-  std::array<answer, 3> answers;
-  for (answer& a : answers) r.plans[0].execute(scalar(1, large), a.handler());
+  std::array<call_result, 3> results;
+  for (call_result& a : results) r.plans[0].execute(scalar(1, large), a.handler());
   r.settle();
   std::optional<error> closed;
   if (how == close_plan) r.plans[who].close(store_in(closed));
   if (how == abort_plan) r.plans[who].abort();
   if (how == close_world) r.world[who].close(store_in(closed));
   if (how == abort_world) r.world[who].abort();
-  r.run_until([&] { return answers[2].failure && r.served[2] && r.served[3]; });
+  r.run_until([&] { return results[2].failure && r.served[2] && r.served[3]; });
   r.settle();
   const bool aborts = how == abort_plan || how == abort_world;
-  for (const answer& a : answers) CHECK(a.is(aborts ? errc::aborted : errc::closed));
+  for (const call_result& a : results) CHECK(a.is(aborts ? errc::aborted : errc::closed));
   CHECK_FALSE(r.served[1]);
   slow.release();
   REQUIRE(r.drains());
@@ -417,7 +417,7 @@ TEST_CASE("an idle plan leaves the loop no work, and ends when it is dropped") {
   REQUIRE(r.drains());
   r.plans[2] = {};  // It has no part.
   for (int round = 0; round < 2; ++round) {
-    answer a;
+    call_result a;
     r.plans[0].execute(scalar(round), a.handler());
     r.settle();
     CHECK(!a.failure);
@@ -434,7 +434,7 @@ TEST_CASE("an idle plan leaves the loop no work, and ends when it is dropped") {
     CHECK(r.execute(1).is(errc::closed, "rank 1 has dropped the plan"));
     return;
   }
-  answer last;
+  call_result last;
   r.plans[1].serve(store_in(r.served[1] = {}));
   r.plans[0].execute(scalar(5), last.handler());
   r.plans.clear();
@@ -457,17 +457,17 @@ TEST_CASE("a task whose executor is destroyed ends the plan") {
   auto slow = std::make_unique<held_back>();
   const int stage = GENERATE(0, 1, 2);
   r.start(stage == 0 ? relay(slow->on(1), same) : relay(slow->on(1), sleepy));
-  std::array<answer, 2> answers;
-  for (answer& a : answers) r.plans[0].execute(scalar(-1), a.handler());
+  std::array<call_result, 2> results;
+  for (call_result& a : results) r.plans[0].execute(scalar(-1), a.handler());
   r.settle();
   if (stage == 2) slow->release();
   slow.reset();
   REQUIRE(r.drains());
-  for (const answer& a : answers)
+  for (const call_result& a : results)
     CHECK(a.is(errc::aborted, "the executor of task (%1) on rank 1 has been destroyed"));
 }
 
-TEST_CASE("destroying the context cancels a coroutine on another") {
+TEST_CASE("destroying the io_context cancels a coroutine on another") {
   held_back slow;
   {
     ranks r(1);
@@ -497,7 +497,7 @@ TEST_CASE("a coroutine's converted arguments last as long as it does") {
   CHECK(r.value_for(1) == 2);
 }
 
-TEST_CASE("a context may be destroyed at any point, with its handlers uncalled") {
+TEST_CASE("an io_context may be destroyed at any point, with its handlers uncalled") {
   for (int turns = 0; turns < 120; turns += 3) {
     asio::thread_pool pool(1);
     const auto alive = std::make_shared<int>();
@@ -506,8 +506,8 @@ TEST_CASE("a context may be destroyed at any point, with its handlers uncalled")
       ranks r(2);
       graph g;
       const node x = g.input();
-      const auto keeper = [alive](const tensor& in) { return in; };
-      const node computed = g.task({1, pool.get_executor()}, keeper, x);
+      const auto holding = [alive](const tensor& in) { return in; };
+      const node computed = g.task({1, pool.get_executor()}, holding, x);
       const std::vector<node> sums = g.all_reduce({g.task(0, same, x), computed});
       g.output({g.task(0, sleepy, sums[0]), sums[1]});
       r.start(g);

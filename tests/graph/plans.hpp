@@ -35,7 +35,7 @@ graph relay(Where where, Function function) {
 }
 
 /// What an execution has yielded, if it has.
-struct answer {
+struct call_result {
   auto handler() {
     return [this](const error& e, std::vector<tensor> got) {
       failure = e;
@@ -93,8 +93,8 @@ struct ranks {
     return outcomes;
   }
 
-  void expect_refusal(const std::vector<graph>& graphs, errc code, std::string_view text,
-                      const std::vector<int>& drivers = {}) {
+  void expect_rejection(const std::vector<graph>& graphs, errc code, std::string_view text,
+                        const std::vector<int>& drivers = {}) {
     for (const error& e : compile_all(graphs, drivers)) {
       CAPTURE(e.message());
       CHECK((e == code && has(e.message(), text)));
@@ -108,16 +108,16 @@ struct ranks {
   }
   void start(const graph& g) { start(std::vector(world.size(), g)); }
 
-  answer execute(const tensor& input, const options& opts = {}) {
-    answer a;
+  call_result execute(const tensor& input, const options& opts = {}) {
+    call_result a;
     plans[0].execute(input, opts, a.handler());
     run_until([&] { return a.failure.has_value(); });
     return a;
   }
-  answer execute(int value, const options& opts = {}) { return execute(scalar(value), opts); }
+  call_result execute(int value, const options& opts = {}) { return execute(scalar(value), opts); }
 
   int value_for(int input) {
-    const answer a = execute(input);
+    const call_result a = execute(input);
     REQUIRE(a.failure->message().empty());
     return number_in(a.outputs.at(0));
   }

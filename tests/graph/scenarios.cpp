@@ -84,19 +84,20 @@ asio::awaitable<graph> build(communicator world, const recipe& r, asio::thread_p
   co_return g;
 }
 
-/// With `pauses`, a server that stops serving may cancel it.
+/// With `pauses`, a server that stops serving may cancel the execution.
 step execute_and_check(communicator world, plan p, const recipe& r, int seed, bool pauses) {
   const device where = home_of(world);
   const numbers input = random_input(static_cast<std::uint64_t>(seed));
   const recipe::outcome expected = r.evaluate(input);
   const std::uint64_t dice = mix(static_cast<std::uint64_t>(seed) + 7) % 12;
-  const patience will(seed, dice < 2, dice == 0);
+  const early_end ending(seed, dice < 2, dice == 0);
   if (dice == 2 && may_time_out(world)) {
     const pending<tensors> dropped = p.execute(tensor_from(input, where), eager);
     co_await pause(std::chrono::microseconds(seed % 200));
     co_return;
   }
-  const auto [e, outputs] = co_await p.execute(tensor_from(input, where), will.opts, will.token());
+  const auto [e, outputs] =
+      co_await p.execute(tensor_from(input, where), ending.opts, ending.token());
   const std::string context = fmt::format("with seed {}: {}\n{}", seed, e.message(), to_string(p));
   if ((dice == 0 && e == errc::timed_out) || ((dice == 1 || pauses) && e == errc::cancelled)) {
     EXPECT_IN(context, outputs.empty());
@@ -121,8 +122,8 @@ step play_random_graph(communicator world, int seed, asio::thread_pool& pool) {
     co_await together(std::move(executions));
   } else {
     for (int i = 0; pauses && i < 8; ++i) {
-      const patience will(seed + i + 10 * world.rank(), true, i % 2 == 0);
-      const auto [e] = co_await p.serve(will.opts, will.token());
+      const early_end ending(seed + i + 10 * world.rank(), true, i % 2 == 0);
+      const auto [e] = co_await p.serve(ending.opts, ending.token());
       EXPECT_IN(e.message(), !e || e == errc::cancelled || e == errc::timed_out);
     }
     co_await p.serve();
@@ -136,7 +137,7 @@ SCENARIO(random_graphs_equal_their_serial_evaluation) {
   co_await expect_usable(world);
 }
 
-/// CONTRACT_SEED is the first.
+/// CONTRACT_SEED sets the first seed.
 NAMED_SCENARIO(many_random_graphs) {
   const char* variable = std::getenv("CONTRACT_SEED");
   const int first = variable != nullptr ? std::stoi(variable) : 1000;

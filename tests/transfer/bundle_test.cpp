@@ -13,11 +13,11 @@
 namespace convene::test {
 namespace {
 
-#define CHECK_REFUSED(code, ...) \
-  CHECK(refusal_of([&] { static_cast<void>(__VA_ARGS__); }) == errc::code)
+#define CHECK_REJECTED(code, ...) \
+  CHECK(rejection_of([&] { static_cast<void>(__VA_ARGS__); }) == errc::code)
 
 template <class Call>
-error refusal_of(const Call& call) try {
+error rejection_of(const Call& call) try {
   call();
   return {};
 } catch (const exception& e) {
@@ -46,10 +46,10 @@ TEST_CASE("a bundle keeps its order, and a copy shares only what was there") {
   CHECK((second.at("z").data() == matrix.data() && second.at(0).data() == matrix.data()));
   CHECK((described.size() == 2 && described.find("") == 1 && !described.find("b")));
   CHECK(described.at("z") == manifest::entry{"z", dtype::float32, shape(2, 3)});
-  CHECK_REFUSED(invalid_argument, first.at(3));
-  CHECK_REFUSED(invalid_argument, first.at("a"));
-  CHECK_REFUSED(invalid_argument, first.name(3));
-  CHECK_REFUSED(invalid_argument, described.at("b"));
+  CHECK_REJECTED(invalid_argument, first.at(3));
+  CHECK_REJECTED(invalid_argument, first.at("a"));
+  CHECK_REJECTED(invalid_argument, first.name(3));
+  CHECK_REJECTED(invalid_argument, described.at("b"));
 
   // One that was moved from is empty, and can be used again.
   const bundle taken = std::move(first);
@@ -57,22 +57,22 @@ TEST_CASE("a bundle keeps its order, and a copy shares only what was there") {
   CHECK((first.metadata().empty() && first.add("z", matrix).size() == 1 && taken.size() == 3));
 }
 
-TEST_CASE("a bundle that refuses a tensor stays as it was") {
+TEST_CASE("a bundle that rejects a tensor stays as it was") {
   std::byte memory{};
   bundle value;
   value.add("x", claimed(&memory, 1)).set_metadata("kept");
-  CHECK_REFUSED(invalid_argument, value.add("x", tensor()));
-  CHECK_REFUSED(invalid_argument, value.add("y", claimed(nullptr, 1)));
-  CHECK_REFUSED(invalid_argument, value.add("y", claimed(&memory, 1, device::cuda(0))));
-  CHECK_REFUSED(limit_exceeded, value.add(std::string(manifest::max_name_bytes + 1, 'y'), {}));
-  CHECK_REFUSED(limit_exceeded,
-                value.set_metadata(std::string(manifest::max_metadata_bytes + 1, 0)));
+  CHECK_REJECTED(invalid_argument, value.add("x", tensor()));
+  CHECK_REJECTED(invalid_argument, value.add("y", claimed(nullptr, 1)));
+  CHECK_REJECTED(invalid_argument, value.add("y", claimed(&memory, 1, device::cuda(0))));
+  CHECK_REJECTED(limit_exceeded, value.add(std::string(manifest::max_name_bytes + 1, 'y'), {}));
+  CHECK_REJECTED(limit_exceeded,
+                 value.set_metadata(std::string(manifest::max_metadata_bytes + 1, 0)));
   CHECK((value.size() == 1 && value.manifest().size() == 1 && value.size_bytes() == 1));
   CHECK((!value.contains("y") && value.metadata() == "kept"));
 
   for (const char* name : {"a", "b", "c", "d"})
     value.add(name, claimed(&memory, shape::max_elements));
-  CHECK_REFUSED(limit_exceeded, value.add("e", claimed(&memory, 4)));
+  CHECK_REJECTED(limit_exceeded, value.add("e", claimed(&memory, 4)));
   CHECK(value.add("e", claimed(&memory, 3)).size_bytes() == manifest::max_data_bytes);
 }
 
@@ -85,7 +85,7 @@ TEST_CASE("the entries of a bundle are limited as they travel") {
   bundle value;
   while (value.size() < manifest::max_entries_bytes / entry_bytes)
     value.add(name(value.size()), {});
-  CHECK_REFUSED(limit_exceeded, value.add("", {}));
+  CHECK_REJECTED(limit_exceeded, value.add("", {}));
   CHECK(value.manifest().find(name(12345)) == 12345);
 }
 
@@ -95,9 +95,9 @@ TEST_CASE("targets may touch, but not overlap") {
   targets.add("back", claimed(&memory[4], 4)).add("none", claimed(&memory[2], 0));
   CHECK_NOTHROW(intake::into(bundle(targets).add("front", claimed(memory.data(), 4))));
   CHECK_NOTHROW(intake::into(bundle(targets).add("tied", claimed(&memory[4], 4))));
-  CHECK_REFUSED(invalid_argument,
-                intake::into(bundle(targets).add("part", claimed(&memory[4], 3))));
-  CHECK_REFUSED(invalid_argument, intake::into(targets.add("front", claimed(memory.data(), 5))));
+  CHECK_REJECTED(invalid_argument,
+                 intake::into(bundle(targets).add("part", claimed(&memory[4], 3))));
+  CHECK_REJECTED(invalid_argument, intake::into(targets.add("front", claimed(memory.data(), 5))));
 }
 
 TEST_CASE_METHOD(two_ranks, "an intake and a call keep what they were given") {
@@ -120,12 +120,12 @@ TEST_CASE_METHOD(two_ranks, "an intake and a call keep what they were given") {
 
 TEST_CASE_METHOD(two_ranks, "a channel checks its arguments") {
   for (const std::vector<int>& readers : {std::vector<int>(), {1, 1}, {2}, {0, -1}})
-    CHECK_REFUSED(invalid_argument, channel(world[0], 0, 0, readers));
+    CHECK_REJECTED(invalid_argument, channel(world[0], 0, 0, readers));
   for (const int writer : {-1, 2})
-    CHECK_REFUSED(invalid_argument, channel(world[0], 0, writer, {1}));
+    CHECK_REJECTED(invalid_argument, channel(world[0], 0, writer, {1}));
   for (const std::size_t capacity : {std::size_t{0}, channel_options::max_capacity + 1})
-    CHECK_REFUSED(invalid_argument, channel(world[0], 0, 0, {1}, {.capacity = capacity}));
-  CHECK_REFUSED(invalid_argument, channel(communicator(), 0, 0, {0}));
+    CHECK_REJECTED(invalid_argument, channel(world[0], 0, 0, {1}, {.capacity = capacity}));
+  CHECK_REJECTED(invalid_argument, channel(communicator(), 0, 0, {0}));
 
   // Those were not counted.
   const channel writer(world[0], 0, 0, {1}, {.capacity = channel_options::max_capacity});
@@ -139,14 +139,14 @@ TEST_CASE_METHOD(two_ranks, "a channel checks its arguments") {
 
 TEST_CASE("empty handles of the transfer layer throw") {
   CHECK((!offer() && !channel() && !object_store() && !object_ref() && offer().sender() == -1));
-  CHECK_REFUSED(invalid_argument, send_bundle(communicator(), {}, 0));
-  CHECK_REFUSED(invalid_argument, offer().accept());
-  CHECK_REFUSED(invalid_argument, channel().write({}));
-  CHECK_REFUSED(invalid_argument, channel().read());
-  CHECK_REFUSED(invalid_argument, object_store(communicator()));
-  CHECK_REFUSED(invalid_argument, object_store().put({}));
-  CHECK_REFUSED(invalid_argument, object_store().erase({}));
-  CHECK_REFUSED(invalid_argument, object_store().get({}));
+  CHECK_REJECTED(invalid_argument, send_bundle(communicator(), {}, 0));
+  CHECK_REJECTED(invalid_argument, offer().accept());
+  CHECK_REJECTED(invalid_argument, channel().write({}));
+  CHECK_REJECTED(invalid_argument, channel().read());
+  CHECK_REJECTED(invalid_argument, object_store(communicator()));
+  CHECK_REJECTED(invalid_argument, object_store().put({}));
+  CHECK_REJECTED(invalid_argument, object_store().erase({}));
+  CHECK_REJECTED(invalid_argument, object_store().get({}));
   CHECK_NOTHROW(offer().decline());
   CHECK_NOTHROW(channel().close());
 }

@@ -7,16 +7,16 @@
 namespace convene::test {
 namespace {
 
-struct crossing {
+struct ring_outcome {
   error sent;
   error received;
   bundle value;
 };
 
-asio::awaitable<crossing> pass_on(communicator world, bundle value, intake terms,
-                                  options receiving = {}) {
+asio::awaitable<ring_outcome> pass_on(communicator world, bundle value, intake terms,
+                                      options receiving = {}) {
   const pending<> sending = send_bundle(world, value, next_rank(world), eager);
-  crossing made;
+  ring_outcome made;
   std::tie(made.received, made.value) =
       co_await recv_bundle(world, previous_rank(world), terms, receiving, asio::as_tuple);
   made.sent = co_await outcome_of(sending.wait());
@@ -26,7 +26,7 @@ asio::awaitable<crossing> pass_on(communicator world, bundle value, intake terms
 step expect_passed_on(communicator world, sort kind, int turn = 0) {
   const bundle value = sample(world, kind, world.rank());
   const bundle room = zeros_like(home_of(world), value);
-  const crossing c = co_await pass_on(world, value, intake_for(turn, room));
+  const ring_outcome c = co_await pass_on(world, value, intake_for(turn, room));
   const std::string context =
       fmt::format("for sort {} and intake {}: {} {}", static_cast<int>(kind), turn,
                   c.sent.message(), c.received.message());
@@ -46,39 +46,39 @@ step take_subsets(communicator world) {
   const bundle value = sample(world, sort::medium, world.rank());
   const bundle room = zeros_like(home, theirs);
   std::string asked;
-  const intake noting = intake::allocated_by([&](const manifest::entry& e) {
+  const intake recording = intake::allocated_by([&](const manifest::entry& e) {
     asked += e.name;
     return tensor(e.dtype, e.shape, home);
   });
-  for (const intake& terms : std::array{intake::allocated(), noting, intake::into(room),
+  for (const intake& terms : std::array{intake::allocated(), recording, intake::into(room),
                                         intake::into(zeros_like(home, wanted))}) {
     std::size_t moved = 0;
-    const auto note = [&](std::size_t done, std::size_t /*total*/) { moved = done; };
+    const auto record = [&](std::size_t done, std::size_t /*total*/) { moved = done; };
     const intake part = terms.only("t4", "t0").max_bytes(wanted.size_bytes());
-    const crossing c = co_await pass_on(world, value, part, {.progress = note});
+    const ring_outcome c = co_await pass_on(world, value, part, {.progress = record});
     EXPECT_IN(c.sent.message(), !c.sent && holds(home, c.value, wanted));
     EXPECT(moved == wanted.size_bytes());
   }
   EXPECT_IN(asked, asked == "t0t4");
   EXPECT(holds(home, room.at("t1"), tensor(dtype::uint8, theirs.at("t1").shape())));
-  const crossing none = co_await pass_on(world, value, noting.only());
+  const ring_outcome none = co_await pass_on(world, value, recording.only());
   EXPECT(!none.sent && none.value.empty() && none.value.metadata() == theirs.metadata());
 }
 
-struct refused_intake {
+struct rejecting_intake {
   intake terms;
   std::optional<errc> code;
   const char* text;
 };
 
 /// None of them takes a medium bundle, for which `room` has targets.
-std::vector<refused_intake> refused_intakes(device home, const bundle& room) {
+std::vector<rejecting_intake> rejecting_intakes(device home, const bundle& room) {
   const auto with_t0_as = [&](const char* name, dtype type, const shape& extents) {
     bundle targets;
     for (std::size_t i = 0; i + 1 < room.size(); ++i) targets.add(room.name(i), room.at(i));
     return intake::into(targets.add(name, tensor(type, extents, home)));
   };
-  const auto giving = [](const tensor& made) {
+  const auto returning = [](const tensor& made) {
     return intake::allocated_by([made](const manifest::entry&) { return made; }).only("t0");
   };
   const intake throwing = intake::allocated_by(
@@ -96,16 +96,16 @@ std::vector<refused_intake> refused_intakes(device home, const bundle& room) {
       {throwing.max_bytes(room.size_bytes() - 1), errc::limit_exceeded, ""},
       {throwing.max_manifest_bytes(20), errc::limit_exceeded, ""},
       {throwing, std::nullopt, "no room"},
-      {giving(tensor(dtype::int32, shape(5), home)), std::nullopt, "t0"},
-      {giving(tensor()), std::nullopt, "t0"},
+      {returning(tensor(dtype::int32, shape(5), home)), std::nullopt, "t0"},
+      {returning(tensor()), std::nullopt, "t0"},
   };
 }
 
-step refuse_bundles(communicator world) {
+step reject_bundles(communicator world) {
   const bundle value = sample(world, sort::medium, 0);
   const bundle room = zeros_like(home_of(world), value);
-  for (const auto& [terms, code, text] : refused_intakes(home_of(world), room)) {
-    const crossing c = co_await pass_on(world, value, terms);
+  for (const auto& [terms, code, text] : rejecting_intakes(home_of(world), room)) {
+    const ring_outcome c = co_await pass_on(world, value, terms);
     EXPECT_IN(text, c.received && c.value.empty() && c.value.metadata().empty());
     const auto both = code.value_or(static_cast<errc>(c.received.code().value()));
     EXPECT_ERROR(c.received, both, text);
@@ -114,19 +114,19 @@ step refuse_bundles(communicator world) {
   EXPECT(holds(home_of(world), room, zeros_like(device::host(), value)));
 
   const intake capped = intake::allocated().max_manifest_bytes(100000);
-  const crossing wordy = co_await pass_on(world, sample(world, sort::wordy, 0), capped);
+  const ring_outcome wordy = co_await pass_on(world, sample(world, sort::wordy, 0), capped);
   EXPECT(wordy.sent == errc::limit_exceeded && wordy.received == errc::limit_exceeded);
   const pending<> offering =
       send_bundle(world, sample(world, sort::wordy, 0), next_rank(world), eager);
-  const auto [refusal, none] =
+  const auto [recv_error, none] =
       co_await recv_offer(world, previous_rank(world), capped, asio::as_tuple);
-  const error told = co_await outcome_of(offering.wait());
-  EXPECT(refusal == errc::limit_exceeded && told == errc::limit_exceeded && !none);
-  // It is refused before anyone looks for its elements.
+  const error send_error = co_await outcome_of(offering.wait());
+  EXPECT(recv_error == errc::limit_exceeded && send_error == errc::limit_exceeded && !none);
+  // It is rejected before anyone looks for its elements.
   const tensor_view vast(value.at(1).data(), dtype::uint8, shape(intake::default_max_bytes + 1));
   if (!staging_on_gpu) {
     const bundle claimed = bundle().add("vast", tensor(vast, nullptr));
-    const crossing c = co_await pass_on(world, claimed, intake::allocated());
+    const ring_outcome c = co_await pass_on(world, claimed, intake::allocated());
     EXPECT(c.sent == errc::limit_exceeded && c.received == errc::limit_exceeded);
   }
   for (const int peer : std::array{-1, world.size()}) {
@@ -140,10 +140,10 @@ step refuse_bundles(communicator world) {
 }
 
 step answer_offers(communicator world) {
-  enum answer { accepted, declined, dropped, withdrawn };
+  enum answer { accepted, declined, dropped, cancelled };
   const bundle value = sample(world, sort::medium, world.rank());
   const bundle theirs = sample(sort::medium, previous_rank(world));
-  for (const answer how : std::array{declined, dropped, withdrawn, accepted}) {
+  for (const answer how : std::array{declined, dropped, cancelled, accepted}) {
     const pending<> sending = send_bundle(world, value, next_rank(world), eager);
     offer first = co_await recv_offer(world, previous_rank(world));
     offer copy = first;
@@ -164,19 +164,19 @@ step answer_offers(communicator world) {
       EXPECT(holds(home_of(world), got, theirs) && shares(got, room));
       co_await sending.wait();
     } else {
-      const auto delay = how == withdrawn ? 0h : 1h;
+      const auto delay = how == cancelled ? 0h : 1h;
       const auto [e] = co_await sending.wait(asio::cancel_after(delay, asio::as_tuple));
       EXPECT_ERROR(e, errc::cancelled, how == declined ? "too old" : "send_bundle");
     }
     co_await world.barrier();
     if (how == dropped) continue;
     const error again = co_await error_of(copy.accept());
-    EXPECT_ERROR(again, how == withdrawn ? errc::cancelled : errc::invalid_argument, "");
+    EXPECT_ERROR(again, how == cancelled ? errc::cancelled : errc::invalid_argument, "");
   }
 }
 
-SCENARIO(a_refused_or_declined_bundle_fails_on_both_sides) {
-  co_await refuse_bundles(world);
+SCENARIO(a_rejected_or_declined_bundle_fails_on_both_sides) {
+  co_await reject_bundles(world);
   co_await answer_offers(world);
 }
 
@@ -264,7 +264,7 @@ SCENARIO(bundles_arrive_in_order_per_peer_and_tag) {
   co_await receive_from_any_rank(world);
 }
 
-step give_up_before_matching(communicator world) {
+step end_early_before_matching(communicator world) {
   const error early = co_await error_of(recv_bundle(world, previous_rank(world), {.timeout = 1ms}));
   EXPECT_ERROR(early, errc::timed_out, "recv_bundle");
   co_await world.barrier();
@@ -289,41 +289,41 @@ step give_up_before_matching(communicator world) {
   co_await sending[3].wait();
 }
 
-/// Each round is a bundle that one side gives up, and then one that says how that send ended.
-step send_and_give_up(communicator world, bundle value, int round, bool by_timeout) {
-  const patience own(round, round % 2 == 0, by_timeout);
+/// Each round is a bundle that one side ends early, and then one that says how that send ended.
+step send_and_end_early(communicator world, bundle value, int round, bool by_timeout) {
+  const early_end own(round, round % 2 == 0, by_timeout);
   const auto [e] = co_await send_bundle(world, value, last_rank(world), own.opts, own.token());
   if (e) EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "send_bundle");
-  bundle verdict = sample(world, sort::tiny, round);
-  co_await send_bundle(world, verdict.set_metadata(e ? "failed" : "sent"), last_rank(world));
+  bundle report = sample(world, sort::tiny, round);
+  co_await send_bundle(world, report.set_metadata(e ? "failed" : "sent"), last_rank(world));
 }
 
-step receive_and_give_up(communicator world, bundle expected, int round, bool by_timeout) {
-  const bool gives_up = round % 2 == 1;
-  const patience own(round, gives_up, by_timeout);
+step receive_and_end_early(communicator world, bundle expected, int round, bool by_timeout) {
+  const bool ends_early = round % 2 == 1;
+  const early_end own(round, ends_early, by_timeout);
   const auto [e, first] = co_await recv_bundle(world, 0, own.opts, own.token());
   if (e) EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "recv_bundle");
   EXPECT(e ? first.empty() : holds(home_of(world), first, expected));
-  bundle verdict = co_await recv_bundle(world, 0);
-  const bool was_left = verdict.metadata() == expected.metadata();
+  bundle report = co_await recv_bundle(world, 0);
+  const bool was_left = report.metadata() == expected.metadata();
   if (was_left) {
-    EXPECT(e && gives_up && holds(home_of(world), verdict, expected));
-    verdict = co_await recv_bundle(world, 0);
+    EXPECT(e && ends_early && holds(home_of(world), report, expected));
+    report = co_await recv_bundle(world, 0);
   }
-  EXPECT(holds(home_of(world), verdict.at(0), sample(sort::tiny, round).at(0)));
+  EXPECT(holds(home_of(world), report.at(0), sample(sort::tiny, round).at(0)));
   const bool arrived = !e || was_left;
-  EXPECT_IN(e.message(), verdict.metadata() == "sent" ? arrived : !arrived || !gives_up);
+  EXPECT_IN(e.message(), report.metadata() == "sent" ? arrived : !arrived || !ends_early);
 }
 
-step give_up_at_random(communicator world) {
+step end_early_at_random(communicator world) {
   const bundle expected = sample(sort::packed, 0);
   const bundle value = placed(home_of(world), expected);
   for (int round = 0; round < 40; ++round) {
     const bool by_timeout = round % 4 >= 2 && may_time_out(world);
     std::vector<step> parts;
-    if (world.rank() == 0) parts.push_back(send_and_give_up(world, value, round, by_timeout));
+    if (world.rank() == 0) parts.push_back(send_and_end_early(world, value, round, by_timeout));
     if (world.rank() == last_rank(world))
-      parts.push_back(receive_and_give_up(world, expected, round, by_timeout));
+      parts.push_back(receive_and_end_early(world, expected, round, by_timeout));
     co_await together(std::move(parts));
   }
 }
@@ -354,7 +354,7 @@ step watch_a_transfer(communicator world, bundle value, std::optional<intake> te
   bundle got;
   if (terms) std::tie(e, got) = co_await recv_bundle(world, 0, *terms, opts, token);
   if (!terms) std::tie(e) = co_await send_bundle(world, value, last_rank(world), opts, token);
-  // A sender cannot take back what is on its way.
+  // A sender cannot cancel what is on its way.
   if (what == watcher::watch || (!e && terms && !receiver_acts)) {
     EXPECT_IN(e.message(), !e && (!terms || holds(home_of(world), got, value)));
     EXPECT(hook.reports.size() > 1 && std::ranges::is_sorted(hook.reports));
@@ -383,9 +383,9 @@ step watch_long_transfers(communicator world) {
   }
 }
 
-SCENARIO(giving_a_bundle_up_spares_the_next) {
-  co_await give_up_before_matching(world);
-  co_await give_up_at_random(world);
+SCENARIO(ending_a_bundle_early_spares_the_next) {
+  co_await end_early_before_matching(world);
+  co_await end_early_at_random(world);
   co_await watch_long_transfers(world);
   co_await expect_usable(world);
 }
@@ -422,8 +422,8 @@ step fail_broadcasts(communicator world) {
   const bundle value = placed(home_of(world), expected);
   const bundle room = zeros_like(home_of(world), value);
   const bool last = world.rank() == last_rank(world);
-  for (const auto& [refused, code, text] : refused_intakes(home_of(world), room)) {
-    const intake terms = last ? refused : intake::into(room);
+  for (const auto& [rejecting, code, text] : rejecting_intakes(home_of(world), room)) {
+    const intake terms = last ? rejecting : intake::into(room);
     const error e = co_await error_of(broadcast_bundle(world, value, 0, terms));
     EXPECT_IN(text, e && names_only(e, last_rank(world)));
     EXPECT_ERROR(e, code.value_or(static_cast<errc>(e.code().value())), text);
@@ -441,7 +441,7 @@ step fail_broadcasts(communicator world) {
 
   for (int round = 0; round < 12; ++round) {
     const bool by_timeout = round % 3 == 0 && may_time_out(world);
-    const patience own(round, round % world.size() == world.rank(), by_timeout);
+    const early_end own(round, round % world.size() == world.rank(), by_timeout);
     const auto [e, got] = co_await broadcast_bundle(world, value, 0, own.opts, own.token());
     if (e) EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "broadcast_bundle");
     EXPECT(e ? got.empty() : holds(home_of(world), got, expected));

@@ -69,7 +69,7 @@ step change_a_static_shape(communicator world) {
   }
 }
 
-step refuse_a_value(communicator world, sort kind) {
+step reject_a_value(communicator world, sort kind) {
   const channel ch(world, 2, 0, readers_from(1, world));
   const bool is_left = world.size() == 1 || (kind == sort::tiny && !staging_on_gpu);
   std::vector<pending<>> writing;
@@ -100,8 +100,8 @@ SCENARIO(every_reader_reads_every_value_once) {
   co_await stream_to_all(world, {.capacity = 3, .static_shape = true}, std::vector(10, sort::tiny));
   co_await stream_to_all(world, {.static_shape = true}, std::vector(3, sort::medium));
   co_await change_a_static_shape(world);
-  co_await refuse_a_value(world, sort::tiny);
-  co_await refuse_a_value(world, sort::medium);
+  co_await reject_a_value(world, sort::tiny);
+  co_await reject_a_value(world, sort::medium);
 }
 
 step fill_a_channel(communicator world) {
@@ -217,24 +217,24 @@ step close_while_waiting(communicator world, int closer, bool reading) {
 sort sort_of_round(int round) { return round % 3 == 0 ? sort::tiny : sort::medium; }
 
 /// The last value has a letter for each of the others, to say whether its write succeeded.
-step write_and_give_up(communicator world, channel ch, bool gives_up, bool by_timeout) {
-  std::string verdicts;
+step write_and_end_early(communicator world, channel ch, bool ends_early, bool by_timeout) {
+  std::string outcomes;
   for (int round = 0; round < 12; ++round) {
-    const patience own(round, gives_up, by_timeout);
+    const early_end own(round, ends_early, by_timeout);
     const bundle value = sample(world, sort_of_round(round), round);
     const auto [e] = co_await ch.write(value, own.opts, own.token());
     if (e) EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "write");
-    verdicts += e ? 'n' : 'y';
+    outcomes += e ? 'n' : 'y';
   }
-  co_await ch.write(bundle().set_metadata(verdicts));
+  co_await ch.write(bundle().set_metadata(outcomes));
 }
 
-step read_and_give_up(communicator world, channel ch, bool gives_up, bool by_timeout) {
+step read_and_end_early(communicator world, channel ch, bool ends_early, bool by_timeout) {
   std::vector<int> rounds;
   for (int attempt = 0;; ++attempt) {
     // Every other one waits, so that it gets on.
     const bool early = attempt < 12 && attempt % 2 == 0;
-    const patience own(attempt + 100, gives_up && early, by_timeout);
+    const early_end own(attempt + 100, ends_early && early, by_timeout);
     const auto [e, got] = co_await ch.read(own.opts, own.token());
     if (e) {
       EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "read");
@@ -244,14 +244,14 @@ step read_and_give_up(communicator world, channel ch, bool gives_up, bool by_tim
       EXPECT(rounds.empty() || rounds.back() < round);
       rounds.push_back(round);
     } else {
-      for (int round = 0; const char verdict : got.metadata())
-        EXPECT_IN(got.metadata(), std::ranges::count(rounds, round++) == 1 || verdict == 'n');
+      for (int round = 0; const char outcome : got.metadata())
+        EXPECT_IN(got.metadata(), std::ranges::count(rounds, round++) == 1 || outcome == 'n');
       co_return;
     }
   }
 }
 
-SCENARIO(either_end_may_close_a_channel_or_give_a_value_up) {
+SCENARIO(either_end_may_close_a_channel_or_cancel_a_value) {
   for (const int closer : std::array{0, last_rank(world)})
     for (const bool reading : std::array{false, true})
       co_await close_while_waiting(world, closer, reading);
@@ -259,12 +259,12 @@ SCENARIO(either_end_may_close_a_channel_or_give_a_value_up) {
     // The last two ranks read.
     const int first = std::max(world.size() - 2, 0);
     const channel ch(world, 1, 0, readers_from(first, world), {.capacity = 2});
-    const bool reader_quits = variant % 2 == 1 && world.rank() == last_rank(world);
+    const bool reader_ends_early = variant % 2 == 1 && world.rank() == last_rank(world);
     std::vector<step> parts;
     if (world.rank() == 0)
-      parts.push_back(write_and_give_up(world, ch, variant % 2 == 0, variant >= 2));
+      parts.push_back(write_and_end_early(world, ch, variant % 2 == 0, variant >= 2));
     if (world.rank() >= first)
-      parts.push_back(read_and_give_up(world, ch, reader_quits, variant >= 2));
+      parts.push_back(read_and_end_early(world, ch, reader_ends_early, variant >= 2));
     co_await together(std::move(parts));
   }
   co_await expect_usable(world);

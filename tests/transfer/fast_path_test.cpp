@@ -1,5 +1,5 @@
-// A read or a write that waits alone has no errand until something else happens, or the loop is
-// about to sleep. Whatever happens first must find it as if it had one.
+// A read or a write that waits alone stays on the fast path until something else happens, or the
+// loop is about to sleep. Whatever happens first must find it as if it were a composed operation.
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -109,7 +109,7 @@ TEST_CASE_METHOD(lone_wait, "a lone wait ends with the channel or the communicat
     (GENERATE(true, false) ? own() : other()).abort();
     CHECK(wait() == errc::aborted);
   }
-  SECTION("the context is destroyed") {
+  SECTION("the io_context is destroyed") {
     io.reset();
     CHECK(!outcome);
     CHECK(own().counters().started == (reading ? 1U : 2U));
@@ -154,7 +154,7 @@ TEST_CASE("a lone wait's age counts from its first turn at the latest") {
   CHECK(world[1].pending_operations().at(0).started <= turned);
 }
 
-TEST_CASE("a shortcut that empties the outbox lets the loop end") {
+TEST_CASE("a fast path that empties the send queue lets the loop end") {
   asio::io_context io;
   const auto world = make_pair_of_ranks(io, linked::by_shm);
   const channel reader(world[1], 0, 0, {1});

@@ -73,17 +73,17 @@ struct routes {
 
   void start(route way, const bundle& value, const intake& terms, const options& opts = {}) {
     if (way == route::sent) {
-      giving = send_bundle(world[0], value, 1, opts, eager);
-      taking = recv_bundle(world[1], 0, terms, opts, eager);
+      sending = send_bundle(world[0], value, 1, opts, eager);
+      receiving = recv_bundle(world[1], 0, terms, opts, eager);
     } else if (way == route::broadcast) {
-      rooting = broadcast_bundle(world[0], value, 0, opts, eager);
-      taking = broadcast_bundle(world[1], {}, 0, terms, opts, eager);
+      broadcasting = broadcast_bundle(world[0], value, 0, opts, eager);
+      receiving = broadcast_bundle(world[1], {}, 0, terms, opts, eager);
     } else if (way == route::written) {
-      giving = writer.write(value, opts, eager);
-      taking = reader.read(terms, opts, eager);
+      sending = writer.write(value, opts, eager);
+      receiving = reader.read(terms, opts, eager);
     } else {
-      giving = owner.serve(eager);
-      taking = client.get(ref = owner.put(value), terms, opts, eager);
+      sending = owner.serve(eager);
+      receiving = client.get(ref = owner.put(value), terms, opts, eager);
     }
   }
 
@@ -93,9 +93,9 @@ struct routes {
   object_store owner{world[0]};
   object_store client{world[1]};
   object_ref ref;
-  pending<> giving;
-  pending<bundle> rooting;
-  pending<bundle> taking;
+  pending<> sending;
+  pending<bundle> broadcasting;
+  pending<bundle> receiving;
 };
 
 route every_route() {
@@ -105,8 +105,8 @@ route every_route() {
 /// Returns whether the receiver ended within that many turns.
 bool take_turns(asio::io_context& io, const routes& r, int turns) {
   io.restart();
-  for (int i = 0; i < turns && !r.taking.ready(); ++i) io.run_one();
-  return r.taking.ready();
+  for (int i = 0; i < turns && !r.receiving.ready(); ++i) io.run_one();
+  return r.receiving.ready();
 }
 
 TEST_CASE("a dropped receive leaves its targets, its allocator and its hook alone") {
@@ -127,9 +127,9 @@ TEST_CASE("a dropped receive leaves its targets, its allocator and its hook alon
     r.start(way, all_bytes(1), terms, {.progress = hook});
     finished = take_turns(io, r, turns);
     CHECK((!finished || has_only(room, 1)));
-    r.taking = {};
-    r.rooting = {};
-    r.giving = {};
+    r.receiving = {};
+    r.broadcasting = {};
+    r.sending = {};
     dropped = true;
     overwrite(room, 2);
     int closed = 0;
@@ -156,14 +156,14 @@ TEST_CASE("what a sender overwrites once it may is never delivered") {
       r.owner.erase(r.ref);
       r.owner.wait_unused(r.ref, [&](const error& e) { overwrite(value, e ? 1 : 2); });
     } else {
-      r.giving = {};
-      r.rooting = {};
+      r.sending = {};
+      r.broadcasting = {};
       overwrite(value, 2);
       // A write that no reader had begun on leaves no trace.
       if (way == route::written) r.writer.write(all_bytes(1), asio::detached);
     }
-    REQUIRE(run_until(io, [&] { return r.taking.ready() && has_only(value, 2); }));
-    const auto [e, got] = result_of(r.taking);
+    REQUIRE(run_until(io, [&] { return r.receiving.ready() && has_only(value, 2); }));
+    const auto [e, got] = result_of(r.receiving);
     CAPTURE(e.message());
     const errc code = way == route::stored ? errc::invalid_argument : errc::cancelled;
     CHECK((e ? e == code && got.empty() : has_only(got, 1)));
@@ -183,17 +183,17 @@ TEST_CASE("a send or a write that is cancelled succeeds exactly if its value is 
     asio::io_context io;
     routes r(make_pair_of_ranks(io, how));
     asio::cancellation_signal stop;
-    std::optional<error> given;
-    const auto handler = asio::bind_cancellation_slot(stop.slot(), store_in(given));
+    std::optional<error> outcome;
+    const auto handler = asio::bind_cancellation_slot(stop.slot(), store_in(outcome));
     way == route::sent ? send_bundle(r.world[0], value, 1, opts, handler)
                        : r.writer.write(value, opts, handler);
-    r.taking = way == route::sent ? recv_bundle(r.world[1], 0, eager) : r.reader.read(eager);
+    r.receiving = way == route::sent ? recv_bundle(r.world[1], 0, eager) : r.reader.read(eager);
     finished = take_turns(io, r, turns);
     stop.emit(asio::cancellation_type::terminal);
-    REQUIRE(run_until(io, [&] { return given.has_value(); }));
+    REQUIRE(run_until(io, [&] { return outcome.has_value(); }));
     r.writer.close();  // It ends a read that the write has never reached.
-    REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
-    CHECK(succeeded(given) == has_only(result_of(r.taking).second, 1));
+    REQUIRE(run_until(io, [&] { return r.receiving.ready(); }));
+    CHECK(succeeded(outcome) == has_only(result_of(r.receiving).second, 1));
   }
 }
 
@@ -208,12 +208,12 @@ TEST_CASE("a write whose hook throws, or that only tries once, is read exactly i
   std::optional<error> written;
   r.writer.write(all_bytes(1, throws && GENERATE(false, true) ? 600000 : 10), opts,
                  store_in(written));
-  r.taking = r.reader.read(eager);
+  r.receiving = r.reader.read(eager);
   REQUIRE(run_until(io, [&] { return written.has_value(); }));
   r.writer.close();
-  REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
+  REQUIRE(run_until(io, [&] { return r.receiving.ready(); }));
   CHECK(succeeded(written) == !throws);
-  CHECK(has_only(result_of(r.taking).second, 1) == !throws);
+  CHECK(has_only(result_of(r.receiving).second, 1) == !throws);
 }
 
 TEST_CASE("tied weights are a target") {
@@ -228,8 +228,8 @@ TEST_CASE("tied weights are a target") {
   };
   const bundle room = tied(0);
   r.start(every_route(), tied(1), intake::into(room));
-  REQUIRE(run_until(io, [&] { return r.taking.ready(); }));
-  CHECK((has_only(result_of(r.taking).second, 1) && has_only(room, 1)));
+  REQUIRE(run_until(io, [&] { return r.receiving.ready(); }));
+  CHECK((has_only(result_of(r.receiving).second, 1) && has_only(room, 1)));
 }
 
 TEST_CASE("the io_context may be destroyed at any point of a transfer") {
@@ -275,23 +275,23 @@ TEST_CASE("idle handles keep no loop running, and outlive their communicator") {
     io->run_for(60s);
     REQUIRE(io->stopped());
   };
-  // The sender has given up, so only the offer is left.
+  // The sender has dropped its send, so only the offer is left.
   offer held;
-  r.giving = send_bundle(r.world[0], all_bytes(1), 1, eager);
-  recv_offer(r.world[1], 0, [&](const error&, const offer& got) { held = got, r.giving = {}; });
+  r.sending = send_bundle(r.world[0], all_bytes(1), 1, eager);
+  recv_offer(r.world[1], 0, [&](const error&, const offer& got) { held = got, r.sending = {}; });
   r.writer.write(all_bytes(1, 10), asio::detached);
   r.ref = r.owner.put(all_bytes(1));
   run();
   REQUIRE(held);
 
   std::vector<error> outcomes;
-  const auto note = [&](const error& e, const auto&...) { outcomes.push_back(e); };
+  const auto record = [&](const error& e, const auto&...) { outcomes.push_back(e); };
   if (GENERATE(false, true)) {
     for (const communicator& rank : r.world) rank.close(asio::detached);
     run();
-    r.writer.write({}, note);
-    r.reader.read(note);
-    r.client.get(r.ref, note);
+    r.writer.write({}, record);
+    r.reader.read(record);
+    r.client.get(r.ref, record);
     run();
     CHECK(std::count(outcomes.begin(), outcomes.end(), errc::closed) == 3);
   }
@@ -328,11 +328,11 @@ TEST_CASE_METHOD(two_ranks, "an abort ends a transfer on both sides") {
     return tensor(e.dtype, e.shape);
   });
   r.start(way, all_bytes(1), terms);
-  std::optional<error> given;
-  if (r.giving) r.giving.wait(store_in(given));
+  std::optional<error> outcome;
+  if (r.sending) r.sending.wait(store_in(outcome));
   run();
-  CHECK(result_of(r.taking).first == errc::aborted);
-  CHECK((given ? *given : result_of(r.rooting).first) == errc::aborted);
+  CHECK(result_of(r.receiving).first == errc::aborted);
+  CHECK((outcome ? *outcome : result_of(r.broadcasting).first) == errc::aborted);
 }
 
 TEST_CASE_METHOD(two_ranks, "an abort wakes a reader on the writer's rank") {
@@ -354,7 +354,7 @@ TEST_CASE_METHOD(two_ranks, "a send on an aborted lane leaves the world in order
   routes r(world);
   r.start(route::sent, all_bytes(1), intake::allocated());
   run();
-  CHECK(has_only(result_of(r.taking).second, 1));
+  CHECK(has_only(result_of(r.receiving).second, 1));
 }
 
 TEST_CASE_METHOD(two_ranks, "a read that does not wait takes all of a value that is there") {
@@ -362,12 +362,12 @@ TEST_CASE_METHOD(two_ranks, "a read that does not wait takes all of a value that
   const intake terms =
       intake::allocated_by([](const manifest::entry& e) { return tensor(e.dtype, e.shape); });
   routes r(world);
-  r.giving = r.writer.write(value, eager);
+  r.sending = r.writer.write(value, eager);
   world[0].send({}, 1, asio::detached);
   world[1].recv({}, 0,
-                [&](const error&) { r.taking = r.reader.read(terms, {.timeout = 0s}, eager); });
+                [&](const error&) { r.receiving = r.reader.read(terms, {.timeout = 0s}, eager); });
   io.run_for(10s);
-  CHECK(has_only(result_of(r.taking).second, 1));
+  CHECK(has_only(result_of(r.receiving).second, 1));
 }
 
 TEST_CASE("a write that has completed needs no more of the writer's loop") {
@@ -389,8 +389,8 @@ TEST_CASE("a write that has completed needs no more of the writer's loop") {
 
 TEST_CASE("a cancelled send whose loop is then held up still learns that it was received") {
   const config settings = with_either_link();
-  bool taken = false;
-  for (int turns = 0; !taken; ++turns) {
+  bool received = false;
+  for (int turns = 0; !received; ++turns) {
     REQUIRE(turns < 100);
     ranks_apart ranks(settings);
     auto& [loops, world] = ranks;
@@ -398,14 +398,14 @@ TEST_CASE("a cancelled send whose loop is then held up still learns that it was 
     std::optional<error> sent;
     send_bundle(world[0], all_bytes(1, 10), 1,
                 asio::bind_cancellation_slot(stop.slot(), store_in(sent)));
-    const pending<bundle> taking = recv_bundle(world[1], 0, eager);
+    const pending<bundle> receiving = recv_bundle(world[1], 0, eager);
     for (int i = 0; i < turns; ++i) loops.at(i % 2 == 0 ? 1 : 0).run_for(2ms);
     stop.emit(asio::cancellation_type::terminal);
-    REQUIRE(run_until(loops[1], [&] { return taking.ready(); }));
+    REQUIRE(run_until(loops[1], [&] { return receiving.ready(); }));
     std::this_thread::sleep_for(60ms);
     REQUIRE(run_until(loops[0], [&] { return sent.has_value(); }));
-    taken = has_only(result_of(taking).second, 1);
-    CHECK(succeeded(sent) == taken);
+    received = has_only(result_of(receiving).second, 1);
+    CHECK(succeeded(sent) == received);
   }
 }
 
@@ -463,8 +463,8 @@ TEST_CASE_METHOD(two_ranks, "what a broadcast's receiver leaves out counts again
   routes r(world);
   r.start(route::broadcast, all_bytes(1), intake::allocated().only("0").max_bytes(1000));
   run();
-  CHECK(result_of(r.taking).first == errc::limit_exceeded);
-  CHECK(result_of(r.rooting).first == errc::limit_exceeded);
+  CHECK(result_of(r.receiving).first == errc::limit_exceeded);
+  CHECK(result_of(r.broadcasting).first == errc::limit_exceeded);
 }
 
 TEST_CASE("a user's backend is told the stream of a put") {
@@ -491,13 +491,13 @@ TEST_CASE("a user's backend is told the stream of a put") {
   std::array<float, 4> source{};
   std::array<float, 4> target{};
   const auto stream = reinterpret_cast<cuda_stream>(&source);
-  r.giving = r.owner.serve(eager);
+  r.sending = r.owner.serve(eager);
   const object_store& getter = GENERATE(false, true) ? r.owner : r.client;
-  r.taking = getter.get(r.owner.put(on_gpu(source), {.stream = stream}),
-                        intake::into(on_gpu(target)), eager);
+  r.receiving = getter.get(r.owner.put(on_gpu(source), {.stream = stream}),
+                           intake::into(on_gpu(target)), eager);
   // This backend finishes a receive without waiting for its send.
-  REQUIRE(run_until(io, [&] { return r.taking.ready() && !seen->streams.empty(); }));
-  CHECK_FALSE(result_of(r.taking).first);
+  REQUIRE(run_until(io, [&] { return r.receiving.ready() && !seen->streams.empty(); }));
+  CHECK_FALSE(result_of(r.receiving).first);
   CHECK(seen->streams == std::vector{stream});
 }
 
@@ -510,7 +510,7 @@ TEST_CASE("a receiver may leave out thousands of tensors") {
   routes r(make_pair_of_ranks(io, linked::by_epoll));
   r.start(route::sent, value, intake::allocated().only(names));
   io.run_for(60s);
-  const auto [e, got] = result_of(r.taking);
+  const auto [e, got] = result_of(r.receiving);
   CAPTURE(e.message());
   CHECK((!e && got.size() == names.size()));
 }
@@ -546,7 +546,7 @@ TEST_CASE_METHOD(two_ranks, "a channel and a store keep their communicator") {
   r.world.clear();
   r.start(GENERATE(route::written, route::stored), all_bytes(1), intake::allocated());
   REQUIRE(take_turns(io, r, 100000));
-  CHECK(has_only(result_of(r.taking).second, 1));
+  CHECK(has_only(result_of(r.receiving).second, 1));
 }
 
 TEST_CASE("a get times out by default, and a receive, a read and a serve do not") {
@@ -555,12 +555,12 @@ TEST_CASE("a get times out by default, and a receive, a read and a serve do not"
   asio::io_context io;
   routes r(local_world(io.get_executor(), 2, settings));
   const std::array waiting{recv_bundle(r.world[1], 0, eager), r.reader.read(eager)};
-  const std::array giving{send_bundle(r.world[1], {}, 0, eager), r.client.serve(eager)};
-  r.taking = r.client.get(r.owner.put({}), eager);
+  const std::array sending{send_bundle(r.world[1], {}, 0, eager), r.client.serve(eager)};
+  r.receiving = r.client.get(r.owner.put({}), eager);
   REQUIRE(take_turns(io, r, 100000));
   io.poll();
-  CHECK(result_of(r.taking).first == errc::timed_out);
-  CHECK((!waiting[0].ready() && !waiting[1].ready() && !giving[0].ready() && !giving[1].ready()));
+  CHECK(result_of(r.receiving).first == errc::timed_out);
+  CHECK((!waiting[0].ready() && !waiting[1].ready() && !sending[0].ready() && !sending[1].ready()));
 }
 
 }  // namespace

@@ -20,8 +20,8 @@ struct with_registry : two_ranks {
     return {};
   }
 
-  std::string add_refusal(std::string_view name, communicator group,
-                          std::vector<int> members = {}) const {
+  std::string add_error(std::string_view name, communicator group,
+                        std::vector<int> members = {}) const {
     try {
       groups.add(name, std::move(group), std::move(members));
     } catch (const exception& e) {
@@ -50,14 +50,13 @@ TEST_CASE_METHOD(with_registry, "groups are found by name, in every copy of a re
   CHECK(groups.at().rank() == 1);
 }
 
-TEST_CASE_METHOD(with_registry, "a refused group changes nothing") {
+TEST_CASE_METHOD(with_registry, "a rejected group changes nothing") {
   groups.add("a", world[0]);
-  CHECK(add_refusal("a", world[1]) == R"(add: there is already a group called "a")");
-  CHECK(add_refusal("", world[0]) == "add: the group's name is empty");
-  CHECK(add_refusal("b", {}) == R"(add: the communicator of "b" is empty)");
-  CHECK(add_refusal("b", world[0], {1, 2, 3}) ==
-        R"(add: "b" has 2 ranks, but 3 members are given)");
-  CHECK(add_refusal("b", world[0], {7, 7}) == R"(add: ranks 0 and 1 of "b" are both member 7)");
+  CHECK(add_error("a", world[1]) == R"(add: there is already a group called "a")");
+  CHECK(add_error("", world[0]) == "add: the group's name is empty");
+  CHECK(add_error("b", {}) == R"(add: the communicator of "b" is empty)");
+  CHECK(add_error("b", world[0], {1, 2, 3}) == R"(add: "b" has 2 ranks, but 3 members are given)");
+  CHECK(add_error("b", world[0], {7, 7}) == R"(add: ranks 0 and 1 of "b" are both member 7)");
   CHECK(groups.names().size() == 1);
   CHECK(groups.at("a").rank() == 0);
 }
@@ -129,7 +128,7 @@ TEST_CASE_METHOD(with_registry, "threads share a registry, and one at a time has
   const auto contend = [&](int member) {
     for (int round = 0; round < 200; ++round) {
       if (groups.between(0, 1).name != "fixed" || groups.names().size() > 2) ++faults;
-      if (!add_refusal("prize", world[0], {0, member}).empty()) continue;
+      if (!add_error("prize", world[0], {0, member}).empty()) continue;
       if (route_error(0, member) || !groups.find("prize") || !groups.remove("prize")) ++faults;
     }
   };

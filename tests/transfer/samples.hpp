@@ -22,7 +22,7 @@ enum class sort {
   wordy,   ///< Mostly names and metadata.
   packed,  ///< On both sides of the sizes of a small tensor and of a pack.
   medium,  ///< Too much for a channel to copy.
-  huge,    ///< On both sides of the size at which a tensor is cut.
+  huge,    ///< On both sides of the size at which a tensor is split.
 };
 
 inline constexpr std::array cheap_sorts{sort::nothing, sort::hollow, sort::tiny,  sort::mixed,
@@ -148,13 +148,13 @@ error thrown_by(const Call& call) try {
 
 inline int last_rank(const communicator& world) { return world.size() - 1; }
 
-/// When and how a rank gives an operation up, if it does.
-struct patience {
-  patience(int seed, bool gives_up, bool by_timeout) {
+/// If `ends_early`, a timeout or a cancellation for an operation, at a moment that `seed` picks.
+struct early_end {
+  early_end(int seed, bool ends_early, bool by_timeout) {
     const std::uint64_t dice = mix(static_cast<std::uint64_t>(seed));
     const std::chrono::microseconds moment(dice % 1024 >> (dice >> 10U) % 6);
-    if (gives_up && by_timeout) opts.timeout = moment;
-    if (gives_up && !by_timeout) delay = moment;
+    if (ends_early && by_timeout) opts.timeout = moment;
+    if (ends_early && !by_timeout) delay = moment;
   }
 
   auto token() const { return asio::cancel_after(delay, asio::as_tuple); }

@@ -76,12 +76,12 @@ step overwrite_after_a_get(communicator world, object_store store, int round) {
   const bundle value = sample(world, sort::packed, round);
   const object_ref ref = (co_await publish(world, store.put(value)))[0];
   const bundle room = zeros_like(home_of(world), value);
-  const intake telling = intake::allocated_by([&](const manifest::entry& e) {
+  const intake notifying = intake::allocated_by([&](const manifest::entry& e) {
     if (e.name == "t0") world.send({}, 0, asio::detached);
     return room.at(e.name);
   });
   pending<bundle> getting;
-  if (world.rank() == last_rank(world)) getting = store.get(ref, telling, eager);
+  if (world.rank() == last_rank(world)) getting = store.get(ref, notifying, eager);
   if (world.rank() == 0) {
     co_await world.recv({}, last_rank(world));
     EXPECT(store.erase(ref));
@@ -93,14 +93,14 @@ step overwrite_after_a_get(communicator world, object_store store, int round) {
   EXPECT(is_sample(world, got, sort::packed, round));
 }
 
-step give_gets_up(communicator world, object_store store) {
+step end_gets_early(communicator world, object_store store) {
   const bundle expected = sample(sort::medium, 0);
   const object_ref own = store.put(placed(home_of(world), expected));
   const std::vector<object_ref> refs = co_await publish(world, own);
   const object_ref theirs = refs[static_cast<std::size_t>(next_rank(world))];
   for (int round = 0; round <= 12; ++round) {
     const bool by_timeout = round % 2 == 0 && may_time_out(world);
-    const patience mine(round + 20 * world.rank(), round < 12, by_timeout);
+    const early_end mine(round + 20 * world.rank(), round < 12, by_timeout);
     const auto [e, got] = co_await store.get(theirs, mine.opts, mine.token());
     if (e && round < 12) EXPECT_ERROR(e, by_timeout ? errc::timed_out : errc::cancelled, "get");
     if (!e || round == 12) EXPECT_IN(e.message(), holds(home_of(world), got, expected));
@@ -118,7 +118,7 @@ SCENARIO(any_member_pulls_an_object) {
   co_await use_bad_references(world, store);
   for (int round = 0; round < 4 && !staging_on_gpu; ++round)
     co_await overwrite_after_a_get(world, store, round);
-  co_await give_gets_up(world, store);
+  co_await end_gets_early(world, store);
   EXPECT(!serving.ready());
   co_await world.close();
   co_await serving.wait();

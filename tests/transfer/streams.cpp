@@ -39,39 +39,39 @@ GPU_SCENARIO(bundles_follow_their_streams) {
     test_stream stream(gpu);
     copy_late(stream, value, how == received ? room : sevens);
     const options late{.stream = stream};
-    pending<> giving;
-    pending<bundle> taking;
+    pending<> sending;
+    pending<bundle> receiving;
     if (how == sent || how == received) {
-      giving = how == sent ? send_bundle(world, value, next_rank(world), late, eager)
-                           : send_bundle(world, sevens, next_rank(world), eager);
-      taking =
+      sending = how == sent ? send_bundle(world, value, next_rank(world), late, eager)
+                            : send_bundle(world, sevens, next_rank(world), eager);
+      receiving =
           recv_bundle(world, previous_rank(world), terms, how == sent ? options() : late, eager);
     } else if (how == broadcast) {
-      taking =
+      receiving =
           broadcast_bundle(world, value, 0, terms, world.rank() == 0 ? late : options(), eager);
     } else if (how == written) {
-      if (world.rank() == 0) giving = ch.write(value, late, eager);
-      if (world.rank() == last_rank(world)) taking = ch.read(terms, eager);
+      if (world.rank() == 0) sending = ch.write(value, late, eager);
+      if (world.rank() == last_rank(world)) receiving = ch.read(terms, eager);
     } else if (how == stored) {
       object_ref ref = store.put(value, late);
       co_await world.broadcast(std::as_writable_bytes(std::span(&ref, 1)), 0);
-      taking = store.get(ref, terms, eager);
+      receiving = store.get(ref, terms, eager);
     } else {
       const std::vector<tensor> sums = co_await all_reduce_list(world, value.tensors(), late);
       EXPECT(value_of(sums.at(0)) == 7 * world.size() && value_of(sums.at(1)) == 7 * world.size());
     }
-    if (taking) {
-      const bundle got = co_await taking.wait();
+    if (receiving) {
+      const bundle got = co_await receiving.wait();
       EXPECT_IN(std::to_string(how), is_all(got, 7));
     }
-    if (giving) co_await giving.wait();
+    if (sending) co_await sending.wait();
     // What was queued before the receive saw the targets as they were.
     if (how == received) EXPECT(is_all(value, 0));
     co_await world.barrier();
   }
 }
 
-GPU_SCENARIO(a_bundle_on_the_wrong_device_is_refused) {
+GPU_SCENARIO(a_bundle_on_the_wrong_device_is_rejected) {
   const device gpu = gpu_of(world);
   const bundle good = both_sizes(7, gpu);
   const bundle host = zeros_like(device::host(), good);
