@@ -22,13 +22,13 @@ class comm_handle {
     try {
       handle.group_ = std::make_shared<comm_handle>(rank, comm);
     } catch (const std::bad_alloc&) {
-      rank->release(comm);  // Or it would stay open for good, and its peers would wait for it.
+      rank->release(comm);  // Otherwise it stays open, and its peers wait for it for ever.
       throw;
     }
     return handle;
   }
 
-  /// The world, once the engine has all its links.
+  /// Opens the world. Call it once the engine has all its links.
   static communicator make_handle(const std::shared_ptr<comm::engine>& rank) {
     return make_handle(rank, rank->open_world());
   }

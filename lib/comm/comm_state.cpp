@@ -26,9 +26,9 @@ comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
   holds_id_ = true;
 }
 
-void comm_state::give_back_id() noexcept {
+void comm_state::release_id() noexcept {
   if (!parent) return;
-  // Under the lock, so that whichever of two callers returns first has seen it done.
+  // Under the lock, so that of two concurrent callers neither returns before the number is free.
   const std::lock_guard lock(parent->mutex_);
   if (std::exchange(holds_id_, false)) parent->held_ids_.erase(number);
 }

@@ -16,7 +16,7 @@ struct op_state;
 struct in_comm;
 struct in_family;
 
-/// How far a group has got with NCCL.
+/// The progress of a group's NCCL initialisation, and the operations that wait for it.
 struct gpu_setup {
   static constexpr int steps = 3;
 
@@ -26,7 +26,7 @@ struct gpu_setup {
   mesh::list<op_state, in_comm> held;
 };
 
-/// One communicator on this rank: the world, a lane, or the result of a split or a shrink.
+/// One communicator on this rank: a lane, or a *group* (the world, a split or a shrink).
 class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_sweep> {
  public:
   comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
@@ -36,7 +36,7 @@ class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_swee
   /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
   comm_state(std::shared_ptr<comm_state> of, std::uint64_t which);
 
-  /// The lane of one of `of`'s errands.
+  /// A private lane of `of`, for the collectives of one composed operation.
   explicit comm_state(std::shared_ptr<comm_state> of) noexcept
       : ranks(of->ranks),
         facts(of->facts),
@@ -53,13 +53,13 @@ class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_swee
     return found;
   }
 
-  /// From any thread: lets the parent's `lane` take this one's number again.
-  void give_back_id() noexcept;
+  /// From any thread: frees this lane's number, so that the parent's `lane` accepts it again.
+  void release_id() noexcept;
 
   /// How many lanes deep it is.
   int depth() const noexcept { return depth_; }
 
-  /// The group that it is, or is a lane of.
+  /// This communicator if it is a group, and otherwise the group that it is a lane of.
   const comm_state& root() const noexcept { return parent ? parent->root() : *this; }
 
   error has_been_closed() const {
@@ -75,25 +75,25 @@ class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_swee
 
   // The rest of what is public is guarded by the engine's lock.
 
-  mesh::context* ctx = nullptr;  ///< Null once it has left.
+  mesh::context* ctx = nullptr;  ///< Null once this rank has left the communicator.
   bool closing = false;          ///< It takes no more operations, and leaves when they have ended.
-  std::size_t operations = 0;    ///< The jobs other than `close`, `failed` and `serve`.
+  std::size_t operations = 0;    ///< In progress, not counting `close`, `failed` and `serve`.
   std::size_t running = 0;       ///< The collectives that have been admitted.
-  std::uint64_t loopbacks = 0;   ///< How many lines its errands have dialled to themselves.
+  std::uint64_t loopbacks = 0;   ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< A group's, if there is a backend.
   std::unique_ptr<gpu_setup> setup;                       ///< A group's, if there is a GPU.
   mesh::list<op_state, in_comm> unadmitted;
   mesh::list<op_state, in_comm> watchers;
   mesh::list<op_state, in_comm> closers;
 
-  /// It is among its parent's `lanes`, or the engine's groups, until it and its own lanes have
-  /// left. This keeps it alive meanwhile.
+  /// Keeps the communicator alive while it is in its parent's `lanes` or the engine's `groups_`,
+  /// which is until this rank has left it and all its lanes.
   std::shared_ptr<comm_state> self;
   core::sweep_list<comm_state, in_family> lanes;
 
   // What a sweep of its lanes passes on to them.
   bool closes_lanes = false;
-  error aborted;  ///< Only once it has left; until then the mesh passes an abort on.
+  error aborted;  ///< Set only when `ctx` is null; until then the mesh propagates an abort.
 
  private:
   const int depth_ = 0;

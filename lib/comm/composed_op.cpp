@@ -21,7 +21,7 @@ class detached_call final : public detail::operation {
 
 }  // namespace
 
-/// A call outside the lock. It waits among the handlers, and its errand waits for it.
+/// An upcall that is queued among the handlers. Its composed operation waits until it has run.
 class composed_op::pending_upcall final : public detail::completion {
  public:
   pending_upcall(composed_op& op, std::string_view name, std::function<void()> work)
@@ -88,7 +88,7 @@ std::span<std::byte> composed_op::scratch(std::size_t bytes) try {
   throw exception(core::on_rank(rank, core::out_of_memory()));
 }
 
-/// A `bad_alloc` from the script may have passed through the node, and so fails the whole engine.
+/// A `bad_alloc` from the body may have unwound through the protocol, so it fails the whole engine.
 void composed_op::require_memory() const {
   if (body_.done() && body_.thrown()) core::rethrow_if_out_of_memory(body_.thrown());
 }
@@ -173,7 +173,7 @@ void composed_op::cancel_accept() noexcept {
 }
 
 void composed_op::watch_context() {
-  // Nobody dials a branch of no line.
+  // No stream has the address 0, so this accept can only end by failing.
   accept(mesh::any_peer, {mesh::topic_kind::substream, 0}, true);
 }
 
@@ -187,11 +187,11 @@ void composed_op::fail(const error& cause) {
   engine.fail_composed(state_, cause, engine::cancel_mode::graceful);
 }
 
-/// What has gone wrong while the script was waiting.
+/// The error of the acceptor, the stream or a sub-operation, if one failed while the body waited.
 error composed_op::pending_failure() {
   if (acceptor_.accepted != nullptr) adopt_stream(*std::exchange(acceptor_.accepted, nullptr));
   if (acceptor_.failure) return acceptor_.failure;
-  // One that serves all comers only passes their lines on.
+  // A server for any peer only hands its streams on, so their errors are not its own.
   if (stream_ != nullptr && stream_->ended && !stream_->finished && !acceptor_.outlasts_peers)
     return stream_->ended;
   return sub_op_failure_;

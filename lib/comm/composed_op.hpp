@@ -22,7 +22,7 @@ class composed_op;
 class comm_state;
 struct op_state;
 
-/// An operation or an errand that an errand has started. Only a split yields something.
+/// An operation, plain or composed, that a composed one has started. Only a split has a result.
 class sub_op final : public detail::yielding<detail::operation, communicator>,
                      public core::hook<composed_op> {
  public:
@@ -34,18 +34,18 @@ class sub_op final : public detail::yielding<detail::operation, communicator>,
 
   composed_op& parent;
   op_state* running = nullptr;
-  bool tolerated = false;  ///< Its failure is not its parent's.
+  bool tolerated = false;  ///< Its failure does not fail its parent.
 };
 
-/// How a step differs from a user's operation. Nobody checks its arguments.
+/// How a sub-operation differs from a user's operation. Its arguments are not validated.
 struct sub_op_options {
   bool control = false;       ///< It goes through the mesh, even if there is a backend.
-  bool prologue = false;      ///< It takes the errand's place among the communicator's collectives.
+  bool prologue = false;      ///< It is a collective of the communicator, not of the private lane.
   bool bypass_cache = false;  ///< It writes part of a whole that is too large to be worth caching.
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
 };
 
-/// What an errand has kept, on its way to being destroyed among the handlers.
+/// The objects from `composed_op::keep`, queued as a handler to be destroyed outside the lock.
 class disposal final : public detail::completion {
  public:
   void complete() override { delete this; }
@@ -54,11 +54,11 @@ class disposal final : public detail::completion {
   std::vector<std::shared_ptr<const void>> things;
 };
 
-/// An operation of many steps, whose script is a coroutine that runs under the engine's lock.
+/// An operation made of sub-operations. Its body is a coroutine that runs under the engine's lock.
 ///
-/// It fails if its script throws, if a step fails, if its line does, or like any job. The script is
-/// then never resumed, and the errand ends once its steps have. As a script's variables may go
-/// sooner, whatever a step uses belongs in `keep` or `scratch`.
+/// It fails as any operation does, and also if its body throws or a sub-operation or its stream
+/// fails. The body is then never resumed, and the operation ends once its sub-operations have. The
+/// body's variables may be destroyed sooner, so what those use belongs in `keep` or `scratch`.
 class composed_op {
  public:
   using task = core::basic_task<composed_op>;
@@ -89,54 +89,54 @@ class composed_op {
     bool ready_;
   };
 
-  /// Waits until `wake`, which a step's end and a line also call. It may return for no reason.
+  /// Waits for `wake`, a sub-operation's end, or an event on the stream. It may wake spuriously.
   awaiter event() noexcept { return {*this, false}; }
   void wake() noexcept;
 
-  /// Counts work, in the bytes that could have been copied meanwhile, and gives the loop back for a
-  /// moment when there has been enough.
+  /// Counts work, in the bytes that could have been copied meanwhile, and yields to the event loop
+  /// when there has been enough.
   awaiter yield_if_due(std::size_t cost) noexcept;
 
-  /// Calls `work` on the executor, outside the lock, as users' functions and CUDA must be. If it
-  /// throws, the errand fails with `name` in its error.
+  /// Calls `work` on the executor, outside the lock, as users' functions and CUDA require. If it
+  /// throws, the operation fails with `name` in its error.
   awaiter upcall(std::string_view name, std::function<void()> work);
 
-  /// A send or a receive goes on the errand's line, and a collective on its lane.
+  /// Starts a sub-operation: a send or a receive on `stream()`, or a collective on `lane()`.
   sub_op& start(detail::op_args args, sub_op_options extra = {});
 
-  /// Starts an errand beside this one, whose script is `make(errand&)`. It has the same options,
-  /// but no timeout or progress hook.
+  /// Starts a composed sub-operation, whose body is `make(composed_op&)`. It has this one's
+  /// options, but no timeout or progress hook.
   sub_op& fork(const std::function<task(composed_op&)>& make, bool tolerated = false);
 
-  /// The same, for one that is an operation of the communicator and that nobody waits for.
+  /// Starts an independent composed operation on the communicator, which nobody waits for.
   void detach(detail::op_kind kind, const std::function<task(composed_op&)>& make);
 
-  /// Frees a step that has ended, and gives its error.
+  /// Frees a sub-operation that has ended, and returns its error.
   error retire(sub_op& ended) noexcept;
 
-  /// Makes `w` the errand's line. It is hung up at the end, with the errand's error if it has one.
+  /// Makes `s` the operation's stream. It is closed at the end, with the operation's error if any.
   void adopt_stream(mesh::stream& s) noexcept;
   mesh::stream& stream() const noexcept { return *stream_; }
   mesh::stream& release_stream() noexcept;
 
-  /// For `line()` and `mesh::line::user`.
+  /// What to put in a field such as `mesh::stream::user`, so that the mesh wakes this operation.
   mesh::operation& as_user() const noexcept;
 
-  /// Listens for a line, which is the errand's once `has_line`.
+  /// Starts to accept a stream, which becomes the operation's own once `has_stream` is true.
   void accept(int from, const mesh::stream_topic& topic, bool outlasts_peers = false);
   bool has_stream() const noexcept { return stream_ != nullptr; }
 
-  /// Has it fail if its communicator breaks, for one that has no line or step to tell it.
+  /// Fails the operation if its communicator breaks, for one with no stream or sub-operation.
   void watch_context();
 
   void clear_deadline();
 
-  /// Opens the errand's lane, which every rank does at the same place in the order of collectives.
-  /// If the errand fails, so does all on that lane, on every rank.
+  /// Opens a private lane, which every rank must do at the same point in the order of collectives.
+  /// If the operation fails, that lane is aborted on every rank.
   void open_lane();
   const std::shared_ptr<comm_state>& lane() const noexcept { return lane_; }
 
-  /// A `T` that lasts until the steps have ended, and is then destroyed outside the lock.
+  /// Makes a `T` that lasts until the sub-operations have ended, and is destroyed outside the lock.
   template <class T, class... Args>
   T& keep(Args&&... args) {
     if (!kept_) kept_ = std::make_unique<disposal>();
@@ -145,32 +145,31 @@ class composed_op {
     return *made;
   }
 
-  /// Memory that lasts as long. If there is none, only the errand fails.
+  /// Memory that lasts until the sub-operations have ended. Running out fails only this operation.
   std::span<std::byte> scratch(std::size_t bytes);
 
-  /// Fails it, from another errand or from `engine::attend`. It may be gone on return.
+  /// Fails the operation, from another one or `engine::with_protocol`. It may be gone on return.
   void fail(const error& cause);
 
-  /// Its work is done for good, so it succeeds even if it is cut short.
+  /// The operation has taken effect, so it succeeds even if it is now cancelled or fails.
   bool irrevocable = false;
 
-  /// Says whether it has done its work after all, for one that was cut short and whose steps have
-  /// ended.
+  /// If set, says whether a failed operation has taken effect after all, and so succeeds. It is
+  /// called once the sub-operations have ended.
   std::function<bool()> has_succeeded;
 
-  /// Its peer needs nothing more than its running steps to succeed. If it is cut short now, and
-  /// they are too far gone to stop, it waits for that peer's outcome, for `time_for_outcome` at
-  /// most.
+  /// The peer needs only the running sub-operations to succeed. If the operation fails now, and
+  /// they are too far along to cancel, it waits up to `time_for_outcome` for the peer's outcome.
   bool has_sent_all = false;
   static constexpr std::chrono::milliseconds time_for_outcome{50};
 
-  /// Takes in the frames that have come, without waiting.
+  /// Reads the frames that have arrived, without waiting.
   void read_links();
 
-  /// What other ranks are to hear instead of the cause of a failure, if it is set.
+  /// If set, turns the cause of a failure into the error that other ranks receive.
   std::function<error(const error&)> error_for_peers;
 
-  /// The ranks that a timeout names, if it is set and no line or step tells.
+  /// If set, gives the ranks that a timeout names when no stream or sub-operation waits for any.
   std::function<std::vector<int>()> awaited;
 
  private:
@@ -184,11 +183,11 @@ class composed_op {
   op_state& state_;
   mesh::stream* stream_ = nullptr;
   mesh::stream_acceptor acceptor_;
-  std::shared_ptr<comm_state> lane_;  // Its lane's.
+  std::shared_ptr<comm_state> lane_;
   core::list<sub_op, composed_op> running_;
   core::list<sub_op, composed_op> ended_;
   error sub_op_failure_;
-  error held_failure_;  // While it waits for its peer's outcome.
+  error held_failure_;  // Held back while the operation waits for its peer's outcome.
   pending_upcall* upcall_ = nullptr;
   std::size_t cost_ = 0;
   std::list<core::pooled_array<std::byte>> scratch_;
@@ -197,7 +196,7 @@ class composed_op {
   task body_;
 };
 
-/// Waits for `s` and frees it. A step that is not tolerated has succeeded by then.
+/// Waits for `sub` and frees it. Unless `sub` is tolerated, this returns only if it has succeeded.
 composed_op::task finish(composed_op& op, sub_op& sub);
 
 }  // namespace convene::comm

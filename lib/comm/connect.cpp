@@ -51,8 +51,8 @@ std::string terms_of(const config& settings) {
                      settings.backend->matches_by_id() ? "id" : "order");
 }
 
-/// Returns false if the settings say where to meet.
-bool meets_by_job(const config& settings, const bootstrap::placement& launched) {
+/// Whether the ranks, given no host and port, find each other by a socket named after their job.
+bool uses_job_socket(const config& settings, const bootstrap::placement& launched) {
   if (settings.size == 1) return false;
   if (!settings.host.empty()) bootstrap::check_host(settings.host, "host (MASTER_ADDR)");
   if (settings.port != 0 && !settings.host.empty()) return false;
@@ -68,12 +68,12 @@ bool meets_by_job(const config& settings, const bootstrap::placement& launched) 
       launched.example.empty() ? "" : ", as in: ", launched.example);
 }
 
-bootstrap::settings meeting_place_of(const config& settings) {
+bootstrap::settings bootstrap_settings_of(const config& settings) {
   const bootstrap::placement launched = bootstrap::placement_of_job(settings.size);
   return {.host = settings.host,
           .port = settings.port,
           .job = settings.job.empty() ? launched.job : settings.job,
-          .job_socket = meets_by_job(settings, launched) ? launched.job : "",
+          .job_socket = uses_job_socket(settings, launched) ? launched.job : "",
           .on_one_host = launched.on_one_host,
           .name = settings.name,
           .attempt = settings.attempt,
@@ -101,20 +101,20 @@ class connector {
         settings_(settings),
         log_(comm::logger_of(settings)),
         tasks_(strand),
-        pairing_(
+        wireup_(
             tasks_,
             {settings.rank, settings.size, settings.link,
              settings.security == security_kind::encrypt, settings.liveness, settings.single_copy},
             log_),
-        meeting_(
-            tasks_, meeting_place_of(settings),
+        bootstrap_(
+            tasks_, bootstrap_settings_of(settings),
             {.version = mesh::protocol_version,
              .rank = settings.rank,
              .security = settings.security,
              .size = settings.size,
              .terms = terms_of(settings),
              .address = {}},
-            [this](const asio::ip::address& address) { return pairing_.listen(address); }, log_) {}
+            [this](const asio::ip::address& address) { return wireup_.listen(address); }, log_) {}
 
   asio::awaitable<communicator> run() {
     tasks_.spawn(time_out());
@@ -122,20 +122,20 @@ class connector {
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
     if (!cause) co_return detail::comm_handle::make_handle(engine_);
-    // One that names no rank has arisen here.
+    // An error that names no rank has arisen on this one.
     if (cause.ranks().empty()) {
       if (cause == errc::cancelled) cause = core::cancelled_by(settings_.rank);
       if (cause == errc::limit_exceeded || cause == errc::backend_failure)
         cause = core::on_rank(settings_.rank, cause);
     }
-    meeting_.abort(cause);
+    bootstrap_.abort(cause);
     throw exception(cause);
   }
 
  private:
   asio::awaitable<void> time_out() {
     co_await core::sleep_for(settings_.connect_timeout);
-    throw exception(meeting_.timeout_error(settings_.connect_timeout, pairing_.unlinked()));
+    throw exception(bootstrap_.timeout_error(settings_.connect_timeout, wireup_.unlinked()));
   }
 
   asio::awaitable<void> report_waiting() {
@@ -144,23 +144,23 @@ class connector {
       co_await core::sleep_for(pause);
       waited += pause;
       log_(log_level::warning, "still connecting after {}: {}", core::name_duration(waited),
-           meeting_.obstacle(pairing_.unlinked(), true).message());
+           bootstrap_.obstacle(wireup_.unlinked(), true).message());
     }
   }
 
   asio::awaitable<void> form() {
     link::connections links;
     if (settings_.size > 1) {
-      std::vector<std::string> addresses = co_await meeting_.gather();
-      links = co_await pairing_.link_all(std::move(addresses), meeting_.credentials(),
-                                         meeting_.store_host());
+      std::vector<std::string> addresses = co_await bootstrap_.gather();
+      links = co_await wireup_.link_all(std::move(addresses), bootstrap_.credentials(),
+                                        bootstrap_.store_host());
     }
     // The engine comes first, so that a rank that cannot have one fails the others' connect too.
     int host = settings_.rank;
     for (const link::shm_connection& c : links.shm) host = std::min(host, c.peer);
     make_engine(std::move(links));
     if (settings_.size > 1) {
-      std::vector<int> hosts = co_await meeting_.conclude(host);
+      std::vector<int> hosts = co_await bootstrap_.conclude(host);
       engine_->set_hosts(std::move(hosts));
     }
     tasks_.end();
@@ -175,7 +175,7 @@ class connector {
   void make_engine(link::connections links) {
     const int rank = settings_.rank;
     const std::uint64_t id = settings_.size > 1
-                                 ? comm::scramble(meeting_.credentials().bootstrap_id)
+                                 ? comm::scramble(bootstrap_.credentials().bootstrap_id)
                                  : core::random_value();
     engine_ =
         comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
@@ -198,8 +198,8 @@ class connector {
   const config& settings_;
   core::logger log_;
   core::scope tasks_;
-  link::wireup pairing_;
-  bootstrap::participant meeting_;
+  link::wireup wireup_;
+  bootstrap::participant bootstrap_;
   std::shared_ptr<comm::engine> engine_;
 };
 
@@ -208,7 +208,7 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
                                  core::time_point began) {
   const options rest{.timeout = settings.connect_timeout - (core::clock::now() - began)};
   const auto [e] = co_await world.barrier(rest, asio::as_tuple);
-  // A rank that is through may have broken the world already. Operations will report that.
+  // A rank that has finished connecting may have broken the world already. Operations report that.
   const bool broken_since = (e == errc::mismatch || e == errc::aborted) &&
                             detail::comm_handle::of(world)->state->gpus_ready;
   if (!e || broken_since) co_return;

@@ -14,9 +14,9 @@ namespace {
 using namespace std::chrono_literals;
 using detail::op_kind;
 
-// A communicator's collectives beyond this wait their turn, which bounds fibers and scratch. Every
-// rank admits them in the same order, so the oldest is always running everywhere. Lanes have no
-// common order, so each has its own count.
+// A communicator's collectives beyond this are queued, which bounds fibers and scratch. Every rank
+// admits them in the same order, so the oldest is always running everywhere. Lanes have no common
+// order, so each has its own count.
 constexpr std::size_t max_running = 64;
 constexpr auto max_drain_interval = 32ms;
 constexpr std::size_t ops_scheduled_at_once = 512;
@@ -24,7 +24,7 @@ constexpr std::size_t ops_scheduled_at_once = 512;
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
 constexpr std::size_t op_weight = batch_bytes / 16;
 
-/// Whether a communicator that is closing waits for it.
+/// Whether a communicator that is closing waits for operations of this kind.
 constexpr bool is_operation(op_kind kind) noexcept {
   return kind != op_kind::close && kind != op_kind::failed && kind != op_kind::serve;
 }
@@ -83,7 +83,7 @@ void engine::start(const std::shared_ptr<comm_state>& comm, detail::operation& o
       begin_close(state);
     });
   }
-  // Its release is submitted later, and keeps the session until then.
+  // A raw pointer is safe: `comm` lives until its `release` runs, which is submitted after this.
   submit([this, owner = comm.get(), &op, cancellation = std::move(cancellation),
           prepared = gpu_ ? prepare_for_gpu(*comm, op) : nullptr]() mutable {
     begin(*owner, op, std::move(cancellation), std::move(prepared));
@@ -207,8 +207,8 @@ bool engine::poll_cpu_fast_path() {
   return true;
 }
 
-/// The room that a short step has made in the rings is announced with the next write. Nobody waits
-/// for it meanwhile, unless more frames lie behind, and to read those is to announce it.
+/// The ring space that the fast path has freed is announced with the next write. No peer waits for
+/// it meanwhile, unless more frames lie behind, and reading those announces it.
 void engine::end_fast(comm_state& comm, detail::operation& op) {
   conclude(op);
   --comm.operations;
@@ -218,7 +218,7 @@ void engine::end_fast(comm_state& comm, detail::operation& op) {
   update_idle();
 }
 
-/// Makes an ordinary job of the short step, if there is one, so that anything may happen next.
+/// Moves the fast path's operation, if any, to the slow path. Call it before doing anything else.
 void engine::leave_fast_path() {
   if (fast_op_.op == nullptr) return;
   if (fast_op_.composed != nullptr) return begin_slow_composed();
@@ -241,10 +241,10 @@ bool engine::prepare_to_sleep() {
   if (failure_) return true;
   if (fast_op_.op != nullptr) {
     leave_fast_path();
-    return false;  // It has written nothing meanwhile, so an ordinary poll must come first.
+    return false;  // The fast path has written nothing meanwhile, so a full poll comes first.
   }
   send_acks();
-  // Any write may have been the one that emptied the outboxes.
+  // Any write may have been the one that emptied the send queues.
   if (linger_until_ && stage_ == stage::open && !protocol_.has_output()) linger_until_.reset();
   if (!busy() || is_behind()) return false;
   schedule_all(core::clock::now(), ops_scheduled_at_once);
@@ -278,10 +278,10 @@ bool engine::poll() {
     return fast_op_.composed == nullptr ? poll_cpu_fast_path() : poll_composed_fast_path();
   if (failure_) return false;
   if (operations_ == 0) send_acks();
-  // A frame that is read before its receive has been posted must be copied, so jobs go first.
+  // A frame that is read before its receive is posted must be copied, so ready operations go first.
   bool progress = false;
   if (!protocol_.has_ready() || ++reads_skipped_ % 4 == 0) progress = links_.read();
-  // A loan is read only when nothing else is to be done here, so that peers are not kept waiting.
+  // Single-copy reads wait until there is nothing else to do, so that peers are not kept waiting.
   if (protocol_.has_remote_reads() &&
       ((!progress && !protocol_.has_ready()) || ++remote_reads_skipped_ % 4 == 0)) {
     protocol_.read_remote();
@@ -328,7 +328,7 @@ void engine::advance(op_state& state) {
   end(state);
 }
 
-/// An exception that has passed through the node, or has torn a call, fails the whole engine.
+/// An exception that may have left the protocol inconsistent, or the call `torn`, fails the engine.
 void engine::fail_with(op_state& state, const std::exception_ptr& thrown) {
   core::rethrow_if_out_of_memory(thrown);
   if (state.call && state.call->torn()) std::rethrow_exception(thrown);
@@ -340,7 +340,7 @@ void engine::tick(core::time_point now) {
   if (failure_) return;
   if (now >= next_check_) check_links(now);
   schedule_all(now, ops_scheduled_at_once);
-  // A turn's worth; the next turn takes more.
+  // At most one time slice's worth; the next slice takes more.
   for (int count = 0; count < 256 && !deadlines_.empty() && deadlines_.begin()->due <= now;
        ++count) {
     leave_fast_path();
@@ -366,9 +366,9 @@ void engine::check_links(core::time_point now) {
   next_check_ = now + check_interval_;
   links_.check();
   send_acks();
-  // So that its age is known, however long other frames keep the loop awake.
+  // Dates the fast path's operation, however long other frames keep the loop awake.
   if (fast_op_.op != nullptr) fast_op_.started = std::min(fast_op_.started, now);
-  // A stream of short steps reads only some links, and one of short sends reads none.
+  // A run of fast-path operations reads only some links, and a run of fast-path sends reads none.
   if (fast_op_.op != nullptr ? !deadlines_.empty() : operations_ == 0) {
     leave_fast_path();
     read_outside_poll();
@@ -378,7 +378,7 @@ void engine::check_links(core::time_point now) {
   update_idle();
 }
 
-/// No `poll` may follow, so this does what cannot wait for one.
+/// Reads the links, and does at once what cannot wait, since there may be no later `poll`.
 bool engine::read_outside_poll() {
   if (!links_.read()) return false;
   if (gpu_) abort_broken_groups();
@@ -411,7 +411,7 @@ void engine::end(op_state& state) {
   update_idle();
 }
 
-/// In place of a collective that has ended.
+/// Admits the next queued collective in place of one that has ended.
 void engine::admit_next(comm_state& comm) {
   if (comm.unadmitted.empty()) {
     --comm.running;
@@ -431,7 +431,7 @@ bool engine::busy() const {
 
 core::time_point engine::next_deadline() const {
   auto next = deadlines_.empty() ? linger_until_.value_or(core::never) : deadlines_.begin()->due;
-  // A short step is alone, and does not poll the backend.
+  // An operation on the fast path is the only one, and does not poll the backend.
   if (backend_ && fast_op_.op == nullptr) next = std::min(next, backend_->next_poll());
   // Nothing signals that a socket has drained.
   const bool draining =

@@ -30,7 +30,7 @@ struct engine_settings {
   std::chrono::nanoseconds liveness{};
   std::chrono::nanoseconds spin{};
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
-  std::uint64_t id = 0;                      ///< The world's.
+  std::uint64_t id = 0;                      ///< The world's id.
   std::optional<int> cuda_device;
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
 };
@@ -40,8 +40,8 @@ struct engine_settings {
 class engine final : public core::poller {
  public:
   /// An engine that is linked to the ranks of `hub`, which are `local_peers` and include its own.
-  /// Give it the links to the others before `open_world`. `mover` may be null. Throws
-  /// `exception` if that cannot open the world.
+  /// Give it the links to the others before `open_world`. `data_backend` may be null. Throws
+  /// `exception` if the backend cannot open the world.
   static std::shared_ptr<engine> create(const asio::any_io_executor& executor,
                                         const engine_settings& settings,
                                         std::shared_ptr<backend> data_backend,
@@ -65,7 +65,7 @@ class engine final : public core::poller {
 
   std::chrono::nanoseconds usual_timeout() const noexcept { return settings_.timeout; }
 
-  /// What moves data to `peer`. Any thread may ask, once the world is open.
+  /// The name of the backend or link that moves data to `peer`. For any thread, after `open_world`.
   std::string transport_to(int peer) const {
     return backend_name_.value_or(std::string(link_names_[static_cast<std::size_t>(peer)]));
   }
@@ -77,14 +77,14 @@ class engine final : public core::poller {
   /// Call once.
   std::shared_ptr<comm_state> open_world();
 
-  // Any thread may call these, for a session that it has yet to release.
+  // Any thread may call these, for a communicator that it has yet to release.
 
   /// Takes ownership of `op`.
   void start(const std::shared_ptr<comm_state>& comm, detail::operation& op,
              asio::cancellation_slot slot);
 
-  /// Takes ownership of `op`, and runs it as an errand whose script is `make(errand&)`; unless
-  /// `shortcut` does all that there is to do.
+  /// Takes ownership of `op`, and runs it as a composed operation whose body is
+  /// `make(composed_op&)`, unless `fast_path` does all the work.
   template <class Make, class FastPath = no_fast_path>
   void start_composed(comm_state& comm, detail::operation& op, asio::cancellation_slot slot,
                       Make make, FastPath fast_path = {}) {
@@ -112,7 +112,7 @@ class engine final : public core::poller {
   /// Under the lock: writes what the links will take now.
   void write_now() { links_.write(); }
 
-  /// Runs `work(mesh::node&)` under the lock, outside any errand, unless the engine has failed.
+  /// Runs `work(mesh::protocol&)` under the lock, in no operation, unless the engine has failed.
   template <class Work>
   void with_protocol(Work work) {
     if (has_failed()) return;
@@ -145,14 +145,14 @@ class engine final : public core::poller {
     submit_and_wait([this] { fail(core::out_of_memory()); });
   }
 
-  /// For a call that cannot start: the context has been destroyed, or this is a forked child.
+  /// Ends a call that cannot start: the executor's context is destroyed, or this is a forked child.
   void fail_unusable(detail::completion& call) const;
 
   std::shared_ptr<comm_state> open_lane(const std::shared_ptr<comm_state>& parent,
                                         std::uint64_t id);
   void abort(const std::shared_ptr<comm_state>& comm, error cause);
 
-  /// The last handle has gone: leave once the operations have ended.
+  /// The last handle of `comm` has been dropped: leaves it once its operations have ended.
   void release(const std::shared_ptr<comm_state>& comm);
 
   // engine_inspection.cpp. Any thread may call these.
@@ -161,31 +161,31 @@ class engine final : public core::poller {
   std::vector<operation_record> pending_operations(std::size_t most);
   std::vector<operation_record> recent_operations() const;
 
-  /// For a user's operation that an `operation_source` runs, in place of `start`, and of `post`.
+  /// These replace `start` and `post` for a user's operation that an `operation_source` runs.
   void start_elsewhere(detail::completion& call, operation_record described) noexcept;
   void end_elsewhere(detail::completion& call);
   void destroy_elsewhere(detail::completion& call);
-  void add_source(std::weak_ptr<operation_source> newcomer) { sources_.add(std::move(newcomer)); }
+  void add_source(std::weak_ptr<operation_source> source) { sources_.add(std::move(source)); }
 
  private:
   friend class composed_op;
 
-  /// What becomes of a failed errand's steps that a backend has committed to.
+  /// What cancelling does to operations that a backend has committed to.
   enum class cancel_mode {
     graceful,        // They are left to finish.
-    abort,           // They fail, which breaks their group.
-    abort_and_wait,  // The same, and they are waited for.
+    abort,           // They fail, which aborts their group.
+    abort_and_wait,  // As `abort`, and the call waits until they have ended.
   };
 
   enum class stage {
     open,
-    leaving,  // Every session has left; waiting for the links to deliver.
+    leaving,  // Every communicator has left; waiting for the links to deliver.
     closed,
   };
 
-  // Each operation passes these three, of which the first is outside the lock.
+  // Every operation goes through these three. Only `initiate` runs outside the lock.
 
-  /// Gives the ticket, if there is a slot. It leaves a failure in `op.result`, for `take_on`.
+  /// Returns null if `slot` is not connected. A failure is left in `op.result`, for `register_op`.
   std::shared_ptr<cancel_state> initiate(const comm_state& comm, detail::operation& op,
                                          asio::cancellation_slot& slot) noexcept try {
     if (settings_.reporter) [[unlikely]]
@@ -250,7 +250,7 @@ class engine final : public core::poller {
   void end(op_state& state);
   void admit_next(comm_state& comm);
 
-  // engine_interruption.cpp: deadlines and cancellation.
+  // engine_cancellation.cpp: deadlines and cancellation.
 
   std::shared_ptr<cancel_state> connect_slot(asio::cancellation_slot& slot);
   void drop_deadline(op_state& state) { move_deadline(state, core::never); }
@@ -270,7 +270,7 @@ class engine final : public core::poller {
   void discard_ops() noexcept;
   static void discard(comm_state& comm) noexcept;
 
-  // engine_errands.cpp
+  // engine_composed.cpp: composed operations.
   op_state* begin_composed(comm_state& comm, detail::operation& op,
                            std::shared_ptr<cancel_state>&& cancellation);
   bool is_unoccupied() const noexcept { return operations_ == 0 && protocol_is_quiet(); }
@@ -306,7 +306,7 @@ class engine final : public core::poller {
   void end_composed(op_state& state);
   static void end_sub_op(sub_op& ended, const error& failure);
 
-  // engine_delegation.cpp: operations that a backend carries out.
+  // engine_offload.cpp: operations that a backend carries out.
   std::shared_ptr<const backends::preparation> prepare_for_gpu(
       const comm_state& comm, detail::operation& op) const noexcept;
   void offload(op_state& state);
@@ -317,13 +317,13 @@ class engine final : public core::poller {
   backends::buffer_use buffer_use_of(op_state& state);
   void expedite(op_state& state);
 
-  // engine_gpu_setup.cpp: a group's NCCL communicator coming and going.
+  // engine_gpu_setup.cpp: initialising and aborting a group's NCCL communicator.
   void begin_gpu_setup(comm_state& comm);
   bool is_set_up_for(op_state& state);
   void end_setup_step(op_state& state);
   void abort_broken_groups();
 
-  // engine_sessions.cpp: communicators coming and going.
+  // engine_communicators.cpp: creating, aborting and closing communicators.
   std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
   void catch_up();
   void add_comm(const std::shared_ptr<comm_state>& comm, mesh::context& ctx);
@@ -351,7 +351,7 @@ class engine final : public core::poller {
   link_set links_;
   cpu::fast_path cpu_fast_path_;
   cpu::algorithms algorithms_;
-  std::shared_ptr<backends::device_backend> gpu_;         // The backend, if it is one.
+  std::shared_ptr<backends::device_backend> gpu_;         // The backend, if it is a GPU's.
   std::unique_ptr<backends::dispatcher> backend_;         // Until the links close.
   std::unique_ptr<backends::group_handle> world_handle_;  // Until the world is opened.
   std::optional<std::string> backend_name_;
@@ -359,7 +359,7 @@ class engine final : public core::poller {
   std::vector<int> hosts_;
   std::weak_ptr<link::arena> arena_;  // The links own it, and so does each of its tensors.
 
-  /// The operation that is in the short step, or is an errand that has been put off. It has no job.
+  /// The operation that waits on the fast path, plain or composed, if any. It has no `op_state`.
   struct {
     detail::operation* op = nullptr;
     comm_state* comm = nullptr;
@@ -368,33 +368,34 @@ class engine final : public core::poller {
     fast_path_op* composed = nullptr;
   } fast_op_;
 
-  mesh::list<comm_state, in_family> groups_;  // The sessions that are not lanes.
+  mesh::list<comm_state, in_family> groups_;  // The communicators that are not lanes.
   core::sorted<op_state> deadlines_;          // By when they are due.
   mesh::list<op_state, in_engine> states_;    // Oldest first, whatever state they are in.
-  operation_list user_ops_;                   // Likewise; all but the errands' steps.
-  mesh::list<comm_state, mesh::in_sweep>
-      sweeping_;  // Those with lanes that have yet to hear of them.
-  // Jobs with the default timeout get their deadline between turns, and most end before that.
+  operation_list user_ops_;                   // Oldest first; excludes sub-operations.
+  // Communicators whose close or abort has yet to reach all their lanes.
+  mesh::list<comm_state, mesh::in_sweep> sweeping_;
+  // Operations with the default timeout get a deadline between time slices; most end before that.
   mesh::list<op_state, in_unscheduled> unscheduled_;
-  // Closers whose sessions have left. Those with the same members are delivered in order.
+  // `close` operations whose communicators have left. Those with the same members end in order.
   std::map<const mesh::group*, mesh::list<op_state, in_comm>> delivering_;
-  std::size_t operations_ = 0;  // The sum of the sessions'.
+  std::size_t operations_ = 0;  // The sum of every `comm_state::operations`.
   outcome_counts outcomes_;
   source_list sources_;
   unsigned lanes_opened_ = 0;
   unsigned reads_skipped_ = 0;
   unsigned remote_reads_skipped_ = 0;
-  bool batch_is_full_ = false;  // An errand has given the loop back.
+  bool batch_is_full_ = false;  // A composed operation has yielded to the event loop.
   bool in_sweep_ = false;
   bool has_local_peers_ = false;
-  std::size_t upcalls_ = 0;  // How many errands are calling something outside the lock.
+  std::size_t upcalls_ = 0;  // How many upcalls are queued or running.
   error failure_;            // Once it is set, there are no links and nothing begins.
   std::atomic<bool> has_failed_{false};
 
   stage stage_ = stage::open;
   std::chrono::milliseconds check_interval_{1};  // It grows while a slow peer delays leaving.
   core::time_point next_check_;
-  /// With no job, until when to go on delivering notices; unset once they are out or given up.
+  /// With no operation left, until when to keep sending control frames; unset once they are written
+  /// or the time is up.
   std::optional<core::time_point> linger_until_;
 };
 

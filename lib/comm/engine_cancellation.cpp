@@ -1,4 +1,4 @@
-// The engine's ending of operations before their time: deadlines and cancellation.
+// How the engine ends operations early: deadlines and cancellation.
 
 #include <algorithm>
 
@@ -68,7 +68,7 @@ void engine::schedule_all(core::time_point now, std::size_t most) {
   }
 }
 
-/// Cancels the ticket's job, if it has one, and returns once that has let go of its buffers.
+/// Cancels a dropped `pending`'s operation, if still running, and waits until its buffers are free.
 void engine::cancel_dropped(const cancel_state& cancellation) {
   leave_fast_path();
   if (cancellation.target == nullptr || failure_) return;
@@ -97,7 +97,7 @@ void engine::time_out(op_state& state) {
   fail_op(state, error(errc::timed_out, std::move(message), std::move(ranks)));
 }
 
-/// Fails the job, unless it has just ended by itself. It ends now, or when its backend lets go.
+/// Fails the operation, unless it has just ended. It ends now, or when its backend releases it.
 void engine::fail_op(op_state& state, const error& cause) {
   if (state.composed != nullptr) return fail_composed(state, cause, cancel_mode::abort);
   if (state.offloaded) backend_->collect_finished();
@@ -107,7 +107,7 @@ void engine::fail_op(op_state& state, const error& cause) {
   end(state);
 }
 
-/// Ends the job now, even if that means waiting for its backend.
+/// Fails the operation and ends it now, even if that means waiting for its backend.
 void engine::fail_and_wait(op_state& state, const error& cause) {
   if (state.composed != nullptr) return fail_composed(state, cause, cancel_mode::abort_and_wait);
   if (state.offloaded) {

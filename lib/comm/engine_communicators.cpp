@@ -1,4 +1,4 @@
-// The engine's handling of communicators: how they come to be, break, and leave.
+// How the engine creates, aborts and closes communicators.
 
 #include <algorithm>
 
@@ -12,7 +12,7 @@ namespace {
 
 using detail::op_kind;
 
-// Fewer than one write takes, so that a later notice is not left waiting behind their notices.
+// Fewer than one write takes, so that a later control frame does not wait behind these lanes' own.
 constexpr unsigned lanes_per_catch_up = 8;
 constexpr auto catch_up_time = std::chrono::microseconds(100);
 // Closing a lane may take a system call.
@@ -49,14 +49,14 @@ std::shared_ptr<comm_state> engine::open_lane(const std::shared_ptr<comm_state>&
     if (comm->parent->closing) return;
     comm->closing = false;
     add_comm(comm, protocol_.open(*comm->parent->ctx, {.number = comm->number}));
-    // Otherwise the notice is left for the lane's first operation to write, with its own frames.
+    // Otherwise the frame that opens the lane is written with its first operation's frames.
     if (++lanes_opened_ % lanes_per_catch_up == 0) catch_up();
   });
   return comm;
 }
 
-/// A rank whose lanes never wait for anything would never read, and so never learn that it may
-/// forget them.
+/// Writes and reads the links. Otherwise a rank whose lanes never wait for anything would never
+/// read, and so never learn that it may free their contexts.
 void engine::catch_up() {
   links_.write();
   if (protocol_.awaits_openings()) {
@@ -74,7 +74,7 @@ void engine::add_comm(const std::shared_ptr<comm_state>& comm, mesh::context& ct
   comm->parent ? comm->parent->lanes.push_back(*comm) : groups_.push_back(*comm);
 }
 
-/// The new group's lane is opened first, so that however the call ends here, the others hear of it.
+/// Opens the new group's context first, so that the other ranks are notified however the call ends.
 void engine::begin_forming(op_state& state) {
   comm_state& comm = state.comm;
   state.extras = std::make_unique<op_extras>();
@@ -137,14 +137,15 @@ void engine::abort_family(comm_state& comm, const error& cause) {
   if (comm.aborted || comm.lanes.empty()) return;
   comm.aborted = cause;
   sweep_lanes(comm);
-  // What a backend has committed to ends only with its group, whose lane outlives its leaving.
+  // Operations that a backend has committed to end only when their group's context is aborted. This
+  // rank has left that context, but it lives on as the root of the lanes' contexts.
   comm_state* held = &comm;
   while (held->ctx == nullptr && !held->lanes.empty()) held = &held->lanes.front();
   if (!comm.parent && held->ctx != nullptr) protocol_.abort(held->ctx->root(), cause);
 }
 
 void engine::release(const std::shared_ptr<comm_state>& comm) {
-  comm->give_back_id();
+  comm->release_id();
   submit([this, comm] {
     if (failure_ || std::exchange(comm->closing, true)) return;
     leave_fast_path();
@@ -160,7 +161,7 @@ void engine::begin_close(op_state& state) {
     comm.closers.push_back(state);
     close_family(comm);
   } else {
-    comm.give_back_id();
+    comm.release_id();
     await_delivery(state);
   }
   update_idle();
@@ -171,7 +172,7 @@ void engine::close_family(comm_state& comm) {
   comm.lanes.empty() ? advance_closing(comm) : sweep_lanes(comm);
 }
 
-/// As in the mesh, the lanes hear of a close or an abort a slice at a time.
+/// As in the mesh, a close or an abort reaches the lanes a slice at a time.
 void engine::sweep_lanes(comm_state& comm) {
   comm.lanes.begin_sweep();
   if (!mesh::is_linked<mesh::in_sweep>(comm)) sweeping_.push_front(comm);
@@ -198,7 +199,7 @@ void engine::inherit(comm_state& comm) {
   if (comm.parent->closes_lanes && !comm.closes_lanes) close_family(comm);
 }
 
-/// So that what begins on `s` finds it closed or broken, even if no sweep has come to it yet.
+/// Applies a close or abort that a sweep has yet to bring to `comm`, so that new operations see it.
 void engine::bring_up_to_date(comm_state& comm) {
   if (comm.parent) {
     bring_up_to_date(*comm.parent);
@@ -207,13 +208,13 @@ void engine::bring_up_to_date(comm_state& comm) {
   if (comm.ctx != nullptr) protocol_.bring_up_to_date(*comm.ctx);
 }
 
-/// `s` may be gone when it returns.
+/// `comm` may be gone when this returns.
 void engine::advance_closing(comm_state& comm) {
   if (!comm.closing || comm.operations > 0) return;
   if (comm.ctx != nullptr) {
     while (!comm.watchers.empty()) fail_op(comm.watchers.front(), comm.has_been_closed());
     protocol_.leave(*std::exchange(comm.ctx, nullptr));
-    comm.give_back_id();
+    comm.release_id();
     links_.write();
   }
   if (!comm.lanes.empty() || !comm.self) return;
@@ -241,9 +242,10 @@ void engine::await_delivery(op_state& state) {
   next_check_ = {};
 }
 
-/// The last close ends with the links. Any other ends once its goodbyes are written; and a group's
-/// also waits for the peers' kernels, in case the process exits next, unless traffic goes on.
-/// After `liveness`, a close waits only for data that a success here relies on.
+/// Ends the `close` operations that are done. The engine's last one ends when the links close. Any
+/// other ends once its last frames are written; a group's also waits for the peers' kernels, in
+/// case the process exits next, unless traffic goes on. After `liveness`, a close waits only for
+/// data that a success here relies on.
 void engine::advance_delivery(core::time_point now) {
   const auto is_overdue = [now](const auto& entry) {
     return !entry.second.empty() && now >= entry.second.front().extras->linger_until;
@@ -281,8 +283,7 @@ bool engine::has_delivered() const noexcept {
          });
 }
 
-/// With no operation left, what remains to do is to deliver notices, and perhaps to close the
-/// links.
+/// With no operation left, it remains to deliver control frames, and perhaps to close the links.
 void engine::update_idle() {
   if (operations_ > 0 || stage_ == stage::closed) return;
   if (stage_ == stage::leaving) {

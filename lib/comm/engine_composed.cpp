@@ -1,4 +1,4 @@
-// The engine's running of errands, and of their steps.
+// How the engine runs composed operations and their sub-operations.
 
 #include <algorithm>
 
@@ -9,18 +9,18 @@
 namespace convene::comm {
 
 void engine::dispose(std::unique_ptr<disposal> things) noexcept {
-  // Once the context has gone, nothing would call it.
+  // Once the executor's context has been destroyed, nothing would run the handler.
   if (executor()) complete(*things.release());
 }
 
-/// For an errand that tries only once. A link may give one frame at a time.
+/// Reads what has arrived, for an operation that cannot wait. A link may give one frame at a time.
 void engine::drain_links() {
   const core::time_point until = core::clock::now() + std::chrono::microseconds(100);
   for (int reads = 0; read_outside_poll() && (++reads < 16 || core::clock::now() < until);)
     continue;
 }
 
-/// They are put off while operations follow each other closely, but for a millisecond at most.
+/// Acks are delayed while operations follow each other closely, but for a millisecond at most.
 void engine::flush_acks() {
   leave_fast_path();
   protocol_.send_acks();
@@ -28,7 +28,7 @@ void engine::flush_acks() {
   update_idle();
 }
 
-/// Null if it has ended already.
+/// Returns null if the operation has ended already.
 op_state* engine::begin_composed(comm_state& comm, detail::operation& op,
                                  std::shared_ptr<cancel_state>&& cancellation) {
   op_state& state = make_composed(make_state(comm, op, std::move(cancellation)));
@@ -37,8 +37,9 @@ op_state* engine::begin_composed(comm_state& comm, detail::operation& op,
   return nullptr;
 }
 
-/// For a step of a composed operation that has been dropped, whose buffers may have gone. A
-/// collective still opens, which touches none of them, so that the other ranks hear of its end.
+/// For a step of a user's Asio composed operation whose `pending` has been dropped, so that its
+/// buffers may be gone. A collective still starts its prologue, which touches none of them, so that
+/// the other ranks are notified of the cancellation.
 void engine::cancel_at_start(comm_state& comm, detail::operation& op,
                              const std::function<composed_op::task(composed_op&)>& make) {
   op_state* const state = begin_composed(comm, op, nullptr);
@@ -51,7 +52,7 @@ void engine::cancel_at_start(comm_state& comm, detail::operation& op,
   fail_composed(*state, core::cancelled_by(state->rank()), cancel_mode::graceful);
 }
 
-/// As in a short step, the operation is alone, and becomes a job before anything else happens.
+/// As on the CPU fast path, `op` runs alone, and anything else moves it to the slow path.
 void engine::wait_on_fast_path(comm_state& comm, detail::operation& op,
                                std::shared_ptr<cancel_state>&& cancellation,
                                fast_path_op& waiting) {
@@ -79,7 +80,7 @@ bool engine::poll_composed_fast_path() {
 
 void engine::begin_slow_composed() {
   auto [op, owner, cancellation, started, waiting] = std::exchange(fast_op_, {});
-  --operations_;  // Its job counts from here on.
+  --operations_;  // `make_composed` counts it again.
   --owner->operations;
   const auto destroy = [this](fast_path_op* used) { used->destroy(pool_); };
   const std::unique_ptr<fast_path_op, decltype(destroy)> make(waiting, destroy);
@@ -138,11 +139,11 @@ void engine::begin_sub_op(comm_state& comm, sub_op& begun, sub_op_options extra)
 std::shared_ptr<comm_state> engine::open_private_lane(comm_state& comm) {
   auto lane = std::make_shared<comm_state>(comm.self);
   add_comm(lane, protocol_.open(*comm.ctx, {.number = comm.ctx->started, .internal = true}));
-  ++lane->operations;  // The errand's, so that closing `s` leaves it open between steps.
+  ++lane->operations;  // The composed operation's, so that closing `comm` leaves the lane open.
   return lane;
 }
 
-/// `j` may be gone when it returns.
+/// `state` may be gone when this returns.
 void engine::advance_composed(op_state& state) {
   composed_op& op = *state.composed;
   op.require_memory();
@@ -157,7 +158,7 @@ void engine::advance_composed(op_state& state) {
   if (op.running_.empty()) end(state);
 }
 
-/// Fails the errand and its steps. It ends now, or when the last of them does.
+/// Fails a composed operation and its sub-operations. It ends now, or when the last of them does.
 void engine::fail_composed(op_state& state, const error& cause, cancel_mode mode) {
   composed_op& op = *state.composed;
   if (op.has_sent_all && !state.failure && awaits_outcome(state, cause, mode)) return;
@@ -173,12 +174,12 @@ void engine::fail_composed(op_state& state, const error& cause, cancel_mode mode
   if (mode != cancel_mode::graceful) drop_deadline(state);
 }
 
-/// A failure now could be that of a transfer which has succeeded at the other end, and its retry
-/// would be a duplicate. Returns whether the errand goes on, to find out.
+/// The transfer may have succeeded at the other end, and a retry after a failure here would then be
+/// a duplicate. Returns whether the operation keeps running, to find out.
 bool engine::awaits_outcome(op_state& state, const error& cause, cancel_mode mode) {
   composed_op& op = *state.composed;
   const core::time_point now = core::clock::now();
-  // The answer may have come in time, while this loop was held up.
+  // The peer's outcome may have arrived in time, while this loop was held up.
   if (mode == cancel_mode::abort_and_wait || (op.held_failure_ && now >= state.deadline))
     drain_links();
   op.irrevocable = op.stream().finished;

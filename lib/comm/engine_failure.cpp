@@ -1,9 +1,9 @@
-// The engine's end after an exception, which is nearly always a failed allocation.
+// How the engine fails after an exception, which is nearly always a failed allocation.
 //
-// The exception may have come from anywhere, and left the node or a job half changed. So nothing is
-// repaired. The links are closed after one last frame, which peers take as the loss of this rank,
-// and everything is destroyed by the lists that own it. None of this needs memory, and it frees
-// much.
+// The exception may have come from anywhere, and left the protocol or an operation half changed. So
+// nothing is repaired. The links are closed after one last frame, which peers take as the loss of
+// this rank, and everything is destroyed by the lists that own it. None of this needs memory, and
+// it frees much.
 
 #include "comm/engine.hpp"
 #include "core/failure.hpp"
@@ -30,11 +30,11 @@ void engine::fail(const error& cause) noexcept {
     fast_op_ = {};
     if (backend_) cancel_offloaded();
   }
-  // The last excursion calls this again. Until then a user's function may be using its errand.
+  // The last upcall calls this again. Until then a user's function may be using its operation.
   if (upcalls_ == 0) discard_ops();
 }
 
-/// A collective that cannot even start has no place in the order, so no later one may run.
+/// A collective that cannot even start takes no sequence number, so no later one may run.
 void engine::fail_at_start(detail::operation& op) noexcept {
   if (failure_ && op.args.kind == detail::op_kind::close) return conclude(op);
   fail(std::exchange(op.result, {}));
@@ -57,7 +57,7 @@ void engine::cancel_offloaded() noexcept {
 }
 
 void engine::discard_ops() noexcept {
-  // Newest first, since a step uses what its errand keeps.
+  // Newest first, since a sub-operation uses what its parent keeps.
   while (!states_.empty()) {
     op_state& state = states_.back();
     if (state.cancellation) state.cancellation->target = nullptr;
@@ -92,7 +92,7 @@ void engine::discard(comm_state& comm) noexcept {
   comm.closing = true;
   comm.ctx = nullptr;
   comm.backend_group.reset();
-  comm.give_back_id();
+  comm.release_id();
 }
 
 }  // namespace convene::comm

@@ -1,5 +1,5 @@
-// The engine's setting up of a group's GPUs, which goes on behind the group's first operations,
-// and its giving them up.
+// How the engine initialises and aborts a group's NCCL communicator. The group's first operations
+// may be started while the initialisation runs.
 
 #include "comm/engine.hpp"
 #include "comm/validate.hpp"
@@ -21,7 +21,8 @@ class setup_op final : public detail::operation {
 
 }  // namespace
 
-/// Three collectives, which take the group's first numbers. Each waits for the one before.
+/// Starts three collectives, which take the group's first sequence numbers: make NCCL's unique id,
+/// broadcast it, and initialise. Each waits for the one before.
 void engine::begin_gpu_setup(comm_state& comm) {
   comm.setup = std::make_unique<gpu_setup>();
   linger_until_.reset();
@@ -43,7 +44,7 @@ void engine::begin_gpu_setup(comm_state& comm) {
   }
 }
 
-/// If not, it will be ready again when the setup has gone on, or it has failed.
+/// Whether the operation may run. If not, it has failed, or is made ready when the setup advances.
 bool engine::is_set_up_for(op_state& state) {
   gpu_setup& setup = *state.comm.root().setup;
   if (setup.steps_done >= state.setup_needed) return true;
@@ -66,7 +67,7 @@ void engine::end_setup_step(op_state& state) {
   for (; !setup.held.empty(); setup.held.pop_front()) protocol_.make_ready(setup.held.front());
 }
 
-/// Also those with nothing in flight here: a rank's abort may wait for the others on its host.
+/// Includes groups with nothing in flight here: NCCL's abort may wait for the host's other ranks.
 void engine::abort_broken_groups() {
   if (!gpu_ || !protocol_.take_aborts()) return;
   for (const comm_state& comm : groups_) {

@@ -1,4 +1,4 @@
-// The engine's account of itself.
+// The engine's counters, and its records of pending and recent operations.
 
 #include <tuple>
 
@@ -45,8 +45,8 @@ std::vector<operation_record> engine::pending_operations(std::size_t most) {
       record.waiting_for = late_ranks(*state);
     }
   });
-  for (const std::shared_ptr<operation_source>& g : sources_.present())
-    g->list_pending(records, most);
+  for (const std::shared_ptr<operation_source>& source : sources_.present())
+    source->list_pending(records, most);
   keep_least(records, most,
              [](const operation_record& r) { return std::tuple(r.started, r.sequence); });
   const core::time_point now = core::clock::now();

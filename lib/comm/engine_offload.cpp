@@ -1,4 +1,4 @@
-// The engine's handling of the operations that a backend carries out.
+// How the engine runs the operations that a backend carries out.
 
 #include <algorithm>
 #include <thread>
@@ -37,7 +37,7 @@ std::shared_ptr<const backends::preparation> engine::prepare_for_gpu(
   return nullptr;
 }
 
-/// For a job whose exchange has begun, and not failed.
+/// Hands to the backend an operation that has begun in the mesh, and not failed.
 void engine::offload(op_state& state) {
   state.offloaded = std::make_unique<backends::offloaded_op>(
       state, state.user.args, pool_, *state.comm.root().backend_group, state.comm.id);
@@ -56,7 +56,7 @@ void engine::attach_backend(comm_state& comm) {
 }
 
 bool engine::poll_backend() {
-  // The peers need this rank's stamps, however long the backend takes to start.
+  // The peers need this rank's timestamps, however long the backend takes to start.
   const bool wrote = links_.write();
   const bool started = backend_->start_agreed();
   abort_broken_groups();
@@ -64,15 +64,16 @@ bool engine::poll_backend() {
   return backend_->collect_finished() || found || started || wrote;
 }
 
-/// For a job whose exchange has ended. If it may not, it is made ready when it may.
+/// Whether the backend has released the buffers of an operation that has ended in the mesh. If not,
+/// the operation is made ready when it has.
 bool engine::may_end(op_state& state) {
   if (backend_->cancel_and_release(*state.offloaded, false)) return true;
   drop_deadline(state);
   return false;
 }
 
-/// For a job whose `pending` has been dropped, and which has been cancelled. The thread is held,
-/// but the engine goes on polling, so that none of this world's peers has to wait for it.
+/// Blocks until the GPU is done with the buffers of a dropped and cancelled operation. The engine
+/// goes on polling meanwhile, so that none of this world's peers has to wait for it.
 void engine::await_gpu(const cancel_state& cancellation) {
   core::time_point abort_at = core::clock::now() + grace_after_drop;
   while (cancellation.target != nullptr) {
@@ -80,7 +81,7 @@ void engine::await_gpu(const cancel_state& cancellation) {
     const backends::buffer_use held = buffer_use_of(state);
     if (held == backends::buffer_use::none) return;
     const core::time_point now = core::clock::now();
-    // An abort cannot take a kernel from behind its producer.
+    // An abort cannot stop a kernel that is still queued behind the user's work on its input.
     if (held == backends::buffer_use::by_producer && abort_at != core::never)
       abort_at = now + grace_after_drop;
     if (now >= abort_at) {

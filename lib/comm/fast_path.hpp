@@ -1,7 +1,7 @@
 #pragma once
 
-// A shortcut does an errand's work without one, when nothing is in the way. It is a function of the
-// `mesh::node`, and runs under the engine's lock.
+// A fast path does a composed operation's work without starting its coroutine, when nothing is in
+// the way. It is a function of the `mesh::protocol`, and runs under the engine's lock.
 
 #include <utility>
 
@@ -11,7 +11,7 @@ namespace convene::comm {
 
 enum class fast_result {
   done,
-  needs_frames,  ///< It may be tried again when some have come, or the errand may begin.
+  needs_frames,  ///< Try again when some have arrived, or take the slow path.
   needs_slow_path,
 };
 
@@ -21,7 +21,7 @@ struct no_fast_path {
   }
 };
 
-/// An errand that has yet to begin, since its shortcut `needs_frames`.
+/// A composed operation that has yet to begin, since its fast path returned `needs_frames`.
 class fast_path_op {
  public:
   virtual fast_result retry(mesh::protocol& protocol) = 0;

@@ -19,7 +19,8 @@ constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) n
   return scramble(scramble(parent + 1) + number);
 }
 
-/// Of a split, a shrink or a plan. Every member of a split or a plan has heard the first open it.
+/// The id of a split, a shrink or a plan. Every member of a split or a plan has received the frame
+/// with which its rank 0 opened the context.
 inline std::uint64_t id_of_group(std::uint64_t world, const mesh::context& formed) noexcept {
   return world ^
          scramble(formed.agreed_id.value_or(formed.unique_id_from(formed.ranks->peer_of(0))));

@@ -46,10 +46,11 @@ class link_set {
   bool prepare_to_sleep() {
     return count(&link::transport::prepare_to_sleep) == transports_.size();
   }
-  /// Whether closing the links would now lose nothing; or nothing that a success here relies on.
+  /// Whether closing the links now would lose nothing.
   bool drained() {
     return !would_lose([](int /*peer*/, std::size_t bytes) { return bytes > 0; });
   }
+  /// Whether closing them would lose nothing that a success here relies on.
   bool has_delivered_data() {
     return !would_lose(
         [this](int peer, std::size_t bytes) { return protocol_.relies_on_last(peer, bytes); });

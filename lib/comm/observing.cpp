@@ -7,7 +7,7 @@
 namespace convene::comm {
 namespace {
 
-// For a variable that is only switched on.
+// The values for a variable that is only switched on.
 constexpr std::size_t usual_flight_recorder = 1000;
 constexpr const char* usual_trace_path = "convene-trace.json";
 
@@ -32,7 +32,7 @@ void read_observing(config& settings) {
 
 std::shared_ptr<observe::trace> open_trace(const config& settings) {
   if (settings.trace_path.empty()) return nullptr;
-  // The attempt that failed is the one to look at.
+  // A restart keeps the file, since the attempt that failed is the one to look at.
   observe::trace_file file(settings.trace_path, settings.attempt > 0);
   return core::make_fork_safe<observe::trace>(std::move(file), logger_of(settings));
 }

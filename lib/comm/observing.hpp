@@ -11,7 +11,7 @@
 
 namespace convene::comm {
 
-/// From the environment. Throws `exception` for a bad value.
+/// Reads these settings from the environment. Throws `exception` for a bad value.
 void read_observing(config& settings);
 
 inline core::logger logger_of(const config& settings) {

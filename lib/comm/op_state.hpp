@@ -18,22 +18,22 @@ namespace convene::comm {
 struct in_engine;
 struct in_unscheduled;
 
-/// Lets a cancellation slot reach a job.
+/// Lets a cancellation slot reach its operation.
 struct cancel_state {
   op_state* target = nullptr;  ///< Guarded by the engine's lock.
 
-  /// Held while an errand calls a user's function, which a dropped `pending` may take with it.
+  /// Held during an upcall, since dropping the `pending` may destroy the user's function.
   std::recursive_mutex upcall_mutex;
   bool dropped = false;
 };
 
-/// What only the rarer kinds of job need.
+/// What only `split`, `shrink` and `close` need.
 struct op_extras {
   mesh::context* formed = nullptr;     ///< Of a split or a shrink.
   std::optional<split_table> table;    ///< Of a split.
   std::shared_ptr<comm_state> closed;  ///< A close may outlast everything else that refers to it.
   mesh::control_mark last_frames;      ///< What a close waits for, once it has left.
-  core::time_point linger_until;       ///< When it stops waiting for mere notices.
+  core::time_point linger_until;       ///< When a close stops waiting for control frames.
 };
 
 /// An operation in progress.
@@ -58,23 +58,23 @@ struct op_state : mesh::operation,
   detail::operation& user;
   std::shared_ptr<cancel_state> cancellation;
   std::unique_ptr<op_extras> extras;
-  composed_op* composed = nullptr;  ///< If it is one.
-  sub_op* as_sub_op = nullptr;      ///< If an errand has started it.
+  composed_op* composed = nullptr;  ///< Null for a plain operation.
+  sub_op* as_sub_op = nullptr;      ///< Null unless a composed operation has started it.
 
   bool needs_backend = false;  ///< A backend is to carry it out.
   std::unique_ptr<backends::offloaded_op> offloaded;
-  std::shared_ptr<const backends::preparation> prepared;  ///< For a GPU, until it is assigned.
+  std::shared_ptr<const backends::preparation> prepared;  ///< For a GPU, until it is offloaded.
   int setup_needed = 0;   ///< How many steps of its group's `gpu_setup` it waits for.
-  bool is_setup = false;  ///< It is the step after those.
+  bool is_setup = false;  ///< It is itself a step of `gpu_setup`, the next after those.
 
-  std::optional<std::uint64_t>
-      collective_number;   ///< Among its communicator's collectives, for its record.
+  /// Its sequence number among its communicator's collectives, for its `operation_record`.
+  std::optional<std::uint64_t> collective_number;
   core::time_point began;  ///< When it got its deadline.
   std::chrono::nanoseconds timeout{};
   core::time_point deadline;
-  core::time_point due;  ///< When to probe, and after that the deadline.
+  core::time_point due;  ///< When to send status queries, and after that the deadline.
 
-  // A collective's.
+  // Only for a collective.
   bool admitted = false;
   std::optional<cpu::call> call;
   cpu::task algorithm;

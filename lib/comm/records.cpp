@@ -12,20 +12,20 @@ constexpr bool names_a_peer(detail::op_kind kind) noexcept {
 
 }  // namespace
 
-void source_list::add(std::weak_ptr<operation_source> newcomer) {
+void source_list::add(std::weak_ptr<operation_source> source) {
   const std::lock_guard lock(mutex_);
   if (sources_.size() == sources_.capacity()) {
-    std::erase_if(sources_, [](const std::weak_ptr<operation_source>& g) { return g.expired(); });
+    std::erase_if(sources_, [](const std::weak_ptr<operation_source>& s) { return s.expired(); });
     sources_.reserve(2 * sources_.size());
   }
-  sources_.push_back(std::move(newcomer));
+  sources_.push_back(std::move(source));
 }
 
 std::vector<std::shared_ptr<operation_source>> source_list::present() const {
   std::vector<std::shared_ptr<operation_source>> found;
   const std::lock_guard lock(mutex_);
-  for (const std::weak_ptr<operation_source>& g : sources_) {
-    if (auto alive = g.lock()) found.push_back(std::move(alive));
+  for (const std::weak_ptr<operation_source>& source : sources_) {
+    if (auto alive = source.lock()) found.push_back(std::move(alive));
   }
   return found;
 }

@@ -31,7 +31,7 @@ struct outcome_counts {
   core::counter timed_out;
 };
 
-/// Runs users' operations on an engine without making jobs of them, as a plan does.
+/// Runs users' operations on an engine without giving each an `op_state`, as a plan does.
 class operation_source {
  public:
   /// From any thread, outside the engine's lock. It leaves `elapsed` to the caller.
@@ -41,10 +41,10 @@ class operation_source {
   ~operation_source() = default;
 };
 
-/// Any thread may use it.
+/// An engine's operation sources. Any thread may use it.
 class source_list {
  public:
-  void add(std::weak_ptr<operation_source> newcomer);
+  void add(std::weak_ptr<operation_source> source);
   std::vector<std::shared_ptr<operation_source>> present() const;
 
  private:
@@ -52,7 +52,7 @@ class source_list {
   std::vector<std::weak_ptr<operation_source>> sources_;
 };
 
-/// Under the engine's lock: the place that an operation would take among the collectives of `s`.
+/// Under the engine's lock: the sequence number that an operation of `kind` would take on `comm`.
 inline std::optional<std::uint64_t> sequence_of(const comm_state& comm,
                                                 detail::op_kind kind) noexcept {
   const bool takes_one = is_collective(kind) || kind >= detail::op_kind::broadcast_bundle;
@@ -63,7 +63,7 @@ inline std::optional<std::uint64_t> sequence_of(const comm_state& comm,
 operation_record describe(const comm_state& comm, std::string_view name);
 operation_record describe(const comm_state& comm, const detail::operation& op);
 
-/// Keeps the `most` that are least, in order.
+/// Keeps the `most` items with the smallest keys, in order.
 template <class T, class Key>
 void keep_least(std::vector<T>& items, std::size_t most, Key key) {
   const auto kept = items.begin() + static_cast<std::ptrdiff_t>(std::min(most, items.size()));

@@ -39,7 +39,7 @@ bool suits_doubling(const group_facts& group, op_kind kind, std::size_t bytes) n
   }
 }
 
-/// Hosts with one rank gain nothing from it, and would be better off with Gloo's larger chunks.
+/// Hosts with one rank gain nothing from `reduce_by_hosts`; Gloo's larger chunks suit them better.
 bool suits_hosts(const group_facts& group, op_kind kind) noexcept {
   return kind == op_kind::all_reduce && !group.one_host() &&
          2 * group.size >= 3 * group.spread->hosts;
@@ -59,7 +59,7 @@ algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t byte
 
 bool gloo_can(const group_facts& group, const mesh::signature& sig) noexcept {
   const bool has_count = sig.kind != op_kind::barrier && sig.kind != op_kind::all_to_all_v;
-  // A split must hear from every rank directly, so that it has seen each open the new lane.
+  // A split must receive from every rank directly, so that it has seen each open the new context.
   return group.size > 1 && sig.kind != op_kind::reduce_scatter && sig.kind != op_kind::split &&
          (sig.flags & mesh::signature::reproducible) == 0 && (sig.count > 0 || !has_count);
 }
@@ -91,7 +91,7 @@ algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept 
 
 mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept {
   using enum mesh::operation::exposure;
-  // Lent input could be overwritten only after a peer had read it, and taken from that one's cache.
+  // An exposed input could be overwritten only once a peer had read it into its own cache.
   const auto offset = reinterpret_cast<std::uintptr_t>(args.out.data) -
                       reinterpret_cast<std::uintptr_t>(args.in.data);
   if (is_reduction(args.kind) && args.uses_output(rank) && offset < args.in.bytes()) return none;

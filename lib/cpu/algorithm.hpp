@@ -19,10 +19,10 @@ enum class algorithm {
   reduce_by_hosts,
 };
 
-/// The table. Ranks whose signatures agree choose alike.
+/// Picks the algorithm for a collective. Ranks whose signatures agree choose alike.
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept;
 
-/// What this rank had best lend. The others need not know.
+/// Which buffers this rank had best expose for single-copy reads. The other ranks need not know.
 mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept;
 
 /// Starts one rank's collectives.

@@ -33,7 +33,7 @@ task reduce_by_hosts(call& c, const host_map& map, gloo_runtime& gloo) {
   const direct::sharing terms{
       .owners = map.fewest,
       .largest = direct::segment_bytes(map.most),
-      .meanwhile = [&](std::span<std::byte> share) { return reduce_across(c, map, gloo, share); }};
+      .after_fold = [&](std::span<std::byte> share) { return reduce_across(c, map, gloo, share); }};
   const task rounds = direct::reduce_in_shares(within, terms);
   co_await rounds;
 }

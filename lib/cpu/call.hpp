@@ -65,8 +65,8 @@ class call {
     return members_.empty() ? req.rank : place_among(members_, req.rank);
   }
 
-  /// Call before `t` goes away. It is still in use only if an exception is passing, or the rank has
-  /// failed. The node then refers to a transfer that has gone, and the call is `torn`.
+  /// Call before `req` is destroyed. It is still in use only during unwinding, or if the engine has
+  /// failed. The protocol is then left with a dangling request, and the call is `torn`.
   void retire(mesh::request& req) noexcept {
     if (req.done()) return;
     protocol_.cancel_exposure(req);  // Its memory is about to be freed.
@@ -91,13 +91,13 @@ class call {
     bool yield_;
   };
 
-  /// Waits until `transfers` are done.
+  /// Waits until `requests` are done.
   awaiter wait(std::span<const mesh::request> requests) noexcept {
     whole_.awaited_ = requests;
     return {whole_, false};
   }
 
-  /// Gives the loop back for a moment.
+  /// Yields to the event loop.
   awaiter yield() noexcept { return {whole_, true}; }
 
   bool bypass_cache() const noexcept { return op_.bypass_cache; }
@@ -134,7 +134,7 @@ class call {
 /// An algorithm, or a part of one.
 using task = core::basic_task<call>;
 
-/// The transfers of an algorithm.
+/// An algorithm's send and receive requests.
 class request_array : public core::pooled_array<mesh::request> {
  public:
   request_array(call& c, int count)

@@ -39,8 +39,8 @@ struct sharing {
   int owners = 0;           ///< Only the first so many ranks have a share.
   std::size_t largest = 0;  ///< Of a share in one round; at most `segment_bytes`.
 
-  /// If set, it has each share between its folding and its gathering.
-  std::function<task(std::span<std::byte>)> meanwhile = nullptr;
+  /// If set, it is run on each share after the folding and before the gathering.
+  std::function<task(std::span<std::byte>)> after_fold = nullptr;
 };
 
 task reduce_in_shares(call& c, sharing terms);

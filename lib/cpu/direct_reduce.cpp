@@ -153,7 +153,8 @@ task reduce_in_shares(call& c, sharing terms) {
     if (chunk + 1 < chunks) other->scatter(chunk + 1);
     co_await c.wait(current->fold.requests());
     current->fold.finish();
-    if (terms.meanwhile && !current->folded().empty()) co_await terms.meanwhile(current->folded());
+    if (terms.after_fold && !current->folded().empty())
+      co_await terms.after_fold(current->folded());
     current->gather();
     std::swap(current, other);
   }

@@ -9,8 +9,8 @@
 
 namespace convene::cpu {
 
-/// A small operation on one host, done without a coroutine, a transfer or any matching. It serves
-/// a receive, and the collectives whose messages have one size and go in one step.
+/// A small operation on one host, done without a coroutine, a request or any matching. It serves a
+/// receive, and the collectives whose messages have one size and go in one step.
 ///
 /// It is a bet that nothing else happens before the peers' frames are in. If anything does, the
 /// caller begins the operation in the usual way, as one that was `sent_ahead`.
@@ -28,7 +28,7 @@ class fast_path {
   bool start(mesh::context& ctx, const group_facts& group, const detail::op_args& args,
              const mesh::signature& sig);
 
-  /// Completes the call if the outlook is `all_here`.
+  /// Completes the call if the status that it returns is `all_here`.
   mesh::ring_status try_finish(mesh::context& ctx, const detail::op_args& args);
 
  private:

@@ -110,7 +110,7 @@ std::unique_ptr<fiber> fiber_pool::take() {
   return taken;
 }
 
-void fiber_pool::give_back(std::unique_ptr<fiber> idle) noexcept {
+void fiber_pool::recycle(std::unique_ptr<fiber> idle) noexcept {
   --taken_;
   if (idle_.size() < max_idle) idle_.push_back(std::move(idle));
 }

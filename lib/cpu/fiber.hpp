@@ -56,7 +56,7 @@ class fiber {
 class fiber_pool {
  public:
   std::unique_ptr<fiber> take();
-  void give_back(std::unique_ptr<fiber> idle) noexcept;
+  void recycle(std::unique_ptr<fiber> idle) noexcept;
 
  private:
   std::vector<std::unique_ptr<fiber>> idle_;

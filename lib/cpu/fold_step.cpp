@@ -29,7 +29,7 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
 
 bool fold_step::consume(const mesh::request& receive, std::span<const std::byte> bytes) {
   const std::size_t end = receive.moved + bytes.size();
-  if (end <= folded_) return true;  // It was in view when another's came.
+  if (end <= folded_) return true;  // It was read in place when another peer's bytes arrived.
   for (const mesh::request& other : receives()) {
     if (&other != &receive && other.moved < end && other.in_view() == nullptr) return false;
   }

@@ -7,7 +7,7 @@ namespace convene::cpu {
 
 /// Receives one segment from every other rank and folds them, with this rank's own, in rank order.
 /// Whichever arrives last is folded straight from the link; the others wait in scratch memory,
-/// unless they can be read in their senders'.
+/// unless they can be read in place in their senders' memory.
 class fold_step final : private mesh::consumer {
  public:
   /// For segments of up to `capacity` bytes.

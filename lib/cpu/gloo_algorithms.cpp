@@ -109,7 +109,7 @@ void broadcast(gloo_session& session) {
   gloo::broadcast(opts);
 }
 
-/// In place, as is the next: this rank's piece is there already.
+/// In place, as `all_gather_v` is: this rank's piece is there already.
 void all_gather(gloo_session& session) {
   const detail::op_args& args = session.operation().args;
   gloo::AllgatherOptions opts(session.context());
@@ -166,16 +166,16 @@ void scatter(gloo_session& session) {
   }
 }
 
-/// Either kind, with this rank's own piece left out.
+/// `all_to_all` or `all_to_all_v`, with this rank's own piece left out.
 void all_to_all(gloo_session& session) {
   call& c = session.operation();
   const routes all(c);
-  std::vector<std::int64_t> given(all.size());
-  std::vector<std::int64_t> taken(all.size());
+  std::vector<std::int64_t> send_sizes(all.size());
+  std::vector<std::int64_t> receive_sizes(all.size());
   for (std::size_t peer = 0; peer < all.size(); ++peer) {
     if (std::cmp_equal(peer, c.rank)) continue;
-    given[peer] = std::ssize(all[peer].send.value());
-    taken[peer] = std::ssize(all[peer].receive.value());
+    send_sizes[peer] = std::ssize(all[peer].send.value());
+    receive_sizes[peer] = std::ssize(all[peer].receive.value());
   }
   const route& own = all.of(c.rank);
   const std::size_t own_bytes = own.send.value().size();
@@ -183,11 +183,11 @@ void all_to_all(gloo_session& session) {
   opts.setInput<std::byte>(
       session.buffer(c.args.in.data, c.args.in.bytes() - own_bytes,
                      [&](int peer) { return all.of(peer).send.value().data(); }),
-      std::move(given));
+      std::move(send_sizes));
   opts.setOutput<std::byte>(
       session.buffer(c.args.out.data, c.args.out.bytes() - own_bytes,
                      [&](int peer) { return all.of(peer).receive.value().data(); }),
-      std::move(taken));
+      std::move(receive_sizes));
   gloo::alltoallv(opts);
 }
 

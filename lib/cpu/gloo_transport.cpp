@@ -16,7 +16,7 @@ struct stopped : std::exception {};
   core::raise(errc::backend_failure, "Gloo used {}, which the mesh does not provide", feature);
 }
 
-/// Slots are ignored: a call's messages match in order, and calls have the mesh's numbers.
+/// Slots are ignored: a call's messages match in order, and sequence numbers keep calls apart.
 class mesh_buffer final : public transport::UnboundBuffer {
  public:
   mesh_buffer(gloo_session& session, void* data, std::size_t bytes, gloo_session::locator locate)
@@ -149,7 +149,7 @@ gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(glo
 gloo_session::~gloo_session() {
   stopping_ = true;
   if (fiber_->active()) fiber_->resume();
-  runtime_.fibers_.give_back(std::move(fiber_));
+  runtime_.fibers_.recycle(std::move(fiber_));
 }
 
 std::unique_ptr<transport::UnboundBuffer> gloo_session::buffer(const void* data, std::size_t size,

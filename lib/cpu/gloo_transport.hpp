@@ -23,7 +23,7 @@ class gloo_runtime {
  private:
   friend class gloo_session;
 
-  /// A context knows only a rank and a size, so the groups that have those in common share one.
+  /// A Gloo context knows only a rank and a size, so groups that have those in common share one.
   const std::shared_ptr<gloo::Context>& context_for(int rank, int size);
 
   std::map<std::pair<int, int>, std::shared_ptr<gloo::Context>> contexts_;
@@ -49,16 +49,16 @@ class gloo_session {
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer(const void* data, std::size_t size,
                                                          locator locate = {});
 
-  /// On the fiber: parks it until `t` is done.
+  /// On the fiber: parks it until `req` is done.
   void wait(const mesh::request& req);
 
-  /// On the fiber: gives the loop back for a moment.
+  /// On the fiber: yields to the event loop.
   void yield() { park(nullptr); }
 
   /// From the coroutine: runs the fiber, and returns whether it has parked rather than ended.
   bool resume();
 
-  /// What it has parked for.
+  /// What the fiber has parked for.
   call::awaiter awaited() const noexcept {
     return awaited_ != nullptr ? call_.wait({awaited_, 1}) : call_.yield();
   }

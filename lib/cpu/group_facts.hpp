@@ -13,8 +13,8 @@ namespace convene::cpu {
 /// How a group is spread over several hosts, as one rank sees it.
 struct host_map {
   int hosts = 0;
-  int fewest = 0;                 ///< The ranks on the host that has fewest,
-  int most = 0;                   ///< and on the one that has most.
+  int fewest = 0;                 ///< The least number of ranks on any host.
+  int most = 0;                   ///< The greatest number of ranks on any host.
   std::vector<int> neighbours;    ///< The ranks on this host, this one included, in order.
   std::vector<int> counterparts;  ///< On each host, the one in this rank's place; if all have one.
 };

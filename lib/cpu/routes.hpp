@@ -16,7 +16,7 @@ constexpr bool splits_input(detail::op_kind kind) noexcept {
          kind == detail::op_kind::all_to_all;
 }
 
-/// What one rank gives to a peer, and takes from it, in an operation that only moves data.
+/// What one rank sends to a peer, and receives from it, in an operation that only moves data.
 struct route {
   std::optional<std::span<const std::byte>> send;
   std::optional<std::span<std::byte>> receive;

@@ -14,7 +14,7 @@
 
 namespace convene::observe {
 
-/// Who wants to know of a rank's operations.
+/// Where a rank's operations are reported.
 struct sinks {
   bool empty() const noexcept {
     return !hook && !tracing && recent == 0 && !log.writes(log_level::info);
@@ -22,22 +22,22 @@ struct sinks {
 
   std::shared_ptr<observer> hook;
   std::shared_ptr<trace> tracing;
-  int row = 0;             ///< This rank's, in the trace.
-  std::size_t recent = 0;  ///< How many the flight recorder keeps.
+  int row = 0;             ///< This rank's row in the trace.
+  std::size_t recent = 0;  ///< How many operations the flight recorder keeps.
   core::logger log;
 };
 
-/// Tells an audience of each operation's start and end. Any thread may use it, outside the engine's
+/// Reports each operation's start and end to the sinks. Any thread may use it, outside the engine's
 /// lock.
 class reporter : public std::enable_shared_from_this<reporter> {
  public:
   explicit reporter(sinks targets) : sinks_(std::move(targets)) {}
 
-  /// Gives `call` a witness, which reports its end.
+  /// Reports the start, and gives `call` a `trace_span`, through which its end is reported.
   void start(detail::completion& call, operation_record operation);
   void end(detail::trace_span& span);
 
-  /// Oldest first.
+  /// The flight recorder's contents, oldest first.
   std::vector<operation_record> recent() const;
 
  private:

@@ -109,7 +109,7 @@ void trace::write_until_closed() try {
     const bool is_awaited = last || flushes_done_ < flushes_asked_;
     lock.unlock();
 
-    // The first gap is told at once, since a process that is killed gives no total.
+    // The first gap is logged at once, since a process that is killed gives no total.
     if (left_out > reported && (reported == 0 || is_awaited)) {
       log_(log_level::warning,
            "the trace \"{}\" lacks {} operations so far, which came too fast to write",

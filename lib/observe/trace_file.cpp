@@ -19,7 +19,7 @@ constexpr std::string_view closing = "]\n";
 constexpr off_t presence_byte = 0;
 constexpr off_t write_lock_byte = 1;
 
-enum class lock_result { granted, taken, unsupported };
+enum class lock_result { acquired, taken, unsupported };
 
 timespec wall_time() noexcept {
   timespec now{};
@@ -36,7 +36,7 @@ lock_result lock(int file, off_t byte, short type) noexcept {
   range.l_whence = SEEK_SET;
   range.l_start = byte;
   range.l_len = 1;
-  if (fcntl(file, F_OFD_SETLK, &range) == 0) return lock_result::granted;
+  if (fcntl(file, F_OFD_SETLK, &range) == 0) return lock_result::acquired;
   return errno == EAGAIN || errno == EACCES ? lock_result::taken : lock_result::unsupported;
 }
 
@@ -45,8 +45,8 @@ bool try_lock(int file, off_t byte, short type) noexcept {
   return lock(file, byte, type) != lock_result::taken;
 }
 
-/// It polls, since the holder may have been stopped. It opens the file afresh, or else a child that
-/// was forked earlier would keep the lock when this process dies.
+/// Holds the file's write lock. It polls, since the holder may have been stopped. It opens the file
+/// afresh, or else a child that was forked earlier would keep the lock when this process dies.
 class write_lock {
  public:
   write_lock(int file, std::chrono::nanoseconds timeout)
@@ -91,7 +91,7 @@ trace_file::trace_file(std::string path, bool continues)
     core::raise(errc::invalid_argument, "cannot write the trace (CONVENE_TRACE) to \"{}\": {}",
                 path_, reason);
   }
-  // Whoever holds the pen for long is present too, so the file is not stale.
+  // A process that holds the write lock for long has the file open, so the file is not stale.
   const write_lock held(file_.get(), std::chrono::milliseconds(20));
   if (held && !continues && try_lock(file_.get(), presence_byte, F_WRLCK) &&
       fstat(file_.get(), &status) == 0 && predates_process(status) &&
@@ -104,7 +104,7 @@ trace_file::trace_file(std::string path, bool continues)
 bool trace_file::append(std::string_view lines, std::chrono::nanoseconds timeout) {
   const write_lock held(file_.get(), timeout);
   if (!held) return false;
-  // It may have been refused at first, while another process was looking whether it was alone.
+  // The presence lock may have been unavailable at first, while another process tested for others.
   try_lock(file_.get(), presence_byte, F_RDLCK);
   const off_t end = end_of_elements();
   std::string text = fmt::format("{}{}", lines, closing);
@@ -119,7 +119,7 @@ bool trace_file::append(std::string_view lines, std::chrono::nanoseconds timeout
     end_with(end == 0 ? "" : closing);  // It needs no more room than there was.
     throw;
   }
-  // The kernel's own stamp is coarse enough to seem older than this process.
+  // The kernel's own modification time is coarse enough to seem older than this process.
   const std::array times{timespec{0, UTIME_OMIT}, wall_time()};
   futimens(file_.get(), times.data());
   return true;

@@ -19,12 +19,12 @@ class trace_file {
   trace_file(std::string path, bool continues);
 
   /// Each line is a comma, an element and a newline. Returns false, having written nothing, if
-  /// another process keeps the file locked for `patience`. Throws `exception` if writing fails.
+  /// another process keeps the file locked for `timeout`. Throws `exception` if writing fails.
   bool append(std::string_view lines, std::chrono::nanoseconds timeout);
 
   const std::string& path() const noexcept { return path_; }
 
-  /// Without them, appends from several processes or worlds may overwrite each other.
+  /// Without file locks, appends from several processes or worlds may overwrite each other.
   bool has_locks() const noexcept { return has_locks_; }
 
  private:

@@ -100,7 +100,7 @@ struct halves {
   }
 };
 
-/// The same for bfloat16, but each vector has every other element, which takes no shuffling.
+/// As `halves`, for bfloat16, but each vector has every other element, which takes no shuffling.
 struct alternating {
   template <bool Second, class D>
   static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {

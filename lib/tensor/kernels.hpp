@@ -14,7 +14,7 @@ inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
 inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
 
 /// Copies between buffers that another core may have used last, and which do not overlap.
-/// `past_cache`: it writes straight to memory.
+/// With `bypass_cache` it writes straight to memory.
 void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept;
 
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
@@ -22,7 +22,7 @@ void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noe
 ///
 /// 16-bit floats are folded in float32 and rounded once, to nearest even. Every NaN that comes out
 /// is the same NaN, so the bits do not depend on the processor, on the thread's floating-point
-/// mode, or on how a buffer is cut up.
+/// mode, or on how a buffer is divided.
 using fold_function = void (*)(std::byte* out, std::span<const std::byte* const> sources,
                                std::size_t count, int divisor);
 

@@ -12,8 +12,8 @@ tensor recycler::take(dtype type, const shape& extents) {
   tensor block = find_spare(bytes);
   if (block.size_bytes() < bytes) block = uninitialised(dtype::uint8, shape(bytes));
   void* const data = block.data();
-  auto on_release = [lent = std::move(block), weak = weak_from_this()](void* /*data*/) mutable {
-    if (const std::shared_ptr<recycler> self = weak.lock()) self->give_back(lent);
+  auto on_release = [owned = std::move(block), weak = weak_from_this()](void* /*data*/) mutable {
+    if (const std::shared_ptr<recycler> self = weak.lock()) self->recycle(owned);
   };
   return {tensor_view(data, type, extents), std::shared_ptr<void>(data, std::move(on_release))};
 }
@@ -34,7 +34,7 @@ tensor recycler::find_spare(std::size_t bytes) {
   return found;
 }
 
-void recycler::give_back(tensor& block) noexcept {
+void recycler::recycle(tensor& block) noexcept {
   const std::lock_guard lock(mutex_);
   if (spares_.size() < max_spares) spares_.push_back(std::move(block));
 }

@@ -14,7 +14,7 @@ namespace convene::kernels {
 /// Any thread may use it, and its tensors may outlive it.
 class recycler : public std::enable_shared_from_this<recycler> {
  public:
-  /// For less, the C library does as well.
+  /// For smaller blocks, the C library does as well.
   static constexpr std::size_t worthwhile_bytes = std::size_t{64} << 10;
   static constexpr std::size_t max_spares = 32;
 
@@ -25,7 +25,7 @@ class recycler : public std::enable_shared_from_this<recycler> {
 
  private:
   tensor find_spare(std::size_t bytes);
-  void give_back(tensor& block) noexcept;
+  void recycle(tensor& block) noexcept;
 
   std::mutex mutex_;
   std::vector<tensor> spares_;  // The newest is last, and likeliest to be in the cache.
