@@ -18,7 +18,7 @@ namespace {
 
 /// After `successes` more allocations on this thread, the next `failures` fail.
 struct shortage {
-  bool refuses() noexcept {
+  bool should_fail() noexcept {
     if (failures == 0 || successes-- > 0) return false;
     --failures;
     return has_struck = true;
@@ -39,7 +39,7 @@ extern "C" void* __real_aligned_alloc(std::size_t alignment, std::size_t size);
 
 // Asio allocates its handlers with this.
 extern "C" void* __wrap_aligned_alloc(std::size_t alignment, std::size_t size) {
-  return convene::test::memory.refuses() ? nullptr : __real_aligned_alloc(alignment, size);
+  return convene::test::memory.should_fail() ? nullptr : __real_aligned_alloc(alignment, size);
 }
 
 void* operator new(std::size_t size, std::align_val_t alignment) {
@@ -202,8 +202,8 @@ bool survive_shortage(starter start, std::size_t count, linked how, const config
     // allocates.
     const bool may_lack_room =
         how == linked::in_process ? failures > 1 : how != linked::by_shm && count > 2;
-    const bool is_untold = p.outcome == errc::peer_lost && may_lack_room;
-    REQUIRE((!p.outcome || (struck && (p.outcome == errc::limit_exceeded || is_untold))));
+    const bool lacks_cause = p.outcome == errc::peer_lost && may_lack_room;
+    REQUIRE((!p.outcome || (struck && (p.outcome == errc::limit_exceeded || lacks_cause))));
     // A rank is blamed only if it has failed itself.
     const communicator& peer = parts[p.is_first ? 1 : 0].world;
     if (p.outcome.message().find("was lost") != std::string_view::npos)

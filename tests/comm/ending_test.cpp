@@ -13,7 +13,7 @@
 namespace convene::test {
 namespace {
 
-/// More than one slice of a sweep ends.
+/// More than one slice of a sweep can end.
 constexpr std::uint64_t many = 3000;
 
 std::vector<communicator> many_lanes_of(const communicator& parent) {
@@ -72,7 +72,7 @@ TEST_CASE("a reader that leaves ends every write that waits for its link") {
 }
 
 /// Rank 1 never runs its loop.
-struct deaf_peer {
+struct stalled_peer {
   static config settings() {
     config chosen = with_either_link();
     chosen.liveness = 30ms;
@@ -103,12 +103,12 @@ struct deaf_peer {
   std::vector<float> data = std::vector<float>(4000);
 };
 
-TEST_CASE_METHOD(deaf_peer, "a close gives up on mere notices after liveness") {
+TEST_CASE_METHOD(stalled_peer, "a close waits for control frames only for liveness") {
   for (int i = 0; i < 150; ++i) REQUIRE(await(own.all_reduce(data, data, {.timeout = 200us})));
   CHECK_FALSE(await(own.close({.timeout = 1h})));
 }
 
-TEST_CASE_METHOD(deaf_peer, "a close does not give up on what a send has succeeded with") {
+TEST_CASE_METHOD(stalled_peer, "a close delivers what a send has succeeded with") {
   int sent = 0;
   while (!await(own.send(data, 1, {.timeout = 20ms}))) ++sent;
   int received = 0;
@@ -119,7 +119,7 @@ TEST_CASE_METHOD(deaf_peer, "a close does not give up on what a send has succeed
   CHECK(received == sent);
 }
 
-TEST_CASE_METHOD(deaf_peer, "nor on a write that has timed out too late to be stopped") {
+TEST_CASE_METHOD(stalled_peer, "a close delivers a write that timed out too late to be cancelled") {
   const channel writer(own, 0, 0, {1}, {.capacity = 100});
   const channel reader(ranks.world[1], 0, 0, {1}, {.capacity = 100});
   const bundle value = bundle().add("x", tensor(dtype::uint8, shape(29000)));

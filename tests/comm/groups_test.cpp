@@ -31,7 +31,7 @@ TEST_CASE_METHOD(two_ranks, "an id cannot be opened while it is held") {
   CHECK(held.message().starts_with("lane: rank 0 still holds lane 7"));
   copy = {};
 
-  // The refused opening did not count.
+  // The rejected call did not count as an opening.
   std::optional<error> outcome;
   world[0].lane(7).barrier(store_in(outcome));
   static_cast<void>(world[1].lane(7));
@@ -147,7 +147,7 @@ TEST_CASE("work races failed") {
   CHECK(cause.get().message() == (breaks ? "aborted by rank 1" : ""));
 }
 
-TEST_CASE("failed is heard during an endless stream of another group's collectives") {
+TEST_CASE("failed completes during an endless run of another group's collectives") {
   asio::io_context io;
   const auto world = make_pair_of_ranks(io, every_link());
   auto part = world[0].split(0, 0, asio::use_future);
@@ -164,7 +164,7 @@ TEST_CASE("failed is heard during an endless stream of another group's collectiv
   CHECK_NOTHROW(done.get());
 }
 
-TEST_CASE("a cancellation needs no turn of the peer's, and no timer") {
+TEST_CASE("a cancellation needs nothing from the peer, and no timer") {
   asio::io_context io;
   const auto world = make_pair_of_ranks(io, every_link(), with_every_algorithm());
   std::vector<int> data(1 << 20);

@@ -23,7 +23,7 @@ TEST_CASE("waiting operations take no thread, and soon no turn of the loop") {
   const auto threads = entries_in("/proc/self/task");
   std::vector<pending<>> waiting;
   while (waiting.size() < 200) waiting.push_back(world[0].barrier(eager));
-  // The probes go out at 50 ms. Then nothing is due for minutes.
+  // The status queries go out at 50 ms. Then nothing is due for minutes.
   io.run_for(100ms);
   int busy_spells = 0;
   while (io.run_for(20ms) > 0) REQUIRE(++busy_spells < 100);
@@ -36,8 +36,8 @@ TEST_CASE("waiting operations take no thread, and soon no turn of the loop") {
   CHECK_NOTHROW(all.get());
 }
 
-/// No turn is long enough to write this much, however fast the machine.
-TEST_CASE("a large operation gives the loop back after every few megabytes") {
+/// No time slice is long enough to write this much, however fast the machine.
+TEST_CASE("a large operation yields to the loop after every few megabytes") {
   constexpr std::size_t piece = std::size_t{24} << 20;
   constexpr std::size_t stride = std::size_t{256} << 10;
   asio::io_context io;
@@ -179,7 +179,7 @@ TEST_CASE_METHOD(two_ranks, "a rank whose sends have completed can close while i
   CHECK(succeeded(outcome));
 }
 
-TEST_CASE("notices that a peer does not take keep the loop only for liveness") {
+TEST_CASE("control frames that a peer does not read keep the loop only for liveness") {
   config settings;
   settings.liveness = 30ms;
   asio::io_context io;
@@ -243,7 +243,7 @@ TEST_CASE("the io_context may be destroyed at any point of connecting") {
   CHECK(entries_in("/proc/self/fd") == descriptors);
 }
 
-TEST_CASE("a cancelled connect tells the ranks that it has met") {
+TEST_CASE("a cancelled connect notifies the ranks that it has reached") {
   asio::io_context io;
   const auto reservation = reserve_port(io);
   const int quitter = GENERATE(0, 1);
@@ -269,7 +269,7 @@ TEST_CASE("a cancelled connect tells the ranks that it has met") {
   CHECK(std::get<0>(second.get()).message() == message);
 }
 
-TEST_CASE("a process can be in many groups, which may even meet at one port at once") {
+TEST_CASE("a process can be in many groups, which may even connect at one port at once") {
   struct sigaction before{};
   sigaction(SIGPIPE, nullptr, &before);
   asio::io_context io;

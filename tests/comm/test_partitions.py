@@ -102,7 +102,7 @@ class PartitionTest(SwitchedHosts):
         self.until(sleeper, NO_QUORUM.format(0))
 
     def test_a_blip_of_any_length_costs_no_healthy_rank(self):
-        # With this liveness a link is given up after a blip of 2.7 to 3.7 s.
+        # With this liveness a link counts as lost after a blip of 2.7 to 3.7 s.
         blips = (1.5, 2.7, 2.9, 3.1, 3.3, 3.5, 3.7, 5)
         self.make_hosts(4 + len(blips))
         groups = []
@@ -128,7 +128,7 @@ class PartitionTest(SwitchedHosts):
             sizes.append(len(members))
         self.assertEqual(sizes[-1], 4)
 
-    def reset(self, host, other, lifeline_too):
+    def reset(self, host, other, keepalive_too):
         """As a firewall that has lost its state does."""
         peer = ["dst", self.address(other)]
         table = subprocess.check_output([*self.enter(host), "ss", "-Htnp", *peer], text=True)
@@ -138,16 +138,16 @@ class PartitionTest(SwitchedHosts):
             if row.startswith("ESTAB")
         )
         self.assertEqual(len(by_descriptor), 2, table)
-        for _, here, there in by_descriptor[: 1 + lifeline_too]:
+        for _, here, there in by_descriptor[: 1 + keepalive_too]:
             command = [*self.enter(host), "ss", "-Kt", "src", here, "dst", there]
             subprocess.run(command, capture_output=True, check=True)
 
-    def test_all_hear_of_a_reset_between_two_ranks_and_one_of_those_goes(self):
+    def test_all_learn_of_a_reset_between_two_ranks_and_one_of_those_goes(self):
         self.make_hosts(4)
-        for busy, lifeline_too in ((False, False), (True, False), (False, True)):
+        for busy, keepalive_too in ((False, False), (True, False), (False, True)):
             # No liveness could end these waits.
             ranks = self.group(range(4), "forever", busy, **DRIVERS[busy])
-            self.reset(1, 2, lifeline_too)
+            self.reset(1, 2, keepalive_too)
             for rank in ranks:
                 self.until(rank, "heard: .*rank [12] has lost contact with rank [12]")
             for r in (0, 1, 3):

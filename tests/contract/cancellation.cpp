@@ -9,7 +9,7 @@
 namespace convene::test {
 namespace {
 
-/// The last rank starts only after rank 0, and perhaps every other, has given up.
+/// The last rank starts only after rank 0, and perhaps every other, has cancelled.
 step cancel_before_the_last_starts(communicator world, trial_settings settings, bool several) {
   const int late = world.size() - 1;
   trial t(world, settings);

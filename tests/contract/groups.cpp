@@ -153,14 +153,14 @@ SCENARIO(a_shrink_that_timed_out_can_be_tried_again) {
   if (world.rank() == 0) co_await world.send({}, late);
   EXPECT_ERROR(e, errc::timed_out, "shrink: rank 0 timed out after 2 ms, waiting for rank");
   EXPECT(!none && e.ranks().back() == late);
-  // Otherwise a slow rank could hear of the retry's group first, and get that from its first call.
+  // Otherwise a slow rank could learn of the retry's group first, and get that from its first call.
   co_await report_to(world, 0);
   const communicator again = co_await world.shrink();
   EXPECT(again.size() == world.size());
   co_await expect_usable(again);
 }
 
-/// However far it had got, trying again ends with one group of all.
+/// However far the cancelled shrink had got, trying again ends with one group of all ranks.
 SCENARIO(a_cancelled_shrink_never_divides_the_living) {
   communicator group = world;
   for (std::uint64_t round = 0; round < 24; ++round) {
@@ -184,8 +184,8 @@ SCENARIO(failed_outlasts_errors_that_break_nothing) {
   const pending<error> watch = world.failed(eager);
   const error timeout = co_await outcome_of(world.recv({}, 0, {.timeout = 1ms}));
   EXPECT(timeout == errc::timed_out);
-  const error refusal = co_await outcome_of(world.broadcast({}, -1));
-  EXPECT(refusal == errc::invalid_argument);
+  const error rejection = co_await outcome_of(world.broadcast({}, -1));
+  EXPECT(rejection == errc::invalid_argument);
   world.lane(1).abort();
   co_await expect_usable(world);
   EXPECT(!watch.ready());

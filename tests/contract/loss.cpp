@@ -99,8 +99,8 @@ NAMED_SCENARIO(a_second_death_leaves_agreement) {
   co_await report_to(world, 1);
   if (world.rank() == 1) kill(getpid(), SIGKILL);
   const error cause = co_await world.failed();
-  expect_loss_of(world.rank() > 0 && names_only(cause, 0) ? 0 : 1,
-                 cause);  // Both may be dead by now.
+  // Both may be dead by now.
+  expect_loss_of(world.rank() > 0 && names_only(cause, 0) ? 0 : 1, cause);
   const pending<communicator> shrinking = world.shrink(eager);
   if (world.rank() == 0) {
     for (int turn = 0; turn < setting("CONTRACT_TURNS"); ++turn) co_await pause(100us);
@@ -239,7 +239,7 @@ NAMED_SCENARIO(transfers_outlive_a_rank) {
 }
 
 /// The last rank stops after `turns` turns of the collective, or before it if that is negative.
-step give_up_on_a_stopped_rank(communicator world, communicator others, int pid, int turns) {
+step cancel_while_a_rank_is_stopped(communicator world, communicator others, int pid, int turns) {
   trial t(world, {.kind = op_kind::all_reduce, .count = 1 << 19});
   co_await report_to(world, world.size() - 1);
   if (!others && turns < 0) kill(pid, SIGSTOP);
@@ -271,11 +271,11 @@ step give_up_on_a_stopped_rank(communicator world, communicator others, int pid,
   t.verify();
 }
 
-/// More than a link holds. Each arrives as it was when it was sent, or fails at both ends.
+/// Sends more than a link holds. Each message arrives as it was sent, or fails at both ends.
 step time_out_sends_to_a_stopped_rank(communicator world, int pid) {
   const int last = world.size() - 1;
   bytes data(30000);
-  // It goes by failures, since the stopped rank's kernel may take more again after a while.
+  // The loop counts failures, since the stopped rank's kernel may take more again after a while.
   constexpr int failures = 150;
   std::vector<int> sent(400, -1);
   co_await report_to(world, last);
@@ -301,7 +301,7 @@ NAMED_SCENARIO(a_stopped_rank_delays_no_cancellation) {
   const std::vector<int> pids = co_await collect(world, getpid());
   const communicator others = co_await world.split(world.rank() == world.size() - 1 ? -1 : 0, 0);
   for (const int turns : std::array{-1, 0, 1, 2, 5, 20})
-    co_await give_up_on_a_stopped_rank(world, others, pids.back(), turns);
+    co_await cancel_while_a_rank_is_stopped(world, others, pids.back(), turns);
   co_await time_out_sends_to_a_stopped_rank(world, pids.back());
 }
 

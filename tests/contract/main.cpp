@@ -129,7 +129,7 @@ int main(int argc, char** argv) try {
       say(name);
       continue;
     }
-    // The last one's NCCL communicators end by waiting for the GPU, which this one may stall.
+    // The last scenario's NCCL communicators end by waiting for the GPU, which this one may stall.
     convene::core::await_exit_delays(30s);
 
     const auto start = std::chrono::steady_clock::now();

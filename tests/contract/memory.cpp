@@ -21,7 +21,7 @@ void expect_growth_below(std::ptrdiff_t limit, std::ptrdiff_t before) {
   EXPECT_IN(fmt::format("after {} bytes more", growth), growth < limit);
 }
 
-/// Each has an id of its own. They end in every way: used, unused, aborted, and left by one rank.
+/// Each lane has its own id. They end in every way: used, unused, aborted, and left by one rank.
 step use_short_lanes(communicator world, std::uint64_t first, std::uint64_t end) {
   std::array<std::array<std::uint64_t, 1>, 50> values{};
   std::array<pending<>, values.size()> started;
@@ -106,15 +106,16 @@ step transfer_in_every_way(communicator world, object_store store, std::uint64_t
   for (std::uint64_t round = first; round < end; ++round) {
     const options opts{.tag = static_cast<std::uint32_t>(round)};
     const object_ref own = store.put(value);
-    const bundle note = bundle().set_metadata({reinterpret_cast<const char*>(&own), sizeof own});
+    const bundle own_message =
+        bundle().set_metadata({reinterpret_cast<const char*>(&own), sizeof own});
     static_cast<void>(recv_bundle(world, any_rank, {.tag = ~opts.tag}, eager));
     static_cast<void>(send_bundle(world, value, peer, opts, eager));
-    const pending<> sending = send_bundle(world, note, peer, opts, eager);
+    const pending<> sending = send_bundle(world, own_message, peer, opts, eager);
     const error cancelled = co_await error_of(recv_bundle(world, peer, opts));
     EXPECT_ERROR(cancelled, errc::cancelled, "recv_bundle");
-    const bundle told = co_await recv_bundle(world, peer, opts);
+    const bundle their_message = co_await recv_bundle(world, peer, opts);
     object_ref theirs;
-    std::memcpy(static_cast<void*>(&theirs), told.metadata().data(), sizeof theirs);
+    std::memcpy(static_cast<void*>(&theirs), their_message.metadata().data(), sizeof theirs);
     const bundle got = co_await store.get(theirs);
 
     // The reader of every other channel leaves a value behind.
@@ -183,7 +184,7 @@ NAMED_SCENARIO(a_fast_sender_does_not_grow_its_receiver) {
   for (int i = 0; i < messages && world.rank() == 1; ++i) {
     if (i % 500 == 0) {
       co_await pause(20ms);
-      // 125 MiB are sent. The budget is 4, and the pool rounds sizes up.
+      // 125 MiB are sent. The credit is 4 MiB, and the pool rounds sizes up.
       expect_growth_below(12 * mebibyte, before);
     }
     co_await world.recv(data, 0);

@@ -21,8 +21,8 @@ SCENARIO(one_ranks_bad_argument_fails_all) {
   }
 }
 
-/// Some rank reports it from the call itself, and then the lane is broken on all. Returns the
-/// cause.
+/// Expects that some rank's call reports the mismatch, and that the lane is then broken on all.
+/// Returns the cause.
 asio::awaitable<error> expect_mismatch(communicator world, communicator lane, error e) {
   const std::vector<int> reported = co_await collect(world, e ? 1 : 0);
   EXPECT(std::ranges::count(reported, 1) > 0);

@@ -123,7 +123,7 @@ SCENARIO(more_is_sent_than_the_receiver_will_hold) {
   for (std::size_t i = 0; i < 2 * messages; ++i)
     sends.push_back(world.send(sent, next_rank(world), eager));
   co_await world.barrier();
-  EXPECT(!sends.back().ready());  // 12 MB is past the budget, so the last is still the sender's.
+  EXPECT(!sends.back().ready());  // 12 MB exceeds the credit, so the last send is still waiting.
   co_await world.barrier();
   const bytes expected =
       random_bytes(sent.size(), static_cast<std::uint64_t>(previous_rank(world)));

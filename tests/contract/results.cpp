@@ -54,7 +54,7 @@ SCENARIO(large_counts) {
   }
 }
 
-/// It scales each input of an average, and rounds each step, where 3^6 has too many bits.
+/// NCCL scales each input of an average, and rounds each step, where 3^6 has too many bits.
 bool nccl_rounds(dtype type, reduce_op op, int ranks) {
   if (op == reduce_op::product) return ranks > 5 && size_of(type) == 2;
   return op == reduce_op::average && is_float(type) &&

@@ -29,9 +29,9 @@ using step = asio::awaitable<void>;
 /// Where a scenario's tensors are.
 enum class placement {
   either,    ///< On the host; with a GPU, `nccl/staging.cpp` moves them there.
-  host,      ///< There, even with a GPU: NCCL has other rules.
-  gpu,       ///< It places them itself, and needs a GPU,
-  stand_in,  ///< or even the stand-in for one, and one rank.
+  host,      ///< On the host, even with a GPU: NCCL has other rules.
+  gpu,       ///< The scenario places them itself, and needs a GPU.
+  stand_in,  ///< As `gpu`, but it needs the stand-in for CUDA, and one rank.
 };
 
 struct scenario {

@@ -53,8 +53,8 @@ HOST_SCENARIO(a_send_and_its_receive_end_alike_whenever_it_is_cancelled) {
   }
 }
 
-/// There are more of them than a link has room to lend at once.
-HOST_SCENARIO(many_loans_are_taken_in_any_order) {
+/// There are more messages than a link's region table can expose at once.
+HOST_SCENARIO(many_single_copy_messages_are_received_in_any_order) {
   constexpr std::uint32_t count = 80;
   std::vector<tensor> buffers;
   std::vector<pending<>> sends;

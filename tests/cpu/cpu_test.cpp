@@ -68,18 +68,18 @@ TEST_CASE("a rank has a counterpart on every host, or on none") {
   CHECK(cpu::facts_of(mesh::group({3, 1}, 1, 5), hosts, {}).one_host());
 }
 
-TEST_CASE("a reduction does not lend what it is about to overwrite") {
+TEST_CASE("a reduction does not expose what it is about to overwrite") {
   using enum mesh::operation::exposure;
   std::array<float, 8> memory{};
-  const auto lending = [&](op_kind kind, std::size_t out, int rank) {
+  const auto exposed = [&](op_kind kind, std::size_t out, int rank) {
     const std::span all(memory);
     return cpu::exposure_for({kind, all.first(4), all.subspan(out, 2), 0, {}}, rank);
   };
-  CHECK(lending(op_kind::reduce_scatter, 2, 1) == none);
-  CHECK(lending(op_kind::reduce_scatter, 4, 1) == arena_only);
-  CHECK(lending(op_kind::all_gather, 0, 0) == any);
-  CHECK(lending(op_kind::reduce, 0, 0) == none);
-  CHECK(lending(op_kind::reduce, 0, 1) == arena_only);
+  CHECK(exposed(op_kind::reduce_scatter, 2, 1) == none);
+  CHECK(exposed(op_kind::reduce_scatter, 4, 1) == arena_only);
+  CHECK(exposed(op_kind::all_gather, 0, 0) == any);
+  CHECK(exposed(op_kind::reduce, 0, 0) == none);
+  CHECK(exposed(op_kind::reduce, 0, 1) == arena_only);
 }
 
 TEST_CASE("a fiber parks, moves between threads, throws and is reused") {

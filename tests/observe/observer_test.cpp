@@ -16,7 +16,7 @@ namespace {
 
 using nlohmann::json;
 
-class diary final : public observer {
+class recording_observer final : public observer {
  public:
   void on_start(const operation_record& op) override {
     const std::lock_guard lock(mutex_);
@@ -75,7 +75,7 @@ struct watched_ranks {
     return plans;
   }
 
-  std::shared_ptr<diary> seen = std::make_shared<diary>();
+  std::shared_ptr<recording_observer> seen = std::make_shared<recording_observer>();
   asio::io_context io;
   std::vector<communicator> world = local_world(io.get_executor(), 3, settings());
   std::array<std::array<float, 6>, 3> data{};
@@ -136,7 +136,7 @@ TEST_CASE_METHOD(watched_ranks, "failures are seen and counted") {
   CHECK(world[1].lane(1).counters().bytes_received == 24);
 }
 
-TEST_CASE_METHOD(watched_ranks, "transfers are seen whole, and not as their steps") {
+TEST_CASE_METHOD(watched_ranks, "transfers are seen whole, and not as their sub-operations") {
   bundle b;
   b.add("weights", tensor(dtype::float32, shape(100'000)));
   const object_store owner(world[0]);
@@ -185,9 +185,9 @@ TEST_CASE_METHOD(watched_ranks, "a plan's calls are seen, counted and listed") {
   for (const communicator& rank : world) CHECK(rank.counters().pending() == 0);
 }
 
-TEST_CASE("an operation that goes with its context still ends") {
+TEST_CASE("an operation that is destroyed with its io_context still ends") {
   auto ranks = std::make_unique<watched_ranks>();
-  const std::shared_ptr<diary> seen = ranks->seen;
+  const std::shared_ptr<recording_observer> seen = ranks->seen;
   const communicator survivor = ranks->world[0];
   SECTION("a communicator's") {
     survivor.barrier(asio::detached);

@@ -29,7 +29,7 @@ TEST_CASE_METHOD(scratch_file, "the child of a rank that dies while writing keep
   const core::descriptor writer(ends[1]);  // The child lives until this is closed.
   const pid_t rank = fork();
   if (rank == 0) {
-    observe::trace_file doomed(path, false);
+    observe::trace_file victim(path, false);
     if (fork() == 0) {
       close(writer.get());
       char byte = 0;
@@ -39,7 +39,7 @@ TEST_CASE_METHOD(scratch_file, "the child of a rank that dies while writing keep
     const rlimit no_room{};
     setrlimit(RLIMIT_FSIZE, &no_room);
     static_cast<void>(std::signal(SIGXFSZ, SIG_DFL));
-    doomed.append(",1\n", 1s);
+    victim.append(",1\n", 1s);
     _exit(0);
   }
   int status = 0;

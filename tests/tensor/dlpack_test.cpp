@@ -33,17 +33,17 @@ struct foreign_tensor {
 
   tensor take() { return from_dlpack(&managed); }
 
-  void check_refused(errc code, const char* words) {
+  void check_rejected(errc code, const char* words) {
     INFO(words);
-    error refusal;
+    error rejection;
     try {
       take();
     } catch (const exception& e) {
-      refusal = e.error();
+      rejection = e.error();
     }
-    CHECK(refusal == code);
-    CHECK_THAT(std::string(refusal.message()), Catch::Matchers::StartsWith("from_dlpack: ") &&
-                                                   Catch::Matchers::ContainsSubstring(words));
+    CHECK(rejection == code);
+    CHECK_THAT(std::string(rejection.message()), Catch::Matchers::StartsWith("from_dlpack: ") &&
+                                                     Catch::Matchers::ContainsSubstring(words));
     CHECK(std::exchange(deletions, 0) == 1);
   }
 
@@ -73,7 +73,7 @@ TEST_CASE_METHOD(foreign_tensor, "an import shares the memory until its last cop
   CHECK(deletions == 1);
 }
 
-TEST_CASE_METHOD(foreign_tensor, "an unversioned import is deleted once, taken or refused") {
+TEST_CASE_METHOD(foreign_tensor, "an unversioned import is deleted once, taken or rejected") {
   DLManagedTensor old{described, &deletions,
                       [](auto* self) { ++*static_cast<int*>(self->manager_ctx); }};
   tensor taken = from_dlpack(&old);
@@ -89,21 +89,21 @@ TEST_CASE_METHOD(foreign_tensor, "an unversioned import is deleted once, taken o
 
 TEST_CASE_METHOD(foreign_tensor, "an import heeds the major version and the read-only flag") {
   managed.version = {2, 0};
-  check_refused(errc::unsupported, "DLPack 2.0, not 1.x");
+  check_rejected(errc::unsupported, "DLPack 2.0, not 1.x");
   managed.version = {1, 99};
   managed.flags = DLPACK_FLAG_BITMASK_READ_ONLY;
-  check_refused(errc::invalid_argument, "read-only");
+  check_rejected(errc::invalid_argument, "read-only");
   CHECK(from_dlpack(&managed, dlpack_access::read_only).data() == memory.data());
   managed.flags = DLPACK_FLAG_BITMASK_IS_COPIED;
   CHECK(take().data() == memory.data());
 }
 
-TEST_CASE("only strides that move an element are refused") {
+TEST_CASE("only strides that move an element are rejected") {
   foreign_tensor({2, 3}, {1, 2})
-      .check_refused(errc::unsupported, "strided, with shape [2, 3] and strides [1, 2]");
-  foreign_tensor({2, 3}, {4, 1}).check_refused(errc::unsupported, "strided");
-  foreign_tensor({2, 3}, {0, 1}).check_refused(errc::unsupported, "strided");
-  foreign_tensor({3}, {-1}).check_refused(errc::unsupported, "strided");
+      .check_rejected(errc::unsupported, "strided, with shape [2, 3] and strides [1, 2]");
+  foreign_tensor({2, 3}, {4, 1}).check_rejected(errc::unsupported, "strided");
+  foreign_tensor({2, 3}, {0, 1}).check_rejected(errc::unsupported, "strided");
+  foreign_tensor({3}, {-1}).check_rejected(errc::unsupported, "strided");
   CHECK(foreign_tensor({2, 3}, {3, 1}).take().size() == 6);
   CHECK(foreign_tensor({1, 2, 1, 3, 1}, {0, 3, -7, 1, 99}).take().size() == 6);
   CHECK(foreign_tensor({2, 0, 3}, {5, 5, 5}).take().shape() == shape(2, 0, 3));
@@ -112,24 +112,24 @@ TEST_CASE("only strides that move an element are refused") {
 
 TEST_CASE_METHOD(foreign_tensor, "an import's extents and addresses are checked") {
   CHECK(foreign_tensor(int64s(8, 1)).take().size() == 1);
-  foreign_tensor(int64s(9, 1)).check_refused(errc::invalid_argument, "9 dimensions");
-  foreign_tensor({0, -3}).check_refused(errc::invalid_argument, "negative (-3)");
-  foreign_tensor({1L << 32, 1L << 32}).check_refused(errc::invalid_argument, "more than");
+  foreign_tensor(int64s(9, 1)).check_rejected(errc::invalid_argument, "9 dimensions");
+  foreign_tensor({0, -3}).check_rejected(errc::invalid_argument, "negative (-3)");
+  foreign_tensor({1L << 32, 1L << 32}).check_rejected(errc::invalid_argument, "more than");
   described.byte_offset = std::numeric_limits<std::uint64_t>::max();
-  check_refused(errc::invalid_argument, "overflow");
+  check_rejected(errc::invalid_argument, "overflow");
   described.byte_offset -= reinterpret_cast<std::uintptr_t>(memory.data());
-  check_refused(errc::invalid_argument, "overflow");
+  check_rejected(errc::invalid_argument, "overflow");
   described.data = nullptr;
-  check_refused(errc::invalid_argument, "6 elements at a null pointer");
+  check_rejected(errc::invalid_argument, "6 elements at a null pointer");
   described.shape = nullptr;
-  check_refused(errc::invalid_argument, "2 extents at a null pointer");
+  check_rejected(errc::invalid_argument, "2 extents at a null pointer");
 }
 
-TEST_CASE_METHOD(foreign_tensor, "DLPack's devices are the host, a GPU, or refused") {
+TEST_CASE_METHOD(foreign_tensor, "DLPack's devices are the host, a GPU, or rejected") {
   described.device = {kDLVulkan, 0};
-  check_refused(errc::unsupported, "device type 7");
+  check_rejected(errc::unsupported, "device type 7");
   described.device = {kDLCUDA, -1};
-  check_refused(errc::invalid_argument, "no GPU's index");
+  check_rejected(errc::invalid_argument, "no GPU's index");
   described.device = {kDLCUDAHost, 1};
   CHECK(take().device() == device::host());
   described.device = {kDLCUDAManaged, 1};
@@ -138,7 +138,7 @@ TEST_CASE_METHOD(foreign_tensor, "DLPack's devices are the host, a GPU, or refus
   CHECK(from_dlpack(to_dlpack(take())).device() == device::cuda(3));
 }
 
-TEST_CASE_METHOD(foreign_tensor, "every dtype has its DLPack type, and others are refused") {
+TEST_CASE_METHOD(foreign_tensor, "every dtype has its DLPack type, and others are rejected") {
   constexpr std::array codes{kDLInt,  kDLUInt,  kDLInt,           kDLUInt,       kDLInt,
                              kDLUInt, kDLFloat, kDLBfloat,        kDLFloat,      kDLFloat,
                              kDLInt,  kDLBool,  kDLFloat8_e4m3fn, kDLFloat8_e5m2};
@@ -151,11 +151,11 @@ TEST_CASE_METHOD(foreign_tensor, "every dtype has its DLPack type, and others ar
     CHECK(from_dlpack(given).dtype() == type);
   }
   described.dtype = {kDLFloat, 32, 4};
-  check_refused(errc::unsupported, "4 lanes");
+  check_rejected(errc::unsupported, "4 lanes");
   described.dtype = {kDLUInt, 16, 1};
-  check_refused(errc::unsupported, "type code 1 with 16 bits");
+  check_rejected(errc::unsupported, "type code 1 with 16 bits");
   described.dtype = {kDLFloat8_e4m3, 8, 1};
-  check_refused(errc::unsupported, "type code 8 with 8 bits");
+  check_rejected(errc::unsupported, "type code 8 with 8 bits");
 }
 
 TEST_CASE_METHOD(foreign_tensor, "an export holds the memory until its deleter is called") {

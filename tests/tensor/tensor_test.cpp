@@ -50,7 +50,7 @@ TEST_CASE("a shape has up to eight extents") {
                     ContainsSubstring("more than 8 dimensions"));
 }
 
-TEST_CASE("a view describes what it borrows") {
+TEST_CASE("a view describes the memory that it refers to") {
   std::vector<double> numbers{1, 2, 3};
   const tensor_view view = numbers;
   CHECK(view.data() == numbers.data());
