@@ -8,14 +8,14 @@ namespace {
 using detail::op_kind;
 using offload_state = mesh::operation::offload_state;
 
-/// A stamp is the clock and then the peer, so no two proposals are equal.
+/// The clock's step. A timestamp is the clock plus the rank, so no two proposals are equal.
 constexpr std::uint64_t tick = mesh::max_peers;
 
 std::size_t others_in(const mesh::operation& mesh_op) noexcept {
   return mesh_op.collective() ? static_cast<std::size_t>(mesh_op.ctx->ranks->size() - 1) : 0;
 }
 
-/// The signature covers every size but those of `all_to_all_v`.
+/// The bytes to or from `rank` in `all_to_all_v`, else 0: the signature covers all other sizes.
 std::size_t piece_for(const detail::op_args& args, const std::vector<std::size_t>& counts, int rank,
                       dtype type) noexcept {
   if (args.kind != op_kind::all_to_all_v) return 0;
@@ -45,7 +45,7 @@ void agreement::begin(entry& e) {
   const detail::op_args& args = e.args;
   mesh_op.offload = commits_ ? offload_state::uncommitted : offload_state::independent;
   if (args.kind == op_kind::send) {
-    e.stage_ = entry::stage::ready;  // It hears nothing before that, and its stamp confirms.
+    e.stage_ = entry::stage::ready;  // Its timestamp also says that it is ready.
     return protocol_.post_rts(mesh_op, mesh_op.own, args.peer, args.in.bytes());
   }
   if (args.kind == op_kind::recv)
@@ -59,11 +59,11 @@ void agreement::begin(entry& e) {
     protocol_.post_receive(mesh_op, e.receives_[i], other,
                            piece_for(args, args.recv_counts, other, args.out.type));
   }
-  // Not now: the caller may be about to compute for a long time.
+  // Advance from the loop, not here: the caller may be about to compute for a long time.
   protocol_.make_ready(mesh_op);
 }
 
-/// Goes on from the first tie that has not passed, or else starts afresh for the next test.
+/// Whether every receive request `passes`. Resumes at the one that failed the last call, if any.
 template <class Test>
 bool agreement::all_peers(entry& e, Test passes) noexcept {
   while (e.passed_ < e.receives_.size() && passes(e.receives_[e.passed_])) ++e.passed_;
@@ -91,7 +91,7 @@ void agreement::advance(entry& e) {
 }
 
 void agreement::propose(entry& e) {
-  // Once it is committed it has left its lane, where a sweep would no longer find it.
+  // Committing takes the operation out of its context, where a sweep would no longer find it.
   protocol_.bring_up_to_date(e.mesh_op);
   if (e.mesh_op.ctx == nullptr) return;
   e.stage_ = entry::stage::proposed;
@@ -111,7 +111,7 @@ void agreement::finalise(entry& e) {
   proposed_.insert(proposed_.end(), e);
 }
 
-/// The first that has not failed, which it also shows to the other worlds.
+/// Returns the earliest entry that has not failed, and makes its timestamp this world's watermark.
 agreement::entry* agreement::publish_first() {
   while (!proposed_.empty() && proposed_.begin()->mesh_op.ctx == nullptr)
     proposed_.erase(proposed_.begin());

@@ -16,28 +16,28 @@ namespace convene::backends {
 /// Decides when one rank may start each of its operations: when all the participants are ready and
 /// agree, and in an order that they all share. It does no I/O.
 ///
-/// Each participant announces the operation to the others, and confirms when it has heard from them
-/// all. Once all have confirmed, it proposes a stamp from its clock. The greatest proposal is the
-/// operation's place, and moves the clock past itself. An operation may start when its place is
-/// known and no other here can come before it. This is Skeen's multicast, which needs no bystander.
+/// Each participant sends the others an RTS, and a `ready` frame once it has all of theirs. When
+/// all are ready, it proposes a timestamp from its clock. The greatest proposal is final, and moves
+/// the clock past itself. An operation may start when its timestamp is final and no other here can
+/// come before it. This is Skeen's multicast, which involves no rank but the participants.
 ///
-/// A proposal holds up later ones until it is answered, which is why all must confirm first: that
-/// shows that they are not only ready, but listening.
+/// A proposal holds up later ones until it is answered, which is why `ready` comes first: it shows
+/// that a rank has not only initiated the operation, but is running its loop.
 class agreement {
  public:
-  /// One operation. It may go once its exchange has ended.
+  /// One operation's state in the agreement. It may be destroyed once `mesh_op` has ended.
   class entry : public core::sorted_hook {
    public:
-    /// `x` has begun, and has not failed.
-    entry(mesh::operation& mesh_op, const detail::op_args& arguments, core::pool& memory);
+    /// `op` has begun, and has not failed.
+    entry(mesh::operation& op, const detail::op_args& arguments, core::pool& memory);
 
-    /// This rank's proposal, until it is known.
+    /// This rank's proposal, until the final timestamp is known.
     std::uint64_t timestamp() const noexcept { return timestamp_; }
 
-    /// Whether this rank's part is done, and it waits for the others to vouch.
+    /// Whether this rank's part has succeeded, and it waits for the others' `done` frames.
     bool has_sent_done() const noexcept { return stage_ == stage::done; }
 
-    /// The ranks whose vouches have yet to come.
+    /// The ranks whose `done` frames have yet to come.
     std::vector<int> not_done() const;
 
     friend bool operator<(const entry& a, const entry& b) noexcept {
@@ -52,40 +52,41 @@ class agreement {
     enum class stage { matching, ready, proposed, ordered, done };
 
     core::pooled_array<mesh::request> requests_;
-    std::span<mesh::request> sends_;     // The ties that carry this rank's word,
-    std::span<mesh::request> receives_;  // and those that bring the others'.
-    std::size_t passed_ = 0;             // How many of those this stage is done with.
+    std::span<mesh::request> sends_;     // For this rank's agreement frames.
+    std::span<mesh::request> receives_;  // For the other ranks' frames.
+    std::size_t passed_ = 0;             // How many of `receives_` have passed this stage.
     stage stage_ = stage::matching;
     std::uint64_t timestamp_ = 0;
   };
 
-  /// `binding`: an operation that only some ranks start would put the backend out of step.
+  /// `commits`: proposing commits this rank, since an operation that only some ranks start would
+  /// put the backend out of step.
   agreement(mesh::protocol& protocol, bool commits) noexcept
       : protocol_(protocol), commits_(commits) {}
 
-  /// Takes turns with the other worlds of `order`. Call it before anything begins.
+  /// Shares one order with the other worlds of `order`. Call it before any `begin`.
   void share(shared_order& order, std::uint64_t world, std::function<void()> waker) {
     registration_.emplace(order, world, std::move(waker));
   }
 
   void begin(entry& e);
 
-  /// Call when the entry's exchange is ready, and has not ended.
+  /// Call when the protocol has made `e.mesh_op` ready, and it has not ended.
   void advance(entry& e);
 
-  /// The next to start, if one may. Call `pass` when it has been started. End its exchange with
-  /// `succeed` or `vouch`, or with the node's `fail`.
+  /// The next entry to start, if one may. Call `unblock` when it has been started. End its
+  /// operation with `succeed`, `confirm_done` or the protocol's `fail`.
   entry* take_next();
 
   /// For an entry that has been started, or has failed: lets other worlds go on.
   void unblock(entry& e);
 
-  /// This rank's part has succeeded, and the exchange ends. But a receive waits until its sender
-  /// says the same, since the send may yet be cancelled.
+  /// This rank's part has succeeded, so the operation ends. But a receive waits for its sender's
+  /// `done` frame, since the send may yet be cancelled.
   void succeed(entry& e);
 
-  /// As `succeed`, but the exchange ends, and becomes ready, once every participant has said so. A
-  /// rank that aborts may leave the others with a success over its garbage.
+  /// As `succeed`, but the operation ends, and becomes ready, only once every participant has sent
+  /// `done`: a rank that aborts may leave the others with garbage and no error.
   void confirm_done(entry& e);
 
  private:
@@ -98,7 +99,7 @@ class agreement {
   mesh::protocol& protocol_;
   const bool commits_;
   std::optional<shared_order::registration> registration_;
-  std::uint64_t clock_ = 0;  // With a seat, the shared one counts.
+  std::uint64_t clock_ = 0;  // With a registration, the shared clock counts instead.
   core::sorted<entry> proposed_;
 };
 

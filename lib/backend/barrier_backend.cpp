@@ -13,12 +13,12 @@ namespace convene {
 struct barrier_backend::state {
   struct shared_group {
     shared_group(const asio::any_io_executor& executor, std::size_t size)
-        : at(executor, static_cast<int>(size)), opened(size) {}
+        : barriers(executor, static_cast<int>(size)), opened(size) {}
 
-    backends::group_barriers at;
+    backends::group_barriers barriers;
     std::vector<bool> opened;  // By rank, even if it has closed since.
-    std::size_t openings = 0;
-    std::size_t closings = 0;
+    std::size_t opens = 0;
+    std::size_t closes = 0;
   };
 
   using part_key = std::tuple<std::uint64_t, std::uint64_t, int, operation_kind>;
@@ -34,19 +34,19 @@ struct barrier_backend::state {
     return found;
   }
 
-  /// A rank has opened its group by the time that any has agreed with it.
+  /// Throws if a participant has not opened the group here. Every participant has opened it
+  /// somewhere by the time that the ranks have agreed.
   static void check_shared(const shared_group& g, const operation& op) {
     const bool paired = op.kind == operation_kind::send || op.kind == operation_kind::recv;
-    if (paired ? g.opened[static_cast<std::size_t>(op.peer)] : g.openings == g.opened.size())
-      return;
-    const auto stranger = paired ? op.peer : std::ranges::find(g.opened, false) - g.opened.begin();
+    if (paired ? g.opened[static_cast<std::size_t>(op.peer)] : g.opens == g.opened.size()) return;
+    const auto outsider = paired ? op.peer : std::ranges::find(g.opened, false) - g.opened.begin();
     core::raise(errc::unsupported,
                 "rank {} has another barrier_backend, but all ranks must be in one process and "
                 "share the object",
-                stranger);
+                outsider);
   }
 
-  const convene::mutex anchor;  // Unlike an executor, it may outlive the context.
+  const convene::mutex anchor;  // Holds the executor, but may outlive its context.
 
   std::mutex mutex;
   std::map<std::uint64_t, shared_group> groups;
@@ -74,20 +74,20 @@ void barrier_backend::open(const group& joined) {
       state_->groups.try_emplace(joined.id, state_->executor(), joined.members.size())
           .first->second;
   g.opened[static_cast<std::size_t>(joined.rank)] = true;
-  ++g.openings;
+  ++g.opens;
 }
 
 void barrier_backend::close(const group& left) noexcept {
   const std::lock_guard lock(state_->mutex);
   const auto found = state_->groups.find(left.id);
-  if (++found->second.closings == found->second.openings) state_->groups.erase(found);
+  if (++found->second.closes == found->second.opens) state_->groups.erase(found);
 }
 
 void barrier_backend::start(const operation& op) {
   std::unique_lock lock(state_->mutex);
   const state::shared_group& g = state_->groups.at(op.group);
   state::check_shared(g, op);
-  const auto part = std::make_shared<backends::barrier_op>(op, g.at, state_->executor());
+  const auto part = std::make_shared<backends::barrier_op>(op, g.barriers, state_->executor());
   const state::part_key key = state::key_of(op);
   state_->parts.emplace(key, part);
   const backends::fault planned = state_->faults.take(op);

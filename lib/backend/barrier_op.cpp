@@ -22,10 +22,10 @@ const std::byte* byte_at(const tensor& data, std::size_t offset) noexcept {
 
 }  // namespace
 
-barrier_op::barrier_op(backend::operation op, group_barriers at,
+barrier_op::barrier_op(backend::operation op, group_barriers barriers,
                        const asio::any_io_executor& executor)
     : op_(std::move(op)),
-      at_(std::move(at)),
+      barriers_(std::move(barriers)),
       strand_(asio::make_strand(executor)),
       starts_(piece_starts()) {}
 
@@ -51,7 +51,7 @@ void barrier_op::finish(const error& outcome) {
   op_.finish(outcome);
 }
 
-/// Ask before each wait: the signal that ends one comes only after this has become true.
+/// Check this before each wait: `cancel` emits its signal only after this has become an error.
 error barrier_op::cancellation() {
   const std::lock_guard lock(mutex_);
   return finished_ ? error(errc::cancelled) : error();
@@ -71,7 +71,7 @@ barrier_op::step barrier_op::run(fault planned) {
   tensor input = kernels::uninitialised(op_.in.dtype(), op_.in.shape());
   const error failure = co_await copy(input.data(), op_.in.data(), input.size_bytes());
   if (failure) co_return failure;
-  // With no elements the ranks may differ in dtype, and have only to meet.
+  // With no elements the ranks may differ in dtype, and need only synchronise.
   if (op_.kind > operation_kind::reduce_scatter || input.empty())
     co_return co_await exchange(std::move(input));
   co_return co_await reduce(std::move(input));
@@ -79,7 +79,7 @@ barrier_op::step barrier_op::run(fault planned) {
 
 barrier_op::step barrier_op::reduce(tensor input) {
   const auto [failure, result] =
-      co_await at_.reducing.wait(op_.id, op_.rank, input, op_.opts.op, asio::as_tuple);
+      co_await barriers_.reducing.wait(op_.id, op_.rank, input, op_.opts.op, asio::as_tuple);
   // If it was another rank that left, the library is about to cancel this part with the real cause.
   if (failure == errc::cancelled) co_return co_await pause(forever);
   if (failure) co_return failure;
@@ -89,14 +89,14 @@ barrier_op::step barrier_op::reduce(tensor input) {
                           size);
 }
 
-/// A round for each rank that gives something, in rank order.
+/// One round of the barrier for each rank that sends something, in rank order.
 barrier_op::step barrier_op::exchange(tensor input) {
   using enum operation_kind;
   const bool paired = op_.kind == send || op_.kind == recv;
   const int party = paired ? static_cast<int>(op_.kind == recv) : op_.rank;
   const bool one_sends = paired || op_.kind <= barrier || op_.kind == scatter;
   const int first = one_sends && !paired ? op_.peer : 0;
-  const auto& round_barrier = paired ? at_.pair : at_.everyone;
+  const auto& round_barrier = paired ? barriers_.pair : barriers_.everyone;
   const auto own = std::make_shared<const input_copy>(input_copy{std::move(input), starts_});
 
   auto* next = static_cast<std::byte*>(op_.out.data());

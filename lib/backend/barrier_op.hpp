@@ -16,13 +16,13 @@
 
 namespace convene::backends {
 
-/// A copy of what one rank gives.
+/// A copy of one rank's input.
 struct input_copy {
   tensor data;
-  std::vector<std::size_t> starts;  ///< Of each rank's piece, and the end. Empty if all get all.
+  std::vector<std::size_t> starts;  ///< Each rank's offset, and the end. Empty if all get all.
 };
 
-/// Where the ranks of one group meet. The key of a round is its operation's id.
+/// The barriers that the ranks of one group share. The key of a round is its operation's id.
 struct group_barriers {
   group_barriers(const asio::any_io_executor& executor, int size)
       : reducing(executor, size), everyone(executor, size), pair(executor, 2) {}
@@ -36,7 +36,7 @@ struct group_barriers {
 /// barriers, so that it can let go of its buffers at any moment.
 class barrier_op : public std::enable_shared_from_this<barrier_op> {
  public:
-  barrier_op(backend::operation op, group_barriers at, const asio::any_io_executor& executor);
+  barrier_op(backend::operation op, group_barriers barriers, const asio::any_io_executor& executor);
 
   /// Calls `ended` once nothing is left to cancel.
   void start(const fault& planned, std::function<void()> ended);
@@ -45,8 +45,8 @@ class barrier_op : public std::enable_shared_from_this<barrier_op> {
   void cancel();
 
  private:
-  // Not erased: `any_io_executor` would count references to it with a fence, which ThreadSanitizer
-  // reports as a race in users' tests.
+  // Not type-erased: `any_io_executor` would count references to it with a fence, which
+  // ThreadSanitizer reports as a race in users' tests.
   using strand = asio::strand<asio::any_io_executor>;
 
   // Errors are returned. Throwing takes so long that cancelled parts could pile up at a barrier.
@@ -62,7 +62,7 @@ class barrier_op : public std::enable_shared_from_this<barrier_op> {
   void finish(const error& outcome);
 
   const backend::operation op_;
-  const group_barriers at_;
+  const group_barriers barriers_;
   const strand strand_;
   asio::cancellation_signal signal_;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The way back from a backend, on any thread, to the engine.
+// Carries completions from a backend, on any thread, to the engine.
 
 #include <atomic>
 #include <condition_variable>
@@ -32,7 +32,7 @@ struct completion_queue {
 
 namespace convene::detail {
 
-/// An operation that a backend has been given.
+/// The completion state of an operation that a backend has been given.
 class backend_completion : public std::enable_shared_from_this<backend_completion> {
  public:
   backend_completion(std::shared_ptr<backends::completion_queue> queue,
@@ -44,8 +44,8 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     return *op.completion_;
   }
 
-  /// Lets `op` and its copies finish this. Returns false if those of an earlier call are all gone,
-  /// and so have finished it.
+  /// Lets `op` and its copies finish this. Returns false if the copies from an earlier call have
+  /// all been dropped, which has finished it.
   bool bind(backend::operation& op) {
     if (std::exchange(bound_, true)) return (op.completion_ = copies_.lock()) != nullptr;
     op.completion_ = {this, [self = shared_from_this()](backend_completion* /*same*/) mutable {
@@ -55,7 +55,7 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     return true;
   }
 
-  /// `outcome` is null if the backend has dropped it.
+  /// `outcome` is null if the backend has dropped the operation without finishing it.
   void finish(const error* outcome) {
     const std::lock_guard lock(queue_->mutex);
     if (std::exchange(finished_, true)) return;
@@ -79,17 +79,17 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     queue_->filled.wait(lock, [this] { return finished_; });
   }
 
-  /// Once it has finished.
+  /// Valid once it has finished.
   const error& outcome() const noexcept { return outcome_; }
 
-  backends::offloaded_op* owner;  ///< Guarded by the engine. Null once that has gone.
+  backends::offloaded_op* owner;  ///< Guarded by the engine. Null once the owner has gone.
   const std::shared_ptr<const backends::preparation> prepared;
 
  private:
   const std::shared_ptr<backends::completion_queue> queue_;
   std::weak_ptr<backend_completion> copies_;
   bool bound_ = false;
-  bool finished_ = false;  // Guarded by the tray.
+  bool finished_ = false;  // Guarded by the queue's mutex.
   error outcome_;
 };
 

@@ -21,10 +21,10 @@ namespace {
 
 backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank) {
   const bool is_source = args.kind == detail::op_kind::broadcast && rank == args.peer;
-  const bool gives = args.reads_input(rank) && !args.in.omitted();
-  const bool takes = args.uses_output(rank) && !args.out.omitted();
+  const bool has_input = args.reads_input(rank) && !args.in.omitted();
+  const bool has_output = args.uses_output(rank) && !args.out.omitted();
   const dtype type = sig.element();
-  const device where = gives ? args.in.where : (takes ? args.out.where : device::host());
+  const device where = has_input ? args.in.where : (has_output ? args.out.where : device::host());
 
   backend::arguments view{.kind = static_cast<operation_kind>(args.kind),
                           .in = {nullptr, type, shape(0), where},
@@ -33,10 +33,10 @@ backend::arguments arguments_of(const detail::op_args& args, const mesh::signatu
                           .opts = args.opts,
                           .send_counts = args.send_counts,
                           .recv_counts = args.recv_counts};
-  if (gives) view.in = {args.in.data, type, shape(args.in.count), where};
+  if (has_input) view.in = {args.in.data, type, shape(args.in.count), where};
   if (is_source) {
     view.in = {args.out.data, type, shape(args.out.count), where};
-  } else if (takes) {
+  } else if (has_output) {
     view.out = {args.out.data, type, shape(args.out.count), where};
   }
   return view;
@@ -95,7 +95,7 @@ dispatcher::dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& pr
   completions_->waker = std::move(waker);
 }
 
-/// Every operation has finished, so nothing more is put in the tray.
+/// Every operation has finished, so nothing more is put in the completion queue.
 dispatcher::~dispatcher() {
   const std::lock_guard lock(completions_->mutex);
   completions_->finished.clear();
@@ -154,8 +154,8 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
     device_ != nullptr ? agreement_.confirm_done(work) : agreement_.succeed(work);
   } else if (mesh_op.ctx != nullptr && work.prepared &&
              work.prepared->is_for != preparation::purpose::data) {
-    protocol_.abort(*mesh_op.ctx,
-                    attribute(work, outcome));  // Every rank is to hear the cause itself.
+    // The group's setup has failed. An abort gives every rank the cause itself.
+    protocol_.abort(*mesh_op.ctx, attribute(work, outcome));
   } else {
     protocol_.fail(mesh_op, attribute(work, outcome));
   }
@@ -174,7 +174,8 @@ bool dispatcher::cancel_and_release(offloaded_op& work, bool wait) {
   if (!work.completion || !work.mesh_op.failure) return true;
   if (core::is_linked<backend>(work) &&
       work.mesh_op.offload == mesh::operation::offload_state::committed) {
-    // Its whole group has failed. Newest first, or a later one could move up into its place.
+    // Its whole group has failed. Cancel the newest first, or the backend could run a later
+    // operation in place of a cancelled one.
     for (auto it = started_.end(); it != started_.begin();) {
       if (offloaded_op& previous = *std::prev(it); &previous.group == &work.group) {
         cancel(previous);

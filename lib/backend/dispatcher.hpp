@@ -13,7 +13,7 @@ namespace convene::backends {
 
 struct completion_queue;
 
-/// A group that a backend has opened, until this goes.
+/// Keeps a group open in a backend, and closes it on destruction.
 class group_handle {
  public:
   /// Throws `exception`.
@@ -41,8 +41,8 @@ struct offloaded_op : agreement::entry, core::hook<backend> {
   std::shared_ptr<detail::backend_completion> completion;  ///< Once it has been started.
 };
 
-/// Takes one rank's operations through the agreement and the backend. Like the node, it reports by
-/// making an exchange ready, and is not thread-safe.
+/// Takes one rank's operations through the agreement and the backend. Like the protocol, it reports
+/// by making an operation ready, and is not thread-safe.
 class dispatcher {
  public:
   /// `waker` ends a sleep, from any thread.
@@ -56,7 +56,7 @@ class dispatcher {
     return std::make_unique<group_handle>(backend_, id, ranks);
   }
 
-  /// Why the backend cannot do it, if it cannot.
+  /// Why the backend cannot carry out the operation, or no error if it can.
   error check(const detail::op_args& args, const mesh::signature& sig, int rank) const;
 
   void begin(offloaded_op& work) { agreement_.begin(work); }
@@ -71,8 +71,8 @@ class dispatcher {
     return device_ != nullptr ? device_->next_poll() : core::never;
   }
 
-  /// For one whose exchange has ended. Returns whether the backend has let go of its buffers. If
-  /// not, and it does not `wait` for that, the exchange will be ready again then.
+  /// Call when `work.mesh_op` has ended. Returns whether the backend has let go of its buffers.
+  /// `wait` blocks until it has; otherwise the operation is made ready again then.
   bool cancel_and_release(offloaded_op& work, bool wait);
 
   /// As `device_backend::reclaim`, at any stage.
@@ -88,11 +88,11 @@ class dispatcher {
   error attribute(const offloaded_op& work, const error& outcome) const;
 
   const std::shared_ptr<backend> backend_;
-  device_backend* const device_;  // The same, if it is one.
+  device_backend* const device_;  // `backend_`, if it is a `device_backend`.
   const std::string name_;
   mesh::protocol& protocol_;
   agreement agreement_;
-  core::list<offloaded_op, backend> started_;  // In that order, until they are cancelled or gone.
+  core::list<offloaded_op, backend> started_;  // Oldest first, until cancelled or destroyed.
   const std::shared_ptr<completion_queue> completions_;
   std::vector<std::shared_ptr<detail::backend_completion>> collected_;
 };

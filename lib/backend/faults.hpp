@@ -7,7 +7,7 @@
 
 namespace convene::backends {
 
-/// What is to befall one rank's part of an operation.
+/// The delay and the error to inject into one rank's part of an operation.
 struct fault {
   std::chrono::nanoseconds delay{};
   error failure;
@@ -18,7 +18,7 @@ class fault_plan {
  public:
   void add(const barrier_backend::selection& which, fault what);
 
-  /// Counts `op` against every selection, and returns the sum of those that choose it.
+  /// Counts `op` against every selection, and returns the sum of the faults of those that match.
   fault take(const backend::operation& op);
 
  private:

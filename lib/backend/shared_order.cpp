@@ -35,10 +35,10 @@ void shared_order::registration::advance_clock(std::uint64_t time) {
   order_.clock_ = std::max(order_.clock_, time);
 }
 
-void shared_order::registration::set_watermark(std::uint64_t place) {
-  if (place == watermark_) return;  // Only this seat's calls change it.
+void shared_order::registration::set_watermark(std::uint64_t timestamp) {
+  if (timestamp == watermark_) return;  // Only this registration's calls change it.
   const std::lock_guard lock(order_.mutex_);
-  watermark_ = place;
+  watermark_ = timestamp;
   wake_others();
 }
 

@@ -9,31 +9,31 @@
 namespace convene::backends {
 
 /// Makes one order of the agreements of several worlds, which may run on different threads. They
-/// share a clock, and each shows the others the earliest place that it may yet start something at.
+/// share a clock, and each sets a watermark: the earliest timestamp that it may yet start.
 class shared_order {
  public:
   static constexpr std::uint64_t nothing = UINT64_MAX;
 
-  /// One agreement's part. Its calls do not overlap.
+  /// One world's entry in the order. Its calls must not overlap.
   class registration : public core::hook<shared_order> {
    public:
-    /// Equal places go by `world`, which is the same on all its ranks. `waker` is called from any
-    /// thread when `has_turn` is worth asking again. Throws `exception` if the world has a seat.
+    /// Equal timestamps are ordered by `world`, which all its ranks share. `waker` is called from
+    /// any thread when `is_first` may have changed. Throws `exception` if the world is registered.
     registration(shared_order& order, std::uint64_t world, std::function<void()> waker);
     registration(const registration&) = delete;
     registration& operator=(const registration&) = delete;
     ~registration();
 
-    /// Advances the clock by `step`, and returns a place: its time plus `offset`.
+    /// Advances the clock by `step`, and returns a timestamp: the new time plus `offset`.
     std::uint64_t propose(std::uint64_t step, std::uint64_t offset);
 
     /// Moves the clock on to `time`.
     void advance_clock(std::uint64_t time);
 
-    /// Nothing of this world will be started before `place`.
-    void set_watermark(std::uint64_t place);
+    /// This world will start nothing before `timestamp`.
+    void set_watermark(std::uint64_t timestamp);
 
-    /// Whether no other world can come before what this one shows.
+    /// Whether this world's watermark comes before those of all the others.
     bool is_first();
 
    private:

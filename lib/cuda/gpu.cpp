@@ -38,7 +38,7 @@ void require_shared(cuda_stream stream) {
               "cudaStreamPerThread would mean another thread's stream here");
 }
 
-gpu::device_guard::device_guard(const gpu& host) noexcept : gpu_(host) {
+gpu::device_guard::device_guard(const gpu& target) noexcept : gpu_(target) {
   gpu_.context_.get_current(&previous_);
   if (previous_ != gpu_.context_.own) gpu_.context_.set_current(gpu_.context_.own);
   gpu_.api.exchange_capture_mode(&capture_mode_);

@@ -13,7 +13,7 @@
 
 namespace convene::cuda {
 
-/// It goes back to its GPU's pool with the last copy.
+/// An event that returns to its GPU's pool when the last copy is dropped.
 using pooled_event = std::shared_ptr<CUevent_st>;
 
 /// For a stream that another thread may use: throws `exception` for `cudaStreamPerThread`.
@@ -26,7 +26,7 @@ class gpu {
   /// as it was, gives no other GPU a context, and spares graphs that are being captured.
   class device_guard {
    public:
-    explicit device_guard(const gpu& host) noexcept;
+    explicit device_guard(const gpu& target) noexcept;
     device_guard(const device_guard&) = delete;
     device_guard& operator=(const device_guard&) = delete;
     ~device_guard();
@@ -50,10 +50,10 @@ class gpu {
   gpu(const runtime& loaded, int number, const driver_context& context) noexcept
       : api(loaded), index(number), context_(context) {}
 
-  /// For a thread of ours, which then needs no `visit`.
+  /// Binds a thread of ours to this GPU for good, so that it needs no `device_guard`.
   void adopt_thread() const;
 
-  /// Empty on success. Like `check`, it keeps the failure from the user's `cudaGetLastError`.
+  /// Turns a failure into an error, which `check` throws, and hides it from `cudaGetLastError`.
   error outcome(status result, std::string_view action) const;
   void check(status result, std::string_view action) const;
 
@@ -63,7 +63,7 @@ class gpu {
   /// What is queued on `stream` from now on comes after `event`. Throws `exception`.
   void wait_on(cuda_stream stream, cuda_event event) const;
 
-  /// The same, but returns false if it cannot, as for a stream that is being captured.
+  /// As `wait_on`, but returns false if it cannot, as for a stream that is being captured.
   bool try_wait_on(cuda_stream stream, cuda_event event) const;
 
   bool is_pending(cuda_event event) const { return api.query(event) == not_ready; }
@@ -76,10 +76,10 @@ class gpu {
   void require_own(const void* data, std::string_view name) const;
   void require_live(cuda_stream stream) const;
 
-  /// Zeroed. It is allocated, and later freed, in the order of `stream`. Throws `exception`.
+  /// Zeroed memory, allocated and later freed in the order of `stream`. Throws `exception`.
   std::shared_ptr<void> allocate(std::size_t bytes, cuda_stream stream);
 
-  /// Whether `data` is within memory from `allocate` on `stream`, which then still exists.
+  /// Whether `data` is within memory from `allocate` on `stream`. If so, the stream still exists.
   bool is_allocated_on(cuda_stream stream, const void* data) const;
 
   const runtime& api;

@@ -32,7 +32,7 @@ void library::require_same(const std::string& path) const {
               what_.name, path, file());
 }
 
-void library::refuse_version(std::string_view found, std::string_view least) const {
+void library::reject_version(std::string_view found, std::string_view least) const {
   core::raise(errc::unsupported, "{} in {} has version {}, but {} or later is needed", what_.name,
               file(), found, least);
 }

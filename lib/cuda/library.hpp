@@ -12,7 +12,7 @@ class library {
  public:
   struct description {
     std::string_view name;
-    const char* variable;  ///< Of the environment; it may hold a path.
+    const char* variable;  ///< An environment variable that may hold a path.
     std::span<const char* const> sonames;
   };
 
@@ -30,7 +30,7 @@ class library {
   }
 
   /// Throws `exception` (`unsupported`).
-  [[noreturn]] void refuse_version(std::string_view found, std::string_view least) const;
+  [[noreturn]] void reject_version(std::string_view found, std::string_view least) const;
 
  private:
   void* find(const char* symbol) const;

@@ -10,9 +10,9 @@ runtime::runtime(const library& file) {
   constexpr int least = 12050;  // The first with cudaGetDriverEntryPointByVersion.
   status (*get_version)(int*) = nullptr;
   file.resolve(get_version, "cudaRuntimeGetVersion");
-  // Some refuse to say without a driver, which is reported later, and better.
+  // Some runtimes fail this call without a driver, which is reported later, and better.
   if (get_version(&version) == success && version < least)
-    file.refuse_version(name_version(version), name_version(least));
+    file.reject_version(name_version(version), name_version(least));
   CONVENE_CUDA_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
 }
 

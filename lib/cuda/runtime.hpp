@@ -72,7 +72,7 @@ struct runtime {
   static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
   static constexpr library::description source{"the CUDA runtime", "CONVENE_CUDART", sonames};
 
-  /// From `path`, or as `library` says. It needs no driver. Throws `exception`.
+  /// Loads it from `path`, or as `library` says. It needs no driver. Throws `exception`.
   static const runtime& load(const std::string& path);
 
   explicit runtime(const library& file);

@@ -17,10 +17,10 @@ api::api(const cuda::library& file) {
   file.resolve(get_version, "ncclGetVersion");
   int version = 0;
   get_version(&version);
-  // Before it, the state of a non-blocking launch belonged to the thread that began it.
+  // Before 2.27, the state of a non-blocking launch belonged to the thread that began it.
   if (version < 22700) {
     const int major = version < 10000 ? 1000 : 10000;
-    file.refuse_version(fmt::format("{}.{}", version / major, version % major / 100), "2.27");
+    file.reject_version(fmt::format("{}.{}", version / major, version % major / 100), "2.27");
   }
   CONVENE_NCCL_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
 }

@@ -72,15 +72,15 @@ constexpr int code_of(reduce_op op) noexcept {
   X(recv, ncclRecv, result(void*, std::size_t, int, int, handle, cuda_stream))
 
 struct api {
-  /// From `path`, or as `cuda::library` says. It needs no driver. Throws `exception`.
+  /// Loads NCCL from `path`, or as `cuda::library` says. It needs no driver. Throws `exception`.
   static const api& load(const std::string& path);
 
   explicit api(const cuda::library& file);
 
-  /// Of a communicator: `in_progress`, `success` or an error. It counts as a use of it.
+  /// Returns `in_progress`, `success` or an error. No other call on `raw` may overlap it.
   result state_of(handle raw) const;
 
-  /// For a result that is neither `success` nor `in_progress`.
+  /// The error for a result that is neither `success` nor `in_progress`.
   error failure(result code, std::string_view action) const;
 
   CONVENE_NCCL_FUNCTIONS(CONVENE_DECLARE_FUNCTION)

@@ -1,4 +1,4 @@
-// The loop's side of NCCL: it checks what is initiated, hands it to the launcher, and polls events.
+// The loop's side of NCCL: it checks operations, hands them to the launch thread, and polls events.
 
 #include "nccl/backend.hpp"
 
@@ -108,7 +108,7 @@ class nccl_backend final : public backends::device_backend {
     launch_thread_->expedite(comms_.at(broken), serves_world);
   }
 
-  /// They run in order, so it stops at the first that has not.
+  /// Kernels run in order, so this stops at the first that has not run.
   bool poll() override {
     if (in_flight_.empty()) return false;
     const core::time_point now = core::clock::now();
@@ -162,7 +162,7 @@ class nccl_backend final : public backends::device_backend {
   const std::shared_ptr<launch_thread> launch_thread_;
   std::atomic<cuda::gpu*> gpu_{nullptr};
   std::unordered_map<std::uint64_t, std::shared_ptr<communicator>> comms_;  // By their groups' ids.
-  std::deque<std::weak_ptr<task>> in_flight_;  // The launcher keeps them until they have finished.
+  std::deque<std::weak_ptr<task>> in_flight_;  // The launch thread owns unfinished tasks.
   core::time_point awaited_since_;
   core::time_point next_poll_;
 };

@@ -34,7 +34,7 @@ class caller {
       case all_gather:
         return nccl_.all_gather(in_, out_, in_bytes, as_bytes, comm_, stream_);
       case broadcast:
-        // The root's is in place, which writes nothing.
+        // The root's broadcast is in place, which writes nothing.
         broadcast_from(op_.peer, op_.peer == op_.rank ? const_cast<std::byte*>(in_) : out_,
                        in_bytes + out_bytes);
         break;
@@ -84,14 +84,14 @@ class caller {
     using enum operation_kind;
     const bool divides_in = op_.kind == scatter || op_.kind == all_to_all;
     const bool divides_out = op_.kind == gather || op_.kind == all_to_all;
-    const bool is_transfer = op_.kind == send || op_.kind == recv;
-    for (int peer = is_transfer ? op_.peer : 0; peer < op_.size; ++peer) {
+    const bool paired = op_.kind == send || op_.kind == recv;
+    for (int peer = paired ? op_.peer : 0; peer < op_.size; ++peer) {
       const std::size_t sent = piece(op_.in.size_bytes(), divides_in, op_.send_counts, peer);
       const std::size_t taken = piece(op_.out.size_bytes(), divides_out, op_.recv_counts, peer);
       const bool in_place = peer == op_.rank && in_ == out_;
       if (sent > 0 && !in_place) record(nccl_.send(in_, sent, as_bytes, peer, comm_, stream_));
       if (taken > 0 && !in_place) record(nccl_.recv(out_, taken, as_bytes, peer, comm_, stream_));
-      if (is_transfer) return;
+      if (paired) return;
       in_ += sent;
       out_ += taken;
     }

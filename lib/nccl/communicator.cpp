@@ -74,7 +74,7 @@ bool communicator::begin_launch(const std::function<result(handle)>& calls) {
   return true;
 }
 
-/// Whatever the calls returned, the kernel is on the stream only once the state says so.
+/// Whatever the calls returned, the kernel is on the stream only once NCCL's state says so.
 bool communicator::end_launch() {
   const std::lock_guard lock(use_);
   if (handle_ == nullptr) return false;
@@ -139,7 +139,7 @@ void communicator::prepare() {
   gpu = &opened;
   static std::once_flag once;
   std::call_once(once, core::renew_exit_handler);
-  // CUDA takes this for its highest priority, with which a transfer need not queue behind compute.
+  // CUDA clamps this to its highest priority, so that NCCL's kernels need not queue behind compute.
   constexpr int urgent = -100;
   gpu->check(gpu->api.create_stream(&stream, cuda::non_blocking_stream, urgent),
              "cudaStreamCreate");
@@ -164,7 +164,7 @@ void communicator::initialise() {
 }
 
 void communicator::destroy_or_abort() {
-  // A launch that ends gets an event, and then nothing depends on the abort returning.
+  // Let a launch end: it then gets an event, so its tasks need not wait for the abort to return.
   sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
   std::unique_lock lock(use_);
   const handle ending = std::exchange(handle_, nullptr);
@@ -173,7 +173,7 @@ void communicator::destroy_or_abort() {
   if (ending == nullptr) return;
   ++device_->teardowns;
   device_->wake_launch_thread.notify();
-  // Destroying one that is not healthy would free nothing.
+  // ncclCommDestroy would free nothing of a communicator that is not healthy.
   const bool healthy = !failed() && nccl->state_of(ending) == success;
   healthy ? nccl->destroy(ending) : nccl->abort(ending);
   --device_->teardowns;

@@ -12,20 +12,20 @@
 
 namespace convene::nccl {
 
-/// What a GPU's teams and its launcher have in common.
+/// What a GPU's communicators share with its launch thread.
 struct device_state {
-  wake_event wake_launch_thread;  ///< Rung whenever a team's stage or health changes.
+  wake_event wake_launch_thread;  ///< Notified when a communicator's stage or health changes.
 
-  /// How many keepers are ending a communicator. That frees memory, which may hold the driver's
-  /// lock until the running kernels end.
+  /// How many communicators are being destroyed or aborted. That frees memory, which may hold the
+  /// driver's lock until the running kernels end.
   std::atomic<int> teardowns{0};
 };
 
-/// One group's NCCL communicator and stream on this rank.
+/// One group's NCCL communicator and CUDA stream on this rank.
 ///
-/// A thread of its own, its keeper, makes them and ends them, and sleeps in between, while the
-/// launcher uses them. Those calls can wait for other ranks without end, and a failed one spoils
-/// its thread. This way they hold up nothing else, and no abort waits for another to begin.
+/// Its own lifecycle thread creates and destroys them, and sleeps in between, while the launch
+/// thread uses them. Those calls can wait for other ranks without end, and a failed one spoils its
+/// thread. This way they hold up nothing else, and no abort waits for another to begin.
 class communicator : public std::enable_shared_from_this<communicator> {
  public:
   enum class stage {
@@ -47,49 +47,49 @@ class communicator : public std::enable_shared_from_this<communicator> {
 
   // Any thread may call these.
 
-  /// From now on nothing of it succeeds, and it will be aborted. The first cause stands. It is to
-  /// be reported from `report_at`, or the earliest that is given later.
+  /// From now on none of its tasks succeeds, and it will be aborted. The first cause stands. Tasks
+  /// report it no sooner than the earliest `report_at` that any call has given.
   void fail(const error& cause, core::time_point report_at = {});
   bool failed() const noexcept { return failed_.load(); }
   error failure() const;
   core::time_point report_at() const;
 
-  /// Its last operation has finished.
+  /// Call when its last operation has finished.
   void close();
   bool closed() const noexcept { return closed_.load(); }
 
   stage current_stage() const noexcept { return stage_.load(); }
 
   /// An aborted kernel's event fires like any other, and NCCL also aborts by itself when a launch
-  /// fails. So take a mark *after* an event has fired. The kernel ran unharmed if the team then
-  /// proves sound up to that mark.
+  /// fails. So take a mark, which counts the launches begun, *after* an event has fired. The kernel
+  /// ran unharmed if the communicator then proves healthy up to that mark.
   std::uint64_t mark() const noexcept { return launches_begun_.load(); }
   bool is_healthy_up_to(std::uint64_t mark) const noexcept {
     return launches_made_.load() >= mark && !failed();
   }
 
-  // For the launcher.
+  // For the launch thread.
 
   void load();
   void init_rank(const unique_id& chosen);
 
-  /// Makes `calls` as one NCCL group. Returns false if it is too late for that.
+  /// Makes `calls` as one NCCL group. Returns false if the communicator has failed or ended.
   bool begin_launch(const std::function<result(handle)>& calls);
 
-  /// Whether the launch has ended, well or not. Once an abort has cut it short, it never does.
+  /// Whether the launch has ended, well or not. A launch that has been aborted never ends.
   bool end_launch();
   bool is_launching() const noexcept { return launching_.load(); }
 
-  /// A kernel whose connection has failed goes on spinning, so its event tells nothing.
+  /// Asks NCCL for errors: a kernel whose connection has failed spins on, and fires no event.
   void check_health();
 
-  /// It will not touch the stream again.
+  /// Says that the launch thread will not touch the CUDA stream again.
   void retire();
   bool retired() const noexcept { return retired_.load(); }
 
-  const void* const world;  ///< The same for the teams of one rank of one world.
+  const void* const world;  ///< Shared by the communicators of one rank of one world.
 
-  // Once it has been introduced.
+  // Valid from `stage::loaded` on.
   cuda::gpu* gpu = nullptr;
   const api* nccl = nullptr;
   cuda_stream stream = nullptr;
@@ -99,7 +99,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void fail(result code, std::string_view action);
   void delay_exit();
 
-  // The keeper's.
+  // These run on the lifecycle thread.
   void run_lifecycle();
   void prepare();
   void initialise();
@@ -121,7 +121,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   std::atomic<bool> retired_{false};
 
   // NCCL allows one call at a time on a communicator. This is held for no other call, so an abort
-  // does not wait for a launcher that is stalled in CUDA behind the very kernel that it is to end.
+  // does not wait for a launch thread that is stalled in CUDA behind the kernel that it is to end.
   std::mutex use_;
   handle handle_ = nullptr;
   handle slot_ = nullptr;  // NCCL writes it again, from its own thread, when it has initialised.
@@ -132,7 +132,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   mutable std::mutex mutex_;
   error failure_;
   core::time_point report_at_ = core::never;
-  std::shared_ptr<void> exit_delay_;  // An exit would tear CUDA down under its keeper.
+  std::shared_ptr<void> exit_delay_;  // An exit would tear CUDA down under the lifecycle thread.
 };
 
 }  // namespace convene::nccl

@@ -133,7 +133,7 @@ bool launch_thread::begin_next() {
   task& next = *queued_.front();
   const std::size_t parts = is_to_self(next.op) ? 2 : 1;
   if (next.comm->failed() || queued_.size() < parts) return false;
-  // The second half is missing only if the group has broken, which will fail the team.
+  // A send to oneself lacks its receive only if the group is broken, which fails the communicator.
   if (parts == 2 && queued_[1]->comm != next.comm) return false;
   for (std::size_t i = 0; i < parts; ++i) {
     current_.push_back(std::move(queued_.front()));
@@ -186,7 +186,7 @@ void launch_thread::launch() {
 
 void launch_thread::order_input(const task& t) const {
   if (!t.prepared.input) {
-    // It was initiated with no call to CUDA.
+    // The operation was initiated with no call to CUDA, so its pointers are still unchecked.
     if (!t.op.in.empty()) gpu_->require_own(t.op.in.data(), "input");
     if (!t.op.out.empty()) gpu_->require_own(t.op.out.data(), "output");
     for (const auto& piece : t.prepared.pieces) gpu_->require_own(piece.in, "tensor");

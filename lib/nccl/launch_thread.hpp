@@ -16,7 +16,7 @@ namespace convene::nccl {
 /// could deadlock. It also watches for NCCL's errors, and finishes what has failed.
 class launch_thread {
  public:
-  /// The process's launcher for that GPU. Its thread ends after the last copy has gone.
+  /// The process's launch thread for that GPU. It ends after the last copy has been dropped.
   static std::shared_ptr<launch_thread> share(int device);
 
   // Any thread may call these. None waits.
@@ -25,16 +25,16 @@ class launch_thread {
                                                  int rank, int size);
   void submit(std::shared_ptr<task> next);
 
-  /// Work is about to come.
+  /// Wakes the thread, since work is about to come.
   void wake() { device_->wake_launch_thread.notify(); }
 
-  /// Whether it polls every event itself for now, since a call to CUDA might stall.
+  /// Whether this thread polls every event for now, since a call to CUDA might stall the loop.
   bool polls_for_all() const noexcept { return device_->teardowns.load() > 0; }
 
   /// Whether what has been launched waits for the work on a user's stream. It calls CUDA.
   bool awaits_producer();
 
-  /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::hurry`.
+  /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::expedite`.
   void expedite(std::shared_ptr<communicator> stuck, bool serves_world);
 
   backends::shared_order order;
@@ -48,7 +48,7 @@ class launch_thread {
     core::time_point since;
   };
 
-  // launcher.cpp: the thread, and the way to the GPU.
+  // launch_thread.cpp: the thread's loop, setup and launches.
   void run();
   bool take_submissions();
   bool begin_next();
@@ -63,7 +63,7 @@ class launch_thread {
   bool reap();
   core::time_point next_poll(core::time_point now) const;
 
-  // recovery.cpp: what has gone wrong.
+  // recovery.cpp: failed and closed communicators.
   void check_health(core::time_point now);
   bool retire_communicators();
   void fail_tasks(const communicator& failed);
@@ -76,7 +76,7 @@ class launch_thread {
     std::vector<std::shared_ptr<communicator>> comms;
     std::vector<task_ptr> tasks;
     std::vector<blocked_thread> stuck;
-    std::shared_ptr<void> exit_delay;  // Set once nobody shares it.
+    std::shared_ptr<void> exit_delay;  // Set once the last copy from `share` has gone.
   };
   std::mutex mutex_;
   std::weak_ptr<task> last_launched_;
@@ -88,7 +88,8 @@ class launch_thread {
   std::deque<task_ptr> queued_;
   std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
   std::deque<task_ptr> launched_;
-  std::vector<task_ptr> failed_;  // Of failed teams: they have run, or never will, or are in doubt.
+  // The tasks of failed communicators. They have run, or never will, or are in doubt.
+  std::vector<task_ptr> failed_;
   std::vector<blocked_thread> stuck_;
   core::spin_policy spin_;
   std::shared_ptr<void> exit_delay_;

@@ -1,4 +1,4 @@
-// The launcher's handling of teams that have failed or closed.
+// The launch thread's handling of communicators that have failed or closed.
 
 #include "nccl/launch_thread.hpp"
 
@@ -45,8 +45,8 @@ bool launch_thread::finish_failed(core::time_point now) {
   return std::erase_if(failed_, finish) > 0;
 }
 
-/// The kernels that are ahead of a stuck team's may be waiting for a peer, and that for the very
-/// thread that is blocked. Those that cannot be are left alone.
+/// A kernel that is ahead of a stuck communicator's may be waiting for a peer, and that peer for
+/// the very thread that is blocked. Such kernels are aborted after 3 s; the others are left alone.
 void launch_thread::abort_blockers(core::time_point now) {
   if (stuck_.empty()) return;
   const auto running = std::ranges::find_if(
@@ -56,12 +56,12 @@ void launch_thread::abort_blockers(core::time_point now) {
   }
   std::erase_if(stuck_, [&](const blocked_thread& entry) {
     const auto is_stuck = [&](const task_ptr& t) { return t->comm == entry.stuck; };
-    const bool interrupted =
+    const bool mid_launch =
         std::ranges::any_of(failed_, is_stuck) || std::ranges::any_of(current_, is_stuck);
-    if (!interrupted && std::ranges::none_of(launched_, is_stuck)) return true;
+    if (!mid_launch && std::ranges::none_of(launched_, is_stuck)) return true;
     if (now - entry.since < 3s) return false;
-    // The abort of an interrupted launch waits for the whole GPU.
-    const auto end = interrupted
+    // An abort in the middle of a launch waits for the whole GPU.
+    const auto end = mid_launch
                          ? launched_.end()
                          : std::find_if(launched_.rbegin(), launched_.rend(), is_stuck).base();
     for (auto it = launched_.begin(); it != end; ++it) {

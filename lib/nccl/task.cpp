@@ -8,13 +8,13 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
   event_ = std::move(event);
   previous_ = std::move(previous);
   in_doubt = false;
-  // First, since its executor may go as soon as the operation can finish.
+  // This comes first, since the `pending`'s executor may go as soon as the operation can finish.
   if (const auto eager = prepared.eager.lock(); eager && !comm->failed()) {
     eager->set_enqueued([gpu = comm->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
       const cuda::gpu::device_guard here(*gpu);
       cuda::require_shared(consumer);
       gpu->require_live(consumer);
-      // It is kept until it has fired.
+      // The task keeps the event until it has fired, so an expired one needs no wait.
       if (const auto done = weak.lock()) gpu->wait_on(consumer, done.get());
     });
   }

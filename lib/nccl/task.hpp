@@ -28,7 +28,7 @@ class task {
         comm(std::move(in)),
         polling(poller) {}
 
-  /// For the launcher: it is on the stream, after `previous` if there is one, and before `event`.
+  /// For the launch thread: the task is on the stream, after any `previous` and before `event`.
   void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);
 
   /// Whether the work that makes its own input has yet to end.
@@ -41,11 +41,11 @@ class task {
   std::size_t calls() const noexcept;
 
   /// Whether its event has fired; from a thread that may make calls for the GPU. If the GPU itself
-  /// has failed, so does the team.
+  /// has failed, this fails the communicator.
   bool has_run();
 
-  /// Once it has run: finishes it, if its team is known to be sound. If that has failed, the
-  /// launcher has to finish it.
+  /// Once it has run: finishes it, if its communicator is known to be healthy. If that has failed,
+  /// the launch thread has to finish the task.
   bool try_succeed();
 
   void finish(const error& outcome);
@@ -59,7 +59,7 @@ class task {
   const std::shared_ptr<communicator> comm;
   const polling_kind polling;
 
-  /// The launcher's. NCCL has been given it, and no event yet tells when it has let go.
+  /// The launch thread's. NCCL has the task, and no event yet tells when it has let go.
   bool in_doubt = false;
 
  private:
@@ -68,7 +68,7 @@ class task {
   mutable std::mutex finishing_;  // The user's event may go once the task has finished.
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
-  std::atomic<std::uint64_t> mark_{0};  // Its team's, when it was seen to have run.
+  std::atomic<std::uint64_t> mark_{0};  // `comm->mark()`, when it was seen to have run.
 };
 
 }  // namespace convene::nccl

@@ -8,7 +8,7 @@
 
 namespace convene::nccl {
 
-/// Tells one thread that something has changed. It costs no system call while that is awake.
+/// Notifies one thread of a change. It costs no system call while that thread is awake.
 class wake_event {
  public:
   void notify() {
@@ -17,10 +17,10 @@ class wake_event {
     changed_.notify_one();
   }
 
-  /// Whether it has rung since this was last asked.
+  /// Whether it has been notified since the last call.
   bool take() noexcept { return notified_.load() && notified_.exchange(false); }
 
-  /// Until `take` would be true, or `deadline`.
+  /// Blocks until `take` would be true, or until `deadline`.
   void wait(core::time_point deadline = core::never) {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, deadline, [this] { return notified_.load(); });

@@ -26,7 +26,7 @@ class plain_rounds final : public detail::rounds {
       : rounds(executor, "barrier", count, party_kind::anonymous, asio::cancellation_type::all) {}
 
  private:
-  /// Only now, so that those who have withdrawn leave no gaps.
+  /// Numbers the parties only now, so that those that were cancelled leave no gaps.
   bool act(sync::round& r) override {
     std::size_t next = 0;
     for (party& p : r.present) p.index = next++;

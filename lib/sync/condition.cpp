@@ -1,4 +1,4 @@
-// `mutex` and `condition`: the lock and the condition in users' hands.
+// `mutex` and `condition`: the public handles to a monitor's lock and wait queues.
 
 #include <limits>
 
@@ -17,8 +17,8 @@ struct lock_ownership {
   std::atomic<bool> released{false};
 
   // Guarded by the owner.
-  sync::waiter* lent_to = nullptr;  ///< A wait, which will take the lock again.
-  bool over = false;                ///< The release has been carried out.
+  sync::waiter* active_wait = nullptr;  ///< A wait on this guard; it will retake the lock.
+  bool over = false;                    ///< The release has been carried out.
 };
 
 class shared_condition : public std::enable_shared_from_this<shared_condition> {
@@ -59,15 +59,15 @@ class shared_lock final : public sync::monitor {
   sync::task wait(sync::waiter& me, wait_call& call) {
     lock_ownership* held = call.held.get();
     sync::wait_queue& waiters = call.condition->waiters;
-    if (held == nullptr || held->owner.get() != this || held->lent_to != nullptr)
+    if (held == nullptr || held->owner.get() != this || held->active_wait != nullptr)
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
-    // Not `over`: a predicate that was skipped on this account must not wait again.
+    // Not `over`, which lags: a wait that skipped its predicate for the release must end now.
     if (held->released && !me.cancellation) me.cancellation = guard_released();
     if (me.cancellation) {
-      // It may have had a notification and not used it.
+      // The wait may have had a notification and not used it, so pass one on.
       if (call.step == wait_step::next_wait) waiters.notify(1);
     } else if (call.step != wait_step::first_test) {
-      const loan lent(*held, me);
+      const wait_scope scope(*held, me);
       co_await waiters.wait(me);
       if (held->over) lock.release();
     }
@@ -79,14 +79,14 @@ class shared_lock final : public sync::monitor {
     if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
     submit([this, held = std::move(held)] {
       held->over = true;
-      held->lent_to != nullptr ? cancel(*held->lent_to, guard_released()) : lock.release();
+      held->active_wait != nullptr ? cancel(*held->active_wait, guard_released()) : lock.release();
     });
   }
 
  private:
-  struct loan {
-    loan(lock_ownership& t, sync::waiter& borrower) noexcept : held(t) { held.lent_to = &borrower; }
-    ~loan() { held.lent_to = nullptr; }
+  struct wait_scope {
+    wait_scope(lock_ownership& of, sync::waiter& w) noexcept : held(of) { held.active_wait = &w; }
+    ~wait_scope() { held.active_wait = nullptr; }
     lock_ownership& held;
   };
 
@@ -123,7 +123,7 @@ void begin(shared_condition& target, wait_limits& limits,
   if (limits.begun) return;
   target.owner->begin(limits, slot);
   if (!limits.cancellation || !held || held->owner != target.owner) return;
-  // Nothing would be left to tell the guard's owner when it has the lock again.
+  // Dropping the `pending` releases the guard: nothing could tell its owner when it has the lock.
   limits.cancellation->on_drop = [weak = std::weak_ptr(held)] {
     if (const auto alive = weak.lock()) alive->owner->release(alive);
   };

@@ -1,7 +1,7 @@
 #pragma once
 
-// The lock and the condition, as routines await them. A monitor guards them and resumes their
-// callers; `mutex`, `condition` and the barriers are all made of these.
+// The lock and the condition, as tasks await them. A monitor guards them and resumes their waiters;
+// `mutex`, `condition` and the barriers are all made of these.
 
 #include <atomic>
 #include <coroutine>
@@ -12,7 +12,7 @@
 
 namespace convene::sync {
 
-/// First in, first out: while anybody is in line, a newcomer does not take it even if it is free.
+/// A FIFO lock: while any waiter is queued, a newcomer does not take it even if it is free.
 class fifo_lock {
   struct awaiter {
     bool await_ready() const noexcept {
@@ -36,10 +36,10 @@ class fifo_lock {
   /// Any thread may ask.
   bool held() const noexcept { return held_.load(std::memory_order_acquire); }
 
-  /// Unless the caller is interrupted first. The result is whether it has the lock.
+  /// Waits for the lock, unless `w` is cancelled first. The result is whether `w` has the lock.
   awaiter acquire(waiter& w) noexcept { return {*this, w, waiter::waiting_for::lock}; }
 
-  /// Whatever happens.
+  /// Waits for the lock even if `w` is cancelled.
   awaiter reacquire(waiter& w) noexcept { return {*this, w, waiter::waiting_for::lock_again}; }
 
   void release() noexcept { held_.store(false, std::memory_order_release); }
@@ -49,7 +49,7 @@ class fifo_lock {
     queue_.push_back(w);
   }
 
-  /// Gives the lock to the first in line, if it is free, and returns that caller.
+  /// Gives the lock to the first waiter in the queue, if it is free, and returns that waiter.
   waiter* hand_over() noexcept {
     if (held() || queue_.empty()) return nullptr;
     waiter& next = queue_.front();
@@ -69,7 +69,7 @@ class fifo_lock {
   core::list<waiter, in_queue> queue_;
 };
 
-/// A condition.
+/// The waiters of one condition.
 class wait_queue {
   struct awaiter : std::suspend_always {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
@@ -85,7 +85,7 @@ class wait_queue {
  public:
   explicit wait_queue(fifo_lock& lock) noexcept : lock_(lock) {}
 
-  /// Releases the lock, and has it again afterwards, notified or interrupted.
+  /// Releases the lock, and has it again afterwards, whether `w` was notified or cancelled.
   awaiter wait(waiter& w) noexcept { return {{}, *this, w}; }
 
   void notify(std::size_t count) noexcept {

@@ -91,7 +91,7 @@ bool monitor::hand_over() {
   return next != nullptr;
 }
 
-/// Those who have yielded alternate with those in line, so that neither starves.
+/// Waiters that have yielded alternate with those queued for the lock, so that neither starves.
 bool monitor::poll() {
   if ((std::exchange(yielded_last_, false) || yielded_.empty()) && hand_over()) return true;
   if (yielded_.empty()) return false;
@@ -103,7 +103,7 @@ bool monitor::poll() {
 }
 
 void monitor::tick(core::time_point now) {
-  // A turn's worth; the next turn takes more.
+  // One time slice's worth; the next slice takes more.
   for (int count = 0; count < 128 && next_deadline() <= now; ++count) {
     waiter& late = *deadlines_.begin();
     deadlines_.erase(deadlines_.begin());
@@ -116,7 +116,7 @@ core::time_point monitor::next_deadline() const {
   return deadlines_.empty() ? core::never : deadlines_.begin()->call.limits.deadline;
 }
 
-/// It cannot tell whose timeout or cancellation has been lost, so it interrupts them all.
+/// The monitor cannot tell whose timeout or cancellation has been lost, so it fails every waiter.
 void monitor::fail(const error& cause) noexcept {
   for (auto it = waiters_.begin(); it != waiters_.end();) cancel(*it++, cause);
 }

@@ -7,14 +7,14 @@
 
 namespace convene::sync {
 
-/// A lock, and the calls on it and on its conditions: it runs their routines, one at a time, and
-/// interrupts them on cancellation or timeout. Its poller makes that safe across threads.
+/// A lock, and the calls on it and on its conditions: it runs their tasks, one at a time, and
+/// handles their cancellations and timeouts. Its poller makes that safe across threads.
 class monitor : public core::poller {
  public:
   /// Starts the clock and connects `slot`, unless the call has begun before.
   void begin(detail::wait_limits& limits, asio::cancellation_slot slot);
 
-  /// The same for a call that is about to be launched, which then fails if there is no memory.
+  /// Begins `call.limits` before a `launch`. If there is no memory, the call fails.
   void begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept;
 
   fifo_lock lock;
@@ -26,7 +26,7 @@ class monitor : public core::poller {
 
   // The rest run under the poller's lock.
 
-  /// Takes ownership of `call`, and runs the routine `make(caller&)` up to its first wait.
+  /// Takes ownership of `call`, and runs the task `make(waiter&)` up to its first wait.
   template <class Make>
   void launch(detail::sync_call& call, Make make) {
     waiter* made = nullptr;
@@ -40,17 +40,17 @@ class monitor : public core::poller {
 
   void cancel(waiter& w, const error& cause);
 
-  /// Resumes the first in line if the lock is free, and returns whether it did.
+  /// Resumes the first queued waiter if the lock is free, and returns whether it did.
   bool hand_over();
 
-  /// Gives the loop back for a moment.
+  /// Suspends `w` for a moment, so that the loop can do other work.
   auto yield(waiter& w) noexcept {
     w.state = waiter::waiting_for::resumption;
     yielded_.push_back(w);
     return std::suspend_always();
   }
 
-  /// Follows an interruption from outside.
+  /// Called after a cancellation slot's signal has been handled.
   virtual void settle() {}
 
  private:

@@ -8,7 +8,7 @@ namespace {
 // A failure or a timeout takes a step for each absent party.
 constexpr int max_numbered_parties = 4096;
 
-/// Releases the lock when a routine ends.
+/// Releases the lock when a task ends.
 class holder {
  public:
   explicit holder(sync::fifo_lock& lock) noexcept : lock_(lock) {}
@@ -19,11 +19,11 @@ class holder {
   sync::fifo_lock& lock_;
 };
 
-bool is_interrupted(const sync::party& p) noexcept { return static_cast<bool>(p.me.cancellation); }
+bool is_cancelled(const sync::party& p) noexcept { return static_cast<bool>(p.me.cancellation); }
 
 }  // namespace
 
-/// Keeps a party in the open round of its key. The last to get up frees the round.
+/// Keeps a party in the open round of its key. The last to leave frees the round.
 class rounds::membership : public sync::party {
  public:
   membership(rounds& owner, sync::waiter& who, arrival_call& arrival)
@@ -61,8 +61,8 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
     bool unfinished = trip(r);
     if (unfinished) {
       lock.release();
-      // An interrupted party's input may be gone already.
-      while (!r.over && std::ranges::none_of(r.present, is_interrupted) && (unfinished = work(r)))
+      // A cancelled party's input may be gone already.
+      while (!r.over && std::ranges::none_of(r.present, is_cancelled) && (unfinished = work(r)))
         co_await yield(me);
       co_await lock.reacquire(me);
     }
@@ -71,7 +71,7 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
 
   if (!r.over && !me.cancellation) co_await r.ended.wait(me);
 
-  if (!r.over && r.open) co_return cancellation_of(r, mine);  // It withdraws.
+  if (!r.over && r.open) co_return cancellation_of(r, mine);  // Only this party fails.
   if (!r.over) conclude(r, cancellation_of(r, mine));
   if (!r.failure) read(r, mine);
   co_return r.failure;
@@ -105,7 +105,7 @@ void rounds::abort(bool until_reset) {
     ++generation_;
     last_reset_ =
         core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
-    owed_.clear();
+    late_errors_.clear();
     while (!open_.empty()) {
       sync::round& r = *open_.begin()->second;
       close(r);
@@ -115,7 +115,7 @@ void rounds::abort(bool until_reset) {
   });
 }
 
-/// No routine keeps the lock while it waits, so the line can be served now. Then a call takes
+/// No task keeps the lock while it waits, so the lock's queue can be served now. Then a call takes
 /// effect before the next, unless very many are released at once.
 void rounds::settle() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
@@ -128,17 +128,17 @@ sync::round& rounds::open_round(std::uint64_t key) {
   return *fresh.release();
 }
 
-/// Why a party may not join a round. `era` is as it was when the call began.
+/// Why a party may not join a round. `generation` is as it was when the call began.
 error rounds::check_arrival(const contribution& brought, std::uint64_t generation) {
   if (generation != generation_) return last_reset_;
   if (brought.party < 0 || brought.party >= parties) {
     return core::failure(errc::invalid_argument, "{}: the party is {}, but the parties are 0 to {}",
                          name_, brought.party, parties - 1);
   }
-  const std::pair place(brought.key, brought.party);
-  const auto debt = owed_.lower_bound(place);
-  if (debt == owed_.end() || debt->first != place) return {};
-  return std::move(owed_.extract(debt).mapped());
+  const std::pair late_party(brought.key, brought.party);
+  const auto found = late_errors_.lower_bound(late_party);
+  if (found == late_errors_.end() || found->first != late_party) return {};
+  return std::move(late_errors_.extract(found).mapped());
 }
 
 error rounds::check_round(const sync::round& r, const sync::party& newcomer) const {
@@ -148,7 +148,7 @@ error rounds::check_round(const sync::round& r, const sync::party& newcomer) con
   return check(r, newcomer);
 }
 
-/// Returns whether there is work to do.
+/// Closes a full round and acts on it. Returns whether there is `work` to do.
 bool rounds::trip(sync::round& r) {
   close(r);
   try {
@@ -159,7 +159,7 @@ bool rounds::trip(sync::round& r) {
   }
 }
 
-/// From now on its key is free for the next round.
+/// Closes `r` to more parties, which frees its key for the next round.
 void rounds::close(sync::round& r) noexcept {
   if (!std::exchange(r.open, false)) return;
   open_.erase(r.key);
@@ -172,8 +172,8 @@ void rounds::conclude(sync::round& r, const error& failure) {
   r.ended.notify_all();
   if (!r.open) return;
   close(r);
-  // Otherwise they would open a round that nobody joins, or join the others' next.
-  for (const int absent : missing(r)) owed_.emplace(std::pair(r.key, absent), failure);
+  // Absent parties fail too, or they would wait alone in a new round, or join the others' next.
+  for (const int absent : missing(r)) late_errors_.emplace(std::pair(r.key, absent), failure);
 }
 
 std::vector<int> rounds::missing(const sync::round& r) const {

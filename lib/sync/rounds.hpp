@@ -10,7 +10,7 @@
 
 namespace convene::sync {
 
-/// A call's place in a round.
+/// One call's participation in a round.
 struct party : core::sorted_hook {
   party(waiter& who, detail::arrival_call& arrival) noexcept : me(who), call(arrival) {}
 
@@ -30,7 +30,7 @@ struct round {
 
   const std::uint64_t key;
   core::sorted<party> present;  ///< By number, and then by arrival.
-  int count = 0;                ///< Of those.
+  int count = 0;                ///< The size of `present`.
   bool open = true;             ///< It takes more parties.
   bool over = false;
   error failure;
@@ -79,7 +79,7 @@ class rounds : public sync::monitor {
   /// Throws `std::bad_alloc`.
   virtual bool act(sync::round& r) = 0;
 
-  /// A slice of that, without the lock. Returns whether there is more.
+  /// Does a slice of the work that `act` left, without the lock. Returns whether there is more.
   virtual bool work(sync::round& /*r*/) noexcept { return false; }
 
   /// Gives `reader` its result.
@@ -105,9 +105,9 @@ class rounds : public sync::monitor {
   const party_kind party_kind_;
   std::unordered_map<std::uint64_t, sync::round*> open_;
   /// By key and party, oldest first: the errors of failed rounds, for those that had yet to come.
-  std::multimap<std::pair<std::uint64_t, int>, error> owed_;
-  std::uint64_t generation_ =
-      1;  // An abort or a reset begins another. Calls on a broken barrier have 0.
+  std::multimap<std::pair<std::uint64_t, int>, error> late_errors_;
+  /// An abort or a reset begins a new generation. Calls on a broken barrier have 0.
+  std::uint64_t generation_ = 1;
   error last_reset_;
   bool aborted_ = false;
   std::atomic<int> waiting_{0};

@@ -49,16 +49,16 @@ struct in_queue;
 struct in_monitor;
 class wait_queue;
 
-/// A call that has not ended. Whatever it waits for keeps it by the hook `in_line`.
+/// A call that has not ended. Whatever it waits for keeps it by the hook `in_queue`.
 struct waiter final : core::hook<in_queue>, core::hook<in_monitor>, core::sorted_hook {
   enum class waiting_for {
-    resumption,  ///< It has given the loop back, and will see an interruption when it goes on.
-    lock,        ///< An interruption ends this wait.
-    condition,   ///< An interruption sends it to take the lock again.
+    resumption,  ///< It has yielded, and will see a cancellation when it resumes.
+    lock,        ///< A cancellation ends this wait.
+    condition,   ///< A cancellation sends it to take the lock again.
     lock_again,  ///< Nothing ends this wait.
   };
 
-  /// `make(*this)` returns the routine.
+  /// `make(*this)` returns the task.
   template <class Make>
   waiter(detail::sync_call& user, Make&& make) : call(user), body(make(*this)) {}
 
