@@ -1,4 +1,4 @@
-// The agreement, on a few simulated nodes with overlapping groups and their lanes.
+// The agreement, on a few simulated ranks with overlapping groups and their lanes.
 
 #include <list>
 #include <numeric>
@@ -23,14 +23,14 @@ struct tally {
   long successes = 0;
   long failures = 0;
   long cancelled_too_late = 0;
-  long released = 0;
-  long released_by_death = 0;
+  long rolled_back = 0;
+  long rolled_back_by_death = 0;
   long started_by_only_some = 0;
   long passed_a_bystander = 0;
 };
 
-struct planned_lane {
-  planned_lane* root = nullptr;
+struct planned_context {
+  planned_context* root = nullptr;
   std::vector<int> peers;
   std::map<int, mesh::context*> held;  // By peer.
   bool excused = false;                // Anything on it may fail; for a root, on its lanes too.
@@ -39,24 +39,24 @@ struct planned_lane {
 
 struct planned_operation {
   bool involves(int peer) const { return std::ranges::count(peers, peer) > 0; }
-  bool is_transfer() const { return from >= 0; }
+  bool is_point_to_point() const { return from >= 0; }
 
-  planned_lane* on = nullptr;
+  planned_context* on = nullptr;
   std::vector<int> peers;
   int from = -1;
   int to = -1;
   std::uint32_t tag = 0;
   bool ends_early = false;  // A rank's backend need not wait for the others'.
   bool excused = false;
-  bool released = false;
+  bool rolled_back = false;
   bool send_failed = false;
   bool received = false;
   int odd_peer = -1;
   std::size_t begun = 0;
   std::size_t started = 0;
-  std::size_t vouched = 0;
+  std::size_t backends_done = 0;
   std::size_t ended = 0;
-  std::uint64_t place = 0;
+  std::uint64_t timestamp = 0;
 };
 
 struct planned_part {
@@ -74,7 +74,7 @@ struct running_part : mesh::operation, planned_part {
 };
 
 struct agreeing_rank {
-  agreeing_rank(mesh::protocol& n, bool commits) : protocol(n), order(n, commits) {}
+  agreeing_rank(mesh::protocol& own, bool commits) : protocol(own), order(own, commits) {}
   ~agreeing_rank() {
     for (running_part& p : running) protocol.fail(p, error(errc::closed));
   }
@@ -91,18 +91,18 @@ class agreement_simulation {
   agreement_simulation(std::uint64_t seed, bool commits, mishap kind, tally& seen)
       : dice_(seed),
         fate_(mix(seed)),
-        binding_(commits),
-        vouching_(commits && seed % 2 == 0),
+        commits_(commits),
+        confirms_done_(commits && seed % 2 == 0),
         mishap_(kind),
         seen_(seen),
         size_(2 + dice_.rank(4)),
         net_(dice_, size_, {.bytes = 4096, .quota = SIZE_MAX}) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank), commits);
-    plan_lanes();
+    plan_contexts();
     for (std::size_t count = 1 + dice_.amount(30); count > 0; --count) plan_operation();
   }
 
-  /// Returns its steps. The mishap comes before step `when`; unset, at random.
+  /// Returns how many steps it took. The mishap comes before step `when`, or else at random.
   std::size_t run(std::optional<std::size_t> when) {
     const bool often = !when && mishap_ == mishap::cancellation;
     const std::size_t moment = when.value_or(fate_.amount(600));
@@ -132,24 +132,24 @@ class agreement_simulation {
     return *std::next(range.begin(), d.rank(static_cast<int>(range.size())));
   }
 
-  void plan_lanes() {
-    planned_lane& world = lanes_.emplace_back();
+  void plan_contexts() {
+    planned_context& world = contexts_.emplace_back();
     world.root = &world;
     world.peers = at(0).protocol.world().ranks->peers();
     for (const int peer : world.peers) world.held[peer] = &at(peer).protocol.world();
     for (std::uint64_t number = dice_.below(4); number > 0; --number) plan_split(number);
     for (std::uint64_t number = 1 + dice_.below(4); number > 0; --number) {
-      planned_lane& root = *pick(lanes_, dice_).root;
-      planned_lane& l = lanes_.emplace_back(planned_lane{&root, root.peers, {}});
-      for (const int peer : l.peers)
-        l.held[peer] = &at(peer).protocol.open(*root.held[peer], {.number = number});
+      planned_context& root = *pick(contexts_, dice_).root;
+      planned_context& planned = contexts_.emplace_back(planned_context{&root, root.peers, {}});
+      for (const int peer : planned.peers)
+        planned.held[peer] = &at(peer).protocol.open(*root.held[peer], {.number = number});
     }
   }
 
   void plan_split(std::uint64_t number) {
-    planned_lane& part = lanes_.emplace_back();
+    planned_context& part = contexts_.emplace_back();
     part.root = &part;
-    part.peers = lanes_.front().peers;
+    part.peers = contexts_.front().peers;
     for (int& peer : part.peers) std::swap(peer, pick(part.peers, dice_));
     part.peers.resize(1 + dice_.below(part.peers.size()));
     std::vector<mesh::context*> formed;
@@ -172,7 +172,7 @@ class agreement_simulation {
 
   void plan_operation() {
     planned_operation& op = plans_.emplace_back();
-    op.on = &pick(lanes_, dice_);
+    op.on = &pick(contexts_, dice_);
     op.ends_early = dice_.one_in(3);
     op.peers = op.on->peers;
     if (dice_.one_in(2)) {
@@ -193,7 +193,7 @@ class agreement_simulation {
     return progress;
   }
 
-  /// One thing at random, or else everything.
+  /// Takes one kind of step at random, or every kind if `all`.
   bool act(int rank, bool all) {
     if (!is_active(rank)) return false;
     agreeing_rank& r = at(rank);
@@ -209,7 +209,7 @@ class agreement_simulation {
     return progress;
   }
 
-  /// In any order, except that a lane's collectives keep theirs.
+  /// Begins operations in any order, except that a context's collectives keep theirs.
   bool begin_one(agreeing_rank& r) {
     if (r.unbegun.empty()) return false;
     const planned_part wish = pick(r.unbegun, dice_);
@@ -222,7 +222,7 @@ class agreement_simulation {
     planned_operation& plan = *p.plan;
     ++plan.begun;
     mesh::context& ctx = *plan.on->held.at(r.protocol.rank());
-    if (plan.is_transfer()) {
+    if (plan.is_point_to_point()) {
       p.args.peer = ctx.ranks->rank_of(p.kind == op_kind::send ? plan.to : plan.from);
       r.protocol.begin_point_to_point(p, ctx, {.kind = op_kind::send}, p.args.peer, plan.tag);
     } else {
@@ -238,20 +238,21 @@ class agreement_simulation {
     auto& p = static_cast<running_part&>(r.protocol.take_ready());
     if (p.ctx != nullptr) return r.order.advance(*p.entry), true;
 
-    const planned_lane& l = *p.plan->on;
-    require(!p.failure || p.again || p.plan->excused || l.broken || l.excused || l.root->excused,
+    const planned_context& planned = *p.plan->on;
+    require(!p.failure || p.again || p.plan->excused || planned.broken || planned.excused ||
+                planned.root->excused,
             "an operation fails only for a reason of its own: " + std::string(p.failure.message()));
-    require(p.failure || !vouching_ || p.plan->vouched == p.plan->peers.size(),
-            "it succeeds only once all have vouched");
+    require(p.failure || !confirms_done_ || p.plan->backends_done == p.plan->peers.size(),
+            "it succeeds only once all are done");
     p.plan->send_failed |= p.kind == op_kind::send && p.failure;
     p.plan->received |= p.kind == op_kind::recv && !p.failure;
-    require(vouching_ || !p.plan->received || !p.plan->send_failed,
+    require(confirms_done_ || !p.plan->received || !p.plan->send_failed,
             "a receive succeeds only if its send does");
     ++(p.failure ? seen_.failures : seen_.successes);
     if (p.offload == offload_state::rolled_back) {
-      const bool by_death = p.plan->is_transfer() && net_.is_dead(p.peer);
-      ++(by_death ? seen_.released_by_death : seen_.released);
-      p.plan->released |= !by_death;
+      const bool by_death = p.plan->is_point_to_point() && net_.is_dead(p.peer);
+      ++(by_death ? seen_.rolled_back_by_death : seen_.rolled_back);
+      p.plan->rolled_back |= !by_death;
     }
     if (p.again) {
       --p.plan->begun;
@@ -270,11 +271,12 @@ class agreement_simulation {
     planned_operation& plan = *p.plan;
     require(plan.begun == plan.peers.size(), "it starts only when all are ready");
     require(plan.odd_peer < 0, "it starts only when all agree");
-    require(plan.started++ == 0 || plan.place == next->timestamp(),
-            "it has one place on all ranks");
-    plan.place = next->timestamp();
-    require(r.started.empty() || r.started.back()->place < plan.place || r.started.back() == &plan,
-            "a rank starts operations in the order of their places");
+    require(plan.started++ == 0 || plan.timestamp == next->timestamp(),
+            "it has one timestamp on all ranks");
+    plan.timestamp = next->timestamp();
+    require(r.started.empty() || r.started.back()->timestamp < plan.timestamp ||
+                r.started.back() == &plan,
+            "a rank starts operations in the order of their timestamps");
     r.started.push_back(&plan);
     p.in_backend = true;
     return true;
@@ -287,21 +289,21 @@ class agreement_simulation {
     });
     if (done == r.running.end()) return false;
     done->in_backend = false;
-    ++done->plan->vouched;
-    vouching_ ? r.order.confirm_done(*done->entry) : r.order.succeed(*done->entry);
+    ++done->plan->backends_done;
+    confirms_done_ ? r.order.confirm_done(*done->entry) : r.order.succeed(*done->entry);
     r.protocol.make_ready(*done);
     return true;
   }
 
-  /// As soon as it can, while the others may still be in their backends.
+  /// Leaves a context as soon as it can, while the other ranks may still be in their backends.
   bool leave_one(agreeing_rank& r) {
-    for (planned_lane& l : lanes_) {
-      const auto is_on_it = [&l](const planned_part& p) { return p.plan->on == &l; };
-      if (!l.held.contains(r.protocol.rank()) || std::ranges::any_of(r.unbegun, is_on_it) ||
+    for (planned_context& planned : contexts_) {
+      const auto is_on_it = [&planned](const planned_part& p) { return p.plan->on == &planned; };
+      if (!planned.held.contains(r.protocol.rank()) || std::ranges::any_of(r.unbegun, is_on_it) ||
           std::ranges::any_of(r.running, is_on_it)) {
         continue;
       }
-      r.protocol.leave(*l.held.extract(r.protocol.rank()).mapped());
+      r.protocol.leave(*planned.held.extract(r.protocol.rank()).mapped());
       return true;
     }
     return false;
@@ -311,24 +313,24 @@ class agreement_simulation {
     const int rank = fate_.rank(size_);
     if (!is_active(rank)) return;
     agreeing_rank& r = at(rank);
-    planned_lane& l = pick(lanes_, fate_);
+    planned_context& planned = pick(contexts_, fate_);
     planned_operation& plan = pick(plans_, fate_);
     if (mishap_ == mishap::cancellation || mishap_ == mishap::timeout) {
-      if (!r.running.empty()) give_up(r, pick(r.running, fate_));
+      if (!r.running.empty()) cancel_or_time_out(r, pick(r.running, fate_));
     } else if (mishap_ == mishap::death) {
       kill(rank);
     } else if (mishap_ == mishap::mismatch) {
-      if (plan.is_transfer() || plan.begun > 0 || plan.peers.size() == 1) return;
+      if (plan.is_point_to_point() || plan.begun > 0 || plan.peers.size() == 1) return;
       plan.odd_peer = pick(plan.peers, fate_);
       plan.on->broken = true;
-    } else if (mishap_ != mishap::none && l.held.contains(rank) &&
-               (l.root == &l) == (mishap_ == mishap::group_abort)) {
-      l.excused = true;
-      r.protocol.abort(*l.held[rank], error(errc::aborted));
+    } else if (mishap_ != mishap::none && planned.held.contains(rank) &&
+               (planned.root == &planned) == (mishap_ == mishap::group_abort)) {
+      planned.excused = true;
+      r.protocol.abort(*planned.held[rank], error(errc::aborted));
     }
   }
 
-  void give_up(agreeing_rank& r, running_part& p) {
+  void cancel_or_time_out(agreeing_rank& r, running_part& p) {
     if (p.ctx == nullptr) return;
     if (p.offload == offload_state::committed && mishap_ == mishap::cancellation) {
       ++seen_.cancelled_too_late;
@@ -346,11 +348,11 @@ class agreement_simulation {
     for (planned_operation& plan : plans_) {
       if (!plan.involves(rank)) continue;
       plan.excused = true;
-      plan.on->root->excused |= binding_;
+      plan.on->root->excused |= commits_;
     }
   }
 
-  /// But for those that need the bystander, who has done nothing at all.
+  /// Every operation must have ended, unless it needs the bystander, which has done nothing.
   void check_all_ended() {
     for (int rank = 0; rank < size_; ++rank) {
       if (!is_active(rank)) continue;
@@ -364,13 +366,13 @@ class agreement_simulation {
   void check_the_end() {
     net_.check_that_nothing_remains();
     for (const planned_operation& plan : plans_) {
-      require(!plan.released || plan.started == 0, "what one rank is released from, none starts");
+      require(!plan.rolled_back || plan.started == 0, "what one rank rolls back, none starts");
       if (plan.started == 0 || plan.started == plan.peers.size()) continue;
       ++seen_.started_by_only_some;
-      require(!binding_ || plan.on->root->excused, "all start it or none, unless the group breaks");
+      require(!commits_ || plan.on->root->excused, "all start it or none, unless the group breaks");
     }
-    if (!binding_) return;
-    for (const planned_lane& root : lanes_) {
+    if (!commits_) return;
+    for (const planned_context& root : contexts_) {
       for (const int a : root.peers) {
         for (const int b : root.peers) {
           const auto ours = shared(root, a, b);
@@ -383,7 +385,7 @@ class agreement_simulation {
   }
 
   /// What `rank` has started in that group, of the operations that it shares with `other`.
-  std::vector<const planned_operation*> shared(const planned_lane& root, int rank, int other) {
+  std::vector<const planned_operation*> shared(const planned_context& root, int rank, int other) {
     auto found = at(rank).started;
     std::erase_if(found, [&](const planned_operation* plan) {
       return plan->on->root != &root || !plan->involves(other);
@@ -393,49 +395,49 @@ class agreement_simulation {
 
   dice dice_;
   dice fate_;
-  const bool binding_;
-  const bool vouching_;
+  const bool commits_;
+  const bool confirms_done_;
   const mishap mishap_;
   tally& seen_;
   const int size_;
   network net_;
   core::pool pool_;
-  std::deque<planned_lane> lanes_;
+  std::deque<planned_context> contexts_;
   std::deque<planned_operation> plans_;
   std::deque<agreeing_rank> ranks_;
   int bystander_ = -1;
 };
 
 TEST_CASE("the agreement keeps its promises in seeded simulations", "[seeded]") {
-  const bool binding = GENERATE(false, true);
+  const bool commits = GENERATE(false, true);
   const mishap kind = GENERATE(mishap::none, mishap::cancellation, mishap::timeout, mishap::death,
                                mishap::mismatch, mishap::lane_abort, mishap::group_abort);
   tally seen;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
-    CAPTURE(binding, kind, seed);
-    REQUIRE_NOTHROW(agreement_simulation(seed, binding, kind, seen).run(std::nullopt));
+    CAPTURE(commits, kind, seed);
+    REQUIRE_NOTHROW(agreement_simulation(seed, commits, kind, seen).run(std::nullopt));
   }
-  CAPTURE(binding, kind);
+  CAPTURE(commits, kind);
   CHECK(seen.successes > 0);
   CHECK(seen.passed_a_bystander > 0);
   CHECK((seen.failures > 0) == (kind != mishap::none));
-  if (binding && kind == mishap::cancellation) {
+  if (commits && kind == mishap::cancellation) {
     CHECK(seen.cancelled_too_late > 0);
-    CHECK(seen.released > 0);
+    CHECK(seen.rolled_back > 0);
   }
-  if (binding && kind == mishap::death) CHECK(seen.released_by_death > 0);
+  if (commits && kind == mishap::death) CHECK(seen.rolled_back_by_death > 0);
   if (kind == mishap::timeout || kind == mishap::death) CHECK(seen.started_by_only_some > 0);
 }
 
 TEST_CASE("the agreement keeps its promises whichever step its mishap comes before", "[seeded]") {
-  const bool binding = GENERATE(false, true);
+  const bool commits = GENERATE(false, true);
   const mishap kind = GENERATE(mishap::cancellation, mishap::timeout, mishap::death);
   tally seen;
   for (std::uint64_t seed = 0, runs = 0; runs < seeds_to_run(); ++seed) {
-    const std::size_t steps = agreement_simulation(seed, binding, kind, seen).run(SIZE_MAX);
+    const std::size_t steps = agreement_simulation(seed, commits, kind, seen).run(SIZE_MAX);
     for (std::size_t step = 0; steps <= 250 && step <= steps; ++step, ++runs) {
-      CAPTURE(binding, kind, seed, step);
-      REQUIRE_NOTHROW(agreement_simulation(seed, binding, kind, seen).run(step));
+      CAPTURE(commits, kind, seed, step);
+      REQUIRE_NOTHROW(agreement_simulation(seed, commits, kind, seen).run(step));
     }
   }
   CHECK(seen.failures > 0);

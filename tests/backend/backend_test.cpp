@@ -17,7 +17,7 @@ struct scripted_backend : backend {
   bool supports(const arguments& args) const override { return args.kind != lacking; }
 
   void open(const group& joined) override {
-    if (joined.rank == refusing_rank) throw std::runtime_error("no licence");
+    if (joined.rank == failing_rank) throw std::runtime_error("no licence");
     groups.push_back(joined);
   }
   void close(const group& left) noexcept override {
@@ -42,7 +42,7 @@ struct scripted_backend : backend {
   bool by_id = false;
   bool cancels_at_once = true;
   std::optional<operation_kind> lacking;
-  int refusing_rank = -1;
+  int failing_rank = -1;
   std::function<void(const operation&)> on_start;
 
   std::vector<group> groups;
@@ -127,8 +127,8 @@ TEST_CASE_METHOD(with_script, "ranks that start things in opposite orders are gi
   const auto first = lanes(1);
   const auto second = lanes(2);
   std::vector<pending<>> all;
-  all.push_back(
-      world[2].lane(3).barrier(eager));  // The others never come, and it holds nothing up.
+  // The other ranks never start this one, and it holds nothing up.
+  all.push_back(world[2].lane(3).barrier(eager));
   for (std::size_t rank = 0; rank < 2; ++rank) {
     const int other = 1 - static_cast<int>(rank);
     all.push_back((rank == 0 ? first : second)[rank].barrier(eager));
@@ -137,7 +137,7 @@ TEST_CASE_METHOD(with_script, "ranks that start things in opposite orders are gi
     all.push_back(world[rank].send({}, other, eager));
   }
   settle();
-  CHECK(script->started.size() == 4);  // The transfers have not waited for the bystander.
+  CHECK(script->started.size() == 4);  // Sends and receives have not waited for rank 2.
   for (const auto& lane : {second[2], first[2]}) all.push_back(lane.barrier(eager));
   settle();
   std::array<std::vector<std::uint64_t>, 3> ids;
@@ -202,7 +202,7 @@ TEST_CASE_METHOD(with_script,
 
 TEST_CASE_METHOD(with_script, "a backend that cannot open a group says why") {
   make_world(2);
-  script->refusing_rank = 1;
+  script->failing_rank = 1;
   std::array<observed<communicator>, 2> parts;
   for (std::size_t r = 0; r < 2; ++r) world[r].split(0, 0, parts[r].token());
   settle();
@@ -230,7 +230,7 @@ TEST_CASE_METHOD(with_script, "ranks with different backends do not connect") {
   CHECK(calls[1].message().find(R"(the backend "scripted")") != std::string::npos);
 }
 
-TEST_CASE_METHOD(with_script, "however a backend fails on one rank, the others hear of it") {
+TEST_CASE_METHOD(with_script, "however a backend fails on one rank, the others fail too") {
   const bool by_id = GENERATE(false, true);
   make_world(2, by_id);
   const int way = GENERATE(0, 1, 2, 3);
@@ -333,7 +333,7 @@ TEST_CASE_METHOD(with_script, "what a backend has been given in order is left to
   CHECK_FALSE(next_on(world));
 }
 
-TEST_CASE_METHOD(with_script, "cutting short what is matched by order breaks the group") {
+TEST_CASE_METHOD(with_script, "failing what is matched by order breaks the group") {
   const bool by_id = GENERATE(false, true);
   make_world(2, by_id);
   const auto lane = lanes(1);

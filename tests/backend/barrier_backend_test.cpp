@@ -10,11 +10,11 @@ namespace {
 
 struct with_barrier_backend : one_loop {
   with_barrier_backend() {
-    settings.backend = mover;
+    settings.backend = data_backend;
     world = local_world(ex, 2, settings);
   }
 
-  /// One letter for each: whether it succeeded on both ranks, or failed on both.
+  /// Runs the operation that each letter names. Gives '.' if both ranks succeed, 'F' if both fail.
   std::string outcomes_of(const std::string& calls) {
     std::string letters;
     for (const char which : calls) {
@@ -37,27 +37,27 @@ struct with_barrier_backend : one_loop {
     return letters;
   }
 
-  std::shared_ptr<barrier_backend> mover = std::make_shared<barrier_backend>(ex);
+  std::shared_ptr<barrier_backend> data_backend = std::make_shared<barrier_backend>(ex);
   config settings;
   std::vector<communicator> world;
   error last_error;
 };
 
 TEST_CASE_METHOD(with_barrier_backend, "it fails the operations that are chosen, and no others") {
-  mover->fail({.kind = operation_kind::all_reduce, .skip = 1, .times = 2});
+  data_backend->fail({.kind = operation_kind::all_reduce, .skip = 1, .times = 2});
   CHECK(outcomes_of("ababsaa") == "..F..F.");
   CHECK(last_error == errc::backend_failure);
 
-  mover->fail({.skip = 2, .times = 2});
+  data_backend->fail({.skip = 2, .times = 2});
   CHECK(outcomes_of("sbsab") == "..FF.");
 
-  mover->fail({.kind = operation_kind::recv});
-  mover->fail({.times = 0});
-  mover->fail({.communicator = world[0].lane(1).id()});
+  data_backend->fail({.kind = operation_kind::recv});
+  data_backend->fail({.times = 0});
+  data_backend->fail({.communicator = world[0].lane(1).id()});
   world[1].lane(1).abort();
   CHECK(outcomes_of("bssll") == ".F.F.");
 
-  mover->fail({.rank = 1}, error(errc::peer_lost, "the cable is out"));
+  data_backend->fail({.rank = 1}, error(errc::peer_lost, "the cable is out"));
   CHECK(outcomes_of("aa") == "F.");
   CHECK((last_error == errc::peer_lost && last_error.ranks()[0] == 1));
   CHECK(last_error.message() ==
@@ -65,15 +65,15 @@ TEST_CASE_METHOD(with_barrier_backend, "it fails the operations that are chosen,
 }
 
 TEST_CASE_METHOD(with_barrier_backend, "a delayed operation is late, and then right") {
-  mover->delay({.kind = operation_kind::all_reduce, .rank = 1}, 30ms);
+  data_backend->delay({.kind = operation_kind::all_reduce, .rank = 1}, 30ms);
   const auto start = std::chrono::steady_clock::now();
   CHECK(outcomes_of("a") == ".");
   CHECK(std::chrono::steady_clock::now() - start >= 30ms);
 }
 
 TEST_CASE_METHOD(with_barrier_backend, "one that is delayed for ever holds up no other") {
-  mover->delay({}, forever);
-  mover->delay({}, forever);
+  data_backend->delay({}, forever);
+  data_backend->delay({}, forever);
   std::array<observed<>, 2> stuck;
   for (std::size_t r = 0; r < 2; ++r) world[r].barrier(stuck[r].token());
   CHECK(outcomes_of("asb") == "...");
@@ -87,12 +87,12 @@ TEST_CASE_METHOD(with_barrier_backend, "one that is delayed for ever holds up no
 TEST_CASE_METHOD(with_barrier_backend, "a cancellation in mid-reduction reaches all as itself") {
   std::array data{std::vector<int>(1 << 20), std::vector<int>(1 << 20)};
   int cancellations = 0;
-  for (int turns = 0; turns < 120; turns += 6) {
+  for (int handlers = 0; handlers < 120; handlers += 6) {
     std::array<observed<>, 2> ends;
     for (std::size_t r = 0; r < 2; ++r) world[r].all_reduce(data[r], data[r], ends[r].token());
     io.restart();
-    for (int turn = 0; turn < turns; ++turn) io.poll_one();
-    // So many frames come before the notice that the barrier's own error arrives first.
+    for (int i = 0; i < handlers; ++i) io.poll_one();
+    // So many frames precede the cancellation's that the barrier's own error arrives first.
     const communicator noise = world[0].lane(2);
     for (int i = 0; i < 10000; ++i) noise.send({}, 1, asio::detached);
     ends[0].cancel();
@@ -153,18 +153,18 @@ TEST_CASE_METHOD(with_barrier_backend, "it serves ranks that connect, if they sh
 TEST_CASE("the barrier backend and its world may lose their contexts in either order") {
   std::array<std::unique_ptr<asio::io_context>, 2> io{std::make_unique<asio::io_context>(),
                                                       std::make_unique<asio::io_context>()};
-  const std::size_t backends = GENERATE(0U, 1U);
+  const std::size_t backend_io = GENERATE(0U, 1U);
   const std::size_t first_to_go = GENERATE(0U, 1U);
-  const auto mover = std::make_shared<barrier_backend>(io[backends]->get_executor());
+  const auto data_backend = std::make_shared<barrier_backend>(io[backend_io]->get_executor());
   config settings;
-  settings.backend = mover;
+  settings.backend = data_backend;
   const auto world = local_world(io[0]->get_executor(), 2, settings);
-  mover->delay({}, forever);
+  data_backend->delay({}, forever);
   std::array<observed<>, 4> calls;
   for (std::size_t i = 0; i < 2; ++i) world[i].barrier(calls[i].token());
   for (const auto& context : io) context->poll();
   io[first_to_go].reset();
-  if (!io[0] || backends == 0) {
+  if (!io[0] || backend_io == 0) {
     CHECK((calls[0].waits() && calls[1].waits()));
     return;
   }

@@ -17,8 +17,8 @@ struct shared_barrier : mesh::operation {
 };
 
 /// One GPU's rank in one world. Like an engine, it looks for work only when something wakes it.
-struct tenant {
-  tenant(network& links, int rank)
+struct gpu_rank {
+  gpu_rank(network& links, int rank)
       : net(links), protocol(links.node(rank)), order(protocol, true) {}
 
   network& net;
@@ -31,8 +31,8 @@ struct tenant {
 
 struct shared_gpu {
   backends::shared_order order;
-  std::deque<tenant> tenants;
-  std::vector<std::pair<std::size_t, std::uint64_t>> started;  // The world and the number.
+  std::deque<gpu_rank> by_world;
+  std::vector<std::pair<std::size_t, std::uint64_t>> started;  // World and sequence number.
 };
 
 class sharing_simulation {
@@ -46,9 +46,9 @@ class sharing_simulation {
       std::swap(ranks[0], ranks[dice_.below(ranks.size())]);
       const std::size_t operations = 1 + dice_.below(5);
       for (std::size_t g = 0; g < gpus_.size(); ++g) {
-        tenant& t = gpus_[g].tenants.emplace_back(net, ranks[g]);
-        t.unbegun = operations;
-        t.order.share(gpus_[g].order, world, [&t, this] { t.awake = true, ++wakings; });
+        gpu_rank& r = gpus_[g].by_world.emplace_back(net, ranks[g]);
+        r.unbegun = operations;
+        r.order.share(gpus_[g].order, world, [&r, this] { r.awake = true, ++wakings; });
       }
     }
   }
@@ -70,7 +70,7 @@ class sharing_simulation {
     };
     run_until_quiet(dice_, size_, [](std::size_t) {}, any, sweep);
     for (const shared_gpu& gpu : gpus_) {
-      for (const tenant& t : gpu.tenants) require(t.running.empty(), "every operation ends");
+      for (const gpu_rank& r : gpu.by_world) require(r.running.empty(), "every operation ends");
       require(gpu.started == gpus_[0].started, "all GPUs have one order");
     }
   }
@@ -79,26 +79,26 @@ class sharing_simulation {
 
  private:
   bool act(shared_gpu& gpu, std::size_t world, std::size_t choice) {
-    tenant& t = gpu.tenants[world];
-    if (choice == 0) return t.net.serve_all_links(t.protocol.rank());
-    if (choice == 1 && t.unbegun > 0) {
-      --t.unbegun;
-      shared_barrier& b = t.running.emplace_back();
-      t.protocol.begin_collective(b, t.protocol.world(), {.kind = b.args.kind});
-      t.order.begin(b.entry.emplace(b, b.args, pool_));
+    gpu_rank& r = gpu.by_world[world];
+    if (choice == 0) return r.net.serve_all_links(r.protocol.rank());
+    if (choice == 1 && r.unbegun > 0) {
+      --r.unbegun;
+      shared_barrier& b = r.running.emplace_back();
+      r.protocol.begin_collective(b, r.protocol.world(), {.kind = b.args.kind});
+      r.order.begin(b.entry.emplace(b, b.args, pool_));
       return true;
     }
-    if (t.protocol.has_ready()) {
-      auto& b = static_cast<shared_barrier&>(t.protocol.take_ready());
-      if (b.ctx != nullptr) t.order.advance(*b.entry);
-      if (b.ctx == nullptr) t.running.remove_if([&b](const auto& other) { return &other == &b; });
-    } else if (!std::exchange(t.awake, false)) {
+    if (r.protocol.has_ready()) {
+      auto& b = static_cast<shared_barrier&>(r.protocol.take_ready());
+      if (b.ctx != nullptr) r.order.advance(*b.entry);
+      if (b.ctx == nullptr) r.running.remove_if([&b](const auto& other) { return &other == &b; });
+    } else if (!std::exchange(r.awake, false)) {
       return false;
     }
-    while (backends::agreement::entry* next = t.order.take_next()) {
+    while (backends::agreement::entry* next = r.order.take_next()) {
       gpu.started.emplace_back(world, next->mesh_op.sequence);
-      t.order.unblock(*next);
-      t.order.confirm_done(*next);
+      r.order.unblock(*next);
+      r.order.confirm_done(*next);
     }
     return true;
   }

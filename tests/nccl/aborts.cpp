@@ -1,5 +1,5 @@
-// Giving up operations that are on the GPU. These run on real GPUs too, where a stalled producer
-// keeps one rank's kernel from starting, and so the others' from ending.
+// Cancelling and aborting operations that are on the GPU. These run on real GPUs too, where a
+// stalled producer keeps one rank's kernel from starting, and so the others' from ending.
 
 #include <unistd.h>
 
@@ -79,7 +79,7 @@ GPU_SCENARIO(aborting_a_group_aborts_its_kernel) {
   co_await expect_safe_end(world, group, held, "aborted by rank 0");
 }
 
-/// A small host collective is not polled as others are, and must still get its deadline.
+/// A small host collective takes the fast path, and must still get its deadline.
 GPU_SCENARIO(a_dropped_operation_leaves_host_timeouts_working) {
   const communicator alone = co_await world.split(world.rank(), 0);
   co_await expect_gpus_usable(alone);
@@ -92,7 +92,7 @@ GPU_SCENARIO(a_dropped_operation_leaves_host_timeouts_working) {
     pending<> dropped = alone.all_reduce(data, data, {.stream = producer}, eager);
     co_await dropped.enqueued(producer);
     dropped = {};
-    EXPECT_IN("once the buffers are free", producer.gave_up());
+    EXPECT_IN("once the buffers are free", producer.expired());
     const error e = co_await outcome_of(lane.barrier({.timeout = 20ms}));
     EXPECT_ERROR(e, errc::timed_out, "rank 0 timed out");
   }

@@ -104,7 +104,7 @@ void test_stream::stall(std::chrono::milliseconds limit) {
     const auto end = std::chrono::steady_clock::now() + state.limit;
     while (!state.resumed && std::chrono::steady_clock::now() < end)
       std::this_thread::sleep_for(1ms);
-    state.gave_up = !state.resumed;
+    state.expired = !state.resumed;
   };
   using_gpu(where_).check(cuda_calls().call_on_host(stream_, wait, stall_));
 }

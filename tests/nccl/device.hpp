@@ -43,7 +43,7 @@ long counter(const char* name, device where);
 class using_gpu {
  public:
   explicit using_gpu(device where)
-      : was_loop_(mark_loop(false)), gpu_(cuda::gpu::open(where.index())), visit_(gpu_) {}
+      : was_loop_(mark_loop(false)), gpu_(cuda::gpu::open(where.index())), guard_(gpu_) {}
   ~using_gpu() { mark_loop(was_loop_); }
 
   cuda::gpu* operator->() const noexcept { return &gpu_; }
@@ -52,7 +52,7 @@ class using_gpu {
  private:
   bool was_loop_;
   cuda::gpu& gpu_;
-  cuda::gpu::device_guard visit_;
+  cuda::gpu::device_guard guard_;
 };
 
 /// A non-blocking stream.
@@ -65,14 +65,14 @@ class test_stream {
 
   operator cuda_stream() const noexcept { return stream_; }
 
-  /// What is queued from now on waits for `resume`, or gives up after `limit`.
+  /// What is queued from now on waits for `resume`, but no longer than `limit`.
   void stall(std::chrono::milliseconds limit = 30s);
   void resume() {
     if (stall_ != nullptr) stall_->resumed = true;
   }
 
   /// Whether the stall has reached its limit.
-  bool gave_up() const { return stall_ != nullptr && stall_->gave_up; }
+  bool expired() const { return stall_ != nullptr && stall_->expired; }
 
   void copy(const tensor& to, const tensor& from) const;
 
@@ -80,7 +80,7 @@ class test_stream {
   struct stall_state {
     std::chrono::milliseconds limit{};
     std::atomic<bool> resumed = false;
-    std::atomic<bool> gave_up = false;
+    std::atomic<bool> expired = false;
   };
 
   device where_;
@@ -96,7 +96,7 @@ void download(tensor_view to, const_tensor_view from, cuda_stream stream = nullp
 tensor filled(int value, device where, std::size_t count = 1000);
 std::optional<int> value_of(const tensor& data, cuda_stream stream = nullptr);
 
-/// That device tensors can still be reduced.
+/// Checks that device tensors can still be reduced.
 step expect_gpus_usable(communicator group);
 
 }  // namespace convene::test

@@ -115,7 +115,7 @@ STAND_IN_SCENARIO(a_failed_launch_fails_what_is_running) {
   co_await next.fail("(NCCL error 12)");
   set_knob("fail_launch", second_gpu, 0);
   set_knob("hold_kernels", second_gpu, 0);
-  co_await check_sum(co_await warm_pair());  // The launcher is as good as before.
+  co_await check_sum(co_await warm_pair());  // The launch thread still works.
 }
 
 STAND_IN_SCENARIO(a_stuck_launch_can_be_aborted) {
@@ -161,14 +161,14 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
   co_await behind.fail("aborted by rank 0");
   set_knob("hold_kernels", second_gpu, 0);
   for (const communicator& rank : ranks) co_await rank.close();
-  // Meanwhile it may hold the driver's lock, so the loop leaves the polling to the launcher.
+  // The abort may hold the driver's lock, so the loop leaves the polling to the launch thread.
   const long queries = counter("queries_on_loop", second_gpu);
   co_await check_sum(co_await warm_pair());
   EXPECT(counter("queries_on_loop", second_gpu) == queries);
   set_knob("hold_aborts", second_gpu, 0);
 }
 
-STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launcher) {
+STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launch_thread) {
   const two_ranks ranks = co_await warm_pair(polling_kind::thread);
   const both sum = co_await start_held_sum(ranks);
   const long aborts = counter("aborts", second_gpu);
@@ -182,7 +182,8 @@ STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launcher) {
 }
 
 STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
-  // A watch reads the notice in an ordinary turn; a lone read and one that does not wait, outside.
+  // `failed()` gets the abort frame from the poller; a lone read and one that does not wait get it
+  // outside the poller's time slices.
   for (const std::string_view way : std::array{"watch", "read", "poll"}) {
     const two_ranks ranks = co_await warm_pair();
     const channel unwritten(ranks[1], 0, 0, {1});
@@ -199,7 +200,7 @@ STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
   }
 }
 
-/// The first has run, but cannot succeed until its group's next launch has ended.
+/// The first sum has run, but cannot succeed until its group's next launch has ended.
 STAND_IN_SCENARIO(a_slow_launch_holds_back_only_its_own_group) {
   const two_ranks ranks = co_await warm_pair();
   const two_ranks others = co_await warm_pair();
@@ -220,7 +221,7 @@ STAND_IN_SCENARIO(a_slow_launch_holds_back_only_its_own_group) {
 }
 
 STAND_IN_SCENARIO(a_faulty_gpu_fails_its_operations) {
-  const device faulty = device::cuda(7);  // It stays so.
+  const device faulty = device::cuda(7);  // Its error is sticky.
   const auto ranks = local_world(co_await asio::this_coro::executor, 1, gpu_config(faulty.index()));
   co_await ranks[0].barrier();
   const tensor data = filled(1, faulty);
@@ -386,7 +387,7 @@ STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {
   const two_ranks ranks =
       local_world(co_await asio::this_coro::executor, 2, gpu_config(first_gpu.index()));
   const both early = start_sum(ranks, {.timeout = 50ms});
-  const both patient = start_sum(ranks);
+  const both untimed = start_sum(ranks);
   const pending<> barrier = ranks[0].barrier(eager);
   const pending<> other = ranks[1].barrier(eager);
   std::vector<step> on_host;
@@ -395,7 +396,7 @@ STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {
   co_await early.fail("waiting for NCCL to initialise");
   EXPECT(!barrier.ready());
   set_knob("hold_init", second_gpu, 0);
-  co_await patient.succeed();
+  co_await untimed.succeed();
   co_await barrier.wait();
   EXPECT(counter("ids", first_gpu) + counter("ids", second_gpu) == ids + 1);
 }
@@ -453,7 +454,7 @@ STAND_IN_SCENARIO(a_dropped_operation_spares_a_group_that_waits_for_its_producer
   co_await ahead.succeed();
 }
 
-/// What is ahead will not end while this thread is blocked.
+/// The kernel ahead will not end while this thread is blocked.
 STAND_IN_SCENARIO(a_dropped_operation_is_not_stuck_behind_another_group) {
   const two_ranks ranks = co_await warm_pair();
   const two_ranks others = co_await warm_pair();

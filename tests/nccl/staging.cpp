@@ -18,10 +18,10 @@ start_function staged_start asm("__wrap_" CONVENE_START_SYMBOL);
 
 namespace {
 
-/// Passes cancellations on, and notes when the host buffers are taken away.
+/// Passes cancellations on, and records a dropped `pending`, whose host buffers may be gone.
 struct relay {
   std::mutex mutex;
-  bool abandoned = false;
+  bool dropped = false;
   asio::cancellation_signal signal;
 };
 
@@ -60,7 +60,7 @@ class staged final : public detail::operation {
     original_.result = result;
     std::vector<std::byte> after(image_.size());
     download(after, block_);
-    if (const std::lock_guard lock(link->mutex); !result && !link->abandoned && out_bytes_ > 0)
+    if (const std::lock_guard lock(link->mutex); !result && !link->dropped && out_bytes_ > 0)
       std::memcpy(original_.args.out.data, &after[out_at_], out_bytes_);
     std::memcpy(&image_[out_at_], &after[out_at_], out_bytes_);
     EXPECT_IN("on the GPU, outside the output", after == image_);
@@ -100,7 +100,7 @@ void staged_start(detail::comm_handle& comm, detail::operation& op,
       new staged(op, ranks.rank(), device::cuda(ranks.peer_of(ranks.rank()) % gpu_count()));
   if (asio::cancellation_slot outer = slot; outer.is_connected()) {
     outer.assign([link = proxy->link](asio::cancellation_type type) {
-      if (const std::lock_guard lock(link->mutex); detail::is_dropping()) link->abandoned = true;
+      if (const std::lock_guard lock(link->mutex); detail::is_dropping()) link->dropped = true;
       link->signal.emit(type);
     });
   }

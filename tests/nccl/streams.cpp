@@ -42,7 +42,7 @@ GPU_SCENARIO(input_follows_the_stream_as_it_stood) {
   const pending<> started = world.all_reduce(input.source, input.data, {.stream = busy}, eager);
   busy.stall();
   co_await started.wait();
-  EXPECT(!busy.gave_up());
+  EXPECT(!busy.expired());
 }
 
 GPU_SCENARIO(an_event_can_stand_for_the_stream) {
@@ -53,7 +53,7 @@ GPU_SCENARIO(an_event_can_stand_for_the_stream) {
   co_await world.all_reduce(input.data, input.data, {.after = produced.get()});
   EXPECT(value_of(input.data) == 7 * world.size());
 
-  // It is checked only on the launcher.
+  // With an event, only the launch thread checks the pointers.
   std::array<int, 4> host{};
   const tensor_view disguised(host.data(), dtype::int32, shape(4), gpu);
   const error e =
@@ -74,7 +74,7 @@ GPU_SCENARIO(a_consumer_waits_while_the_host_does_not) {
   consumer.copy(copy, data);
   co_await world.barrier();  // Host operations are not held up.
   co_await pause(20ms);
-  EXPECT(!sum.ready() && !producer.gave_up());
+  EXPECT(!sum.ready() && !producer.expired());
   producer.resume();
   co_await sum.wait();
   EXPECT(value_of(copy, consumer) == 3 * world.size());
@@ -84,8 +84,8 @@ GPU_SCENARIO(a_consumer_waits_while_the_host_does_not) {
   const pending<> on_host = world.all_reduce(host, host, eager);
   co_await on_host.enqueued(consumer);
   EXPECT(on_host.ready() && host[0] == world.size());
-  const pending<> refused = world.broadcast(data, -1, eager);
-  const error e = co_await outcome_of(refused.enqueued(consumer));
+  const pending<> rejected = world.broadcast(data, -1, eager);
+  const error e = co_await outcome_of(rejected.enqueued(consumer));
   EXPECT_ERROR(e, errc::invalid_argument, "the root is -1");
 }
 
@@ -103,15 +103,15 @@ GPU_SCENARIO(enqueued_sees_through_a_tokens_adaptors) {
   sums.push_back(world.all_reduce(data[0], data[0], opts, asio::cancel_after(1h, on_strand)));
   sums.push_back(world.all_reduce(data[1], data[1], opts, asio::consign(eager, data[1])));
   for (const pending<>& sum : sums) co_await sum.enqueued(consumer);
-  EXPECT(!producer.gave_up());
+  EXPECT(!producer.expired());
   producer.resume();
   co_await wait_all(sums);
   EXPECT(value_of(data[1]) == world.size());
 }
 
-/// The last rank alone makes the mistake, and all hear of it.
-step expect_refusal(communicator world, tensor_view bad, options opts, errc code,
-                    std::string text) {
+/// The last rank alone makes the mistake, and every rank gets the error.
+step expect_rejection(communicator world, tensor_view bad, options opts, errc code,
+                      std::string text) {
   const tensor good = filled(1, gpu_of(world), bad.size());
   const bool culprit = world.rank() == world.size() - 1;
   const tensor_view data = culprit ? bad : tensor_view(good);
@@ -122,7 +122,7 @@ step expect_refusal(communicator world, tensor_view bad, options opts, errc code
   co_await expect_gpus_usable(world);
 }
 
-GPU_SCENARIO(bad_device_arguments_are_refused) {
+GPU_SCENARIO(bad_device_arguments_are_rejected) {
   const device gpu = gpu_of(world);
   const tensor data = filled(1, gpu, 8);
   std::array<int, 4> host{};
@@ -130,22 +130,22 @@ GPU_SCENARIO(bad_device_arguments_are_refused) {
     return tensor_view(start, dtype::int32, shape(4), where);
   };
   constexpr errc invalid = errc::invalid_argument;
-  co_await expect_refusal(world, view(host.data(), gpu), {}, invalid, "is not on a GPU");
-  co_await expect_refusal(world, view(data.data(), device::cuda(99)), {}, invalid,
-                          "the input is on cuda:99, but this rank's GPU is cuda:");
-  co_await expect_refusal(world, view(static_cast<char*>(data.data()) + 1, gpu), {}, invalid,
-                          "not aligned to its 4-byte elements");
-  co_await expect_refusal(world, data, {.reproducible = true}, errc::unsupported, "reproducible");
+  co_await expect_rejection(world, view(host.data(), gpu), {}, invalid, "is not on a GPU");
+  co_await expect_rejection(world, view(data.data(), device::cuda(99)), {}, invalid,
+                            "the input is on cuda:99, but this rank's GPU is cuda:");
+  co_await expect_rejection(world, view(static_cast<char*>(data.data()) + 1, gpu), {}, invalid,
+                            "not aligned to its 4-byte elements");
+  co_await expect_rejection(world, data, {.reproducible = true}, errc::unsupported, "reproducible");
   if (gpu_count() > 1) {
     const tensor other = filled(1, device::cuda((gpu.index() + 1) % gpu_count()));
-    co_await expect_refusal(world, view(other.data(), gpu), {}, invalid, " is on cuda:");
+    co_await expect_rejection(world, view(other.data(), gpu), {}, invalid, " is on cuda:");
     const test_stream foreign(other.device());
     const options opts{.stream = foreign};
-    co_await expect_refusal(world, data, opts, invalid, "the stream is not one of cuda:");
+    co_await expect_rejection(world, data, opts, invalid, "the stream is not one of cuda:");
   }
 }
 
-GPU_SCENARIO(a_capturing_stream_is_refused) {
+GPU_SCENARIO(a_capturing_stream_is_rejected) {
   const device gpu = gpu_of(world);
   const tensor data = filled(1, gpu);
   const pending<> sum = world.all_reduce(data, data, eager);
@@ -185,8 +185,8 @@ GPU_SCENARIO(host_against_gpu_is_a_mismatch) {
   co_await uneven.all_reduce(given, given);
   co_await world.barrier();
   co_await outcome_of(uneven.all_to_all_v(given, given, none, none));
-  const error untold = co_await uneven.failed();
-  EXPECT_ERROR(untold, errc::mismatch, "all_to_all_v of int32 on a GPU");
+  const error mismatch = co_await uneven.failed();
+  EXPECT_ERROR(mismatch, errc::mismatch, "all_to_all_v of int32 on a GPU");
 
   error e;
   if (world.rank() == 0) e = co_await outcome_of(world.recv(host, 1));
@@ -205,10 +205,10 @@ GPU_SCENARIO(a_tensor_is_allocated_in_stream_order) {
   const pending<> sum = world.all_reduce(data, data, {.stream = stream}, eager);
   stream.resume();
   co_await sum.wait();
-  EXPECT(value_of(data) == 0 && !stream.gave_up());
+  EXPECT(value_of(data) == 0 && !stream.expired());
   EXPECT(tensor(dtype::int8, shape(0), gpu).device() == gpu);
 
-  const auto refusal = [](std::size_t count, device where) {
+  const auto allocation_error = [](std::size_t count, device where) {
     try {
       const tensor unused(dtype::int8, shape(count), where);
     } catch (const exception& e) {
@@ -216,9 +216,9 @@ GPU_SCENARIO(a_tensor_is_allocated_in_stream_order) {
     }
     return error();
   };
-  const error too_large = refusal(std::size_t{1} << 46U, gpu);
+  const error too_large = allocation_error(std::size_t{1} << 46U, gpu);
   EXPECT_ERROR(too_large, errc::limit_exceeded, "tensor: allocating 70368744177664 bytes on cuda:");
-  const error nowhere = refusal(1, device::cuda(99));
+  const error nowhere = allocation_error(1, device::cuda(99));
   EXPECT_ERROR(nowhere, errc::invalid_argument, "tensor: cannot use cuda:99: this process sees");
   EXPECT(using_gpu(gpu)->api.take_last_error() == cuda::success);
 }

@@ -1,4 +1,4 @@
-"""The stand-in has teeth: the suite fails on copies of the backend that each have one fault."""
+"""The stand-in catches bugs: the suite fails on copies of the backend that each have one fault."""
 
 from support.processes import BUILD, ProcessTest
 from support.stand_in import ON_STAND_IN

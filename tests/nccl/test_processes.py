@@ -21,11 +21,11 @@ class GpuTest(ProcessTest):
 
 
 class ConnectTest(GpuTest):
-    def all_hear(self, pattern, *variables):
+    def all_report(self, pattern, *variables):
         for rank in self.ranks(ANY_SCENARIO, variables):
             self.assertRegex(self.finish(rank, 1)[1], "connect: .*" + pattern)
 
-    def test_every_rank_hears_what_one_lacks(self):
+    def test_every_rank_reports_what_one_lacks(self):
         for lack, pattern in [
             ({"STAND_IN_DRIVER_ERROR": 35}, "cannot use cuda:0: the NVIDIA driver is missing"),
             ({"STAND_IN_DRIVER_ERROR": 34}, "libcuda.so.1 is only a stub"),
@@ -37,7 +37,7 @@ class ConnectTest(GpuTest):
             ({"CONVENE_NCCL": "libm.so.6"}, "should be NCCL, but has no ncclGetVersion"),
         ]:
             with self.subTest(lack):
-                self.all_hear("on rank 1, .*" + pattern, {}, lack)
+                self.all_report("on rank 1, .*" + pattern, {}, lack)
 
     @unittest.skipUnless(os.environ["REAL_CUDART"], "CUDA is not installed")
     @unittest.skipIf(Path("/proc/driver/nvidia").exists(), "this host has a driver")
@@ -46,7 +46,7 @@ class ConnectTest(GpuTest):
             "CONVENE_CUDART": os.environ["REAL_CUDART"],
             "CONVENE_NCCL": os.environ["REAL_NCCL"],
         }
-        self.all_hear("the NVIDIA driver is missing", real)
+        self.all_report("the NVIDIA driver is missing", real)
 
     def test_only_some_ranks_have_a_gpu(self):
         place = {"WORLD_SIZE": 2, "MASTER_PORT": self.port}
@@ -56,7 +56,7 @@ class ConnectTest(GpuTest):
 
     def test_two_ranks_on_one_gpu_need_host_ids(self):
         shared = {"STAND_IN_DEVICES": 1}
-        self.all_hear("ncclCommInitRankConfig: invalid usage", shared, shared)
+        self.all_report("ncclCommInitRankConfig: invalid usage", shared, shared)
         for rank in self.ranks(ANY_SCENARIO, [{**shared, "NCCL_HOSTID": r} for r in range(2)]):
             self.finish(rank)
 

@@ -69,7 +69,7 @@ struct call {
 void check_sticky_error(const device& target);
 /// For a call that is unsafe during a capture. It fails, and spoils those that it may not disturb.
 void check_capture_mode();
-/// The same for a call that asks about, or waits for, one stream.
+/// As `check_capture_mode`, for a call that asks about, or waits for, one stream.
 void check_not_capturing(const stream& target);
 
 /// Runs the body of a CUDA entry point.

@@ -11,31 +11,31 @@ struct complaint {
   std::string text;
 };
 
-struct seat {
+struct placement {
   std::size_t host;
   long device;
 };
 
-ncclResult_t meet_peers(communicator& self, const std::string& name) {
+ncclResult_t connect_peers(communicator& self, const std::string& name) {
   ncclResult_t result = ncclSystemError;
-  const patience go_on = self.host_patience(result);
+  const wait_predicate go_on = self.host_wait_predicate(result);
   if (!self.links.connect(name, go_on)) return result;
 
   const char* host = std::getenv("NCCL_HOSTID");
-  seat own{std::hash<std::string_view>{}(host != nullptr ? host : ""), self.owner.index};
-  std::vector<seat> seats(self.peers.size(), own);
+  placement own{std::hash<std::string_view>{}(host != nullptr ? host : ""), self.owner.index};
+  std::vector<placement> placements(self.peers.size(), own);
   std::vector<transfer> transfers;
   for (int peer = 0; peer < self.size; ++peer) {
     if (peer == self.rank) continue;
     transfers.push_back({peer, channel::collective, true, &own, sizeof own});
-    transfers.push_back({peer, channel::collective, false, seats.data() + peer, sizeof own});
+    transfers.push_back({peer, channel::collective, false, placements.data() + peer, sizeof own});
   }
   if (!self.links.exchange(transfers, go_on)) return result;
-  for (const seat& one : seats) {
-    const auto same = [&](const seat& other) {
+  for (const placement& one : placements) {
+    const auto same = [&](const placement& other) {
       return one.host == other.host && one.device == other.device;
     };
-    if (std::ranges::count_if(seats, same) > 1) return ncclInvalidUsage;
+    if (std::ranges::count_if(placements, same) > 1) return ncclInvalidUsage;
   }
   return ncclSuccess;
 }
@@ -74,7 +74,7 @@ ncclResult_t communicator::start(lock& held, std::function<ncclResult_t(lock&)> 
   return ncclInProgress;
 }
 
-patience communicator::host_patience(ncclResult_t& result) {
+wait_predicate communicator::host_wait_predicate(ncclResult_t& result) {
   return [this, &result](bool peer_lost) {
     const lock held = take_lock();
     const bool noticed = peer_lost && owner.silent_death == 0;
@@ -90,17 +90,17 @@ ncclResult_t communicator::init(lock& held, const std::string& name) {
     while (!abort_flag && (owner.hold_init != 0 || !all_reached(running))) owner.changed.wait(own);
     if (abort_flag) return ncclInternalError;
     own.unlock();
-    const ncclResult_t result = meet_peers(*this, name);
+    const ncclResult_t result = connect_peers(*this, name);
     own.lock();
     if (result == ncclInvalidUsage) return complain(result, "two ranks share a device");
-    return result == ncclSuccess ? result : complain(result, "the ranks could not meet");
+    return result == ncclSuccess ? result : complain(result, "the ranks could not connect");
   });
 }
 
 void communicator::end(lock& held, bool abort) {
   ending = true;
   abort_flag |= abort;
-  if (owner.launcher == this) owner.launcher = nullptr;
+  if (owner.launching == this) owner.launching = nullptr;
   owner.changed.notify_all();
   while (job_running || owner.context_lock != 0) owner.changed.wait(held);
   wait_for_all(held, tails(owner));

@@ -51,12 +51,12 @@ struct communicator : std::enable_shared_from_this<communicator> {
   /// Runs `job` on the caller if the communicator is blocking, and else on a new thread.
   ncclResult_t start(lock& held, std::function<ncclResult_t(lock&)> job);
   /// For a wait on the host, which sets `result` if a peer is seen to vanish.
-  patience host_patience(ncclResult_t& result);
+  wait_predicate host_wait_predicate(ncclResult_t& result);
 
   struct peer_state {
-    unsigned posted = 0;           // The connections whose side we have posted, as bits.
-    unsigned heard = 0;            // Those whose side the peer has posted.
-    std::size_t receipts_due = 0;  // For sends that did not wait.
+    unsigned posted = 0;       // The connections whose side we have posted, as bits.
+    unsigned received = 0;     // Those whose side the peer has posted.
+    std::size_t acks_due = 0;  // For sends that did not wait.
   };
   peer_state& peer(int other) { return peers[static_cast<std::size_t>(other)]; }
 

@@ -91,7 +91,7 @@ struct step {
   std::size_t output_size = 0;
   bool misaligned = false;
   std::vector<oracle::bytes> contributions;
-  oracle::bytes receipts;
+  oracle::bytes acks;
 };
 
 void plan_collective(communicator& self, step& each, std::vector<transfer>& transfers) {
@@ -112,20 +112,19 @@ void plan_direct(communicator& self, step& each, bool buffered, std::vector<tran
   const int peer = each.op->peer;
   if (peer == self.rank) return;
   const bool sending = each.op->what == verb::send;
-  std::size_t& due = self.peer(peer).receipts_due;
+  std::size_t& due = self.peer(peer).acks_due;
   if (!sending) {
-    each.receipts.resize(1);
+    each.acks.resize(1);
   } else if (buffered) {
     ++due;
-    due -= self.links.discard(peer, channel::receipts, due);
+    due -= self.links.discard(peer, channel::acks, due);
   } else {
-    each.receipts.resize(due + 1);
+    each.acks.resize(due + 1);
     due = 0;
   }
   std::byte* data = sending ? each.input.get() : each.output.get();
   transfers.push_back({peer, channel::direct, sending, data, each.chunk});
-  transfers.push_back(
-      {peer, channel::receipts, !sending, each.receipts.data(), each.receipts.size()});
+  transfers.push_back({peer, channel::acks, !sending, each.acks.data(), each.acks.size()});
 }
 
 // Before 2.29.7, NCCL's average of floats over one rank deals the elements out to blocks of 16 KiB
@@ -180,7 +179,7 @@ void execute(communicator& self, lock& held, const std::vector<operation>& group
     }
   }
   // A vanished peer is reported, but the kernel goes on waiting for it.
-  const patience go_on = [&](bool peer_lost) {
+  const wait_predicate go_on = [&](bool peer_lost) {
     const lock own = take_lock();
     if (peer_lost && owner.silent_death == 0 && self.kernel_error == ncclSuccess)
       self.kernel_error = complain(ncclRemoteError, "a peer has closed its connection");
@@ -190,7 +189,7 @@ void execute(communicator& self, lock& held, const std::vector<operation>& group
   if (!aborted && self.links.exchange(transfers, go_on)) {
     finish_steps(self, steps);
   } else if (aborted) {
-    self.links.abandon(transfers);
+    self.links.send_garbage(transfers);
     for (const step& each : steps)
       if (each.output) std::memset(each.output.get(), garbage, each.output_size);
   }

@@ -26,7 +26,7 @@ unsigned counterpart(unsigned char ours) {
 // Posts every side before it waits for any, so the order within a group does not matter.
 ncclResult_t connect_lazily(communicator& self, const std::vector<operation>& group) {
   ncclResult_t result = ncclInternalError;
-  const patience go_on = self.host_patience(result);
+  const wait_predicate go_on = self.host_wait_predicate(result);
   const auto move_byte = [&](int peer, bool sending, unsigned char& byte) {
     std::vector<transfer> one{{peer, channel::connects, sending, &byte, 1}};
     return self.links.exchange(one, go_on);
@@ -39,10 +39,10 @@ ncclResult_t connect_lazily(communicator& self, const std::vector<operation>& gr
         auto& known = self.peer(peer);
         if ((known.posted & ours) == 0 && !move_byte(peer, true, ours)) return result;
         known.posted |= ours;
-        while (!posting && (known.heard & counterpart(ours)) == 0) {
+        while (!posting && (known.received & counterpart(ours)) == 0) {
           unsigned char theirs = 0;
           if (!move_byte(peer, false, theirs)) return result;
-          known.heard |= theirs;
+          known.received |= theirs;
         }
       }
     }
@@ -59,7 +59,7 @@ std::vector<std::size_t> own_sizes(const std::vector<operation>& group, verb wha
 
 ncclResult_t prepare_launch(communicator& self, lock& held, const std::vector<operation>& group) {
   device& owner = self.owner;
-  owner.dawdle(held);
+  owner.jitter(held);
   const auto aborted = [&] { return self.abort_flag; };
   if (owner.launch_delay_us != 0)
     owner.changed.wait_for(held, std::chrono::microseconds(owner.launch_delay_us), aborted);
@@ -104,14 +104,14 @@ ncclResult_t queue_kernel(communicator& self, lock& held, const std::vector<oper
 }  // namespace
 
 ncclResult_t communicator::launch(lock& held, std::vector<operation> group) {
-  if (owner.launcher != nullptr)
+  if (owner.launching != nullptr)
     violation("two launches are in progress at once on device " + std::to_string(owner.index));
-  owner.launcher = this;
+  owner.launching = this;
   ++owner.launches;
   owner.most_calls = std::max(owner.most_calls, std::ssize(group));
   if (size == 1 && std::ranges::all_of(group, &operation::is_collective)) {
     const ncclResult_t result = queue_kernel(*this, held, group);
-    owner.launcher = nullptr;
+    owner.launching = nullptr;
     if (!blocking) state = result;
     return result;
   }
@@ -122,14 +122,14 @@ ncclResult_t communicator::launch(lock& held, std::vector<operation> group) {
     ncclResult_t result = prepare_launch(*this, own, group);
     if (result == ncclSuccess) result = queue_kernel(*this, own, group);
     if (result != ncclSuccess && !blocking) {
-      // Earlier kernels now quit over garbage, and for a while nothing says so.
+      // Earlier kernels now end with garbage, and for a while nothing says so.
       abort_flag = true;
       owner.changed.notify_all();
       owner.changed.wait_for(own, std::chrono::milliseconds(50), [&] { return ending; });
     }
     if (!blocking)
       for (const operation& each : group) --each.on->launches;
-    if (owner.launcher == this) owner.launcher = nullptr;
+    if (owner.launching == this) owner.launching = nullptr;
     return result;
   });
 }

@@ -31,11 +31,11 @@ std::shared_ptr<communicator> claim(call& self, ncclComm_t handle) {
   if (comm->user != std::thread::id() && comm->user != std::this_thread::get_id())
     violation(std::string(self.name) + " overlaps another call on its communicator");
   comm->user = std::this_thread::get_id();
-  comm->owner.dawdle(self.held);  // Else the lock would hide every overlap of short calls.
+  comm->owner.jitter(self.held);  // Else the lock would hide every overlap of short calls.
   return comm;
 }
 
-// Real NCCL would put it off until the group ends, which after a failure is never.
+// Real NCCL would defer the call until the group ends, which after a failure is never.
 void check_no_group(const call& self) {
   if (group_depth != 0) violation(std::string(self.name) + " is called in an open group");
 }

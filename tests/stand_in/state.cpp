@@ -12,7 +12,7 @@
 namespace stand_in {
 namespace {
 
-enum class role { process_knob, knob, tally, census };
+enum class role { process_knob, knob, counter, gauge };
 
 struct reading {
   std::string_view name;
@@ -33,13 +33,13 @@ constexpr std::array all_readings{
     READING(knob, async_error), READING(knob, hold_aborts), READING(knob, silent_death),
     READING(knob, buffered_sends), READING(knob, context_lock), READING(knob, sticky_error),
     READING(knob, memory_limit), READING(knob, allow_leaks),
-    READING(tally, kernels), READING(tally, launches), READING(tally, most_queued),
-    READING(tally, most_calls),
-    READING(tally, queries_on_loop), READING(tally, queries_off_loop),
-    READING(tally, calls_on_loop), READING(tally, events_created), READING(tally, ids),
-    READING(tally, aborts), READING(tally, destroys),
-    READING(census, contexts), READING(census, events), READING(census, streams),
-    READING(census, communicators), READING(census, allocations)};
+    READING(counter, kernels), READING(counter, launches), READING(counter, most_queued),
+    READING(counter, most_calls),
+    READING(counter, queries_on_loop), READING(counter, queries_off_loop),
+    READING(counter, calls_on_loop), READING(counter, events_created), READING(counter, ids),
+    READING(counter, aborts), READING(counter, destroys),
+    READING(gauge, contexts), READING(gauge, events), READING(gauge, streams),
+    READING(gauge, communicators), READING(gauge, allocations)};
 // clang-format on
 #undef READING
 
@@ -106,7 +106,7 @@ std::uint64_t device::draw(std::uint64_t bound) {
   return (value >> 32U) % bound;
 }
 
-void device::dawdle(lock& held) {
+void device::jitter(lock& held) {
   if (draw(16) != 0) return;
   const std::chrono::microseconds delay(draw(200));
   held.unlock();
@@ -120,7 +120,7 @@ void stand_in_set(const char* knob, int device, long value) {
   using namespace stand_in;
   const lock held = take_lock();
   const reading& found = find_reading(knob);
-  if (found.kind == role::census) violation(std::string(knob) + " cannot be set");
+  if (found.kind == role::gauge) violation(std::string(knob) + " cannot be set");
   if (device != -1) device_at(device).*found.member = value;
   for (auto& each : immortal<machine>().devices) {
     if (device == -1 || found.kind == role::process_knob) each.*found.member = value;

@@ -46,7 +46,7 @@ struct device : readings {
   /// A seeded random number below `bound`.
   std::uint64_t draw(std::uint64_t bound);
   /// Mostly does nothing, and sometimes sleeps for up to 200 microseconds.
-  void dawdle(lock& held);
+  void jitter(lock& held);
 
   int index = 0;
   std::condition_variable changed;
@@ -55,7 +55,7 @@ struct device : readings {
   std::vector<std::shared_ptr<stream>> active;  // The streams that have a thread.
   long queued_kernels = 0;
   bool kernel_resident = false;
-  const void* launcher = nullptr;  // The communicator whose launch is in progress.
+  const void* launching = nullptr;  // The communicator whose launch is in progress.
 };
 
 inline constexpr int max_devices = 64;

@@ -10,13 +10,13 @@ namespace {
 void serve_stream(const std::shared_ptr<stream>& self) {
   lock held = take_lock();
   device& owner = self->owner;
-  const auto has_news = [&] { return !self->queue.empty() || self->destroyed; };
-  while (self->woken.wait_for(held, std::chrono::milliseconds(20), has_news) &&
+  const auto has_work = [&] { return !self->queue.empty() || self->destroyed; };
+  while (self->woken.wait_for(held, std::chrono::milliseconds(20), has_work) &&
          !self->queue.empty()) {
     const work next = std::move(self->queue.front());
     self->queue.pop_front();
     wait_for_all(held, next.after);
-    owner.dawdle(held);
+    owner.jitter(held);
     if (next.run && (owner.sticky_error == 0 || next.despite_error)) next.run(held);
     ++self->finished;
     owner.changed.notify_all();
@@ -26,7 +26,9 @@ void serve_stream(const std::shared_ptr<stream>& self) {
 
 }  // namespace
 
-bool mark::reached() const { return !on || on->finished >= place || on->owner.sticky_error != 0; }
+bool mark::reached() const {
+  return !on || on->finished >= position || on->owner.sticky_error != 0;
+}
 
 void mark::wait(lock& held) const {
   while (!reached()) on->owner.changed.wait(held);

@@ -9,20 +9,20 @@
 
 namespace stand_in {
 
-/// A place in a stream. Without a stream, it has been reached.
+/// A position in a stream. A mark without a stream counts as reached.
 struct mark {
   bool reached() const;
   /// Also returns if the stream's device has a sticky error.
   void wait(lock& held) const;
 
   std::shared_ptr<stream> on;
-  std::uint64_t place = 0;
+  std::uint64_t position = 0;
 };
 
 struct work {
   std::function<void(lock&)> run{};
   std::vector<mark> after{};
-  bool despite_error = false;  // It has books to keep, so a sticky error does not drop it.
+  bool despite_error = false;  // It does bookkeeping, so a sticky error does not drop it.
 };
 
 struct stream : std::enable_shared_from_this<stream> {

@@ -37,7 +37,7 @@ struct socket_name {
 
 int open_socket() { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
 
-bool await_input(int descriptor, const patience& go_on) {
+bool await_input(int descriptor, const wait_predicate& go_on) {
   pollfd wanted{descriptor, POLLIN, 0};
   while (::poll(&wanted, 1, tick_ms) != 1)
     if (!go_on(false)) return false;
@@ -78,7 +78,8 @@ int& wires::socket_of(int peer, channel way) {
   return sockets_.at(static_cast<std::size_t>(peer) * channels + static_cast<std::size_t>(way));
 }
 
-bool wires::dial(const std::string& name, int peer, channel way, const patience& go_on) {
+bool wires::connect_to(const std::string& name, int peer, channel way,
+                       const wait_predicate& go_on) {
   const int descriptor = socket_of(peer, way) = open_socket();
   if (descriptor < 0) return false;
   const socket_name target(name, peer);
@@ -91,7 +92,7 @@ bool wires::dial(const std::string& name, int peer, channel way, const patience&
   return exchange(sends, go_on);
 }
 
-bool wires::answer(int listener, const patience& go_on) {
+bool wires::accept_one(int listener, const wait_predicate& go_on) {
   if (!await_input(listener, go_on)) return false;
   const int descriptor = ::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (descriptor < 0) return false;
@@ -107,21 +108,21 @@ bool wires::answer(int listener, const patience& go_on) {
   return true;
 }
 
-bool wires::connect(const std::string& name, const patience& go_on) {
+bool wires::connect(const std::string& name, const wait_predicate& go_on) {
   const int listener = open_socket();
   if (listener < 0) return false;
   const socket_name own(name, rank_);
   bool good =
       ::bind(listener, own.get(), sizeof own.address) == 0 && ::listen(listener, SOMAXCONN) == 0;
   for (int i = 0; good && i < rank_ * channels; ++i)
-    good = dial(name, i / channels, static_cast<channel>(i % channels), go_on);
+    good = connect_to(name, i / channels, static_cast<channel>(i % channels), go_on);
   for (int i = (rank_ + 1) * channels; good && i < size_ * channels; ++i)
-    good = answer(listener, go_on);
+    good = accept_one(listener, go_on);
   ::close(listener);
   return good;
 }
 
-bool wires::exchange(std::vector<transfer>& transfers, const patience& go_on) {
+bool wires::exchange(std::vector<transfer>& transfers, const wait_predicate& go_on) {
   while (true) {
     std::vector<pollfd> blocked;
     bool peer_lost = false;
@@ -145,7 +146,7 @@ bool wires::exchange(std::vector<transfer>& transfers, const patience& go_on) {
   }
 }
 
-void wires::abandon(const std::vector<transfer>& transfers) {
+void wires::send_garbage(const std::vector<transfer>& transfers) {
   const std::vector<std::byte> junk(wire_buffer, std::byte{garbage});
   for (const transfer& each : transfers) {
     for (std::size_t left = each.sending ? each.size : 0; left != 0;) {

@@ -11,7 +11,7 @@
 namespace stand_in {
 
 /// Each pair of ranks has one socket of each kind.
-enum class channel { collective, direct, receipts, connects };
+enum class channel { collective, direct, acks, connects };
 
 struct transfer {
   int peer;
@@ -22,7 +22,7 @@ struct transfer {
 };
 
 /// Asked every few milliseconds whether to go on, and told whether a needed peer has vanished.
-using patience = std::function<bool(bool peer_lost)>;
+using wait_predicate = std::function<bool(bool peer_lost)>;
 
 class wires {
  public:
@@ -31,21 +31,21 @@ class wires {
   wires& operator=(const wires&) = delete;
   ~wires();
 
-  /// Meets the ranks that give the same name. False if patience ran out, or the system refused.
-  bool connect(const std::string& name, const patience& go_on);
-  /// Those of one peer, channel and direction go in order. False if patience ran out.
-  bool exchange(std::vector<transfer>& transfers, const patience& go_on);
+  /// Connects to the ranks that give the same name. False if `go_on` or a system call said no.
+  bool connect(const std::string& name, const wait_predicate& go_on);
+  /// Transfers of one peer, channel and direction go in order. False if `go_on` said no.
+  bool exchange(std::vector<transfer>& transfers, const wait_predicate& go_on);
   /// Sends garbage for what is left to send, as far as the sockets take it.
-  void abandon(const std::vector<transfer>& transfers);
+  void send_garbage(const std::vector<transfer>& transfers);
   /// Drops up to `most` bytes that have arrived, and returns how many.
   std::size_t discard(int peer, channel way, std::size_t most);
-  /// Says goodbye, and waits until every peer has done so or vanished.
+  /// Shuts the sockets down for writing, and waits until every peer has done so or vanished.
   void disconnect();
 
  private:
   int& socket_of(int peer, channel way);
-  bool dial(const std::string& name, int peer, channel way, const patience& go_on);
-  bool answer(int listener, const patience& go_on);
+  bool connect_to(const std::string& name, int peer, channel way, const wait_predicate& go_on);
+  bool accept_one(int listener, const wait_predicate& go_on);
 
   int rank_;
   int size_;

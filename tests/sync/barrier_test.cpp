@@ -46,7 +46,7 @@ TEST_CASE_METHOD(one_loop, "a barrier lets each round go together, numbered by a
   CHECK(io.stopped());
 }
 
-TEST_CASE_METHOD(one_loop, "a cancelled party withdraws at once, and no index repeats") {
+TEST_CASE_METHOD(one_loop, "a cancelled party leaves at once, and no index repeats") {
   const barrier b(ex, 3);
   std::array<arriving, 4> calls;
   b.wait(calls[0].token());
@@ -61,7 +61,7 @@ TEST_CASE_METHOD(one_loop, "a cancelled party withdraws at once, and no index re
   for (std::size_t i = 1; i < calls.size(); ++i) CHECK(calls[i].value == i - 1);
 }
 
-TEST_CASE_METHOD(one_loop, "a party that times out withdraws, and says who is missing") {
+TEST_CASE_METHOD(one_loop, "a party that times out leaves, and says who is missing") {
   const barrier b(ex, 3);
   arriving alone;
   b.wait({.timeout = 1ms}, alone.token());
@@ -127,7 +127,7 @@ TEST_CASE_METHOD(one_loop, "abort fails present and future parties, and reset on
     CHECK((i < 3 ? calls[i].failed(errc::aborted) : calls[i].succeeded()));
 }
 
-TEST_CASE_METHOD(one_loop, "nothing that comes just after a trip splits the outcome") {
+TEST_CASE_METHOD(one_loop, "nothing that comes just after a round fills splits the outcome") {
   // So many that most have not resumed when it comes.
   std::deque<arriving> calls(500);
   const barrier b(ex, 500);
@@ -145,13 +145,13 @@ TEST_CASE_METHOD(one_loop, "nothing that comes just after a trip splits the outc
 
 TEST_CASE_METHOD(one_loop, "every party gets the payload, wherever it comes in the round") {
   const keyed_barrier<std::string> k(ex, 3);
-  for (int bringer = 0; bringer < 3; ++bringer) {
+  for (int provider = 0; provider < 3; ++provider) {
     // An empty payload is a payload, and the key is used again at once.
-    const std::string payload(static_cast<std::size_t>(40 * bringer), 'x');
+    const std::string payload(static_cast<std::size_t>(40 * provider), 'x');
     std::array<fetching, 3> calls;
     for (int party = 0; party < 3; ++party) {
       CHECK(calls[0].waits());
-      k.wait(1, party, party == bringer ? std::optional(payload) : std::nullopt,
+      k.wait(1, party, party == provider ? std::optional(payload) : std::nullopt,
              calls.at(static_cast<std::size_t>(party)).token());
       settle();
     }
@@ -177,7 +177,7 @@ TEST_CASE_METHOD(one_loop, "many rounds are open at once, and end in any order")
 TEST_CASE_METHOD(one_loop, "a round with no payload fails for all") {
   const keyed_barrier<std::string> k(ex);
   std::array<fetching, 3> calls;
-  k.wait(1, 0, "withdrawn", calls[2].token());
+  k.wait(1, 0, "cancelled", calls[2].token());
   calls[2].cancel();
   k.wait(1, 0, std::nullopt, calls[0].token());
   k.wait(1, 1, std::nullopt, calls[1].token());
@@ -214,7 +214,7 @@ TEST_CASE_METHOD(one_loop, "a spoiled round fails all its parties, the late ones
   for (const fetching& call : next) CHECK(call.value == "c");
 }
 
-TEST_CASE_METHOD(one_loop, "reset forgets the errors that late parties are owed") {
+TEST_CASE_METHOD(one_loop, "reset forgets the errors that were kept for late parties") {
   const keyed_barrier<std::string> k(ex);
   std::array<fetching, 4> calls;
   k.wait(1, 0, "a", calls[0].token());
@@ -238,14 +238,14 @@ TEST_CASE_METHOD(one_loop, "a party that does not exist fails alone") {
 }
 
 TEST_CASE_METHOD(one_loop, "a payload that cannot be copied is an error") {
-  struct touchy {
-    touchy() = default;
-    touchy(touchy&&) = default;
-    touchy(const touchy& /*other*/) { throw std::length_error("too big"); }
-    touchy& operator=(touchy&&) = default;
+  struct throws_on_copy {
+    throws_on_copy() = default;
+    throws_on_copy(throws_on_copy&&) = default;
+    throws_on_copy(const throws_on_copy& /*other*/) { throw std::length_error("too big"); }
+    throws_on_copy& operator=(throws_on_copy&&) = default;
   };
-  observed<touchy> call;
-  keyed_barrier<touchy>(ex, 1).wait(0, 0, touchy(), call.token());
+  observed<throws_on_copy> call;
+  keyed_barrier<throws_on_copy>(ex, 1).wait(0, 0, throws_on_copy(), call.token());
   settle();
   CHECK(call.message() == "keyed_barrier: copying the payload threw: too big");
 }
@@ -351,7 +351,7 @@ TEST_CASE_METHOD(one_loop, "a result that there is no memory for fails every par
 }
 #endif
 
-/// No turn of the loop is long enough for this, however fast the machine.
+/// No time slice of the poller is long enough for this, however fast the machine.
 struct with_long_reduction : one_loop {
   with_long_reduction() {
     r.wait(1, 0, *ones, reduce_op::sum, calls[0].token());
@@ -371,9 +371,9 @@ TEST_CASE_METHOD(with_long_reduction, "a reduction holds neither the lock nor th
   run_until_end_of(calls[2]);
   CHECK(elements_of<int>(calls[2].value) == std::vector{42});
   r.abort();  // Too late for a round that is full.
-  int turns = 0;
-  for (; calls[0].waits(); ++turns) io.run_one();
-  CHECK(turns > 4);
+  int slices = 0;
+  for (; calls[0].waits(); ++slices) io.run_one();
+  CHECK(slices > 4);
   CHECK((elements_of<int>(calls[0].value) == std::vector(ones->size(), 2)));
   settle();
 }

@@ -67,18 +67,18 @@ TEST_CASE_METHOD(with_condition, "a free lock is taken at once, and the handler 
 
 TEST_CASE_METHOD(with_condition, "the lock is first in, first out, and nobody overtakes") {
   mutex::guard held = take();
-  std::array<locking, 3> line;
-  m.lock(line[0].token());  // It is not reentrant: this is the holder's own thread.
-  m.lock(line[1].token());
+  std::array<locking, 3> queue;
+  m.lock(queue[0].token());  // It is not reentrant: this is the holder's own thread.
+  m.lock(queue[1].token());
   settle();
   held.unlock();
   CHECK_FALSE(m.locked());  // Until the first waiter runs.
-  m.lock(line[2].token());
-  for (std::size_t i = 0; i < line.size(); ++i) {
+  m.lock(queue[2].token());
+  for (std::size_t i = 0; i < queue.size(); ++i) {
     settle();
-    for (std::size_t j = i; j < line.size(); ++j) CHECK(line[j].succeeded() == (j == i));
+    for (std::size_t j = i; j < queue.size(); ++j) CHECK(queue[j].succeeded() == (j == i));
     // It has no owner.
-    std::thread([&] { line[i].value.unlock(); }).join();
+    std::thread([&] { queue[i].value.unlock(); }).join();
   }
 }
 
@@ -95,15 +95,15 @@ TEST_CASE_METHOD(with_condition, "a cancelled waiter leaves the lock to the next
   const bool chosen_first = GENERATE(false, true);
   const auto type = GENERATE(asio::cancellation_type::terminal, asio::cancellation_type::total);
   mutex::guard held = take();
-  std::array<locking, 2> line;
-  for (locking& call : line) m.lock(call.token());
+  std::array<locking, 2> queue;
+  for (locking& call : queue) m.lock(call.token());
   if (chosen_first) held.unlock();
-  line[0].cancel(type);
+  queue[0].cancel(type);
   held = {};
   settle();
-  CHECK(line[0].failed(errc::cancelled));
-  CHECK_FALSE(line[0].value);
-  CHECK(line[1].value);
+  CHECK(queue[0].failed(errc::cancelled));
+  CHECK_FALSE(queue[0].value);
+  CHECK(queue[1].value);
 }
 
 TEST_CASE_METHOD(with_condition, "waiting for a lock can time out") {
@@ -305,7 +305,7 @@ TEST_CASE_METHOD(with_condition, "dropping the guard of a wait cancels it, and s
   CHECK_FALSE(m.locked());
 }
 
-TEST_CASE_METHOD(with_condition, "a predicate is not called once its wait has been given up") {
+TEST_CASE_METHOD(with_condition, "a predicate is not called once its wait has been cancelled") {
   mutex::guard guard = take();
   bool called = false;
   pending<> started = c.wait(guard, [&] { return called = true; }, eager);
@@ -315,7 +315,7 @@ TEST_CASE_METHOD(with_condition, "a predicate is not called once its wait has be
   CHECK_FALSE((called || guard || m.locked()));
 }
 
-TEST_CASE_METHOD(with_condition, "giving up a wait on another thread outlasts its predicate") {
+TEST_CASE_METHOD(with_condition, "cancelling a wait on another thread outlasts its predicate") {
   mutex::guard guard = take();
   std::atomic<int> stage = 0;
   const auto slow = [&] {

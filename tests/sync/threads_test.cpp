@@ -18,7 +18,7 @@ using namespace asio::experimental::awaitable_operators;
 using task = asio::awaitable<void>;
 
 /// Catch's assertions are not for threads.
-void insist(bool holds, const char* what) {
+void verify(bool holds, const char* what) {
   if (!holds) throw std::logic_error(what);
 }
 
@@ -51,7 +51,7 @@ struct many_threads {
 };
 
 /// Now and then so short that it races with what it limits.
-std::chrono::nanoseconds some_patience(std::uint64_t& dice) {
+std::chrono::nanoseconds random_timeout(std::uint64_t& dice) {
   dice = mix(dice);
   return dice % 3 == 0 ? std::chrono::microseconds(dice % 100) : 1h;
 }
@@ -59,7 +59,7 @@ std::chrono::nanoseconds some_patience(std::uint64_t& dice) {
 task count_under(mutex m, int& total, std::uint64_t dice) {
   for (int done = 0; done < 500;) {
     const auto [e, guard] =
-        co_await m.lock(asio::cancel_after(some_patience(dice), asio::as_tuple));
+        co_await m.lock(asio::cancel_after(random_timeout(dice), asio::as_tuple));
     if (e) continue;
     const int before = total;
     co_await asio::post(asio::deferred);
@@ -77,10 +77,10 @@ TEST_CASE_METHOD(many_threads, "a mutex excludes across threads, whatever is can
 }
 
 /// One item at a time, with one notification for each, so losing one would stop everything.
-struct hand_to_hand {
-  explicit hand_to_hand(const asio::any_io_executor& ex) : lock(ex), full(lock), empty(lock) {}
+struct one_slot_queue {
+  explicit one_slot_queue(const asio::any_io_executor& ex) : lock(ex), full(lock), empty(lock) {}
 
-  task give() {
+  task produce() {
     auto guard = co_await lock.lock();
     for (int i = 1; i <= 2000; ++i) {
       item = i;
@@ -91,22 +91,22 @@ struct hand_to_hand {
     full.notify_all();
   }
 
-  /// The first is patient. The others give up at random, and do not look again until it is taken.
-  task take(int who) {
+  /// Consumer 0 never times out. The others do at random, and then wait until the item is taken.
+  task consume(int who) {
     auto dice = static_cast<std::uint64_t>(who);
     auto guard = co_await lock.lock();
     while (!over) {
-      const auto timeout = who == 0 ? 1h : some_patience(dice);
+      const auto timeout = who == 0 ? 1h : random_timeout(dice);
       const auto [e] = co_await full.wait(
           guard, [this] { return over || item; }, asio::cancel_after(timeout, asio::as_tuple));
-      if (e) co_await empty_handed(guard);
+      if (e) co_await wait_until_empty(guard);
       if (e || !item) continue;
       sum += *std::exchange(item, std::nullopt);
       empty.notify_all();
     }
   }
 
-  task empty_handed(mutex::guard& guard) {
+  task wait_until_empty(mutex::guard& guard) {
     co_await empty.wait(guard, [this] { return !item; });
   }
 
@@ -119,8 +119,8 @@ struct hand_to_hand {
 };
 
 TEST_CASE_METHOD(many_threads, "no notification is lost to a cancellation on another thread") {
-  hand_to_hand queue(ex);
-  spawn([&](int i) { return i == 5 ? queue.give() : queue.take(i); }, 6);
+  one_slot_queue queue(ex);
+  spawn([&](int i) { return i == 5 ? queue.produce() : queue.consume(i); }, 6);
   run();
   CHECK(queue.sum == 2000 * 2001 / 2);
 }
@@ -136,14 +136,15 @@ struct three_barriers {
 
 /// Each wait is tried again until it succeeds, which keeps the parties in step only if they all
 /// have one outcome.
-task meet_repeatedly(three_barriers at, int party, std::atomic<std::size_t>& places) {
+task wait_repeatedly(three_barriers at, int party, std::atomic<std::size_t>& index_counts) {
   const int parties = at.plain.parties();
   auto dice = static_cast<std::uint64_t>(party);
   for (int round = 0; round < 200; ++round) {
     for (error e(errc::timed_out); e;) {
       std::size_t index = 0;
-      std::tie(e, index) = co_await at.plain.wait({.timeout = some_patience(dice)}, asio::as_tuple);
-      places += e ? 0 : std::size_t{1} << (12 * index);
+      std::tie(e, index) =
+          co_await at.plain.wait({.timeout = random_timeout(dice)}, asio::as_tuple);
+      index_counts += e ? 0 : std::size_t{1} << (12 * index);
     }
     const std::string expected(50, static_cast<char>(round));
     for (std::string got; got != expected;) {
@@ -151,26 +152,26 @@ task meet_repeatedly(three_barriers at, int party, std::atomic<std::size_t>& pla
       if (party == round % parties) brought = expected;
       error e;
       std::tie(e, got) = co_await at.keyed.wait(
-          0, party, brought, asio::cancel_after(some_patience(dice), asio::as_tuple));
-      insist(e ? e == errc::cancelled : got == expected, "the payload of this round");
+          0, party, brought, asio::cancel_after(random_timeout(dice), asio::as_tuple));
+      verify(e ? e == errc::cancelled : got == expected, "the payload of this round");
     }
     for (tensor sum; sum.empty();) {
       const std::vector input(round % 20 == 0 ? 40000 : 3, round);
-      const auto timeout = asio::cancel_after(100 * some_patience(dice), asio::as_tuple);
+      const auto timeout = asio::cancel_after(100 * random_timeout(dice), asio::as_tuple);
       error e;
       std::tie(e, sum) = co_await at.reducing.wait(0, party, input, reduce_op::sum, timeout);
-      insist(e ? e == errc::cancelled : sum.as<int>().back() == round * parties,
+      verify(e ? e == errc::cancelled : sum.as<int>().back() == round * parties,
              "this round's sum");
     }
   }
 }
 
-TEST_CASE_METHOD(many_threads, "barriers keep threads in step while parties withdraw at random") {
+TEST_CASE_METHOD(many_threads, "barriers keep threads in step while parties leave at random") {
   const three_barriers at(ex, 5);
-  std::atomic<std::size_t> places = 0;
-  spawn([&](int party) { return meet_repeatedly(at, party, places); }, 5);
+  std::atomic<std::size_t> index_counts = 0;
+  spawn([&](int party) { return wait_repeatedly(at, party, index_counts); }, 5);
   run();
-  CHECK(places == 200 * std::size_t{0x001'001'001'001'001});
+  CHECK(index_counts == 200 * std::size_t{0x001'001'001'001'001});
 }
 
 TEST_CASE_METHOD(one_loop, "a barrier knows whether it is broken after abort has raced reset") {
@@ -204,14 +205,14 @@ TEST_CASE_METHOD(many_threads, "handlers and predicates run on their own executo
   const auto body = [&](int /*i*/) -> task {
     const auto at_home = [&] { return pool.get_executor().running_in_this_thread(); };
     auto guard = co_await c.lock();
-    insist(at_home(), "lock");
+    verify(at_home(), "lock");
     int tests = 0;
     co_await c.wait(guard, [&] { return ++tests > 0 && at_home(); }, {.timeout = 60s});
-    insist(at_home() && tests == 1, "the predicate");
+    verify(at_home() && tests == 1, "the predicate");
     co_await at.plain.wait();
-    insist(at_home(), "barrier");
+    verify(at_home(), "barrier");
     co_await at.keyed.wait(0, 0, "x");
-    insist(at_home(), "keyed_barrier");
+    verify(at_home(), "keyed_barrier");
   };
   results.push_back(asio::co_spawn(pool, body(0), asio::use_future));
   run();
@@ -238,7 +239,7 @@ task use_every_token(asio::any_io_executor ex) {
 
 TEST_CASE_METHOD(one_loop, "the barriers take Asio's tokens") { run(use_every_token(ex)); }
 
-/// Every round has a key of its own, and one in 16 is withdrawn from or spoiled first.
+/// Every round has a key of its own. One in 16 follows a dropped wait and a spoiled round.
 task go_round(three_barriers at, int party, std::uint64_t first, std::uint64_t end) {
   const std::array input{1};
   for (std::uint64_t key = first; key < end; ++key) {
@@ -248,7 +249,7 @@ task go_round(three_barriers at, int party, std::uint64_t first, std::uint64_t e
       static_cast<void>(at.reducing.wait(~key - static_cast<std::uint64_t>(party), party, input,
                                          reduce_op::sum, eager));
       const auto [e, none] = co_await at.keyed.wait(key, party, "both", asio::as_tuple);
-      insist(e == errc::mismatch, "a spoiled round");
+      verify(e == errc::mismatch, "a spoiled round");
     }
     co_await at.plain.wait();
     co_await at.keyed.wait(key, party, std::move(brought));
