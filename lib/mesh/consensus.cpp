@@ -58,7 +58,7 @@ bool consensus::advance(const link_state& links) {
     votes.add(peer, queue.front());
     has_hope = has_hope || queue.front().has_quorum;
   }
-  // A death counts against a quorum until the next round's votes have told of it.
+  // A death counts against a quorum until the next round's votes have reported it.
   has_hope = has_hope || trusted(links).gone != own_.links.gone;
   own_ = next_vote(votes, links);
   for (voter& from : voters_) {

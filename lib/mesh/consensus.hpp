@@ -11,7 +11,7 @@ namespace convene::mesh {
 /// fail meanwhile. It is Paxos with no leader, in which a round is a ballot; docs/architecture.md
 /// gives the rules, and why they are safe.
 ///
-/// It relies on links that keep their order, and on hearing of a link's end only after its votes.
+/// It relies on links that keep their order, and whose end is reported only after their votes.
 class consensus {
  public:
   consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
@@ -20,7 +20,7 @@ class consensus {
   void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
              const link_state& links);
 
-  /// Also before `begin`. Returns false if an honest peer could not have sent it.
+  /// Takes a peer's vote, even before `begin`. Returns false if no honest peer could have sent it.
   bool receive(int peer, const vote& v);
 
   /// Ends the round if it can, and returns whether it did. If so, send `own()`.
@@ -28,7 +28,7 @@ class consensus {
 
   const vote& own() const noexcept { return own_; }
 
-  /// Whether another member has told it the decision, which `advance` then adopts.
+  /// Whether another member has sent the decision, which `advance` then adopts.
   bool has_decision() const noexcept { return decision_.has_value(); }
 
   /// Whether the round needs a vote from `peer`, for as long as there is a link to it.
@@ -36,7 +36,7 @@ class consensus {
     return peer != self_ && voters_[static_cast<std::size_t>(peer)].votes.empty();
   }
 
-  /// Whether neither this member nor any that it hears can find a quorum. It then votes no more.
+  /// Whether neither this member nor any whose votes it gets finds a quorum. It then stops voting.
   bool is_hopeless() const noexcept { return rounds_without_quorum_ == 2; }
 
   bool needs_quorum() const noexcept { return needs_quorum_; }
@@ -63,7 +63,7 @@ class consensus {
   vote own_;
   std::uint32_t round_ = 0;
   std::optional<unanimity> last_round_;
-  std::optional<vote> decision_;  // As heard from another.
+  std::optional<vote> decision_;  // As received from another member.
   peer_set rivals_;               // Those that have proposed to go on without this member.
   int rounds_without_quorum_ = 0;
 };

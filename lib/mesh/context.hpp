@@ -18,38 +18,39 @@
 
 namespace convene::mesh {
 
-/// What a lane is opened for. One for a split or a shrink starts with its parent's members, is
+/// What a context is opened for. One for a split or a shrink starts with its parent's members, is
 /// narrowed once the ranks know who belongs, and is independent of its parent from then on.
 enum class context_kind : std::uint8_t { lane, split, shrink };
 
-/// Tells apart the lanes of one parent. The k-th openings of an id meet.
+/// Tells apart the children of one parent. The members' k-th openings of one key match.
 struct context_key {
   context_kind kind = context_kind::lane;
   std::uint64_t number = 0;
-  bool internal = false;  ///< The library's own, which no user's id can name.
+  bool internal = false;  ///< The library's own, which no user's lane id can name.
 
   friend auto operator<=>(const context_key&, const context_key&) = default;
 };
 
-/// One order of operations, shared by a group. It exists here from when the first member opens it
-/// until this rank has left it, all have opened it, and no lane of its own needs it.
+/// A space in which a group's operations are ordered and matched, like an MPI communicator's
+/// context. It exists here from when the first member opens it until this rank has left it, all
+/// members have opened it, and no child needs it.
 struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   static constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
   static constexpr std::uint64_t no_id = endless;
 
-  /// How deep plain lanes may nest.
+  /// How deep lanes may nest.
   static constexpr int max_depth = 32;
 
   struct member {
-    std::uint64_t id = no_id;   ///< What its frames call the lane.
+    std::uint64_t id = no_id;   ///< The `context_id` in its frames.
     std::uint64_t started = 0;  ///< It has started at least this many collectives.
     bool opened = false;
-    bool listed = false;   ///< The lane can be found by that name.
-    bool left = false;     ///< Or will never open it.
-    bool awaited = false;  ///< It has yet to open it, and this rank has.
+    bool listed = false;   ///< `protocol::find_context` knows that id.
+    bool left = false;     ///< It has left the context, or will never open it.
+    bool awaited = false;  ///< This rank has opened the context, and it has not.
   };
 
-  /// The openings of one id that some member has yet to match, oldest first.
+  /// The children with one key that some member has yet to open, oldest first.
   class openings {
    public:
     std::span<context* const> all() const noexcept { return std::span(contexts_).subspan(first_); }
@@ -70,7 +71,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   struct failing_range {
     std::uint64_t next;
     std::uint64_t end;
-    std::uint64_t unsent;  ///< The others have yet to hear of those from here to `next`.
+    std::uint64_t unsent;  ///< No `failed` frame covers those from here to `next` yet.
     error cause;
     bool notify;
   };
@@ -80,7 +81,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   member& of(int peer) noexcept { return members[static_cast<std::size_t>(peer)]; }
   const member& of(int peer) const noexcept { return members[static_cast<std::size_t>(peer)]; }
 
-  /// A name for it that no other lane of the mesh has, if `peer` has been heard to open it.
+  /// An id that no other context of the mesh has. Requires that `peer`'s `open` has come.
   std::uint64_t unique_id_from(int peer) const noexcept {
     return of(peer).id * max_peers + static_cast<std::uint64_t>(peer);
   }
@@ -91,12 +92,12 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// Whether this rank knows its members, and may yet start something on it.
   bool active() const noexcept { return opened() && !forming && !left; }
 
-  /// Whether the members still match their openings of such lanes of it.
+  /// Whether the members still match their openings of children of that kind.
   bool admits(context_kind kind) const noexcept {
     return !orphaned && (!aborted || kind != context_kind::lane);
   }
 
-  /// The lane of its group: the nearest, from itself up, that is not a plain lane of another.
+  /// The context of its group: the nearest, from itself up, that is not a lane of another.
   context& root() noexcept {
     context* ctx = this;
     while (ctx->key.kind == context_kind::lane && ctx->parent != nullptr) ctx = ctx->parent;
@@ -111,7 +112,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// Why no collective can succeed any more, unless it is that a member has left.
   const error& failure() const noexcept { return broken ? broken : lost; }
 
-  /// Whether a watch ends: there is trouble, or another member waits for this one to shrink.
+  /// Whether a watch ends: the context has failed, or another member waits for this rank to shrink.
   bool ends_watches() const noexcept {
     return failure() || (shrinks && shrinks->others > shrinks->own);
   }
@@ -124,19 +125,19 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
   const error& known_loss() noexcept { return lost ? lost : root().reported_loss; }
 
-  /// For one that has broken, or that this rank has left.
+  /// The error for a context that is broken, or that this rank has left.
   error why_unusable() const {
     return broken ? broken
                   : error(errc::closed, "the communicator has been closed", {ranks->rank()});
   }
 
-  /// A group that is still forming may yet leave the lost rank out.
+  /// Does nothing while the group is forming, since it may yet leave the lost rank out.
   void record_loss(const error& cause) {
     context& top = root();
     if (top.opened() && !top.forming && !top.reported_loss) top.reported_loss = cause;
   }
 
-  /// Counts a collective that began and ended without an exchange.
+  /// Counts a collective that ran on the fast path, with no `operation`.
   void skip() {
     ++started;
     if (!live.empty()) live.push_back(nullptr);
@@ -151,7 +152,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
     return static_cast<std::uint64_t>(peer) << 32U | static_cast<std::uint32_t>(tag);
   }
 
-  /// Drops the inbox of that peer and tag if it is empty.
+  /// Erases the match queues of that peer and tag if they are empty.
   void erase_if_empty(int peer, std::uint64_t tag) noexcept {
     const auto queues = tags.find(tag_key(peer, tag));
     if (queues != tags.end() && queues->second.posted.empty() && queues->second.unexpected.empty())
@@ -161,53 +162,53 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   // Who is in it.
   std::shared_ptr<const group> ranks;
   std::vector<member> members;  ///< By peer.
-  std::uint64_t id = no_id;     ///< What our frames call it. An orphan from birth sends none.
+  std::uint64_t id = no_id;     ///< The `context_id` in our frames; `make_orphan` gives none.
   bool forming = false;         ///< It has yet to be narrowed.
-  bool left = false;            ///< This rank has.
+  bool left = false;            ///< This rank has left it.
 
   // What is wrong with it.
   error broken;   ///< Fails every operation.
-  error aborted;  ///< Has broken it, and breaks its plain lanes too, present and future.
+  error aborted;  ///< Has broken it, and breaks its lanes too, present and future.
   error lost;     ///< Fails every collective.
   error closed;   ///< Fails the collectives from `closed_from` on.
-  /// In a root: the first loss of a member that another member has told of.
+  /// In a root: the first loss of a member that another member has reported.
   error reported_loss;
   std::uint64_t closed_from = endless;
-  bool orphaned = false;  ///< An ancestor is sealed, so the members may not know it as the same.
+  bool orphaned = false;  ///< An ancestor is aborted, so the members may not have matched it.
 
   // Its operations.
   std::uint64_t started = 0;
   /// The latest collectives, with null for those that have ended. Unlike the standard deque, an
   /// empty one allocates nothing.
   boost::container::deque<operation*> live;
-  std::map<std::uint64_t, list<unexpected_frame, in_queue>>
-      unexpected;  ///< For collectives not begun.
+  /// The frames of collectives that have not begun here, by sequence number.
+  std::map<std::uint64_t, list<unexpected_frame, in_queue>> unexpected;
   failed_ranges prefailed;
   sweep_list<operation, in_owner> point_to_point;
   std::unordered_map<std::uint64_t, match_queues> tags;  ///< By `tag_key`; none is empty.
   sweep_list<stream, in_owner> streams;
   std::map<std::pair<stream_topic, int>, accept_queue> accept_queues;  ///< None is empty.
   list<operation, in_owner> watchers;
-  list<operation, in_owner> committed;  ///< A root's, and those of the lanes beneath it.
+  list<operation, in_owner> committed;  ///< In a root: its own and its lanes'.
 
   // What its sweep has yet to do, besides the lists above.
   boost::container::deque<failing_range> failing;
   std::optional<std::pair<stream_topic, int>> next_queue;
-  bool children_notify = false;    ///< Each of its lanes must tell the others that it is sealed.
-  std::size_t losses_applied = 0;  ///< How many of the node's `lost_peers_` it knows of.
+  bool children_notify = false;    ///< Each of its lanes must send its own `broken` frame.
+  std::size_t losses_applied = 0;  ///< How many of `protocol::lost_peers_` have been applied to it.
 
   std::unique_ptr<shrink_calls> shrinks;  ///< Once any member has called `shrink` on it.
   std::unique_ptr<shrink_state> shrink;   ///< A shrink's, while it is forming.
   std::shared_ptr<ancestry> lineage;
-  std::optional<std::uint64_t> agreed_id;  ///< A shrink's; see `name_by`.
+  std::optional<std::uint64_t> agreed_id;  ///< A shrink's; see `unique_id_from`.
 
-  // Its place in the tree of lanes.
+  // Its place in the tree of contexts.
   context* parent = nullptr;
   context_key key;
   int depth = 0;
   bool unmatched = false;  ///< It is among its parent's `pending`.
-  int awaited = 0;         ///< How many members are.
-  quota_charge charge;     ///< While it is here only for another rank's sake.
+  int awaited = 0;         ///< How many members are `awaited`.
+  quota_charge charge;     ///< Held while it is kept only for another rank's sake.
   sweep_list<context, in_owner> children;
   std::map<context_key, openings> pending;  ///< None is empty.
 };

@@ -1,7 +1,7 @@
-// The node's tree of lanes: opening them, matching the members' openings, and forgetting them.
+// The tree of contexts: opening them, matching the members' openings, and freeing them.
 //
-// Each rank names its own openings, and says so before it uses one. As a peer's frames come in
-// order, its k-th `open` of an id is matched without any count outliving the lanes themselves.
+// Each rank picks its own id for a context, and sends it in an `open` before using it. As a peer's
+// frames come in order, its k-th `open` of a key is matched with no count that outlives a context.
 
 #include <algorithm>
 
@@ -30,7 +30,7 @@ context& protocol::make_context(context* parent, context_key key) {
   return ctx;
 }
 
-/// The oldest opening of `id` that `peer` has not matched; a new one if there is none.
+/// The oldest child with `key` that `peer` has not opened; a new one if there is none.
 context& protocol::next_opening(context& parent, context_key key, int peer) {
   if (const auto found = parent.pending.find(key); found != parent.pending.end()) {
     const auto all = found->second.all();
@@ -64,7 +64,7 @@ void protocol::stop_awaiting(context& ctx, int peer) {
   if (std::exchange(ctx.of(peer).awaited, false) && --ctx.awaited == 0) mark_for_collection(ctx);
 }
 
-/// A lane that is broken from the start, and of which no other member hears.
+/// Makes a context that is broken from the start, and that no other member is told of.
 context& protocol::make_orphan(const context& parent, context_key key, const error& cause) {
   context& ctx = make_context(nullptr, key);
   ctx.ranks = parent.ranks;
@@ -116,7 +116,7 @@ bool protocol::on_open(int peer, const header& head) {
   if (parent->depth > context::max_depth) return false;
   context& ctx = next_opening(*parent, key, peer);
   learn_id(ctx, peer, head.context_id);
-  // The peer learns from our leaving that this rank will never open it.
+  // The peer learns from our `leave` that this rank will never open it.
   if (parent->left && !ctx.opened()) drop_unopened(*parent, key);
   return true;
 }
@@ -130,11 +130,11 @@ void protocol::narrow(context& ctx, std::vector<int> peers) {
   activate(ctx);
 }
 
-/// From now on the peer's frames about `l` are ignored. Its `open` is still matched.
+/// From now on the peer's frames about `ctx` are ignored. Its `open` is still matched.
 void protocol::exclude(context& ctx, int peer) {
   ctx.of(peer).left = true;
   forget_id(ctx, peer);
-  // None is held yet. From the newest, since a trunk takes its branches with it.
+  // None of its streams is claimed yet. Newest first, since a parent destroys its substreams.
   std::vector<stream*> theirs;
   ctx.streams.for_each([&](stream& s) {
     if (s.peer == peer) theirs.push_back(&s);
@@ -143,7 +143,7 @@ void protocol::exclude(context& ctx, int peer) {
   ctx.children.for_each([&](context& child) { exclude(child, peer); });
 }
 
-/// Now that its members are known, applies what has been heard about them.
+/// Now that the context's members are known, applies the leaves and losses that have come so far.
 void protocol::activate(context& ctx) {
   for (const int peer : ctx.ranks->peers()) {
     if (ctx.of(peer).left) {
@@ -157,11 +157,11 @@ void protocol::activate(context& ctx) {
 
 void protocol::leave(context& ctx) {
   bring_up_to_date(ctx);
-  while (!ctx.failing.empty()) fail_next_collective(ctx);  // Only their notices can be left.
+  while (!ctx.failing.empty()) fail_next_collective(ctx);  // Only `failed` frames remain to send.
   if (const std::unique_ptr<shrink_calls> calls = std::move(ctx.shrinks)) {
     for (context* paused : calls->unfinished) leave(*paused);
   }
-  // The others may hear that this rank has left before they hear of the loss that made it.
+  // The other ranks may get this `leave` before they learn of the loss that caused it.
   if (ctx.known_loss() && !ctx.broken)
     send_failed(ctx, ctx.started, context::endless, ctx.known_loss());
   const bool moves_on = std::exchange(ctx.lineage, nullptr).use_count() > 1;
@@ -204,7 +204,7 @@ void protocol::close_from(context& ctx, int peer) {
   fail_collectives(ctx, started, context::endless, ctx.closed, false);
 }
 
-/// Applies to `child` what has become of its parent. That may destroy one that is not opened.
+/// Applies its parent's state to `child`. That may destroy a child that this rank has not opened.
 void protocol::inherit(context& child) {
   context& ctx = *child.parent;
   if (!ctx.admits(child.key.kind) && !child.orphaned) {
@@ -248,7 +248,7 @@ void protocol::drop_unopened(context& parent, context_key key) {
   if (openings.all().empty()) parent.pending.erase(entry);
 }
 
-/// With all beneath it. The caller sees to its parent's `pending`.
+/// Destroys its descendants too. The caller removes it from its parent's `pending`.
 void protocol::destroy(context& ctx) {
   while (!ctx.children.empty()) destroy(ctx.children.front());
   discard_unexpected(ctx, 0, context::endless);
@@ -258,7 +258,7 @@ void protocol::destroy(context& ctx) {
   pool_.destroy(ctx);
 }
 
-/// Lanes that this rank has opened go away only here, so that no caller's reference dangles.
+/// Contexts that this rank has opened are freed only here, so that no caller's reference dangles.
 void protocol::collect_contexts() {
   while (!collectable_.empty()) {
     context& ctx = collectable_.front();
@@ -274,7 +274,7 @@ void protocol::collect_contexts() {
   }
 }
 
-/// A member opens an id in order, so the openings that all have matched are the oldest.
+/// A member opens the children of one key in order, so those that all have opened are the oldest.
 void protocol::retire_matched(context& parent, context_key key) {
   if (!parent.admits(key.kind)) return;  // A sweep is about to orphan them.
   const auto entry = parent.pending.find(key);

@@ -12,7 +12,7 @@ namespace convene::mesh {
 /// The collectives that failed elsewhere before this rank started them, each with its first cause.
 class failed_ranges {
  public:
-  /// Adds the numbers from `first` up to `end`, on `account`.
+  /// Adds the sequence numbers from `first` up to `end`, and charges them to `account`.
   void add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account);
 
   /// Why `sequence` failed; empty if it has not.

@@ -1,4 +1,4 @@
-// The node's handling of what goes wrong, here or on another rank.
+// Failing operations and contexts, for a cause that arises here or on another rank.
 
 #include "core/failure.hpp"
 
@@ -22,8 +22,8 @@ void protocol::fail(operation& op, const error& cause) {
   if (op.ctx == nullptr) return;
   if (op.point_to_point() && !op.requests.empty()) {
     request& req = op.requests.front();
-    // A frame that has begun must be finished, and then its receive will succeed. So has one that
-    // has given back its loan.
+    // A last frame that has begun must be finished, and then its receive will succeed. A receive
+    // that has released a single-copy message has succeeded already.
     if ((of(req.peer).out.has_begun(req) && is_last_frame(req)) || !cancel_exposure(req)) {
       cancel_request(req, cause, false);
       rely_on_queued(req.peer);
@@ -38,14 +38,14 @@ void protocol::fail(operation& op, const error& cause) {
   for (const int peer : ctx.ranks->peers()) bound_controls(ctx, peer);
 }
 
-/// `tell`: the other ranks would not otherwise learn of it.
+/// Set `notify` if the other ranks would not otherwise learn of the failure.
 void protocol::fail_operation(operation& op, const error& cause, bool notify) {
   context& ctx = *op.ctx;
   op.failure = cause;
-  const bool bound =
+  const bool uses_commit =
       op.offload == offload_state::uncommitted || op.offload == offload_state::committed;
   while (!op.requests.empty())
-    cancel_request(op.requests.front(), op.failure, bound || (notify && op.point_to_point()));
+    cancel_request(op.requests.front(), op.failure, uses_commit || (notify && op.point_to_point()));
   finish(op);
   make_ready(op);
   if (op.point_to_point()) {
@@ -53,7 +53,7 @@ void protocol::fail_operation(operation& op, const error& cause, bool notify) {
   } else if (notify && op.collective()) {
     send_failed(ctx, op.sequence, op.sequence + 1, op.failure);
   } else if (notify && op.sig.kind == detail::op_kind::shrink && op.failure != errc::closed) {
-    // A rank that is leaving lets the others go on instead.
+    // A rank that is closing sends nothing here, so that the others go on without it.
     send_control_to_all(ctx,
                         {.type = frame_type::shrink_failed, .number = ctx.shrink->number.attempt},
                         encoded(op.failure));
@@ -128,7 +128,7 @@ void protocol::send_failed(context& ctx, std::uint64_t first, std::uint64_t end,
       encoded(cause));
 }
 
-/// Every member passes it on, in case the first dies before it has told them all.
+/// Every member forwards a `broken` frame, in case the first dies before it has notified them all.
 void protocol::send_broken(const context& ctx) {
   if (!ctx.active()) return;
   send_control_to_all(
@@ -139,14 +139,14 @@ void protocol::send_broken(const context& ctx) {
 void protocol::fail_context(context& ctx, const error& cause, bool notify) {
   if (ctx.broken) return;
   ctx.broken = cause;
-  if (notify)
-    send_broken(ctx);  // Before any tie is revoked, so that a peer's errors give one cause.
+  // This goes before any agreement request fails, so that a peer's errors all give one cause.
+  if (notify) send_broken(ctx);
   fail_collectives(ctx, 0, context::endless, ctx.broken, false);
   ctx.prefailed.clear();
   sweep_operations(ctx);
 }
 
-/// One notice stands for the lanes beneath too, if this rank can still send it.
+/// One `broken` frame covers the lanes beneath `ctx` too, if this rank can still send on `ctx`.
 void protocol::abort_tree(context& ctx, const error& cause, bool notify) {
   if (ctx.aborted) return;
   ctx.aborted = cause;
@@ -171,8 +171,8 @@ void protocol::abort(context& ctx, const error& cause) {
   collect_contexts();
 }
 
-/// `x` needs an absent peer. If that peer started this collective and then left, the collective has
-/// failed somewhere, and the notice that says why is on its way.
+/// For an operation that needs an absent peer. If that peer started this collective and then left,
+/// the collective has failed somewhere, and the frame that says why is on its way.
 void protocol::fail_for_absent(operation& op, int peer) {
   if (op.point_to_point() || !op.ctx->of(peer).left)
     fail_operation(op, absence(*op.ctx, peer), true);
@@ -185,35 +185,34 @@ bool protocol::on_control(int peer, const header& head, const std::byte* payload
     return true;
   }
   if (head.type > frame_type::leave || head.context_id > of(peer).last_context_id) return false;
-  context* const ctx = find_context(peer, head.context_id);
-  if (ctx == nullptr) return true;
+  context* const found = find_context(peer, head.context_id);
+  if (found == nullptr) return true;
 
-  context& other = *ctx;
-  if (other.opened()) bring_up_to_date(other);  // So that the first cause stands.
-  context::member& sender = other.of(peer);
+  context& ctx = *found;
+  if (ctx.opened()) bring_up_to_date(ctx);  // So that the first cause stands.
+  context::member& sender = ctx.of(peer);
   if (head.type == frame_type::vote || head.type == frame_type::shrink_failed)
-    return on_shrink_frame(other, peer, head, payload, cause);
+    return on_shrink_frame(ctx, peer, head, payload, cause);
   if (head.type == frame_type::status) {
     sender.started = std::max(sender.started, head.sequence);
   } else if (head.type == frame_type::shrinking || head.type == frame_type::excluded) {
-    on_shrink_control(other, peer, head, cause);
+    on_shrink_control(ctx, peer, head, cause);
   } else if (head.type == frame_type::leave) {
-    if (head.detail != 0) on_shrink_control(other, peer, head, cause);
-    on_leave(other, peer, head.sequence);
+    if (head.detail != 0) on_shrink_control(ctx, peer, head, cause);
+    on_leave(ctx, peer, head.sequence);
   } else if (head.type == frame_type::broken) {
-    head.detail != 0 ? abort_tree(other, cause) : fail_context(other, cause);
-    if (!other.opened()) {
-      other.charge =
-          quota_charge(of(peer).quota_used, quota_charge::weight_of_context(size()) +
-                                                quota_charge::weight_with(other.broken) - 1);
+    head.detail != 0 ? abort_tree(ctx, cause) : fail_context(ctx, cause);
+    if (!ctx.opened()) {
+      ctx.charge = quota_charge(of(peer).quota_used, quota_charge::weight_of_context(size()) +
+                                                         quota_charge::weight_with(ctx.broken) - 1);
     }
-  } else if (!other.left && !other.broken) {
+  } else if (!ctx.left && !ctx.broken) {
     const std::uint64_t end = head.sequence + head.number;
     if (end < head.sequence) return false;
     sender.started = std::max(sender.started, end);
-    if (head.detail != 0) other.record_loss(cause);
-    other.prefailed.add(std::max(head.sequence, other.started), end, cause, of(peer).quota_used);
-    fail_collectives(other, head.sequence, end, cause, false);
+    if (head.detail != 0) ctx.record_loss(cause);
+    ctx.prefailed.add(std::max(head.sequence, ctx.started), end, cause, of(peer).quota_used);
+    fail_collectives(ctx, head.sequence, end, cause, false);
   }
   return true;
 }

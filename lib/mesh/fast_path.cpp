@@ -28,11 +28,11 @@ bool fast_path::begin_collective(context& ctx, const one_step_collective& c, con
   }
   for (int rank = 0; rank < ranks.size(); ++rank, data += stride) {
     const int peer = ranks.peer_of(rank);
-    const bool gives = c.flows(own, rank);
-    if (rank == own || (!gives && peer != ranks.next())) continue;
+    const bool sends = c.flows(own, rank);
+    if (rank == own || (!sends && peer != ranks.next())) continue;
     const header head = fast_frame(ctx.id, ctx.started, c.sig, c.size,
-                                   gives ? frame_type::eager : frame_type::check);
-    if (gives) protocol_.of(peer).credit -= credit_for(c.size);
+                                   sends ? frame_type::eager : frame_type::check);
+    if (sends) protocol_.of(peer).credit -= credit_for(c.size);
     protocol_.of(peer).rings->out.push(&head, {data, head.length});
     protocol_.traffic_.count_sent(head.length);
   }
@@ -41,12 +41,12 @@ bool fast_path::begin_collective(context& ctx, const one_step_collective& c, con
   awaited_.clear();
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const int peer = ranks.peer_of(rank);
-    const bool takes = c.flows(rank, own);
-    if (rank == own || (!takes && peer != ranks.previous())) continue;
+    const bool receives = c.flows(rank, own);
+    if (rank == own || (!receives && peer != ranks.previous())) continue;
     awaited_.push_back({.in = &protocol_.of(peer).rings->in,
                         .rank = rank,
                         .head = fast_frame(ctx.of(peer).id, ctx.started, c.sig, c.size,
-                                           takes ? frame_type::eager : frame_type::check)});
+                                           receives ? frame_type::eager : frame_type::check)});
   }
   return true;
 }
@@ -97,8 +97,8 @@ void fast_path::finish(context& ctx) {
   if (collective) ctx.skip();
   for (const awaited_frame& frame : awaited_) {
     const int peer = ctx.ranks->peer_of(frame.rank);
-    protocol_.of(peer)
-        .rings->out.claim_slot();  // It arrives while the handler starts the next operation.
+    // The slot's cache line arrives while the handler starts the next operation.
+    protocol_.of(peer).rings->out.claim_slot();
     frame.in->pop(frame.head.length);
     protocol_.traffic_.bytes_received.add(frame.head.length);
     if (frame.head.uses_credit()) protocol_.of(peer).spent += credit_for(frame.head.length);

@@ -25,23 +25,23 @@ struct one_step_collective {
 /// What is at the front of the rings.
 enum class ring_status { all_here, some_missing, something_else };
 
-/// A way past the node's matching, for an operation whose frames are short, and go straight into
-/// the rings or are read where they lie there. The frames are the usual ones, so no peer can tell.
+/// Bypasses the protocol's matching, for an operation whose frames are short, and are written
+/// straight into the rings or read in place there. Peers see only the usual frames.
 class fast_path {
  public:
   explicit fast_path(protocol& owner) noexcept : protocol_(owner) {}
 
-  /// Does a whole send with no exchange, if it can go into a ring now.
+  /// Does a whole send with no `operation`, if it can go into a ring now.
   bool send(context& ctx, const signature& sig, int rank, std::uint32_t tag,
             std::span<const std::byte> data) noexcept;
 
-  /// Writes the frames of the lane's next collective before it has begun, if all can go into the
-  /// rings now; the message to rank r is at `data + r * stride`. The node may read no frame, and
-  /// begin nothing else, until `finish`, or its `begin_collective` with `sent_ahead` set.
+  /// Writes the frames of the context's next collective before it has begun, if all fit the rings
+  /// now; the message to rank r is at `data + r * stride`. The protocol may then read no frame, and
+  /// begin nothing else, until `finish`, or its own `begin_collective` with `sent_ahead` set.
   bool begin_collective(context& ctx, const one_step_collective& c, const std::byte* data,
                         std::size_t stride);
 
-  /// The same for a receive, if its message can only come next in a ring.
+  /// Begins a receive, on the same terms, if its message can only come next in a ring.
   bool begin_receive(context& ctx, const signature& sig, int rank, std::uint32_t tag,
                      std::size_t size);
 

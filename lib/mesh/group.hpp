@@ -7,7 +7,7 @@
 
 namespace convene::mesh {
 
-/// Who takes part in a lane. A *peer* is numbered as the mesh links it; a *rank* is its place here.
+/// The members of a context. A *peer* is a number in the mesh; a *rank* is a number in this group.
 class group {
  public:
   /// `members` are peers, in rank order, and include `self`.

@@ -1,4 +1,4 @@
-// What a node will keep for a peer that runs ahead, and what it does past that.
+// The quota on what a rank keeps for a peer that is ahead or behind, and what happens past it.
 
 #include <algorithm>
 #include <map>
@@ -30,7 +30,7 @@ std::size_t weight_of(const context& ctx, const std::size_t& account) noexcept {
   return total;
 }
 
-/// Records that breaking `holder` would free, or sealing it if they are those of lanes beneath it.
+/// The quota that breaking `holder` would free; or aborting it, if contexts `beneath` it hold that.
 struct quota_holder {
   context* holder = nullptr;
   bool beneath = false;
@@ -44,7 +44,7 @@ limits limits::for_size(int size) noexcept {
   return {.bytes = std::max(share, std::size_t{32} << 10), .quota = std::size_t{1} << 19};
 }
 
-/// Breaks the lanes that hold most of the peer's records. It goes on until a quarter of the limit
+/// Breaks the contexts that hold most of the peer's quota. It goes on until a quarter of the quota
 /// is free, so that this search is rare, and returns whether it got there.
 bool protocol::enforce_quota(int peer) {
   const std::size_t& account = of(peer).quota_used;
@@ -68,9 +68,9 @@ bool protocol::enforce_quota(int peer) {
     if (account <= enough) break;
     const group& ranks = *h.holder->ranks;
     const std::string message = fmt::format(
-        "rank {} is too far ahead: rank {} would keep more than {} records of its {}",
+        "rank {} is too far ahead: rank {} would keep more than {} entries for its {}",
         ranks.rank_of(peer), ranks.rank(), limits_.quota,
-        h.beneath ? "lanes that not every rank has opened" : "unmatched sends and notices");
+        h.beneath ? "lanes that not every rank has opened" : "unmatched sends and cancellations");
     const error cause(errc::limit_exceeded, message, {ranks.rank_of(peer)});
     h.beneath ? abort_tree(*h.holder, cause) : fail_context(*h.holder, cause);
     finish_sweeps();
@@ -79,7 +79,7 @@ bool protocol::enforce_quota(int peer) {
   return account <= enough;
 }
 
-/// Lanes whose ancestors have all left cannot be shed, and must not cost a search each.
+/// Contexts with no active ancestor cannot be freed, so this does not search again for each one.
 void protocol::enforce_own_quota() {
   const std::size_t& account = of(rank_).quota_used;
   if (account <= limits_.quota) {
@@ -89,14 +89,14 @@ void protocol::enforce_own_quota() {
   }
 }
 
-/// A peer that reads nothing is owed a notice for each operation that is cancelled meanwhile. On a
-/// broken lane there are no more of those.
+/// A peer that reads nothing is owed a control frame for each operation that is cancelled
+/// meanwhile. Breaking the context stops them from piling up.
 void protocol::bound_controls(context& ctx, int peer) {
   if (of(peer).out.controls_held() <= limits_.quota || ctx.broken) return;
   const int rank = ctx.ranks->rank_of(peer);
-  const std::string message =
-      fmt::format("rank {} is too far behind: rank {} would keep more than {} notices for it", rank,
-                  ctx.ranks->rank(), limits_.quota);
+  const std::string message = fmt::format(
+      "rank {} is too far behind: rank {} would keep more than {} control messages for it", rank,
+      ctx.ranks->rank(), limits_.quota);
   fail_context(ctx, error(errc::limit_exceeded, message, {rank}));
 }
 

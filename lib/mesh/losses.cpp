@@ -1,4 +1,4 @@
-// The node's handling of links that have ended: its own, and those between two other peers.
+// Links that have ended: this rank's own, and those between two other peers.
 
 #include <algorithm>
 
@@ -31,15 +31,15 @@ error protocol::absence(const context& ctx, int peer) const {
   const int rank = ctx.ranks->rank_of(peer);
   const peer_state& p = of(peer);
   if (ctx.of(peer).left) {
-    const bool plain = ctx.depth > 0 && ctx.of(peer).opened && !ctx.key.internal;
-    const std::string what = plain ? fmt::format(" lane {}", ctx.key.number) : "";
+    const bool is_users_lane = ctx.depth > 0 && ctx.of(peer).opened && !ctx.key.internal;
+    const std::string what = is_users_lane ? fmt::format(" lane {}", ctx.key.number) : "";
     return error(errc::closed, fmt::format("{} has left{}", name_member(ctx, peer), what), {rank});
   }
   if (!p.has_ended) return lost_contact(ctx, rank_, peer, p.why_gone);
   return error(p.loss, fmt::format("{} was lost: {}", name_member(ctx, peer), p.why_gone), {rank});
 }
 
-/// Empty unless this rank, or another member of `l`, has lost `peer`.
+/// Empty unless this rank, or another member of `ctx`, has lost `peer`.
 error protocol::loss_of(const context& ctx, int peer) const {
   if (ctx.of(peer).left) return {};
   if (of(peer).gone) return absence(ctx, peer);
@@ -58,7 +58,7 @@ void protocol::disconnected(int peer, const core::disconnection& end) {
   p.why_gone = is_exhausted ? "it ran out of memory" : end.why;
   p.has_ended = end.peer_is_gone || is_exhausted;
   p.out.drop_into(dropped_);
-  // Those from a peer that had left are still to hear why, but its memory goes with the link.
+  // The peer's memory goes with the link. If it had left, these receives still await their error.
   for (auto it = remote_reads_.begin(); it != remote_reads_.end();) {
     request& req = *it++;
     if (req.peer != peer) continue;

@@ -1,4 +1,4 @@
-// The node's handling of the frames that carry messages.
+// Incoming frames: dispatching them, and matching messages with receives.
 
 #include <algorithm>
 #include <bit>
@@ -120,8 +120,7 @@ std::byte* protocol::receive_buffer(int peer, const link::frame_head& raw) {
     const auto found = of(peer).receiving.find(head.number);
     if (found != of(peer).receiving.end()) req = found->second;
   } else if (head.type == frame_type::eager && !head.point_to_point()) {
-    // A user's receive must not match before the message is whole, or cancelling it would lose
-    // that.
+    // A user's receive must not match a partial message, which cancelling it would then lose.
     const context* ctx = find_context(peer, head.context_id);
     operation* op = ctx == nullptr ? nullptr : ctx->find(head.sequence);
     if (op != nullptr && agree(op->sig, head.sig)) req = first_posted(op->messages, peer);
@@ -133,45 +132,45 @@ std::byte* protocol::receive_buffer(int peer, const link::frame_head& raw) {
 
 bool protocol::route(const incoming& frame) {
   const header& head = frame.head;
-  context* const ctx = find_context(frame.peer, head.context_id);
-  if (ctx == nullptr || ctx->left || ctx->broken) {
+  context* const found = find_context(frame.peer, head.context_id);
+  if (found == nullptr || found->left || found->broken) {
     return_credit(frame.peer, head);
     return head.context_id <= of(frame.peer).last_context_id;
   }
-  context& other = *ctx;
-  context::member& sender = other.of(frame.peer);
+  context& ctx = *found;
+  context::member& sender = ctx.of(frame.peer);
   if (head.point_to_point() && head.sequence >= stream::first_tag) {
     stream* const s = find_stream(frame.peer, head.sequence - stream::first_tag);
-    s != nullptr && s->ctx == ctx ? match_or_queue(s->messages, frame)
-                                  : return_credit(frame.peer, head);
+    s != nullptr && s->ctx == found ? match_or_queue(s->messages, frame)
+                                    : return_credit(frame.peer, head);
     return true;
   }
   if (head.point_to_point()) {
-    match_or_queue(other.tags[context::tag_key(frame.peer, head.sequence)], frame);
-    other.erase_if_empty(frame.peer, head.sequence);
+    match_or_queue(ctx.tags[context::tag_key(frame.peer, head.sequence)], frame);
+    ctx.erase_if_empty(frame.peer, head.sequence);
     return true;
   }
 
   sender.started = std::max(sender.started, head.sequence + 1);
-  operation* op = other.find(head.sequence);
+  operation* op = ctx.find(head.sequence);
   if (op != nullptr && check_signature(*op, frame.peer, head)) {
     if (is_message(head.type)) match_or_queue(op->messages, frame);
-  } else if (head.sequence >= other.started && !other.prefailed.find(head.sequence)) {
-    queue_unexpected(other.unexpected[head.sequence], frame);
+  } else if (head.sequence >= ctx.started && !ctx.prefailed.find(head.sequence)) {
+    queue_unexpected(ctx.unexpected[head.sequence], frame);
   } else {
-    if (head.type == frame_type::status_query) send_status(other, frame.peer);
+    if (head.type == frame_type::status_query) send_status(ctx, frame.peer);
     return_credit(frame.peer, head);
   }
   return true;
 }
 
 void protocol::send_status(const context& ctx, int peer) {
-  // A peer that asks without ever reading must not fill the outbox.
+  // A peer that asks without ever reading must not fill the send queue.
   if (!ctx.opened() || of(peer).out.controls_held() > limits_.quota) return;
   send_control(peer, {.type = frame_type::status, .context_id = ctx.id, .sequence = ctx.started});
 }
 
-/// Compares the signatures, and returns whether they agree. If not, the lane is broken.
+/// Compares the signatures, and returns whether they agree. If not, it breaks the context.
 bool protocol::check_signature(operation& op, int peer, const header& head) {
   if (!agree(op.sig, head.sig)) {
     const group& ranks = *op.ctx->ranks;
@@ -268,7 +267,7 @@ void protocol::deliver(request& req, std::span<const std::byte> bytes) {
 bool protocol::on_cts(int peer, const header& head) {
   peer_state& p = of(peer);
   const auto found = p.sending.find(head.number);
-  if (found == p.sending.end()) return true;  // Given up meanwhile.
+  if (found == p.sending.end()) return true;  // The send has failed meanwhile.
   request& req = *found->second;
   if (req.state != phase::rts_sent || req.owner->is_offloaded()) return false;
   if (head.sequence > 0 && (!req.head.is_single_copy() || head.sequence >= req.size)) return false;
@@ -283,7 +282,7 @@ bool protocol::on_cts(int peer, const header& head) {
 bool protocol::on_data(int peer, const header& head, const std::byte* payload) {
   peer_state& p = of(peer);
   const auto found = p.receiving.find(head.number);
-  if (found == p.receiving.end()) return true;  // Given up meanwhile.
+  if (found == p.receiving.end()) return true;  // The receive has failed meanwhile.
   request& req = *found->second;
   if (req.state != phase::cts_sent) return false;
   if (head.length != std::min<std::uint64_t>(p.max_payload, req.size - req.moved)) return false;

@@ -1,6 +1,6 @@
-// The node's part in an operation whose data goes by other means. Its transfers are then *ties*:
-// offers that match as usual but are never granted. They stay until it ends, so that word can
-// follow them by their tickets, whatever becomes of the lane.
+// The mesh's part in an operation whose data goes through a backend. Its requests are *agreement
+// requests*: their RTSs match as usual but get no CTS. They stay until the operation ends, so that
+// agreement frames can find them by id, whatever becomes of the context.
 
 #include <algorithm>
 
@@ -35,7 +35,7 @@ void protocol::send_agreement(const request& req, frame_type type, std::uint64_t
 bool protocol::on_agreement(int peer, const header& head) {
   const auto& requests = head.detail != 0 ? of(peer).sending : of(peer).receiving;
   const auto found = requests.find(head.number);
-  if (found == requests.end()) return true;  // Given up meanwhile.
+  if (found == requests.end()) return true;  // The request has ended meanwhile.
   request& req = *found->second;
   const bool is_timestamp = head.type == frame_type::timestamp;
   const bool is_done = head.type == frame_type::done;
@@ -79,7 +79,7 @@ void protocol::abort_committed(context& ctx, const error& cause) {
   if (root.aborted || cause == errc::peer_lost) return abort_tree(root, cause);
   abort_tree(root,
              error(errc::aborted,
-                   fmt::format("an operation was cut short in the backend: {}", cause.message()),
+                   fmt::format("an operation ended early in the backend: {}", cause.message()),
                    {cause.ranks().begin(), cause.ranks().end()}));
 }
 
@@ -90,11 +90,11 @@ void protocol::fail_committed(context& root, int lost_peer) {
         std::ranges::find(op.requests, lost_peer, &request::peer) == op.requests.end()) {
       continue;
     }
-    // Without the only other rank's stamp, no survivor can have started it.
+    // Without the only other rank's timestamp, no survivor can have started it.
     if (op.point_to_point() && op.own.timestamp == 0)
       op.offload = operation::offload_state::rolled_back;
     fail_operation(op, absence(*op.ctx, lost_peer), false);
-    if (root.aborted) return;  // It has taken all the others with it.
+    if (root.aborted) return;  // The abort has failed all the others.
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // The mesh's view of an operation and of its sends and receives. The caller owns these objects, and
-// keeps them in place until they are done or their exchange has ended.
+// keeps them in place until they are done or their operation has ended.
 
 #include <cstddef>
 #include <cstdint>
@@ -35,7 +35,7 @@ struct request;
 struct outgoing : hook<in_queue> {
   header head;
   const std::byte* payload = nullptr;
-  bool is_control = false;  ///< The outbox owns it. Otherwise it is a `transfer`.
+  bool is_control = false;  ///< If so, the send queue owns it; if not, it is a `request`.
 };
 
 /// Takes a message's bytes as they arrive, straight from the link.
@@ -48,41 +48,41 @@ class consumer {
   ~consumer() = default;
 };
 
-/// One message, sent or received. A receive waits in its inbox by the hook of `outgoing`.
+/// One send or receive of a message. A posted receive waits in `match_queues` by `outgoing`'s hook.
 struct request : outgoing, hook<in_owner> {
   enum class phase : std::uint8_t {
     idle,      ///< Unused, or done.
     queued,    ///< A send whose first frame has not been written whole.
-    rts_sent,  ///< A send that waits for its grant.
-    sending,   ///< A send that has been granted.
+    rts_sent,  ///< A send that waits for its CTS or ATS.
+    sending,   ///< A send that has received its CTS.
     posted,    ///< A receive that has not matched, or a send with nowhere to go.
     cts_sent,  ///< A receive that waits for data.
     reading,   ///< A receive that reads its message in the sender's memory.
-    matched,   ///< A tie that has matched.
+    matched,   ///< An agreement request that has matched its peer's RTS.
   };
 
   bool done() const noexcept { return state == phase::idle; }
 
-  /// Of a receive: the whole message, while it can be read in place. What is read there may be
-  /// garbage, unless the receive goes on to be done.
+  /// A single-copy receive's whole message, while it can be read in place. What is read there may
+  /// be garbage, unless the receive goes on to succeed.
   const std::byte* in_view() const noexcept { return state == phase::reading ? source : nullptr; }
 
   phase state = phase::idle;
-  bool peer_ready = false;  ///< Of a tie: the other end has said so, or has sent a stamp.
-  bool peer_done = false;   ///< Of a tie: the other end has said so.
-  int rank = 0;             ///< The other end, in the lane's group,
-  int peer = 0;             ///< and in the mesh.
+  bool peer_ready = false;  ///< An agreement request's peer has sent `ready` or `timestamp`.
+  bool peer_done = false;   ///< An agreement request's peer has sent `done`.
+  int rank = 0;             ///< The other end, in the context's group.
+  int peer = 0;             ///< The other end, in the mesh.
   std::uint64_t size = 0;
   std::uint64_t moved = 0;
-  std::uint64_t timestamp = 0;  ///< Of a tie, once the other end has sent one.
-  std::uint64_t address = 0;    ///< Of a loan that is being borrowed, in the other process.
+  std::uint64_t timestamp = 0;  ///< What an agreement request's peer has proposed, or 0.
+  std::uint64_t address = 0;    ///< Of a single-copy message, in the sender's process.
   const std::byte* source = nullptr;
   std::byte* target = nullptr;
   consumer* sink = nullptr;
   operation* owner = nullptr;
 };
 
-/// A frame that came before its receive. The payload of a `message` or `note` follows it in memory.
+/// A frame that came before its receive. An eager or inline message's payload follows it in memory.
 struct unexpected_frame : hook<in_mesh>, hook<in_queue> {
   std::byte* payload() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
   std::size_t stored() const noexcept { return stored_for(head); }
@@ -93,28 +93,28 @@ struct unexpected_frame : hook<in_mesh>, hook<in_queue> {
   header head;
   int peer = 0;
   std::uint64_t size = 0;
-  error failure;  ///< Set if the sender has given it up.
+  error failure;  ///< Set if the send has failed.
   quota_charge charge;
 };
 
-/// Where messages and receives meet, first in, first out for each peer.
+/// Posted receives and unexpected messages, which match first in, first out for each peer.
 struct match_queues {
   list<request, in_queue> posted;
   list<unexpected_frame, in_queue> unexpected;
 };
 
-/// One operation.
+/// One collective, send, receive, shrink or watch.
 struct operation : hook<in_queue>, hook<in_owner> {
-  /// How an operation whose data goes by other means is bound to its other ranks.
+  /// Whether an operation's data goes through a backend, and if so how it may fail.
   enum class offload_state : std::uint8_t {
     none,         ///< Its data goes through the mesh.
     independent,  ///< It can fail at any moment, like any other.
-    uncommitted,  ///< It can until it is committed, and then tells each tie that it never was.
-    committed,    ///< Others may have started it. If it fails, it takes its group with it.
-    rolled_back,  ///< A rank that never committed has given it up, so nobody can have started it.
+    uncommitted,  ///< It awaits `commit`. If it fails first, it notifies each of its peers.
+    committed,    ///< Other ranks may have started it, so its failure aborts its group.
+    rolled_back,  ///< It has failed on a rank that never committed, so none has started it.
   };
 
-  /// Which of its large messages the receivers may read where they lie.
+  /// Which of its large messages the receivers may read in the sender's memory.
   enum class exposure : std::uint8_t { any, arena_only, none };
 
   bool is_offloaded() const noexcept { return offload != offload_state::none; }
@@ -128,7 +128,7 @@ struct operation : hook<in_queue>, hook<in_owner> {
   context* ctx = nullptr;  ///< Null before it has begun and after it has ended.
   std::uint64_t sequence = 0;
   int peer = 0;                 ///< Of a send or receive, whose `sequence` is its tag.
-  stream* on_stream = nullptr;  ///< The line that it is on, if any; only until it has been posted.
+  stream* on_stream = nullptr;  ///< Its stream, if any; valid only until it has been posted.
   error failure;
 
   list<request, in_owner> requests;  ///< Those not done.
@@ -136,7 +136,7 @@ struct operation : hook<in_queue>, hook<in_owner> {
   request own;  ///< A collective's check; or, for the caller to use, the one send or receive.
   offload_state offload = offload_state::none;
   exposure exposes = exposure::any;
-  bool sent_ahead = false;    ///< Its messages and its check are out, so `send` does nothing.
+  bool sent_ahead = false;    ///< The fast path has sent its frames, so `send` does nothing.
   bool bypass_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
   bool check_sent = false;
   bool has_queued = false;  ///< It has written a frame that may still be in this host's kernel.

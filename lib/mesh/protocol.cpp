@@ -45,7 +45,7 @@ void protocol::make_world() {
 
 protocol::~protocol() { clear(); }
 
-/// It goes by the lists that own things, and follows no other pointer.
+/// Walks only the lists that own things, since after an exception other pointers may be invalid.
 void protocol::clear() noexcept {
   while (!dropped_.empty()) send_queue::discard(dropped_.front());
   while (!unexpected_.empty()) release(unexpected_.front());
@@ -104,7 +104,7 @@ void protocol::begin_on_stream(operation& op, stream& s, const signature& sig) {
   begin_point_to_point(op, *s.ctx, sig, s.ctx->ranks->rank_of(s.peer), 0);
   op.sequence = stream::first_tag + s.address;
   op.on_stream = &s;
-  // The lane may have been left, and the sweep that ends its lines be still to come.
+  // This rank may have left the context, with the sweep that ends its streams still to come.
   if (op.ctx != nullptr && op.ctx->left) fail_operation(op, op.ctx->why_unusable(), false);
 }
 
@@ -196,7 +196,7 @@ void protocol::post_receive(operation& op, request& req, int rank, std::size_t s
                          : op.point_to_point()   ? ctx.tags[context::tag_key(peer, op.sequence)]
                                                  : op.messages;
   const auto waiting = std::find_if(queues.unexpected.begin(), queues.unexpected.end(),
-                                    [peer](const unexpected_frame& a) { return a.peer == peer; });
+                                    [peer](const unexpected_frame& f) { return f.peer == peer; });
   if (waiting != queues.unexpected.end()) {
     match_unexpected(req, *waiting);
     if (op.point_to_point()) ctx.erase_if_empty(peer, op.sequence);
@@ -221,7 +221,7 @@ void protocol::send_check(operation& op) {
 void protocol::query_status(operation& op) {
   if (op.ctx == nullptr || !op.collective()) return;
   for (const int peer : op.ctx->ranks->peers()) {
-    // Probes would only pile up behind frames that a peer is not taking.
+    // Queries would only pile up behind frames that a peer is not reading.
     if (peer != rank_ && op.ctx->of(peer).started <= op.sequence && of(peer).out.empty()) {
       send_control(peer, address_of(op, frame_type::status_query));
     }
@@ -293,7 +293,7 @@ void protocol::send_control(int peer, header head, std::string_view payload) {
   want_write(peer);
 }
 
-/// Also to members that have left, who may still hold lanes of `l`.
+/// Also sends to members that have left, since they may still hold children of `ctx`.
 void protocol::send_control_to_all(const context& ctx, header head, std::string_view payload) {
   head.context_id = ctx.id;
   if (ctx.id == context::no_id) return;
@@ -340,7 +340,7 @@ void protocol::frame_sent(request& req) {
   req.owner->has_queued |= p.rings == nullptr;
   if (req.head.type == frame_type::rts) {
     req.state = phase::rts_sent;
-    // A collective hears from a peer on the peer's own tie.
+    // An offloaded collective gets a peer's agreement frames on the peer's RTS, not on this one.
     if (!req.owner->is_offloaded() || req.owner->point_to_point())
       p.sending.emplace(req.head.number, &req);
     return;

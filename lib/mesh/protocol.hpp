@@ -15,38 +15,39 @@
 
 namespace convene::mesh {
 
-/// How much a node keeps for each peer that is ahead of it.
+/// How much a rank keeps for each peer that is ahead of it.
 struct limits {
   static limits for_size(int size) noexcept;
 
-  std::size_t bytes = 0;  ///< Of unasked messages, on the way or unmatched. Senders keep to it.
-  std::size_t quota = 0;  ///< Past it, the lanes that hold most of them break.
-  int slice = 256;  ///< How many operations, lines or lanes one call visits when many fail at once.
+  std::size_t bytes = 0;  ///< A sender's credit: its eager bytes in flight or unmatched.
+  /// The most that a peer's `quota_charge`s may total. Past it, the contexts that hold most break.
+  std::size_t quota = 0;
+  int slice = 256;  ///< How many operations, streams or contexts one call of a sweep visits.
 };
 
-/// A point in the stream of notices to some peers.
+/// For each of some peers, how many control frames had been queued at some moment.
 using control_mark = std::vector<std::pair<int, std::uint64_t>>;
 
-/// What a node has sent and received for operations.
+/// What a rank has sent and received for operations.
 struct traffic {
   void count_sent(std::size_t bytes) noexcept {
     messages_sent.add();
     bytes_sent.add(bytes);
   }
 
-  core::counter messages_sent;  ///< Whatever their size; checks and notes too.
+  core::counter messages_sent;  ///< Of any size, including checks and inline messages.
   core::counter bytes_sent;
   core::counter bytes_received;
 };
 
 /// One rank's end of the mesh: it matches messages between ranks, bounds what goes unmatched, and
-/// spreads the news of failures. It does no I/O, reads no clock and is not thread-safe.
+/// propagates failures. It does no I/O, reads no clock and is not thread-safe.
 ///
-/// It never calls its user. When a transfer is done or an exchange fails, the exchange joins the
-/// list behind `take_ready`. A failed exchange's transfers have been withdrawn: their buffers are
-/// free. Operations name the ranks of their lane's group; links name peers.
+/// It never calls its user. When a request is done or an operation fails, the operation joins the
+/// list behind `take_ready`. A failed operation's requests have been cancelled: their buffers are
+/// free. Operations name the ranks of their context's group; links name peers.
 ///
-/// If a call throws, the node may be left inconsistent. Only `recall` and `clear` may follow.
+/// If a call throws, the state may be inconsistent. Only `cancel_exposure` and `clear` may follow.
 class protocol final : public link::endpoint {
  public:
   protocol(int rank, int size, const limits& most, core::pool& memory);
@@ -54,7 +55,7 @@ class protocol final : public link::endpoint {
   protocol& operator=(const protocol&) = delete;
   ~protocol();
 
-  /// Forgets every lane, line and frame, with no word to anybody. The exchanges have gone.
+  /// Frees every context, stream and frame, and notifies no peer. The operations must have gone.
   void clear() noexcept;
 
   int rank() const noexcept { return rank_; }
@@ -66,143 +67,143 @@ class protocol final : public link::endpoint {
     of(peer).rings = rings;
   }
 
-  /// The lane of all peers. Like any other, it is valid until `leave`.
+  /// The context of all peers. Like any other, it is valid until `leave`.
   context& world() const noexcept { return *world_; }
 
-  /// Opens a lane of `parent`, which is less than `lane::max_depth` deep if it is a plain one.
+  /// Opens a child context. For a lane, `parent` must be less than `context::max_depth` deep.
   context& open(context& parent, context_key key);
 
-  /// Gives the lane of a split its members, in rank order. They all do the same.
+  /// Gives a split's context its members, in rank order. Every member passes the same `peers`.
   void narrow(context& ctx, std::vector<int> peers);
 
-  /// Breaks `l` and its plain lanes, on every rank. An `aborted` also names any loss that this rank
-  /// knows of, since it may reach the others first.
+  /// Breaks `ctx` and its lanes, on every rank. If `cause` is `aborted`, its message also names any
+  /// loss that this rank knows of, since the abort may reach the other ranks first.
   void abort(context& ctx, const error& cause);
 
   /// Breaks only `ctx`, as a mismatch does. With `notify`, it does so on every rank.
   void fail_context(context& ctx, const error& cause, bool notify = true);
 
-  /// Tells the others that this rank will start nothing more on `l`. Its exchanges have ended.
+  /// Notifies the members that this rank starts nothing more on `ctx`. Its operations have ended.
   void leave(context& ctx);
 
-  /// Gives the collective the lane's next number. It may fail at once, and does so on every
-  /// rank if it is `refused`.
+  /// Gives the collective the context's next sequence number. It may fail at once; if `rejected` is
+  /// set, it fails with that error on every rank.
   void begin_collective(operation& op, context& ctx, const signature& sig,
                         const error& rejected = {});
 
-  /// For one send or receive with `rank`. It may fail at once.
+  /// Begins one send or receive with `rank`. It may fail at once.
   void begin_point_to_point(operation& op, context& ctx, const signature& sig, int rank,
                             std::uint32_t tag);
 
-  /// The same, on a line that has not ended. End `x` before hanging up.
+  /// Begins one send or receive on a stream that has not ended. End `op` before closing `s`.
   void begin_on_stream(operation& op, stream& s, const signature& sig);
 
-  /// Opens a line to `rank`, which may have ended already. Every line that one of these gives is
-  /// the caller's until `hang_up`, even past the end of its lane.
+  /// Opens a stream to `rank`; the stream may have ended already. A stream that has been opened or
+  /// accepted is the caller's until `close_stream`, even past the end of its context.
   stream& open_stream(context& ctx, int rank, const stream_topic& topic);
 
-  /// A line that also ends when `trunk` does. It is answered by `answer_branch`, which gives the
-  /// oldest, or null. Both require that the trunk still has its lane.
+  /// A substream also ends when `parent` does. `accept_substream` returns the oldest that the peer
+  /// has opened, or null. Both require that `parent` still has its context.
   stream& open_substream(stream& parent);
   stream* accept_substream(stream& parent);
 
-  /// Answers the oldest line on `subject` from `rank` or `any_peer`, now or when one comes.
-  /// Listeners are served in order. Call `stop_listening` before `ear` goes.
+  /// Accepts the oldest stream on `topic` from `rank` or `any_peer`, now or when one comes.
+  /// Acceptors are served in order. Call `cancel_accept` before destroying `acceptor`.
   void accept_stream(stream_acceptor& acceptor, context& ctx, int rank, const stream_topic& topic);
   static void cancel_accept(stream_acceptor& acceptor, context& ctx) noexcept;
 
-  /// Copies a note of at most `max_note` bytes, which takes no credit: the protocol on the
-  /// line has to bound them. It is dropped if the line has ended.
+  /// Sends a copy of at most `max_inline` bytes, unless the stream has ended. It takes no credit,
+  /// so the stream's user has to bound how many such messages are unread.
   void send_inline(stream& s, std::string_view message, std::uint64_t label = 0);
   std::size_t max_inline(const stream& s) const noexcept { return of(s.peer).max_payload; }
   void pop_inline(stream& s);
 
-  /// The same for a note that does, on a line that has not ended and `can_afford` it.
+  /// As `send_inline`, but takes credit. Requires `has_credit`, and that the stream has not ended.
   void send_inline_on_credit(stream& s, std::string_view message, std::uint64_t label);
   bool has_credit(const stream& s, std::size_t size) const noexcept {
     return size <= max_inline(s) && credit_for(size) <= of(s.peer).credit;
   }
 
-  /// Whether the notes so far have been written, and it has not ended.
+  /// Whether the stream has not ended, and its inline messages so far have been written.
   bool is_flushed(const stream& s) const noexcept {
     const peer_state& p = of(s.peer);
     return !s.ended && !p.gone && p.out.controls_gone() == p.out.controls_queued();
   }
   void watch_flush(stream& s, flush_watch& watch) noexcept;
 
-  /// Adds one to the `receipts` at the other end: once there are `batch` to add, or at
-  /// `send_receipts`.
+  /// Adds one to `acks_received` at the other end. The ack is delayed until `batch` are due, or
+  /// until `send_acks`.
   void acknowledge(stream& s, std::uint64_t batch);
   bool has_acks_due() const noexcept { return !delayed_acks_.empty(); }
   void send_acks();
 
-  /// With no cause, the peer's end becomes `finished`.
+  /// If `cause` is empty, the peer's end becomes `finished`.
   void close_stream(stream& s, const error& cause);
 
-  /// Agrees on who of `parent` goes on, and returns the lane that is then narrowed to them.
+  /// Begins a consensus on who of `parent` goes on. Returns the context that is narrowed to them.
   context& begin_shrink(operation& op, context& parent, bool needs_quorum);
 
-  /// Call when that has failed, before leaving `parent`. The next call may go on with `l`.
+  /// Call when a shrink has failed, before leaving its parent. The next shrink may resume `ctx`.
   void pause_shrink(context& ctx);
 
-  /// `x` ends, without failing, once `l` `ends_watches`.
+  /// Ends `op`, without failing it, once `ctx.ends_watches()`.
   void watch(operation& op, context& ctx);
 
-  /// The k-th send to a rank in an exchange meets that rank's k-th receive from here, which has the
-  /// same size. These do nothing once `x` has failed.
+  /// An operation's k-th send to a rank matches that rank's k-th receive from here, which has the
+  /// same size. These do nothing once `op` has failed.
   void send(operation& op, request& req, int rank, std::span<const std::byte> data);
   void receive(operation& op, request& req, int rank, std::span<std::byte> data,
                consumer* sink = nullptr);
 
-  /// As `send` and `receive`, for an exchange whose `bond` is set: they make a tie, which stands
-  /// for `size` bytes. The exchange becomes ready when one is `heard`, and when word comes on one.
+  /// As `send` and `receive`, for an offloaded operation: they post an agreement request, which
+  /// stands for `size` bytes. `op` becomes ready when one is `matched` or gets an agreement frame.
   void post_rts(operation& op, request& req, int rank, std::size_t size);
   void post_receive(operation& op, request& req, int rank, std::size_t size);
 
-  /// These set `confirmed`, `stamp` and `vouched` at the other end of a tie.
+  /// These set `peer_ready`, `timestamp` and `peer_done` at the other end of an agreement request.
   void send_ready(const request& req) { send_agreement(req, frame_type::ready, 0); }
   void send_timestamp(const request& req, std::uint64_t timestamp) {
     send_agreement(req, frame_type::timestamp, timestamp);
   }
   void send_done(const request& req) { send_agreement(req, frame_type::done, 0); }
 
-  /// Takes a `binding` exchange out of its lane's reach. From now on it fails only by `fail`, by
-  /// word from one of its ties, by the loss of one, or by an `abort` of the lane's root.
+  /// Shields an `uncommitted` operation from its context's failures. It then fails only by `fail`,
+  /// when one of its peers reports a failure or is lost, or by an `abort` of the context's root.
   void commit(operation& op);
 
   /// Call after a collective's first sends: if none was to the next rank, sends it the signature.
   void send_check(operation& op);
 
-  /// Asks the ranks not heard from whether they have started the collective.
+  /// Sends a `status_query` to each rank that is not known to have started the collective.
   void query_status(operation& op);
 
-  /// The ranks that `x` is waiting for: those not known to have started it, if there are any.
+  /// The ranks that `op` is waiting for: those not known to have started it, if there are any.
   std::vector<int> awaited(operation& op) const;
 
-  /// Ends `x` with `cause`, here and on the other ranks. A send that is too far gone succeeds.
+  /// Fails `op` with `cause`, on every rank. A send that it is too late to cancel succeeds instead.
   void fail(operation& op, const error& cause);
 
-  /// Ends a collective whose transfers are all done. A send or receive ends by itself.
+  /// Ends a collective whose requests are all done. A send or receive ends by itself.
   void finish(operation& op);
 
-  /// Ends an exchange that has ties, as a success.
+  /// Ends an offloaded operation as a success.
   void finish_offloaded(operation& op);
 
-  /// Whether a failure or a leaving has reached more than one call could visit. The rest hear of it
-  /// from `sweep`, a slice at a time, and until then are as if the news were still on its way.
+  /// Whether a failure or a leave affects more than one call could visit. `sweep` applies it to the
+  /// rest, a slice at a time; until then they behave as if it had yet to arrive.
   bool is_behind() const noexcept { return behind_; }
   void sweep();
 
-  /// Gives `l` that news now, so that what begins on it next fails at once. Its lines may lag.
+  /// Applies such failures to `ctx` now, so that what begins next fails at once. Streams may lag.
   void bring_up_to_date(context& ctx);
 
-  /// Fails `x` now if a sweep is about to.
+  /// Fails `op` now if a sweep is about to.
   void bring_up_to_date(operation& op);
 
-  /// Ends the loan, if `t` is a send that has one. Returns false if it has been read to the end.
+  /// Cancels a single-copy send's exposure. Returns false if the receiver has read it all already.
   bool cancel_exposure(request& req) noexcept;
 
-  /// Whether any receive has a loan to read; and reading a slice of one.
+  /// Whether any receive has a single-copy message to read. `read_remote` reads one slice of one.
   bool has_remote_reads() const noexcept { return !remote_reads_.empty(); }
   void read_remote();
 
@@ -224,7 +225,7 @@ class protocol final : public link::endpoint {
   bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
 
-  /// Marks the notices queued so far for `ranks`, and later tells whether they have all gone.
+  /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.
   control_mark mark_controls(const group& ranks) const;
   bool has_sent(const control_mark& mark) const noexcept;
 
@@ -235,7 +236,7 @@ class protocol final : public link::endpoint {
     return !p.gone && (p.relies_on_queue || bytes > p.out.bytes_written() - p.needed_bytes);
   }
 
-  /// A success here depends on all that has been written to `peer`; or on all that is queued, too.
+  /// Records that a success here depends on all that is written, or also queued, for `peer`.
   void rely_on_written(int peer) noexcept { of(peer).needed_bytes = of(peer).out.bytes_written(); }
   void rely_on_queued(int peer) noexcept {
     rely_on_written(peer);
@@ -248,10 +249,10 @@ class protocol final : public link::endpoint {
   /// Whether any group has been aborted since this was last asked.
   bool take_aborts() noexcept { return std::exchange(aborted_group_, false); }
 
-  /// Whether it keeps lanes that it has left, until it hears that the others have opened them.
+  /// Whether it keeps a left context or a closed stream only because a peer has yet to open it.
   bool awaits_openings() const noexcept { return of(rank_).quota_used > 0; }
 
-  /// How many things it holds: lanes, lines, names, unmatched frames, tickets and failed ranges.
+  /// How many things it holds: contexts, streams, ids, unexpected frames, RTSs and failed ranges.
   std::size_t held_entries() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;
@@ -266,7 +267,7 @@ class protocol final : public link::endpoint {
   friend class fast_path;
 
   struct peer_state {
-    /// Whether a frame can skip the outbox.
+    /// Whether a frame can go straight into the ring, past the send queue.
     bool can_write_now(std::size_t length) noexcept {
       return rings != nullptr && length <= max_payload && !gone && out.nothing_urgent() &&
              rings->out.has_room(length);
@@ -278,8 +279,8 @@ class protocol final : public link::endpoint {
 
     send_queue out;
     bool writing = false;    // It is among the link's writers.
-    bool gone = false;       // Its link has ended,
-    bool has_ended = false;  // and it is certainly not going on elsewhere.
+    bool gone = false;       // Its link has ended.
+    bool has_ended = false;  // It has certainly ended, and is not just unreachable.
     std::string why_gone;
     std::map<int, std::string> lost_by;  // The peers that cannot reach it, and their reasons.
     std::size_t max_payload = 0;
@@ -288,24 +289,23 @@ class protocol final : public link::endpoint {
     bool relies_on_queue = false;
     errc loss = errc::peer_lost;  // What the end of its link is to be reported as.
 
-    std::size_t credit = 0;      // What we may still send unasked.
-    std::size_t spent = 0;       // What it has sent unasked, less the credit that we have returned.
-    std::size_t freed = 0;       // The part of that which we could return.
-    std::size_t quota_used = 0;  // Ours counts the lanes that we have left before all opened them.
+    std::size_t credit = 0;      // What we may still send eagerly.
+    std::size_t spent = 0;       // What it has sent eagerly, less the credit that we have returned.
+    std::size_t freed = 0;       // The part of `spent` that we could return.
+    std::size_t quota_used = 0;  // Our own counts what `awaits_openings` waits for.
 
     std::uint64_t last_context_id = 0;
-    std::unordered_map<std::uint64_t, context*> contexts;  // By its name for them.
+    std::unordered_map<std::uint64_t, context*> contexts;  // By the peer's id for them.
     context* recent = nullptr;
 
-    std::uint64_t last_rts_sent = 0;                        // Of our offers,
-    std::uint64_t last_rts_received = 0;                    // and of its.
-    std::unordered_map<std::uint64_t, request*> sending;    // By our ticket.
-    std::unordered_map<std::uint64_t, request*> receiving;  // By its ticket.
-    std::unordered_map<std::uint64_t, unexpected_frame*>
-        unexpected_rts;  // Unmatched, by its ticket.
+    std::uint64_t last_rts_sent = 0;                        // The id of our latest RTS.
+    std::uint64_t last_rts_received = 0;                    // The id of the peer's latest.
+    std::unordered_map<std::uint64_t, request*> sending;    // By the id of our RTS.
+    std::unordered_map<std::uint64_t, request*> receiving;  // By the id of the peer's RTS.
+    std::unordered_map<std::uint64_t, unexpected_frame*> unexpected_rts;  // By id.
 
-    std::uint64_t last_stream_opened = 0;                // The ticket of our latest line,
-    std::uint64_t last_stream_received = 0;              // and of its.
+    std::uint64_t last_stream_opened = 0;                // The id of our latest stream.
+    std::uint64_t last_stream_received = 0;              // The id of the peer's latest.
     std::unordered_map<std::uint64_t, stream*> streams;  // By key.
     list<flush_watch, in_queue> flush_watches;
   };
@@ -325,7 +325,7 @@ class protocol final : public link::endpoint {
     return of(peer).gone || ctx.of(peer).left;
   }
 
-  /// Null if this rank has no more interest in it.
+  /// The context that `peer` calls `id`; null if this rank has no more interest in it.
   context* find_context(int peer, std::uint64_t id) noexcept {
     peer_state& p = of(peer);
     if (p.recent != nullptr && p.recent->of(peer).id == id) return p.recent;
@@ -333,7 +333,7 @@ class protocol final : public link::endpoint {
     return found == p.contexts.end() ? nullptr : p.recent = found->second;
   }
 
-  // node.cpp: starting and ending things here.
+  // protocol.cpp: starting and ending operations here.
   void make_world();
   bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
   static void track(operation& op, request& req, int peer, std::size_t size, request::phase state);
@@ -362,7 +362,7 @@ class protocol final : public link::endpoint {
   bool on_cts(int peer, const header& head);
   bool on_data(int peer, const header& head, const std::byte* payload);
 
-  // loans.cpp: messages that are read where they lie.
+  // single_copy.cpp: messages that the receiver reads in the sender's memory.
   static bool expose(peer_state& p, const operation& op, std::span<const std::byte> data) noexcept;
   bool begin_read(request& req);
   bool on_ats(int peer, const header& head);
@@ -389,7 +389,7 @@ class protocol final : public link::endpoint {
   void spread_loss(int peer);
   void apply_losses(context& ctx);
 
-  // sweeps.cpp: carrying a lane's state to all that it holds.
+  // sweeps.cpp: applying a context's state to all that it holds.
   void sweep_operations(context& ctx);
   void sweep_children(context& ctx);
   void begin_sweep(context& ctx);
@@ -401,14 +401,14 @@ class protocol final : public link::endpoint {
   bool discard_next_unexpected(context& ctx);
   void finish_sweeps();
 
-  // ties.cpp
+  // offload.cpp: operations whose data goes through a backend.
   void send_agreement(const request& req, frame_type type, std::uint64_t timestamp);
   bool on_agreement(int peer, const header& head);
   static std::vector<int> awaited_in_agreement(const operation& op);
   void abort_committed(context& ctx, const error& cause);
   void fail_committed(context& root, int lost_peer);
 
-  // lanes.cpp: the tree of lanes.
+  // contexts.cpp: the tree of contexts.
   context& make_context(context* parent, context_key key);
   context& make_orphan(const context& parent, context_key key, const error& cause);
   context& next_opening(context& parent, context_key key, int peer);
@@ -431,7 +431,7 @@ class protocol final : public link::endpoint {
   void collect_contexts();
   void retire_matched(context& parent, context_key key);
 
-  // lines.cpp
+  // streams.cpp
   stream& make_stream(context& ctx, int peer, const stream_topic& topic);
   void learn_key(stream& s, std::uint64_t key);
   stream* find_stream(int peer, std::uint64_t key) noexcept;
@@ -472,17 +472,17 @@ class protocol final : public link::endpoint {
   limits limits_;
   core::pool& pool_;
   std::vector<peer_state> peers_;
-  sweep_list<context, in_mesh> contexts_;  // Its sweep tells them of lost peers.
-  list<context, in_queue> collectable_;    // Those that may be due to go.
+  sweep_list<context, in_mesh> contexts_;  // Its sweep applies `lost_peers_` to each.
+  list<context, in_queue> collectable_;    // Contexts that may no longer be needed.
   list<stream, in_mesh> streams_;
   list<unexpected_frame, in_mesh> unexpected_;
   list<stream, in_delayed_acks> delayed_acks_;
   std::uint64_t last_acceptor_ = 0;
   context* world_ = nullptr;
-  std::vector<int> lost_peers_;  // By this rank or another, in the order in which it has heard.
+  std::vector<int> lost_peers_;  // Lost by this rank or another, in the order of discovery here.
   peer_set suspects_;
-  list<context, in_sweep> fresh_;    // The sweeps that the current call has begun, newest first,
-  list<context, in_sweep> backlog_;  // and those that earlier calls have left.
+  list<context, in_sweep> fresh_;           // Sweeps that the current call has begun, newest first.
+  list<context, in_sweep> backlog_;         // Sweeps that earlier calls have left unfinished.
   list<mesh::outgoing, in_queue> dropped_;  // Frames for lost peers.
   bool sweeping_ = false;
   bool behind_ = false;
@@ -493,10 +493,10 @@ class protocol final : public link::endpoint {
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;
   bool aborted_group_ = false;
-  std::size_t unfreed_ = 0;  // Our own records, when shedding last failed to free enough.
+  std::size_t unfreed_ = 0;  // Our own `quota_used`, when `enforce_quota` last freed too little.
 };
 
-/// The payload of a notice that says why.
+/// The payload of a control frame that carries an error.
 inline std::string encoded(const error& cause) { return core::encoder().put(cause).bytes(); }
 
 }  // namespace convene::mesh

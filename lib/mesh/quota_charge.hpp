@@ -7,10 +7,10 @@
 
 namespace convene::mesh {
 
-/// Counts something that is kept on a peer's account, for as long as it lives.
+/// Counts something that is kept for a peer against that peer's quota, for as long as it lives.
 class quota_charge {
  public:
-  /// About what one stands for.
+  /// Roughly the memory that one unit of weight stands for.
   static constexpr std::size_t bytes = 256;
 
   quota_charge() noexcept = default;
@@ -33,12 +33,12 @@ class quota_charge {
     return account_ == &account ? weight_ : 0;
   }
 
-  /// Of an entry that keeps `cause`, which may be empty.
+  /// The weight of an entry that keeps `cause`, which may be empty.
   static std::size_t weight_with(const error& cause) noexcept {
     return cause ? 1 + (cause.message().size() + cause.ranks().size_bytes()) / bytes : 1;
   }
 
-  /// Of a lane in a mesh of `size`.
+  /// The weight of a context in a mesh of `size` peers.
   static std::size_t weight_of_context(int size) noexcept {
     return 2 + static_cast<std::size_t>(size) / 8;
   }

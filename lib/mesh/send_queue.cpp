@@ -5,7 +5,7 @@
 namespace convene::mesh {
 namespace {
 
-// An algorithm's segments are no longer, so they finish in the order in which it waits for them.
+// An algorithm's segments fit in one quantum, so they finish in the order in which it awaits them.
 constexpr std::size_t quantum_bytes = std::size_t{256} << 10;
 
 }  // namespace

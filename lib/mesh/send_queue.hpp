@@ -8,8 +8,8 @@
 
 namespace convene::mesh {
 
-/// The frames waiting to go to one peer. Granted data goes after everything else, and the transfers
-/// that have some take turns, so a small message never waits for a large one.
+/// The frames waiting to go to one peer. `data` frames go after everything else, and the sends that
+/// have some take turns, so a small message never waits for a large one.
 class send_queue {
  public:
   send_queue() = default;
@@ -19,24 +19,24 @@ class send_queue {
 
   bool empty() const noexcept { return urgent_.empty() && bulk_.empty(); }
 
-  /// If so, a new frame would be first in line.
+  /// Whether a new frame would be the next to be written.
   bool nothing_urgent() const noexcept { return urgent_.empty(); }
 
   void push(request& send) noexcept { urgent_.push_back(send); }
 
-  /// Queues the next `data` frame of a granted send, first in line unless it has had its turn.
+  /// Queues a send's next `data` frame, ahead of other sends' unless it has used up its quantum.
   void push_data(request& send, std::size_t max_payload) noexcept;
 
-  /// Queues a frame that the outbox owns. A `failed` that continues the one before extends it.
+  /// Queues a frame that the queue owns. A `failed` that continues the one before extends it.
   void push_control(const header& head, std::string payload = {});
 
-  /// How many notices have been queued, and how many of those are written or dropped.
+  /// How many control frames have been queued, and how many of those are written or discarded.
   std::uint64_t controls_queued() const noexcept { return controls_queued_; }
   std::uint64_t controls_gone() const noexcept { return controls_gone_; }
 
   std::uint64_t bytes_written() const noexcept { return bytes_written_; }
 
-  /// How many are waiting, with those that replace sends.
+  /// How many control frames are waiting, including those that replace sends.
   std::size_t controls_held() const noexcept {
     return controls_queued_ - controls_gone_ + replacements_;
   }
@@ -44,7 +44,7 @@ class send_queue {
   /// Whether part of the frame has been written, or it is committed.
   bool has_begun(const outgoing& frame) const noexcept;
 
-  /// Takes the send's frame out of the queue, and puts a notice in its place.
+  /// Takes the send's frame out of the queue, and puts a control frame in its place.
   void replace(request& send, const header& head, std::string payload);
 
   /// As `link::endpoint::outgoing`.
@@ -53,7 +53,7 @@ class send_queue {
   /// As `link::endpoint::committed`.
   void commit(std::size_t bytes) noexcept;
 
-  /// As `link::endpoint::written`. Calls `sent(transfer&)` for each send whose frame is now out.
+  /// As `link::endpoint::written`. Calls `sent(request&)` for each send whose frame is now out.
   template <class Sent>
   void consume(std::size_t bytes, Sent sent) {
     bytes_written_ += bytes;
@@ -88,7 +88,7 @@ class send_queue {
   struct control_frame : outgoing {
     control_frame(const header& h, std::string text, bool is_counted);
     std::string bytes;
-    bool counted;  // One that replaces a send is out of order.
+    bool counted;  // In `controls_queued`. One that replaces a send is not, being out of order.
   };
 
   list<outgoing, in_queue> urgent_;

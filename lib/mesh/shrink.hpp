@@ -13,44 +13,44 @@ namespace convene::mesh {
 struct operation;
 struct context;
 
-/// Which call of `shrink` on a lane it is. Calls with one number meet.
+/// Numbers the calls of `shrink` on a context. The members' calls with the same number match.
 struct call_number {
   std::uint64_t shrink = 0;   ///< From 1.
-  std::uint64_t attempt = 0;  ///< From 1; it rises with each call that is given up.
+  std::uint64_t attempt = 0;  ///< From 1; it rises after each call that fails.
 
   friend auto operator<=>(const call_number&, const call_number&) = default;
 };
 
-/// A lane holds one from when it is shrunk, and so does each group that comes of that. So an
+/// A context holds one from when it is shrunk, and so does each group that comes of that. So an
 /// ancestry has more than one owner exactly while this rank is in a later group.
 struct ancestry {
   std::shared_ptr<ancestry> parent;
 };
 
-/// The calls of `shrink` on one lane.
+/// The calls of `shrink` on one context.
 struct shrink_calls {
-  call_number own;  ///< The latest.
+  call_number own;  ///< This rank's latest.
   call_number others;
-  error others_cause;                ///< What the member that has made that call was reacting to.
-  error exclusion;                   ///< This rank may never go on from here. It fails every call.
-  peer_set excluded;                 ///< The members that have said the same.
-  peer_set moved_on;                 ///< Those that have left it for a group that came of it.
+  error others_cause;  ///< The error that led a member to make the call `others`.
+  error exclusion;     ///< Why this rank may never go on from here. It fails every call.
+  peer_set excluded;   ///< The members that have sent an `excluded` frame.
+  peer_set moved_on;   ///< The members that have left for a group that a shrink made.
   std::vector<context*> unfinished;  ///< Oldest first.
 };
 
-/// What the lane of a shrink holds while it is forming. The votes outlive a call that fails, and
-/// the next call goes on with them, so giving up can never let a second group form.
+/// What a shrink's context holds while it is forming. The votes outlive a call that fails, and the
+/// next call goes on with them, so a timeout or a cancellation can never let a second group form.
 struct shrink_state {
   shrink_state(int self, int mesh_size) : votes(self, mesh_size) {}
 
   consensus votes;
   context* parent = nullptr;  ///< Null until this rank has called.
   operation* call = nullptr;
-  call_number number;                 ///< Of that call, or the last.
+  call_number number;                 ///< Of `call`, or else of the last call.
   bool is_paused = false;             ///< It waits for the next call.
-  std::uint64_t attempts_failed = 0;  ///< By any other member,
-  error why_failed;                   ///< and its latest reason.
-  error failure;                      ///< Ends it for good.
+  std::uint64_t attempts_failed = 0;  ///< The latest attempt that has failed on another member.
+  error why_failed;                   ///< That attempt's error.
+  error failure;                      ///< Ends the shrink for good.
 };
 
 }  // namespace convene::mesh

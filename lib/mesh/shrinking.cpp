@@ -1,4 +1,4 @@
-// The node's part in a shrink: it matches the members' calls, and carries the `consensus`'s votes.
+// The mesh's part in a shrink: it matches the members' calls, and carries the `consensus`'s votes.
 
 #include <algorithm>
 
@@ -54,7 +54,7 @@ error rival_group(const context& ctx) {
   return {};
 }
 
-/// Why this rank may not go on from `l`, or from the lanes and the group that hold it.
+/// Why this rank may not go on from `ctx`, or from the lanes and the group above it.
 error exclusion_above(const context& ctx) {
   if (ctx.shrinks && ctx.shrinks->exclusion) return ctx.shrinks->exclusion;
   return ctx.key.kind == context_kind::lane && ctx.parent != nullptr ? exclusion_above(*ctx.parent)
@@ -103,8 +103,8 @@ context& protocol::open_shrink(context& parent, bool needs_quorum) {
   return ctx;
 }
 
-/// The notice ends the other members' watches, with the loss that this rank is reacting to, since
-/// they may not have seen it yet.
+/// The `shrinking` frame ends the other members' watches, with the loss that this rank is reacting
+/// to, since they may not have seen it yet.
 void protocol::announce_shrink(shrink_state& s) {
   context& parent = *s.parent;
   error cause = parent.ends_watches() ? parent.why_watches_end() : parent.known_loss();

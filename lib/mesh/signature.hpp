@@ -14,7 +14,7 @@ struct signature {
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;
-  /// It opens an errand, whose kind is in `op`.
+  /// The collective is the prologue of a composed operation, whose kind is in `op`.
   static constexpr std::uint8_t opening = 4;
 
   std::uint64_t count = 0;

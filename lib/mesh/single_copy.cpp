@@ -1,4 +1,4 @@
-// The node's handling of loans: offers whose receiver reads the data in the sender's memory.
+// Single-copy messages: after the RTS, the receiver reads the data in the sender's memory.
 
 #include <algorithm>
 
@@ -16,8 +16,8 @@ constexpr std::size_t smallest_shared_send = std::size_t{2} << 20;
 
 }  // namespace
 
-/// Under the next ticket. A sender with nothing else to move does better to use the ring, where two
-/// cores share the copying, than to leave it all to the receiver's system call.
+/// Exposes `data` under the next RTS's id. A sender with nothing else to move does better to use
+/// the ring, where two cores share the copying, than to leave it all to the receiver's system call.
 bool protocol::expose(peer_state& p, const operation& op,
                       std::span<const std::byte> data) noexcept {
   if (p.remote() == nullptr || op.exposes == operation::exposure::none) return false;
@@ -53,7 +53,7 @@ void protocol::read_remote() {
   const std::uint64_t id = req.head.number;
   const std::size_t size = std::min(frames_per_slice * p.max_payload, req.size - req.moved);
   const std::byte* slice = (req.source != nullptr ? req.source : req.target) + req.moved;
-  // The sender of a loan that has been recalled ignores the grant, and word of why is on its way.
+  // A sender that has cancelled the exposure ignores the CTS, and its error is on its way.
   if (!p.remote()->is_exposed(id) ||
       (req.source == nullptr &&
        !p.remote()->read(req.address + req.moved, {req.target + req.moved, size}))) {
@@ -73,7 +73,7 @@ void protocol::read_remote() {
 bool protocol::on_ats(int peer, const header& head) {
   peer_state& p = of(peer);
   const auto found = p.sending.find(head.number);
-  if (found == p.sending.end()) return true;  // Given up meanwhile.
+  if (found == p.sending.end()) return true;  // The send has failed meanwhile.
   request& req = *found->second;
   if (req.state != phase::rts_sent || !req.head.is_single_copy()) return false;
   p.sending.erase(found);

@@ -11,13 +11,13 @@ namespace convene::mesh {
 struct in_any_peers;
 struct in_delayed_acks;
 
-/// What a line is opened for. These values travel between ranks.
+/// What a stream is opened for. These values travel between ranks.
 enum class topic_kind : std::uint8_t {
-  bundle,     ///< Answered in order, even if the caller has hung up.
-  object,     ///< Forgotten if the caller hangs up first.
-  substream,  ///< It belongs to another line, whose address is its number.
+  bundle,     ///< Accepted in order, even if the opener has closed it.
+  object,     ///< Discarded if the opener closes it before it is accepted.
+  substream,  ///< It belongs to a parent stream, whose address is the topic's number.
 
-  // Both ends dial, and the k-th dials meet. There is one for each direction of a pair.
+  // Simultaneous opens: the two ends' k-th opens match. There is one for each direction of a pair.
   channel_up,
   channel_down,
 };
@@ -31,10 +31,10 @@ struct stream_topic {
   friend auto operator<=>(const stream_topic&, const stream_topic&) = default;
 };
 
-/// As the peer of a listener.
+/// As an acceptor's peer, accepts a stream from any rank.
 inline constexpr int any_peer = -1;
 
-/// Waits until a line's notes so far have been written, or it has ended. It is unlinked then.
+/// Waits until a stream's inline messages so far are written, or it ends. It is unlinked then.
 struct flush_watch : hook<in_queue>, hook<in_owner> {
   operation* user = nullptr;
   bool flushed = false;
@@ -43,18 +43,18 @@ struct flush_watch : hook<in_queue>, hook<in_owner> {
   std::uint64_t mark = 0;
 };
 
-/// A conversation between two ranks of a lane, like a connection. It carries *notes*, which are
-/// short and copied, and sends and receives of its own. Once an end has hung up, whatever comes for
-/// it is dropped, so nothing is left behind however it ends. The node owns it.
+/// A connection between two ranks of a context. It carries *inline messages*, which are short and
+/// copied, and sends and receives of its own. Once an end is closed, whatever comes for it is
+/// discarded, so nothing is left behind however the stream ends. The `protocol` owns it.
 struct stream : hook<in_mesh>,
                 hook<in_owner>,
                 hook<in_queue>,
                 hook<in_any_peers>,
                 hook<in_delayed_acks> {
-  /// Messages on a line have this plus its address as their tag, which no user's reaches.
+  /// A stream's messages have this plus its address as their tag, which is beyond any user's tag.
   static constexpr std::uint64_t first_tag = std::uint64_t{1} << 32U;
 
-  /// Requires that there is one. It lasts until `node::drop_note`.
+  /// The oldest inline message, which must exist. It is valid until `protocol::pop_inline`.
   std::string_view first_inline() noexcept {
     unexpected_frame& message = inlines.front();
     return {reinterpret_cast<const char*>(message.payload()), message.stored()};
@@ -62,31 +62,31 @@ struct stream : hook<in_mesh>,
 
   std::uint64_t first_label() const noexcept { return inlines.front().head.sequence; }
 
-  context* ctx = nullptr;  ///< Null once that has broken, or this rank has left it.
+  context* ctx = nullptr;  ///< Null once the context has broken, or this rank has left it.
   int peer = 0;
   stream_topic topic;
 
-  // Twice the caller's ticket, and one more in frames from an end that has only answered.
+  // How frames name it: twice the opener's id for it, plus one from an end that has only accepted.
   std::uint64_t address = 0;  ///< In our frames.
   std::uint64_t key = 0;      ///< In the peer's; 0 until that is known.
 
-  error ended;                ///< Why nothing more will come. Notes that have come can be read.
-  bool peer_closed = false;   ///< The peer has,
-  bool finished = false;      ///< and gave no cause, and nothing that it sent is lost.
-  bool claimed = false;       ///< This rank has dialled or answered it, and has yet to hang up.
-  operation* user = nullptr;  ///< Made ready by a note, a receipt, and the end.
+  error ended;                ///< Why nothing more will come. `inlines` can still be read.
+  bool peer_closed = false;   ///< The peer has closed its end.
+  bool finished = false;      ///< The peer closed with no error, and nothing that it sent is lost.
+  bool claimed = false;       ///< This rank has opened or accepted it, and has yet to close it.
+  operation* user = nullptr;  ///< Made ready by an inline message, an ack, and the end.
 
-  std::uint64_t acks_received = 0;  ///< How many notes the peer has acknowledged,
-  std::uint64_t acks_due = 0;       ///< and how many we have, but have yet to say so.
+  std::uint64_t acks_received = 0;  ///< How many inline messages the peer has acknowledged.
+  std::uint64_t acks_due = 0;       ///< How many we have acknowledged, and not yet sent an ack for.
 
   list<unexpected_frame, in_queue> inlines;
   list<flush_watch, in_owner> watches;
   match_queues messages;
-  list<stream, in_queue> substreams;  ///< Those that we have dialled, or have yet to answer.
-  quota_charge charge;                ///< Until it is held.
+  list<stream, in_queue> substreams;  ///< Those that we have opened, or have yet to accept.
+  quota_charge charge;                ///< Held until it is `claimed`.
 };
 
-/// Waits to answer a line.
+/// Waits to accept a stream.
 struct stream_acceptor : hook<in_queue> {
   operation* user = nullptr;  ///< Made ready when one of the next two is set.
   stream* accepted = nullptr;
@@ -98,14 +98,14 @@ struct stream_acceptor : hook<in_queue> {
   std::uint64_t order = 0;
 };
 
-/// Where lines and listeners meet, for one topic and one peer or `any_peer`.
+/// The streams and acceptors that wait for each other, for one topic and one peer or `any_peer`.
 struct accept_queue {
   bool empty() const noexcept {
     return streams.empty() && any_streams.empty() && acceptors.empty();
   }
 
-  list<stream, in_queue>
-      streams;  ///< Unanswered; or for a mutual topic, not yet dialled by the peer.
+  /// Not yet accepted; or, in a simultaneous open, opened by only one end so far.
+  list<stream, in_queue> streams;
   list<stream, in_any_peers> any_streams;
   list<stream_acceptor, in_queue> acceptors;
 };

@@ -1,4 +1,4 @@
-// The node's lines: dialling, answering, notes, and hanging up.
+// Streams: opening, accepting and closing them, and their inline messages.
 
 #include <algorithm>
 #include <bit>
@@ -38,7 +38,7 @@ stream_acceptor* first_acceptor(context& ctx, const stream_topic& topic, int pee
   return first;
 }
 
-/// The oldest line of a mutual topic that only one end has dialled, if that end is `ours`.
+/// The oldest stream of a simultaneous open that only one end has opened, if that end is `ours`.
 stream* half_open(context& ctx, const stream_topic& topic, int peer, bool ours) noexcept {
   accept_queue* queue = topic.is_simultaneous() ? find_queue(ctx, topic, peer) : nullptr;
   if (queue == nullptr || queue->streams.empty()) return nullptr;
@@ -69,15 +69,15 @@ stream* protocol::find_stream(int peer, std::uint64_t key) noexcept {
 
 stream& protocol::open_stream(context& ctx, int rank, const stream_topic& topic) {
   const int peer = ctx.ranks->peer_of(rank);
-  stream* const met = half_open(ctx, topic, peer, false);
-  stream& s = met != nullptr ? *met : make_stream(ctx, peer, topic);
+  stream* const matched = half_open(ctx, topic, peer, false);
+  stream& s = matched != nullptr ? *matched : make_stream(ctx, peer, topic);
   const std::uint64_t id = of(peer).last_stream_opened + 1;
   s.address = 2 * id;
   claim(s);
   if (ctx.broken || ctx.left) {
     detach(s, ctx.why_unusable());
   } else if (!is_absent(ctx, peer)) {
-    of(peer).last_stream_opened = id;  // Only now, since the peer allows no gap.
+    of(peer).last_stream_opened = id;  // Only now, since the peer allows no gap in the ids.
     if (!topic.is_simultaneous()) learn_key(s, s.address + 1);
     if (s.key == 0) ctx.accept_queues[{topic, peer}].streams.push_back(s);
     const header head{.type = frame_type::stream_open,
@@ -88,8 +88,8 @@ stream& protocol::open_stream(context& ctx, int rank, const stream_topic& topic)
     if (peer != rank_) {
       send_control(peer, head);
     } else {
-      // A listener for any peer fails once the other ranks have gone, so a dial from this rank
-      // must not be in transit then.
+      // An acceptor for any peer fails once the other ranks have gone, so a `stream_open` from this
+      // rank to itself must not be in transit then.
       received(peer, std::bit_cast<link::frame_head>(head), nullptr);
     }
   }
@@ -123,7 +123,7 @@ void protocol::accept_stream(stream_acceptor& acceptor, context& ctx, int rank,
                              const stream_topic& topic) {
   acceptor.topic = topic;
   acceptor.peer = rank == any_peer ? any_peer : ctx.ranks->peer_of(rank);
-  // A broken lane's sweep may have dropped the older lines already.
+  // A broken context's sweep may have discarded the older streams already.
   if (accept_queue* queue = ctx.broken ? nullptr : find_queue(ctx, topic, acceptor.peer);
       queue != nullptr && !(queue->streams.empty() && queue->any_streams.empty())) {
     acceptor.accepted =
@@ -136,7 +136,7 @@ void protocol::accept_stream(stream_acceptor& acceptor, context& ctx, int rank,
   ctx.accept_queues[{topic, acceptor.peer}].acceptors.push_back(acceptor);
 }
 
-/// Why nobody can call the listener any more, if that is so.
+/// Why no stream can come for the acceptor any more; empty if one can.
 error protocol::why_unacceptable(const stream_acceptor& acceptor, const context& ctx) const {
   if (ctx.broken) return ctx.broken;
   if (acceptor.peer != any_peer)
@@ -194,7 +194,7 @@ void protocol::end_flush_watches(peer_state& p) noexcept {
   }
 }
 
-/// Of a line that has just ended.
+/// Wakes the operations that wait on a stream that has just ended.
 void protocol::wake_users(stream& s) noexcept {
   if (s.user != nullptr) make_ready(*s.user);
   for (; !s.watches.empty(); s.watches.pop_front()) {
@@ -223,14 +223,14 @@ void protocol::send_acks() {
 void protocol::close_stream(stream& s, const error& cause) {
   context* const ctx = s.ctx;
   const int peer = s.peer;
-  // The peer forgets those that it has not answered, without a word.
-  static const error orderly(errc::closed, "the line that it branches from has been hung up");
+  // The peer discards the substreams that it has not accepted, and sends nothing about them.
+  static const error orderly(errc::closed, "the channel that it belongs to has been closed");
   for (stream& substream : s.substreams) end_stream(substream, cause ? cause : orderly);
   if (ctx == nullptr || s.peer_closed || is_absent(*ctx, peer)) return destroy(s);
   send_control(peer, {.type = frame_type::stream_close, .number = s.address},
                cause ? encoded(cause) : "");
   if (s.key == 0) {
-    s.claimed = false;  // It stays, for the peer's dial to meet.
+    s.claimed = false;  // It stays, to match the peer's `stream_open`.
     s.user = nullptr;
     s.substreams.clear();
     s.charge = quota_charge(of(rank_).quota_used, 2);
@@ -247,17 +247,16 @@ void protocol::end_stream(stream& s, const error& cause) {
   for (stream& substream : s.substreams) end_stream(substream, cause);
 }
 
-/// For a lane that has broken, that this rank has left, or whose peer has gone or left.
+/// Ends the stream if its context has broken, this rank has left that, or the peer is absent.
 void protocol::check_stream(stream& s) {
   const context& ctx = *s.ctx;
   if (ctx.broken || ctx.left) return forget_stream(s);
   if (!is_absent(ctx, s.peer)) return;
-  if (const bool only_waits_to_meet = !s.claimed && s.key == 0; only_waits_to_meet)
-    return destroy(s);
+  if (const bool only_awaits_open = !s.claimed && s.key == 0; only_awaits_open) return destroy(s);
   if (!s.ended) end_stream(s, absence(ctx, s.peer));
 }
 
-/// Fails one listener whom nobody can call any more, or else goes on to the next board.
+/// Fails one acceptor for which no stream can come, or else moves on to the next accept queue.
 void protocol::fail_next_acceptor(context& ctx) {
   auto queue = ctx.accept_queues.lower_bound(*ctx.next_queue);
   if (queue != ctx.accept_queues.end()) {
@@ -309,13 +308,13 @@ bool protocol::on_stream_open(int peer, const header& head) {
   context* const ctx = find_context(peer, head.context_id);
   if (ctx == nullptr || ctx->left || ctx->broken) return head.context_id <= p.last_context_id;
 
-  if (stream* met = half_open(*ctx, topic, peer, true)) {
-    leave_queues(*met);
-    met->claimed ? learn_key(*met, key) : destroy(*met);
+  if (stream* matched = half_open(*ctx, topic, peer, true)) {
+    leave_queues(*matched);
+    matched->claimed ? learn_key(*matched, key) : destroy(*matched);
     return true;
   }
   stream* const parent = find_stream(peer, topic.number);
-  // The caller learns of a trunk's end, and ends its branches itself.
+  // The opener learns that the parent stream has ended, and ends its substreams itself.
   if (topic.kind == topic_kind::substream && (parent == nullptr || parent->ctx != ctx)) return true;
 
   stream& s = make_stream(*ctx, peer, topic);
@@ -360,7 +359,7 @@ void protocol::on_stream_close(int peer, const header& head, const error& cause)
   s->peer_closed = true;
   s->finished = !cause;
   if (cause) discard_all(s->messages.unexpected);
-  static const error orderly(errc::closed, "the other end has hung up");
+  static const error orderly(errc::closed, "the other end has closed");
   end_stream(*s, cause ? cause : orderly);
 }
 

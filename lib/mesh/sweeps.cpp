@@ -1,8 +1,8 @@
-// A lane may hold a million operations and a group 100,000 lanes, and ending them all in one call
-// would hold up the loop. So a failure or a leaving only changes the lane's own state. A *sweep*
-// then visits what the lane holds, one thing at a step, and applies to it whatever that state says
-// by then. The call that begins a sweep does the first slice, which is all of it unless there are
-// very many.
+// A context may hold a million operations and a group 100,000 lanes, and ending them all in one
+// call would hold up the loop. So a failure or a leave only changes the context's own state. A
+// *sweep* then visits what the context holds, one thing at a step, and applies to it whatever that
+// state says by then. The call that begins a sweep does the first slice, which is all of it unless
+// there are very many things.
 
 #include <algorithm>
 
@@ -53,7 +53,7 @@ void protocol::run_sweeps(bool with_backlog) {
   behind_ = !backlog_.empty() || !contexts_.is_swept() || !dropped_.empty();
 }
 
-/// Returns false if there is none.
+/// Returns false if there is no backlog.
 bool protocol::step_backlog() {
   if (!backlog_.empty()) {
     fresh_.splice(fresh_.end(), backlog_, backlog_.begin());
@@ -92,7 +92,7 @@ void protocol::bring_up_to_date(operation& op) {
   }
 }
 
-/// Returns false if the lane's sweep is over.
+/// Returns false if the context's sweep is over.
 bool protocol::step(context& ctx) {
   if (!ctx.failing.empty()) {
     fail_next_collective(ctx);
@@ -113,7 +113,7 @@ bool protocol::step(context& ctx) {
   return true;
 }
 
-/// It sends one notice for each run of collectives, since there may be very many.
+/// Sends one `failed` frame for each run of collectives, since there may be very many.
 void protocol::fail_next_collective(context& ctx) {
   context::failing_range& range = ctx.failing.front();
   const std::uint64_t sequence = std::max(range.next, ctx.first_live());
@@ -130,25 +130,25 @@ void protocol::fail_next_collective(context& ctx) {
 
 void protocol::check_point_to_point(operation& op) {
   const context& ctx = *op.ctx;
-  // A queued send leaves a notice in its place. Otherwise a later one, which the sweep has yet to
-  // reach, could go out first and meet its receive.
+  // A queued send leaves a tombstone in its place. Otherwise a later send, which the sweep has yet
+  // to reach, could go out first and match its receive.
   const bool is_queued =
       !op.requests.empty() && op.requests.front().state == request::phase::queued;
   if (ctx.broken) return fail_operation(op, ctx.broken, is_queued);
-  // A peer that sends its stamp and then leaves has done its part, or it would have said so.
+  // A peer that sent its timestamp and then left has done its part, or it would have said so.
   if (ctx.of(op.peer).left ? op.own.timestamp == 0 : of(op.peer).gone)
     fail_operation(op, absence(ctx, op.peer), false);
 }
 
-/// For a lane that has no receive posted. Returns false if there is none.
+/// Requires that no receive is posted on `ctx`. Returns false if it has no unexpected message left.
 bool protocol::discard_next_unexpected(context& ctx) {
   if (ctx.tags.empty()) return false;
-  list<unexpected_frame, in_queue>& arrived = ctx.tags.begin()->second.unexpected;
-  if (!arrived.empty()) {
-    return_credit(arrived.front().peer, arrived.front().head);
-    release(arrived.front());
+  list<unexpected_frame, in_queue>& queue = ctx.tags.begin()->second.unexpected;
+  if (!queue.empty()) {
+    return_credit(queue.front().peer, queue.front().head);
+    release(queue.front());
   }
-  if (arrived.empty()) ctx.tags.erase(ctx.tags.begin());
+  if (queue.empty()) ctx.tags.erase(ctx.tags.begin());
   return true;
 }
 

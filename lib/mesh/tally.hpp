@@ -10,7 +10,7 @@ namespace convene::mesh {
 /// The votes that one member has for one round, and what follows from them about who should go on.
 ///
 /// What it says of a set depends only on the votes of that set's members. Each of them has all of
-/// those, so they judge the set alike, whoever else they can hear.
+/// those, so they judge the set alike, whoever else's votes they receive.
 class tally {
  public:
   /// `members` are the group's peers in rank order, and outlive it.

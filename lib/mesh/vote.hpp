@@ -19,17 +19,17 @@ struct link_state {
   peer_set suspects;  ///< Any peers of the mesh whose link to it has ever stalled or failed.
 };
 
-/// What a member tells the others in one round of a shrink.
+/// What a member sends to the others in one round of a shrink.
 struct vote {
   link_state links;
   peer_set proposal;  ///< Who should go on; or who does, if it is `decided`.
   peer_set accepted;
-  /// Names that no other group has, for ranks that may never hear each other's: one from the
-  /// sender, and the one that goes with the set that it has accepted or decided.
+  /// Ids that no other group has, for ranks that may never receive each other's `open`: the
+  /// sender's own, and the one that goes with the set that it has accepted or decided.
   std::uint64_t own_id = 0;
   std::uint64_t accepted_id = 0;
   std::uint32_t accepted_in = 0;  ///< The round in which it last accepted a set; 0 if in none.
-  bool has_quorum = false;        ///< Whether the latest undecided proposal has.
+  bool has_quorum = false;        ///< Whether the latest undecided proposal has a quorum.
   bool decided = false;
 };
 
