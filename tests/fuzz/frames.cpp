@@ -21,7 +21,7 @@ using mesh::topic_kind;
 using test::require;
 
 constexpr int peers = 3;
-constexpr int neighbour = 2;  // It shares memory, and the other is behind a stream of bytes.
+constexpr int neighbour = 2;  // It shares memory; the other peer sends bytes, as over TCP.
 constexpr std::size_t max_payload = 256;
 
 /// Its buffers are freed as soon as it has ended.
@@ -34,23 +34,23 @@ struct operation : mesh::operation {
   std::vector<std::byte> out;
   std::optional<detail::op_args> args;
   std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
-  const mesh::stream* line = nullptr;
+  const mesh::stream* stream = nullptr;
 };
 
-/// Listens for a line, or holds one.
-struct call {
+/// Waits to accept a stream, or holds one.
+struct stream_slot {
   mesh::operation user;
   mesh::context* on = nullptr;
-  mesh::stream_acceptor ear;
-  mesh::stream* line = nullptr;
+  mesh::stream_acceptor acceptor;
+  mesh::stream* stream = nullptr;
 };
 
-class subject {
+class rank_under_test {
  public:
-  explicit subject(FuzzedDataProvider& input) : input_(input) {
+  explicit rank_under_test(FuzzedDataProvider& input) : input_(input) {
     for (int peer = 0; peer < peers; ++peer) {
-      node_.set_link(peer, max_payload, peer == neighbour ? &shared_.rings() : nullptr);
-      readers_.emplace_back(node_, peer, max_payload);
+      protocol_.set_link(peer, max_payload, peer == neighbour ? &shared_.rings() : nullptr);
+      readers_.emplace_back(protocol_, peer, max_payload);
     }
   }
 
@@ -58,39 +58,39 @@ class subject {
     const std::size_t choice = below(16);
     if (choice < 6) {
       const int peer = some_peer();
-      hear(peer, choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame(peer));
+      feed(peer, choice == 0 ? input_.ConsumeRandomLengthString() : plausible_frame(peer));
     } else if (choice < 8) {
       write(some_peer(), 1 + below(255));
     } else if (choice == 8 && !running_.empty()) {
-      node_.fail(running_.front(), error(errc::cancelled));
+      protocol_.fail(running_.front(), error(errc::cancelled));
     } else if (choice == 15) {
       shared_.clear(some_number());
-    } else if (choice >= 12 && !calls_.empty()) {
-      use(*std::next(calls_.begin(), static_cast<std::ptrdiff_t>(below(calls_.size()))));
-    } else if (!lanes_.empty()) {
-      use(*lanes_[below(lanes_.size())]);
+    } else if (choice >= 12 && !slots_.empty()) {
+      use(*std::next(slots_.begin(), static_cast<std::ptrdiff_t>(below(slots_.size()))));
+    } else if (!contexts_.empty()) {
+      use(*contexts_[below(contexts_.size())]);
     }
-    if (node_.has_remote_reads() && below(2) == 0) node_.read_remote();
-    if (node_.is_behind() && below(2) == 0) node_.sweep();
+    if (protocol_.has_remote_reads() && below(2) == 0) protocol_.read_remote();
+    if (protocol_.is_behind() && below(2) == 0) protocol_.sweep();
     end_operations();
   }
 
   void finish() {
-    for (int peer = 1; peer < peers; ++peer) node_.disconnected(peer, core::process_ended);
+    for (int peer = 1; peer < peers; ++peer) protocol_.disconnected(peer, core::process_ended);
     finish_sweeps();
     end_operations();
-    // What is left waits for this rank, or for a notice that an honest peer would have sent.
-    for (operation& op : running_) node_.fail(op, error(errc::timed_out));
+    // What is left waits for this rank, or for a control frame that an honest peer would have sent.
+    for (operation& op : running_) protocol_.fail(op, error(errc::timed_out));
     finish_sweeps();
     end_operations();
     require(running_.empty());
-    for (const call& c : calls_) {
-      if (c.line != nullptr) require(c.line->ended || c.line->peer == 0);
+    for (const stream_slot& slot : slots_) {
+      if (slot.stream != nullptr) require(slot.stream->ended || slot.stream->peer == 0);
     }
-    while (!lanes_.empty()) leave(*lanes_.back());
-    while (!calls_.empty()) end(calls_.front());
+    while (!contexts_.empty()) leave(*contexts_.back());
+    while (!slots_.empty()) end(slots_.front());
     finish_sweeps();
-    require(node_.held_entries() == 0);
+    require(protocol_.held_entries() == 0);
   }
 
  private:
@@ -99,7 +99,7 @@ class subject {
   int some_rank(const mesh::context& ctx) {
     return static_cast<int>(below(static_cast<std::size_t>(ctx.ranks->size())));
   }
-  // The last is more than a slice of a loan.
+  // The last is more than one slice of a single-copy message.
   std::size_t some_size() { return std::array<std::size_t, 5>{0, 8, 256, 600, 4696}[below(5)]; }
   std::uint64_t some_number() {
     const std::size_t choice = below(8);
@@ -132,21 +132,21 @@ class subject {
                       .sequence = some_number(),
                       .number = some_number(),
                       .sig = some_signature()};
-    if (below(3) == 2) aim_at_a_line(head, peer);
+    if (below(3) == 2) aim_at_a_stream(head, peer);
     if (head.type == frame_type::stream_open && below(8) < 7)
-      head.number = ++dials_[static_cast<std::size_t>(peer)];
+      head.number = ++last_stream_ids_[static_cast<std::size_t>(peer)];
     const std::array payloads{std::string(some_size() % 512, 'x'),
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
                               mesh::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
-    if (!running_.empty() && below(2) == 1) aim_at_a_transfer(head, payload, peer);
-    if (peer == neighbour && head.is_single_copy()) shared_.lend(head.number);
+    if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
+    if (peer == neighbour && head.is_single_copy()) shared_.expose(head.number);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
 
-  /// Makes it a frame that one of an operation's transfers could be waiting for.
-  void aim_at_a_transfer(mesh::header& head, std::string& payload, int peer) {
+  /// Makes `head` a frame that one of an operation's requests could be waiting for.
+  void aim_at_a_request(mesh::header& head, std::string& payload, int peer) {
     const operation& op =
         *std::next(running_.begin(), static_cast<std::ptrdiff_t>(below(running_.size())));
     if (op.ctx == nullptr || op.requests.empty() || op.ctx->ranks->rank_of(peer) < 0) return;
@@ -158,16 +158,16 @@ class subject {
     head.sig = op.sig;
     head.number = req.head.number;
     if (head.type == frame_type::rts) {
-      head.sequence = op.line != nullptr ? mesh::stream::first_tag + op.line->key : op.sequence;
-      head.number = ++offers_[static_cast<std::size_t>(peer)];
+      head.sequence = op.stream != nullptr ? mesh::stream::first_tag + op.stream->key : op.sequence;
+      head.number = ++last_rts_ids_[static_cast<std::size_t>(peer)];
       payload = core::encoder().put(std::uint64_t{req.size}).bytes();
     } else if (head.type == frame_type::data) {
       payload.assign(std::min(max_payload, req.size - req.moved), 'x');
     }
   }
 
-  /// Makes it a dial, or a frame for one of the peer's lines, which may be one that is not held.
-  void aim_at_a_line(mesh::header& head, int peer) {
+  /// Makes `head` a `stream_open`, or a frame for one of the peer's streams, claimed or not.
+  void aim_at_a_stream(mesh::header& head, int peer) {
     constexpr std::array types{frame_type::stream_open,   frame_type::stream_open,
                                frame_type::stream_inline, frame_type::stream_close,
                                frame_type::rts,           frame_type::eager,
@@ -177,16 +177,16 @@ class subject {
     head.sig.kind = op_kind::send;
     head.context_id = below(2);
     std::uint64_t key = below(8);
-    for (const call& c : calls_) {
-      if (c.line == nullptr || c.line->peer != peer || below(2) == 1) continue;
-      key = c.line->key;
-      if (c.line->ctx != nullptr) head.context_id = c.line->ctx->of(peer).id;
+    for (const stream_slot& slot : slots_) {
+      if (slot.stream == nullptr || slot.stream->peer != peer || below(2) == 1) continue;
+      key = slot.stream->key;
+      if (slot.stream->ctx != nullptr) head.context_id = slot.stream->ctx->of(peer).id;
       break;
     }
     if (head.type == frame_type::stream_open) {
-      const bool branches = below(3) == 0;
-      head.detail = static_cast<std::uint8_t>(branches ? topic_kind::substream : about.kind);
-      head.sequence = branches ? key : about.number;
+      const bool is_substream = below(3) == 0;
+      head.detail = static_cast<std::uint8_t>(is_substream ? topic_kind::substream : about.kind);
+      head.sequence = is_substream ? key : about.number;
     } else if (head.type > frame_type::stream_open) {
       head.number = key;
     } else {
@@ -194,11 +194,11 @@ class subject {
     }
   }
 
-  void hear(int peer, std::string_view bytes) {
+  void feed(int peer, std::string_view bytes) {
     if (dropped_[static_cast<std::size_t>(peer)]) return;
-    if (peer == neighbour ? takes_frame(bytes) : takes_stream(peer, bytes)) return;
+    if (peer == neighbour ? takes_frame(bytes) : takes_bytes(peer, bytes)) return;
     dropped_[static_cast<std::size_t>(peer)] = true;
-    node_.disconnected(peer, core::malformed_frame);
+    protocol_.disconnected(peer, core::malformed_frame);
   }
 
   bool takes_frame(std::string_view bytes) {
@@ -208,10 +208,10 @@ class subject {
     if (head.length > max_payload) return false;
     std::string payload(bytes.substr(sizeof head));
     payload.resize(head.length);
-    return node_.received(neighbour, head, reinterpret_cast<const std::byte*>(payload.data()));
+    return protocol_.received(neighbour, head, reinterpret_cast<const std::byte*>(payload.data()));
   }
 
-  bool takes_stream(int peer, std::string_view bytes) {
+  bool takes_bytes(int peer, std::string_view bytes) {
     link::frame_reader& reader = readers_[static_cast<std::size_t>(peer)];
     const std::size_t piece = 1 + 4 * below(256);
     while (!bytes.empty()) {
@@ -227,102 +227,103 @@ class subject {
   void write(int peer, std::size_t most) {
     if (peer == neighbour) shared_.take_frame();
     std::array<link::frame, 1> frame;
-    if (node_.outgoing(peer, frame, 1) == 0) return;
+    if (protocol_.outgoing(peer, frame, 1) == 0) return;
     const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(),
                                                       frame[0].payload.end());
     require(read_as_a_link_would.size() <= core::encoder::max_error_bytes);
-    node_.written(peer, peer == neighbour ? frame[0].size() : std::min(most, frame[0].size()));
+    protocol_.written(peer, peer == neighbour ? frame[0].size() : std::min(most, frame[0].size()));
   }
 
   void use(mesh::context& ctx) {
     const std::size_t choice = below(11);
     if (choice == 0 && ctx.depth < mesh::context::max_depth) {
-      lanes_.push_back(&node_.open(ctx, {.number = below(2), .internal = below(4) == 3}));
+      contexts_.push_back(&protocol_.open(ctx, {.number = below(2), .internal = below(4) == 3}));
     } else if (choice == 1) {
-      node_.abort(ctx, error(errc::aborted));
+      protocol_.abort(ctx, error(errc::aborted));
     } else if (choice == 2 && !is_in_use(ctx)) {
       leave(ctx);
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
       op.on = &ctx;
-      op.formed = &node_.begin_shrink(op, ctx, true);
+      op.formed = &protocol_.begin_shrink(op, ctx, true);
     } else if (choice == 8) {
-      hold(calls_.emplace_back(), node_.open_stream(ctx, some_rank(ctx), some_topic()));
+      claim(slots_.emplace_back(), protocol_.open_stream(ctx, some_rank(ctx), some_topic()));
     } else if (choice > 8) {
-      listen(calls_.emplace_back(), ctx);
+      begin_accept(slots_.emplace_back(), ctx);
     } else if (choice > 3) {
-      begin_transfers(ctx);
+      begin_operation(ctx);
     }
   }
 
-  void listen(call& c, mesh::context& ctx) {
-    c.on = &ctx;
-    c.ear.user = &c.user;
-    c.ear.outlasts_peers = below(2) == 0;
-    node_.accept_stream(c.ear, ctx, below(2) == 0 ? mesh::any_peer : some_rank(ctx),
-                        {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
-    wake(c);
+  void begin_accept(stream_slot& slot, mesh::context& ctx) {
+    slot.on = &ctx;
+    slot.acceptor.user = &slot.user;
+    slot.acceptor.outlasts_peers = below(2) == 0;
+    protocol_.accept_stream(slot.acceptor, ctx, below(2) == 0 ? mesh::any_peer : some_rank(ctx),
+                            {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
+    wake(slot);
   }
 
-  static void hold(call& c, mesh::stream& s) {
+  static void claim(stream_slot& slot, mesh::stream& s) {
     require(s.claimed && s.user == nullptr);
     require(s.ctx == nullptr || s.ctx->ranks->rank_of(s.peer) >= 0);
-    c.on = nullptr;
-    c.line = &s;
-    s.user = &c.user;
+    slot.on = nullptr;
+    slot.stream = &s;
+    s.user = &slot.user;
   }
 
-  void wake(call& c) {
-    if (c.ear.accepted != nullptr) hold(c, *std::exchange(c.ear.accepted, nullptr));
-    if (c.ear.failure) end(c);
+  void wake(stream_slot& slot) {
+    if (slot.acceptor.accepted != nullptr)
+      claim(slot, *std::exchange(slot.acceptor.accepted, nullptr));
+    if (slot.acceptor.failure) end(slot);
   }
 
-  void use(call& c) {
+  void use(stream_slot& slot) {
     const std::size_t choice = below(8);
-    if (choice == 0) return end(c);
-    if (c.line == nullptr) return;
-    mesh::stream& s = *c.line;
+    if (choice == 0) return end(slot);
+    if (slot.stream == nullptr) return;
+    mesh::stream& s = *slot.stream;
     if (choice == 1) {
-      node_.send_inline(s, std::string(some_size() % (max_payload + 1), 'x'));
+      protocol_.send_inline(s, std::string(some_size() % (max_payload + 1), 'x'));
     } else if (choice == 2 && !s.inlines.empty()) {
       require(std::string(s.first_inline()).size() <= max_payload);
-      node_.pop_inline(s);
+      protocol_.pop_inline(s);
     } else if (choice == 3 && s.ctx != nullptr) {
-      hold(calls_.emplace_back(), node_.open_substream(s));
+      claim(slots_.emplace_back(), protocol_.open_substream(s));
     } else if (choice == 4 && s.ctx != nullptr) {
-      if (mesh::stream* substream = node_.accept_substream(s))
-        hold(calls_.emplace_back(), *substream);
+      if (mesh::stream* substream = protocol_.accept_substream(s))
+        claim(slots_.emplace_back(), *substream);
     } else if (choice > 4 && !s.ended) {
-      begin_on_line(s);
+      begin_on_stream(s);
     }
   }
 
-  void begin_on_line(mesh::stream& s) {
+  void begin_on_stream(mesh::stream& s) {
     operation& op = running_.emplace_back();
     op.on = s.ctx;
-    op.line = &s;
+    op.stream = &s;
     op.in.resize(some_size());
     const int rank = s.ctx->ranks->rank_of(s.peer);
-    node_.begin_on_stream(op, s, {.count = below(2), .kind = op_kind::send});
-    below(2) == 0 ? node_.send(op, op.sending, rank, op.in)
-                  : node_.receive(op, op.receiving, rank, op.in);
+    protocol_.begin_on_stream(op, s, {.count = below(2), .kind = op_kind::send});
+    below(2) == 0 ? protocol_.send(op, op.sending, rank, op.in)
+                  : protocol_.receive(op, op.receiving, rank, op.in);
   }
 
-  void end(call& c) {
-    if (c.line != nullptr) {
+  void end(stream_slot& slot) {
+    if (slot.stream != nullptr) {
       for (operation& op : running_) {
-        if (op.line == c.line) node_.fail(op, error(errc::cancelled));
+        if (op.stream == slot.stream) protocol_.fail(op, error(errc::cancelled));
       }
-      node_.close_stream(*c.line, below(2) == 0 ? error() : error(errc::cancelled));
-    } else if (c.ear.accepted != nullptr) {
-      node_.close_stream(*c.ear.accepted, {});
+      protocol_.close_stream(*slot.stream, below(2) == 0 ? error() : error(errc::cancelled));
+    } else if (slot.acceptor.accepted != nullptr) {
+      protocol_.close_stream(*slot.acceptor.accepted, {});
     } else {
-      mesh::protocol::cancel_accept(c.ear, *c.on);
+      mesh::protocol::cancel_accept(slot.acceptor, *slot.on);
     }
-    calls_.remove_if([&c](const call& other) { return &other == &c; });
+    slots_.remove_if([&slot](const stream_slot& other) { return &other == &slot; });
   }
 
-  void begin_transfers(mesh::context& ctx) {
+  void begin_operation(mesh::context& ctx) {
     operation& op = running_.emplace_back();
     op.on = &ctx;
     op.in.resize(some_size());
@@ -332,19 +333,19 @@ class subject {
     const bool collective = is_collective(sig.kind);
     const bool sends = below(2) == 0;
     if (collective) {
-      node_.begin_collective(op, ctx, sig);
+      protocol_.begin_collective(op, ctx, sig);
     } else {
-      node_.begin_point_to_point(op, ctx, sig, rank, 0);
+      protocol_.begin_point_to_point(op, ctx, sig, rank, 0);
     }
     if (!op.failure && below(3) == 0) {
-      const op_kind transfer = sends ? op_kind::send : op_kind::recv;
-      op.args.emplace(collective ? sig.kind : transfer, op.in, op.out, rank, options());
-      return order_.begin(op.entry.emplace(op, *op.args, pool_));
+      const op_kind direction = sends ? op_kind::send : op_kind::recv;
+      op.args.emplace(collective ? sig.kind : direction, op.in, op.out, rank, options());
+      return agreement_.begin(op.entry.emplace(op, *op.args, pool_));
     }
-    if (collective || sends) node_.send(op, op.sending, rank, op.in);
-    if (collective || !sends) node_.receive(op, op.receiving, rank, op.out);
-    node_.send_check(op);
-    node_.query_status(op);
+    if (collective || sends) protocol_.send(op, op.sending, rank, op.in);
+    if (collective || !sends) protocol_.receive(op, op.receiving, rank, op.out);
+    protocol_.send_check(op);
+    protocol_.query_status(op);
   }
 
   bool is_in_use(const mesh::context& ctx) const {
@@ -352,41 +353,41 @@ class subject {
   }
 
   void leave(mesh::context& ctx) {
-    for (auto it = calls_.begin(); it != calls_.end();) {
-      if (call& c = *it++; c.on == &ctx) end(c);
+    for (auto it = slots_.begin(); it != slots_.end();) {
+      if (stream_slot& slot = *it++; slot.on == &ctx) end(slot);
     }
-    std::erase(lanes_, &ctx);
-    node_.leave(ctx);
+    std::erase(contexts_, &ctx);
+    protocol_.leave(ctx);
   }
 
   void finish_sweeps() {
-    while (node_.is_behind()) node_.sweep();
+    while (protocol_.is_behind()) protocol_.sweep();
   }
 
   void end_operations() {
-    while (node_.has_ready()) {
-      mesh::operation& mesh_op = node_.take_ready();
-      const auto c =
-          std::ranges::find_if(calls_, [&mesh_op](const call& k) { return &k.user == &mesh_op; });
-      if (c != calls_.end()) {
-        wake(*c);
+    while (protocol_.has_ready()) {
+      mesh::operation& mesh_op = protocol_.take_ready();
+      const auto slot = std::ranges::find_if(
+          slots_, [&mesh_op](const stream_slot& other) { return &other.user == &mesh_op; });
+      if (slot != slots_.end()) {
+        wake(*slot);
         continue;
       }
       auto& op = static_cast<operation&>(mesh_op);
-      if (op.entry && op.ctx != nullptr) order_.advance(*op.entry);
-      while (auto* agreed = order_.take_next()) {
+      if (op.entry && op.ctx != nullptr) agreement_.advance(*op.entry);
+      while (auto* agreed = agreement_.take_next()) {
         if (below(2) == 0) continue;  // It stays in the backend.
         if (&agreed->mesh_op != &op && below(2) == 0) {
-          order_.confirm_done(*agreed);
+          agreement_.confirm_done(*agreed);
           continue;
         }
-        node_.finish_offloaded(agreed->mesh_op);
-        if (&agreed->mesh_op != &op) node_.make_ready(agreed->mesh_op);
+        protocol_.finish_offloaded(agreed->mesh_op);
+        if (&agreed->mesh_op != &op) protocol_.make_ready(agreed->mesh_op);
       }
-      if (!op.entry && op.collective() && op.requests.empty() && op.checked()) node_.finish(op);
+      if (!op.entry && op.collective() && op.requests.empty() && op.checked()) protocol_.finish(op);
       if (op.ctx != nullptr) continue;
-      if (op.formed != nullptr && op.failure) node_.pause_shrink(*op.formed);
-      if (op.formed != nullptr && !op.failure) lanes_.push_back(op.formed);
+      if (op.formed != nullptr && op.failure) protocol_.pause_shrink(*op.formed);
+      if (op.formed != nullptr && !op.failure) contexts_.push_back(op.formed);
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }
   }
@@ -394,16 +395,16 @@ class subject {
   FuzzedDataProvider& input_;
   test::shared_link shared_{input_};
   core::pool pool_;
-  mesh::protocol node_{
+  mesh::protocol protocol_{
       0, peers, {.bytes = 2048, .quota = 24, .slice = below(2) == 0 ? 256 : 2}, pool_};
-  backends::agreement order_{node_, below(2) == 0};
+  backends::agreement agreement_{protocol_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};
-  std::array<std::uint64_t, peers> dials_{};
-  std::array<std::uint64_t, peers> offers_{};
-  std::vector<mesh::context*> lanes_{&node_.world()};
+  std::array<std::uint64_t, peers> last_stream_ids_{};
+  std::array<std::uint64_t, peers> last_rts_ids_{};
+  std::vector<mesh::context*> contexts_{&protocol_.world()};
   std::list<operation> running_;
-  std::list<call> calls_;
+  std::list<stream_slot> slots_;
 };
 
 }  // namespace
@@ -411,7 +412,7 @@ class subject {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   FuzzedDataProvider input(data, size);
-  subject rank(input);
+  rank_under_test rank(input);
   while (input.remaining_bytes() > 0) rank.step();
   rank.finish();
   return 0;

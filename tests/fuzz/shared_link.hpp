@@ -10,12 +10,12 @@
 namespace convene::test {
 
 /// A rank's end of a shared-memory link, whose other end the fuzzer plays: it empties the ring when
-/// it likes, and writes what it likes in the ledgers.
+/// it likes, and writes what it likes in the region tables.
 class shared_link {
  public:
   explicit shared_link(FuzzedDataProvider& input) : input_(input) {}
 
-  /// The node only writes to these. Frames for it are handed over one by one.
+  /// The protocol only writes to these. Frames for it are handed over one by one.
   link::ring_pair& rings() noexcept { return rings_; }
 
   /// Makes room for one more frame.
@@ -23,20 +23,22 @@ class shared_link {
     if (far_end_.has_frame()) far_end_.pop(far_end_.head().length);
   }
 
-  void lend(std::uint64_t id) {
-    link::region_table::entry& entry = borrowed_.of(id);
+  void expose(std::uint64_t id) {
+    link::region_table::entry& entry = peer_regions_.of(id);
     entry.in_arena = input_.ConsumeBool();
     entry.id = id;
   }
 
-  /// Recalls a loan to the rank, or gives one of its own back.
-  void clear(std::uint64_t id) { (input_.ConsumeBool() ? lent_ : borrowed_).of(id).id = 0; }
+  /// Cancels a region that is exposed to the rank, or releases one that the rank has exposed.
+  void clear(std::uint64_t id) {
+    (input_.ConsumeBool() ? own_regions_ : peer_regions_).of(id).id = 0;
+  }
 
  private:
-  class desk final : public link::remote_memory {
+  class fuzzed_memory final : public link::remote_memory {
    public:
-    desk(link::region_table& own_table, link::region_table& peer_table,
-         FuzzedDataProvider& input) noexcept
+    fuzzed_memory(link::region_table& own_table, link::region_table& peer_table,
+                  FuzzedDataProvider& input) noexcept
         : remote_memory(own_table, peer_table), input_(input) {}
 
     bool read(std::uint64_t /*address*/, std::span<std::byte> to) noexcept override {
@@ -50,7 +52,7 @@ class shared_link {
       return place{0, input_.ConsumeBool()};
     }
 
-    /// Each is no longer than was asked for, so that reading past it is seen.
+    /// Each view is no longer than was asked for, so that reading past it is seen.
     const std::byte* view_of(std::uint64_t /*offset*/, std::size_t size) override {
       return input_.ConsumeBool() ? nullptr : views_.emplace_back(size).data();
     }
@@ -62,12 +64,12 @@ class shared_link {
   static constexpr std::size_t capacity = 512;
 
   alignas(link::ring) std::array<std::byte, sizeof(link::ring) + capacity> memory_{};
-  link::region_table lent_{};
-  link::region_table borrowed_{};
+  link::region_table own_regions_{};
+  link::region_table peer_regions_{};
   FuzzedDataProvider& input_;
   link::ring_reader far_end_{memory_.data(), capacity};
-  desk desk_{lent_, borrowed_, input_};
-  link::ring_pair rings_{far_end_, {memory_.data(), capacity}, &desk_};
+  fuzzed_memory remote_{own_regions_, peer_regions_, input_};
+  link::ring_pair rings_{far_end_, {memory_.data(), capacity}, &remote_};
 };
 
 }  // namespace convene::test

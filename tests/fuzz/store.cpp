@@ -1,4 +1,4 @@
-// A client's bytes, parsed and executed by a store. How they are cut up must make no difference.
+// A client's bytes, parsed and executed by a store. How they are split must make no difference.
 
 #include "bootstrap/store.hpp"
 

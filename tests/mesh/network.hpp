@@ -14,7 +14,7 @@ inline void require(bool holds, std::string_view promise) {
   if (!holds) throw std::logic_error(std::string(promise));
 }
 
-/// Nodes with a simulated link between every two.
+/// Each rank's `mesh::protocol`, with a simulated link between every two.
 class network {
  public:
   network(dice& d, int size, mesh::limits most) : dice_(d) {
@@ -27,7 +27,7 @@ class network {
 
   mesh::protocol& node(int rank) { return protocols_[static_cast<std::size_t>(rank)]; }
 
-  /// Some of what it has written may never arrive, as when a host fails.
+  /// Some of what the rank has written may never arrive, as when a host fails.
   void kill(int rank) { dead_.insert(rank); }
   bool is_dead(int rank) const { return dead_.contains(rank); }
 
@@ -35,12 +35,12 @@ class network {
   void block(int from, int to) { blocked_.insert({from, to}); }
   void heal() { blocked_.clear(); }
 
-  /// Each rank and peer for which the rank could give up on a link that is blocked either way.
+  /// Each rank and peer for which the rank could time out on a link that is blocked either way.
   std::vector<std::pair<int, int>> stalls() const {
     std::vector<std::pair<int, int>> found;
     for (const auto& [a, b] : blocked_) {
       for (const auto& end : {std::pair(a, b), std::pair(b, a)}) {
-        if (!is_dead(end.first) && !mourned_.contains(end)) found.push_back(end);
+        if (!is_dead(end.first) && !disconnected_.contains(end)) found.push_back(end);
       }
     }
     return found;
@@ -48,11 +48,12 @@ class network {
 
   /// Ends the link at one end. The other finds it reset, once anything gets through.
   void drop_link(int rank, int peer, const core::disconnection& why) {
-    if (mourned_.insert({rank, peer}).second) node(rank).disconnected(peer, why);
+    if (disconnected_.insert({rank, peer}).second) node(rank).disconnected(peer, why);
   }
 
   bool is_linked(int a, int b) const {
-    return !is_dead(a) && !is_dead(b) && !mourned_.contains({a, b}) && !mourned_.contains({b, a});
+    return !is_dead(a) && !is_dead(b) && !disconnected_.contains({a, b}) &&
+           !disconnected_.contains({b, a});
   }
 
   // These return whether anything happened.
@@ -67,14 +68,14 @@ class network {
     }
     if (node(rank).has_remote_reads() && (peer == rank || dice_.one_in(2))) {
       node(rank).read_remote();
-      ++loan_slices;
+      ++remote_reads;
       return true;
     }
-    if (mourned_.contains({rank, peer}) || blocked_.contains({peer, rank})) return false;
-    const bool is_reset = mourned_.contains({peer, rank});
+    if (disconnected_.contains({rank, peer}) || blocked_.contains({peer, rank})) return false;
+    const bool is_reset = disconnected_.contains({peer, rank});
     const bool has_ended = is_reset || is_dead(peer);
-    const bool cut_short = has_ended && dice_.one_in(4);
-    if (!cut_short && wires_.at({peer, rank}).read(dice_, landings)) return true;
+    const bool loses_data = has_ended && dice_.one_in(4);
+    if (!loses_data && wires_.at({peer, rank}).read(dice_, direct_reads)) return true;
     if (!has_ended) return false;
     drop_link(rank, peer, is_reset ? core::connection_reset : core::process_ended);
     return true;
@@ -110,17 +111,17 @@ class network {
     return progress;
   }
 
-  /// Once every rank has left every lane, and nothing more can happen.
+  /// Call once every rank has left every context, and nothing more can happen.
   void check_that_nothing_remains() {
-    for (const mesh::protocol& n : protocols_) {
-      if (is_dead(n.rank())) continue;
-      require(!n.has_output(), "every frame goes out");
-      require(n.held_entries() == 0, "lanes that all have left leave no state");
+    for (const mesh::protocol& protocol : protocols_) {
+      if (is_dead(protocol.rank())) continue;
+      require(!protocol.has_output(), "every frame goes out");
+      require(protocol.held_entries() == 0, "contexts that all have left leave no state");
     }
   }
 
-  long landings = 0;
-  long loan_slices = 0;
+  long direct_reads = 0;
+  long remote_reads = 0;
   long sweeps = 0;
 
  private:
@@ -139,7 +140,7 @@ class network {
   std::deque<mesh::protocol> protocols_;
   std::map<std::pair<int, int>, wire> wires_;
   std::set<int> dead_;
-  std::set<std::pair<int, int>> mourned_;
+  std::set<std::pair<int, int>> disconnected_;
   std::set<std::pair<int, int>> blocked_;
 };
 

@@ -14,7 +14,7 @@ using members = std::vector<int>;
 
 /// A rank that runs the manual's recovery loop: it watches its group, and shrinks it when told to.
 struct member {
-  explicit member(mesh::protocol& n) : protocol(n), group(&n.world()) {}
+  explicit member(mesh::protocol& p) : protocol(p), group(&p.world()) {}
   ~member() {
     if (call) protocol.fail(*call, error(errc::closed));
   }
@@ -24,7 +24,7 @@ struct member {
   mesh::context* forming = nullptr;
   std::optional<mesh::operation> call;  // A shrink if it is `forming`, and otherwise a watch.
   bool must_shrink = false;
-  std::vector<std::pair<members, std::uint64_t>> line;  // With their names.
+  std::vector<std::pair<members, std::uint64_t>> history;  // Each with its agreed id.
   error exclusion;
 };
 
@@ -32,31 +32,31 @@ class partitioning {
  public:
   partitioning(std::uint64_t seed, outage kind, partition_coverage& seen)
       : dice_(seed),
-        fate_(mix(seed)),
+        fault_dice_(mix(seed)),
         kind_(kind),
         seen_(seen),
         size_((kind == outage::blip ? 3 : 2) +
               dice_.rank(kind == outage::anything && seed % 16 == 0 ? 11 : 6)),
         net_(dice_, size_, mesh::limits::for_size(size_)),
-        pace_(std::size_t{4} << fate_.below(7)),
-        mishaps_(kind == outage::anything ? 1 + fate_.below(12) : 0) {
+        pace_(std::size_t{4} << fault_dice_.below(7)),
+        faults_left_(kind == outage::anything ? 1 + fault_dice_.below(12) : 0) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
   }
 
   void run() {
     if (kind_ == outage::blip) begin_blip();
     if (kind_ == outage::lasting) cut_for_good();
-    if (kind_ == outage::anything && fate_.one_in(2)) {
+    if (kind_ == outage::anything && fault_dice_.one_in(2)) {
       // With a history of stalls, the lowest ranks are not always the ones preferred.
-      for (int left = fate_.rank(size_); left > 0; --left)
-        net_.node(fate_.rank(size_)).stalled(fate_.rank(size_));
-      strikes_ = 1 + fate_.below(2);
-      if (fate_.one_in(2)) cut_for_good();
+      for (int left = fault_dice_.rank(size_); left > 0; --left)
+        net_.node(fault_dice_.rank(size_)).stalled(fault_dice_.rank(size_));
+      kills_left_ = 1 + fault_dice_.below(2);
+      if (fault_dice_.one_in(2)) cut_for_good();
     }
     do {
       settle();
     } while (interfere());
-    check_the_line();
+    check_the_histories();
     if (kind_ == outage::blip) check_the_healthy();
     if (kind_ == outage::lasting) check_the_size();
     is_over_ = true;
@@ -72,17 +72,17 @@ class partitioning {
     run_until_quiet(
         dice_, size_,
         [this](std::size_t /*step*/) {
-          if (!is_over_ && fate_.one_in(pace_)) interfere();
-          if (!is_over_ && strikes_ > 0) strike_the_accepting();
+          if (!is_over_ && fault_dice_.one_in(pace_)) interfere();
+          if (!is_over_ && kills_left_ > 0) kill_an_accepting_rank();
         },
         [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
   }
 
   /// A host with a minority of the ranks goes silent. Its own ranks may be too frozen to notice.
   void begin_blip() {
-    for (int left = 1 + fate_.rank((size_ - 1) / 2); left > 0; --left)
-      flaky_.insert(fate_.rank(size_));
-    const bool is_frozen = fate_.one_in(2);
+    for (int left = 1 + fault_dice_.rank((size_ - 1) / 2); left > 0; --left)
+      flaky_.insert(fault_dice_.rank(size_));
+    const bool is_frozen = fault_dice_.one_in(2);
     for (const int sick : flaky_) {
       for (int other = 0; other < size_; ++other) {
         if (flaky_.contains(other)) continue;
@@ -95,49 +95,49 @@ class partitioning {
   }
 
   void cut_for_good() {
-    const std::size_t rarity = 2 + fate_.below(8);
+    const std::size_t rarity = 2 + fault_dice_.below(8);
     for (int a = 0; a < size_; ++a) {
       for (int b = 0; b < size_; ++b) {
-        if (a != b && fate_.one_in(rarity)) net_.block(a, b);
+        if (a != b && fault_dice_.one_in(rarity)) net_.block(a, b);
       }
     }
   }
 
-  /// The worst moment to die is just after helping one side, with the other yet to hear of it.
-  void strike_the_accepting() {
-    const member& m = at(fate_.rank(size_));
+  /// The worst moment to die is just after helping one side, before the other has learnt of it.
+  void kill_an_accepting_rank() {
+    const member& m = at(fault_dice_.rank(size_));
     if (m.forming == nullptr || !m.forming->shrink || net_.is_dead(m.protocol.rank())) return;
-    if (m.forming->shrink->votes.own().accepted_in == 0 || !fate_.one_in(4)) return;
+    if (m.forming->shrink->votes.own().accepted_in == 0 || !fault_dice_.one_in(4)) return;
     net_.kill(m.protocol.rank());
-    --strikes_;
+    --kills_left_;
   }
 
   /// Returns false if nothing is left to happen.
   bool interfere() {
     const std::vector<std::pair<int, int>> stalls = net_.stalls();
-    if (mishaps_ > 0 && (stalls.empty() || fate_.one_in(2))) {
-      --mishaps_;
-      cause_mishap();
+    if (faults_left_ > 0 && (stalls.empty() || fault_dice_.one_in(2))) {
+      --faults_left_;
+      inject_fault();
     } else if (stalls.empty()) {
       return false;
-    } else if (kind_ != outage::lasting && fate_.one_in(3)) {
+    } else if (kind_ != outage::lasting && fault_dice_.one_in(3)) {
       net_.heal();
     } else {
-      const auto [rank, peer] = stalls[fate_.below(stalls.size())];
+      const auto [rank, peer] = stalls[fault_dice_.below(stalls.size())];
       net_.drop_link(rank, peer, core::host_silent);
     }
     return true;
   }
 
-  void cause_mishap() {
-    const int a = fate_.rank(size_);
-    const int b = (a + 1 + fate_.rank(size_ - 1)) % size_;
+  void inject_fault() {
+    const int a = fault_dice_.rank(size_);
+    const int b = (a + 1 + fault_dice_.rank(size_ - 1)) % size_;
     if (net_.is_dead(a)) return;
-    const std::size_t choice = fate_.below(8);
+    const std::size_t choice = fault_dice_.below(8);
     if (choice == 0) {
       net_.block(a, b);
     } else if (choice == 1) {
-      divide(fate_.below(std::size_t{1} << size_));
+      divide(fault_dice_.below(std::size_t{1} << size_));
     } else if (choice < 4) {
       net_.drop_link(a, b, core::connection_reset);
     } else if (choice < 6) {
@@ -180,8 +180,8 @@ class partitioning {
 
   void end_shrink(member& m, mesh::context& formed, const error& failure) {
     if (!failure) {
-      require(!m.exclusion, "a rank that has been refused stays so");
-      m.line.emplace_back(formed.ranks->peers(), formed.agreed_id.value());
+      require(!m.exclusion, "a rank that has been excluded stays so");
+      m.history.emplace_back(formed.ranks->peers(), formed.agreed_id.value());
       m.protocol.leave(*std::exchange(m.group, &formed));
       m.must_shrink = false;
       ++seen_.groups;
@@ -193,10 +193,10 @@ class partitioning {
     ++(failure == errc::no_quorum ? seen_.without_quorum : seen_.left_out);
     m.exclusion = failure;
     // A stubborn user calls it again, perhaps after the others have moved on.
-    if (fate_.one_in(2)) m.protocol.leave(*std::exchange(m.group, nullptr));
+    if (fault_dice_.one_in(2)) m.protocol.leave(*std::exchange(m.group, nullptr));
   }
 
-  void check_the_line() {
+  void check_the_histories() {
     for (const member& m : ranks_) {
       for (const member& other : ranks_) compare(m, other);
       if (net_.is_dead(m.protocol.rank()) || m.exclusion) continue;
@@ -204,7 +204,7 @@ class partitioning {
       for (const int a : m.group->ranks->peers()) {
         if (m.group->of(a).left) continue;
         for (const int b : m.group->ranks->peers()) {
-          require(m.group->of(b).left || net_.is_linked(a, b), "every member hears of every loss");
+          require(m.group->of(b).left || net_.is_linked(a, b), "every member learns of every loss");
         }
       }
     }
@@ -212,15 +212,15 @@ class partitioning {
 
   /// Only a rank that died with its last group unused may have had another than the rest.
   void compare(const member& m, const member& other) const {
-    const auto [ours, theirs] = std::ranges::mismatch(m.line, other.line);
-    if (ours == m.line.end() || theirs == other.line.end()) return;
+    const auto [ours, theirs] = std::ranges::mismatch(m.history, other.history);
+    if (ours == m.history.end() || theirs == other.history.end()) return;
     const auto died_with = [this](const member& owner, auto group, const member& bystander) {
-      return net_.is_dead(owner.protocol.rank()) && group + 1 == owner.line.end() &&
+      return net_.is_dead(owner.protocol.rank()) && group + 1 == owner.history.end() &&
              std::ranges::count(group->first, bystander.protocol.rank()) == 1;
     };
     require(died_with(m, ours, other) || died_with(other, theirs, m),
-            fmt::format("one line of groups goes on, but rank {} has {} and rank {} has {}",
-                        m.protocol.rank(), m.line, other.protocol.rank(), other.line));
+            fmt::format("one succession of groups goes on, but rank {} has {} and rank {} has {}",
+                        m.protocol.rank(), m.history, other.protocol.rank(), other.history));
   }
 
   void check_the_healthy() const {
@@ -231,8 +231,8 @@ class partitioning {
     }
   }
 
-  /// Against a search of every set. Ranks that are refused and leave can give a smaller one a
-  /// quorum.
+  /// Compares the group with a search of every set. Excluded ranks that leave can give a smaller
+  /// set a quorum.
   void check_the_size() const {
     int best = 0;
     for (unsigned set = 1; set < 1U << size_; ++set) {
@@ -249,14 +249,14 @@ class partitioning {
   }
 
   dice dice_;
-  dice fate_;
+  dice fault_dice_;
   outage kind_;
   partition_coverage& seen_;
   int size_;
   network net_;
   std::size_t pace_;  // How many steps there are between two interferences, on average.
-  std::size_t mishaps_;
-  std::size_t strikes_ = 0;
+  std::size_t faults_left_;
+  std::size_t kills_left_ = 0;
   std::deque<member> ranks_;
   std::set<int> flaky_;
   bool is_over_ = false;

@@ -14,12 +14,12 @@ using detail::op_kind;
 using mesh::frame_type;
 
 /// Rank 0 of 2, whose frames the test reads and writes itself.
-struct lone_node {
-  static constexpr std::size_t budget = 4096;
+struct lone_rank {
+  static constexpr std::size_t max_credit = 4096;
   static constexpr std::size_t max_payload = 1024;
-  static constexpr std::size_t most_records = 128;
+  static constexpr std::size_t quota = 128;
 
-  lone_node() {
+  lone_rank() {
     protocol.set_link(0, max_payload, nullptr);
     protocol.set_link(1, max_payload, nullptr);
   }
@@ -49,34 +49,34 @@ struct lone_node {
   }
 
   core::pool pool;
-  mesh::protocol protocol{0, 2, {.bytes = budget, .quota = most_records}, pool};
-  mesh::context& lane = protocol.world();
+  mesh::protocol protocol{0, 2, {.bytes = max_credit, .quota = quota}, pool};
+  mesh::context& world = protocol.world();
 };
 
 constexpr mesh::signature a_send{.kind = op_kind::send};
 
 TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,
-                                  fault::abortion, fault::desertion, fault::overflow);
+                                  fault::abort, fault::early_leave, fault::overflow);
   coverage seen;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
     CAPTURE(injected, seed);
     REQUIRE_NOTHROW(simulate_traffic(seed, {injected}, seen));
   }
   CHECK(seen.successes > 0);
-  CHECK(seen.landings > 0);
-  CHECK(seen.offers > 0);
-  CHECK(seen.loan_slices > 0);
+  CHECK(seen.direct_reads > 0);
+  CHECK(seen.rts_sent > 0);
+  CHECK(seen.remote_reads > 0);
   CHECK(seen.sweeps > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
-  // A deserter cancels its sends to itself.
-  CHECK((seen.sends_past_recall > 0) ==
-        (injected == fault::cancellation || injected == fault::desertion));
+  // A rank that leaves early cancels its sends to itself.
+  CHECK((seen.sends_cancelled_late > 0) ==
+        (injected == fault::cancellation || injected == fault::early_leave));
 }
 
 TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   const fault injected =
-      GENERATE(fault::cancellation, fault::death, fault::abortion, fault::desertion);
+      GENERATE(fault::cancellation, fault::death, fault::abort, fault::early_leave);
   coverage seen;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
     CAPTURE(injected, seed);
@@ -90,7 +90,7 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   CHECK((seen.shrinks_cancelled_late > 0) == (injected == fault::cancellation));
 }
 
-TEST_CASE("one line of groups goes on, with the healthy in it, whichever links fail", "[seeded]") {
+TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fail", "[seeded]") {
   const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything);
   partition_coverage seen;
   // A death at just the wrong moment of a partition comes once in a few thousand seeds.
@@ -104,9 +104,9 @@ TEST_CASE("one line of groups goes on, with the healthy in it, whichever links f
   CHECK(seen.left_out > 0);
 }
 
-TEST_CASE("a lagging sweep of an aborted lane keeps its messages in order") {
+TEST_CASE("a lagging sweep of an aborted context keeps its messages in order") {
   coverage seen;
-  CHECK_NOTHROW(simulate_traffic(3574, {fault::abortion}, seen));
+  CHECK_NOTHROW(simulate_traffic(3574, {fault::abort}, seen));
 }
 
 TEST_CASE("a rank passes on a dissent that comes just after its own cancellation") {
@@ -114,7 +114,7 @@ TEST_CASE("a rank passes on a dissent that comes just after its own cancellation
   CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));
 }
 
-TEST_CASE("a run keeps its promises whichever step its trouble comes before", "[seeded]") {
+TEST_CASE("a run keeps its promises whichever step its fault comes before", "[seeded]") {
   const auto simulate = GENERATE(&simulate_traffic, &simulate_shrinking);
   const fault injected = GENERATE(fault::cancellation, fault::mismatch, fault::death);
   if (simulate == &simulate_shrinking && injected == fault::mismatch) return;
@@ -130,28 +130,28 @@ TEST_CASE("a run keeps its promises whichever step its trouble comes before", "[
   CHECK(seen.failures + seen.shrinks_with_a_dead_member > 0);
 }
 
-TEST_CASE_METHOD(lone_node, "a small message overtakes a large one") {
+TEST_CASE_METHOD(lone_rank, "a small message overtakes a large one") {
   const bytes large(100 * max_payload);
   std::array<mesh::operation, 2> sends;
-  protocol.begin_point_to_point(sends[0], lane, a_send, 1, 0);
+  protocol.begin_point_to_point(sends[0], world, a_send, 1, 0);
   protocol.send(sends[0], sends[0].own, 1, large);
   REQUIRE(receive({.type = frame_type::cts, .number = sent().at(0).number}));
   REQUIRE(sent(3).back().type == frame_type::data);
 
-  protocol.begin_point_to_point(sends[1], lane, a_send, 1, 1);
+  protocol.begin_point_to_point(sends[1], world, a_send, 1, 1);
   protocol.send(sends[1], sends[1].own, 1, std::span(large).first(8));
   const auto rest = sent();
   CHECK(rest.front().type == frame_type::eager);
   CHECK(rest.size() == 98);
 }
 
-TEST_CASE_METHOD(lone_node, "cancellations that a peer has not taken become one notice") {
+TEST_CASE_METHOD(lone_rank, "cancellations that a peer has not read become one frame") {
   for (int i = 0; i < 1000; ++i) {
-    mesh::operation x;
-    protocol.begin_collective(x, lane, {});
-    protocol.send_check(x);
-    protocol.query_status(x);
-    protocol.fail(x, error(errc::cancelled));
+    mesh::operation op;
+    protocol.begin_collective(op, world, {});
+    protocol.send_check(op);
+    protocol.query_status(op);
+    protocol.fail(op, error(errc::cancelled));
   }
   const auto heads = sent();
   REQUIRE(heads.size() == 1);
@@ -159,21 +159,21 @@ TEST_CASE_METHOD(lone_node, "cancellations that a peer has not taken become one 
   CHECK(heads[0].number == 1000);
 }
 
-TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
+TEST_CASE_METHOD(lone_rank, "very many operations fail a slice at a time") {
   const bool collectives = GENERATE(false, true);
   std::vector<mesh::operation> waiting(10000);
-  for (mesh::operation& x : waiting) {
+  for (mesh::operation& op : waiting) {
     if (collectives) {
-      protocol.begin_collective(x, lane, {});
+      protocol.begin_collective(op, world, {});
     } else {
-      protocol.begin_point_to_point(x, lane, {.kind = op_kind::recv}, 1, 0);
-      protocol.receive(x, x.own, 1, {});
+      protocol.begin_point_to_point(op, world, {.kind = op_kind::recv}, 1, 0);
+      protocol.receive(op, op.own, 1, {});
     }
   }
   const auto failed = [&] {
-    return std::ranges::count_if(waiting, [](const auto& x) { return !!x.failure; });
+    return std::ranges::count_if(waiting, [](const auto& op) { return !!op.failure; });
   };
-  GENERATE(false, true) ? protocol.abort(lane, error(errc::aborted))
+  GENERATE(false, true) ? protocol.abort(world, error(errc::aborted))
                         : protocol.disconnected(1, core::process_ended);
   for (std::ptrdiff_t before = 0; before < std::ssize(waiting); protocol.sweep()) {
     const std::ptrdiff_t now = failed();
@@ -182,132 +182,132 @@ TEST_CASE_METHOD(lone_node, "very many operations fail a slice at a time") {
   }
 }
 
-TEST_CASE_METHOD(lone_node, "no send takes the place of one that an abort has ended") {
+TEST_CASE_METHOD(lone_rank, "no send takes the place of one that an abort has ended") {
   std::vector<mesh::operation> sends(600);
-  for (mesh::operation& x : sends) {
-    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
-    protocol.send(x, x.own, 1, {});
+  for (mesh::operation& op : sends) {
+    protocol.begin_point_to_point(op, world, a_send, 1, 0);
+    protocol.send(op, op.own, 1, {});
   }
-  protocol.abort(lane, error(errc::aborted));
+  protocol.abort(world, error(errc::aborted));
   REQUIRE(protocol.is_behind());
   const auto heads = sent();
-  const auto notice = std::ranges::find(heads, frame_type::broken, &mesh::header::type);
-  CHECK(notice - heads.begin() == std::ssize(sends));
+  const auto broken_frame = std::ranges::find(heads, frame_type::broken, &mesh::header::type);
+  CHECK(broken_frame - heads.begin() == std::ssize(sends));
   while (protocol.is_behind()) protocol.sweep();
 }
 
-TEST_CASE_METHOD(lone_node, "a lane that is opened before a sweep reaches it knows who has left") {
-  mesh::protocol three{0, 3, {.bytes = budget, .quota = 1000, .slice = 1}, pool};
+TEST_CASE_METHOD(lone_rank, "a lane that is opened before a sweep reaches it knows who has left") {
+  mesh::protocol three{0, 3, {.bytes = max_credit, .quota = 1000, .slice = 1}, pool};
   for (int peer = 0; peer < 3; ++peer) three.set_link(peer, max_payload, nullptr);
-  const auto hear = [&](int peer, const mesh::header& head) {
+  const auto receive_from = [&](int peer, const mesh::header& head) {
     REQUIRE(three.received(peer, std::bit_cast<link::frame_head>(head), nullptr));
   };
   for (std::uint64_t id = 1; id <= 20; ++id)
-    hear(2, {.type = frame_type::open, .context_id = id, .number = id});
-  hear(1, {.type = frame_type::leave});
+    receive_from(2, {.type = frame_type::open, .context_id = id, .number = id});
+  receive_from(1, {.type = frame_type::leave});
   three.disconnected(1, core::links_closed);
   const mesh::context& late = three.open(three.world(), {.number = 20});
   CHECK_FALSE(late.lost);
   CHECK(late.closed == errc::closed);
 }
 
-TEST_CASE_METHOD(lone_node, "a peer that overdraws its budget is refused") {
+TEST_CASE_METHOD(lone_rank, "a peer that overdraws its credit is rejected") {
   const bytes payload(max_payload);
   const mesh::header head{.length = max_payload, .type = frame_type::eager, .sig = a_send};
-  for (std::size_t i = 0; i < budget / mesh::credit_for(max_payload); ++i)
+  for (std::size_t i = 0; i < max_credit / mesh::credit_for(max_payload); ++i)
     REQUIRE(receive(head, payload.data()));
   CHECK_FALSE(receive(head, payload.data()));
 }
 
-TEST_CASE_METHOD(lone_node, "past the limit of records, the lane that holds most breaks") {
-  const std::array lanes{&protocol.open(lane, {.number = 1}), &protocol.open(lane, {.number = 2})};
+TEST_CASE_METHOD(lone_rank, "past the quota, the lane that holds most breaks") {
+  const std::array lanes{&protocol.open(world, {.number = 1}),
+                         &protocol.open(world, {.number = 2})};
   for (std::uint64_t id = 1; id <= 2; ++id)
     REQUIRE(receive({.type = frame_type::open, .context_id = id, .number = id}));
   const std::uint64_t size = 5000;
-  for (std::uint64_t ticket = 1; ticket <= most_records + 1; ++ticket) {
+  for (std::uint64_t rts_id = 1; rts_id <= quota + 1; ++rts_id) {
     CHECK_FALSE(lanes[1]->broken);
     REQUIRE(receive({.length = 8,
                      .type = frame_type::rts,
-                     .context_id = ticket % 3 == 0 ? 1U : 2U,
-                     .number = ticket,
+                     .context_id = rts_id % 3 == 0 ? 1U : 2U,
+                     .number = rts_id,
                      .sig = a_send},
                     &size));
   }
   CHECK(lanes[1]->broken == errc::limit_exceeded);
   CHECK_FALSE(lanes[0]->broken);
-  CHECK_FALSE(lane.broken);
+  CHECK_FALSE(world.broken);
   CHECK(sent().back().type == frame_type::broken);
 }
 
-TEST_CASE_METHOD(lone_node, "lanes that only one side opens are bounded, and break their parent") {
+TEST_CASE_METHOD(lone_rank, "lanes that only one side opens are bounded, and break their parent") {
   const bool here = GENERATE(false, true);
   for (std::uint64_t id = 1; id < 1000; ++id) {
-    if (here) protocol.leave(protocol.open(lane, {.number = id}));
+    if (here) protocol.leave(protocol.open(world, {.number = id}));
     if (!here) REQUIRE(receive({.type = frame_type::open, .context_id = id, .number = id}));
-    REQUIRE(protocol.held_entries() < 3 * most_records);
+    REQUIRE(protocol.held_entries() < 3 * quota);
   }
-  CHECK(lane.broken == errc::limit_exceeded);
-  CHECK(sent().size() < 3 * most_records);
+  CHECK(world.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 3 * quota);
 }
 
-TEST_CASE_METHOD(lone_node, "a message for the last collective of all goes with its lane") {
+TEST_CASE_METHOD(lone_rank, "a message for the last collective of all goes with its context") {
   REQUIRE(receive({.type = frame_type::eager, .sequence = mesh::context::endless}));
-  protocol.leave(lane);
+  protocol.leave(world);
   protocol.disconnected(1, core::process_ended);
   CHECK(protocol.held_entries() == 0);
 }
 
-TEST_CASE_METHOD(lone_node, "lanes that cannot be shed are left in linear time") {
+TEST_CASE_METHOD(lone_rank, "lanes that the quota cannot free are left in linear time") {
   std::vector<mesh::context*> lanes;
-  while (lanes.size() < 100000) lanes.push_back(&protocol.open(lane, {.number = lanes.size()}));
-  protocol.leave(lane);
-  for (mesh::context* l : lanes) protocol.leave(*l);
+  while (lanes.size() < 100000) lanes.push_back(&protocol.open(world, {.number = lanes.size()}));
+  protocol.leave(world);
+  for (mesh::context* lane : lanes) protocol.leave(*lane);
   protocol.disconnected(1, core::process_ended);
   while (protocol.is_behind()) protocol.sweep();
   CHECK(protocol.held_entries() == 0);
 }
 
-TEST_CASE_METHOD(lone_node, "cancelled sends to a peer that never reads are bounded") {
+TEST_CASE_METHOD(lone_rank, "cancelled sends to a peer that never reads are bounded") {
   for (int i = 0; i < 1000; ++i) {
-    mesh::operation x;
-    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
-    protocol.send(x, x.own, 1, {});
-    protocol.fail(x, error(errc::cancelled));
+    mesh::operation op;
+    protocol.begin_point_to_point(op, world, a_send, 1, 0);
+    protocol.send(op, op.own, 1, {});
+    protocol.fail(op, error(errc::cancelled));
   }
-  CHECK(lane.broken == errc::limit_exceeded);
-  CHECK(sent().size() < 2 * most_records);
+  CHECK(world.broken == errc::limit_exceeded);
+  CHECK(sent().size() < 2 * quota);
 }
 
-TEST_CASE_METHOD(lone_node, "one notice aborts a lane and all those beneath it") {
-  for (std::uint64_t id = 0; id < 10; ++id) protocol.open(protocol.open(lane, {.number = id}), {});
+TEST_CASE_METHOD(lone_rank, "one frame aborts a context and all the lanes beneath it") {
+  for (std::uint64_t id = 0; id < 10; ++id) protocol.open(protocol.open(world, {.number = id}), {});
   sent();
-  protocol.abort(lane, error(errc::aborted));
+  protocol.abort(world, error(errc::aborted));
   CHECK(sent().size() == 1);
 }
 
-TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that it has met") {
-  mesh::context& request = protocol.open(lane, {.number = 1});
-  const bool by_hearsay = GENERATE(false, true);
-  if (by_hearsay) {
-    mesh::operation x;
-    protocol.begin_collective(x, lane, {});
+TEST_CASE_METHOD(lone_rank, "a rank that ends a lane passes on the loss that it knows of") {
+  mesh::context& lane = protocol.open(world, {.number = 1});
+  const bool is_reported = GENERATE(false, true);
+  if (is_reported) {
+    mesh::operation op;
+    protocol.begin_collective(op, world, {});
     REQUIRE(receive_failure(error(errc::peer_lost, "rank 1 was lost: its process ended"), 1));
-    REQUIRE(x.failure == errc::peer_lost);
+    REQUIRE(op.failure == errc::peer_lost);
   } else {
     protocol.disconnected(1, core::process_ended);
   }
   sent();
 
   SECTION("by aborting it") {
-    protocol.abort(request, error(errc::aborted, "aborted by rank 0", {0}));
-    CHECK(request.aborted == errc::aborted);
-    CHECK(request.aborted.message() ==
-          "aborted by rank 0, after rank 1 was lost: its process ended");
-    CHECK(std::ranges::equal(request.aborted.ranks(), std::array{0}));
+    protocol.abort(lane, error(errc::aborted, "aborted by rank 0", {0}));
+    CHECK(lane.aborted == errc::aborted);
+    CHECK(lane.aborted.message() == "aborted by rank 0, after rank 1 was lost: its process ended");
+    CHECK(std::ranges::equal(lane.aborted.ranks(), std::array{0}));
   }
-  if (!by_hearsay) return;  // There is nobody left to tell.
+  if (!is_reported) return;  // There is no peer left to notify.
   SECTION("by leaving it") {
-    protocol.leave(request);
+    protocol.leave(lane);
     const auto heads = sent();
     REQUIRE(heads.size() == 2);
     CHECK((heads[0].type == frame_type::failed && heads[0].detail == 1));
@@ -315,42 +315,42 @@ TEST_CASE_METHOD(lone_node, "a rank that gives up a lane passes on the loss that
   }
 }
 
-TEST_CASE_METHOD(lone_node, "another group's loss is not taken for this one's") {
+TEST_CASE_METHOD(lone_rank, "another group's loss is not taken for this one's") {
   const error foreign(errc::peer_lost, "rank 5 was lost: its process ended", {5});
-  mesh::context& used = protocol.open(lane, {.number = 1});
-  mesh::operation x;
+  mesh::context& used = protocol.open(world, {.number = 1});
+  mesh::operation op;
   SECTION("when a plan ends with it") {
-    protocol.begin_collective(x, used, {});
+    protocol.begin_collective(op, used, {});
     protocol.abort(used, foreign);
   }
   SECTION("when an operation fails with it here") {
-    protocol.begin_collective(x, used, {});
-    protocol.fail(x, foreign);
+    protocol.begin_collective(op, used, {});
+    protocol.fail(op, foreign);
     const mesh::header last = sent().back();
     CHECK((last.type == frame_type::failed && last.detail == 0));
   }
   SECTION("when one has on another rank") {
-    protocol.begin_collective(x, lane, {});
+    protocol.begin_collective(op, world, {});
     REQUIRE(receive_failure(foreign, 0));
   }
-  REQUIRE(x.failure == errc::peer_lost);
+  REQUIRE(op.failure == errc::peer_lost);
 
-  mesh::context& next = protocol.open(lane, {.number = 2});
+  mesh::context& next = protocol.open(world, {.number = 2});
   protocol.abort(next, error(errc::aborted, "aborted by rank 0", {0}));
   CHECK(next.aborted.message() == "aborted by rank 0");
 }
 
-TEST_CASE_METHOD(lone_node, "a peer that probes and never reads gets a bounded number of answers") {
-  mesh::operation x;
-  protocol.begin_collective(x, lane, {});
+TEST_CASE_METHOD(lone_rank, "status frames for a peer that queries and never reads are bounded") {
+  mesh::operation op;
+  protocol.begin_collective(op, world, {});
   for (int i = 0; i < 1000; ++i) REQUIRE(receive({.type = frame_type::status_query}));
-  CHECK(sent().size() < 2 * most_records);
-  protocol.fail(x, error(errc::cancelled));
+  CHECK(sent().size() < 2 * quota);
+  protocol.fail(op, error(errc::cancelled));
 }
 
-TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink says so") {
-  mesh::operation x;
-  protocol.begin_shrink(x, lane, true);
+TEST_CASE_METHOD(lone_rank, "a rank that another has counted out of a shrink says so") {
+  mesh::operation op;
+  protocol.begin_shrink(op, world, true);
   const auto kind = static_cast<std::uint8_t>(mesh::context_kind::shrink);
   mesh::vote only_itself;
   only_itself.proposal = 0b10;
@@ -359,10 +359,10 @@ TEST_CASE_METHOD(lone_node, "a rank that another has counted out of a shrink say
   const std::string payload = encode(only_itself, 2);
   const auto length = static_cast<std::uint32_t>(payload.size());
   REQUIRE(receive({.length = length, .type = frame_type::vote, .context_id = 1}, payload.data()));
-  CHECK(x.failure == errc::peer_lost);
+  CHECK(op.failure == errc::peer_lost);
 }
 
-TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
+TEST_CASE_METHOD(lone_rank, "malformed frames are rejected") {
   const bytes junk(16, std::byte{0xFF});
   CHECK_FALSE(receive({.type = std::bit_cast<frame_type>(std::uint8_t{200})}));
   CHECK_FALSE(receive({.length = 3, .type = frame_type::rts, .number = 1}, junk.data()));
@@ -379,19 +379,18 @@ TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
   CHECK_FALSE(receive({.length = 16, .type = frame_type::vote}, junk.data()));
 
   SECTION("lanes nested without end") {
-    std::uint64_t name = 1;
-    while (name < 100 &&
-           receive({.type = frame_type::open, .context_id = name, .sequence = name - 1}))
-      ++name;
-    CHECK(name <= mesh::context::max_depth + 2);
+    std::uint64_t id = 1;
+    while (id < 100 && receive({.type = frame_type::open, .context_id = id, .sequence = id - 1}))
+      ++id;
+    CHECK(id <= mesh::context::max_depth + 2);
   }
 
   SECTION("data past the end of its receive") {
     bytes target(8);
     const std::uint64_t size = target.size();
-    mesh::operation x;
-    protocol.begin_point_to_point(x, lane, a_send, 1, 0);
-    protocol.receive(x, x.own, 1, target);
+    mesh::operation op;
+    protocol.begin_point_to_point(op, world, a_send, 1, 0);
+    protocol.receive(op, op.own, 1, target);
     REQUIRE(receive({.length = 8, .type = frame_type::rts, .number = 1, .sig = a_send}, &size));
     const mesh::header too_long{.length = 16, .type = frame_type::data, .number = 1};
     CHECK(protocol.receive_buffer(1, std::bit_cast<link::frame_head>(too_long)) == nullptr);
@@ -400,26 +399,26 @@ TEST_CASE_METHOD(lone_node, "malformed frames are refused") {
   }
 }
 
-TEST_CASE_METHOD(lone_node, "a probe is answered only for a collective that has started") {
+TEST_CASE_METHOD(lone_rank, "a status query is answered only once its collective has started") {
   REQUIRE(receive({.type = frame_type::status_query}));
   CHECK(sent().empty());
-  mesh::operation x;
-  protocol.begin_collective(x, lane, {});
+  mesh::operation op;
+  protocol.begin_collective(op, world, {});
   const auto heads = sent();
   REQUIRE(heads.size() == 1);
   CHECK(heads[0].type == frame_type::status);
   CHECK(heads[0].sequence == 1);
 }
 
-TEST_CASE_METHOD(lone_node, "nothing is queued for a rank that has left") {
+TEST_CASE_METHOD(lone_rank, "nothing is queued for a rank that has left") {
   REQUIRE(receive({.type = frame_type::leave, .sequence = 1}));
   protocol.disconnected(1, core::process_ended);
-  mesh::operation x;
-  protocol.begin_collective(x, lane, {});
-  protocol.send_check(x);
-  protocol.send(x, x.own, 1, {});
+  mesh::operation op;
+  protocol.begin_collective(op, world, {});
+  protocol.send_check(op);
+  protocol.send(op, op.own, 1, {});
   CHECK_FALSE(protocol.has_output());
-  protocol.fail(x, error(errc::cancelled));
+  protocol.fail(op, error(errc::cancelled));
 }
 
 TEST_CASE("failed ranges keep the first cause and merge equal ones") {
@@ -439,47 +438,47 @@ TEST_CASE("failed ranges keep the first cause and merge equal ones") {
   CHECK(account == 0);
 }
 
-TEST_CASE_METHOD(lone_node, "a dial that cannot be sent takes no ticket") {
-  mesh::context& broken = protocol.open(lane, {});
+TEST_CASE_METHOD(lone_rank, "a stream whose open cannot be sent takes no id") {
+  mesh::context& broken = protocol.open(world, {});
   protocol.abort(broken, error(errc::aborted));
   CHECK(protocol.open_stream(broken, 1, {}).ended == errc::aborted);
-  protocol.open_stream(lane, 1, {});
+  protocol.open_stream(world, 1, {});
   CHECK(sent().back().number == 1);
 }
 
-TEST_CASE_METHOD(lone_node, "a rank does not answer a branch that it has dialled itself") {
-  mesh::stream& trunk = protocol.open_stream(lane, 1, {});
-  protocol.open_substream(trunk);
-  CHECK(protocol.accept_substream(trunk) == nullptr);
+TEST_CASE_METHOD(lone_rank, "a rank does not accept a substream that it has opened itself") {
+  mesh::stream& parent = protocol.open_stream(world, 1, {});
+  protocol.open_substream(parent);
+  CHECK(protocol.accept_substream(parent) == nullptr);
 }
 
-TEST_CASE_METHOD(lone_node, "hanging up a trunk ends the branches that were dialled on it") {
-  mesh::stream& trunk = protocol.open_stream(lane, 1, {});
-  const mesh::stream& branch = protocol.open_substream(trunk);
-  protocol.close_stream(trunk, {});
-  CHECK(branch.ended == errc::closed);
+TEST_CASE_METHOD(lone_rank, "closing a stream ends the substreams that were opened on it") {
+  mesh::stream& parent = protocol.open_stream(world, 1, {});
+  const mesh::stream& substream = protocol.open_substream(parent);
+  protocol.close_stream(parent, {});
+  CHECK(substream.ended == errc::closed);
 }
 
-TEST_CASE_METHOD(lone_node, "a finished line fails with its lane only if it loses a note") {
+TEST_CASE_METHOD(lone_rank, "a finished stream fails with its context only if it loses a message") {
   const bool is_read = GENERATE(false, true);
-  mesh::stream& w = protocol.open_stream(lane, 1, {});
-  REQUIRE(receive({.type = frame_type::stream_inline, .number = w.key}));
-  REQUIRE(receive({.type = frame_type::stream_close, .number = w.key}));
-  if (is_read) protocol.pop_inline(w);
-  protocol.abort(lane, error(errc::aborted));
-  CHECK(w.finished == is_read);
-  CHECK(w.ended == (is_read ? errc::closed : errc::aborted));
+  mesh::stream& s = protocol.open_stream(world, 1, {});
+  REQUIRE(receive({.type = frame_type::stream_inline, .number = s.key}));
+  REQUIRE(receive({.type = frame_type::stream_close, .number = s.key}));
+  if (is_read) protocol.pop_inline(s);
+  protocol.abort(world, error(errc::aborted));
+  CHECK(s.finished == is_read);
+  CHECK(s.ended == (is_read ? errc::closed : errc::aborted));
 }
 
-TEST_CASE_METHOD(lone_node, "a lane that is narrowed forgets the lines of those left out") {
+TEST_CASE_METHOD(lone_rank, "a context that is narrowed forgets the streams of those left out") {
   constexpr auto split = mesh::context_kind::split;
-  constexpr auto branch = static_cast<std::uint8_t>(mesh::topic_kind::substream);
-  mesh::context& part = protocol.open(lane, {split});
+  constexpr auto substream = static_cast<std::uint8_t>(mesh::topic_kind::substream);
+  mesh::context& part = protocol.open(world, {split});
   REQUIRE(receive(
       {.type = frame_type::open, .detail = static_cast<std::uint8_t>(split), .context_id = 1}));
   REQUIRE(receive({.type = frame_type::stream_open, .context_id = 1, .number = 1}));
   REQUIRE(receive({.type = frame_type::stream_open,
-                   .detail = branch,
+                   .detail = substream,
                    .context_id = 1,
                    .sequence = 2,
                    .number = 2}));

@@ -13,7 +13,7 @@ constexpr std::size_t shrinks = 3;
 /// A rank that shrinks its group, then the result, and so on. After a failure it tries again, or
 /// leaves.
 struct survivor {
-  explicit survivor(mesh::protocol& n) : protocol(n), held{&n.world()} {}
+  explicit survivor(mesh::protocol& p) : protocol(p), held{&p.world()} {}
   ~survivor() {
     if (call) protocol.fail(*call, error(errc::closed));
   }
@@ -24,16 +24,16 @@ struct survivor {
   std::optional<mesh::operation> call;
   std::vector<std::vector<int>> groups;
   bool continues = false;  // Its call goes on with the votes of one that failed.
-  bool deserts = false;
-  bool gave_up = false;  // The others may have decided with it before it left.
+  bool leaves_early = false;
+  bool left_after_failure = false;  // The others may have decided with it before it left.
 };
 
 class shrinking {
  public:
-  shrinking(std::uint64_t seed, trouble injected, coverage& seen)
+  shrinking(std::uint64_t seed, injection injected, coverage& seen)
       : dice_(seed),
-        fate_(mix(seed) + injected.step.value_or(0)),
-        trouble_(injected),
+        fault_dice_(mix(seed) + injected.step.value_or(0)),
+        injected_(injected),
         seen_(seen),
         size_(3 + dice_.rank(5)),
         net_(dice_, size_, mesh::limits::for_size(size_)) {
@@ -42,14 +42,14 @@ class shrinking {
   }
 
   std::size_t run() {
-    const std::size_t when = trouble_.step.value_or(fate_.amount(500));
+    const std::size_t when = injected_.step.value_or(fault_dice_.amount(500));
     const auto step_of = [this](int rank) { return advance(at(rank)); };
     const std::size_t steps = run_until_quiet(
         dice_, size_,
         [&](std::size_t step) {
-          if (step == when) inject(at(fate_.rank(size_)));
-          if (trouble_.kind == fault::death && !trouble_.step) strike_the_decided();
-          if (trouble_.kind == fault::cancellation && !trouble_.step) cancel_and_strike();
+          if (step == when) inject(at(fault_dice_.rank(size_)));
+          if (injected_.kind == fault::death && !injected_.step) kill_decided_ranks();
+          if (injected_.kind == fault::cancellation && !injected_.step) cancel_and_kill();
         },
         [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
     check_the_end();
@@ -59,36 +59,37 @@ class shrinking {
  private:
   survivor& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
 
-  /// The worst moment to die is with a decision half told.
-  void strike_the_decided() {
+  /// The worst moment to die is with a decision sent to only some members.
+  void kill_decided_ranks() {
     for (survivor& s : ranks_) {
-      if (s.call && s.call->ctx == nullptr && fate_.one_in(30)) net_.kill(s.protocol.rank());
-      if (fate_.one_in(2000)) net_.kill(s.protocol.rank());
+      if (s.call && s.call->ctx == nullptr && fault_dice_.one_in(30)) net_.kill(s.protocol.rank());
+      if (fault_dice_.one_in(2000)) net_.kill(s.protocol.rank());
     }
   }
 
-  void cancel_and_strike() {
-    survivor& s = at(fate_.rank(size_));
-    if (cancellations_ == 6 || !s.call || !fate_.one_in(30)) return;
+  void cancel_and_kill() {
+    survivor& s = at(fault_dice_.rank(size_));
+    if (cancellations_ == 6 || !s.call || !fault_dice_.one_in(30)) return;
     ++cancellations_;
     inject(s);
-    if (fate_.one_in(4)) net_.kill(fate_.one_in(2) ? s.protocol.rank() : fate_.rank(size_));
+    if (fault_dice_.one_in(4))
+      net_.kill(fault_dice_.one_in(2) ? s.protocol.rank() : fault_dice_.rank(size_));
   }
 
   void inject(survivor& s) {
     if (net_.is_dead(s.protocol.rank())) return;
-    if (trouble_.kind == fault::death) net_.kill(s.protocol.rank());
-    if (trouble_.kind == fault::desertion) s.deserts = true;
-    if (trouble_.kind == fault::cancellation && s.call)
+    if (injected_.kind == fault::death) net_.kill(s.protocol.rank());
+    if (injected_.kind == fault::early_leave) s.leaves_early = true;
+    if (injected_.kind == fault::cancellation && s.call)
       s.protocol.fail(*s.call, error(errc::cancelled));
-    if (trouble_.kind == fault::abortion && !s.held.empty())
+    if (injected_.kind == fault::abort && !s.held.empty())
       s.protocol.abort(*s.held.back(), error(errc::aborted));
   }
 
   bool advance(survivor& s) {
     if (s.call) return s.protocol.has_ready() && end_call(s);
     if (s.held.empty()) return false;
-    const bool finished = s.deserts || s.groups.size() == shrinks;
+    const bool finished = s.leaves_early || s.groups.size() == shrinks;
     if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
       s.protocol.leave(*s.held.front());
       s.held.erase(s.held.begin());
@@ -105,11 +106,11 @@ class shrinking {
     s.call.reset();
     ++(failure ? seen_.failures : seen_.successes);
     if (failure) {
-      require(trouble_.kind == fault::cancellation && failure == errc::cancelled,
+      require(injected_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
       seen_.shrinks_cancelled_late += s.forming->shrink->votes.own().accepted_in != 0 ? 1 : 0;
       s.protocol.pause_shrink(*s.forming);
-      s.gave_up = s.deserts = fate_.one_in(8);
+      s.left_after_failure = s.leaves_early = fault_dice_.one_in(8);
       return true;
     }
     seen_.shrinks_continued += s.continues ? 1 : 0;
@@ -141,15 +142,15 @@ class shrinking {
                 fmt::format("survivors agree, but have [{}] and [{}]", fmt::join(s.groups[i], " "),
                             fmt::join(other.groups[i], " ")));
         require(member, "no survivor is left out");
-      } else if (i > other.groups.size() || !other.gave_up) {
+      } else if (i > other.groups.size() || !other.left_after_failure) {
         require(!member, "a rank that has left is no member");
       }
     }
   }
 
   dice dice_;
-  dice fate_;
-  trouble trouble_;
+  dice fault_dice_;
+  injection injected_;
   coverage& seen_;
   int size_;
   network net_;
@@ -160,7 +161,7 @@ class shrinking {
 
 }  // namespace
 
-std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen) {
+std::size_t simulate_shrinking(std::uint64_t seed, injection injected, coverage& seen) {
   return shrinking(seed, injected, seen).run();
 }
 

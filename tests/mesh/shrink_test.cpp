@@ -34,25 +34,25 @@ struct after_a_lost_link {
 
   mesh::context* world(int rank) { return &net.node(rank).world(); }
 
-  /// Each rank shrinks its lane, unless that is null. Returns the failures.
-  std::vector<error> shrink(const std::array<mesh::context*, 3>& lanes) {
+  /// Each rank shrinks its context, unless that is null. Returns the failures.
+  std::vector<error> shrink(const std::array<mesh::context*, 3>& contexts) {
     std::array<mesh::operation, 3> calls;
     std::array<mesh::context*, 3> formed{};
     for (std::size_t i = 0; i < 3; ++i) {
-      if (lanes[i] != nullptr) formed[i] = &node(i).begin_shrink(calls[i], *lanes[i], true);
+      if (contexts[i] != nullptr) formed[i] = &at(i).begin_shrink(calls[i], *contexts[i], true);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     std::vector<error> failures;
     for (std::size_t i = 0; i < 3; ++i) {
-      node(i).fail(calls[i], error(errc::timed_out));
-      while (node(i).has_ready()) node(i).take_ready();
-      if (failures.emplace_back(calls[i].failure)) node(i).pause_shrink(*formed[i]);
+      at(i).fail(calls[i], error(errc::timed_out));
+      while (at(i).has_ready()) at(i).take_ready();
+      if (failures.emplace_back(calls[i].failure)) at(i).pause_shrink(*formed[i]);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     return failures;
   }
 
-  mesh::protocol& node(std::size_t rank) { return net.node(static_cast<int>(rank)); }
+  mesh::protocol& at(std::size_t rank) { return net.node(static_cast<int>(rank)); }
 
   dice d{1};
   network net{d, 3, mesh::limits::for_size(3)};
@@ -87,7 +87,7 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
     net.node(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
 }
 
-TEST_CASE("a rank that hears of the retry's group before the timeout gets that group") {
+TEST_CASE("a rank that learns of the retry's group before the timeout gets that group") {
   dice d(1);
   network net(d, 3, mesh::limits::for_size(3));
   const auto settle = [&] {
@@ -133,11 +133,11 @@ TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   net.drop_link(1, 0, core::host_silent);
   mesh::operation first;
   mesh::operation second;
-  mesh::context& refused = protocol.begin_shrink(first, protocol.world(), true);
+  mesh::context& excluded = protocol.begin_shrink(first, protocol.world(), true);
   protocol.begin_shrink(second, protocol.world(), true);
-  refused.shrink->failure = error(errc::no_quorum);
+  excluded.shrink->failure = error(errc::no_quorum);
   protocol.fail(first, error(errc::no_quorum));
-  protocol.pause_shrink(refused);
+  protocol.pause_shrink(excluded);
   CHECK(second.failure == errc::no_quorum);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Seeded runs of a few nodes, with bytes delayed and cut up at random. Each returns how many steps
+// Seeded runs of a few ranks, with bytes delayed and split at random. Each returns how many steps
 // it took, and throws `std::logic_error` if the mesh breaks a promise.
 
 #include <cstddef>
@@ -9,9 +9,9 @@
 
 namespace convene::test {
 
-enum class fault { none, cancellation, mismatch, death, abortion, desertion, overflow };
+enum class fault { none, cancellation, mismatch, death, abort, early_leave, overflow };
 
-struct trouble {
+struct injection {
   fault kind = fault::none;
   /// The step before which it happens, once; the run is the same until then. Unset, it is random.
   std::optional<std::size_t> step = std::nullopt;
@@ -21,24 +21,24 @@ struct trouble {
 struct coverage {
   long successes = 0;
   long failures = 0;
-  long landings = 0;
-  long offers = 0;
-  long loan_slices = 0;
+  long direct_reads = 0;
+  long rts_sent = 0;
+  long remote_reads = 0;
   long sweeps = 0;
-  long sends_past_recall = 0;
+  long sends_cancelled_late = 0;
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;
   long shrinks_cancelled_late = 0;
 };
 
-/// Collectives, sends and receives, on a tree of lanes and splits whose ids repeat.
-std::size_t simulate_traffic(std::uint64_t seed, trouble injected, coverage& seen);
+/// Collectives, sends and receives, on a tree of lanes and splits whose keys repeat.
+std::size_t simulate_traffic(std::uint64_t seed, injection injected, coverage& seen);
 
 /// The survivors of a death shrink, again and again while more die, cancel, abort or leave.
-std::size_t simulate_shrinking(std::uint64_t seed, trouble injected, coverage& seen);
+std::size_t simulate_shrinking(std::uint64_t seed, injection injected, coverage& seen);
 
 enum class outage {
-  blip,      ///< One host is silent for about as long as it takes to be given up.
+  blip,      ///< One host is silent for about as long as its links take to time out.
   lasting,   ///< Any links, in one direction or both, carry nothing from the start.
   anything,  ///< Links stall, heal and are reset at any moment, while ranks die and cancel.
 };

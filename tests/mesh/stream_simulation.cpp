@@ -1,5 +1,5 @@
-// Ranks that open, use and hang up lines at random. An end looks at its line only once the node has
-// made it ready, so a missed wake-up counts as a wait without end.
+// Ranks that open, use and close streams at random. An end looks at its stream only once the
+// protocol has made it ready, so a missed wake-up counts as a wait without end.
 
 #include <functional>
 #include <list>
@@ -16,70 +16,71 @@ namespace {
 using mesh::topic_kind;
 
 // clang-format off
-enum class sight {
-  answered_at_once, answered_later, listener_cancelled, listener_failed, object_forgotten,
-  mutual_met, hung_up_half_open, branch_answered, branch_cut, small_message, large_message,
-  notes_past_finish, notes_past_failure, notes_past_leave, lane_ended, peer_lost, count
+enum class event {
+  accepted_at_once, accepted_later, accept_cancelled, accept_failed, object_forgotten,
+  simultaneous_open, closed_half_open, substream_accepted, parent_ended, small_message,
+  large_message, inlines_past_finish, inlines_past_failure, inlines_past_leave, context_ended,
+  peer_lost, count
 };
 // clang-format on
-using sightings = std::map<sight, long>;
+using event_counts = std::map<event, long>;
 
-constexpr std::size_t lanes_with_lines = 3;
+constexpr std::size_t lanes_in_use = 3;
 
-/// What the node makes ready.
-struct sleeper : mesh::operation {
+/// An operation that runs `wake` when the protocol makes it ready.
+struct waiter : mesh::operation {
   std::function<void()> wake;
 };
 
-struct parcel : sleeper {
+struct message_op : waiter {
   std::string data;
   std::size_t count = 0;  // Of those that have succeeded.
 };
 
-/// One end of a line, whether or not its rank has come to hold it.
-struct party : sleeper {
+/// One end of a stream, whether or not its rank has claimed it yet.
+struct stream_end : waiter {
   std::uint64_t id = 0;
   int rank = 0;
   std::size_t lane = 0;
-  mesh::stream_topic subject;
-  party* other = nullptr;
-  party* trunk = nullptr;
-  std::deque<party*> branches;  // That it has yet to answer.
+  mesh::stream_topic topic;
+  stream_end* other = nullptr;
+  stream_end* parent = nullptr;
+  std::deque<stream_end*> substreams;  // Those that it has yet to accept.
 
-  mesh::stream* line = nullptr;
-  std::uint64_t ticket = 0;
+  mesh::stream* stream = nullptr;
+  std::uint64_t stream_id = 0;
   bool awake = true;
   bool saw_end = false;
-  std::optional<error> hung_up;
-  std::size_t told = 0;
+  std::optional<error> closed;
+  std::size_t sent = 0;
   std::size_t read = 0;
-  parcel out;
-  parcel in;
+  message_op out;
+  message_op in;
 };
 
-struct attendant : sleeper {
-  bool wants(const party& p) const {
-    return p.rank == rank && p.lane == lane && p.subject == ear.topic &&
-           (ear.peer == mesh::any_peer || ear.peer == p.other->rank);
+struct accept_op : waiter {
+  bool wants(const stream_end& e) const {
+    return e.rank == rank && e.lane == lane && e.topic == acceptor.topic &&
+           (acceptor.peer == mesh::any_peer || acceptor.peer == e.other->rank);
   }
 
   int rank = 0;
   std::size_t lane = 0;
-  mesh::stream_acceptor ear;
+  mesh::stream_acceptor acceptor;
 };
 
-/// The `index`-th note or message from `p`.
-std::string words_of(const party& p, std::size_t index, std::size_t most) {
-  const std::uint64_t hash = mix(mix(p.id) + index);
+/// The `index`-th inline or ordinary message from `e`.
+std::string payload_of(const stream_end& e, std::size_t index, std::size_t most) {
+  const std::uint64_t hash = mix(mix(e.id) + index);
   std::string text(hash % ((most >> (hash >> 60U) % 8) + 1), 0);
   for (std::size_t i = 0; i < text.size(); ++i)
     text[i] = static_cast<char>((hash >> i % 8 * 8) + i / 8);
   return text;
 }
 
-class telephony {
+class stream_simulation {
  public:
-  telephony(std::uint64_t seed, fault injected, sightings& seen)
+  stream_simulation(std::uint64_t seed, fault injected, event_counts& seen)
       : dice_(seed),
         fault_(injected),
         seen_(seen),
@@ -88,14 +89,14 @@ class telephony {
     for (int rank = 0; rank < size_; ++rank) lanes_[{rank, 0}] = &net_.node(rank).world();
   }
 
-  ~telephony() {
-    for (party& p : parties_) {
-      if (p.line != nullptr) hang_up(p, {});
+  ~stream_simulation() {
+    for (stream_end& e : ends_) {
+      if (e.stream != nullptr) close_end(e, {});
     }
   }
 
   void run() {
-    const std::size_t baseline = lanes_with_lines * net_.node(0).held_entries();
+    const std::size_t baseline = lanes_in_use * net_.node(0).held_entries();
     const std::size_t when = dice_.below(300);
     run_until_quiet(
         dice_, size_,
@@ -105,17 +106,17 @@ class telephony {
         [this](int rank) { return act(rank); }, [this] { return sweep(); });
     check_that_nobody_waits_in_vain();
 
-    while (!listeners_.empty()) stop(listeners_.front());
-    for (int rank = 0; rank < size_; ++rank) answer_everything(rank);
-    for (party& p : parties_) {
-      if (p.line != nullptr) hang_up(p, {});
+    while (!accepts_.empty()) remove_accept(accepts_.front());
+    for (int rank = 0; rank < size_; ++rank) accept_everything(rank);
+    for (stream_end& e : ends_) {
+      if (e.stream != nullptr) close_end(e, {});
     }
     while (sweep()) continue;
     for (const auto& [where, ctx] : lanes_) {
       if (ctx == nullptr || net_.is_dead(where.first)) continue;
-      require(ctx->streams.empty() && ctx->accept_queues.empty(), "no line outlives its use");
+      require(ctx->streams.empty() && ctx->accept_queues.empty(), "no stream outlives its use");
       require(fault_ != fault::none || net_.node(where.first).held_entries() == baseline,
-              "lines leave no state");
+              "streams leave no state");
     }
     for (const auto& entry : lanes_) leave(entry.first.first, entry.first.second);
     while (sweep()) continue;
@@ -125,9 +126,9 @@ class telephony {
  private:
   static constexpr std::size_t largest_message = 3000;
 
-  void count(sight what, bool happened = true) { seen_[what] += happened ? 1 : 0; }
+  void count(event what, bool happened = true) { seen_[what] += happened ? 1 : 0; }
 
-  /// Opens it if need be. Null if the rank has left it, or the world before it.
+  /// Opens the lane if need be. Null if the rank has left it, or left the world before opening it.
   mesh::context* lane_of(int rank, std::size_t lane) {
     const auto [entry, is_new] = lanes_.try_emplace({rank, lane});
     if (mesh::context* world = is_new ? lanes_.at({rank, 0}) : nullptr)
@@ -137,11 +138,11 @@ class telephony {
 
   void inject(int rank) {
     if (net_.is_dead(rank) || fault_ == fault::none) return;
-    const std::size_t lane = dice_.below(lanes_with_lines);
+    const std::size_t lane = dice_.below(lanes_in_use);
     if (fault_ == fault::death) net_.kill(rank);
-    if (fault_ == fault::desertion) leave(rank, lane);
-    if (mesh::context* ctx = fault_ == fault::abortion ? lane_of(rank, lane) : nullptr) {
-      for (std::size_t i = 0; i < lanes_with_lines; ++i) aborted_[i] |= lane == 0 || i == lane;
+    if (fault_ == fault::early_leave) leave(rank, lane);
+    if (mesh::context* ctx = fault_ == fault::abort ? lane_of(rank, lane) : nullptr) {
+      for (std::size_t i = 0; i < lanes_in_use; ++i) aborted_[i] |= lane == 0 || i == lane;
       net_.node(rank).abort(*ctx, error(errc::aborted));
     }
     wake_up(rank);
@@ -150,11 +151,11 @@ class telephony {
   void leave(int rank, std::size_t lane) {
     mesh::context* const ctx = lane_of(rank, lane);
     if (ctx == nullptr) return;
-    for (party& p : parties_) {
-      if (p.rank == rank && p.lane == lane) end_transfers(p);
+    for (stream_end& e : ends_) {
+      if (e.rank == rank && e.lane == lane) cancel_messages(e);
     }
-    for (auto it = listeners_.begin(); it != listeners_.end();) {
-      if (attendant& o = *it++; o.rank == rank && o.lane == lane) stop(o);
+    for (auto it = accepts_.begin(); it != accepts_.end();) {
+      if (accept_op& a = *it++; a.rank == rank && a.lane == lane) remove_accept(a);
     }
     lanes_[{rank, lane}] = nullptr;
     net_.node(rank).leave(*ctx);
@@ -169,13 +170,13 @@ class telephony {
     return net_.is_dead(rank) || has_left(rank, lane) || aborted_[lane];
   }
 
-  bool is_troubled(const party& p) const {
-    return is_out(p.rank, p.lane) || is_out(p.other->rank, p.lane);
+  bool has_fault(const stream_end& e) const {
+    return is_out(e.rank, e.lane) || is_out(e.other->rank, e.lane);
   }
 
   void wake_up(int rank) {
     mesh::protocol& protocol = net_.node(rank);
-    while (protocol.has_ready()) std::function(static_cast<sleeper&>(protocol.take_ready()).wake)();
+    while (protocol.has_ready()) std::function(static_cast<waiter&>(protocol.take_ready()).wake)();
   }
 
   bool act(int rank) {
@@ -203,33 +204,33 @@ class telephony {
   }
 
   /// Returns the end that is `rank`'s.
-  party& make_call(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
-    party& caller = parties_.emplace_back();
-    party& callee = parties_.emplace_back();
-    caller.rank = rank;
-    callee.rank = peer;
-    for (party* p : {&caller, &callee}) {
-      p->other = p == &caller ? &callee : &caller;
-      p->id = parties_.size() + (p == &caller ? 0 : 1);
-      p->lane = lane;
-      p->subject = topic;
-      p->wake = [p] { p->awake = true; };
-      p->out.wake = [this, p] { end_transfer(*p, p->out); };
-      p->in.wake = [this, p] { end_transfer(*p, p->in); };
+  stream_end& make_ends(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
+    stream_end& opener = ends_.emplace_back();
+    stream_end& target = ends_.emplace_back();
+    opener.rank = rank;
+    target.rank = peer;
+    for (stream_end* e : {&opener, &target}) {
+      e->other = e == &opener ? &target : &opener;
+      e->id = ends_.size() + (e == &opener ? 0 : 1);
+      e->lane = lane;
+      e->topic = topic;
+      e->wake = [e] { e->awake = true; };
+      e->out.wake = [this, e] { end_message(*e, e->out); };
+      e->in.wake = [this, e] { end_message(*e, e->in); };
     }
-    return caller;
+    return opener;
   }
 
-  static void hold(party& p, mesh::stream& s) {
-    p.line = &s;
-    p.ticket = s.address / 2;
-    s.user = &p;
+  static void claim(stream_end& e, mesh::stream& s) {
+    e.stream = &s;
+    e.stream_id = s.address / 2;
+    s.user = &e;
   }
 
-  static bool is_unanswered(const party& p) { return p.ticket == 0; }
+  static bool is_unclaimed(const stream_end& e) { return e.stream_id == 0; }
 
   void open(int rank, int peer) {
-    const std::size_t lane = dice_.one_in(2) ? usual_lane_ : dice_.below(lanes_with_lines);
+    const std::size_t lane = dice_.one_in(2) ? usual_lane_ : dice_.below(lanes_in_use);
     mesh::context* const ctx = lane_of(rank, lane);
     if (ctx == nullptr) return;
     const std::size_t choice = dice_.below(6);
@@ -237,262 +238,265 @@ class telephony {
                                    : dice_.one_in(2) ? topic_kind::bundle
                                                      : topic_kind::object,
                                    dice_.one_in(5) ? 1U : 0U};
-    if (choice >= 4) return listen(rank, dice_.one_in(2) ? peer : mesh::any_peer, lane, topic);
+    if (choice >= 4)
+      return begin_accept(rank, dice_.one_in(2) ? peer : mesh::any_peer, lane, topic);
     if (topic.is_simultaneous() && peer == rank) return;
-    const auto met = std::ranges::find_if(parties_, [&](const party& p) {
-      return topic.is_simultaneous() && is_unanswered(p) && p.rank == rank &&
-             p.other->rank == peer && p.lane == lane && p.subject == topic;
+    const auto existing = std::ranges::find_if(ends_, [&](const stream_end& e) {
+      return topic.is_simultaneous() && is_unclaimed(e) && e.rank == rank &&
+             e.other->rank == peer && e.lane == lane && e.topic == topic;
     });
-    party& p = met != parties_.end() ? *met : make_call(rank, peer, lane, topic);
-    hold(p, net_.node(rank).open_stream(*ctx, peer, topic));
+    stream_end& e = existing != ends_.end() ? *existing : make_ends(rank, peer, lane, topic);
+    claim(e, net_.node(rank).open_stream(*ctx, peer, topic));
   }
 
-  void listen(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
-    attendant& o = listeners_.emplace_back();
-    o.rank = rank;
-    o.lane = lane;
-    o.ear.user = &o;
-    o.ear.outlasts_peers = dice_.one_in(2);
-    o.wake = [this, &o] {
-      count(sight::answered_later, o.ear.accepted != nullptr);
-      end_listening(o);
+  void begin_accept(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
+    accept_op& a = accepts_.emplace_back();
+    a.rank = rank;
+    a.lane = lane;
+    a.acceptor.user = &a;
+    a.acceptor.outlasts_peers = dice_.one_in(2);
+    a.wake = [this, &a] {
+      count(event::accepted_later, a.acceptor.accepted != nullptr);
+      end_accept(a);
     };
-    net_.node(rank).accept_stream(o.ear, *lane_of(rank, lane), peer, topic);
-    count(sight::answered_at_once, o.ear.accepted != nullptr);
-    if (o.ear.accepted != nullptr || o.ear.failure) end_listening(o);
+    net_.node(rank).accept_stream(a.acceptor, *lane_of(rank, lane), peer, topic);
+    count(event::accepted_at_once, a.acceptor.accepted != nullptr);
+    if (a.acceptor.accepted != nullptr || a.acceptor.failure) end_accept(a);
   }
 
-  /// Whether anybody could still call it.
-  bool has_hope(const attendant& o) const {
-    if (o.ear.peer != mesh::any_peer) return !is_out(o.ear.peer, o.lane);
-    bool hope = o.ear.outlasts_peers && !aborted_[o.lane];
-    for (int peer = 0; peer < size_; ++peer) hope |= peer != o.rank && !is_out(peer, o.lane);
-    return hope;
+  /// Whether any rank could still open a stream for it.
+  bool may_get_stream(const accept_op& a) const {
+    if (a.acceptor.peer != mesh::any_peer) return !is_out(a.acceptor.peer, a.lane);
+    bool possible = a.acceptor.outlasts_peers && !aborted_[a.lane];
+    for (int peer = 0; peer < size_; ++peer) possible |= peer != a.rank && !is_out(peer, a.lane);
+    return possible;
   }
 
-  void end_listening(attendant& o) {
-    mesh::stream* const s = o.ear.accepted;
-    count(sight::listener_failed, s == nullptr);
-    require(s != nullptr || (o.ear.failure && !has_hope(o)), "a listener fails only with cause");
+  void end_accept(accept_op& a) {
+    mesh::stream* const s = a.acceptor.accepted;
+    count(event::accept_failed, s == nullptr);
+    require(s != nullptr || (a.acceptor.failure && !may_get_stream(a)),
+            "an acceptor fails only with cause");
     if (s == nullptr) {
-      for (const party& p : parties_) {
-        require(!is_unanswered(p) || !o.wants(p) || p.other->hung_up || is_troubled(p),
-                "a listener does not fail while a line is on its way to it");
+      for (const stream_end& e : ends_) {
+        require(!is_unclaimed(e) || !a.wants(e) || e.other->closed || has_fault(e),
+                "an acceptor does not fail while a stream is on its way to it");
       }
-      return stop(o);
+      return remove_accept(a);
     }
-    for (party& p : parties_) {
-      if (!is_unanswered(p) || !o.wants(p) || p.other->rank != s->peer) continue;
-      if (p.other->ticket != s->address / 2) {
-        require(p.subject.kind == topic_kind::object && p.other->hung_up, "lines match in order");
-        count(sight::object_forgotten);
-        p.ticket = p.other->ticket;
+    for (stream_end& e : ends_) {
+      if (!is_unclaimed(e) || !a.wants(e) || e.other->rank != s->peer) continue;
+      if (e.other->stream_id != s->address / 2) {
+        require(e.topic.kind == topic_kind::object && e.other->closed, "streams match in order");
+        count(event::object_forgotten);
+        e.stream_id = e.other->stream_id;
         continue;
       }
-      const auto first = std::ranges::find_if(listeners_, [&](auto& l) { return l.wants(p); });
-      require(&*first == &o, "listeners are served in order");
-      hold(p, *s);
-      return stop(o);
+      const auto first =
+          std::ranges::find_if(accepts_, [&](auto& other) { return other.wants(e); });
+      require(&*first == &a, "acceptors are served in order");
+      claim(e, *s);
+      return remove_accept(a);
     }
-    require(false, "a listener answers a line that was dialled for it");
+    require(false, "an acceptor gets a stream that was opened for it");
   }
 
-  void stop(attendant& o) {
-    mesh::protocol::cancel_accept(o.ear, *lane_of(o.rank, o.lane));
-    listeners_.remove_if([&o](const attendant& other) { return &other == &o; });
+  void remove_accept(accept_op& a) {
+    mesh::protocol::cancel_accept(a.acceptor, *lane_of(a.rank, a.lane));
+    accepts_.remove_if([&a](const accept_op& other) { return &other == &a; });
   }
 
   void use(int rank) {
-    if (!listeners_.empty() && listeners_.front().rank == rank && dice_.one_in(20)) {
-      count(sight::listener_cancelled);
-      return stop(listeners_.front());
+    if (!accepts_.empty() && accepts_.front().rank == rank && dice_.one_in(20)) {
+      count(event::accept_cancelled);
+      return remove_accept(accepts_.front());
     }
-    party* chosen = nullptr;
-    for (std::size_t held = 0; party & p : parties_) {
-      if (p.rank == rank && p.line != nullptr && dice_.one_in(++held)) chosen = &p;
+    stream_end* chosen = nullptr;
+    for (std::size_t held = 0; stream_end & e : ends_) {
+      if (e.rank == rank && e.stream != nullptr && dice_.one_in(++held)) chosen = &e;
     }
     if (chosen == nullptr) return;
-    party& p = *chosen;
+    stream_end& e = *chosen;
     mesh::protocol& protocol = net_.node(rank);
     const std::size_t choice = dice_.below(12);
     if (choice == 0) {
-      hang_up(p, dice_.one_in(2) ? error() : error(errc::cancelled, std::to_string(p.id)));
-    } else if (choice == 1 && p.line->ctx != nullptr && !p.line->ctx->left) {
-      party& branch = make_call(rank, p.other->rank, p.lane, {topic_kind::substream});
-      branch.trunk = &p;
-      branch.other->trunk = p.other;
-      p.other->branches.push_back(branch.other);
-      hold(branch, protocol.open_substream(*p.line));
-    } else if (choice < 4 && p.line->ctx != nullptr) {
-      answer_branch(p);
-    } else if (choice < 6 || p.line->ended || p.line->ctx->left) {
-      look(p);
+      close_end(e, dice_.one_in(2) ? error() : error(errc::cancelled, std::to_string(e.id)));
+    } else if (choice == 1 && e.stream->ctx != nullptr && !e.stream->ctx->left) {
+      stream_end& substream = make_ends(rank, e.other->rank, e.lane, {topic_kind::substream});
+      substream.parent = &e;
+      substream.other->parent = e.other;
+      e.other->substreams.push_back(substream.other);
+      claim(substream, protocol.open_substream(*e.stream));
+    } else if (choice < 4 && e.stream->ctx != nullptr) {
+      accept_substream(e);
+    } else if (choice < 6 || e.stream->ended || e.stream->ctx->left) {
+      look(e);
     } else if (choice < 8) {
-      protocol.send_inline(*p.line, words_of(p, p.told++, protocol.max_inline(*p.line)));
+      protocol.send_inline(*e.stream, payload_of(e, e.sent++, protocol.max_inline(*e.stream)));
     } else {
-      begin_transfer(p, choice < 10 ? p.out : p.in);
+      begin_message(e, choice < 10 ? e.out : e.in);
     }
   }
 
-  bool answer_branch(party& parent) {
-    mesh::stream* const s = net_.node(parent.rank).accept_substream(*parent.line);
+  bool accept_substream(stream_end& parent) {
+    mesh::stream* const s = net_.node(parent.rank).accept_substream(*parent.stream);
     if (s == nullptr) return false;
-    require(!parent.branches.empty() && parent.branches.front()->other->ticket == s->address / 2 &&
-                s->user == nullptr,
-            "branches match in order");
-    count(sight::branch_answered);
-    hold(*parent.branches.front(), *s);
-    parent.branches.pop_front();
+    require(!parent.substreams.empty() &&
+                parent.substreams.front()->other->stream_id == s->address / 2 && s->user == nullptr,
+            "substreams match in order");
+    count(event::substream_accepted);
+    claim(*parent.substreams.front(), *s);
+    parent.substreams.pop_front();
     return true;
   }
 
-  void begin_transfer(party& p, parcel& x) {
-    if (x.ctx != nullptr || x.failure) return;
-    mesh::protocol& protocol = net_.node(p.rank);
-    x.data = words_of(&x == &p.out ? p : *p.other, ~x.count, largest_message);
-    const auto buffer = std::as_writable_bytes(std::span(x.data));
-    protocol.begin_on_stream(x, *p.line, {.kind = detail::op_kind::send});
-    if (&x == &p.out) return protocol.send(x, x.own, p.other->rank, buffer);
-    std::ranges::fill(x.data, '?');
-    protocol.receive(x, x.own, p.other->rank, buffer);
+  void begin_message(stream_end& e, message_op& op) {
+    if (op.ctx != nullptr || op.failure) return;
+    mesh::protocol& protocol = net_.node(e.rank);
+    op.data = payload_of(&op == &e.out ? e : *e.other, ~op.count, largest_message);
+    const auto buffer = std::as_writable_bytes(std::span(op.data));
+    protocol.begin_on_stream(op, *e.stream, {.kind = detail::op_kind::send});
+    if (&op == &e.out) return protocol.send(op, op.own, e.other->rank, buffer);
+    std::ranges::fill(op.data, '?');
+    protocol.receive(op, op.own, e.other->rank, buffer);
   }
 
-  void end_transfer(party& p, parcel& x) {
-    if (x.failure) {
-      return require(
-          x.failure != errc::mismatch && (p.hung_up || p.other->hung_up || is_troubled(p)),
-          "a transfer fails only with cause");
+  void end_message(stream_end& e, message_op& op) {
+    if (op.failure) {
+      return require(op.failure != errc::mismatch && (e.closed || e.other->closed || has_fault(e)),
+                     "a send or receive fails only with cause");
     }
-    const std::size_t index = x.count++;
-    if (&x == &p.out) return;
-    require(x.data == words_of(*p.other, ~index, largest_message), "messages arrive in order");
-    count(x.data.size() > wire::max_payload ? sight::large_message : sight::small_message);
+    const std::size_t index = op.count++;
+    if (&op == &e.out) return;
+    require(op.data == payload_of(*e.other, ~index, largest_message), "messages arrive in order");
+    count(op.data.size() > wire::max_payload ? event::large_message : event::small_message);
   }
 
-  void end_transfers(party& p) {
-    for (parcel* x : {&p.out, &p.in}) net_.node(p.rank).fail(*x, error(errc::cancelled));
+  void cancel_messages(stream_end& e) {
+    for (message_op* op : {&e.out, &e.in}) net_.node(e.rank).fail(*op, error(errc::cancelled));
   }
 
-  void hang_up(party& p, const error& cause) {
-    p.hung_up = cause;
-    count(sight::hung_up_half_open, p.subject.is_simultaneous() && is_unanswered(*p.other));
-    end_transfers(p);
-    net_.node(p.rank).close_stream(*std::exchange(p.line, nullptr), cause);
+  void close_end(stream_end& e, const error& cause) {
+    e.closed = cause;
+    count(event::closed_half_open, e.topic.is_simultaneous() && is_unclaimed(*e.other));
+    cancel_messages(e);
+    net_.node(e.rank).close_stream(*std::exchange(e.stream, nullptr), cause);
   }
 
-  static bool has_lost_trunk(const party& p) {
-    return p.trunk != nullptr &&
-           (p.trunk->hung_up || p.trunk->other->hung_up || has_lost_trunk(*p.trunk));
+  static bool has_lost_parent(const stream_end& e) {
+    return e.parent != nullptr &&
+           (e.parent->closed || e.parent->other->closed || has_lost_parent(*e.parent));
   }
 
-  void look(party& p) {
-    if (!std::exchange(p.awake, false)) return;
-    mesh::protocol& protocol = net_.node(p.rank);
-    mesh::stream& s = *p.line;
-    const bool had_notes = !s.inlines.empty();
+  void look(stream_end& e) {
+    if (!std::exchange(e.awake, false)) return;
+    mesh::protocol& protocol = net_.node(e.rank);
+    mesh::stream& s = *e.stream;
+    const bool had_inlines = !s.inlines.empty();
     for (; !s.inlines.empty(); protocol.pop_inline(s)) {
-      require(p.read < p.other->told, "a note has been told");
-      require(s.first_inline() == words_of(*p.other, p.read++, protocol.max_inline(s)),
-              "notes arrive in order");
+      require(e.read < e.other->sent, "an inline message has been sent");
+      require(s.first_inline() == payload_of(*e.other, e.read++, protocol.max_inline(s)),
+              "inline messages arrive in order");
     }
-    count(sight::mutual_met, had_notes && p.subject.is_simultaneous());
-    p.saw_end = static_cast<bool>(s.ended);
+    count(event::simultaneous_open, had_inlines && e.topic.is_simultaneous());
+    e.saw_end = static_cast<bool>(s.ended);
     if (!s.ended) return;
-    require(p.other->hung_up || is_troubled(p) || has_lost_trunk(p), "a line ends only with cause");
-    const bool has_all = p.read == p.other->told;
+    require(e.other->closed || has_fault(e) || has_lost_parent(e), "a stream ends only with cause");
+    const bool has_all = e.read == e.other->sent;
     if (s.finished) {
-      require(p.other->hung_up && !*p.other->hung_up, "only an orderly hang-up finishes a line");
-      require(has_all, "a finished line has lost no note");
-      require(p.in.ctx == nullptr || p.in.count == p.other->out.count, "nor any message");
-      count(sight::notes_past_finish, had_notes);
+      require(e.other->closed && !*e.other->closed, "only an orderly close finishes a stream");
+      require(has_all, "a finished stream has lost no inline message");
+      require(e.in.ctx == nullptr || e.in.count == e.other->out.count, "nor any other message");
+      count(event::inlines_past_finish, had_inlines);
     } else if (s.ctx == nullptr) {
-      count(sight::lane_ended);
+      count(event::context_ended);
     } else if (s.peer_closed) {
-      require(s.ended.message() == std::to_string(p.other->id), "the cause reaches the peer");
-      require(has_all, "notes outlast a failure");
-      count(sight::notes_past_failure, had_notes);
-    } else if (has_lost_trunk(p)) {
-      count(sight::branch_cut);
+      require(s.ended.message() == std::to_string(e.other->id), "the cause reaches the peer");
+      require(has_all, "inline messages outlast a failure");
+      count(event::inlines_past_failure, had_inlines);
+    } else if (has_lost_parent(e)) {
+      count(event::parent_ended);
     } else if (s.ended == errc::closed) {
-      require(has_all, "notes outlast their writer's leaving");
-      count(sight::notes_past_leave, had_notes);
+      require(has_all, "inline messages outlast their sender's leaving");
+      count(event::inlines_past_leave, had_inlines);
     } else {
-      require(s.ended == errc::peer_lost && net_.is_dead(p.other->rank), "the cause is the loss");
-      count(sight::peer_lost);
+      require(s.ended == errc::peer_lost && net_.is_dead(e.other->rank), "the cause is the loss");
+      count(event::peer_lost);
     }
   }
 
-  /// Once nothing more can happen.
+  /// Call once nothing more can happen.
   void check_that_nobody_waits_in_vain() {
-    for (party& p : parties_) {
-      if (p.line == nullptr || net_.is_dead(p.rank)) continue;
-      look(p);
-      const bool dialled_branch = p.trunk != nullptr && p.id % 2 == 0;
-      const bool over = p.other->hung_up || is_troubled(p) ||
-                        (dialled_branch && (p.trunk->line == nullptr || p.trunk->line->ended));
-      require(p.saw_end || !over, "every line learns of its end");
-      if (p.saw_end) continue;
-      require(p.read == p.other->told, "every note arrives");
+    for (stream_end& e : ends_) {
+      if (e.stream == nullptr || net_.is_dead(e.rank)) continue;
+      look(e);
+      const bool opened_substream = e.parent != nullptr && e.id % 2 == 0;
+      const bool over =
+          e.other->closed || has_fault(e) ||
+          (opened_substream && (e.parent->stream == nullptr || e.parent->stream->ended));
+      require(e.saw_end || !over, "every stream learns of its end");
+      if (e.saw_end) continue;
+      require(e.read == e.other->sent, "every inline message arrives");
       require(
-          p.in.ctx == nullptr || (p.other->out.ctx == nullptr && p.other->out.count == p.in.count),
-          "a send meets its receive");
-      require(p.branches.empty() || answer_branch(p), "every branch arrives");
+          e.in.ctx == nullptr || (e.other->out.ctx == nullptr && e.other->out.count == e.in.count),
+          "a send matches its receive");
+      require(e.substreams.empty() || accept_substream(e), "every substream arrives");
     }
-    for (const attendant& o : listeners_) {
-      if (net_.is_dead(o.rank)) continue;
-      require(has_hope(o), "a listener that nobody can call fails");
-      for (const party& p : parties_) {
-        const bool forgotten = p.subject.kind == topic_kind::object && p.other->hung_up;
-        require(!o.wants(p) || !is_unanswered(p) || forgotten || is_troubled(p),
-                "a line meets its listener");
+    for (const accept_op& a : accepts_) {
+      if (net_.is_dead(a.rank)) continue;
+      require(may_get_stream(a), "an acceptor that no stream can reach fails");
+      for (const stream_end& e : ends_) {
+        const bool forgotten = e.topic.kind == topic_kind::object && e.other->closed;
+        require(!a.wants(e) || !is_unclaimed(e) || forgotten || has_fault(e),
+                "a stream reaches its acceptor");
       }
     }
   }
 
-  /// Branches go with their trunks, and objects that were given up must have gone by themselves.
-  void answer_everything(int rank) {
+  /// Substreams go with their parents, and closed `object` streams must have gone by themselves.
+  void accept_everything(int rank) {
     if (net_.is_dead(rank)) return;
-    for (std::size_t lane = 0; lane < lanes_with_lines; ++lane) lane_of(rank, lane);
-    for (party& p : parties_) {
-      if (p.rank != rank || !is_unanswered(p) || p.trunk != nullptr || has_left(rank, p.lane))
+    for (std::size_t lane = 0; lane < lanes_in_use; ++lane) lane_of(rank, lane);
+    for (stream_end& e : ends_) {
+      if (e.rank != rank || !is_unclaimed(e) || e.parent != nullptr || has_left(rank, e.lane))
         continue;
-      if (p.subject.is_simultaneous()) {
-        hold(p, net_.node(rank).open_stream(*lane_of(rank, p.lane), p.other->rank, p.subject));
-      } else if (p.subject.kind == topic_kind::bundle || !p.other->hung_up || is_troubled(p)) {
-        listen(rank, p.other->rank, p.lane, p.subject);
-        require(listeners_.empty(), "a line that has come is answered at once");
+      if (e.topic.is_simultaneous()) {
+        claim(e, net_.node(rank).open_stream(*lane_of(rank, e.lane), e.other->rank, e.topic));
+      } else if (e.topic.kind == topic_kind::bundle || !e.other->closed || has_fault(e)) {
+        begin_accept(rank, e.other->rank, e.lane, e.topic);
+        require(accepts_.empty(), "a stream that has come is accepted at once");
       }
     }
   }
 
   dice dice_;
   fault fault_;
-  sightings& seen_;
+  event_counts& seen_;
   int size_;
   std::size_t moves_ = 40 + dice_.below(200);
-  std::size_t usual_lane_ = dice_.below(lanes_with_lines);  // So that calls often meet.
+  std::size_t usual_lane_ = dice_.below(lanes_in_use);  // So that opens often match.
   network net_;
   std::map<std::pair<int, std::size_t>, mesh::context*> lanes_;
-  std::array<bool, lanes_with_lines> aborted_{};
-  std::list<party> parties_;
-  std::list<attendant> listeners_;
+  std::array<bool, lanes_in_use> aborted_{};
+  std::list<stream_end> ends_;
+  std::list<accept_op> accepts_;
 };
 
-TEST_CASE("a lagging sweep of an aborted lane keeps its lines in order") {
-  sightings seen;
-  CHECK_NOTHROW(telephony(5389, fault::abortion, seen).run());
+TEST_CASE("a lagging sweep of an aborted context keeps its streams in order") {
+  event_counts seen;
+  CHECK_NOTHROW(stream_simulation(5389, fault::abort, seen).run());
 }
 
-TEST_CASE("lines keep their promises in seeded simulations", "[seeded]") {
-  constexpr std::array faults{fault::none, fault::abortion, fault::desertion, fault::death};
-  sightings seen;
+TEST_CASE("streams keep their promises in seeded simulations", "[seeded]") {
+  constexpr std::array faults{fault::none, fault::abort, fault::early_leave, fault::death};
+  event_counts seen;
   for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
     CAPTURE(seed);
-    REQUIRE_NOTHROW(telephony(seed, faults[seed % faults.size()], seen).run());
+    REQUIRE_NOTHROW(stream_simulation(seed, faults[seed % faults.size()], seen).run());
   }
-  for (int what = 0; what < static_cast<int>(sight::count); ++what) {
+  for (int what = 0; what < static_cast<int>(event::count); ++what) {
     CAPTURE(what);
-    CHECK(seen[static_cast<sight>(what)] > 0);
+    CHECK(seen[static_cast<event>(what)] > 0);
   }
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 using detail::op_kind;
 
-/// Between ranks of a lane's group.
+/// Between ranks of a context's group.
 struct message {
   int from;
   int to;
@@ -20,48 +20,48 @@ struct message {
 };
 
 /// A collective, or one message of a tag: what is to happen, and what did.
-struct script {
+struct planned_op {
   std::vector<std::vector<message>> steps;
   int odd_rank = -1;  // It has another signature.
   bool cancelled = false;
   std::map<int, error> outcomes;  // By rank; for a message, 0 is the sender and 1 the receiver.
 };
 
-struct lane_plan {
+struct context_plan {
   bool has(int peer) const { return std::ranges::count(peers, peer) > 0; }
   int peer_of(int rank) const { return peers.at(static_cast<std::size_t>(rank)); }
 
-  const lane_plan* parent = nullptr;
-  mesh::context_key id;
+  const context_plan* parent = nullptr;
+  mesh::context_key key;
   std::vector<int> peers;
-  std::deque<script> collectives;
-  std::array<std::deque<script>, 3> messages;  // By tag.
-  std::set<errc> excuses;                      // What anything on it may fail with.
+  std::deque<planned_op> collectives;
+  std::array<std::deque<planned_op>, 3> messages;  // By tag.
+  std::set<errc> allowed_errors;                   // What anything on it may fail with.
 };
 
-/// A lane as one rank holds it.
-struct holding {
+/// A context as one rank holds it.
+struct held_context {
   enum class stage { unopened, forming, open, done };
 
-  lane_plan* plan;
+  context_plan* plan;
   stage now = stage::unopened;
-  mesh::context* lane = nullptr;
-  bool deserting = false;
+  mesh::context* ctx = nullptr;
+  bool leaving = false;
 };
 
-/// Scripts that one rank must start in order.
+/// Planned operations that one rank must start in order.
 struct queue {
-  holding* home;
+  held_context* held;
   op_kind kind;
   std::uint32_t tag;
-  std::deque<script>* scripts;
+  std::deque<planned_op>* ops;
   std::size_t next = 0;
   bool receiving = false;
 };
 
 struct operation : mesh::operation {
   queue* source = nullptr;
-  script* plan = nullptr;
+  planned_op* plan = nullptr;
   int rank = 0;
   std::size_t step = 0;
   std::list<std::pair<mesh::request, bytes>> parts;
@@ -69,52 +69,52 @@ struct operation : mesh::operation {
 };
 
 struct rank_state {
-  explicit rank_state(mesh::protocol& n) : protocol(n) {}
+  explicit rank_state(mesh::protocol& p) : protocol(p) {}
   ~rank_state() {
     for (operation& op : running) protocol.fail(op, error(errc::closed));
   }
 
-  holding& holding_of(const lane_plan* plan) {
-    return *std::ranges::find(lanes, plan, &holding::plan);
+  held_context& find_held(const context_plan* plan) {
+    return *std::ranges::find(contexts, plan, &held_context::plan);
   }
 
   mesh::protocol& protocol;
   std::list<operation> running;
   std::deque<queue> queues;
-  std::deque<holding> lanes;
+  std::deque<held_context> contexts;
 };
 
-using stage = holding::stage;
+using stage = held_context::stage;
 
 class simulation {
  public:
-  simulation(std::uint64_t seed, trouble injected, coverage& seen)
+  simulation(std::uint64_t seed, injection injected, coverage& seen)
       : dice_(seed),
-        fate_(mix(seed) + injected.step.value_or(0)),
-        trouble_(injected),
+        fault_dice_(mix(seed) + injected.step.value_or(0)),
+        injected_(injected),
         seen_(seen),
         size_((injected.kind == fault::none ? 1 : 2) + dice_.rank(4)),
         net_(dice_, size_,
              {.bytes = std::size_t{256} << (3 * dice_.below(4)),
               .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
-    for (std::size_t lanes = 1 + dice_.below(5); lanes > 0; --lanes) plan_lane();
+    for (std::size_t contexts = 1 + dice_.below(5); contexts > 0; --contexts) plan_context();
     for (rank_state& r : ranks_)
-      r.lanes.front() = {&plans_.front(), stage::open, &r.protocol.world()};
+      r.contexts.front() = {&plans_.front(), stage::open, &r.protocol.world()};
   }
 
   std::size_t run() {
-    const std::size_t when = trouble_.step.value_or(fate_.amount(1000));
+    const std::size_t when = injected_.step.value_or(fault_dice_.amount(1000));
     const std::size_t steps = run_until_quiet(
         dice_, size_,
         [&](std::size_t step) {
-          const bool often = trouble_.kind == fault::cancellation && !trouble_.step;
-          if (often ? fate_.one_in(25) : step == when) inject();
+          const bool often = injected_.kind == fault::cancellation && !injected_.step;
+          if (often ? fault_dice_.one_in(25) : step == when) inject();
         },
         [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
     check_the_end();
-    seen_.landings += net_.landings;
-    seen_.loan_slices += net_.loan_slices;
+    seen_.direct_reads += net_.direct_reads;
+    seen_.remote_reads += net_.remote_reads;
     seen_.sweeps += net_.sweeps;
     return steps;
   }
@@ -131,26 +131,26 @@ class simulation {
     return {from, to, dice_.amount(3000), dice_.below(SIZE_MAX)};
   }
 
-  void plan_lane() {
-    lane_plan plan;
+  void plan_context() {
+    context_plan plan;
     plan.parent = plans_.empty() ? nullptr : &any_of(plans_, dice_);
-    plan.id.number = dice_.below(2);
+    plan.key.number = dice_.below(2);
     plan.peers =
         plan.parent != nullptr ? plan.parent->peers : at(0).protocol.world().ranks->peers();
-    if (trouble_.kind == fault::overflow) {
-      plan.excuses.insert(errc::limit_exceeded);
+    if (injected_.kind == fault::overflow) {
+      plan.allowed_errors.insert(errc::limit_exceeded);
     } else if (plan.parent != nullptr && dice_.one_in(3)) {
-      plan.id = {mesh::context_kind::split, plans_.size()};
+      plan.key = {mesh::context_kind::split, plans_.size()};
       for (int& peer : plan.peers) std::swap(peer, any_of(plan.peers, dice_));
       plan.peers.resize(1 + dice_.below(plan.peers.size()));
     }
     plan_traffic(plans_.emplace_back(std::move(plan)));
   }
 
-  void plan_traffic(lane_plan& plan) {
+  void plan_traffic(context_plan& plan) {
     const auto size = static_cast<int>(plan.peers.size());
     plan.collectives.resize(1 + dice_.below(5));
-    for (script& s : plan.collectives) {
+    for (planned_op& s : plan.collectives) {
       s.steps.resize(1 + dice_.below(3));
       for (auto& step : s.steps) {
         for (std::size_t i = dice_.amount(12); i > 0 && size > 1; --i) {
@@ -159,19 +159,19 @@ class simulation {
         }
       }
     }
-    for (rank_state& r : ranks_) r.lanes.push_back({&plan});
+    for (rank_state& r : ranks_) r.contexts.push_back({&plan});
     const auto enqueue = [&](int rank, op_kind kind, std::uint32_t tag,
-                             std::deque<script>& scripts) {
+                             std::deque<planned_op>& ops) {
       rank_state& r = at(plan.peer_of(rank));
-      r.queues.push_back({&r.lanes.back(), kind, tag, &scripts});
+      r.queues.push_back({&r.contexts.back(), kind, tag, &ops});
     };
     for (int rank = 0; rank < size; ++rank) enqueue(rank, op_kind::all_reduce, 0, plan.collectives);
     for (std::uint32_t tag = 0; tag < plan.messages.size(); ++tag) {
       const int from = dice_.rank(size);
       const int to = dice_.rank(size);
-      std::deque<script>& sends = plan.messages[tag];
+      std::deque<planned_op>& sends = plan.messages[tag];
       sends.resize(dice_.below(5));
-      for (script& s : sends) s.steps = {{random_message(from, to)}};
+      for (planned_op& s : sends) s.steps = {{random_message(from, to)}};
       enqueue(from, op_kind::send, tag, sends);
       enqueue(to, op_kind::recv, tag, sends);
     }
@@ -191,7 +191,7 @@ class simulation {
       case 5:
         return advance(r);
       case 6:
-        return advance_lane(r, any_of(r.lanes, dice_));
+        return advance_context(r, any_of(r.contexts, dice_));
       default:
         if (!r.running.empty() && dice_.one_in(20))
           r.protocol.query_status(any_of(r.running, dice_));
@@ -207,68 +207,66 @@ class simulation {
       for (queue& q : r.queues) progress |= start(r, q);
       progress |= net_.serve_all_links(r.protocol.rank());
       progress |= advance(r);
-      for (holding& h : r.lanes) progress |= advance_lane(r, h);
+      for (held_context& h : r.contexts) progress |= advance_context(r, h);
     }
     return progress;
   }
 
-  static bool advance_lane(rank_state& r, holding& h) {
-    if (h.now == stage::unopened) return open_lane(r, h);
+  static bool advance_context(rank_state& r, held_context& h) {
+    if (h.now == stage::unopened) return open_context(r, h);
     if (h.now == stage::forming && h.plan->has(r.protocol.rank())) {
-      r.protocol.narrow(*h.lane, h.plan->peers);
+      r.protocol.narrow(*h.ctx, h.plan->peers);
       h.now = stage::open;
       return true;
     }
-    const auto unopened = [&](const holding& child) {
+    const auto unopened = [&](const held_context& child) {
       return child.plan->parent == h.plan && child.now == stage::unopened;
     };
-    const auto unstarted = [&](const queue& q) {
-      return q.home == &h && q.next < q.scripts->size();
-    };
-    const auto in_lane = [&](const operation& op) { return op.source->home == &h; };
+    const auto unstarted = [&](const queue& q) { return q.held == &h && q.next < q.ops->size(); };
+    const auto in_context = [&](const operation& op) { return op.source->held == &h; };
     const bool has_plans =
-        h.now == stage::open && !h.deserting &&
-        (std::ranges::any_of(r.lanes, unopened) || std::ranges::any_of(r.queues, unstarted));
-    if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_lane)) return false;
-    r.protocol.leave(*std::exchange(h.lane, nullptr));
+        h.now == stage::open && !h.leaving &&
+        (std::ranges::any_of(r.contexts, unopened) || std::ranges::any_of(r.queues, unstarted));
+    if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_context))
+      return false;
+    r.protocol.leave(*std::exchange(h.ctx, nullptr));
     h.now = stage::done;
     return true;
   }
 
-  /// Ranks open ids in any order, but the openings of one id in the same.
-  static bool open_lane(rank_state& r, holding& h) {
-    const holding& parent = r.holding_of(h.plan->parent);
+  /// Ranks open different keys in any order, but the contexts of one key in the same order.
+  static bool open_context(rank_state& r, held_context& h) {
+    const held_context& parent = r.find_held(h.plan->parent);
     if (parent.now == stage::done) {
       h.now = stage::done;
       return true;
     }
-    const auto first = std::ranges::find_if(r.lanes, [&](const holding& other) {
+    const auto first = std::ranges::find_if(r.contexts, [&](const held_context& other) {
       return other.now == stage::unopened && other.plan->parent == h.plan->parent &&
-             other.plan->id == h.plan->id;
+             other.plan->key == h.plan->key;
     });
-    if (parent.now != stage::open || parent.deserting || &*first != &h) return false;
-    h.lane = &r.protocol.open(*parent.lane, h.plan->id);
-    h.now = h.lane->forming ? stage::forming : stage::open;
+    if (parent.now != stage::open || parent.leaving || &*first != &h) return false;
+    h.ctx = &r.protocol.open(*parent.ctx, h.plan->key);
+    h.now = h.ctx->forming ? stage::forming : stage::open;
     return true;
   }
 
   bool start(rank_state& r, queue& q) {
-    if (q.home->now != stage::open || q.home->deserting || q.next == q.scripts->size())
-      return false;
+    if (q.held->now != stage::open || q.held->leaving || q.next == q.ops->size()) return false;
     // With one receive at a time, a cancelled one can be tried again for the same message.
-    if (q.receiving && trouble_.kind == fault::cancellation) return false;
-    mesh::context& lane = *q.home->lane;
+    if (q.receiving && injected_.kind == fault::cancellation) return false;
+    mesh::context& ctx = *q.held->ctx;
     operation& op = r.running.emplace_back();
     op.source = &q;
-    op.plan = &(*q.scripts)[q.next++];
-    op.rank = lane.ranks->rank();
+    op.plan = &(*q.ops)[q.next++];
+    op.rank = ctx.ranks->rank();
     if (q.kind == op_kind::all_reduce) {
-      r.protocol.begin_collective(op, lane, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
+      r.protocol.begin_collective(op, ctx, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
     } else {
       const message& m = op.plan->steps[0][0];
       q.receiving = q.kind == op_kind::recv;
-      r.protocol.begin_point_to_point(op, lane, {.kind = op_kind::send},
-                                      q.receiving ? m.from : m.to, q.tag);
+      r.protocol.begin_point_to_point(op, ctx, {.kind = op_kind::send}, q.receiving ? m.from : m.to,
+                                      q.tag);
     }
     post_step(r, op);
     r.protocol.send_check(op);
@@ -279,16 +277,16 @@ class simulation {
   void post_step(rank_state& r, operation& op) {
     for (const message& m : op.plan->steps[op.step++]) {
       if (m.from == op.rank && op.source->kind != op_kind::recv) {
-        auto& [transfer, data] = op.parts.emplace_back();
+        auto& [req, data] = op.parts.emplace_back();
         data = random_bytes(m.size, m.seed);
-        r.protocol.send(op, transfer, m.to, data);
-        seen_.offers += transfer.head.type == mesh::frame_type::rts ? 1 : 0;
+        r.protocol.send(op, req, m.to, data);
+        seen_.rts_sent += req.head.type == mesh::frame_type::rts ? 1 : 0;
       }
       if (m.to == op.rank && op.source->kind != op_kind::send) {
-        auto& [transfer, data] = op.parts.emplace_back();
+        auto& [req, data] = op.parts.emplace_back();
         data.resize(m.size);
         op.expected.emplace_back(&data, m);
-        r.protocol.receive(op, transfer, m.from, data);
+        r.protocol.receive(op, req, m.from, data);
       }
     }
   }
@@ -319,47 +317,49 @@ class simulation {
   }
 
   void inject() {
-    rank_state& r = any_of(ranks_, fate_);
-    holding& h = any_of(r.lanes, fate_);
-    if (trouble_.kind == fault::death) net_.kill(victim_ = r.protocol.rank());
-    if (trouble_.kind == fault::cancellation && !r.running.empty())
-      cancel(r, any_of(r.running, fate_));
+    rank_state& r = any_of(ranks_, fault_dice_);
+    held_context& h = any_of(r.contexts, fault_dice_);
+    if (injected_.kind == fault::death) net_.kill(victim_ = r.protocol.rank());
+    if (injected_.kind == fault::cancellation && !r.running.empty())
+      cancel(r, any_of(r.running, fault_dice_));
     if (h.now != stage::open) return;
-    if (trouble_.kind == fault::mismatch) differ(r, h);
-    if (trouble_.kind == fault::desertion) {
-      h.deserting = true;
-      excuse(*h.plan, errc::closed);
+    if (injected_.kind == fault::mismatch) differ(r, h);
+    if (injected_.kind == fault::early_leave) {
+      h.leaving = true;
+      allow_error(*h.plan, errc::closed);
       // It would wait for ever for the other end of these, which is its own to start.
       for (auto it = r.running.begin(); it != r.running.end();) {
         operation& op = *it++;
-        if (op.source->home == &h && op.point_to_point() && op.peer == r.protocol.rank())
+        if (op.source->held == &h && op.point_to_point() && op.peer == r.protocol.rank())
           cancel(r, op);
       }
     }
-    // In the library a split that has formed has been seen opened by all, and an abort of its
-    // parent no longer concerns it. Here one may form sooner.
-    const auto is_split = [](const lane_plan& p) { return p.id.kind != mesh::context_kind::lane; };
-    if (trouble_.kind == fault::abortion && std::ranges::none_of(plans_, is_split)) {
-      r.protocol.abort(*h.lane, error(errc::aborted));
-      excuse(*h.plan, errc::aborted);
+    // In the library a split forms only after all ranks have opened it, and an abort of its parent
+    // then no longer concerns it. Here one may form sooner.
+    const auto is_split = [](const context_plan& p) {
+      return p.key.kind != mesh::context_kind::lane;
+    };
+    if (injected_.kind == fault::abort && std::ranges::none_of(plans_, is_split)) {
+      r.protocol.abort(*h.ctx, error(errc::aborted));
+      allow_error(*h.plan, errc::aborted);
     }
   }
 
-  /// On `top` and the lanes beneath it.
-  void excuse(const lane_plan& top, errc code) {
-    for (lane_plan& plan : plans_) {
-      for (const lane_plan* p = &plan; p != nullptr; p = p->parent) {
-        if (p == &top) plan.excuses.insert(code);
+  /// Lets operations fail with `code` on `top` and the contexts beneath it.
+  void allow_error(const context_plan& top, errc code) {
+    for (context_plan& plan : plans_) {
+      for (const context_plan* p = &plan; p != nullptr; p = p->parent) {
+        if (p == &top) plan.allowed_errors.insert(code);
       }
     }
   }
 
-  /// Gives the rank's next collective on that lane another signature.
-  static void differ(rank_state& r, holding& h) {
-    const queue& q = *std::ranges::find(r.queues, &h, &queue::home);
-    if (q.next == q.scripts->size() || h.plan->peers.size() == 1) return;
-    (*q.scripts)[q.next].odd_rank = h.lane->ranks->rank();
-    h.plan->excuses.insert(errc::mismatch);
+  /// Gives the rank's next collective on that context another signature.
+  static void differ(rank_state& r, held_context& h) {
+    const queue& q = *std::ranges::find(r.queues, &h, &queue::held);
+    if (q.next == q.ops->size() || h.plan->peers.size() == 1) return;
+    (*q.ops)[q.next].odd_rank = h.ctx->ranks->rank();
+    h.plan->allowed_errors.insert(errc::mismatch);
   }
 
   void cancel(rank_state& r, operation& op) {
@@ -367,8 +367,8 @@ class simulation {
     const bool unmatched = op.source->kind == op_kind::recv &&
                            op.requests.front().state == mesh::request::phase::posted;
     r.protocol.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
-    seen_.sends_past_recall += op.failure ? 0 : 1;
-    script& plan = *op.plan;
+    seen_.sends_cancelled_late += op.failure ? 0 : 1;
+    planned_op& plan = *op.plan;
     if (unmatched) {
       --op.source->next;
     } else if (op.failure) {
@@ -378,18 +378,18 @@ class simulation {
     if (unmatched) plan.outcomes.erase(1);
   }
 
-  /// That `e` has one of the causes that this run can explain.
-  void check_outcome(const error& e, const script& s, const lane_plan& plan,
+  /// Checks that `e` has one of the causes that this run can explain.
+  void check_outcome(const error& e, const planned_op& s, const context_plan& plan,
                      bool touches_victim) const {
     const bool explained =
         (s.cancelled && e == errc::cancelled) ||
-        plan.excuses.contains(static_cast<errc>(e.code().value())) ||
+        plan.allowed_errors.contains(static_cast<errc>(e.code().value())) ||
         (touches_victim && e == errc::peer_lost && plan.peer_of(e.ranks()[0]) == victim_);
     require(!e || explained, fmt::format("nothing fails without a cause, but: {}", e.message()));
   }
 
-  void check_collectives(const lane_plan& plan) const {
-    for (const script& s : plan.collectives) {
+  void check_collectives(const context_plan& plan) const {
+    for (const planned_op& s : plan.collectives) {
       bool reported = s.odd_rank < 0;
       for (const auto& [rank, e] : s.outcomes) {
         check_outcome(e, s, plan, plan.has(victim_));
@@ -405,16 +405,16 @@ class simulation {
       require(r.running.empty() || net_.is_dead(r.protocol.rank()), "every operation ends");
     }
     net_.check_that_nothing_remains();
-    for (lane_plan& plan : plans_) {
+    for (context_plan& plan : plans_) {
       check_collectives(plan);
       for (auto& sends : plan.messages) {
-        for (script& s : sends) {
+        for (planned_op& s : sends) {
           const message& m = s.steps[0][0];
           for (const auto& outcome : s.outcomes) {
             check_outcome(outcome.second, s, plan,
                           plan.peer_of(m.from) == victim_ || plan.peer_of(m.to) == victim_);
           }
-          if (trouble_.kind == fault::cancellation)
+          if (injected_.kind == fault::cancellation)
             require(!s.outcomes[0] || s.outcomes[1], "a failed send fails its receive");
         }
       }
@@ -422,19 +422,19 @@ class simulation {
   }
 
   dice dice_;
-  dice fate_;  // Apart, so that a run is the same until its trouble comes.
-  trouble trouble_;
+  dice fault_dice_;  // Apart from `dice_`, so that a run is the same until its fault comes.
+  injection injected_;
   coverage& seen_;
   int size_;
   int victim_ = -1;
   network net_;
-  std::deque<lane_plan> plans_;
+  std::deque<context_plan> plans_;
   std::deque<rank_state> ranks_;
 };
 
 }  // namespace
 
-std::size_t simulate_traffic(std::uint64_t seed, trouble injected, coverage& seen) {
+std::size_t simulate_traffic(std::uint64_t seed, injection injected, coverage& seen) {
   return simulation(seed, injected, seen).run();
 }
 

@@ -39,10 +39,11 @@ class dice {
   std::mt19937_64 engine_;
 };
 
-/// Loans within this process: of either kind, or none, and some fail to be read.
-class fickle_desk final : public link::remote_memory {
+/// Single copy within this process. At random, a region is in the arena, in other memory or not
+/// exposed, and some reads fail.
+class flaky_memory final : public link::remote_memory {
  public:
-  fickle_desk(link::region_table& own_table, link::region_table& peer_table, dice& d) noexcept
+  flaky_memory(link::region_table& own_table, link::region_table& peer_table, dice& d) noexcept
       : remote_memory(own_table, peer_table), dice_(d) {}
 
   bool read(std::uint64_t address, std::span<std::byte> to) noexcept override {
@@ -85,7 +86,7 @@ class wire {
     rings_ = std::make_unique<link::ring_pair>(
         link::ring_pair{{back.memory_->bytes.data(), capacity}, {memory_->bytes.data(), capacity}});
     back.in_ = &rings_->in;
-    rings_->remote = &desk_.emplace(rings_->out.shared().remote, rings_->in.shared().remote, d);
+    rings_->remote = &remote_.emplace(rings_->out.shared().remote, rings_->in.shared().remote, d);
     return rings_.get();
   }
 
@@ -114,7 +115,7 @@ class wire {
     return bytes > 0;
   }
 
-  bool read(dice& d, long& landings) {
+  bool read(dice& d, long& direct_reads) {
     if (in_ != nullptr) {
       if (!in_->has_frame()) return false;
       const link::frame_head head = in_->head();
@@ -124,7 +125,7 @@ class wire {
     }
     if (stream_.empty()) return false;
     const std::span<iovec> targets = reader_.prepare();
-    landings += std::ssize(targets) - 1;
+    direct_reads += std::ssize(targets) - 1;
     const std::size_t wanted = std::min(stream_.size(), 1 + d.amount(4000));
     std::size_t bytes = 0;
     for (const iovec& target : targets) {
@@ -173,7 +174,7 @@ class wire {
   };
 
   static void accept(bool well_formed) {
-    if (!well_formed) throw std::logic_error("a node refused another's frame");
+    if (!well_formed) throw std::logic_error("a rank rejected another's frame");
   }
 
   link::endpoint& sender_;
@@ -185,7 +186,7 @@ class wire {
   std::deque<std::byte> committed_;
   std::unique_ptr<ring_memory> memory_;
   std::unique_ptr<link::ring_pair> rings_;
-  std::optional<fickle_desk> desk_;
+  std::optional<flaky_memory> remote_;
   link::ring_reader* in_ = nullptr;
 };
 
