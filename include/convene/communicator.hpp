@@ -366,7 +366,7 @@ class communicator {
   /// of other ranks that this one never started. Closing again succeeds, as does closing a broken
   /// communicator. Cancelling it, or its timeout, ends only the wait. What was sent is safe from
   /// this process's exit once every communicator that shares these links has closed. After
-  /// `config::liveness` it stops waiting for a peer to read control frames, such as cancellations.
+  /// `config::liveness` it stops waiting for a peer to read control messages, like cancellations.
   template <detail::completion_token Token = asio::deferred_t>
   auto close(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::close, {}, {}, 0, opts), std::forward<Token>(token));

@@ -65,7 +65,7 @@ class config {
   saturating_duration connect_timeout = std::chrono::minutes(10);
   /// `CONVENE_LIVENESS`: a host that has gone silent is lost within this; TCP cannot tell in much
   /// less than 2.3 s. It may be `forever`. It is also the longest that `close`, or a rank with
-  /// nothing else to do, waits for a peer to read its control frames.
+  /// nothing else to do, waits for a peer to read its control messages.
   saturating_duration liveness = std::chrono::seconds(10);
 
   /// `CONVENE_QUORUM`: whether `shrink` goes on only with a majority of the members that may be

@@ -50,13 +50,13 @@ class shape {
     std::size_t product = 0;
     if (dimensions_ == max_dimensions || extent > max_elements ||
         __builtin_mul_overflow(elements_, extent, &product) || product > max_elements) {
-      refuse(extent);
+      throw_bad_extent(extent);
     }
     extents_[dimensions_++] = extent;
     elements_ = product;
   }
 
-  [[noreturn]] void refuse(std::size_t extent) const;
+  [[noreturn]] void throw_bad_extent(std::size_t extent) const;
 
   std::array<std::size_t, max_dimensions> extents_{};
   std::size_t dimensions_ = 0;

@@ -122,7 +122,7 @@ void engine::begin_sub_op(comm_state& comm, sub_op& begun, sub_op_options extra)
   ++comm.operations;
   mesh::signature sig = signature_of(begun.args, state.rank());
   if (extra.prologue) {
-    sig.flags |= mesh::signature::opening;
+    sig.flags |= mesh::signature::prologue;
     sig.op = static_cast<std::uint8_t>(begun.parent.state_.kind());
   }
   state.needs_backend = gpu_ ? extra.prepared != nullptr : backend_ && !extra.control;

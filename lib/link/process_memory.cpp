@@ -30,13 +30,13 @@ process_memory::~process_memory() {
   for (region_table::entry& e : own_table_.entries) e.id.exchange(0, std::memory_order_acq_rel);
 }
 
-std::optional<remote_memory::place> process_memory::place_of(
+std::optional<remote_memory::location> process_memory::locate(
     std::span<const std::byte> data) noexcept {
   if (data.size() < arena::smallest_block) return std::nullopt;
-  if (const auto offset = arena_.offset_of(data)) return place{*offset, true};
+  if (const auto offset = arena_.offset_of(data)) return location{*offset, true};
   if (data.size() < smallest_read || own_table_.unreadable.load(std::memory_order_relaxed))
     return std::nullopt;
-  return place{reinterpret_cast<std::uintptr_t>(data.data()), false};
+  return location{reinterpret_cast<std::uintptr_t>(data.data()), false};
 }
 
 /// The canary is read in the same call, in case the peer has called `exec`, or has died and left

@@ -22,7 +22,7 @@ class process_memory final : public remote_memory {
   bool read(std::uint64_t address, std::span<std::byte> to) noexcept override;
 
  private:
-  std::optional<place> place_of(std::span<const std::byte> data) noexcept override;
+  std::optional<location> locate(std::span<const std::byte> data) noexcept override;
   const std::byte* view_of(std::uint64_t offset, std::size_t size) override {
     return window_.view(offset, size);
   }

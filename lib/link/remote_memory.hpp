@@ -21,8 +21,8 @@ namespace convene::link {
 struct region_table {
   struct alignas(64) entry {
     std::atomic<std::uint64_t> id;
-    std::atomic<std::uint64_t> place;
-    std::atomic<bool> in_arena;  // Then `place` is an offset there, and otherwise an address.
+    std::atomic<std::uint64_t> address;
+    std::atomic<bool> in_arena;  // Then `address` is an offset in the arena.
   };
 
   entry& of(std::uint64_t id) noexcept { return entries[id % entries.size()]; }
@@ -51,11 +51,11 @@ class remote_memory {
 
   /// Lets the peer read `data`. Returns false if it had better be sent through the ring.
   bool expose(std::uint64_t id, std::span<const std::byte> data, bool only_arena) noexcept {
-    const std::optional<place> where = place_of(data);
+    const std::optional<location> where = locate(data);
     region_table::entry& e = own_table_.of(id);
     if (!where || (only_arena && !where->in_arena)) return false;
     if (e.id.load(std::memory_order_acquire) != 0) return false;
-    e.place.store(where->number, std::memory_order_relaxed);
+    e.address.store(where->number, std::memory_order_relaxed);
     e.in_arena.store(where->in_arena, std::memory_order_relaxed);
     e.id.store(id, std::memory_order_release);
     core::prefetch_to_write(&own_table_.of(id + 1));
@@ -70,7 +70,7 @@ class remote_memory {
     const region_table::entry& e = peer_table_.of(id);
     core::prefetch_to_write(&e);  // So that `release` costs no second miss.
     if (!is_exposed(id)) return std::nullopt;
-    const std::uint64_t number = e.place.load(std::memory_order_relaxed);
+    const std::uint64_t number = e.address.load(std::memory_order_relaxed);
     if (!e.in_arena.load(std::memory_order_relaxed)) return region{.address = number};
     const std::byte* view = view_of(number, size);
     return view != nullptr ? std::optional(region{.view = view}) : std::nullopt;
@@ -87,12 +87,12 @@ class remote_memory {
   bool release(std::uint64_t id) noexcept { return clear(peer_table_, id) && views_hold(); }
 
  protected:
-  struct place {
+  struct location {
     std::uint64_t number;
     bool in_arena;
   };
 
-  virtual std::optional<place> place_of(std::span<const std::byte> data) noexcept = 0;
+  virtual std::optional<location> locate(std::span<const std::byte> data) noexcept = 0;
 
   /// That part of the peer's arena, or null. It stays valid as long as this object.
   virtual const std::byte* view_of(std::uint64_t offset, std::size_t size) = 0;

@@ -119,8 +119,8 @@ core::descriptor listen_for_shm(const std::string& name) {
   return core::listen(abstract_endpoint(name));
 }
 
-asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
-                                          std::string name) {
+asio::awaitable<shm_connection> request_shm(shm_party party, const core::credentials& own, int peer,
+                                            std::string name) {
   core::stream_socket socket =
       co_await core::connect(abstract_endpoint(name), std::chrono::seconds(10));
   const pid_t pid = require_same_user(socket);

@@ -24,8 +24,8 @@ struct shm_party {
 
 core::descriptor listen_for_shm(const std::string& name);
 
-asio::awaitable<shm_connection> offer_shm(shm_party party, const core::credentials& own, int peer,
-                                          std::string name);
+asio::awaitable<shm_connection> request_shm(shm_party party, const core::credentials& own, int peer,
+                                            std::string name);
 
 /// The connection's `peer` is what the caller claims, or -1.
 asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,

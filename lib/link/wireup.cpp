@@ -162,7 +162,7 @@ asio::awaitable<bool> wireup::connect_shm(int peer, std::string name) {
   core::backoff pause;
   for (int tries = 1; true; ++tries) {
     try {
-      shm_connection link = co_await offer_shm(party(), own, peer, name);
+      shm_connection link = co_await request_shm(party(), own, peer, name);
       made_.shm.push_back(std::move(link));
       note_link(peer, shared_memory);
       co_return true;

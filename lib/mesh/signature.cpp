@@ -5,7 +5,7 @@
 namespace convene::mesh {
 namespace {
 
-std::string_view place_of(const signature& s) noexcept {
+std::string_view device_suffix(const signature& s) noexcept {
   return (s.flags & signature::on_gpu) != 0 ? " on a GPU" : "";
 }
 
@@ -13,7 +13,7 @@ std::string_view place_of(const signature& s) noexcept {
 
 std::string to_string(const signature& s) {
   using detail::op_kind;
-  if ((s.flags & signature::opening) != 0)
+  if ((s.flags & signature::prologue) != 0)
     return std::string(detail::to_string(static_cast<op_kind>(s.op)));
   std::string text(detail::to_string(s.kind));
   if (is_reduction(s.kind)) {
@@ -23,8 +23,9 @@ std::string to_string(const signature& s) {
   if (s.kind == op_kind::barrier || s.kind == op_kind::split) return text;
   const std::string_view type =
       s.type == signature::any_dtype ? "elements" : to_string(static_cast<dtype>(s.type));
-  if (s.kind == op_kind::all_to_all_v) return fmt::format("{} of {}{}", text, type, place_of(s));
-  text += fmt::format(" of {} {}{}", s.count, type, place_of(s));
+  if (s.kind == op_kind::all_to_all_v)
+    return fmt::format("{} of {}{}", text, type, device_suffix(s));
+  text += fmt::format(" of {} {}{}", s.count, type, device_suffix(s));
   if (is_rooted(s.kind)) text += fmt::format(" with root {}", s.extra);
   if (s.kind == op_kind::all_gather_v)
     text += fmt::format(" with counts that hash to {:x}", s.extra);
@@ -34,7 +35,7 @@ std::string to_string(const signature& s) {
 std::string name_amount(const signature& s, std::uint64_t bytes) {
   const auto type = static_cast<dtype>(s.type);
   if (size_of(type) == 0) return fmt::format("{} bytes", bytes);
-  return fmt::format("{} {}{}", bytes / size_of(type), to_string(type), place_of(s));
+  return fmt::format("{} {}{}", bytes / size_of(type), to_string(type), device_suffix(s));
 }
 
 }  // namespace convene::mesh

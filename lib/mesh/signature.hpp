@@ -15,7 +15,7 @@ struct signature {
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;
   /// The collective is the prologue of a composed operation, whose kind is in `op`.
-  static constexpr std::uint8_t opening = 4;
+  static constexpr std::uint8_t prologue = 4;
 
   std::uint64_t count = 0;
   std::uint32_t extra = 0;  ///< The root, or a digest of the counts of `all_gather_v`.

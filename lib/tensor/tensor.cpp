@@ -14,7 +14,7 @@ bool has_cpp_type(dtype type) noexcept {
 
 }  // namespace
 
-void shape::refuse(std::size_t extent) const {
+void shape::throw_bad_extent(std::size_t extent) const {
   if (dimensions_ == max_dimensions) {
     core::raise(errc::invalid_argument, "shape: more than {} dimensions", max_dimensions);
   }

@@ -97,7 +97,7 @@ class agreement_simulation {
         seen_(seen),
         size_(2 + dice_.rank(4)),
         net_(dice_, size_, {.bytes = 4096, .quota = SIZE_MAX}) {
-    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank), commits);
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank), commits);
     plan_contexts();
     for (std::size_t count = 1 + dice_.amount(30); count > 0; --count) plan_operation();
   }

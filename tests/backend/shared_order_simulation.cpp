@@ -19,7 +19,7 @@ struct shared_barrier : mesh::operation {
 /// One GPU's rank in one world. Like an engine, it looks for work only when something wakes it.
 struct gpu_rank {
   gpu_rank(network& links, int rank)
-      : net(links), protocol(links.node(rank)), order(protocol, true) {}
+      : net(links), protocol(links.protocol_of(rank)), order(protocol, true) {}
 
   network& net;
   mesh::protocol& protocol;

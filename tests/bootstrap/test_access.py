@@ -23,7 +23,7 @@ class OtherUserTest(ProcessTest):
     def refuse_another_user(self, **variables):
         for link in ("auto", "tcp"):
             rank_0 = self.rank(0, 2, CONVENE_LINK=link, **variables)
-            p.Guest(self).connect()
+            p.FakeRank(self).connect()
             strangers = [
                 self.rank(r, 2, *NOBODY, CONVENE_LINK=link, **variables, **more)
                 for r, more in ((0, {}), (1, {}), (1, {"CONVENE_SECURITY": "none"}))
@@ -60,14 +60,14 @@ class OtherUserTest(ProcessTest):
         self.assertEqual(p.fetch_secret(bootstrap_id), b"")
         self.setUp()
         self.rank(0, 2, *NOBODY)
-        client = q.StoreClient(self.dial())
+        client = q.StoreClient(self.connect())
         self.assertTrue(q.is_closed(client.ask(q.SET, p.KEY, b"x" * 100).socket))
 
     def test_gets_no_store_by_closing_early(self):
         rank_0 = self.rank(0, 2, *NOBODY)
-        self.dial()
+        self.connect()
         rank_0.send_signal(signal.SIGSTOP)
-        client = q.StoreClient(self.dial()).ask(q.GET, p.KEY * 9)
+        client = q.StoreClient(self.connect()).ask(q.GET, p.KEY * 9)
         client.socket.shutdown(socket.SHUT_WR)
         rank_0.send_signal(signal.SIGCONT)
         self.assertTrue(q.is_closed(client.socket))

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from support.hosts import SECRET, TwoHosts
-from support.processes import PATIENCE, ProcessTest, eventually, listening
+from support.processes import TIMEOUT, ProcessTest, eventually, listening
 
 # As a Service does, it passes connections on from an address that is not rank 0's.
 PROXY = """
@@ -126,7 +126,7 @@ class TwoHostsTest(TwoHosts):
         self.silence_front_cable()
         prefix = self.with_files(0, resolv="nameserver 10.77.1.2\noptions timeout:30 attempts:5")
         rank = self.rank(1, 2, "--timeout", 300, prefix=prefix, MASTER_ADDR="rank0.test")
-        rank.wait(PATIENCE)
+        rank.wait(TIMEOUT)
         self.all_fail([rank], "rank0.test port .* the name is still being looked up")
 
     def test_look_ups_of_an_unknown_name_back_off(self):

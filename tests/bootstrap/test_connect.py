@@ -61,11 +61,11 @@ class ConnectTest(ProcessTest):
 
     def test_a_rank_that_connects_twice_is_not_taken_for_the_latecomer(self):
         self.rank(0, 3)
-        p.Guest(self).join(1, 3).await_members(2)
-        duplicate = p.Guest(self).join(1, 3)
+        p.FakeRank(self).join(1, 3).await_members(2)
+        duplicate = p.FakeRank(self).join(1, 3)
         self.assertIn(b"both claim to be rank 1", duplicate.socket.recv(65536))
         time.sleep(0.1)
-        latecomer = p.Guest(self).join(2, 3)
+        latecomer = p.FakeRank(self).join(2, 3)
         self.assertIn(b"both claim to be rank 1", latecomer.socket.recv(65536))
 
     def test_the_wait_at_the_store_is_probed(self):
@@ -95,7 +95,7 @@ class ConnectTest(ProcessTest):
 
     def test_different_protocol_versions_are_told(self):
         rank_0 = self.rank(0, 2)
-        newer = p.Guest(self).connect().socket
+        newer = p.FakeRank(self).connect().socket
         newer.sendall(
             p.framed(struct.pack("<BIi", p.HELLO, 999, 1) + b"whatever it has come to hold")
         )
@@ -106,12 +106,12 @@ class ConnectTest(ProcessTest):
     def test_a_rank_finds_the_reason_among_messages_of_another_version(self):
         # The test is rank 0 of version 5, which first lists the ranks that have joined.
         self.rank(0, 2, "--name", "store", CONVENE_SECRET="s")
-        p.introduce(p.probe(store := self.dial()), b"s", b"store")
+        p.authenticate(p.probe(store := self.connect()), b"s", b"store")
         listener = self.listen()
         address = b"127.0.0.1 %d 1 0" % listener.getsockname()[1]
         q.StoreClient(store, greet=False).ask(q.SET, p.KEY, address)
         rank = self.rank(1, 2, CONVENE_SECRET="s")
-        for _ in (p.LIFELINE, p.MESSAGES):
+        for _ in (p.KEEPALIVE, p.MESSAGES):
             connection = p.challenge(self.accept(listener), b"s", b"coordinator " + address)
         self.assertEqual(p.read_message(connection)[0], p.HELLO)
         joined = struct.pack("<BIii", p.JOINED, 5, 0, 2) + q.encode((b"terms", b"address"))
@@ -123,7 +123,7 @@ class ConnectTest(ProcessTest):
     def test_a_launchers_store_serves_one_attempt_after_another(self):
         # A rank 0 that waits under a name of its own stands in for the launcher.
         self.rank(0, 2, "--name", "launcher")
-        self.dial()
+        self.connect()
         for _ in range(2):
             second = self.rank(1, 2, TORCHELASTIC_USE_AGENT_STORE="True")
             time.sleep(0.1)

@@ -5,8 +5,8 @@ import signal
 import socket
 import time
 
-from support.processes import ACTOR, PATIENCE, ProcessTest, eventually
-from support.protocol import Guest
+from support.processes import ACTOR, TIMEOUT, ProcessTest, eventually
+from support.protocol import FakeRank
 
 
 def marker_name(port):
@@ -98,7 +98,7 @@ class SharedPortTest(ProcessTest):
 
     def test_a_store_whose_rank_computes_is_not_taken_for_a_strangers(self):
         rank_0 = self.rank(0, 2, "--name", "holds the store")
-        self.dial()
+        self.connect()
         rank_0.send_signal(signal.SIGSTOP)
         ranks = [self.rank(r, 2) for r in range(2)]
         time.sleep(5.5)
@@ -108,7 +108,7 @@ class SharedPortTest(ProcessTest):
     def test_a_store_is_marked_from_the_moment_that_it_listens(self):
         for _ in range(10):
             rank_0 = self.rank(0, 2)
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             with socket.socket() as client, marker_socket() as probe:
                 # A pause between the tries would hide a short gap.
                 while client.connect_ex(("127.0.0.1", self.port)) != 0:
@@ -121,13 +121,13 @@ class SharedPortTest(ProcessTest):
         with marker_socket() as rival:
             rival.bind(marker_name(self.port))
             self.rank(0, 2)
-            Guest(self)
+            FakeRank(self)
         with marker_socket() as probe:
             eventually(lambda: probe.connect_ex(marker_name(self.port)) == 0)
 
     def test_a_job_that_waits_at_another_jobs_store_outlives_it(self):
         rank_0 = self.rank(0, 2, CONVENE_JOB="first")
-        self.dial()
+        self.connect()
         second = self.rank(0, 2, CONVENE_JOB="second", CONVENE_LOG="info")
         self.assertTrue(any("rank 0 has answered" in line for line in second.stderr))
         self.all_succeed([rank_0, self.rank(1, 2, CONVENE_JOB="first")])
@@ -135,8 +135,8 @@ class SharedPortTest(ProcessTest):
 
     def test_without_identities_a_second_rank_0_fails_even_if_the_first_is_silent(self):
         self.rank(0, 2, "--name", "holds the store")
-        self.dial()
+        self.connect()
         first = self.rank(0, 2)
-        Guest(self)
+        FakeRank(self)
         first.send_signal(signal.SIGSTOP)
         self.all_fail([self.rank(0, 2)], "both claim to be rank 0; if another job uses this")

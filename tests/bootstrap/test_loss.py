@@ -2,7 +2,7 @@
 
 from support.hosts import TwoHosts
 from support.processes import ProcessTest
-from support.protocol import Guest
+from support.protocol import FakeRank
 
 ENDLESS = ("--timeout", "forever")
 
@@ -18,7 +18,7 @@ class LossTest(ProcessTest):
                 self.rank(r, size, *flags, *(forks if r == victim else ()), CONVENE_LOG="info")
                 for r in range(3)
             ]
-            Guest(self).join(3, size).await_members(4)
+            FakeRank(self).join(3, size).await_members(4)
             # Until then a rank cannot tell rank 0's death from being dropped, and connects again.
             for rank in ranks:
                 self.assertTrue(any("rank 0 has answered" in line for line in rank.stderr))
@@ -39,13 +39,13 @@ class LossTest(ProcessTest):
 
     def test_a_rank_that_only_loses_its_connection_is_not_said_to_have_gone(self):
         ranks = [self.rank(r, 4, *ENDLESS) for r in range(2)]
-        Guest(self).join(2, 4).await_members(3).socket.close()
+        FakeRank(self).join(2, 4).await_members(3).socket.close()
         expected = r"error \[2\] connect: rank 0 has lost contact with rank 2"
         self.all_fail(ranks, expected, "a rank was lost")
 
     def test_a_child_forked_meanwhile_does_not_keep_the_port(self):
         rank_0 = self.rank(0, 2, "--fork", "request")
-        Guest(self)
+        FakeRank(self)
         self.resume(rank_0)
         self.all_say([rank_0], "forked")
         self.all_say([rank_0, self.rank(1, 2)], "ok 3")

@@ -4,7 +4,7 @@ import signal
 
 from support.launcher_store import LauncherStore
 from support.processes import ProcessTest, eventually
-from support.protocol import KEY, Guest
+from support.protocol import KEY, FakeRank
 
 SUPERSEDED = r"belongs to attempt 0, but the group has been restarted as attempt 1"
 
@@ -35,7 +35,7 @@ class RestartTest(ProcessTest):
 
     def test_a_stopped_rank_0_is_replaced_and_does_no_harm_when_it_wakes(self):
         old = self.worker(0, 3)
-        Guest(self).join(1, 3).await_members(2)
+        FakeRank(self).join(1, 3).await_members(2)
         address = self.store.values[KEY]
         old.send_signal(signal.SIGSTOP)
         first = self.worker(0, 2)
@@ -46,7 +46,7 @@ class RestartTest(ProcessTest):
 
     def test_a_later_attempt_ends_an_earlier_one_that_is_still_waiting(self):
         old = [self.worker(r, 4) for r in range(2)]
-        Guest(self).join(2, 4).await_members(3)
+        FakeRank(self).join(2, 4).await_members(3)
         new = [self.worker(r, 4, 1) for r in (3, 2, 0)]
         self.all_fail(old, SUPERSEDED, "unauthorized")
         self.all_succeed([*new, self.worker(1, 4, 1)])
@@ -60,7 +60,7 @@ class RestartTest(ProcessTest):
 
     def test_an_address_that_an_earlier_attempt_overwrites_is_restored(self):
         first = self.worker(0, 2, 1)
-        Guest(self)
+        FakeRank(self)
         self.store.put(KEY, b"127.0.0.1 1 7 0")
         self.all_succeed([first, self.worker(1, 2, 1)])
 

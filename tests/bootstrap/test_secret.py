@@ -27,7 +27,7 @@ class SecretTest(ProcessTest):
         store = LauncherStore(self) if external else None
         for right, wrong, finding in DIFFERENCES:
             rank_0 = self.rank(0, 2, CONVENE_SECRET=right, **variables)
-            eventually(lambda: p.KEY in store.values) if store else p.Guest(self, right.encode())
+            eventually(lambda: p.KEY in store.values) if store else p.FakeRank(self, right.encode())
             outsiders = [self.rank(r, 2, CONVENE_SECRET=wrong, **variables) for r in range(2)]
             self.all_fail(outsiders, f"{whom} {finding}{ADVICE}", "unauthorized")
             self.all_succeed([rank_0, self.rank(1, 2, CONVENE_SECRET=right, **variables)])
@@ -51,26 +51,26 @@ class SecretTest(ProcessTest):
 
     def test_the_store_serves_nobody_who_skips_the_handshake(self):
         rank_0 = self.rank(0, 2, CONVENE_SECRET=TEXT)
-        self.assertTrue(q.is_closed(q.StoreClient(self.dial()).ask(q.GET, p.KEY).socket))
-        sneak = q.StoreClient(p.probe(self.dial()), greet=False)
+        self.assertTrue(q.is_closed(q.StoreClient(self.connect()).ask(q.GET, p.KEY).socket))
+        sneak = q.StoreClient(p.probe(self.connect()), greet=False)
         self.assertTrue(q.is_closed(sneak.ask(q.SET, p.KEY, b"x" * 100).socket))
         self.all_succeed([rank_0, self.rank(1, 2, CONVENE_SECRET=TEXT)])
 
     def test_every_listener_takes_only_a_fresh_proof_made_for_it(self):
         rank_0 = self.rank(0, 2, CONVENE_SECRET=TEXT, CONVENE_LOG="info")
-        client = p.Guest(self, SECRET).join(1, 2).await_members(2)
-        link_port, bootstrap_id = client.contacts[0][0], client.meeting
+        client = p.FakeRank(self, SECRET).join(1, 2).await_members(2)
+        link_port, bootstrap_id = client.addresses[0][0], client.bootstrap_id
         for connect, audience, details in (
-            (lambda: p.probe(self.dial()), b"store", ()),
-            (lambda: self.dial(client.port), client.audience, (bootstrap_id, p.MESSAGES, 5)),
-            (lambda: self.dial(client.port), client.audience, (bootstrap_id, p.LIFELINE, 5)),
+            (lambda: p.probe(self.connect()), b"store", ()),
+            (lambda: self.connect(client.port), client.audience, (bootstrap_id, p.MESSAGES, 5)),
+            (lambda: self.connect(client.port), client.audience, (bootstrap_id, p.KEEPALIVE, 5)),
             (
-                lambda: client.call_unix(0),
+                lambda: client.connect_unix(0),
                 b"rank 0 by shared memory",
                 (bootstrap_id, p.MESSAGES, 1),
             ),
-            (lambda: self.dial(link_port), b"rank 0 by TCP", (bootstrap_id, p.LIFELINE, 1)),
-            (lambda: self.dial(link_port), b"rank 0 by TCP", (bootstrap_id, p.MESSAGES, 1)),
+            (lambda: self.connect(link_port), b"rank 0 by TCP", (bootstrap_id, p.KEEPALIVE, 1)),
+            (lambda: self.connect(link_port), b"rank 0 by TCP", (bootstrap_id, p.MESSAGES, 1)),
         ):
             greeting = p.greeting(SECRET, *details)
             earlier = p.greet(connect(), greeting)
@@ -85,7 +85,7 @@ class SecretTest(ProcessTest):
                 claim = p.proof(secret, role, whom, old or transcript)
                 self.assertEqual(p.answer(connection, claim), p.REFUSED)
                 self.assertTrue(q.is_closed(connection))
-            key = p.introduce(connection := connect(), SECRET, audience, *details)
+            key = p.authenticate(connection := connect(), SECRET, audience, *details)
         p.stay_in_the_clear(connection, key)
         self.assertTrue(any("linked to rank 1 by TCP" in line for line in rank_0.stderr))
 
@@ -116,8 +116,8 @@ class SecretTest(ProcessTest):
 
         # The listener checks too, even if the caller has the secret.
         rank_0 = self.rank(0, 2, *nobody, **settings)
-        client = p.Guest(self, SECRET).join(1, 2).await_members(2)
-        self.assertTrue(q.is_closed(client.call_unix(0)))
+        client = p.FakeRank(self, SECRET).join(1, 2).await_members(2)
+        self.assertTrue(q.is_closed(client.connect_unix(0)))
         self.assertTrue(any("the peer runs as another user" in line for line in rank_0.stderr))
 
     def test_loopback_needs_no_warning(self):

@@ -16,7 +16,7 @@ class StoreTest(ProcessTest):
         self.all_succeed([self.rank_0, self.rank(1, 2)])
 
     def client(self):
-        return q.StoreClient(self.dial())
+        return q.StoreClient(self.connect())
 
     def test_values(self):
         store = self.store
@@ -95,6 +95,6 @@ class StoreTest(ProcessTest):
 
     def test_a_bad_start_closes_the_connection(self):
         for start in (b"\0junk", bytes([q.COUNT]), q.GREETING * 2, b"GET / HTTP/1.1\r\n\r\n"):
-            connection = self.dial()
+            connection = self.connect()
             connection.sendall(start)
             self.assertTrue(q.is_closed(connection))

@@ -37,7 +37,7 @@ class StrayTest(ProcessTest):
             connection.connect("\0" + name[1:])
             return connection
 
-        return [*(lambda port=port: self.dial(port) for port in ports), connect_unix]
+        return [*(lambda port=port: self.connect(port) for port in ports), connect_unix]
 
     def test_strays_do_not_keep_the_group_from_forming(self):
         for link, secret in (("tcp", ""), ("shm", "hush")):
@@ -52,7 +52,7 @@ class StrayTest(ProcessTest):
 
     def test_each_listener_closes_on_junk_and_on_silence(self):
         rank_0 = self.rank(0, 2, "--timeout", "forever")
-        p.Guest(self).join(1, 2).await_members(2)
+        p.FakeRank(self).join(1, 2).await_members(2)
         strays = []
         for connect in self.connectors(rank_0):
             for junk in (*JUNK, b"", b"\0"):
@@ -76,20 +76,20 @@ class StrayTest(ProcessTest):
     def test_a_crowd_of_ranks_gets_through_a_small_pending_set(self):
         # 48 connect at the same moment, and rank 0 has room for 16 pending connections.
         rank_0 = self.rank(0, 1024, prefix=FEW_DESCRIPTORS, CONVENE_SECRET="hush")
-        client = p.Guest(self, b"hush").join(1, 1024)
+        client = p.FakeRank(self, b"hush").join(1, 1024)
         rank_0.send_signal(signal.SIGSTOP)
         for rank in range(2, 50):
             self.rank(rank, 1024, CONVENE_SECRET="hush")
         # A listener's first number is the length of its queue.
         eventually(lambda: any(row[1] == "48" for row in listeners(rank_0, "--tcp")))
         rank_0.send_signal(signal.SIGCONT)
-        self.assertEqual(sorted(client.await_members(50).contacts), list(range(50)))
+        self.assertEqual(sorted(client.await_members(50).addresses), list(range(50)))
 
     def test_a_rank_that_is_dropped_connects_again(self):
         self.rank(0, 3)
         self.rank(2, 3)
         listener = self.listen()
-        p.Guest(self).join(1, 3, listener.getsockname()[1])
+        p.FakeRank(self).join(1, 3, listener.getsockname()[1])
         for _ in range(3):
             with self.accept(listener) as connection:
                 self.assertEqual(p.read(connection, len(p.MAGIC)), p.MAGIC)
@@ -100,7 +100,7 @@ class LengthTest(ProcessTest):
         rank_0 = self.rank(0, 2)
         huge_string = struct.pack("<Biiq", p.JOINED, 1, 2, 1 << 60)
         for hello in (struct.pack("<I", 8193), p.framed(huge_string), p.framed(b"\3\1")):
-            connection = p.Guest(self).connect().socket
+            connection = p.FakeRank(self).connect().socket
             connection.sendall(hello)
             self.assertTrue(q.is_closed(connection))
         self.all_succeed([rank_0, self.rank(1, 2)])
@@ -114,18 +114,18 @@ class LengthTest(ProcessTest):
             (linked * 2, "a malformed message", "a rank was lost"),
         ):
             ranks = [self.rank(r, 4) for r in range(2)]
-            p.Guest(self).join(2, 4).await_members(3).socket.sendall(message)
+            p.FakeRank(self).join(2, 4).await_members(3).socket.sendall(message)
             self.all_fail(ranks, rf"error \[2\] connect: rank 2 sent {finding}", code)
 
     def test_a_rank_that_has_all_its_links_closes_new_connections(self):
         rank_0 = self.rank(0, 2, CONVENE_LOG="info")
-        client = p.Guest(self).join(1, 2).await_members(2)
-        for use in (p.LIFELINE, p.MESSAGES):
-            link = self.dial(client.contacts[0][0])
-            key = p.introduce(link, client.secret, b"rank 0 by TCP", client.meeting, use, 1)
+        client = p.FakeRank(self).join(1, 2).await_members(2)
+        for use in (p.KEEPALIVE, p.MESSAGES):
+            link = self.connect(client.addresses[0][0])
+            key = p.authenticate(link, client.secret, b"rank 0 by TCP", client.bootstrap_id, use, 1)
         p.stay_in_the_clear(link, key)
         self.assertTrue(any("linked to rank 1" in line for line in rank_0.stderr))
-        self.assertTrue(q.is_closed(client.call_unix(0)))
+        self.assertTrue(q.is_closed(client.connect_unix(0)))
         client.socket.close()
         self.all_fail([rank_0], "rank 0 has lost contact with rank 1")
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import struct
 
-from support.processes import BUILD, LINKS, PATIENCE, ROOT, RUN, ProcessTest, eventually
+from support.processes import BUILD, LINKS, ROOT, RUN, TIMEOUT, ProcessTest, eventually
 
 SERVER = BUILD / "examples/server/server"
 LOAD = ROOT / "tools/bench/server.py"
@@ -34,7 +34,7 @@ class Client:
     """Sends exactly the bytes that it is given."""
 
     def __init__(self, port):
-        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self.socket = socket.create_connection(("127.0.0.1", port), TIMEOUT)
         self.input = self.socket.makefile("rb")
         self.headers = {}
 
@@ -368,7 +368,7 @@ class LifeTest(ServerTest):
             self.assertEqual([self.finish(rank)[1] for rank in ranks], [""] * 3)
 
     def test_convene_run_passes_sigterm_on_and_the_workers_serve_until_the_end(self):
-        job = self.start(RUN, "-n", 3, "--grace", PATIENCE, *self.command(()))
+        job = self.start(RUN, "-n", 3, "--grace", TIMEOUT, *self.command(()))
         self.await_listening(job)
         idle, late = self.client(), self.client()
         expected = idle.send(embed("a")).read()
@@ -406,10 +406,10 @@ class LifeTest(ServerTest):
         for size in (3, 2):
             victim = ranks.pop(1)
             self.freeze(victim)
-            doomed = self.client().send(embed("hello"))
+            in_flight = self.client().send(embed("hello"))
             self.await_running(1)
             victim.kill()
-            self.assert_error(doomed.read(), 503, rf"rank {4 - size}( of the world\))? was lost")
+            self.assert_error(in_flight.read(), 503, rf"rank {4 - size}( of the world\))? was lost")
             recovered = (200, {"status": "ok", "ranks": size, "running": 0})
             eventually(lambda recovered=recovered: self.health() == recovered)
             self.assertEqual(self.ask(embed("hello")), expected)

@@ -47,9 +47,9 @@ class shared_link {
     }
 
    private:
-    std::optional<place> place_of(std::span<const std::byte> data) noexcept override {
+    std::optional<location> locate(std::span<const std::byte> data) noexcept override {
       if (data.empty() || input_.ConsumeBool()) return std::nullopt;
-      return place{0, input_.ConsumeBool()};
+      return location{0, input_.ConsumeBool()};
     }
 
     /// Each view is no longer than was asked for, so that reading past it is seen.

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from support.processes import ACTOR, PATIENCE, ProcessTest
+from support.processes import ACTOR, TIMEOUT, ProcessTest
 
 
 def ended(job):
@@ -11,7 +11,7 @@ def ended(job):
 
     MPICH's mpiexec dies of SIGPIPE if its input ends just after its ranks have.
     """
-    job.wait(timeout=PATIENCE)
+    job.wait(timeout=TIMEOUT)
     return job
 
 

@@ -41,6 +41,6 @@ class TorchrunTest(ProcessTest):
 class ClientTest(ProcessTest):
     def test_pytorchs_client_uses_our_store(self):
         host = self.rank(0, 2, "--timeout", 300000)
-        self.dial()
+        self.connect()
         self.finish(self.start(PYTHON, Path(__file__).with_name("torch_client.py"), self.port))
         self.all_succeed([host, self.rank(1, 2)])

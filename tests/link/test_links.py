@@ -10,7 +10,7 @@ import time
 import unittest
 from pathlib import Path
 
-from support.processes import LINKS, PATIENCE, ProcessTest, eventually
+from support.processes import LINKS, TIMEOUT, ProcessTest, eventually
 
 
 def maps_a_peers_arena(process):
@@ -50,11 +50,11 @@ class LinkTest(ProcessTest):
         self.assertIn("linked to rank 0 by shared memory", self.all_succeed(ranks)[1])
 
     def test_allocated_memory_is_read_with_no_help_from_its_owner_or_the_kernel(self):
-        sender = self.rank(0, 2, "--then", "lend=1")
+        sender = self.rank(0, 2, "--then", "send_allocated=1")
         sandbox = ("--forbid", "process_vm_readv")
-        receiver = self.rank(1, 2, *sandbox, "--then", "borrow")
+        receiver = self.rank(1, 2, *sandbox, "--then", "recv_allocated")
         self.all_say([receiver], "ok 3")
-        self.all_say([receiver], "borrow done")
+        self.all_say([receiver], "recv_allocated done")
         self.assertEqual(self.finish(sender, stdin="\n")[0], "ok 3\nlend done\n")
         self.finish(receiver)
 
@@ -70,27 +70,29 @@ class LinkTest(ProcessTest):
 
     def test_what_cannot_be_read_in_place_goes_through_the_ring(self):
         ranks = [
-            self.rank(0, 2, "--then", "all_gather lend"),
-            self.rank(1, 2, "--refuse", "process_vm_readv mremap", "--then", "all_gather borrow"),
+            self.rank(0, 2, "--then", "all_gather send_allocated"),
+            self.rank(
+                1, 2, "--refuse", "process_vm_readv mremap", "--then", "all_gather recv_allocated"
+            ),
         ]
         last_lines = [self.finish(rank)[0].splitlines()[-1] for rank in ranks]
-        self.assertEqual(last_lines, ["lend done", "borrow done"])
+        self.assertEqual(last_lines, ["send_allocated done", "recv_allocated done"])
 
     def test_a_receive_does_not_sleep_on_control_frames_that_have_found_room(self):
-        first = self.rank(0, 2, "--then", "retract=400 pause recv=1")
+        first = self.rank(0, 2, "--then", "cancel_sends=400 pause recv=1")
         second = self.rank(1, 2, "--then", "pause drain=400 send=1")
         self.all_say([first, second], "ok 3")
-        self.all_say([first], "retract done")
+        self.all_say([first], "cancel_sends done")
         self.resume(second)
         time.sleep(0.2)  # For it to empty the ring.
         self.resume(first)
-        first.wait(PATIENCE)
+        first.wait(TIMEOUT)
         self.assertIn("recv done", self.finish(first)[0])
         self.finish(second)
 
     def test_a_limit_on_file_size_only_limits_the_shared_memory(self):
         limited = {"prefix": ("prlimit", f"--fsize={2 << 20}")}
-        steps = ("lend", "borrow")
+        steps = ("send_allocated", "recv_allocated")
         for rank in [self.rank(r, 2, "--then", steps[r], **limited) for r in range(2)]:
             self.assertIn(" done", self.finish(rank)[0])
 
@@ -104,11 +106,11 @@ class LinkTest(ProcessTest):
 
     def test_a_dead_ranks_memory_is_let_go_while_the_loop_is_held_up(self):
         # A process that has changed its user cannot be reached through /proc, so is mapped at once.
-        cases = [((), "borrow pause", "lend pause")]
+        cases = [((), "recv_allocated pause", "send_allocated pause")]
         cases += [(("--user", 65534), "pause", "pause")] * (os.geteuid() == 0)
         for flags, *steps in cases:
             idle, victim = (self.rank(r, 2, *flags, "--then", steps[r]) for r in range(2))
-            for line in ("ok 3", "borrow done")[: len(steps[0].split())]:
+            for line in ("ok 3", "recv_allocated done")[: len(steps[0].split())]:
                 self.all_say([idle], line)
             self.assertTrue(maps_a_peers_arena(idle))
             victim.kill()

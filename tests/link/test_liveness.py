@@ -60,7 +60,7 @@ class DeathTest(ProcessTest):
     def test_a_rank_whose_loop_is_destroyed_is_not_said_to_have_died(self):
         # Its links are too full for its last frame.
         for settings in LINKS:
-            steps = ("pause retract=200000 vanish", "pause barrier")
+            steps = ("pause cancel_sends=200000 vanish", "pause barrier")
             leaver, other = (self.rank(r, 2, "--then", steps[r], **settings) for r in range(2))
             self.finish(leaver)
             self.all_fail([other], lost(0, "it has closed its links"))

@@ -55,7 +55,7 @@ class CodeTest(InstallationTest, ProcessTest):
             self.assertRegex(self.ask(1000), "rank 3 .*lost|lost .*rank 3")
 
     def ask(self, number):
-        client = self.dial()
+        client = self.connect()
         client.sendall(f"{number}\n".encode())
         with client.makefile() as answer:
             return answer.read()

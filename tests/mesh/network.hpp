@@ -25,7 +25,7 @@ class network {
     }
   }
 
-  mesh::protocol& node(int rank) { return protocols_[static_cast<std::size_t>(rank)]; }
+  mesh::protocol& protocol_of(int rank) { return protocols_[static_cast<std::size_t>(rank)]; }
 
   /// Some of what the rank has written may never arrive, as when a host fails.
   void kill(int rank) { dead_.insert(rank); }
@@ -48,7 +48,7 @@ class network {
 
   /// Ends the link at one end. The other finds it reset, once anything gets through.
   void drop_link(int rank, int peer, const core::disconnection& why) {
-    if (disconnected_.insert({rank, peer}).second) node(rank).disconnected(peer, why);
+    if (disconnected_.insert({rank, peer}).second) protocol_of(rank).disconnected(peer, why);
   }
 
   bool is_linked(int a, int b) const {
@@ -61,13 +61,13 @@ class network {
   bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
 
   bool read(int rank, int peer) {
-    if (node(rank).is_behind() && (peer == rank || dice_.one_in(2))) {
-      node(rank).sweep();
+    if (protocol_of(rank).is_behind() && (peer == rank || dice_.one_in(2))) {
+      protocol_of(rank).sweep();
       ++sweeps;
       return true;
     }
-    if (node(rank).has_remote_reads() && (peer == rank || dice_.one_in(2))) {
-      node(rank).read_remote();
+    if (protocol_of(rank).has_remote_reads() && (peer == rank || dice_.one_in(2))) {
+      protocol_of(rank).read_remote();
       ++remote_reads;
       return true;
     }
@@ -127,12 +127,14 @@ class network {
  private:
   void connect(int a, int b) {
     const bool rings = a != b && dice_.one_in(3);
-    wire& there = wires_.try_emplace({a, b}, node(a), a, node(b), b, rings).first->second;
-    wire& back = wires_.try_emplace({b, a}, node(b), b, node(a), a, rings).first->second;
+    wire& there =
+        wires_.try_emplace({a, b}, protocol_of(a), a, protocol_of(b), b, rings).first->second;
+    wire& back =
+        wires_.try_emplace({b, a}, protocol_of(b), b, protocol_of(a), a, rings).first->second;
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
     there.commits = back.commits = a != b && payload <= 128;
-    node(a).set_link(b, payload, there.pair_with(back, dice_));
-    node(b).set_link(a, payload, back.pair_with(there, dice_));
+    protocol_of(a).set_link(b, payload, there.pair_with(back, dice_));
+    protocol_of(b).set_link(a, payload, back.pair_with(there, dice_));
   }
 
   dice& dice_;

@@ -40,7 +40,7 @@ class partitioning {
         net_(dice_, size_, mesh::limits::for_size(size_)),
         pace_(std::size_t{4} << fault_dice_.below(7)),
         faults_left_(kind == outage::anything ? 1 + fault_dice_.below(12) : 0) {
-    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
   }
 
   void run() {
@@ -49,7 +49,7 @@ class partitioning {
     if (kind_ == outage::anything && fault_dice_.one_in(2)) {
       // With a history of stalls, the lowest ranks are not always the ones preferred.
       for (int left = fault_dice_.rank(size_); left > 0; --left)
-        net_.node(fault_dice_.rank(size_)).stalled(fault_dice_.rank(size_));
+        net_.protocol_of(fault_dice_.rank(size_)).stalled(fault_dice_.rank(size_));
       kills_left_ = 1 + fault_dice_.below(2);
       if (fault_dice_.one_in(2)) cut_for_good();
     }
@@ -88,8 +88,8 @@ class partitioning {
         if (flaky_.contains(other)) continue;
         net_.block(sick, other);
         net_.block(other, sick);
-        net_.node(other).stalled(sick);
-        if (!is_frozen) net_.node(sick).stalled(other);
+        net_.protocol_of(other).stalled(sick);
+        if (!is_frozen) net_.protocol_of(sick).stalled(other);
       }
     }
   }

@@ -37,7 +37,7 @@ class shrinking {
         seen_(seen),
         size_(3 + dice_.rank(5)),
         net_(dice_, size_, mesh::limits::for_size(size_)) {
-    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
     if (!dice_.one_in(4)) net_.kill(first_victim_ = dice_.rank(size_));
   }
 

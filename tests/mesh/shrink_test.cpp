@@ -32,7 +32,7 @@ struct after_a_lost_link {
     REQUIRE((!failures[0] && failures[1] == errc::peer_lost && !failures[2]));
   }
 
-  mesh::context* world(int rank) { return &net.node(rank).world(); }
+  mesh::context* world(int rank) { return &net.protocol_of(rank).world(); }
 
   /// Each rank shrinks its context, unless that is null. Returns the failures.
   std::vector<error> shrink(const std::array<mesh::context*, 3>& contexts) {
@@ -52,7 +52,7 @@ struct after_a_lost_link {
     return failures;
   }
 
-  mesh::protocol& at(std::size_t rank) { return net.node(static_cast<int>(rank)); }
+  mesh::protocol& at(std::size_t rank) { return net.protocol_of(static_cast<int>(rank)); }
 
   dice d{1};
   network net{d, 3, mesh::limits::for_size(3)};
@@ -65,9 +65,9 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
 
 TEST_CASE_METHOD(after_a_lost_link, "a later shrink does not name that rank among the late") {
   mesh::operation call;
-  net.node(2).begin_shrink(call, *world(2), true);
-  CHECK(net.node(2).awaited(call) == std::vector{0});
-  net.node(2).fail(call, error(errc::timed_out));
+  net.protocol_of(2).begin_shrink(call, *world(2), true);
+  CHECK(net.protocol_of(2).awaited(call) == std::vector{0});
+  net.protocol_of(2).fail(call, error(errc::timed_out));
 }
 
 TEST_CASE("a rank that shrinks because another does passes on the other's reason") {
@@ -76,15 +76,15 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
   net.drop_link(0, 3, core::process_ended);
   std::array<mesh::operation, 2> calls;
   for (int rank = 0; rank < 2; ++rank) {
-    net.node(rank).begin_shrink(calls[static_cast<std::size_t>(rank)], net.node(rank).world(),
-                                true);
+    net.protocol_of(rank).begin_shrink(calls[static_cast<std::size_t>(rank)],
+                                       net.protocol_of(rank).world(), true);
     while (net.write(rank, rank + 1) || net.read(rank + 1, rank)) continue;
   }
-  const mesh::context& world = net.node(2).world();
+  const mesh::context& world = net.protocol_of(2).world();
   CHECK(world.ends_watches());
   CHECK(world.why_watches_end().message() == "rank 3 was lost: its process ended");
   for (int rank = 0; rank < 2; ++rank)
-    net.node(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
+    net.protocol_of(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
 }
 
 TEST_CASE("a rank that learns of the retry's group before the timeout gets that group") {
@@ -94,14 +94,15 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
   };
   const auto begin = [&](int rank, mesh::operation& call) {
-    mesh::context* const formed = &net.node(rank).begin_shrink(call, net.node(rank).world(), true);
+    mesh::context* const formed =
+        &net.protocol_of(rank).begin_shrink(call, net.protocol_of(rank).world(), true);
     settle();
     return formed;
   };
   const auto time_out = [&](int rank, mesh::operation& call, mesh::context* formed) {
-    net.node(rank).fail(call, error(errc::timed_out));
-    while (net.node(rank).has_ready()) net.node(rank).take_ready();
-    net.node(rank).pause_shrink(*formed);
+    net.protocol_of(rank).fail(call, error(errc::timed_out));
+    while (net.protocol_of(rank).has_ready()) net.protocol_of(rank).take_ready();
+    net.protocol_of(rank).pause_shrink(*formed);
     settle();
   };
   std::array<mesh::operation, 3> first;
@@ -122,14 +123,14 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   }
   CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
   for (int rank = 0; rank < 3; ++rank) {
-    while (net.node(rank).has_ready()) net.node(rank).take_ready();
+    while (net.protocol_of(rank).has_ready()) net.protocol_of(rank).take_ready();
   }
 }
 
 TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   dice d(1);
   network net(d, 3, mesh::limits::for_size(3));
-  mesh::protocol& protocol = net.node(1);
+  mesh::protocol& protocol = net.protocol_of(1);
   net.drop_link(1, 0, core::host_silent);
   mesh::operation first;
   mesh::operation second;
@@ -142,9 +143,9 @@ TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
 }
 
 TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out cannot go on from a lane either") {
-  net.node(2).leave(net.node(2).open(*world(2), {.number = 1}));
+  net.protocol_of(2).leave(net.protocol_of(2).open(*world(2), {.number = 1}));
   net.kill(2);
-  CHECK(shrink({nullptr, &net.node(1).open(*world(1), {.number = 1}), nullptr})[1] ==
+  CHECK(shrink({nullptr, &net.protocol_of(1).open(*world(1), {.number = 1}), nullptr})[1] ==
         errc::peer_lost);
 }
 

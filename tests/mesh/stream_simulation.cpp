@@ -86,7 +86,7 @@ class stream_simulation {
         seen_(seen),
         size_(2 + dice_.rank(2)),
         net_(dice_, size_, {.bytes = 4096, .quota = 4096}) {
-    for (int rank = 0; rank < size_; ++rank) lanes_[{rank, 0}] = &net_.node(rank).world();
+    for (int rank = 0; rank < size_; ++rank) lanes_[{rank, 0}] = &net_.protocol_of(rank).world();
   }
 
   ~stream_simulation() {
@@ -96,7 +96,7 @@ class stream_simulation {
   }
 
   void run() {
-    const std::size_t baseline = lanes_in_use * net_.node(0).held_entries();
+    const std::size_t baseline = lanes_in_use * net_.protocol_of(0).held_entries();
     const std::size_t when = dice_.below(300);
     run_until_quiet(
         dice_, size_,
@@ -115,7 +115,7 @@ class stream_simulation {
     for (const auto& [where, ctx] : lanes_) {
       if (ctx == nullptr || net_.is_dead(where.first)) continue;
       require(ctx->streams.empty() && ctx->accept_queues.empty(), "no stream outlives its use");
-      require(fault_ != fault::none || net_.node(where.first).held_entries() == baseline,
+      require(fault_ != fault::none || net_.protocol_of(where.first).held_entries() == baseline,
               "streams leave no state");
     }
     for (const auto& entry : lanes_) leave(entry.first.first, entry.first.second);
@@ -132,7 +132,7 @@ class stream_simulation {
   mesh::context* lane_of(int rank, std::size_t lane) {
     const auto [entry, is_new] = lanes_.try_emplace({rank, lane});
     if (mesh::context* world = is_new ? lanes_.at({rank, 0}) : nullptr)
-      entry->second = &net_.node(rank).open(*world, {.internal = lane == 2});
+      entry->second = &net_.protocol_of(rank).open(*world, {.internal = lane == 2});
     return entry->second;
   }
 
@@ -143,7 +143,7 @@ class stream_simulation {
     if (fault_ == fault::early_leave) leave(rank, lane);
     if (mesh::context* ctx = fault_ == fault::abort ? lane_of(rank, lane) : nullptr) {
       for (std::size_t i = 0; i < lanes_in_use; ++i) aborted_[i] |= lane == 0 || i == lane;
-      net_.node(rank).abort(*ctx, error(errc::aborted));
+      net_.protocol_of(rank).abort(*ctx, error(errc::aborted));
     }
     wake_up(rank);
   }
@@ -158,7 +158,7 @@ class stream_simulation {
       if (accept_op& a = *it++; a.rank == rank && a.lane == lane) remove_accept(a);
     }
     lanes_[{rank, lane}] = nullptr;
-    net_.node(rank).leave(*ctx);
+    net_.protocol_of(rank).leave(*ctx);
   }
 
   bool has_left(int rank, std::size_t lane) const {
@@ -175,7 +175,7 @@ class stream_simulation {
   }
 
   void wake_up(int rank) {
-    mesh::protocol& protocol = net_.node(rank);
+    mesh::protocol& protocol = net_.protocol_of(rank);
     while (protocol.has_ready()) std::function(static_cast<waiter&>(protocol.take_ready()).wake)();
   }
 
@@ -246,7 +246,7 @@ class stream_simulation {
              e.other->rank == peer && e.lane == lane && e.topic == topic;
     });
     stream_end& e = existing != ends_.end() ? *existing : make_ends(rank, peer, lane, topic);
-    claim(e, net_.node(rank).open_stream(*ctx, peer, topic));
+    claim(e, net_.protocol_of(rank).open_stream(*ctx, peer, topic));
   }
 
   void begin_accept(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
@@ -259,7 +259,7 @@ class stream_simulation {
       count(event::accepted_later, a.acceptor.accepted != nullptr);
       end_accept(a);
     };
-    net_.node(rank).accept_stream(a.acceptor, *lane_of(rank, lane), peer, topic);
+    net_.protocol_of(rank).accept_stream(a.acceptor, *lane_of(rank, lane), peer, topic);
     count(event::accepted_at_once, a.acceptor.accepted != nullptr);
     if (a.acceptor.accepted != nullptr || a.acceptor.failure) end_accept(a);
   }
@@ -317,7 +317,7 @@ class stream_simulation {
     }
     if (chosen == nullptr) return;
     stream_end& e = *chosen;
-    mesh::protocol& protocol = net_.node(rank);
+    mesh::protocol& protocol = net_.protocol_of(rank);
     const std::size_t choice = dice_.below(12);
     if (choice == 0) {
       close_end(e, dice_.one_in(2) ? error() : error(errc::cancelled, std::to_string(e.id)));
@@ -339,7 +339,7 @@ class stream_simulation {
   }
 
   bool accept_substream(stream_end& parent) {
-    mesh::stream* const s = net_.node(parent.rank).accept_substream(*parent.stream);
+    mesh::stream* const s = net_.protocol_of(parent.rank).accept_substream(*parent.stream);
     if (s == nullptr) return false;
     require(!parent.substreams.empty() &&
                 parent.substreams.front()->other->stream_id == s->address / 2 && s->user == nullptr,
@@ -352,7 +352,7 @@ class stream_simulation {
 
   void begin_message(stream_end& e, message_op& op) {
     if (op.ctx != nullptr || op.failure) return;
-    mesh::protocol& protocol = net_.node(e.rank);
+    mesh::protocol& protocol = net_.protocol_of(e.rank);
     op.data = payload_of(&op == &e.out ? e : *e.other, ~op.count, largest_message);
     const auto buffer = std::as_writable_bytes(std::span(op.data));
     protocol.begin_on_stream(op, *e.stream, {.kind = detail::op_kind::send});
@@ -373,14 +373,15 @@ class stream_simulation {
   }
 
   void cancel_messages(stream_end& e) {
-    for (message_op* op : {&e.out, &e.in}) net_.node(e.rank).fail(*op, error(errc::cancelled));
+    for (message_op* op : {&e.out, &e.in})
+      net_.protocol_of(e.rank).fail(*op, error(errc::cancelled));
   }
 
   void close_end(stream_end& e, const error& cause) {
     e.closed = cause;
     count(event::closed_half_open, e.topic.is_simultaneous() && is_unclaimed(*e.other));
     cancel_messages(e);
-    net_.node(e.rank).close_stream(*std::exchange(e.stream, nullptr), cause);
+    net_.protocol_of(e.rank).close_stream(*std::exchange(e.stream, nullptr), cause);
   }
 
   static bool has_lost_parent(const stream_end& e) {
@@ -390,7 +391,7 @@ class stream_simulation {
 
   void look(stream_end& e) {
     if (!std::exchange(e.awake, false)) return;
-    mesh::protocol& protocol = net_.node(e.rank);
+    mesh::protocol& protocol = net_.protocol_of(e.rank);
     mesh::stream& s = *e.stream;
     const bool had_inlines = !s.inlines.empty();
     for (; !s.inlines.empty(); protocol.pop_inline(s)) {
@@ -461,7 +462,8 @@ class stream_simulation {
       if (e.rank != rank || !is_unclaimed(e) || e.parent != nullptr || has_left(rank, e.lane))
         continue;
       if (e.topic.is_simultaneous()) {
-        claim(e, net_.node(rank).open_stream(*lane_of(rank, e.lane), e.other->rank, e.topic));
+        claim(e,
+              net_.protocol_of(rank).open_stream(*lane_of(rank, e.lane), e.other->rank, e.topic));
       } else if (e.topic.kind == topic_kind::bundle || !e.other->closed || has_fault(e)) {
         begin_accept(rank, e.other->rank, e.lane, e.topic);
         require(accepts_.empty(), "a stream that has come is accepted at once");

@@ -97,7 +97,7 @@ class simulation {
         net_(dice_, size_,
              {.bytes = std::size_t{256} << (3 * dice_.below(4)),
               .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
-    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.node(rank));
+    for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
     for (std::size_t contexts = 1 + dice_.below(5); contexts > 0; --contexts) plan_context();
     for (rank_state& r : ranks_)
       r.contexts.front() = {&plans_.front(), stage::open, &r.protocol.world()};

@@ -53,9 +53,9 @@ class flaky_memory final : public link::remote_memory {
   }
 
  private:
-  std::optional<place> place_of(std::span<const std::byte> data) noexcept override {
+  std::optional<location> locate(std::span<const std::byte> data) noexcept override {
     if (data.empty() || dice_.one_in(2)) return std::nullopt;
-    return place{std::bit_cast<std::uint64_t>(data.data()), dice_.one_in(2)};
+    return location{std::bit_cast<std::uint64_t>(data.data()), dice_.one_in(2)};
   }
 
   const std::byte* view_of(std::uint64_t offset, std::size_t /*size*/) override {

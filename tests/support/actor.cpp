@@ -197,12 +197,12 @@ asio::awaitable<void> take_step(convene::communicator world, std::string step, i
     data.assign(all.size() / 2, 7);
     co_await world.all_gather(data, all);
     if (!convene::test::holds_only(all, 7)) throw std::runtime_error("wrong data");
-  } else if (step == "retract") {  // Starts small sends, and cancels those that find no room.
+  } else if (step == "cancel_sends") {  // Starts small sends, and cancels those that find no room.
     for (int i = 0; i < number; ++i) const auto dropped = world.send({}, peer, convene::eager);
   } else if (step == "drain") {
     for (int i = 0; i < number; ++i) co_await world.recv({}, peer, asio::as_tuple);
-  } else if (step == "lend" || step == "borrow") {
-    co_await move_allocated(world, step == "lend", number != 0);
+  } else if (step == "send_allocated" || step == "recv_allocated") {
+    co_await move_allocated(world, step == "send_allocated", number != 0);
   } else if (step == "spin") {  // Keeps the loop from sleeping, until the peer fails a receive.
     std::vector<char> own(8);
     auto waiting = world.recv(data, peer, asio::use_future);

@@ -12,7 +12,7 @@ BUILD = Path(os.environ["BUILD_ROOT"])
 RUN = str(BUILD / "tools/run/convene-run")
 ACTOR = str(BUILD / "tests/actor")
 CONTRACT = str(BUILD / "tests/contract/contract")
-PATIENCE = 60
+TIMEOUT = 60
 
 DRIVERS = [{"CONVENE_LINK": "tcp", "CONVENE_IO": io} for io in ("epoll", "uring")]
 LINKS = [{"CONVENE_LINK": "shm"}, *DRIVERS]
@@ -34,7 +34,7 @@ ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_
 
 def eventually(question):
     """Returns the first true answer."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (answer := question()):
         if time.monotonic() > deadline:
             raise TimeoutError("it never happened")
@@ -85,7 +85,7 @@ class ProcessTest(unittest.TestCase):
 
     def finish(self, process, status=0, stdin=None):
         """Returns its output and its errors."""
-        output, errors = process.communicate(stdin, timeout=5 * PATIENCE)
+        output, errors = process.communicate(stdin, timeout=5 * TIMEOUT)
         if process.returncode != status:
             # One rank's failure is often caused by another's.
             others = "".join(map(unread_errors, self.started))
@@ -123,20 +123,20 @@ class ProcessTest(unittest.TestCase):
     def listen(self, port=0):
         """A loopback listener."""
         listener = self.enterContext(socket.create_server(("127.0.0.1", port)))
-        listener.settimeout(PATIENCE)
+        listener.settimeout(TIMEOUT)
         return listener
 
     def accept(self, listener):
         connection = self.enterContext(listener.accept()[0])
-        connection.settimeout(PATIENCE)
+        connection.settimeout(TIMEOUT)
         return connection
 
-    def dial(self, port=None):
+    def connect(self, port=None):
         """Connects to a loopback port as soon as one of our ranks listens there."""
 
         def attempt():
             try:
-                made = socket.create_connection(("127.0.0.1", port or self.port), PATIENCE)
+                made = socket.create_connection(("127.0.0.1", port or self.port), TIMEOUT)
             except ConnectionRefusedError:
                 return None
             return self.enterContext(made)

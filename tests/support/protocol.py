@@ -1,4 +1,4 @@
-"""Plays a rank's part in a meeting, sharing no code with the library."""
+"""Plays a rank's part in the bootstrap, sharing no code with the library."""
 
 import hmac
 import os
@@ -7,7 +7,7 @@ import struct
 
 from support import store_client as q
 
-MESSAGES, LIFELINE = range(2)
+MESSAGES, KEEPALIVE = range(2)
 HELLO, FAILED, JOINED, LINKED, WELCOME = range(5)
 ENCRYPT = 0
 MISMATCH = 2
@@ -31,13 +31,13 @@ class MadeUp(bytes):
     """A secret that rank 0 has made, for a group that was given none."""
 
 
-def secret_socket(meeting):
-    return f"\0convene-secret-{meeting:016x}"
+def secret_socket(bootstrap_id):
+    return f"\0convene-secret-{bootstrap_id:016x}"
 
 
-def fetch_secret(meeting):
+def fetch_secret(bootstrap_id):
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(secret_socket(meeting))
+        connection.connect(secret_socket(bootstrap_id))
         return MadeUp(read(connection, 32))
 
 
@@ -45,8 +45,8 @@ def opening(secret):
     return MAGIC + bytes([not isinstance(secret, MadeUp)]) + os.urandom(32)
 
 
-def greeting(secret, meeting=0, use=MESSAGES, caller=0):
-    return opening(secret) + struct.pack("<QBQ", meeting, use, caller)
+def greeting(secret, bootstrap_id=0, use=MESSAGES, caller=0):
+    return opening(secret) + struct.pack("<QBQ", bootstrap_id, use, caller)
 
 
 def proof(secret, role, audience, transcript):
@@ -64,7 +64,7 @@ def answer(connection, claim):
     return read(connection, PROOF_BYTES)
 
 
-def introduce(connection, secret, audience, *details):
+def authenticate(connection, secret, audience, *details):
     """Returns the connection's key."""
     transcript = greet(connection, greeting(secret, *details))
     reply = answer(connection, proof(secret, b"caller", audience, transcript))
@@ -74,7 +74,7 @@ def introduce(connection, secret, audience, *details):
 
 
 def challenge(connection, secret, audience):
-    """The listener's side of `introduce`."""
+    """The listener's side of `authenticate`."""
     transcript = read(connection, GREETING_BYTES) + (own := opening(secret))
     if answer(connection, own) != proof(secret, b"caller", audience, transcript):
         raise AssertionError("the caller did not prove itself")
@@ -105,26 +105,28 @@ def read_message(connection):
     return read(connection, struct.unpack("<I", read(connection, 4))[0])
 
 
-class Guest:
+class FakeRank:
     """Finds the coordinator of a test's group, and connects to it."""
 
     def __init__(self, test, secret=b""):
         self.test = test
-        connection = test.dial()
+        connection = test.connect()
         if secret:
-            introduce(probe(connection), secret, b"store")
-        notice = q.StoreClient(connection, greet=not secret).get(KEY)
-        self.audience = b"coordinator " + notice
-        self.port, self.meeting = map(int, notice.split()[1:3])
-        self.secret = secret or fetch_secret(self.meeting)
-        self.contacts = {}
+            authenticate(probe(connection), secret, b"store")
+        published = q.StoreClient(connection, greet=not secret).get(KEY)
+        self.audience = b"coordinator " + published
+        self.port, self.bootstrap_id = map(int, published.split()[1:3])
+        self.secret = secret or fetch_secret(self.bootstrap_id)
+        self.addresses = {}
         self.socket = self.key = None
 
     def connect(self):
-        ticket = int.from_bytes(os.urandom(7), "little")
-        for use in (LIFELINE, MESSAGES):
-            self.socket = self.test.dial(self.port)
-            self.key = introduce(self.socket, self.secret, self.audience, self.meeting, use, ticket)
+        keepalive_key = int.from_bytes(os.urandom(7), "little")
+        for use in (KEEPALIVE, MESSAGES):
+            self.socket = self.test.connect(self.port)
+            self.key = authenticate(
+                self.socket, self.secret, self.audience, self.bootstrap_id, use, keepalive_key
+            )
         return self
 
     def say_hello(self, rank):
@@ -135,24 +137,24 @@ class Guest:
 
     def join(self, rank, size, port=1):
         """Its peers will look for it at that loopback port."""
-        contact = q.encode(b"127.0.0.1") + struct.pack("<H", port) + q.encode(b"")
+        address = q.encode(b"127.0.0.1") + struct.pack("<H", port) + q.encode(b"")
         self.say_hello(rank)
         joined = struct.pack("<Bii", JOINED, rank, size)
-        self.socket.sendall(framed(joined + q.encode((b"CONVENE_ALGORITHM=auto", contact))))
+        self.socket.sendall(framed(joined + q.encode((b"CONVENE_ALGORITHM=auto", address))))
         return self
 
     def await_members(self, count):
-        """Fills `contacts` with each one's TCP port and the address of its Unix socket."""
-        while len(self.contacts) < count:
+        """Fills `addresses` with each one's TCP port and the address of its Unix socket."""
+        while len(self.addresses) < count:
             body = read_message(self.socket)
             self.test.assertEqual(body[0], JOINED, body)
             host = max(map(q.encode, (b"127.0.0.1", b"::", b"0.0.0.0")), key=body.count)
             port, _, name = body.partition(host)[2].partition(q.encode(40))
             rank = struct.unpack_from("<i", body, 1)[0]
-            self.contacts[rank] = (struct.unpack_from("<H", port)[0], b"\0" + name)
+            self.addresses[rank] = (struct.unpack_from("<H", port)[0], b"\0" + name)
         return self
 
-    def call_unix(self, rank):
+    def connect_unix(self, rank):
         connection = self.test.enterContext(socket.socket(socket.AF_UNIX))
-        connection.connect(self.contacts[rank][1])
+        connection.connect(self.addresses[rank][1])
         return connection

@@ -53,7 +53,7 @@ void report_destruction(completion& call) noexcept;
 /// of the thread, since Asio's composed operations pass on only the types that they know.
 bool is_dropping() noexcept;
 
-/// Whether `call` is a step of a composed operation whose `pending` has been dropped already.
+/// Whether `call` is a step of a user's own Asio operation whose `pending` has been dropped.
 bool was_dropped(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.

@@ -81,7 +81,7 @@ class shm_trial {
   }
 
   asio::awaitable<void> call() {
-    const link::shm_connection made = co_await link::offer_shm(party(1), credentials_, 0, name_);
+    const link::shm_connection made = co_await link::request_shm(party(1), credentials_, 0, name_);
     has_pidfd = static_cast<bool>(made.process);
     tasks_.end();
   }
