@@ -26,10 +26,10 @@ struct barrier_backend::state {
     return {op.group, op.id, op.rank, op.kind};
   }
 
-  explicit state(const asio::any_io_executor& executor) : anchor(executor) {}
+  explicit state(const asio::any_io_executor& executor) : executor_holder(executor) {}
 
   asio::any_io_executor executor() const {
-    asio::any_io_executor found = anchor.get_executor();
+    asio::any_io_executor found = executor_holder.get_executor();
     if (!found) core::raise(errc::closed, "its executor's context has been destroyed");
     return found;
   }
@@ -46,7 +46,7 @@ struct barrier_backend::state {
                 outsider);
   }
 
-  const convene::mutex anchor;  // Holds the executor, but may outlive its context.
+  const convene::mutex executor_holder;  // Unlike an executor, it may outlive the context.
 
   std::mutex mutex;
   std::map<std::uint64_t, shared_group> groups;

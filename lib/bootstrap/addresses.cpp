@@ -135,12 +135,12 @@ std::vector<interface_entry> list_interfaces() {
 asio::ip::address interface_address(const std::string& name, bool prefer_v6) {
   std::optional<asio::ip::address> found;
   std::set<std::string> names;
-  const auto merit = [prefer_v6](const asio::ip::address& address) {
+  const auto score = [prefer_v6](const asio::ip::address& address) {
     return std::pair(!is_loopback(address), address.is_v6() == prefer_v6);
   };
   for (const auto& [owner, address] : list_interfaces()) {
     names.insert(owner);
-    if (owner == name && (!found || merit(address) > merit(*found))) found = address;
+    if (owner == name && (!found || score(address) > score(*found))) found = address;
   }
   if (found) return *found;
   core::raise(

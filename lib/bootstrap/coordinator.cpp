@@ -187,16 +187,16 @@ asio::awaitable<void> coordinator::finish() {
   while (std::ssize(claimed_ranks_) < expected_ && core::clock::now() < linger_until_) {
     co_await core::sleep_for(std::chrono::milliseconds(10));
   }
-  const auto informed = [this](const client& c) {
+  const auto has_all_events = [this](const client& c) {
     return c.gone || !c.has_joined ||
            (c.bytes_sent == event_log_.size() && c.connection.is_flushed());
   };
-  while (!std::all_of(clients_.begin(), clients_.end(), informed)) co_await changed_.wait();
+  while (!std::all_of(clients_.begin(), clients_.end(), has_all_events)) co_await changed_.wait();
 
   // On a network that loses packets, the keepalive connections' end could overtake the last event.
-  const auto delivered = [&informed](client& c) {
+  const auto delivered = [&has_all_events](client& c) {
     return c.gone ||
-           (c.has_joined && informed(c) &&
+           (c.has_joined && has_all_events(c) &&
             (c.rank == 0 || core::unacknowledged(c.connection.socket().native_handle()) == 0));
   };
   const auto deadline = core::clock::now() + delivery_timeout;

@@ -34,11 +34,11 @@ asio::awaitable<coordinator_connection> discovery::find() {
       co_await try_store();
     } catch (const std::system_error& e) {
       if (e.code() != errc::unauthorized) {
-        obstacle_ = fmt::format("no store answers there ({})", reason_to_retry(e));
+        why_not_found_ = fmt::format("no store answers there ({})", reason_to_retry(e));
       } else {
         if (core::clock::now() >= deadline) throw;
         deadline = std::min(deadline, core::clock::now() + refusal_timeout);
-        obstacle_ = e.what();
+        why_not_found_ = e.what();
       }
     }
     if (found_) co_return std::move(*found_);
@@ -51,8 +51,8 @@ std::string discovery::status() const {
                                 ? fmt::format("{} port {}", settings_.host, settings_.port)
                                 : "the job's socket on this host (ranks of different users or "
                                   "containers need MASTER_ADDR and MASTER_PORT)";
-  const std::string_view obstacle = locator_.delay().empty() ? obstacle_ : locator_.delay();
-  return obstacle.empty() ? where : fmt::format("{}: {}", where, obstacle);
+  const std::string_view reason = locator_.delay().empty() ? why_not_found_ : locator_.delay();
+  return reason.empty() ? where : fmt::format("{}: {}", where, reason);
 }
 
 std::string discovery::hint() const {
@@ -69,7 +69,7 @@ asio::awaitable<void> discovery::try_store() {
   const asio::ip::address address = locator_.listening_address(store);
   if (settings_.job_socket.empty()) store_host_ = co_await store.host_address();
   if (self_.address.empty()) self_.address = advertise_(address);
-  obstacle_ =
+  why_not_found_ =
       fmt::format("the store there has no live group named \"{}\"{}", settings_.name,
                   settings_.job.empty() ? "" : fmt::format(" of the job \"{}\"", settings_.job));
   if (self_.rank == 0) {
@@ -151,8 +151,8 @@ asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitab
   const std::optional<coordinator_address> where = parse_coordinator_address(text);
   if (!where) co_return;
   if (where->attempt < settings_.attempt) {
-    obstacle_ = fmt::format("the store there knows only of attempt {}, and this is attempt {}",
-                            where->attempt, settings_.attempt);
+    why_not_found_ = fmt::format("the store there knows only of attempt {}, and this is attempt {}",
+                                 where->attempt, settings_.attempt);
     co_return;
   }
   note_silence(*where, "it is silent");
@@ -243,7 +243,7 @@ void discovery::fail_if_out_of_reach(const coordinator_address& where) const {
 }
 
 void discovery::note_silence(const coordinator_address& where, std::string_view reason) {
-  obstacle_ =
+  why_not_found_ =
       fmt::format("the store there says that rank 0 is at {} port {}, which does not answer ({})",
                   where.host, where.port, reason);
 }

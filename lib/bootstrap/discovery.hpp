@@ -75,7 +75,7 @@ class discovery {
   std::optional<secret_server> secret_server_;
   std::optional<coordinator> coordinator_;
   std::string own_address_;
-  std::string obstacle_;  // Why the coordinator has not been found.
+  std::string why_not_found_;
   bool rank_0_is_silent_ = false;
   bool all_found_ = false;
 

@@ -63,7 +63,7 @@ asio::awaitable<std::vector<int>> participant::conclude(int host) {
   co_return hosts_;
 }
 
-error participant::obstacle(const std::vector<int>& unlinked, bool goes_on) const {
+error participant::why_incomplete(const std::vector<int>& unlinked, bool goes_on) const {
   std::vector<int> missing;
   for (int rank = 0; rank < self_.size; ++rank) {
     if (rank != self_.rank && addresses_[static_cast<std::size_t>(rank)].empty())
@@ -89,7 +89,7 @@ error participant::timeout_error(std::chrono::nanoseconds after,
   if (failure_) return failure_;
   return core::within(
       fmt::format("rank {} timed out after {}", self_.rank, core::name_duration(after)),
-      obstacle(unlinked, false));
+      why_incomplete(unlinked, false));
 }
 
 void participant::abort(const error& cause) {

@@ -30,7 +30,7 @@ class participant {
   const asio::ip::address& store_host() const noexcept { return discovery_.store_host(); }
 
   /// What it is waiting for, or was. `unlinked` are the ranks not yet linked to this.
-  error obstacle(const std::vector<int>& unlinked, bool goes_on) const;
+  error why_incomplete(const std::vector<int>& unlinked, bool goes_on) const;
 
   /// Why it has not concluded, `after` this long.
   error timeout_error(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;

@@ -16,7 +16,7 @@ constexpr std::chrono::seconds store_probe_interval(2);
 constexpr int store_probes = 5;
 
 /// One of our stores does not answer while its rank computes, and is waited for.
-asio::awaitable<void> outwait_silence(std::uint16_t port) {
+asio::awaitable<void> wait_for_silent_port(std::uint16_t port) {
   do {
     co_await core::sleep_for(silent_port_timeout);
   } while (has_store_marker(port));
@@ -142,7 +142,7 @@ asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& ca
   std::optional<store_client> store;
   std::exception_ptr thrown;
   co_await core::first_of(store_into(open_any(candidates), store, thrown),
-                          outwait_silence(settings_.port));
+                          wait_for_silent_port(settings_.port));
   if (store) {
     taken_since_ = core::never;
     co_return std::move(*store);

@@ -144,7 +144,7 @@ class connector {
       co_await core::sleep_for(pause);
       waited += pause;
       log_(log_level::warning, "still connecting after {}: {}", core::name_duration(waited),
-           bootstrap_.obstacle(wireup_.unlinked(), true).message());
+           bootstrap_.why_incomplete(wireup_.unlinked(), true).message());
     }
   }
 

@@ -68,7 +68,7 @@ asio::awaitable<handshake> acceptor::pending_connection::challenge(const credent
     // sent the listener's proof cannot be dropped before it is admitted.
     write_now(socket_, exchange.take_output());
   }
-  if (exchange.state() == handshake::status::stranger) raise_protocol_error();
+  if (exchange.state() == handshake::status::unrecognised) raise_protocol_error();
   if (exchange.state() != handshake::status::proved)
     raise(errc::unauthorized, "the connecting process has a different secret from this rank's");
   co_return exchange;

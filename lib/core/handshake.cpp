@@ -58,7 +58,7 @@ void handshake::receive_opening(std::string_view message) {
     caller_ = {.use = in.get<purpose>(), .caller = in.get<std::uint64_t>()};
   }
   if (!known || !in.ok() || has_secret > 1 || caller_.use > purpose::keepalive) {
-    state_ = status::stranger;
+    state_ = status::unrecognised;
     return;
   }
   transcript_ += message;

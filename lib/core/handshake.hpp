@@ -47,7 +47,7 @@ class handshake {
   enum class status {
     unfinished,
     proved,
-    stranger,  ///< It does not speak this protocol, or has another bootstrap id.
+    unrecognised,  ///< It does not speak this protocol, or has another bootstrap id.
     wrong_secret,
     secret_only_here,
     secret_only_there,

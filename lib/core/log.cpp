@@ -13,11 +13,11 @@ void logger::write(log_level level, std::string_view message) const {
     } catch (...) {  // NOLINT(bugprone-empty-catch): standard error takes the message instead
     }
   }
-  const char* gravity = level == log_level::error     ? "error: "
-                        : level == log_level::warning ? "warning: "
-                                                      : "";
+  const char* severity = level == log_level::error     ? "error: "
+                         : level == log_level::warning ? "warning: "
+                                                       : "";
   const std::string line =
-      fmt::format("convene: rank {}: {}{}\n", rank_, gravity, one_line(message));
+      fmt::format("convene: rank {}: {}{}\n", rank_, severity, one_line(message));
   static_cast<void>(std::fputs(line.c_str(), stderr));
 }
 

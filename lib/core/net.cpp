@@ -114,7 +114,7 @@ asio::awaitable<std::string> authenticate(stream_socket& socket, const credentia
     const std::string input = co_await read_exactly(socket, exchange.wanted());
     exchange.receive(input);
   }
-  if (exchange.state() == handshake::status::stranger) raise_protocol_error();
+  if (exchange.state() == handshake::status::unrecognised) raise_protocol_error();
   if (exchange.state() == handshake::status::proved) co_return exchange.session_key();
   if (exchange.state() == handshake::status::wrong_secret && !own.was_given_secret())
     throw exception(refusal_without_secret(whom));

@@ -44,7 +44,8 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
         })),
         remaining_(claims_.size() + 1) {}
 
-  static void start(const std::shared_ptr<pending_wait>& self, const asio::any_io_executor& home) {
+  static void start(const std::shared_ptr<pending_wait>& self,
+                    const asio::any_io_executor& executor) {
     auto slot = asio::get_associated_cancellation_slot(self->handler_);
     if (slot.is_connected()) {
       retry_briefly([&] {
@@ -59,7 +60,7 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
     }
     if (self->remaining_.fetch_sub(1) != 1) return;
     // Never inside the initiating call.
-    retry_briefly([&] { asio::post(home, [self] { self->complete(); }); });
+    retry_briefly([&] { asio::post(executor, [self] { self->complete(); }); });
   }
 
   void one_ended() {
@@ -196,14 +197,14 @@ asio::any_io_executor executor_of(const std::vector<pending_claim>& claims) {
   return asio::system_executor();
 }
 
-void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
+void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& executor,
               std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler) {
   const auto make = [&] {
     if (!handler) throw std::bad_alloc();  // The constructor has taken it, and then thrown.
     return std::make_shared<pending_wait>(std::move(claims), consumer, std::move(handler));
   };
-  pending_wait::start(retry_briefly(make), home);
+  pending_wait::start(retry_briefly(make), executor);
 }
 
 }  // namespace convene::detail

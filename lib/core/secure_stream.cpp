@@ -6,7 +6,7 @@
 namespace convene::core {
 namespace {
 
-std::string wish(tls_session::role of, bool wants_tls) {
+std::string tls_preference(tls_session::role of, bool wants_tls) {
   return encoder().put("wish").put(of == tls_session::role::server).put(wants_tls).bytes();
 }
 
@@ -19,12 +19,12 @@ std::string wish(tls_session::role of, bool wants_tls) {
 asio::awaitable<void> secure_stream::negotiate() {
   using role = tls_session::role;
   const bool leaves_host = !stays_on_host(socket_.native_handle());
-  write(hmac(key_, wish(role_, leaves_host)));
+  write(hmac(key_, tls_preference(role_, leaves_host)));
   co_await flush();
   const std::string theirs = co_await core::read_exactly(socket_, hmac_bytes);
   const role other = role_ == role::client ? role::server : role::client;
-  const bool is_asked = is_hmac(theirs, key_, wish(other, true));
-  if (!is_asked && !is_hmac(theirs, key_, wish(other, false))) raise_altered();
+  const bool is_asked = is_hmac(theirs, key_, tls_preference(other, true));
+  if (!is_asked && !is_hmac(theirs, key_, tls_preference(other, false))) raise_altered();
   if (!is_asked && !leaves_host) co_return;
 
   tls_ = std::make_unique<tls_session>(role_, hmac(key_, "TLS"));

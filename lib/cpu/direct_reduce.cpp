@@ -13,7 +13,7 @@ namespace {
 
 using detail::op_kind;
 
-constexpr std::size_t line = 64;
+constexpr std::size_t cache_line = 64;
 
 /// What there is of `size` bytes at `offset`.
 template <class Byte>
@@ -139,9 +139,9 @@ task reduce_in_shares(call& c) {
 
 task reduce_in_shares(call& c, sharing terms) {
   const auto ranks = static_cast<std::size_t>(terms.owners);
-  const std::size_t lines = (c.args.in.bytes() + ranks * line - 1) / (ranks * line);
-  const std::size_t share = std::clamp(lines * line, line, terms.largest);
-  const std::size_t chunks = (lines * line + share - 1) / share;
+  const std::size_t lines = (c.args.in.bytes() + ranks * cache_line - 1) / (ranks * cache_line);
+  const std::size_t share = std::clamp(lines * cache_line, cache_line, terms.largest);
+  const std::size_t chunks = (lines * cache_line + share - 1) / share;
   share_round first(c, share, terms.owners);
   std::optional<share_round> second;
   share_round* current = &first;

@@ -115,10 +115,10 @@ void assign_groups(compilation& c, int rank) {
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const step& s = *steps[i];
     if (index_among(s, rank) < 0) continue;
-    const bool is_split = !s.group && !is_whole(s.ranks, made.home.size());
-    const communicator& base = s.group ? s.group : is_split ? c.splits[s.ranks] : made.home;
+    const bool is_split = !s.group && !is_whole(s.ranks, made.comm.size());
+    const communicator& base = s.group ? s.group : is_split ? c.splits[s.ranks] : made.comm;
     const auto [entry, is_new] = by_id.emplace(base.id(), made.groups.size());
-    if (is_new) made.groups.push_back(is_split ? base : base.lane(made.home.id()));
+    if (is_new) made.groups.push_back(is_split ? base : base.lane(made.comm.id()));
     made.group_of[i] = entry->second;
   }
 }
@@ -130,7 +130,7 @@ composed_op::task run_compile(composed_op& op, detail::compile_call& user, compi
   co_await transfer::run_barrier(op);
   const std::function<void()> build = [&op, &c] {
     const auto engine = std::static_pointer_cast<comm::engine>(op.engine.shared_from_this());
-    c.made.home =
+    c.made.comm =
         detail::comm_handle::make_handle(engine, engine->open_lane(op.lane(), c.memberships[0]));
     assign_groups(c, op.rank);
     c.result = detail::plan_handle::make_plan(std::move(c.made));

@@ -143,7 +143,8 @@ std::string listing(const definition& g, int driver) {
   std::map<int, std::string> programs;
   for (const auto& s : g.steps) {
     for (std::size_t member = 0; member < s->ranks.size(); ++member)
-      programs[home_of(g, s->first + member, driver)] += fmt::format("  {}\n", part_of(*s, member));
+      programs[producer_of(g, s->first + member, driver)] +=
+          fmt::format("  {}\n", part_of(*s, member));
     for (; next != edges.end() && next->number < s->first + s->results(); ++next) {
       programs[next->from] += fmt::format("  send %{} to rank {}\n", next->number, next->to);
       programs[next->to] += fmt::format("  receive %{} from rank {}\n", next->number, next->from);
@@ -173,7 +174,7 @@ std::string drawing(const definition& g, int driver) {
     if (s.is_collective()) {
       text += "  " + dot_node(g, index, true);
     } else {
-      boxes[home_of(g, s.first, driver)] += "    " + dot_node(g, index, false);
+      boxes[producer_of(g, s.first, driver)] += "    " + dot_node(g, index, false);
     }
   }
   boxes[driver] += fmt::format("    {}", dot_output);
@@ -182,7 +183,7 @@ std::string drawing(const definition& g, int driver) {
                         rank == driver ? ", the driver" : "", box);
   }
   const auto is_transfer = [&](std::size_t number, int rank) {
-    return home_of(g, number, driver) != (rank < 0 ? driver : rank);
+    return producer_of(g, number, driver) != (rank < 0 ? driver : rank);
   };
   return text + dot_edges(g, is_transfer) + "}\n";
 }

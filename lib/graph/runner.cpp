@@ -60,9 +60,9 @@ class runner::timer_handler {
 runner::runner(compiled_plan&& given)
     : made_(std::move(given)),
       graph_(detail::graph_access::read(made_.source)),
-      engine_(detail::handle_of(made_.home)->engine),
-      rank_(made_.home.rank()),
-      record_base_(comm::describe(*detail::handle_of(made_.home)->state, "")),
+      engine_(detail::handle_of(made_.comm)->engine),
+      rank_(made_.comm.rank()),
+      record_base_(comm::describe(*detail::handle_of(made_.comm)->state, "")),
       schedule_(graph_, made_.driver, rank_),
       has_a_part_(!schedule_.places.empty()),
       calls_(*engine_),
@@ -191,7 +191,7 @@ std::vector<int> runner::late_ranks(const call& c) {
   if (!c.execution || c.decided) return ranks;
   for (const std::size_t place : schedule_.outputs) {
     if (!at(*c.execution).cells[place].ready)
-      ranks.push_back(home_of(graph_, schedule_.places[place].number, driver()));
+      ranks.push_back(producer_of(graph_, schedule_.places[place].number, driver()));
   }
   std::ranges::sort(ranks);
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
@@ -220,11 +220,11 @@ void runner::end(const error& cause, bool everywhere) {
   for (execution& x : std::exchange(live_, {})) {
     for (cell& c : x.cells) garbage_.push_back(std::move(c.value));
   }
-  if (everywhere) abort_with(made_.home, cause);
+  if (everywhere) abort_with(made_.comm, cause);
   for (const communicator& group : std::exchange(made_.groups, {})) abort_with(group, cause);
   close_channels();
   // This waits until the abort is on its way, in case the process exits next.
-  std::exchange(made_.home, {}).close(then([](const error& /*late*/) {}));
+  std::exchange(made_.comm, {}).close(then([](const error& /*late*/) {}));
 }
 
 void runner::finish_ending() {
@@ -255,7 +255,7 @@ void runner::update_watch() {
   // It is cancelled whenever the plan goes idle, which is no failure to report to users.
   detail::op_args watch(detail::op_kind::failed, {}, {}, 0, {});
   watch.internal = true;
-  detail::initiation<detail::comm_handle, detail::operation, error>(detail::handle_of(made_.home))(
+  detail::initiation<detail::comm_handle, detail::operation, error>(detail::handle_of(made_.comm))(
       asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)), std::move(watch));
 }
 

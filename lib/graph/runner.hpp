@@ -22,7 +22,7 @@ struct compiled_plan {
   cuda_stream stream = nullptr;
 
   /// The plan's own lane. It has no operations, so closing its parent is noticed there at once.
-  communicator home;
+  communicator comm;
 
   /// The plan's own communicators for this rank's collectives, and each step's index into them.
   std::vector<communicator> groups;

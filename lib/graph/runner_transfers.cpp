@@ -20,7 +20,7 @@ error malformed_bundle(int sender) {
 }  // namespace
 
 void runner::open_channels() {
-  const communicator traffic = made_.home.lane(0);
+  const communicator traffic = made_.comm.lane(0);
   // Readers report in batches of half the capacity, which must not hold the executions back.
   const channel_options settings{.capacity = 2 * graph_.in_flight + 2};
   const auto open = [&](std::uint64_t id, int writer, int reader) {

@@ -26,13 +26,13 @@ error check_complete(const definition& g, int driver, int size) {
   return core::failure(errc::invalid_argument,
                        "nothing uses or outputs {}; {} is rank {}'s result of {}",
                        name_nodes(dangling), name_node(dangling[0]),
-                       home_of(g, dangling[0], driver), name_step(g.step_of(dangling[0])));
+                       producer_of(g, dangling[0], driver), name_step(g.step_of(dangling[0])));
 }
 
 std::vector<edge> edges_of(const definition& g, int driver) {
   std::vector<edge> edges;
   const auto use_on = [&](int rank, std::size_t number) {
-    if (const int from = home_of(g, number, driver); from != rank)
+    if (const int from = producer_of(g, number, driver); from != rank)
       edges.push_back({number, from, rank});
   };
   for (const auto& s : g.steps) {

@@ -28,7 +28,7 @@ struct edge {
 error check_complete(const definition& g, int driver, int size);
 
 /// Where a node is made.
-inline int home_of(const definition& g, std::size_t number, int driver) noexcept {
+inline int producer_of(const definition& g, std::size_t number, int driver) noexcept {
   return number == input_node ? driver : g.step_of(number).rank_of(number);
 }
 

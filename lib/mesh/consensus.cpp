@@ -37,7 +37,7 @@ bool consensus::receive(int peer, const vote& v) {
 }
 
 bool consensus::advance(const link_state& links) {
-  if (own_.decided || is_hopeless()) return false;
+  if (own_.decided || lacks_quorum()) return false;
   if (decision_) {
     own_.proposal = decision_->proposal;
     own_.accepted_id = decision_->accepted_id;
@@ -50,24 +50,24 @@ bool consensus::advance(const link_state& links) {
   if (std::ranges::any_of(members_, is_missing)) return false;
 
   tally votes(members_, needs_quorum_);
-  bool has_hope = own_.has_quorum;
+  bool may_find_quorum = own_.has_quorum;
   votes.add(self_, own_);
   for (const int peer : members_) {
     const std::vector<vote>& queue = voters_[static_cast<std::size_t>(peer)].votes;
     if (queue.empty()) continue;
     votes.add(peer, queue.front());
-    has_hope = has_hope || queue.front().has_quorum;
+    may_find_quorum = may_find_quorum || queue.front().has_quorum;
   }
   // A death counts against a quorum until the next round's votes have reported it.
-  has_hope = has_hope || trusted(links).gone != own_.links.gone;
+  may_find_quorum = may_find_quorum || trusted(links).gone != own_.links.gone;
   own_ = next_vote(votes, links);
   for (voter& from : voters_) {
     if (!from.votes.empty()) from.votes.erase(from.votes.begin());
   }
   ++round_;
   // A set that one member has found takes a round to reach the others.
-  rounds_without_quorum_ = has_hope || own_.has_quorum ? 0 : rounds_without_quorum_ + 1;
-  return !is_hopeless();
+  rounds_without_quorum_ = may_find_quorum || own_.has_quorum ? 0 : rounds_without_quorum_ + 1;
+  return !lacks_quorum();
 }
 
 vote consensus::next_vote(const tally& votes, const link_state& links) {

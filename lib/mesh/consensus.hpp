@@ -37,7 +37,7 @@ class consensus {
   }
 
   /// Whether neither this member nor any whose votes it gets finds a quorum. It then stops voting.
-  bool is_hopeless() const noexcept { return rounds_without_quorum_ == 2; }
+  bool lacks_quorum() const noexcept { return rounds_without_quorum_ == 2; }
 
   bool needs_quorum() const noexcept { return needs_quorum_; }
 

@@ -196,7 +196,7 @@ void protocol::advance_shrink(context& ctx) {
   while (s.votes.advance(links)) send_vote(ctx);
   const vote& own = s.votes.own();
   if (own.decided && own.proposal[static_cast<std::size_t>(rank_)]) return conclude_shrink(ctx);
-  if (!own.decided && !s.votes.is_hopeless()) return;
+  if (!own.decided && !s.votes.lacks_quorum()) return;
   s.failure = exclusion_from(*ctx.ranks, own, links);
   fail_operation(*s.call, s.failure, false);
 }

@@ -71,16 +71,15 @@ peer_set tally::find_clique(peer_set candidates, const conflicts& between,
 /// A host that was silent for a while may have lost only one of its links, and by size alone the
 /// healthy rank at the other end would go as often as it. But all its links have stalled. So the
 /// most members with no stall between them come before the most members.
-tally::merit tally::merit_of(const peer_set& set) const {
-  merit m{.has_quorum = has_quorum(set),
-          .sound_members = find_clique(set, conflicts_in(set, true), {}).count(),
+tally::score tally::score_of(const peer_set& set) const {
+  score m{.has_quorum = has_quorum(set),
+          .stable_members = find_clique(set, conflicts_in(set, true), {}).count(),
           .members = set.count(),
           .ranks = {}};
   for (const int member : members_) {
     const auto peer = static_cast<std::size_t>(member);
     m.ranks.push_back(set[peer]);
-    if (set[peer])
-      m.steadiness -= static_cast<std::ptrdiff_t>(votes_[peer]->links.suspects.count());
+    if (set[peer]) m.stability -= static_cast<std::ptrdiff_t>(votes_[peer]->links.suspects.count());
   }
   return m;
 }
@@ -101,10 +100,10 @@ peer_set tally::best_proposal(int self, const peer_set& reachable) const {
   consider(find_clique(candidates, lost_links, alone));
   for (const std::size_t peer : list(voters_)) consider(votes_[peer]->proposal);
   if (sets.size() == 1) return sets.front();
-  std::vector<merit> merits;
-  merits.reserve(sets.size());
-  for (const peer_set& set : sets) merits.push_back(merit_of(set));
-  return sets[static_cast<std::size_t>(std::ranges::max_element(merits) - merits.begin())];
+  std::vector<score> scores;
+  scores.reserve(sets.size());
+  for (const peer_set& set : sets) scores.push_back(score_of(set));
+  return sets[static_cast<std::size_t>(std::ranges::max_element(scores) - scores.begin())];
 }
 
 }  // namespace convene::mesh

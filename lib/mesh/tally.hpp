@@ -47,14 +47,14 @@ class tally {
   using conflicts = std::vector<peer_set>;
 
   /// The greater is the better set.
-  struct merit {
+  struct score {
     bool has_quorum = false;
-    std::size_t sound_members = 0;  ///< The most that have had no stall between them.
+    std::size_t stable_members = 0;  ///< The most that have had no stall between them.
     std::size_t members = 0;
-    std::ptrdiff_t steadiness = 0;  ///< Minus the stalls that they have seen.
-    std::vector<bool> ranks;        ///< Which it holds, so that the lower ones decide a tie.
+    std::ptrdiff_t stability = 0;  ///< Minus the stalls that they have seen.
+    std::vector<bool> ranks;       ///< Which it holds, so that the lower ones decide a tie.
 
-    friend auto operator<=>(const merit&, const merit&) = default;
+    friend auto operator<=>(const score&, const score&) = default;
   };
 
   /// In rank order.
@@ -62,7 +62,7 @@ class tally {
   peer_set gone_for(const peer_set& set) const;
   conflicts conflicts_in(const peer_set& set, bool counts_stalls) const;
   peer_set find_clique(peer_set candidates, const conflicts& between, const peer_set& kept) const;
-  merit merit_of(const peer_set& set) const;
+  score score_of(const peer_set& set) const;
 
   std::span<const int> members_;
   bool needs_quorum_;

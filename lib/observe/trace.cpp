@@ -19,7 +19,7 @@ constexpr std::size_t batch_events = 4096;
 
 // A row is a process id to the viewers, so it has 31 bits: the rank, and some of the world's id.
 constexpr int rank_bits = 10;
-constexpr std::uint64_t worlds_told_apart = (1U << 21U) - 1;
+constexpr std::uint64_t distinct_worlds = (1U << 21U) - 1;
 
 }  // namespace
 
@@ -47,7 +47,7 @@ trace::~trace() {
 }
 
 int trace::add_rank(std::uint64_t world, std::string_view group, int rank) {
-  const int row = (static_cast<int>(world % worlds_told_apart + 1) << rank_bits) + rank;
+  const int row = (static_cast<int>(world % distinct_worlds + 1) << rank_bits) + rank;
   const std::string name =
       group == "default" ? fmt::format("rank {}", rank) : fmt::format("{}: rank {}", group, rank);
   const std::lock_guard lock(mutex_);

@@ -212,10 +212,11 @@ class agreement_simulation {
   /// Begins operations in any order, except that a context's collectives keep theirs.
   bool begin_one(agreeing_rank& r) {
     if (r.unbegun.empty()) return false;
-    const planned_part wish = pick(r.unbegun, dice_);
+    const planned_part wanted = pick(r.unbegun, dice_);
     const auto next = std::ranges::find_if(r.unbegun, [&](const planned_part& p) {
-      return p.kind == wish.kind &&
-             (wish.kind == op_kind::barrier ? p.plan->on == wish.plan->on : p.plan == wish.plan);
+      return p.kind == wanted.kind &&
+             (wanted.kind == op_kind::barrier ? p.plan->on == wanted.plan->on
+                                              : p.plan == wanted.plan);
     });
     running_part& p = r.running.emplace_back(*next);
     r.unbegun.erase(next);

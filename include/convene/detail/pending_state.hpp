@@ -111,8 +111,8 @@ auto retry_briefly(Work work) {
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
 
 /// Calls `handler` with the first error in `claims`, once they have all ended. If they have
-/// already, it does so by way of `home`. With a `consumer`, the one claim need only be enqueued.
-void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& home,
+/// already, it does so through `executor`. With a `consumer`, the one claim need only be enqueued.
+void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& executor,
               std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler);
 
@@ -163,11 +163,11 @@ class initiate_wait {
   void operator()(Handler&& handler) const {
     if constexpr (std::is_void_v<Result>) {
       // The operations' own loop may have returned since they ended.
-      executor_type home = get_executor();
-      const auto theirs = asio::get_associated_executor(handler, home);
-      if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) home = theirs;
+      executor_type executor = get_executor();
+      const auto theirs = asio::get_associated_executor(handler, executor);
+      if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) executor = theirs;
       using erased = asio::any_completion_handler<void(error)>;
-      wait_for(retry_briefly([this] { return claims_; }), home, consumer_,
+      wait_for(retry_briefly([this] { return claims_; }), executor, consumer_,
                retry_briefly([&] { return erased(std::forward<Handler>(handler)); }));
     } else {
       const auto copy_claims = [this] { return claims_; };
