@@ -60,7 +60,7 @@ void agreement::begin(entry& e) {
                            piece_for(args, args.recv_counts, other, args.out.type));
   }
   // Advance from the loop, not here: the caller may be about to compute for a long time.
-  protocol_.make_ready(mesh_op);
+  protocol_.make_runnable(mesh_op);
 }
 
 /// Whether every receive request `passes`. Resumes at the one that failed the last call, if any.
@@ -86,7 +86,7 @@ void agreement::advance(entry& e) {
     finalise(e);
   if (e.stage_ == stage::done && all_peers(e, [](request req) { return req.peer_done; })) {
     protocol_.finish_offloaded(e.mesh_op);
-    protocol_.make_ready(e.mesh_op);
+    protocol_.make_runnable(e.mesh_op);
   }
 }
 

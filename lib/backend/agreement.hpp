@@ -71,7 +71,7 @@ class agreement {
 
   void begin(entry& e);
 
-  /// Call when the protocol has made `e.mesh_op` ready, and it has not ended.
+  /// Call when the protocol has made `e.mesh_op` runnable, and it has not ended.
   void advance(entry& e);
 
   /// The next entry to start, if one may. Call `unblock` when it has been started. End its
@@ -85,8 +85,8 @@ class agreement {
   /// `done` frame, since the send may yet be cancelled.
   void succeed(entry& e);
 
-  /// As `succeed`, but the operation ends, and becomes ready, only once every participant has sent
-  /// `done`: a rank that aborts may leave the others with garbage and no error.
+  /// As `succeed`, but the operation ends, and becomes runnable, only once every participant has
+  /// sent `done`: a rank that aborts may leave the others with garbage and no error.
   void confirm_done(entry& e);
 
  private:

@@ -35,9 +35,9 @@ struct preparation {
   const purpose is_for;
   std::vector<piece> pieces;
   error failure;
-  std::shared_ptr<CUevent_st> input;           ///< Recorded at initiation, unless the user has one.
-  std::weak_ptr<detail::pending_state> eager;  ///< Notified when it is on the GPU's queue.
-  mutable std::weak_ptr<void> task;            ///< The backend's own, once it has been started.
+  std::shared_ptr<CUevent_st> input;  ///< Recorded at initiation, unless the user has one.
+  std::weak_ptr<detail::pending_state> pending;  ///< Notified when it is on the GPU's queue.
+  mutable std::weak_ptr<void> task;              ///< The backend's own, once it has been started.
 };
 
 /// The preparation of an operation that a `device_backend` was given. It lasts as long as `op`.
@@ -73,11 +73,11 @@ class device_backend : public backend {
 
   /// Says what still uses the buffers of an operation that has been started and has not finished.
   /// If it can, it makes their CUDA stream wait for the kernel, so that they may be freed at once.
-  virtual buffer_use reclaim(const operation& op, const preparation& prepared) = 0;
+  virtual buffer_use try_release_buffers(const operation& op, const preparation& prepared) = 0;
 
   /// The caller is about to block until a cancelled operation of the group `broken` has finished.
   /// `serves_world`: meanwhile it still makes progress for this world's other groups.
-  virtual void expedite(std::uint64_t broken, bool serves_world) = 0;
+  virtual void abort_blockers_later(std::uint64_t broken, bool serves_world) = 0;
 
   /// The order that all the worlds on its GPU share.
   virtual shared_order& order() = 0;

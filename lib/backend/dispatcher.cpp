@@ -159,7 +159,7 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
   } else {
     protocol_.fail(mesh_op, attribute(work, outcome));
   }
-  protocol_.make_ready(mesh_op);
+  protocol_.make_runnable(mesh_op);
 }
 
 error dispatcher::attribute(const offloaded_op& work, const error& outcome) const {
@@ -185,15 +185,16 @@ bool dispatcher::cancel_and_release(offloaded_op& work, bool wait) {
     }
   }
   if (core::is_linked<backend>(work)) cancel(work);
-  if (wait && device_ != nullptr) device_->expedite(work.group.id, false);
+  if (wait && device_ != nullptr) device_->abort_blockers_later(work.group.id, false);
   if (wait) work.completion->wait();
   return work.completion->finished();
 }
 
-buffer_use dispatcher::reclaim(offloaded_op& work) {
+buffer_use dispatcher::try_release_buffers(offloaded_op& work) {
   if (!work.completion) return buffer_use::by_kernel;
-  return work.completion->finished() ? buffer_use::none
-                                     : device_->reclaim(operation_of(work), *work.prepared);
+  return work.completion->finished()
+             ? buffer_use::none
+             : device_->try_release_buffers(operation_of(work), *work.prepared);
 }
 
 void dispatcher::cancel(offloaded_op& work) {

@@ -42,7 +42,7 @@ struct offloaded_op : agreement::entry, core::hook<backend> {
 };
 
 /// Takes one rank's operations through the agreement and the backend. Like the protocol, it reports
-/// by making an operation ready, and is not thread-safe.
+/// by making an operation runnable, and is not thread-safe.
 class dispatcher {
  public:
   /// `waker` ends a sleep, from any thread.
@@ -72,11 +72,11 @@ class dispatcher {
   }
 
   /// Call when `work.mesh_op` has ended. Returns whether the backend has let go of its buffers.
-  /// `wait` blocks until it has; otherwise the operation is made ready again then.
+  /// `wait` blocks until it has; otherwise the operation is made runnable again then.
   bool cancel_and_release(offloaded_op& work, bool wait);
 
-  /// As `device_backend::reclaim`, at any stage.
-  buffer_use reclaim(offloaded_op& work);
+  /// As `device_backend::try_release_buffers`, at any stage.
+  buffer_use try_release_buffers(offloaded_op& work);
 
   bool prepare_to_sleep();
   void wake();

@@ -14,7 +14,7 @@ namespace convene::comm {
 
 struct op_state;
 struct in_comm;
-struct in_family;
+struct in_tree;
 
 /// The progress of a group's NCCL initialisation, and the operations that wait for it.
 struct gpu_setup {
@@ -27,7 +27,7 @@ struct gpu_setup {
 };
 
 /// One communicator on this rank: a lane, or a *group* (the world, a split or a shrink).
-class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_sweep> {
+class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep> {
  public:
   comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
              std::uint64_t identity) noexcept
@@ -89,7 +89,7 @@ class comm_state : public mesh::hook<in_family>, public mesh::hook<mesh::in_swee
   /// Keeps the communicator alive while it is in its parent's `lanes` or the engine's `groups_`,
   /// which is until this rank has left it and all its lanes.
   std::shared_ptr<comm_state> self;
-  core::sweep_list<comm_state, in_family> lanes;
+  core::sweep_list<comm_state, in_tree> lanes;
 
   // What a sweep of its lanes passes on to them.
   bool closes_lanes = false;

@@ -93,7 +93,7 @@ void composed_op::require_memory() const {
   if (body_.done() && body_.thrown()) core::rethrow_if_out_of_memory(body_.thrown());
 }
 
-void composed_op::wake() noexcept { protocol.make_ready(state_); }
+void composed_op::wake() noexcept { protocol.make_runnable(state_); }
 
 composed_op::awaiter composed_op::yield_if_due(std::size_t cost) noexcept {
   cost_ += cost;
@@ -115,14 +115,14 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   const bool on_stream = !is_collective(args.kind);
   if (on_stream && stream_->ended) throw exception(stream_->ended);
   args.opts.timeout = forever;
-  sub_op& sub = pool.make<sub_op>(*this, std::move(args));
+  auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
   engine.begin_sub_op(on_stream || extra.prologue ? comm : *lane_, sub, std::move(extra));
   return sub;
 }
 
 sub_op& composed_op::fork(const std::function<task(composed_op&)>& make, bool tolerated) {
-  sub_op& sub = pool.make<sub_op>(*this, detail::op_args(state_.kind(), {}, {}, 0, opts));
+  auto& sub = pool.make<sub_op>(*this, detail::op_args(state_.kind(), {}, {}, 0, opts));
   sub.args.opts.timeout = forever;
   sub.args.opts.progress = {};
   sub.tolerated = tolerated;
@@ -181,7 +181,7 @@ void composed_op::clear_deadline() { engine.drop_deadline(state_); }
 
 void composed_op::read_links() { engine.drain_links(); }
 
-void composed_op::open_lane() { lane_ = engine.open_private_lane(comm); }
+void composed_op::open_private_lane() { lane_ = engine.open_private_lane(comm); }
 
 void composed_op::fail(const error& cause) {
   engine.fail_composed(state_, cause, engine::cancel_mode::graceful);

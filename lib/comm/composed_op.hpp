@@ -39,7 +39,7 @@ class sub_op final : public detail::yielding<detail::operation, communicator>,
 
 /// How a sub-operation differs from a user's operation. Its arguments are not validated.
 struct sub_op_options {
-  bool control = false;       ///< It goes through the mesh, even if there is a backend.
+  bool via_mesh = false;      ///< It goes through the mesh, even if there is a backend.
   bool prologue = false;      ///< It is a collective of the communicator, not of the private lane.
   bool bypass_cache = false;  ///< It writes part of a whole that is too large to be worth caching.
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
@@ -133,7 +133,7 @@ class composed_op {
 
   /// Opens a private lane, which every rank must do at the same point in the order of collectives.
   /// If the operation fails, that lane is aborted on every rank.
-  void open_lane();
+  void open_private_lane();
   const std::shared_ptr<comm_state>& lane() const noexcept { return lane_; }
 
   /// Makes a `T` that lasts until the sub-operations have ended, and is destroyed outside the lock.

@@ -19,7 +19,7 @@ using detail::op_kind;
 // order, so each has its own count.
 constexpr std::size_t max_running = 64;
 constexpr auto max_drain_interval = 32ms;
-constexpr std::size_t ops_scheduled_at_once = 512;
+constexpr std::size_t deadlines_set_at_once = 512;
 // Small operations advance in batches, so that their frames share a system call.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
 constexpr std::size_t op_weight = batch_bytes / 16;
@@ -139,14 +139,14 @@ void engine::begin(comm_state& comm, detail::operation& op,
     if (gpu_ && (needs_backend || sig.kind == op_kind::barrier))
       state.setup_needed = gpu_setup::steps;
     state.prepared = std::move(prepared);
-    launch(state, sig, started);
+    begin_slow_path(state, sig, started);
   }
   links_.write();
 }
 
 op_state& engine::make_state(comm_state& comm, detail::operation& op,
                              std::shared_ptr<cancel_state>&& cancellation) {
-  op_state& state = pool_.make<op_state>(comm, op, std::move(cancellation));
+  auto& state = pool_.make<op_state>(comm, op, std::move(cancellation));
   states_.push_back(state);
   if (state.cancellation) state.cancellation->target = &state;
   state.collective_number = sequence_of(comm, op.args.kind);
@@ -155,7 +155,8 @@ op_state& engine::make_state(comm_state& comm, detail::operation& op,
 }
 
 /// `started` is `never` if the clock has not been read.
-void engine::launch(op_state& state, const mesh::signature& sig, core::time_point started) {
+void engine::begin_slow_path(op_state& state, const mesh::signature& sig,
+                             core::time_point started) {
   if (state.kind() == op_kind::split || state.kind() == op_kind::shrink) begin_forming(state);
   if (is_collective(state.kind())) {
     begin_collective(state, sig);
@@ -163,9 +164,9 @@ void engine::launch(op_state& state, const mesh::signature& sig, core::time_poin
     begin_point_to_point(state, sig);
   }
   if (started != core::never) {
-    schedule(state, started);
+    set_deadline(state, started);
   } else {
-    unscheduled_.push_back(state);
+    without_deadline_.push_back(state);
   }
 }
 
@@ -225,7 +226,7 @@ void engine::leave_fast_path() {
   op_state& state = make_state(*fast_op_.comm, *std::exchange(fast_op_.op, nullptr),
                                std::move(fast_op_.cancellation));
   state.sent_ahead = true;
-  launch(state, signature_of(state.user.args, state.rank()), fast_op_.started);
+  begin_slow_path(state, signature_of(state.user.args, state.rank()), fast_op_.started);
 }
 
 /// A collective with a bad argument still takes its number, so that the other ranks fail it too.
@@ -247,10 +248,10 @@ bool engine::prepare_to_sleep() {
   // Any write may have been the one that emptied the send queues.
   if (linger_until_ && stage_ == stage::open && !protocol_.has_output()) linger_until_.reset();
   if (!busy() || is_behind()) return false;
-  schedule_all(core::clock::now(), ops_scheduled_at_once);
-  if (!unscheduled_.empty()) return false;
+  set_deadlines(core::clock::now(), deadlines_set_at_once);
+  if (!without_deadline_.empty()) return false;
   if (has_delivered()) next_check_ = {};
-  return links_.prepare_to_sleep() && !protocol_.has_ready() && !protocol_.has_remote_reads() &&
+  return links_.prepare_to_sleep() && !protocol_.has_runnable() && !protocol_.has_remote_reads() &&
          (!backend_ || backend_->prepare_to_sleep());
 }
 
@@ -270,7 +271,7 @@ void engine::run(op_state& state) {
   if (state.algorithm.done() && state.algorithm.thrown())
     return fail_with(state, state.algorithm.thrown());
   protocol_.send_check(state);
-  if (state.algorithm.done()) protocol_.make_ready(state);
+  if (state.algorithm.done()) protocol_.make_runnable(state);
 }
 
 bool engine::poll() {
@@ -278,12 +279,13 @@ bool engine::poll() {
     return fast_op_.composed == nullptr ? poll_cpu_fast_path() : poll_composed_fast_path();
   if (failure_) return false;
   if (operations_ == 0) send_acks();
-  // A frame that is read before its receive is posted must be copied, so ready operations go first.
+  // A frame that is read before its receive is posted must be copied, so runnable operations go
+  // first.
   bool progress = false;
-  if (!protocol_.has_ready() || ++reads_skipped_ % 4 == 0) progress = links_.read();
+  if (!protocol_.has_runnable() || ++reads_skipped_ % 4 == 0) progress = links_.read();
   // Single-copy reads wait until there is nothing else to do, so that peers are not kept waiting.
   if (protocol_.has_remote_reads() &&
-      ((!progress && !protocol_.has_ready()) || ++remote_reads_skipped_ % 4 == 0)) {
+      ((!progress && !protocol_.has_runnable()) || ++remote_reads_skipped_ % 4 == 0)) {
     protocol_.read_remote();
     progress = true;
   }
@@ -292,17 +294,17 @@ bool engine::poll() {
     core::merge_freed_blocks();
     progress = true;
   }
-  progress |= advance_ready();
+  progress |= advance_runnable();
   if (backend_) progress |= poll_backend();
   progress |= links_.write();
   if (progress) update_idle();
   return progress;
 }
 
-bool engine::advance_ready() {
+bool engine::advance_runnable() {
   std::size_t work = 0;
-  for (batch_is_full_ = false; work < batch_bytes && !batch_is_full_ && protocol_.has_ready();) {
-    op_state& state = static_cast<op_state&>(protocol_.take_ready());
+  for (batch_is_full_ = false; work < batch_bytes && !batch_is_full_ && protocol_.has_runnable();) {
+    auto& state = static_cast<op_state&>(protocol_.take_runnable());
     work += op_weight + std::max(state.user.args.in.count, state.user.args.out.count);
     advance(state);
   }
@@ -328,10 +330,11 @@ void engine::advance(op_state& state) {
   end(state);
 }
 
-/// An exception that may have left the protocol inconsistent, or the call `torn`, fails the engine.
+/// An exception that may have left the protocol inconsistent, or a request dangling, fails the
+/// engine.
 void engine::fail_with(op_state& state, const std::exception_ptr& thrown) {
   core::rethrow_if_out_of_memory(thrown);
-  if (state.call && state.call->torn()) std::rethrow_exception(thrown);
+  if (state.call && state.call->has_dangling_request()) std::rethrow_exception(thrown);
   protocol_.fail(state,
                  core::within(fmt::format("on rank {}", state.rank()), core::to_error(thrown)));
 }
@@ -339,7 +342,7 @@ void engine::fail_with(op_state& state, const std::exception_ptr& thrown) {
 void engine::tick(core::time_point now) {
   if (failure_) return;
   if (now >= next_check_) check_links(now);
-  schedule_all(now, ops_scheduled_at_once);
+  set_deadlines(now, deadlines_set_at_once);
   // At most one time slice's worth; the next slice takes more.
   for (int count = 0; count < 256 && !deadlines_.empty() && deadlines_.begin()->due <= now;
        ++count) {
@@ -381,7 +384,7 @@ void engine::check_links(core::time_point now) {
 /// Reads the links, and does at once what cannot wait, since there may be no later `poll`.
 bool engine::read_outside_poll() {
   if (!links_.read()) return false;
-  if (gpu_) abort_broken_groups();
+  if (gpu_) abort_gpu_groups();
   return true;
 }
 
@@ -420,7 +423,7 @@ void engine::admit_next(comm_state& comm) {
   op_state& next = comm.unadmitted.front();
   comm.unadmitted.pop_front();
   next.admitted = true;
-  protocol_.make_ready(next);
+  protocol_.make_runnable(next);
 }
 
 bool engine::busy() const {
@@ -448,7 +451,7 @@ void engine::wake() {
 void engine::stop() {
   if (failure_) return discard_ops();
   leave_fast_path();
-  schedule_all({});
+  set_deadlines({});
   const auto left = [](const op_state& state) {
     return error(errc::closed, fmt::format("rank {} has left", state.rank()), {state.rank()});
   };
@@ -460,7 +463,7 @@ void engine::stop() {
     backend_->cancel_and_release(*state.offloaded, false);
   }
   while (!deadlines_.empty()) fail_and_wait(*deadlines_.begin(), left(*deadlines_.begin()));
-  while (!groups_.empty()) sweeping_.empty() ? close_family(groups_.front()) : sweep_comms();
+  while (!groups_.empty()) sweeping_.empty() ? close_tree(groups_.front()) : sweep_comms();
   close_links();
 }
 

@@ -162,9 +162,9 @@ class engine final : public core::poller {
   std::vector<operation_record> recent_operations() const;
 
   /// These replace `start` and `post` for a user's operation that an `operation_source` runs.
-  void start_elsewhere(detail::completion& call, operation_record described) noexcept;
-  void end_elsewhere(detail::completion& call);
-  void destroy_elsewhere(detail::completion& call);
+  void register_source_op(detail::completion& call, operation_record described) noexcept;
+  void complete_source_op(detail::completion& call);
+  void destroy_source_op(detail::completion& call);
   void add_source(std::weak_ptr<operation_source> source) { sources_.add(std::move(source)); }
 
  private:
@@ -234,7 +234,7 @@ class engine final : public core::poller {
              std::shared_ptr<const backends::preparation>&& prepared = {});
   op_state& make_state(comm_state& comm, detail::operation& op,
                        std::shared_ptr<cancel_state>&& cancellation);
-  void launch(op_state& state, const mesh::signature& sig, core::time_point started);
+  void begin_slow_path(op_state& state, const mesh::signature& sig, core::time_point started);
   void begin_collective(op_state& state, const mesh::signature& sig);
   void begin_point_to_point(op_state& state, const mesh::signature& sig);
   bool poll_cpu_fast_path();
@@ -242,7 +242,7 @@ class engine final : public core::poller {
   void leave_fast_path();
   void fail_unstarted(op_state& state, const error& cause);
   void run(op_state& state);
-  bool advance_ready();
+  bool advance_runnable();
   void advance(op_state& state);
   void fail_with(op_state& state, const std::exception_ptr& thrown);
   void check_links(core::time_point now);
@@ -255,8 +255,8 @@ class engine final : public core::poller {
   std::shared_ptr<cancel_state> connect_slot(asio::cancellation_slot& slot);
   void drop_deadline(op_state& state) { move_deadline(state, core::never); }
   void move_deadline(op_state& state, core::time_point deadline);
-  void schedule(op_state& state, core::time_point now);
-  void schedule_all(core::time_point now, std::size_t most = SIZE_MAX);
+  void set_deadline(op_state& state, core::time_point now);
+  void set_deadlines(core::time_point now, std::size_t most = SIZE_MAX);
   void cancel_dropped(const cancel_state& cancellation);
   std::vector<int> late_ranks(op_state& state);
   void time_out(op_state& state);
@@ -275,7 +275,7 @@ class engine final : public core::poller {
                            std::shared_ptr<cancel_state>&& cancellation);
   bool is_unoccupied() const noexcept { return operations_ == 0 && protocol_is_quiet(); }
   bool protocol_is_quiet() const noexcept {
-    return !protocol_.has_ready() && !protocol_.has_remote_reads() && !is_behind();
+    return !protocol_.has_runnable() && !protocol_.has_remote_reads() && !is_behind();
   }
   void cancel_at_start(comm_state& comm, detail::operation& op,
                        const std::function<composed_op::task(composed_op&)>& make);
@@ -315,13 +315,13 @@ class engine final : public core::poller {
   bool may_end(op_state& state);
   void await_gpu(const cancel_state& cancellation);
   backends::buffer_use buffer_use_of(op_state& state);
-  void expedite(op_state& state);
+  void abort_blockers_later(op_state& state);
 
   // engine_gpu_setup.cpp: initialising and aborting a group's NCCL communicator.
   void begin_gpu_setup(comm_state& comm);
   bool is_set_up_for(op_state& state);
   void end_setup_step(op_state& state);
-  void abort_broken_groups();
+  void abort_gpu_groups();
 
   // engine_communicators.cpp: creating, aborting and closing communicators.
   std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
@@ -331,9 +331,9 @@ class engine final : public core::poller {
   void end_forming(op_state& state);
   void begin_watch(op_state& state);
   void end_watch(op_state& state);
-  void abort_family(comm_state& comm, const error& cause);
+  void abort_tree(comm_state& comm, const error& cause);
   void begin_close(op_state& state);
-  void close_family(comm_state& comm);
+  void close_tree(comm_state& comm);
   void sweep_lanes(comm_state& comm);
   void sweep_comms();
   void inherit(comm_state& comm);
@@ -368,14 +368,14 @@ class engine final : public core::poller {
     fast_path_op* composed = nullptr;
   } fast_op_;
 
-  mesh::list<comm_state, in_family> groups_;  // The communicators that are not lanes.
-  core::sorted<op_state> deadlines_;          // By when they are due.
-  mesh::list<op_state, in_engine> states_;    // Oldest first, whatever state they are in.
-  operation_list user_ops_;                   // Oldest first; excludes sub-operations.
+  mesh::list<comm_state, in_tree> groups_;  // The communicators that are not lanes.
+  core::sorted<op_state> deadlines_;        // By when they are due.
+  mesh::list<op_state, in_engine> states_;  // Oldest first, whatever state they are in.
+  operation_list user_ops_;                 // Oldest first; excludes sub-operations.
   // Communicators whose close or abort has yet to reach all their lanes.
   mesh::list<comm_state, mesh::in_sweep> sweeping_;
   // Operations with the default timeout get a deadline between time slices; most end before that.
-  mesh::list<op_state, in_unscheduled> unscheduled_;
+  mesh::list<op_state, in_without_deadline> without_deadline_;
   // `close` operations whose communicators have left. Those with the same members end in order.
   std::map<const mesh::group*, mesh::list<op_state, in_comm>> delivering_;
   std::size_t operations_ = 0;  // The sum of every `comm_state::operations`.

@@ -44,14 +44,14 @@ std::shared_ptr<cancel_state> engine::connect_slot(asio::cancellation_slot& slot
 }
 
 void engine::move_deadline(op_state& state, core::time_point deadline) {
-  if (mesh::is_linked<in_unscheduled>(state)) state.began = core::clock::now();
-  mesh::unlink<in_unscheduled>(state);
+  if (mesh::is_linked<in_without_deadline>(state)) state.began = core::clock::now();
+  mesh::unlink<in_without_deadline>(state);
   static_cast<core::sorted_hook&>(state).unlink();
   state.due = state.deadline = deadline;
   deadlines_.insert(deadlines_.end(), state);
 }
 
-void engine::schedule(op_state& state, core::time_point now) {
+void engine::set_deadline(op_state& state, core::time_point now) {
   const auto usual = has_default_timeout(state.kind()) ? settings_.timeout : forever;
   state.timeout = std::max(state.user.args.opts.timeout.value_or(usual), saturating_duration());
   state.began = now;
@@ -61,10 +61,10 @@ void engine::schedule(op_state& state, core::time_point now) {
   deadlines_.insert(deadlines_.end(), state);
 }
 
-void engine::schedule_all(core::time_point now, std::size_t most) {
-  for (; most > 0 && !unscheduled_.empty(); --most) {
-    schedule(unscheduled_.front(), now);
-    unscheduled_.pop_front();
+void engine::set_deadlines(core::time_point now, std::size_t most) {
+  for (; most > 0 && !without_deadline_.empty(); --most) {
+    set_deadline(without_deadline_.front(), now);
+    without_deadline_.pop_front();
   }
 }
 

@@ -114,7 +114,7 @@ void engine::begin_watch(op_state& state) {
   }
   state.comm.watchers.push_back(state);
   protocol_.watch(state, *state.comm.ctx);
-  schedule(state, core::clock::now());
+  set_deadline(state, core::clock::now());
 }
 
 void engine::end_watch(op_state& state) {
@@ -125,14 +125,14 @@ void engine::abort(const std::shared_ptr<comm_state>& comm, error cause) {
   submit([this, comm, why = std::move(cause)] {
     if (failure_) return;
     leave_fast_path();
-    abort_family(*comm, why);
+    abort_tree(*comm, why);
     links_.write();
-    abort_broken_groups();
+    abort_gpu_groups();
     update_idle();
   });
 }
 
-void engine::abort_family(comm_state& comm, const error& cause) {
+void engine::abort_tree(comm_state& comm, const error& cause) {
   if (comm.ctx != nullptr) return protocol_.abort(*comm.ctx, cause);
   if (comm.aborted || comm.lanes.empty()) return;
   comm.aborted = cause;
@@ -156,10 +156,10 @@ void engine::release(const std::shared_ptr<comm_state>& comm) {
 
 void engine::begin_close(op_state& state) {
   comm_state& comm = state.comm;
-  schedule(state, core::clock::now());
+  set_deadline(state, core::clock::now());
   if (comm.self) {
     comm.closers.push_back(state);
-    close_family(comm);
+    close_tree(comm);
   } else {
     comm.release_id();
     await_delivery(state);
@@ -167,7 +167,7 @@ void engine::begin_close(op_state& state) {
   update_idle();
 }
 
-void engine::close_family(comm_state& comm) {
+void engine::close_tree(comm_state& comm) {
   comm.closing = comm.closes_lanes = true;
   comm.lanes.empty() ? advance_closing(comm) : sweep_lanes(comm);
 }
@@ -195,8 +195,8 @@ void engine::sweep_comms() {
 
 void engine::inherit(comm_state& comm) {
   const std::shared_ptr<comm_state> alive = comm.self;
-  if (comm.parent->aborted) abort_family(comm, comm.parent->aborted);
-  if (comm.parent->closes_lanes && !comm.closes_lanes) close_family(comm);
+  if (comm.parent->aborted) abort_tree(comm, comm.parent->aborted);
+  if (comm.parent->closes_lanes && !comm.closes_lanes) close_tree(comm);
 }
 
 /// Applies a close or abort that a sweep has yet to bring to `comm`, so that new operations see it.
@@ -220,7 +220,7 @@ void engine::advance_closing(comm_state& comm) {
   if (!comm.lanes.empty() || !comm.self) return;
 
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
-  mesh::unlink<in_family>(comm);
+  mesh::unlink<in_tree>(comm);
   mesh::unlink<mesh::in_sweep>(comm);
   comm.backend_group.reset();
   if (comm.parent) advance_closing(*comm.parent);

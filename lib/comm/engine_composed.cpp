@@ -102,9 +102,9 @@ op_state& engine::make_composed(op_state& state, core::time_point started) {
       (state.user.args.opts.timeout || state.kind() == detail::op_kind::serve))
     started = core::clock::now();
   if (started != core::never) {
-    schedule(state, started);
+    set_deadline(state, started);
   } else {
-    unscheduled_.push_back(state);
+    without_deadline_.push_back(state);
   }
   return state;
 }
@@ -125,7 +125,7 @@ void engine::begin_sub_op(comm_state& comm, sub_op& begun, sub_op_options extra)
     sig.flags |= mesh::signature::prologue;
     sig.op = static_cast<std::uint8_t>(begun.parent.state_.kind());
   }
-  state.needs_backend = gpu_ ? extra.prepared != nullptr : backend_ && !extra.control;
+  state.needs_backend = gpu_ ? extra.prepared != nullptr : backend_ && !extra.via_mesh;
   if (const error cause =
           state.needs_backend ? backend_->check(begun.args, sig, state.rank()) : error())
     return fail_unstarted(state, cause);
@@ -133,7 +133,7 @@ void engine::begin_sub_op(comm_state& comm, sub_op& begun, sub_op_options extra)
   state.bypass_cache |= extra.bypass_cache;
   state.prepared = std::move(extra.prepared);
   if (!is_collective(state.kind())) state.on_stream = begun.parent.stream_;
-  launch(state, sig, core::never);
+  begin_slow_path(state, sig, core::never);
 }
 
 std::shared_ptr<comm_state> engine::open_private_lane(comm_state& comm) {

@@ -87,7 +87,7 @@ void engine::discard_ops() noexcept {
 void engine::discard(comm_state& comm) noexcept {
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
   while (!comm.lanes.empty()) discard(comm.lanes.front());
-  mesh::unlink<in_family>(comm);
+  mesh::unlink<in_tree>(comm);
   mesh::unlink<mesh::in_sweep>(comm);
   comm.closing = true;
   comm.ctx = nullptr;

@@ -40,11 +40,12 @@ void engine::begin_gpu_setup(comm_state& comm) {
     state.setup_needed = step++;
     state.needs_backend = kind == op_kind::barrier;
     if (state.needs_backend) state.prepared = std::make_shared<backends::preparation>(what);
-    launch(state, signature_of(op.args, state.rank()), core::clock::now());
+    begin_slow_path(state, signature_of(op.args, state.rank()), core::clock::now());
   }
 }
 
-/// Whether the operation may run. If not, it has failed, or is made ready when the setup advances.
+/// Whether the operation may run. If not, it has failed, or is made runnable when the setup
+/// advances.
 bool engine::is_set_up_for(op_state& state) {
   gpu_setup& setup = *state.comm.root().setup;
   if (setup.steps_done >= state.setup_needed) return true;
@@ -64,11 +65,11 @@ void engine::end_setup_step(op_state& state) {
     setup.failure = state.failure;
     if (!state.comm.ctx->failure()) protocol_.abort(*state.comm.ctx, state.failure);
   }
-  for (; !setup.held.empty(); setup.held.pop_front()) protocol_.make_ready(setup.held.front());
+  for (; !setup.held.empty(); setup.held.pop_front()) protocol_.make_runnable(setup.held.front());
 }
 
 /// Includes groups with nothing in flight here: NCCL's abort may wait for the host's other ranks.
-void engine::abort_broken_groups() {
+void engine::abort_gpu_groups() {
   if (!gpu_ || !protocol_.take_aborts()) return;
   for (const comm_state& comm : groups_) {
     if (comm.backend_group && comm.ctx != nullptr && comm.ctx->aborted) gpu_->abort(comm.id);

@@ -28,7 +28,7 @@ std::vector<operation_record> engine::pending_operations(std::size_t most) {
   submit_and_wait([&] {
     if (failure_) return;
     leave_fast_path();
-    schedule_all(core::clock::now());
+    set_deadlines(core::clock::now());
     std::vector<op_state*> oldest;
     for (op_state& state : deadlines_) {
       if (state.is_users()) oldest.push_back(&state);
@@ -58,7 +58,7 @@ std::vector<operation_record> engine::recent_operations() const {
   return settings_.reporter ? settings_.reporter->recent() : std::vector<operation_record>();
 }
 
-void engine::start_elsewhere(detail::completion& call, operation_record described) noexcept {
+void engine::register_source_op(detail::completion& call, operation_record described) noexcept {
   try {
     if (settings_.reporter) settings_.reporter->start(call, std::move(described));
   } catch (const std::bad_alloc&) {
@@ -67,16 +67,16 @@ void engine::start_elsewhere(detail::completion& call, operation_record describe
   submit([this] { outcomes_.started.add(); });
 }
 
-void engine::end_elsewhere(detail::completion& call) {
-  if (stopped()) return destroy_elsewhere(call);
+void engine::complete_source_op(detail::completion& call) {
+  if (stopped()) return destroy_source_op(call);
   submit([this, &call] {
-    if (stopped()) return destroy_elsewhere(call);
+    if (stopped()) return destroy_source_op(call);
     outcomes_.count_end(call.result);
     complete(call);
   });
 }
 
-void engine::destroy_elsewhere(detail::completion& call) {
+void engine::destroy_source_op(detail::completion& call) {
   submit([this] { outcomes_.failed.add(); });
   call.destroy();
 }

@@ -25,7 +25,7 @@ std::shared_ptr<const backends::preparation> engine::prepare_for_gpu(
   const bool empty = sig.count == 0 && sig.kind != detail::op_kind::all_to_all_v;
   if (empty || (sig.flags & mesh::signature::on_gpu) == 0) return nullptr;
   auto prepared = std::make_shared<backends::preparation>();
-  if (const detail::eager_link link = op.eager(); link.is_last_step) prepared->eager = link.state;
+  if (const detail::eager_link link = op.eager(); link.is_last_step) prepared->pending = link.state;
   try {
     gpu_->prepare(op.args, comm.ranks->rank(), *prepared);
   } catch (const std::exception&) {
@@ -59,13 +59,13 @@ bool engine::poll_backend() {
   // The peers need this rank's timestamps, however long the backend takes to start.
   const bool wrote = links_.write();
   const bool started = backend_->start_agreed();
-  abort_broken_groups();
+  abort_gpu_groups();
   const bool found = backend_->poll_device();
   return backend_->collect_finished() || found || started || wrote;
 }
 
 /// Whether the backend has released the buffers of an operation that has ended in the mesh. If not,
-/// the operation is made ready when it has.
+/// the operation is made runnable when it has.
 bool engine::may_end(op_state& state) {
   if (backend_->cancel_and_release(*state.offloaded, false)) return true;
   drop_deadline(state);
@@ -86,7 +86,7 @@ void engine::await_gpu(const cancel_state& cancellation) {
       abort_at = now + grace_after_drop;
     if (now >= abort_at) {
       abort_at = core::never;
-      expedite(state);
+      abort_blockers_later(state);
       cancel(state, core::cancelled_by(state.rank()), cancel_mode::abort);
     }
     tick(now);
@@ -96,13 +96,16 @@ void engine::await_gpu(const cancel_state& cancellation) {
 
 backends::buffer_use engine::buffer_use_of(op_state& state) {
   if (state.composed == nullptr)
-    return state.offloaded ? backend_->reclaim(*state.offloaded) : backends::buffer_use::none;
+    return state.offloaded ? backend_->try_release_buffers(*state.offloaded)
+                           : backends::buffer_use::none;
   backends::buffer_use longest = backends::buffer_use::none;
   for (const sub_op& sub : state.composed->running_)
     longest = std::max(longest, buffer_use_of(*sub.running));
   return longest;
 }
 
-void engine::expedite(op_state& state) { gpu_->expedite(state.comm.root().id, !has_local_peers_); }
+void engine::abort_blockers_later(op_state& state) {
+  gpu_->abort_blockers_later(state.comm.root().id, !has_local_peers_);
+}
 
 }  // namespace convene::comm

@@ -15,8 +15,8 @@ constexpr std::chrono::nanoseconds quick_answer = 4us;
 // A yield that takes this long has run another rank, which then has use for every idle moment.
 constexpr auto shortest_switch = 1500ns;
 constexpr auto longest_switch = 50us;
-// A yield that takes this long has run a thread that keeps the core for its time slice.
-constexpr auto time_slice = 600us;
+// A yield that takes this long has run a thread that keeps the core for its quantum.
+constexpr auto scheduler_quantum = 600us;
 // The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
 constexpr std::chrono::nanoseconds first_pause = 16ms;
 constexpr std::chrono::nanoseconds longest_pause = 256ms;
@@ -60,7 +60,7 @@ void spin_policy::yield(time_point now) noexcept {
 void spin_policy::note_yield(time_point left, time_point back) noexcept {
   const auto away = back - left;
   crowded_ = away > shortest_switch && away < longest_switch;
-  if (away < time_slice) {
+  if (away < scheduler_quantum) {
     if (away > shortest_switch) ++switches_;
     return;
   }

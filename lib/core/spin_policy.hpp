@@ -9,7 +9,7 @@ namespace convene::core {
 /// How a thread passes the time until its next event: it polls, yields its core, or sleeps.
 ///
 /// A yield is the quickest way to let another rank on this core answer. But it hands a thread that
-/// computes a whole time slice, a thousand times the length of a small operation. So the policy
+/// computes a whole quantum, a thousand times the length of a small operation. So the policy
 /// times its yields, and does without them for a while when they keep being slow.
 class spin_policy {
  public:

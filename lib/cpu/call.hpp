@@ -46,7 +46,7 @@ class call {
   const int size;
   core::pool& pool;
 
-  /// The rank `distance` places further round the ring, less than once round in either direction.
+  /// The rank `distance` places further in cyclic order, less than once round in either direction.
   int ahead(int distance) const noexcept {
     const int place = rank + distance;
     return place < 0 ? place + size : place - (place >= size ? size : 0);
@@ -66,13 +66,13 @@ class call {
   }
 
   /// Call before `req` is destroyed. It is still in use only during unwinding, or if the engine has
-  /// failed. The protocol is then left with a dangling request, and the call is `torn`.
+  /// failed. The protocol is then left with a dangling request.
   void retire(mesh::request& req) noexcept {
     if (req.done()) return;
     protocol_.cancel_exposure(req);  // Its memory is about to be freed.
-    whole_.torn_ = true;
+    whole_.dangles_ = true;
   }
-  bool torn() const noexcept { return torn_; }
+  bool has_dangling_request() const noexcept { return dangles_; }
 
   /// Once the operation has failed, the algorithm is never resumed from these.
   class awaiter {
@@ -80,7 +80,7 @@ class call {
     bool await_ready() const noexcept { return !yield_ && !call_.failed() && call_.wait_is_over(); }
     void await_suspend(std::coroutine_handle<> waiting) const noexcept {
       call_.waiting_ = waiting;
-      if (yield_) call_.protocol_.make_ready(call_.op_);
+      if (yield_) call_.protocol_.make_runnable(call_.op_);
     }
     void await_resume() const noexcept {}
 
@@ -128,7 +128,7 @@ class call {
   std::span<const int> members_;
   std::span<const mesh::request> awaited_;
   std::coroutine_handle<> waiting_;
-  bool torn_ = false;
+  bool dangles_ = false;
 };
 
 /// An algorithm, or a part of one.

@@ -18,7 +18,7 @@ std::size_t block_size(const call& c, int rank) noexcept {
   return args.kind == op_kind::scatter ? args.out.bytes() : args.in.bytes();
 }
 
-/// Room for every rank's block: this rank's first, and then backwards round the ring.
+/// Room for every rank's block: this rank's first, and then backwards in cyclic order.
 class blocks {
  public:
   explicit blocks(call& c)

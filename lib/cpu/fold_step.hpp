@@ -26,7 +26,7 @@ class fold_step final : private mesh::consumer {
  private:
   bool consume(const mesh::request& receive, std::span<const std::byte> bytes) override;
 
-  /// Peers are kept in ring order, starting after this rank.
+  /// Peers are kept in cyclic order, starting after this rank.
   int index_of(int peer) const noexcept {
     return peer > call_.rank ? peer - call_.rank - 1 : peer - call_.rank - 1 + call_.size;
   }

@@ -31,7 +31,7 @@ void call_table::decide(call& c, const error& outcome) {
   c.decided = true;
   core::unlink<call>(c);
   if (outcome) c.user->result = core::within(to_string(c.user->verb), outcome);
-  if (c.input_uses.empty()) return engine_.end_elsewhere(remove(c));
+  if (c.input_uses.empty()) return engine_.complete_source_op(remove(c));
   static_cast<core::sorted_hook&>(c).unlink();
   c.deadline = core::never;
   all_.insert(all_.end(), c);
@@ -45,14 +45,14 @@ void call_table::fail_all(const error& cause) noexcept {
   while (!empty()) {
     call& c = *all_.begin();
     if (!c.decided) c.user->result = core::within(to_string(c.user->verb), cause);
-    engine_.end_elsewhere(remove(c));
+    engine_.complete_source_op(remove(c));
   }
 }
 
 void call_table::end_use(input_use& use) {
   call* const c = std::exchange(use.owner, nullptr);
   core::unlink<input_use>(use);
-  if (c != nullptr && c->input_uses.empty() && c->decided) engine_.end_elsewhere(remove(*c));
+  if (c != nullptr && c->input_uses.empty() && c->decided) engine_.complete_source_op(remove(*c));
 }
 
 call* call_table::overdue(core::time_point now) noexcept {

@@ -71,7 +71,7 @@ composed_op::task compare_groups(composed_op& op, compilation& c) {
   // lane. The others cannot work it out, since they may have had no frame from rank 0 directly.
   if (op.rank == 0) c.memberships[0] = comm::id_of_group(0, *op.lane()->ctx);
   const tensor_view sums = c.memberships;
-  co_await finish(op, op.start({op_kind::all_reduce, sums, sums, 0, {}}, {.control = true}));
+  co_await finish(op, op.start({op_kind::all_reduce, sums, sums, 0, {}}, {.via_mesh = true}));
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const step& s = *steps[i];
     if (index_among(s, op.rank) < 0 || c.memberships[i] == 0) continue;
@@ -99,7 +99,7 @@ composed_op::task split_groups(composed_op& op, compilation& c) {
     const int key = index_among(s, op.rank);
     detail::op_args args(op_kind::split, {}, {}, 0, {});
     comm::sub_op& splitting =
-        op.start(std::move(args).with_color(key < 0 ? -1 : 0, key), {.control = true});
+        op.start(std::move(args).with_color(key < 0 ? -1 : 0, key), {.via_mesh = true});
     while (splitting.running != nullptr || splitting.result) co_await op.event();
     entry.first->second = std::move(std::get<0>(splitting.values));
     op.retire(splitting);
@@ -155,7 +155,7 @@ void detail::start(comm_handle& target, compile_call& call, const asio::cancella
     if (!c.own.failure)
       c.own.failure =
           graphs::check_complete(c.source(), c.made.driver, target.state->ranks->size());
-    c.own.set_terms(
+    c.own.set_description(
         fmt::format("rank {} as the driver\n{}", c.made.driver, graphs::listing(c.source())));
   } catch (const std::bad_alloc&) {
     c.own.failure = core::out_of_memory();

@@ -38,7 +38,7 @@ struct error_marker {
   fault why;
 };
 
-inline constexpr std::uint64_t control_channel = 0;
+inline constexpr std::uint64_t cancel_channel = 0;
 constexpr std::uint64_t channel_of(std::size_t number) noexcept { return number + 1; }
 
 /// Has large host tensors reuse each other's memory, but is slower for small ones.
@@ -46,7 +46,7 @@ intake recycling_intake();
 
 /// Either end of an edge, which has one operation at a time.
 struct edge_end {
-  channel link;
+  channel chan;
   std::uint64_t next = 0;  ///< The execution whose value is next.
   bool busy = false;
 };

@@ -75,7 +75,7 @@ runner::runner(compiled_plan&& given)
 
 void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
   if (engine_->stopped() || engine_->is_inherited()) return engine_->fail_unusable(user);
-  engine_->start_elsewhere(user, describe(user.verb, user.input.size_bytes()));
+  engine_->register_source_op(user, describe(user.verb, user.input.size_bytes()));
   error failure;
   try {
     if (user.verb == plan_verb::execute && detail::was_dropped(user)) {
@@ -110,7 +110,7 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
   });
   if (listed) return;
   if (user.verb != plan_verb::close) user.result = core::out_of_memory();
-  engine_->end_elsewhere(user);
+  engine_->complete_source_op(user);
 }
 
 void runner::accept(call& c) {
@@ -299,7 +299,7 @@ void runner::shut_down(const std::shared_ptr<asio::steady_timer>& timer) {
   if (task_running_) task_runner_.cancel();  // Its executor may live on.
   const std::vector<detail::plan_call*> users = calls_.take_all();
   lock.unlock();
-  for (detail::plan_call* user : users) engine_->destroy_elsewhere(*user);
+  for (detail::plan_call* user : users) engine_->destroy_source_op(*user);
 }
 
 }  // namespace convene::graphs

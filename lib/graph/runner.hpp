@@ -147,7 +147,7 @@ class runner final : public std::enable_shared_from_this<runner>,
                       std::span<const tensor> results);
   void discard(std::vector<tensor>& values);
 
-  // runner_transfers.cpp: edges, and the control channels.
+  // runner_transfers.cpp: edges, and the cancellation channels.
   void open_channels();
   void read_all();
   void read(std::size_t index);
@@ -191,8 +191,8 @@ class runner final : public std::enable_shared_from_this<runner>,
   std::vector<in_edge> in_edges_;
   std::vector<out_edge> out_edges_;
   intake recycling_ = recycling_intake();
-  in_edge control_;
-  std::vector<channel> control_channels_;  // The driver's, to the ranks that have a part.
+  in_edge cancel_edge_;
+  std::vector<channel> cancel_channels_;  // The driver's, to the ranks that have a part.
   // The driver's, to the other ranks. Nothing is written, but they learn when the driver leaves.
   std::vector<channel> unused_channels_;
 

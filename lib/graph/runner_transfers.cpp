@@ -1,4 +1,4 @@
-// The runner's reading and writing of edges, and of the control channels.
+// The runner's reading and writing of edges, and of the cancellation channels.
 
 #include <algorithm>
 
@@ -28,14 +28,14 @@ void runner::open_channels() {
   };
   for (std::size_t i = 0; i < in_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.receives[i];
-    in_edges_[i].link = open(channel_of(schedule_.places[place].number), peer, rank_);
+    in_edges_[i].chan = open(channel_of(schedule_.places[place].number), peer, rank_);
   }
   for (std::size_t i = 0; i < out_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.sends[i];
-    out_edges_[i].link = open(channel_of(schedule_.places[place].number), rank_, peer);
+    out_edges_[i].chan = open(channel_of(schedule_.places[place].number), rank_, peer);
   }
   if (!is_driver()) {
-    control_.link = open(control_channel, driver(), rank_);
+    cancel_edge_.chan = open(cancel_channel, driver(), rank_);
     return;
   }
   std::vector<bool> has_task(static_cast<std::size_t>(traffic.size()));
@@ -44,8 +44,8 @@ void runner::open_channels() {
   }
   for (int peer = 0; peer < traffic.size(); ++peer) {
     if (peer == rank_) continue;
-    (has_task[static_cast<std::size_t>(peer)] ? control_channels_ : unused_channels_)
-        .push_back(open(control_channel, rank_, peer));
+    (has_task[static_cast<std::size_t>(peer)] ? cancel_channels_ : unused_channels_)
+        .push_back(open(cancel_channel, rank_, peer));
   }
 }
 
@@ -61,7 +61,7 @@ void runner::read(std::size_t index) {
   in.busy = true;
   auto handler =
       then([this, index](const error& e, const bundle& value) { on_read(index, e, value); });
-  in.link.read(in.was_large ? recycling_ : intake::allocated(), {.stream = made_.stream},
+  in.chan.read(in.was_large ? recycling_ : intake::allocated(), {.stream = made_.stream},
                asio::bind_cancellation_slot(in.stop.slot(), std::move(handler)));
 }
 
@@ -101,7 +101,7 @@ void runner::stop_reading() {
     if (in.busy) in.stop.emit(asio::cancellation_type::terminal);
   };
   std::ranges::for_each(in_edges_, stop);
-  stop(control_);
+  stop(cancel_edge_);
 }
 
 void runner::write(std::size_t index) {
@@ -121,9 +121,9 @@ void runner::write(std::size_t index) {
   auto handler = then([this, index](const error& e) { on_written(index, e); });
   if (out.pending_marker) {
     garbage_.push_back(std::move(value));
-    out.link.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
+    out.chan.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
   } else {
-    out.link.write(out.pack(std::move(value)), {.stream = made_.stream},
+    out.chan.write(out.pack(std::move(value)), {.stream = made_.stream},
                    asio::bind_cancellation_slot(out.input.begin(x.caller), std::move(handler)));
   }
 }
@@ -151,19 +151,20 @@ void runner::on_written(std::size_t index, const error& failure) {
 /// The marker only spares the other ranks some work, so nothing depends on its arrival.
 void runner::announce_cancellation(std::uint64_t number, const error& cause) {
   const bundle marker = error_marker{number, {cause}}.pack();
-  for (const channel& link : control_channels_)
-    link.write(marker, then([](const error& /*ignored*/) {}));
+  for (const channel& chan : cancel_channels_)
+    chan.write(marker, then([](const error& /*ignored*/) {}));
 }
 
 void runner::read_control() {
-  if (control_.busy || !is_active()) return;
-  control_.busy = true;
+  if (cancel_edge_.busy || !is_active()) return;
+  cancel_edge_.busy = true;
   auto handler = then([this](const error& e, const bundle& value) { on_control(e, value); });
-  control_.link.read(asio::bind_cancellation_slot(control_.stop.slot(), std::move(handler)));
+  cancel_edge_.chan.read(
+      asio::bind_cancellation_slot(cancel_edge_.stop.slot(), std::move(handler)));
 }
 
 void runner::on_control(const error& failure, const bundle& value) {
-  if (!survives(control_, failure)) return;
+  if (!survives(cancel_edge_, failure)) return;
   if (!failure) {
     const std::optional<error_marker> m = error_marker::read(value);
     if (!m) return end(malformed_bundle(driver()), true);
@@ -173,12 +174,12 @@ void runner::on_control(const error& failure, const bundle& value) {
 }
 
 void runner::close_channels() {
-  for (in_edge& in : in_edges_) in.link = {};
-  for (out_edge& out : out_edges_) out.link = {};
+  for (in_edge& in : in_edges_) in.chan = {};
+  for (out_edge& out : out_edges_) out.chan = {};
   // On a rank with no part the lane may not be aborted, so nothing else would end this read.
-  std::exchange(control_.link, {}).close();
+  std::exchange(cancel_edge_.chan, {}).close();
   recycling_ = intake::allocated();
-  control_channels_.clear();
+  cancel_channels_.clear();
   unused_channels_.clear();
 }
 

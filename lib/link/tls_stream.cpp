@@ -70,9 +70,9 @@ void tls_stream::commit_write(std::size_t bytes) {
   const auto rest = std::ranges::upper_bound(batch_, written_.encrypted, {}, &boundary::encrypted);
   const std::size_t plain = rest == batch_.begin() ? 0 : std::prev(rest)->plain;
   const std::size_t added = plain - std::exchange(written_.plain, plain);
-  if (rest != batch_.end() && !std::exchange(is_committed_, true))
-    owner_->committed(peer_, batch_.back().plain);
-  if (added > 0 && is_committed_) {
+  if (rest != batch_.end() && !std::exchange(is_buffered_, true))
+    owner_->buffered(peer_, batch_.back().plain);
+  if (added > 0 && is_buffered_) {
     std::array<frame, frames_per_batch> frames;
     owner_->outgoing(peer_, frames, added);  // A cancellation may have replaced some meanwhile.
   }
@@ -80,7 +80,7 @@ void tls_stream::commit_write(std::size_t bytes) {
   if (rest != batch_.end()) return;
   batch_.clear();
   written_ = {};
-  is_committed_ = false;
+  is_buffered_ = false;
 }
 
 std::span<iovec> tls_stream::prepare_last(const frame_head& head) noexcept try {

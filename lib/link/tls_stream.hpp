@@ -15,7 +15,7 @@ namespace convene::link {
 /// One peer's frames as TLS records. It makes no system call, so either driver can move its bytes.
 ///
 /// A frame counts as written only once its records are in the kernel, as it does in the clear. One
-/// that has been encrypted before then is `committed`, and is like one that is half written.
+/// that has been encrypted before then is `buffered`, and is like one that is half written.
 class tls_stream {
  public:
   tls_stream(endpoint& owner, int peer, std::unique_ptr<core::tls_session> session) noexcept
@@ -57,7 +57,7 @@ class tls_stream {
 
   std::vector<boundary> batch_;  // The frames that were encrypted together; empty once written.
   boundary written_;
-  bool is_committed_ = false;
+  bool is_buffered_ = false;
   bool is_in_frame_ = false;       // The last batch has ended within a frame.
   std::vector<std::byte> packed_;  // Short parts, which share a record.
   std::size_t read_size_ = 2 * core::tls_session::max_record_payload;

@@ -37,7 +37,7 @@ class endpoint {
 
   /// The first `bytes` of what `outgoing` gave will be written whatever happens. Until they are
   /// `written`, `outgoing` gives frames of the same sizes first.
-  virtual void committed(int peer, std::size_t bytes) noexcept = 0;
+  virtual void buffered(int peer, std::size_t bytes) noexcept = 0;
 
   /// The first `bytes` of what `outgoing` gave are in the kernel or the ring.
   virtual void written(int peer, std::size_t bytes) = 0;

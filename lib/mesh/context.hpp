@@ -107,7 +107,9 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   std::uint64_t first_live() const noexcept { return started - live.size(); }
 
   /// Whether the next collective has no reason yet to fail.
-  bool is_healthy() const noexcept { return !broken && !lost && !closed && prefailed.size() == 0; }
+  bool is_healthy() const noexcept {
+    return !broken && !lost && !member_left && prefailed.size() == 0;
+  }
 
   /// Why no collective can succeed any more, unless it is that a member has left.
   const error& failure() const noexcept { return broken ? broken : lost; }
@@ -167,13 +169,13 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   bool left = false;            ///< This rank has left it.
 
   // What is wrong with it.
-  error broken;   ///< Fails every operation.
-  error aborted;  ///< Has broken it, and breaks its lanes too, present and future.
-  error lost;     ///< Fails every collective.
-  error closed;   ///< Fails the collectives from `closed_from` on.
+  error broken;       ///< Fails every operation.
+  error aborted;      ///< Has broken it, and breaks its lanes too, present and future.
+  error lost;         ///< Fails every collective.
+  error member_left;  ///< Fails the collectives from `member_left_at` on.
   /// In a root: the first loss of a member that another member has reported.
   error reported_loss;
-  std::uint64_t closed_from = endless;
+  std::uint64_t member_left_at = endless;
   bool orphaned = false;  ///< An ancestor is aborted, so the members may not have matched it.
 
   // Its operations.
@@ -199,7 +201,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   std::unique_ptr<shrink_calls> shrinks;  ///< Once any member has called `shrink` on it.
   std::unique_ptr<shrink_state> shrink;   ///< A shrink's, while it is forming.
-  std::shared_ptr<ancestry> lineage;
+  std::shared_ptr<shrink_chain> chain;
   std::optional<std::uint64_t> agreed_id;  ///< A shrink's; see `unique_id_from`.
 
   // Its place in the tree of contexts.

@@ -16,7 +16,7 @@ constexpr std::uint8_t internal_bit = 0x80;  // Beside the kind, in an `open`.
 }  // namespace
 
 context& protocol::make_context(context* parent, context_key key) {
-  context& ctx = pool_.make<context>(size());
+  auto& ctx = pool_.make<context>(size());
   contexts_.push_back(ctx);
   ctx.key = key;
   ctx.forming = key.kind != context_kind::lane;
@@ -147,8 +147,8 @@ void protocol::exclude(context& ctx, int peer) {
 void protocol::activate(context& ctx) {
   for (const int peer : ctx.ranks->peers()) {
     if (ctx.of(peer).left) {
-      close_from(ctx, peer);
-    } else if (!ctx.lost && (of(peer).gone || !of(peer).lost_by.empty())) {
+      apply_leave(ctx, peer);
+    } else if (!ctx.lost && (of(peer).disconnected || !of(peer).lost_by.empty())) {
       ctx.lost = loss_of(ctx, peer);
     }
   }
@@ -164,7 +164,7 @@ void protocol::leave(context& ctx) {
   // The other ranks may get this `leave` before they learn of the loss that caused it.
   if (ctx.known_loss() && !ctx.broken)
     send_failed(ctx, ctx.started, context::endless, ctx.known_loss());
-  const bool moves_on = std::exchange(ctx.lineage, nullptr).use_count() > 1;
+  const bool moves_on = std::exchange(ctx.chain, nullptr).use_count() > 1;
   send_control_to_all(ctx, {.type = frame_type::leave,
                             .detail = static_cast<std::uint8_t>(moves_on),
                             .sequence = ctx.started});
@@ -188,7 +188,7 @@ void protocol::on_leave(context& ctx, int peer, std::uint64_t started) {
   forget_id(ctx, peer);
   stop_awaiting(ctx, peer);
   if (ctx.active()) {
-    close_from(ctx, peer);
+    apply_leave(ctx, peer);
     sweep_operations(ctx);
   }
   advance_shrink(ctx);
@@ -196,12 +196,12 @@ void protocol::on_leave(context& ctx, int peer, std::uint64_t started) {
 }
 
 /// Fails the collectives that `peer` never started.
-void protocol::close_from(context& ctx, int peer) {
+void protocol::apply_leave(context& ctx, int peer) {
   const std::uint64_t started = ctx.of(peer).started;
-  if (started >= ctx.closed_from) return;
-  ctx.closed_from = started;
-  ctx.closed = absence(ctx, peer);
-  fail_collectives(ctx, started, context::endless, ctx.closed, false);
+  if (started >= ctx.member_left_at) return;
+  ctx.member_left_at = started;
+  ctx.member_left = absence(ctx, peer);
+  fail_collectives(ctx, started, context::endless, ctx.member_left, false);
 }
 
 /// Applies its parent's state to `child`. That may destroy a child that this rank has not opened.

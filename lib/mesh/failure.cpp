@@ -47,7 +47,7 @@ void protocol::fail_operation(operation& op, const error& cause, bool notify) {
   while (!op.requests.empty())
     cancel_request(op.requests.front(), op.failure, uses_commit || (notify && op.point_to_point()));
   finish(op);
-  make_ready(op);
+  make_runnable(op);
   if (op.point_to_point()) {
     ctx.erase_if_empty(op.peer, op.sequence);
   } else if (notify && op.collective()) {
@@ -86,7 +86,7 @@ void protocol::cancel_send(request& req, const error& cause, bool notify) {
     header tombstone = req.head;
     tombstone.type = frame_type::tombstone;
     tombstone.detail = 0;
-    if (notify && !p.gone && req.owner->point_to_point())
+    if (notify && !p.disconnected && req.owner->point_to_point())
       p.out.replace(req, tombstone, encoded(cause));
     return;
   }

@@ -35,7 +35,7 @@ class group {
   /// -1 for a peer that is no member.
   int rank_of(int peer) const noexcept { return ranks_[static_cast<std::size_t>(peer)]; }
 
-  /// The peers on either side in the ring.
+  /// The peers on either side, in cyclic order of ranks.
   int next() const noexcept { return next_; }
   int previous() const noexcept { return previous_; }
 

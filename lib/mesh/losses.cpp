@@ -35,14 +35,15 @@ error protocol::absence(const context& ctx, int peer) const {
     const std::string what = is_users_lane ? fmt::format(" lane {}", ctx.key.number) : "";
     return error(errc::closed, fmt::format("{} has left{}", name_member(ctx, peer), what), {rank});
   }
-  if (!p.has_ended) return lost_contact(ctx, rank_, peer, p.why_gone);
-  return error(p.loss, fmt::format("{} was lost: {}", name_member(ctx, peer), p.why_gone), {rank});
+  if (!p.certainly_gone) return lost_contact(ctx, rank_, peer, p.why_disconnected);
+  return error(p.loss, fmt::format("{} was lost: {}", name_member(ctx, peer), p.why_disconnected),
+               {rank});
 }
 
 /// Empty unless this rank, or another member of `ctx`, has lost `peer`.
 error protocol::loss_of(const context& ctx, int peer) const {
   if (ctx.of(peer).left) return {};
-  if (of(peer).gone) return absence(ctx, peer);
+  if (of(peer).disconnected) return absence(ctx, peer);
   for (const auto& [reporter, why] : of(peer).lost_by) {
     if (!ctx.of(reporter).left) return lost_contact(ctx, reporter, peer, why);
   }
@@ -53,10 +54,10 @@ void protocol::stalled(int peer) noexcept { suspects_.set(static_cast<std::size_
 
 void protocol::disconnected(int peer, const core::disconnection& end) {
   peer_state& p = of(peer);
-  if (std::exchange(p.gone, true)) return;
+  if (std::exchange(p.disconnected, true)) return;
   const bool is_exhausted = p.loss == errc::limit_exceeded;
-  p.why_gone = is_exhausted ? "it ran out of memory" : end.why;
-  p.has_ended = end.peer_is_gone || is_exhausted;
+  p.why_disconnected = is_exhausted ? "it ran out of memory" : end.why;
+  p.certainly_gone = end.peer_is_gone || is_exhausted;
   p.out.drop_into(dropped_);
   // The peer's memory goes with the link. If it had left, these receives still await their error.
   for (auto it = remote_reads_.begin(); it != remote_reads_.end();) {
@@ -66,13 +67,14 @@ void protocol::disconnected(int peer, const core::disconnection& end) {
     req.state = request::phase::cts_sent;
   }
   // Every rank sees the end of a process for itself.
-  if (!p.has_ended && !p.contexts.empty()) report_unreachable(peer);
+  if (!p.certainly_gone && !p.contexts.empty()) report_unreachable(peer);
   spread_loss(peer);
 }
 
 void protocol::report_unreachable(int peer) {
   stalled(peer);
-  const std::string_view why = std::string_view(of(peer).why_gone).substr(0, max_reason_bytes);
+  const std::string_view why =
+      std::string_view(of(peer).why_disconnected).substr(0, max_reason_bytes);
   for (int other = 0; other < size(); ++other) {
     if (other == rank_) continue;
     send_control(
@@ -85,7 +87,7 @@ bool protocol::on_unreachable(int reporter, const header& head, const std::byte*
   const auto peer = static_cast<int>(head.number);
   if (peer == rank_ || peer == reporter) return false;
   peer_state& p = of(peer);
-  if (p.gone) return true;
+  if (p.disconnected) return true;
   const std::string_view why(reinterpret_cast<const char*>(payload), head.length);
   if (!p.lost_by.emplace(reporter, why).second) return false;
   spread_loss(peer);
@@ -101,7 +103,7 @@ void protocol::spread_loss(int peer) {
 void protocol::apply_losses(context& ctx) {
   while (ctx.losses_applied < lost_peers_.size()) {
     const int peer = lost_peers_[ctx.losses_applied++];
-    if (of(peer).gone) {
+    if (of(peer).disconnected) {
       stop_awaiting(ctx, peer);
       fail_committed(ctx, peer);
     } else if (ctx.lost) {
@@ -112,7 +114,7 @@ void protocol::apply_losses(context& ctx) {
       fail_collectives(ctx, 0, context::endless, cause, true);
       sweep_operations(ctx);
     }
-    if (of(peer).gone) advance_shrink(ctx);
+    if (of(peer).disconnected) advance_shrink(ctx);
   }
 }
 

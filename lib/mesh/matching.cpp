@@ -42,7 +42,7 @@ error mismatch_between(int a, std::string_view a_did, int b, std::string_view b_
 }  // namespace
 
 bool protocol::received(int peer, const link::frame_head& raw, const std::byte* payload) {
-  if (of(peer).gone) return true;
+  if (of(peer).disconnected) return true;
   const bool well_formed = dispatch(peer, std::bit_cast<header>(raw), payload);
   if (!collectable_.empty()) collect_contexts();
   if (of(peer).quota_used <= limits_.quota || !well_formed) return well_formed;
@@ -179,7 +179,8 @@ bool protocol::check_signature(operation& op, int peer, const header& head) {
     return false;
   }
   if (head.type == frame_type::status_query) send_status(*op.ctx, peer);
-  if (peer == op.ctx->ranks->previous() && !std::exchange(op.check_received, true)) make_ready(op);
+  if (peer == op.ctx->ranks->previous() && !std::exchange(op.check_received, true))
+    make_runnable(op);
   return true;
 }
 
@@ -241,7 +242,7 @@ void protocol::match(request& req, const incoming& frame) {
     of(frame.peer).receiving.emplace(head.number, &req);
     if (op.is_offloaded()) {
       req.state = phase::matched;
-      make_ready(op);
+      make_runnable(op);
     } else if (!head.is_single_copy() || !begin_read(req)) {
       send_cts(req);
     }

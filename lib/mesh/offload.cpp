@@ -45,7 +45,7 @@ bool protocol::on_agreement(int peer, const header& head) {
   req.peer_ready = true;
   req.peer_done = is_done;
   if (is_timestamp) req.timestamp = head.sequence;
-  make_ready(*req.owner);
+  make_runnable(*req.owner);
   return true;
 }
 

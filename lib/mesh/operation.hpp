@@ -121,7 +121,7 @@ struct operation : hook<in_queue>, hook<in_owner> {
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
   bool collective() const noexcept { return is_collective(sig.kind); }
 
-  /// Whether the ring of checks lets a collective succeed.
+  /// Whether the checks to and from its neighbours let a collective succeed.
   bool checked() const noexcept { return check_received && own.done(); }
 
   signature sig;
@@ -139,7 +139,8 @@ struct operation : hook<in_queue>, hook<in_owner> {
   bool sent_ahead = false;    ///< The fast path has sent its frames, so `send` does nothing.
   bool bypass_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
   bool check_sent = false;
-  bool has_queued = false;  ///< It has written a frame that may still be in this host's kernel.
+  bool wrote_to_kernel =
+      false;  ///< It has written a frame that may still be in this host's kernel.
   bool check_received = false;
 };
 

@@ -52,7 +52,7 @@ void protocol::clear() noexcept {
   while (!streams_.empty()) pool_.destroy(streams_.front());
   while (!contexts_.empty()) pool_.destroy(contexts_.front());
   for (peer_state& p : peers_) {
-    p.gone = true;
+    p.disconnected = true;
     p.writing = false;
     p.recent = nullptr;
     p.out.clear();
@@ -82,8 +82,8 @@ void protocol::begin_collective(operation& op, context& ctx, const signature& si
     fail_operation(op, prefailed ? prefailed : ctx.broken, false);
   } else if (ctx.lost) {
     fail_operation(op, ctx.lost, true);
-  } else if (op.sequence >= ctx.closed_from) {
-    fail_operation(op, ctx.closed, false);
+  } else if (op.sequence >= ctx.member_left_at) {
+    fail_operation(op, ctx.member_left, false);
   }
   if (!ctx.unexpected.empty() && ctx.unexpected.begin()->first == op.sequence)
     adopt_unexpected(op, ctx);
@@ -113,7 +113,7 @@ void protocol::watch(operation& op, context& ctx) {
   op.ctx = &ctx;
   if (!ctx.ends_watches()) return ctx.watchers.push_back(op);
   finish(op);
-  make_ready(op);
+  make_runnable(op);
 }
 
 bool protocol::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
@@ -163,7 +163,7 @@ void protocol::send(operation& op, request& req, int rank, std::span<const std::
     if (write_now(p, req.head, req.payload)) {
       if (op.point_to_point()) {
         finish(op);
-        make_ready(op);
+        make_runnable(op);
       }
       return;
     }
@@ -256,7 +256,7 @@ std::vector<int> protocol::awaited(operation& op) const {
 void protocol::finish(operation& op) {
   if (op.ctx == nullptr) return;
   context& ctx = *std::exchange(op.ctx, nullptr);
-  if (op.has_queued && !op.failure) {
+  if (op.wrote_to_kernel && !op.failure) {
     for (const int peer :
          op.collective() ? std::span(ctx.ranks->peers()) : std::span<const int>(&op.peer, 1))
       rely_on_written(peer);
@@ -274,7 +274,7 @@ void protocol::finish(operation& op) {
 void protocol::complete(request& req) {
   req.state = phase::idle;
   unlink<in_owner>(req);
-  make_ready(*req.owner);
+  make_runnable(*req.owner);
   // Nothing that happens from now on may fail a send or receive that has succeeded.
   if (req.owner->point_to_point()) finish(*req.owner);
 }
@@ -288,7 +288,8 @@ void protocol::want_write(int peer) {
 void protocol::send_control(int peer, header head, std::string_view payload) {
   peer_state& p = of(peer);
   head.length = static_cast<std::uint32_t>(payload.size());
-  if (p.gone || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data()))) return;
+  if (p.disconnected || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data())))
+    return;
   p.out.push_control(head, std::string(payload));
   want_write(peer);
 }
@@ -337,7 +338,7 @@ void protocol::written(int peer, std::size_t bytes) {
 
 void protocol::frame_sent(request& req) {
   peer_state& p = of(req.peer);
-  req.owner->has_queued |= p.rings == nullptr;
+  req.owner->wrote_to_kernel |= p.rings == nullptr;
   if (req.head.type == frame_type::rts) {
     req.state = phase::rts_sent;
     // An offloaded collective gets a peer's agreement frames on the peer's RTS, not on this one.

@@ -44,8 +44,8 @@ struct traffic {
 /// propagates failures. It does no I/O, reads no clock and is not thread-safe.
 ///
 /// It never calls its user. When a request is done or an operation fails, the operation joins the
-/// list behind `take_ready`. A failed operation's requests have been cancelled: their buffers are
-/// free. Operations name the ranks of their context's group; links name peers.
+/// list behind `take_runnable`. A failed operation's requests have been cancelled: their buffers
+/// are free. Operations name the ranks of their context's group; links name peers.
 ///
 /// If a call throws, the state may be inconsistent. Only `cancel_exposure` and `clear` may follow.
 class protocol final : public link::endpoint {
@@ -127,7 +127,7 @@ class protocol final : public link::endpoint {
   /// Whether the stream has not ended, and its inline messages so far have been written.
   bool is_flushed(const stream& s) const noexcept {
     const peer_state& p = of(s.peer);
-    return !s.ended && !p.gone && p.out.controls_gone() == p.out.controls_queued();
+    return !s.ended && !p.disconnected && p.out.controls_gone() == p.out.controls_queued();
   }
   void watch_flush(stream& s, flush_watch& watch) noexcept;
 
@@ -156,7 +156,8 @@ class protocol final : public link::endpoint {
                consumer* sink = nullptr);
 
   /// As `send` and `receive`, for an offloaded operation: they post an agreement request, which
-  /// stands for `size` bytes. `op` becomes ready when one is `matched` or gets an agreement frame.
+  /// stands for `size` bytes. `op` becomes runnable when one is `matched` or gets an agreement
+  /// frame.
   void post_rts(operation& op, request& req, int rank, std::size_t size);
   void post_receive(operation& op, request& req, int rank, std::size_t size);
 
@@ -210,14 +211,14 @@ class protocol final : public link::endpoint {
   /// Any thread may read it.
   const traffic& totals() const noexcept { return traffic_; }
 
-  bool has_ready() const noexcept { return !ready_.empty(); }
-  operation& take_ready() noexcept {
-    operation& op = ready_.front();
-    ready_.pop_front();
+  bool has_runnable() const noexcept { return !runnable_.empty(); }
+  operation& take_runnable() noexcept {
+    operation& op = runnable_.front();
+    runnable_.pop_front();
     return op;
   }
-  void make_ready(operation& op) noexcept {
-    if (!is_linked<in_queue>(op)) ready_.push_back(op);
+  void make_runnable(operation& op) noexcept {
+    if (!is_linked<in_queue>(op)) runnable_.push_back(op);
   }
 
   /// The peers that have got frames since `outgoing` last gave them none. The caller clears it.
@@ -233,7 +234,7 @@ class protocol final : public link::endpoint {
   /// the last `bytes` that were.
   bool relies_on_last(int peer, std::uint64_t bytes) const noexcept {
     const peer_state& p = of(peer);
-    return !p.gone && (p.relies_on_queue || bytes > p.out.bytes_written() - p.needed_bytes);
+    return !p.disconnected && (p.relies_on_queue || bytes > p.out.bytes_written() - p.needed_bytes);
   }
 
   /// Records that a success here depends on all that is written, or also queued, for `peer`.
@@ -256,7 +257,9 @@ class protocol final : public link::endpoint {
   std::size_t held_entries() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;
-  void committed(int peer, std::size_t bytes) noexcept override { of(peer).out.commit(bytes); }
+  void buffered(int peer, std::size_t bytes) noexcept override {
+    of(peer).out.mark_buffered(bytes);
+  }
   void written(int peer, std::size_t bytes) override;
   std::byte* receive_buffer(int peer, const link::frame_head& raw) override;
   bool received(int peer, const link::frame_head& raw, const std::byte* payload) override;
@@ -269,7 +272,7 @@ class protocol final : public link::endpoint {
   struct peer_state {
     /// Whether a frame can go straight into the ring, past the send queue.
     bool can_write_now(std::size_t length) noexcept {
-      return rings != nullptr && length <= max_payload && !gone && out.nothing_urgent() &&
+      return rings != nullptr && length <= max_payload && !disconnected && out.nothing_urgent() &&
              rings->out.has_room(length);
     }
 
@@ -278,10 +281,10 @@ class protocol final : public link::endpoint {
     }
 
     send_queue out;
-    bool writing = false;    // It is among the link's writers.
-    bool gone = false;       // Its link has ended.
-    bool has_ended = false;  // It has certainly ended, and is not just unreachable.
-    std::string why_gone;
+    bool writing = false;         // It is among the link's writers.
+    bool disconnected = false;    // Its link has ended; the peer may be alive.
+    bool certainly_gone = false;  // It has ended, and is not just unreachable.
+    std::string why_disconnected;
     std::map<int, std::string> lost_by;  // The peers that cannot reach it, and their reasons.
     std::size_t max_payload = 0;
     link::ring_pair* rings = nullptr;
@@ -322,7 +325,7 @@ class protocol final : public link::endpoint {
   peer_state& of(int peer) noexcept { return peers_[static_cast<std::size_t>(peer)]; }
   const peer_state& of(int peer) const noexcept { return peers_[static_cast<std::size_t>(peer)]; }
   bool is_absent(const context& ctx, int peer) const noexcept {
-    return of(peer).gone || ctx.of(peer).left;
+    return of(peer).disconnected || ctx.of(peer).left;
   }
 
   /// The context that `peer` calls `id`; null if this rank has no more interest in it.
@@ -419,7 +422,7 @@ class protocol final : public link::endpoint {
   void exclude(context& ctx, int peer);
   void activate(context& ctx);
   void on_leave(context& ctx, int peer, std::uint64_t started);
-  void close_from(context& ctx, int peer);
+  void apply_leave(context& ctx, int peer);
   void inherit(context& child);
   void inherit_departures(context& child);
   void orphan(context& child);
@@ -486,7 +489,7 @@ class protocol final : public link::endpoint {
   list<mesh::outgoing, in_queue> dropped_;  // Frames for lost peers.
   bool sweeping_ = false;
   bool behind_ = false;
-  list<operation, in_queue> ready_;
+  list<operation, in_queue> runnable_;
   list<request, in_queue> remote_reads_;
   traffic traffic_;
   std::vector<int> new_writers_;

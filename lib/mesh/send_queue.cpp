@@ -79,7 +79,7 @@ std::size_t send_queue::gather(std::span<link::frame> frames, std::size_t bytes)
   return count;
 }
 
-void send_queue::commit(std::size_t bytes) noexcept {
+void send_queue::mark_buffered(std::size_t bytes) noexcept {
   begun_frames_ = 0;
   for (std::size_t total = 0; total < begun_bytes_ + bytes; ++begun_frames_)
     total += sizeof(header) + gathered_[begun_frames_]->head.length;

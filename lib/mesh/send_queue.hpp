@@ -41,7 +41,7 @@ class send_queue {
     return controls_queued_ - controls_gone_ + replacements_;
   }
 
-  /// Whether part of the frame has been written, or it is committed.
+  /// Whether part of the frame has been written, or it is buffered.
   bool has_begun(const outgoing& frame) const noexcept;
 
   /// Takes the send's frame out of the queue, and puts a control frame in its place.
@@ -50,8 +50,8 @@ class send_queue {
   /// As `link::endpoint::outgoing`.
   std::size_t gather(std::span<link::frame> frames, std::size_t bytes) noexcept;
 
-  /// As `link::endpoint::committed`.
-  void commit(std::size_t bytes) noexcept;
+  /// As `link::endpoint::buffered`.
+  void mark_buffered(std::size_t bytes) noexcept;
 
   /// As `link::endpoint::written`. Calls `sent(request&)` for each send whose frame is now out.
   template <class Sent>

@@ -21,10 +21,10 @@ struct call_number {
   friend auto operator<=>(const call_number&, const call_number&) = default;
 };
 
-/// A context holds one from when it is shrunk, and so does each group that comes of that. So an
-/// ancestry has more than one owner exactly while this rank is in a later group.
-struct ancestry {
-  std::shared_ptr<ancestry> parent;
+/// A context holds one from when it is shrunk, and so does each group that comes of that. So a
+/// chain has more than one owner exactly while this rank is in a later group.
+struct shrink_chain {
+  std::shared_ptr<shrink_chain> parent;
 };
 
 /// The calls of `shrink` on one context.

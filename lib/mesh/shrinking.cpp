@@ -61,11 +61,11 @@ error exclusion_above(const context& ctx) {
                                                                      : error();
 }
 
-std::shared_ptr<ancestry> descend_from(std::shared_ptr<ancestry>& parent) {
-  if (!parent) parent = std::make_shared<ancestry>();
+std::shared_ptr<shrink_chain> descend_from(std::shared_ptr<shrink_chain>& parent) {
+  if (!parent) parent = std::make_shared<shrink_chain>();
   // Groups that have been left are passed over, or the chain would grow with every shrink.
   while (parent->parent.use_count() == 1) parent->parent = parent->parent->parent;
-  return std::make_shared<ancestry>(ancestry{parent});
+  return std::make_shared<shrink_chain>(shrink_chain{parent});
 }
 
 }  // namespace
@@ -167,8 +167,8 @@ link_state protocol::links_in(const context& ctx) const {
   for (const int peer : ctx.ranks->peers()) {
     const auto index = static_cast<std::size_t>(peer);
     const bool has_left = ctx.of(peer).left || excluded[index];
-    links.linked[index] = !has_left && !of(peer).gone;
-    links.gone[index] = has_left || of(peer).has_ended;
+    links.linked[index] = !has_left && !of(peer).disconnected;
+    links.gone[index] = has_left || of(peer).certainly_gone;
   }
   return links;
 }
@@ -209,14 +209,14 @@ void protocol::conclude_shrink(context& ctx) {
   std::erase_if(peers,
                 [&](int peer) { return !decision.proposal[static_cast<std::size_t>(peer)]; });
   ctx.agreed_id = decision.accepted_id;
-  ctx.lineage = descend_from(parent.lineage);
+  ctx.chain = descend_from(parent.chain);
   // A member whose call has failed may yet call again for this group, and needs nobody for that.
   parent.shrinks->own =
       std::max(parent.shrinks->own, call_number{s.number.shrink, context::endless});
   std::erase(parent.shrinks->unfinished, &ctx);
   operation& op = *s.call;
   finish(op);
-  make_ready(op);
+  make_runnable(op);
   ctx.shrink.reset();
   narrow(ctx, std::move(peers));
 }

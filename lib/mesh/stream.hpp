@@ -74,7 +74,7 @@ struct stream : hook<in_mesh>,
   bool peer_closed = false;   ///< The peer has closed its end.
   bool finished = false;      ///< The peer closed with no error, and nothing that it sent is lost.
   bool claimed = false;       ///< This rank has opened or accepted it, and has yet to close it.
-  operation* user = nullptr;  ///< Made ready by an inline message, an ack, and the end.
+  operation* user = nullptr;  ///< Made runnable by an inline message, an ack, and the end.
 
   std::uint64_t acks_received = 0;  ///< How many inline messages the peer has acknowledged.
   std::uint64_t acks_due = 0;       ///< How many we have acknowledged, and not yet sent an ack for.
@@ -88,7 +88,7 @@ struct stream : hook<in_mesh>,
 
 /// Waits to accept a stream.
 struct stream_acceptor : hook<in_queue> {
-  operation* user = nullptr;  ///< Made ready when one of the next two is set.
+  operation* user = nullptr;  ///< Made runnable when one of the next two is set.
   stream* accepted = nullptr;
   error failure;
 

@@ -48,7 +48,7 @@ stream* half_open(context& ctx, const stream_topic& topic, int peer, bool ours) 
 }  // namespace
 
 stream& protocol::make_stream(context& ctx, int peer, const stream_topic& topic) {
-  stream& s = pool_.make<stream>();
+  auto& s = pool_.make<stream>();
   streams_.push_back(s);
   ctx.streams.push_back(s);
   s.ctx = &ctx;
@@ -188,7 +188,7 @@ void protocol::watch_flush(stream& s, flush_watch& watch) noexcept {
 void protocol::end_flush_watches(peer_state& p) noexcept {
   while (!p.flush_watches.empty() && p.flush_watches.front().mark <= p.out.controls_gone()) {
     p.flush_watches.front().flushed = true;
-    make_ready(*p.flush_watches.front().user);
+    make_runnable(*p.flush_watches.front().user);
     unlink<in_owner>(p.flush_watches.front());
     p.flush_watches.pop_front();
   }
@@ -196,10 +196,10 @@ void protocol::end_flush_watches(peer_state& p) noexcept {
 
 /// Wakes the operations that wait on a stream that has just ended.
 void protocol::wake_users(stream& s) noexcept {
-  if (s.user != nullptr) make_ready(*s.user);
+  if (s.user != nullptr) make_runnable(*s.user);
   for (; !s.watches.empty(); s.watches.pop_front()) {
     unlink<in_queue>(s.watches.front());
-    make_ready(*s.watches.front().user);
+    make_runnable(*s.watches.front().user);
   }
 }
 
@@ -263,7 +263,7 @@ void protocol::fail_next_acceptor(context& ctx) {
     for (stream_acceptor& acceptor : queue->second.acceptors) {
       acceptor.failure = why_unacceptable(acceptor, ctx);
       if (acceptor.failure) {
-        make_ready(*acceptor.user);
+        make_runnable(*acceptor.user);
         return cancel_accept(acceptor, ctx);
       }
       if (acceptor.peer != any_peer) break;  // The others wait for the same peer.
@@ -327,7 +327,7 @@ bool protocol::on_stream_open(int peer, const header& head) {
     cancel_accept(*acceptor, *ctx);
     acceptor->accepted = &s;
     claim(s);
-    make_ready(*acceptor->user);
+    make_runnable(*acceptor->user);
   } else {
     ctx->accept_queues[{topic, peer}].streams.push_back(s);
     if (!topic.is_simultaneous()) ctx->accept_queues[{topic, any_peer}].any_streams.push_back(s);
@@ -340,14 +340,14 @@ void protocol::on_inline(const incoming& frame) {
   if (s == nullptr || s->ended) return return_credit(frame.peer, frame.head);
   traffic_.bytes_received.add(frame.size);
   queue_unexpected(s->inlines, frame);
-  if (s->user != nullptr) make_ready(*s->user);
+  if (s->user != nullptr) make_runnable(*s->user);
 }
 
 void protocol::on_ack(int peer, const header& head) noexcept {
   stream* const s = find_stream(peer, head.number);
   if (s == nullptr) return;
   s->acks_received += head.sequence;
-  if (s->user != nullptr) make_ready(*s->user);
+  if (s->user != nullptr) make_runnable(*s->user);
 }
 
 void protocol::on_stream_close(int peer, const header& head, const error& cause) {

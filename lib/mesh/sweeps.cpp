@@ -103,7 +103,7 @@ bool protocol::step(context& ctx) {
   } else if (stream* s = ctx.streams.next()) {
     check_stream(*s);
   } else if (!ctx.watchers.empty() && ctx.ends_watches()) {
-    make_ready(ctx.watchers.front());
+    make_runnable(ctx.watchers.front());
     finish(ctx.watchers.front());
   } else if (context* child = ctx.children.next()) {
     inherit(*child);
@@ -136,7 +136,7 @@ void protocol::check_point_to_point(operation& op) {
       !op.requests.empty() && op.requests.front().state == request::phase::queued;
   if (ctx.broken) return fail_operation(op, ctx.broken, is_queued);
   // A peer that sent its timestamp and then left has done its part, or it would have said so.
-  if (ctx.of(op.peer).left ? op.own.timestamp == 0 : of(op.peer).gone)
+  if (ctx.of(op.peer).left ? op.own.timestamp == 0 : of(op.peer).disconnected)
     fail_operation(op, absence(ctx, op.peer), false);
 }
 

@@ -80,8 +80,8 @@ class nccl_backend final : public backends::device_backend {
     comms_.at(broken)->fail(error(errc::aborted, "its group has broken"));
   }
 
-  backends::buffer_use reclaim(const operation& op,
-                               const backends::preparation& prepared) override {
+  backends::buffer_use try_release_buffers(const operation& op,
+                                           const backends::preparation& prepared) override {
     const auto t = std::static_pointer_cast<task>(prepared.task.lock());
     if (!t || prepared.is_for != backends::preparation::purpose::data)
       return backends::buffer_use::by_kernel;
@@ -104,8 +104,8 @@ class nccl_backend final : public backends::device_backend {
                                 : backends::buffer_use::by_kernel;
   }
 
-  void expedite(std::uint64_t broken, bool serves_world) override {
-    launch_thread_->expedite(comms_.at(broken), serves_world);
+  void abort_blockers_later(std::uint64_t broken, bool serves_world) override {
+    launch_thread_->abort_blockers_later(comms_.at(broken), serves_world);
   }
 
   /// Kernels run in order, so this stops at the first that has not run.

@@ -69,7 +69,7 @@ bool launch_thread::awaits_producer() {
   return last && last->awaits_producer();
 }
 
-void launch_thread::expedite(std::shared_ptr<communicator> stuck, bool serves_world) {
+void launch_thread::abort_blockers_later(std::shared_ptr<communicator> stuck, bool serves_world) {
   const std::lock_guard lock(mutex_);
   submissions_.stuck.push_back({std::move(stuck), serves_world, core::clock::now()});
   wake();

@@ -34,8 +34,8 @@ class launch_thread {
   /// Whether what has been launched waits for the work on a user's stream. It calls CUDA.
   bool awaits_producer();
 
-  /// A thread is blocked until `stuck`'s tasks have finished; see `device_backend::expedite`.
-  void expedite(std::shared_ptr<communicator> stuck, bool serves_world);
+  /// A thread is blocked until `stuck`'s tasks have finished, as `device_backend` describes.
+  void abort_blockers_later(std::shared_ptr<communicator> stuck, bool serves_world);
 
   backends::shared_order order;
 

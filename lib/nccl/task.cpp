@@ -9,8 +9,8 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
   previous_ = std::move(previous);
   in_doubt = false;
   // This comes first, since the `pending`'s executor may go as soon as the operation can finish.
-  if (const auto eager = prepared.eager.lock(); eager && !comm->failed()) {
-    eager->set_enqueued([gpu = comm->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
+  if (const auto pending = prepared.pending.lock(); pending && !comm->failed()) {
+    pending->set_enqueued([gpu = comm->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {
       const cuda::gpu::device_guard here(*gpu);
       cuda::require_shared(consumer);
       gpu->require_live(consumer);

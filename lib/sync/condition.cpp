@@ -43,7 +43,7 @@ class shared_lock final : public sync::monitor {
     if (stopped()) return call.destroy();
     begin(call, slot);
     submit([this, &call, body] {
-      launch(call, [&](sync::waiter& me) { return (this->*body)(me, call); });
+      start_waiter(call, [&](sync::waiter& me) { return (this->*body)(me, call); });
     });
   }
 

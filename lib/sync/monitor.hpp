@@ -14,7 +14,7 @@ class monitor : public core::poller {
   /// Starts the clock and connects `slot`, unless the call has begun before.
   void begin(detail::wait_limits& limits, asio::cancellation_slot slot);
 
-  /// Begins `call.limits` before a `launch`. If there is no memory, the call fails.
+  /// Begins `call.limits` before a `start_waiter`. If there is no memory, the call fails.
   void begin(detail::sync_call& call, asio::cancellation_slot slot) noexcept;
 
   fifo_lock lock;
@@ -28,7 +28,7 @@ class monitor : public core::poller {
 
   /// Takes ownership of `call`, and runs the task `make(waiter&)` up to its first wait.
   template <class Make>
-  void launch(detail::sync_call& call, Make make) {
+  void start_waiter(detail::sync_call& call, Make make) {
     waiter* made = nullptr;
     try {
       if (!call.result) made = new waiter(call, make);

@@ -92,8 +92,9 @@ void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   if (stopped()) return call.destroy();
   begin(call, slot);
   submit([this, &call] {
-    launch(call,
-           [&](sync::waiter& me) { return arrive_and_wait(me, call, aborted_ ? 0 : generation_); });
+    start_waiter(call, [&](sync::waiter& me) {
+      return arrive_and_wait(me, call, aborted_ ? 0 : generation_);
+    });
     settle();
   });
 }

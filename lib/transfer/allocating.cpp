@@ -57,7 +57,7 @@ void check_inputs(op_kind kind, inputs in, const options& opts, std::size_t rank
   if (const error e = kernels::check_reduction(in[0].dtype(), opts.op)) throw exception(e);
 }
 
-std::string terms_of(op_kind kind, inputs in, const options& opts) {
+std::string description_of(op_kind kind, inputs in, const options& opts) {
   std::string terms;
   const auto out = std::back_inserter(terms);
   if (takes_a_list(kind)) fmt::format_to(out, "a list of {}\n", in.size());
@@ -116,7 +116,7 @@ void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_ar
   const auto ranks = static_cast<std::size_t>(comm.state->ranks->size());
   const auto rank = static_cast<std::size_t>(comm.state->ranks->rank());
   check_inputs(given.kind, in, given.opts, ranks);
-  p.own.set_terms(terms_of(given.kind, in, given.opts));
+  p.own.set_description(description_of(given.kind, in, given.opts));
   if (in.empty()) return;
   const shape extents = shape_of_output(given.kind, in, rank, ranks);
   p.output = allocate(*comm.engine, in[0].dtype(), extents, in[0].device().is_cuda(), given.opts);

@@ -61,7 +61,7 @@ task run_broadcast(composed_op& op, detail::transfer_call& call, readiness ready
   auto& own = op.keep<prologue_args>();
   own.failure =
       way.peer >= 0 && way.peer < op.size ? ready.failure : no_such_rank(way.peer, op.size, "root");
-  own.set_terms(fmt::format("root {}\n", way.peer));
+  own.set_description(fmt::format("root {}\n", way.peer));
   own.head = manifest_head::of(value.manifest(), false);
   co_await run_prologue(op, own, way.peer);
   if (op.rank != way.peer) {

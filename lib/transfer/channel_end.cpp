@@ -23,7 +23,7 @@ void channel_end::open(mesh::protocol& protocol, const comm::comm_state& comm) {
         writer < reader ? mesh::topic_kind::channel_up : mesh::topic_kind::channel_down;
     const int other = rank == writer ? reader : writer;
     mesh::stream& s = protocol.open_stream(*comm.ctx, other, {kind, id});
-    links.push_back({&s, other});
+    remote_ends.push_back({&s, other});
     if (rank == writer)
       protocol.send_inline(
           s, core::encoder().put(digest()).put(std::uint64_t{settings.capacity}).bytes(),
@@ -35,7 +35,8 @@ void channel_end::close(mesh::protocol& protocol, int rank) {
   if (std::exchange(closed, true)) return;
   failure = error(errc::closed, fmt::format("rank {} has closed channel {}", rank, id), {rank});
   for (auto it = pending.begin(); it != pending.end();) (it++)->who.fail(failure);
-  for (const link& l : std::exchange(links, {})) protocol.close_stream(*l.stream, failure);
+  for (const remote_end& l : std::exchange(remote_ends, {}))
+    protocol.close_stream(*l.stream, failure);
   if (rank != writer) local_values.clear();  // Its memory is the library's.
   if (!reads.empty()) reads.front().who.wake();
 }
@@ -52,7 +53,8 @@ void channel_end::close_if_unused(comm::engine& engine, mesh::protocol& protocol
 
 void channel_end::fail(mesh::protocol& protocol, const error& cause) {
   failure = cause;
-  for (const link& l : links) protocol.send_inline(*l.stream, mesh::encoded(cause), error_label);
+  for (const remote_end& l : remote_ends)
+    protocol.send_inline(*l.stream, mesh::encoded(cause), error_label);
   if (!reads.empty()) reads.front().who.wake();
 }
 
@@ -77,7 +79,7 @@ channel_op::~channel_op() {
 }
 
 void channel_op::watch_streams() const noexcept {
-  for (const channel_end::link& l : end_.links) l.stream->user = &queued_.who.as_user();
+  for (const channel_end::remote_end& l : end_.remote_ends) l.stream->user = &queued_.who.as_user();
 }
 
 void channel_op::leave_queue() noexcept {
@@ -85,7 +87,7 @@ void channel_op::leave_queue() noexcept {
   const bool was_first = is_first();
   core::unlink<waiter>(queued_);
   if (!was_first) return;
-  for (const channel_end::link& l : end_.links) {
+  for (const channel_end::remote_end& l : end_.remote_ends) {
     if (l.stream->user == &queued_.who.as_user()) l.stream->user = nullptr;
   }
   if (!queue_.empty()) queue_.front().who.wake();

@@ -26,7 +26,7 @@ enum channel_label : std::uint8_t {
 
 /// One rank's end. All that is not constant is guarded by the engine's lock.
 struct channel_end : std::enable_shared_from_this<channel_end> {
-  struct link {
+  struct remote_end {
     std::size_t unread() const noexcept {
       return small - std::min(small, stream->acks_received) + large;
     }
@@ -59,11 +59,11 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   const std::vector<int> readers;
   const channel_options settings;
 
-  std::vector<link> links;  ///< To the writer, or to the other readers.
-  error failure;            ///< Why nothing more can be written.
-  bool unflushed = false;   ///< `try_write` has written a value, which has yet to leave.
-  bool closed = false;      ///< By this rank.
-  bool dropped = false;     ///< It has no handle left.
+  std::vector<remote_end> remote_ends;  ///< To the writer, or to the other readers.
+  error failure;                        ///< Why nothing more can be written.
+  bool unflushed = false;  ///< `try_write` has written a value, which has yet to leave.
+  bool closed = false;     ///< By this rank.
+  bool dropped = false;    ///< It has no handle left.
 
   std::size_t operations = 0;
   core::list<waiter, waiter> pending;  ///< The reads and writes that closing fails.

@@ -78,7 +78,7 @@ enum class found {
 /// Takes the first inline message, unless that announces a large value.
 found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
                   bundle& result) {
-  mesh::stream& parent = *end.links.front().stream;
+  mesh::stream& parent = *end.remote_ends.front().stream;
   core::decoder message(parent.first_inline());
   const std::uint64_t kind = parent.first_label();
   if (kind == large_label) return found::offer;
@@ -101,7 +101,8 @@ found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const in
     end.failure = e.error();
   }
   protocol.pop_inline(parent);
-  if (end.failure) protocol.close_stream(*std::exchange(end.links, {}).front().stream, end.failure);
+  if (end.failure)
+    protocol.close_stream(*std::exchange(end.remote_ends, {}).front().stream, end.failure);
   return what;
 }
 
@@ -116,7 +117,7 @@ found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const int
   while (end.local_values.empty()) {
     if (rank == end.writer || end.failure) return found::nothing;
     // A broken context's sweep, which ends the stream and drops its messages, may be yet to come.
-    const mesh::stream& parent = *end.links.front().stream;
+    const mesh::stream& parent = *end.remote_ends.front().stream;
     if (parent.inlines.empty() || (parent.ctx != nullptr && parent.ctx->broken))
       return found::nothing;
     if (const found what = read_inline(protocol, rank, end, terms, result); what != found::nothing)
@@ -145,7 +146,7 @@ task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& subs
 /// The read is `irrevocable` afterwards, unless the writer has cancelled the value.
 task read_large(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
-  mesh::stream& parent = *end.links.front().stream;
+  mesh::stream& parent = *end.remote_ends.front().stream;
   op.protocol.pop_inline(parent);
   mesh::stream* const substream = op.protocol.accept_substream(parent);
   if (substream == nullptr) raise_malformed("a value has been announced, but not offered");
@@ -174,7 +175,7 @@ fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const
   const found what = poll_value(protocol, rank, end, &terms, result);
   if (what == found::result) return fast_result::done;
   const bool may_come = what == found::nothing && rank != end.writer && !end.failure &&
-                        !end.links.front().stream->ended;
+                        !end.remote_ends.front().stream->ended;
   return may_come ? fast_result::needs_frames : fast_result::needs_slow_path;
 }
 
@@ -197,8 +198,8 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
     if (what == found::result) co_return;
     if (what == found::nothing) {
       if (end->failure) throw exception(end->failure);
-      if (!is_writer && end->links.front().stream->ended)
-        throw exception(end->links.front().stream->ended);
+      if (!is_writer && end->remote_ends.front().stream->ended)
+        throw exception(end->remote_ends.front().stream->ended);
       if (!is_writer) queued.watch_streams();
       co_await op.event();
       continue;
@@ -211,7 +212,7 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
       co_return;
     }
     co_await read_large(op, *end, terms, targets, result);
-    if (polls && !op.irrevocable && end->links.front().stream->inlines.empty())
+    if (polls && !op.irrevocable && end->remote_ends.front().stream->inlines.empty())
       throw exception(error(errc::timed_out, "no value has been written", {end->writer}));
   }
 }

@@ -31,7 +31,7 @@ task require_same_shape(composed_op& op, const manifest& fixed, const manifest& 
 /// Also false once a reader has gone, which ends the channel.
 bool has_room(mesh::protocol& protocol, channel_end& end) {
   bool room = end.local_values.size() < end.settings.capacity;
-  for (const channel_end::link& l : end.links) {
+  for (const channel_end::remote_end& l : end.remote_ends) {
     // A stream of a broken context may not end until the sweep reaches it.
     const error& failure = l.stream->ended ? l.stream->ended : l.stream->ctx->broken;
     if (failure && !end.failure) end.fail(protocol, failure);
@@ -43,7 +43,7 @@ bool has_room(mesh::protocol& protocol, channel_end& end) {
 std::vector<int> slowest_readers(const channel_end& end) {
   std::vector<int> ranks;
   if (end.local_values.size() >= end.settings.capacity) ranks.push_back(end.writer);
-  for (const channel_end::link& l : end.links) {
+  for (const channel_end::remote_end& l : end.remote_ends) {
     if (l.unread() >= end.settings.capacity) ranks.push_back(l.rank);
   }
   return ranks;
@@ -67,7 +67,7 @@ bool is_small(const mesh::protocol& protocol, const channel_end& end, const mani
   const std::size_t bytes =
       manifest_head::of(m, readers_have_entries(end, m)).body_bytes() + m.size_bytes();
   return bytes <= max_small_bytes &&
-         std::ranges::all_of(end.links, [&](const channel_end::link& l) {
+         std::ranges::all_of(end.remote_ends, [&](const channel_end::remote_end& l) {
            return protocol.has_credit(*l.stream, sizeof(manifest_head) + bytes);
          });
 }
@@ -85,7 +85,7 @@ std::string_view bytes_of(const tensor& t) noexcept {
 }
 
 void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value) {
-  if (end.links.empty()) return;
+  if (end.remote_ends.empty()) return;
   const manifest& m = value.manifest();
   const bool known = readers_have_entries(end, m);
   const bool bare = known && m.metadata().empty();
@@ -94,7 +94,7 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
   if (!bare) put_whole(end.message, m, manifest_head::of(m, known));
   for (const tensor& t : value.tensors().subspan(as_it_is ? 1 : 0)) end.message.append(bytes_of(t));
   const std::string_view message = as_it_is ? bytes_of(value.tensors()[0]) : end.message.bytes();
-  for (channel_end::link& l : end.links) {
+  for (channel_end::remote_end& l : end.remote_ends) {
     protocol.send_inline_on_credit(*l.stream, message, bare ? bare_label : small_label);
     ++l.small;
   }
@@ -105,11 +105,11 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
 /// Like a send, a write ends only once its bytes are in the kernel or the ring. Ending it early
 /// cannot stop them, so from here on it fails only if a reader has gone.
 task await_flush(composed_op& op, channel_end& end) {
-  std::vector<mesh::flush_watch> watches(end.links.size());
+  std::vector<mesh::flush_watch> watches(end.remote_ends.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
     watches[i].user = &op.as_user();
-    op.protocol.watch_flush(*end.links[i].stream, watches[i]);
-    op.protocol.rely_on_queued(end.links[i].stream->peer);
+    op.protocol.watch_flush(*end.remote_ends[i].stream, watches[i]);
+    op.protocol.rely_on_queued(end.remote_ends[i].stream->peer);
   }
   const auto is_lost = [](const mesh::flush_watch& w) { return !w.flushed && w.on->ended; };
   op.has_succeeded = [] { return true; };
@@ -127,21 +127,24 @@ task await_flush(composed_op& op, channel_end& end) {
 /// Counts a large value against one reader's capacity.
 class large_slot {
  public:
-  large_slot(channel_end& end, channel_end::link& l) noexcept : end_(end), link_(l) { ++l.large; }
+  large_slot(channel_end& end, channel_end::remote_end& l) noexcept : end_(end), remote_(l) {
+    ++l.large;
+  }
   large_slot(const large_slot&) = delete;
   large_slot& operator=(const large_slot&) = delete;
   ~large_slot() {
-    if (end_.links.empty()) return;
-    --link_.large;
+    if (end_.remote_ends.empty()) return;
+    --remote_.large;
     if (!end_.writes.empty()) end_.writes.front().who.wake();
   }
 
  private:
   channel_end& end_;
-  channel_end::link& link_;
+  channel_end::remote_end& remote_;
 };
 
-task send_on_substream(composed_op& op, channel_end& end, channel_end::link& l, send_source src) {
+task send_on_substream(composed_op& op, channel_end& end, channel_end::remote_end& l,
+                       send_source src) {
   const large_slot slot(end, l);
   op.adopt_stream(op.protocol.open_substream(*l.stream));
   op.protocol.send_inline(*l.stream, {}, large_label);
@@ -165,14 +168,14 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
   src.accepted = &begun;
   op.error_for_peers = [&begun](const error& cause) { return begun ? cause : cancelled_write(); };
   auto& sub_ops = op.keep<std::vector<comm::sub_op*>>();
-  op.has_succeeded = [&sub_ops, readers = end.links.size()] {
+  op.has_succeeded = [&sub_ops, readers = end.remote_ends.size()] {
     return sub_ops.size() == readers && std::ranges::none_of(sub_ops, [](const comm::sub_op* sub) {
              return static_cast<bool>(sub->result);
            });
   };
-  for (channel_end::link& l : end.links) {
+  for (channel_end::remote_end& l : end.remote_ends) {
     const auto body = [&](composed_op& sender) {
-      if (&l == &end.links.back()) sender.opts.progress = op.opts.progress;
+      if (&l == &end.remote_ends.back()) sender.opts.progress = op.opts.progress;
       return send_on_substream(sender, end, l, src);
     };
     sub_ops.push_back(&op.fork(body, true));
@@ -203,10 +206,11 @@ fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, 
   admit(rank, end, value, {});
   write_small(protocol, end, value);
   engine.write_now();
-  end.unflushed = !std::ranges::all_of(
-      end.links, [&](const channel_end::link& l) { return protocol.is_flushed(*l.stream); });
+  end.unflushed = !std::ranges::all_of(end.remote_ends, [&](const channel_end::remote_end& l) {
+    return protocol.is_flushed(*l.stream);
+  });
   if (end.unflushed) return fast_result::needs_slow_path;
-  for (const channel_end::link& l : end.links) protocol.rely_on_written(l.stream->peer);
+  for (const channel_end::remote_end& l : end.remote_ends) protocol.rely_on_written(l.stream->peer);
   return fast_result::done;
 }
 
@@ -222,13 +226,13 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
     co_return;
   }
   op.awaited = [raw = end.get()] { return slowest_readers(*raw); };
-  if (end->links.empty()) op.watch_context();
+  if (end->remote_ends.empty()) op.watch_context();
   while (!queued.is_first()) co_await op.event();
   const manifest& m = value.manifest();
   if (end->shape && !access::share_entries(*end->shape, m))
     co_await require_same_shape(op, *end->shape, m);
   co_await await_room(op, *end, queued);
-  if (op.opts.progress && (end->links.empty() || is_small(op.protocol, *end, m))) {
+  if (op.opts.progress && (end->remote_ends.empty() || is_small(op.protocol, *end, m))) {
     // Beforehand, since a hook that throws fails the write. A write that only polls has found room.
     if (op.opts.timeout && op.opts.timeout->count() <= 0) op.clear_deadline();
     co_await report_progress(op, m.size_bytes(), m.size_bytes());
@@ -236,7 +240,7 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
   }
 
   admit(op.rank, *end, value, ready);
-  if (!end->links.empty() && !is_small(op.protocol, *end, m)) {
+  if (!end->remote_ends.empty() && !is_small(op.protocol, *end, m)) {
     const send_source src{value, ready, end->shape_is_known};
     co_await write_large(op, *end, src, queued);
     co_return;

@@ -12,7 +12,7 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const const_tens
   if (tensors.empty() || tensors.front().device().is_host()) return result;
   result.after = opts.after;
   if (engine.has_users_backend()) {
-    result.stream = opts.stream;
+    result.gpu_stream = opts.stream;
     return result;
   }
   try {
@@ -66,7 +66,7 @@ comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readines
                            std::vector<backends::preparation::piece> pieces,
                            comm::sub_op_options extra) {
   args.opts.after = ready.after;
-  args.opts.stream = ready.stream.value_or(args.opts.stream);
+  args.opts.stream = ready.gpu_stream.value_or(args.opts.stream);
   if (op.engine.gpu() != nullptr && (args.in.where.is_cuda() || args.out.where.is_cuda())) {
     auto prepared = std::make_shared<backends::preparation>();
     prepared->input = ready.recorded;

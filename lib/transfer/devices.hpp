@@ -15,8 +15,8 @@ inline constexpr std::size_t max_nccl_calls = 64;
 struct readiness {
   error failure;
   std::shared_ptr<CUevent_st> recorded;
-  cuda_event after = nullptr;         ///< The user's.
-  std::optional<cuda_stream> stream;  ///< For a user's backend, which does its own ordering.
+  cuda_event after = nullptr;             ///< The user's.
+  std::optional<cuda_stream> gpu_stream;  ///< For a user's backend, which does its own ordering.
 
   /// Fails `op` if the tensors may not be used.
   void require(const composed_op& op) const {

@@ -17,9 +17,9 @@ enum class reply : std::uint8_t { all, some };
 /// Labels an inline message before the elements: the receiver must not succeed until the next one.
 constexpr std::uint64_t hold_label = 1;
 
-task move_control(composed_op& op, route way, const void* data, std::size_t size) {
+task move_via_mesh(composed_op& op, route way, const void* data, std::size_t size) {
   if (size > 0)
-    co_await finish(op, op.start(way.carrying(bytes_at(data, size)), {.control = true}));
+    co_await finish(op, op.start(way.carrying(bytes_at(data, size)), {.via_mesh = true}));
 }
 
 /// Memory for a manifest's metadata, to be filled in.
@@ -45,8 +45,8 @@ task send_reply(composed_op& op, const selection& wanted) {
   if (fits) message.append(wanted.bits);
   op.protocol.send_inline(op.stream(), message.bytes());
   if (!fits)
-    co_await move_control(op, route::on_stream(op, op_kind::send), wanted.bits.data(),
-                          wanted.bits.size());
+    co_await move_via_mesh(op, route::on_stream(op, op_kind::send), wanted.bits.data(),
+                           wanted.bits.size());
 }
 
 task receive_reply(composed_op& op, std::size_t tensors, selection& wanted) {
@@ -58,7 +58,7 @@ task receive_reply(composed_op& op, std::size_t tensors, selection& wanted) {
   if (!message.finished()) raise_malformed("it is no answer to an offer");
   op.protocol.pop_inline(op.stream());
   if (!fits)
-    co_await move_control(op, route::on_stream(op, op_kind::recv), wanted.bits.data(), size);
+    co_await move_via_mesh(op, route::on_stream(op, op_kind::recv), wanted.bits.data(), size);
 }
 
 task send_to_self(composed_op& op, send_source src, mesh::stream_topic topic) {
@@ -117,8 +117,8 @@ task send_body(composed_op& op, const manifest& m, manifest_head head, route way
     put(entries, entry);
     co_await op.yield_if_due(cost_per_tensor / 4 + entry.name.size());
   }
-  co_await move_control(op, way, entries.bytes().data(), head.entries_bytes);
-  co_await move_control(op, way, m.metadata().data(), head.metadata_bytes);
+  co_await move_via_mesh(op, way, entries.bytes().data(), head.entries_bytes);
+  co_await move_via_mesh(op, way, m.metadata().data(), head.metadata_bytes);
 }
 
 task receive_body(composed_op& op, manifest_head head, route way, manifest& result,
@@ -126,8 +126,8 @@ task receive_body(composed_op& op, manifest_head head, route way, manifest& resu
   const bool known = head.flags == manifest_head::as_before;
   if (known) result = require_known(before);
   const auto* entries = reinterpret_cast<const char*>(op.scratch(head.entries_bytes).data());
-  co_await move_control(op, way, entries, head.entries_bytes);
-  co_await move_control(op, way, make_metadata(result, head.metadata_bytes), head.metadata_bytes);
+  co_await move_via_mesh(op, way, entries, head.entries_bytes);
+  co_await move_via_mesh(op, way, make_metadata(result, head.metadata_bytes), head.metadata_bytes);
   if (known) co_return;
   for (entry_reader reader(head, {entries, head.entries_bytes}, result); reader.read_next();)
     co_await op.yield_if_due(cost_per_tensor + result.end()[-1].name.size());

@@ -26,23 +26,23 @@ std::string_view line_around(std::string_view text, std::size_t at) noexcept {
   return text.substr(start, text.find('\n', start) - start);
 }
 
-/// Rank 0 and `other` show their terms, so that every rank can say how they differ.
+/// Rank 0 and `other` show their descriptions, so that every rank can say how they differ.
 task report_mismatch(composed_op& op, const prologue_args& own, std::span<const summary> all,
                      int other) {
-  std::array<std::string_view, 2> terms;
+  std::array<std::string_view, 2> texts;
   for (const int rank : {0, other}) {
     const std::size_t size = all[static_cast<std::size_t>(rank)].terms_bytes;
     const char* text =
-        rank == op.rank ? own.terms.data() : reinterpret_cast<char*>(op.scratch(size).data());
-    terms[rank == 0 ? 0 : 1] = {text, size};
+        rank == op.rank ? own.description.data() : reinterpret_cast<char*>(op.scratch(size).data());
+    texts[rank == 0 ? 0 : 1] = {text, size};
     co_await finish(
-        op, op.start({op_kind::broadcast, {}, bytes_at(text, size), rank, {}}, {.control = true}));
+        op, op.start({op_kind::broadcast, {}, bytes_at(text, size), rank, {}}, {.via_mesh = true}));
   }
   const auto at =
-      static_cast<std::size_t>(std::ranges::mismatch(terms[0], terms[1]).in1 - terms[0].begin());
+      static_cast<std::size_t>(std::ranges::mismatch(texts[0], texts[1]).in1 - texts[0].begin());
   const error cause(errc::mismatch,
-                    fmt::format("rank 0 has {}, but rank {} has {}", line_around(terms[0], at),
-                                other, line_around(terms[1], at)),
+                    fmt::format("rank 0 has {}, but rank {} has {}", line_around(texts[0], at),
+                                other, line_around(texts[1], at)),
                     {0, other});
   if (own.mismatch_breaks) op.protocol.fail_context(*op.comm.ctx, cause);
   throw exception(cause);
@@ -50,24 +50,24 @@ task report_mismatch(composed_op& op, const prologue_args& own, std::span<const 
 
 }  // namespace
 
-void prologue_args::set_terms(std::string lines) noexcept {
-  terms = std::move(lines);
-  digest = digest_of(terms);
+void prologue_args::set_description(std::string lines) noexcept {
+  description = std::move(lines);
+  digest = digest_of(description);
 }
 
 task run_prologue(composed_op& op, prologue_args& own, int root) {
-  op.open_lane();
+  op.open_private_lane();
   // Not `scratch`, whose failure would end only `op`, before it has its place in the order.
   const std::span all(op.keep<std::vector<summary>>(static_cast<std::size_t>(op.size)));
   summary& mine = all[static_cast<std::size_t>(op.rank)];
-  mine = {own.digest, static_cast<std::uint32_t>(own.terms.size()), own.failure ? 1U : 0U,
+  mine = {own.digest, static_cast<std::uint32_t>(own.description.size()), own.failure ? 1U : 0U,
           own.head};
   comm::sub_op& gathering = op.start({op_kind::all_gather,
                                       bytes_at(&mine, sizeof mine),
                                       bytes_at(all.data(), all.size_bytes()),
                                       0,
                                       {}},
-                                     {.control = true, .prologue = true});
+                                     {.via_mesh = true, .prologue = true});
   if (own.failure) fail(op, own.failure);
   co_await finish(op, gathering);
 
@@ -81,7 +81,7 @@ task run_prologue(composed_op& op, prologue_args& own, int root) {
 }
 
 task run_barrier(composed_op& op) {
-  co_await finish(op, op.start({op_kind::barrier, {}, {}, 0, {}}, {.control = true}));
+  co_await finish(op, op.start({op_kind::barrier, {}, {}, 0, {}}, {.via_mesh = true}));
 }
 
 }  // namespace convene::transfer

@@ -112,7 +112,8 @@ class agreement_simulation {
                         [&](std::size_t step) {
                           if (often ? fate_.one_in(20) : base + step == moment) inject();
                         },
-                        [this](int rank) { return act(rank, false); }, [this] { return sweep(); });
+                        [this](int rank) { return act(rank, false); },
+                        [this] { return step_all(); });
     };
     if (dice_.one_in(3)) bystander_ = dice_.rank(size_);
     const std::size_t steps = run_phase(0);
@@ -187,7 +188,7 @@ class agreement_simulation {
     at(op.to).unbegun.push_back({&op, op_kind::recv});
   }
 
-  bool sweep() {
+  bool step_all() {
     bool progress = false;
     for (int rank = 0; rank < size_; ++rank) progress |= act(rank, true);
     return progress;
@@ -235,8 +236,8 @@ class agreement_simulation {
   }
 
   bool advance_one(agreeing_rank& r) {
-    if (!r.protocol.has_ready()) return false;
-    auto& p = static_cast<running_part&>(r.protocol.take_ready());
+    if (!r.protocol.has_runnable()) return false;
+    auto& p = static_cast<running_part&>(r.protocol.take_runnable());
     if (p.ctx != nullptr) return r.order.advance(*p.entry), true;
 
     const planned_context& planned = *p.plan->on;
@@ -292,7 +293,7 @@ class agreement_simulation {
     done->in_backend = false;
     ++done->plan->backends_done;
     confirms_done_ ? r.order.confirm_done(*done->entry) : r.order.succeed(*done->entry);
-    r.protocol.make_ready(*done);
+    r.protocol.make_runnable(*done);
     return true;
   }
 

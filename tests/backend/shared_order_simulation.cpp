@@ -54,7 +54,7 @@ class sharing_simulation {
   }
 
   void run() {
-    const auto sweep = [this] {
+    const auto step_all = [this] {
       bool progress = false;
       for (shared_gpu& gpu : gpus_) {
         for (std::size_t world = 0; world < worlds_.size(); ++world) {
@@ -68,7 +68,7 @@ class sharing_simulation {
       const std::size_t world = dice_.below(worlds_.size());
       return act(gpu, world, dice_.below(3));
     };
-    run_until_quiet(dice_, size_, [](std::size_t) {}, any, sweep);
+    run_until_quiet(dice_, size_, [](std::size_t) {}, any, step_all);
     for (const shared_gpu& gpu : gpus_) {
       for (const gpu_rank& r : gpu.by_world) require(r.running.empty(), "every operation ends");
       require(gpu.started == gpus_[0].started, "all GPUs have one order");
@@ -88,8 +88,8 @@ class sharing_simulation {
       r.order.begin(b.entry.emplace(b, b.args, pool_));
       return true;
     }
-    if (r.protocol.has_ready()) {
-      auto& b = static_cast<shared_barrier&>(r.protocol.take_ready());
+    if (r.protocol.has_runnable()) {
+      auto& b = static_cast<shared_barrier&>(r.protocol.take_runnable());
       if (b.ctx != nullptr) r.order.advance(*b.entry);
       if (b.ctx == nullptr) r.running.remove_if([&b](const auto& other) { return &other == &b; });
     } else if (!std::exchange(r.awake, false)) {

@@ -365,8 +365,8 @@ class rank_under_test {
   }
 
   void end_operations() {
-    while (protocol_.has_ready()) {
-      mesh::operation& mesh_op = protocol_.take_ready();
+    while (protocol_.has_runnable()) {
+      mesh::operation& mesh_op = protocol_.take_runnable();
       const auto slot = std::ranges::find_if(
           slots_, [&mesh_op](const stream_slot& other) { return &other.user == &mesh_op; });
       if (slot != slots_.end()) {
@@ -382,7 +382,7 @@ class rank_under_test {
           continue;
         }
         protocol_.finish_offloaded(agreed->mesh_op);
-        if (&agreed->mesh_op != &op) protocol_.make_ready(agreed->mesh_op);
+        if (&agreed->mesh_op != &op) protocol_.make_runnable(agreed->mesh_op);
       }
       if (!op.entry && op.collective() && op.requests.empty() && op.checked()) protocol_.finish(op);
       if (op.ctx != nullptr) continue;

@@ -64,7 +64,7 @@ struct recorder : link::endpoint {
                        std::size_t /*bytes*/) override {
     return 0;
   }
-  void committed(int /*peer*/, std::size_t /*bytes*/) noexcept override {}
+  void buffered(int /*peer*/, std::size_t /*bytes*/) noexcept override {}
   void written(int /*peer*/, std::size_t /*bytes*/) override {}
   void disconnected(int /*peer*/, const core::disconnection& /*end*/) override {}
   std::byte* receive_buffer(int /*peer*/, const link::frame_head& /*head*/) override {

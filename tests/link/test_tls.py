@@ -2,9 +2,9 @@
 
 import time
 
-from support.cable import TappedHosts
 from support.hosts import SECRET, SwitchedHosts
 from support.processes import CONTRACT, DRIVERS
+from support.tapped_hosts import TappedHosts
 
 KEY_UPDATE_BYTES = 5 + 1 + 16  # Its message, the type of its content, and the tag.
 

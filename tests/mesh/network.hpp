@@ -101,7 +101,7 @@ class network {
 
   /// Gives every live rank every kind of step.
   template <class Advance>
-  bool sweep(Advance advance) {
+  bool step_all(Advance advance) {
     bool progress = false;
     for (int rank = 0; rank < std::ssize(protocols_); ++rank) {
       if (is_dead(rank)) continue;
@@ -132,7 +132,7 @@ class network {
     wire& back =
         wires_.try_emplace({b, a}, protocol_of(b), b, protocol_of(a), a, rings).first->second;
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
-    there.commits = back.commits = a != b && payload <= 128;
+    there.buffers_ahead = back.buffers_ahead = a != b && payload <= 128;
     protocol_of(a).set_link(b, payload, there.pair_with(back, dice_));
     protocol_of(b).set_link(a, payload, back.pair_with(there, dice_));
   }
@@ -147,10 +147,10 @@ class network {
 };
 
 /// Has ranks `act(rank)` in a random order, each at its own pace so that some fall far behind,
-/// until `sweep()` finds that nothing can happen. Calls `before(step)` once for each step, which is
-/// an act that did something, and returns their number.
-template <class Before, class Act, class Sweep>
-std::size_t run_until_quiet(dice& d, int size, Before before, Act act, Sweep sweep) {
+/// until `step_all()` finds that nothing can happen. Calls `before(step)` once for each step, which
+/// is an act that did something, and returns their number.
+template <class Before, class Act, class StepAll>
+std::size_t run_until_quiet(dice& d, int size, Before before, Act act, StepAll step_all) {
   std::vector<std::size_t> slowness;
   while (std::ssize(slowness) < size) slowness.push_back(1 + d.amount(12));
   std::size_t steps = 0;
@@ -158,7 +158,7 @@ std::size_t run_until_quiet(dice& d, int size, Before before, Act act, Sweep swe
   for (int idle = 0;;) {
     const int rank = d.rank(size);
     if (!d.one_in(slowness[static_cast<std::size_t>(rank)])) continue;
-    if (!(idle < 100 ? act(rank) : sweep())) {
+    if (!(idle < 100 ? act(rank) : step_all())) {
       if (idle++ == 100) return steps;
       continue;
     }

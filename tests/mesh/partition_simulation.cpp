@@ -75,7 +75,7 @@ class partitioning {
           if (!is_over_ && fault_dice_.one_in(pace_)) interfere();
           if (!is_over_ && kills_left_ > 0) kill_an_accepting_rank();
         },
-        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
+        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.step_all(step_of); });
   }
 
   /// A host with a minority of the ranks goes silent. Its own ranks may be too frozen to notice.
@@ -160,8 +160,8 @@ class partitioning {
 
   bool advance(member& m) {
     if (m.group == nullptr) return false;
-    if (m.call && m.protocol.has_ready()) {
-      const error failure = m.protocol.take_ready().failure;
+    if (m.call && m.protocol.has_runnable()) {
+      const error failure = m.protocol.take_runnable().failure;
       m.call.reset();
       m.must_shrink = !is_over_;
       if (m.forming != nullptr) end_shrink(m, *std::exchange(m.forming, nullptr), failure);

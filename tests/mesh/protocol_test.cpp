@@ -109,7 +109,7 @@ TEST_CASE("a lagging sweep of an aborted context keeps its messages in order") {
   CHECK_NOTHROW(simulate_traffic(3574, {fault::abort}, seen));
 }
 
-TEST_CASE("a rank passes on a dissent that comes just after its own cancellation") {
+TEST_CASE("a rank passes on a failed shrink that comes just after its own cancellation") {
   coverage seen;
   CHECK_NOTHROW(simulate_shrinking(9108, {fault::cancellation}, seen));
 }
@@ -208,7 +208,7 @@ TEST_CASE_METHOD(lone_rank, "a lane that is opened before a sweep reaches it kno
   three.disconnected(1, core::links_closed);
   const mesh::context& late = three.open(three.world(), {.number = 20});
   CHECK_FALSE(late.lost);
-  CHECK(late.closed == errc::closed);
+  CHECK(late.member_left == errc::closed);
 }
 
 TEST_CASE_METHOD(lone_rank, "a peer that overdraws its credit is rejected") {

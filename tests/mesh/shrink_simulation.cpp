@@ -51,7 +51,7 @@ class shrinking {
           if (injected_.kind == fault::death && !injected_.step) kill_decided_ranks();
           if (injected_.kind == fault::cancellation && !injected_.step) cancel_and_kill();
         },
-        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.sweep(step_of); });
+        [&](int rank) { return net_.act(rank, step_of); }, [&] { return net_.step_all(step_of); });
     check_the_end();
     return steps;
   }
@@ -87,7 +87,7 @@ class shrinking {
   }
 
   bool advance(survivor& s) {
-    if (s.call) return s.protocol.has_ready() && end_call(s);
+    if (s.call) return s.protocol.has_runnable() && end_call(s);
     if (s.held.empty()) return false;
     const bool finished = s.leaves_early || s.groups.size() == shrinks;
     if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
@@ -102,7 +102,7 @@ class shrinking {
   }
 
   bool end_call(survivor& s) {
-    const error failure = s.protocol.take_ready().failure;
+    const error failure = s.protocol.take_runnable().failure;
     s.call.reset();
     ++(failure ? seen_.failures : seen_.successes);
     if (failure) {

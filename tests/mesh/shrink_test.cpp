@@ -45,7 +45,7 @@ struct after_a_lost_link {
     std::vector<error> failures;
     for (std::size_t i = 0; i < 3; ++i) {
       at(i).fail(calls[i], error(errc::timed_out));
-      while (at(i).has_ready()) at(i).take_ready();
+      while (at(i).has_runnable()) at(i).take_runnable();
       if (failures.emplace_back(calls[i].failure)) at(i).pause_shrink(*formed[i]);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
@@ -101,7 +101,7 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   };
   const auto time_out = [&](int rank, mesh::operation& call, mesh::context* formed) {
     net.protocol_of(rank).fail(call, error(errc::timed_out));
-    while (net.protocol_of(rank).has_ready()) net.protocol_of(rank).take_ready();
+    while (net.protocol_of(rank).has_runnable()) net.protocol_of(rank).take_runnable();
     net.protocol_of(rank).pause_shrink(*formed);
     settle();
   };
@@ -123,7 +123,7 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   }
   CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
   for (int rank = 0; rank < 3; ++rank) {
-    while (net.protocol_of(rank).has_ready()) net.protocol_of(rank).take_ready();
+    while (net.protocol_of(rank).has_runnable()) net.protocol_of(rank).take_runnable();
   }
 }
 

@@ -27,7 +27,7 @@ using event_counts = std::map<event, long>;
 
 constexpr std::size_t lanes_in_use = 3;
 
-/// An operation that runs `wake` when the protocol makes it ready.
+/// An operation that runs `wake` when the protocol makes it runnable.
 struct waiter : mesh::operation {
   std::function<void()> wake;
 };
@@ -103,7 +103,7 @@ class stream_simulation {
         [&](std::size_t step) {
           if (step == when || (step > when && dice_.one_in(300))) inject(dice_.rank(size_));
         },
-        [this](int rank) { return act(rank); }, [this] { return sweep(); });
+        [this](int rank) { return act(rank); }, [this] { return step_all(); });
     check_that_nobody_waits_in_vain();
 
     while (!accepts_.empty()) remove_accept(accepts_.front());
@@ -111,7 +111,7 @@ class stream_simulation {
     for (stream_end& e : ends_) {
       if (e.stream != nullptr) close_end(e, {});
     }
-    while (sweep()) continue;
+    while (step_all()) continue;
     for (const auto& [where, ctx] : lanes_) {
       if (ctx == nullptr || net_.is_dead(where.first)) continue;
       require(ctx->streams.empty() && ctx->accept_queues.empty(), "no stream outlives its use");
@@ -119,7 +119,7 @@ class stream_simulation {
               "streams leave no state");
     }
     for (const auto& entry : lanes_) leave(entry.first.first, entry.first.second);
-    while (sweep()) continue;
+    while (step_all()) continue;
     net_.check_that_nothing_remains();
   }
 
@@ -176,7 +176,8 @@ class stream_simulation {
 
   void wake_up(int rank) {
     mesh::protocol& protocol = net_.protocol_of(rank);
-    while (protocol.has_ready()) std::function(static_cast<waiter&>(protocol.take_ready()).wake)();
+    while (protocol.has_runnable())
+      std::function(static_cast<waiter&>(protocol.take_runnable()).wake)();
   }
 
   bool act(int rank) {
@@ -193,7 +194,7 @@ class stream_simulation {
     return progress;
   }
 
-  bool sweep() {
+  bool step_all() {
     bool progress = false;
     for (int rank = 0; rank < size_; ++rank) {
       if (net_.is_dead(rank)) continue;

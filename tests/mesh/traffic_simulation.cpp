@@ -111,7 +111,7 @@ class simulation {
           const bool often = injected_.kind == fault::cancellation && !injected_.step;
           if (often ? fault_dice_.one_in(25) : step == when) inject();
         },
-        [this](int rank) { return act(at(rank)); }, [this] { return sweep(); });
+        [this](int rank) { return act(at(rank)); }, [this] { return step_all(); });
     check_the_end();
     seen_.direct_reads += net_.direct_reads;
     seen_.remote_reads += net_.remote_reads;
@@ -200,7 +200,7 @@ class simulation {
   }
 
   /// Tries everything once, and returns whether anything could still happen.
-  bool sweep() {
+  bool step_all() {
     bool progress = false;
     for (rank_state& r : ranks_) {
       if (net_.is_dead(r.protocol.rank())) continue;
@@ -270,7 +270,7 @@ class simulation {
     }
     post_step(r, op);
     r.protocol.send_check(op);
-    r.protocol.make_ready(op);
+    r.protocol.make_runnable(op);
     return true;
   }
 
@@ -292,8 +292,8 @@ class simulation {
   }
 
   bool advance(rank_state& r) {
-    if (!r.protocol.has_ready()) return false;
-    auto& op = static_cast<operation&>(r.protocol.take_ready());
+    if (!r.protocol.has_runnable()) return false;
+    auto& op = static_cast<operation&>(r.protocol.take_runnable());
     while (op.ctx != nullptr && op.requests.empty() && op.step < op.plan->steps.size())
       post_step(r, op);
     if (op.requests.empty() && op.checked() && !op.point_to_point()) r.protocol.finish(op);

@@ -92,8 +92,8 @@ class wire {
 
   bool write(dice& d) {
     std::array<link::frame, 4> frames;
-    if (!rings_ && (!committed_.empty() || (commits && d.one_in(4))))
-      return write_committed(d, frames);
+    if (!rings_ && (!buffered_.empty() || (buffers_ahead && d.one_in(4))))
+      return write_buffered(d, frames);
     const std::size_t count = sender_.outgoing(to_, frames, 1 + d.amount(4000));
     std::size_t room = std::min(1 + d.amount(4000), capacity - stream_.size());
     std::size_t bytes = 0;
@@ -139,30 +139,30 @@ class wire {
   }
 
   /// Whether it sometimes takes a copy of several frames, and writes that, as TLS does.
-  bool commits = false;
+  bool buffers_ahead = false;
 
  private:
-  bool write_committed(dice& d, std::span<link::frame> frames) {
-    const bool is_new = committed_.empty();
+  bool write_buffered(dice& d, std::span<link::frame> frames) {
+    const bool is_new = buffered_.empty();
     const std::size_t count =
-        sender_.outgoing(to_, frames, is_new ? 1 + d.amount(4000) : committed_.size());
+        sender_.outgoing(to_, frames, is_new ? 1 + d.amount(4000) : buffered_.size());
     if (count == 0) {
-      committed_.clear();  // The sender has lost its peer.
+      buffered_.clear();  // The sender has lost its peer.
       return false;
     }
     if (is_new) {
       for (const link::frame& f : frames.first(count)) {
-        committed_.insert(committed_.end(), f.head.begin(), f.head.end());
-        committed_.insert(committed_.end(), f.payload.begin(), f.payload.end());
+        buffered_.insert(buffered_.end(), f.head.begin(), f.head.end());
+        buffered_.insert(buffered_.end(), f.payload.begin(), f.payload.end());
       }
-      if (d.one_in(2)) committed_.resize(1 + d.below(committed_.size()));
-      sender_.committed(to_, committed_.size());
+      if (d.one_in(2)) buffered_.resize(1 + d.below(buffered_.size()));
+      sender_.buffered(to_, buffered_.size());
     }
     const std::size_t bytes =
-        std::min({committed_.size(), 1 + d.amount(4000), capacity - stream_.size()});
-    const auto end = committed_.begin() + static_cast<std::ptrdiff_t>(bytes);
-    stream_.insert(stream_.end(), committed_.begin(), end);
-    committed_.erase(committed_.begin(), end);
+        std::min({buffered_.size(), 1 + d.amount(4000), capacity - stream_.size()});
+    const auto end = buffered_.begin() + static_cast<std::ptrdiff_t>(bytes);
+    stream_.insert(stream_.end(), buffered_.begin(), end);
+    buffered_.erase(buffered_.begin(), end);
     if (bytes > 0) sender_.written(to_, bytes);
     return bytes > 0;
   }
@@ -183,7 +183,7 @@ class wire {
   int to_;
   link::frame_reader reader_;
   std::deque<std::byte> stream_;
-  std::deque<std::byte> committed_;
+  std::deque<std::byte> buffered_;
   std::unique_ptr<ring_memory> memory_;
   std::unique_ptr<link::ring_pair> rings_;
   std::optional<flaky_memory> remote_;

@@ -123,7 +123,7 @@ struct op_args {
   op_kind kind;
   bool internal = false;      ///< Started by the library for itself: not counted or observed.
   bool lacks_counts = false;  ///< There was no memory to copy them to.
-  int peer;                   ///< The root, or the other end of a send or receive.
+  int peer;                   ///< The root or the other end, as a rank of the communicator.
   int color = 0;
   int key = 0;
   buffer<const std::byte> in;
