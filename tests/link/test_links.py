@@ -55,7 +55,7 @@ class LinkTest(ProcessTest):
         receiver = self.rank(1, 2, *sandbox, "--then", "recv_allocated")
         self.all_say([receiver], "ok 3")
         self.all_say([receiver], "recv_allocated done")
-        self.assertEqual(self.finish(sender, stdin="\n")[0], "ok 3\nlend done\n")
+        self.assertEqual(self.finish(sender, stdin="\n")[0], "ok 3\nsend_allocated done\n")
         self.finish(receiver)
 
     def test_large_messages_are_read_from_the_senders_process_unless_that_is_turned_off(self):
