@@ -166,7 +166,7 @@ void engine::begin_slow_path(op_state& state, const mesh::signature& sig,
   if (started != core::never) {
     set_deadline(state, started);
   } else {
-    without_deadline_.push_back(state);
+    awaiting_deadline_.push_back(state);
   }
 }
 
@@ -249,7 +249,7 @@ bool engine::prepare_to_sleep() {
   if (linger_until_ && stage_ == stage::open && !protocol_.has_output()) linger_until_.reset();
   if (!busy() || is_behind()) return false;
   set_deadlines(core::clock::now(), deadlines_set_at_once);
-  if (!without_deadline_.empty()) return false;
+  if (!awaiting_deadline_.empty()) return false;
   if (has_delivered()) next_check_ = {};
   return links_.prepare_to_sleep() && !protocol_.has_runnable() && !protocol_.has_remote_reads() &&
          (!backend_ || backend_->prepare_to_sleep());

@@ -375,7 +375,7 @@ class engine final : public core::poller {
   // Communicators whose close or abort has yet to reach all their lanes.
   mesh::list<comm_state, mesh::in_sweep> sweeping_;
   // Operations with the default timeout get a deadline between time slices; most end before that.
-  mesh::list<op_state, in_without_deadline> without_deadline_;
+  mesh::list<op_state, in_awaiting_deadline> awaiting_deadline_;
   // `close` operations whose communicators have left. Those with the same members end in order.
   std::map<const mesh::group*, mesh::list<op_state, in_comm>> delivering_;
   std::size_t operations_ = 0;  // The sum of every `comm_state::operations`.

@@ -44,8 +44,8 @@ std::shared_ptr<cancel_state> engine::connect_slot(asio::cancellation_slot& slot
 }
 
 void engine::move_deadline(op_state& state, core::time_point deadline) {
-  if (mesh::is_linked<in_without_deadline>(state)) state.began = core::clock::now();
-  mesh::unlink<in_without_deadline>(state);
+  if (mesh::is_linked<in_awaiting_deadline>(state)) state.began = core::clock::now();
+  mesh::unlink<in_awaiting_deadline>(state);
   static_cast<core::sorted_hook&>(state).unlink();
   state.due = state.deadline = deadline;
   deadlines_.insert(deadlines_.end(), state);
@@ -62,9 +62,9 @@ void engine::set_deadline(op_state& state, core::time_point now) {
 }
 
 void engine::set_deadlines(core::time_point now, std::size_t most) {
-  for (; most > 0 && !without_deadline_.empty(); --most) {
-    set_deadline(without_deadline_.front(), now);
-    without_deadline_.pop_front();
+  for (; most > 0 && !awaiting_deadline_.empty(); --most) {
+    set_deadline(awaiting_deadline_.front(), now);
+    awaiting_deadline_.pop_front();
   }
 }
 

@@ -104,7 +104,7 @@ op_state& engine::make_composed(op_state& state, core::time_point started) {
   if (started != core::never) {
     set_deadline(state, started);
   } else {
-    without_deadline_.push_back(state);
+    awaiting_deadline_.push_back(state);
   }
   return state;
 }

@@ -16,7 +16,7 @@
 namespace convene::comm {
 
 struct in_engine;
-struct in_without_deadline;
+struct in_awaiting_deadline;
 
 /// Lets a cancellation slot reach its operation.
 struct cancel_state {
@@ -40,7 +40,7 @@ struct op_extras {
 struct op_state : mesh::operation,
                   mesh::hook<in_engine>,
                   mesh::hook<in_comm>,
-                  mesh::hook<in_without_deadline>,
+                  mesh::hook<in_awaiting_deadline>,
                   core::sorted_hook {
   op_state(comm_state& owner, detail::operation& op, std::shared_ptr<cancel_state> cancel) noexcept
       : comm(owner), user(op), cancellation(std::move(cancel)) {}

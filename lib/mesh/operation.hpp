@@ -139,8 +139,7 @@ struct operation : hook<in_queue>, hook<in_owner> {
   bool sent_ahead = false;    ///< The fast path has sent its frames, so `send` does nothing.
   bool bypass_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
   bool check_sent = false;
-  bool wrote_to_kernel =
-      false;  ///< It has written a frame that may still be in this host's kernel.
+  bool wrote_to_kernel = false;  ///< One of its frames may still be in this host's kernel.
   bool check_received = false;
 };
 
