@@ -25,7 +25,7 @@ LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in lay
 PUBLIC = {
     "core": "device duration error settings pending version detail/asio_guard detail/completion "
     "detail/associated_eager detail/pending_state detail/initiation",
-    "tensor": "dlpack dtype options shape tensor tensor_view detail/op_args",
+    "tensor": "dlpack dtype options shape tensor tensor_view detail/op_args detail/op_kind",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "observe": "observer",

@@ -10,6 +10,7 @@
 
 #include "core/clock.hpp"
 #include "core/failure.hpp"
+#include "backend/device_backend.hpp"
 #include "tensor/kernels.hpp"
 #include "tensor/memory.hpp"
 
@@ -72,7 +73,7 @@ barrier_op::step barrier_op::run(fault planned) {
   const error failure = co_await copy(input.data(), op_.in.data(), input.size_bytes());
   if (failure) co_return failure;
   // With no elements the ranks may differ in dtype, and need only synchronise.
-  if (op_.kind > operation_kind::reduce_scatter || input.empty())
+  if (!is_reduction(op_kind_of(op_.kind)) || input.empty())
     co_return co_await exchange(std::move(input));
   co_return co_await reduce(std::move(input));
 }
@@ -94,7 +95,8 @@ barrier_op::step barrier_op::exchange(tensor input) {
   using enum operation_kind;
   const bool paired = op_.kind == send || op_.kind == recv;
   const int party = paired ? static_cast<int>(op_.kind == recv) : op_.rank;
-  const bool one_sends = paired || op_.kind <= barrier || op_.kind == scatter;
+  const bool one_sends = paired || op_.kind == broadcast || op_.kind == scatter ||
+ op_.kind == barrier || is_reduction(op_kind_of(op_.kind));
   const int first = one_sends && !paired ? op_.peer : 0;
   const auto& round_barrier = paired ? barriers_.pair : barriers_.everyone;
   const auto own = std::make_shared<const input_copy>(input_copy{std::move(input), starts_});

@@ -16,6 +16,11 @@ class pending_state;
 
 namespace convene::backends {
 
+/// For looking up the traits of a backend's operation.
+constexpr detail::op_kind op_kind_of(operation_kind kind) noexcept {
+  return static_cast<detail::op_kind>(kind);
+}
+
 /// What a `device_backend` needs for one operation, besides its arguments.
 struct preparation {
   /// A group's setup has two barriers, whose `out` holds `group_key_bytes`. Rank 0 writes NCCL's

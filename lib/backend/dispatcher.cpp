@@ -5,11 +5,9 @@
 
 namespace convene {
 
-static_assert(static_cast<int>(operation_kind::recv) == static_cast<int>(detail::op_kind::recv));
-
 std::string_view to_string(operation_kind kind) noexcept {
-  const bool known = kind >= operation_kind::all_reduce && kind <= operation_kind::recv;
-  return known ? to_string(static_cast<detail::op_kind>(kind)) : "unknown";
+  const detail::op_kind own = backends::op_kind_of(kind);
+  return static_cast<operation_kind>(own) == kind && suits_backend(own) ? to_string(own) : "unknown";
 }
 
 void backend::operation::finish(const error& outcome) const {

@@ -13,12 +13,6 @@ using detail::op_kind;
 
 constexpr std::chrono::nanoseconds query_status_after = 50ms;
 
-constexpr bool has_default_timeout(op_kind kind) noexcept {
-  const bool waits_for_a_peer = kind >= op_kind::send_bundle && kind <= op_kind::serve;
-  return kind != op_kind::send && kind != op_kind::recv && kind != op_kind::failed &&
-         !waits_for_a_peer;
-}
-
 }  // namespace
 
 std::shared_ptr<cancel_state> engine::connect_slot(asio::cancellation_slot& slot) {
@@ -52,7 +46,7 @@ void engine::move_deadline(op_state& state, core::time_point deadline) {
 }
 
 void engine::set_deadline(op_state& state, core::time_point now) {
-  const auto usual = has_default_timeout(state.kind()) ? settings_.timeout : forever;
+  const auto usual = has_trait(state.kind(), detail::op_trait::untimed) ? forever : settings_.timeout;
   state.timeout = std::max(state.user.args.opts.timeout.value_or(usual), saturating_duration());
   state.began = now;
   state.deadline = core::after(now, state.timeout);

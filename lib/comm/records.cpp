@@ -1,16 +1,6 @@
 #include "comm/records.hpp"
 
 namespace convene::comm {
-namespace {
-
-constexpr bool names_a_peer(detail::op_kind kind) noexcept {
-  using enum detail::op_kind;
-  return is_rooted(kind) || kind == send || kind == recv ||
-         (kind >= send_bundle && kind <= accept) || kind == get || kind == broadcast_bundle ||
-         kind == compile;
-}
-
-}  // namespace
 
 void source_list::add(std::weak_ptr<operation_source> source) {
   const std::lock_guard lock(mutex_);
@@ -43,7 +33,7 @@ operation_record describe(const comm_state& comm, std::string_view name) {
 
 operation_record describe(const comm_state& comm, const detail::operation& op) {
   operation_record record = describe(comm, to_string(op.args.kind));
-  if (names_a_peer(op.args.kind) && op.args.peer >= 0) record.peer = op.args.peer;
+  if (has_trait(op.args.kind, detail::op_trait::rooted | detail::op_trait::paired) && op.args.peer >= 0) record.peer = op.args.peer;
   record.tag = op.args.opts.tag;
   record.bytes = op.bytes();
   return record;

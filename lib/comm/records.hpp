@@ -55,7 +55,7 @@ class source_list {
 /// Under the engine's lock: the sequence number that an operation of `kind` would take on `comm`.
 inline std::optional<std::uint64_t> sequence_of(const comm_state& comm,
                                                 detail::op_kind kind) noexcept {
-  const bool takes_one = is_collective(kind) || kind >= detail::op_kind::broadcast_bundle;
+  const bool takes_one = has_trait(kind, detail::op_trait::collective | detail::op_trait::has_prologue);
   return takes_one && comm.ctx != nullptr ? std::optional(comm.ctx->started) : std::nullopt;
 }
 

@@ -12,8 +12,7 @@ using kernels::slice_bytes;
 
 /// Whether the input is equal pieces, one for each rank.
 constexpr bool splits_input(detail::op_kind kind) noexcept {
-  return kind == detail::op_kind::reduce_scatter || kind == detail::op_kind::scatter ||
-         kind == detail::op_kind::all_to_all;
+  return has_trait(kind, detail::op_trait::scatters);
 }
 
 /// What one rank sends to a peer, and receives from it, in an operation that only moves data.

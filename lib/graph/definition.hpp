@@ -14,7 +14,7 @@ namespace convene::detail {
 struct graph_step {
   enum class kind : std::uint8_t { input, task, all_reduce, all_gather, reduce_scatter };
 
-  bool is_collective() const noexcept { return what > kind::task; }
+  bool is_collective() const noexcept { return what != kind::input && what != kind::task; }
   std::size_t results() const noexcept { return is_collective() ? inputs.size() : 1; }
 
   /// Of a node that it makes.

@@ -19,7 +19,7 @@ class nccl_backend final : public backends::device_backend {
 
   /// NCCL folds in whatever order suits the topology.
   bool supports(const arguments& args) const override {
-    return !args.opts.reproducible || args.kind > operation_kind::reduce_scatter;
+    return !args.opts.reproducible || !is_reduction(backends::op_kind_of(args.kind));
   }
 
   void open(const group& joined) override {

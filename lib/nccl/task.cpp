@@ -35,9 +35,10 @@ bool task::awaits_producer() const {
 
 std::size_t task::calls() const noexcept {
   using enum operation_kind;
-  const bool for_each_rank = op.kind >= all_gather_v && op.kind <= all_to_all_v;
-  if (!for_each_rank) return std::max<std::size_t>(prepared.pieces.size(), 1);
-  return static_cast<std::size_t>(op.size) * (op.kind >= all_to_all ? 2 : 1);
+  const auto ranks = static_cast<std::size_t>(op.size);
+  if (op.kind == all_to_all || op.kind == all_to_all_v) return 2 * ranks;
+  if (op.kind == all_gather_v || op.kind == gather || op.kind == scatter) return ranks;
+  return std::max<std::size_t>(prepared.pieces.size(), 1);
 }
 
 bool task::has_run() {

@@ -1,9 +1,12 @@
+#include <algorithm>
 #include <array>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <convene/detail/op_args.hpp>
+#include <convene/detail/op_kind.hpp>
+#include <convene/options.hpp>
+#include <convene/tensor_view.hpp>
 
 namespace convene {
 namespace {
@@ -13,6 +16,13 @@ std::string_view name_in(const std::array<const char*, Size>& names, Enum value)
   const auto index = static_cast<std::size_t>(value);
   return index < Size ? names[index] : "unknown";
 }
+
+static_assert(std::ranges::all_of(detail::op_trait::table,
+                                  [](const auto& row) {
+                                    const auto place = &row - detail::op_trait::table.data();
+                                    return place == static_cast<int>(row.kind);
+                                  }),
+              "the table's rows must be in the order of op_kind");
 
 }  // namespace
 
@@ -37,40 +47,8 @@ std::string to_string(device where) {
 }
 
 std::string_view detail::to_string(op_kind kind) noexcept {
-  static constexpr std::array names{"all_reduce",
-                                    "reduce",
-                                    "reduce_scatter",
-                                    "broadcast",
-                                    "barrier",
-                                    "all_gather",
-                                    "all_gather_v",
-                                    "gather",
-                                    "scatter",
-                                    "all_to_all",
-                                    "all_to_all_v",
-                                    "send",
-                                    "recv",
-                                    "split",
-                                    "shrink",
-                                    "failed",
-                                    "close",
-                                    "send_bundle",
-                                    "recv_bundle",
-                                    "recv_offer",
-                                    "accept",
-                                    "write",
-                                    "read",
-                                    "wait_unused",
-                                    "serve",
-                                    "get",
-                                    "broadcast_bundle",
-                                    "all_gather_tensor",
-                                    "all_gather_list",
-                                    "reduce_scatter_tensor",
-                                    "reduce_scatter_list",
-                                    "all_reduce_list",
-                                    "compile"};
-  return name_in(names, kind);
+  const auto index = static_cast<std::size_t>(kind);
+  return index < op_trait::table.size() ? op_trait::table[index].name : "unknown";
 }
 
 }  // namespace convene

@@ -26,8 +26,7 @@ struct plan {
   readiness ready;
 };
 
-bool reduces(op_kind kind) noexcept { return kind >= op_kind::reduce_scatter_tensor; }
-bool takes_a_list(op_kind kind) noexcept { return kind >= op_kind::reduce_scatter_list; }
+bool takes_a_list(op_kind kind) noexcept { return has_trait(kind, detail::op_trait::list_input); }
 bool gives_a_list(op_kind kind) noexcept {
   return kind == op_kind::all_gather_list || kind == op_kind::all_reduce_list;
 }
@@ -35,7 +34,7 @@ bool gives_a_list(op_kind kind) noexcept {
 /// The plain collective that does the work when there is one input.
 op_kind plain_form(op_kind kind) noexcept {
   if (kind == op_kind::all_reduce_list) return op_kind::all_reduce;
-  return reduces(kind) ? op_kind::reduce_scatter : op_kind::all_gather;
+  return is_reduction(kind) ? op_kind::reduce_scatter : op_kind::all_gather;
 }
 
 void check_inputs(op_kind kind, inputs in, const options& opts, std::size_t ranks) {
@@ -53,7 +52,7 @@ void check_inputs(op_kind kind, inputs in, const options& opts, std::size_t rank
                 to_string(in[0].dtype()), to_string(in[0].device()), i, to_string(in[i].dtype()),
                 to_string(in[i].device()));
   }
-  if (!reduces(kind) || in.empty()) return;
+  if (!is_reduction(kind) || in.empty()) return;
   if (const error e = kernels::check_reduction(in[0].dtype(), opts.op)) throw exception(e);
 }
 
@@ -63,7 +62,7 @@ std::string description_of(op_kind kind, inputs in, const options& opts) {
   if (takes_a_list(kind)) fmt::format_to(out, "a list of {}\n", in.size());
   if (in.empty()) return terms;
   fmt::format_to(out, "{} {}\n", to_string(in[0].dtype()), name_place(in[0].device().is_cuda()));
-  if (reduces(kind)) {
+  if (is_reduction(kind)) {
     fmt::format_to(out, "the reduction {}{}\n", to_string(opts.op),
                    opts.reproducible ? ", reproducible" : "");
   }
@@ -91,7 +90,7 @@ shape rescaled(const shape& of, std::size_t ranks, bool divided) {
 shape shape_of_output(op_kind kind, inputs in, std::size_t rank, std::size_t ranks) {
   if (kind == op_kind::all_gather_list) return {ranks, in[0].size()};
   if (kind == op_kind::reduce_scatter_list) return in[rank].shape();
-  if (kind != op_kind::all_reduce_list) return rescaled(in[0].shape(), ranks, reduces(kind));
+  if (kind != op_kind::all_reduce_list) return rescaled(in[0].shape(), ranks, is_reduction(kind));
   shape total(0);
   for (const const_tensor_view& t : in) total = shape(total[0] + t.size());
   return total;
@@ -121,7 +120,7 @@ void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_ar
   const shape extents = shape_of_output(given.kind, in, rank, ranks);
   p.output = allocate(*comm.engine, in[0].dtype(), extents, in[0].device().is_cuda(), given.opts);
   p.ready = prepare_tensors(*comm.engine, in, given.opts,
-                            {.reduced = reduces(given.kind), .just_allocated = true});
+                            {.reduced = is_reduction(given.kind), .just_allocated = true});
   p.own.failure = p.ready.failure;
   if (gives_a_list(given.kind))
     p.parts = divide(p.output, in, takes_a_list(given.kind) ? in.size() : ranks);

@@ -121,7 +121,7 @@ void detail::run_out_of_memory(open_offer& target) noexcept { target.engine->run
 void detail::start(comm_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
   const transfer_args& given = call.given;
   if (given.kind == op_kind::broadcast_bundle) return transfer::start_broadcast(target, call, slot);
-  if (given.kind > op_kind::broadcast_bundle) return transfer::start_allocating(target, call, slot);
+  if (has_trait(given.kind, op_trait::allocating)) return transfer::start_allocating(target, call, slot);
   comm::engine& engine = *target.engine;
   const bool sends = given.kind == op_kind::send_bundle;
   const transfer::readiness ready =

@@ -1,67 +1,15 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <new>
 #include <span>
-#include <string_view>
 #include <vector>
 
+#include <convene/detail/op_kind.hpp>
 #include <convene/options.hpp>
 #include <convene/tensor_view.hpp>
 
 namespace convene::detail {
-
-/// These values travel between ranks. The first thirteen are `operation_kind`'s.
-enum class op_kind : std::uint8_t {
-  all_reduce,
-  reduce,
-  reduce_scatter,
-  broadcast,
-  barrier,
-  all_gather,
-  all_gather_v,
-  gather,
-  scatter,
-  all_to_all,
-  all_to_all_v,
-  send,
-  recv,
-  split,
-  shrink,
-  failed,
-  close,
-
-  // These are composed operations, which start some of the above.
-  send_bundle,
-  recv_bundle,
-  recv_offer,
-  accept,
-  write,
-  read,
-  wait_unused,
-  serve,
-  get,
-  broadcast_bundle,
-  all_gather_tensor,
-  all_gather_list,
-  reduce_scatter_tensor,
-  reduce_scatter_list,
-  all_reduce_list,
-  compile,
-};
-
-std::string_view to_string(op_kind kind) noexcept;
-
-constexpr bool is_reduction(op_kind kind) noexcept { return kind <= op_kind::reduce_scatter; }
-constexpr bool is_collective(op_kind kind) noexcept {
-  return kind < op_kind::send || kind == op_kind::split;
-}
-constexpr bool suits_backend(op_kind kind) noexcept { return kind <= op_kind::recv; }
-constexpr bool is_rooted(op_kind kind) noexcept {
-  return kind == op_kind::reduce || kind == op_kind::broadcast || kind == op_kind::gather ||
-         kind == op_kind::scatter;
-}
 
 /// A view without its shape, which operations ignore. `Byte` is `std::byte`, const or not.
 template <class Byte>
