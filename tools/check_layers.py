@@ -11,8 +11,9 @@ LEVELS = [
     ["core"],
     ["cuda"],
     ["tensor"],
-    ["sync", "link", "bootstrap", "observe"],
-    ["mesh"],
+    ["link", "bootstrap", "observe"],
+    ["async"],
+    ["sync", "mesh"],
     ["cpu", "backend"],
     ["nccl"],
     ["comm"],
@@ -39,7 +40,7 @@ LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[l
 
 # The protocol and the algorithms do no I/O, so that simulations can drive them.
 WITHOUT_IO = {"tensor", "mesh", "cpu"}
-IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|core/(poller|net|scope|clock)")
+IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|async/|core/(net|scope|clock)")
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 

@@ -8,38 +8,37 @@
 
 namespace convene::detail {
 
+/// What the handles of one communicator share. Any thread may use it.
 class comm_handle {
  public:
   comm_handle(std::shared_ptr<comm::engine> rank, std::shared_ptr<comm::comm_state> comm) noexcept
       : engine(std::move(rank)), state(std::move(comm)) {}
   comm_handle(const comm_handle&) = delete;
   comm_handle& operator=(const comm_handle&) = delete;
-  ~comm_handle() { engine->release(state); }
+  ~comm_handle() { release(*engine, state); }
 
   static communicator make_handle(const std::shared_ptr<comm::engine>& rank,
-                                  const std::shared_ptr<comm::comm_state>& comm) {
-    communicator handle;
-    try {
-      handle.group_ = std::make_shared<comm_handle>(rank, comm);
-    } catch (const std::bad_alloc&) {
-      rank->release(comm);  // Otherwise it stays open, and its peers wait for it for ever.
-      throw;
-    }
-    return handle;
-  }
+                                  const std::shared_ptr<comm::comm_state>& comm);
 
-  /// Opens the world. Call it once the engine has all its links.
-  static communicator make_handle(const std::shared_ptr<comm::engine>& rank) {
-    return make_handle(rank, rank->open_world());
-  }
+  /// Call it once, when the engine has all its links.
+  static communicator open_world(const std::shared_ptr<comm::engine>& rank);
+
+  /// Throws `exception` if the lane is held already, or nested too deep.
+  static communicator open_lane(const std::shared_ptr<comm::engine>& rank,
+                                const std::shared_ptr<comm::comm_state>& parent, std::uint64_t id);
 
   /// Null for an empty handle.
   static const std::shared_ptr<comm_handle>& of(const communicator& handle) noexcept {
     return handle.group_;
   }
 
+  void abort(error cause) const;
+
   const std::shared_ptr<comm::engine> engine;
   const std::shared_ptr<comm::comm_state> state;
+
+ private:
+  static void release(comm::engine& rank, const std::shared_ptr<comm::comm_state>& comm);
 };
 
 }  // namespace convene::detail

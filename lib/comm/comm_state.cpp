@@ -1,10 +1,25 @@
 #include "comm/comm_state.hpp"
 
+#include "comm/comm_op.hpp"
 #include "comm/identity.hpp"
-#include "comm/op_state.hpp"
 #include "core/failure.hpp"
 
 namespace convene::comm {
+
+error has_left(int rank) {
+  return error(errc::closed, fmt::format("rank {} has left", rank), {rank});
+}
+
+comm_state::comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
+                       std::uint64_t identity) noexcept
+    : ranks(std::move(members)), facts(std::move(known)), id(identity) {}
+
+comm_state::comm_state(std::shared_ptr<comm_state> of) noexcept
+    : ranks(of->ranks),
+      facts(of->facts),
+      parent(std::move(of)),
+      id(parent->id),
+      depth_(parent->depth_ + 1) {}
 
 comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
     : ranks(of->ranks),
@@ -25,6 +40,8 @@ comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
   }
   holds_id_ = true;
 }
+
+comm_state::~comm_state() = default;
 
 void comm_state::release_id() noexcept {
   if (!parent) return;

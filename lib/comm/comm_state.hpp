@@ -1,9 +1,9 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 
 #include "backend/dispatcher.hpp"
@@ -12,37 +12,26 @@
 
 namespace convene::comm {
 
-struct op_state;
+class comm_op;
+class gpu_setup;
 struct in_comm;
 struct in_tree;
 
-/// The progress of a group's NCCL initialisation, and the operations that wait for it.
-struct gpu_setup {
-  static constexpr int steps = 3;
-
-  std::array<std::byte, backends::preparation::group_key_bytes> key{};
-  int steps_done = 0;
-  error failure;
-  mesh::list<op_state, in_comm> held;
-};
+/// The error of an operation that was in progress when `rank`'s executor was destroyed.
+error has_left(int rank);
 
 /// One communicator on this rank: a lane, or a *group* (the world, a split or a shrink).
 class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep> {
  public:
   comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
-             std::uint64_t identity) noexcept
-      : ranks(std::move(members)), facts(std::move(known)), id(identity) {}
+             std::uint64_t identity) noexcept;
 
   /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
   comm_state(std::shared_ptr<comm_state> of, std::uint64_t which);
 
   /// A private lane of `of`, for the collectives of one composed operation.
-  explicit comm_state(std::shared_ptr<comm_state> of) noexcept
-      : ranks(of->ranks),
-        facts(of->facts),
-        parent(std::move(of)),
-        id(parent->id),
-        depth_(parent->depth_ + 1) {}
+  explicit comm_state(std::shared_ptr<comm_state> of) noexcept;
+  ~comm_state();
 
   /// From any thread: what the communicator's object stores share, which is always the same `T`.
   template <class T>
@@ -66,6 +55,13 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
     return error(errc::closed, "the communicator has been closed", {ranks->rank()});
   }
 
+  /// Under the engine's lock: the sequence number that an operation of `kind` would take now.
+  std::optional<std::uint64_t> next_sequence(detail::op_kind kind) const noexcept {
+    const bool takes_one =
+        has_trait(kind, detail::op_trait::collective | detail::op_trait::has_prologue);
+    return takes_one && ctx != nullptr ? std::optional(ctx->started) : std::nullopt;
+  }
+
   const std::shared_ptr<const mesh::group> ranks;
   const cpu::group_facts facts;
   const std::shared_ptr<comm_state> parent;  ///< Only a lane has one.
@@ -76,18 +72,19 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   // The rest of what is public is guarded by the engine's lock.
 
   mesh::context* ctx = nullptr;  ///< Null once this rank has left the communicator.
-  bool closing = false;          ///< It takes no more operations, and leaves when they have ended.
-  std::size_t operations = 0;    ///< In progress, not counting `close`, `failed` and `serve`.
-  std::size_t running = 0;       ///< The collectives that have been admitted.
-  std::uint64_t loopbacks = 0;   ///< How many streams this rank has opened to itself on it.
+  /// It takes no operations, and leaves when it has none. It is so until it joins the `comm_tree`.
+  bool closing = true;
+  std::size_t operations = 0;   ///< In progress, and not in the background. See `comm_tree`.
+  std::size_t admitted = 0;     ///< The collectives that may run. See `data_op`.
+  std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< A group's, if there is a backend.
-  std::unique_ptr<gpu_setup> setup;                       ///< A group's, if there is a GPU.
-  mesh::list<op_state, in_comm> unadmitted;
-  mesh::list<op_state, in_comm> watchers;
-  mesh::list<op_state, in_comm> closers;
+  std::shared_ptr<gpu_setup> setup;                       ///< A group's, if there is a GPU.
+  core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for their turn.
+  core::list<comm_op, in_comm> watchers;    ///< The operations that fail when this rank leaves it.
+  core::list<comm_op, in_comm> closers;     ///< Those that advance once it and its lanes are left.
 
-  /// Keeps the communicator alive while it is in its parent's `lanes` or the engine's `groups_`,
-  /// which is until this rank has left it and all its lanes.
+  /// Keeps the communicator alive while it is in the `comm_tree`, which is until this rank has left
+  /// it and all its lanes.
   std::shared_ptr<comm_state> self;
   core::sweep_list<comm_state, in_tree> lanes;
 

@@ -29,11 +29,12 @@ std::string communicator::transport(int peer) const {
     core::raise(errc::invalid_argument, "transport: the peer is {}, but the ranks are 0 to {}",
                 peer, size() - 1);
   }
-  return group_->engine->transport_to(group_->state->ranks->peer_of(peer));
+  const std::string_view link = group_->engine->links.name(group_->state->ranks->peer_of(peer));
+  return group_->engine->offloader.users_backend().value_or(std::string(link));
 }
 
 std::optional<int> communicator::cuda_device() const noexcept {
-  return group_ ? group_->engine->cuda_device() : std::nullopt;
+  return group_ ? group_->engine->settings.cuda_device : std::nullopt;
 }
 
 communicator::executor_type communicator::get_executor() const noexcept {
@@ -41,20 +42,21 @@ communicator::executor_type communicator::get_executor() const noexcept {
 }
 
 counters communicator::counters() const noexcept {
-  return group_ ? group_->engine->totals() : convene::counters();
+  return group_ ? group_->engine->calls.totals() : convene::counters();
 }
 
 std::vector<operation_record> communicator::pending_operations(std::size_t most) const {
-  return group_ ? group_->engine->pending_operations(most) : std::vector<operation_record>();
+  return group_ ? group_->engine->calls.pending(most) : std::vector<operation_record>();
 }
 
 std::vector<operation_record> communicator::recent_operations() const {
-  return group_ ? group_->engine->recent_operations() : std::vector<operation_record>();
+  if (!group_ || !group_->engine->settings.reporter) return {};
+  return group_->engine->settings.reporter->recent();
 }
 
 tensor communicator::allocate(dtype type, const shape& extents) const {
   if (!group_) throw_empty("allocate");
-  const auto shared = group_->engine->arena();
+  const auto shared = group_->engine->links.arena.lock();
   const auto memory =
       shared != nullptr ? shared->allocate(extents.elements() * size_of(type)) : nullptr;
   return memory ? tensor(tensor_view(memory.get(), type, extents), memory) : tensor(type, extents);
@@ -62,15 +64,13 @@ tensor communicator::allocate(dtype type, const shape& extents) const {
 
 communicator communicator::lane(std::uint64_t id) const {
   if (!group_) throw_empty("lane");
-  return detail::comm_handle::make_handle(group_->engine,
-                                          group_->engine->open_lane(group_->state, id));
+  return detail::comm_handle::open_lane(group_->engine, group_->state, id);
 }
 
 void communicator::abort() const {
   if (!group_) return;
   try {
-    group_->engine->abort(
-        group_->state, error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
+    group_->abort(error(errc::aborted, fmt::format("aborted by rank {}", rank()), {rank()}));
   } catch (const std::bad_alloc&) {
     group_->engine->run_out_of_memory();
   }
@@ -85,9 +85,5 @@ const asio::any_io_executor& detail::executor_of(const comm_handle& comm) noexce
 }
 
 void detail::run_out_of_memory(comm_handle& comm) noexcept { comm.engine->run_out_of_memory(); }
-
-void detail::start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot) {
-  comm.engine->start(comm.state, op, slot);
-}
 
 }  // namespace convene

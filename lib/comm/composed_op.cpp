@@ -1,7 +1,11 @@
 #include "comm/composed_op.hpp"
 
-#include "comm/engine.hpp"
-#include "core/failure.hpp"
+#include <algorithm>
+
+#include "comm/gpu_setup.hpp"
+#include "comm/start.hpp"
+#include "comm/upcall.hpp"
+#include "comm/validate.hpp"
 
 namespace convene::comm {
 namespace {
@@ -13,7 +17,9 @@ constexpr std::size_t cost_per_slice = std::size_t{256} << 10;
 class detached_call final : public detail::operation {
  public:
   explicit detached_call(detail::op_kind kind) noexcept
-      : operation(detail::op_args(kind, {}, {}, 0, {})) {}
+      : operation(detail::op_args(kind, {}, {}, 0, {})) {
+    args.internal = true;
+  }
 
   void complete() override { delete this; }
   void destroy() noexcept override { delete this; }
@@ -21,71 +27,58 @@ class detached_call final : public detail::operation {
 
 }  // namespace
 
-/// An upcall that is queued among the handlers. Its composed operation waits until it has run.
-class composed_op::pending_upcall final : public detail::completion {
- public:
-  pending_upcall(composed_op& op, std::string_view name, std::function<void()> work)
-      : engine_(op.engine), op_(op), name_(name), work_(std::move(work)) {
-    const op_state* root = &op.state_;
-    while (root->as_sub_op != nullptr) root = &root->as_sub_op->parent.state_;
-    cancellation_ = root->cancellation;
-  }
+void sub_op::on_end(const error& failure) {
+  result = failure;
+  core::unlink<composed_op>(*this);
+  parent_.ended_.push_back(*this);
+  if (failure && !tolerated && !parent_.step_failure_) parent_.step_failure_ = failure;
+  parent_.wake();
+}
 
-  void complete() override {
-    run();
-    engine_.submit([this] {
-      const std::unique_ptr<pending_upcall> self(this);
+composed_op& composed_op::create(op_start&& start) {
+  core::pool& memory = start.engine.pool;
+  return *new (memory) composed_op(std::move(start));
+}
 
-      op_.upcall_ = nullptr;
-      --engine_.upcalls_;
-      if (engine_.failure_) return engine_.fail(engine_.failure_);
-      if (result && !op_.sub_op_failure_) op_.sub_op_failure_ = core::on_rank(op_.rank, result);
-      op_.wake();
-    });
-  }
-
-  void destroy() noexcept override { delete this; }
-
- private:
-  void run() {
-    std::unique_lock<std::recursive_mutex> lock;
-    if (cancellation_) lock = std::unique_lock(cancellation_->upcall_mutex);
-    try {
-      if ((!cancellation_ || !cancellation_->dropped) && !engine_.has_failed()) return work_();
-      result = error(errc::cancelled);
-    } catch (...) {
-      result = core::thrown_by(name_);
-    }
-  }
-
-  comm::engine& engine_;
-  composed_op& op_;
-  std::string_view name_;
-  std::function<void()> work_;
-  std::shared_ptr<cancel_state> cancellation_;
-};
-
-composed_op::composed_op(comm::engine& owner, op_state& self) noexcept
-    : engine(owner),
-      protocol(owner.protocol_),
-      pool(owner.pool_),
-      comm(self.comm),
-      opts(self.user.args.opts),
-      rank(self.rank()),
-      size(self.comm.ranks->size()),
-      state_(self) {}
+composed_op::composed_op(op_start&& start) noexcept
+    : comm_op(std::move(start)),
+      pool(engine.pool),
+      opts(call.args.opts),
+      size(comm.ranks->size()),
+      stream(protocol, comm, *this) {
+  if (has_trait(kind(), detail::op_trait::background)) comm.watchers.push_back(*this);
+}
 
 composed_op::~composed_op() {
   body_ = {};
   while (!ended_.empty()) retire(ended_.front());
   while (!running_.empty()) retire(running_.front());  // Only when the engine has failed.
-  if (kept_) engine.dispose(std::move(kept_));
+  if (kept_) disposal::post(engine, std::move(kept_));
 }
 
-std::span<std::byte> composed_op::scratch(std::size_t bytes) try {
-  return scratch_.emplace_back(pool, bytes);
-} catch (const std::bad_alloc&) {
-  throw exception(core::on_rank(rank, core::out_of_memory()));
+/// A dropped collective still starts its prologue, which touches none of its buffers, so that the
+/// other ranks are notified of the cancellation.
+void composed_op::refuse(const body_maker& make) {
+  if (comm.closing) return fail(comm.has_been_closed(), fail_mode::graceful);
+  if (collective_number) {
+    body_ = make(*this);
+    body_.start();
+    if (body_.done()) return advance();
+  }
+  fail(core::cancelled_by(rank), fail_mode::graceful);
+}
+
+void composed_op::advance() {
+  require_memory();
+  error cause = failure ? failure : stream.update();
+  if (!cause) cause = step_failure_;
+  if (cause) return fail(cause, fail_mode::graceful);
+  if (in_upcall_) return;
+  if (waiting_) std::exchange(waiting_, nullptr).resume();
+  if (!body_.done()) return;
+  require_memory();
+  if (body_.thrown()) return fail(core::to_error(body_.thrown()), fail_mode::graceful);
+  if (running_.empty()) end();
 }
 
 /// A `bad_alloc` from the body may have unwound through the protocol, so it fails the whole engine.
@@ -93,49 +86,133 @@ void composed_op::require_memory() const {
   if (body_.done() && body_.thrown()) core::rethrow_if_out_of_memory(body_.thrown());
 }
 
-void composed_op::wake() noexcept { protocol.make_runnable(state_); }
+/// Fails the sub-operations too. The operation ends now, or when the last of them does.
+void composed_op::fail(const error& cause, fail_mode mode) {
+  if (has_sent_all && !failure && awaits_outcome(cause, mode)) return;
+  if (!failure) failure = held_failure_ ? held_failure_ : cause;
+  const error for_peers = error_for_peers ? error_for_peers(failure) : failure;
+  if (lane_) protocol.abort(*lane_->ctx, for_peers);
+  fail_sub_ops(for_peers, mode);
+  stream.close(for_peers);
+  if (running_.empty() && (!in_upcall_ || engine.stopped())) return end();
+  if (mode != fail_mode::graceful) clear_deadline();
+}
+
+void composed_op::fail_sub_ops(const error& cause, fail_mode mode) {
+  for (auto it = running_.begin(); it != running_.end();) (it++)->running->fail(cause, mode);
+}
+
+/// The transfer may have succeeded at the other end, and a retry after a failure here would then be
+/// a duplicate. Returns whether the operation keeps running, to find out.
+bool composed_op::awaits_outcome(const error& cause, fail_mode mode) {
+  const core::time_point now = core::clock::now();
+  // The peer's outcome may have arrived in time, while this loop was held up.
+  if (mode == fail_mode::abort_and_wait || (held_failure_ && now >= deadline)) engine.links.drain();
+  irrevocable = stream->finished;
+  if (stream->ended || mode == fail_mode::abort_and_wait) return false;
+  if (held_failure_) return now < deadline;
+  fail_sub_ops(cause, mode);
+  if (!running_.empty() || step_failure_) return false;
+  held_failure_ = cause;
+  engine.operations.set_deadline(*this, now + time_for_outcome);
+  return true;
+}
+
+void composed_op::on_end() {
+  stream.close({});
+  if (failure && (irrevocable || (has_succeeded && has_succeeded()))) failure = {};
+  // For an operation that runs until its communicator closes, that is no failure.
+  if (has_trait(kind(), detail::op_trait::background) && comm.closing && failure == errc::closed)
+    failure = {};
+  body_ = {};
+  if (!lane_) return;
+  lane_->closing = true;
+  engine.comms.remove_operation(*lane_);
+}
+
+backends::buffer_use composed_op::try_release_buffers() {
+  backends::buffer_use longest = backends::buffer_use::none;
+  for (const sub_op& sub : running_)
+    longest = std::max(longest, sub.running->try_release_buffers());
+  return longest;
+}
+
+std::vector<int> composed_op::waiting_for() {
+  std::vector<int> ranks;
+  for (const sub_op& sub : running_)
+    std::ranges::copy(sub.running->waiting_for(), back_inserter(ranks));
+  if (const std::optional<int> other = stream.other_end()) ranks.push_back(*other);
+  if (ranks.empty() && awaited) ranks = awaited();
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  return ranks;
+}
 
 composed_op::awaiter composed_op::yield_if_due(std::size_t cost) noexcept {
   cost_ += cost;
-  if (cost_ < cost_per_slice) return {*this, true};
+  if (cost_ < cost_per_slice) return {{}, waiting_, true};
   cost_ = 0;
-  engine.batch_is_full_ = true;
+  engine.end_batch();
   wake();
   return event();
 }
 
 composed_op::awaiter composed_op::upcall(std::string_view name, std::function<void()> work) {
-  upcall_ = new pending_upcall(*this, name, std::move(work));
-  ++engine.upcalls_;
-  engine.complete(*upcall_);
+  const auto resume = [this](const error& thrown) {
+    in_upcall_ = false;
+    if (thrown && !step_failure_) step_failure_ = core::on_rank(rank, thrown);
+    wake();
+  };
+  engine.begin_upcall(
+      *new comm::upcall(engine, root_->cancellation, name, std::move(work), resume));
+  in_upcall_ = true;
   return event();
 }
 
 sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
-  const bool on_stream = !is_collective(args.kind);
-  if (on_stream && stream_->ended) throw exception(stream_->ended);
+  const bool on_own_stream = !is_collective(args.kind);
+  if (on_own_stream && stream->ended) throw exception(stream->ended);
   args.opts.timeout = forever;
   auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
-  engine.begin_sub_op(on_stream || extra.prologue ? comm : *lane_, sub, std::move(extra));
+  op_start begun{engine, on_own_stream || extra.prologue ? comm : *lane_, sub, nullptr, &sub};
+  mesh::signature signature = signature_of(sub.args, rank);
+  if (extra.prologue) {
+    signature.flags |= mesh::signature::prologue;
+    signature.op = static_cast<std::uint8_t>(kind());
+  }
+  const offloader& backend = engine.offloader;
+  const bool via_backend = backend.takes(!extra.via_mesh, extra.prepared.get());
+  if (const error cause =
+          via_backend ? backend.dispatcher().check(sub.args, signature, rank) : error()) {
+    begun.reject(cause);
+    return sub;
+  }
+  start_data_op(std::move(begun), signature,
+                {.via_backend = via_backend,
+                 .prepared = std::move(extra.prepared),
+                 .setup_steps = via_backend && backend.gpu() != nullptr ? gpu_setup::steps : 0,
+                 .bypass_cache = extra.bypass_cache,
+                 .stream = on_own_stream ? &*stream : nullptr});
   return sub;
 }
 
-sub_op& composed_op::fork(const std::function<task(composed_op&)>& make, bool tolerated) {
-  auto& sub = pool.make<sub_op>(*this, detail::op_args(state_.kind(), {}, {}, 0, opts));
+sub_op& composed_op::fork(const body_maker& make, bool tolerated) {
+  auto& sub = pool.make<sub_op>(*this, detail::op_args(kind(), {}, {}, 0, opts));
   sub.args.opts.timeout = forever;
   sub.args.opts.progress = {};
   sub.tolerated = tolerated;
   running_.push_back(sub);
-  engine.run_composed(engine.make_composed(engine.make_sub_op_state(comm, sub)), make);
+  composed_op& child = create({engine, comm, sub, nullptr, &sub});
+  child.root_ = root_;
+  child.run(make);
   return sub;
 }
 
-void composed_op::detach(detail::op_kind kind, const std::function<task(composed_op&)>& make) {
-  detail::operation& op = *new detached_call(kind);
-  op.args.internal = true;
-  engine.user_ops_.push(op);
-  engine.run_composed(engine.make_composed(engine.make_state(comm, op, nullptr)), make);
+void composed_op::detach(detail::op_kind what, const body_maker& make) {
+  detail::operation& detached = *new detached_call(what);
+  engine.calls.add(detached);
+  create({engine, comm, detached}).run(make);
 }
 
 error composed_op::retire(sub_op& ended) noexcept {
@@ -144,57 +221,15 @@ error composed_op::retire(sub_op& ended) noexcept {
   return outcome;
 }
 
-void composed_op::adopt_stream(mesh::stream& s) noexcept {
-  stream_ = &s;
-  s.user = &state_;
-  if (s.ended) wake();
+void composed_op::open_private_lane() {
+  lane_ = engine.comms.open_private_lane(comm);
+  engine.comms.add_operation(*lane_);  // So that closing `comm` leaves the lane open.
 }
 
-mesh::stream& composed_op::release_stream() noexcept {
-  stream_->user = nullptr;
-  return *std::exchange(stream_, nullptr);
-}
-
-mesh::operation& composed_op::as_user() const noexcept { return state_; }
-
-void composed_op::accept(int from, const mesh::stream_topic& topic, bool outlasts_peers) {
-  cancel_accept();
-  acceptor_.user = &state_;
-  acceptor_.outlasts_peers = outlasts_peers;
-  protocol.accept_stream(acceptor_, *comm.ctx, from, topic);
-  if (acceptor_.failure) throw exception(acceptor_.failure);
-  if (acceptor_.accepted != nullptr) adopt_stream(*std::exchange(acceptor_.accepted, nullptr));
-}
-
-void composed_op::cancel_accept() noexcept {
-  if (acceptor_.accepted != nullptr) adopt_stream(*std::exchange(acceptor_.accepted, nullptr));
-  if (core::is_linked<mesh::in_queue>(acceptor_))
-    mesh::protocol::cancel_accept(acceptor_, *comm.ctx);
-}
-
-void composed_op::watch_context() {
-  // No stream has the address 0, so this accept can only end by failing.
-  accept(mesh::any_peer, {mesh::topic_kind::substream, 0}, true);
-}
-
-void composed_op::clear_deadline() { engine.drop_deadline(state_); }
-
-void composed_op::read_links() { engine.drain_links(); }
-
-void composed_op::open_private_lane() { lane_ = engine.open_private_lane(comm); }
-
-void composed_op::fail(const error& cause) {
-  engine.fail_composed(state_, cause, engine::cancel_mode::graceful);
-}
-
-/// The error of the acceptor, the stream or a sub-operation, if one failed while the body waited.
-error composed_op::pending_failure() {
-  if (acceptor_.accepted != nullptr) adopt_stream(*std::exchange(acceptor_.accepted, nullptr));
-  if (acceptor_.failure) return acceptor_.failure;
-  // A server for any peer only hands its streams on, so their errors are not its own.
-  if (stream_ != nullptr && stream_->ended && !stream_->finished && !acceptor_.outlasts_peers)
-    return stream_->ended;
-  return sub_op_failure_;
+std::span<std::byte> composed_op::scratch(std::size_t bytes) try {
+  return scratch_.emplace_back(pool, bytes);
+} catch (const std::bad_alloc&) {
+  throw exception(core::on_rank(rank, core::out_of_memory()));
 }
 
 composed_op::task finish(composed_op& op, sub_op& sub) {

@@ -9,33 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include <convene/communicator.hpp>
-
-#include "backend/device_backend.hpp"
+#include "comm/comm_op.hpp"
+#include "comm/op_stream.hpp"
 #include "core/task.hpp"
-#include "mesh/protocol.hpp"
 
 namespace convene::comm {
-
-class engine;
-class composed_op;
-class comm_state;
-struct op_state;
-
-/// An operation, plain or composed, that a composed one has started. Only a split has a result.
-class sub_op final : public detail::yielding<detail::operation, communicator>,
-                     public core::hook<composed_op> {
- public:
-  sub_op(composed_op& starter, detail::op_args&& arguments) noexcept
-      : yielding(std::move(arguments)), parent(starter) {}
-
-  void complete() override {}
-  void destroy() noexcept override {}
-
-  composed_op& parent;
-  op_state* running = nullptr;
-  bool tolerated = false;  ///< Its failure does not fail its parent.
-};
 
 /// How a sub-operation differs from a user's operation. Its arguments are not validated.
 struct sub_op_options {
@@ -45,9 +23,15 @@ struct sub_op_options {
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
 };
 
-/// The objects from `composed_op::keep`, queued as a handler to be destroyed outside the lock.
+/// Objects that are queued as a handler, to be destroyed outside the lock.
 class disposal final : public detail::completion {
  public:
+  /// Under the lock.
+  static void post(engine& owner, std::unique_ptr<disposal> things) noexcept {
+    // Once the executor's context has been destroyed, nothing would run the handler.
+    if (owner.executor()) owner.complete(*things.release());
+  }
+
   void complete() override { delete this; }
   void destroy() noexcept override { delete this; }
 
@@ -55,43 +39,65 @@ class disposal final : public detail::completion {
 };
 
 /// An operation made of sub-operations. Its body is a coroutine that runs under the engine's lock.
+/// `start_composed` starts one for a user's call.
 ///
 /// It fails as any operation does, and also if its body throws or a sub-operation or its stream
 /// fails. The body is then never resumed, and the operation ends once its sub-operations have. The
 /// body's variables may be destroyed sooner, so what those use belongs in `keep` or `scratch`.
-class composed_op {
+class composed_op final : public comm_op {
  public:
   using task = core::basic_task<composed_op>;
+  using body_maker = std::function<task(composed_op&)>;
 
-  composed_op(comm::engine& owner, op_state& self) noexcept;
-  composed_op(const composed_op&) = delete;
-  composed_op& operator=(const composed_op&) = delete;
-  ~composed_op();
-
-  comm::engine& engine;
-  mesh::protocol& protocol;
-  core::pool& pool;
-  comm_state& comm;
-  options& opts;
-  const int rank;
-  const int size;
-
-  class awaiter {
+  /// The call of an operation, plain or composed, that a composed one has started.
+  class sub_op final : public internal_call, public core::hook<composed_op> {
    public:
-    bool await_ready() const noexcept { return ready_; }
-    void await_suspend(std::coroutine_handle<> waiting) const noexcept { op_.waiting_ = waiting; }
-    void await_resume() const noexcept {}
+    sub_op(composed_op& starter, detail::op_args&& arguments) noexcept
+        : internal_call(std::move(arguments)), parent_(starter) {}
+
+    void on_end(const error& failure) override;
+
+    bool tolerated = false;  ///< Its failure does not fail its parent.
 
    private:
-    friend class composed_op;
-    awaiter(composed_op& op, bool ready) noexcept : op_(op), ready_(ready) {}
-    composed_op& op_;
-    bool ready_;
+    composed_op& parent_;
   };
 
+  struct awaiter : std::suspend_always {
+    bool await_ready() const noexcept { return ready; }
+    void await_suspend(std::coroutine_handle<> body) const noexcept { waiting = body; }
+
+    std::coroutine_handle<>& waiting;
+    bool ready;
+  };
+
+  /// Call `run` or `refuse` on the result.
+  static composed_op& create(op_start&& start);
+  ~composed_op() override;
+
+  /// Runs the body `make(*this)` up to its first wait. The operation may be gone on return.
+  template <class Make>
+  void run(Make& make) {
+    body_ = make(*this);
+    body_.start();
+    if (body_.done()) advance();
+  }
+
+  /// Fails a call whose communicator is closing, or whose `pending` has been dropped already.
+  void refuse(const body_maker& make);
+
+  void fail(const error& cause, fail_mode mode) override;
+
+  // What a body uses.
+
+  core::pool& pool;
+  options& opts;
+  const int size;
+  op_stream stream;
+
   /// Waits for `wake`, a sub-operation's end, or an event on the stream. It may wake spuriously.
-  awaiter event() noexcept { return {*this, false}; }
-  void wake() noexcept;
+  awaiter event() noexcept { return {{}, waiting_, false}; }
+  void wake() noexcept { protocol.make_runnable(*this); }
 
   /// Counts work, in the bytes that could have been copied meanwhile, and yields to the event loop
   /// when there has been enough.
@@ -101,35 +107,19 @@ class composed_op {
   /// throws, the operation fails with `name` in its error.
   awaiter upcall(std::string_view name, std::function<void()> work);
 
-  /// Starts a sub-operation: a send or a receive on `stream()`, or a collective on `lane()`.
+  /// Starts a sub-operation: a send or a receive on `stream`, or a collective on `lane()`.
   sub_op& start(detail::op_args args, sub_op_options extra = {});
 
-  /// Starts a composed sub-operation, whose body is `make(composed_op&)`. It has this one's
-  /// options, but no timeout or progress hook.
-  sub_op& fork(const std::function<task(composed_op&)>& make, bool tolerated = false);
+  /// Starts a composed sub-operation. It has this one's options, but no timeout or progress hook.
+  sub_op& fork(const body_maker& make, bool tolerated = false);
 
   /// Starts an independent composed operation on the communicator, which nobody waits for.
-  void detach(detail::op_kind kind, const std::function<task(composed_op&)>& make);
+  void detach(detail::op_kind what, const body_maker& make);
 
   /// Frees a sub-operation that has ended, and returns its error.
   error retire(sub_op& ended) noexcept;
 
-  /// Makes `s` the operation's stream. It is closed at the end, with the operation's error if any.
-  void adopt_stream(mesh::stream& s) noexcept;
-  mesh::stream& stream() const noexcept { return *stream_; }
-  mesh::stream& release_stream() noexcept;
-
-  /// What to put in a field such as `mesh::stream::user`, so that the mesh wakes this operation.
-  mesh::operation& as_user() const noexcept;
-
-  /// Starts to accept a stream, which becomes the operation's own once `has_stream` is true.
-  void accept(int from, const mesh::stream_topic& topic, bool outlasts_peers = false);
-  bool has_stream() const noexcept { return stream_ != nullptr; }
-
-  /// Fails the operation if its communicator breaks, for one with no stream or sub-operation.
-  void watch_context();
-
-  void clear_deadline();
+  void clear_deadline() noexcept { engine.operations.set_deadline(*this, core::never); }
 
   /// Opens a private lane, which every rank must do at the same point in the order of collectives.
   /// If the operation fails, that lane is aborted on every rank.
@@ -148,9 +138,6 @@ class composed_op {
   /// Memory that lasts until the sub-operations have ended. Running out fails only this operation.
   std::span<std::byte> scratch(std::size_t bytes);
 
-  /// Fails the operation, from another one or `engine::with_protocol`. It may be gone on return.
-  void fail(const error& cause);
-
   /// The operation has taken effect, so it succeeds even if it is now cancelled or fails.
   bool irrevocable = false;
 
@@ -163,9 +150,6 @@ class composed_op {
   bool has_sent_all = false;
   static constexpr std::chrono::milliseconds time_for_outcome{50};
 
-  /// Reads the frames that have arrived, without waiting.
-  void read_links();
-
   /// If set, turns the cause of a failure into the error that other ranks receive.
   std::function<error(const error&)> error_for_peers;
 
@@ -173,28 +157,33 @@ class composed_op {
   std::function<std::vector<int>()> awaited;
 
  private:
-  friend class engine;
-  class pending_upcall;
+  explicit composed_op(op_start&& start) noexcept;
 
-  void cancel_accept() noexcept;
-  error pending_failure();
+  void advance() override;
+  void on_end() override;
+  bool has_taken_effect() const noexcept override { return irrevocable; }
+  backends::buffer_use try_release_buffers() override;
+  std::vector<int> waiting_for() override;
+
+  void fail_sub_ops(const error& cause, fail_mode mode);
+  bool awaits_outcome(const error& cause, fail_mode mode);
   void require_memory() const;
 
-  op_state& state_;
-  mesh::stream* stream_ = nullptr;
-  mesh::stream_acceptor acceptor_;
+  const composed_op* root_ = this;  // The operation that has the user's cancellation slot.
   std::shared_ptr<comm_state> lane_;
   core::list<sub_op, composed_op> running_;
   core::list<sub_op, composed_op> ended_;
-  error sub_op_failure_;
+  error step_failure_;  // Of a sub-operation or an upcall.
   error held_failure_;  // Held back while the operation waits for its peer's outcome.
-  pending_upcall* upcall_ = nullptr;
+  bool in_upcall_ = false;
   std::size_t cost_ = 0;
   std::list<core::pooled_array<std::byte>> scratch_;
   std::unique_ptr<disposal> kept_;
   std::coroutine_handle<> waiting_;
   task body_;
 };
+
+using sub_op = composed_op::sub_op;
 
 /// Waits for `sub` and frees it. Unless `sub` is tolerated, this returns only if it has succeeded.
 composed_op::task finish(composed_op& op, sub_op& sub);

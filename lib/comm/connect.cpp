@@ -121,7 +121,7 @@ class connector {
     tasks_.spawn(report_waiting());
     tasks_.spawn(form());
     error cause = co_await tasks_.join();
-    if (!cause) co_return detail::comm_handle::make_handle(engine_);
+    if (!cause) co_return detail::comm_handle::open_world(engine_);
     // An error that names no rank has arisen on this one.
     if (cause.ranks().empty()) {
       if (cause == errc::cancelled) cause = core::cancelled_by(settings_.rank);
@@ -161,7 +161,7 @@ class connector {
     make_engine(std::move(links));
     if (settings_.size > 1) {
       std::vector<int> hosts = co_await bootstrap_.conclude(host);
-      engine_->set_hosts(std::move(hosts));
+      engine_->comms.set_hosts(std::move(hosts));
     }
     tasks_.end();
   }
@@ -181,14 +181,14 @@ class connector {
         comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
                              backend_of(settings_), link::make_local_hub(rank, 1), {&rank, 1});
     if (const auto peers = peers_of(links.shm); !peers.empty()) {
-      engine_->set_arena(links.own_memory);
+      engine_->links.arena = links.own_memory;
       engine_->add_links(
-          link::make_shm_transport(engine_->endpoint(), rank, std::move(links.doorbell),
+          link::make_shm_transport(engine_->protocol, rank, std::move(links.doorbell),
                                    links.own_memory, std::move(links.shm)),
           peers);
     }
     if (const auto peers = peers_of(links.tcp); !peers.empty()) {
-      engine_->add_links(link::make_tcp_transport(engine_->endpoint(), std::move(links.tcp),
+      engine_->add_links(link::make_tcp_transport(engine_->protocol, std::move(links.tcp),
                                                   std::move(*links.keepalives), settings_.io, log_),
                          peers);
     }
@@ -257,7 +257,7 @@ std::vector<communicator> local_world(const asio::any_io_executor& executor, int
   for (const int rank : ranks) {
     own.rank = rank;
     if (settings.cuda_device) own.cuda_device = *settings.cuda_device + rank;
-    world.push_back(detail::comm_handle::make_handle(comm::engine::create(
+    world.push_back(detail::comm_handle::open_world(comm::engine::create(
         executor, engine_settings_of(own, id, tracing), backend_of(own), hub, ranks)));
   }
   return world;

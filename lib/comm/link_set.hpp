@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "core/clock.hpp"
+#include "link/arena.hpp"
 #include "link/transport.hpp"
 #include "mesh/protocol.hpp"
 
@@ -15,17 +17,23 @@ namespace convene::comm {
 class link_set {
  public:
   explicit link_set(mesh::protocol& protocol)
-      : protocol_(protocol), by_peer_(static_cast<std::size_t>(protocol.size())) {}
+      : protocol_(protocol),
+        by_peer_(static_cast<std::size_t>(protocol.size())),
+        names_(by_peer_.size()) {}
 
   void add(std::unique_ptr<link::transport> added, std::span<const int> peers) {
     link::transport* transport = transports_.emplace_back(std::move(added)).get();
     for (const int peer : peers) {
       by_peer_[static_cast<std::size_t>(peer)] = transport;
+      names_[static_cast<std::size_t>(peer)] = transport->name(peer);
       link::ring_pair* rings = transport->rings_to(peer);
       protocol_.set_link(peer, transport->max_payload(), rings);
       if (rings != nullptr) with_rings_ = transport;
     }
   }
+
+  /// From any thread, once all links have been added.
+  std::string_view name(int peer) const noexcept { return names_[static_cast<std::size_t>(peer)]; }
 
   /// Closes every link. After it, the other functions do nothing.
   void clear() noexcept {
@@ -34,7 +42,7 @@ class link_set {
     transports_.clear();
   }
 
-  /// Call after anything that may have sent.
+  /// Writes what the links will take now. Returns whether that was anything.
   bool write() {
     if (protocol_.take_ring_use()) with_rings_->announce();
     return protocol_.has_writers() && write_queued();
@@ -43,6 +51,14 @@ class link_set {
   bool read() {
     return count([](link::transport& t) { return t.read(); }) > 0;
   }
+
+  /// Reads what has arrived, for an operation that cannot wait. A link may give one frame at a
+  /// time.
+  void drain() {
+    const core::time_point until = core::clock::now() + std::chrono::microseconds(100);
+    for (int reads = 0; read() && (++reads < 16 || core::clock::now() < until);) continue;
+  }
+
   bool prepare_to_sleep() {
     return count(&link::transport::prepare_to_sleep) == transports_.size();
   }
@@ -60,13 +76,26 @@ class link_set {
     for (const auto& t : transports_) t->write_last(std::bit_cast<link::frame_head>(head));
   }
 
-  void check() {
+  /// Looks for peers that have gone, if that is due, and returns whether it was. It is due every
+  /// millisecond, but ever less often while the engine is only `draining` to a slow peer.
+  bool check_if_due(core::time_point now, bool draining) {
+    using std::chrono::milliseconds;
+    if (now < next_check_) return false;
+    check_interval_ = draining ? std::min(2 * check_interval_, milliseconds(32)) : milliseconds(1);
+    next_check_ = now + check_interval_;
     for (const auto& t : transports_) t->check();
+    return true;
   }
+  core::time_point next_check() const noexcept { return next_check_; }
+  void check_soon() noexcept { next_check_ = {}; }
 
   void wake() {
     for (const auto& t : transports_) t->wake();
+    check_soon();  // A peer's death may be what ended the sleep.
   }
+
+  /// Empty unless the rank shares memory with a peer. The links own it, as do its tensors.
+  std::weak_ptr<link::arena> arena;
 
  private:
   bool write_queued() {
@@ -97,7 +126,10 @@ class link_set {
   mesh::protocol& protocol_;
   std::vector<std::unique_ptr<link::transport>> transports_;
   std::vector<link::transport*> by_peer_;
+  std::vector<std::string_view> names_;
   link::transport* with_rings_ = nullptr;
+  std::chrono::milliseconds check_interval_{1};
+  core::time_point next_check_;
 };
 
 }  // namespace convene::comm

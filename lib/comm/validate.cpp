@@ -17,7 +17,7 @@ error invalid(fmt::format_string<Args...> format, Args&&... args) {
 }
 
 bool moves_data(op_kind kind) noexcept {
-  return kind != op_kind::barrier && kind != op_kind::split && kind != op_kind::shrink;
+  return kind != op_kind::barrier && kind != op_kind::split;
 }
 
 template <class Byte>

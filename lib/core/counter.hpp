@@ -13,6 +13,9 @@ class counter {
     value_.store(value_.load(std::memory_order_relaxed) + amount, std::memory_order_release);
   }
 
+  /// For a counter that several threads add to. None of them may use `add`.
+  void add_atomically() noexcept { value_.fetch_add(1, std::memory_order_release); }
+
   std::uint64_t get() const noexcept { return value_.load(std::memory_order_acquire); }
 
  private:

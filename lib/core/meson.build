@@ -7,7 +7,6 @@ engine_sources += files(
   'keepalives.cpp',
   'log.cpp',
   'pending.cpp',
-  'poller.cpp',
   'process_info.cpp',
   'spin_policy.cpp',
   'tcp_state.cpp',

@@ -7,16 +7,12 @@
 #include <convene/detail/completion.hpp>
 #include <convene/detail/pending_state.hpp>
 
+#include "core/drop_scope.hpp"
 #include "core/failure.hpp"
 
 namespace convene::detail {
-namespace {
 
-thread_local bool dropping = false;
-
-}  // namespace
-
-bool is_dropping() noexcept { return dropping; }
+bool is_dropping() noexcept { return core::drop_scope::is_active(); }
 
 bool pause_for_memory(int tries) noexcept {
   if (tries > 100) return false;
@@ -127,9 +123,8 @@ void pending_state::cancel(asio::cancellation_type type) {
 
 void pending_state::cancel_on_drop() {
   dropped_.store(true);
-  const bool outer = std::exchange(dropping, true);
+  const core::drop_scope dropping;
   cancel(asio::cancellation_type::terminal);
-  dropping = outer;
 }
 
 bool pending_state::add(std::shared_ptr<pending_wait> wait) {

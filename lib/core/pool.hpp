@@ -85,6 +85,26 @@ class pool {
   std::size_t kept_ = 0;
 };
 
+/// A base for what is made by `new (pool) T(...)` and freed by a plain `delete`, perhaps through a
+/// base class. The pool and the size are kept just before the object.
+class pooled {
+ public:
+  static void* operator new(std::size_t size, pool& source) {
+    return new (source.allocate(sizeof(header) + size)) header{&source, sizeof(header) + size} + 1;
+  }
+  static void operator delete(void* object) noexcept {
+    header* const block = static_cast<header*>(object) - 1;
+    block->source->deallocate(block, block->size);
+  }
+  static void operator delete(void* object, pool& /*source*/) noexcept { operator delete(object); }
+
+ private:
+  struct alignas(std::max_align_t) header {
+    pool* source;
+    std::size_t size;
+  };
+};
+
 /// A fixed number of default-initialised `T`s from a pool.
 template <class T>
 class pooled_array : public std::span<T> {

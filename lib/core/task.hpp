@@ -17,19 +17,11 @@ class [[nodiscard]] basic_task {
   using handle = std::coroutine_handle<promise_type>;
 
   struct promise_type {
-    static constexpr std::size_t prefix = alignof(std::max_align_t);  // Remembers the pool.
-
     template <class... Rest>
     static void* operator new(std::size_t size, Context& c, const Rest&... /*rest*/) {
-      auto* block = static_cast<std::byte*>(c.pool.allocate(prefix + size));
-      new (block) pool*(&c.pool);
-      return block + prefix;
+      return pooled::operator new(size, c.pool);
     }
-
-    static void operator delete(void* frame, std::size_t size) noexcept {
-      void* block = static_cast<std::byte*>(frame) - prefix;
-      (*static_cast<pool**>(block))->deallocate(block, prefix + size);
-    }
+    static void operator delete(void* frame) noexcept { pooled::operator delete(frame); }
 
     struct return_to_parent : std::suspend_always {
       static std::coroutine_handle<> await_suspend(handle self) noexcept {

@@ -129,9 +129,7 @@ composed_op::task run_compile(composed_op& op, detail::compile_call& user, compi
   co_await split_groups(op, c);
   co_await transfer::run_barrier(op);
   const std::function<void()> build = [&op, &c] {
-    const auto engine = std::static_pointer_cast<comm::engine>(op.engine.shared_from_this());
-    c.made.comm =
-        detail::comm_handle::make_handle(engine, engine->open_lane(op.lane(), c.memberships[0]));
+    c.made.comm = detail::comm_handle::open_lane(op.engine.share(), op.lane(), c.memberships[0]);
     assign_groups(c, op.rank);
     c.result = detail::plan_handle::make_plan(std::move(c.made));
   };
@@ -160,10 +158,11 @@ void detail::start(comm_handle& target, compile_call& call, const asio::cancella
   } catch (const std::bad_alloc&) {
     c.own.failure = core::out_of_memory();
   }
-  target.engine->start_composed(
-      *target.state, call, slot, [&call, begun = std::move(c)](comm::composed_op& op) mutable {
-        return graphs::run_compile(op, call, op.keep<graphs::compilation>(std::move(begun)));
-      });
+  comm::start_composed(*target.engine, *target.state, call, slot,
+                       [&call, begun = std::move(c)](comm::composed_op& op) mutable {
+                         return graphs::run_compile(op, call,
+                                                    op.keep<graphs::compilation>(std::move(begun)));
+                       });
 }
 
 }  // namespace convene

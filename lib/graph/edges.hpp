@@ -11,7 +11,7 @@
 
 #include <convene/channel.hpp>
 
-#include "graph/calls.hpp"
+#include "graph/call_op.hpp"
 
 namespace convene::graphs {
 

@@ -1,5 +1,5 @@
 graph_sources = files(
-  'calls.cpp',
+  'call_op.cpp',
   'compile.cpp',
   'edges.cpp',
   'graph.cpp',

@@ -11,9 +11,7 @@ namespace convene::detail {
 class plan_handle {
  public:
   explicit plan_handle(graphs::compiled_plan&& made)
-      : runner(std::make_shared<graphs::runner>(std::move(made))) {
-    runner->engine().add_source(runner);
-  }
+      : runner(graphs::runner::create(std::move(made))) {}
   plan_handle(const plan_handle&) = delete;
   plan_handle& operator=(const plan_handle&) = delete;
   ~plan_handle() { runner->release(); }

@@ -15,11 +15,6 @@ namespace {
 
 using detail::plan_verb;
 
-void abort_with(const communicator& group, const error& cause) {
-  const detail::comm_handle& handle = *detail::handle_of(group);
-  handle.engine->abort(handle.state, cause);
-}
-
 /// Makes the plan's stream wait for an input on a GPU.
 error check_input(const comm::engine& engine, const detail::plan_call& user,
                   cuda_stream stream) try {
@@ -27,7 +22,7 @@ error check_input(const comm::engine& engine, const detail::plan_call& user,
   if (error e = kernels::check_memory(input.data(), input.size(), input.dtype(), "input")) return e;
   const transfer::readiness ready =
       transfer::prepare_tensors(engine, std::span(&input, 1), user.opts);
-  if (!ready.failure && input.device().is_cuda() && engine.gpu() != nullptr)
+  if (!ready.failure && input.device().is_cuda() && engine.offloader.gpu() != nullptr)
     transfer::order_after(engine, ready, {.stream = stream});
   return ready.failure;
 } catch (const exception& e) {
@@ -36,36 +31,23 @@ error check_input(const comm::engine& engine, const detail::plan_call& user,
 
 }  // namespace
 
-/// Destroyed uncalled if the `io_context` is destroyed, or if its wait cannot be allocated.
-class runner::timer_handler {
- public:
-  timer_handler(std::shared_ptr<runner> owner, std::shared_ptr<asio::steady_timer> timer) noexcept
-      : owner_(std::move(owner)), timer_(std::move(timer)) {}
-  timer_handler(timer_handler&&) noexcept = default;
-  timer_handler& operator=(timer_handler&&) = delete;
-  ~timer_handler() {
-    if (owner_ && owner_->timer_is_set_) owner_->shut_down(timer_);
-  }
-
-  void operator()(asio::error_code /*expired_or_cancelled*/) {
-    const std::shared_ptr<runner> owner = std::move(owner_);
-    owner->enter([&] { owner->on_timer(timer_); });
-  }
-
- private:
-  std::shared_ptr<runner> owner_;
-  std::shared_ptr<asio::steady_timer> timer_;
-};
+std::shared_ptr<runner> runner::create(compiled_plan&& given) {
+  auto self = core::make_fork_safe<runner>(std::move(given));
+  self->bind_to_process();
+  self->attach();
+  self->engine_->calls.add_loop(self);
+  return self;
+}
 
 runner::runner(compiled_plan&& given)
-    : made_(std::move(given)),
+    : progress_loop(given.comm.get_executor()),
+      made_(std::move(given)),
       graph_(detail::graph_access::read(made_.source)),
       engine_(detail::handle_of(made_.comm)->engine),
       rank_(made_.comm.rank()),
       record_base_(comm::describe(*detail::handle_of(made_.comm)->state, "")),
       schedule_(graph_, made_.driver, rank_),
       has_a_part_(!schedule_.places.empty()),
-      calls_(*engine_),
       shapes_(schedule_.places.size()),
       task_runner_(engine_),
       in_edges_(schedule_.receives.size()),
@@ -75,9 +57,13 @@ runner::runner(compiled_plan&& given)
 
 void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
   if (engine_->stopped() || engine_->is_inherited()) return engine_->fail_unusable(user);
-  engine_->register_source_op(user, describe(user.verb, user.input.size_bytes()));
+  engine_->calls.count_external_start();
+  std::shared_ptr<detail::cancel_state> cancellation;
   error failure;
   try {
+    if (const auto& reporter = engine_->settings.reporter)
+      reporter->start(user, describe(user.verb, user.input.size_bytes()));
+    cancellation = connect(slot, detail::terminal_or_partial);
     if (user.verb == plan_verb::execute && detail::was_dropped(user)) {
       failure = error(errc::cancelled);
     } else if (user.verb == plan_verb::execute) {
@@ -89,43 +75,36 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
     failure = core::out_of_memory();
   }
   bool listed = false;
-  enter([&] {
-    call& c = calls_.add(user);
+  enter_and_wait([&] {
+    auto& c = *new call_op(*this, user, std::move(cancellation));
     listed = true;
-    if (failure) return calls_.decide(c, core::on_rank(rank_, failure));
-    if (slot.is_connected()) {
-      slot.assign(
-          [weak = weak_from_this(), target = std::weak_ptr(c.self)](asio::cancellation_type type) {
-            const std::shared_ptr<runner> self = weak.lock();
-            if (!self || !detail::cancels(type)) return;
-            self->enter([&] {
-              const std::shared_ptr<call> found = target.lock();
-              if (!found) return;
-              if (!found->decided) self->fail_call(*found, core::cancelled_by(self->rank_));
-              if (detail::is_dropping()) found->cancel_uses(type);
-            });
-          });
-    }
-    accept(c);
+    failure ? c.decide(core::on_rank(rank_, failure)) : accept(c);
   });
   if (listed) return;
   if (user.verb != plan_verb::close) user.result = core::out_of_memory();
-  engine_->complete_source_op(user);
+  engine_->calls.count_external_end(user.result);
+  engine_->post(user);
 }
 
-void runner::accept(call& c) {
-  switch (c.user->verb) {
+void runner::accept(call_op& c) {
+  switch (c.user.verb) {
     case plan_verb::execute:
-      if (end_cause_) return calls_.decide(c, end_cause_);
-      if (closing_) return calls_.decide(c, error(errc::closed, "the plan is closing", {rank_}));
-      return calls_.waiting.push_back(c);
+      if (end_cause_) return c.decide(end_cause_);
+      if (closing_) return c.decide(error(errc::closed, "the plan is closing", {rank_}));
+      return waiting_.push_back(c);
     case plan_verb::serve:
-      calls_.serving.push_back(c);
+      serving_.push_back(c);
       return read_all();
     case plan_verb::close:
       closing_ = true;
-      return calls_.closing.push_back(c);
+      return closers_.push_back(c);
   }
+}
+
+/// The engine calls the handler, since it is about to run anyway and this loop is not.
+void runner::conclude(detail::plan_call& user) noexcept {
+  engine_->calls.count_external_end(user.result);
+  stopped() ? complete(user) : engine_->post(user);
 }
 
 void runner::abort() {
@@ -138,33 +117,34 @@ void runner::release() {
   enter([this] { dropped_ = true; });
 }
 
-/// Runs after every event: advances the executions, and ends the plan if that is due.
-void runner::settle() {
+/// Advances the executions, and ends the plan if that is due.
+void runner::end_entry() {
   if (!end_cause_) retire_and_admit();
-  if (!end_cause_ && (closing_ ? !calls_.has_executions() : dropped_ && calls_.empty())) {
+  const bool has_executions = !waiting_.empty() || !running_.empty();
+  if (!end_cause_ && (closing_ ? !has_executions : dropped_ && operations.empty())) {
     const char* action = closing_ ? "closed" : "dropped";
     end(error(errc::closed, fmt::format("rank {} has {} the plan", rank_, action), {rank_}),
         closing_ || has_a_part_);
   }
-  if (end_cause_) finish_ending();
+  if (end_cause_ && awaited_ == 0 && !task_running_) {
+    call_op::decide_all(serving_, end_cause_ == errc::closed ? error() : end_cause_);
+    call_op::decide_all(closers_, {});
+  }
   update_watch();
-  update_timer();
-  const bool is_idle =
-      (watch_ == watch_state::on && !needs_watch()) || (!timer_.expired() && !needs_timer());
-  if (is_idle && !std::exchange(idle_is_due_, true))
-    engine_->post_work([self = shared_from_this()] { self->enter([&] { self->go_idle(); }); });
+  if (watch_ != watch_state::on || needs_watch() || idle_is_due_) return;
+  engine_->post_work([self = share()] { self->enter([r = self.get()] { r->go_idle(); }); });
+  idle_is_due_ = true;
 }
 
-/// `c` must be undecided.
-void runner::fail_call(call& c, const error& cause) {
+void runner::fail_call(call_op& c, const error& cause) {
   if (c.execution) {
     at(*c.execution).caller = nullptr;
     cancel(*c.execution, cause);
     announce_cancellation(*c.execution, cause);
-    c.cancel_uses(asio::cancellation_type::terminal);
+    c.cancel_uses();
   }
   const bool was_active = is_active();
-  calls_.decide(c, cause);
+  c.decide(cause);
   if (was_active && !is_active()) stop_reading();
 }
 
@@ -175,22 +155,11 @@ operation_record runner::describe(plan_verb verb, std::size_t bytes) const {
   return record;
 }
 
-void runner::list_pending(std::vector<operation_record>& records, std::size_t most) {
-  const std::lock_guard lock(mutex_);
-  for (const call* c : calls_.oldest(most)) {
-    const detail::trace_span* trace = c->user->observed;
-    operation_record& record = records.emplace_back(
-        trace != nullptr ? trace->operation : describe(c->user->verb, c->bytes));
-    if (trace == nullptr) record.started = c->began;
-    record.waiting_for = late_ranks(*c);
-  }
-}
-
-std::vector<int> runner::late_ranks(const call& c) {
+/// The ranks whose outputs of a live execution have yet to come, in order.
+std::vector<int> runner::missing_producers(std::uint64_t number) {
   std::vector<int> ranks;
-  if (!c.execution || c.decided) return ranks;
   for (const std::size_t place : schedule_.outputs) {
-    if (!at(*c.execution).cells[place].ready)
+    if (!at(number).cells[place].ready)
       ranks.push_back(producer_of(graph_, schedule_.places[place].number, driver()));
   }
   std::ranges::sort(ranks);
@@ -198,55 +167,49 @@ std::vector<int> runner::late_ranks(const call& c) {
   return ranks;
 }
 
-error runner::timeout_error(const call& c) {
-  std::string message =
-      fmt::format("rank {} timed out after {}", rank_, core::name_duration(c.timeout));
-  std::vector<int> ranks = late_ranks(c);
-  if (c.execution) {
-    message += ", waiting for the outputs of " + core::name_ranks(ranks);
-  } else if (c.user->verb == plan_verb::execute) {
-    message += fmt::format(", waiting for its turn with {} in flight", live_.size());
-  }
-  return error(errc::timed_out, std::move(message), std::move(ranks));
-}
-
 /// Aborting the plan's lanes notifies the other ranks, and ends what is pending here.
 void runner::end(const error& cause, bool everywhere) {
   if (end_cause_) return;
   end_cause_ = cause;
   if (task_running_) task_runner_.cancel();
-  calls_.decide_all(calls_.running, cause);
-  calls_.decide_all(calls_.waiting, cause);
+  std::vector<tensor> unused;
   for (execution& x : std::exchange(live_, {})) {
-    for (cell& c : x.cells) garbage_.push_back(std::move(c.value));
+    for (cell& c : x.cells) unused.push_back(std::move(c.value));
   }
-  if (everywhere) abort_with(made_.comm, cause);
-  for (const communicator& group : std::exchange(made_.groups, {})) abort_with(group, cause);
+  discard(std::move(unused));
+  call_op::decide_all(running_, cause);
+  call_op::decide_all(waiting_, cause);
+  if (everywhere) detail::handle_of(made_.comm)->abort(cause);
+  for (const communicator& group : std::exchange(made_.groups, {}))
+    detail::handle_of(group)->abort(cause);
   close_channels();
   // This waits until the abort is on its way, in case the process exits next.
   std::exchange(made_.comm, {}).close(then([](const error& /*late*/) {}));
 }
 
-void runner::finish_ending() {
-  if (operations_ > 0 || task_running_) return;
-  calls_.decide_all(calls_.serving, end_cause_ == errc::closed ? error() : end_cause_);
-  calls_.decide_all(calls_.closing, {});
+void runner::stop() {
+  if (task_running_) task_runner_.cancel();  // Its executor may live on.
+  progress_loop::stop();
 }
 
 /// The plan's state cannot be trusted, so the engine fails too, which lets go of the calls' inputs
-/// and notifies the other ranks. A task that is running is waited for.
-void runner::fail_all() noexcept {
+/// and notifies the other ranks. A task that is running is waited for, and then calls this again.
+void runner::fail(const error& cause) noexcept {
+  if (!failure_) failure_ = cause;
+  watch_ = watch_state::off;
   engine_->run_out_of_memory();
-  if (task_running_) return core::retry_allocation([this] { task_runner_.cancel(); });
-  calls_.fail_all(core::out_of_memory());
-  if (const auto timer = std::exchange(timer_, {}).lock()) timer->cancel();
+  if (task_running_) core::retry_allocation([this] { task_runner_.cancel(); });
+  operations.for_each([this](async::operation& op) {
+    task_running_ ? operations.set_deadline(op, core::never)
+                  : static_cast<call_op&>(op).fail_now(failure_);
+  });
 }
 
 void runner::update_watch() {
   if (watch_ != watch_state::off || !needs_watch()) return;
   watch_ = watch_state::on;
-  auto handler = [self = shared_from_this()](const error& failure, const error& cause) {
-    self->enter([&] {
+  auto handler = [self = share()](const error& failure, const error& cause) {
+    self->enter_and_wait([&] {
       self->watch_ = watch_state::off;
       if (failure != errc::cancelled)
         self->end(failure ? core::cause_of(failure) : cause, self->has_a_part_);
@@ -259,47 +222,11 @@ void runner::update_watch() {
       asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)), std::move(watch));
 }
 
-/// The timer also keeps `run()` from returning while a task is on another executor.
-void runner::update_timer() {
-  if (!needs_timer()) return;
-  const core::time_point wanted = calls_.empty() ? core::never : calls_.next_deadline();
-  if (!timer_.expired() && timer_expiry_ <= wanted) return;
-  if (const auto later = timer_.lock()) later->cancel();
-  const auto timer = std::make_shared<asio::steady_timer>(executor(), wanted);
-  timer_ = timer;
-  timer_expiry_ = wanted;
-  timer_is_set_ = false;
-  timer->async_wait(timer_handler(shared_from_this(), timer));
-  timer_is_set_ = true;
-}
-
-void runner::on_timer(const std::shared_ptr<asio::steady_timer>& timer) {
-  if (timer_.lock() != timer) return;
-  timer_.reset();
-  const core::time_point now = core::clock::now();
-  // Enough for one time slice; if more are overdue, the timer fires again.
-  for (int count = 0; count < 256; ++count) {
-    if (call* late = calls_.overdue(now)) fail_call(*late, timeout_error(*late));
-  }
-}
-
 void runner::go_idle() {
   idle_is_due_ = false;
-  if (watch_ == watch_state::on && !needs_watch()) {
-    watch_ = watch_state::stopping;
-    stop_watch_.emit(asio::cancellation_type::terminal);
-  }
-  if (needs_timer()) return;
-  if (const auto timer = std::exchange(timer_, {}).lock()) timer->cancel();
-}
-
-void runner::shut_down(const std::shared_ptr<asio::steady_timer>& timer) {
-  std::unique_lock lock(mutex_);
-  if (timer_.lock() != timer) return;
-  if (task_running_) task_runner_.cancel();  // Its executor may live on.
-  const std::vector<detail::plan_call*> users = calls_.take_all();
-  lock.unlock();
-  for (detail::plan_call* user : users) engine_->destroy_source_op(*user);
+  if (watch_ != watch_state::on || needs_watch()) return;
+  watch_ = watch_state::stopping;
+  stop_watch_.emit(asio::cancellation_type::terminal);
 }
 
 }  // namespace convene::graphs

@@ -2,13 +2,10 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <vector>
 
-#include <asio/steady_timer.hpp>
-
-#include "graph/calls.hpp"
+#include "graph/call_op.hpp"
 #include "graph/edges.hpp"
 #include "graph/schedule.hpp"
 #include "graph/task_runner.hpp"
@@ -30,26 +27,33 @@ struct compiled_plan {
 };
 
 /// One rank's part of a plan: a state machine, which users' calls and the completions of channels,
-/// collectives and tasks drive. Under its mutex it only starts things, and the only users' code
-/// that it calls is the observer and the log sink.
-class runner final : public std::enable_shared_from_this<runner>,
-                     public task_runner::client,
-                     public comm::operation_source {
+/// collectives and tasks drive, each as an entry. Under its lock it only starts things, and the
+/// only users' code that it calls is the observer and the log sink.
+class runner final : public async::progress_loop, public task_runner::client {
  public:
+  static std::shared_ptr<runner> create(compiled_plan&& given);
   explicit runner(compiled_plan&& given);
 
   const definition& source() const noexcept { return graph_; }
   int driver() const noexcept { return made_.driver; }
+  int rank() const noexcept { return rank_; }
   comm::engine& engine() const noexcept { return *engine_; }
-  const asio::any_io_executor& executor() const noexcept { return engine_->executor(); }
+  operation_record describe(detail::plan_verb verb, std::size_t bytes) const;
 
   // Any thread may call these.
   void start(detail::plan_call& user, asio::cancellation_slot slot);
   void abort();
-  void list_pending(std::vector<operation_record>& records, std::size_t most) override;
 
   /// The last handle has gone.
   void release();
+
+  // For its calls, under the lock.
+
+  /// `c` must be undecided.
+  void fail_call(call_op& c, const error& cause);
+  void conclude(detail::plan_call& user) noexcept;
+  std::vector<int> missing_producers(std::uint64_t number);
+  std::size_t in_flight() const noexcept { return live_.size(); }
 
  private:
   /// A node in one execution.
@@ -64,72 +68,49 @@ class runner final : public std::enable_shared_from_this<runner>,
     std::vector<cell> cells;      ///< By place.
     std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
     std::size_t missing = 0;      ///< The outputs that have yet to come.
-    call* caller = nullptr;
+    call_op* caller = nullptr;
     fault cancelled;
   };
 
   enum class watch_state { off, on, stopping };
 
-  class timer_handler;
+  std::shared_ptr<runner> share() { return std::static_pointer_cast<runner>(shared_from_this()); }
 
-  /// Every event comes in here. It clears `ended`, even if it does nothing else.
-  template <class Work>
-  void enter(Work work, bool* ended = nullptr) {
-    std::vector<tensor> garbage;  // Their owners are users' code.
-    const std::lock_guard lock(mutex_);
-    if (engine_->stopped() || engine_->is_inherited()) return;
-    if (ended != nullptr) *ended = false;
-    try {
-      if (!out_of_memory_) {
-        work();
-        settle();
-      }
-    } catch (const std::bad_alloc&) {
-      out_of_memory_ = true;
-    }
-    if (out_of_memory_) fail_all();
-    garbage.swap(garbage_);
-  }
-
-  /// The handler of an operation that is about to start: `work(arguments...)`, as an event.
+  /// The handler of an operation that is about to start: `work(arguments...)`, as an entry.
   template <class Work>
   auto then(Work work) {
-    ++operations_;
-    return [self = shared_from_this(), work = std::move(work)](const auto&... outcome) {
-      self->enter([&] {
-        --self->operations_;
+    ++awaited_;
+    return [self = share(), work = std::move(work)](const auto&... outcome) {
+      self->enter_and_wait([&] {
+        --self->awaited_;
         work(outcome...);
       });
     };
   }
 
   // runner.cpp: users' calls, and the plan's life.
-  void settle();
-  void accept(call& c);
-  void fail_call(call& c, const error& cause);
-  operation_record describe(detail::plan_verb verb, std::size_t bytes) const;
-  std::vector<int> late_ranks(const call& c);
-  error timeout_error(const call& c);
-  void end(const error& cause, bool everywhere);
-  void finish_ending();
-  void fail_all() noexcept;
-  void update_watch();
-  void update_timer();
-  void on_timer(const std::shared_ptr<asio::steady_timer>& timer);
-  void go_idle();
-  void shut_down(const std::shared_ptr<asio::steady_timer>& timer);
-  bool is_driver() const noexcept { return rank_ == made_.driver; }
-  bool is_active() const noexcept {
-    return !end_cause_ && (is_driver() || !calls_.serving.empty());
+  bool begin_entry() override { return !failure_ && !stopped() && !engine_->stopped(); }
+  void end_entry() override;
+  bool needs_polling() const override { return false; }
+  bool busy() const override {
+    return !operations.empty() || task_running_ || watch_ == watch_state::on;
   }
-  bool needs_watch() const noexcept { return !end_cause_ && (!calls_.empty() || operations_ > 0); }
-  bool needs_timer() const noexcept { return !calls_.empty() || task_running_; }
+  void stop() override;
+  void fail(const error& cause) noexcept override;
+
+  void accept(call_op& c);
+  void end(const error& cause, bool everywhere);
+  void update_watch();
+  void go_idle();
+  bool is_driver() const noexcept { return rank_ == made_.driver; }
+  bool is_active() const noexcept { return !end_cause_ && (is_driver() || !serving_.empty()); }
+  bool needs_watch() const noexcept { return !end_cause_ && (!operations.empty() || awaited_ > 0); }
 
   // runner_executions.cpp: admitting and retiring executions, and running their steps.
   execution& at(std::uint64_t number);
   std::uint64_t newest() const noexcept { return oldest_ + live_.size(); }
   void retire_and_admit();
-  void admit(call& c);
+  void admit(call_op& c);
   void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
   void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
   static tensor take(cell& c);
@@ -145,7 +126,7 @@ class runner final : public std::enable_shared_from_this<runner>,
   void begin_collective(execution& x, const schedule::action& a);
   void end_collective(std::uint64_t number, const schedule::action& a, const fault& failure,
                       std::span<const tensor> results);
-  void discard(std::vector<tensor>& values);
+  void discard(std::vector<tensor> values);
 
   // runner_transfers.cpp: edges, and the cancellation channels.
   void open_channels();
@@ -169,10 +150,11 @@ class runner final : public std::enable_shared_from_this<runner>,
   const schedule schedule_;
   const bool has_a_part_;
 
-  std::mutex mutex_;
-  std::vector<tensor> garbage_;
-  call_table calls_;
-  std::size_t operations_ = 0;  // Those whose handler from `then` has yet to run.
+  call_op::queue waiting_;  // Executions that have yet to begin.
+  call_op::queue running_;
+  call_op::queue serving_;
+  call_op::queue closers_;
+  std::size_t awaited_ = 0;  // The operations whose handler from `then` has yet to run.
 
   std::deque<execution> live_;
   std::uint64_t oldest_ = 0;
@@ -197,16 +179,14 @@ class runner final : public std::enable_shared_from_this<runner>,
   std::vector<channel> unused_channels_;
 
   error end_cause_;  // Why the plan has ended.
+  error failure_;    // An entry has thrown this, and may be half done.
   bool closing_ = false;
-  bool out_of_memory_ = false;  // An allocation has failed in an event, which may be half done.
   bool dropped_ = false;
 
-  // The watch and the timer stop only after the handlers, which mostly start the next execution.
+  // The watch stops only after the handlers, which mostly start the next execution. The loop counts
+  // as busy until then, so that its timer is not set anew for each.
   watch_state watch_ = watch_state::off;
   asio::cancellation_signal stop_watch_;
-  std::weak_ptr<asio::steady_timer> timer_;  // Its handler owns it, so it goes with its context.
-  core::time_point timer_expiry_;
-  std::atomic<bool> timer_is_set_{false};
   bool idle_is_due_ = false;
 };
 

@@ -64,19 +64,19 @@ void runner::retire_and_admit() {
       spare_.emplace_back(std::move(live_.front().cells)).clear();
       live_.pop_front();
     }
-    for (; !calls_.waiting.empty() && live_.size() < graph_.in_flight; moved = true)
-      admit(calls_.waiting.front());
+    for (; !waiting_.empty() && live_.size() < graph_.in_flight; moved = true)
+      admit(waiting_.front());
     if (moved) read_all();
   }
 }
 
-void runner::admit(call& c) {
+void runner::admit(call_op& c) {
   const std::uint64_t number = newest();
-  core::unlink<call>(c);
-  calls_.running.push_back(c);
+  core::unlink<call_op>(c);
+  running_.push_back(c);
   c.execution = number;
   at(number).caller = &c;
-  produce(number, 0, std::move(c.user->input), {});
+  produce(number, 0, std::move(c.user.input), {});
 }
 
 void runner::deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure) {
@@ -120,13 +120,14 @@ fault runner::take_all(execution& x, const std::vector<std::size_t>& places,
     first.merge(x.cells[place].failure);
     values.push_back(take(x.cells[place]));
   }
-  if (first) discard(values);
+  if (first) discard(std::exchange(values, {}));
   return first;
 }
 
-void runner::discard(std::vector<tensor>& values) {
-  std::ranges::move(values, std::back_inserter(garbage_));
-  values.clear();
+/// Has the tensors destroyed outside the lock, since their owners are users' code.
+void runner::discard(std::vector<tensor> values) {
+  if (std::ranges::any_of(values, [](const tensor& t) { return t.data() != nullptr; }))
+    engine_->post_work([unused = std::move(values)] {});
 }
 
 /// All the outputs have come.
@@ -134,8 +135,8 @@ void runner::complete_call(execution& x) {
   std::vector<tensor> outputs;
   const fault failure = take_all(x, schedule_.outputs, outputs);
   if (x.caller == nullptr) return;
-  detail::result_of<std::vector<tensor>>(*x.caller->user) = std::move(outputs);
-  calls_.decide(*std::exchange(x.caller, nullptr), failure.cause);
+  detail::result_of<std::vector<tensor>>(x.caller->user) = std::move(outputs);
+  std::exchange(x.caller, nullptr)->decide(failure.cause);
 }
 
 void runner::cancel(std::uint64_t number, const error& cause) {
@@ -167,7 +168,7 @@ void runner::advance_program() {
 void runner::yield() {
   yielding_ = true;
   asio::post(executor(),
-             [self = shared_from_this()] { self->enter([&] { self->yielding_ = false; }); });
+             [self = share()] { self->enter([r = self.get()] { r->yielding_ = false; }); });
 }
 
 void runner::next_action() noexcept {
@@ -180,18 +181,20 @@ void runner::next_action() noexcept {
 void runner::begin_task(execution& x, const schedule::action& a) {
   if (const fault failure = take_all(x, a.inputs, task_runner_.arguments))
     return end_task({}, failure);
-  task_runner_.start(shared_from_this(), *graph_.steps[a.step]);
+  task_runner_.start(share(), *graph_.steps[a.step]);
   task_running_ = true;
 }
 
 void runner::task_ended(tensor value, error failure, bool fatal) {
-  enter(
-      [&] {
-        if (fatal) end(failure, true);
-        if (!end_cause_)
-          end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
-      },
-      &task_running_);
+  submit_and_wait([&] {
+    task_running_ = false;
+    if (failure_) return fail(failure_);
+    run_entry([&] {
+      if (fatal) end(failure, true);
+      if (!end_cause_)
+        end_task(std::move(value), {std::move(failure), schedule_.actions[action_].step});
+    });
+  });
 }
 
 void runner::end_task(tensor value, const fault& failure) {
@@ -218,7 +221,7 @@ void runner::begin_collective(execution& x, const schedule::action& a) {
   const asio::cancellation_slot slot = use->begin(x.caller);
   auto on_done = [this, number, &a, use, kept = std::move(inputs)](const error& e,
                                                                    const auto& made) {
-    calls_.end_use(*use);
+    use->end();
     if (end_cause_) return;
     const error cause = e ? core::within(name_step(*graph_.steps[a.step]), core::cause_of(e)) : e;
     end_collective(number, a, {cause, a.step}, as_list(made));

@@ -120,7 +120,7 @@ void runner::write(std::size_t index) {
   out.busy = true;
   auto handler = then([this, index](const error& e) { on_written(index, e); });
   if (out.pending_marker) {
-    garbage_.push_back(std::move(value));
+    discard({std::move(value)});
     out.chan.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
   } else {
     out.chan.write(out.pack(std::move(value)), {.stream = made_.stream},
@@ -131,7 +131,7 @@ void runner::write(std::size_t index) {
 void runner::on_written(std::size_t index, const error& failure) {
   out_edge& out = out_edges_[index];
   out.busy = false;
-  calls_.end_use(out.input);
+  out.input.end();
   if (end_cause_) return;
   if (!failure) {
     out.pending_marker = {};

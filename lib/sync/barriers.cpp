@@ -72,7 +72,7 @@ class reducing_rounds final : public detail::rounds {
  public:
   reducing_rounds(const asio::any_io_executor& executor, int count)
       : rounds(executor, "reduce_barrier", count, party_kind::numbered,
-               asio::cancellation_type::terminal | asio::cancellation_type::partial),
+               detail::terminal_or_partial),
         sources_(static_cast<std::size_t>(count)) {}
 
  private:

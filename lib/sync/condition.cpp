@@ -40,18 +40,15 @@ class shared_lock final : public sync::monitor {
   template <class Call>
   void start(Call& call, const asio::cancellation_slot& slot,
              sync::task (shared_lock::*body)(sync::waiter&, Call&)) {
-    if (stopped()) return call.destroy();
-    begin(call, slot);
-    submit([this, &call, body] {
-      start_waiter(call, [&](sync::waiter& me) { return (this->*body)(me, call); });
-    });
+    start_waiter(call, slot,
+                 [this, &call, body](sync::waiter& me) { return (this->*body)(me, call); });
   }
 
   sync::task take(sync::waiter& me, sync_call& call) {
     auto held =
         std::make_shared<lock_ownership>(std::static_pointer_cast<shared_lock>(shared_from_this()));
     const bool taken = co_await lock.acquire(me);
-    if (!taken) co_return core::within("mutex", me.cancellation);
+    if (!taken) co_return core::within("mutex", me.failure);
     result_of<mutex::guard>(call).held_ = std::move(held);
     co_return error();
   }
@@ -62,8 +59,8 @@ class shared_lock final : public sync::monitor {
     if (held == nullptr || held->owner.get() != this || held->active_wait != nullptr)
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
     // Not `over`, which lags: a wait that skipped its predicate for the release must end now.
-    if (held->released && !me.cancellation) me.cancellation = guard_released();
-    if (me.cancellation) {
+    if (held->released && !me.failure) me.failure = guard_released();
+    if (me.failure) {
       // The wait may have had a notification and not used it, so pass one on.
       if (call.step == wait_step::next_wait) waiters.notify(1);
     } else if (call.step != wait_step::first_test) {
@@ -71,15 +68,15 @@ class shared_lock final : public sync::monitor {
       co_await waiters.wait(me);
       if (held->over) lock.release();
     }
-    if (me.cancellation) co_return core::within("condition", me.cancellation);
+    if (me.failure) co_return core::within("condition", me.failure);
     co_return error();
   }
 
   void release(std::shared_ptr<lock_ownership> held) {
     if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
-    submit([this, held = std::move(held)] {
+    enter([this, held = std::move(held)] {
       held->over = true;
-      held->active_wait != nullptr ? cancel(*held->active_wait, guard_released()) : lock.release();
+      held->active_wait != nullptr ? held->active_wait->fail(guard_released()) : lock.release();
     });
   }
 
@@ -164,7 +161,7 @@ void condition::notify(std::size_t count) const {
   // Destructors may notify while a context destroys its coroutines.
   if (!locked() && !state_->owner->stopped())
     core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
-  state_->owner->submit([state = state_, count] { state->waiters.notify(count); });
+  state_->owner->enter([state = state_, count] { state->waiters.notify(count); });
 }
 
 void condition::notify_all() const { notify(std::numeric_limits<std::size_t>::max()); }

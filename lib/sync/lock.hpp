@@ -17,7 +17,7 @@ class fifo_lock {
   struct awaiter {
     bool await_ready() const noexcept {
       who.state = reason;
-      if (reason == waiter::waiting_for::lock && who.cancellation) return true;
+      if (reason == waiter::suspension::lock && who.failure) return true;
       if (lock.held() || !lock.queue_.empty()) return false;
       lock.take(who);
       return true;
@@ -29,7 +29,7 @@ class fifo_lock {
 
     fifo_lock& lock;
     waiter& who;
-    waiter::waiting_for reason;
+    waiter::suspension reason;
   };
 
  public:
@@ -37,14 +37,14 @@ class fifo_lock {
   bool held() const noexcept { return held_.load(std::memory_order_acquire); }
 
   /// Waits for the lock, unless `w` is cancelled first. The result is whether `w` has the lock.
-  awaiter acquire(waiter& w) noexcept { return {*this, w, waiter::waiting_for::lock}; }
+  awaiter acquire(waiter& w) noexcept { return {*this, w, waiter::suspension::lock}; }
 
   /// Waits for the lock even if `w` is cancelled.
-  awaiter reacquire(waiter& w) noexcept { return {*this, w, waiter::waiting_for::lock_again}; }
+  awaiter reacquire(waiter& w) noexcept { return {*this, w, waiter::suspension::lock_again}; }
 
   void release() noexcept { held_.store(false, std::memory_order_release); }
 
-  void enqueue(waiter& w, waiter::waiting_for reason) noexcept {
+  void enqueue(waiter& w, waiter::suspension reason) noexcept {
     w.state = reason;
     queue_.push_back(w);
   }
@@ -61,7 +61,7 @@ class fifo_lock {
 
  private:
   void take(waiter& w) noexcept {
-    w.state = waiter::waiting_for::resumption;
+    w.state = waiter::suspension::resumption;
     held_.store(true, std::memory_order_release);
   }
 
@@ -73,7 +73,7 @@ class fifo_lock {
 class wait_queue {
   struct awaiter : std::suspend_always {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
-      who.state = waiter::waiting_for::condition;
+      who.state = waiter::suspension::condition;
       queue.waiters_.push_back(who);
       queue.lock_.release();
     }
@@ -93,7 +93,7 @@ class wait_queue {
       waiter& oldest = waiters_.front();
       waiters_.pop_front();
       oldest.notified_by = this;
-      lock_.enqueue(oldest, waiter::waiting_for::lock_again);
+      lock_.enqueue(oldest, waiter::suspension::lock_again);
     }
   }
   void notify_all() noexcept { notify(std::numeric_limits<std::size_t>::max()); }

@@ -3,4 +3,5 @@ services_sources += files(
   'condition.cpp',
   'monitor.cpp',
   'rounds.cpp',
+  'waiter.cpp',
 )

@@ -19,7 +19,7 @@ class holder {
   sync::fifo_lock& lock_;
 };
 
-bool is_cancelled(const sync::party& p) noexcept { return static_cast<bool>(p.me.cancellation); }
+bool is_cancelled(const sync::party& p) noexcept { return static_cast<bool>(p.me.failure); }
 
 }  // namespace
 
@@ -49,7 +49,7 @@ class rounds::membership : public sync::party {
 
 sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::uint64_t generation) {
   const bool locked = co_await lock.acquire(me);
-  if (!locked) co_return within_round(call.brought.key, me.cancellation);
+  if (!locked) co_return within_round(call.brought.key, me.failure);
   const holder guard(lock);
   if (const error cause = check_arrival(call.brought, generation)) co_return cause;
 
@@ -69,7 +69,7 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
     if (!unfinished) conclude(r, {});
   }
 
-  if (!r.over && !me.cancellation) co_await r.ended.wait(me);
+  if (!r.over && !me.failure) co_await r.ended.wait(me);
 
   if (!r.over && r.open) co_return cancellation_of(r, mine);  // Only this party fails.
   if (!r.over) conclude(r, cancellation_of(r, mine));
@@ -89,19 +89,14 @@ rounds::rounds(const asio::any_io_executor& executor, std::string_view name, int
 }
 
 void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
-  if (stopped()) return call.destroy();
-  begin(call, slot);
-  submit([this, &call] {
-    start_waiter(call, [&](sync::waiter& me) {
-      return arrive_and_wait(me, call, aborted_ ? 0 : generation_);
-    });
-    settle();
+  start_waiter(call, slot, [this, &call](sync::waiter& me) {
+    return arrive_and_wait(me, call, aborted_ ? 0 : generation_);
   });
 }
 
 void rounds::abort(bool until_reset) {
   broken_ = until_reset;
-  submit([this, until_reset] {
+  enter([this, until_reset] {
     broken_ = aborted_ = until_reset;  // Again, in case another thread's call crossed this one.
     ++generation_;
     last_reset_ =
@@ -112,13 +107,12 @@ void rounds::abort(bool until_reset) {
       close(r);
       conclude(r, last_reset_);
     }
-    settle();
   });
 }
 
 /// No task keeps the lock while it waits, so the lock's queue can be served now. Then a call takes
 /// effect before the next, unless very many are released at once.
-void rounds::settle() {
+void rounds::end_entry() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
 }
 
@@ -189,7 +183,7 @@ std::vector<int> rounds::missing(const sync::round& r) const {
 }
 
 error rounds::cancellation_of(const sync::round& r, const sync::party& p) const {
-  const error& cause = p.me.cancellation;
+  const error& cause = p.me.failure;
   std::string message(cause.message());
   std::vector<int> named;
   if (!r.open) {

@@ -99,7 +99,7 @@ class rounds : public sync::monitor {
   error cancellation_of(const sync::round& r, const sync::party& p) const;
   error within_round(std::uint64_t key, const error& cause) const;
   void count_waiting(int change) noexcept;
-  void settle() override;
+  void end_entry() override;
 
   const std::string_view name_;
   const party_kind party_kind_;

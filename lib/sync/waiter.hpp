@@ -1,14 +1,12 @@
 #pragma once
 
 #include <coroutine>
-#include <functional>
 #include <optional>
 #include <utility>
 
 #include <convene/detail/sync_calls.hpp>
 
-#include "core/failure.hpp"
-#include "core/list.hpp"
+#include "async/operation.hpp"
 
 namespace convene::sync {
 
@@ -46,39 +44,44 @@ class [[nodiscard]] task {
 };
 
 struct in_queue;
-struct in_monitor;
+class monitor;
 class wait_queue;
 
 /// A call that has not ended. Whatever it waits for keeps it by the hook `in_queue`.
-struct waiter final : core::hook<in_queue>, core::hook<in_monitor>, core::sorted_hook {
-  enum class waiting_for {
-    resumption,  ///< It has yielded, and will see a cancellation when it resumes.
-    lock,        ///< A cancellation ends this wait.
-    condition,   ///< A cancellation sends it to take the lock again.
+class waiter final : public async::operation, public core::hook<in_queue> {
+ public:
+  /// What it waits for.
+  enum class suspension {
+    resumption,  ///< It has yielded, and will see a failure when it resumes.
+    lock,        ///< A failure ends this wait.
+    condition,   ///< A failure sends it to take the lock again.
     lock_again,  ///< Nothing ends this wait.
   };
 
   /// `make(*this)` returns the task.
   template <class Make>
-  waiter(detail::sync_call& user, Make&& make) : call(user), body(make(*this)) {}
+  waiter(monitor& owner, detail::sync_call& call, Make& make)
+      : operation(call.limits.timeout, std::move(call.limits.cancellation)),
+        owner_(owner),
+        call_(call),
+        body_(make(*this)) {}
 
-  friend bool operator<(const waiter& a, const waiter& b) noexcept {
-    return a.call.limits.deadline < b.call.limits.deadline;
-  }
+  // The waiter deletes itself when its task ends, which may be during any of these.
+  void start();
+  void resume();
+  void fail(const error& cause);
+  void cancel(async::cancel_reason reason) override;
 
-  detail::sync_call& call;
-  waiting_for state = waiting_for::resumption;
+  suspension state = suspension::resumption;
   wait_queue* notified_by = nullptr;  ///< Until it has the lock again.
-  error cancellation;                 ///< The first cancellation or timeout.
-  task body;
+  error failure;                      ///< The first cancellation or timeout.
+
+ private:
+  void end() noexcept;
+
+  monitor& owner_;
+  detail::sync_call& call_;
+  task body_;
 };
 
 }  // namespace convene::sync
-
-struct convene::detail::sync_cancel_state {
-  std::function<void()> on_drop;  ///< Runs on the thread that drops a `pending`, if it is set.
-
-  // Guarded by the monitor.
-  sync::waiter* target = nullptr;
-  bool cancelled = false;
-};

@@ -204,10 +204,10 @@ void start_allocating(detail::comm_handle& comm, detail::transfer_call& call,
   } catch (const std::exception&) {
     p.own.failure = core::to_error(std::current_exception());
   }
-  comm.engine->start_composed(*comm.state, call, slot,
-                              [&call, made = std::move(p)](composed_op& op) mutable {
-                                return run_allocating(op, call, op.keep<plan>(std::move(made)));
-                              });
+  comm::start_composed(*comm.engine, *comm.state, call, slot,
+                       [&call, made = std::move(p)](composed_op& op) mutable {
+                         return run_allocating(op, call, op.keep<plan>(std::move(made)));
+                       });
 }
 
 }  // namespace convene::transfer

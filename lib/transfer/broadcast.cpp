@@ -82,9 +82,8 @@ void start_broadcast(detail::comm_handle& comm, detail::transfer_call& call,
   const readiness ready = given.peer == comm.state->ranks->rank()
                               ? prepare_tensors(*comm.engine, given.value.tensors(), given.opts)
                               : prepare_tensors(*comm.engine, given.terms, given.opts);
-  comm.engine->start_composed(*comm.state, call, slot, [&call, ready](composed_op& op) {
-    return run_broadcast(op, call, ready);
-  });
+  comm::start_composed(*comm.engine, *comm.state, call, slot,
+                       [&call, ready](composed_op& op) { return run_broadcast(op, call, ready); });
 }
 
 }  // namespace convene::transfer

@@ -100,8 +100,8 @@ void detail::start(channel_handle& target, transfer_call& call,
                   : transfer::try_read(protocol, rank, *end, call.given.terms,
                                        result_of<bundle>(call));
   };
-  engine.start_composed(
-      *target.comm->state, call, slot,
+  comm::start_composed(
+      engine, *target.comm->state, call, slot,
       [&call, writes, end = target.end,
        prepared = std::move(ready)](comm::composed_op& op) mutable {
         if (writes)

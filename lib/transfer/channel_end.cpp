@@ -34,7 +34,8 @@ void channel_end::open(mesh::protocol& protocol, const comm::comm_state& comm) {
 void channel_end::close(mesh::protocol& protocol, int rank) {
   if (std::exchange(closed, true)) return;
   failure = error(errc::closed, fmt::format("rank {} has closed channel {}", rank, id), {rank});
-  for (auto it = pending.begin(); it != pending.end();) (it++)->who.fail(failure);
+  for (auto it = pending.begin(); it != pending.end();)
+    (it++)->who.fail(failure, comm::fail_mode::graceful);
   for (const remote_end& l : std::exchange(remote_ends, {}))
     protocol.close_stream(*l.stream, failure);
   if (rank != writer) local_values.clear();  // Its memory is the library's.
@@ -48,7 +49,7 @@ void channel_end::close_if_unused(comm::engine& engine, mesh::protocol& protocol
   auto unread = std::make_unique<comm::disposal>();
   unread->things.push_back(
       std::make_shared<decltype(local_values)>(std::exchange(local_values, {})));
-  engine.dispose(std::move(unread));
+  comm::disposal::post(engine, std::move(unread));
 }
 
 void channel_end::fail(mesh::protocol& protocol, const error& cause) {
@@ -79,7 +80,7 @@ channel_op::~channel_op() {
 }
 
 void channel_op::watch_streams() const noexcept {
-  for (const channel_end::remote_end& l : end_.remote_ends) l.stream->user = &queued_.who.as_user();
+  for (const channel_end::remote_end& l : end_.remote_ends) l.stream->user = &queued_.who;
 }
 
 void channel_op::leave_queue() noexcept {
@@ -88,7 +89,7 @@ void channel_op::leave_queue() noexcept {
   core::unlink<waiter>(queued_);
   if (!was_first) return;
   for (const channel_end::remote_end& l : end_.remote_ends) {
-    if (l.stream->user == &queued_.who.as_user()) l.stream->user = nullptr;
+    if (l.stream->user == &queued_.who) l.stream->user = nullptr;
   }
   if (!queue_.empty()) queue_.front().who.wake();
 }

@@ -134,7 +134,7 @@ found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const int
 task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& substream,
                           channel_end& end, const intake& terms, const readiness& targets,
                           bundle& result) {
-  op.adopt_stream(substream);
+  op.stream.adopt(substream);
   op.opts.progress = read.opts.progress;
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, terms, offered, known_shape(end));
@@ -189,7 +189,7 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
   channel_op queued(op, *end, end->reads);
   op.awaited = [writer = end->writer] { return std::vector{writer}; };
   const bool is_writer = op.rank == end->writer;
-  if (is_writer) op.watch_context();
+  if (is_writer) op.stream.watch_context();
   while (!queued.is_first()) co_await op.event();
 
   while (!op.irrevocable) {

@@ -107,7 +107,7 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
 task await_flush(composed_op& op, channel_end& end) {
   std::vector<mesh::flush_watch> watches(end.remote_ends.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
-    watches[i].user = &op.as_user();
+    watches[i].user = &op;
     op.protocol.watch_flush(*end.remote_ends[i].stream, watches[i]);
     op.protocol.rely_on_queued(end.remote_ends[i].stream->peer);
   }
@@ -146,7 +146,7 @@ class large_slot {
 task send_on_substream(composed_op& op, channel_end& end, channel_end::remote_end& l,
                        send_source src) {
   const large_slot slot(end, l);
-  op.adopt_stream(op.protocol.open_substream(*l.stream));
+  op.stream.adopt(op.protocol.open_substream(*l.stream));
   op.protocol.send_inline(*l.stream, {}, large_label);
   co_await offer_and_send(op, src);
 }
@@ -205,7 +205,7 @@ fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, 
     return end.failure ? fast_result::needs_slow_path : fast_result::needs_frames;
   admit(rank, end, value, {});
   write_small(protocol, end, value);
-  engine.write_now();
+  engine.links.write();
   end.unflushed = !std::ranges::all_of(end.remote_ends, [&](const channel_end::remote_end& l) {
     return protocol.is_flushed(*l.stream);
   });
@@ -226,7 +226,7 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
     co_return;
   }
   op.awaited = [raw = end.get()] { return slowest_readers(*raw); };
-  if (end->remote_ends.empty()) op.watch_context();
+  if (end->remote_ends.empty()) op.stream.watch_context();
   while (!queued.is_first()) co_await op.event();
   const manifest& m = value.manifest();
   if (end->shape && !access::share_entries(*end->shape, m))

@@ -4,7 +4,7 @@
 
 #include <convene/detail/transfer_calls.hpp>
 
-#include "comm/engine.hpp"
+#include "comm/start_composed.hpp"
 #include "core/failure.hpp"
 
 namespace convene::transfer {

@@ -11,16 +11,17 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const const_tens
   readiness result;
   if (tensors.empty() || tensors.front().device().is_host()) return result;
   result.after = opts.after;
-  if (engine.has_users_backend()) {
+  if (engine.offloader.users_backend()) {
     result.gpu_stream = opts.stream;
     return result;
   }
   try {
-    if (engine.gpu() == nullptr) {
+    if (engine.offloader.gpu() == nullptr) {
       core::raise(errc::unsupported, "the tensors are on {}, but config::cuda_device is not set",
                   to_string(tensors.front().device()));
     }
-    result.recorded = engine.gpu()->prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
+    result.recorded =
+        engine.offloader.gpu()->prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
   } catch (const std::exception&) {
     result.failure = core::to_error(std::current_exception());
   }
@@ -46,7 +47,7 @@ readiness prepare_tensors(const comm::engine& engine, const intake& terms, const
 }
 
 void order_after(const comm::engine& engine, const readiness& ready, const options& opts) {
-  const cuda::gpu& gpu = cuda::gpu::open(engine.cuda_device().value_or(0));
+  const cuda::gpu& gpu = cuda::gpu::open(engine.settings.cuda_device.value_or(0));
   const cuda::gpu::device_guard here(gpu);
   cuda::require_shared(opts.stream);
   gpu.require_live(opts.stream);
@@ -56,7 +57,7 @@ void order_after(const comm::engine& engine, const readiness& ready, const optio
 tensor allocate(const comm::engine& engine, dtype type, const shape& extents, bool on_gpu,
                 const options& opts) {
   if (!on_gpu) return kernels::uninitialised(type, extents);
-  if (const auto index = engine.cuda_device())
+  if (const auto index = engine.settings.cuda_device)
     return {type, extents, device::cuda(*index), opts.stream};
   core::raise(errc::unsupported,
               "tensors cannot be allocated on a GPU without config::cuda_device");
@@ -67,7 +68,8 @@ comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readines
                            comm::sub_op_options extra) {
   args.opts.after = ready.after;
   args.opts.stream = ready.gpu_stream.value_or(args.opts.stream);
-  if (op.engine.gpu() != nullptr && (args.in.where.is_cuda() || args.out.where.is_cuda())) {
+  if (op.engine.offloader.gpu() != nullptr &&
+      (args.in.where.is_cuda() || args.out.where.is_cuda())) {
     auto prepared = std::make_shared<backends::preparation>();
     prepared->input = ready.recorded;
     prepared->pieces = std::move(pieces);

@@ -111,12 +111,12 @@ error check_ref(const comm::comm_state& comm, std::uint64_t store, std::int64_t 
 }
 
 task send_object(composed_op& op, mesh::stream& s, send_source src) {
-  op.adopt_stream(s);
+  op.stream.adopt(s);
   co_await offer_and_send(op, src);
 }
 
 task answer_get(composed_op& op, object_table& objects, mesh::stream& s) {
-  op.adopt_stream(s);
+  op.stream.adopt(s);
   if (op.comm.closing) {
     throw exception(error(errc::closed, fmt::format("rank {} is leaving", op.rank), {op.rank}));
   }
@@ -126,18 +126,18 @@ task answer_get(composed_op& op, object_table& objects, mesh::stream& s) {
   const stored& object = objects.find(op, number);
   const reading counted(objects, number);
   comm::sub_op& sending = op.fork([&](composed_op& sender) {
-    return send_object(sender, op.release_stream(), {object.value, object.ready});
+    return send_object(sender, op.stream.release(), {object.value, object.ready});
   });
   co_await finish(op, sending);
 }
 
 task run_serve(composed_op& op, const std::shared_ptr<object_table>& objects) {
   for (;;) {
-    op.accept(mesh::any_peer, store_topic, true);
-    while (!op.has_stream()) co_await op.event();
+    op.stream.accept(mesh::any_peer, store_topic, true);
+    while (!op.stream) co_await op.event();
     op.detach(op_kind::get, [&](composed_op& responder) {
       return answer_get(responder, *responder.keep<std::shared_ptr<object_table>>(objects),
-                        op.release_stream());
+                        op.stream.release());
     });
     co_await op.yield_if_due(16 * cost_per_tensor);
   }
@@ -160,8 +160,8 @@ task run_get(composed_op& op, object_table& objects, transfer_call& call, readin
     result_of<bundle>(call) = std::move(taken);
     co_return;
   }
-  op.adopt_stream(op.protocol.open_stream(*op.comm.ctx, given.peer, store_topic));
-  op.protocol.send_inline(op.stream(), core::encoder().put(given.object).bytes());
+  op.stream.adopt(op.protocol.open_stream(*op.comm.ctx, given.peer, store_topic));
+  op.protocol.send_inline(*op.stream, core::encoder().put(given.object).bytes());
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, given.terms, offered);
   co_await accept_and_receive(op, offered, given.terms, targets, result_of<bundle>(call));
@@ -225,16 +225,16 @@ void detail::run_out_of_memory(store_handle& target) noexcept { run_out_of_memor
 void detail::start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
   comm::engine& engine = *target.comm->engine;
   const auto targets = transfer::prepare_tensors(engine, call.given.terms, call.given.opts);
-  engine.start_composed(*target.comm->state, call, slot,
-                        [&call, objects = target.objects, targets](comm::composed_op& op) {
-                          const auto& kept =
-                              op.keep<std::shared_ptr<transfer::object_table>>(objects);
-                          if (call.given.kind == op_kind::serve)
-                            return transfer::run_serve(op, kept);
-                          if (call.given.kind == op_kind::get)
-                            return transfer::run_get(op, *kept, call, targets);
-                          return transfer::run_wait_unused(op, *kept, call.given);
-                        });
+  comm::start_composed(engine, *target.comm->state, call, slot,
+                       [&call, objects = target.objects, targets](comm::composed_op& op) {
+                         const auto& kept =
+                             op.keep<std::shared_ptr<transfer::object_table>>(objects);
+                         if (call.given.kind == op_kind::serve)
+                           return transfer::run_serve(op, kept);
+                         if (call.given.kind == op_kind::get)
+                           return transfer::run_get(op, *kept, call, targets);
+                         return transfer::run_wait_unused(op, *kept, call.given);
+                       });
 }
 
 }  // namespace convene

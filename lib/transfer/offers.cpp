@@ -20,7 +20,7 @@ class open_offer {
   };
 
   open_offer(comm::composed_op& op, const manifest& offered)
-      : engine(std::static_pointer_cast<comm::engine>(op.engine.shared_from_this())),
+      : engine(op.engine.share()),
         state(std::make_shared<answer>(answer{op.comm.self, nullptr, offered})) {}
   open_offer(const open_offer&) = delete;
   open_offer& operator=(const open_offer&) = delete;
@@ -31,8 +31,8 @@ class open_offer {
     offer handle;
     handle.state_ = std::make_shared<open_offer>(op, offered);
     handle.manifest_ = offered;
-    handle.sender_ = op.comm.ranks->rank_of(op.stream().peer);
-    handle.state_->state->stream = &op.release_stream();
+    handle.sender_ = op.comm.ranks->rank_of(op.stream->peer);
+    handle.state_->state->stream = &op.stream.release();
     return handle;
   }
 
@@ -65,7 +65,7 @@ mesh::stream_topic bundle_topic(const composed_op& op) noexcept {
 task run_send(composed_op& op, const detail::transfer_args& given, readiness ready) {
   require_rank(op, given.peer, "peer");
   ready.require(op);
-  op.adopt_stream(op.protocol.open_stream(*op.comm.ctx, given.peer, bundle_topic(op)));
+  op.stream.adopt(op.protocol.open_stream(*op.comm.ctx, given.peer, bundle_topic(op)));
   const send_source src{given.value, ready};
   co_await offer_and_send(op, src);
 }
@@ -74,8 +74,8 @@ task run_receive(composed_op& op, transfer_call& call, readiness targets) {
   const int peer = call.given.peer;
   if (peer != any_rank) require_rank(op, peer, "peer");
   targets.require(op);
-  op.accept(peer == any_rank ? mesh::any_peer : peer, bundle_topic(op));
-  while (!op.has_stream()) co_await op.event();
+  op.stream.accept(peer == any_rank ? mesh::any_peer : peer, bundle_topic(op));
+  while (!op.stream) co_await op.event();
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, call.given.terms, offered);
   if (call.given.kind == op_kind::recv_offer) {
@@ -89,7 +89,7 @@ task run_accept(composed_op& op, transfer_call& call,
                 std::shared_ptr<detail::open_offer::answer> state, readiness targets) {
   if (state->stream == nullptr)
     fail(op, errc::invalid_argument, "the offer has been answered already");
-  op.adopt_stream(*std::exchange(state->stream, nullptr));
+  op.stream.adopt(*std::exchange(state->stream, nullptr));
   targets.require(op);
   co_await accept_and_receive(op, op.keep<manifest>(state->offered), call.given.terms, targets,
                               result_of<bundle>(call));
@@ -121,24 +121,26 @@ void detail::run_out_of_memory(open_offer& target) noexcept { target.engine->run
 void detail::start(comm_handle& target, transfer_call& call, const asio::cancellation_slot& slot) {
   const transfer_args& given = call.given;
   if (given.kind == op_kind::broadcast_bundle) return transfer::start_broadcast(target, call, slot);
-  if (has_trait(given.kind, op_trait::allocating)) return transfer::start_allocating(target, call, slot);
+  if (has_trait(given.kind, op_trait::allocating))
+    return transfer::start_allocating(target, call, slot);
   comm::engine& engine = *target.engine;
   const bool sends = given.kind == op_kind::send_bundle;
   const transfer::readiness ready =
       sends ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
             : transfer::prepare_tensors(engine, given.terms, given.opts);
-  engine.start_composed(*target.state, call, slot, [&call, sends, ready](comm::composed_op& op) {
-    return sends ? transfer::run_send(op, call.given, ready)
-                 : transfer::run_receive(op, call, ready);
-  });
+  comm::start_composed(engine, *target.state, call, slot,
+                       [&call, sends, ready](comm::composed_op& op) {
+                         return sends ? transfer::run_send(op, call.given, ready)
+                                      : transfer::run_receive(op, call, ready);
+                       });
 }
 
 void detail::start(open_offer& target, transfer_call& call, const asio::cancellation_slot& slot) {
   const auto ready = transfer::prepare_tensors(*target.engine, call.given.terms, call.given.opts);
-  target.engine->start_composed(*target.state->comm, call, slot,
-                                [&call, state = target.state, ready](comm::composed_op& op) {
-                                  return transfer::run_accept(op, call, state, ready);
-                                });
+  comm::start_composed(*target.engine, *target.state->comm, call, slot,
+                       [&call, state = target.state, ready](comm::composed_op& op) {
+                         return transfer::run_accept(op, call, state, ready);
+                       });
 }
 
 }  // namespace convene

@@ -57,9 +57,7 @@ bool is_dropping() noexcept;
 bool was_dropped(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.
-constexpr bool cancels(asio::cancellation_type type) noexcept {
-  return (type & (asio::cancellation_type::terminal | asio::cancellation_type::partial)) !=
-         asio::cancellation_type::none;
-}
+inline constexpr asio::cancellation_type terminal_or_partial =
+    asio::cancellation_type::terminal | asio::cancellation_type::partial;
 
 }  // namespace convene::detail

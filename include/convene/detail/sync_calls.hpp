@@ -20,11 +20,11 @@
 
 namespace convene::detail {
 
-class shared_lock;         // What the handles of a mutex share.
-class shared_condition;    // What the handles of a condition share.
-class rounds;              // What the handles of a barrier share.
-struct lock_ownership;     // One guard's hold on a lock.
-struct sync_cancel_state;  // Lets a cancellation slot reach a call.
+class shared_lock;       // What the handles of a mutex share.
+class shared_condition;  // What the handles of a condition share.
+class rounds;            // What the handles of a barrier share.
+struct lock_ownership;   // One guard's hold on a lock.
+struct cancel_state;     // Lets a cancellation slot reach a call.
 
 /// What may end a call early. It lasts through all the waits for one predicate.
 struct wait_limits {
@@ -34,8 +34,8 @@ struct wait_limits {
 
   // Set when the call begins.
   bool begun = false;
-  std::chrono::steady_clock::time_point deadline;
-  std::shared_ptr<sync_cancel_state> cancellation;
+  std::chrono::steady_clock::time_point began;
+  std::shared_ptr<cancel_state> cancellation;
 };
 
 /// A call on a mutex, a condition or a barrier. On a mutex it yields a `mutex::guard`.

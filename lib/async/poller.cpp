@@ -1,4 +1,4 @@
-#include "core/poller.hpp"
+#include "async/poller.hpp"
 
 #include <condition_variable>
 #include <mutex>
@@ -8,7 +8,7 @@
 #include <asio/execution/context.hpp>
 #include <asio/post.hpp>
 
-namespace convene::core {
+namespace convene::async {
 namespace {
 
 using namespace std::chrono_literals;
@@ -60,7 +60,7 @@ class poller::service final : public asio::execution_context::service {
     for (const auto& p : alive) {
       p->submit_and_wait([&] {
         p->stopped_.store(true, std::memory_order_release);
-        if (!p->guard([&] { p->stop(); })) p->stop();
+        if (!p->try_step([&] { p->stop(); })) p->stop();
         p->unwatch_all();
         p->timer_.reset();
         p->executor_ = nullptr;
@@ -86,7 +86,7 @@ poller::~poller() {
 }
 
 void poller::attach(std::chrono::nanoseconds spin) {
-  spin_ = spin_policy(spin);
+  spin_ = core::spin_policy(spin);
   spins_ = spin > 0ns;
   service_ = &asio::use_service<service>(asio::query(executor_, asio::execution::context));
   service_->add(*this);
@@ -103,7 +103,7 @@ void poller::unwatch_all() noexcept {
 
 std::function<void()> poller::make_waker() {
   return [weak = weak_from_this(), executor = executor_] {
-    retry_allocation([&] {
+    core::retry_allocation([&] {
       asio::post(executor, [weak] {
         if (const auto self = weak.lock()) self->resume([] {});
       });
@@ -111,24 +111,18 @@ std::function<void()> poller::make_waker() {
   };
 }
 
-void poller::submit_and_wait(const std::function<void()>& work) {
-  if (is_inherited()) return;
+void poller::wait_for_holder(const std::function<void()>& work) {
   std::mutex mutex;
   std::condition_variable changed;
   bool done = false;
   submit([&] {
-    guard(work);
+    try_step(work);
     const std::lock_guard lock(mutex);
     done = true;
     changed.notify_one();
   });
   std::unique_lock lock(mutex);
   changed.wait(lock, [&] { return done; });
-}
-
-void poller::complete(detail::completion& finished) noexcept {
-  (last_finished_ != nullptr ? last_finished_->next : first_finished_) = &finished;
-  last_finished_ = &finished;
 }
 
 /// The start of each of our Asio handlers; `reset` notes that it is no longer outstanding.
@@ -148,40 +142,40 @@ void poller::run_time_slice() {
   unlocker held{this};
   if (stopped() || (first_finished_ == nullptr && !busy())) return;
   if (asleep_) mark_active();
-  const time_point start = clock::now();
-  time_point now = start;
+  const core::time_point start = core::clock::now();
+  core::time_point now = start;
   if (std::exchange(active_, false)) last_progress_ = now;
-  guard([&] { tick(now); });
+  try_step([&] { tick(now); });
 
   for (int idle_polls = 0;
        now - start < (has_other_work() ? shared_slice_length : time_slice_length);) {
     if (first_finished_ != nullptr) {
       if (++handlers_since_poll_ > max_handlers_in_a_row) {
         handlers_since_poll_ = 0;
-        guarded_poll();
+        try_poll();
       }
       held.self = nullptr;
       if (!call_next_handler()) return;
       held.self = this;
       if (first_finished_ == nullptr && !busy()) break;
-    } else if (lock_.run_deferred() || guarded_poll()) {
+    } else if (lock_.run_deferred() || try_poll()) {
       handlers_since_poll_ = 0;
       if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
     } else {
       if (++idle_polls < polls_per_clock_read && spin_.is_fresh(now - last_progress_)) continue;
       idle_polls = 0;
-      now = clock::now();
+      now = core::clock::now();
       if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_slice_length) break;
       if (has_other_work()) break;
       continue;
     }
-    now = last_progress_ = clock::now();
+    now = last_progress_ = core::clock::now();
   }
 }
 
-bool poller::guarded_poll() noexcept {
+bool poller::try_poll() noexcept {
   bool progress = true;
-  guard([&] { progress = poll(); });
+  try_step([&] { progress = poll(); });
   return progress;
 }
 
@@ -199,14 +193,15 @@ bool poller::call_next_handler() {
 }
 
 /// Returns whether to poll again in this time slice.
-bool poller::idle_step(time_point now) {
+bool poller::idle_step(core::time_point now) {
   if (!busy()) return false;
-  const spin_policy::step step = spin_.next(last_progress_, now);
-  if (step == spin_policy::step::sleep && (!spins_ || next_deadline() > now + shortest_sleep)) {
-    if (!guard([this] { sleep(); })) mark_active();
+  const core::spin_policy::step step = spin_.next(last_progress_, now);
+  if (step == core::spin_policy::step::sleep &&
+      (!spins_ || next_deadline() > now + shortest_sleep)) {
+    if (!try_step([&] { sleep(now); })) mark_active();
     return false;
   }
-  if (step != spin_policy::step::poll) spin_.yield(now);
+  if (step != core::spin_policy::step::poll) spin_.yield(now);
   return true;
 }
 
@@ -216,8 +211,8 @@ void poller::mark_active() {
   if (std::exchange(asleep_, false)) wake();
 }
 
-void poller::sleep() {
-  if (!prepare_to_sleep()) {
+void poller::sleep(core::time_point now) {
+  if (!prepare_to_sleep(now)) {
     wake();
     return;
   }
@@ -230,9 +225,13 @@ void poller::sleep() {
                             });
     w.waiting = true;
   }
-  // The timer is also what keeps `run()` from returning. An early expiry costs less than setting
-  // it for every sleep.
-  const time_point deadline = next_deadline();
+  set_timer();
+}
+
+/// The timer is also what keeps `run()` from returning. An early expiry costs less than setting it
+/// for every sleep.
+void poller::set_timer() {
+  const core::time_point deadline = next_deadline();
   if (timer_set_ && timer_->expiry() <= deadline) return;
   timer_->expires_at(deadline);
   timer_set_ = false;
@@ -263,6 +262,8 @@ void poller::unlock() {
       cancel_waits();
       continue;
     }
+    if (first_finished_ == nullptr && !needs_polling() && try_step([this] { set_timer(); }))
+      continue;
     post_time_slice();
   } while (!lock_.try_unlock());
 }
@@ -275,7 +276,7 @@ void poller::post_time_slice() noexcept {
   };
   slice_posted_ = true;
   // Failing frees memory, but the failed operations' handlers still need a time slice.
-  if (!guard(post)) retry_allocation(post);
+  if (!try_step(post)) core::retry_allocation(post);
 }
 
-}  // namespace convene::core
+}  // namespace convene::async

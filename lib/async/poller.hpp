@@ -19,20 +19,7 @@
 #include "core/fork.hpp"
 #include "core/spin_policy.hpp"
 
-namespace convene::core {
-
-/// A function, as a handler that a poller can queue.
-template <class Work>
-class posted_work final : public detail::completion {
- public:
-  explicit posted_work(Work work) noexcept : work_(std::move(work)) {}
-
-  void complete() override { std::unique_ptr<posted_work>(this)->work_(); }
-  void destroy() noexcept override { delete this; }
-
- private:
-  Work work_;
-};
+namespace convene::async {
 
 /// Drives non-blocking work on an Asio executor, and calls the handlers of what has finished.
 ///
@@ -62,14 +49,20 @@ class poller : public std::enable_shared_from_this<poller> {
   /// can, and in the order of these calls.
   template <class Work>
   void submit(Work work) {
-    if (is_inherited()) return;
-    if (lock_.try_lock()) {
-      const unlocker held{this};
-      mark_active();
-      guard(work);
-    } else if (lock_.defer([this, later = std::move(work)]() mutable { guard(later); })) {
-      unlock();
-    }
+    if (is_inherited() || try_run(work)) return;
+    if (lock_.defer([this, later = std::move(work)]() mutable { try_step(later); })) unlock();
+  }
+
+  /// As `submit`, but returns only when `work` has run.
+  template <class Work>
+  void submit_and_wait(Work work) {
+    if (!is_inherited() && !try_run(work)) wait_for_holder(std::ref(work));
+  }
+
+  /// Under the lock: queues a handler, to be called from a time slice.
+  void complete(detail::completion& finished) noexcept {
+    (last_finished_ != nullptr ? last_finished_->next : first_finished_) = &finished;
+    last_finished_ = &finished;
   }
 
   /// From any thread: counts the tasks that run on the same executor, in many short handlers. While
@@ -77,9 +70,6 @@ class poller : public std::enable_shared_from_this<poller> {
   void count_other_work(int change) noexcept {
     other_work_.fetch_add(change, std::memory_order_relaxed);
   }
-
-  /// As `submit`, but returns only when `work` has run.
-  void submit_and_wait(const std::function<void()>& work);
 
  protected:
   explicit poller(const asio::any_io_executor& executor);
@@ -98,26 +88,26 @@ class poller : public std::enable_shared_from_this<poller> {
   /// A function that ends a sleep, callable from any thread.
   std::function<void()> make_waker();
 
-  /// Queues a handler, to be called from a time slice.
-  void complete(detail::completion& finished) noexcept;
-
   /// Does a bounded step of work. Returns whether anything progressed.
-  virtual bool poll() = 0;
+  virtual bool poll() { return false; }
+
+  /// False if `poll` never has work. The poller then sets its timer without a time slice first.
+  virtual bool needs_polling() const { return true; }
 
   /// Handles what is due by `now`. Called at the start of each time slice.
-  virtual void tick(time_point now) = 0;
+  virtual void tick(core::time_point now) = 0;
 
   /// Whether there is anything to wait for.
   virtual bool busy() const = 0;
 
   /// When `tick` is next needed.
-  virtual time_point next_deadline() const = 0;
+  virtual core::time_point next_deadline() const = 0;
 
   /// Asks to be woken by the next event. Returns false if one has come already.
-  virtual bool prepare_to_sleep() = 0;
+  virtual bool prepare_to_sleep(core::time_point now) = 0;
 
   /// Follows every `prepare_to_sleep`.
-  virtual void wake() = 0;
+  virtual void wake() {}
 
   /// The context is being destroyed: let go of all buffers, and `complete` every handler.
   virtual void stop() = 0;
@@ -142,37 +132,49 @@ class poller : public std::enable_shared_from_this<poller> {
 
   /// Returns whether `work` has run to its end.
   template <class Work>
-  bool guard(Work&& work) noexcept {
+  bool try_step(Work&& work) noexcept {
     error cause;
     try {
       work();
       return true;
     } catch (...) {
-      cause = to_error(std::current_exception());
+      cause = core::to_error(std::current_exception());
     }
     fail(cause);  // Outside the `catch`, since it may switch to fibers.
     return false;
   }
 
+  /// Returns false, and does nothing, if another thread has the lock.
+  template <class Work>
+  bool try_run(Work& work) {
+    if (!lock_.try_lock()) return false;
+    const unlocker held{this};
+    mark_active();
+    try_step(work);
+    return true;
+  }
+
+  void wait_for_holder(const std::function<void()>& work);
   template <class Reset>
   void resume(Reset reset);
   bool has_other_work() const noexcept { return other_work_.load(std::memory_order_relaxed) > 0; }
   void run_time_slice();
-  bool guarded_poll() noexcept;
+  bool try_poll() noexcept;
   bool call_next_handler();
-  bool idle_step(time_point now);
+  bool idle_step(core::time_point now);
   void post_time_slice() noexcept;
   void mark_active();
-  void sleep();
+  void sleep(core::time_point now);
+  void set_timer();
   void cancel_waits();
   void unlock();
 
   asio::any_io_executor executor_;
   service* service_ = nullptr;
-  std::optional<process_stamp> maker_;
+  std::optional<core::process_stamp> maker_;
   std::atomic<bool> stopped_{false};
   std::atomic<int> other_work_{0};
-  combining_lock lock_;
+  core::combining_lock lock_;
 
   detail::completion* first_finished_ = nullptr;
   detail::completion* last_finished_ = nullptr;
@@ -182,13 +184,13 @@ class poller : public std::enable_shared_from_this<poller> {
   unsigned timer_waits_ = 0;  // Cancelled ones count until their handlers have run.
   bool timer_set_ = false;
 
-  time_point last_progress_;
+  core::time_point last_progress_;
   int handlers_since_poll_ = 0;
-  spin_policy spin_;
+  core::spin_policy spin_;
   bool spins_ = false;
   bool slice_posted_ = false;
   bool asleep_ = false;
   bool active_ = false;
 };
 
-}  // namespace convene::core
+}  // namespace convene::async

@@ -1,4 +1,4 @@
-#include "core/poller.hpp"
+#include "async/poller.hpp"
 
 #include <asio/io_context.hpp>
 #include <catch2/catch_test_macros.hpp>
@@ -7,7 +7,7 @@ namespace convene::test {
 namespace {
 
 /// Its first step throws.
-struct faulty_poller final : core::poller {
+struct faulty_poller final : async::poller {
   explicit faulty_poller(asio::io_context& io) : poller(io.get_executor()) {}
   using poller::attach;
 
@@ -18,7 +18,7 @@ struct faulty_poller final : core::poller {
   void tick(core::time_point /*now*/) override {}
   bool busy() const override { return steps > 0; }
   core::time_point next_deadline() const override { return core::never; }
-  bool prepare_to_sleep() override { return true; }
+  bool prepare_to_sleep(core::time_point /*now*/) override { return true; }
   void wake() override {}
   void stop() override {}
   void fail(const error& cause) noexcept override { failure = cause; }

@@ -1,0 +1,5 @@
+engine_sources += files(
+  'operation_set.cpp',
+  'poller.cpp',
+  'progress_loop.cpp',
+)

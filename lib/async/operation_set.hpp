@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "async/operation.hpp"
+
+namespace convene::async {
+
+/// The operations of one loop, by age and by deadline. It is not thread-safe.
+class operation_set {
+ public:
+  /// If `began` is `never`, the operation is *undated*: its clock starts at the next `date`. Most
+  /// operations end before that, and so cost neither a reading of the clock nor a sorted insertion.
+  void add(operation& op, core::time_point began) noexcept {
+    all_.push_back(op);
+    began == core::never ? undated_.push_back(op) : start_clock(op, began);
+  }
+
+  /// Starts the clocks of a bounded number of undated operations. Returns whether none is left.
+  bool date(core::time_point now) noexcept;
+
+  /// Replaces the deadline of `op`, and drops its soft timeout. `never` means no deadline.
+  void set_deadline(operation& op, core::time_point deadline) noexcept;
+
+  /// When `expire` next has something to do.
+  core::time_point next_due() const noexcept {
+    return by_due_.empty() ? core::never : by_due_.begin()->due;
+  }
+
+  /// Cancels a bounded number of overdue operations, each once, and reports soft timeouts.
+  void expire(core::time_point now);
+
+  bool empty() const noexcept { return all_.empty(); }
+  operation& oldest() noexcept { return all_.front(); }
+  operation& newest() noexcept { return all_.back(); }
+
+  /// Visits them all, oldest first. `visit` may destroy the operation that it is given, but no
+  /// other.
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (auto it = all_.begin(); it != all_.end();) visit(*it++);
+  }
+
+  /// Appends the records of the `most` oldest operations that have one, all but their `elapsed`.
+  void list(std::vector<operation_record>& records, std::size_t most, core::time_point now);
+
+ private:
+  void start_clock(operation& op, core::time_point now) noexcept;
+  void schedule(operation& op, core::time_point due) noexcept;
+
+  core::list<operation, in_set> all_;
+  core::list<operation, in_undated> undated_;
+  core::sorted<operation> by_due_;
+};
+
+}  // namespace convene::async

@@ -1,0 +1,68 @@
+#include "comm/backend_op.hpp"
+
+namespace convene::comm {
+
+void backend_op::start(const mesh::signature& signature) {
+  if (is_collective(kind())) {
+    if (begin_collective(signature)) hand_over();
+  } else {
+    begin_point_to_point(signature);
+    if (!failure) hand_over();
+  }
+}
+
+void backend_op::hand_over() {
+  const backends::group_handle& group = *comm.root().backend_group;
+  work_ = std::make_unique<offloader::work>(*this, call.args, engine.pool, group, comm.id);
+  work_->prepared = std::move(prepared_);
+  engine.offloader.begin(*work_);
+}
+
+void backend_op::advance() {
+  if (ctx == nullptr) return end_once_released();
+  if (!work_) {
+    if (is_admitted()) hand_over();
+  } else if (is_set_up()) {
+    engine.offloader.dispatcher().advance(*work_);
+  }
+}
+
+void backend_op::fail(const error& cause, fail_mode mode) {
+  if (mode == fail_mode::graceful && offload == offload_state::committed) return;
+  if (!work_) return data_op::fail(cause, mode);
+  backends::dispatcher& dispatcher = engine.offloader.dispatcher();
+  dispatcher.collect_finished();  // It may have succeeded just now.
+  protocol.fail(*this, cause);
+  engine.links.write();  // The backend may not let go until the other ranks have heard.
+  if (mode == fail_mode::abort_and_wait) {
+    dispatcher.cancel_and_release(*work_, true);
+    dispatcher.collect_finished();
+  }
+  end_once_released();
+}
+
+/// If the backend still has the buffers, the operation is made runnable when it lets go.
+void backend_op::end_once_released() {
+  if (!work_ || engine.offloader.dispatcher().cancel_and_release(*work_, false)) return end();
+  engine.operations.set_deadline(*this, core::never);
+}
+
+backends::buffer_use backend_op::try_release_buffers() {
+  return work_ ? engine.offloader.dispatcher().try_release_buffers(*work_)
+               : backends::buffer_use::none;
+}
+
+void backend_op::on_soft_timeout() {
+  if (work_) protocol.query_status(*this);
+}
+
+std::vector<int> backend_op::waiting_for() {
+  return work_ && work_->has_sent_done() ? work_->not_done() : data_op::waiting_for();
+}
+
+std::string_view backend_op::obstacle() const {
+  if (!work_ || !data_op::obstacle().empty()) return data_op::obstacle();
+  return work_->completion ? "in the backend" : "behind another operation for the backend";
+}
+
+}  // namespace convene::comm

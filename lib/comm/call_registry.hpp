@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <convene/detail/operation.hpp>
+#include <convene/observer.hpp>
+
+#include "async/progress_loop.hpp"
+#include "comm/comm_state.hpp"
+#include "core/counter.hpp"
+#include "observe/reporter.hpp"
+
+namespace convene::comm {
+
+class engine;
+
+// These fill in what is known at initiation. Any thread may call them.
+operation_record describe(const comm_state& comm, std::string_view name);
+operation_record describe(const comm_state& comm, const detail::operation& call);
+
+/// The calls of one rank that have a handler. It counts them, and holds each from its start, so
+/// that even one whose operation could not be allocated is completed.
+class call_registry {
+ public:
+  explicit call_registry(engine& owner) noexcept : engine_(owner) {}
+
+  // Under the engine's lock.
+
+  void add(detail::operation& call) noexcept {
+    call.older = newest_;
+    (newest_ != nullptr ? newest_->newer : oldest_) = &call;
+    newest_ = &call;
+    if (!call.args.internal) own_.started.add();
+  }
+
+  /// Queues the handler of `call`, whose `result` is set.
+  void conclude(detail::operation& call) noexcept;
+
+  /// The engine has failed: concludes every call with `cause`.
+  void fail_all(const error& cause) noexcept;
+
+  // Any thread may call the rest.
+
+  /// Includes in `pending` the operations of another loop of this rank, such as a plan's.
+  void add_loop(std::weak_ptr<async::progress_loop> loop);
+
+  /// These count a call that such a loop runs.
+  void count_external_start() noexcept { external_.started.add_atomically(); }
+  void count_external_end(const error& outcome) noexcept;
+
+  counters totals() const noexcept;
+  std::vector<operation_record> pending(std::size_t most);
+
+ private:
+  struct outcome_counts {
+    /// Calls `add` with each counter that `outcome` adds to.
+    template <class Add>
+    void count_end(const error& outcome, Add add) noexcept;
+
+    core::counter started;
+    core::counter succeeded;
+    core::counter failed;
+    core::counter cancelled;
+    core::counter timed_out;
+  };
+
+  engine& engine_;
+  detail::operation* oldest_ = nullptr;
+  detail::operation* newest_ = nullptr;
+  outcome_counts own_;
+  outcome_counts external_;
+  std::mutex mutex_;  // Guards `loops_`.
+  std::vector<std::weak_ptr<async::progress_loop>> loops_;
+};
+
+}  // namespace convene::comm

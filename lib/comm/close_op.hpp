@@ -1,0 +1,37 @@
+#pragma once
+
+#include "comm/comm_op.hpp"
+
+namespace convene::comm {
+
+/// `communicator::close`. It waits until this rank has left the communicator and all its lanes, and
+/// then until the last frames have been delivered.
+class close_op final : public comm_op, private linger::waiter {
+ public:
+  close_op(op_start&& start, std::shared_ptr<comm_state> closed) noexcept
+      : comm_op(std::move(start)), closed_(std::move(closed)) {}
+
+  void start() {
+    if (!comm.self) {
+      comm.release_id();
+      return advance();
+    }
+    comm.closers.push_back(*this);
+    engine.comms.close(comm);
+  }
+
+  /// The communicator has been left.
+  void advance() override { engine.linger.await_delivery(*this, *comm.ranks, !comm.parent); }
+
+  void fail(const error& cause, fail_mode /*mode*/) override {
+    failure = cause;
+    end();
+  }
+
+ private:
+  void on_delivered() override { end(); }
+
+  const std::shared_ptr<comm_state> closed_;  // A close may outlast all else that refers to it.
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,47 @@
+#include "comm/collective_op.hpp"
+
+namespace convene::comm {
+
+void collective_op::run() {
+  if (!is_set_up()) return;
+  const detail::op_args& args = algorithm_args();
+  exposes = cpu::exposure_for(args, rank);
+  try {
+    cpu_call_.emplace(protocol, *this, engine.pool, args, sig.element());
+    algorithm_ = engine.algorithms.make(comm.facts, sig, *cpu_call_);
+  } catch (const std::exception&) {
+    return fail_with(std::current_exception());
+  }
+  algorithm_.start();
+  if (algorithm_.done() && algorithm_.thrown()) return fail_with(algorithm_.thrown());
+  protocol.send_check(*this);
+  if (algorithm_.done()) protocol.make_runnable(*this);
+}
+
+void collective_op::advance() {
+  if (ctx == nullptr) return end();
+  if (!cpu_call_) {
+    if (is_admitted()) run();
+    return;
+  }
+  cpu_call_->advance();
+  if (!algorithm_.done()) return;
+  if (algorithm_.thrown()) return fail_with(algorithm_.thrown());
+  if (failure || !checked()) return;
+  protocol.finish(*this);
+  end();
+}
+
+void collective_op::on_soft_timeout() {
+  if (cpu_call_) protocol.query_status(*this);
+}
+
+/// An exception that may have left the protocol inconsistent, or a request dangling, fails the
+/// engine.
+void collective_op::fail_with(const std::exception_ptr& thrown) {
+  core::rethrow_if_out_of_memory(thrown);
+  if (cpu_call_ && cpu_call_->has_dangling_request()) std::rethrow_exception(thrown);
+  protocol.fail(*this, core::within(fmt::format("on rank {}", rank), core::to_error(thrown)));
+}
+
+}  // namespace convene::comm

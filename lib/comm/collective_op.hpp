@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "comm/data_op.hpp"
+#include "cpu/call.hpp"
+
+namespace convene::comm {
+
+/// A collective that one of the CPU's algorithms carries out over the mesh.
+class collective_op : public data_op {
+ public:
+  collective_op(op_start&& start, const data_path& path) noexcept
+      : data_op(std::move(start), path) {}
+
+  void start(const mesh::signature& signature) {
+    if (begin_collective(signature)) run();
+  }
+
+  void advance() override;
+
+ protected:
+  /// What the algorithm is given. They must last until the operation or `algorithm` is destroyed.
+  virtual const detail::op_args& algorithm_args() const noexcept { return call.args; }
+
+  void destroy_algorithm() noexcept { algorithm_ = {}; }
+
+ private:
+  void on_soft_timeout() override;
+  void run();
+  void fail_with(const std::exception_ptr& thrown);
+
+  std::optional<cpu::call> cpu_call_;  // Once it runs.
+  cpu::task algorithm_;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,170 @@
+#include "comm/comm_tree.hpp"
+
+#include "comm/comm_handle.hpp"
+#include "comm/comm_op.hpp"
+#include "comm/identity.hpp"
+
+namespace convene::comm {
+namespace {
+
+// Fewer than one write takes, so that a later control frame does not wait behind these lanes' own.
+constexpr unsigned lanes_per_catch_up = 8;
+constexpr auto catch_up_time = std::chrono::microseconds(100);
+// Closing a lane may take a system call.
+constexpr int lanes_per_sweep = 32;
+
+void discard_with_lanes(comm_state& comm) noexcept {
+  const std::shared_ptr<comm_state> alive = std::move(comm.self);
+  while (!comm.lanes.empty()) discard_with_lanes(comm.lanes.front());
+  core::unlink<in_tree>(comm);
+  core::unlink<mesh::in_sweep>(comm);
+  comm.closing = true;
+  comm.ctx = nullptr;
+  comm.backend_group.reset();
+  comm.release_id();
+}
+
+}  // namespace
+
+comm_tree::comm_tree(engine& owner) noexcept : engine_(owner), protocol_(owner.protocol) {}
+
+std::shared_ptr<comm_state> comm_tree::make_group(const mesh::context& ctx,
+                                                  std::uint64_t id) const {
+  return std::make_shared<comm_state>(
+      ctx.ranks, cpu::facts_of(*ctx.ranks, hosts_, engine_.settings.algorithm), id);
+}
+
+void comm_tree::add_group(const std::shared_ptr<comm_state>& group, mesh::context& ctx) {
+  if (!engine_.linger.is_open()) return;
+  add(group, ctx);
+  engine_.offloader.attach(*group);
+}
+
+communicator comm_tree::open_group(mesh::context& formed) {
+  const auto group = make_group(formed, id_of_group(engine_.settings.id, formed));
+  add_group(group, formed);
+  return detail::comm_handle::make_handle(engine_.share(), group);
+}
+
+void comm_tree::add_lane(const std::shared_ptr<comm_state>& lane) {
+  const bool was_behind = is_behind();
+  if (was_behind) bring_up_to_date(*lane->parent);
+  if (lane->parent->closing) return;
+  add(lane, protocol_.open(*lane->parent->ctx, {.number = lane->number}));
+  if (++lanes_opened_ % lanes_per_catch_up == 0) return catch_up();
+  // The frame that opens the lane can share a system call with its first operation's frames.
+  if (!was_behind) engine_.cork();
+}
+
+std::shared_ptr<comm_state> comm_tree::open_private_lane(comm_state& parent) {
+  auto lane = std::make_shared<comm_state>(parent.self);
+  add(lane, protocol_.open(*parent.ctx, {.number = parent.ctx->started, .internal = true}));
+  return lane;
+}
+
+void comm_tree::add(const std::shared_ptr<comm_state>& comm, mesh::context& ctx) noexcept {
+  comm->ctx = &ctx;
+  comm->closing = false;
+  comm->self = comm;
+  comm->parent ? comm->parent->lanes.push_back(*comm) : groups_.push_back(*comm);
+}
+
+/// Writes and reads the links. Otherwise a rank whose lanes never wait for anything would never
+/// read, and so never learn that it may free their contexts.
+void comm_tree::catch_up() {
+  engine_.links.write();
+  if (!protocol_.awaits_openings()) return;
+  const core::time_point until = core::clock::now() + catch_up_time;
+  while (engine_.links.read() && protocol_.awaits_openings() && core::clock::now() < until)
+    continue;
+}
+
+void comm_tree::abort(comm_state& comm, const error& cause) {
+  if (comm.ctx != nullptr) return protocol_.abort(*comm.ctx, cause);
+  if (comm.aborted || comm.lanes.empty()) return;
+  comm.aborted = cause;
+  sweep_lanes(comm);
+  // Operations that a backend has committed to end only when their group's context is aborted. This
+  // rank has left that context, but it lives on as the root of the lanes' contexts.
+  comm_state* held = &comm;
+  while (held->ctx == nullptr && !held->lanes.empty()) held = &held->lanes.front();
+  if (!comm.parent && held->ctx != nullptr) protocol_.abort(held->ctx->root(), cause);
+}
+
+void comm_tree::release(comm_state& comm) {
+  if (!std::exchange(comm.closing, true)) advance_closing(comm);
+}
+
+void comm_tree::close(comm_state& comm) {
+  comm.closing = comm.closes_lanes = true;
+  comm.lanes.empty() ? advance_closing(comm) : sweep_lanes(comm);
+}
+
+void comm_tree::close_some() { sweeping_.empty() ? close(groups_.front()) : sweep(); }
+
+/// As in the mesh, a close or an abort reaches the lanes a slice at a time.
+void comm_tree::sweep_lanes(comm_state& comm) {
+  comm.lanes.begin_sweep();
+  if (!core::is_linked<mesh::in_sweep>(comm)) sweeping_.push_front(comm);
+  if (!in_sweep_) sweep();
+}
+
+void comm_tree::sweep() {
+  in_sweep_ = true;
+  for (int steps = 0; steps < lanes_per_sweep && !sweeping_.empty(); ++steps) {
+    comm_state& comm = sweeping_.front();
+    if (comm_state* child = comm.lanes.next()) {
+      inherit(*child);
+    } else {
+      sweeping_.pop_front();
+      advance_closing(comm);
+    }
+  }
+  in_sweep_ = false;
+}
+
+void comm_tree::inherit(comm_state& comm) {
+  const std::shared_ptr<comm_state> alive = comm.self;
+  if (comm.parent->aborted) abort(comm, comm.parent->aborted);
+  if (comm.parent->closes_lanes && !comm.closes_lanes) close(comm);
+}
+
+void comm_tree::bring_up_to_date(comm_state& comm) {
+  if (comm.parent) {
+    bring_up_to_date(*comm.parent);
+    if (comm.self) inherit(comm);
+  }
+  if (comm.ctx != nullptr) protocol_.bring_up_to_date(*comm.ctx);
+}
+
+/// `comm` may be gone when this returns.
+void comm_tree::advance_closing(comm_state& comm) {
+  if (!comm.closing || comm.operations > 0) return;
+  if (comm.ctx != nullptr) {
+    while (!comm.watchers.empty())
+      comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
+    protocol_.leave(*std::exchange(comm.ctx, nullptr));
+    comm.release_id();
+    // The peers must hear of the leave before the backend closes the group, which may block.
+    if (comm.backend_group) engine_.links.write();
+  }
+  if (!comm.lanes.empty() || !comm.self) return;
+
+  const std::shared_ptr<comm_state> alive = std::move(comm.self);
+  core::unlink<in_tree>(comm);
+  core::unlink<mesh::in_sweep>(comm);
+  comm.backend_group.reset();
+  if (comm.parent) advance_closing(*comm.parent);
+  if (groups_.empty()) engine_.linger.begin_leaving();
+  while (!comm.closers.empty()) {
+    comm_op& closer = comm.closers.front();
+    comm.closers.pop_front();
+    closer.advance();
+  }
+}
+
+void comm_tree::discard() noexcept {
+  while (!groups_.empty()) discard_with_lanes(groups_.front());
+}
+
+}  // namespace convene::comm

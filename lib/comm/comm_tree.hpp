@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <convene/communicator.hpp>
+
+#include "comm/comm_state.hpp"
+#include "mesh/protocol.hpp"
+
+namespace convene::comm {
+
+class engine;
+
+/// The communicators of an engine that this rank has yet to leave: the groups, and under each its
+/// lanes. It opens, aborts and closes them, under the engine's lock.
+class comm_tree {
+ public:
+  explicit comm_tree(engine& owner) noexcept;
+
+  /// For each peer, a number that is the same for those that share memory. Call before
+  /// `make_group`.
+  void set_hosts(std::vector<int> hosts) noexcept { hosts_ = std::move(hosts); }
+
+  /// From any thread: the state of a group with the members of `ctx`, for `add_group`.
+  std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
+  void add_group(const std::shared_ptr<comm_state>& group, mesh::context& ctx);
+
+  /// Makes and adds the group that a split or a shrink has formed.
+  communicator open_group(mesh::context& formed);
+
+  /// Leaves `lane` closed if its parent is closing.
+  void add_lane(const std::shared_ptr<comm_state>& lane);
+  std::shared_ptr<comm_state> open_private_lane(comm_state& parent);
+
+  const core::list<comm_state, in_tree>& groups() const noexcept { return groups_; }
+
+  /// These count the operations that a closing communicator waits for. After the second, `comm` may
+  /// be gone.
+  void add_operation(comm_state& comm) noexcept {
+    ++operations_;
+    ++comm.operations;
+  }
+  void remove_operation(comm_state& comm) {
+    --operations_;
+    if (--comm.operations == 0 && comm.closing) advance_closing(comm);
+  }
+  std::size_t operations() const noexcept { return operations_; }
+
+  /// Breaks `comm` and its lanes, on every rank.
+  void abort(comm_state& comm, const error& cause);
+
+  /// Leaves `comm` once its operations have ended. `close` does so with its lanes too.
+  void release(comm_state& comm);
+  void close(comm_state& comm);
+
+  /// One bounded step towards closing every group. There must be one, and no operation.
+  void close_some();
+
+  /// Whether a failure, a close or an abort has yet to reach all that it affects, here or in the
+  /// protocol. `sweep` carries those of this class a bounded step further.
+  bool is_behind() const noexcept { return protocol_.is_behind() || !sweeping_.empty(); }
+  void sweep();
+
+  /// Applies to `comm` what a sweep has yet to bring it, so that new operations see it.
+  void bring_up_to_date(comm_state& comm);
+
+  /// The engine has failed: closes them all, without using the protocol.
+  void discard() noexcept;
+
+ private:
+  void add(const std::shared_ptr<comm_state>& comm, mesh::context& ctx) noexcept;
+  void catch_up();
+  void sweep_lanes(comm_state& comm);
+  void inherit(comm_state& comm);
+  void advance_closing(comm_state& comm);
+
+  engine& engine_;
+  mesh::protocol& protocol_;
+  std::vector<int> hosts_;
+  core::list<comm_state, in_tree> groups_;
+  core::list<comm_state, mesh::in_sweep> sweeping_;
+  std::size_t operations_ = 0;  // The sum of every `comm_state::operations`.
+  unsigned lanes_opened_ = 0;
+  bool in_sweep_ = false;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "comm/link_set.hpp"
+#include "core/clock.hpp"
+
+namespace convene::comm {
+
+/// Keeps an engine that has no operations running until its last frames are delivered, or a time
+/// limit has passed, as `SO_LINGER` does for a socket. It decides when a `close` ends, and when the
+/// links close.
+class linger {
+ public:
+  /// A `close` whose communicator has been left. It stops waiting when it is destroyed.
+  struct waiter : core::hook<linger> {
+    /// It must destroy the waiter.
+    virtual void on_delivered() = 0;
+
+    // Set by `await_delivery`.
+    mesh::control_mark last_frames;
+    core::time_point until;  ///< When it stops waiting for control frames.
+    bool is_group = false;
+
+   protected:
+    ~waiter() = default;
+  };
+
+  /// `close` closes the links, and all else that the engine needs only while they are open.
+  linger(mesh::protocol& protocol, link_set& links, std::chrono::nanoseconds limit,
+         std::function<void()> close) noexcept
+      : protocol_(protocol), links_(links), limit_(limit), close_(std::move(close)) {}
+
+  /// Whether any communicator has yet to be left.
+  bool is_open() const noexcept { return stage_ == stage::open; }
+
+  /// Every communicator has been left: the links close once they have delivered.
+  void begin_leaving();
+
+  /// Call after anything has been written. `idle` says that the engine has no operation.
+  void update(bool idle) {
+    if (is_open() && (!idle || !protocol_.has_writers())) return until_.reset();
+    if (idle) update_when_idle();
+  }
+
+  /// Whether the engine must keep running, and until when. `expire` applies that time.
+  bool is_active() const noexcept { return until_.has_value(); }
+  core::time_point deadline() const noexcept { return until_.value_or(core::never); }
+  void expire(core::time_point now);
+
+  /// `w` waits for the frames that have been queued for `ranks`. It may be gone on return.
+  void await_delivery(waiter& w, const mesh::group& ranks, bool is_group);
+
+  /// Ends a bounded number of the waits that are over.
+  void end_delivered(core::time_point now, bool idle);
+
+  /// Whether a waiter's last frames have just been written, so that `end_delivered` is due.
+  bool has_sent_last_frames() const noexcept;
+
+  /// Whether it waits for the links to deliver.
+  bool is_draining() const noexcept { return stage_ == stage::leaving || !waiters_.empty(); }
+
+  /// Whether it may be waiting for a socket to drain, which nothing signals.
+  bool awaits_kernel() const noexcept {
+    return !waiters_.empty() || (stage_ == stage::leaving && !protocol_.has_output());
+  }
+
+  /// Closes the links now, and ends every wait.
+  void close_links();
+
+  /// The engine has failed: forgets the waiters.
+  void discard() noexcept;
+
+ private:
+  enum class stage { open, leaving, closed };
+
+  void update_when_idle();
+
+  mesh::protocol& protocol_;
+  link_set& links_;
+  const std::chrono::nanoseconds limit_;
+  const std::function<void()> close_;
+  stage stage_ = stage::open;
+  std::optional<core::time_point> until_;
+  // Waiters for the same ranks end in order.
+  std::map<const mesh::group*, core::list<waiter, linger>> waiters_;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "comm/comm_op.hpp"
+
+namespace convene::comm {
+
+/// `communicator::shrink`. The protocol runs the consensus, and narrows a new context to its
+/// result.
+class shrink_op final : public comm_op {
+ public:
+  explicit shrink_op(op_start&& start) noexcept : comm_op(std::move(start)) {}
+
+  void start() { formed_ = &protocol.begin_shrink(*this, *comm.ctx, engine.settings.quorum); }
+
+ private:
+  void on_end() override {
+    if (formed_->forming) return protocol.pause_shrink(*formed_);
+    result_of<communicator>(call) = engine.comms.open_group(*formed_);
+  }
+
+  mesh::context* formed_ = nullptr;
+};
+
+}  // namespace convene::comm

@@ -1,0 +1,108 @@
+#include "comm/start.hpp"
+
+#include "comm/backend_op.hpp"
+#include "comm/close_op.hpp"
+#include "comm/comm_handle.hpp"
+#include "comm/gpu_setup.hpp"
+#include "comm/p2p_op.hpp"
+#include "comm/shrink_op.hpp"
+#include "comm/split_op.hpp"
+#include "comm/validate.hpp"
+#include "comm/watch_op.hpp"
+
+namespace convene::comm {
+namespace {
+
+using detail::op_kind;
+
+/// An operation that has sent its frames by `cpu::fast_path`, and peeks for the peers'.
+class fast_data_op final : public fast_op {
+ public:
+  explicit fast_data_op(op_start&& given) noexcept : fast_op(std::move(given), false) {}
+
+  std::optional<fast_result> poll() override {
+    const auto status = start.engine.fast.direct.try_finish(*start.comm.ctx, start.call.args);
+    if (status == mesh::ring_status::some_missing) return std::nullopt;
+    return status == mesh::ring_status::all_here ? fast_result::done : fast_result::needs_slow_path;
+  }
+
+  void take_slow_path() override {
+    const mesh::signature sig = signature_of(start.call.args, start.comm.ranks->rank());
+    start_data_op(std::move(start), sig, {.sent_ahead = true});
+  }
+};
+
+void start_on_mesh(op_start&& start, const mesh::signature& sig) {
+  engine& loop = start.engine;
+  const detail::op_args& args = start.call.args;
+  mesh::context& ctx = *start.comm.ctx;
+  if (args.kind == op_kind::send && loop.fast.direct.send(ctx, args, sig))
+    return start.complete({});
+  if (loop.is_clear() && loop.fast.direct.start(ctx, start.comm.facts, args, sig)) {
+    start.start_own_timeout();
+    return loop.fast.take(*new (loop.pool) fast_data_op(std::move(start)));
+  }
+  // A barrier is how `connect` and users wait for a group's GPUs.
+  const bool awaits_gpus = loop.offloader.gpu() != nullptr && args.kind == op_kind::barrier;
+  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
+}
+
+/// Checks a user's collective, send or receive, and chooses its path.
+void check_and_start(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
+  const offloader& backend = start.engine.offloader;
+  const detail::op_args& args = start.call.args;
+  const int rank = start.comm.ranks->rank();
+  const bool offloadable = suits_backend(args.kind);
+  if (start.was_dropped() && offloadable) return start.reject(error(errc::cancelled));
+  if (const error cause = validate(args, rank, start.comm.ranks->size(), !backend.is_open()))
+    return start.reject(cause);
+  if (prepared && prepared->failure) return start.reject(prepared->failure);
+  const mesh::signature sig = signature_of(args, rank);
+  if (!backend.takes(offloadable, prepared.get())) return start_on_mesh(std::move(start), sig);
+  if (const error cause = backend.dispatcher().check(args, sig, rank)) return start.reject(cause);
+  start_data_op(std::move(start), sig,
+                {.via_backend = true,
+                 .prepared = std::move(prepared),
+                 .setup_steps = backend.gpu() != nullptr ? gpu_setup::steps : 0});
+}
+
+void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
+  core::pool& pool = start.engine.pool;
+  const op_kind kind = start.call.args.kind;
+  if (kind == op_kind::failed) return (new (pool) watch_op(std::move(start)))->start();
+  if (start.comm.closing) return start.complete(start.comm.has_been_closed());
+  if (kind == op_kind::shrink) return (new (pool) shrink_op(std::move(start)))->start();
+  check_and_start(std::move(start), std::move(prepared));
+}
+
+}  // namespace
+
+void start_data_op(op_start&& start, const mesh::signature& sig, data_path&& path) {
+  core::pool& pool = start.engine.pool;
+  if (path.via_backend) {
+    (new (pool) backend_op(std::move(start), std::move(path)))->start(sig);
+  } else if (sig.kind == op_kind::split) {
+    (new (pool) split_op(std::move(start), path))->start(sig);
+  } else if (is_collective(sig.kind)) {
+    (new (pool) collective_op(std::move(start), path))->start(sig);
+  } else {
+    (new (pool) p2p_op(std::move(start), path))->start(sig);
+  }
+}
+
+}  // namespace convene::comm
+
+void convene::detail::start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot) {
+  comm::engine& engine = *comm.engine;
+  if (op.args.kind == op_kind::close) {
+    return engine.start(*comm.state, op, slot, [closed = comm.state](comm::op_start&& start) {
+      core::pool& pool = start.engine.pool;
+      (new (pool) comm::close_op(std::move(start), closed))->start();
+    });
+  }
+  engine.start(
+      *comm.state, op, slot,
+      [prepared = engine.offloader.prepare(*comm.state, op)](comm::op_start&& start) mutable {
+        comm::start_plain(std::move(start), std::move(prepared));
+      });
+}

@@ -1,0 +1,12 @@
+#pragma once
+
+// Which class of operation carries out each call that is not composed.
+
+#include "comm/data_op.hpp"
+
+namespace convene::comm {
+
+/// Starts a collective, a send or a receive whose arguments are known to be good, on the slow path.
+void start_data_op(op_start&& start, const mesh::signature& sig, data_path&& path);
+
+}  // namespace convene::comm

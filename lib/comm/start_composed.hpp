@@ -1,0 +1,60 @@
+#pragma once
+
+// Starting a composed operation. Its *fast path* does the work without the coroutine, when nothing
+// is in the way: it is a function of the `mesh::protocol` that returns a `fast_result`.
+
+#include <functional>
+#include <utility>
+
+#include "comm/composed_op.hpp"
+
+namespace convene::comm {
+
+struct no_fast_path {
+  fast_result operator()(mesh::protocol& /*protocol*/) const noexcept {
+    return fast_result::needs_slow_path;
+  }
+};
+
+/// A composed operation that has yet to begin, since its fast path returned `needs_frames`.
+template <class Make, class FastPath>
+class fast_composed_op final : public fast_op {
+ public:
+  fast_composed_op(op_start&& given, Make&& make, const FastPath& fast_path) noexcept
+      : fast_op(std::move(given), true), make_(std::move(make)), fast_path_(fast_path) {}
+
+  std::optional<fast_result> poll() override {
+    engine& loop = start.engine;
+    const bool has_read = loop.links.read();
+    if (!loop.links.write() && !has_read) return std::nullopt;
+    return loop.is_clear() ? fast_path_(loop.protocol) : fast_result::needs_slow_path;
+  }
+
+  void take_slow_path() override { composed_op::create(std::move(start)).run(make_); }
+
+ private:
+  Make make_;
+  FastPath fast_path_;
+};
+
+/// From any thread: takes ownership of `call`, and runs it as a composed operation whose body is
+/// `make(composed_op&)`, unless `fast_path` does all the work.
+template <class Make, class FastPath = no_fast_path>
+void start_composed(engine& loop, comm_state& comm, detail::operation& call,
+                    const asio::cancellation_slot& slot, Make make, FastPath fast_path = {}) {
+  loop.start(comm, call, slot, [make = std::move(make), fast_path](op_start&& start) mutable {
+    engine& owner = start.engine;
+    if (start.comm.closing || start.was_dropped())
+      return composed_op::create(std::move(start)).refuse(std::ref(make));
+    const auto& timeout = start.call.args.opts.timeout;
+    if (timeout && timeout->count() <= 0) owner.links.drain();
+    const fast_result outcome = fast_path(owner.protocol);
+    if (outcome == fast_result::done) return start.complete({});
+    if (outcome == fast_result::needs_slow_path || timeout || !owner.is_clear())
+      return composed_op::create(std::move(start)).run(make);
+    owner.fast.take(*new (owner.pool) fast_composed_op<Make, FastPath>(std::move(start),
+                                                                       std::move(make), fast_path));
+  });
+}
+
+}  // namespace convene::comm

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <utility>
+
+namespace convene::core {
+
+/// Makes `detail::is_dropping` true on this thread, for as long as it exists.
+class drop_scope {
+ public:
+  drop_scope() noexcept : outer_(std::exchange(active, true)) {}
+  drop_scope(const drop_scope&) = delete;
+  drop_scope& operator=(const drop_scope&) = delete;
+  ~drop_scope() { active = outer_; }
+
+  static bool is_active() noexcept { return active; }
+
+ private:
+  static inline thread_local bool active = false;
+  bool outer_;
+};
+
+}  // namespace convene::core

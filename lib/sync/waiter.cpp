@@ -1,0 +1,44 @@
+#include "sync/waiter.hpp"
+
+#include "sync/monitor.hpp"
+
+namespace convene::sync {
+
+void waiter::start() {
+  owner_.operations.add(*this, call_.limits.began);
+  if (cancellation && cancellation->cancelled) failure = error(errc::cancelled);
+  resume();
+}
+
+void waiter::resume() {
+  if (!body_.resume()) return;
+  call_.result = body_.outcome();
+  end();
+}
+
+void waiter::fail(const error& cause) {
+  if (failure) return;
+  failure = cause;
+  if (state == suspension::lock) {
+    core::unlink<in_queue>(*this);
+    resume();
+  } else if (state == suspension::condition) {
+    core::unlink<in_queue>(*this);
+    owner_.lock.enqueue(*this, suspension::lock_again);
+  } else if (notified_by != nullptr) {
+    std::exchange(notified_by, nullptr)->notify(1);
+  }
+}
+
+void waiter::cancel(async::cancel_reason reason) {
+  if (reason == async::cancel_reason::stopped) return end();
+  fail(reason == async::cancel_reason::timed_out ? error(errc::timed_out, timeout_text())
+                                                 : error(errc::cancelled));
+}
+
+void waiter::end() noexcept {
+  owner_.complete(call_);
+  delete this;
+}
+
+}  // namespace convene::sync
