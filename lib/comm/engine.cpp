@@ -147,11 +147,12 @@ core::time_point engine::next_deadline() const {
 
 bool engine::prepare_to_sleep(core::time_point now) {
   if (failure_) return true;
-  // The fast path has read only some links, so a full poll comes first.
-  const bool was_fast = fast.is_taken();
-  run_entry([this] { protocol.send_acks(); });
-  if (was_fast || !busy() || comms.is_behind() || !progress_loop::prepare_to_sleep(now))
+  // A sleep may only follow a whole poll that has found nothing to read or write.
+  if (fast.is_taken() || protocol.has_acks_due()) {
+    run_entry([this] { protocol.send_acks(); });
     return false;
+  }
+  if (comms.is_behind() || !progress_loop::prepare_to_sleep(now)) return false;
   if (linger.has_sent_last_frames()) links.check_soon();
   return links.prepare_to_sleep() && !protocol.has_runnable() && !protocol.has_remote_reads() &&
          (!offloader.is_open() || offloader.dispatcher().prepare_to_sleep());

@@ -99,6 +99,10 @@ runs += [
   ['io_uring', sanitized ? 3 : 8, 'tcp', 'gloo', [], {'CONVENE_IO': 'uring'}],
   ['mixed with TCP', 5, 'shm', 'auto', [], {'CONTRACT_MIXED_LINKS': '1'}],
   ['no single copy', 2, 'shm', 'auto', [], {'CONVENE_SINGLE_COPY': 'off'}],
+  # Every wait is then a sleep, so a lost wake-up is a hang.
+  ['no spinning', 2, 'shm', 'auto', [], {'CONVENE_SPIN': 'off'}],
+  ['no spinning', 2, 'tcp', 'auto', [], {'CONVENE_SPIN': 'off'}],
+  ['no sleeping', 2, 'shm', 'auto', ['a_timeout_names_the_absent_rank'], {'CONVENE_SPIN': 'forever'}],
   ['a million lanes', 2, 'shm', 'auto', ['a_million_lanes_leave_nothing'], {}],
   ['cancellations', 2, 'shm', 'gloo', ['cancellations_leave_nothing'], {}],
   ['cancellations', 2, 'tcp', 'direct', ['cancellations_leave_nothing'], {}],
