@@ -38,20 +38,30 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& giv
       protocol(given.rank, given.size, mesh::limits::for_size(given.size), pool),
       links(protocol),
       offloader(*this),
+      calls(*this),
       fast(protocol),
       comms(*this),
-      linger(protocol, links, given.liveness,
-             [this] {
-               unwatch_all();
-               links.clear();
-               offloader.close();
-             }),
-      calls(*this) {}
+      linger(protocol, links, given.liveness, [this] {
+        unwatch_all();
+        links.clear();
+        offloader.close();
+      }) {}
 
 void engine::add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
   const int fd = transport->descriptor();
   links.add(std::move(transport), peers);
   if (fd >= 0) watch(fd);
+}
+
+std::shared_ptr<detail::cancel_state> engine::initiate(const comm_state& comm,
+                                                       detail::operation& call,
+                                                       asio::cancellation_slot& slot) noexcept try {
+  if (settings.reporter && !call.args.internal)
+    settings.reporter->start(call, describe(comm, call));
+  return connect(slot, detail::terminal_or_partial);
+} catch (const std::bad_alloc&) {
+  call.result = core::out_of_memory();
+  return nullptr;
 }
 
 void engine::fail_unusable(detail::completion& call) const {

@@ -62,7 +62,8 @@ class engine final : public async::progress_loop {
   template <class Begin>
   void start(comm_state& comm, detail::operation& call, asio::cancellation_slot slot, Begin begin) {
     if (stopped() || is_inherited()) return fail_unusable(call);
-    submit([this, &comm, &call, cancellation = initiate(comm, call, slot),
+    const bool is_bare = !settings.reporter && !slot.is_connected();
+    submit([this, &comm, &call, cancellation = is_bare ? nullptr : initiate(comm, call, slot),
             begin = std::move(begin)]() mutable {
       calls.add(call);
       if (failure_ || call.result) [[unlikely]]
@@ -133,10 +134,10 @@ class engine final : public async::progress_loop {
   link_set links;
   cpu::algorithms algorithms;
   comm::offloader offloader;
+  call_registry calls;
   fast_slot fast;
   comm_tree comms;
   comm::linger linger;
-  call_registry calls;
 
  private:
   bool begin_entry() override {
@@ -160,16 +161,9 @@ class engine final : public async::progress_loop {
   void stop() override;
   void fail(const error& cause) noexcept override;
 
-  /// The part of `start` that runs outside the lock. A failure is left in `call.result`.
+  /// Reports the start and connects the slot, outside the lock. A failure is left in `call.result`.
   std::shared_ptr<detail::cancel_state> initiate(const comm_state& comm, detail::operation& call,
-                                                 asio::cancellation_slot& slot) noexcept try {
-    if (settings.reporter && !call.args.internal) [[unlikely]]
-      settings.reporter->start(call, describe(comm, call));
-    return connect(slot, detail::terminal_or_partial);
-  } catch (const std::bad_alloc&) {
-    call.result = core::out_of_memory();
-    return nullptr;
-  }
+                                                 asio::cancellation_slot& slot) noexcept;
 
   bool is_idle() const noexcept { return comms.operations() == 0 && !fast.is_taken(); }
   bool advance_runnable();

@@ -15,64 +15,61 @@ enum class fast_result {
   needs_slow_path,
 };
 
-/// A call that waits on the fast path. It has no `comm_op`, and so no deadline and no target for
-/// its cancellation slot: anything that might need those is an entry, which gives it a `comm_op`
-/// first.
-class fast_op : public core::pooled {
+/// A composed operation that has yet to begin, since its fast path returned `needs_frames`.
+class fast_retry : public core::pooled {
  public:
-  fast_op(const fast_op&) = delete;
-  fast_op& operator=(const fast_op&) = delete;
-  virtual ~fast_op() = default;
-
-  /// Returns nothing if nothing has arrived.
-  virtual std::optional<fast_result> poll() = 0;
-
-  /// Makes a `comm_op` of `start`.
-  virtual void take_slow_path() = 0;
-
-  op_start start;
-  const bool reads_links;  ///< If not, its `poll` only peeks into some rings.
-
- protected:
-  fast_op(op_start&& given, bool reads) noexcept : start(std::move(given)), reads_links(reads) {}
+  virtual ~fast_retry() = default;
+  virtual fast_result retry(mesh::protocol& protocol) = 0;
+  virtual void take_slow_path(op_start&& start) = 0;
 };
 
-/// The place of the one `fast_op` that an engine may have, while it has no other work.
+/// Holds the one call that may wait on the fast path, while its engine has no other work. That call
+/// has no `comm_op`, and so no deadline and no target for its cancellation slot. Whatever might
+/// need those is an entry, which makes it `leave` first.
 class fast_slot {
  public:
-  explicit fast_slot(mesh::protocol& protocol) : direct(protocol) {}
+  explicit fast_slot(mesh::protocol& protocol) : direct_(protocol) {}
 
-  bool is_taken() const noexcept { return op_ != nullptr; }
-  void take(fast_op& op) noexcept { op_.reset(&op); }
+  bool is_taken() const noexcept { return call_.has_value(); }
 
-  // These two require that it is taken. `poll` returns whether anything progressed.
-  bool reads_links() const noexcept { return op_->reads_links; }
-  bool poll() {
-    const std::optional<fast_result> result = op_->poll();
-    if (result == fast_result::needs_slow_path) leave();
-    if (result == fast_result::done) std::exchange(op_, nullptr)->start.complete({});
-    return result.has_value();
+  /// Whether its call is composed. Only then does `poll` read the links, and not just peek in
+  /// rings.
+  bool reads_links() const noexcept { return retry_ != nullptr; }
+
+  /// Takes a small collective, send or receive if it qualifies, and returns whether it did.
+  bool try_take(op_start& start, const mesh::signature& sig);
+
+  /// Takes a composed operation. The engine must be `is_clear`.
+  void take(op_start&& start, std::unique_ptr<fast_retry> retry) noexcept {
+    call_.emplace(std::move(start));
+    retry_ = std::move(retry);
   }
 
-  /// Moves the operation, if any, to the slow path.
+  /// Requires that it is taken. Returns whether anything progressed.
+  bool poll();
+
+  /// Moves the call, if any, to the slow path.
   void leave() {
-    if (op_ != nullptr) [[unlikely]]
-      std::exchange(op_, nullptr)->take_slow_path();
+    if (is_taken()) [[unlikely]]
+      take_slow_path();
   }
 
-  /// Whether it has an operation that is too young to need its deadline. It dates that operation.
-  bool may_stay(core::time_point now) noexcept {
-    if (op_ == nullptr) return false;
-    op_->start.began = std::min(op_->start.began, now);
-    return now - op_->start.began < std::chrono::milliseconds(1);
+  /// Whether it has a call that is too young to need its deadline. It dates that call.
+  bool may_stay(core::time_point now) noexcept;
+
+  void discard() noexcept {
+    call_.reset();
+    retry_.reset();
   }
-
-  void discard() noexcept { op_.reset(); }
-
-  cpu::fast_path direct;  ///< The work of a small collective, send or receive.
 
  private:
-  std::unique_ptr<fast_op> op_;
+  bool poll_composed();
+  void take_slow_path();
+  void complete() noexcept;
+
+  cpu::fast_path direct_;
+  std::optional<op_start> call_;
+  std::unique_ptr<fast_retry> retry_;
 };
 
 }  // namespace convene::comm

@@ -10,6 +10,7 @@ engine_sources += files(
   'composed_op.cpp',
   'data_op.cpp',
   'engine.cpp',
+  'fast_slot.cpp',
   'gpu_setup.cpp',
   'linger.cpp',
   'offloader.cpp',

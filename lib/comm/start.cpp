@@ -15,38 +15,6 @@ namespace {
 
 using detail::op_kind;
 
-/// An operation that has sent its frames by `cpu::fast_path`, and peeks for the peers'.
-class fast_data_op final : public fast_op {
- public:
-  explicit fast_data_op(op_start&& given) noexcept : fast_op(std::move(given), false) {}
-
-  std::optional<fast_result> poll() override {
-    const auto status = start.engine.fast.direct.try_finish(*start.comm.ctx, start.call.args);
-    if (status == mesh::ring_status::some_missing) return std::nullopt;
-    return status == mesh::ring_status::all_here ? fast_result::done : fast_result::needs_slow_path;
-  }
-
-  void take_slow_path() override {
-    const mesh::signature sig = signature_of(start.call.args, start.comm.ranks->rank());
-    start_data_op(std::move(start), sig, {.sent_ahead = true});
-  }
-};
-
-void start_on_mesh(op_start&& start, const mesh::signature& sig) {
-  engine& loop = start.engine;
-  const detail::op_args& args = start.call.args;
-  mesh::context& ctx = *start.comm.ctx;
-  if (args.kind == op_kind::send && loop.fast.direct.send(ctx, args, sig))
-    return start.complete({});
-  if (loop.is_clear() && loop.fast.direct.start(ctx, start.comm.facts, args, sig)) {
-    start.start_own_timeout();
-    return loop.fast.take(*new (loop.pool) fast_data_op(std::move(start)));
-  }
-  // A barrier is how `connect` and users wait for a group's GPUs.
-  const bool awaits_gpus = loop.offloader.gpu() != nullptr && args.kind == op_kind::barrier;
-  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
-}
-
 /// Checks a user's collective, send or receive, and chooses its path.
 void check_and_start(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
   const offloader& backend = start.engine.offloader;
@@ -58,7 +26,13 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
     return start.reject(cause);
   if (prepared && prepared->failure) return start.reject(prepared->failure);
   const mesh::signature sig = signature_of(args, rank);
-  if (!backend.takes(offloadable, prepared.get())) return start_on_mesh(std::move(start), sig);
+  if (!backend.takes(offloadable, prepared.get())) {
+    if (start.engine.fast.try_take(start, sig)) return;
+    // A barrier is how `connect` and users wait for a group's GPUs.
+    const bool awaits_gpus = backend.gpu() != nullptr && args.kind == op_kind::barrier;
+    return start_data_op(std::move(start), sig,
+                         {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
+  }
   if (const error cause = backend.dispatcher().check(args, sig, rank)) return start.reject(cause);
   start_data_op(std::move(start), sig,
                 {.via_backend = true,

@@ -16,21 +16,16 @@ struct no_fast_path {
   }
 };
 
-/// A composed operation that has yet to begin, since its fast path returned `needs_frames`.
 template <class Make, class FastPath>
-class fast_composed_op final : public fast_op {
+class fast_retry_of final : public fast_retry {
  public:
-  fast_composed_op(op_start&& given, Make&& make, const FastPath& fast_path) noexcept
-      : fast_op(std::move(given), true), make_(std::move(make)), fast_path_(fast_path) {}
+  fast_retry_of(Make&& make, const FastPath& fast_path) noexcept
+      : make_(std::move(make)), fast_path_(fast_path) {}
 
-  std::optional<fast_result> poll() override {
-    engine& loop = start.engine;
-    const bool has_read = loop.links.read();
-    if (!loop.links.write() && !has_read) return std::nullopt;
-    return loop.is_clear() ? fast_path_(loop.protocol) : fast_result::needs_slow_path;
+  fast_result retry(mesh::protocol& protocol) override { return fast_path_(protocol); }
+  void take_slow_path(op_start&& start) override {
+    composed_op::create(std::move(start)).run(make_);
   }
-
-  void take_slow_path() override { composed_op::create(std::move(start)).run(make_); }
 
  private:
   Make make_;
@@ -52,8 +47,9 @@ void start_composed(engine& loop, comm_state& comm, detail::operation& call,
     if (outcome == fast_result::done) return start.complete({});
     if (outcome == fast_result::needs_slow_path || timeout || !owner.is_clear())
       return composed_op::create(std::move(start)).run(make);
-    owner.fast.take(*new (owner.pool) fast_composed_op<Make, FastPath>(std::move(start),
-                                                                       std::move(make), fast_path));
+    std::unique_ptr<fast_retry> retry(
+        new (owner.pool) fast_retry_of<Make, FastPath>(std::move(make), fast_path));
+    owner.fast.take(std::move(start), std::move(retry));
   });
 }
 
