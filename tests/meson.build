@@ -42,7 +42,7 @@ unit_tests = {
   'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
   'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
   'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp', 'core/tls_test.cpp']],
-  'async': ['async', light_test_target, ['async/poller_test.cpp']],
+  'async': ['async', light_test_target, ['async/poller_test.cpp', 'async/progress_loop_test.cpp']],
   'sync': ['sync', light_test_target, ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp']],
   'link': ['link', light_test_target, ['link/arena_test.cpp', 'link/link_test.cpp']],
   'cpu': ['cpu', light_test_target, ['cpu/cpu_test.cpp']],

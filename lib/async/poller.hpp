@@ -15,6 +15,7 @@
 
 #include "core/clock.hpp"
 #include "core/combining_lock.hpp"
+#include "core/drop_scope.hpp"
 #include "core/failure.hpp"
 #include "core/fork.hpp"
 #include "core/spin_policy.hpp"
@@ -50,7 +51,11 @@ class poller : public std::enable_shared_from_this<poller> {
   template <class Work>
   void submit(Work work) {
     if (is_inherited() || try_run(work)) return;
-    if (lock_.defer([this, later = std::move(work)]() mutable { try_step(later); })) unlock();
+    auto for_holder = [this, later = std::move(work)]() mutable {
+      const core::drop_scope own(false);  // The holder may be dropping some other `pending`.
+      try_step(later);
+    };
+    if (lock_.defer(std::move(for_holder))) unlock();
   }
 
   /// As `submit`, but returns only when `work` has run.

@@ -18,7 +18,7 @@ void cancel_for_drop(progress_loop& loop, detail::cancel_state& state) {
   }
   loop.enter_and_wait([&state] {
     // Another thread may run this, and the signals that the operation passes on are drops too.
-    const core::drop_scope dropping;
+    const core::drop_scope dropping(true);
     cancel_target(state, cancel_reason::dropped);
   });
 }

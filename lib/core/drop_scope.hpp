@@ -4,10 +4,10 @@
 
 namespace convene::core {
 
-/// Makes `detail::is_dropping` true on this thread, for as long as it exists.
+/// Sets what `detail::is_dropping` says on this thread, for as long as it exists.
 class drop_scope {
  public:
-  drop_scope() noexcept : outer_(std::exchange(active, true)) {}
+  explicit drop_scope(bool dropping) noexcept : outer_(std::exchange(active, dropping)) {}
   drop_scope(const drop_scope&) = delete;
   drop_scope& operator=(const drop_scope&) = delete;
   ~drop_scope() { active = outer_; }

@@ -123,7 +123,7 @@ void pending_state::cancel(asio::cancellation_type type) {
 
 void pending_state::cancel_on_drop() {
   dropped_.store(true);
-  const core::drop_scope dropping;
+  const core::drop_scope dropping(true);
   cancel(asio::cancellation_type::terminal);
 }
 

@@ -72,7 +72,9 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
                     : core::failure(errc::invalid_argument, "the driver is rank {}", driver());
     }
   } catch (const std::bad_alloc&) {
-    failure = core::out_of_memory();
+    // The other ranks must hear of it if this one fails to serve or to close.
+    if (user.verb != plan_verb::execute) engine_->run_out_of_memory();
+    if (user.verb != plan_verb::close) failure = core::out_of_memory();
   }
   bool listed = false;
   enter_and_wait([&] {

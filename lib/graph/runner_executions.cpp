@@ -126,8 +126,7 @@ fault runner::take_all(execution& x, const std::vector<std::size_t>& places,
 
 /// Has the tensors destroyed outside the lock, since their owners are users' code.
 void runner::discard(std::vector<tensor> values) {
-  if (std::ranges::any_of(values, [](const tensor& t) { return t.data() != nullptr; }))
-    engine_->post_work([unused = std::move(values)] {});
+  if (!values.empty()) engine_->post_work([unused = std::move(values)] {});
 }
 
 /// All the outputs have come.

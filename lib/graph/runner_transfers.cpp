@@ -120,7 +120,9 @@ void runner::write(std::size_t index) {
   out.busy = true;
   auto handler = then([this, index](const error& e) { on_written(index, e); });
   if (out.pending_marker) {
-    discard({std::move(value)});
+    std::vector<tensor> unsent(1);
+    unsent[0] = std::move(value);
+    discard(std::move(unsent));
     out.chan.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
   } else {
     out.chan.write(out.pack(std::move(value)), {.stream = made_.stream},

@@ -21,6 +21,7 @@ struct scripted_backend : backend {
     groups.push_back(joined);
   }
   void close(const group& left) noexcept override {
+    if (on_close) on_close(left);
     std::erase_if(groups, [&](const group& g) { return g.id == left.id && g.rank == left.rank; });
   }
   void start(const operation& op) override { on_start ? on_start(op) : started.push_back(op); }
@@ -44,6 +45,7 @@ struct scripted_backend : backend {
   std::optional<operation_kind> lacking;
   int failing_rank = -1;
   std::function<void(const operation&)> on_start;
+  std::function<void(const group&)> on_close;
 
   std::vector<group> groups;
   std::vector<operation> started;
@@ -425,6 +427,37 @@ TEST_CASE_METHOD(with_script,
   script->finish_all();
   settle();
   CHECK(calls[1].succeeded());
+}
+
+TEST_CASE_METHOD(with_script, "the peers hear of a leave before the backend closes the group") {
+  make_world(2);
+  std::vector<communicator> lane = lanes(1);
+  observed<> receiving;
+  lane[1].recv({}, 0, receiving.token());
+  world[0] = {};
+  settle();
+  bool had_heard = false;
+  script->on_close = [&](const backend::group& /*left*/) {
+    settle();  // Stands for a `close` that blocks until the other ranks close.
+    had_heard = receiving.failed(errc::closed);
+  };
+  lane[0] = {};
+  script->on_close = nullptr;
+  CHECK(had_heard);
+}
+
+TEST_CASE("each kind of a backend's operation has its own name") {
+  using enum operation_kind;
+  std::string names;
+  for (const operation_kind kind :
+       {all_reduce, reduce, reduce_scatter, broadcast, barrier, all_gather, all_gather_v, gather,
+        scatter, all_to_all, all_to_all_v, send, recv})
+    names += std::string(to_string(kind)) + ' ';
+  CHECK(names ==
+        "all_reduce reduce reduce_scatter broadcast barrier all_gather all_gather_v gather "
+        "scatter all_to_all all_to_all_v send recv ");
+  for (const int value : {-1, 13, 256})
+    CHECK(to_string(static_cast<operation_kind>(value)) == "unknown");
 }
 
 }  // namespace

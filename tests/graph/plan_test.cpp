@@ -548,5 +548,27 @@ TEST_CASE("any thread may execute") {
   CHECK(right == 400);
 }
 
+TEST_CASE("the owner of a tensor that a failure leaves unused may call convene") {
+  const std::size_t elements = GENERATE(0U, 1U);
+  graph g;
+  const node input = g.input();
+  const node broken =
+      g.task(0, [](const tensor& /*in*/) -> tensor { throw std::runtime_error("no"); }, input);
+  g.output(g.task(0, [](const tensor& a, const tensor& /*b*/) { return a; }, broken, input));
+  ranks r(1);
+  r.start(g);
+  int value = 0;
+  bool freed = false;
+  std::shared_ptr<void> owner(&value, [&](void* /*memory*/) {
+    r.world[0].pending_operations();  // It would wait for ever under the plan's lock.
+    freed = true;
+  });
+  const tensor_view view(elements > 0 ? &value : nullptr, dtype::int32, shape(elements));
+  call_result a;
+  r.plans[0].execute(tensor(view, std::move(owner)), a.handler());
+  r.run_until([&] { return a.failure && freed; });
+  CHECK(has(a.failure->message(), "no"));
+}
+
 }  // namespace
 }  // namespace convene::test
