@@ -31,7 +31,7 @@ PUBLIC = {
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "observe": "observer",
     "backend": "backend barrier_backend",
-    "comm": "communicator config connect detail/operation",
+    "comm": "communicator config connect detail/comm_call",
     "transfer": "allocating bundle channel group_registry intake manifest object_store "
     "transfer detail/copy_on_write detail/transfer_calls",
     "graph": "convene graph plan detail/plan_calls detail/task_function",

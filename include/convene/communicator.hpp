@@ -14,7 +14,7 @@
 #include <asio/async_result.hpp>
 #include <asio/deferred.hpp>
 
-#include <convene/detail/operation.hpp>
+#include <convene/detail/comm_call.hpp>
 #include <convene/error.hpp>
 #include <convene/observer.hpp>
 #include <convene/options.hpp>
@@ -386,7 +386,7 @@ class communicator {
   auto initiate(detail::op_args&& args, Token&& token) const {
     if (!group_) throw_empty(to_string(args.kind));
     return asio::async_initiate<Token, void(error, Result...)>(
-        detail::initiation<detail::comm_handle, detail::operation, Result...>(group_), token,
+        detail::initiation<detail::comm_handle, detail::comm_call, Result...>(group_), token,
         std::move(args));
   }
 

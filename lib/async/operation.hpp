@@ -38,7 +38,7 @@ struct cancel_state {
 namespace convene::async {
 
 struct in_set;
-struct in_undated;
+struct in_unscheduled;
 
 enum class cancel_reason {
   requested,  ///< By its cancellation slot.
@@ -49,7 +49,7 @@ enum class cancel_reason {
 };
 
 /// What an `operation_set` keeps in each of its operations. Only the set changes it.
-struct set_entry : core::hook<in_set>, core::hook<in_undated>, core::sorted_hook {
+struct set_entry : core::hook<in_set>, core::hook<in_unscheduled>, core::sorted_hook {
   friend bool operator<(const set_entry& a, const set_entry& b) noexcept { return a.due < b.due; }
 
   core::time_point began = core::never;

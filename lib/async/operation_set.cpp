@@ -6,27 +6,27 @@ namespace convene::async {
 namespace {
 
 // Each of these is about one time slice's work. The next slice does more.
-constexpr int dated_at_once = 512;
+constexpr int scheduled_at_once = 512;
 constexpr int expired_at_once = 128;
 
 }  // namespace
 
-bool operation_set::date(core::time_point now) noexcept {
-  for (int count = 0; count < dated_at_once && !undated_.empty(); ++count)
-    start_clock(undated_.front(), now);
-  return undated_.empty();
+bool operation_set::schedule_new(core::time_point now) noexcept {
+  for (int count = 0; count < scheduled_at_once && !unscheduled_.empty(); ++count)
+    schedule_first(unscheduled_.front(), now);
+  return unscheduled_.empty();
 }
 
-void operation_set::start_clock(operation& op, core::time_point now) noexcept {
-  core::unlink<in_undated>(op);
-  op.began = now;
-  op.deadline = core::after(now, op.timeout);
-  schedule(op, std::min(op.deadline, core::after(now, op.soft_timeout())));
+void operation_set::schedule_first(operation& op, core::time_point now) noexcept {
+  core::unlink<in_unscheduled>(op);
+  if (op.began == core::never) op.began = now;
+  op.deadline = core::after(op.began, op.timeout);
+  schedule(op, std::min(op.deadline, core::after(op.began, op.soft_timeout())));
 }
 
 void operation_set::set_deadline(operation& op, core::time_point deadline) noexcept {
   if (op.began == core::never) op.began = core::clock::now();
-  core::unlink<in_undated>(op);
+  core::unlink<in_unscheduled>(op);
   op.deadline = deadline;
   schedule(op, deadline);
 }
@@ -48,7 +48,7 @@ void operation_set::expire(core::time_point now) {
 
 void operation_set::list(std::vector<operation_record>& records, std::size_t most,
                          core::time_point now) {
-  while (!date(now)) continue;
+  while (!schedule_new(now)) continue;
   for (auto op = all_.begin(); op != all_.end() && most > 0; ++op) {
     std::optional<operation_record> record = op->describe();
     if (!record) continue;

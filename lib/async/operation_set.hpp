@@ -9,15 +9,17 @@ namespace convene::async {
 /// The operations of one loop, by age and by deadline. It is not thread-safe.
 class operation_set {
  public:
-  /// If `began` is `never`, the operation is *undated*: its clock starts at the next `date`. Most
-  /// operations end before that, and so cost neither a reading of the clock nor a sorted insertion.
+  /// Most operations end before the next `schedule_new`, so only one with a short timeout is sorted
+  /// by its deadline now. If `began` is `never`, its clock does not start until then either.
   void add(operation& op, core::time_point began) noexcept {
     all_.push_back(op);
-    began == core::never ? undated_.push_back(op) : start_clock(op, began);
+    op.began = began;
+    const bool is_urgent = began != core::never && op.timeout < std::chrono::milliseconds(100);
+    is_urgent ? schedule_first(op, began) : unscheduled_.push_back(op);
   }
 
-  /// Starts the clocks of a bounded number of undated operations. Returns whether none is left.
-  bool date(core::time_point now) noexcept;
+  /// Sets the deadlines of a bounded number of new operations. Returns whether none is left.
+  bool schedule_new(core::time_point now) noexcept;
 
   /// Replaces the deadline of `op`, and drops its soft timeout. `never` means no deadline.
   void set_deadline(operation& op, core::time_point deadline) noexcept;
@@ -45,11 +47,11 @@ class operation_set {
   void list(std::vector<operation_record>& records, std::size_t most, core::time_point now);
 
  private:
-  void start_clock(operation& op, core::time_point now) noexcept;
+  void schedule_first(operation& op, core::time_point now) noexcept;
   void schedule(operation& op, core::time_point due) noexcept;
 
   core::list<operation, in_set> all_;
-  core::list<operation, in_undated> undated_;
+  core::list<operation, in_unscheduled> unscheduled_;
   core::sorted<operation> by_due_;
 };
 

@@ -27,9 +27,9 @@ namespace convene::async {
 /// It runs in time slices, each one posted handler of at most 200 µs. Without progress it spins
 /// briefly, then sleeps in Asio's reactor; with nothing to wait for it leaves the executor no work.
 ///
-/// All state, the derived class's too, is guarded by one lock, under which no handler is called or
-/// destroyed. The virtual functions run under it. An exception from anything that does goes to
-/// `fail`, and never out of the executor's `run()`.
+/// All state, the derived class's too, is guarded by one lock, under which no handler is called or,
+/// until the poller has stopped, destroyed. The virtual functions run under it. An exception from
+/// anything that does goes to `fail`, and never out of the executor's `run()`.
 class poller : public std::enable_shared_from_this<poller> {
  public:
   poller(const poller&) = delete;
@@ -42,7 +42,7 @@ class poller : public std::enable_shared_from_this<poller> {
   /// Whether the executor's context has been destroyed.
   bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
 
-  /// Whether it is the parent's, in a forked child, and drives links that the two share. Then it
+  /// True in a forked child, for a poller that its parent made and bound to the process. It then
   /// does nothing, and `submit` drops the work.
   bool is_inherited() const noexcept { return maker_ && maker_->is_inherited(); }
 
@@ -117,7 +117,7 @@ class poller : public std::enable_shared_from_this<poller> {
   /// The context is being destroyed: let go of all buffers, and `complete` every handler.
   virtual void stop() = 0;
 
-  /// A step has thrown `cause`, and may have left its work half done. It must not allocate.
+  /// A step has thrown `cause`, and may have left its work half done. Its allocations may fail too.
   virtual void fail(const error& cause) noexcept = 0;
 
  private:

@@ -42,7 +42,7 @@ void progress_loop::list_operations(std::vector<operation_record>& records, std:
 }
 
 void progress_loop::tick(core::time_point now) {
-  operations.date(now);
+  operations.schedule_new(now);
   if (operations.next_due() <= now) run_entry([&] { operations.expire(now); });
 }
 

@@ -13,8 +13,9 @@ namespace convene::async {
 /// A poller that has operations, and cancels them when their slots ask, their deadlines pass or the
 /// executor's context is destroyed. An engine, a monitor and a plan's runner are each one.
 ///
-/// Whatever changes a loop's state, apart from its own `poll`, runs as an *entry*: between
-/// `begin_entry` and `end_entry`. So those two are the one place that keeps the loop's invariants.
+/// Work that starts, cancels or resumes an operation, apart from the loop's own `poll`, runs as an
+/// *entry*: between `begin_entry` and `end_entry`. So those two are the one place that keeps the
+/// loop's invariants.
 class progress_loop : public poller {
  public:
   /// From any thread: as `submit`, but runs `work` as an entry.
@@ -72,7 +73,7 @@ class progress_loop : public poller {
   void tick(core::time_point now) override;
   bool busy() const override { return !operations.empty(); }
   core::time_point next_deadline() const override { return operations.next_due(); }
-  bool prepare_to_sleep(core::time_point now) override { return operations.date(now); }
+  bool prepare_to_sleep(core::time_point now) override { return operations.schedule_new(now); }
 
   void stop() override;
 

@@ -29,7 +29,7 @@ void backend_op::advance() {
 
 void backend_op::fail(const error& cause, fail_mode mode) {
   if (mode == fail_mode::graceful && offload == offload_state::committed) return;
-  if (!work_) return data_op::fail(cause, mode);
+  if (!work_) return fail_in_protocol(cause);
   backends::dispatcher& dispatcher = engine.offloader.dispatcher();
   dispatcher.collect_finished();  // It may have succeeded just now.
   protocol.fail(*this, cause);

@@ -18,7 +18,7 @@ operation_record describe(const comm_state& comm, std::string_view name) {
   return record;
 }
 
-operation_record describe(const comm_state& comm, const detail::operation& call) {
+operation_record describe(const comm_state& comm, const detail::comm_call& call) {
   const detail::op_args& args = call.args;
   operation_record record = describe(comm, to_string(args.kind));
   if (has_trait(args.kind, detail::op_trait::rooted | detail::op_trait::paired) && args.peer >= 0)
@@ -36,7 +36,7 @@ void call_registry::outcome_counts::count_end(const error& outcome, Add add) noe
   if (outcome == errc::timed_out) add(timed_out);
 }
 
-void call_registry::conclude(detail::operation& call) noexcept {
+void call_registry::conclude(detail::comm_call& call) noexcept {
   (call.older != nullptr ? call.older->newer : oldest_) = call.newer;
   (call.newer != nullptr ? call.newer->older : newest_) = call.older;
   if (!call.args.internal) own_.count_end(call.result, [](core::counter& c) { c.add(); });
@@ -45,7 +45,7 @@ void call_registry::conclude(detail::operation& call) noexcept {
 
 void call_registry::fail_all(const error& cause) noexcept {
   while (oldest_ != nullptr) {
-    detail::operation& call = *oldest_;
+    detail::comm_call& call = *oldest_;
     if (call.args.kind == detail::op_kind::failed) {
       result_of<error>(call) = cause;
     } else {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include <convene/detail/operation.hpp>
+#include <convene/detail/comm_call.hpp>
 #include <convene/observer.hpp>
 
 #include "async/progress_loop.hpp"
@@ -18,7 +18,7 @@ class engine;
 
 // These fill in what is known at initiation. Any thread may call them.
 operation_record describe(const comm_state& comm, std::string_view name);
-operation_record describe(const comm_state& comm, const detail::operation& call);
+operation_record describe(const comm_state& comm, const detail::comm_call& call);
 
 /// The calls of one rank that have a handler. It counts them, and holds each from its start, so
 /// that even one whose operation could not be allocated is completed.
@@ -28,7 +28,7 @@ class call_registry {
 
   // Under the engine's lock.
 
-  void add(detail::operation& call) noexcept {
+  void add(detail::comm_call& call) noexcept {
     call.older = newest_;
     (newest_ != nullptr ? newest_->newer : oldest_) = &call;
     newest_ = &call;
@@ -36,7 +36,7 @@ class call_registry {
   }
 
   /// Queues the handler of `call`, whose `result` is set.
-  void conclude(detail::operation& call) noexcept;
+  void conclude(detail::comm_call& call) noexcept;
 
   /// The engine has failed: concludes every call with `cause`.
   void fail_all(const error& cause) noexcept;
@@ -67,8 +67,8 @@ class call_registry {
   };
 
   engine& engine_;
-  detail::operation* oldest_ = nullptr;
-  detail::operation* newest_ = nullptr;
+  detail::comm_call* oldest_ = nullptr;
+  detail::comm_call* newest_ = nullptr;
   outcome_counts own_;
   outcome_counts external_;
   std::mutex mutex_;  // Guards `loops_`.

@@ -20,7 +20,7 @@ class collective_op : public data_op {
   void advance() override;
 
  protected:
-  /// What the algorithm is given. They must last until the operation or `algorithm` is destroyed.
+  /// A class whose own members hold these must call `destroy_algorithm` in its destructor.
   virtual const detail::op_args& algorithm_args() const noexcept { return call.args; }
 
   void destroy_algorithm() noexcept { algorithm_ = {}; }

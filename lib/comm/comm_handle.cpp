@@ -2,30 +2,30 @@
 
 namespace convene::detail {
 
-communicator comm_handle::make_handle(const std::shared_ptr<comm::engine>& rank,
+communicator comm_handle::make_handle(const std::shared_ptr<comm::engine>& owner,
                                       const std::shared_ptr<comm::comm_state>& comm) {
   communicator handle;
   try {
-    handle.group_ = std::make_shared<comm_handle>(rank, comm);
+    handle.group_ = std::make_shared<comm_handle>(owner, comm);
   } catch (const std::bad_alloc&) {
-    release(*rank, comm);  // Otherwise it stays open, and its peers wait for it for ever.
+    release(*owner, comm);  // Otherwise it stays open, and its peers wait for it for ever.
     throw;
   }
   return handle;
 }
 
-communicator comm_handle::open_world(const std::shared_ptr<comm::engine>& rank) {
-  const auto world = rank->comms.make_group(rank->protocol.world(), rank->settings.id);
-  rank->enter([e = rank.get(), world] { e->comms.add_group(world, e->protocol.world()); });
-  return make_handle(rank, world);
+communicator comm_handle::open_world(const std::shared_ptr<comm::engine>& owner) {
+  const auto world = owner->comms.make_group(owner->protocol.world(), owner->settings.id);
+  owner->enter([e = owner.get(), world] { e->comms.add_group(world, e->protocol.world()); });
+  return make_handle(owner, world);
 }
 
-communicator comm_handle::open_lane(const std::shared_ptr<comm::engine>& rank,
+communicator comm_handle::open_lane(const std::shared_ptr<comm::engine>& owner,
                                     const std::shared_ptr<comm::comm_state>& parent,
                                     std::uint64_t id) {
   const auto lane = std::make_shared<comm::comm_state>(parent, id);
-  rank->enter([e = rank.get(), lane] { e->comms.add_lane(lane); });
-  return make_handle(rank, lane);
+  owner->enter([e = owner.get(), lane] { e->comms.add_lane(lane); });
+  return make_handle(owner, lane);
 }
 
 void comm_handle::abort(error cause) const {
@@ -33,9 +33,9 @@ void comm_handle::abort(error cause) const {
       [e = engine.get(), comm = state, why = std::move(cause)] { e->comms.abort(*comm, why); });
 }
 
-void comm_handle::release(comm::engine& rank, const std::shared_ptr<comm::comm_state>& comm) {
+void comm_handle::release(comm::engine& owner, const std::shared_ptr<comm::comm_state>& comm) {
   comm->release_id();
-  rank.enter([&rank, comm] { rank.comms.release(*comm); });
+  owner.enter([&owner, comm] { owner.comms.release(*comm); });
 }
 
 }  // namespace convene::detail

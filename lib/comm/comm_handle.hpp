@@ -11,20 +11,20 @@ namespace convene::detail {
 /// What the handles of one communicator share. Any thread may use it.
 class comm_handle {
  public:
-  comm_handle(std::shared_ptr<comm::engine> rank, std::shared_ptr<comm::comm_state> comm) noexcept
-      : engine(std::move(rank)), state(std::move(comm)) {}
+  comm_handle(std::shared_ptr<comm::engine> owner, std::shared_ptr<comm::comm_state> comm) noexcept
+      : engine(std::move(owner)), state(std::move(comm)) {}
   comm_handle(const comm_handle&) = delete;
   comm_handle& operator=(const comm_handle&) = delete;
   ~comm_handle() { release(*engine, state); }
 
-  static communicator make_handle(const std::shared_ptr<comm::engine>& rank,
+  static communicator make_handle(const std::shared_ptr<comm::engine>& owner,
                                   const std::shared_ptr<comm::comm_state>& comm);
 
   /// Call it once, when the engine has all its links.
-  static communicator open_world(const std::shared_ptr<comm::engine>& rank);
+  static communicator open_world(const std::shared_ptr<comm::engine>& owner);
 
   /// Throws `exception` if the lane is held already, or nested too deep.
-  static communicator open_lane(const std::shared_ptr<comm::engine>& rank,
+  static communicator open_lane(const std::shared_ptr<comm::engine>& owner,
                                 const std::shared_ptr<comm::comm_state>& parent, std::uint64_t id);
 
   /// Null for an empty handle.
@@ -38,7 +38,7 @@ class comm_handle {
   const std::shared_ptr<comm::comm_state> state;
 
  private:
-  static void release(comm::engine& rank, const std::shared_ptr<comm::comm_state>& comm);
+  static void release(comm::engine& owner, const std::shared_ptr<comm::comm_state>& comm);
 };
 
 }  // namespace convene::detail

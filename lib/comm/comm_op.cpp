@@ -47,7 +47,7 @@ void comm_op::advance() {
   if (ctx == nullptr) end();
 }
 
-void comm_op::fail(const error& cause, fail_mode /*mode*/) {
+void comm_op::fail_in_protocol(const error& cause) {
   protocol.fail(*this, cause);
   end();
 }

@@ -7,7 +7,7 @@
 
 namespace convene::comm {
 
-/// How hard `comm_op::fail` presses an operation that a backend has committed to.
+/// What `comm_op::fail` does with an operation that other ranks' backends may have started.
 enum class fail_mode {
   graceful,        ///< It is left to finish.
   abort,           ///< It fails, which aborts its group.
@@ -15,12 +15,13 @@ enum class fail_mode {
 };
 
 /// The base of every operation on a communicator. It is made by `new (engine.pool)`, then started
-/// by a function of its own class, and it deletes itself in `end`.
+/// by a function of its own class, and it deletes itself in `end`. Its `call` is the user's
+/// arguments. `failure`, and `ctx`, which is set while the protocol runs it, come from
+/// `mesh::operation`.
 ///
-/// A kind of operation derives from this in a file of its own. It overrides `advance` to make
-/// progress and `on_end` to clean up. This class gives it a deadline and a cancellation slot, lists
-/// it, and keeps its communicator from closing under it. It may send anything through `protocol`,
-/// since the engine writes the links after every entry and every poll.
+/// This class gives an operation its deadline and its cancellation slot, and lists it. Its
+/// communicator does not close before it ends, unless its kind is `background`; then it may join
+/// `comm.watchers`, to be failed. The engine writes whatever it sends through `protocol`.
 class comm_op : public async::operation,
                 public mesh::operation,
                 public core::hook<in_comm>,
@@ -29,8 +30,10 @@ class comm_op : public async::operation,
   /// The protocol has made it runnable. By default it ends once the protocol has finished it.
   virtual void advance();
 
-  /// Fails the operation, unless it has just succeeded. It may have been deleted on return.
-  virtual void fail(const error& cause, fail_mode mode);
+  /// For a cancellation, a timeout or the like: sets `failure`, unless it is too late, and calls
+  /// `end` now or when it can. For an operation that the protocol runs, `fail_in_protocol` does
+  /// both.
+  virtual void fail(const error& cause, fail_mode mode) = 0;
 
   /// As `device_backend::try_release_buffers`, after a graceful `fail`.
   virtual backends::buffer_use try_release_buffers() { return backends::buffer_use::none; }
@@ -46,7 +49,7 @@ class comm_op : public async::operation,
   comm::engine& engine;
   mesh::protocol& protocol;
   comm_state& comm;
-  detail::operation& call;
+  detail::comm_call& call;
   const int rank;
 
  protected:
@@ -56,6 +59,9 @@ class comm_op : public async::operation,
 
   /// Completes the call with `failure`, and deletes the operation.
   void end();
+
+  /// It succeeds all the same if the protocol has finished it already, or has never begun it.
+  void fail_in_protocol(const error& cause);
 
   /// The first thing that `end` does. It may still change `failure`, or set the call's result.
   virtual void on_end() {}

@@ -72,7 +72,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   // The rest of what is public is guarded by the engine's lock.
 
   mesh::context* ctx = nullptr;  ///< Null once this rank has left the communicator.
-  /// It takes no operations, and leaves when it has none. It is so until it joins the `comm_tree`.
+  /// It takes no operations, and leaves when it has none. Also true until it joins the `comm_tree`.
   bool closing = true;
   std::size_t operations = 0;   ///< In progress, and not in the background. See `comm_tree`.
   std::size_t admitted = 0;     ///< The collectives that may run. See `data_op`.

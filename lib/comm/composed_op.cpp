@@ -14,10 +14,10 @@ namespace {
 constexpr std::size_t cost_per_slice = std::size_t{256} << 10;
 
 /// An operation that nobody waits for.
-class detached_call final : public detail::operation {
+class detached_call final : public detail::comm_call {
  public:
   explicit detached_call(detail::op_kind kind) noexcept
-      : operation(detail::op_args(kind, {}, {}, 0, {})) {
+      : comm_call(detail::op_args(kind, {}, {}, 0, {})) {
     args.internal = true;
   }
 
@@ -210,7 +210,7 @@ sub_op& composed_op::fork(const body_maker& make, bool tolerated) {
 }
 
 void composed_op::detach(detail::op_kind what, const body_maker& make) {
-  detail::operation& detached = *new detached_call(what);
+  detail::comm_call& detached = *new detached_call(what);
   engine.calls.add(detached);
   create({engine, comm, detached}).run(make);
 }

@@ -44,6 +44,7 @@ class disposal final : public detail::completion {
 /// It fails as any operation does, and also if its body throws or a sub-operation or its stream
 /// fails. The body is then never resumed, and the operation ends once its sub-operations have. The
 /// body's variables may be destroyed sooner, so what those use belongs in `keep` or `scratch`.
+/// A collective's body must not touch the user's buffers before its first wait: see `refuse`.
 class composed_op final : public comm_op {
  public:
   using task = core::basic_task<composed_op>;
@@ -107,7 +108,8 @@ class composed_op final : public comm_op {
   /// throws, the operation fails with `name` in its error.
   awaiter upcall(std::string_view name, std::function<void()> work);
 
-  /// Starts a sub-operation: a send or a receive on `stream`, or a collective on `lane()`.
+  /// Starts a sub-operation: a send or a receive on `stream`, or, once `open_private_lane` has been
+  /// called, a collective on that lane.
   sub_op& start(detail::op_args args, sub_op_options extra = {});
 
   /// Starts a composed sub-operation. It has this one's options, but no timeout or progress hook.
@@ -145,8 +147,9 @@ class composed_op final : public comm_op {
   /// called once the sub-operations have ended.
   std::function<bool()> has_succeeded;
 
-  /// The peer needs only the running sub-operations to succeed. If the operation fails now, and
-  /// they are too far along to cancel, it waits up to `time_for_outcome` for the peer's outcome.
+  /// Set once every send has started, so that the peer may succeed whatever happens here. If the
+  /// operation fails now, and they are too far along to cancel, it waits up to `time_for_outcome`
+  /// for the peer's outcome.
   bool has_sent_all = false;
   static constexpr std::chrono::milliseconds time_for_outcome{50};
 

@@ -19,6 +19,7 @@ struct data_path {
 /// setup.
 class data_op : public comm_op {
  public:
+  void fail(const error& cause, fail_mode /*mode*/) override { fail_in_protocol(cause); }
   std::vector<int> waiting_for() override;
   std::string_view obstacle() const override;
 

@@ -38,9 +38,9 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& giv
       protocol(given.rank, given.size, mesh::limits::for_size(given.size), pool),
       links(protocol),
       offloader(*this),
+      comms(*this),
       calls(*this),
       fast(protocol),
-      comms(*this),
       linger(protocol, links, given.liveness, [this] {
         unwatch_all();
         links.clear();
@@ -54,7 +54,7 @@ void engine::add_links(std::unique_ptr<link::transport> transport, std::span<con
 }
 
 std::shared_ptr<detail::cancel_state> engine::initiate(const comm_state& comm,
-                                                       detail::operation& call,
+                                                       detail::comm_call& call,
                                                        asio::cancellation_slot& slot) noexcept try {
   if (settings.reporter && !call.args.internal)
     settings.reporter->start(call, describe(comm, call));
@@ -201,7 +201,7 @@ void engine::fail(const error& cause) noexcept {
 }
 
 /// A collective that cannot even start takes no sequence number, so no later one may run.
-void engine::fail_at_start(detail::operation& call) noexcept {
+void engine::fail_at_start(detail::comm_call& call) noexcept {
   if (failure_ && call.args.kind == detail::op_kind::close) return calls.conclude(call);
   fail(std::exchange(call.result, {}));
 }

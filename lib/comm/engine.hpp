@@ -60,7 +60,7 @@ class engine final : public async::progress_loop {
   /// Takes ownership of `call`, and runs `begin(op_start&&)` for it as an entry. The caller must
   /// have a handle to `comm`, whose release is then submitted after this.
   template <class Begin>
-  void start(comm_state& comm, detail::operation& call, asio::cancellation_slot slot, Begin begin) {
+  void start(comm_state& comm, detail::comm_call& call, asio::cancellation_slot slot, Begin begin) {
     if (stopped() || is_inherited()) return fail_unusable(call);
     const bool is_bare = !settings.reporter && !slot.is_connected();
     submit([this, &comm, &call, cancellation = is_bare ? nullptr : initiate(comm, call, slot),
@@ -128,15 +128,18 @@ class engine final : public async::progress_loop {
   /// One step of the loop, for an entry that must block. Returns whether anything progressed.
   bool step(core::time_point now);
 
+  // An operation may use these.
   const engine_settings settings;
   core::pool pool;
   mesh::protocol protocol;
   link_set links;
   cpu::algorithms algorithms;
   comm::offloader offloader;
+  comm_tree comms;
+
+  // These serve `comm_op` itself, `close_op` and the code that starts operations.
   call_registry calls;
   fast_slot fast;
-  comm_tree comms;
   comm::linger linger;
 
  private:
@@ -162,12 +165,12 @@ class engine final : public async::progress_loop {
   void fail(const error& cause) noexcept override;
 
   /// Reports the start and connects the slot, outside the lock. A failure is left in `call.result`.
-  std::shared_ptr<detail::cancel_state> initiate(const comm_state& comm, detail::operation& call,
+  std::shared_ptr<detail::cancel_state> initiate(const comm_state& comm, detail::comm_call& call,
                                                  asio::cancellation_slot& slot) noexcept;
 
   bool is_idle() const noexcept { return comms.operations() == 0 && !fast.is_taken(); }
   bool advance_runnable();
-  void fail_at_start(detail::operation& call) noexcept;
+  void fail_at_start(detail::comm_call& call) noexcept;
   void discard() noexcept;
 
   unsigned reads_skipped_ = 0;

@@ -54,7 +54,7 @@ class fast_slot {
       take_slow_path();
   }
 
-  /// Whether it has a call that is too young to need its deadline. It dates that call.
+  /// Whether it has a call that is too young to need its deadline. It starts that call's clock.
   bool may_stay(core::time_point now) noexcept;
 
   void discard() noexcept {

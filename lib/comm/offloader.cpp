@@ -18,7 +18,7 @@ void offloader::open(std::shared_ptr<backend> data_backend, std::function<void()
 }
 
 std::shared_ptr<const backends::preparation> offloader::prepare_for_gpu(
-    const comm_state& comm, detail::operation& call) const noexcept try {
+    const comm_state& comm, detail::comm_call& call) const noexcept try {
   if (engine_.stopped() || engine_.is_inherited()) return nullptr;
   const mesh::signature sig = signature_of(call.args, comm.ranks->rank());
   // Other ranks may have passed `{}` to an empty operation, and so cannot know of any GPU.

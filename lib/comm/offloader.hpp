@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include <convene/detail/operation.hpp>
+#include <convene/detail/comm_call.hpp>
 
 #include "backend/dispatcher.hpp"
 #include "comm/comm_state.hpp"
@@ -38,7 +38,7 @@ class offloader {
 
   /// On the initiating thread: checks and records the call's device buffers. Null if it has none.
   std::shared_ptr<const backends::preparation> prepare(const comm_state& comm,
-                                                       detail::operation& call) const noexcept {
+                                                       detail::comm_call& call) const noexcept {
     return gpu_ ? prepare_for_gpu(comm, call) : nullptr;
   }
 
@@ -80,7 +80,7 @@ class offloader {
 
  private:
   std::shared_ptr<const backends::preparation> prepare_for_gpu(
-      const comm_state& comm, detail::operation& call) const noexcept;
+      const comm_state& comm, detail::comm_call& call) const noexcept;
   void abort_nccl_groups();
 
   engine& engine_;

@@ -13,7 +13,7 @@ class comm_state;
 class engine;
 
 /// A call that one part of the engine makes and awaits, with no handler. Only a split has a result.
-class internal_call : public detail::yielding<detail::operation, communicator> {
+class internal_call : public detail::yielding<detail::comm_call, communicator> {
  public:
   /// Under the lock, once its operation has been destroyed.
   virtual void on_end(const error& failure) = 0;
@@ -50,7 +50,7 @@ struct op_start {
 
   comm::engine& engine;
   comm_state& comm;
-  detail::operation& call;
+  detail::comm_call& call;
   std::shared_ptr<detail::cancel_state> cancellation = nullptr;
   internal_call* internal = nullptr;     ///< `call`, if that is one. Otherwise it is registered.
   core::time_point began = core::never;  ///< `never` if the clock has not been read.

@@ -13,6 +13,8 @@ class shrink_op final : public comm_op {
   void start() { formed_ = &protocol.begin_shrink(*this, *comm.ctx, engine.settings.quorum); }
 
  private:
+  void fail(const error& cause, fail_mode /*mode*/) override { fail_in_protocol(cause); }
+
   void on_end() override {
     if (formed_->forming) return protocol.pause_shrink(*formed_);
     result_of<communicator>(call) = engine.comms.open_group(*formed_);

@@ -66,7 +66,7 @@ void start_data_op(op_start&& start, const mesh::signature& sig, data_path&& pat
 
 }  // namespace convene::comm
 
-void convene::detail::start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot) {
+void convene::detail::start(comm_handle& comm, comm_call& op, const asio::cancellation_slot& slot) {
   comm::engine& engine = *comm.engine;
   if (op.args.kind == op_kind::close) {
     return engine.start(*comm.state, op, slot, [closed = comm.state](comm::op_start&& start) {

@@ -35,7 +35,7 @@ class fast_retry_of final : public fast_retry {
 /// From any thread: takes ownership of `call`, and runs it as a composed operation whose body is
 /// `make(composed_op&)`, unless `fast_path` does all the work.
 template <class Make, class FastPath = no_fast_path>
-void start_composed(engine& loop, comm_state& comm, detail::operation& call,
+void start_composed(engine& loop, comm_state& comm, detail::comm_call& call,
                     const asio::cancellation_slot& slot, Make make, FastPath fast_path = {}) {
   loop.start(comm, call, slot, [make = std::move(make), fast_path](op_start&& start) mutable {
     engine& owner = start.engine;

@@ -19,6 +19,8 @@ class watch_op final : public comm_op {
   }
 
  private:
+  void fail(const error& cause, fail_mode /*mode*/) override { fail_in_protocol(cause); }
+
   void on_end() override {
     if (!failure) result_of<error>(call) = comm.ctx->why_watches_end();
   }

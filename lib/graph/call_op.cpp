@@ -30,7 +30,8 @@ call_op::call_op(runner& owner, detail::plan_call& call,
       user(call),
       runner_(owner),
       bytes_(call.input.size_bytes()) {
-  owner.operations.add(*this, core::clock::now());
+  owner.operations.add(*this, core::never);
+  owner.operations.schedule_new(core::clock::now());  // A runner has no time slice to do it in.
 }
 
 void call_op::decide(const error& outcome) {
@@ -74,7 +75,7 @@ void call_op::cancel(async::cancel_reason reason) {
     runner_.fail_call(*this,
                       reason == timed_out ? timeout_error() : core::cancelled_by(runner_.rank()));
   } else if (reason == dropped) {
-    cancel_uses();  // Unlike the first time, this waits until they have let go.
+    cancel_uses();  // During a drop, this blocks until they have let go of the input.
   }
 }
 

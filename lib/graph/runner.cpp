@@ -220,7 +220,7 @@ void runner::update_watch() {
   // It is cancelled whenever the plan goes idle, which is no failure to report to users.
   detail::op_args watch(detail::op_kind::failed, {}, {}, 0, {});
   watch.internal = true;
-  detail::initiation<detail::comm_handle, detail::operation, error>(detail::handle_of(made_.comm))(
+  detail::initiation<detail::comm_handle, detail::comm_call, error>(detail::handle_of(made_.comm))(
       asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)), std::move(watch));
 }
 

@@ -25,7 +25,7 @@ class fifo_lock {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
       lock.enqueue(who, reason);
     }
-    bool await_resume() const noexcept { return who.state != reason; }
+    bool await_resume() const noexcept { return who.state == waiter::suspension::none; }
 
     fifo_lock& lock;
     waiter& who;
@@ -61,7 +61,7 @@ class fifo_lock {
 
  private:
   void take(waiter& w) noexcept {
-    w.state = waiter::suspension::resumption;
+    w.state = waiter::suspension::none;
     held_.store(true, std::memory_order_release);
   }
 
@@ -88,6 +88,7 @@ class wait_queue {
   /// Releases the lock, and has it again afterwards, whether `w` was notified or cancelled.
   awaiter wait(waiter& w) noexcept { return {{}, *this, w}; }
 
+  /// Queues them for the lock. The monitor resumes each when it hands the lock over.
   void notify(std::size_t count) noexcept {
     for (; count > 0 && !waiters_.empty(); --count) {
       waiter& oldest = waiters_.front();

@@ -46,7 +46,7 @@ class monitor : public async::progress_loop {
 
   /// Suspends `w` for a moment, so that the loop can do other work.
   auto yield(waiter& w) noexcept {
-    w.state = waiter::suspension::resumption;
+    w.state = waiter::suspension::none;
     yielded_.push_back(w);
     return std::suspend_always();
   }

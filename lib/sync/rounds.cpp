@@ -72,7 +72,7 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
   if (!r.over && !me.failure) co_await r.ended.wait(me);
 
   if (!r.over && r.open) co_return cancellation_of(r, mine);  // Only this party fails.
-  if (!r.over) conclude(r, cancellation_of(r, mine));
+  if (!r.over) conclude(r, cancellation_of(r, mine));  // The round is full, so all of them fail.
   if (!r.failure) read(r, mine);
   co_return r.failure;
 }

@@ -79,7 +79,7 @@ class rounds : public sync::monitor {
   /// Throws `std::bad_alloc`.
   virtual bool act(sync::round& r) = 0;
 
-  /// Does a slice of the work that `act` left, without the lock. Returns whether there is more.
+  /// Does a slice of the work that `act` left, with `lock` released. Returns whether there is more.
   virtual bool work(sync::round& /*r*/) noexcept { return false; }
 
   /// Gives `reader` its result.
@@ -111,7 +111,7 @@ class rounds : public sync::monitor {
   error last_reset_;
   bool aborted_ = false;
   std::atomic<int> waiting_{0};
-  std::atomic<bool> broken_{false};
+  std::atomic<bool> broken_{false};  // The copy of `aborted_` for any thread, which is set sooner.
 };
 
 }  // namespace convene::detail

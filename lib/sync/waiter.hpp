@@ -52,7 +52,7 @@ class waiter final : public async::operation, public core::hook<in_queue> {
  public:
   /// What it waits for.
   enum class suspension {
-    resumption,  ///< It has yielded, and will see a failure when it resumes.
+    none,        ///< It is running or has yielded, and will see a failure itself.
     lock,        ///< A failure ends this wait.
     condition,   ///< A failure sends it to take the lock again.
     lock_again,  ///< Nothing ends this wait.
@@ -72,7 +72,7 @@ class waiter final : public async::operation, public core::hook<in_queue> {
   void fail(const error& cause);
   void cancel(async::cancel_reason reason) override;
 
-  suspension state = suspension::resumption;
+  suspension state = suspension::none;
   wait_queue* notified_by = nullptr;  ///< Until it has the lock again.
   error failure;                      ///< The first cancellation or timeout.
 

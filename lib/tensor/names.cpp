@@ -17,13 +17,6 @@ std::string_view name_in(const std::array<const char*, Size>& names, Enum value)
   return index < Size ? names[index] : "unknown";
 }
 
-static_assert(std::ranges::all_of(detail::op_trait::table,
-                                  [](const auto& row) {
-                                    const auto place = &row - detail::op_trait::table.data();
-                                    return place == static_cast<int>(row.kind);
-                                  }),
-              "the table's rows must be in the order of op_kind");
-
 }  // namespace
 
 std::string_view to_string(dtype type) noexcept {
@@ -47,8 +40,8 @@ std::string to_string(device where) {
 }
 
 std::string_view detail::to_string(op_kind kind) noexcept {
-  const auto index = static_cast<std::size_t>(kind);
-  return index < op_trait::table.size() ? op_trait::table[index].name : "unknown";
+  const auto* const found = std::ranges::find(op_trait::table, kind, &op_trait::row::kind);
+  return found != op_trait::table.end() ? found->name : "unknown";
 }
 
 }  // namespace convene

@@ -39,7 +39,7 @@ TEST_CASE("a set reports an operation's soft timeout and its deadline, each once
   op.soft = 2s;
   set.add(op, core::never);
   CHECK(set.next_due() == core::never);
-  CHECK(set.date(at(100s)));
+  CHECK(set.schedule_new(at(100s)));
   CHECK(set.next_due() == at(102s));
 
   set.expire(at(109s));
@@ -54,12 +54,24 @@ TEST_CASE("a set reports an operation's soft timeout and its deadline, each once
   CHECK(op.reasons.size() == 2);
 }
 
-TEST_CASE("a set dates and expires a bounded number at once, and forgets what is destroyed") {
+TEST_CASE(
+    "a deadline counts from the start, and a short one does not queue behind new operations") {
+  async::operation_set set;
+  recording_op slow(10s);
+  recording_op quick(1ms);
+  set.add(slow, at(1s));
+  set.add(quick, at(20s));
+  CHECK(set.next_due() == at(20s) + 1ms);
+  set.schedule_new(at(5s));
+  CHECK(set.next_due() == at(11s));
+}
+
+TEST_CASE("a set schedules and expires a bounded number at once, and forgets what is destroyed") {
   async::operation_set set;
   std::list<recording_op> ops;
   for (int i = 0; i < 5000; ++i) set.add(ops.emplace_back(1s), core::never);
-  CHECK_FALSE(set.date(at(1s)));
-  while (!set.date(at(1s))) continue;
+  CHECK_FALSE(set.schedule_new(at(1s)));
+  while (!set.schedule_new(at(1s))) continue;
   set.expire(at(2s));
   CHECK((ops.front().reasons.size() == 1 && ops.back().reasons.empty()));
   while (set.next_due() != core::never) set.expire(at(2s));

@@ -21,7 +21,7 @@ light_scenarios = static_library(
 )
 
 # `detail::start`, which nccl/staging.cpp intercepts.
-start_symbol = '_ZN7convene6detail5startERNS0_11comm_handleERNS0_9operationERKN4asio17cancellation_slotE'
+start_symbol = '_ZN7convene6detail5startERNS0_11comm_handleERNS0_9comm_callERKN4asio17cancellation_slotE'
 contract_target = test_target + {
   'cpp_args': test_target['cpp_args'] + ['-DCONVENE_START_SYMBOL="' + start_symbol + '"'],
   'link_args': '-Wl,--wrap=' + start_symbol,

@@ -9,7 +9,7 @@
 
 namespace convene::test {
 
-using start_function = void(detail::comm_handle&, detail::operation&,
+using start_function = void(detail::comm_handle&, detail::comm_call&,
                             const asio::cancellation_slot&);
 
 // The library's `detail::start`, and what stands in for it.
@@ -25,9 +25,9 @@ struct relay {
   asio::cancellation_signal signal;
 };
 
-class staged final : public detail::operation {
+class staged final : public detail::comm_call {
  public:
-  staged(detail::operation& original, int rank, device where)
+  staged(detail::comm_call& original, int rank, device where)
       : operation(detail::op_args(original.args)), original_(original) {
     const bool in = args.reads_input(rank) && !args.in.omitted();
     const bool out = args.uses_output(rank) && !args.out.omitted();
@@ -75,13 +75,13 @@ class staged final : public detail::operation {
   static constexpr std::size_t guard = 64;
 
   /// Frees the device memory, so that the stand-in reports any later use of it.
-  detail::operation& release() noexcept {
-    detail::operation& original = original_;
+  detail::comm_call& release() noexcept {
+    detail::comm_call& original = original_;
     delete this;
     return original;
   }
 
-  detail::operation& original_;
+  detail::comm_call& original_;
   std::vector<std::byte> image_;
   tensor block_;
   std::size_t out_at_ = 0;
@@ -90,7 +90,7 @@ class staged final : public detail::operation {
 
 }  // namespace
 
-void staged_start(detail::comm_handle& comm, detail::operation& op,
+void staged_start(detail::comm_handle& comm, detail::comm_call& op,
                   const asio::cancellation_slot& slot) {
   const detail::op_kind kind = op.args.kind;
   if (!staging_on_gpu || !suits_backend(kind) || kind == detail::op_kind::barrier)

@@ -52,7 +52,7 @@ namespace op_trait {
 enum : unsigned {
   collective = 1U << 0,    ///< The mesh runs it as one collective.
   has_prologue = 1U << 1,  ///< It is composed, and its first sub-operation is a collective.
-  offloadable = 1U << 2,   ///< A backend may carry it out.
+  offloadable = 1U << 2,   ///< It is also an `operation_kind`, which a backend may carry out.
   reduces = 1U << 3,       ///< It applies `options::op`.
   rooted = 1U << 4,        ///< `op_args::peer` is its root.
   paired = 1U << 5,        ///< `op_args::peer` is the rank at its other end.
@@ -66,7 +66,7 @@ enum : unsigned {
 struct row {
   op_kind kind;
   std::string_view name;
-  unsigned traits;
+  std::uint16_t traits;
 };
 
 inline constexpr auto table = std::to_array<row>({
@@ -106,14 +106,21 @@ inline constexpr auto table = std::to_array<row>({
     {op_kind::compile, "compile", has_prologue | rooted},
 });
 
+/// The same by value, for speed. A peer may send a value that is in no row, which has no traits.
+inline constexpr auto by_value = [] {
+  std::array<std::uint16_t, 256> traits{};
+  for (const row& r : table) traits[static_cast<std::size_t>(r.kind)] = r.traits;
+  return traits;
+}();
+
 }  // namespace op_trait
 
-/// Whether `kind` has any of `traits`. A peer may send a value that is in no row, which has none.
+/// Whether `kind` has any of `traits`.
 constexpr bool has_trait(op_kind kind, unsigned traits) noexcept {
-  const auto index = static_cast<std::size_t>(kind);
-  return index < op_trait::table.size() && (op_trait::table[index].traits & traits) != 0;
+  return (op_trait::by_value[static_cast<std::size_t>(kind)] & traits) != 0;
 }
 
+/// A composed collective is not one in this sense: it `has_prologue`.
 constexpr bool is_collective(op_kind kind) noexcept {
   return has_trait(kind, op_trait::collective);
 }

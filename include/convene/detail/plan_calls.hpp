@@ -14,13 +14,13 @@ namespace convene::detail {
 /// What the handles of one plan share.
 class plan_handle;
 
-class compile_call : public operation {
+class compile_call : public comm_call {
  public:
   graph source;
 
  protected:
   compile_call(graph&& given, int driver, const options& opts) noexcept
-      : operation(op_args(op_kind::compile, {}, {}, driver, opts)), source(std::move(given)) {}
+      : comm_call(op_args(op_kind::compile, {}, {}, driver, opts)), source(std::move(given)) {}
   ~compile_call() = default;
 };
 

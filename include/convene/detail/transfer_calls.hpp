@@ -13,7 +13,7 @@
 #include <asio/async_result.hpp>
 
 #include <convene/communicator.hpp>
-#include <convene/detail/operation.hpp>
+#include <convene/detail/comm_call.hpp>
 #include <convene/intake.hpp>
 
 namespace convene::detail {
@@ -43,7 +43,7 @@ struct transfer_args {
   std::uint64_t object = 0;
 };
 
-class transfer_call : public operation {
+class transfer_call : public comm_call {
  public:
   std::size_t bytes() const noexcept override {
     std::size_t total = given.value.size_bytes();
@@ -55,7 +55,7 @@ class transfer_call : public operation {
 
  protected:
   explicit transfer_call(transfer_args&& arguments) noexcept
-      : operation(op_args(arguments.kind, {}, {}, arguments.peer, arguments.opts)),
+      : comm_call(op_args(arguments.kind, {}, {}, arguments.peer, arguments.opts)),
         given(std::move(arguments)) {}
   ~transfer_call() = default;
 };

@@ -13,7 +13,7 @@ namespace convene::detail {
 class comm_handle;
 
 /// One call's arguments, and the handler that waits for it.
-class operation : public completion {
+class comm_call : public completion {
  public:
   /// The size that its `operation_record` reports.
   virtual std::size_t bytes() const noexcept { return std::max(args.in.bytes(), args.out.bytes()); }
@@ -21,18 +21,18 @@ class operation : public completion {
   op_args args;
 
   // For the list in which the compiled code keeps it until it ends.
-  operation* older = nullptr;
-  operation* newer = nullptr;
+  comm_call* older = nullptr;
+  comm_call* newer = nullptr;
 
  protected:
-  explicit operation(op_args&& arguments) noexcept : args(std::move(arguments)) {}
-  ~operation() = default;
+  explicit comm_call(op_args&& arguments) noexcept : args(std::move(arguments)) {}
+  ~comm_call() = default;
 };
 
 const asio::any_io_executor& executor_of(const comm_handle& comm) noexcept;
 void run_out_of_memory(comm_handle& comm) noexcept;
 
 /// Takes ownership of `op`. Any thread may call it.
-void start(comm_handle& comm, operation& op, const asio::cancellation_slot& slot);
+void start(comm_handle& comm, comm_call& op, const asio::cancellation_slot& slot);
 
 }  // namespace convene::detail
