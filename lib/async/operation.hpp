@@ -44,8 +44,7 @@ enum class cancel_reason {
   requested,  ///< By its cancellation slot.
   dropped,    ///< Its `pending` is being dropped: its buffers must be free when `cancel` returns.
   timed_out,
-  stopped,  ///< The executor's context is being destroyed: it must have ended when `cancel`
-            ///< returns.
+  stopped,  ///< The executor's context is being destroyed: `cancel` must end it.
 };
 
 /// What an `operation_set` keeps in each of its operations. Only the set changes it.

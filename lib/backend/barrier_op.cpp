@@ -8,9 +8,9 @@
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 
+#include "backend/device_backend.hpp"
 #include "core/clock.hpp"
 #include "core/failure.hpp"
-#include "backend/device_backend.hpp"
 #include "tensor/kernels.hpp"
 #include "tensor/memory.hpp"
 
@@ -96,7 +96,7 @@ barrier_op::step barrier_op::exchange(tensor input) {
   const bool paired = op_.kind == send || op_.kind == recv;
   const int party = paired ? static_cast<int>(op_.kind == recv) : op_.rank;
   const bool one_sends = paired || op_.kind == broadcast || op_.kind == scatter ||
- op_.kind == barrier || is_reduction(op_kind_of(op_.kind));
+                         op_.kind == barrier || is_reduction(op_kind_of(op_.kind));
   const int first = one_sends && !paired ? op_.peer : 0;
   const auto& round_barrier = paired ? barriers_.pair : barriers_.everyone;
   const auto own = std::make_shared<const input_copy>(input_copy{std::move(input), starts_});

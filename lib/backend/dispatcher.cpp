@@ -7,7 +7,8 @@ namespace convene {
 
 std::string_view to_string(operation_kind kind) noexcept {
   const detail::op_kind own = backends::op_kind_of(kind);
-  return static_cast<operation_kind>(own) == kind && suits_backend(own) ? to_string(own) : "unknown";
+  return static_cast<operation_kind>(own) == kind && suits_backend(own) ? to_string(own)
+                                                                        : "unknown";
 }
 
 void backend::operation::finish(const error& outcome) const {

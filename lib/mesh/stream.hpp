@@ -26,7 +26,9 @@ struct stream_topic {
   topic_kind kind{};
   std::uint64_t number = 0;
 
-  bool is_simultaneous() const noexcept { return kind == topic_kind::channel_up || kind == topic_kind::channel_down; }
+  bool is_simultaneous() const noexcept {
+    return kind == topic_kind::channel_up || kind == topic_kind::channel_down;
+  }
 
   friend auto operator<=>(const stream_topic&, const stream_topic&) = default;
 };
