@@ -37,7 +37,10 @@ target_link_libraries(with_static PRIVATE convene::static)
 
 # These match mangled names, which begin with their scope.
 SCOPE = r"_Z(?:T[ISV]|Thn\d+_|GV)?Z?NK?[RO]?"
-LAYERS = "async backends bootstrap comm core cpu cuda graphs kernels link mesh nccl observe sync transfer"
+LAYERS = (
+    "async backends bootstrap comm core cpu cuda graphs kernels link mesh nccl observe "
+    "sync transfer"
+)
 INTERNAL = re.compile(SCOPE + f"7convene(?:{'|'.join(f'{len(n)}{n}' for n in LAYERS.split())})")
 OURS = re.compile(SCOPE + "7convene|convene_")
 ASIO = re.compile(r"_Z(?:T[IS]|GV)?Z?NK?4asio")
