@@ -13,7 +13,7 @@ class collective_op : public data_op {
   collective_op(op_start&& start, const data_path& path) noexcept
       : data_op(std::move(start), path) {}
 
-  void start(const mesh::signature& signature) {
+  virtual void start(const mesh::signature& signature) {
     if (begin_collective(signature)) run();
   }
 

@@ -13,7 +13,7 @@ class split_op final : public collective_op {
   split_op(op_start&& start, const data_path& path);
   ~split_op() override { destroy_algorithm(); }
 
-  void start(const mesh::signature& signature);
+  void start(const mesh::signature& signature) override;
 
  private:
   struct row {

@@ -28,7 +28,7 @@ struct relay {
 class staged final : public detail::comm_call {
  public:
   staged(detail::comm_call& original, int rank, device where)
-      : operation(detail::op_args(original.args)), original_(original) {
+      : comm_call(detail::op_args(original.args)), original_(original) {
     const bool in = args.reads_input(rank) && !args.in.omitted();
     const bool out = args.uses_output(rank) && !args.out.omitted();
     const std::size_t in_bytes = in ? args.in.bytes() : 0;
