@@ -145,14 +145,15 @@ void comm_tree::advance_closing(comm_state& comm) {
       comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
     protocol_.leave(*std::exchange(comm.ctx, nullptr));
     comm.release_id();
+    // A sweep leaves more lanes than one write takes. And a backend's `close`, which may follow,
+    // may block until the peers have heard of this.
+    engine_.links.write();
   }
   if (!comm.lanes.empty() || !comm.self) return;
 
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
   core::unlink<in_tree>(comm);
   core::unlink<mesh::in_sweep>(comm);
-  // A backend's `close` may block until the peers close too, so they must hear of the leave first.
-  if (comm.backend_group) engine_.links.write();
   comm.backend_group.reset();
   if (comm.parent) advance_closing(*comm.parent);
   if (groups_.empty()) engine_.linger.begin_leaving();
