@@ -127,8 +127,10 @@ bool engine::advance_runnable() {
 
 void engine::tick(core::time_point now) {
   if (failure_) return;
-  if (links.check_if_due(now, linger.is_draining()) &&
-      !(fast.may_stay(now) && operations.empty() && !protocol.has_acks_due())) {
+  const bool has_checked = links.check_if_due(now, linger.is_draining());
+  // Reading frames can free many blocks too, such as those kept for lanes that a peer opens late.
+  if (has_checked) core::merge_freed_blocks();
+  if (has_checked && !(fast.may_stay(now) && operations.empty() && !protocol.has_acks_due())) {
     // A run of fast-path operations reads only some links, and a run of fast-path sends reads none.
     const bool has_unread_links = comms.operations() == 0;
     run_entry([&] {

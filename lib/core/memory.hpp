@@ -26,7 +26,8 @@ inline void rethrow_if_out_of_memory(const std::exception_ptr& thrown) {
 }
 
 /// glibc sets freed small blocks aside, and merges them all at the next large allocation, which
-/// after a few hundred thousand takes 50 ms. So a long run of frees calls this now and then.
+/// after a few hundred thousand takes 50 ms. So whatever may free that many calls this now and
+/// then.
 inline void merge_freed_blocks() noexcept {
   void* volatile large = std::malloc(4096);  // NOLINT(*-no-malloc)
   std::free(large);                          // NOLINT(*-no-malloc)
