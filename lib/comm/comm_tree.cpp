@@ -145,8 +145,8 @@ void comm_tree::advance_closing(comm_state& comm) {
       comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
     protocol_.leave(*std::exchange(comm.ctx, nullptr));
     comm.release_id();
-    // A sweep leaves more lanes than one write takes. And a backend's `close`, which may follow,
-    // may block until the peers have heard of this.
+    // A backend's `close`, which may follow, may block until the peers have heard of this. And a
+    // lane's `close` ends at once if this has been written.
     engine_.links.write();
   }
   if (!comm.lanes.empty() || !comm.self) return;

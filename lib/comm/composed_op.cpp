@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "comm/gpu_setup.hpp"
 #include "comm/start.hpp"
 #include "comm/upcall.hpp"
 #include "comm/validate.hpp"
@@ -181,19 +180,14 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
     signature.flags |= mesh::signature::prologue;
     signature.op = static_cast<std::uint8_t>(kind());
   }
-  const offloader& backend = engine.offloader;
-  const bool via_backend = backend.takes(!extra.via_mesh, extra.prepared.get());
-  if (const error cause =
-          via_backend ? backend.dispatcher().check(sub.args, signature, rank) : error()) {
-    begun.reject(cause);
-    return sub;
-  }
-  start_data_op(std::move(begun), signature,
-                {.via_backend = via_backend,
-                 .prepared = std::move(extra.prepared),
-                 .setup_steps = via_backend && backend.gpu() != nullptr ? gpu_setup::steps : 0,
+  data_path path{.prepared = std::move(extra.prepared),
                  .bypass_cache = extra.bypass_cache,
-                 .stream = on_own_stream ? &*stream : nullptr});
+                 .stream = on_own_stream ? &*stream : nullptr};
+  if (engine.offloader.takes(!extra.via_mesh, path.prepared.get())) {
+    start_offloaded(std::move(begun), signature, std::move(path));
+  } else {
+    start_data_op(std::move(begun), signature, std::move(path));
+  }
   return sub;
 }
 

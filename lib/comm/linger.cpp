@@ -34,7 +34,6 @@ void linger::expire(core::time_point now) {
 
 void linger::await_delivery(waiter& w, const mesh::group& ranks, bool is_group) {
   if (stage_ == stage::closed) return w.on_delivered();
-  links_.write();  // Mostly that leaves nothing to wait for.
   w.last_frames = protocol_.mark_controls(ranks);
   if (is_open() && !is_group && w.last_frames.empty()) return w.on_delivered();
   w.until = core::after(core::clock::now(), limit_);

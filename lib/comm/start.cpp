@@ -26,18 +26,12 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
     return start.reject(cause);
   if (prepared && prepared->failure) return start.reject(prepared->failure);
   const mesh::signature sig = signature_of(args, rank);
-  if (!backend.takes(offloadable, prepared.get())) {
-    if (start.engine.fast.try_take(start, sig)) return;
-    // A barrier is how `connect` and users wait for a group's GPUs.
-    const bool awaits_gpus = backend.gpu() != nullptr && args.kind == op_kind::barrier;
-    return start_data_op(std::move(start), sig,
-                         {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
-  }
-  if (const error cause = backend.dispatcher().check(args, sig, rank)) return start.reject(cause);
-  start_data_op(std::move(start), sig,
-                {.via_backend = true,
-                 .prepared = std::move(prepared),
-                 .setup_steps = backend.gpu() != nullptr ? gpu_setup::steps : 0});
+  if (backend.takes(offloadable, prepared.get()))
+    return start_offloaded(std::move(start), sig, {.prepared = std::move(prepared)});
+  if (start.engine.fast.try_take(start, sig)) return;
+  // A barrier is how `connect` and users wait for a group's GPUs.
+  const bool awaits_gpus = backend.gpu() != nullptr && args.kind == op_kind::barrier;
+  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
 }
 
 void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
@@ -62,6 +56,16 @@ void start_data_op(op_start&& start, const mesh::signature& sig, data_path&& pat
   } else {
     (new (pool) p2p_op(std::move(start), path))->start(sig);
   }
+}
+
+void start_offloaded(op_start&& start, const mesh::signature& sig, data_path&& path) {
+  const offloader& backend = start.engine.offloader;
+  if (const error cause =
+          backend.dispatcher().check(start.call.args, sig, start.comm.ranks->rank()))
+    return start.reject(cause);
+  path.via_backend = true;
+  if (backend.gpu() != nullptr) path.setup_steps = gpu_setup::steps;
+  start_data_op(std::move(start), sig, std::move(path));
 }
 
 }  // namespace convene::comm
