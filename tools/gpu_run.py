@@ -5,21 +5,21 @@ CUDA's runtime and NCCL are the files in CONVENE_CUDART and CONVENE_NCCL, else t
 Python's wheels, of the loader's path, or of CUDA_HOME. Without them, a driver or a GPU, it says so
 and exits with 0, or with 1 after --require-gpu.
 
-Each scenario has processes of its own, so one that fails or hangs hides no other. A log of all
-output and a table of results are written as it goes. It exits with 1 if anything failed.
+After a scenario that fails or hangs, new processes go on with the next. A log of all output and a
+table of results are written as it goes. It exits with 1 if anything failed.
 """
 
 import argparse
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from pathlib import Path
 
 sys.dont_write_bytecode = True  # A pack is replaced only if it holds nothing new.
@@ -27,16 +27,18 @@ sys.dont_write_bytecode = True  # A pack is replaced only if it holds nothing ne
 from gpu_cases import (  # noqa: E402
     PLAIN_SCENARIOS,
     STEPS,
-    Failure,
+    Launcher,
+    Limits,
+    Result,
     Step,
     check_runnable,
     list_scenarios,
-    run_case,
 )
 from gpu_host import PACK, Environment, Skip, ask_driver, find_gpus, prepare, say  # noqa: E402
 
 QUICK_STEPS = ["overhead", "contract-2"]
 QUICK_BENCH = ["--rounds", "2", "--time", "0"]
+LONGEST_SERIES = 24  # Results are written when a series of scenarios ends.
 OUTCOMES = ("passed", "FAILED", "skipped", "not run")
 
 
@@ -53,9 +55,8 @@ class Results:
         self.failures: list[str] = []
         self.lock = threading.Lock()
 
-    def add(
-        self, step: str, case: str, outcome: str, reason: str, seconds: float, output: bytes
-    ) -> None:
+    def add(self, step: str, result: Result) -> None:
+        case, outcome, reason, seconds, output = astuple(result)
         line = f"{step} {case}".strip() + f": {outcome} ({seconds:.1f} s) {reason}".rstrip()
         with self.lock:
             self.counts.setdefault(step, Counter())[outcome] += 1
@@ -87,9 +88,7 @@ class Run:
         self.deadline = time.monotonic() + options.budget
         self.results = Results(options.out or Path(tempfile.mkdtemp(prefix="convene-gpu-")))
 
-    def cases_of(self, step: Step) -> list[str]:
-        if step.program != "contract":
-            return [""]
+    def scenarios_of(self, step: Step) -> list[str]:
         chosen = step.scenarios or self.options.scenario or (self.options.quick and PLAIN_SCENARIOS)
         return list(chosen or list_scenarios(self.environment))
 
@@ -98,39 +97,41 @@ class Run:
         try:
             check_runnable(step, self.gpus)
         except Skip as reason:
-            self.results.add(name, "", "skipped", str(reason), 0, b"")
+            self.results.add(name, Result("", "skipped", str(reason)))
+            return
+        launcher = Launcher(step, self.gpus, self.environment)
+        if step.program == "contract":
+            self.contract(name, launcher)
             return
         if step.group == "bench" and step.ranks > self.gpus:
             say(f"{name}: the ranks share a GPU, in turns and by sockets, so timings mean little")
-        with ThreadPoolExecutor(self.options.jobs) as pool:
+        arguments = QUICK_BENCH if step.group == "bench" and self.options.quick else []
+        limits = Limits(self.options.timeout * 3, self.deadline)
+        self.results.add(name, launcher.run_case("", arguments, limits))
+
+    def contract(self, name: str, launcher: Launcher) -> None:
+        scenarios = self.scenarios_of(launcher.step)
+        jobs = self.options.jobs
+        with ThreadPoolExecutor(jobs) as pool:
             try:
-                list(pool.map(lambda case: self.case(name, case), self.cases_of(step)))
+                shares = [scenarios[job::jobs] for job in range(jobs)]
+                list(pool.map(lambda share: self.scenarios(name, launcher, share), shares))
             except BaseException:
                 self.deadline = 0
                 raise
 
-    def case(self, name: str, case: str) -> None:
-        step = STEPS[name]
-        limit = self.options.timeout * (1 if case else 3)
+    def scenarios(self, name: str, launcher: Launcher, left: list[str]) -> None:
         # An operation's own timeout says whom it was waiting for, so that should come first.
-        arguments = [case, "--timeout", str(max(1, int(limit * 2 / 3)))] if case else []
-        if step.group == "bench" and self.options.quick:
-            arguments = QUICK_BENCH
-        start = time.monotonic()
-        allowed = min(limit, self.deadline - start)
-        outcome, reason = "not run", "the budget was spent"
-        with tempfile.TemporaryFile(buffering=0) as output:
-            try:
-                if allowed > 0:
-                    run_case(step, arguments, self.gpus, self.environment, allowed, output)
-                    outcome, reason = "passed", ""
-            except Failure as failure:
-                outcome, reason = "FAILED", str(failure)
-            except subprocess.TimeoutExpired:
-                if allowed == limit:
-                    outcome, reason = "FAILED", f"it took more than {limit:g} s"
-            output.seek(0)
-            self.results.add(name, case, outcome, reason, time.monotonic() - start, output.read())
+        options = ["--timeout", str(max(1, int(self.options.timeout * 2 / 3)))]
+        while left:
+            limits = Limits(self.options.timeout, self.deadline)
+            if launcher.step.dying or time.monotonic() > self.deadline:
+                results = [launcher.run_case(left[0], [left[0], *options], limits)]
+            else:
+                results = launcher.run_series(left[:LONGEST_SERIES], options, limits)
+            for result in results:
+                self.results.add(name, result)
+            left = left[len(results) :]
 
 
 def parse_options() -> argparse.Namespace:

@@ -67,9 +67,17 @@ class PackTest(ProcessTest):
         ]
         self.assertEqual(self.table(), expected)
 
+    def test_a_failure_in_a_series_is_blamed_on_its_scenario(self):
+        self.pack()
+        names = ["dtypes_that_only_move", "no_such_scenario", "a_rank_can_send_to_itself"]
+        scenarios = [word for name in names for word in ("--scenario", name)]
+        self.run_pack("contract-2", *scenarios, "--jobs", "1", status=1)
+        outcomes = [row[1:] for row in self.table()]
+        self.assertEqual(outcomes, list(zip(names, ["passed", "FAILED", "passed"], strict=True)))
+
     def test_it_ends_a_case_that_takes_too_long(self):
         self.pack()
-        output = self.run_pack("cuda-defaults", "--timeout", "0.001", status=1)
+        output = self.run_pack("one-queue", "--timeout", "0.001", status=1)
         self.assertIn("it took more than 0.001 s", output)
         self.assertEqual([row[2] for row in self.table()], ["FAILED", "FAILED"])
 
