@@ -51,10 +51,11 @@ class agreement {
     friend class agreement;
     enum class stage { matching, ready, proposed, ordered, done };
 
-    core::pooled_array<mesh::request> requests_;
-    std::span<mesh::request> sends_;     // For this rank's agreement frames.
-    std::span<mesh::request> receives_;  // For the other ranks' frames.
-    std::size_t passed_ = 0;             // How many of `receives_` have passed this stage.
+    core::pooled_array<mesh::agreement_request> requests_;
+    std::span<mesh::agreement_request> sends_;  // For this rank's agreement frames.
+    std::span<mesh::agreement_request>
+        receives_;            // For the others'. A send or receive has one for both.
+    std::size_t passed_ = 0;  // How many of `receives_` have passed this stage.
     stage stage_ = stage::matching;
     std::uint64_t timestamp_ = 0;
   };

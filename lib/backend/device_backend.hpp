@@ -6,6 +6,7 @@
 
 #include <convene/backend.hpp>
 #include <convene/detail/op_args.hpp>
+#include <convene/tensor.hpp>
 
 #include "backend/shared_order.hpp"
 #include "core/clock.hpp"
@@ -23,12 +24,9 @@ constexpr detail::op_kind op_kind_of(operation_kind kind) noexcept {
 
 /// What a `device_backend` needs for one operation, besides its arguments.
 struct preparation {
-  /// A group's setup has two barriers, whose `out` holds `group_key_bytes`. Rank 0 writes NCCL's
-  /// unique id there in the first, and the engine broadcasts it for every rank's second.
-  enum class purpose { data, unique_id, init_rank };
-  static constexpr std::size_t group_key_bytes = 128;
+  explicit preparation(int action = 0) noexcept : setup_action(action) {}
 
-  explicit preparation(purpose what = purpose::data) noexcept : is_for(what) {}
+  bool is_setup() const noexcept { return setup_action != 0; }
 
   /// One buffer of an operation on scattered memory. All its pieces are launched together.
   struct piece {
@@ -37,12 +35,19 @@ struct preparation {
     std::size_t count;
   };
 
-  const purpose is_for;
+  const int setup_action;  ///< In a `setup_step`, what the backend is to do, in its own numbering.
   std::vector<piece> pieces;
   error failure;
   std::shared_ptr<CUevent_st> input;  ///< Recorded at initiation, unless the user has one.
   std::weak_ptr<detail::pending_state> pending;  ///< Notified when it is on the GPU's queue.
   mutable std::weak_ptr<void> task;              ///< The backend's own, once it has been started.
+};
+
+/// A collective that a new group has to run before its first operation on a device.
+struct setup_step {
+  detail::op_kind kind;  ///< If it has a root, that is rank 0.
+  tensor buffer;
+  std::shared_ptr<const preparation> prepared;  ///< Null if it goes through the mesh.
 };
 
 /// The preparation of an operation that a `device_backend` was given. It lasts as long as `op`.
@@ -59,6 +64,9 @@ enum class buffer_use {
 /// success counts only once all the participants have succeeded: see `agreement::confirm_done`.
 class device_backend : public backend {
  public:
+  /// The steps for one new group, in order. If one fails, the group is aborted.
+  virtual std::vector<setup_step> setup_steps() const = 0;
+
   /// Checks the buffers and records the input's event, on the initiating thread and before the
   /// engine's checks. It may overlap any call. Throwing fails the operation.
   virtual void prepare(const detail::op_args& args, int rank, preparation& result) = 0;

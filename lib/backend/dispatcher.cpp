@@ -151,14 +151,13 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
   mesh::operation& mesh_op = work.mesh_op;
   if (!outcome) {
     device_ != nullptr ? agreement_.confirm_done(work) : agreement_.succeed(work);
-  } else if (mesh_op.ctx != nullptr && work.prepared &&
-             work.prepared->is_for != preparation::purpose::data) {
+  } else if (mesh_op.ctx != nullptr && work.prepared && work.prepared->is_setup()) {
     // The group's setup has failed. An abort gives every rank the cause itself.
-    protocol_.abort(*mesh_op.ctx, attribute(work, outcome));
+    protocol_.failures.abort(*mesh_op.ctx, attribute(work, outcome));
   } else {
-    protocol_.fail(mesh_op, attribute(work, outcome));
+    protocol_.operations.fail(mesh_op, attribute(work, outcome));
   }
-  protocol_.make_runnable(mesh_op);
+  protocol_.operations.make_runnable(mesh_op);
 }
 
 error dispatcher::attribute(const offloaded_op& work, const error& outcome) const {

@@ -32,7 +32,7 @@ void backend_op::fail(const error& cause, fail_mode mode) {
   if (!work_) return fail_in_protocol(cause);
   backends::dispatcher& dispatcher = engine.offloader.dispatcher();
   dispatcher.collect_finished();  // It may have succeeded just now.
-  protocol.fail(*this, cause);
+  protocol.operations.fail(*this, cause);
   engine.links.write();  // The backend may not let go until the other ranks have heard.
   if (mode == fail_mode::abort_and_wait) {
     dispatcher.cancel_and_release(*work_, true);
@@ -53,7 +53,7 @@ backends::buffer_use backend_op::try_release_buffers() {
 }
 
 void backend_op::on_soft_timeout() {
-  if (work_) protocol.query_status(*this);
+  if (work_) protocol.sends.query_status(*this);
 }
 
 std::vector<int> backend_op::waiting_for() {

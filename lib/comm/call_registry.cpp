@@ -78,7 +78,7 @@ counters call_registry::totals() const noexcept {
     c.succeeded += counts->succeeded.get();
     c.started += counts->started.get();
   }
-  const mesh::traffic& traffic = engine_.protocol.totals();
+  const mesh::traffic& traffic = engine_.protocol.peers.totals;
   c.messages_sent = traffic.messages_sent.get();
   c.bytes_sent = traffic.bytes_sent.get();
   c.bytes_received = traffic.bytes_received.get();

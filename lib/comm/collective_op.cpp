@@ -14,8 +14,8 @@ void collective_op::run() {
   }
   algorithm_.start();
   if (algorithm_.done() && algorithm_.thrown()) return fail_with(algorithm_.thrown());
-  protocol.send_check(*this);
-  if (algorithm_.done()) protocol.make_runnable(*this);
+  protocol.sends.send_check(*this);
+  if (algorithm_.done()) protocol.operations.make_runnable(*this);
 }
 
 void collective_op::advance() {
@@ -28,12 +28,12 @@ void collective_op::advance() {
   if (!algorithm_.done()) return;
   if (algorithm_.thrown()) return fail_with(algorithm_.thrown());
   if (failure || !checked()) return;
-  protocol.finish(*this);
+  protocol.operations.finish(*this);
   end();
 }
 
 void collective_op::on_soft_timeout() {
-  if (cpu_call_) protocol.query_status(*this);
+  if (cpu_call_) protocol.sends.query_status(*this);
 }
 
 /// An exception that may have left the protocol inconsistent, or a request dangling, fails the
@@ -41,7 +41,8 @@ void collective_op::on_soft_timeout() {
 void collective_op::fail_with(const std::exception_ptr& thrown) {
   core::rethrow_if_out_of_memory(thrown);
   if (cpu_call_ && cpu_call_->has_dangling_request()) std::rethrow_exception(thrown);
-  protocol.fail(*this, core::within(fmt::format("on rank {}", rank), core::to_error(thrown)));
+  protocol.operations.fail(*this,
+                           core::within(fmt::format("on rank {}", rank), core::to_error(thrown)));
 }
 
 }  // namespace convene::comm

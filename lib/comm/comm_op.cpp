@@ -48,7 +48,7 @@ void comm_op::advance() {
 }
 
 void comm_op::fail_in_protocol(const error& cause) {
-  protocol.fail(*this, cause);
+  protocol.operations.fail(*this, cause);
   end();
 }
 
@@ -99,7 +99,7 @@ std::optional<operation_record> comm_op::describe() const {
 }
 
 std::vector<int> comm_op::waiting_for() {
-  return ctx != nullptr ? protocol.awaited(*this) : std::vector<int>();
+  return ctx != nullptr ? protocol.operations.awaited(*this) : std::vector<int>();
 }
 
 error comm_op::timeout_error() {

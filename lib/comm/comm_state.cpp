@@ -28,9 +28,8 @@ comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
       number(which),
       id(id_of_lane(parent->id, which)),
       depth_(parent->depth_ + 1) {
-  if (depth_ > mesh::context::max_depth) {
-    core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep",
-                mesh::context::max_depth);
+  if (depth_ > max_depth) {
+    core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep", max_depth);
   }
   const std::lock_guard lock(parent->mutex_);
   if (!parent->held_ids_.insert(number).second) {

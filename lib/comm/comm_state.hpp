@@ -13,7 +13,7 @@
 namespace convene::comm {
 
 class comm_op;
-class gpu_setup;
+class backend_setup;
 struct in_comm;
 struct in_tree;
 
@@ -45,7 +45,8 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   /// From any thread: frees this lane's number, so that the parent's `lane` accepts it again.
   void release_id() noexcept;
 
-  /// How many lanes deep it is.
+  /// How many lanes deep it is, and may be.
+  static constexpr int max_depth = mesh::context::max_depth;
   int depth() const noexcept { return depth_; }
 
   /// This communicator if it is a group, and otherwise the group that it is a lane of.
@@ -55,11 +56,14 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
     return error(errc::closed, "the communicator has been closed", {ranks->rank()});
   }
 
+  /// Under the engine's lock, before this rank has left it: whether every operation on it fails.
+  bool is_broken() const noexcept { return static_cast<bool>(ctx->health.broken()); }
+
   /// Under the engine's lock: the sequence number that an operation of `kind` would take now.
   std::optional<std::uint64_t> next_sequence(detail::op_kind kind) const noexcept {
     const bool takes_one =
         has_trait(kind, detail::op_trait::collective | detail::op_trait::has_prologue);
-    return takes_one && ctx != nullptr ? std::optional(ctx->started) : std::nullopt;
+    return takes_one && ctx != nullptr ? std::optional(ctx->collectives.started()) : std::nullopt;
   }
 
   const std::shared_ptr<const mesh::group> ranks;
@@ -78,7 +82,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   std::size_t admitted = 0;     ///< The collectives that may run. See `data_op`.
   std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< A group's, if there is a backend.
-  std::shared_ptr<gpu_setup> setup;                       ///< A group's, if there is a GPU.
+  std::shared_ptr<backend_setup> setup;                   ///< A group's, if there is a GPU.
   core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for their turn.
   core::list<comm_op, in_comm> watchers;    ///< The operations that fail when this rank leaves it.
   core::list<comm_op, in_comm> closers;     ///< Those that advance once it and its lanes are left.

@@ -50,7 +50,7 @@ void comm_tree::add_lane(const std::shared_ptr<comm_state>& lane) {
   const bool was_behind = is_behind();
   if (was_behind) bring_up_to_date(*lane->parent);
   if (lane->parent->closing) return;
-  add(lane, protocol_.open(*lane->parent->ctx, {.number = lane->number}));
+  add(lane, protocol_.contexts.open(*lane->parent->ctx, {.number = lane->number}));
   if (++lanes_opened_ % lanes_per_catch_up == 0) return catch_up();
   // The frame that opens the lane can share a system call with its first operation's frames.
   if (!was_behind) engine_.cork();
@@ -58,7 +58,8 @@ void comm_tree::add_lane(const std::shared_ptr<comm_state>& lane) {
 
 std::shared_ptr<comm_state> comm_tree::open_private_lane(comm_state& parent) {
   auto lane = std::make_shared<comm_state>(parent.self);
-  add(lane, protocol_.open(*parent.ctx, {.number = parent.ctx->started, .internal = true}));
+  add(lane, protocol_.contexts.open(
+                *parent.ctx, {.number = parent.ctx->collectives.started(), .internal = true}));
   return lane;
 }
 
@@ -73,14 +74,14 @@ void comm_tree::add(const std::shared_ptr<comm_state>& comm, mesh::context& ctx)
 /// read, and so never learn that it may free their contexts.
 void comm_tree::catch_up() {
   engine_.links.write();
-  if (!protocol_.awaits_openings()) return;
+  if (!protocol_.quotas.awaits_openings()) return;
   const core::time_point until = core::clock::now() + catch_up_time;
-  while (engine_.links.read() && protocol_.awaits_openings() && core::clock::now() < until)
+  while (engine_.links.read() && protocol_.quotas.awaits_openings() && core::clock::now() < until)
     continue;
 }
 
 void comm_tree::abort(comm_state& comm, const error& cause) {
-  if (comm.ctx != nullptr) return protocol_.abort(*comm.ctx, cause);
+  if (comm.ctx != nullptr) return protocol_.failures.abort(*comm.ctx, cause);
   if (comm.aborted || comm.lanes.empty()) return;
   comm.aborted = cause;
   sweep_lanes(comm);
@@ -88,7 +89,7 @@ void comm_tree::abort(comm_state& comm, const error& cause) {
   // rank has left that context, but it lives on as the root of the lanes' contexts.
   comm_state* held = &comm;
   while (held->ctx == nullptr && !held->lanes.empty()) held = &held->lanes.front();
-  if (!comm.parent && held->ctx != nullptr) protocol_.abort(held->ctx->root(), cause);
+  if (!comm.parent && held->ctx != nullptr) protocol_.failures.abort(held->ctx->root(), cause);
 }
 
 void comm_tree::release(comm_state& comm) {
@@ -134,7 +135,7 @@ void comm_tree::bring_up_to_date(comm_state& comm) {
     bring_up_to_date(*comm.parent);
     if (comm.self) inherit(comm);
   }
-  if (comm.ctx != nullptr) protocol_.bring_up_to_date(*comm.ctx);
+  if (comm.ctx != nullptr) protocol_.sweeps.bring_up_to_date(*comm.ctx);
 }
 
 /// `comm` may be gone when this returns.
@@ -143,7 +144,7 @@ void comm_tree::advance_closing(comm_state& comm) {
   if (comm.ctx != nullptr) {
     while (!comm.watchers.empty())
       comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
-    protocol_.leave(*std::exchange(comm.ctx, nullptr));
+    protocol_.contexts.leave(*std::exchange(comm.ctx, nullptr));
     comm.release_id();
     // A backend's `close`, which may follow, may block until the peers have heard of this. And a
     // lane's `close` ends at once if this has been written.

@@ -59,7 +59,7 @@ class comm_tree {
 
   /// Whether a failure, a close or an abort has yet to reach all that it affects, here or in the
   /// protocol. `sweep` carries those of this class a bounded step further.
-  bool is_behind() const noexcept { return protocol_.is_behind() || !sweeping_.empty(); }
+  bool is_behind() const noexcept { return protocol_.sweeps.is_behind() || !sweeping_.empty(); }
   void sweep();
 
   /// Applies to `comm` what a sweep has yet to bring it, so that new operations see it.

@@ -5,6 +5,7 @@
 #include "comm/start.hpp"
 #include "comm/upcall.hpp"
 #include "comm/validate.hpp"
+#include "core/sorted_set.hpp"
 
 namespace convene::comm {
 namespace {
@@ -44,7 +45,7 @@ composed_op::composed_op(op_start&& start) noexcept
       pool(engine.pool),
       opts(call.args.opts),
       size(comm.ranks->size()),
-      stream(protocol, comm, *this) {
+      stream(engine, comm, *this) {
   if (has_trait(kind(), detail::op_trait::background)) comm.watchers.push_back(*this);
 }
 
@@ -90,7 +91,7 @@ void composed_op::fail(const error& cause, fail_mode mode) {
   if (has_sent_all && !failure && awaits_outcome(cause, mode)) return;
   if (!failure) failure = held_failure_ ? held_failure_ : cause;
   const error for_peers = error_for_peers ? error_for_peers(failure) : failure;
-  if (lane_) protocol.abort(*lane_->ctx, for_peers);
+  if (lane_) protocol.failures.abort(*lane_->ctx, for_peers);
   fail_sub_ops(for_peers, mode);
   stream.close(for_peers);
   if (running_.empty() && (!in_upcall_ || engine.stopped())) return end();
@@ -107,8 +108,8 @@ bool composed_op::awaits_outcome(const error& cause, fail_mode mode) {
   const core::time_point now = core::clock::now();
   // The peer's outcome may have arrived in time, while this loop was held up.
   if (mode == fail_mode::abort_and_wait || (held_failure_ && now >= deadline)) engine.links.drain();
-  irrevocable = stream->finished;
-  if (stream->ended || mode == fail_mode::abort_and_wait) return false;
+  irrevocable = stream->finished();
+  if (stream->ended() || mode == fail_mode::abort_and_wait) return false;
   if (held_failure_) return now < deadline;
   fail_sub_ops(cause, mode);
   if (!running_.empty() || step_failure_) return false;
@@ -142,9 +143,7 @@ std::vector<int> composed_op::waiting_for() {
     std::ranges::copy(sub.running->waiting_for(), back_inserter(ranks));
   if (const std::optional<int> other = stream.other_end()) ranks.push_back(*other);
   if (ranks.empty() && awaited) ranks = awaited();
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  return ranks;
+  return core::sorted_set(std::move(ranks));
 }
 
 composed_op::awaiter composed_op::yield_if_due(std::size_t cost) noexcept {
@@ -170,7 +169,7 @@ composed_op::awaiter composed_op::upcall(std::string_view name, std::function<vo
 
 sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   const bool on_own_stream = !is_collective(args.kind);
-  if (on_own_stream && stream->ended) throw exception(stream->ended);
+  if (on_own_stream && stream->ended()) throw exception(stream->ended());
   args.opts.timeout = forever;
   auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
@@ -182,13 +181,24 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   }
   data_path path{.prepared = std::move(extra.prepared),
                  .bypass_cache = extra.bypass_cache,
-                 .stream = on_own_stream ? &*stream : nullptr};
+                 .stream = on_own_stream ? stream->in_mesh() : nullptr};
   if (engine.offloader.takes(!extra.via_mesh, path.prepared.get())) {
     start_offloaded(std::move(begun), signature, std::move(path));
   } else {
     start_data_op(std::move(begun), signature, std::move(path));
   }
   return sub;
+}
+
+sub_op& composed_op::start(detail::op_args args, std::shared_ptr<CUevent_st> input,
+                           std::vector<piece> pieces, sub_op_options extra) {
+  if (engine.offloader.gpu() != nullptr && (args.in.where.is_cuda() || args.out.where.is_cuda())) {
+    auto prepared = std::make_shared<backends::preparation>();
+    prepared->input = std::move(input);
+    prepared->pieces = std::move(pieces);
+    extra.prepared = std::move(prepared);
+  }
+  return start(std::move(args), std::move(extra));
 }
 
 sub_op& composed_op::fork(const body_maker& make, bool tolerated) {

@@ -10,10 +10,14 @@
 #include <vector>
 
 #include "comm/comm_op.hpp"
+#include "comm/identity.hpp"
 #include "comm/op_stream.hpp"
 #include "core/task.hpp"
 
 namespace convene::comm {
+
+/// One of several buffers that a sub-operation on a GPU moves in one launch.
+using piece = backends::preparation::piece;
 
 /// How a sub-operation differs from a user's operation. Its arguments are not validated.
 struct sub_op_options {
@@ -98,7 +102,7 @@ class composed_op final : public comm_op {
 
   /// Waits for `wake`, a sub-operation's end, or an event on the stream. It may wake spuriously.
   awaiter event() noexcept { return {{}, waiting_, false}; }
-  void wake() noexcept { protocol.make_runnable(*this); }
+  void wake() noexcept { protocol.operations.make_runnable(*this); }
 
   /// Counts work, in the bytes that could have been copied meanwhile, and yields to the event loop
   /// when there has been enough.
@@ -112,6 +116,11 @@ class composed_op final : public comm_op {
   /// called, a collective on that lane.
   sub_op& start(detail::op_args args, sub_op_options extra = {});
 
+  /// As `start`, for data that may be on a GPU, where it is ready once `input` has fired, if that
+  /// is set. `pieces`, if any, stand for its buffers there.
+  sub_op& start(detail::op_args args, std::shared_ptr<CUevent_st> input, std::vector<piece> pieces,
+                sub_op_options extra);
+
   /// Starts a composed sub-operation. It has this one's options, but no timeout or progress hook.
   sub_op& fork(const body_maker& make, bool tolerated = false);
 
@@ -121,12 +130,21 @@ class composed_op final : public comm_op {
   /// Frees a sub-operation that has ended, and returns its error.
   error retire(sub_op& ended) noexcept;
 
+  /// Takes in the frames that have arrived, for a decision that cannot wait for the loop.
+  void read_links() { engine.links.drain(); }
+
+  /// Breaks the communicator on every rank, as a mismatched collective does.
+  void break_communicator(const error& cause) { protocol.failures.fail_context(*comm.ctx, cause); }
+
   void clear_deadline() noexcept { engine.operations.set_deadline(*this, core::never); }
 
   /// Opens a private lane, which every rank must do at the same point in the order of collectives.
   /// If the operation fails, that lane is aborted on every rank.
   void open_private_lane();
   const std::shared_ptr<comm_state>& lane() const noexcept { return lane_; }
+
+  /// A number that no other private lane has. Only rank 0 can work it out at once.
+  std::uint64_t unique_lane_id() const noexcept { return id_of_group(0, *lane_->ctx); }
 
   /// Makes a `T` that lasts until the sub-operations have ended, and is destroyed outside the lock.
   template <class T, class... Args>

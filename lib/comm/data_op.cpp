@@ -1,6 +1,6 @@
 #include "comm/data_op.hpp"
 
-#include "comm/gpu_setup.hpp"
+#include "comm/backend_setup.hpp"
 #include "tensor/kernels.hpp"
 
 namespace convene::comm {
@@ -22,7 +22,7 @@ data_op::data_op(op_start&& start, const data_path& path) noexcept
 }
 
 bool data_op::begin_collective(const mesh::signature& signature) {
-  protocol.begin_collective(*this, *comm.ctx, signature);
+  protocol.operations.begin_collective(*this, *comm.ctx, signature);
   if (failure) return false;
   admitted_ = comm.admitted < max_admitted;
   if (admitted_) {
@@ -34,8 +34,10 @@ bool data_op::begin_collective(const mesh::signature& signature) {
 }
 
 void data_op::begin_point_to_point(const mesh::signature& signature) {
-  if (on_stream != nullptr) return protocol.begin_on_stream(*this, *on_stream, signature);
-  protocol.begin_point_to_point(*this, *comm.ctx, signature, call.args.peer, call.args.opts.tag);
+  if (on_stream != nullptr)
+    return protocol.operations.begin_on_stream(*this, *on_stream, signature);
+  protocol.operations.begin_point_to_point(*this, *comm.ctx, signature, call.args.peer,
+                                           call.args.opts.tag);
 }
 
 /// Admits the next queued collective in this one's place.
@@ -48,23 +50,23 @@ void data_op::on_end() {
   auto& next = static_cast<data_op&>(comm.unadmitted.front());
   comm.unadmitted.pop_front();
   next.admitted_ = true;
-  protocol.make_runnable(next);
+  protocol.operations.make_runnable(next);
 }
 
 bool data_op::awaits_setup() const noexcept {
-  return setup_steps_ > 0 && comm.root().setup->steps_done() < setup_steps_;
+  return setup_steps_ > 0 && !comm.root().setup->has_done(setup_steps_);
 }
 
 bool data_op::passes_setup() {
   if (!awaits_setup()) return true;
-  gpu_setup& setup = *comm.root().setup;
+  backend_setup& setup = *comm.root().setup;
   if (!setup.failure()) {
     setup.wake_after_step(*this);
     return false;
   }
   // A user's barrier on the mesh waits for the setup, but does not need it to succeed.
-  if (!via_backend_ && setup_steps_ == gpu_setup::steps) return true;
-  protocol.fail(*this, setup.failure());
+  if (!via_backend_ && setup_steps_ == backend_setup::all_steps) return true;
+  protocol.operations.fail(*this, setup.failure());
   return false;
 }
 

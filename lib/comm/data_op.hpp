@@ -8,7 +8,7 @@ namespace convene::comm {
 struct data_path {
   bool via_backend = false;
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
-  int setup_steps = 0;             ///< How many steps of its group's `gpu_setup` it waits for.
+  int setup_steps = 0;             ///< How many steps of its group's `backend_setup` it waits for.
   bool sent_ahead = false;         ///< The fast path has sent its frames.
   bool bypass_cache = false;       ///< It writes part of a whole that is too large for the cache.
   mesh::stream* stream = nullptr;  ///< For a send or a receive that goes on one.

@@ -84,27 +84,27 @@ bool engine::poll() {
     if (!fast.poll()) return false;
     // Ring space that the fast path frees is announced with the next write. No peer waits for it
     // meanwhile, unless more frames lie behind, and reading those announces it.
-    if (reads_links || protocol.has_writers()) end_entry();
+    if (reads_links || protocol.peers.has_writers()) end_entry();
     return true;
   }
   if (failure_) return false;
   // Acks are delayed while operations follow each other closely.
-  bool progress = is_idle() && protocol.has_acks_due();
+  bool progress = is_idle() && protocol.inlines.has_acks_due();
   if (progress) {
-    protocol.send_acks();
+    protocol.inlines.send_acks();
     links.write();
   }
   // A frame that is read before its receive is posted must be copied, so runnable operations go
   // first.
-  if (!protocol.has_runnable() || ++reads_skipped_ % 4 == 0) progress |= links.read();
+  if (!protocol.operations.has_runnable() || ++reads_skipped_ % 4 == 0) progress |= links.read();
   // Single-copy reads wait until there is nothing else to do, so that peers are not kept waiting.
-  if (protocol.has_remote_reads() &&
-      ((!progress && !protocol.has_runnable()) || ++remote_reads_skipped_ % 4 == 0)) {
-    protocol.read_remote();
+  if (protocol.receives.has_remote_reads() &&
+      ((!progress && !protocol.operations.has_runnable()) || ++remote_reads_skipped_ % 4 == 0)) {
+    protocol.receives.read_remote();
     progress = true;
   }
   if (comms.is_behind()) [[unlikely]] {
-    protocol.is_behind() ? protocol.sweep() : comms.sweep();
+    protocol.sweeps.is_behind() ? protocol.sweeps.sweep() : comms.sweep();
     core::merge_freed_blocks();
     progress = true;
   }
@@ -117,8 +117,9 @@ bool engine::poll() {
 
 bool engine::advance_runnable() {
   std::size_t work = 0;
-  for (batch_is_over_ = false; work < batch_bytes && !batch_is_over_ && protocol.has_runnable();) {
-    auto& op = static_cast<comm_op&>(protocol.take_runnable());
+  for (batch_is_over_ = false;
+       work < batch_bytes && !batch_is_over_ && protocol.operations.has_runnable();) {
+    auto& op = static_cast<comm_op&>(protocol.operations.take_runnable());
     work += op_weight + std::max(op.call.args.in.count, op.call.args.out.count);
     op.advance();
   }
@@ -130,11 +131,12 @@ void engine::tick(core::time_point now) {
   const bool has_checked = links.check_if_due(now, linger.is_draining());
   // Reading frames can free many blocks too, such as those kept for lanes that a peer opens late.
   if (has_checked) core::merge_freed_blocks();
-  if (has_checked && !(fast.may_stay(now) && operations.empty() && !protocol.has_acks_due())) {
+  if (has_checked &&
+      !(fast.may_stay(now) && operations.empty() && !protocol.inlines.has_acks_due())) {
     // A run of fast-path operations reads only some links, and a run of fast-path sends reads none.
     const bool has_unread_links = comms.operations() == 0;
     run_entry([&] {
-      protocol.send_acks();
+      protocol.inlines.send_acks();
       if (has_unread_links) links.read();
       linger.end_delivered(now, is_idle());
     });
@@ -146,7 +148,7 @@ void engine::tick(core::time_point now) {
 bool engine::busy() const {
   if (failure_) return false;
   return fast.is_taken() || progress_loop::busy() || linger.is_active() ||
-         protocol.has_acks_due() || comms.is_behind();
+         protocol.inlines.has_acks_due() || comms.is_behind();
 }
 
 core::time_point engine::next_deadline() const {
@@ -160,13 +162,14 @@ core::time_point engine::next_deadline() const {
 bool engine::prepare_to_sleep(core::time_point now) {
   if (failure_) return true;
   // A sleep may only follow a whole poll that has found nothing to read or write.
-  if (fast.is_taken() || protocol.has_acks_due()) {
-    run_entry([this] { protocol.send_acks(); });
+  if (fast.is_taken() || protocol.inlines.has_acks_due()) {
+    run_entry([this] { protocol.inlines.send_acks(); });
     return false;
   }
   if (comms.is_behind() || !progress_loop::prepare_to_sleep(now)) return false;
   if (linger.has_sent_last_frames()) links.check_soon();
-  return links.prepare_to_sleep() && !protocol.has_runnable() && !protocol.has_remote_reads() &&
+  return links.prepare_to_sleep() && !protocol.operations.has_runnable() &&
+         !protocol.receives.has_remote_reads() &&
          (!offloader.is_open() || offloader.dispatcher().prepare_to_sleep());
 }
 
@@ -192,7 +195,7 @@ void engine::fail(const error& cause) noexcept {
   if (!has_failed_.exchange(true, std::memory_order_relaxed)) {
     failure_ = cause;
     unwatch_all();
-    if (cause == errc::limit_exceeded) links.write_last({.type = mesh::frame_type::out_of_memory});
+    if (cause == errc::limit_exceeded) links.write_last(mesh::frames::out_of_memory{});
     links.clear();
     linger.discard();
     fast.discard();

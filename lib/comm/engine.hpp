@@ -26,7 +26,7 @@ struct engine_settings {
   std::chrono::nanoseconds timeout{};
   std::chrono::nanoseconds liveness{};
   std::chrono::nanoseconds spin{};
-  std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `gpu_setup`.
+  std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `backend_setup`.
   std::uint64_t id = 0;                      ///< The world's id.
   std::optional<int> cuda_device;
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
@@ -78,10 +78,10 @@ class engine final : public async::progress_loop {
     });
   }
 
-  /// Runs `work(mesh::protocol&)` as an entry. On a failed engine it does not even allocate.
+  /// As `enter`, but on a failed engine it does not even allocate.
   template <class Work>
-  void with_protocol(Work work) {
-    if (!has_failed()) enter([this, work = std::move(work)]() mutable { work(protocol); });
+  void enter_unless_failed(Work work) {
+    if (!has_failed()) enter(std::move(work));
   }
 
   /// Fails every operation with `limit_exceeded`, and closes the links. The operations have let go
@@ -115,9 +115,12 @@ class engine final : public async::progress_loop {
 
   /// Whether nothing is ahead of an operation on the fast path.
   bool is_clear() const noexcept {
-    return comms.operations() == 0 && !protocol.has_runnable() && !protocol.has_remote_reads() &&
-           !comms.is_behind();
+    return comms.operations() == 0 && !protocol.operations.has_runnable() &&
+           !protocol.receives.has_remote_reads() && !comms.is_behind();
   }
+
+  /// Writes what has been sent so far, without waiting for the entry to end.
+  void flush() { links.write(); }
 
   /// Leaves what this entry sends to be written with the next entry's frames.
   void cork() noexcept { corked_ = true; }

@@ -37,8 +37,7 @@ bool fast_slot::poll_composed() {
   engine& loop = call_->engine;
   const bool has_read = loop.links.read();
   if (!loop.links.write() && !has_read) return false;
-  const fast_result result =
-      loop.is_clear() ? retry_->retry(loop.protocol) : fast_result::needs_slow_path;
+  const fast_result result = loop.is_clear() ? retry_->retry() : fast_result::needs_slow_path;
   if (result == fast_result::done) complete();
   if (result == fast_result::needs_slow_path) take_slow_path();
   return true;

@@ -19,7 +19,7 @@ enum class fast_result {
 class fast_retry : public core::pooled {
  public:
   virtual ~fast_retry() = default;
-  virtual fast_result retry(mesh::protocol& protocol) = 0;
+  virtual fast_result retry() = 0;
   virtual void take_slow_path(op_start&& start) = 0;
 };
 

@@ -18,8 +18,8 @@ void linger::begin_leaving() {
 void linger::update_when_idle() {
   if (stage_ == stage::closed) return;
   if (stage_ == stage::leaving) {
-    if (!protocol_.has_output() && links_.drained()) close_links();
-  } else if (!protocol_.has_output()) {
+    if (!protocol_.peers.has_output() && links_.drained()) close_links();
+  } else if (!protocol_.peers.has_output()) {
     until_.reset();
   } else if (!until_) {
     until_ = core::after(core::clock::now(), limit_);
@@ -34,7 +34,7 @@ void linger::expire(core::time_point now) {
 
 void linger::await_delivery(waiter& w, const mesh::group& ranks, bool is_group) {
   if (stage_ == stage::closed) return w.on_delivered();
-  w.last_frames = protocol_.mark_controls(ranks);
+  w.last_frames = protocol_.peers.mark_controls(ranks);
   if (is_open() && !is_group && w.last_frames.empty()) return w.on_delivered();
   w.until = core::after(core::clock::now(), limit_);
   w.is_group = is_group;
@@ -61,7 +61,7 @@ void linger::end_delivered(core::time_point now, bool idle) {
       if (ended == closes_per_slice) return links_.check_soon();
       waiter& w = entry.second.front();
       const bool overdue = is_overdue(entry);
-      if (!overdue && !protocol_.has_sent(w.last_frames)) break;
+      if (!overdue && !protocol_.peers.has_sent(w.last_frames)) break;
       w.last_frames.clear();
       if (w.is_group && idle && !(overdue ? links_.has_delivered_data() : links_.drained())) break;
       w.on_delivered();
@@ -74,7 +74,7 @@ bool linger::has_sent_last_frames() const noexcept {
   return is_open() && std::ranges::any_of(waiters_, [this](const auto& entry) {
            if (entry.second.empty()) return false;
            const mesh::control_mark& last_frames = entry.second.front().last_frames;
-           return !last_frames.empty() && protocol_.has_sent(last_frames);
+           return !last_frames.empty() && protocol_.peers.has_sent(last_frames);
          });
 }
 

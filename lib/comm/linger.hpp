@@ -41,7 +41,7 @@ class linger {
 
   /// Call after anything has been written. `idle` says that the engine has no operation.
   void update(bool idle) {
-    if (is_open() && (!idle || !protocol_.has_writers())) return until_.reset();
+    if (is_open() && (!idle || !protocol_.peers.has_writers())) return until_.reset();
     if (idle) update_when_idle();
   }
 
@@ -64,7 +64,7 @@ class linger {
 
   /// Whether it may be waiting for a socket to drain, which nothing signals.
   bool awaits_kernel() const noexcept {
-    return !waiters_.empty() || (stage_ == stage::leaving && !protocol_.has_output());
+    return !waiters_.empty() || (stage_ == stage::leaving && !protocol_.peers.has_output());
   }
 
   /// Closes the links now, and ends every wait.

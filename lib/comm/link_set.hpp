@@ -27,7 +27,7 @@ class link_set {
       by_peer_[static_cast<std::size_t>(peer)] = transport;
       names_[static_cast<std::size_t>(peer)] = transport->name(peer);
       link::ring_pair* rings = transport->rings_to(peer);
-      protocol_.set_link(peer, transport->max_payload(), rings);
+      protocol_.peers.set_link(peer, transport->max_payload(), rings);
       if (rings != nullptr) with_rings_ = transport;
     }
   }
@@ -37,15 +37,15 @@ class link_set {
 
   /// Closes every link. After it, the other functions do nothing.
   void clear() noexcept {
-    for (int peer = 0; peer < protocol_.size(); ++peer) protocol_.set_link(peer, 0, nullptr);
-    protocol_.take_ring_use();
+    for (int peer = 0; peer < protocol_.size(); ++peer) protocol_.peers.set_link(peer, 0, nullptr);
+    protocol_.peers.take_ring_use();
     transports_.clear();
   }
 
   /// Writes what the links will take now. Returns whether that was anything.
   bool write() {
-    if (protocol_.take_ring_use()) with_rings_->announce();
-    return protocol_.has_writers() && write_queued();
+    if (protocol_.peers.take_ring_use()) with_rings_->announce();
+    return protocol_.peers.has_writers() && write_queued();
   }
 
   bool read() {
@@ -68,8 +68,10 @@ class link_set {
   }
   /// Whether closing them would lose nothing that a success here relies on.
   bool has_delivered_data() {
-    return !would_lose(
-        [this](int peer, std::size_t bytes) { return protocol_.relies_on_last(peer, bytes); });
+    return !would_lose([this](int peer, std::size_t bytes) {
+      const mesh::peer_state& p = protocol_.peers[peer];
+      return !p.disconnected && p.out.relies_on_last(bytes);
+    });
   }
 
   void write_last(const mesh::header& head) noexcept {
@@ -100,9 +102,9 @@ class link_set {
  private:
   bool write_queued() {
     if (transports_.empty()) return false;
-    for (const int peer : protocol_.new_writers())
+    for (const int peer : protocol_.peers.new_writers())
       by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
-    protocol_.new_writers().clear();
+    protocol_.peers.new_writers().clear();
     return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
   }
 

@@ -1,5 +1,6 @@
 engine_sources += files(
   'backend_op.cpp',
+  'backend_setup.cpp',
   'call_registry.cpp',
   'collective_op.cpp',
   'comm_handle.cpp',
@@ -11,7 +12,6 @@ engine_sources += files(
   'data_op.cpp',
   'engine.cpp',
   'fast_slot.cpp',
-  'gpu_setup.cpp',
   'linger.cpp',
   'offloader.cpp',
   'op_start.cpp',

@@ -1,7 +1,7 @@
 #include "comm/offloader.hpp"
 
+#include "comm/backend_setup.hpp"
 #include "comm/engine.hpp"
-#include "comm/gpu_setup.hpp"
 #include "comm/validate.hpp"
 
 namespace convene::comm {
@@ -43,11 +43,11 @@ void offloader::attach(comm_state& group) {
   try {
     group.backend_group = world_ ? std::move(world_) : dispatcher_->attach(group.id, *group.ranks);
   } catch (const exception& e) {
-    engine_.protocol.abort(*group.ctx, e.error());
+    engine_.protocol.failures.abort(*group.ctx, e.error());
   }
   if (!gpu_) return;
-  group.setup = std::make_shared<gpu_setup>(engine_, group);
-  group.setup->start();
+  group.setup = std::make_shared<backend_setup>(engine_, group);
+  group.setup->start(gpu_->setup_steps());
 }
 
 void offloader::begin(work& begun) {
@@ -66,9 +66,10 @@ bool offloader::poll() {
 
 /// Includes groups with nothing in flight here: NCCL's abort may wait for the host's other ranks.
 void offloader::abort_nccl_groups() {
-  if (!engine_.protocol.take_aborts()) return;
+  if (!engine_.protocol.failures.take_aborts()) return;
   for (const comm_state& group : engine_.comms.groups()) {
-    if (group.backend_group && group.ctx != nullptr && group.ctx->aborted) gpu_->abort(group.id);
+    if (group.backend_group && group.ctx != nullptr && group.ctx->health.aborted())
+      gpu_->abort(group.id);
   }
 }
 
@@ -76,7 +77,7 @@ void offloader::cancel_all() {
   if (!is_open()) return;
   dispatcher_->collect_finished();
   for (work& w : work_) {
-    engine_.protocol.fail(w.mesh_op, has_left(w.group.rank));
+    engine_.protocol.operations.fail(w.mesh_op, has_left(w.group.rank));
     dispatcher_->cancel_and_release(w, false);
   }
 }

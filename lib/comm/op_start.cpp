@@ -14,7 +14,7 @@ void op_start::reject(const error& cause) const {
   const error failure = core::on_rank(comm.ranks->rank(), cause);
   if (is_collective(call.args.kind)) {
     mesh::operation placeholder;
-    engine.protocol.begin_collective(placeholder, *comm.ctx, {}, failure);
+    engine.protocol.operations.begin_collective(placeholder, *comm.ctx, {}, failure);
   }
   complete(failure);
 }

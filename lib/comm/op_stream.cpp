@@ -2,57 +2,58 @@
 
 namespace convene::comm {
 
-void op_stream::adopt(mesh::stream& s) noexcept {
-  stream_ = &s;
-  s.user = acceptor_.user;
-  if (s.ended) protocol_.make_runnable(*s.user);
+void op_stream::adopt(stream s) noexcept {
+  stream_ = s;
+  s.user() = acceptor_.user;
+  if (s.ended()) engine_.protocol.operations.make_runnable(*s.user());
 }
 
-mesh::stream& op_stream::release() noexcept {
-  stream_->user = nullptr;
-  return *std::exchange(stream_, nullptr);
+stream op_stream::release() noexcept {
+  stream_.user() = nullptr;
+  return std::exchange(stream_, {});
 }
 
-void op_stream::accept(int from, const mesh::stream_topic& topic, bool outlasts_peers) {
+void op_stream::accept(std::optional<int> from, const stream_topic& topic, bool outlasts_peers) {
   cancel_accept();
   acceptor_.outlasts_peers = outlasts_peers;
-  protocol_.accept_stream(acceptor_, *comm_.ctx, from, topic);
+  engine_.protocol.streams.accept(acceptor_, *comm_.ctx, from.value_or(mesh::any_peer), topic);
   if (acceptor_.failure) throw exception(acceptor_.failure);
   adopt_accepted();
 }
 
 void op_stream::watch_context() {
   // No stream has the address 0, so this accept can only end by failing.
-  accept(mesh::any_peer, {mesh::topic_kind::substream, 0}, true);
+  accept(std::nullopt, {stream_mode::substream, 0}, true);
 }
 
 error op_stream::update() {
   adopt_accepted();
   if (acceptor_.failure) return acceptor_.failure;
   // A server for any peer only hands its streams on, so their errors are not its own.
-  if (stream_ == nullptr || stream_->finished || acceptor_.outlasts_peers) return {};
-  return stream_->ended;
+  if (!stream_ || stream_.finished() || acceptor_.outlasts_peers) return {};
+  return stream_.ended();
 }
 
 void op_stream::close(const error& cause) {
   cancel_accept();
-  if (stream_ != nullptr) protocol_.close_stream(release(), cause);
+  if (stream_) release().close(cause);
 }
 
 std::optional<int> op_stream::other_end() const noexcept {
-  if (stream_ != nullptr) return comm_.ranks->rank_of(stream_->peer);
+  if (stream_) return peer();
   if (!core::is_linked<mesh::in_queue>(acceptor_) || acceptor_.peer == mesh::any_peer) return {};
   return comm_.ranks->rank_of(acceptor_.peer);
 }
 
 void op_stream::adopt_accepted() noexcept {
-  if (acceptor_.accepted != nullptr) adopt(*std::exchange(acceptor_.accepted, nullptr));
+  if (acceptor_.accepted != nullptr)
+    adopt({engine_.protocol, std::exchange(acceptor_.accepted, nullptr)});
 }
 
 void op_stream::cancel_accept() noexcept {
   adopt_accepted();
   if (core::is_linked<mesh::in_queue>(acceptor_))
-    mesh::protocol::cancel_accept(acceptor_, *comm_.ctx);
+    mesh::stream_mux::cancel_accept(acceptor_, *comm_.ctx);
 }
 
 }  // namespace convene::comm

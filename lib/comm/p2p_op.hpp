@@ -13,9 +13,9 @@ class p2p_op final : public data_op {
     begin_point_to_point(signature);
     const detail::op_args& args = call.args;
     if (kind() == detail::op_kind::send) {
-      protocol.send(*this, own, args.peer, {args.in.data, args.in.bytes()});
+      protocol.sends.send(*this, own, args.peer, {args.in.data, args.in.bytes()});
     } else {
-      protocol.receive(*this, own, args.peer, {args.out.data, args.out.bytes()});
+      protocol.matching.receive(*this, own, args.peer, {args.out.data, args.out.bytes()});
     }
   }
 };

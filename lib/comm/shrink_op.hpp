@@ -10,13 +10,13 @@ class shrink_op final : public comm_op {
  public:
   explicit shrink_op(op_start&& start) noexcept : comm_op(std::move(start)) {}
 
-  void start() { formed_ = &protocol.begin_shrink(*this, *comm.ctx, engine.settings.quorum); }
+  void start() { formed_ = &protocol.shrinks.begin(*this, *comm.ctx, engine.settings.quorum); }
 
  private:
   void fail(const error& cause, fail_mode /*mode*/) override { fail_in_protocol(cause); }
 
   void on_end() override {
-    if (formed_->forming) return protocol.pause_shrink(*formed_);
+    if (formed_->forming()) return protocol.shrinks.pause(*formed_);
     result_of<communicator>(call) = engine.comms.open_group(*formed_);
   }
 

@@ -13,15 +13,16 @@ split_op::split_op(op_start&& start, const data_path& path)
 
 /// Opens the new group's context first, so that the other ranks are notified however the call ends.
 void split_op::start(const mesh::signature& signature) {
-  formed_ = &protocol.open(*comm.ctx, {mesh::context_kind::split, comm.ctx->started});
+  formed_ = &protocol.contexts.open(*comm.ctx,
+                                    {mesh::context_kind::split, comm.ctx->collectives.started()});
   collective_op::start(signature);
 }
 
 void split_op::on_end() {
   collective_op::on_end();
   std::vector<int> peers = failure ? std::vector<int>() : members();
-  if (peers.empty()) return protocol.leave(*formed_);
-  protocol.narrow(*formed_, std::move(peers));
+  if (peers.empty()) return protocol.contexts.leave(*formed_);
+  protocol.contexts.narrow(*formed_, std::move(peers));
   result_of<communicator>(call) = engine.comms.open_group(*formed_);
 }
 

@@ -1,9 +1,9 @@
 #include "comm/start.hpp"
 
 #include "comm/backend_op.hpp"
+#include "comm/backend_setup.hpp"
 #include "comm/close_op.hpp"
 #include "comm/comm_handle.hpp"
-#include "comm/gpu_setup.hpp"
 #include "comm/p2p_op.hpp"
 #include "comm/shrink_op.hpp"
 #include "comm/split_op.hpp"
@@ -31,7 +31,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   if (start.engine.fast.try_take(start, sig)) return;
   // A barrier is how `connect` and users wait for a group's GPUs.
   const bool awaits_gpus = backend.gpu() != nullptr && args.kind == op_kind::barrier;
-  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? gpu_setup::steps : 0});
+  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? backend_setup::all_steps : 0});
 }
 
 void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
@@ -64,7 +64,7 @@ void start_offloaded(op_start&& start, const mesh::signature& sig, data_path&& p
           backend.dispatcher().check(start.call.args, sig, start.comm.ranks->rank()))
     return start.reject(cause);
   path.via_backend = true;
-  if (backend.gpu() != nullptr) path.setup_steps = gpu_setup::steps;
+  if (backend.gpu() != nullptr) path.setup_steps = backend_setup::all_steps;
   start_data_op(std::move(start), sig, std::move(path));
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // Starting a composed operation. Its *fast path* does the work without the coroutine, when nothing
-// is in the way: it is a function of the `mesh::protocol` that returns a `fast_result`.
+// is in the way: it is a function, called under the lock, that returns a `fast_result`.
 
 #include <functional>
 #include <utility>
@@ -11,9 +11,7 @@
 namespace convene::comm {
 
 struct no_fast_path {
-  fast_result operator()(mesh::protocol& /*protocol*/) const noexcept {
-    return fast_result::needs_slow_path;
-  }
+  fast_result operator()() const noexcept { return fast_result::needs_slow_path; }
 };
 
 template <class Make, class FastPath>
@@ -22,7 +20,7 @@ class fast_retry_of final : public fast_retry {
   fast_retry_of(Make&& make, const FastPath& fast_path) noexcept
       : make_(std::move(make)), fast_path_(fast_path) {}
 
-  fast_result retry(mesh::protocol& protocol) override { return fast_path_(protocol); }
+  fast_result retry() override { return fast_path_(); }
   void take_slow_path(op_start&& start) override {
     composed_op::create(std::move(start)).run(make_);
   }
@@ -43,7 +41,7 @@ void start_composed(engine& loop, comm_state& comm, detail::comm_call& call,
       return composed_op::create(std::move(start)).refuse(std::ref(make));
     const auto& timeout = start.call.args.opts.timeout;
     if (timeout && timeout->count() <= 0) owner.links.drain();
-    const fast_result outcome = fast_path(owner.protocol);
+    const fast_result outcome = fast_path();
     if (outcome == fast_result::done) return start.complete({});
     if (outcome == fast_result::needs_slow_path || timeout || !owner.is_clear())
       return composed_op::create(std::move(start)).run(make);

@@ -15,7 +15,7 @@ class watch_op final : public comm_op {
       return end();
     }
     comm.watchers.push_back(*this);
-    protocol.watch(*this, *comm.ctx);
+    protocol.operations.begin_watch(*this, *comm.ctx);
   }
 
  private:

@@ -53,12 +53,12 @@ class call {
   }
 
   void send(mesh::request& req, int peer, std::span<const std::byte> data) {
-    protocol_.send(op_, req, in_whole(peer), data);
+    protocol_.sends.send(op_, req, in_whole(peer), data);
   }
 
   void receive(mesh::request& req, int peer, std::span<std::byte> data,
                mesh::consumer* sink = nullptr) {
-    protocol_.receive(op_, req, in_whole(peer), data, sink);
+    protocol_.matching.receive(op_, req, in_whole(peer), data, sink);
   }
 
   int other_end(const mesh::request& req) const noexcept {
@@ -69,7 +69,7 @@ class call {
   /// failed. The protocol is then left with a dangling request.
   void retire(mesh::request& req) noexcept {
     if (req.done()) return;
-    protocol_.cancel_exposure(req);  // Its memory is about to be freed.
+    protocol_.sends.cancel_exposure(req);  // Its memory is about to be freed.
     whole_.dangles_ = true;
   }
   bool has_dangling_request() const noexcept { return dangles_; }
@@ -80,7 +80,7 @@ class call {
     bool await_ready() const noexcept { return !yield_ && !call_.failed() && call_.wait_is_over(); }
     void await_suspend(std::coroutine_handle<> waiting) const noexcept {
       call_.waiting_ = waiting;
-      if (yield_) call_.protocol_.make_runnable(call_.op_);
+      if (yield_) call_.protocol_.operations.make_runnable(call_.op_);
     }
     void await_resume() const noexcept {}
 

@@ -6,6 +6,7 @@
 
 #include "cpu/algorithm.hpp"
 #include "mesh/fast_path.hpp"
+#include "mesh/protocol.hpp"
 
 namespace convene::cpu {
 
@@ -17,7 +18,7 @@ namespace convene::cpu {
 class fast_path {
  public:
   explicit fast_path(mesh::protocol& protocol)
-      : path_(protocol), sources_(static_cast<std::size_t>(protocol.size())) {}
+      : path_(protocol.peers), sources_(static_cast<std::size_t>(protocol.size())) {}
 
   /// Does a whole send, unless the call does not qualify. Other operations may be in progress.
   bool send(mesh::context& ctx, const detail::op_args& args, const mesh::signature& sig) noexcept {

@@ -19,7 +19,7 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
   folded_ = 0;
   if (own.empty()) return;
   // A message that is already here is consumed as its receive is posted, before the later ones are.
-  for (mesh::request& req : receives()) req.moved = 0;
+  for (mesh::request& req : receives()) req.buffer = {};
   for (int step = 1; step < call_.size; ++step) {
     const int peer = call_.ahead(-step);
     call_.receive(receives()[static_cast<std::size_t>(index_of(peer))], peer,
@@ -28,16 +28,17 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
 }
 
 bool fold_step::consume(const mesh::request& receive, std::span<const std::byte> bytes) {
-  const std::size_t end = receive.moved + bytes.size();
+  const std::size_t end = receive.buffer.offset() + bytes.size();
   if (end <= folded_) return true;  // It was read in place when another peer's bytes arrived.
   for (const mesh::request& other : receives()) {
-    if (&other != &receive && other.moved < end && other.in_view() == nullptr) return false;
+    if (&other != &receive && other.buffer.offset() < end && other.in_view() == nullptr)
+      return false;
   }
   for (const mesh::request& sent : sends()) {
-    if (!sent.done() && sent.source == out_ && sent.moved < end) return false;
+    if (!sent.done() && sent.buffer.data() == out_ && sent.buffer.offset() < end) return false;
   }
-  fold_to(receive.moved);
-  fold_to(end, &receive, bytes.data() + (folded_ - receive.moved));
+  fold_to(receive.buffer.offset());
+  fold_to(end, &receive, bytes.data() + (folded_ - receive.buffer.offset()));
   return true;
 }
 

@@ -32,7 +32,7 @@ struct compilation {
 };
 
 error check_depth(const comm::comm_state& comm, int more) {
-  const int allowed = mesh::context::max_depth - more;
+  const int allowed = comm::comm_state::max_depth - more;
   if (comm.depth() <= allowed) return {};
   return core::failure(errc::limit_exceeded, "the lane may be nested only {} deep", allowed);
 }
@@ -69,7 +69,7 @@ composed_op::task compare_groups(composed_op& op, compilation& c) {
   }
   // The input's entry carries a number that no other plan has, even on a later opening of the same
   // lane. The others cannot work it out, since they may have had no frame from rank 0 directly.
-  if (op.rank == 0) c.memberships[0] = comm::id_of_group(0, *op.lane()->ctx);
+  if (op.rank == 0) c.memberships[0] = op.unique_lane_id();
   const tensor_view sums = c.memberships;
   co_await finish(op, op.start({op_kind::all_reduce, sums, sums, 0, {}}, {.via_mesh = true}));
   for (std::size_t i = 0; i < steps.size(); ++i) {

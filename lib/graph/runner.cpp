@@ -7,6 +7,7 @@
 #include <asio/bind_cancellation_slot.hpp>
 
 #include "comm/comm_handle.hpp"
+#include "core/sorted_set.hpp"
 #include "tensor/checks.hpp"
 #include "transfer/devices.hpp"
 
@@ -164,9 +165,7 @@ std::vector<int> runner::missing_producers(std::uint64_t number) {
     if (!at(number).cells[place].ready)
       ranks.push_back(producer_of(graph_, schedule_.places[place].number, driver()));
   }
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  return ranks;
+  return core::sorted_set(std::move(ranks));
 }
 
 /// Aborting the plan's lanes notifies the other ranks, and ends what is pending here.

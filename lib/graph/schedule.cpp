@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/sorted_set.hpp"
 #include "graph/printing.hpp"
 #include "transfer/composed.hpp"
 
@@ -40,9 +41,7 @@ std::vector<edge> edges_of(const definition& g, int driver) {
     for (const std::size_t number : s->inputs) use_on(s->where.rank, number);
   }
   for (const std::size_t number : g.outputs) use_on(driver, number);
-  std::ranges::sort(edges);
-  edges.erase(std::ranges::unique(edges).begin(), edges.end());
-  return edges;
+  return core::sorted_set(std::move(edges));
 }
 
 schedule::schedule(const definition& g, int driver, int rank) {

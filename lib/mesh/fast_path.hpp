@@ -3,8 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "link/ring.hpp"
-#include "mesh/protocol.hpp"
+#include "mesh/peer_table.hpp"
 
 namespace convene::mesh {
 
@@ -29,7 +28,7 @@ enum class ring_status { all_here, some_missing, something_else };
 /// straight into the rings or read in place there. Peers see only the usual frames.
 class fast_path {
  public:
-  explicit fast_path(protocol& owner) noexcept : protocol_(owner) {}
+  explicit fast_path(peer_table& peers) noexcept : peers_(peers) {}
 
   /// Does a whole send with no `operation`, if it can go into a ring now.
   bool send(context& ctx, const signature& sig, int rank, std::uint32_t tag,
@@ -37,7 +36,8 @@ class fast_path {
 
   /// Writes the frames of the context's next collective before it has begun, if all fit the rings
   /// now; the message to rank r is at `data + r * stride`. The protocol may then read no frame, and
-  /// begin nothing else, until `finish`, or its own `begin_collective` with `sent_ahead` set.
+  /// begin nothing else, until `finish`, or `operation_tracker::begin_collective` with `sent_ahead`
+  /// set.
   bool begin_collective(context& ctx, const one_step_collective& c, const std::byte* data,
                         std::size_t stride);
 
@@ -58,7 +58,7 @@ class fast_path {
     header head;
   };
 
-  protocol& protocol_;
+  peer_table& peers_;
   std::vector<awaited_frame> awaited_;
 };
 

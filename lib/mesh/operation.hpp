@@ -9,7 +9,9 @@
 #include <convene/error.hpp>
 
 #include "core/list.hpp"
-#include "mesh/header.hpp"
+#include "link/remote_memory.hpp"
+#include "mesh/buffer_cursor.hpp"
+#include "mesh/frames.hpp"
 #include "mesh/quota_charge.hpp"
 
 namespace convene::mesh {
@@ -26,6 +28,8 @@ struct in_queue;
 struct in_owner;
 struct in_sweep;
 
+class protocol;
+struct agreement_request;
 struct operation;
 struct context;
 struct stream;
@@ -41,7 +45,8 @@ struct outgoing : hook<in_queue> {
 /// Takes a message's bytes as they arrive, straight from the link.
 class consumer {
  public:
-  /// `bytes` belong at `receive.moved`. Returns false to have them copied there as usual.
+  /// `bytes` are whole elements, and belong at the offset of `receive.buffer`. Returns false to
+  /// have them copied there as usual.
   virtual bool consume(const request& receive, std::span<const std::byte> bytes) = 0;
 
  protected:
@@ -65,21 +70,27 @@ struct request : outgoing, hook<in_owner> {
 
   /// A single-copy receive's whole message, while it can be read in place. What is read there may
   /// be garbage, unless the receive goes on to succeed.
-  const std::byte* in_view() const noexcept { return state == phase::reading ? source : nullptr; }
+  const std::byte* in_view() const noexcept {
+    return state == phase::reading ? remote.view : nullptr;
+  }
 
   phase state = phase::idle;
-  bool peer_ready = false;  ///< An agreement request's peer has sent `ready` or `timestamp`.
-  bool peer_done = false;   ///< An agreement request's peer has sent `done`.
-  int rank = 0;             ///< The other end, in the context's group.
-  int peer = 0;             ///< The other end, in the mesh.
-  std::uint64_t size = 0;
-  std::uint64_t moved = 0;
-  std::uint64_t timestamp = 0;  ///< What an agreement request's peer has proposed, or 0.
-  std::uint64_t address = 0;    ///< Of a single-copy message, in the sender's process.
-  const std::byte* source = nullptr;
-  std::byte* target = nullptr;
+  int rank = 0;  ///< The other end, in the context's group.
+  int peer = 0;  ///< The other end, in the mesh.
+  buffer_cursor buffer;
+  std::uint64_t rts_id = 0;
+  link::remote_memory::region remote;  ///< A single-copy receive's message.
   consumer* sink = nullptr;
   operation* owner = nullptr;
+};
+
+/// A frame for a receive or a stream, whether it has just come or has been waiting.
+struct incoming {
+  int peer;
+  const header& head;
+  std::uint64_t size;  ///< Of the message.
+  const std::byte* payload;
+  const error& failure;  ///< Set if the send has failed.
 };
 
 /// A frame that came before its receive. An eager or inline message's payload follows it in memory.
@@ -123,6 +134,15 @@ struct operation : hook<in_queue>, hook<in_owner> {
 
   /// Whether the checks to and from its neighbours let a collective succeed.
   bool checked() const noexcept { return check_received && own.done(); }
+
+  /// Makes `req` one of its `requests`.
+  void track(request& req, int other, const buffer_cursor& buffer, request::phase state) noexcept {
+    req.owner = this;
+    req.peer = other;
+    req.buffer = buffer;
+    req.state = state;
+    requests.push_back(req);
+  }
 
   signature sig;
   context* ctx = nullptr;  ///< Null before it has begun and after it has ended.

@@ -19,11 +19,10 @@ send_queue::control_frame::control_frame(const header& h, std::string text, bool
 }
 
 void send_queue::push_data(request& send, std::size_t max_payload) noexcept {
-  send.head.type = frame_type::data;
-  send.head.length =
-      static_cast<std::uint32_t>(std::min<std::uint64_t>(max_payload, send.size - send.moved));
-  send.payload = send.source + send.moved;
-  if (send.moved % quantum_bytes == 0) {
+  const std::span<const std::byte> next = send.buffer.peek(max_payload);
+  send.head = header(frames::data{send.rts_id}, next.size());
+  send.payload = next.data();
+  if (send.buffer.offset() % quantum_bytes < max_payload) {
     bulk_.push_back(send);
   } else {
     bulk_.push_front(send);
@@ -33,11 +32,13 @@ void send_queue::push_data(request& send, std::size_t max_payload) noexcept {
 void send_queue::push_control(const header& head, std::string payload) {
   if (head.type == frame_type::failed && !urgent_.empty()) {
     outgoing& last = urgent_.back();
-    if (!has_begun(last) && last.head.type == head.type &&
-        last.head.context_id == head.context_id &&
-        last.head.sequence + last.head.number == head.sequence &&
+    auto merged = last.head.as<frames::failed>();
+    const auto next = head.as<frames::failed>();
+    if (last.head.type == head.type && !has_begun(last) && merged.context_id == next.context_id &&
+        merged.first + merged.count == next.first &&
         static_cast<control_frame&>(last).bytes == payload) {
-      last.head.number += head.number;
+      merged.count += next.count;
+      last.head = header(merged, payload.size());
       return;
     }
   }
@@ -100,12 +101,6 @@ void send_queue::drop_into(list<outgoing, in_queue>& dropped) noexcept {
 void send_queue::discard(outgoing& frame) noexcept {
   unlink<in_queue>(frame);
   if (frame.is_control) delete static_cast<control_frame*>(&frame);
-}
-
-void send_queue::clear() noexcept {
-  list<outgoing, in_queue> dropped;
-  drop_into(dropped);
-  while (!dropped.empty()) discard(dropped.front());
 }
 
 }  // namespace convene::mesh

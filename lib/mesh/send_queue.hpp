@@ -15,7 +15,6 @@ class send_queue {
   send_queue() = default;
   send_queue(const send_queue&) = delete;
   send_queue& operator=(const send_queue&) = delete;
-  ~send_queue() { clear(); }
 
   bool empty() const noexcept { return urgent_.empty() && bulk_.empty(); }
 
@@ -34,7 +33,18 @@ class send_queue {
   std::uint64_t controls_queued() const noexcept { return controls_queued_; }
   std::uint64_t controls_gone() const noexcept { return controls_gone_; }
 
-  std::uint64_t bytes_written() const noexcept { return bytes_written_; }
+  /// Records that a success here depends on all that has been written, or on all that is queued
+  /// too.
+  void rely_on_written() noexcept { needed_bytes_ = bytes_written_; }
+  void rely_on_queued() noexcept {
+    rely_on_written();
+    relies_on_queue_ = !empty();
+  }
+
+  /// Whether one depends on a frame that has yet to be written, or on the last `bytes` that were.
+  bool relies_on_last(std::uint64_t bytes) const noexcept {
+    return relies_on_queue_ || bytes > bytes_written_ - needed_bytes_;
+  }
 
   /// How many control frames are waiting, including those that replace sends.
   std::size_t controls_held() const noexcept {
@@ -66,7 +76,7 @@ class send_queue {
         begun_bytes_ = bytes;
         begun_frames_ = std::max<std::size_t>(begun_frames_, 1);
         urgent_.push_front(frame);  // Nothing may come between the parts of a frame.
-        return;
+        break;
       }
       bytes -= size;
       if (begun_frames_ > 0) --begun_frames_;
@@ -77,12 +87,12 @@ class send_queue {
         sent(static_cast<request&>(frame));
       }
     }
+    if (relies_on_queue_) rely_on_queued();
   }
 
-  /// Moves all the frames to `dropped`, unwritten, for `discard`.
+  /// Moves all the frames to `dropped`, unwritten, for `discard`. Call it before destruction.
   void drop_into(list<outgoing, in_queue>& dropped) noexcept;
   static void discard(outgoing& frame) noexcept;
-  void clear() noexcept;
 
  private:
   struct control_frame : outgoing {
@@ -99,6 +109,8 @@ class send_queue {
   std::uint64_t controls_gone_ = 0;
   std::uint64_t replacements_ = 0;
   std::uint64_t bytes_written_ = 0;
+  std::uint64_t needed_bytes_ = 0;
+  bool relies_on_queue_ = false;
   std::array<outgoing*, 32> gathered_{};
 };
 

@@ -11,24 +11,19 @@ namespace convene::mesh {
 struct in_any_peers;
 struct in_delayed_acks;
 
-/// What a stream is opened for. These values travel between ranks.
-enum class topic_kind : std::uint8_t {
-  bundle,     ///< Accepted in order, even if the opener has closed it.
-  object,     ///< Discarded if the opener closes it before it is accepted.
-  substream,  ///< It belongs to a parent stream, whose address is the topic's number.
-
-  // Simultaneous opens: the two ends' k-th opens match. There is one for each direction of a pair.
-  channel_up,
-  channel_down,
+/// How a stream finds its other end. These values travel between ranks.
+enum class stream_mode : std::uint8_t {
+  queued,        ///< It is accepted in order, even if the opener has closed it.
+  revocable,     ///< It is discarded if the opener closes it before it is accepted.
+  substream,     ///< It belongs to a parent stream, whose address is the topic's number.
+  simultaneous,  ///< Both ends open it, and their k-th opens match.
 };
 
+/// What a stream is opened for. The protocol only compares `number` and `service`.
 struct stream_topic {
-  topic_kind kind{};
+  stream_mode mode{};
   std::uint64_t number = 0;
-
-  bool is_simultaneous() const noexcept {
-    return kind == topic_kind::channel_up || kind == topic_kind::channel_down;
-  }
+  std::uint64_t service = 0;  ///< Like a port, it keeps different users' streams apart.
 
   friend auto operator<=>(const stream_topic&, const stream_topic&) = default;
 };
@@ -47,7 +42,7 @@ struct flush_watch : hook<in_queue>, hook<in_owner> {
 
 /// A connection between two ranks of a context. It carries *inline messages*, which are short and
 /// copied, and sends and receives of its own. Once an end is closed, whatever comes for it is
-/// discarded, so nothing is left behind however the stream ends. The `protocol` owns it.
+/// discarded, so nothing is left behind however the stream ends. The `stream_mux` owns it.
 struct stream : hook<in_mesh>,
                 hook<in_owner>,
                 hook<in_queue>,
@@ -56,13 +51,15 @@ struct stream : hook<in_mesh>,
   /// A stream's messages have this plus its address as their tag, which is beyond any user's tag.
   static constexpr std::uint64_t first_tag = std::uint64_t{1} << 32U;
 
-  /// The oldest inline message, which must exist. It is valid until `protocol::pop_inline`.
+  /// The oldest inline message, which must exist. It is valid until `inline_messages::pop`.
   std::string_view first_inline() noexcept {
     unexpected_frame& message = inlines.front();
     return {reinterpret_cast<const char*>(message.payload()), message.stored()};
   }
 
-  std::uint64_t first_label() const noexcept { return inlines.front().head.sequence; }
+  std::uint64_t first_label() const noexcept {
+    return inlines.front().head.as<frames::stream_inline>().label;
+  }
 
   context* ctx = nullptr;  ///< Null once the context has broken, or this rank has left it.
   int peer = 0;

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "core/failure.hpp"
+#include "nccl/bootstrap.hpp"
 #include "nccl/launch_thread.hpp"
 
 namespace convene::nccl {
@@ -21,6 +22,8 @@ class nccl_backend final : public backends::device_backend {
   bool supports(const arguments& args) const override {
     return !args.opts.reproducible || !is_reduction(backends::op_kind_of(args.kind));
   }
+
+  std::vector<backends::setup_step> setup_steps() const override { return bootstrap_steps(); }
 
   void open(const group& joined) override {
     comms_[joined.id] = launch_thread_->add_communicator(settings_, this, joined.rank,
@@ -63,8 +66,7 @@ class nccl_backend final : public backends::device_backend {
 
   void start(const operation& op) override {
     const auto started = std::make_shared<task>(op, comms_.at(op.group), settings_.polling);
-    if (started->prepared.is_for == backends::preparation::purpose::data &&
-        settings_.polling == polling_kind::loop) {
+    if (!started->prepared.is_setup() && settings_.polling == polling_kind::loop) {
       if (in_flight_.empty()) next_poll_ = awaited_since_ = core::clock::now();
       in_flight_.push_back(started);
     }
@@ -83,8 +85,7 @@ class nccl_backend final : public backends::device_backend {
   backends::buffer_use try_release_buffers(const operation& op,
                                            const backends::preparation& prepared) override {
     const auto t = std::static_pointer_cast<task>(prepared.task.lock());
-    if (!t || prepared.is_for != backends::preparation::purpose::data)
-      return backends::buffer_use::by_kernel;
+    if (!t || prepared.is_setup()) return backends::buffer_use::by_kernel;
     const cuda::gpu& device = *t->comm->gpu;
     const cuda::gpu::device_guard here(device);
     if (!t->launched()) {

@@ -1,17 +1,16 @@
 #include "nccl/launch_thread.hpp"
 
-#include <cstring>
 #include <map>
 
 #include "core/failure.hpp"
 #include "core/threads.hpp"
+#include "nccl/bootstrap.hpp"
 #include "nccl/calls.hpp"
 
 namespace convene::nccl {
 namespace {
 
 using namespace std::chrono_literals;
-using purpose = backends::preparation::purpose;
 
 // NCCL's and CUDA's queues block when they are full, and some of them ignore an abort.
 constexpr std::size_t max_launched = 32;
@@ -140,29 +139,19 @@ bool launch_thread::begin_next() {
     queued_.pop_front();
   }
   try {
-    next.prepared.is_for == purpose::data ? launch() : begin_setup(next);
+    next.prepared.is_setup() ? begin_bootstrap_step(next) : launch();
   } catch (...) {
     next.comm->fail(core::to_error(std::current_exception()));
   }
   return true;
 }
 
-void launch_thread::begin_setup(task& t) {
-  if (t.prepared.is_for == purpose::unique_id) return t.comm->load();
-  unique_id id;
-  std::memcpy(&id, t.op.out.data(), sizeof id);
-  t.comm->init_rank(id);
-}
-
 bool launch_thread::advance_setup(task& t) {
-  const bool loads = t.prepared.is_for == purpose::unique_id;
-  if (t.comm->current_stage() != (loads ? communicator::stage::loaded : communicator::stage::ready))
-    return false;
+  if (!poll_bootstrap_step(t)) return false;
   if (gpu_ == nullptr) {
     t.comm->gpu->adopt_thread();
     gpu_ = t.comm->gpu;
   }
-  if (loads) std::memcpy(t.op.out.data(), &t.comm->id, sizeof(unique_id));
   t.finish({});
   current_.clear();
   return true;
@@ -200,7 +189,7 @@ bool launch_thread::advance_current() {
   if (current_.empty()) return false;
   task& first = *current_.front();
   try {
-    if (first.prepared.is_for != purpose::data) return advance_setup(first);
+    if (first.prepared.is_setup()) return advance_setup(first);
     return first.in_doubt && advance_launch(*first.comm);
   } catch (...) {
     first.comm->fail(core::to_error(std::current_exception()));

@@ -52,7 +52,6 @@ class launch_thread {
   void run();
   bool take_submissions();
   bool begin_next();
-  void begin_setup(task& t);
   void launch();
   void order_input(const task& t) const;
   bool advance_current();

@@ -1,6 +1,7 @@
 nccl_sources = files(
   'api.cpp',
   'backend.cpp',
+  'bootstrap.cpp',
   'calls.cpp',
   'communicator.cpp',
   'launch_thread.cpp',

@@ -141,7 +141,7 @@ task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
   constexpr std::size_t window = 4;
   std::deque<comm::sub_op*> sub_ops;
   for (std::size_t first = 0; first < in.size(); first += max_nccl_calls) {
-    std::vector<backends::preparation::piece> pieces;
+    std::vector<comm::piece> pieces;
     std::size_t elements = 0;
     for (std::size_t i = first; i < std::min(first + max_nccl_calls, in.size()); ++i) {
       if (!in[i].empty()) pieces.push_back({in[i].data(), p.parts[i].data(), in[i].size()});

@@ -11,22 +11,23 @@ class detail::channel_handle {
  public:
   channel_handle(std::shared_ptr<comm_handle> of, std::shared_ptr<transfer::channel_end> state)
       : comm(std::move(of)), end(std::move(state)) {
-    with_protocol([](transfer::channel_end& e, comm::engine& /*engine*/, mesh::protocol& protocol,
-                     const comm::comm_state& owner) { e.open(protocol, owner); });
+    enter([](transfer::channel_end& e, comm::engine& engine, const comm::comm_state& owner) {
+      e.open(engine, owner);
+    });
   }
   channel_handle(const channel_handle&) = delete;
   channel_handle& operator=(const channel_handle&) = delete;
   ~channel_handle() {
-    with_protocol([](transfer::channel_end& e, comm::engine& engine, mesh::protocol& protocol,
-                     const comm::comm_state& owner) {
+    enter([](transfer::channel_end& e, comm::engine& engine, const comm::comm_state& owner) {
       e.dropped = true;
-      e.close_if_unused(engine, protocol, owner.ranks->rank());
+      e.close_if_unused(engine, owner.ranks->rank());
     });
   }
 
   void close() const {
-    with_protocol([](transfer::channel_end& e, comm::engine& /*engine*/, mesh::protocol& protocol,
-                     const comm::comm_state& owner) { e.close(protocol, owner.ranks->rank()); });
+    enter([](transfer::channel_end& e, comm::engine& /*engine*/, const comm::comm_state& owner) {
+      e.close(owner.ranks->rank());
+    });
   }
 
   const std::shared_ptr<comm_handle> comm;
@@ -35,11 +36,9 @@ class detail::channel_handle {
  private:
   /// The `comm_state` outlives `work`, since its release is submitted to the engine later.
   template <class Work>
-  void with_protocol(Work work) const {
-    comm->engine->with_protocol([work, e = end, engine = comm->engine.get(),
-                                 comm = comm->state.get()](mesh::protocol& protocol) {
-      work(*e, *engine, protocol, *comm);
-    });
+  void enter(Work work) const {
+    comm->engine->enter_unless_failed([work, e = end, engine = comm->engine.get(),
+                                       comm = comm->state.get()] { work(*e, *engine, *comm); });
   }
 };
 
@@ -93,12 +92,11 @@ void detail::start(channel_handle& target, transfer_call& call,
   const bool ordinary = !given.opts.progress && !ready.failure;
   // The body that is submitted with the fast path keeps `end` alive.
   const auto fast_path = [&engine, &call, writes, ordinary, end = target.end.get(),
-                          comm = target.comm->state.get()](mesh::protocol& protocol) {
+                          comm = target.comm->state.get()] {
     const int rank = comm->ranks->rank();
-    if (!ordinary || comm->ctx->broken) return comm::fast_result::needs_slow_path;
-    return writes ? transfer::try_write(engine, protocol, rank, *end, call.given.value)
-                  : transfer::try_read(protocol, rank, *end, call.given.terms,
-                                       result_of<bundle>(call));
+    if (!ordinary || comm->is_broken()) return comm::fast_result::needs_slow_path;
+    return writes ? transfer::try_write(engine, rank, *end, call.given.value)
+                  : transfer::try_read(rank, *end, call.given.terms, result_of<bundle>(call));
   };
   comm::start_composed(
       engine, *target.comm->state, call, slot,

@@ -11,7 +11,7 @@ std::uint64_t channel_end::digest() const noexcept {
   return hash;
 }
 
-void channel_end::open(mesh::protocol& protocol, const comm::comm_state& comm) {
+void channel_end::open(comm::engine& engine, const comm::comm_state& comm) {
   const int rank = comm.ranks->rank();
   if (comm.closing) {
     failure = comm.has_been_closed();
@@ -19,32 +19,30 @@ void channel_end::open(mesh::protocol& protocol, const comm::comm_state& comm) {
   }
   for (const int reader : readers) {
     if (reader == writer || (rank != writer && rank != reader)) continue;
-    const auto kind =
-        writer < reader ? mesh::topic_kind::channel_up : mesh::topic_kind::channel_down;
+    const service way = writer < reader ? channel_up_service : channel_down_service;
     const int other = rank == writer ? reader : writer;
-    mesh::stream& s = protocol.open_stream(*comm.ctx, other, {kind, id});
-    remote_ends.push_back({&s, other});
-    if (rank == writer)
-      protocol.send_inline(
-          s, core::encoder().put(digest()).put(std::uint64_t{settings.capacity}).bytes(),
-          hello_label);
+    const auto s =
+        comm::stream::open(engine, comm, other, {comm::stream_mode::simultaneous, id, way});
+    remote_ends.push_back({s, other});
+    if (rank != writer) continue;
+    s.send(core::encoder().put(digest()).put(std::uint64_t{settings.capacity}).bytes(),
+           hello_label);
   }
 }
 
-void channel_end::close(mesh::protocol& protocol, int rank) {
+void channel_end::close(int rank) {
   if (std::exchange(closed, true)) return;
   failure = error(errc::closed, fmt::format("rank {} has closed channel {}", rank, id), {rank});
   for (auto it = pending.begin(); it != pending.end();)
     (it++)->who.fail(failure, comm::fail_mode::graceful);
-  for (const remote_end& l : std::exchange(remote_ends, {}))
-    protocol.close_stream(*l.stream, failure);
+  for (remote_end& l : std::exchange(remote_ends, {})) l.stream.close(failure);
   if (rank != writer) local_values.clear();  // Its memory is the library's.
   if (!reads.empty()) reads.front().who.wake();
 }
 
-void channel_end::close_if_unused(comm::engine& engine, mesh::protocol& protocol, int rank) {
+void channel_end::close_if_unused(comm::engine& engine, int rank) {
   if (!dropped || operations > 0) return;
-  close(protocol, rank);
+  close(rank);
   if (local_values.empty()) return;
   auto unread = std::make_unique<comm::disposal>();
   unread->things.push_back(
@@ -52,10 +50,10 @@ void channel_end::close_if_unused(comm::engine& engine, mesh::protocol& protocol
   comm::disposal::post(engine, std::move(unread));
 }
 
-void channel_end::fail(mesh::protocol& protocol, const error& cause) {
+void channel_end::fail(const error& cause) {
   failure = cause;
   for (const remote_end& l : remote_ends)
-    protocol.send_inline(*l.stream, mesh::encoded(cause), error_label);
+    l.stream.send(core::encoder().put(cause).bytes(), error_label);
   if (!reads.empty()) reads.front().who.wake();
 }
 
@@ -73,14 +71,12 @@ channel_op::~channel_op() {
   core::unlink<waiter>(listed_);
   if (--end_.operations > 0 || !end_.dropped) return;
   // Later, since it may throw.
-  op.engine.with_protocol([end = end_.shared_from_this(), engine = &op.engine,
-                           rank = op.rank](mesh::protocol& protocol) {
-    end->close_if_unused(*engine, protocol, rank);
-  });
+  op.engine.enter_unless_failed([end = end_.shared_from_this(), engine = &op.engine,
+                                 rank = op.rank] { end->close_if_unused(*engine, rank); });
 }
 
 void channel_op::watch_streams() const noexcept {
-  for (const channel_end::remote_end& l : end_.remote_ends) l.stream->user = &queued_.who;
+  for (const channel_end::remote_end& l : end_.remote_ends) l.stream.user() = &queued_.who;
 }
 
 void channel_op::leave_queue() noexcept {
@@ -89,7 +85,7 @@ void channel_op::leave_queue() noexcept {
   core::unlink<waiter>(queued_);
   if (!was_first) return;
   for (const channel_end::remote_end& l : end_.remote_ends) {
-    if (l.stream->user == &queued_.who) l.stream->user = nullptr;
+    if (l.stream.user() == &queued_.who) l.stream.user() = nullptr;
   }
   if (!queue_.empty()) queue_.front().who.wake();
 }

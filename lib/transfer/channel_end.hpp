@@ -28,10 +28,10 @@ enum channel_label : std::uint8_t {
 struct channel_end : std::enable_shared_from_this<channel_end> {
   struct remote_end {
     std::size_t unread() const noexcept {
-      return small - std::min(small, stream->acks_received) + large;
+      return small - std::min(small, stream.acknowledged()) + large;
     }
 
-    mesh::stream* stream;
+    comm::stream stream;
     int rank;
     std::uint64_t small = 0;  ///< How many small values this rank has written.
     std::size_t large = 0;    ///< How many large values it is writing now.
@@ -45,14 +45,14 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   bool is_reader(int rank) const noexcept { return std::ranges::binary_search(readers, rank); }
   std::uint64_t digest() const noexcept;
 
-  void open(mesh::protocol& protocol, const comm::comm_state& comm);
-  void close(mesh::protocol& protocol, int rank);
+  void open(comm::engine& engine, const comm::comm_state& comm);
+  void close(int rank);
 
   /// Closes this end if it has neither handles nor operations.
-  void close_if_unused(comm::engine& engine, mesh::protocol& protocol, int rank);
+  void close_if_unused(comm::engine& engine, int rank);
 
   /// Fails the channel for the readers too, after the values that have been written.
-  void fail(mesh::protocol& protocol, const error& cause);
+  void fail(const error& cause);
 
   const std::uint64_t id;
   const int writer;
@@ -114,10 +114,8 @@ inline bool is_cancelled_write(const error& e) noexcept {
 }
 
 // The fast paths for a write and a read of a small value.
-fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, channel_end& end,
-                      const bundle& value);
-fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const intake& terms,
-                     bundle& result);
+fast_result try_write(comm::engine& engine, int rank, channel_end& end, const bundle& value);
+fast_result try_read(int rank, channel_end& end, const intake& terms, bundle& result);
 
 task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle& value,
                  readiness ready);

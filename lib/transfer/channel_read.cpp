@@ -76,11 +76,10 @@ enum class found {
 };
 
 /// Takes the first inline message, unless that announces a large value.
-found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
-                  bundle& result) {
-  mesh::stream& parent = *end.remote_ends.front().stream;
-  core::decoder message(parent.first_inline());
-  const std::uint64_t kind = parent.first_label();
+found read_inline(int rank, channel_end& end, const intake* terms, bundle& result) {
+  const comm::stream parent = end.remote_ends.front().stream;
+  core::decoder message(parent.message());
+  const std::uint64_t kind = parent.label();
   if (kind == large_label) return found::offer;
   found what = found::nothing;
   try {
@@ -89,7 +88,7 @@ found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const in
       const bool is_result = unpack_small(message, end, terms, result);
       if (!is_result) end.local_values.push_back({std::exchange(result, {}), {}});
       what = is_result ? found::result : found::local;
-      protocol.acknowledge(parent, end.ack_batch);
+      parent.acknowledge(end.ack_batch);
     } else if (kind == hello_label) {
       if (message.get<std::uint64_t>() != end.digest()) end.failure = other_readers(rank, end);
       end.ack_batch = message.get<std::uint64_t>() / 2;
@@ -100,9 +99,8 @@ found read_inline(mesh::protocol& protocol, int rank, channel_end& end, const in
   } catch (const exception& e) {
     end.failure = e.error();
   }
-  protocol.pop_inline(parent);
-  if (end.failure)
-    protocol.close_stream(*std::exchange(end.remote_ends, {}).front().stream, end.failure);
+  parent.pop_message();
+  if (end.failure) std::exchange(end.remote_ends, {}).front().stream.close(end.failure);
   return what;
 }
 
@@ -112,15 +110,13 @@ void pop_local(channel_end& end) {
 }
 
 /// Goes as far as it can without waiting.
-found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const intake* terms,
-                 bundle& result) {
+found poll_value(int rank, channel_end& end, const intake* terms, bundle& result) {
   while (end.local_values.empty()) {
     if (rank == end.writer || end.failure) return found::nothing;
-    // A broken context's sweep, which ends the stream and drops its messages, may be yet to come.
-    const mesh::stream& parent = *end.remote_ends.front().stream;
-    if (parent.inlines.empty() || (parent.ctx != nullptr && parent.ctx->broken))
-      return found::nothing;
-    if (const found what = read_inline(protocol, rank, end, terms, result); what != found::nothing)
+    const comm::stream parent = end.remote_ends.front().stream;
+    // A broken communicator drops the messages, though it may not have got to them yet.
+    if (!parent.has_message() || parent.is_broken()) return found::nothing;
+    if (const found what = read_inline(rank, end, terms, result); what != found::nothing)
       return what;
   }
   bundle& next = end.local_values.front().value;
@@ -131,7 +127,7 @@ found poll_value(mesh::protocol& protocol, int rank, channel_end& end, const int
   return found::result;
 }
 
-task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& substream,
+task receive_on_substream(composed_op& op, composed_op& read, comm::stream substream,
                           channel_end& end, const intake& terms, const readiness& targets,
                           bundle& result) {
   op.stream.adopt(substream);
@@ -146,12 +142,12 @@ task receive_on_substream(composed_op& op, composed_op& read, mesh::stream& subs
 /// The read is `irrevocable` afterwards, unless the writer has cancelled the value.
 task read_large(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
-  mesh::stream& parent = *end.remote_ends.front().stream;
-  op.protocol.pop_inline(parent);
-  mesh::stream* const substream = op.protocol.accept_substream(parent);
-  if (substream == nullptr) raise_malformed("a value has been announced, but not offered");
+  const comm::stream parent = end.remote_ends.front().stream;
+  parent.pop_message();
+  const comm::stream substream = parent.accept_substream();
+  if (!substream) raise_malformed("a value has been announced, but not offered");
   const auto body = [&](composed_op& receiver) {
-    return receive_on_substream(receiver, op, *substream, end, terms, targets, result);
+    return receive_on_substream(receiver, op, substream, end, terms, targets, result);
   };
   comm::sub_op& receiving = op.fork(body, true);
   while (receiving.running != nullptr) co_await op.event();
@@ -169,13 +165,12 @@ task read_local(composed_op& op, channel_end& end, const intake& terms, const re
 
 }  // namespace
 
-fast_result try_read(mesh::protocol& protocol, int rank, channel_end& end, const intake& terms,
-                     bundle& result) {
+fast_result try_read(int rank, channel_end& end, const intake& terms, bundle& result) {
   if (!end.reads.empty() || !end.is_reader(rank)) return fast_result::needs_slow_path;
-  const found what = poll_value(protocol, rank, end, &terms, result);
+  const found what = poll_value(rank, end, &terms, result);
   if (what == found::result) return fast_result::done;
   const bool may_come = what == found::nothing && rank != end.writer && !end.failure &&
-                        !end.remote_ends.front().stream->ended;
+                        !end.remote_ends.front().stream.ended();
   return may_come ? fast_result::needs_frames : fast_result::needs_slow_path;
 }
 
@@ -193,13 +188,12 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
   while (!queued.is_first()) co_await op.event();
 
   while (!op.irrevocable) {
-    const found what =
-        poll_value(op.protocol, op.rank, *end, op.opts.progress ? nullptr : &terms, result);
+    const found what = poll_value(op.rank, *end, op.opts.progress ? nullptr : &terms, result);
     if (what == found::result) co_return;
     if (what == found::nothing) {
       if (end->failure) throw exception(end->failure);
-      if (!is_writer && end->remote_ends.front().stream->ended)
-        throw exception(end->remote_ends.front().stream->ended);
+      if (!is_writer && end->remote_ends.front().stream.ended())
+        throw exception(end->remote_ends.front().stream.ended());
       if (!is_writer) queued.watch_streams();
       co_await op.event();
       continue;
@@ -212,7 +206,7 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
       co_return;
     }
     co_await read_large(op, *end, terms, targets, result);
-    if (polls && !op.irrevocable && end->remote_ends.front().stream->inlines.empty())
+    if (polls && !op.irrevocable && !end->remote_ends.front().stream.has_message())
       throw exception(error(errc::timed_out, "no value has been written", {end->writer}));
   }
 }

@@ -29,12 +29,10 @@ task require_same_shape(composed_op& op, const manifest& fixed, const manifest& 
 }
 
 /// Also false once a reader has gone, which ends the channel.
-bool has_room(mesh::protocol& protocol, channel_end& end) {
+bool has_room(channel_end& end) {
   bool room = end.local_values.size() < end.settings.capacity;
   for (const channel_end::remote_end& l : end.remote_ends) {
-    // A stream of a broken context may not end until the sweep reaches it.
-    const error& failure = l.stream->ended ? l.stream->ended : l.stream->ctx->broken;
-    if (failure && !end.failure) end.fail(protocol, failure);
+    if (l.stream.failure() && !end.failure) end.fail(l.stream.failure());
     room = room && l.unread() < end.settings.capacity;
   }
   return room && !end.failure;
@@ -50,7 +48,7 @@ std::vector<int> slowest_readers(const channel_end& end) {
 }
 
 task await_room(composed_op& op, channel_end& end, const channel_op& queued) {
-  while (!has_room(op.protocol, end)) {
+  while (!has_room(end)) {
     if (end.failure) throw exception(end.failure);
     queued.watch_streams();
     co_await op.event();
@@ -62,13 +60,13 @@ bool readers_have_entries(const channel_end& end, const manifest& m) noexcept {
   return end.shape_is_known || (end.last_small && access::have_equal_entries(*end.last_small, m));
 }
 
-bool is_small(const mesh::protocol& protocol, const channel_end& end, const manifest& m) {
+bool is_small(const channel_end& end, const manifest& m) {
   if (m.on_gpu() || m.size() > max_small_tensors) return false;
   const std::size_t bytes =
       manifest_head::of(m, readers_have_entries(end, m)).body_bytes() + m.size_bytes();
   return bytes <= max_small_bytes &&
          std::ranges::all_of(end.remote_ends, [&](const channel_end::remote_end& l) {
-           return protocol.has_credit(*l.stream, sizeof(manifest_head) + bytes);
+           return l.stream.has_credit(sizeof(manifest_head) + bytes);
          });
 }
 
@@ -84,7 +82,7 @@ std::string_view bytes_of(const tensor& t) noexcept {
   return {static_cast<const char*>(t.data()), t.size_bytes()};
 }
 
-void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value) {
+void write_small(channel_end& end, const bundle& value) {
   if (end.remote_ends.empty()) return;
   const manifest& m = value.manifest();
   const bool known = readers_have_entries(end, m);
@@ -95,7 +93,7 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
   for (const tensor& t : value.tensors().subspan(as_it_is ? 1 : 0)) end.message.append(bytes_of(t));
   const std::string_view message = as_it_is ? bytes_of(value.tensors()[0]) : end.message.bytes();
   for (channel_end::remote_end& l : end.remote_ends) {
-    protocol.send_inline_on_credit(*l.stream, message, bare ? bare_label : small_label);
+    l.stream.send_on_credit(message, bare ? bare_label : small_label);
     ++l.small;
   }
   if (!known) end.last_small = m;
@@ -105,21 +103,20 @@ void write_small(mesh::protocol& protocol, channel_end& end, const bundle& value
 /// Like a send, a write ends only once its bytes are in the kernel or the ring. Ending it early
 /// cannot stop them, so from here on it fails only if a reader has gone.
 task await_flush(composed_op& op, channel_end& end) {
-  std::vector<mesh::flush_watch> watches(end.remote_ends.size());
+  std::vector<comm::flush_watch> watches(end.remote_ends.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
     watches[i].user = &op;
-    op.protocol.watch_flush(*end.remote_ends[i].stream, watches[i]);
-    op.protocol.rely_on_queued(end.remote_ends[i].stream->peer);
+    end.remote_ends[i].stream.watch_flush(watches[i]);
   }
-  const auto is_lost = [](const mesh::flush_watch& w) { return !w.flushed && w.on->ended; };
+  const auto is_lost = [](const comm::flush_watch& w) { return !w.flushed && w.on->ended; };
   op.has_succeeded = [] { return true; };
-  while (!std::ranges::all_of(watches, &mesh::flush_watch::flushed) &&
+  while (!std::ranges::all_of(watches, &comm::flush_watch::flushed) &&
          std::ranges::none_of(watches, is_lost)) {
     co_await op.event();
   }
   if (const auto lost = std::ranges::find_if(watches, is_lost); lost != watches.end()) {
     op.has_succeeded = nullptr;
-    if (!end.failure) end.fail(op.protocol, lost->on->ended);
+    if (!end.failure) end.fail(lost->on->ended);
     throw exception(end.failure);
   }
 }
@@ -146,18 +143,17 @@ class large_slot {
 task send_on_substream(composed_op& op, channel_end& end, channel_end::remote_end& l,
                        send_source src) {
   const large_slot slot(end, l);
-  op.stream.adopt(op.protocol.open_substream(*l.stream));
-  op.protocol.send_inline(*l.stream, {}, large_label);
+  op.stream.adopt(l.stream.open_substream());
+  l.stream.send({}, large_label);
   co_await offer_and_send(op, src);
 }
 
 /// Whether a reader has gone without the value, which ends the channel.
-bool has_lost_a_reader(mesh::protocol& protocol, channel_end& end,
-                       std::span<comm::sub_op* const> sub_ops) {
+bool has_lost_a_reader(channel_end& end, std::span<comm::sub_op* const> sub_ops) {
   const auto lost = std::ranges::find_if(sub_ops, [](const comm::sub_op* sub) {
     return sub->result == errc::closed || sub->result == errc::peer_lost;
   });
-  if (lost != sub_ops.end() && !end.failure) end.fail(protocol, (*lost)->result);
+  if (lost != sub_ops.end() && !end.failure) end.fail((*lost)->result);
   return lost != sub_ops.end();
 }
 
@@ -182,7 +178,7 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
   }
   queued.leave_queue();
   for (;;) {
-    if (has_lost_a_reader(op.protocol, end, sub_ops)) throw exception(end.failure);
+    if (has_lost_a_reader(end, sub_ops)) throw exception(end.failure);
     if (std::ranges::none_of(sub_ops, &comm::sub_op::running)) break;
     co_await op.event();
   }
@@ -194,24 +190,19 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
 
 }  // namespace
 
-fast_result try_write(comm::engine& engine, mesh::protocol& protocol, int rank, channel_end& end,
-                      const bundle& value) {
+fast_result try_write(comm::engine& engine, int rank, channel_end& end, const bundle& value) {
   const manifest& m = value.manifest();
-  if (rank != end.writer || !end.writes.empty() || !is_small(protocol, end, m) ||
+  if (rank != end.writer || !end.writes.empty() || !is_small(end, m) ||
       (end.shape && !access::have_equal_entries(*end.shape, m))) {
     return fast_result::needs_slow_path;
   }
-  if (!has_room(protocol, end))
-    return end.failure ? fast_result::needs_slow_path : fast_result::needs_frames;
+  if (!has_room(end)) return end.failure ? fast_result::needs_slow_path : fast_result::needs_frames;
   admit(rank, end, value, {});
-  write_small(protocol, end, value);
-  engine.links.write();
-  end.unflushed = !std::ranges::all_of(end.remote_ends, [&](const channel_end::remote_end& l) {
-    return protocol.is_flushed(*l.stream);
-  });
-  if (end.unflushed) return fast_result::needs_slow_path;
-  for (const channel_end::remote_end& l : end.remote_ends) protocol.rely_on_written(l.stream->peer);
-  return fast_result::done;
+  write_small(end, value);
+  engine.flush();
+  end.unflushed = !std::ranges::all_of(end.remote_ends, &comm::stream::confirm_flushed,
+                                       &channel_end::remote_end::stream);
+  return end.unflushed ? fast_result::needs_slow_path : fast_result::done;
 }
 
 task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle& value,
@@ -232,7 +223,7 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
   if (end->shape && !access::share_entries(*end->shape, m))
     co_await require_same_shape(op, *end->shape, m);
   co_await await_room(op, *end, queued);
-  if (op.opts.progress && (end->remote_ends.empty() || is_small(op.protocol, *end, m))) {
+  if (op.opts.progress && (end->remote_ends.empty() || is_small(*end, m))) {
     // Beforehand, since a hook that throws fails the write. A write that only polls has found room.
     if (op.opts.timeout && op.opts.timeout->count() <= 0) op.clear_deadline();
     co_await report_progress(op, m.size_bytes(), m.size_bytes());
@@ -240,12 +231,12 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
   }
 
   admit(op.rank, *end, value, ready);
-  if (!end->remote_ends.empty() && !is_small(op.protocol, *end, m)) {
+  if (!end->remote_ends.empty() && !is_small(*end, m)) {
     const send_source src{value, ready, end->shape_is_known};
     co_await write_large(op, *end, src, queued);
     co_return;
   }
-  write_small(op.protocol, *end, value);
+  write_small(*end, value);
   queued.leave_queue();
   co_await await_flush(op, *end);
 }

@@ -114,7 +114,7 @@ comm::sub_op& launch(composed_op& op, const window_slot& entry, const chunker& c
   const std::byte* data = is_staged(entry.data)
                               ? entry.staging.data()
                               : static_cast<std::byte*>(first.data()) + entry.data.offset;
-  std::vector<backends::preparation::piece> pieces;
+  std::vector<comm::piece> pieces;
   if (entry.data.members > 1 && !is_staged(entry.data)) {
     for (const tensor& t : entry.data.range) {
       if (chunks.is_small(t)) pieces.push_back({t.data(), t.data(), t.size_bytes()});

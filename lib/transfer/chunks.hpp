@@ -12,7 +12,7 @@ struct route {
   int peer;  ///< Or the root.
 
   static route on_stream(const composed_op& op, op_kind kind) noexcept {
-    return {kind, op.comm.ranks->rank_of(op.stream->peer)};
+    return {kind, op.stream.peer()};
   }
 
   bool leaves(int rank) const noexcept {

@@ -14,6 +14,15 @@ using comm::fast_result;
 using detail::op_kind;
 using task = composed_op::task;
 
+/// This layer's values of `comm::stream_topic::service`. They travel between ranks. A channel has
+/// one for each direction between two ranks.
+enum service : std::uint8_t {
+  bundle_service,
+  object_service,
+  channel_up_service,
+  channel_down_service
+};
+
 /// What handling one tensor costs, for `composed_op::yield_if_due`.
 inline constexpr std::size_t cost_per_tensor = 1024;
 

@@ -64,18 +64,10 @@ tensor allocate(const comm::engine& engine, dtype type, const shape& extents, bo
 }
 
 comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readiness& ready,
-                           std::vector<backends::preparation::piece> pieces,
-                           comm::sub_op_options extra) {
+                           std::vector<comm::piece> pieces, comm::sub_op_options extra) {
   args.opts.after = ready.after;
   args.opts.stream = ready.gpu_stream.value_or(args.opts.stream);
-  if (op.engine.offloader.gpu() != nullptr &&
-      (args.in.where.is_cuda() || args.out.where.is_cuda())) {
-    auto prepared = std::make_shared<backends::preparation>();
-    prepared->input = ready.recorded;
-    prepared->pieces = std::move(pieces);
-    extra.prepared = std::move(prepared);
-  }
-  return op.start(std::move(args), std::move(extra));
+  return op.start(std::move(args), ready.recorded, std::move(pieces), std::move(extra));
 }
 
 }  // namespace convene::transfer

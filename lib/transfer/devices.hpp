@@ -48,7 +48,6 @@ tensor allocate(const comm::engine& engine, dtype type, const shape& extents, bo
 
 /// Starts a sub-operation that moves data. `pieces`, if any, stand for its buffers in NCCL.
 comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readiness& ready,
-                           std::vector<backends::preparation::piece> pieces = {},
-                           comm::sub_op_options extra = {});
+                           std::vector<comm::piece> pieces = {}, comm::sub_op_options extra = {});
 
 }  // namespace convene::transfer

@@ -12,7 +12,7 @@
 namespace convene::transfer {
 namespace {
 
-constexpr mesh::stream_topic store_topic{mesh::topic_kind::object, 0};
+constexpr comm::stream_topic store_topic{comm::stream_mode::revocable, 0, object_service};
 
 struct stored {
   bundle value;
@@ -110,19 +110,19 @@ error check_ref(const comm::comm_state& comm, std::uint64_t store, std::int64_t 
   return core::failure(errc::invalid_argument, "the object is rank {}'s", owner);
 }
 
-task send_object(composed_op& op, mesh::stream& s, send_source src) {
+task send_object(composed_op& op, comm::stream s, send_source src) {
   op.stream.adopt(s);
   co_await offer_and_send(op, src);
 }
 
-task answer_get(composed_op& op, object_table& objects, mesh::stream& s) {
+task answer_get(composed_op& op, object_table& objects, comm::stream s) {
   op.stream.adopt(s);
   if (op.comm.closing) {
     throw exception(error(errc::closed, fmt::format("rank {} is leaving", op.rank), {op.rank}));
   }
   co_await await_inline(op);
-  const auto number = core::decoder(s.first_inline()).get<std::uint64_t>();
-  op.protocol.pop_inline(s);
+  const auto number = core::decoder(s.message()).get<std::uint64_t>();
+  s.pop_message();
   const stored& object = objects.find(op, number);
   const reading counted(objects, number);
   comm::sub_op& sending = op.fork([&](composed_op& sender) {
@@ -133,7 +133,7 @@ task answer_get(composed_op& op, object_table& objects, mesh::stream& s) {
 
 task run_serve(composed_op& op, const std::shared_ptr<object_table>& objects) {
   for (;;) {
-    op.stream.accept(mesh::any_peer, store_topic, true);
+    op.stream.accept(std::nullopt, store_topic, true);
     while (!op.stream) co_await op.event();
     op.detach(op_kind::get, [&](composed_op& responder) {
       return answer_get(responder, *responder.keep<std::shared_ptr<object_table>>(objects),
@@ -160,8 +160,8 @@ task run_get(composed_op& op, object_table& objects, transfer_call& call, readin
     result_of<bundle>(call) = std::move(taken);
     co_return;
   }
-  op.stream.adopt(op.protocol.open_stream(*op.comm.ctx, given.peer, store_topic));
-  op.protocol.send_inline(*op.stream, core::encoder().put(given.object).bytes());
+  op.stream.open(given.peer, store_topic);
+  op.stream->send(core::encoder().put(given.object).bytes());
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, given.terms, offered);
   co_await accept_and_receive(op, offered, given.terms, targets, result_of<bundle>(call));

@@ -43,7 +43,7 @@ task send_reply(composed_op& op, const selection& wanted) {
   core::encoder message;
   message.put(wanted.has_all() ? reply::all : reply::some);
   if (fits) message.append(wanted.bits);
-  op.protocol.send_inline(*op.stream, message.bytes());
+  op.stream->send(message.bytes());
   if (!fits)
     co_await move_via_mesh(op, route::on_stream(op, op_kind::send), wanted.bits.data(),
                            wanted.bits.size());
@@ -51,25 +51,25 @@ task send_reply(composed_op& op, const selection& wanted) {
 
 task receive_reply(composed_op& op, std::size_t tensors, selection& wanted) {
   co_await await_inline(op);
-  core::decoder message(op.stream->first_inline());
+  core::decoder message(op.stream->message());
   const std::size_t size = message.get<reply>() == reply::all ? 0 : selection::bytes_for(tensors);
   const bool fits = size <= max_inline_bytes;
   fits ? wanted.bits.assign(message.take(size)) : wanted.bits.assign(size, '\0');
   if (!message.finished()) raise_malformed("it is no answer to an offer");
-  op.protocol.pop_inline(*op.stream);
+  op.stream->pop_message();
   if (!fits)
     co_await move_via_mesh(op, route::on_stream(op, op_kind::recv), wanted.bits.data(), size);
 }
 
-task send_to_self(composed_op& op, send_source src, mesh::stream_topic topic) {
-  op.stream.adopt(op.protocol.open_stream(*op.comm.ctx, op.rank, topic));
+task send_to_self(composed_op& op, send_source src, comm::stream_topic topic) {
+  op.stream.open(op.rank, topic);
   co_await offer_and_send(op, src);
 }
 
 /// Only a backend can copy between devices' buffers, so the bundle is sent.
 task receive_through_backend(composed_op& op, send_source src, const intake& terms,
                              const readiness& targets, bundle& result) {
-  const mesh::stream_topic topic{mesh::topic_kind::object, ++op.comm.loopbacks};
+  const comm::stream_topic topic{comm::stream_mode::revocable, ++op.comm.loopbacks, object_service};
   op.stream.accept(op.rank, topic);
   comm::sub_op& sender =
       op.fork([&](composed_op& other) { return send_to_self(other, src, topic); });
@@ -78,7 +78,7 @@ task receive_through_backend(composed_op& op, send_source src, const intake& ter
   auto& taken = op.keep<bundle>();
   co_await receive_offer(op, terms, offered);
   co_await accept_and_receive(op, offered, terms, targets, taken);
-  op.protocol.close_stream(op.stream.release(), {});
+  op.stream.release().close({});
   co_await finish(op, sender);
   result = std::move(taken);
 }
@@ -86,8 +86,8 @@ task receive_through_backend(composed_op& op, send_source src, const intake& ter
 }  // namespace
 
 task await_inline(composed_op& op) {
-  while (op.stream->inlines.empty()) {
-    if (op.stream->ended) throw exception(op.stream->ended);
+  while (!op.stream->has_message()) {
+    if (op.stream->ended()) throw exception(op.stream->ended());
     co_await op.event();
   }
 }
@@ -140,7 +140,7 @@ task offer_and_send(composed_op& op, send_source src) {
   const route way = route::on_stream(op, op_kind::send);
   core::encoder message;
   fits ? put_whole(message, m, head) : put(message, head);
-  op.protocol.send_inline(*op.stream, message.bytes());
+  op.stream->send(message.bytes());
   if (!fits) co_await send_body(op, m, head, way);
 
   auto& wanted = op.keep<selection>();
@@ -159,31 +159,31 @@ task offer_and_send(composed_op& op, send_source src) {
   // A hook may yet fail the transfer. And with no element to wait for, the receiver could succeed
   // before this end knows that it has accepted.
   const bool confirms = op.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
-  if (op.opts.progress) op.protocol.send_inline(*op.stream, {}, hold_label);
+  if (op.opts.progress) op.stream->send({}, hold_label);
   co_await move_elements(op, tensors, way, src.ready);
-  if (confirms) op.protocol.send_inline(*op.stream, {});
+  if (confirms) op.stream->send({});
   op.has_sent_all = true;
-  while (!op.stream->finished) co_await op.event();
+  while (!op.stream->finished()) co_await op.event();
 }
 
 task receive_offer(composed_op& op, const intake& terms, manifest& offered,
                    const manifest* before) {
-  if (op.stream->ended) throw exception(op.stream->ended);
+  if (op.stream->ended()) throw exception(op.stream->ended());
   co_await await_inline(op);
-  core::decoder message(op.stream->first_inline());
+  core::decoder message(op.stream->message());
   const manifest_head head = get_head(message);
   if (const error fault = head.check()) fail(op, fault);
   require_within_cap(op, head.body_bytes(), terms);
   const bool fits = head.body_bytes() <= max_inline_bytes;
   if (fits) offered = get_body(message, head, before);
   if (!message.finished()) raise_malformed("it is no offer");
-  op.protocol.pop_inline(*op.stream);
+  op.stream->pop_message();
   if (!fits) co_await receive_body(op, head, route::on_stream(op, op_kind::recv), offered, before);
 }
 
 task accept_and_receive(composed_op& op, const manifest& offered, const intake& terms,
                         const readiness& targets, bundle& result) {
-  if (op.stream->ended) throw exception(op.stream->ended);
+  if (op.stream->ended()) throw exception(op.stream->ended());
   auto& buffers = op.keep<receive_buffers>();
   buffers.ready = targets;
   const route way = route::on_stream(op, op_kind::recv);
@@ -191,15 +191,15 @@ task accept_and_receive(composed_op& op, const manifest& offered, const intake& 
   const core::time_point accepted = core::clock::now();
   co_await send_reply(op, buffers.wanted);
   co_await move_elements(op, buffers.tensors, way, buffers.ready);
-  for (bool held = buffers.taken.size_bytes() == 0 || !op.stream->inlines.empty(); held;) {
+  for (bool held = buffers.taken.size_bytes() == 0 || op.stream->has_message(); held;) {
     co_await await_inline(op);
-    held = op.stream->first_label() == hold_label;
-    op.protocol.pop_inline(*op.stream);
+    held = op.stream->label() == hold_label;
+    op.stream->pop_message();
   }
   // By now the sender may have stopped waiting for this end, and then the frame that closes its
   // stream follows the elements.
-  if (core::clock::now() - accepted > composed_op::time_for_outcome / 2) op.engine.links.drain();
-  if (op.stream->peer_closed && !op.stream->finished) throw exception(op.stream->ended);
+  if (core::clock::now() - accepted > composed_op::time_for_outcome / 2) op.read_links();
+  if (op.stream->was_closed_early()) throw exception(op.stream->ended());
   result = buffers.result(way.peer);
 }
 

@@ -15,13 +15,13 @@ class open_offer {
   /// Guarded by the engine's lock. It outlives the handles, until the engine runs the `decline`.
   struct answer {
     std::shared_ptr<comm::comm_state> comm;
-    mesh::stream* stream;  ///< Null once it has been answered.
+    comm::stream stream;  ///< Empty once it has been answered.
     manifest offered;
   };
 
   open_offer(comm::composed_op& op, const manifest& offered)
       : engine(op.engine.share()),
-        state(std::make_shared<answer>(answer{op.comm.self, nullptr, offered})) {}
+        state(std::make_shared<answer>(answer{op.comm.self, {}, offered})) {}
   open_offer(const open_offer&) = delete;
   open_offer& operator=(const open_offer&) = delete;
   ~open_offer() { decline({}); }
@@ -31,19 +31,18 @@ class open_offer {
     offer handle;
     handle.state_ = std::make_shared<open_offer>(op, offered);
     handle.manifest_ = offered;
-    handle.sender_ = op.comm.ranks->rank_of(op.stream->peer);
-    handle.state_->state->stream = &op.stream.release();
+    handle.sender_ = op.stream.peer();
+    handle.state_->state->stream = op.stream.release();
     return handle;
   }
 
   void decline(std::string reason) const {
-    engine->with_protocol([s = state, why = std::move(reason)](mesh::protocol& protocol) {
-      if (s->stream == nullptr) return;
+    engine->enter_unless_failed([s = state, why = std::move(reason)] {
+      if (!s->stream) return;
       const int rank = s->comm->ranks->rank();
       const std::string message =
           fmt::format("declined by rank {}{}{}", rank, why.empty() ? "" : ": ", why);
-      protocol.close_stream(*std::exchange(s->stream, nullptr),
-                            error(errc::cancelled, message, {rank}));
+      s->stream.close(error(errc::cancelled, message, {rank}));
     });
   }
 
@@ -58,14 +57,14 @@ namespace {
 
 using detail::transfer_call;
 
-mesh::stream_topic bundle_topic(const composed_op& op) noexcept {
-  return {mesh::topic_kind::bundle, op.opts.tag};
+comm::stream_topic bundle_topic(const composed_op& op) noexcept {
+  return {comm::stream_mode::queued, op.opts.tag, bundle_service};
 }
 
 task run_send(composed_op& op, const detail::transfer_args& given, readiness ready) {
   require_rank(op, given.peer, "peer");
   ready.require(op);
-  op.stream.adopt(op.protocol.open_stream(*op.comm.ctx, given.peer, bundle_topic(op)));
+  op.stream.open(given.peer, bundle_topic(op));
   const send_source src{given.value, ready};
   co_await offer_and_send(op, src);
 }
@@ -74,7 +73,7 @@ task run_receive(composed_op& op, transfer_call& call, readiness targets) {
   const int peer = call.given.peer;
   if (peer != any_rank) require_rank(op, peer, "peer");
   targets.require(op);
-  op.stream.accept(peer == any_rank ? mesh::any_peer : peer, bundle_topic(op));
+  op.stream.accept(peer == any_rank ? std::nullopt : std::optional(peer), bundle_topic(op));
   while (!op.stream) co_await op.event();
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, call.given.terms, offered);
@@ -87,9 +86,8 @@ task run_receive(composed_op& op, transfer_call& call, readiness targets) {
 
 task run_accept(composed_op& op, transfer_call& call,
                 std::shared_ptr<detail::open_offer::answer> state, readiness targets) {
-  if (state->stream == nullptr)
-    fail(op, errc::invalid_argument, "the offer has been answered already");
-  op.stream.adopt(*std::exchange(state->stream, nullptr));
+  if (!state->stream) fail(op, errc::invalid_argument, "the offer has been answered already");
+  op.stream.adopt(std::exchange(state->stream, {}));
   targets.require(op);
   co_await accept_and_receive(op, op.keep<manifest>(state->offered), call.given.terms, targets,
                               result_of<bundle>(call));

@@ -44,7 +44,7 @@ task report_mismatch(composed_op& op, const prologue_args& own, std::span<const 
                     fmt::format("rank 0 has {}, but rank {} has {}", line_around(texts[0], at),
                                 other, line_around(texts[1], at)),
                     {0, other});
-  if (own.mismatch_breaks) op.protocol.fail_context(*op.comm.ctx, cause);
+  if (own.mismatch_breaks) op.break_communicator(cause);
   throw exception(cause);
 }
 

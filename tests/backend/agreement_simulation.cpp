@@ -76,7 +76,7 @@ struct running_part : mesh::operation, planned_part {
 struct agreeing_rank {
   agreeing_rank(mesh::protocol& own, bool commits) : protocol(own), order(own, commits) {}
   ~agreeing_rank() {
-    for (running_part& p : running) protocol.fail(p, error(errc::closed));
+    for (running_part& p : running) protocol.operations.fail(p, error(errc::closed));
   }
 
   mesh::protocol& protocol;
@@ -143,7 +143,7 @@ class agreement_simulation {
       planned_context& root = *pick(contexts_, dice_).root;
       planned_context& planned = contexts_.emplace_back(planned_context{&root, root.peers, {}});
       for (const int peer : planned.peers)
-        planned.held[peer] = &at(peer).protocol.open(*root.held[peer], {.number = number});
+        planned.held[peer] = &at(peer).protocol.contexts.open(*root.held[peer], {.number = number});
     }
   }
 
@@ -156,17 +156,18 @@ class agreement_simulation {
     std::vector<mesh::context*> formed;
     formed.reserve(ranks_.size());
     for (agreeing_rank& r : ranks_)
-      formed.push_back(&r.protocol.open(r.protocol.world(), {mesh::context_kind::split, number}));
+      formed.push_back(
+          &r.protocol.contexts.open(r.protocol.world(), {mesh::context_kind::split, number}));
     for (bool progress = true; std::exchange(progress, false);) {
       for (int rank = 0; rank < size_; ++rank) progress |= net_.serve_all_links(rank);
     }
     for (int peer = 0; peer < size_; ++peer) {
       mesh::context& ctx = *formed[static_cast<std::size_t>(peer)];
       if (std::ranges::count(part.peers, peer) == 0) {
-        at(peer).protocol.leave(ctx);
+        at(peer).protocol.contexts.leave(ctx);
         continue;
       }
-      at(peer).protocol.narrow(ctx, part.peers);
+      at(peer).protocol.contexts.narrow(ctx, part.peers);
       part.held[peer] = &ctx;
     }
   }
@@ -226,9 +227,10 @@ class agreement_simulation {
     mesh::context& ctx = *plan.on->held.at(r.protocol.rank());
     if (plan.is_point_to_point()) {
       p.args.peer = ctx.ranks->rank_of(p.kind == op_kind::send ? plan.to : plan.from);
-      r.protocol.begin_point_to_point(p, ctx, {.kind = op_kind::send}, p.args.peer, plan.tag);
+      r.protocol.operations.begin_point_to_point(p, ctx, {.kind = op_kind::send}, p.args.peer,
+                                                 plan.tag);
     } else {
-      r.protocol.begin_collective(
+      r.protocol.operations.begin_collective(
           p, ctx, {.count = plan.odd_peer == r.protocol.rank() ? 1U : 0U, .kind = p.kind});
     }
     if (!p.failure) r.order.begin(p.entry.emplace(p, p.args, pool_));
@@ -236,8 +238,8 @@ class agreement_simulation {
   }
 
   bool advance_one(agreeing_rank& r) {
-    if (!r.protocol.has_runnable()) return false;
-    auto& p = static_cast<running_part&>(r.protocol.take_runnable());
+    if (!r.protocol.operations.has_runnable()) return false;
+    auto& p = static_cast<running_part&>(r.protocol.operations.take_runnable());
     if (p.ctx != nullptr) return r.order.advance(*p.entry), true;
 
     const planned_context& planned = *p.plan->on;
@@ -293,7 +295,7 @@ class agreement_simulation {
     done->in_backend = false;
     ++done->plan->backends_done;
     confirms_done_ ? r.order.confirm_done(*done->entry) : r.order.succeed(*done->entry);
-    r.protocol.make_runnable(*done);
+    r.protocol.operations.make_runnable(*done);
     return true;
   }
 
@@ -305,7 +307,7 @@ class agreement_simulation {
           std::ranges::any_of(r.running, is_on_it)) {
         continue;
       }
-      r.protocol.leave(*planned.held.extract(r.protocol.rank()).mapped());
+      r.protocol.contexts.leave(*planned.held.extract(r.protocol.rank()).mapped());
       return true;
     }
     return false;
@@ -328,7 +330,7 @@ class agreement_simulation {
     } else if (mishap_ != mishap::none && planned.held.contains(rank) &&
                (planned.root == &planned) == (mishap_ == mishap::group_abort)) {
       planned.excused = true;
-      r.protocol.abort(*planned.held[rank], error(errc::aborted));
+      r.protocol.failures.abort(*planned.held[rank], error(errc::aborted));
     }
   }
 
@@ -340,9 +342,10 @@ class agreement_simulation {
     }
     if (p.offload == offload_state::committed) p.plan->on->root->excused = true;
     // A receive that has not matched leaves the message, so it is made again.
-    p.again = p.kind == op_kind::recv && p.own.state == mesh::request::phase::posted;
+    p.again = p.kind == op_kind::recv && !p.requests.empty() &&
+              p.requests.front().state == mesh::request::phase::posted;
     p.plan->excused |= !p.again;
-    r.protocol.fail(p, error(errc::cancelled));
+    r.protocol.operations.fail(p, error(errc::cancelled));
   }
 
   void kill(int rank) {

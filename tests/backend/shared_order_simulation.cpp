@@ -84,12 +84,12 @@ class sharing_simulation {
     if (choice == 1 && r.unbegun > 0) {
       --r.unbegun;
       shared_barrier& b = r.running.emplace_back();
-      r.protocol.begin_collective(b, r.protocol.world(), {.kind = b.args.kind});
+      r.protocol.operations.begin_collective(b, r.protocol.world(), {.kind = b.args.kind});
       r.order.begin(b.entry.emplace(b, b.args, pool_));
       return true;
     }
-    if (r.protocol.has_runnable()) {
-      auto& b = static_cast<shared_barrier&>(r.protocol.take_runnable());
+    if (r.protocol.operations.has_runnable()) {
+      auto& b = static_cast<shared_barrier&>(r.protocol.operations.take_runnable());
       if (b.ctx != nullptr) r.order.advance(*b.entry);
       if (b.ctx == nullptr) r.running.remove_if([&b](const auto& other) { return &other == &b; });
     } else if (!std::exchange(r.awake, false)) {

@@ -10,6 +10,7 @@
 #include "fuzz/require.hpp"
 #include "fuzz/shared_link.hpp"
 #include "link/frame_reader.hpp"
+#include "mesh/fast_path.hpp"
 #include "mesh/protocol.hpp"
 
 namespace {
@@ -17,8 +18,9 @@ namespace {
 using namespace convene;
 using detail::op_kind;
 using mesh::frame_type;
-using mesh::topic_kind;
+using mesh::stream_mode;
 using test::require;
+namespace frames = mesh::frames;
 
 constexpr int peers = 3;
 constexpr int neighbour = 2;  // It shares memory; the other peer sends bytes, as over TCP.
@@ -32,6 +34,7 @@ struct operation : mesh::operation {
   mesh::request receiving;
   std::vector<std::byte> in;
   std::vector<std::byte> out;
+  std::array<std::span<std::byte>, 4> segments;  // Two of `in`, and two of `out`.
   std::optional<detail::op_args> args;
   std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
   const mesh::stream* stream = nullptr;
@@ -49,7 +52,7 @@ class rank_under_test {
  public:
   explicit rank_under_test(FuzzedDataProvider& input) : input_(input) {
     for (int peer = 0; peer < peers; ++peer) {
-      protocol_.set_link(peer, max_payload, peer == neighbour ? &shared_.rings() : nullptr);
+      protocol_.peers.set_link(peer, max_payload, peer == neighbour ? &shared_.rings() : nullptr);
       readers_.emplace_back(protocol_, peer, max_payload);
     }
   }
@@ -62,7 +65,7 @@ class rank_under_test {
     } else if (choice < 8) {
       write(some_peer(), 1 + below(255));
     } else if (choice == 8 && !running_.empty()) {
-      protocol_.fail(running_.front(), error(errc::cancelled));
+      protocol_.operations.fail(running_.front(), error(errc::cancelled));
     } else if (choice == 15) {
       shared_.clear(some_number());
     } else if (choice >= 12 && !slots_.empty()) {
@@ -70,8 +73,8 @@ class rank_under_test {
     } else if (!contexts_.empty()) {
       use(*contexts_[below(contexts_.size())]);
     }
-    if (protocol_.has_remote_reads() && below(2) == 0) protocol_.read_remote();
-    if (protocol_.is_behind() && below(2) == 0) protocol_.sweep();
+    if (protocol_.receives.has_remote_reads() && below(2) == 0) protocol_.receives.read_remote();
+    if (protocol_.sweeps.is_behind() && below(2) == 0) protocol_.sweeps.sweep();
     end_operations();
   }
 
@@ -80,7 +83,7 @@ class rank_under_test {
     finish_sweeps();
     end_operations();
     // What is left waits for this rank, or for a control frame that an honest peer would have sent.
-    for (operation& op : running_) protocol_.fail(op, error(errc::timed_out));
+    for (operation& op : running_) protocol_.operations.fail(op, error(errc::timed_out));
     finish_sweeps();
     end_operations();
     require(running_.empty());
@@ -110,7 +113,8 @@ class rank_under_test {
   }
 
   mesh::stream_topic some_topic() {
-    constexpr std::array kinds{topic_kind::bundle, topic_kind::object, topic_kind::channel_up};
+    constexpr std::array kinds{stream_mode::queued, stream_mode::revocable,
+                               stream_mode::simultaneous};
     return {kinds[below(kinds.size())], below(2)};
   }
 
@@ -124,23 +128,23 @@ class rank_under_test {
 
   /// Random bytes seldom get past the first checks.
   std::string plausible_frame(int peer) {
-    constexpr std::size_t types = static_cast<std::size_t>(frame_type::stream_close) + 2;
-    constexpr std::array<std::uint8_t, 8> details{0, 1, 2, 3, 4, 5, 0x80, 0x81};
-    mesh::header head{.type = static_cast<frame_type>(below(types)),
-                      .detail = details[below(details.size())],
-                      .context_id = some_number(),
-                      .sequence = some_number(),
-                      .number = some_number(),
-                      .sig = some_signature()};
-    if (below(3) == 2) aim_at_a_stream(head, peer);
-    if (head.type == frame_type::stream_open && below(8) < 7)
-      head.number = ++last_stream_ids_[static_cast<std::size_t>(peer)];
+    constexpr std::size_t types = static_cast<std::size_t>(frame_type::stream_ack) + 2;
+    const auto type = static_cast<frame_type>(below(types));
+    mesh::header head(type, std::array{some_number(), some_number(), some_number(), some_number(),
+                                       some_number()});
+    if (type <= frame_type::status_query) {
+      auto to = head.as<mesh::envelope>();
+      to.sig = some_signature();
+      head = {type, to};
+    }
+    if (below(3) == 2) head = aim_at_a_stream(peer);
     const std::array payloads{std::string(some_size() % 512, 'x'),
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
                               mesh::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
-    if (peer == neighbour && head.is_single_copy()) shared_.expose(head.number);
+    if (peer == neighbour && head.type == frame_type::single_copy_rts)
+      shared_.expose(head.as<mesh::envelope>().rts_id);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
@@ -151,47 +155,55 @@ class rank_under_test {
         *std::next(running_.begin(), static_cast<std::ptrdiff_t>(below(running_.size())));
     if (op.ctx == nullptr || op.requests.empty() || op.ctx->ranks->rank_of(peer) < 0) return;
     const mesh::request& req = below(2) == 0 ? op.requests.front() : op.requests.back();
-    constexpr std::array types{frame_type::rts, frame_type::data, frame_type::cts, frame_type::ats,
-                               frame_type::send_failed};
-    head.type = types[below(types.size())];
-    head.context_id = op.ctx->of(peer).id;
-    head.sig = op.sig;
-    head.number = req.head.number;
-    if (head.type == frame_type::rts) {
-      head.sequence = op.stream != nullptr ? mesh::stream::first_tag + op.stream->key : op.sequence;
-      head.number = ++last_rts_ids_[static_cast<std::size_t>(peer)];
-      payload = core::encoder().put(std::uint64_t{req.size}).bytes();
-    } else if (head.type == frame_type::data) {
-      payload.assign(std::min(max_payload, req.size - req.moved), 'x');
+    const std::size_t choice = below(7);
+    if (choice < 2) {
+      const std::uint64_t sequence =
+          op.stream != nullptr ? mesh::stream::first_tag + op.stream->key : op.sequence;
+      head = {choice == 0 ? frame_type::rts : frame_type::single_copy_rts,
+              mesh::envelope{op.ctx->of(peer).id, sequence,
+                             ++last_rts_ids_[static_cast<std::size_t>(peer)], op.sig}};
+      payload = core::encoder().put(req.buffer.size()).bytes();
+    } else if (choice == 2) {
+      head = frames::data{req.rts_id};
+      payload.assign(std::min(below(4) == 3 ? 5 : max_payload, req.buffer.remaining()), 'x');
+    } else {
+      const auto step = static_cast<frames::agreement::step>(below(4));
+      head = std::array<mesh::header, 4>{
+          frames::cts{req.rts_id, some_number()}, frames::ats{req.rts_id},
+          frames::send_failed{req.rts_id},
+          frames::agreement{step, below(2), req.rts_id, below(2) == 0}}[choice - 3];
     }
   }
 
-  /// Makes `head` a `stream_open`, or a frame for one of the peer's streams, claimed or not.
-  void aim_at_a_stream(mesh::header& head, int peer) {
-    constexpr std::array types{frame_type::stream_open,   frame_type::stream_open,
-                               frame_type::stream_inline, frame_type::stream_close,
-                               frame_type::rts,           frame_type::eager,
-                               frame_type::tombstone};
-    const mesh::stream_topic about = some_topic();
-    head.type = types[below(types.size())];
-    head.sig.kind = op_kind::send;
-    head.context_id = below(2);
+  /// A `stream_open`, or a frame for one of the peer's streams, claimed or not.
+  mesh::header aim_at_a_stream(int peer) {
+    std::uint64_t context_id = below(2);
     std::uint64_t key = below(8);
     for (const stream_slot& slot : slots_) {
       if (slot.stream == nullptr || slot.stream->peer != peer || below(2) == 1) continue;
       key = slot.stream->key;
-      if (slot.stream->ctx != nullptr) head.context_id = slot.stream->ctx->of(peer).id;
+      if (slot.stream->ctx != nullptr) context_id = slot.stream->ctx->of(peer).id;
       break;
     }
-    if (head.type == frame_type::stream_open) {
-      const bool is_substream = below(3) == 0;
-      head.detail = static_cast<std::uint8_t>(is_substream ? topic_kind::substream : about.kind);
-      head.sequence = is_substream ? key : about.number;
-    } else if (head.type > frame_type::stream_open) {
-      head.number = key;
-    } else {
-      head.sequence = mesh::stream::first_tag + key;
+    const std::size_t choice = below(8);
+    if (choice < 2) {
+      const mesh::stream_topic about =
+          below(3) == 0 ? mesh::stream_topic{stream_mode::substream, key} : some_topic();
+      const std::uint64_t id =
+          below(8) < 7 ? ++last_stream_ids_[static_cast<std::size_t>(peer)] : some_number();
+      return frames::stream_open{context_id, id, static_cast<std::uint64_t>(about.mode),
+                                 about.number};
     }
+    const mesh::envelope to{context_id,
+                            mesh::stream::first_tag + key,
+                            some_number(),
+                            {.count = below(2), .kind = op_kind::send}};
+    return std::array<mesh::header, 6>{frames::stream_inline{key, 0, below(2) == 0},
+                                       frames::stream_close{key},
+                                       frames::stream_ack{key, some_number()},
+                                       mesh::header(frame_type::rts, to),
+                                       mesh::header(frame_type::eager, to),
+                                       mesh::header(frame_type::tombstone, to)}[choice - 2];
   }
 
   void feed(int peer, std::string_view bytes) {
@@ -235,19 +247,27 @@ class rank_under_test {
   }
 
   void use(mesh::context& ctx) {
-    const std::size_t choice = below(11);
+    const std::size_t choice = below(13);
     if (choice == 0 && ctx.depth < mesh::context::max_depth) {
-      contexts_.push_back(&protocol_.open(ctx, {.number = below(2), .internal = below(4) == 3}));
+      contexts_.push_back(
+          &protocol_.contexts.open(ctx, {.number = below(2), .internal = below(4) == 3}));
     } else if (choice == 1) {
-      protocol_.abort(ctx, error(errc::aborted));
+      protocol_.failures.abort(ctx, error(errc::aborted));
     } else if (choice == 2 && !is_in_use(ctx)) {
       leave(ctx);
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
       op.on = &ctx;
-      op.formed = &protocol_.begin_shrink(op, ctx, true);
+      op.formed = &protocol_.shrinks.begin(op, ctx, true);
+    } else if (choice == 11 && ctx.ranks->rank_of(neighbour) >= 0) {
+      // A group with only the neighbour, whose collectives can take the fast path.
+      mesh::context& pair = protocol_.contexts.open(ctx, {mesh::context_kind::split, below(2)});
+      protocol_.contexts.narrow(pair, {0, neighbour});
+      contexts_.push_back(&pair);
+    } else if (choice == 12 && ctx.ranks->rank_of(neighbour) >= 0) {
+      try_fast_path(ctx, ctx.ranks->rank_of(neighbour));
     } else if (choice == 8) {
-      claim(slots_.emplace_back(), protocol_.open_stream(ctx, some_rank(ctx), some_topic()));
+      claim(slots_.emplace_back(), protocol_.streams.open(ctx, some_rank(ctx), some_topic()));
     } else if (choice > 8) {
       begin_accept(slots_.emplace_back(), ctx);
     } else if (choice > 3) {
@@ -255,12 +275,63 @@ class rank_under_test {
     }
   }
 
+  /// The neighbour's frame is the awaited one, or differs from it in one byte.
+  void try_fast_path(mesh::context& ctx, int rank) {
+    const mesh::signature sig = some_signature();
+    const bool collective = is_collective(sig.kind);
+    const std::vector<std::byte> data(some_size() % (max_payload + 1));
+    protocol_.sweeps.bring_up_to_date(ctx);
+    if (!collective && below(2) == 0) {
+      fast_path_.send(ctx, sig, rank, 0, data);
+      return;
+    }
+    if (!running_.empty() || protocol_.sweeps.is_behind() || ctx.ranks->size() == 1) return;
+    if (collective ? !fast_path_.begin_collective(ctx, {sig, data.size()}, data.data(), 0)
+                   : !fast_path_.begin_receive(ctx, sig, rank, 0, data.size())) {
+      return;
+    }
+    const mesh::envelope to{ctx.of(neighbour).id, collective ? ctx.collectives.started() : 0, 0,
+                            sig};
+    auto head = std::bit_cast<link::frame_head>(mesh::header(frame_type::eager, to, data.size()));
+    const bool differs = below(2) == 0;
+    if (differs) head.rest[below(head.rest.size())] ^= std::byte{1};
+    shared_.put_frame(&head, data);
+
+    std::array<const std::byte*, peers> payloads{};
+    if (fast_path_.peek(payloads) == mesh::ring_status::all_here) {
+      require(!differs);
+      require(std::ranges::equal(data,
+                                 std::span(payloads[static_cast<std::size_t>(rank)], data.size())));
+      return fast_path_.finish(ctx);
+    }
+    operation& op = running_.emplace_back();
+    op.on = &ctx;
+    op.out = data;
+    op.sent_ahead = true;
+    collective ? protocol_.operations.begin_collective(op, ctx, sig)
+               : protocol_.operations.begin_point_to_point(op, ctx, sig, rank, 0);
+    protocol_.matching.receive(op, op.receiving, rank, op.out);
+    if (shared_.rings().in.has_frame()) shared_.rings().in.pop(head.length);
+    feed(neighbour, {reinterpret_cast<const char*>(&head), sizeof head});
+  }
+
+  /// `memory` as it is, or else as two segments in the other order.
+  mesh::buffer_cursor lay_out(std::span<std::byte> memory,
+                              std::span<std::span<std::byte>> segments) {
+    if (below(3) < 2) return memory;
+    const std::size_t cut = std::min(memory.size(), below(256));
+    segments[0] = memory.subspan(cut);
+    segments[1] = memory.first(cut);
+    return mesh::buffer_cursor(segments);
+  }
+
   void begin_accept(stream_slot& slot, mesh::context& ctx) {
     slot.on = &ctx;
     slot.acceptor.user = &slot.user;
     slot.acceptor.outlasts_peers = below(2) == 0;
-    protocol_.accept_stream(slot.acceptor, ctx, below(2) == 0 ? mesh::any_peer : some_rank(ctx),
-                            {below(2) == 0 ? topic_kind::bundle : topic_kind::object, below(2)});
+    protocol_.streams.accept(
+        slot.acceptor, ctx, below(2) == 0 ? mesh::any_peer : some_rank(ctx),
+        {below(2) == 0 ? stream_mode::queued : stream_mode::revocable, below(2)});
     wake(slot);
   }
 
@@ -284,14 +355,17 @@ class rank_under_test {
     if (slot.stream == nullptr) return;
     mesh::stream& s = *slot.stream;
     if (choice == 1) {
-      protocol_.send_inline(s, std::string(some_size() % (max_payload + 1), 'x'));
+      const std::string message(some_size() % (max_payload + 1), 'x');
+      const bool on_credit = below(2) == 0 && protocol_.peers[s.peer].credit.covers(message.size());
+      protocol_.inlines.send(s, message, 0, on_credit);
     } else if (choice == 2 && !s.inlines.empty()) {
       require(std::string(s.first_inline()).size() <= max_payload);
-      protocol_.pop_inline(s);
+      protocol_.inlines.pop(s);
+      protocol_.inlines.acknowledge(s, below(3));
     } else if (choice == 3 && s.ctx != nullptr) {
-      claim(slots_.emplace_back(), protocol_.open_substream(s));
+      claim(slots_.emplace_back(), protocol_.streams.open_substream(s));
     } else if (choice == 4 && s.ctx != nullptr) {
-      if (mesh::stream* substream = protocol_.accept_substream(s))
+      if (mesh::stream* substream = protocol_.streams.accept_substream(s))
         claim(slots_.emplace_back(), *substream);
     } else if (choice > 4 && !s.ended) {
       begin_on_stream(s);
@@ -304,21 +378,21 @@ class rank_under_test {
     op.stream = &s;
     op.in.resize(some_size());
     const int rank = s.ctx->ranks->rank_of(s.peer);
-    protocol_.begin_on_stream(op, s, {.count = below(2), .kind = op_kind::send});
-    below(2) == 0 ? protocol_.send(op, op.sending, rank, op.in)
-                  : protocol_.receive(op, op.receiving, rank, op.in);
+    protocol_.operations.begin_on_stream(op, s, {.count = below(2), .kind = op_kind::send});
+    below(2) == 0 ? protocol_.sends.send(op, op.sending, rank, op.in)
+                  : protocol_.matching.receive(op, op.receiving, rank, op.in);
   }
 
   void end(stream_slot& slot) {
     if (slot.stream != nullptr) {
       for (operation& op : running_) {
-        if (op.stream == slot.stream) protocol_.fail(op, error(errc::cancelled));
+        if (op.stream == slot.stream) protocol_.operations.fail(op, error(errc::cancelled));
       }
-      protocol_.close_stream(*slot.stream, below(2) == 0 ? error() : error(errc::cancelled));
+      protocol_.streams.close(*slot.stream, below(2) == 0 ? error() : error(errc::cancelled));
     } else if (slot.acceptor.accepted != nullptr) {
-      protocol_.close_stream(*slot.acceptor.accepted, {});
+      protocol_.streams.close(*slot.acceptor.accepted, {});
     } else {
-      mesh::protocol::cancel_accept(slot.acceptor, *slot.on);
+      mesh::stream_mux::cancel_accept(slot.acceptor, *slot.on);
     }
     slots_.remove_if([&slot](const stream_slot& other) { return &other == &slot; });
   }
@@ -333,19 +407,22 @@ class rank_under_test {
     const bool collective = is_collective(sig.kind);
     const bool sends = below(2) == 0;
     if (collective) {
-      protocol_.begin_collective(op, ctx, sig);
+      protocol_.operations.begin_collective(op, ctx, sig);
     } else {
-      protocol_.begin_point_to_point(op, ctx, sig, rank, 0);
+      protocol_.operations.begin_point_to_point(op, ctx, sig, rank, 0);
     }
     if (!op.failure && below(3) == 0) {
       const op_kind direction = sends ? op_kind::send : op_kind::recv;
       op.args.emplace(collective ? sig.kind : direction, op.in, op.out, rank, options());
       return agreement_.begin(op.entry.emplace(op, *op.args, pool_));
     }
-    if (collective || sends) protocol_.send(op, op.sending, rank, op.in);
-    if (collective || !sends) protocol_.receive(op, op.receiving, rank, op.out);
-    protocol_.send_check(op);
-    protocol_.query_status(op);
+    const std::span segments(op.segments);
+    if (collective || sends)
+      protocol_.sends.send(op, op.sending, rank, lay_out(op.in, segments.first(2)));
+    if (collective || !sends)
+      protocol_.matching.receive(op, op.receiving, rank, lay_out(op.out, segments.last(2)));
+    protocol_.sends.send_check(op);
+    protocol_.sends.query_status(op);
   }
 
   bool is_in_use(const mesh::context& ctx) const {
@@ -357,16 +434,16 @@ class rank_under_test {
       if (stream_slot& slot = *it++; slot.on == &ctx) end(slot);
     }
     std::erase(contexts_, &ctx);
-    protocol_.leave(ctx);
+    protocol_.contexts.leave(ctx);
   }
 
   void finish_sweeps() {
-    while (protocol_.is_behind()) protocol_.sweep();
+    while (protocol_.sweeps.is_behind()) protocol_.sweeps.sweep();
   }
 
   void end_operations() {
-    while (protocol_.has_runnable()) {
-      mesh::operation& mesh_op = protocol_.take_runnable();
+    while (protocol_.operations.has_runnable()) {
+      mesh::operation& mesh_op = protocol_.operations.take_runnable();
       const auto slot = std::ranges::find_if(
           slots_, [&mesh_op](const stream_slot& other) { return &other.user == &mesh_op; });
       if (slot != slots_.end()) {
@@ -381,12 +458,13 @@ class rank_under_test {
           agreement_.confirm_done(*agreed);
           continue;
         }
-        protocol_.finish_offloaded(agreed->mesh_op);
-        if (&agreed->mesh_op != &op) protocol_.make_runnable(agreed->mesh_op);
+        protocol_.offloads.finish(agreed->mesh_op);
+        if (&agreed->mesh_op != &op) protocol_.operations.make_runnable(agreed->mesh_op);
       }
-      if (!op.entry && op.collective() && op.requests.empty() && op.checked()) protocol_.finish(op);
+      if (!op.entry && op.collective() && op.requests.empty() && op.checked())
+        protocol_.operations.finish(op);
       if (op.ctx != nullptr) continue;
-      if (op.formed != nullptr && op.failure) protocol_.pause_shrink(*op.formed);
+      if (op.formed != nullptr && op.failure) protocol_.shrinks.pause(*op.formed);
       if (op.formed != nullptr && !op.failure) contexts_.push_back(op.formed);
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }
@@ -397,6 +475,7 @@ class rank_under_test {
   core::pool pool_;
   mesh::protocol protocol_{
       0, peers, {.bytes = 2048, .quota = 24, .slice = below(2) == 0 ? 256 : 2}, pool_};
+  mesh::fast_path fast_path_{protocol_.peers};
   backends::agreement agreement_{protocol_, below(2) == 0};
   std::vector<link::frame_reader> readers_;
   std::array<bool, peers> dropped_{};

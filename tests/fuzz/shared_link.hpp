@@ -15,12 +15,17 @@ class shared_link {
  public:
   explicit shared_link(FuzzedDataProvider& input) : input_(input) {}
 
-  /// The protocol only writes to these. Frames for it are handed over one by one.
+  /// Frames for the protocol are handed over one by one, but for those that `put_frame` is given.
   link::ring_pair& rings() noexcept { return rings_; }
 
   /// Makes room for one more frame.
   void take_frame() {
     if (far_end_.has_frame()) far_end_.pop(far_end_.head().length);
+  }
+
+  /// Puts a frame where the fast path looks for one. The ring must be empty.
+  void put_frame(const void* head, std::span<const std::byte> payload) {
+    if (far_writer_.has_room(payload.size())) far_writer_.push(head, payload);
   }
 
   void expose(std::uint64_t id) {
@@ -64,12 +69,14 @@ class shared_link {
   static constexpr std::size_t capacity = 512;
 
   alignas(link::ring) std::array<std::byte, sizeof(link::ring) + capacity> memory_{};
+  alignas(link::ring) std::array<std::byte, sizeof(link::ring) + capacity> incoming_{};
   link::region_table own_regions_{};
   link::region_table peer_regions_{};
   FuzzedDataProvider& input_;
   link::ring_reader far_end_{memory_.data(), capacity};
+  link::ring_writer far_writer_{incoming_.data(), capacity};
   fuzzed_memory remote_{own_regions_, peer_regions_, input_};
-  link::ring_pair rings_{far_end_, {memory_.data(), capacity}, &remote_};
+  link::ring_pair rings_{{incoming_.data(), capacity}, {memory_.data(), capacity}, &remote_};
 };
 
 }  // namespace convene::test

@@ -17,11 +17,11 @@ inline void require(bool holds, std::string_view promise) {
 /// Each rank's `mesh::protocol`, with a simulated link between every two.
 class network {
  public:
-  network(dice& d, int size, mesh::limits most) : dice_(d) {
+  network(dice& d, int size, mesh::limits most, bool only_rings = false) : dice_(d) {
     if (d.one_in(2)) most.slice = 1 + static_cast<int>(d.below(3));  // So that sweeps lag.
     for (int rank = 0; rank < size; ++rank) protocols_.emplace_back(rank, size, most, pool_);
     for (int a = 0; a < size; ++a) {
-      for (int b = 0; b <= a; ++b) connect(a, b);
+      for (int b = 0; b <= a; ++b) connect(a, b, only_rings);
     }
   }
 
@@ -61,13 +61,13 @@ class network {
   bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
 
   bool read(int rank, int peer) {
-    if (protocol_of(rank).is_behind() && (peer == rank || dice_.one_in(2))) {
-      protocol_of(rank).sweep();
+    if (protocol_of(rank).sweeps.is_behind() && (peer == rank || dice_.one_in(2))) {
+      protocol_of(rank).sweeps.sweep();
       ++sweeps;
       return true;
     }
-    if (protocol_of(rank).has_remote_reads() && (peer == rank || dice_.one_in(2))) {
-      protocol_of(rank).read_remote();
+    if (protocol_of(rank).receives.has_remote_reads() && (peer == rank || dice_.one_in(2))) {
+      protocol_of(rank).receives.read_remote();
       ++remote_reads;
       return true;
     }
@@ -115,7 +115,7 @@ class network {
   void check_that_nothing_remains() {
     for (const mesh::protocol& protocol : protocols_) {
       if (is_dead(protocol.rank())) continue;
-      require(!protocol.has_output(), "every frame goes out");
+      require(!protocol.peers.has_output(), "every frame goes out");
       require(protocol.held_entries() == 0, "contexts that all have left leave no state");
     }
   }
@@ -125,16 +125,16 @@ class network {
   long sweeps = 0;
 
  private:
-  void connect(int a, int b) {
-    const bool rings = a != b && dice_.one_in(3);
+  void connect(int a, int b, bool only_rings) {
+    const bool rings = a != b && (only_rings || dice_.one_in(3));
     wire& there =
         wires_.try_emplace({a, b}, protocol_of(a), a, protocol_of(b), b, rings).first->second;
     wire& back =
         wires_.try_emplace({b, a}, protocol_of(b), b, protocol_of(a), a, rings).first->second;
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
     there.buffers_ahead = back.buffers_ahead = a != b && payload <= 128;
-    protocol_of(a).set_link(b, payload, there.pair_with(back, dice_));
-    protocol_of(b).set_link(a, payload, back.pair_with(there, dice_));
+    protocol_of(a).peers.set_link(b, payload, there.pair_with(back, dice_));
+    protocol_of(b).peers.set_link(a, payload, back.pair_with(there, dice_));
   }
 
   dice& dice_;

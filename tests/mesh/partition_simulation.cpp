@@ -16,7 +16,7 @@ using members = std::vector<int>;
 struct member {
   explicit member(mesh::protocol& p) : protocol(p), group(&p.world()) {}
   ~member() {
-    if (call) protocol.fail(*call, error(errc::closed));
+    if (call) protocol.operations.fail(*call, error(errc::closed));
   }
 
   mesh::protocol& protocol;
@@ -143,7 +143,7 @@ class partitioning {
     } else if (choice < 6) {
       net_.kill(a);
     } else if (choice == 6 && at(a).forming != nullptr) {
-      at(a).protocol.fail(*at(a).call, error(errc::cancelled));
+      at(a).protocol.operations.fail(*at(a).call, error(errc::cancelled));
     } else {
       at(a).must_shrink = true;
     }
@@ -160,20 +160,20 @@ class partitioning {
 
   bool advance(member& m) {
     if (m.group == nullptr) return false;
-    if (m.call && m.protocol.has_runnable()) {
-      const error failure = m.protocol.take_runnable().failure;
+    if (m.call && m.protocol.operations.has_runnable()) {
+      const error failure = m.protocol.operations.take_runnable().failure;
       m.call.reset();
       m.must_shrink = !is_over_;
       if (m.forming != nullptr) end_shrink(m, *std::exchange(m.forming, nullptr), failure);
     } else if (m.call) {
       if (m.forming != nullptr || (!m.must_shrink && !is_over_)) return false;
-      m.protocol.fail(*m.call, error(errc::cancelled));
+      m.protocol.operations.fail(*m.call, error(errc::cancelled));
     } else if (is_over_) {
-      m.protocol.leave(*std::exchange(m.group, nullptr));
+      m.protocol.contexts.leave(*std::exchange(m.group, nullptr));
     } else if (m.must_shrink) {
-      m.forming = &m.protocol.begin_shrink(m.call.emplace(), *m.group, true);
+      m.forming = &m.protocol.shrinks.begin(m.call.emplace(), *m.group, true);
     } else {
-      m.protocol.watch(m.call.emplace(), *m.group);
+      m.protocol.operations.begin_watch(m.call.emplace(), *m.group);
     }
     return true;
   }
@@ -182,18 +182,18 @@ class partitioning {
     if (!failure) {
       require(!m.exclusion, "a rank that has been excluded stays so");
       m.history.emplace_back(formed.ranks->peers(), formed.agreed_id.value());
-      m.protocol.leave(*std::exchange(m.group, &formed));
+      m.protocol.contexts.leave(*std::exchange(m.group, &formed));
       m.must_shrink = false;
       ++seen_.groups;
       return;
     }
-    m.protocol.pause_shrink(formed);
+    m.protocol.shrinks.pause(formed);
     if (failure == errc::cancelled) return;
     require(failure == errc::no_quorum || failure == errc::peer_lost, failure.message());
     ++(failure == errc::no_quorum ? seen_.without_quorum : seen_.left_out);
     m.exclusion = failure;
     // A stubborn user calls it again, perhaps after the others have moved on.
-    if (fault_dice_.one_in(2)) m.protocol.leave(*std::exchange(m.group, nullptr));
+    if (fault_dice_.one_in(2)) m.protocol.contexts.leave(*std::exchange(m.group, nullptr));
   }
 
   void check_the_histories() {

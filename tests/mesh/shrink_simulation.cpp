@@ -15,7 +15,7 @@ constexpr std::size_t shrinks = 3;
 struct survivor {
   explicit survivor(mesh::protocol& p) : protocol(p), held{&p.world()} {}
   ~survivor() {
-    if (call) protocol.fail(*call, error(errc::closed));
+    if (call) protocol.operations.fail(*call, error(errc::closed));
   }
 
   mesh::protocol& protocol;
@@ -81,35 +81,35 @@ class shrinking {
     if (injected_.kind == fault::death) net_.kill(s.protocol.rank());
     if (injected_.kind == fault::early_leave) s.leaves_early = true;
     if (injected_.kind == fault::cancellation && s.call)
-      s.protocol.fail(*s.call, error(errc::cancelled));
+      s.protocol.operations.fail(*s.call, error(errc::cancelled));
     if (injected_.kind == fault::abort && !s.held.empty())
-      s.protocol.abort(*s.held.back(), error(errc::aborted));
+      s.protocol.failures.abort(*s.held.back(), error(errc::aborted));
   }
 
   bool advance(survivor& s) {
-    if (s.call) return s.protocol.has_runnable() && end_call(s);
+    if (s.call) return s.protocol.operations.has_runnable() && end_call(s);
     if (s.held.empty()) return false;
     const bool finished = s.leaves_early || s.groups.size() == shrinks;
     if (finished || (s.held.size() > 1 && dice_.one_in(2))) {
-      s.protocol.leave(*s.held.front());
+      s.protocol.contexts.leave(*s.held.front());
       s.held.erase(s.held.begin());
     } else {
       const auto& calls = s.held.back()->shrinks;
       s.continues = calls && !calls->unfinished.empty();
-      s.forming = &s.protocol.begin_shrink(s.call.emplace(), *s.held.back(), true);
+      s.forming = &s.protocol.shrinks.begin(s.call.emplace(), *s.held.back(), true);
     }
     return true;
   }
 
   bool end_call(survivor& s) {
-    const error failure = s.protocol.take_runnable().failure;
+    const error failure = s.protocol.operations.take_runnable().failure;
     s.call.reset();
     ++(failure ? seen_.failures : seen_.successes);
     if (failure) {
       require(injected_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
       seen_.shrinks_cancelled_late += s.forming->shrink->votes.own().accepted_in != 0 ? 1 : 0;
-      s.protocol.pause_shrink(*s.forming);
+      s.protocol.shrinks.pause(*s.forming);
       s.left_after_failure = s.leaves_early = fault_dice_.one_in(8);
       return true;
     }

@@ -39,14 +39,14 @@ struct after_a_lost_link {
     std::array<mesh::operation, 3> calls;
     std::array<mesh::context*, 3> formed{};
     for (std::size_t i = 0; i < 3; ++i) {
-      if (contexts[i] != nullptr) formed[i] = &at(i).begin_shrink(calls[i], *contexts[i], true);
+      if (contexts[i] != nullptr) formed[i] = &at(i).shrinks.begin(calls[i], *contexts[i], true);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     std::vector<error> failures;
     for (std::size_t i = 0; i < 3; ++i) {
-      at(i).fail(calls[i], error(errc::timed_out));
-      while (at(i).has_runnable()) at(i).take_runnable();
-      if (failures.emplace_back(calls[i].failure)) at(i).pause_shrink(*formed[i]);
+      at(i).operations.fail(calls[i], error(errc::timed_out));
+      while (at(i).operations.has_runnable()) at(i).operations.take_runnable();
+      if (failures.emplace_back(calls[i].failure)) at(i).shrinks.pause(*formed[i]);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     return failures;
@@ -65,9 +65,9 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
 
 TEST_CASE_METHOD(after_a_lost_link, "a later shrink does not name that rank among the late") {
   mesh::operation call;
-  net.protocol_of(2).begin_shrink(call, *world(2), true);
-  CHECK(net.protocol_of(2).awaited(call) == std::vector{0});
-  net.protocol_of(2).fail(call, error(errc::timed_out));
+  net.protocol_of(2).shrinks.begin(call, *world(2), true);
+  CHECK(net.protocol_of(2).operations.awaited(call) == std::vector{0});
+  net.protocol_of(2).operations.fail(call, error(errc::timed_out));
 }
 
 TEST_CASE("a rank that shrinks because another does passes on the other's reason") {
@@ -76,15 +76,16 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
   net.drop_link(0, 3, core::process_ended);
   std::array<mesh::operation, 2> calls;
   for (int rank = 0; rank < 2; ++rank) {
-    net.protocol_of(rank).begin_shrink(calls[static_cast<std::size_t>(rank)],
-                                       net.protocol_of(rank).world(), true);
+    net.protocol_of(rank).shrinks.begin(calls[static_cast<std::size_t>(rank)],
+                                        net.protocol_of(rank).world(), true);
     while (net.write(rank, rank + 1) || net.read(rank + 1, rank)) continue;
   }
   const mesh::context& world = net.protocol_of(2).world();
   CHECK(world.ends_watches());
   CHECK(world.why_watches_end().message() == "rank 3 was lost: its process ended");
   for (int rank = 0; rank < 2; ++rank)
-    net.protocol_of(rank).fail(calls[static_cast<std::size_t>(rank)], error(errc::closed));
+    net.protocol_of(rank).operations.fail(calls[static_cast<std::size_t>(rank)],
+                                          error(errc::closed));
 }
 
 TEST_CASE("a rank that learns of the retry's group before the timeout gets that group") {
@@ -95,14 +96,15 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   };
   const auto begin = [&](int rank, mesh::operation& call) {
     mesh::context* const formed =
-        &net.protocol_of(rank).begin_shrink(call, net.protocol_of(rank).world(), true);
+        &net.protocol_of(rank).shrinks.begin(call, net.protocol_of(rank).world(), true);
     settle();
     return formed;
   };
   const auto time_out = [&](int rank, mesh::operation& call, mesh::context* formed) {
-    net.protocol_of(rank).fail(call, error(errc::timed_out));
-    while (net.protocol_of(rank).has_runnable()) net.protocol_of(rank).take_runnable();
-    net.protocol_of(rank).pause_shrink(*formed);
+    net.protocol_of(rank).operations.fail(call, error(errc::timed_out));
+    while (net.protocol_of(rank).operations.has_runnable())
+      net.protocol_of(rank).operations.take_runnable();
+    net.protocol_of(rank).shrinks.pause(*formed);
     settle();
   };
   std::array<mesh::operation, 3> first;
@@ -123,7 +125,8 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   }
   CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
   for (int rank = 0; rank < 3; ++rank) {
-    while (net.protocol_of(rank).has_runnable()) net.protocol_of(rank).take_runnable();
+    while (net.protocol_of(rank).operations.has_runnable())
+      net.protocol_of(rank).operations.take_runnable();
   }
 }
 
@@ -134,19 +137,19 @@ TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   net.drop_link(1, 0, core::host_silent);
   mesh::operation first;
   mesh::operation second;
-  mesh::context& excluded = protocol.begin_shrink(first, protocol.world(), true);
-  protocol.begin_shrink(second, protocol.world(), true);
+  mesh::context& excluded = protocol.shrinks.begin(first, protocol.world(), true);
+  protocol.shrinks.begin(second, protocol.world(), true);
   excluded.shrink->failure = error(errc::no_quorum);
-  protocol.fail(first, error(errc::no_quorum));
-  protocol.pause_shrink(excluded);
+  protocol.operations.fail(first, error(errc::no_quorum));
+  protocol.shrinks.pause(excluded);
   CHECK(second.failure == errc::no_quorum);
 }
 
 TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out cannot go on from a lane either") {
-  net.protocol_of(2).leave(net.protocol_of(2).open(*world(2), {.number = 1}));
+  net.protocol_of(2).contexts.leave(net.protocol_of(2).contexts.open(*world(2), {.number = 1}));
   net.kill(2);
-  CHECK(shrink({nullptr, &net.protocol_of(1).open(*world(1), {.number = 1}), nullptr})[1] ==
-        errc::peer_lost);
+  CHECK(shrink({nullptr, &net.protocol_of(1).contexts.open(*world(1), {.number = 1}),
+                nullptr})[1] == errc::peer_lost);
 }
 
 }  // namespace

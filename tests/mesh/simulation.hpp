@@ -25,13 +25,19 @@ struct coverage {
   long rts_sent = 0;
   long remote_reads = 0;
   long sweeps = 0;
+  long scattered_buffers = 0;
+  long fast_sends = 0;
+  long fast_receives = 0;
+  long fast_collectives = 0;
+  long fast_paths_left = 0;
   long sends_cancelled_late = 0;
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;
   long shrinks_cancelled_late = 0;
 };
 
-/// Collectives, sends and receives, on a tree of lanes and splits whose keys repeat.
+/// Collectives, sends and receives, on a tree of lanes and splits whose keys repeat. With an odd
+/// seed, ranks also try the fast path, and some buffers are scattered.
 std::size_t simulate_traffic(std::uint64_t seed, injection injected, coverage& seen);
 
 /// The survivors of a death shrink, again and again while more die, cancel, abort or leave.

@@ -13,7 +13,7 @@
 namespace convene::test {
 namespace {
 
-using mesh::topic_kind;
+using mesh::stream_mode;
 
 // clang-format off
 enum class event {
@@ -132,7 +132,7 @@ class stream_simulation {
   mesh::context* lane_of(int rank, std::size_t lane) {
     const auto [entry, is_new] = lanes_.try_emplace({rank, lane});
     if (mesh::context* world = is_new ? lanes_.at({rank, 0}) : nullptr)
-      entry->second = &net_.protocol_of(rank).open(*world, {.internal = lane == 2});
+      entry->second = &net_.protocol_of(rank).contexts.open(*world, {.internal = lane == 2});
     return entry->second;
   }
 
@@ -143,7 +143,7 @@ class stream_simulation {
     if (fault_ == fault::early_leave) leave(rank, lane);
     if (mesh::context* ctx = fault_ == fault::abort ? lane_of(rank, lane) : nullptr) {
       for (std::size_t i = 0; i < lanes_in_use; ++i) aborted_[i] |= lane == 0 || i == lane;
-      net_.protocol_of(rank).abort(*ctx, error(errc::aborted));
+      net_.protocol_of(rank).failures.abort(*ctx, error(errc::aborted));
     }
     wake_up(rank);
   }
@@ -158,7 +158,7 @@ class stream_simulation {
       if (accept_op& a = *it++; a.rank == rank && a.lane == lane) remove_accept(a);
     }
     lanes_[{rank, lane}] = nullptr;
-    net_.protocol_of(rank).leave(*ctx);
+    net_.protocol_of(rank).contexts.leave(*ctx);
   }
 
   bool has_left(int rank, std::size_t lane) const {
@@ -176,8 +176,8 @@ class stream_simulation {
 
   void wake_up(int rank) {
     mesh::protocol& protocol = net_.protocol_of(rank);
-    while (protocol.has_runnable())
-      std::function(static_cast<waiter&>(protocol.take_runnable()).wake)();
+    while (protocol.operations.has_runnable())
+      std::function(static_cast<waiter&>(protocol.operations.take_runnable()).wake)();
   }
 
   bool act(int rank) {
@@ -235,19 +235,19 @@ class stream_simulation {
     mesh::context* const ctx = lane_of(rank, lane);
     if (ctx == nullptr) return;
     const std::size_t choice = dice_.below(6);
-    const mesh::stream_topic topic{choice < 2        ? topic_kind::channel_up
-                                   : dice_.one_in(2) ? topic_kind::bundle
-                                                     : topic_kind::object,
+    const mesh::stream_topic topic{choice < 2        ? stream_mode::simultaneous
+                                   : dice_.one_in(2) ? stream_mode::queued
+                                                     : stream_mode::revocable,
                                    dice_.one_in(5) ? 1U : 0U};
     if (choice >= 4)
       return begin_accept(rank, dice_.one_in(2) ? peer : mesh::any_peer, lane, topic);
-    if (topic.is_simultaneous() && peer == rank) return;
+    if (topic.mode == stream_mode::simultaneous && peer == rank) return;
     const auto existing = std::ranges::find_if(ends_, [&](const stream_end& e) {
-      return topic.is_simultaneous() && is_unclaimed(e) && e.rank == rank &&
+      return topic.mode == stream_mode::simultaneous && is_unclaimed(e) && e.rank == rank &&
              e.other->rank == peer && e.lane == lane && e.topic == topic;
     });
     stream_end& e = existing != ends_.end() ? *existing : make_ends(rank, peer, lane, topic);
-    claim(e, net_.protocol_of(rank).open_stream(*ctx, peer, topic));
+    claim(e, net_.protocol_of(rank).streams.open(*ctx, peer, topic));
   }
 
   void begin_accept(int rank, int peer, std::size_t lane, const mesh::stream_topic& topic) {
@@ -260,7 +260,7 @@ class stream_simulation {
       count(event::accepted_later, a.acceptor.accepted != nullptr);
       end_accept(a);
     };
-    net_.protocol_of(rank).accept_stream(a.acceptor, *lane_of(rank, lane), peer, topic);
+    net_.protocol_of(rank).streams.accept(a.acceptor, *lane_of(rank, lane), peer, topic);
     count(event::accepted_at_once, a.acceptor.accepted != nullptr);
     if (a.acceptor.accepted != nullptr || a.acceptor.failure) end_accept(a);
   }
@@ -288,7 +288,8 @@ class stream_simulation {
     for (stream_end& e : ends_) {
       if (!is_unclaimed(e) || !a.wants(e) || e.other->rank != s->peer) continue;
       if (e.other->stream_id != s->address / 2) {
-        require(e.topic.kind == topic_kind::object && e.other->closed, "streams match in order");
+        require(e.topic.mode == stream_mode::revocable && e.other->closed,
+                "streams match in order");
         count(event::object_forgotten);
         e.stream_id = e.other->stream_id;
         continue;
@@ -303,7 +304,7 @@ class stream_simulation {
   }
 
   void remove_accept(accept_op& a) {
-    mesh::protocol::cancel_accept(a.acceptor, *lane_of(a.rank, a.lane));
+    mesh::stream_mux::cancel_accept(a.acceptor, *lane_of(a.rank, a.lane));
     accepts_.remove_if([&a](const accept_op& other) { return &other == &a; });
   }
 
@@ -322,25 +323,26 @@ class stream_simulation {
     const std::size_t choice = dice_.below(12);
     if (choice == 0) {
       close_end(e, dice_.one_in(2) ? error() : error(errc::cancelled, std::to_string(e.id)));
-    } else if (choice == 1 && e.stream->ctx != nullptr && !e.stream->ctx->left) {
-      stream_end& substream = make_ends(rank, e.other->rank, e.lane, {topic_kind::substream});
+    } else if (choice == 1 && e.stream->ctx != nullptr && !e.stream->ctx->left()) {
+      stream_end& substream = make_ends(rank, e.other->rank, e.lane, {stream_mode::substream});
       substream.parent = &e;
       substream.other->parent = e.other;
       e.other->substreams.push_back(substream.other);
-      claim(substream, protocol.open_substream(*e.stream));
+      claim(substream, protocol.streams.open_substream(*e.stream));
     } else if (choice < 4 && e.stream->ctx != nullptr) {
       accept_substream(e);
-    } else if (choice < 6 || e.stream->ended || e.stream->ctx->left) {
+    } else if (choice < 6 || e.stream->ended || e.stream->ctx->left()) {
       look(e);
     } else if (choice < 8) {
-      protocol.send_inline(*e.stream, payload_of(e, e.sent++, protocol.max_inline(*e.stream)));
+      protocol.inlines.send(*e.stream,
+                            payload_of(e, e.sent++, protocol.peers[e.stream->peer].max_payload));
     } else {
       begin_message(e, choice < 10 ? e.out : e.in);
     }
   }
 
   bool accept_substream(stream_end& parent) {
-    mesh::stream* const s = net_.protocol_of(parent.rank).accept_substream(*parent.stream);
+    mesh::stream* const s = net_.protocol_of(parent.rank).streams.accept_substream(*parent.stream);
     if (s == nullptr) return false;
     require(!parent.substreams.empty() &&
                 parent.substreams.front()->other->stream_id == s->address / 2 && s->user == nullptr,
@@ -356,10 +358,10 @@ class stream_simulation {
     mesh::protocol& protocol = net_.protocol_of(e.rank);
     op.data = payload_of(&op == &e.out ? e : *e.other, ~op.count, largest_message);
     const auto buffer = std::as_writable_bytes(std::span(op.data));
-    protocol.begin_on_stream(op, *e.stream, {.kind = detail::op_kind::send});
-    if (&op == &e.out) return protocol.send(op, op.own, e.other->rank, buffer);
+    protocol.operations.begin_on_stream(op, *e.stream, {.kind = detail::op_kind::send});
+    if (&op == &e.out) return protocol.sends.send(op, op.own, e.other->rank, buffer);
     std::ranges::fill(op.data, '?');
-    protocol.receive(op, op.own, e.other->rank, buffer);
+    protocol.matching.receive(op, op.own, e.other->rank, buffer);
   }
 
   void end_message(stream_end& e, message_op& op) {
@@ -375,14 +377,15 @@ class stream_simulation {
 
   void cancel_messages(stream_end& e) {
     for (message_op* op : {&e.out, &e.in})
-      net_.protocol_of(e.rank).fail(*op, error(errc::cancelled));
+      net_.protocol_of(e.rank).operations.fail(*op, error(errc::cancelled));
   }
 
   void close_end(stream_end& e, const error& cause) {
     e.closed = cause;
-    count(event::closed_half_open, e.topic.is_simultaneous() && is_unclaimed(*e.other));
+    count(event::closed_half_open,
+          e.topic.mode == stream_mode::simultaneous && is_unclaimed(*e.other));
     cancel_messages(e);
-    net_.protocol_of(e.rank).close_stream(*std::exchange(e.stream, nullptr), cause);
+    net_.protocol_of(e.rank).streams.close(*std::exchange(e.stream, nullptr), cause);
   }
 
   static bool has_lost_parent(const stream_end& e) {
@@ -395,12 +398,13 @@ class stream_simulation {
     mesh::protocol& protocol = net_.protocol_of(e.rank);
     mesh::stream& s = *e.stream;
     const bool had_inlines = !s.inlines.empty();
-    for (; !s.inlines.empty(); protocol.pop_inline(s)) {
+    for (; !s.inlines.empty(); protocol.inlines.pop(s)) {
       require(e.read < e.other->sent, "an inline message has been sent");
-      require(s.first_inline() == payload_of(*e.other, e.read++, protocol.max_inline(s)),
-              "inline messages arrive in order");
+      require(
+          s.first_inline() == payload_of(*e.other, e.read++, protocol.peers[s.peer].max_payload),
+          "inline messages arrive in order");
     }
-    count(event::simultaneous_open, had_inlines && e.topic.is_simultaneous());
+    count(event::simultaneous_open, had_inlines && e.topic.mode == stream_mode::simultaneous);
     e.saw_end = static_cast<bool>(s.ended);
     if (!s.ended) return;
     require(e.other->closed || has_fault(e) || has_lost_parent(e), "a stream ends only with cause");
@@ -448,7 +452,7 @@ class stream_simulation {
       if (net_.is_dead(a.rank)) continue;
       require(may_get_stream(a), "an acceptor that no stream can reach fails");
       for (const stream_end& e : ends_) {
-        const bool forgotten = e.topic.kind == topic_kind::object && e.other->closed;
+        const bool forgotten = e.topic.mode == stream_mode::revocable && e.other->closed;
         require(!a.wants(e) || !is_unclaimed(e) || forgotten || has_fault(e),
                 "a stream reaches its acceptor");
       }
@@ -462,10 +466,10 @@ class stream_simulation {
     for (stream_end& e : ends_) {
       if (e.rank != rank || !is_unclaimed(e) || e.parent != nullptr || has_left(rank, e.lane))
         continue;
-      if (e.topic.is_simultaneous()) {
+      if (e.topic.mode == stream_mode::simultaneous) {
         claim(e,
-              net_.protocol_of(rank).open_stream(*lane_of(rank, e.lane), e.other->rank, e.topic));
-      } else if (e.topic.kind == topic_kind::bundle || !e.other->closed || has_fault(e)) {
+              net_.protocol_of(rank).streams.open(*lane_of(rank, e.lane), e.other->rank, e.topic));
+      } else if (e.topic.mode == stream_mode::queued || !e.other->closed || has_fault(e)) {
         begin_accept(rank, e.other->rank, e.lane, e.topic);
         require(accepts_.empty(), "a stream that has come is accepted at once");
       }

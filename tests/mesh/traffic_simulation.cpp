@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "mesh/fast_path.hpp"
 #include "mesh/network.hpp"
 #include "mesh/simulation.hpp"
 #include "support/oracle.hpp"
@@ -22,7 +23,8 @@ struct message {
 /// A collective, or one message of a tag: what is to happen, and what did.
 struct planned_op {
   std::vector<std::vector<message>> steps;
-  int odd_rank = -1;  // It has another signature.
+  std::optional<mesh::one_step_collective> one_step;  // If it suits the fast path.
+  int odd_rank = -1;                                  // It has another signature.
   bool cancelled = false;
   std::map<int, error> outcomes;  // By rank; for a message, 0 is the sender and 1 the receiver.
 };
@@ -59,19 +61,32 @@ struct queue {
   bool receiving = false;
 };
 
+/// A send or a receive, with its memory.
+struct part {
+  bytes contents() const {
+    bytes all;
+    for (const auto& segment : segments) all.insert(all.end(), segment.begin(), segment.end());
+    return all;
+  }
+
+  mesh::request req;
+  bytes memory;
+  std::vector<std::span<std::byte>> segments;
+};
+
 struct operation : mesh::operation {
   queue* source = nullptr;
   planned_op* plan = nullptr;
   int rank = 0;
   std::size_t step = 0;
-  std::list<std::pair<mesh::request, bytes>> parts;
-  std::vector<std::pair<const bytes*, message>> expected;
+  std::list<part> parts;
+  std::vector<std::pair<const part*, message>> expected;
 };
 
 struct rank_state {
-  explicit rank_state(mesh::protocol& p) : protocol(p) {}
+  explicit rank_state(mesh::protocol& p) : protocol(p), fast_path(p.peers) {}
   ~rank_state() {
-    for (operation& op : running) protocol.fail(op, error(errc::closed));
+    for (operation& op : running) protocol.operations.fail(op, error(errc::closed));
   }
 
   held_context& find_held(const context_plan* plan) {
@@ -79,6 +94,8 @@ struct rank_state {
   }
 
   mesh::protocol& protocol;
+  mesh::fast_path fast_path;
+  operation* on_fast_path = nullptr;  // It is the only one running, and has not begun.
   std::list<operation> running;
   std::deque<queue> queues;
   std::deque<held_context> contexts;
@@ -93,10 +110,12 @@ class simulation {
         fault_dice_(mix(seed) + injected.step.value_or(0)),
         injected_(injected),
         seen_(seen),
+        takes_all_paths_(seed % 2 == 1),
         size_((injected.kind == fault::none ? 1 : 2) + dice_.rank(4)),
         net_(dice_, size_,
              {.bytes = std::size_t{256} << (3 * dice_.below(4)),
-              .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX}) {
+              .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX},
+             seed % 4 == 1) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
     for (std::size_t contexts = 1 + dice_.below(5); contexts > 0; --contexts) plan_context();
     for (rank_state& r : ranks_)
@@ -131,6 +150,19 @@ class simulation {
     return {from, to, dice_.amount(3000), dice_.below(SIZE_MAX)};
   }
 
+  void plan_one_step(planned_op& s, int size) {
+    mesh::one_step_collective c{.sig = {}, .size = dice_.amount(64)};
+    if (dice_.one_in(2)) (dice_.one_in(2) ? c.sender : c.receiver) = dice_.rank(size);
+    s.one_step = c;
+    s.steps = {{}};
+    for (int from = 0; from < size; ++from) {
+      for (int to = 0; to < size; ++to) {
+        if (from != to && c.flows(from, to))
+          s.steps[0].push_back({from, to, c.size, dice_.below(SIZE_MAX)});
+      }
+    }
+  }
+
   void plan_context() {
     context_plan plan;
     plan.parent = plans_.empty() ? nullptr : &any_of(plans_, dice_);
@@ -151,6 +183,10 @@ class simulation {
     const auto size = static_cast<int>(plan.peers.size());
     plan.collectives.resize(1 + dice_.below(5));
     for (planned_op& s : plan.collectives) {
+      if (takes_all_paths_ && size > 1 && dice_.one_in(2)) {
+        plan_one_step(s, size);
+        continue;
+      }
       s.steps.resize(1 + dice_.below(3));
       for (auto& step : s.steps) {
         for (std::size_t i = dice_.amount(12); i > 0 && size > 1; --i) {
@@ -179,6 +215,10 @@ class simulation {
 
   bool act(rank_state& r) {
     if (net_.is_dead(r.protocol.rank())) return false;
+    if (r.on_fast_path != nullptr) {
+      if (dice_.one_in(3)) return net_.write(r.protocol.rank(), dice_.rank(size_));
+      return poll_fast_path(r) || (dice_.one_in(30) && leave_fast_path(r));
+    }
     switch (dice_.below(8)) {
       case 0:
         return start(r, any_of(r.queues, dice_));
@@ -194,7 +234,7 @@ class simulation {
         return advance_context(r, any_of(r.contexts, dice_));
       default:
         if (!r.running.empty() && dice_.one_in(20))
-          r.protocol.query_status(any_of(r.running, dice_));
+          r.protocol.sends.query_status(any_of(r.running, dice_));
         return false;
     }
   }
@@ -204,7 +244,11 @@ class simulation {
     bool progress = false;
     for (rank_state& r : ranks_) {
       if (net_.is_dead(r.protocol.rank())) continue;
-      for (queue& q : r.queues) progress |= start(r, q);
+      progress |= leave_fast_path(r);
+      for (queue& q : r.queues) {
+        progress |= start(r, q);
+        leave_fast_path(r);
+      }
       progress |= net_.serve_all_links(r.protocol.rank());
       progress |= advance(r);
       for (held_context& h : r.contexts) progress |= advance_context(r, h);
@@ -215,7 +259,7 @@ class simulation {
   static bool advance_context(rank_state& r, held_context& h) {
     if (h.now == stage::unopened) return open_context(r, h);
     if (h.now == stage::forming && h.plan->has(r.protocol.rank())) {
-      r.protocol.narrow(*h.ctx, h.plan->peers);
+      r.protocol.contexts.narrow(*h.ctx, h.plan->peers);
       h.now = stage::open;
       return true;
     }
@@ -229,7 +273,7 @@ class simulation {
         (std::ranges::any_of(r.contexts, unopened) || std::ranges::any_of(r.queues, unstarted));
     if (h.now == stage::done || has_plans || std::ranges::any_of(r.running, in_context))
       return false;
-    r.protocol.leave(*std::exchange(h.ctx, nullptr));
+    r.protocol.contexts.leave(*std::exchange(h.ctx, nullptr));
     h.now = stage::done;
     return true;
   }
@@ -246,8 +290,8 @@ class simulation {
              other.plan->key == h.plan->key;
     });
     if (parent.now != stage::open || parent.leaving || &*first != &h) return false;
-    h.ctx = &r.protocol.open(*parent.ctx, h.plan->key);
-    h.now = h.ctx->forming ? stage::forming : stage::open;
+    h.ctx = &r.protocol.contexts.open(*parent.ctx, h.plan->key);
+    h.now = h.ctx->forming() ? stage::forming : stage::open;
     return true;
   }
 
@@ -255,56 +299,140 @@ class simulation {
     if (q.held->now != stage::open || q.held->leaving || q.next == q.ops->size()) return false;
     // With one receive at a time, a cancelled one can be tried again for the same message.
     if (q.receiving && injected_.kind == fault::cancellation) return false;
-    mesh::context& ctx = *q.held->ctx;
+    const bool is_clear = r.running.empty() && !r.protocol.sweeps.is_behind();
     operation& op = r.running.emplace_back();
     op.source = &q;
     op.plan = &(*q.ops)[q.next++];
-    op.rank = ctx.ranks->rank();
+    op.rank = q.held->ctx->ranks->rank();
+    q.receiving = q.kind == op_kind::recv;
+    if (!takes_all_paths_ || !try_fast_path(r, op, is_clear)) begin(r, op);
+    return true;
+  }
+
+  static mesh::signature signature_of(const operation& op) {
+    if (op.source->kind != op_kind::all_reduce) return {.kind = op_kind::send};
+    return {.count = op.plan->odd_rank == op.rank ? 2U : 1U};
+  }
+
+  void begin(rank_state& r, operation& op) {
+    const queue& q = *op.source;
     if (q.kind == op_kind::all_reduce) {
-      r.protocol.begin_collective(op, ctx, {.count = op.plan->odd_rank == op.rank ? 2U : 1U});
+      r.protocol.operations.begin_collective(op, *q.held->ctx, signature_of(op));
     } else {
       const message& m = op.plan->steps[0][0];
-      q.receiving = q.kind == op_kind::recv;
-      r.protocol.begin_point_to_point(op, ctx, {.kind = op_kind::send}, q.receiving ? m.from : m.to,
-                                      q.tag);
+      r.protocol.operations.begin_point_to_point(op, *q.held->ctx, signature_of(op),
+                                                 q.kind == op_kind::recv ? m.from : m.to, q.tag);
     }
     post_step(r, op);
-    r.protocol.send_check(op);
-    r.protocol.make_runnable(op);
+    r.protocol.sends.send_check(op);
+    r.protocol.operations.make_runnable(op);
+  }
+
+  /// As in the library, only a send may take it while other operations run.
+  bool try_fast_path(rank_state& r, operation& op, bool is_clear) {
+    const queue& q = *op.source;
+    mesh::context& ctx = *q.held->ctx;
+    const std::vector<message>& messages = op.plan->steps[0];
+    if (q.kind == op_kind::send) {
+      const message& m = messages[0];
+      if (!r.fast_path.send(ctx, signature_of(op), m.to, q.tag, random_bytes(m.size, m.seed)))
+        return false;
+      ++seen_.fast_sends;
+      end(r, op);
+      return true;
+    }
+    if (is_clear && q.kind == op_kind::recv &&
+        r.fast_path.begin_receive(ctx, signature_of(op), messages[0].from, q.tag,
+                                  messages[0].size)) {
+      r.on_fast_path = &op;
+    }
+    if (std::optional c = op.plan->one_step; is_clear && c) {
+      c->sig = signature_of(op);
+      bytes data(c->size * static_cast<std::size_t>(ctx.ranks->size()));
+      for (const message& m : messages) {
+        const auto place = static_cast<std::ptrdiff_t>(m.size) * m.to;
+        if (m.from == op.rank)
+          std::ranges::copy(random_bytes(m.size, m.seed), data.begin() + place);
+      }
+      op.sent_ahead = r.fast_path.begin_collective(ctx, *c, data.data(), c->size);
+      if (op.sent_ahead) r.on_fast_path = &op;
+    }
+    return r.on_fast_path != nullptr;
+  }
+
+  bool poll_fast_path(rank_state& r) {
+    std::vector<const std::byte*> payloads(static_cast<std::size_t>(size_));
+    const mesh::ring_status status = r.fast_path.peek(payloads);
+    if (status != mesh::ring_status::all_here)
+      return status == mesh::ring_status::something_else && leave_fast_path(r);
+    operation& op = *std::exchange(r.on_fast_path, nullptr);
+    for (const message& m : op.plan->steps[0]) {
+      if (m.to != op.rank) continue;
+      const std::span payload(payloads[static_cast<std::size_t>(m.from)], m.size);
+      require(std::ranges::equal(payload, random_bytes(m.size, m.seed)),
+              "the fast path gives right data");
+    }
+    r.fast_path.finish(*op.source->held->ctx);
+    ++(op.plan->one_step ? seen_.fast_collectives : seen_.fast_receives);
+    end(r, op);
     return true;
+  }
+
+  bool leave_fast_path(rank_state& r) {
+    if (r.on_fast_path == nullptr) return false;
+    ++seen_.fast_paths_left;
+    begin(r, *std::exchange(r.on_fast_path, nullptr));
+    return true;
+  }
+
+  /// Gives `p` memory that holds `contents`. If it is scattered, its segments lie in reverse order.
+  mesh::buffer_cursor lay_out(part& p, const bytes& contents) {
+    p.memory = contents;
+    p.segments = {p.memory};
+    if (!takes_all_paths_ || !dice_.one_in(3)) return p.memory;
+    ++seen_.scattered_buffers;
+    p.segments.clear();
+    for (std::size_t done = 0; done < contents.size();) {
+      const std::size_t left = contents.size() - done;
+      const std::size_t size = std::min(left, dice_.amount(contents.size()));
+      p.segments.push_back(std::span(p.memory).first(left).last(size));
+      std::ranges::copy(std::span(contents).subspan(done, size), p.segments.back().begin());
+      done += size;
+    }
+    return mesh::buffer_cursor(p.segments);
   }
 
   void post_step(rank_state& r, operation& op) {
     for (const message& m : op.plan->steps[op.step++]) {
       if (m.from == op.rank && op.source->kind != op_kind::recv) {
-        auto& [req, data] = op.parts.emplace_back();
-        data = random_bytes(m.size, m.seed);
-        r.protocol.send(op, req, m.to, data);
-        seen_.rts_sent += req.head.type == mesh::frame_type::rts ? 1 : 0;
+        part& p = op.parts.emplace_back();
+        r.protocol.sends.send(op, p.req, m.to, lay_out(p, random_bytes(m.size, m.seed)));
+        seen_.rts_sent += mesh::is_rts(p.req.head.type) ? 1 : 0;
       }
       if (m.to == op.rank && op.source->kind != op_kind::send) {
-        auto& [req, data] = op.parts.emplace_back();
-        data.resize(m.size);
-        op.expected.emplace_back(&data, m);
-        r.protocol.receive(op, req, m.from, data);
+        part& p = op.parts.emplace_back();
+        op.expected.emplace_back(&p, m);
+        r.protocol.matching.receive(op, p.req, m.from, lay_out(p, bytes(m.size)));
       }
     }
   }
 
   bool advance(rank_state& r) {
-    if (!r.protocol.has_runnable()) return false;
-    auto& op = static_cast<operation&>(r.protocol.take_runnable());
+    if (!r.protocol.operations.has_runnable()) return false;
+    auto& op = static_cast<operation&>(r.protocol.operations.take_runnable());
     while (op.ctx != nullptr && op.requests.empty() && op.step < op.plan->steps.size())
       post_step(r, op);
-    if (op.requests.empty() && op.checked() && !op.point_to_point()) r.protocol.finish(op);
+    if (op.requests.empty() && op.checked() && !op.point_to_point())
+      r.protocol.operations.finish(op);
     if (op.ctx == nullptr) end(r, op);
     return true;
   }
 
   void end(rank_state& r, operation& op) {
     require(op.requests.empty(), "an ended operation has let go of its buffers");
-    for (const auto& [data, m] : op.expected) {
-      require(op.failure || *data == random_bytes(m.size, m.seed), "success means right data");
+    for (const auto& [p, m] : op.expected) {
+      require(op.failure || p->contents() == random_bytes(m.size, m.seed),
+              "success means right data");
     }
     ++(op.failure ? seen_.failures : seen_.successes);
     const op_kind kind = op.source->kind;
@@ -312,13 +440,14 @@ class simulation {
         op.failure;
     op.source->receiving = false;
     // So that a late read of a buffer shows as wrong data, even without AddressSanitizer.
-    for (auto& part : op.parts) std::fill(part.second.begin(), part.second.end(), std::byte{0xEE});
+    for (part& p : op.parts) std::ranges::fill(p.memory, std::byte{0xEE});
     r.running.remove_if([&](const operation& other) { return &other == &op; });
   }
 
   void inject() {
     rank_state& r = any_of(ranks_, fault_dice_);
     held_context& h = any_of(r.contexts, fault_dice_);
+    if (injected_.kind != fault::death) leave_fast_path(r);
     if (injected_.kind == fault::death) net_.kill(victim_ = r.protocol.rank());
     if (injected_.kind == fault::cancellation && !r.running.empty())
       cancel(r, any_of(r.running, fault_dice_));
@@ -340,7 +469,7 @@ class simulation {
       return p.key.kind != mesh::context_kind::lane;
     };
     if (injected_.kind == fault::abort && std::ranges::none_of(plans_, is_split)) {
-      r.protocol.abort(*h.ctx, error(errc::aborted));
+      r.protocol.failures.abort(*h.ctx, error(errc::aborted));
       allow_error(*h.plan, errc::aborted);
     }
   }
@@ -366,7 +495,7 @@ class simulation {
     if (op.ctx == nullptr) return;
     const bool unmatched = op.source->kind == op_kind::recv &&
                            op.requests.front().state == mesh::request::phase::posted;
-    r.protocol.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
+    r.protocol.operations.fail(op, error(errc::cancelled, "cancelled", {op.rank}));
     seen_.sends_cancelled_late += op.failure ? 0 : 1;
     planned_op& plan = *op.plan;
     if (unmatched) {
@@ -425,6 +554,7 @@ class simulation {
   dice fault_dice_;  // Apart from `dice_`, so that a run is the same until its fault comes.
   injection injected_;
   coverage& seen_;
+  bool takes_all_paths_;
   int size_;
   int victim_ = -1;
   network net_;

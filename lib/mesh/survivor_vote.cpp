@@ -1,5 +1,3 @@
-// The mesh's part in a shrink: it matches the members' calls, and carries the `consensus`'s votes.
-
 #include <algorithm>
 
 #include "core/failure.hpp"
@@ -70,34 +68,35 @@ std::shared_ptr<shrink_chain> descend_from(std::shared_ptr<shrink_chain>& parent
 
 }  // namespace
 
-context& protocol::begin_shrink(operation& op, context& parent, bool needs_quorum) {
+context& survivor_vote::begin(operation& op, context& parent, bool needs_quorum) {
   shrink_calls& calls = calls_on(parent);
   const auto paused = std::ranges::find_if(
       calls.unfinished, [](const context* ctx) { return ctx->shrink->is_paused; });
-  context& ctx = paused != calls.unfinished.end() ? **paused : open_shrink(parent, needs_quorum);
+  context& ctx = paused != calls.unfinished.end() ? **paused : open(parent, needs_quorum);
   op.sig = {.kind = detail::op_kind::shrink};
   op.ctx = &ctx;
   ctx.shrink->call = &op;
   ctx.shrink->is_paused = false;
   ++ctx.shrink->number.attempt;
-  if (!ctx.shrink->failure) announce_shrink(*ctx.shrink);
-  advance_shrink(ctx);
+  if (!ctx.shrink->failure) announce(*ctx.shrink);
+  advance(ctx);
   return ctx;
 }
 
-context& protocol::open_shrink(context& parent, bool needs_quorum) {
+context& survivor_vote::open(context& parent, bool needs_quorum) {
   const context_key key{.kind = context_kind::shrink};
   const error exclusion = exclusion_above(parent);
-  context& ctx = exclusion ? make_orphan(parent, key, exclusion) : open(parent, key);
-  if (!ctx.shrink) ctx.shrink = std::make_unique<shrink_state>(rank_, size());
-  shrink_state& s = *ctx.shrink;
+  context& ctx = exclusion ? protocol_.contexts.open_orphan(parent, key, exclusion)
+                           : protocol_.contexts.open(parent, key);
+  shrink_state& s = *state_of(ctx);
   s.parent = &parent;
   s.number.shrink = parent.shrinks->own.shrink + 1;
   parent.shrinks->unfinished.push_back(&ctx);
-  if (ctx.orphaned) {
-    s.failure = ctx.aborted;
+  if (ctx.health.is_orphaned()) {
+    s.failure = ctx.health.aborted();
   } else {
-    s.votes.begin(ctx.ranks->peers(), needs_quorum, ctx.unique_id_from(rank_), links_in(ctx));
+    s.votes.begin(ctx.ranks->peers(), needs_quorum, ctx.unique_id_from(protocol_.rank()),
+                  links_in(ctx));
     send_vote(ctx);
   }
   return ctx;
@@ -105,103 +104,144 @@ context& protocol::open_shrink(context& parent, bool needs_quorum) {
 
 /// The `shrinking` frame ends the other members' watches, with the loss that this rank is reacting
 /// to, since they may not have seen it yet.
-void protocol::announce_shrink(shrink_state& s) {
+void survivor_vote::announce(shrink_state& s) {
   context& parent = *s.parent;
   error cause = parent.ends_watches() ? parent.why_watches_end() : parent.known_loss();
   parent.shrinks->own = std::max(parent.shrinks->own, s.number);
   if (const int rank = parent.ranks->rank(); !cause)
     cause = error(errc::aborted, fmt::format("rank {} has called shrink", rank), {rank});
-  send_control_to_all(
-      parent,
-      {.type = frame_type::shrinking, .sequence = s.number.shrink, .number = s.number.attempt},
-      encoded(cause));
+  protocol_.peers.send_to_members(
+      parent, frames::shrinking{parent.id, s.number.shrink, s.number.attempt}, encoded(cause));
 }
 
-void protocol::pause_shrink(context& ctx) {
+void survivor_vote::pause(context& ctx) {
   shrink_state& s = *ctx.shrink;
   s.is_paused = !s.failure;
   if (s.is_paused) return;
   // The others will leave the parent, and a later call would then take them for gone.
   context& parent = *s.parent;
-  if (!std::exchange(parent.shrinks->exclusion, s.failure) && !parent.orphaned)
-    send_control_to_all(parent, {.type = frame_type::excluded});
+  if (!std::exchange(parent.shrinks->exclusion, s.failure) && !parent.health.is_orphaned())
+    protocol_.peers.send_to_members(parent, frames::excluded{parent.id});
   std::erase(parent.shrinks->unfinished, &ctx);
-  leave(ctx);
-  for (context* other : std::vector(parent.shrinks->unfinished)) advance_shrink(*other);
+  protocol_.contexts.leave(ctx);
+  advance_all(parent);
 }
 
-void protocol::on_shrink_control(context& parent, int peer, const header& head,
-                                 const error& cause) {
-  if (parent.left) return;
-  shrink_calls& calls = calls_on(parent);
-  if (head.type != frame_type::shrinking) {
-    (head.type == frame_type::excluded ? calls.excluded : calls.moved_on)
-        .set(static_cast<std::size_t>(peer));
-    for (context* ctx : std::vector(calls.unfinished)) advance_shrink(*ctx);
-  } else if (const call_number theirs{head.sequence, head.number}; theirs > calls.others) {
-    calls.others = theirs;
-    calls.others_cause = cause;
-    if (!parent.watchers.empty()) begin_sweep(parent);
-  }
+/// Null once the shrink's context has formed or been left, since frames about it are then stale.
+shrink_state* survivor_vote::state_of(context& ctx) const {
+  if (ctx.active() || ctx.left()) return nullptr;
+  if (!ctx.shrink) ctx.shrink = std::make_unique<shrink_state>(protocol_.rank(), protocol_.size());
+  return ctx.shrink.get();
 }
 
-bool protocol::on_shrink_frame(context& ctx, int peer, const header& head, const std::byte* payload,
-                               const error& cause) {
-  if (ctx.key.kind != context_kind::shrink) return false;
-  if (!ctx.forming || ctx.left) return true;
-  if (!ctx.shrink) ctx.shrink = std::make_unique<shrink_state>(rank_, size());
-  if (head.type == frame_type::vote) {
-    const auto v = parse_vote({reinterpret_cast<const char*>(payload), head.length}, size());
-    if (!v || !ctx.shrink->votes.receive(peer, *v)) return false;
-  } else if (head.number > ctx.shrink->attempts_failed) {
-    ctx.shrink->attempts_failed = head.number;
-    ctx.shrink->why_failed = cause;
-  }
-  advance_shrink(ctx);
+void survivor_vote::advance_all(const context& parent) {
+  // A copy, since a shrink that concludes leaves the list.
+  for (context* ctx : std::vector(parent.shrinks->unfinished)) advance(*ctx);
+}
+
+/// A rank that is closing sends nothing, so that the others go on without it.
+void survivor_vote::send_failed(const context& ctx, const error& cause) {
+  if (cause == errc::closed) return;
+  protocol_.peers.send_to_members(ctx, frames::shrink_failed{ctx.id, ctx.shrink->number.attempt},
+                                  encoded(cause));
+}
+
+void survivor_vote::on_moved_on(context& parent, int peer) {
+  if (parent.left()) return;
+  calls_on(parent).moved_on.set(static_cast<std::size_t>(peer));
+  advance_all(parent);
+}
+
+bool survivor_vote::on(context& parent, int peer, frames::excluded /*frame*/) {
+  if (parent.left()) return true;
+  calls_on(parent).excluded.set(static_cast<std::size_t>(peer));
+  advance_all(parent);
   return true;
 }
 
-link_state protocol::links_in(const context& ctx) const {
+bool survivor_vote::on(context& parent, int /*peer*/, frames::shrinking frame, const error& cause) {
+  const call_number theirs{frame.shrink, frame.attempt};
+  if (parent.left() || theirs <= calls_on(parent).others) return true;
+  parent.shrinks->others = theirs;
+  parent.shrinks->others_cause = cause;
+  if (!parent.watchers.empty()) protocol_.sweeps.begin(parent);
+  return true;
+}
+
+bool survivor_vote::on(context& ctx, int peer, frames::vote /*frame*/, std::string_view payload) {
+  if (ctx.key.kind != context_kind::shrink) return false;
+  if (shrink_state* s = state_of(ctx)) {
+    const auto v = parse_vote(payload, protocol_.size());
+    if (!v || !s->votes.receive(peer, *v)) return false;
+    advance(ctx);
+  }
+  return true;
+}
+
+bool survivor_vote::on(context& ctx, int /*peer*/, frames::shrink_failed frame,
+                       const error& cause) {
+  if (ctx.key.kind != context_kind::shrink) return false;
+  if (shrink_state* s = state_of(ctx); s != nullptr && frame.attempt > s->attempts_failed) {
+    s->attempts_failed = frame.attempt;
+    s->why_failed = cause;
+  }
+  advance(ctx);
+  return true;
+}
+
+std::vector<int> survivor_vote::awaited(const operation& op) const {
+  const context& ctx = *op.ctx;
+  std::vector<int> ranks;
+  if (!ctx.shrink || ctx.shrink->call != &op) return ranks;
+  const peer_set voters = links_in(ctx).linked;
+  for (const int peer : ctx.ranks->peers()) {
+    if (voters[static_cast<std::size_t>(peer)] && ctx.shrink->votes.awaits(peer))
+      ranks.push_back(ctx.ranks->rank_of(peer));
+  }
+  return ranks;
+}
+
+link_state survivor_vote::links_in(const context& ctx) const {
   const peer_set& excluded = ctx.shrink->parent->shrinks->excluded;
-  link_state links{.linked = {}, .gone = {}, .suspects = suspects_};
+  link_state links{.linked = {}, .gone = {}, .suspects = protocol_.losses.suspects()};
   for (const int peer : ctx.ranks->peers()) {
     const auto index = static_cast<std::size_t>(peer);
     const bool has_left = ctx.of(peer).left || excluded[index];
-    links.linked[index] = !has_left && !of(peer).disconnected;
-    links.gone[index] = has_left || of(peer).certainly_gone;
+    links.linked[index] = !has_left && !protocol_.peers[peer].disconnected;
+    links.gone[index] = has_left || protocol_.losses.is_gone(peer);
   }
   return links;
 }
 
-void protocol::send_vote(context& ctx) {
-  const std::string payload = encode(ctx.shrink->votes.own(), size());
+void survivor_vote::send_vote(context& ctx) {
+  const std::string payload = encode(ctx.shrink->votes.own(), protocol_.size());
   const peer_set& excluded = ctx.shrink->parent->shrinks->excluded;
   for (const int peer : ctx.ranks->peers()) {
-    if (peer != rank_ && !excluded[static_cast<std::size_t>(peer)])
-      send_control(peer, {.type = frame_type::vote, .context_id = ctx.id}, payload);
+    if (peer != protocol_.rank() && !excluded[static_cast<std::size_t>(peer)])
+      protocol_.peers.send_control(peer, frames::vote{ctx.id}, payload);
   }
 }
 
-void protocol::advance_shrink(context& ctx) {
+void survivor_vote::advance(context& ctx) {
   if (!ctx.shrink || ctx.shrink->call == nullptr) return;
   shrink_state& s = *ctx.shrink;
   if (!s.failure) s.failure = exclusion_above(*s.parent);
-  if (s.failure) return fail_operation(*s.call, s.failure, true);
+  if (s.failure) return protocol_.operations.fail_now(*s.call, s.failure, true);
   if (s.attempts_failed >= s.number.attempt && !s.votes.has_decision())
-    return fail_operation(*s.call, s.why_failed, false);
+    return protocol_.operations.fail_now(*s.call, s.why_failed, false);
   s.failure = rival_group(ctx);
-  if (s.failure) return fail_operation(*s.call, s.failure, false);
+  if (s.failure) return protocol_.operations.fail_now(*s.call, s.failure, false);
 
   const link_state links = links_in(ctx);
   while (s.votes.advance(links)) send_vote(ctx);
   const vote& own = s.votes.own();
-  if (own.decided && own.proposal[static_cast<std::size_t>(rank_)]) return conclude_shrink(ctx);
+  if (own.decided && own.proposal[static_cast<std::size_t>(protocol_.rank())]) return conclude(ctx);
   if (!own.decided && !s.votes.lacks_quorum()) return;
   s.failure = exclusion_from(*ctx.ranks, own, links);
-  fail_operation(*s.call, s.failure, false);
+  protocol_.operations.fail_now(*s.call, s.failure, false);
 }
 
-void protocol::conclude_shrink(context& ctx) {
+void survivor_vote::conclude(context& ctx) {
   shrink_state& s = *ctx.shrink;
   context& parent = *s.parent;
   const vote& decision = s.votes.own();
@@ -211,14 +251,13 @@ void protocol::conclude_shrink(context& ctx) {
   ctx.agreed_id = decision.accepted_id;
   ctx.chain = descend_from(parent.chain);
   // A member whose call has failed may yet call again for this group, and needs nobody for that.
-  parent.shrinks->own =
-      std::max(parent.shrinks->own, call_number{s.number.shrink, context::endless});
+  parent.shrinks->own = std::max(parent.shrinks->own, call_number{s.number.shrink, endless});
   std::erase(parent.shrinks->unfinished, &ctx);
   operation& op = *s.call;
-  finish(op);
-  make_runnable(op);
+  protocol_.operations.finish(op);
+  protocol_.operations.make_runnable(op);
   ctx.shrink.reset();
-  narrow(ctx, std::move(peers));
+  protocol_.contexts.narrow(ctx, std::move(peers));
 }
 
 }  // namespace convene::mesh

@@ -1,5 +1,3 @@
-// The quota on what a rank keeps for a peer that is ahead or behind, and what happens past it.
-
 #include <algorithm>
 #include <map>
 
@@ -24,7 +22,7 @@ std::size_t weight_of(const context& ctx, const std::size_t& account) noexcept {
     total += s.charge.weight_on(account) + weight_of(s.inlines, account) +
              weight_of(s.messages.unexpected, account);
   });
-  for (const operation* op : ctx.live) {
+  for (const operation* op : ctx.collectives.live()) {
     if (op != nullptr) total += weight_of(op->messages.unexpected, account);
   }
   return total;
@@ -39,18 +37,13 @@ struct quota_holder {
 
 }  // namespace
 
-limits limits::for_size(int size) noexcept {
-  const std::size_t share = (std::size_t{8} << 20) / static_cast<std::size_t>(size);
-  return {.bytes = std::max(share, std::size_t{32} << 10), .quota = std::size_t{1} << 19};
-}
-
 /// Breaks the contexts that hold most of the peer's quota. It goes on until a quarter of the quota
 /// is free, so that this search is rare, and returns whether it got there.
-bool protocol::enforce_quota(int peer) {
-  const std::size_t& account = of(peer).quota_used;
+bool quota_enforcer::free_quota(int peer) {
+  const std::size_t& account = peers_[peer].quota_used;
   std::map<std::pair<std::uint64_t, bool>, quota_holder> by_holder;
-  finish_sweeps();
-  contexts_.for_each([&](context& ctx) {
+  protocol_.sweeps.finish_all();
+  protocol_.contexts.all().for_each([&](context& ctx) {
     const std::size_t weight = weight_of(ctx, account);
     context* holder = &ctx;
     while (holder != nullptr && !holder->active()) holder = holder->parent;
@@ -63,54 +56,40 @@ bool protocol::enforce_quota(int peer) {
   for (const auto& entry : by_holder) holders.push_back(entry.second);
   std::ranges::sort(holders, std::greater(), &quota_holder::weight);
 
-  const std::size_t enough = limits_.quota - limits_.quota / 4;
+  const std::size_t enough = quota_ - quota_ / 4;
   for (const quota_holder& h : holders) {
     if (account <= enough) break;
     const group& ranks = *h.holder->ranks;
     const std::string message = fmt::format(
         "rank {} is too far ahead: rank {} would keep more than {} entries for its {}",
-        ranks.rank_of(peer), ranks.rank(), limits_.quota,
+        ranks.rank_of(peer), ranks.rank(), quota_,
         h.beneath ? "lanes that not every rank has opened" : "unmatched sends and cancellations");
     const error cause(errc::limit_exceeded, message, {ranks.rank_of(peer)});
-    h.beneath ? abort_tree(*h.holder, cause) : fail_context(*h.holder, cause);
-    finish_sweeps();
+    h.beneath ? protocol_.failures.abort_tree(*h.holder, cause)
+              : protocol_.failures.fail_context(*h.holder, cause);
+    protocol_.sweeps.finish_all();
   }
-  collect_contexts();
+  protocol_.contexts.collect();
   return account <= enough;
 }
 
 /// Contexts with no active ancestor cannot be freed, so this does not search again for each one.
-void protocol::enforce_own_quota() {
-  const std::size_t& account = of(rank_).quota_used;
-  if (account <= limits_.quota) {
+void quota_enforcer::enforce_own() {
+  const std::size_t& account = peers_[peers_.rank()].quota_used;
+  if (account <= quota_) {
     unfreed_ = 0;
   } else if (account > unfreed_ + unfreed_ / 4) {
-    unfreed_ = enforce_quota(rank_) ? 0 : account;
+    unfreed_ = free_quota(peers_.rank()) ? 0 : account;
   }
 }
 
-/// A peer that reads nothing is owed a control frame for each operation that is cancelled
-/// meanwhile. Breaking the context stops them from piling up.
-void protocol::bound_controls(context& ctx, int peer) {
-  if (of(peer).out.controls_held() <= limits_.quota || ctx.broken) return;
+void quota_enforcer::bound_controls(context& ctx, int peer) {
+  if (!is_too_far_behind(peer) || ctx.health.broken()) return;
   const int rank = ctx.ranks->rank_of(peer);
   const std::string message = fmt::format(
       "rank {} is too far behind: rank {} would keep more than {} control messages for it", rank,
-      ctx.ranks->rank(), limits_.quota);
-  fail_context(ctx, error(errc::limit_exceeded, message, {rank}));
-}
-
-std::size_t protocol::held_entries() const noexcept {
-  std::size_t count = streams_.size();
-  contexts_.for_each([&](const context& ctx) {
-    count += 1 + ctx.live.size() + ctx.unexpected.size() + ctx.prefailed.size() + ctx.tags.size() +
-             ctx.pending.size() + ctx.accept_queues.size();
-  });
-  for (const peer_state& p : peers_) {
-    count += p.quota_used + p.contexts.size() + p.sending.size() + p.receiving.size() +
-             p.unexpected_rts.size() + p.streams.size();
-  }
-  return count;
+      ctx.ranks->rank(), quota_);
+  protocol_.failures.fail_context(ctx, error(errc::limit_exceeded, message, {rank}));
 }
 
 }  // namespace convene::mesh

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <vector>
+
+#include "mesh/context.hpp"
+#include "mesh/id_map.hpp"
+
+namespace convene::mesh {
+
+/// Owns the tree of contexts: it opens them, matches the members' openings, and frees them.
+///
+/// Each rank picks its own id for a context, and sends it in an `open` before using it. As a peer's
+/// frames come in order, its k-th `open` of a key is matched with no count that outlives a context.
+class context_table {
+ public:
+  context_table(protocol& owner, int peers) : protocol_(owner), by_id_(peers) {}
+  void clear() noexcept;
+  std::size_t held_entries() const noexcept;
+
+  /// Opens a child context. For a lane, `parent` must be less than `context::max_depth` deep.
+  context& open(context& parent, context_key key);
+
+  /// Gives a forming context its members, in rank order. Every member passes the same `peers`.
+  void narrow(context& ctx, std::vector<int> peers);
+
+  /// Notifies the members that this rank starts nothing more on `ctx`. Its operations have ended.
+  /// The caller may not use it again.
+  void leave(context& ctx);
+
+  // The rest is for the other parts.
+
+  context& open_world();
+
+  /// Opens a context that is aborted from the start, and that no other member is told of.
+  context& open_orphan(const context& parent, context_key key, const error& cause);
+
+  /// The context that `peer` calls `id`; null if this rank has no more interest in it.
+  context* find(int peer, std::uint64_t id) noexcept { return by_id_.find(peer, id); }
+  bool has_opened(int peer, std::uint64_t id) noexcept { return id <= by_id_.last_id(peer); }
+  bool shares_any_with(int peer) noexcept { return by_id_.has_any(peer); }
+  sweep_list<context, in_mesh>& all() noexcept { return all_; }
+
+  /// Applies its parent's state to `child`. That may destroy a child that this rank has not opened.
+  void inherit(context& child);
+
+  /// The peer has opened `ctx`, or never will.
+  void stop_awaiting(context& ctx, int peer) noexcept;
+
+  /// Contexts that this rank has opened are freed only by `collect`, which frees those that are
+  /// marked and unused. Call it last, when no reference to one is in use.
+  void mark_for_collection(context& ctx) noexcept {
+    if (!is_linked<in_queue>(ctx)) collectable_.push_back(ctx);
+  }
+  void collect();
+
+  bool on(int peer, frames::open frame);
+  bool on(context& ctx, int peer, frames::leave frame);
+
+ private:
+  context& make(context* parent, context_key key);
+  context& next_opening(context& parent, context_key key, int peer);
+  void learn_id(context& ctx, int peer, std::uint64_t id);
+  void forget_id(context& ctx, int peer) noexcept;
+  void exclude(context& ctx, int peer);
+  void activate(context& ctx);
+  void apply_leave(context& ctx, int peer);
+  void inherit_departures(context& child);
+  void orphan(context& child);
+  void drop_unopened(context& parent, context_key key);
+  void retire_matched(context& parent, context_key key);
+  void destroy(context& ctx);
+
+  protocol& protocol_;
+  sweep_list<context, in_mesh> all_;  // Its sweep applies the losses to each.
+  list<context, in_queue> collectable_;
+  id_map<context> by_id_;
+};
+
+}  // namespace convene::mesh

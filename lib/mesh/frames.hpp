@@ -1,0 +1,297 @@
+#pragma once
+
+// What travels between ranks: a 48-byte `header`, which holds one of the structs in `frames`, and
+// then a payload. Each frame has one handler, an `on` of the part that its heading names.
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <type_traits>
+
+#include "core/codec.hpp"
+#include "link/transport.hpp"
+#include "mesh/signature.hpp"
+
+namespace convene::mesh {
+
+/// Ranks compare it during bootstrap. Raise it with any change to what travels between them, the
+/// choice and order of an algorithm's messages included.
+inline constexpr std::uint32_t protocol_version = 8;
+
+enum class frame_type : std::uint8_t {
+  // These hold an `envelope`.
+  eager,            ///< A whole message, sent on credit without waiting for its receive.
+  rts,              ///< Request to send. The payload is the message's size.
+  single_copy_rts,  ///< An RTS whose message the receiver may read in the sender's memory.
+  tombstone,        ///< Replaces a send that failed before its frame left. The payload says why.
+  check,            ///< Carries only a collective's signature.
+  status_query,     ///< A check from a collective that has waited long. It asks for `status`.
+
+  // Each of these holds the struct of its name.
+  // clang-format off
+  status, cts, ats, receive_failed, data, send_failed, agreement, open, leave, failed, broken,
+  vote, shrink_failed, shrinking, excluded, credit, out_of_memory, unreachable,
+  stream_open, stream_close, stream_inline, stream_ack,
+  // clang-format on
+};
+
+constexpr bool is_rts(frame_type type) noexcept {
+  return type == frame_type::rts || type == frame_type::single_copy_rts;
+}
+
+/// Addresses a frame to an operation, as in MPI.
+struct envelope {
+  bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
+
+  std::uint64_t context_id = 0;  ///< Here and in other frames, the sender's id for the context.
+  std::uint64_t sequence = 0;    ///< A collective's number in its context, or a send's tag.
+  std::uint64_t rts_id = 0;      ///< Numbers an RTS among those on its link, from 1.
+  signature sig{};
+};
+
+namespace frames {
+
+/// A `bool` with no padding, for which a peer cannot send an invalid value.
+class flag {
+ public:
+  constexpr flag(bool set = false) noexcept : value_(set ? 1 : 0) {}
+  constexpr explicit operator bool() const noexcept { return value_ != 0; }
+
+ private:
+  std::uint64_t value_;
+};
+
+// For `matcher`.
+
+struct status {
+  static constexpr auto type = frame_type::status;
+  std::uint64_t context_id = 0;
+  std::uint64_t started = 0;  ///< How many collectives the sender has started.
+};
+
+// For `sender`.
+
+/// Clear to send: the receiver wants the message's data, from `offset` on.
+struct cts {
+  static constexpr auto type = frame_type::cts;
+  std::uint64_t rts_id = 0;
+  std::uint64_t offset = 0;
+};
+
+/// Ack to sender: the receiver has read a single-copy message.
+struct ats {
+  static constexpr auto type = frame_type::ats;
+  std::uint64_t rts_id = 0;
+};
+
+/// The payload says why.
+struct receive_failed {
+  static constexpr auto type = frame_type::receive_failed;
+  std::uint64_t rts_id = 0;
+};
+
+// For `receiver`.
+
+/// The payload is the next part of the message.
+struct data {
+  static constexpr auto type = frame_type::data;
+  std::uint64_t rts_id = 0;
+};
+
+/// The payload says why.
+struct send_failed {
+  static constexpr auto type = frame_type::send_failed;
+  std::uint64_t rts_id = 0;
+};
+
+// For `offload_tracker`.
+
+/// One step of `backends::agreement`.
+struct agreement {
+  static constexpr auto type = frame_type::agreement;
+  enum class step : std::uint64_t {
+    ready,     ///< The sender has received every participant's RTS.
+    proposal,  ///< The sender proposes `timestamp`, which is not 0.
+    done,      ///< The sender's part of the operation has succeeded.
+  };
+
+  step reached{};
+  std::uint64_t timestamp = 0;
+  std::uint64_t rts_id = 0;
+  flag is_recipients_rts = false;
+};
+
+// For `context_table`.
+
+/// The sender has opened a context. The last three fields are its `context_key`.
+struct open {
+  static constexpr auto type = frame_type::open;
+  std::uint64_t context_id = 0;
+  std::uint64_t parent_id = 0;
+  std::uint64_t kind = 0;
+  std::uint64_t number = 0;
+  flag internal = false;
+};
+
+/// The sender starts no more operations on the context, and opens no more children.
+struct leave {
+  static constexpr auto type = frame_type::leave;
+  std::uint64_t context_id = 0;
+  std::uint64_t started = 0;
+  flag moves_on = false;  ///< It goes on in a group that a shrink of this context has made.
+};
+
+// For `failure_notifier`. The payloads say why.
+
+/// `count` collectives from number `first` on have failed.
+struct failed {
+  static constexpr auto type = frame_type::failed;
+  std::uint64_t context_id = 0;
+  std::uint64_t first = 0;
+  std::uint64_t count = 0;
+  flag is_loss = false;  ///< The sender knows that the group has lost a member.
+};
+
+struct broken {
+  static constexpr auto type = frame_type::broken;
+  std::uint64_t context_id = 0;
+  flag aborted = false;
+};
+
+// For `survivor_vote`.
+
+/// The payload is a `mesh::vote` on the members of this shrink's context.
+struct vote {
+  static constexpr auto type = frame_type::vote;
+  std::uint64_t context_id = 0;
+};
+
+/// The sender's call of this context's shrink has failed. The payload says why.
+struct shrink_failed {
+  static constexpr auto type = frame_type::shrink_failed;
+  std::uint64_t context_id = 0;
+  std::uint64_t attempt = 0;
+};
+
+/// The sender calls `shrink` on this context. The payload says why.
+struct shrinking {
+  static constexpr auto type = frame_type::shrinking;
+  std::uint64_t context_id = 0;
+  std::uint64_t shrink = 0;
+  std::uint64_t attempt = 0;
+};
+
+/// The sender will never take part in a shrink of this context again.
+struct excluded {
+  static constexpr auto type = frame_type::excluded;
+  std::uint64_t context_id = 0;
+};
+
+// For `credit_account`.
+
+struct credit {
+  static constexpr auto type = frame_type::credit;
+  std::uint64_t bytes = 0;
+};
+
+// For `loss_tracker`.
+
+/// The sender has run out of memory, and the link ends next.
+struct out_of_memory {
+  static constexpr auto type = frame_type::out_of_memory;
+  std::uint64_t unused = 0;
+};
+
+/// The sender's link to `peer`, which may be alive, has ended. The payload is the reason, as text.
+struct unreachable {
+  static constexpr auto type = frame_type::unreachable;
+  std::uint64_t peer = 0;
+};
+
+// For `stream_mux`.
+
+/// The last three fields are a `stream_topic`.
+struct stream_open {
+  static constexpr auto type = frame_type::stream_open;
+  std::uint64_t context_id = 0;
+  std::uint64_t id = 0;  ///< Numbers the streams that the sender opens on this link, from 1.
+  std::uint64_t mode = 0;
+  std::uint64_t number = 0;
+  std::uint64_t service = 0;
+};
+
+/// The sender has closed its end. If it has failed, the payload says why.
+struct stream_close {
+  static constexpr auto type = frame_type::stream_close;
+  std::uint64_t address = 0;
+};
+
+// For `inline_messages`.
+
+/// The payload is the message.
+struct stream_inline {
+  static constexpr auto type = frame_type::stream_inline;
+  std::uint64_t address = 0;
+  std::uint64_t label = 0;
+  flag on_credit = false;
+};
+
+struct stream_ack {
+  static constexpr auto type = frame_type::stream_ack;
+  std::uint64_t address = 0;
+  std::uint64_t count = 0;  ///< Of inline messages, since the last ack.
+};
+
+}  // namespace frames
+
+/// The credit that an eager or inline message of `length` bytes takes.
+constexpr std::size_t credit_for(std::size_t length) noexcept { return length + 128; }
+
+class header {
+ public:
+  header() noexcept = default;
+
+  /// `fields` is an `envelope`, or one of `frames`.
+  template <class Fields>
+  header(frame_type of_type, const Fields& fields, std::size_t payload_bytes = 0) noexcept
+      : length(static_cast<std::uint32_t>(payload_bytes)), type(of_type) {
+    static_assert(sizeof fields <= sizeof fields_);
+    static_assert(std::has_unique_object_representations_v<Fields>, "padding would leak");
+    std::memcpy(fields_.data(), &fields, sizeof fields);
+  }
+
+  template <class Frame>
+    requires std::is_const_v<decltype(Frame::type)>
+  header(const Frame& frame, std::size_t payload_bytes = 0) noexcept
+      : header(Frame::type, frame, payload_bytes) {}
+
+  /// Requires that `type` holds a `Fields`.
+  template <class Fields>
+  Fields as() const noexcept {
+    Fields fields;
+    std::memcpy(static_cast<void*>(&fields), fields_.data(), sizeof fields);
+    return fields;
+  }
+
+  /// How much of its sender's credit the frame has taken.
+  std::size_t credit() const noexcept {
+    const bool on_credit = type == frame_type::eager || (type == frame_type::stream_inline &&
+                                                         as<frames::stream_inline>().on_credit);
+    return on_credit ? credit_for(length) : 0;
+  }
+
+  std::uint32_t length = 0;  ///< Of the payload.
+  frame_type type{};
+
+ private:
+  [[maybe_unused]] std::array<std::uint8_t, 3> unused_{};
+  std::array<std::uint64_t, 5> fields_{};
+};
+
+static_assert(sizeof(header) == sizeof(link::frame_head));
+
+/// The payload of a frame that says why something has failed.
+inline std::string encoded(const error& cause) { return core::encoder().put(cause).bytes(); }
+
+}  // namespace convene::mesh

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+namespace convene::mesh {
+
+/// Finds things by a peer, and the id that frames on that peer's link give them.
+template <class T>
+class id_map {
+ public:
+  explicit id_map(int peers) : by_peer_(static_cast<std::size_t>(peers)) {}
+
+  void add(int peer, std::uint64_t id, T& thing) { of(peer).all.emplace(id, &thing); }
+
+  void erase(int peer, std::uint64_t id) noexcept {
+    of(peer).all.erase(id);
+    of(peer).recent = nullptr;
+  }
+
+  /// Null if there is none. Frames often come in runs for one id, so it keeps the last answer.
+  T* find(int peer, std::uint64_t id) noexcept {
+    ids& known = of(peer);
+    if (known.recent != nullptr && known.recent_id == id) return known.recent;
+    const auto found = known.all.find(id);
+    if (found == known.all.end()) return nullptr;
+    known.recent_id = id;
+    return known.recent = found->second;
+  }
+
+  /// The latest id that has been given out on the link. Ids rise, and are never reused.
+  std::uint64_t& last_id(int peer) noexcept { return of(peer).last; }
+
+  bool has_any(int peer) noexcept { return !of(peer).all.empty(); }
+
+  std::size_t size() const noexcept {
+    std::size_t count = 0;
+    for (const ids& known : by_peer_) count += known.all.size();
+    return count;
+  }
+
+  void clear() noexcept {
+    for (ids& known : by_peer_) {
+      known.all.clear();
+      known.recent = nullptr;
+    }
+  }
+
+ private:
+  struct ids {
+    T* recent = nullptr;
+    std::uint64_t recent_id = 0;
+    std::uint64_t last = 0;
+    std::unordered_map<std::uint64_t, T*> all;
+  };
+
+  ids& of(int peer) noexcept { return by_peer_[static_cast<std::size_t>(peer)]; }
+
+  std::vector<ids> by_peer_;
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/disconnection.hpp"
+#include "mesh/peer_table.hpp"
+
+namespace convene::mesh {
+
+/// Knows which links have ended and why, both this rank's own and those between two other peers.
+/// It applies each such loss to the contexts that the peer is a member of.
+class loss_tracker {
+ public:
+  loss_tracker(protocol& owner, int peers) : protocol_(owner), losses_(peers) {}
+
+  /// Why nothing more can be exchanged with `peer`, which is absent from `ctx`.
+  error absence(const context& ctx, int peer) const;
+
+  /// Empty unless this rank, or another member of `ctx`, has lost `peer`.
+  error loss_of(const context& ctx, int peer) const;
+
+  /// Whether the peer is known to have ended, and is not just unreachable.
+  bool is_gone(int peer) const noexcept { return losses_[peer].certainly_gone; }
+
+  /// The peers whose links have at some time been silent for long, or have ended while they lived.
+  const peer_set& suspects() const noexcept { return suspects_; }
+  void suspect(int peer) noexcept { suspects_[static_cast<std::size_t>(peer)] = true; }
+
+  /// How many losses there have been. `apply` catches a context up with them.
+  std::size_t count() const noexcept { return lost_peers_.size(); }
+  void apply(context& ctx);
+
+  void on_disconnected(int peer, const core::disconnection& end);
+  void on_out_of_memory(int peer) noexcept { losses_[peer].code = errc::limit_exceeded; }
+  bool on(int reporter, frames::unreachable frame, std::string_view why);
+
+ private:
+  struct loss {
+    errc code = errc::peer_lost;
+    bool certainly_gone = false;
+    std::string why;
+    std::map<int, std::string> reports;  // The other peers that cannot reach it, and their reasons.
+  };
+
+  void spread(int peer);
+
+  protocol& protocol_;
+  per_peer<loss> losses_;
+  std::vector<int> lost_peers_;  // In the order of discovery here.
+  peer_set suspects_;
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,185 @@
+#include <algorithm>
+
+#include "core/failure.hpp"
+#include "mesh/protocol.hpp"
+
+namespace convene::mesh {
+namespace {
+
+bool is_message(frame_type type) noexcept {
+  return type != frame_type::check && type != frame_type::status_query;
+}
+
+/// The first posted receive, or unexpected frame, in `queue` that is from `peer`.
+template <class T>
+T* first_from(int peer, list<T, in_queue>& queue) noexcept {
+  const auto found = std::ranges::find(queue, peer, &T::peer);
+  return found == queue.end() ? nullptr : &*found;
+}
+
+error mismatch_between(int a, std::string_view a_did, int b, std::string_view b_did) {
+  if (b < a) {
+    std::swap(a, b);
+    std::swap(a_did, b_did);
+  }
+  return error(errc::mismatch, fmt::format("rank {} {}, but rank {} {}", a, a_did, b, b_did),
+               a == b ? std::vector{a} : std::vector{a, b});
+}
+
+}  // namespace
+
+void matcher::receive(operation& op, request& req, int rank, const buffer_cursor& data,
+                      consumer* sink) {
+  req.rank = rank;
+  req.sink = sink;
+  if (op.ctx == nullptr) return;
+  context& ctx = *op.ctx;
+  const int peer = ctx.ranks->peer_of(rank);
+  op.track(req, peer, data, request::phase::posted);
+
+  match_queues& queues = op.on_stream != nullptr ? op.on_stream->messages
+                         : op.point_to_point()   ? ctx.tags[context::tag_key(peer, op.sequence)]
+                                                 : op.messages;
+  if (unexpected_frame* waiting = first_from(peer, queues.unexpected)) {
+    unlink<in_queue>(*waiting);
+    match(req, {peer, waiting->head, waiting->size, waiting->payload(), waiting->failure});
+    protocol_.unexpected.release(*waiting);
+    if (op.point_to_point()) ctx.erase_if_empty(peer, op.sequence);
+    return;
+  }
+  queues.posted.push_back(req);
+  if (protocol_.peers.is_absent(ctx, peer)) protocol_.operations.fail_for_absent(op, peer);
+}
+
+request* matcher::find_posted(int peer, const envelope& to) noexcept {
+  // A user's receive must not match a partial message, which cancelling it would then lose.
+  const context* ctx = to.point_to_point() ? nullptr : protocol_.contexts.find(peer, to.context_id);
+  operation* op = ctx == nullptr ? nullptr : ctx->collectives.find(to.sequence);
+  return op != nullptr && agree(op->sig, to.sig) ? first_from(peer, op->messages.posted) : nullptr;
+}
+
+bool matcher::on(int peer, const header& head, const std::byte* payload, const error& cause) {
+  const auto to = head.as<envelope>();
+  std::uint64_t size = 0;
+  if (head.type == frame_type::eager) {
+    size = head.length;
+    if (!protocol_.peers[peer].credit.charge_peer(head)) return false;
+  } else if (is_rts(head.type)) {
+    if (head.length != sizeof size || to.rts_id <= last_rts_ids_[peer]) return false;
+    last_rts_ids_[peer] = to.rts_id;
+    std::memcpy(&size, payload, sizeof size);
+  } else if (to.point_to_point() != is_message(head.type)) {
+    return false;
+  }
+  context* const ctx = protocol_.contexts.find(peer, to.context_id);
+  if (ctx == nullptr || !ctx->takes_messages()) {
+    protocol_.peers.return_credit(peer, head);
+    return protocol_.contexts.has_opened(peer, to.context_id);
+  }
+  route(*ctx, to, {peer, head, size, payload, cause});
+  return true;
+}
+
+void matcher::route(context& ctx, const envelope& to, const incoming& frame) {
+  const int peer = frame.peer;
+  if (to.point_to_point() && to.sequence >= stream::first_tag) {
+    stream* const s = protocol_.streams.find(peer, to.sequence - stream::first_tag);
+    return s != nullptr && s->ctx == &ctx ? match_or_queue(s->messages, frame)
+                                          : protocol_.peers.return_credit(peer, frame.head);
+  }
+  if (to.point_to_point()) {
+    match_or_queue(ctx.tags[context::tag_key(peer, to.sequence)], frame);
+    return ctx.erase_if_empty(peer, to.sequence);
+  }
+
+  ctx.of(peer).started = std::max(ctx.of(peer).started, to.sequence + 1);
+  operation* op = ctx.collectives.find(to.sequence);
+  if (op != nullptr && check_signature(*op, peer, frame.head)) {
+    if (is_message(frame.head.type)) match_or_queue(op->messages, frame);
+  } else if (to.sequence >= ctx.collectives.started() && !ctx.prefailed.find(to.sequence)) {
+    protocol_.unexpected.add(ctx.unexpected[to.sequence], frame);
+  } else {
+    if (frame.head.type == frame_type::status_query) send_status(ctx, peer);
+    protocol_.peers.return_credit(peer, frame.head);
+  }
+}
+
+void matcher::send_status(const context& ctx, int peer) {
+  // A peer that asks without ever reading must not fill the send queue.
+  if (ctx.opened() && !protocol_.quotas.is_too_far_behind(peer))
+    protocol_.peers.send_control(peer, frames::status{ctx.id, ctx.collectives.started()});
+}
+
+bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
+  ctx.of(peer).started = std::max(ctx.of(peer).started, frame.started);
+  return true;
+}
+
+/// Compares the signatures, and returns whether they agree. If not, it breaks the context.
+bool matcher::check_signature(operation& op, int peer, const header& head) {
+  if (const signature theirs = head.as<envelope>().sig; !agree(op.sig, theirs)) {
+    const group& ranks = *op.ctx->ranks;
+    protocol_.failures.fail_context(
+        *op.ctx, mismatch_between(ranks.rank(), "called " + to_string(op.sig), ranks.rank_of(peer),
+                                  "called " + to_string(theirs)));
+    return false;
+  }
+  if (head.type == frame_type::status_query) send_status(*op.ctx, peer);
+  if (peer == op.ctx->ranks->previous() && !std::exchange(op.check_received, true))
+    protocol_.operations.make_runnable(op);
+  return true;
+}
+
+void matcher::adopt_unexpected(operation& op, context& ctx) {
+  auto entry = ctx.unexpected.extract(ctx.unexpected.begin());
+  for (unexpected_store::queue& queue = entry.mapped(); !queue.empty();) {
+    unexpected_frame& waiting = queue.front();
+    queue.pop_front();
+    if (op.ctx != nullptr && check_signature(op, waiting.peer, waiting.head) &&
+        is_message(waiting.head.type)) {
+      op.messages.unexpected.push_back(waiting);
+    } else {
+      protocol_.unexpected.discard(waiting);
+    }
+  }
+}
+
+void matcher::match_or_queue(match_queues& queues, const incoming& frame) {
+  request* const req = first_from(frame.peer, queues.posted);
+  if (req == nullptr) return protocol_.unexpected.add(queues.unexpected, frame);
+  unlink<in_queue>(*req);
+  match(*req, frame);
+}
+
+void matcher::match(request& req, const incoming& frame) {
+  operation& op = *req.owner;
+  const header& head = frame.head;
+  protocol_.peers.return_credit(frame.peer, head);
+  if (frame.failure) {
+    protocol_.operations.fail_now(op, frame.failure, false);
+  } else if (frame.size != req.buffer.size() || !agree(op.sig, head.as<envelope>().sig) ||
+             (op.is_offloaded() && !is_rts(head.type))) {
+    fail_mismatch(req, frame);
+  } else if (head.type == frame_type::eager) {
+    protocol_.receives.deliver(req, {frame.payload, head.length});
+    protocol_.operations.complete(req);
+  } else if (protocol_.peers.is_absent(*op.ctx, frame.peer)) {
+    protocol_.operations.fail_for_absent(op, frame.peer);
+  } else {
+    protocol_.receives.answer_rts(req, head);
+  }
+}
+
+void matcher::fail_mismatch(request& req, const incoming& frame) {
+  operation& op = *req.owner;
+  const auto theirs = frame.head.as<envelope>();
+  const error cause =
+      mismatch_between(req.rank, "sends " + name_amount(theirs.sig, frame.size),
+                       op.ctx->ranks->rank(), "expects " + name_amount(op.sig, req.buffer.size()));
+  if (!op.point_to_point()) return protocol_.failures.fail_context(*op.ctx, cause);
+  if (is_rts(frame.head.type))
+    protocol_.peers.send_control(frame.peer, frames::receive_failed{theirs.rts_id}, encoded(cause));
+  protocol_.operations.fail_now(op, cause, false);
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "mesh/peer_table.hpp"
+
+namespace convene::mesh {
+
+/// Matches incoming messages with posted receives, first in, first out for each peer. It compares
+/// the two ends' signatures and sizes, and hands each pair that agrees to the `receiver`.
+class matcher {
+ public:
+  matcher(protocol& owner, int peers) : protocol_(owner), last_rts_ids_(peers) {}
+
+  /// Posts a receive, which has the size of its send. It does nothing once `op` has failed.
+  void receive(operation& op, request& req, int rank, const buffer_cursor& data,
+               consumer* sink = nullptr);
+
+  // The rest is for the other parts.
+
+  /// Gives a collective that has just begun the frames that came before it did.
+  void adopt_unexpected(operation& op, context& ctx);
+
+  /// The receive that the link may fill itself with the payload of this eager frame, or null.
+  request* find_posted(int peer, const envelope& to) noexcept;
+
+  /// Takes any frame that holds an `envelope`.
+  bool on(int peer, const header& head, const std::byte* payload, const error& cause);
+  static bool on(context& ctx, int peer, frames::status frame) noexcept;
+
+ private:
+  void route(context& ctx, const envelope& to, const incoming& frame);
+  bool check_signature(operation& op, int peer, const header& head);
+  void send_status(const context& ctx, int peer);
+  void match_or_queue(match_queues& queues, const incoming& frame);
+  void match(request& req, const incoming& frame);
+  void fail_mismatch(request& req, const incoming& frame);
+
+  protocol& protocol_;
+  per_peer<std::uint64_t> last_rts_ids_;
+};
+
+}  // namespace convene::mesh

@@ -1,0 +1,164 @@
+#include "core/sorted_set.hpp"
+#include "mesh/protocol.hpp"
+
+namespace convene::mesh {
+
+void operation_tracker::begin_collective(operation& op, context& ctx, const signature& sig,
+                                         const error& rejected) {
+  op.sig = sig;
+  op.ctx = &ctx;
+  op.sequence = ctx.collectives.add(&op);
+  op.check_received = ctx.ranks->size() == 1;
+  op.check_sent = op.check_received || op.sent_ahead;
+
+  const context_health& health = ctx.health;
+  const error prefailed = ctx.prefailed.take(op.sequence);
+  if (rejected) {
+    fail_now(op, rejected, !prefailed && !health.broken());
+  } else if (prefailed || health.broken()) {
+    fail_now(op, prefailed ? prefailed : health.broken(), false);
+  } else if (health.lost()) {
+    fail_now(op, health.lost(), true);
+  } else if (op.sequence >= health.closed_from()) {
+    fail_now(op, health.member_left(), false);
+  }
+  if (!ctx.unexpected.empty() && ctx.unexpected.begin()->first == op.sequence)
+    protocol_.matching.adopt_unexpected(op, ctx);
+}
+
+void operation_tracker::begin_point_to_point(operation& op, context& ctx, const signature& sig,
+                                             int rank, std::uint32_t tag) {
+  op.sig = sig;
+  op.ctx = &ctx;
+  op.sequence = tag;
+  op.peer = ctx.ranks->peer_of(rank);
+  op.check_sent = op.check_received = true;
+  ctx.point_to_point.push_back(op);
+  if (ctx.health.broken()) fail_now(op, ctx.health.broken(), false);
+}
+
+void operation_tracker::begin_on_stream(operation& op, stream& s, const signature& sig) {
+  begin_point_to_point(op, *s.ctx, sig, s.ctx->ranks->rank_of(s.peer), 0);
+  op.sequence = stream::first_tag + s.address;
+  op.on_stream = &s;
+  // This rank may have left the context, with the sweep that ends its streams still to come.
+  if (op.ctx != nullptr && op.ctx->left()) fail_now(op, op.ctx->why_unusable(), false);
+}
+
+void operation_tracker::begin_watch(operation& op, context& ctx) {
+  op.sig = {.kind = detail::op_kind::failed};
+  op.ctx = &ctx;
+  if (!ctx.ends_watches()) return ctx.watchers.push_back(op);
+  finish(op);
+  make_runnable(op);
+}
+
+std::vector<int> operation_tracker::awaited(const operation& op) const {
+  const context& ctx = *op.ctx;
+  std::vector<int> ranks;
+  const auto add = [&](int peer) { ranks.push_back(ctx.ranks->rank_of(peer)); };
+  if (op.point_to_point()) {
+    if (!peer_has_proposed(op)) add(op.peer);
+    return ranks;
+  }
+  if (!op.collective()) return protocol_.shrinks.awaited(op);
+  for (const int peer : ctx.ranks->peers()) {
+    if (peer != protocol_.rank() && ctx.of(peer).started <= op.sequence) add(peer);
+  }
+  if (!ranks.empty()) return ranks;
+  if (op.is_offloaded()) {
+    ranks = offload_tracker::awaited(op);
+  } else {
+    for (const request& req : op.requests) add(req.peer);
+    if (!op.check_received) add(ctx.ranks->previous());
+  }
+  return core::sorted_set(std::move(ranks));
+}
+
+void operation_tracker::finish(operation& op) {
+  if (op.ctx == nullptr) return;
+  context& ctx = *std::exchange(op.ctx, nullptr);
+  if (op.wrote_to_kernel && !op.failure) {
+    for (const int peer :
+         op.collective() ? std::span(ctx.ranks->peers()) : std::span<const int>(&op.peer, 1))
+      protocol_.peers[peer].out.rely_on_written();
+  }
+  if (!op.collective() || op.offload >= operation::offload_state::committed) {
+    if (ctx.shrink && ctx.shrink->call == &op) ctx.shrink->call = nullptr;
+    return unlink<in_owner>(op);
+  }
+  protocol_.unexpected.discard_all(op.messages.unexpected);
+  ctx.collectives.erase(op.sequence);
+}
+
+void operation_tracker::complete(request& req) {
+  req.state = request::phase::idle;
+  unlink<in_owner>(req);
+  make_runnable(*req.owner);
+  // Nothing that happens from now on may fail a send or receive that has succeeded.
+  if (req.owner->point_to_point()) finish(*req.owner);
+}
+
+void operation_tracker::cancel(request& req, const error& cause, bool notify) {
+  using phase = request::phase;
+  if (req.state == phase::cts_sent || req.state == phase::reading || req.state == phase::matched) {
+    protocol_.receives.cancel(req, cause, notify);
+  } else if (req.state != phase::posted) {
+    protocol_.sends.cancel(req, cause, notify);
+  }
+  req.state = phase::idle;
+  unlink<in_queue>(req);
+  unlink<in_owner>(req);
+}
+
+void operation_tracker::fail(operation& op, const error& cause) {
+  if (op.ctx == nullptr) return;
+  if (op.point_to_point() && !op.requests.empty() &&
+      !protocol_.sends.try_withhold(op.requests.front())) {
+    request& req = op.requests.front();
+    cancel(req, cause, false);
+    protocol_.peers[req.peer].out.rely_on_queued();
+    return complete(req);
+  }
+  context& ctx = *op.ctx;
+  fail_now(op, cause, true);
+  if (op.point_to_point()) protocol_.quotas.bound_controls(ctx, op.peer);
+  if (!op.collective()) return;
+  for (const int peer : ctx.ranks->peers()) protocol_.quotas.bound_controls(ctx, peer);
+}
+
+void operation_tracker::fail_now(operation& op, const error& cause, bool notify) {
+  using offload_state = operation::offload_state;
+  context& ctx = *op.ctx;
+  op.failure = cause;
+  const bool uses_commit =
+      op.offload == offload_state::uncommitted || op.offload == offload_state::committed;
+  while (!op.requests.empty())
+    cancel(op.requests.front(), op.failure, uses_commit || (notify && op.point_to_point()));
+  finish(op);
+  make_runnable(op);
+  if (op.point_to_point()) {
+    ctx.erase_if_empty(op.peer, op.sequence);
+  } else if (notify && op.collective()) {
+    protocol_.failures.send_failed(ctx, op.sequence, op.sequence + 1, op.failure);
+  } else if (notify && op.sig.kind == detail::op_kind::shrink) {
+    protocol_.shrinks.send_failed(ctx, op.failure);
+  }
+  if (op.offload == offload_state::committed) protocol_.offloads.abort_group(ctx, op.failure);
+}
+
+/// If the peer started this collective and then left, the collective has failed somewhere, and the
+/// frame that says why is on its way.
+void operation_tracker::fail_for_absent(operation& op, int peer) {
+  if (op.point_to_point() || !op.ctx->of(peer).left)
+    fail_now(op, protocol_.losses.absence(*op.ctx, peer), true);
+}
+
+void operation_tracker::fail_with_peer(request& req, const error& cause) {
+  operation& op = *req.owner;
+  if (op.offload == operation::offload_state::committed && as_agreement(req).timestamp == 0)
+    op.offload = operation::offload_state::rolled_back;
+  fail_now(op, cause, false);
+}
+
+}  // namespace convene::mesh

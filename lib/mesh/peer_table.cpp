@@ -1,0 +1,95 @@
+#include "mesh/peer_table.hpp"
+
+#include <algorithm>
+
+namespace convene::mesh {
+namespace {
+
+// An operation may send to every peer in one step, and a step must be short.
+constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
+
+}  // namespace
+
+peer_table::peer_table(int rank, int size, std::size_t credit)
+    : rank_(rank), peers_(static_cast<std::size_t>(size)) {
+  for (peer_state& p : peers_) p.credit = credit_account(credit);
+}
+
+void peer_table::clear() noexcept {
+  for (int peer = 0; peer < size(); ++peer) {
+    disconnect(peer);
+    (*this)[peer].writing = false;
+  }
+  while (has_dropped()) discard_dropped();
+  new_writers_.clear();
+  writers_ = 0;
+}
+
+void peer_table::disconnect(int peer) noexcept {
+  (*this)[peer].disconnected = true;
+  (*this)[peer].out.drop_into(dropped_);
+}
+
+bool peer_table::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
+  if (head.length > max_direct_payload || !p.can_write_now(head.length)) return false;
+  p.rings->out.push(&head, {payload, head.length});
+  used_rings_ = true;
+  return true;
+}
+
+void peer_table::want_write(int peer) {
+  if (std::exchange((*this)[peer].writing, true)) return;
+  new_writers_.push_back(peer);
+  ++writers_;
+}
+
+void peer_table::send_control(int peer, header head, std::string_view payload) {
+  peer_state& p = (*this)[peer];
+  head.length = static_cast<std::uint32_t>(payload.size());
+  if (p.disconnected || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data())))
+    return;
+  p.out.push_control(head, std::string(payload));
+  want_write(peer);
+}
+
+void peer_table::send_to_members(const context& ctx, const header& head, std::string_view payload) {
+  if (ctx.id == context::no_id) return;
+  for (const int peer : ctx.ranks->peers()) {
+    if (peer != rank_) send_control(peer, head, payload);
+  }
+}
+
+void peer_table::return_credit(int peer, const header& head) {
+  if (const std::size_t bytes = (*this)[peer].credit.release(head))
+    send_control(peer, frames::credit{bytes});
+}
+
+std::size_t peer_table::gather(int peer, std::span<link::frame> frames,
+                               std::size_t bytes) noexcept {
+  peer_state& p = (*this)[peer];
+  if (!p.out.empty()) return p.out.gather(frames, bytes);
+  if (std::exchange(p.writing, false)) --writers_;
+  return 0;
+}
+
+bool peer_table::has_output() const noexcept {
+  return has_writers() &&
+         std::ranges::any_of(peers_, [](const peer_state& p) { return !p.out.empty(); });
+}
+
+control_mark peer_table::mark_controls(const group& ranks) const {
+  control_mark mark;
+  for (const int peer : ranks.peers()) {
+    const send_queue& out = (*this)[peer].out;
+    if (out.controls_gone() < out.controls_queued()) mark.emplace_back(peer, out.controls_queued());
+  }
+  return mark;
+}
+
+bool peer_table::has_sent(const control_mark& mark) const noexcept {
+  return std::ranges::all_of(mark, [this](const auto& entry) {
+    return (*this)[entry.first].out.controls_gone() >= entry.second;
+  });
+}
+
+}  // namespace convene::mesh

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/counter.hpp"
+#include "link/ring.hpp"
+#include "mesh/context.hpp"
+#include "mesh/send_queue.hpp"
+
+namespace convene::mesh {
+
+/// Bounds the bytes of eager messages that are in flight or unmatched, both ways on one link.
+class credit_account {
+ public:
+  explicit credit_account(std::size_t limit) noexcept : limit_(limit), own_(limit) {}
+
+  // This rank's credit, for a message of `length` bytes.
+  bool covers(std::size_t length) const noexcept { return credit_for(length) <= own_; }
+  void spend(std::size_t length) noexcept { own_ -= credit_for(length); }
+  void refund(std::size_t length) noexcept { own_ += credit_for(length); }
+
+  bool on(frames::credit frame) noexcept {
+    if (frame.bytes > limit_ - own_) return false;
+    own_ += frame.bytes;
+    return true;
+  }
+
+  /// Counts a frame from the peer. Returns false if the peer has overdrawn its credit.
+  bool charge_peer(const header& head) noexcept { return (peer_spent_ += head.credit()) <= limit_; }
+
+  /// Returns the credit to send back now that a frame is no longer kept. It is usually 0, since
+  /// credit goes back in batches.
+  std::size_t release(const header& head) noexcept {
+    if ((peer_freed_ += head.credit()) < limit_ / 4) return 0;
+    peer_spent_ -= peer_freed_;
+    return std::exchange(peer_freed_, 0);
+  }
+
+ private:
+  std::size_t limit_;
+  std::size_t own_;
+  std::size_t peer_spent_ = 0;  // Less what has been returned.
+  std::size_t peer_freed_ = 0;  // The part of `peer_spent_` that could be returned.
+};
+
+/// This rank's end of the link to one peer.
+struct peer_state {
+  /// Whether a frame can go straight into the ring, past the send queue.
+  bool can_write_now(std::size_t length) const noexcept {
+    return rings != nullptr && length <= max_payload && !disconnected && out.nothing_urgent() &&
+           rings->out.has_room(length);
+  }
+
+  link::remote_memory* remote() const noexcept {
+    return rings != nullptr ? rings->remote : nullptr;
+  }
+
+  std::size_t max_payload = 0;
+  link::ring_pair* rings = nullptr;  ///< Null unless the link is shared memory.
+  bool disconnected = false;         ///< The link has ended, though the peer may be alive.
+  bool writing = false;              ///< The link has been told that there are frames for it.
+  credit_account credit{0};
+  std::size_t quota_used = 0;  ///< The total of its `quota_charge`s.
+  send_queue out;
+};
+
+/// For each of some peers, how many control frames had been queued at some moment.
+using control_mark = std::vector<std::pair<int, std::uint64_t>>;
+
+/// What a rank has sent and received for operations. Any thread may read it.
+struct traffic {
+  void count_sent(std::size_t bytes) noexcept {
+    messages_sent.add();
+    bytes_sent.add(bytes);
+  }
+
+  core::counter messages_sent;  ///< Of any size, including checks and inline messages.
+  core::counter bytes_sent;
+  core::counter bytes_received;
+};
+
+/// Every peer's `peer_state`, this rank's included. All frames leave through it.
+class peer_table {
+ public:
+  peer_table(int rank, int size, std::size_t credit);
+  void clear() noexcept;
+
+  int rank() const noexcept { return rank_; }
+  int size() const noexcept { return static_cast<int>(peers_.size()); }
+  peer_state& operator[](int peer) noexcept { return peers_[static_cast<std::size_t>(peer)]; }
+  const peer_state& operator[](int peer) const noexcept {
+    return peers_[static_cast<std::size_t>(peer)];
+  }
+
+  /// Call for every peer before anything else.
+  void set_link(int peer, std::size_t max_payload, link::ring_pair* rings) noexcept {
+    (*this)[peer].max_payload = max_payload;
+    (*this)[peer].rings = rings;
+  }
+
+  /// Whether nothing more can be exchanged with `peer` on `ctx`.
+  bool is_absent(const context& ctx, int peer) const noexcept {
+    return (*this)[peer].disconnected || ctx.of(peer).left;
+  }
+
+  /// Writes a short frame straight into the ring if it can, and returns whether it did.
+  bool write_now(peer_state& p, const header& head, const std::byte* payload) noexcept;
+
+  /// Call after queuing a request's frame for `peer`.
+  void want_write(int peer);
+
+  /// Sends a frame that belongs to no request, with a copy of `payload`.
+  void send_control(int peer, header head, std::string_view payload = {});
+
+  /// Also sends to the members that have left, since they may still hold children of `ctx`.
+  void send_to_members(const context& ctx, const header& head, std::string_view payload = {});
+
+  /// Call when a frame from `peer` has been delivered or discarded.
+  void return_credit(int peer, const header& head);
+
+  /// As `link::endpoint::outgoing`.
+  std::size_t gather(int peer, std::span<link::frame> frames, std::size_t bytes) noexcept;
+
+  /// The peers that have got frames since `gather` last gave them none. The caller clears it.
+  std::vector<int>& new_writers() noexcept { return new_writers_; }
+  bool has_writers() const noexcept { return writers_ > 0; }
+  bool has_output() const noexcept;
+
+  /// The rings have been used past their link, which has to wake the peers that wait on them.
+  void note_ring_use() noexcept { used_rings_ = true; }
+  bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
+
+  /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.
+  control_mark mark_controls(const group& ranks) const;
+  bool has_sent(const control_mark& mark) const noexcept;
+
+  /// Drops the frames for `peer`. There may be very many, so `discard_dropped` frees one at a time.
+  void disconnect(int peer) noexcept;
+  bool has_dropped() const noexcept { return !dropped_.empty(); }
+  void discard_dropped() noexcept { send_queue::discard(dropped_.front()); }
+
+  traffic totals;
+
+ private:
+  int rank_;
+  std::vector<peer_state> peers_;
+  std::vector<int> new_writers_;
+  std::size_t writers_ = 0;  // How many peers are `writing`.
+  bool used_rings_ = false;
+  list<outgoing, in_queue> dropped_;
+};
+
+/// What a part of the protocol keeps for each peer.
+template <class T>
+class per_peer {
+ public:
+  explicit per_peer(int size) : all_(static_cast<std::size_t>(size)) {}
+
+  T& operator[](int peer) noexcept { return all_[static_cast<std::size_t>(peer)]; }
+  const T& operator[](int peer) const noexcept { return all_[static_cast<std::size_t>(peer)]; }
+
+ private:
+  std::vector<T> all_;
+};
+
+}  // namespace convene::mesh
