@@ -67,7 +67,7 @@ engine_sources = []
 traffic_sources = []
 bootstrap_sources = []
 services_sources = []
-foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'observe', 'sync', 'tensor', 'transfer']
+foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'net', 'observe', 'sync', 'tensor', 'transfer']
   subdir(layer)
 endforeach
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks that includes point down the layers, and that public headers include no private ones."""
+"""Checks that includes point down the layers, and that no layer sees more than it should."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 # From the bottom up. Layers on one level may not include each other.
 LEVELS = [
     ["core"],
-    ["cuda"],
+    ["cuda", "net"],
     ["tensor"],
     ["link", "bootstrap", "observe"],
     ["async"],
@@ -40,7 +40,13 @@ LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[l
 
 # The protocol and the algorithms do no I/O, so that simulations can drive them.
 WITHOUT_IO = {"tensor", "mesh", "cpu"}
-IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|async/|core/(net|scope|clock)")
+IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|async/|net/|core/(scope|clock)")
+
+# These are built on what `comm` offers, and may not name what is beneath it.
+ABOVE_COMM = {"transfer", "graph"}
+BENEATH_COMM = re.compile(
+    r'\b(mesh|link|cpu|backends?|nccl)(::|/\w+\.hpp")|[.>](protocol|links|ctx)\b'
+)
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 
@@ -71,6 +77,8 @@ def check_file(path: Path, layer: str | None, public: bool) -> Iterator[str]:
         match = INCLUDE.match(line)
         if match and (problem := check_include(layer, public, match[1] == '"', match[2])):
             yield f"{path}:{number}: includes {match[2]}, but {problem}"
+        if layer in ABOVE_COMM and (name := BENEATH_COMM.search(line)):
+            yield f"{path}:{number}: uses {name[0]}, but {layer} may not reach past comm"
 
 
 def check_tree(root: Path) -> Iterator[str]:

@@ -41,51 +41,73 @@ std::vector<int> agreement::entry::not_done() const {
   return ranks;
 }
 
-void agreement::begin(entry& e) {
-  mesh::operation& mesh_op = e.mesh_op;
-  const detail::op_args& args = e.args;
-  mesh_op.offload = commits_ ? offload_state::uncommitted : offload_state::independent;
+void agreement::entry::post_requests(mesh::offload_tracker& offloads) {
   if (args.kind == op_kind::send) {
-    e.stage_ = entry::stage::ready;  // Its timestamp also says that it is ready.
-    return protocol_.offloads.post_send(mesh_op, e.sends_[0], args.peer, args.in.bytes());
+    stage_ = stage::ready;  // Its timestamp also says that it is ready.
+    return offloads.post_send(mesh_op, sends_[0], args.peer, args.in.bytes());
   }
   if (args.kind == op_kind::recv)
-    return protocol_.offloads.post_receive(mesh_op, e.sends_[0], args.peer, args.out.bytes());
+    return offloads.post_receive(mesh_op, receives_[0], args.peer, args.out.bytes());
 
   const mesh::group& ranks = *mesh_op.ctx->ranks;
-  for (std::size_t i = 0; i < e.sends_.size(); ++i) {
+  for (std::size_t i = 0; i < sends_.size(); ++i) {
     const int other = (ranks.rank() + 1 + static_cast<int>(i)) % ranks.size();
-    protocol_.offloads.post_send(mesh_op, e.sends_[i], other,
-                                 piece_for(args, args.send_counts, other, args.in.type));
-    protocol_.offloads.post_receive(mesh_op, e.receives_[i], other,
-                                    piece_for(args, args.recv_counts, other, args.out.type));
+    offloads.post_send(mesh_op, sends_[i], other,
+                       piece_for(args, args.send_counts, other, args.in.type));
+    offloads.post_receive(mesh_op, receives_[i], other,
+                          piece_for(args, args.recv_counts, other, args.out.type));
   }
-  // Advance from the loop, not here: the caller may be about to compute for a long time.
-  protocol_.operations.make_runnable(mesh_op);
 }
 
-/// Whether every receive request `passes`. Resumes at the one that failed the last call, if any.
-template <class Test>
-bool agreement::all_peers(entry& e, Test passes) noexcept {
-  while (e.passed_ < e.receives_.size() && passes(e.receives_[e.passed_])) ++e.passed_;
-  if (e.passed_ < e.receives_.size()) return false;
-  e.passed_ = 0;
+/// Resumes at the request that the last call stopped at, so that a stage takes linear time.
+bool agreement::entry::has_heard_from_all() noexcept {
+  const auto has_heard = [this](const mesh::agreement_request& req) {
+    if (stage_ == stage::matching) return req.state == mesh::request::phase::matched;
+    if (stage_ == stage::ready) return req.peer_ready;
+    return stage_ == stage::proposed ? req.timestamp != 0 : req.peer_done;
+  };
+  while (heard_ < receives_.size() && has_heard(receives_[heard_])) ++heard_;
+  if (heard_ < receives_.size()) return false;
+  heard_ = 0;
   return true;
 }
 
+void agreement::entry::announce_ready(mesh::offload_tracker& offloads) {
+  stage_ = stage::ready;
+  for (const mesh::agreement_request& req : sends_) offloads.send(req, step::ready);
+}
+
+void agreement::entry::propose(mesh::offload_tracker& offloads, std::uint64_t proposal) {
+  stage_ = stage::proposed;
+  timestamp_ = proposal;
+  for (const mesh::agreement_request& req : sends_) offloads.send(req, step::proposal, proposal);
+}
+
+void agreement::entry::order() noexcept {
+  stage_ = stage::ordered;
+  for (const auto& req : receives_) timestamp_ = std::max(timestamp_, req.timestamp);
+}
+
+void agreement::entry::announce_done(mesh::offload_tracker& offloads) {
+  stage_ = stage::done;
+  for (const mesh::agreement_request& req : sends_) offloads.send(req, step::done);
+}
+
+void agreement::begin(entry& e) {
+  e.mesh_op.offload = commits_ ? offload_state::uncommitted : offload_state::independent;
+  e.post_requests(protocol_.offloads);
+  // Advance from the loop, not here: the caller may be about to compute for a long time.
+  if (is_collective(e.args.kind)) protocol_.operations.make_runnable(e.mesh_op);
+}
+
 void agreement::advance(entry& e) {
-  using stage = entry::stage;
-  using request = const mesh::agreement_request&;
-  if (e.stage_ == stage::matching &&
-      all_peers(e, [](request req) { return req.state == mesh::request::phase::matched; })) {
-    e.stage_ = stage::ready;
-    for (request req : e.sends_) protocol_.offloads.send(req, step::ready);
-  }
-  if (e.stage_ == stage::ready && all_peers(e, [](request req) { return req.peer_ready; }))
-    propose(e);
-  if (e.stage_ == stage::proposed && all_peers(e, [](request req) { return req.timestamp != 0; }))
-    finalise(e);
-  if (e.stage_ == stage::done && all_peers(e, [](request req) { return req.peer_done; })) {
+  const auto ends = [&e](entry::stage s) {
+    return e.current_stage() == s && e.has_heard_from_all();
+  };
+  if (ends(entry::stage::matching)) e.announce_ready(protocol_.offloads);
+  if (ends(entry::stage::ready)) propose(e);
+  if (ends(entry::stage::proposed)) finalise(e);
+  if (ends(entry::stage::done)) {
     protocol_.offloads.finish(e.mesh_op);
     protocol_.operations.make_runnable(e.mesh_op);
   }
@@ -95,21 +117,17 @@ void agreement::propose(entry& e) {
   // Committing takes the operation out of its context, where a sweep would no longer find it.
   protocol_.sweeps.bring_up_to_date(e.mesh_op);
   if (e.mesh_op.ctx == nullptr) return;
-  e.stage_ = entry::stage::proposed;
-  const auto rank = static_cast<std::uint64_t>(protocol_.rank());
-  e.timestamp_ = registration_ ? registration_->propose(tick, rank) : (clock_ += tick) + rank;
-  proposed_.insert(proposed_.end(), e);
   if (commits_) protocol_.offloads.commit(e.mesh_op);
-  for (const mesh::agreement_request& req : e.sends_)
-    protocol_.offloads.send(req, step::proposal, e.timestamp_);
+  const auto rank = static_cast<std::uint64_t>(protocol_.rank());
+  e.propose(protocol_.offloads,
+            registration_ ? registration_->propose(tick, rank) : (clock_ += tick) + rank);
+  proposed_.insert(proposed_.end(), e);
 }
 
 void agreement::finalise(entry& e) {
   e.unlink();
-  e.stage_ = entry::stage::ordered;
-  for (const mesh::agreement_request& req : e.receives_)
-    e.timestamp_ = std::max(e.timestamp_, req.timestamp);
-  clock_ = std::max(clock_, e.timestamp_ / tick * tick);
+  e.order();
+  clock_ = std::max(clock_, e.timestamp() / tick * tick);
   if (registration_) registration_->advance_clock(clock_);
   proposed_.insert(proposed_.end(), e);
 }
@@ -120,13 +138,13 @@ agreement::entry* agreement::publish_first() {
     proposed_.erase(proposed_.begin());
   entry* first = proposed_.empty() ? nullptr : &*proposed_.begin();
   if (registration_)
-    registration_->set_watermark(first != nullptr ? first->timestamp_ : shared_order::nothing);
+    registration_->set_watermark(first != nullptr ? first->timestamp() : shared_order::nothing);
   return first;
 }
 
 agreement::entry* agreement::take_next() {
   entry* first = publish_first();
-  if (first == nullptr || first->stage_ != entry::stage::ordered) return nullptr;
+  if (first == nullptr || first->current_stage() != entry::stage::ordered) return nullptr;
   if (registration_ && !registration_->is_first()) return nullptr;
   first->unlink();
   return first;
@@ -140,17 +158,16 @@ void agreement::unblock(entry& e) {
 void agreement::succeed(entry& e) {
   if (e.mesh_op.ctx == nullptr) return;
   if (e.args.kind == op_kind::recv) {
-    e.stage_ = entry::stage::done;
+    e.await_done();
     return advance(e);
   }
-  if (e.args.kind == op_kind::send) protocol_.offloads.send(e.sends_[0], step::done);
+  if (e.args.kind == op_kind::send) e.announce_done(protocol_.offloads);
   protocol_.offloads.finish(e.mesh_op);
 }
 
 void agreement::confirm_done(entry& e) {
   if (e.mesh_op.ctx == nullptr) return;
-  e.stage_ = entry::stage::done;
-  for (const mesh::agreement_request& req : e.sends_) protocol_.offloads.send(req, step::done);
+  e.announce_done(protocol_.offloads);
   advance(e);
 }
 

@@ -28,6 +28,9 @@ class agreement {
   /// One operation's state in the agreement. It may be destroyed once `mesh_op` has ended.
   class entry : public core::sorted_hook {
    public:
+    /// What it has done last. The steps are those of the class's comment.
+    enum class stage { matching, ready, proposed, ordered, done };
+
     /// `op` has begun, and has not failed.
     entry(mesh::operation& op, const detail::op_args& arguments, core::pool& memory);
 
@@ -47,15 +50,28 @@ class agreement {
     mesh::operation& mesh_op;
     const detail::op_args& args;
 
-   private:
-    friend class agreement;
-    enum class stage { matching, ready, proposed, ordered, done };
+    // The rest is for `agreement`.
 
+    stage current_stage() const noexcept { return stage_; }
+    void post_requests(mesh::offload_tracker& offloads);
+
+    /// Whether every other participant has sent what this stage waits for.
+    bool has_heard_from_all() noexcept;
+
+    /// Each moves to the stage of its name, and tells the others unless that is `ordered`.
+    void announce_ready(mesh::offload_tracker& offloads);
+    void propose(mesh::offload_tracker& offloads, std::uint64_t proposal);
+    void order() noexcept;
+    void announce_done(mesh::offload_tracker& offloads);
+
+    /// Moves to `done` without telling the others.
+    void await_done() noexcept { stage_ = stage::done; }
+
+   private:
     core::pooled_array<mesh::agreement_request> requests_;
-    std::span<mesh::agreement_request> sends_;  // For this rank's agreement frames.
-    std::span<mesh::agreement_request>
-        receives_;            // For the others'. A send or receive has one for both.
-    std::size_t passed_ = 0;  // How many of `receives_` have passed this stage.
+    std::span<mesh::agreement_request> sends_;     // For this rank's agreement frames.
+    std::span<mesh::agreement_request> receives_;  // For the others'. A send has one for both.
+    std::size_t heard_ = 0;  // How many of `receives_` have what this stage waits for.
     stage stage_ = stage::matching;
     std::uint64_t timestamp_ = 0;
   };
@@ -91,8 +107,6 @@ class agreement {
   void confirm_done(entry& e);
 
  private:
-  template <class Test>
-  static bool all_peers(entry& e, Test passes) noexcept;
   void propose(entry& e);
   void finalise(entry& e);
   entry* publish_first();

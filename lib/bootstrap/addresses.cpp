@@ -25,7 +25,7 @@ namespace {
 std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
   if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6))
     return std::nullopt;
-  core::tcp::endpoint endpoint;
+  net::tcp::endpoint endpoint;
   std::memcpy(endpoint.data(), raw,
               raw->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
   asio::ip::address address = endpoint.address();
@@ -35,12 +35,12 @@ std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
 
 /// A lookup cannot be cancelled, and may take half a minute. Asio's would hold up a timeout, and
 /// then the io_context's destructor; this one has a thread that nobody waits for.
-std::future<std::vector<core::tcp::endpoint>> start_lookup(std::string host, std::uint16_t port) {
-  std::packaged_task<std::vector<core::tcp::endpoint>()> lookup([host = std::move(host), port] {
+std::future<std::vector<net::tcp::endpoint>> start_lookup(std::string host, std::uint16_t port) {
+  std::packaged_task<std::vector<net::tcp::endpoint>()> lookup([host = std::move(host), port] {
     asio::io_context io;
-    const auto found = core::tcp::resolver(io).resolve(host, std::to_string(port),
-                                                       core::tcp::resolver::numeric_service);
-    std::vector<core::tcp::endpoint> endpoints;
+    const auto found = net::tcp::resolver(io).resolve(host, std::to_string(port),
+                                                      net::tcp::resolver::numeric_service);
+    std::vector<net::tcp::endpoint> endpoints;
     for (const bool v4 : {true, false}) {
       for (const auto& entry : found) {
         if (entry.endpoint().address().is_v4() == v4) endpoints.push_back(entry.endpoint());
@@ -63,6 +63,11 @@ std::optional<asio::ip::address> parse_address(std::string host) {
 
 }  // namespace
 
+std::string reason_to_retry(const std::system_error& e) {
+  if (!net::is_from_system(e) || core::system_failure({}, e.code()) == errc::limit_exceeded) throw;
+  return e.code().message();
+}
+
 void check_host(const std::string& host, std::string_view what) {
   if (parse_address(host)) return;
   const auto is_of_a_name = [](char c) {
@@ -84,10 +89,10 @@ void check_host(const std::string& host, std::string_view what) {
                 fault);
 }
 
-asio::awaitable<std::vector<core::tcp::endpoint>> host_resolver::resolve() {
+asio::awaitable<std::vector<net::tcp::endpoint>> host_resolver::resolve() {
   constexpr std::chrono::milliseconds longest_pause(2000);
   if (const auto address = parse_address(host_))
-    co_return std::vector<core::tcp::endpoint>(1, core::tcp::endpoint(*address, port_));
+    co_return std::vector<net::tcp::endpoint>(1, net::tcp::endpoint(*address, port_));
   if (core::clock::now() >= next_lookup_) {
     answer_ = start_lookup(host_, port_).share();
     core::backoff poll;
@@ -109,7 +114,7 @@ bool is_own(const asio::ip::address& address) {
     const std::vector<interface_entry> all = list_interfaces();
     if (std::ranges::find(all, address, &interface_entry::address) == all.end()) return false;
   }
-  const core::tcp::endpoint endpoint(address, 0);
+  const net::tcp::endpoint endpoint(address, 0);
   const core::descriptor probe(socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!probe && errno != EAFNOSUPPORT) core::raise_errno("cannot open a socket");
   return probe && bind(probe.get(), endpoint.data(), static_cast<socklen_t>(endpoint.size())) == 0;

@@ -8,9 +8,16 @@
 #include <vector>
 
 #include "core/clock.hpp"
-#include "core/net.hpp"
+#include "net/socket.hpp"
 
 namespace convene::bootstrap {
+
+/// An address may be stale and its host gone, so one try times out long before the bootstrap does.
+inline constexpr std::chrono::seconds connect_timeout(4);
+
+/// For a `catch` block: a failed connection is worth another try, and this says why it has failed.
+/// It rethrows our own errors, which are final, and running out of something.
+std::string reason_to_retry(const std::system_error& e);
 
 /// Throws `exception`, which calls it `what`, if `host` can be neither a name nor an address.
 void check_host(const std::string& host, std::string_view what);
@@ -23,12 +30,12 @@ class host_resolver {
   host_resolver(std::string host, std::uint16_t port) : host_(std::move(host)), port_(port) {}
 
   /// IPv4 comes first, so that hosts that have both kinds choose alike. Throws `std::system_error`.
-  asio::awaitable<std::vector<core::tcp::endpoint>> resolve();
+  asio::awaitable<std::vector<net::tcp::endpoint>> resolve();
 
  private:
   std::string host_;
   std::uint16_t port_;
-  std::shared_future<std::vector<core::tcp::endpoint>> answer_;
+  std::shared_future<std::vector<net::tcp::endpoint>> answer_;
   std::chrono::milliseconds pause_{50};
   core::time_point next_lookup_;
 };

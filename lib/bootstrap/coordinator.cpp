@@ -4,7 +4,7 @@
 
 #include "bootstrap/environment.hpp"
 #include "core/failure.hpp"
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
 namespace convene::bootstrap {
 namespace {
@@ -35,7 +35,7 @@ error duplicate_rank(int rank) {
 }
 
 coordinator::coordinator(core::scope& tasks, core::descriptor listener, member self,
-                         core::credentials required, std::chrono::nanoseconds liveness,
+                         net::credentials required, std::chrono::nanoseconds liveness,
                          const core::logger& log)
     : tasks_(tasks),
       self_(std::move(self)),
@@ -47,19 +47,19 @@ coordinator::coordinator(core::scope& tasks, core::descriptor listener, member s
       joined_(static_cast<std::size_t>(self_.size)),
       expected_(self_.size) {
   tasks_.spawn(watch(keepalives_));
-  acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
+  acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
-asio::awaitable<void> coordinator::serve(core::acceptor::pending_connection& pending) {
-  std::optional<core::handshake> proved;
+asio::awaitable<void> coordinator::serve(net::acceptor::pending_connection& pending) {
+  std::optional<net::handshake> proved;
   try {
     proved = co_await pending.challenge(required_);
   } catch (const exception& e) {
     if (e.code() == errc::unauthorized && required_.is_made_up) refusals_.note(pending.socket());
     throw;
   }
-  const core::identity who = proved->caller();
-  if (who.use == core::purpose::keepalive) {
+  const net::identity who = proved->caller();
+  if (who.use == net::purpose::keepalive) {
     keepalives_.add(who.caller, core::descriptor(pending.admit().release()));
     co_return;
   }
@@ -67,21 +67,21 @@ asio::awaitable<void> coordinator::serve(core::acceptor::pending_connection& pen
   try {
     hello = co_await read_message(pending.socket(), self_.version, -1);
   } catch (const exception&) {
-    core::raise_protocol_error();  // It has not joined, so only its connection fails.
+    net::raise_protocol_error();  // It has not joined, so only its connection fails.
   }
   // A rank that is already forming its next group is dropped, and will connect again.
   if (hello.type != message_type::hello || linked_ == self_.size) co_return;
-  core::stream_socket socket = pending.admit();
+  net::stream_socket socket = pending.admit();
   if (const error cause = check_hello(hello.who)) {
     claimed_ranks_.insert(hello.who.rank);
-    core::write_now(socket, encode(message{.type = message_type::failed, .cause = cause}));
+    net::write_now(socket, encode(message{.type = message_type::failed, .cause = cause}));
     fail(cause);
     co_return;
   }
   if (!keepalives_.guard(who.caller, socket.native_handle())) co_return;
 
   clients_.push_back(
-      {.connection = {std::move(socket), core::tls_session::role::server, proved->session_key()},
+      {.connection = {std::move(socket), net::tls_session::role::server, proved->session_key()},
        .keepalive_key = who.caller,
        .rank = hello.who.rank});
   claimed_ranks_.insert(hello.who.rank);
@@ -113,8 +113,8 @@ asio::awaitable<void> coordinator::read_from(client& c) {
     }
   } catch (const std::system_error& e) {
     if (tasks_.ended()) co_return;
-    c.gone = core::is_from_system(e) || !c.has_joined;
-    if (!core::is_from_system(e)) co_return fail(core::to_error(std::current_exception()));
+    c.gone = net::is_from_system(e) || !c.has_joined;
+    if (!net::is_from_system(e)) co_return fail(core::to_error(std::current_exception()));
   }
   changed_.notify();
   if (ended_) co_return;
@@ -197,7 +197,7 @@ asio::awaitable<void> coordinator::finish() {
   const auto delivered = [&has_all_events](client& c) {
     return c.gone ||
            (c.has_joined && has_all_events(c) &&
-            (c.rank == 0 || core::unacknowledged(c.connection.socket().native_handle()) == 0));
+            (c.rank == 0 || net::unacknowledged(c.connection.socket().native_handle()) == 0));
   };
   const auto deadline = core::clock::now() + delivery_timeout;
   core::backoff pause;

@@ -7,7 +7,7 @@
 
 #include "bootstrap/local_secret.hpp"
 #include "bootstrap/message_io.hpp"
-#include "core/acceptor.hpp"
+#include "net/acceptor.hpp"
 
 namespace convene::bootstrap {
 
@@ -19,9 +19,8 @@ error duplicate_rank(int rank);
 class coordinator {
  public:
   /// Ranks must agree with `self`, and have `required`. Its tasks run in `tasks`.
-  coordinator(core::scope& tasks, core::descriptor listener, member self,
-              core::credentials required, std::chrono::nanoseconds liveness,
-              const core::logger& log);
+  coordinator(core::scope& tasks, core::descriptor listener, member self, net::credentials required,
+              std::chrono::nanoseconds liveness, const core::logger& log);
 
   /// Waits until every client has been sent the event log, which must have ended.
   asio::awaitable<void> finish();
@@ -31,8 +30,8 @@ class coordinator {
 
  private:
   struct client {
-    core::secure_stream connection;
-    core::keepalives::key keepalive_key = 0;
+    net::secure_stream connection;
+    net::keepalives::key keepalive_key = 0;
     int rank = 0;
     std::size_t bytes_sent = 0;  // Of the event log.
     bool has_joined = false;     // Until then TLS may have yet to start, so it is sent no events.
@@ -40,7 +39,7 @@ class coordinator {
     bool gone = false;
   };
 
-  asio::awaitable<void> serve(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
   asio::awaitable<void> read_from(client& c);
   asio::awaitable<void> write_to(client& c);
   asio::awaitable<void> welcome(client& c);
@@ -52,11 +51,11 @@ class coordinator {
 
   core::scope& tasks_;
   const member self_;
-  const core::credentials required_;
+  const net::credentials required_;
   core::notifier changed_;
-  core::keepalives keepalives_;
+  net::keepalives keepalives_;
   refusal_log refusals_;
-  core::acceptor acceptor_;
+  net::acceptor acceptor_;
 
   std::list<client> clients_;
   std::set<int> claimed_ranks_;  // From every `hello` so far.

@@ -1,5 +1,6 @@
 #include "bootstrap/discovery.hpp"
 
+#include "bootstrap/addresses.hpp"
 #include "core/random.hpp"
 
 namespace convene::bootstrap {
@@ -15,15 +16,15 @@ constexpr auto address_check_interval = 250ms;
 
 }  // namespace
 
-discovery::discovery(core::scope& tasks, settings opts, member self, advertiser advertise,
-                     core::logger log)
+discovery::discovery(core::scope& tasks, store& shared, settings opts, member self,
+                     advertiser advertise, core::logger log)
     : tasks_(tasks),
       settings_(std::move(opts)),
       key_(key_of(settings_)),
       self_(std::move(self)),
       advertise_(std::move(advertise)),
       log_(std::move(log)),
-      locator_(tasks, settings_, self_.rank == 0, log_) {}
+      store_(shared) {}
 
 asio::awaitable<coordinator_connection> discovery::find() {
   tasks_.spawn(watch(keepalives_.emplace(settings_.liveness)));
@@ -47,55 +48,48 @@ asio::awaitable<coordinator_connection> discovery::find() {
 }
 
 std::string discovery::status() const {
-  const std::string where = settings_.job_socket.empty()
-                                ? fmt::format("{} port {}", settings_.host, settings_.port)
-                                : "the job's socket on this host (ranks of different users or "
-                                  "containers need MASTER_ADDR and MASTER_PORT)";
-  const std::string_view reason = locator_.delay().empty() ? why_not_found_ : locator_.delay();
-  return reason.empty() ? where : fmt::format("{}: {}", where, reason);
+  const std::string_view reason = store_.delay().empty() ? why_not_found_ : store_.delay();
+  return reason.empty() ? store_.where() : fmt::format("{}: {}", store_.where(), reason);
 }
 
 std::string discovery::hint() const {
-  if (locator_.is_behind_proxy()) {
-    return fmt::format(" ({} is no address of rank 0's host: does MASTER_ADDR lead there?)",
-                       settings_.host);
-  }
+  if (const std::string doubt = store_.doubt(); !doubt.empty()) return fmt::format(" ({})", doubt);
   if (!settings_.is_private() || settings_.on_one_host) return {};
-  return fmt::format(" ({})", core::rule_without_secret);
+  return fmt::format(" ({})", net::rule_without_secret);
 }
 
 asio::awaitable<void> discovery::try_store() {
-  store_client store = co_await locator_.reach();
-  const asio::ip::address address = locator_.listening_address(store);
-  if (settings_.job_socket.empty()) store_host_ = co_await store.host_address();
-  if (self_.address.empty()) self_.address = advertise_(address);
+  std::unique_ptr<store::connection> client = co_await store_.connect();
+  store_host_ = client->store_host;
+  store_is_on_this_host_ = client->is_on_this_host;
+  if (self_.address.empty()) self_.address = advertise_(client->listening_address);
   why_not_found_ =
       fmt::format("the store there has no live group named \"{}\"{}", settings_.name,
                   settings_.job.empty() ? "" : fmt::format(" of the job \"{}\"", settings_.job));
   if (self_.rank == 0) {
     // If another process is rank 0 of this attempt, joining it fails both as duplicates.
-    const std::string text = co_await store.peek(key_);
+    const std::string text = co_await client->peek(key_);
     co_await try_coordinator(text, core::sleep_for(predecessor_timeout));
-    const bool is_anothers = store.is_ours() && !locator_.serves() && !settings_.external_store;
-    if (rank_0_is_silent_ && is_anothers && settings_.job.empty())
+    if (rank_0_is_silent_ && client->has_other_rank_0 && settings_.job.empty())
       throw exception(duplicate_rank(0));
-    if (!found_) co_await lead(std::move(store), address, text);
+    if (!found_) co_await lead(std::move(client), text);
     co_return;
   }
   core::backoff pause;
   while (true) {
-    const std::string text = co_await store.get(key_);
-    co_await try_coordinator(text, until_replaced(store, text));
+    const std::string text = co_await client->get(key_);
+    co_await try_coordinator(text, until_replaced(*client, text));
     if (found_) co_return;
     co_await pause.wait();
   }
 }
 
-asio::awaitable<void> discovery::lead(store_client store, asio::ip::address address,
+asio::awaitable<void> discovery::lead(std::unique_ptr<store::connection> client,
                                       std::string replaced) {
   if (!coordinator_) {
-    core::descriptor listener = core::listen(core::tcp::endpoint(address, 0));
-    const coordinator_address own{address.to_string(), core::local_endpoint(listener.get()).port(),
+    const asio::ip::address& address = client->listening_address;
+    core::descriptor listener = net::listen(net::tcp::endpoint(address, 0));
+    const coordinator_address own{address.to_string(), net::local_endpoint(listener.get()).port(),
                                   core::random_value(), settings_.attempt};
     own_address_ = encode(own);
     const std::string& secret =
@@ -104,10 +98,10 @@ asio::awaitable<void> discovery::lead(store_client store, asio::ip::address addr
     coordinator_.emplace(tasks_, std::move(listener), self_,
                          credentials_for(settings_, own, secret), settings_.liveness, log_);
   }
-  const bool published = co_await store.compare_set(key_, replaced, own_address_);
+  const bool published = co_await client->compare_set(key_, replaced, own_address_);
   if (!published) co_return;
-  co_await store.set(key_, own_address_);  // Unlike compare_set, it wakes PyTorch's waiters.
-  tasks_.spawn(keep_published(std::move(store)));
+  co_await client->set(key_, own_address_);  // Unlike compare_set, it wakes PyTorch's waiters.
+  tasks_.spawn(keep_published(std::move(client)));
   core::backoff pause;
   while (true) {
     co_await try_coordinator(own_address_, core::sleep_for(std::chrono::nanoseconds::max()));
@@ -118,17 +112,17 @@ asio::awaitable<void> discovery::lead(store_client store, asio::ip::address addr
 
 /// The store may be another group's, and vanish when that has formed. And another rank 0 may
 /// overwrite the coordinator's address.
-asio::awaitable<void> discovery::keep_published(store_client store) {
+asio::awaitable<void> discovery::keep_published(std::unique_ptr<store::connection> client) {
   bool connected = true;
   core::backoff pause;
   while (!all_found_) {
     try {
-      if (!std::exchange(connected, false)) store = co_await locator_.reach();
-      const std::string text = co_await store.peek(key_);
+      if (!std::exchange(connected, false)) client = co_await store_.connect();
+      const std::string text = co_await client->peek(key_);
       const std::optional<coordinator_address> current = parse_coordinator_address(text);
       if (all_found_) break;
       if (!current || current->attempt < settings_.attempt) {
-        co_await store.set(key_, own_address_);
+        co_await client->set(key_, own_address_);
       } else if (text != own_address_) {
         if (current->attempt > settings_.attempt) raise_superseded(*current);
         throw exception(duplicate_rank(0));
@@ -177,7 +171,7 @@ asio::awaitable<void> discovery::try_coordinator(std::string text, asio::awaitab
 }
 
 /// Returns the first event of the coordinator's log, or its reason to refuse this rank.
-asio::awaitable<message> discovery::send_hello(core::secure_stream& connection) {
+asio::awaitable<message> discovery::send_hello(net::secure_stream& connection) {
   connection.write(encode(message{.type = message_type::hello, .who = self_}));
   co_await connection.flush();
   const message answer = co_await read_answer_to_hello(connection, self_.version);
@@ -196,19 +190,19 @@ asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
   try {
     std::string secret = settings_.secret;
     if (settings_.is_private()) secret = co_await fetch_secret(where.bootstrap_id);
-    const core::credentials own = credentials_for(settings_, where, std::move(secret));
+    const net::credentials own = credentials_for(settings_, where, std::move(secret));
     const asio::ip::address host = asio::ip::make_address(where.host);
-    const core::tcp::endpoint endpoint(host.is_unspecified() ? store_host_ : host, where.port);
-    const std::string whom = "rank 0 at " + core::to_string(endpoint);
-    for (const core::purpose use : {core::purpose::keepalive, core::purpose::messages}) {
-      core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
-      const core::identity self{use, keepalive_key_};
-      std::string key = co_await core::authenticate(socket, own, self, whom);
-      if (use == core::purpose::keepalive) {
+    const net::tcp::endpoint endpoint(host.is_unspecified() ? store_host_ : host, where.port);
+    const std::string whom = "rank 0 at " + net::to_string(endpoint);
+    for (const net::purpose use : {net::purpose::keepalive, net::purpose::messages}) {
+      net::stream_socket socket = co_await net::connect(endpoint, connect_timeout);
+      const net::identity self{use, keepalive_key_};
+      std::string key = co_await net::authenticate(socket, own, self, whom);
+      if (use == net::purpose::keepalive) {
         keepalives_->add(keepalive_key_, core::descriptor(socket.release()));
       } else {
         made = coordinator_connection{
-            {std::move(socket), core::tls_session::role::client, std::move(key)}, own, {}};
+            {std::move(socket), net::tls_session::role::client, std::move(key)}, own, {}};
       }
     }
   } catch (const std::system_error& e) {
@@ -218,13 +212,13 @@ asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
 }
 
 /// No clock can tell a stale address that is silent from a live coordinator that is busy.
-asio::awaitable<void> discovery::until_replaced(store_client& store, std::string text) {
+asio::awaitable<void> discovery::until_replaced(store::connection& client, std::string text) {
   for (std::string current = text; current == text;) {
     co_await core::sleep_for(address_check_interval);
     try {
-      current = co_await store.peek(key_);
+      current = co_await client.peek(key_);
     } catch (const std::system_error& e) {
-      store.close();  // A reply may be outstanding.
+      client.close();  // A reply may be outstanding.
       reason_to_retry(e);
       co_return;
     }
@@ -237,8 +231,8 @@ void discovery::fail_if_out_of_reach(const coordinator_address& where) const {
   asio::error_code is_malformed;
   const bool is_on_loopback = is_loopback(asio::ip::make_address(where.host, is_malformed));
   if (settings_.is_private() && is_on_loopback && self_.rank != 0 && !rank_0_is_silent_ &&
-      !settings_.on_one_host && !locator_.leads_here()) {
-    throw exception(core::refusal_without_secret("rank 0 is on another host, and"));
+      !settings_.on_one_host && !store_is_on_this_host_) {
+    throw exception(net::refusal_without_secret("rank 0 is on another host, and"));
   }
 }
 

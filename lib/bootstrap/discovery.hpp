@@ -5,18 +5,20 @@
 #include <string>
 
 #include "bootstrap/coordinator.hpp"
-#include "bootstrap/store_locator.hpp"
+#include "bootstrap/settings.hpp"
+#include "bootstrap/store.hpp"
 
 namespace convene::bootstrap {
 
 /// A connection to a coordinator that has taken this rank's `hello`.
 struct coordinator_connection {
-  core::secure_stream connection;
-  core::credentials credentials;
+  net::secure_stream connection;
+  net::credentials credentials;
   message first;  ///< The first event of the coordinator's log, or its refusal.
 };
 
-/// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs both.
+/// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs the
+/// coordinator.
 ///
 /// The store holds a single key for each group of each job, a `coordinator_address`. One left by an
 /// earlier group leads nowhere, so a rank that finds one simply looks again.
@@ -25,8 +27,9 @@ class discovery {
   /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
   using advertiser = std::function<std::string(const asio::ip::address&)>;
 
-  /// Its tasks run in `tasks`.
-  discovery(core::scope& tasks, settings opts, member self, advertiser advertise, core::logger log);
+  /// Its tasks run in `tasks`. `shared` must outlive it.
+  discovery(core::scope& tasks, store& shared, settings opts, member self, advertiser advertise,
+            core::logger log);
 
   asio::awaitable<coordinator_connection> find();
 
@@ -52,13 +55,13 @@ class discovery {
 
  private:
   asio::awaitable<void> try_store();
-  asio::awaitable<void> lead(store_client store, asio::ip::address address, std::string replaced);
-  asio::awaitable<void> keep_published(store_client store);
+  asio::awaitable<void> lead(std::unique_ptr<store::connection> client, std::string replaced);
+  asio::awaitable<void> keep_published(std::unique_ptr<store::connection> client);
   asio::awaitable<void> try_coordinator(std::string text, asio::awaitable<void> limit);
   asio::awaitable<void> connect_to(const coordinator_address& where,
                                    std::optional<coordinator_connection>& made);
-  asio::awaitable<message> send_hello(core::secure_stream& connection);
-  asio::awaitable<void> until_replaced(store_client& store, std::string text);
+  asio::awaitable<message> send_hello(net::secure_stream& connection);
+  asio::awaitable<void> until_replaced(store::connection& client, std::string text);
   void fail_if_out_of_reach(const coordinator_address& where) const;
   void note_silence(const coordinator_address& where, std::string_view reason);
   [[noreturn]] void raise_superseded(const coordinator_address& newer) const;
@@ -70,7 +73,8 @@ class discovery {
   advertiser advertise_;
   const core::logger log_;
 
-  store_locator locator_;
+  store& store_;
+  bool store_is_on_this_host_ = true;
   asio::ip::address store_host_ = asio::ip::address_v4::loopback();
   std::optional<secret_server> secret_server_;
   std::optional<coordinator> coordinator_;
@@ -79,8 +83,8 @@ class discovery {
   bool rank_0_is_silent_ = false;
   bool all_found_ = false;
 
-  std::optional<core::keepalives> keepalives_;
-  core::keepalives::key keepalive_key_ = 0;  // Pairs the two connections, at both ends.
+  std::optional<net::keepalives> keepalives_;
+  net::keepalives::key keepalive_key_ = 0;  // Pairs the two connections, at both ends.
   std::optional<coordinator_connection> found_;
 };
 

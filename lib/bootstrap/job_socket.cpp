@@ -2,7 +2,7 @@
 
 #include <asio/local/stream_protocol.hpp>
 
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
 namespace convene::bootstrap {
 namespace {
@@ -17,7 +17,7 @@ core::descriptor reach_marker(std::uint16_t port, int (*action)(int, const socka
 
 }  // namespace
 
-core::stream_endpoint job_socket(std::string_view job) {
+net::stream_endpoint job_socket(std::string_view job) {
   // A name has room for 107 bytes. This is FNV-1a, which unlike std::hash is the same in any build.
   std::uint64_t digest = 0xcbf29ce484222325;
   for (const char c : job) digest = (digest ^ static_cast<std::uint8_t>(c)) * 0x100000001b3;
@@ -34,12 +34,12 @@ bool has_store_marker(std::uint16_t port) {
   return static_cast<bool>(reach_marker(port, ::connect));
 }
 
-bool leads_to_this_user(core::stream_socket& socket) {
+bool leads_to_this_user(net::stream_socket& socket) {
   const int fd = socket.native_handle();
   if (socket.local_endpoint().protocol().family() != AF_UNIX) {
-    const core::tcp_inspector kernel;
-    const core::tcp_name name = core::name_of(fd);
-    return kernel.knows(name) ? kernel.peer_user_of(name) == geteuid() : core::stays_on_host(fd);
+    const net::tcp_inspector kernel;
+    const net::tcp_name name = net::name_of(fd);
+    return kernel.knows(name) ? kernel.peer_user_of(name) == geteuid() : net::stays_on_host(fd);
   }
   ucred peer{};
   socklen_t size = sizeof peer;

@@ -5,12 +5,12 @@
 
 #include <string_view>
 
-#include "core/net.hpp"
+#include "net/socket.hpp"
 
 namespace convene::bootstrap {
 
 /// `job` is from `placement`.
-core::stream_endpoint job_socket(std::string_view job);
+net::stream_endpoint job_socket(std::string_view job);
 
 /// An abstract socket name, which says for as long as it is open that the TCP port's listener
 /// is convene's store. It is empty if it cannot be made.
@@ -19,6 +19,6 @@ bool has_store_marker(std::uint16_t port);
 
 /// Whether the far end is this user's, on this host. Where a sandbox hides the users of TCP
 /// sockets, any on this host will do.
-bool leads_to_this_user(core::stream_socket& socket);
+bool leads_to_this_user(net::stream_socket& socket);
 
 }  // namespace convene::bootstrap

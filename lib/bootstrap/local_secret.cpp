@@ -9,11 +9,11 @@ namespace convene::bootstrap {
 namespace {
 
 std::string random_secret() {
-  const auto bytes = core::random_value<core::nonce>();
+  const auto bytes = core::random_value<net::nonce>();
   return {bytes.begin(), bytes.end()};
 }
 
-core::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
+net::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
   return asio::local::stream_protocol::endpoint(
       fmt::format("{}convene-secret-{:016x}", '\0', bootstrap_id));
 }
@@ -22,37 +22,37 @@ core::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
 
 secret_server::secret_server(core::scope& tasks, std::uint64_t bootstrap_id,
                              const core::logger& log)
-    : secret_(random_secret()), acceptor_(tasks, core::listen(secret_socket(bootstrap_id)), log) {
-  acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
+    : secret_(random_secret()), acceptor_(tasks, net::listen(secret_socket(bootstrap_id)), log) {
+  acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
-asio::awaitable<void> secret_server::serve(core::acceptor::pending_connection& pending) {
+asio::awaitable<void> secret_server::serve(net::acceptor::pending_connection& pending) {
   if (!leads_to_this_user(pending.socket()))
     core::raise(errc::unauthorized, "the connecting process runs as another user");
-  core::write_now(pending.socket(), secret_);
+  net::write_now(pending.socket(), secret_);
   co_return;
 }
 
 asio::awaitable<std::string> fetch_secret(std::uint64_t bootstrap_id) {
   try {
-    core::stream_socket socket =
-        co_await core::connect(secret_socket(bootstrap_id), std::chrono::seconds(10));
+    net::stream_socket socket =
+        co_await net::connect(secret_socket(bootstrap_id), std::chrono::seconds(10));
     if (leads_to_this_user(socket))
-      co_return co_await core::read_exactly(socket, sizeof(core::nonce));
+      co_return co_await net::read_exactly(socket, sizeof(net::nonce));
   } catch (const std::system_error& e) {
     if (e.code() != asio::error::connection_refused) throw;
   }
   co_return random_secret();
 }
 
-void refusal_log::note(core::stream_socket& socket) {
+void refusal_log::note(net::stream_socket& socket) {
   asio::error_code has_closed;
-  core::stream_endpoint far = socket.remote_endpoint(has_closed);
+  net::stream_endpoint far = socket.remote_endpoint(has_closed);
   std::string who = "a connection";
   if (!has_closed && far.protocol().family() != AF_UNIX)
-    who += " from " + core::remote_endpoint(socket.native_handle()).address().to_string();
+    who += " from " + net::remote_endpoint(socket.native_handle()).address().to_string();
   log_(std::exchange(has_warned_, true) ? log_level::info : log_level::warning, "refused {}: {}",
-       who, core::rule_without_secret);
+       who, net::rule_without_secret);
 }
 
 }  // namespace convene::bootstrap

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/acceptor.hpp"
+#include "net/acceptor.hpp"
 
 namespace convene::bootstrap {
 
@@ -19,10 +19,10 @@ class secret_server {
   const std::string& secret() const noexcept { return secret_; }
 
  private:
-  asio::awaitable<void> serve(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
 
   const std::string secret_;
-  core::acceptor acceptor_;
+  net::acceptor acceptor_;
 };
 
 /// If no process of this user on this host serves that group's secret, it gives a random one, with
@@ -34,7 +34,7 @@ class refusal_log {
  public:
   explicit refusal_log(core::logger log) noexcept : log_(std::move(log)) {}
 
-  void note(core::stream_socket& socket);
+  void note(net::stream_socket& socket);
 
  private:
   core::logger log_;

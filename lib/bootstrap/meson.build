@@ -9,9 +9,9 @@ bootstrap_sources += files(
   'message_io.cpp',
   'messages.cpp',
   'participant.cpp',
-  'store.cpp',
   'store_client.cpp',
-  'store_locator.cpp',
   'store_protocol.cpp',
   'store_server.cpp',
+  'store_table.cpp',
+  'tcp_store.cpp',
 )

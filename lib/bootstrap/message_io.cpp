@@ -6,8 +6,8 @@
 #include <fmt/ranges.h>
 
 #include "core/codec.hpp"
-#include "core/hmac.hpp"
 #include "core/scope.hpp"
+#include "net/hmac.hpp"
 
 namespace convene::bootstrap {
 namespace {
@@ -20,7 +20,7 @@ std::string digest_of(const settings& opts) {
   // A job's socket is its own already.
   const std::string job = opts.job == opts.job_socket ? "" : opts.job;
   if (job.empty() && opts.name == "default") return {};
-  const std::string digest = core::hmac("convene", core::encoder().put(job).put(opts.name).bytes());
+  const std::string digest = net::hmac("convene", core::encoder().put(job).put(opts.name).bytes());
   return fmt::format("{:02x}",
                      fmt::join(std::vector<std::uint8_t>(digest.begin(), digest.end()), ""));
 }
@@ -39,7 +39,7 @@ asio::awaitable<std::string> read_body(Read read, int sender) {
   co_return co_await read(length);
 }
 
-asio::awaitable<std::string> read_body(core::secure_stream& connection, int sender) {
+asio::awaitable<std::string> read_body(net::secure_stream& connection, int sender) {
   return read_body([&connection](std::size_t size) { return connection.read_exactly(size); },
                    sender);
 }
@@ -57,26 +57,26 @@ std::string key_of(const settings& opts) {
   return "convene/" + (digest.empty() ? opts.name : digest);
 }
 
-core::credentials credentials_for(const settings& opts, const coordinator_address& where,
-                                  std::string secret) {
+net::credentials credentials_for(const settings& opts, const coordinator_address& where,
+                                 std::string secret) {
   return {std::move(secret), "coordinator " + encode(where) + digest_of(opts), where.bootstrap_id,
           opts.is_private()};
 }
 
-asio::awaitable<message> read_message(core::stream_socket& socket, std::uint32_t version,
+asio::awaitable<message> read_message(net::stream_socket& socket, std::uint32_t version,
                                       int sender) {
-  const auto read = [&socket](std::size_t size) { return core::read_exactly(socket, size); };
+  const auto read = [&socket](std::size_t size) { return net::read_exactly(socket, size); };
   const std::string body = co_await read_body(read, sender);
   co_return require_message(body, version, sender);
 }
 
-asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
+asio::awaitable<message> read_message(net::secure_stream& connection, std::uint32_t version,
                                       int sender) {
   const std::string body = co_await read_body(connection, sender);
   co_return require_message(body, version, sender);
 }
 
-asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
+asio::awaitable<message> read_answer_to_hello(net::secure_stream& connection,
                                               std::uint32_t version) {
   while (true) {
     const std::string body = co_await read_body(connection, 0);
@@ -90,8 +90,8 @@ error malformed_message(int sender) {
   return error(errc::peer_lost, fmt::format("rank {} sent a malformed message", sender), {sender});
 }
 
-asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepalives,
-                               core::keepalives::key id) {
+asio::awaitable<error> loss_of(int rank, int reporter, net::keepalives& keepalives,
+                               net::keepalives::key id) {
   keepalives.await_outcome(id);
   std::optional<core::disconnection> end;
   while (!(end = keepalives.outcome(id))) co_await core::sleep_for(outcome_check_interval);
@@ -101,7 +101,7 @@ asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepali
   co_return error(errc::peer_lost, fmt::format("{}: {}", what, end->why), {rank});
 }
 
-asio::awaitable<void> watch(core::keepalives& keepalives) {
+asio::awaitable<void> watch(net::keepalives& keepalives) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   core::descriptor copy(fcntl(keepalives.fd(), F_DUPFD_CLOEXEC, 0),
                         "cannot watch the keepalive connections");

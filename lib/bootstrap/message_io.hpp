@@ -4,8 +4,8 @@
 
 #include "bootstrap/messages.hpp"
 #include "bootstrap/settings.hpp"
-#include "core/keepalives.hpp"
-#include "core/secure_stream.hpp"
+#include "net/keepalives.hpp"
+#include "net/secure_stream.hpp"
 
 namespace convene::bootstrap {
 
@@ -16,29 +16,29 @@ std::string key_of(const settings& opts);
 /// The credentials cover all of `where` and its key, so whoever can write to the store can neither
 /// stand in between, nor send a rank to another group. `secret` is that of `opts`, or the one that
 /// rank 0 has made up.
-core::credentials credentials_for(const settings& opts, const coordinator_address& where,
-                                  std::string secret);
+net::credentials credentials_for(const settings& opts, const coordinator_address& where,
+                                 std::string secret);
 
 /// Reads a message from rank `sender`. Throws `exception`, naming it, if the message is too long or
 /// malformed; and another `std::system_error` if the connection ends.
-asio::awaitable<message> read_message(core::stream_socket& socket, std::uint32_t version,
+asio::awaitable<message> read_message(net::stream_socket& socket, std::uint32_t version,
                                       int sender);
-asio::awaitable<message> read_message(core::secure_stream& connection, std::uint32_t version,
+asio::awaitable<message> read_message(net::secure_stream& connection, std::uint32_t version,
                                       int sender);
 
 /// Reads up to the coordinator's `welcome` or `failed`, and throws as `read_message` does. Other
 /// messages are skipped, since a coordinator of another version may send them before it says so.
-asio::awaitable<message> read_answer_to_hello(core::secure_stream& connection,
+asio::awaitable<message> read_answer_to_hello(net::secure_stream& connection,
                                               std::uint32_t version);
 
 error malformed_message(int sender);
 
 /// Why the connection from `reporter` to `rank` has ended. Only keepalive connection `id` can tell
 /// whether that rank has gone, so this waits for its outcome. `watch` must be running.
-asio::awaitable<error> loss_of(int rank, int reporter, core::keepalives& keepalives,
-                               core::keepalives::key id);
+asio::awaitable<error> loss_of(int rank, int reporter, net::keepalives& keepalives,
+                               net::keepalives::key id);
 
 /// Checks `keepalives` whenever they need it, until it is cancelled.
-asio::awaitable<void> watch(core::keepalives& keepalives);
+asio::awaitable<void> watch(net::keepalives& keepalives);
 
 }  // namespace convene::bootstrap

@@ -4,12 +4,12 @@
 
 namespace convene::bootstrap {
 
-participant::participant(core::scope& tasks, settings opts, member self,
+participant::participant(core::scope& tasks, store& shared, settings opts, member self,
                          discovery::advertiser advertise, const core::logger& log)
     : tasks_(tasks),
       self_(std::move(self)),
       changed_(tasks.executor()),
-      discovery_(tasks, std::move(opts), self_, std::move(advertise), log),
+      discovery_(tasks, shared, std::move(opts), self_, std::move(advertise), log),
       addresses_(static_cast<std::size_t>(self_.size)) {}
 
 void participant::on_message(const message& event) {
@@ -35,7 +35,7 @@ asio::awaitable<void> participant::read_events() {
       on_message(event);
     }
   } catch (const std::system_error& e) {
-    if (!core::is_from_system(e)) throw;
+    if (!net::is_from_system(e)) throw;
   }
   if (!hosts_.empty()) co_return;
   if (!failure_) {

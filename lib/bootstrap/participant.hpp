@@ -12,15 +12,15 @@ namespace convene::bootstrap {
 /// One rank's part in forming a group, from finding the coordinator to receiving the outcome.
 class participant {
  public:
-  /// Its tasks run in `tasks`, which they end if the bootstrap fails.
-  participant(core::scope& tasks, settings opts, member self, discovery::advertiser advertise,
-              const core::logger& log);
+  /// Its tasks run in `tasks`, which they end if the bootstrap fails. `shared` must outlive it.
+  participant(core::scope& tasks, store& shared, settings opts, member self,
+              discovery::advertiser advertise, const core::logger& log);
 
   /// Waits until every rank has joined, and returns their addresses.
   asio::awaitable<std::vector<std::string>> gather();
 
   /// What every rank has proved. Its bootstrap id is unique to this group. Valid after `gather`.
-  const core::credentials& credentials() const noexcept { return coordinator_->credentials; }
+  const net::credentials& credentials() const noexcept { return coordinator_->credentials; }
 
   /// Says that this rank is linked, and waits until all are. Returns each rank's `host`.
   asio::awaitable<std::vector<int>> conclude(int host);

@@ -1,77 +1,66 @@
 #pragma once
 
-#include <deque>
-#include <functional>
-#include <map>
 #include <memory>
-#include <optional>
-#include <set>
 #include <string>
+#include <string_view>
 
-#include "bootstrap/store_protocol.hpp"
+#include <asio/awaitable.hpp>
+#include <asio/ip/address.hpp>
 
 namespace convene::bootstrap {
 
-/// The keys and values behind a store server. It does no I/O.
+/// A key-value store that all the ranks of a group can reach before they know of each other. Rank 0
+/// publishes its coordinator's address there, and nothing else of the bootstrap passes through it.
+///
+/// Its functions, and its connections', run on the bootstrap's strand and may be cancelled. They
+/// throw `std::system_error` if it is worth connecting again, and `exception` if not.
 class store {
  public:
-  /// Serves one connection's requests, after its `validation`.
-  class session {
+  /// One operation runs on it at a time.
+  class connection {
    public:
-    /// `reply` is given the bytes for the client, also while another session is being served.
-    session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
-            std::string own_address = {});
-    session(const session&) = delete;
-    session& operator=(const session&) = delete;
-    ~session();
+    virtual ~connection() = default;
 
-    /// Returns false if the connection must be closed.
-    bool execute(const store_request& request);
+    virtual asio::awaitable<void> set(std::string_view key, std::string_view value) = 0;
 
-   private:
-    friend class store;
+    /// Waits until `key` exists, and returns its value.
+    virtual asio::awaitable<std::string> get(std::string_view key) = 0;
 
-    bool add(const std::string& key, std::int64_t amount);
-    bool arrive(const std::string& key, std::int64_t parties);
-    bool compare_set(const std::string& key, const std::string& expected,
-                     const std::string& desired);
-    bool get(const std::vector<std::string>& keys);
-    void check(const std::vector<std::string>& keys);
-    void wait(const std::vector<std::string>& keys);
-    void on_change(const std::string& key);
-    void pop(const std::string& key);
-    void list_keys();
+    /// The value of `key`, or an empty one if it is absent.
+    virtual asio::awaitable<std::string> peek(std::string_view key) = 0;
 
-    template <class T>
-    void send_reply(const T& value);
+    /// Stores `desired` if the value is `expected`, or is absent and `expected` is empty. Returns
+    /// whether the value is now `desired`. It need not wake a `get`.
+    virtual asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
+                                              std::string_view desired) = 0;
 
-    std::shared_ptr<store> store_;
-    std::function<void(std::string_view)> reply_;
-    std::string own_address_;
-    std::set<std::string> awaited_;
-    std::optional<std::int64_t> parties_;  // At a barrier: what the awaited key must count up to.
+    /// Call after an operation has failed or been cancelled. Later ones may then fail too.
+    virtual void close() = 0;
+
+    /// Where this rank should listen for its peers. If that is every interface, its peers reach it
+    /// at their own `store_host`.
+    asio::ip::address listening_address = asio::ip::address_v4::loopback();
+    asio::ip::address store_host = asio::ip::address_v4::loopback();
+
+    bool is_on_this_host = true;
+    bool has_other_rank_0 = false;  ///< Another process serves it, as the rank 0 of some group.
   };
 
-  /// The most that it holds, keys and bookkeeping included.
-  static constexpr std::size_t capacity = std::size_t{256} << 20;
+  virtual ~store() = default;
 
- private:
-  bool contains(const std::string& key) const {
-    return values_.contains(key) || queues_.contains(key);
-  }
-  std::string_view value_of(const std::string& key) const;
-  /// 0 if the key is absent, and empty if its value is no number.
-  std::optional<std::int64_t> number_of(const std::string& key) const;
-  std::optional<std::int64_t> add(const std::string& key, std::int64_t amount);
-  bool set(const std::string& key, std::string_view value);
-  bool erase(const std::string& key);
-  bool push(const std::string& key, const std::string& value);
-  void announce(const std::string& key);
+  /// One try. Several connections may be open at once.
+  virtual asio::awaitable<std::unique_ptr<connection>> connect() = 0;
 
-  std::map<std::string, std::string> values_;
-  std::map<std::string, std::deque<std::string>> queues_;  // None is empty.
-  std::set<session*> sessions_;
-  std::size_t used_ = 0;
+  // For the messages of a bootstrap that is slow or has failed.
+
+  /// Where the store is, such as "node1 port 29500".
+  virtual std::string where() const = 0;
+
+  /// What the `connect` in progress is waiting for; empty if it is nothing of note.
+  virtual std::string_view delay() const noexcept { return {}; }
+
+  /// Why the other ranks might not find the store that this rank serves; or nothing.
+  virtual std::string doubt() const { return {}; }
 };
 
 }  // namespace convene::bootstrap

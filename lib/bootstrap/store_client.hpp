@@ -2,33 +2,26 @@
 
 #include <string>
 
-#include "core/net.hpp"
+#include "bootstrap/store.hpp"
+#include "net/socket.hpp"
 
 namespace convene::bootstrap {
 
-/// A client of our store or of PyTorch's. Its functions throw `std::system_error` if the connection
-/// fails. Keys are named as a PyTorch user would name them.
-class store_client {
+/// A client of our store or of PyTorch's. Keys are named as a PyTorch user would name them.
+class store_client final : public store::connection {
  public:
-  explicit store_client(core::stream_socket socket) noexcept : socket_(std::move(socket)) {}
+  explicit store_client(net::stream_socket socket) noexcept : socket_(std::move(socket)) {}
 
   /// Must come first. Throws `exception` (`unauthorized`), which calls the store `whom`, if it is
   /// one of ours and its secret is not `secret`. A store that is `external` may also have none.
   asio::awaitable<void> open(std::string secret, bool external, std::string whom);
-  void close() { socket_.close(); }
 
-  asio::awaitable<void> set(std::string_view key, std::string_view value);
-
-  /// Waits until `key` exists, and returns its value.
-  asio::awaitable<std::string> get(std::string_view key);
-
-  /// The value of `key`, or an empty one if it is absent.
-  asio::awaitable<std::string> peek(std::string_view key);
-
-  /// Stores `desired` if the value is `expected`, or is absent and `expected` is empty. Returns
-  /// whether the value is now `desired`.
+  asio::awaitable<void> set(std::string_view key, std::string_view value) override;
+  asio::awaitable<std::string> get(std::string_view key) override;
+  asio::awaitable<std::string> peek(std::string_view key) override;
   asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
-                                    std::string_view desired);
+                                    std::string_view desired) override;
+  void close() override { socket_.close(); }
 
   /// Whether the store is convene's, and not a launcher's.
   bool is_ours() const noexcept { return is_ours_; }
@@ -37,16 +30,16 @@ class store_client {
   asio::awaitable<asio::ip::address> host_address();
 
   asio::ip::address remote_address() {
-    return core::remote_endpoint(socket_.native_handle()).address();
+    return net::remote_endpoint(socket_.native_handle()).address();
   }
   asio::ip::address local_address() {
-    return core::local_endpoint(socket_.native_handle()).address();
+    return net::local_endpoint(socket_.native_handle()).address();
   }
 
  private:
   asio::awaitable<std::string> read_string();
 
-  core::stream_socket socket_;
+  net::stream_socket socket_;
   bool is_ours_ = false;
 };
 

@@ -49,7 +49,7 @@ inline constexpr std::string_view address_key = "/convene: where are you?";
 enum class store_kind : std::uint8_t {
   foreign = 1,
   open,
-  guarded,  ///< A `core::handshake` follows, for `store_audience`.
+  guarded,  ///< A `net::handshake` follows, for `store_audience`.
   refused,  ///< It has no secret, and the client is another user's or host's.
 };
 inline constexpr std::string_view store_audience = "store";

@@ -6,14 +6,14 @@
 namespace convene::bootstrap {
 namespace {
 
-std::string own_address(core::stream_socket& socket) {
+std::string own_address(net::stream_socket& socket) {
   if (socket.local_endpoint().protocol().family() == AF_UNIX) return {};
-  return core::local_endpoint(socket.native_handle()).address().to_string();
+  return net::local_endpoint(socket.native_handle()).address().to_string();
 }
 
 class connection {
  public:
-  connection(core::stream_socket socket, std::shared_ptr<store> shared)
+  connection(net::stream_socket socket, std::shared_ptr<store_table> shared)
       : socket_(std::move(socket)),
         changed_(socket_.get_executor()),
         session_(
@@ -57,25 +57,25 @@ class connection {
       while (output_.empty()) co_await changed_.wait();
       const std::string bytes = std::exchange(output_, {});
       writing_ = true;
-      co_await core::write_all(socket_, bytes);
+      co_await net::write_all(socket_, bytes);
       writing_ = false;
       changed_.notify();
     }
   }
 
-  core::stream_socket socket_;
+  net::stream_socket socket_;
   core::notifier changed_;
   std::string output_;
   bool writing_ = false;
-  store::session session_;
+  store_table::session session_;
 };
 
 /// Reads exactly `bytes`, and throws at the first that differs.
-asio::awaitable<void> expect(core::stream_socket& socket, std::string bytes) {
+asio::awaitable<void> expect(net::stream_socket& socket, std::string bytes) {
   std::string input(bytes.size(), '\0');
   while (!bytes.empty()) {
     const std::size_t size = co_await socket.async_read_some(asio::buffer(input, bytes.size()));
-    if (bytes.compare(0, size, input, 0, size) != 0) core::raise_protocol_error();
+    if (bytes.compare(0, size, input, 0, size) != 0) net::raise_protocol_error();
     bytes.erase(0, size);
   }
 }
@@ -88,21 +88,21 @@ store_server::store_server(core::scope& tasks, core::descriptor listener, const 
       is_private_(opts.is_private()),
       refusals_(log),
       acceptor_(tasks, std::move(listener), log) {
-  acceptor_.open([this](core::acceptor::pending_connection& pending) { return serve(pending); });
+  acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
-asio::awaitable<void> store_server::serve(core::acceptor::pending_connection& pending) {
+asio::awaitable<void> store_server::serve(net::acceptor::pending_connection& pending) {
   co_await expect(pending.socket(), validation());
   if (is_private_ && !leads_to_this_user(pending.socket())) {
     co_await expect(pending.socket(), probe());
-    core::write_now(pending.socket(), core::encoder().put(store_kind::refused).bytes());
+    net::write_now(pending.socket(), core::encoder().put(store_kind::refused).bytes());
     refusals_.note(pending.socket());
     co_return;
   }
   if (!credentials_.secret.empty()) {
     co_await expect(pending.socket(), probe());
     pending.note_greeting();
-    core::write_now(pending.socket(), core::encoder().put(store_kind::guarded).bytes());
+    net::write_now(pending.socket(), core::encoder().put(store_kind::guarded).bytes());
     co_await pending.challenge(credentials_);
   }
   connection client(pending.admit(), store_);

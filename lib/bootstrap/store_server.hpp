@@ -2,8 +2,8 @@
 
 #include "bootstrap/local_secret.hpp"
 #include "bootstrap/settings.hpp"
-#include "bootstrap/store.hpp"
-#include "core/acceptor.hpp"
+#include "bootstrap/store_table.hpp"
+#include "net/acceptor.hpp"
 
 namespace convene::bootstrap {
 
@@ -15,13 +15,13 @@ class store_server {
                const core::logger& log);
 
  private:
-  asio::awaitable<void> serve(core::acceptor::pending_connection& pending);
+  asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
 
-  const core::credentials credentials_;
+  const net::credentials credentials_;
   const bool is_private_;
   refusal_log refusals_;
-  std::shared_ptr<store> store_ = std::make_shared<store>();
-  core::acceptor acceptor_;
+  std::shared_ptr<store_table> store_ = std::make_shared<store_table>();
+  net::acceptor acceptor_;
 };
 
 }  // namespace convene::bootstrap

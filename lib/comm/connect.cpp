@@ -9,6 +9,7 @@
 #include "bootstrap/addresses.hpp"
 #include "bootstrap/environment.hpp"
 #include "bootstrap/participant.hpp"
+#include "bootstrap/tcp_store.hpp"
 #include "comm/comm_handle.hpp"
 #include "comm/identity.hpp"
 #include "comm/observing.hpp"
@@ -96,7 +97,7 @@ std::vector<int> peers_of(const std::vector<Connection>& connections) {
 class connector {
  public:
   connector(asio::any_io_executor executor, const asio::any_io_executor& strand,
-            const config& settings)
+            const config& settings, const bootstrap::settings& bootstrap_settings)
       : executor_(std::move(executor)),
         settings_(settings),
         log_(comm::logger_of(settings)),
@@ -106,8 +107,9 @@ class connector {
             {settings.rank, settings.size, settings.link,
              settings.security == security_kind::encrypt, settings.liveness, settings.single_copy},
             log_),
+        store_(tasks_, bootstrap_settings, settings.rank == 0, log_),
         bootstrap_(
-            tasks_, bootstrap_settings_of(settings),
+            tasks_, store_, bootstrap_settings,
             {.version = mesh::protocol_version,
              .rank = settings.rank,
              .security = settings.security,
@@ -199,6 +201,7 @@ class connector {
   core::logger log_;
   core::scope tasks_;
   link::wireup wireup_;
+  bootstrap::tcp_store store_;
   bootstrap::participant bootstrap_;
   std::shared_ptr<comm::engine> engine_;
 };
@@ -223,7 +226,8 @@ asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, 
   co_await asio::this_coro::reset_cancellation_state(asio::enable_partial_cancellation());
   comm::check_settings(settings);
   const core::time_point began = core::clock::now();
-  connector steps(std::move(executor), co_await asio::this_coro::executor, settings);
+  const bootstrap::settings for_bootstrap = bootstrap_settings_of(settings);
+  connector steps(std::move(executor), co_await asio::this_coro::executor, settings, for_bootstrap);
   const communicator world = co_await steps.run();
   if (settings.cuda_device) co_await await_gpus(world, settings, began);
   co_return world;

@@ -77,6 +77,8 @@ class call {
   /// Once the operation has failed, the algorithm is never resumed from these.
   class awaiter {
    public:
+    awaiter(call& c, bool yield) noexcept : call_(c), yield_(yield) {}
+
     bool await_ready() const noexcept { return !yield_ && !call_.failed() && call_.wait_is_over(); }
     void await_suspend(std::coroutine_handle<> waiting) const noexcept {
       call_.waiting_ = waiting;
@@ -85,8 +87,6 @@ class call {
     void await_resume() const noexcept {}
 
    private:
-    friend class call;
-    awaiter(call& c, bool yield) noexcept : call_(c), yield_(yield) {}
     call& call_;
     bool yield_;
   };

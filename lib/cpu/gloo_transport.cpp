@@ -142,14 +142,14 @@ gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(glo
     : runtime_(runtime),
       call_(c),
       context_(runtime.context_for(c.rank, c.size)),
-      fiber_(runtime.fibers_.take()) {
+      fiber_(runtime.fibers.take()) {
   fiber_->assign([this, algorithm] { algorithm(*this); });
 }
 
 gloo_session::~gloo_session() {
   stopping_ = true;
   if (fiber_->active()) fiber_->resume();
-  runtime_.fibers_.recycle(std::move(fiber_));
+  runtime_.fibers.recycle(std::move(fiber_));
 }
 
 std::unique_ptr<transport::UnboundBuffer> gloo_session::buffer(const void* data, std::size_t size,
@@ -158,7 +158,7 @@ std::unique_ptr<transport::UnboundBuffer> gloo_session::buffer(const void* data,
 }
 
 bool gloo_session::resume() {
-  runtime_.current_ = this;
+  runtime_.switch_to(*this);
   if (const std::exception_ptr thrown = fiber_->resume()) std::rethrow_exception(thrown);
   return fiber_->active();
 }

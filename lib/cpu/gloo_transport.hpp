@@ -20,14 +20,18 @@ class gloo_runtime {
   /// Runs `algorithm` on a fiber.
   task run(call& c, void (*algorithm)(gloo_session&));
 
- private:
-  friend class gloo_session;
+  // The rest is for `gloo_session`.
 
   /// A Gloo context knows only a rank and a size, so groups that have those in common share one.
   const std::shared_ptr<gloo::Context>& context_for(int rank, int size);
 
+  /// Gloo's contexts now make their buffers for `running`.
+  void switch_to(gloo_session& running) noexcept { current_ = &running; }
+
+  fiber_pool fibers;
+
+ private:
   std::map<std::pair<int, int>, std::shared_ptr<gloo::Context>> contexts_;
-  fiber_pool fibers_;
   gloo_session* current_ = nullptr;  // Whose fiber is running.
 };
 

@@ -17,7 +17,7 @@ constexpr std::size_t max_descriptors = 3;
 // A user may have only `ulimit -n` descriptors in flight, which 64 ranks that link at once exceed.
 constexpr auto descriptor_retry_time = std::chrono::seconds(10);
 
-core::stream_endpoint abstract_endpoint(const std::string& name) {
+net::stream_endpoint abstract_endpoint(const std::string& name) {
   return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
 }
 
@@ -36,7 +36,7 @@ struct step {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> control{};
 };
 
-asio::awaitable<void> send_step(core::stream_socket& socket, std::span<const int> descriptors) {
+asio::awaitable<void> send_step(net::stream_socket& socket, std::span<const int> descriptors) {
   const std::size_t count = descriptors.size();
   step message(count);
   if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
@@ -66,11 +66,11 @@ struct received_step {
   int senders_number = -1;
 };
 
-asio::awaitable<received_step> receive_step(core::stream_socket& socket, std::size_t expected) {
+asio::awaitable<received_step> receive_step(net::stream_socket& socket, std::size_t expected) {
   step message(expected);
   ssize_t size = 0;
   do {
-    co_await socket.async_wait(core::stream_socket::wait_read);
+    co_await socket.async_wait(net::stream_socket::wait_read);
     size = recvmsg(socket.native_handle(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   } while (size < 0 && errno == EAGAIN);
   received_step got;
@@ -90,7 +90,7 @@ asio::awaitable<received_step> receive_step(core::stream_socket& socket, std::si
 }
 
 /// Returns the peer's process id, or 0 if it has none in our namespace.
-pid_t require_same_user(core::stream_socket& socket) {
+pid_t require_same_user(net::stream_socket& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
@@ -102,7 +102,7 @@ pid_t require_same_user(core::stream_socket& socket) {
 
 /// Empty if the kernel or a sandbox allows neither way to get a pidfd. The peer takes a step of the
 /// handshake after this, so its id cannot have passed to another process.
-core::descriptor open_process(core::stream_socket& socket, pid_t pid) {
+core::descriptor open_process(net::stream_socket& socket, pid_t pid) {
   constexpr int so_peerpidfd = 77;  // From Linux 6.5. It also works between PID namespaces.
   int fd = static_cast<int>(syscall(SYS_pidfd_open, pid, 0));
   socklen_t size = sizeof fd;
@@ -116,17 +116,17 @@ core::descriptor open_process(core::stream_socket& socket, pid_t pid) {
 }  // namespace
 
 core::descriptor listen_for_shm(const std::string& name) {
-  return core::listen(abstract_endpoint(name));
+  return net::listen(abstract_endpoint(name));
 }
 
-asio::awaitable<shm_connection> request_shm(shm_party party, const core::credentials& own, int peer,
+asio::awaitable<shm_connection> request_shm(shm_party party, const net::credentials& own, int peer,
                                             std::string name) {
-  core::stream_socket socket =
-      co_await core::connect(abstract_endpoint(name), std::chrono::seconds(10));
+  net::stream_socket socket =
+      co_await net::connect(abstract_endpoint(name), std::chrono::seconds(10));
   const pid_t pid = require_same_user(socket);
   core::descriptor process = open_process(socket, pid);
-  const core::identity self{.caller = static_cast<std::uint64_t>(party.rank)};
-  co_await core::authenticate(socket, own, self, fmt::format("rank {}", peer));
+  const net::identity self{.caller = static_cast<std::uint64_t>(party.rank)};
+  co_await net::authenticate(socket, own, self, fmt::format("rank {}", peer));
 
   core::descriptor memory = segment::create(party.capacity);
   shm_connection link{.peer = peer,
@@ -149,12 +149,12 @@ asio::awaitable<shm_connection> request_shm(shm_party party, const core::credent
   co_return link;
 }
 
-asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
-                                           core::acceptor::pending_connection& pending) {
+asio::awaitable<shm_connection> accept_shm(shm_party party, const net::credentials& own,
+                                           net::acceptor::pending_connection& pending) {
   const pid_t pid = require_same_user(pending.socket());
-  const core::handshake proved = co_await pending.challenge(own);
-  const core::identity who = proved.caller();
-  core::stream_socket socket = pending.admit();
+  const net::handshake proved = co_await pending.challenge(own);
+  const net::identity who = proved.caller();
+  net::stream_socket socket = pending.admit();
   core::descriptor process = open_process(socket, pid);
 
   received_step offered = co_await receive_step(socket, 3);

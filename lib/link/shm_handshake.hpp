@@ -8,8 +8,8 @@
 
 #include <string>
 
-#include "core/acceptor.hpp"
 #include "link/shm.hpp"
+#include "net/acceptor.hpp"
 
 namespace convene::link {
 
@@ -24,11 +24,11 @@ struct shm_party {
 
 core::descriptor listen_for_shm(const std::string& name);
 
-asio::awaitable<shm_connection> request_shm(shm_party party, const core::credentials& own, int peer,
+asio::awaitable<shm_connection> request_shm(shm_party party, const net::credentials& own, int peer,
                                             std::string name);
 
 /// The connection's `peer` is what the caller claims, or -1.
-asio::awaitable<shm_connection> accept_shm(shm_party party, const core::credentials& own,
-                                           core::acceptor::pending_connection& pending);
+asio::awaitable<shm_connection> accept_shm(shm_party party, const net::credentials& own,
+                                           net::acceptor::pending_connection& pending);
 
 }  // namespace convene::link

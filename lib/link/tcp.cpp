@@ -8,10 +8,10 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/tcp_state.hpp"
 #include "link/frame_reader.hpp"
 #include "link/socket_driver.hpp"
 #include "link/tls_stream.hpp"
+#include "net/tcp_state.hpp"
 
 namespace convene::link {
 namespace {
@@ -36,8 +36,8 @@ std::size_t total_size(const msghdr& message) noexcept {
 
 struct tcp_peer {
   int fd() const noexcept { return connection.socket.get(); }
-  core::keepalives::key keepalive() const noexcept {
-    return static_cast<core::keepalives::key>(connection.peer);
+  net::keepalives::key keepalive() const noexcept {
+    return static_cast<net::keepalives::key>(connection.peer);
   }
 
   tcp_connection connection;
@@ -69,7 +69,7 @@ std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
 class tcp_transport final : public transport {
  public:
   tcp_transport(endpoint& owner, std::vector<tcp_connection> connections,
-                core::keepalives keepalives, std::unique_ptr<socket_driver> driver)
+                net::keepalives keepalives, std::unique_ptr<socket_driver> driver)
       : owner_(owner), keepalives_(std::move(keepalives)), driver_(std::move(driver)) {
     peers_.reserve(connections.size());
     for (tcp_connection& connection : connections) {
@@ -121,7 +121,7 @@ class tcp_transport final : public transport {
 
   void check() override {
     keepalives_.check();
-    for (const core::keepalives::key peer : keepalives_.take_stalled())
+    for (const net::keepalives::key peer : keepalives_.take_stalled())
       owner_.stalled(static_cast<int>(peer));
   }
 
@@ -152,7 +152,7 @@ class tcp_transport final : public transport {
   /// than their frames, so with TLS this errs on the safe side.
   std::size_t undelivered(int peer) override {
     const tcp_peer& c = *by_peer_[peer];
-    return c.is_open ? core::unacknowledged(c.fd()) : 0;
+    return c.is_open ? net::unacknowledged(c.fd()) : 0;
   }
 
  private:
@@ -300,7 +300,7 @@ class tcp_transport final : public transport {
   }
 
   endpoint& owner_;
-  core::keepalives keepalives_;
+  net::keepalives keepalives_;
   std::unique_ptr<socket_driver> driver_;
   std::vector<tcp_peer> peers_;
   std::unordered_map<int, tcp_peer*> by_peer_;
@@ -318,7 +318,7 @@ class tcp_transport final : public transport {
 
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,
-                                              core::keepalives keepalives, io_kind io,
+                                              net::keepalives keepalives, io_kind io,
                                               const core::logger& log) {
   auto driver = choose_driver(io, connections.size(), log);
   return std::make_unique<tcp_transport>(owner, std::move(connections), std::move(keepalives),

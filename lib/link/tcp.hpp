@@ -6,24 +6,24 @@
 #include <convene/settings.hpp>
 
 #include "core/descriptor.hpp"
-#include "core/keepalives.hpp"
 #include "core/log.hpp"
-#include "core/tls.hpp"
 #include "link/transport.hpp"
+#include "net/keepalives.hpp"
+#include "net/tls.hpp"
 
 namespace convene::link {
 
 struct tcp_connection {
   int peer = 0;
   core::descriptor socket;
-  std::unique_ptr<core::tls_session> tls = {};  ///< Past its handshake; null if in the clear.
+  std::unique_ptr<net::tls_session> tls = {};  ///< Past its handshake; null if in the clear.
 };
 
 /// `keepalives` guard the connections, each under its peer's rank.
 /// Throws `exception` if `io` demands io_uring and that is refused.
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,
-                                              core::keepalives keepalives, io_kind io,
+                                              net::keepalives keepalives, io_kind io,
                                               const core::logger& log);
 
 }  // namespace convene::link

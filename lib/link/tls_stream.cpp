@@ -47,7 +47,7 @@ void tls_stream::encrypt_batch() {
 
 void tls_stream::add(std::span<const std::byte> part) {
   const bool is_short = part.size() <= max_packed_part;
-  if (!is_short || packed_.size() + part.size() > core::tls_session::max_record_payload)
+  if (!is_short || packed_.size() + part.size() > net::tls_session::max_record_payload)
     encrypt_packed();
   if (!is_short) return encrypt(part);
   packed_.insert(packed_.end(), part.begin(), part.end());

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "core/tls.hpp"
 #include "link/frame_reader.hpp"
+#include "net/tls.hpp"
 
 namespace convene::link {
 
@@ -18,7 +18,7 @@ namespace convene::link {
 /// that has been encrypted before then is `buffered`, and is like one that is half written.
 class tls_stream {
  public:
-  tls_stream(endpoint& owner, int peer, std::unique_ptr<core::tls_session> session) noexcept
+  tls_stream(endpoint& owner, int peer, std::unique_ptr<net::tls_session> session) noexcept
       : owner_(&owner), peer_(peer), session_(std::move(session)) {}
 
   /// The records to write next; none if the endpoint has no frames. `commit_write` must follow.
@@ -52,7 +52,7 @@ class tls_stream {
 
   endpoint* owner_;
   int peer_;
-  std::unique_ptr<core::tls_session> session_;
+  std::unique_ptr<net::tls_session> session_;
   iovec part_{};
 
   std::vector<boundary> batch_;  // The frames that were encrypted together; empty once written.
@@ -60,7 +60,7 @@ class tls_stream {
   bool is_buffered_ = false;
   bool is_in_frame_ = false;       // The last batch has ended within a frame.
   std::vector<std::byte> packed_;  // Short parts, which share a record.
-  std::size_t read_size_ = 2 * core::tls_session::max_record_payload;
+  std::size_t read_size_ = 2 * net::tls_session::max_record_payload;
 };
 
 }  // namespace convene::link

@@ -34,11 +34,11 @@ wireup::wireup(core::scope& tasks, wireup_settings settings, core::logger log)
 }
 
 std::string wireup::listen(const asio::ip::address& address) {
-  core::descriptor listener = core::listen(core::tcp::endpoint(address, 0));
-  const core::tcp::endpoint endpoint = core::local_endpoint(listener.get());
+  core::descriptor listener = net::listen(net::tcp::endpoint(address, 0));
+  const net::tcp::endpoint endpoint = net::local_endpoint(listener.get());
   tcp_acceptor_.emplace(tasks_, std::move(listener), log_);
   made_.keepalives.emplace(settings_.liveness);
-  log_(log_level::info, "listening at {}", core::to_string(endpoint));
+  log_(log_level::info, "listening at {}", net::to_string(endpoint));
   peer_address self{.host = address.to_string(), .port = endpoint.port(), .socket_name = {}};
   if (settings_.preference != link_kind::tcp) {
     try {
@@ -57,14 +57,14 @@ std::string wireup::listen(const asio::ip::address& address) {
 }
 
 asio::awaitable<connections> wireup::link_all(std::vector<std::string> addresses,
-                                              core::credentials credentials,
+                                              net::credentials credentials,
                                               asio::ip::address store_host) {
   credentials_ = std::move(credentials);
   tcp_acceptor_->open(
-      [this](core::acceptor::pending_connection& pending) { return accept_from_tcp(pending); });
+      [this](net::acceptor::pending_connection& pending) { return accept_from_tcp(pending); });
   if (shm_acceptor_)
     shm_acceptor_->open(
-        [this](core::acceptor::pending_connection& pending) { return accept_from_shm(pending); });
+        [this](net::acceptor::pending_connection& pending) { return accept_from_shm(pending); });
   for (int peer = 0; peer < settings_.rank; ++peer) {
     std::optional<peer_address> where =
         parse_peer_address(addresses[static_cast<std::size_t>(peer)]);
@@ -95,8 +95,8 @@ shm_party wireup::party() const noexcept {
           .single_copy = settings_.single_copy};
 }
 
-core::credentials wireup::credentials_for(int listener, std::string_view kind) const {
-  core::credentials own = credentials_;
+net::credentials wireup::credentials_for(int listener, std::string_view kind) const {
+  net::credentials own = credentials_;
   own.audience = fmt::format("rank {} by {}", listener, kind);
   return own;
 }
@@ -113,10 +113,9 @@ void wireup::note_link(int peer, std::string_view means) {
   if (--remaining_ == 0) all_linked_.notify();
 }
 
-asio::awaitable<void> wireup::take_tcp(int peer, core::purpose use,
-                                       core::secure_stream connection) {
+asio::awaitable<void> wireup::take_tcp(int peer, net::purpose use, net::secure_stream connection) {
   try {
-    if (use == core::purpose::messages && settings_.encrypts) co_await connection.negotiate();
+    if (use == net::purpose::messages && settings_.encrypts) co_await connection.negotiate();
   } catch (const exception& e) {
     // The other end may take the link for made, and would not connect again.
     const std::string action = fmt::format("rank {} cannot link to rank {}", settings_.rank, peer);
@@ -125,8 +124,8 @@ asio::awaitable<void> wireup::take_tcp(int peer, core::purpose use,
   }
   if (linked_[static_cast<std::size_t>(peer)]) co_return;
   core::descriptor socket(connection.socket().release());
-  const auto id = static_cast<core::keepalives::key>(peer);
-  if (use == core::purpose::keepalive) {
+  const auto id = static_cast<net::keepalives::key>(peer);
+  if (use == net::purpose::keepalive) {
     made_.keepalives->drop(id);  // Left by a try that the peer took to have failed.
     made_.keepalives->add(id, std::move(socket));
   } else if (made_.keepalives->guard(id, socket.get())) {
@@ -142,12 +141,12 @@ asio::awaitable<void> wireup::connect_to(int peer, peer_address where) {
   }
   error cause;
   try {
-    const core::tcp::endpoint endpoint(asio::ip::make_address(where.host), where.port);
-    co_await connect_tcp(peer, endpoint, core::purpose::keepalive);
-    co_await connect_tcp(peer, endpoint, core::purpose::messages);
+    const net::tcp::endpoint endpoint(asio::ip::make_address(where.host), where.port);
+    co_await connect_tcp(peer, endpoint, net::purpose::keepalive);
+    co_await connect_tcp(peer, endpoint, net::purpose::messages);
     co_return;
   } catch (const std::system_error& e) {
-    if (!core::is_from_system(e)) throw;
+    if (!net::is_from_system(e)) throw;
     cause = core::system_failure(fmt::format("rank {} cannot reach rank {} at {} port {}",
                                              settings_.rank, peer, where.host, where.port),
                                  e.code());
@@ -158,7 +157,7 @@ asio::awaitable<void> wireup::connect_to(int peer, peer_address where) {
 }
 
 asio::awaitable<bool> wireup::connect_shm(int peer, std::string name) {
-  const core::credentials own = credentials_for(peer, shared_memory);
+  const net::credentials own = credentials_for(peer, shared_memory);
   core::backoff pause;
   for (int tries = 1; true; ++tries) {
     try {
@@ -177,18 +176,16 @@ asio::awaitable<bool> wireup::connect_shm(int peer, std::string name) {
   }
 }
 
-asio::awaitable<void> wireup::connect_tcp(int peer, core::tcp::endpoint endpoint,
-                                          core::purpose use) {
-  const core::credentials own = credentials_for(peer, "TCP");
-  const core::identity self{use, static_cast<std::uint64_t>(settings_.rank)};
+asio::awaitable<void> wireup::connect_tcp(int peer, net::tcp::endpoint endpoint, net::purpose use) {
+  const net::credentials own = credentials_for(peer, "TCP");
+  const net::identity self{use, static_cast<std::uint64_t>(settings_.rank)};
   core::backoff pause;
   while (true) {
     try {
-      core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
-      std::string key =
-          co_await core::authenticate(socket, own, self, fmt::format("rank {}", peer));
-      core::secure_stream connection(std::move(socket), core::tls_session::role::client,
-                                     std::move(key));
+      net::stream_socket socket = co_await net::connect(endpoint, connect_timeout);
+      std::string key = co_await net::authenticate(socket, own, self, fmt::format("rank {}", peer));
+      net::secure_stream connection(std::move(socket), net::tls_session::role::client,
+                                    std::move(key));
       co_await take_tcp(peer, use, std::move(connection));
       co_return;
     } catch (const std::system_error& e) {
@@ -198,19 +195,19 @@ asio::awaitable<void> wireup::connect_tcp(int peer, core::tcp::endpoint endpoint
   }
 }
 
-asio::awaitable<void> wireup::accept_from_tcp(core::acceptor::pending_connection& pending) {
-  const core::credentials own = credentials_for(settings_.rank, "TCP");
-  const core::handshake proved = co_await pending.challenge(own);
-  const core::identity who = proved.caller();
+asio::awaitable<void> wireup::accept_from_tcp(net::acceptor::pending_connection& pending) {
+  const net::credentials own = credentials_for(settings_.rank, "TCP");
+  const net::handshake proved = co_await pending.challenge(own);
+  const net::identity who = proved.caller();
   if (!awaits(who.caller)) co_return;
-  core::secure_stream connection(pending.admit(), core::tls_session::role::server,
-                                 proved.session_key());
+  net::secure_stream connection(pending.admit(), net::tls_session::role::server,
+                                proved.session_key());
   co_await take_tcp(static_cast<int>(who.caller), who.use, std::move(connection));
 }
 
-asio::awaitable<void> wireup::accept_from_shm(core::acceptor::pending_connection& pending) {
+asio::awaitable<void> wireup::accept_from_shm(net::acceptor::pending_connection& pending) {
   if (remaining_ == 0) co_return;  // `link_all` has moved the doorbell and the arena out.
-  const core::credentials own = credentials_for(settings_.rank, shared_memory);
+  const net::credentials own = credentials_for(settings_.rank, shared_memory);
   try {
     shm_connection link = co_await accept_shm(party(), own, pending);
     if (!awaits(static_cast<std::uint64_t>(link.peer))) co_return;

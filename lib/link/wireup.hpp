@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "core/acceptor.hpp"
-#include "core/secure_stream.hpp"
 #include "link/peer_address.hpp"
 #include "link/shm_handshake.hpp"
 #include "link/tcp.hpp"
+#include "net/acceptor.hpp"
+#include "net/secure_stream.hpp"
 
 namespace convene::link {
 
@@ -17,7 +17,7 @@ struct connections {
   std::vector<shm_connection> shm;
   core::descriptor doorbell;
   std::shared_ptr<arena> own_memory;
-  std::optional<core::keepalives> keepalives;
+  std::optional<net::keepalives> keepalives;
 };
 
 struct wireup_settings {
@@ -43,21 +43,20 @@ class wireup {
   /// `addresses` are what each rank's `listen` returned. Peers must prove the bootstrap's
   /// `credentials`, whose audience is ignored. An unspecified address stands for `store_host`.
   asio::awaitable<connections> link_all(std::vector<std::string> addresses,
-                                        core::credentials credentials,
-                                        asio::ip::address store_host);
+                                        net::credentials credentials, asio::ip::address store_host);
 
   /// The peers that it has no link to yet.
   std::vector<int> unlinked() const;
 
  private:
   shm_party party() const noexcept;
-  core::credentials credentials_for(int listener, std::string_view kind) const;
+  net::credentials credentials_for(int listener, std::string_view kind) const;
   asio::awaitable<void> connect_to(int peer, peer_address where);
   asio::awaitable<bool> connect_shm(int peer, std::string name);
-  asio::awaitable<void> connect_tcp(int peer, core::tcp::endpoint endpoint, core::purpose use);
-  asio::awaitable<void> accept_from_tcp(core::acceptor::pending_connection& pending);
-  asio::awaitable<void> accept_from_shm(core::acceptor::pending_connection& pending);
-  asio::awaitable<void> take_tcp(int peer, core::purpose use, core::secure_stream connection);
+  asio::awaitable<void> connect_tcp(int peer, net::tcp::endpoint endpoint, net::purpose use);
+  asio::awaitable<void> accept_from_tcp(net::acceptor::pending_connection& pending);
+  asio::awaitable<void> accept_from_shm(net::acceptor::pending_connection& pending);
+  asio::awaitable<void> take_tcp(int peer, net::purpose use, net::secure_stream connection);
   bool awaits(std::uint64_t peer) const noexcept;
   void note_link(int peer, std::string_view means);
 
@@ -66,9 +65,9 @@ class wireup {
   const core::logger log_;
   core::notifier all_linked_;
 
-  std::optional<core::acceptor> tcp_acceptor_;
-  std::optional<core::acceptor> shm_acceptor_;
-  core::credentials credentials_;
+  std::optional<net::acceptor> tcp_acceptor_;
+  std::optional<net::acceptor> shm_acceptor_;
+  net::credentials credentials_;
   std::vector<bool> linked_;
   int remaining_;
   connections made_;

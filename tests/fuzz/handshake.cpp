@@ -2,7 +2,7 @@
 // An end must be convinced exactly when the credentials agree and nothing that it relies on
 // changed.
 
-#include "core/handshake.hpp"
+#include "net/handshake.hpp"
 
 #include <fuzzer/FuzzedDataProvider.h>
 
@@ -10,8 +10,8 @@
 
 namespace {
 
-using convene::core::credentials;
-using convene::core::handshake;
+using convene::net::credentials;
+using convene::net::handshake;
 using convene::test::require;
 
 credentials pick_credentials(FuzzedDataProvider& input) {
@@ -39,13 +39,12 @@ bool is_convinced(const handshake& end) { return end.state() == handshake::statu
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using convene::core::purpose;
+  using convene::net::purpose;
   FuzzedDataProvider input(data, size);
   const credentials ours = pick_credentials(input);
   const credentials theirs = input.ConsumeBool() ? pick_credentials(input) : ours;
-  const convene::core::identity self{
-      input.PickValueInArray({purpose::messages, purpose::keepalive}),
-      input.ConsumeIntegral<std::uint8_t>()};
+  const convene::net::identity self{input.PickValueInArray({purpose::messages, purpose::keepalive}),
+                                    input.ConsumeIntegral<std::uint8_t>()};
   handshake caller(theirs, {'c'}, self);
   handshake listener(ours, {'l'});
 

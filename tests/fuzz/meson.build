@@ -12,9 +12,10 @@ if fuzzing
   sources = mesh_sources
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
-    'core': ['asio_guard', 'codec', 'error', 'failure', 'handshake', 'hmac'],
+    'core': ['asio_guard', 'codec', 'error', 'failure'],
+    'net': ['handshake', 'hmac'],
     'link': ['frame_reader', 'peer_address'],
-    'bootstrap': ['messages', 'store', 'store_protocol'],
+    'bootstrap': ['messages', 'store_protocol', 'store_table'],
     'tensor': ['names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],
   }

@@ -1,7 +1,6 @@
 // A client's bytes, parsed and executed by a store. How they are split must make no difference.
 
-#include "bootstrap/store.hpp"
-
+#include "bootstrap/store_table.hpp"
 #include "fuzz/require.hpp"
 
 namespace {
@@ -12,8 +11,8 @@ using convene::test::require;
 /// Returns the replies, and then whether the connection stays open.
 std::pair<std::string, bool> serve(std::string_view bytes, std::size_t piece) {
   std::string replies;
-  store::session session(std::make_shared<store>(),
-                         [&](std::string_view reply) { replies += reply; });
+  store_table::session session(std::make_shared<store_table>(),
+                               [&](std::string_view reply) { replies += reply; });
   request_parser parser;
   while (true) {
     const request_parser::status status = parser.next();

@@ -163,7 +163,7 @@ TEST_CASE("TCP does not sleep while a peer has yet to get its turn to be written
   }
   const auto transport =
       link::make_tcp_transport(source, std::move(connections),
-                               core::keepalives(std::chrono::seconds(10)), io_kind::epoll, {});
+                               net::keepalives(std::chrono::seconds(10)), io_kind::epoll, {});
   for (int peer = 0; peer < 3; ++peer) transport->want_write(peer);
   REQUIRE_FALSE(transport->write());
   CHECK_FALSE(transport->prepare_to_sleep());

@@ -4,11 +4,11 @@
 #include <ostream>
 #include <string>
 
-#include "core/tls.hpp"
+#include "net/tls.hpp"
 
 namespace convene::test {
 
-inline void pass_records(core::tls_session& from, core::tls_session& to) {
+inline void pass_records(net::tls_session& from, net::tls_session& to) {
   std::ostream(&to.input()) << &from.output();
 }
 
@@ -16,8 +16,8 @@ inline void pass_records(core::tls_session& from, core::tls_session& to) {
 struct tls_pair {
   explicit tls_pair(const std::string& clients_key = std::string(32, 'k'),
                     const std::string& servers_key = std::string(32, 'k'))
-      : client(std::make_unique<core::tls_session>(core::tls_session::role::client, clients_key)),
-        server(std::make_unique<core::tls_session>(core::tls_session::role::server, servers_key)) {
+      : client(std::make_unique<net::tls_session>(net::tls_session::role::client, clients_key)),
+        server(std::make_unique<net::tls_session>(net::tls_session::role::server, servers_key)) {
     for (bool is_over = false; !is_over;) {
       client->handshake();
       pass_records(*client, *server);
@@ -26,8 +26,8 @@ struct tls_pair {
     }
   }
 
-  std::unique_ptr<core::tls_session> client;
-  std::unique_ptr<core::tls_session> server;
+  std::unique_ptr<net::tls_session> client;
+  std::unique_ptr<net::tls_session> server;
 };
 
 }  // namespace convene::test

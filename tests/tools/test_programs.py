@@ -124,6 +124,9 @@ class LayerCheckTest(ProcessTest):
             ("lib/link/a.cpp", '#include "link/../mesh/b.hpp"', "in no layer"),
             ("lib/cpu/a.cpp", "#include <convene/config.hpp>", "comm is not below cpu"),
             ("lib/mesh/a.cpp", "#include <asio/post.hpp>", "mesh does no I/O"),
+            ("lib/mesh/a.cpp", '#include "net/socket.hpp"', "mesh does no I/O"),
+            ("lib/transfer/a.cpp", '#include "mesh/b.hpp"', "may not reach past comm"),
+            ("lib/graph/a.cpp", "op.protocol.sweeps.sweep();", "may not reach past comm"),
             ("lib/new/a.cpp", "", "in no layer"),
             ("include/convene/config.hpp", '#include "core/log.hpp"', "a private one"),
         ):

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "core/net.hpp"
+#include "net/socket.hpp"
 
 namespace convene::run {
 
@@ -25,7 +25,7 @@ port_reservation::port_reservation(std::string host, std::uint16_t wanted) {
     if (made >= 0 && setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
         bind(made, entry->ai_addr, entry->ai_addrlen) == 0) {
       socket_ = std::move(candidate);
-      port_ = core::local_endpoint(socket_.get()).port();
+      port_ = net::local_endpoint(socket_.get()).port();
       return;
     }
     if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) {

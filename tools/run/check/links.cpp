@@ -64,7 +64,7 @@ class shm_trial {
       : tasks_(executor), acceptor_(tasks_, link::listen_for_shm(name_), {}) {}
 
   asio::awaitable<void> run() {
-    acceptor_.open([this](core::acceptor::pending_connection& pending) { return answer(pending); });
+    acceptor_.open([this](net::acceptor::pending_connection& pending) { return answer(pending); });
     tasks_.spawn(call());
     if (const error cause = co_await tasks_.join()) throw exception(cause);
   }
@@ -76,7 +76,7 @@ class shm_trial {
     return {rank, doorbell_.get(), memory_.descriptor(), link::segment::capacity_for(2)};
   }
 
-  asio::awaitable<void> answer(core::acceptor::pending_connection& pending) {
+  asio::awaitable<void> answer(net::acceptor::pending_connection& pending) {
     co_await link::accept_shm(party(0), credentials_, pending);
   }
 
@@ -87,11 +87,11 @@ class shm_trial {
   }
 
   const std::string name_ = fmt::format("convene-{:016x}", core::random_value());
-  const core::credentials credentials_{std::to_string(core::random_value()), "check"};
+  const net::credentials credentials_{std::to_string(core::random_value()), "check"};
   const core::descriptor doorbell_{eventfd(0, EFD_CLOEXEC), "cannot create an eventfd"};
   link::arena memory_;
   core::scope tasks_;
-  core::acceptor acceptor_;
+  net::acceptor acceptor_;
 };
 
 /// Returns whether the link has a pidfd.

@@ -14,8 +14,8 @@
 #include "bootstrap/addresses.hpp"
 #include "bootstrap/environment.hpp"
 #include "core/environment.hpp"
-#include "core/tls.hpp"
 #include "link/socket_driver.hpp"
+#include "net/tls.hpp"
 #include "probes.hpp"
 
 namespace convene::run::probes {
@@ -58,9 +58,9 @@ std::string complaint_about_environment() try {
 /// Throws if OpenSSL is configured so that it cannot.
 void shake_hands_by_tls() {
   const std::string key(32, 'k');
-  core::tls_session client(core::tls_session::role::client, key);
-  core::tls_session server(core::tls_session::role::server, key);
-  const auto step = [](core::tls_session& from, core::tls_session& to) {
+  net::tls_session client(net::tls_session::role::client, key);
+  net::tls_session server(net::tls_session::role::server, key);
+  const auto step = [](net::tls_session& from, net::tls_session& to) {
     from.handshake();
     std::ostream(&to.input()) << &from.output();
   };

@@ -1,16 +1,18 @@
-#include "core/secure_stream.hpp"
+#include "net/secure_stream.hpp"
 
 #include "core/codec.hpp"
-#include "core/hmac.hpp"
+#include "net/hmac.hpp"
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 std::string tls_preference(tls_session::role of, bool wants_tls) {
-  return encoder().put("wish").put(of == tls_session::role::server).put(wants_tls).bytes();
+  return core::encoder().put("wish").put(of == tls_session::role::server).put(wants_tls).bytes();
 }
 
-[[noreturn]] void raise_altered() { raise(errc::unauthorized, "a message was altered on its way"); }
+[[noreturn]] void raise_altered() {
+  core::raise(errc::unauthorized, "a message was altered on its way");
+}
 
 }  // namespace
 
@@ -21,7 +23,7 @@ asio::awaitable<void> secure_stream::negotiate() {
   const bool leaves_host = !stays_on_host(socket_.native_handle());
   write(hmac(key_, tls_preference(role_, leaves_host)));
   co_await flush();
-  const std::string theirs = co_await core::read_exactly(socket_, hmac_bytes);
+  const std::string theirs = co_await net::read_exactly(socket_, hmac_bytes);
   const role other = role_ == role::client ? role::server : role::client;
   const bool is_asked = is_hmac(theirs, key_, tls_preference(other, true));
   if (!is_asked && !is_hmac(theirs, key_, tls_preference(other, false))) raise_altered();
@@ -39,16 +41,16 @@ asio::awaitable<void> secure_stream::negotiate() {
 
 asio::awaitable<void> secure_stream::read_record() {
   asio::streambuf& input = tls_->input();
-  const std::string header = co_await core::read_exactly(socket_, tls_session::record_header_bytes);
+  const std::string header = co_await net::read_exactly(socket_, tls_session::record_header_bytes);
   const auto byte = [&](std::size_t at) {
     return std::size_t{static_cast<std::uint8_t>(header[at])};
   };
-  const std::string record = header + co_await core::read_exactly(socket_, byte(3) << 8U | byte(4));
+  const std::string record = header + co_await net::read_exactly(socket_, byte(3) << 8U | byte(4));
   input.commit(asio::buffer_copy(input.prepare(record.size()), asio::buffer(record)));
 }
 
 asio::awaitable<std::string> secure_stream::read_exactly(std::size_t size) {
-  if (!tls_) co_return co_await core::read_exactly(socket_, size);
+  if (!tls_) co_return co_await net::read_exactly(socket_, size);
   std::string text(size, '\0');
   for (std::span<std::byte> rest = std::as_writable_bytes(std::span(text)); !rest.empty();) {
     if (!tls_->has_input()) co_await read_record();
@@ -92,4 +94,4 @@ asio::awaitable<void> secure_stream::flush() {
   }
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

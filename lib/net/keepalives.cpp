@@ -1,4 +1,4 @@
-#include "core/keepalives.hpp"
+#include "net/keepalives.hpp"
 
 #include <fcntl.h>
 #include <sys/epoll.h>
@@ -11,7 +11,7 @@
 #include <array>
 #include <span>
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 using namespace std::chrono_literals;
@@ -41,26 +41,26 @@ std::chrono::milliseconds timeout_for(std::chrono::nanoseconds liveness) noexcep
 /// A dying process releases its descriptors from the highest down, and one of a GPU can take
 /// seconds. Moved above the rest, a keepalive connection ends before its guarded socket does, so
 /// that a pause between the two cannot look like a failed link.
-descriptor move_up(descriptor connection) noexcept {
+core::descriptor move_up(core::descriptor connection) noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   const auto floor = static_cast<int>(std::min<rlim_t>(limit.rlim_cur / 2, FD_SETSIZE));
-  descriptor moved(fcntl(connection.get(), F_DUPFD_CLOEXEC, floor));
+  core::descriptor moved(fcntl(connection.get(), F_DUPFD_CLOEXEC, floor));
   return std::move(moved ? moved : connection);
 }
 
 /// The kernel gives an orderly end even if a reset has followed it, and an error only once.
-disconnection read_end(int socket) noexcept {
+core::disconnection read_end(int socket) noexcept {
   char last_byte = 0;
   const ssize_t size = recv(socket, &last_byte, 1, MSG_DONTWAIT);
-  if (size >= 0) return size == 0 ? process_ended : links_closed;
-  return errno == ECONNRESET ? connection_reset : host_silent;
+  if (size >= 0) return size == 0 ? core::process_ended : core::links_closed;
+  return errno == ECONNRESET ? core::connection_reset : core::host_silent;
 }
 
-void watch(const descriptor& set, int fd, std::uint32_t events, keepalives::key id) {
+void watch(const core::descriptor& set, int fd, std::uint32_t events, keepalives::key id) {
   epoll_event event{.events = events, .data = {.u64 = id}};
   if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &event) != 0)
-    raise_errno("cannot watch a keepalive connection");
+    core::raise_errno("cannot watch a keepalive connection");
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ keepalives::keepalives(std::chrono::nanoseconds liveness)
       events_(epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set"),
       timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "cannot create a timer") {
   watch(events_, timer_.get(), EPOLLIN | EPOLLET, timer_key);
-  if (timeout_ > 0s) next_audit_ = clock::now() + timeout_ / 2;
+  if (timeout_ > 0s) next_audit_ = core::clock::now() + timeout_ / 2;
   set_timer();
 }
 
@@ -82,7 +82,7 @@ keepalives::~keepalives() {
     send(kept.socket.get(), &last_byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-void keepalives::add(key id, descriptor connection) {
+void keepalives::add(key id, core::descriptor connection) {
   if (id == timer_key || entries_.contains(id)) return;
   const entry& e = entries_.try_emplace(id, move_up(std::move(connection))).first->second;
   if (timeout_ > 0s) {
@@ -117,7 +117,7 @@ void keepalives::await_outcome(key id) {
   set_timer();
 }
 
-std::optional<disconnection> keepalives::outcome(key id) const noexcept {
+std::optional<core::disconnection> keepalives::outcome(key id) const noexcept {
   const auto found = entries_.find(id);
   return found != entries_.end() ? found->second.outcome : std::nullopt;
 }
@@ -140,10 +140,10 @@ void keepalives::check() {
 }
 
 void keepalives::set_timer() noexcept {
-  const time_point now = clock::now();
-  time_point due = unaudited_.empty() ? next_audit_ : now;
+  const core::time_point now = core::clock::now();
+  core::time_point due = unaudited_.empty() ? next_audit_ : now;
   if (!draining_.empty()) due = std::min(due, now + look_interval);
-  if (due == never) return;
+  if (due == core::never) return;
   const std::chrono::nanoseconds delay = std::max<std::chrono::nanoseconds>(due - now, 1ms);
   const itimerspec once{.it_interval = {}, .it_value = {delay / 1s, (delay % 1s).count()}};
   timerfd_settime(timer_.get(), 0, &once, nullptr);
@@ -153,7 +153,7 @@ void keepalives::set_timer() noexcept {
 /// poor judge: it times out when the job's own traffic crowds out its probes, and never behind a
 /// stuck queue, since it does not count a probe that this host drops.
 void keepalives::audit() {
-  const time_point now = clock::now();
+  const core::time_point now = core::clock::now();
   if (unaudited_.empty() && now >= next_audit_) {
     next_audit_ = now + timeout_;
     for (const auto& [id, kept] : entries_) unaudited_.push_back(id);
@@ -165,24 +165,24 @@ void keepalives::audit() {
   }
 }
 
-void keepalives::audit(key id, entry& e, time_point now) {
+void keepalives::audit(key id, entry& e, core::time_point now) {
   auto silence = inspector_.silence_of(e.name).value_or(0ms);
   if (e.guarded >= 0) silence = std::min(silence, traffic_of(e.guarded).silence);
   // A healthy keepalive connection is silent between its probes.
   const std::chrono::milliseconds stall = (timeout_ + probe_interval_) / 2;
   if (silence >= stall && !std::exchange(e.is_stalled, true)) stalled_.push_back(id);
   if (silence < timeout_) {
-    e.overdue_since = never;
+    e.overdue_since = core::never;
     next_audit_ = std::min(next_audit_, now + (silence < stall ? stall : timeout_) - silence);
-  } else if (now >= after(e.overdue_since, second_look)) {
-    on_break(id, host_silent);
+  } else if (now >= core::after(e.overdue_since, second_look)) {
+    on_break(id, core::host_silent);
   } else {
     e.overdue_since = std::min(e.overdue_since, now);
     next_audit_ = std::min(next_audit_, e.overdue_since + second_look);
   }
 }
 
-void keepalives::on_break(key id, const disconnection& cause) {
+void keepalives::on_break(key id, const core::disconnection& cause) {
   entry& e = entries_.at(id);
   if (e.guarded < 0) return drop(id);
   if (e.outcome) return;
@@ -195,21 +195,21 @@ void keepalives::on_break(key id, const disconnection& cause) {
 /// Only time with an empty buffer counts: a full one keeps the peer's kernel from sending.
 bool keepalives::has_gone_quiet(entry& e) {
   const tcp_traffic traffic = traffic_of(e.guarded);
-  const time_point now = clock::now();
+  const core::time_point now = core::clock::now();
   const bool arrived = traffic.bytes_received != e.received;
   e.received = traffic.bytes_received;
   if (has_input(e.guarded)) {
-    e.quiet_since = never;
-  } else if (arrived || e.quiet_since == never) {
+    e.quiet_since = core::never;
+  } else if (arrived || e.quiet_since == core::never) {
     e.quiet_since = now;
   }
-  return now >= after(e.quiet_since, quiet_period + 2 * traffic.round_trip);
+  return now >= core::after(e.quiet_since, quiet_period + 2 * traffic.round_trip);
 }
 
 void keepalives::shut_down(entry& e) noexcept {
   shutdown(e.guarded, SHUT_RDWR);
   e.is_shut_down = true;
-  if (!e.outcome) e.outcome = connection_reset;  // Only the guarded socket has ended.
+  if (!e.outcome) e.outcome = core::connection_reset;  // Only the guarded socket has ended.
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

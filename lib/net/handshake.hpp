@@ -16,7 +16,7 @@
 #include <string>
 #include <string_view>
 
-namespace convene::core {
+namespace convene::net {
 
 /// What both ends must have in common.
 struct credentials {
@@ -94,4 +94,4 @@ class handshake {
   std::string output_;
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,4 +1,4 @@
-#include "core/acceptor.hpp"
+#include "net/acceptor.hpp"
 
 #include <sys/resource.h>
 
@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/random.hpp"
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 using namespace std::chrono_literals;
@@ -39,7 +39,7 @@ struct acceptor::pending_set {
 };
 
 acceptor::pending_connection::pending_connection(std::shared_ptr<pending_set> set,
-                                                 stream_socket socket, time_point due)
+                                                 stream_socket socket, core::time_point due)
     : pending_(std::move(set)), socket_(std::move(socket)), due_(due) {
   pending_->connections.push_back(this);
 }
@@ -49,7 +49,14 @@ void acceptor::pending_connection::leave_pending() noexcept {
 }
 
 void acceptor::pending_connection::note_greeting() noexcept {
-  due_ = clock::now() + time_to_answer;
+  due_ = core::clock::now() + time_to_answer;
+}
+
+void acceptor::pending_connection::drop_if_overdue(std::chrono::seconds leeway) noexcept {
+  // If input is waiting, it is this rank that is slow.
+  if (dropped_ || core::clock::now() < due_ + leeway || has_input(socket_.native_handle())) return;
+  shutdown(socket_.native_handle(), SHUT_RDWR);
+  dropped_ = true;
 }
 
 stream_socket acceptor::pending_connection::admit() {
@@ -59,7 +66,7 @@ stream_socket acceptor::pending_connection::admit() {
 }
 
 asio::awaitable<handshake> acceptor::pending_connection::challenge(const credentials& own) {
-  handshake exchange(own, random_value<nonce>());
+  handshake exchange(own, core::random_value<nonce>());
   while (exchange.wanted() > 0) {
     const std::string input = co_await read_exactly(socket_, exchange.wanted());
     exchange.receive(input);
@@ -70,11 +77,12 @@ asio::awaitable<handshake> acceptor::pending_connection::challenge(const credent
   }
   if (exchange.state() == handshake::status::unrecognised) raise_protocol_error();
   if (exchange.state() != handshake::status::proved)
-    raise(errc::unauthorized, "the connecting process has a different secret from this rank's");
+    core::raise(errc::unauthorized,
+                "the connecting process has a different secret from this rank's");
   co_return exchange;
 }
 
-acceptor::acceptor(scope& tasks, descriptor listener, logger log)
+acceptor::acceptor(core::scope& tasks, core::descriptor listener, core::logger log)
     : tasks_(tasks),
       log_(std::move(log)),
       capacity_(max_handshakes()),
@@ -95,35 +103,35 @@ void acceptor::open(handler serve) {
 }
 
 asio::awaitable<void> acceptor::accept_loop() {
-  time_point deadline = never;
+  core::time_point deadline = core::never;
   while (true) {
     co_await listener_.async_wait(asio::posix::descriptor_base::wait_read);
     if (pending_->connections.size() < capacity_) {
       sockaddr_storage from{};
       socklen_t size = sizeof from;
-      descriptor socket(accept4(listener_.native_handle(), reinterpret_cast<sockaddr*>(&from),
-                                &size, SOCK_CLOEXEC));
+      core::descriptor socket(accept4(listener_.native_handle(), reinterpret_cast<sockaddr*>(&from),
+                                      &size, SOCK_CLOEXEC));
       if (socket) {
-        deadline = never;
+        deadline = core::never;
         receive(std::move(socket), from.ss_family);
         continue;
       }
       // Any other failure concerns one connection, such as one that has closed already.
       const error cause =
-          system_failure("cannot accept a connection", {errno, std::system_category()});
+          core::system_failure("cannot accept a connection", {errno, std::system_category()});
       if (cause == errc::limit_exceeded && pending_->connections.empty()) {
-        if (clock::now() >= deadline) throw exception(cause);
-        deadline = std::min(deadline, clock::now() + time_to_recover);
+        if (core::clock::now() >= deadline) throw exception(cause);
+        deadline = std::min(deadline, core::clock::now() + time_to_recover);
       }
     }
     drop_overdue(0s);
-    co_await sleep_for(1ms);
+    co_await core::sleep_for(1ms);
   }
 }
 
-void acceptor::receive(descriptor socket, int family) {
-  const time_point due =
-      clock::now() +
+void acceptor::receive(core::descriptor socket, int family) {
+  const core::time_point due =
+      core::clock::now() +
       (family == AF_UNIX ? time_to_greet_locally : time_to_greet - traffic_of(socket.get()).idle);
   tasks_.spawn(run_handler(std::make_unique<pending_connection>(
       pending_, adopt(tasks_.executor(), std::move(socket), family), due)));
@@ -131,22 +139,13 @@ void acceptor::receive(descriptor socket, int family) {
 
 asio::awaitable<void> acceptor::sweep() {
   while (true) {
-    co_await sleep_for(1s);
+    co_await core::sleep_for(1s);
     drop_overdue(leeway_with_room);
   }
 }
 
-/// Shuts down the sockets of overdue pending connections, which ends their handlers.
 void acceptor::drop_overdue(std::chrono::seconds leeway) noexcept {
-  const time_point now = clock::now();
-  for (pending_connection* c : pending_->connections) {
-    const int socket = c->socket_.native_handle();
-    if (c->dropped_ || now < c->due_ + leeway) continue;
-    // If input is waiting, it is this rank that is slow.
-    if (has_input(socket)) continue;
-    shutdown(socket, SHUT_RDWR);
-    c->dropped_ = true;
-  }
+  for (pending_connection* c : pending_->connections) c->drop_if_overdue(leeway);
 }
 
 asio::awaitable<void> acceptor::run_handler(std::unique_ptr<pending_connection> connection) {
@@ -159,4 +158,4 @@ asio::awaitable<void> acceptor::run_handler(std::unique_ptr<pending_connection> 
   }
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

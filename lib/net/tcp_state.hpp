@@ -10,7 +10,7 @@
 
 #include "core/descriptor.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 /// Whether a read would give data.
 bool has_input(int socket) noexcept;
@@ -63,7 +63,7 @@ class tcp_inspector {
 
   std::optional<report> ask(const tcp_name& name) const noexcept;
 
-  descriptor netlink_;
+  core::descriptor netlink_;
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,9 +1,9 @@
-#include "bootstrap/store_locator.hpp"
+#include "bootstrap/tcp_store.hpp"
 
 #include <algorithm>
 
 #include "bootstrap/job_socket.hpp"
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
 namespace convene::bootstrap {
 namespace {
@@ -23,9 +23,9 @@ asio::awaitable<void> wait_for_silent_port(std::uint16_t port) {
 }
 
 asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
-                                 std::optional<store_client>& store, std::exception_ptr& thrown) {
+                                 std::optional<store_client>& client, std::exception_ptr& thrown) {
   try {
-    store.emplace(co_await std::move(opening));
+    client.emplace(co_await std::move(opening));
   } catch (const std::system_error& e) {
     if (e.code() != asio::error::operation_aborted) thrown = std::current_exception();
   }
@@ -33,20 +33,37 @@ asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
 
 }  // namespace
 
-std::string reason_to_retry(const std::system_error& e) {
-  if (!core::is_from_system(e) || core::system_failure({}, e.code()) == errc::limit_exceeded) throw;
-  return e.code().message();
-}
-
-store_locator::store_locator(core::scope& tasks, const settings& opts, bool is_rank_0,
-                             core::logger log)
+tcp_store::tcp_store(core::scope& tasks, const settings& opts, bool is_rank_0, core::logger log)
     : tasks_(tasks),
       settings_(opts),
       is_rank_0_(is_rank_0),
       log_(std::move(log)),
       resolver_(opts.host, opts.port) {}
 
-asio::awaitable<store_client> store_locator::reach() {
+asio::awaitable<std::unique_ptr<store::connection>> tcp_store::connect() {
+  store_client reached = co_await reach();
+  auto client = std::make_unique<store_client>(std::move(reached));
+  client->listening_address = listening_address(*client);
+  if (settings_.job_socket.empty()) client->store_host = co_await client->host_address();
+  client->is_on_this_host = leads_here_;
+  client->has_other_rank_0 = client->is_ours() && !server_ && !settings_.external_store;
+  co_return client;
+}
+
+std::string tcp_store::where() const {
+  if (settings_.job_socket.empty())
+    return fmt::format("{} port {}", settings_.host, settings_.port);
+  return "the job's socket on this host (ranks of different users or containers need MASTER_ADDR "
+         "and MASTER_PORT)";
+}
+
+std::string tcp_store::doubt() const {
+  if (!server_ || leads_here_) return {};
+  return fmt::format("{} is no address of rank 0's host: does MASTER_ADDR lead there?",
+                     settings_.host);
+}
+
+asio::awaitable<store_client> tcp_store::reach() {
   if (!settings_.job_socket.empty()) co_return co_await reach_job_store();
   delay_ = std::exchange(has_tried_, true) ? "" : "the name is still being looked up";
   endpoints found = co_await resolver_.resolve();
@@ -57,26 +74,26 @@ asio::awaitable<store_client> store_locator::reach() {
   // A Service need not lead back to the pod that connects to it, and hides who has connected.
   const bool is_local = is_rank_0_ || (settings_.is_private() && settings_.on_one_host);
   if (is_far && is_local)
-    found.assign(1, core::tcp::endpoint(asio::ip::address_v4::loopback(), settings_.port));
+    found.assign(1, net::tcp::endpoint(asio::ip::address_v4::loopback(), settings_.port));
   if (is_taken) co_return co_await open_taken_port(found);
   if (is_far && !is_local && settings_.is_private()) co_return co_await open_far_store(found);
   co_return co_await open_any(found);
 }
 
 /// Rank 0 will refuse this rank, which is on another host. Connecting anyway lets it log that too.
-asio::awaitable<store_client> store_locator::open_far_store(const endpoints& candidates) {
+asio::awaitable<store_client> tcp_store::open_far_store(const endpoints& candidates) {
   far_since_ = std::min(far_since_, core::clock::now());
-  std::optional<store_client> store;
+  std::optional<store_client> client;
   std::exception_ptr thrown;
-  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+  co_await core::first_of(store_into(open_any(candidates), client, thrown),
                           core::sleep_for(far_store_timeout));
-  if (store) co_return std::move(*store);
+  if (client) co_return std::move(*client);
   if (thrown && core::clock::now() < far_since_ + far_store_timeout) std::rethrow_exception(thrown);
   throw exception(
-      core::refusal_without_secret(fmt::format("{} is another host, which", settings_.host)));
+      net::refusal_without_secret(fmt::format("{} is another host, which", settings_.host)));
 }
 
-void store_locator::classify(const endpoints& found) {
+void tcp_store::classify(const endpoints& found) {
   const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
   leads_here_ = own != found.end();
 
@@ -93,15 +110,15 @@ void store_locator::classify(const endpoints& found) {
 
 /// Returns false if the port is taken: perhaps by a launcher's store or another group's, which will
 /// do.
-bool store_locator::serve(const endpoints& found) {
+bool tcp_store::serve(const endpoints& found) {
   const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
-  const core::tcp::endpoint endpoint = own == found.end() || is_ambiguous_
-                                           ? core::tcp::endpoint(any_address(), settings_.port)
-                                           : *own;
+  const net::tcp::endpoint endpoint = own == found.end() || is_ambiguous_
+                                          ? net::tcp::endpoint(any_address(), settings_.port)
+                                          : *own;
   // The marker comes first, since this process may be stopped as soon as the port listens.
   core::descriptor marker = make_store_marker(settings_.port);
   try {
-    server_.emplace(tasks_, core::listen(endpoint), settings_, log_);
+    server_.emplace(tasks_, net::listen(endpoint), settings_, log_);
   } catch (const std::system_error& e) {
     if (e.code() == asio::error::address_in_use) return false;
     core::raise(errc::invalid_argument, "rank 0 cannot listen at {} port {} (MASTER_PORT): {}",
@@ -114,38 +131,38 @@ bool store_locator::serve(const endpoints& found) {
 }
 
 /// The marker was held by a rank 0 that has lost the race for the port, or has just closed it.
-asio::awaitable<void> store_locator::retry_marker() {
+asio::awaitable<void> tcp_store::retry_marker() {
   core::backoff pause;
   while (!(marker_ = make_store_marker(settings_.port))) co_await pause.wait();
 }
 
-asio::awaitable<store_client> store_locator::open_any(const endpoints& candidates) {
+asio::awaitable<store_client> tcp_store::open_any(const endpoints& candidates) {
   const std::string whom = fmt::format("the store at {} port {}", settings_.host, settings_.port);
   for (std::size_t i = 0;; ++i) {
     try {
-      core::stream_socket socket = co_await core::connect(candidates.at(i), connect_timeout);
+      net::stream_socket socket = co_await net::connect(candidates.at(i), connect_timeout);
       // A wait for the key is silent, and would outlast a restart of the store's host.
-      core::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
-      store_client store(std::move(socket));
+      net::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
+      store_client client(std::move(socket));
       delay_ = "what listens there does not answer as a store";
-      co_await store.open(settings_.secret, settings_.external_store, whom);
+      co_await client.open(settings_.secret, settings_.external_store, whom);
       delay_ = {};
-      co_return store;
+      co_return client;
     } catch (const std::system_error& e) {
       delay_ = {};
-      if (i + 1 == candidates.size() || !core::is_from_system(e)) throw;
+      if (i + 1 == candidates.size() || !net::is_from_system(e)) throw;
     }
   }
 }
 
-asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& candidates) {
-  std::optional<store_client> store;
+asio::awaitable<store_client> tcp_store::open_taken_port(const endpoints& candidates) {
+  std::optional<store_client> client;
   std::exception_ptr thrown;
-  co_await core::first_of(store_into(open_any(candidates), store, thrown),
+  co_await core::first_of(store_into(open_any(candidates), client, thrown),
                           wait_for_silent_port(settings_.port));
-  if (store) {
+  if (client) {
     taken_since_ = core::never;
-    co_return std::move(*store);
+    co_return std::move(*client);
   }
   if (!thrown) raise_taken("it is silent");
   try {
@@ -158,7 +175,7 @@ asio::awaitable<store_client> store_locator::open_taken_port(const endpoints& ca
   }
 }
 
-void store_locator::raise_taken(std::string_view finding) const {
+void tcp_store::raise_taken(std::string_view finding) const {
   core::raise(
       errc::invalid_argument,
       "port {} (MASTER_PORT) is taken on rank 0's host, by something that is no store ({}); "
@@ -166,38 +183,39 @@ void store_locator::raise_taken(std::string_view finding) const {
       settings_.port, finding);
 }
 
-asio::awaitable<store_client> store_locator::reach_job_store() {
-  const core::stream_endpoint endpoint = job_socket(settings_.job_socket);
+asio::awaitable<store_client> tcp_store::reach_job_store() {
+  const net::stream_endpoint endpoint = job_socket(settings_.job_socket);
   try {
-    if (is_rank_0_ && !server_) server_.emplace(tasks_, core::listen(endpoint), settings_, log_);
+    if (is_rank_0_ && !server_) server_.emplace(tasks_, net::listen(endpoint), settings_, log_);
   } catch (const std::system_error& e) {
     if (e.code() != asio::error::address_in_use) throw;  // Another of the job's groups serves it.
   }
   leads_here_ = true;
-  core::stream_socket socket = co_await core::connect(endpoint, connect_timeout);
+  net::stream_socket socket = co_await net::connect(endpoint, connect_timeout);
   if (!leads_to_this_user(socket)) {
     core::raise(errc::unauthorized,
                 "another user holds the socket for this job's store; set MASTER_PORT to a "
                 "free port, and CONVENE_SECRET");
   }
-  store_client store(std::move(socket));
-  co_await store.open(settings_.secret, false, "this job's store");
-  co_return store;
+  store_client client(std::move(socket));
+  co_await client.open(settings_.secret, false, "this job's store");
+  co_return client;
 }
 
-asio::ip::address store_locator::listening_address(store_client& store) {
+asio::ip::address tcp_store::listening_address(store_client& client) {
   asio::ip::address address = asio::ip::address_v4::loopback();
-  if (settings_.job_socket.empty()) address = store.local_address();
+  if (settings_.job_socket.empty()) address = client.local_address();
   if (!settings_.network_interface.empty()) {
     address = interface_address(settings_.network_interface, address.is_v6());
-  } else if (leads_here_ ? is_ambiguous_ && is_own(store.remote_address()) : is_loopback(address)) {
+  } else if (leads_here_ ? is_ambiguous_ && is_own(client.remote_address())
+                         : is_loopback(address)) {
     address = any_address();
   }
   note_listener(address);
   return address;
 }
 
-void store_locator::note_listener(const asio::ip::address& address) {
+void tcp_store::note_listener(const asio::ip::address& address) {
   if (settings_.security != security_kind::none || is_loopback(address) ||
       std::exchange(warned_, true)) {
     return;

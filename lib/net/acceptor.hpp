@@ -7,10 +7,10 @@
 
 #include "core/fork.hpp"
 #include "core/log.hpp"
-#include "core/net.hpp"
 #include "core/scope.hpp"
+#include "net/socket.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 /// Accepts connections on a listening socket, in such a way that stray ones cannot exhaust it.
 ///
@@ -24,7 +24,8 @@ class acceptor {
   /// A connection, which may be dropped until it is admitted.
   class pending_connection {
    public:
-    pending_connection(std::shared_ptr<pending_set> set, stream_socket socket, time_point due);
+    pending_connection(std::shared_ptr<pending_set> set, stream_socket socket,
+                       core::time_point due);
     pending_connection(const pending_connection&) = delete;
     pending_connection& operator=(const pending_connection&) = delete;
     ~pending_connection() { leave_pending(); }
@@ -39,14 +40,15 @@ class acceptor {
 
     stream_socket admit();
 
-   private:
-    friend class acceptor;
+    /// If its next message is more than `leeway` late, shuts it down, which ends its handler.
+    void drop_if_overdue(std::chrono::seconds leeway) noexcept;
 
+   private:
     void leave_pending() noexcept;
 
     std::shared_ptr<pending_set> pending_;
     stream_socket socket_;
-    time_point due_;  // For its next message.
+    core::time_point due_;  // For its next message.
     bool dropped_ = false;
   };
 
@@ -55,7 +57,7 @@ class acceptor {
   using handler = std::function<asio::awaitable<void>(pending_connection&)>;
 
   /// `listener` is from `listen`. Its tasks run in `tasks`.
-  acceptor(scope& tasks, descriptor listener, logger log);
+  acceptor(core::scope& tasks, core::descriptor listener, core::logger log);
   acceptor(const acceptor&) = delete;
   acceptor& operator=(const acceptor&) = delete;
   ~acceptor();
@@ -67,16 +69,16 @@ class acceptor {
   asio::awaitable<void> accept_loop();
   asio::awaitable<void> run_handler(std::unique_ptr<pending_connection> connection);
   asio::awaitable<void> sweep();
-  void receive(descriptor socket, int family);
+  void receive(core::descriptor socket, int family);
   void drop_overdue(std::chrono::seconds leeway) noexcept;
 
-  scope& tasks_;
-  const process_stamp maker_;
-  const logger log_;
+  core::scope& tasks_;
+  const core::process_stamp maker_;
+  const core::logger log_;
   const std::size_t capacity_;
   asio::posix::stream_descriptor listener_;
   handler serve_;
   std::shared_ptr<pending_set> pending_;  // Pending connections may outlive the acceptor.
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -10,9 +10,9 @@
 #include <asio/ip/tcp.hpp>
 
 #include "core/descriptor.hpp"
-#include "core/handshake.hpp"
+#include "net/handshake.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 using tcp = asio::ip::tcp;
 
@@ -24,10 +24,10 @@ using stream_endpoint = asio::generic::stream_protocol::endpoint;
 std::string to_string(const tcp::endpoint& endpoint);
 
 /// A listening socket, for an `acceptor`. At `::` it takes IPv4 too.
-descriptor listen(const stream_endpoint& endpoint);
+core::descriptor listen(const stream_endpoint& endpoint);
 
 /// Takes over a socket that is connected, or is about to be.
-stream_socket adopt(const asio::any_io_executor& executor, descriptor socket, int family);
+stream_socket adopt(const asio::any_io_executor& executor, core::descriptor socket, int family);
 
 /// Fails with `asio::error::timed_out` if the host does not answer within `timeout`.
 asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::nanoseconds timeout);
@@ -68,4 +68,4 @@ inline constexpr std::string_view rule_without_secret =
 /// Whether the system reported `e`, and not the library.
 bool is_from_system(const std::system_error& e) noexcept;
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace convene::core {
+namespace convene::net {
 
 inline constexpr std::size_t hmac_bytes = 32;
 
@@ -13,4 +13,4 @@ std::string hmac(const std::string& key, std::string_view text);
 /// Whether `claim` is `hmac(key, text)`, in a time that tells nothing of where they differ.
 bool is_hmac(std::string_view claim, const std::string& key, std::string_view text);
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,4 +1,4 @@
-#include "core/net.hpp"
+#include "net/socket.hpp"
 
 #include <asio/as_tuple.hpp>
 #include <asio/cancel_after.hpp>
@@ -8,7 +8,7 @@
 #include "core/failure.hpp"
 #include "core/random.hpp"
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 void check(int result) {
@@ -16,10 +16,10 @@ void check(int result) {
 }
 
 /// Asio could mark a socket close-on-exec only after another thread has had time to fork.
-descriptor open_socket(int family) {
+core::descriptor open_socket(int family) {
   const int fd = ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   check(fd);
-  return descriptor(fd);
+  return core::descriptor(fd);
 }
 
 /// An IPv4 connection to a listener at `::` is given as IPv4.
@@ -40,8 +40,8 @@ std::string to_string(const tcp::endpoint& endpoint) {
                      endpoint.port());
 }
 
-descriptor listen(const stream_endpoint& endpoint) {
-  descriptor listener = open_socket(endpoint.protocol().family());
+core::descriptor listen(const stream_endpoint& endpoint) {
+  core::descriptor listener = open_socket(endpoint.protocol().family());
   const int on = 1;
   check(setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on));
   const int off = 0;
@@ -53,7 +53,7 @@ descriptor listen(const stream_endpoint& endpoint) {
   return listener;
 }
 
-stream_socket adopt(const asio::any_io_executor& executor, descriptor socket, int family) {
+stream_socket adopt(const asio::any_io_executor& executor, core::descriptor socket, int family) {
   stream_socket adopted(executor, {family, 0}, socket.get());
   socket.release();
   asio::error_code already_reset;
@@ -107,7 +107,7 @@ void write_now(stream_socket& socket, std::string_view bytes) noexcept {
 
 asio::awaitable<std::string> authenticate(stream_socket& socket, const credentials& own,
                                           identity self, std::string whom) {
-  handshake exchange(own, random_value<nonce>(), self);
+  handshake exchange(own, core::random_value<nonce>(), self);
   while (exchange.wanted() > 0) {
     const std::string output = exchange.take_output();
     co_await write_all(socket, output);
@@ -122,10 +122,11 @@ asio::awaitable<std::string> authenticate(stream_socket& socket, const credentia
 }
 
 error refusal_without_secret(std::string_view whom) {
-  return failure(errc::unauthorized,
-                 "{} does not admit this rank: {}. Also check that CONVENE_SECURITY is the same on "
-                 "all, and that no other job is using this port",
-                 whom, rule_without_secret);
+  return core::failure(
+      errc::unauthorized,
+      "{} does not admit this rank: {}. Also check that CONVENE_SECURITY is the same on "
+      "all, and that no other job is using this port",
+      whom, rule_without_secret);
 }
 
 error refusal(handshake::status outcome, std::string_view whom) {
@@ -134,11 +135,12 @@ error refusal(handshake::status outcome, std::string_view whom) {
     finding = "has no secret, but this rank has one";
   if (outcome == handshake::status::secret_only_there)
     finding = "has a secret, but this rank has none";
-  return failure(errc::unauthorized,
-                 "{} {}; check that every rank has the same CONVENE_SECRET (config::secret) and "
-                 "CONVENE_SECURITY, and that no other job, or earlier run of this one, is using "
-                 "this port",
-                 whom, finding);
+  return core::failure(
+      errc::unauthorized,
+      "{} {}; check that every rank has the same CONVENE_SECRET (config::secret) and "
+      "CONVENE_SECURITY, and that no other job, or earlier run of this one, is using "
+      "this port",
+      whom, finding);
 }
 
 void raise_protocol_error() {
@@ -149,4 +151,4 @@ bool is_from_system(const std::system_error& e) noexcept {
   return e.code().category() != error_category();
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,11 +1,11 @@
-#include "core/handshake.hpp"
+#include "net/handshake.hpp"
 
 #include <utility>
 
 #include "core/codec.hpp"
-#include "core/hmac.hpp"
+#include "net/hmac.hpp"
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 constexpr std::uint64_t magic = 0x31656e65766e6f63;  // "convene1"
@@ -19,7 +19,8 @@ handshake::handshake(credentials own, const nonce& fresh)
 
 handshake::handshake(credentials own, const nonce& fresh, identity self)
     : own_(std::move(own)), nonce_(fresh), caller_(self), next_(step::challenge) {
-  transcript_ = opening() + encoder().put(own_.bootstrap_id).put(self.use).put(self.caller).bytes();
+  transcript_ =
+      opening() + core::encoder().put(own_.bootstrap_id).put(self.use).put(self.caller).bytes();
   output_ = transcript_;
 }
 
@@ -43,13 +44,13 @@ void handshake::receive(std::string_view message) {
 }
 
 std::string handshake::opening() const {
-  return encoder().put(magic).put(own_.was_given_secret()).bytes() +
+  return core::encoder().put(magic).put(own_.was_given_secret()).bytes() +
          std::string(nonce_.data(), nonce_.size());
 }
 
 void handshake::receive_opening(std::string_view message) {
   const bool listening = next_ == step::greeting;
-  decoder in(message);
+  core::decoder in(message);
   bool known = in.get<std::uint64_t>() == magic;
   const auto has_secret = in.get<std::uint8_t>();
   in.take(sizeof(nonce));
@@ -72,7 +73,7 @@ void handshake::receive_opening(std::string_view message) {
 }
 
 std::string handshake::statement_of(std::string_view role) const {
-  return encoder().put(role).put(own_.audience).put(transcript_).bytes();
+  return core::encoder().put(role).put(own_.audience).put(transcript_).bytes();
 }
 
 std::string handshake::proof_of(std::string_view role) const {
@@ -87,4 +88,4 @@ bool handshake::verify(std::string_view role, std::string_view proof) {
   return right;
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,4 +1,4 @@
-#include "core/tls.hpp"
+#include "net/tls.hpp"
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -9,7 +9,7 @@
 
 #include "core/failure.hpp"
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 // With any other suite on offer, OpenSSL may choose one whose hash is not the key's, and then
@@ -24,7 +24,7 @@ constexpr std::array<unsigned char, 7> key_identity{'c', 'o', 'n', 'v', 'e', 'n'
   ERR_clear_error();
   if (ERR_GET_REASON(first) == ERR_GET_REASON(ERR_R_MALLOC_FAILURE)) throw std::bad_alloc();
   const char* reason = ERR_reason_error_string(first);
-  raise(code, "{} ({})", action, reason != nullptr ? reason : "OpenSSL gives no reason");
+  core::raise(code, "{} ({})", action, reason != nullptr ? reason : "OpenSSL gives no reason");
 }
 
 void require(bool succeeded) {
@@ -179,4 +179,4 @@ std::optional<std::size_t> tls_session::decrypt(std::span<std::byte> to) {
   return filled;
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -10,9 +10,9 @@
 #include "core/descriptor.hpp"
 #include "core/disconnection.hpp"
 #include "core/fork.hpp"
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 /// Ends TCP connections whose far end is gone, but which would never end by themselves: because a
 /// forked child holds the socket, or because the host is silent.
@@ -39,7 +39,7 @@ class keepalives {
   ~keepalives();
 
   /// Takes a connection whose far end is being added to the peer's `keepalives`.
-  void add(key id, descriptor connection);
+  void add(key id, core::descriptor connection);
 
   /// Has connection `id` guard `socket`, until `drop`. Returns false if it is absent or in use.
   bool guard(key id, int socket);
@@ -55,44 +55,44 @@ class keepalives {
   int fd() const noexcept { return events_.get(); }
 
   /// Why the link has ended; empty until that is known.
-  std::optional<disconnection> outcome(key id) const noexcept;
+  std::optional<core::disconnection> outcome(key id) const noexcept;
 
   /// The connections that have become silent for over half of the timeout since the last call.
   std::vector<key> take_stalled() noexcept { return std::exchange(stalled_, {}); }
 
  private:
   struct entry {
-    explicit entry(descriptor connection)
+    explicit entry(core::descriptor connection)
         : name(name_of(connection.get())), socket(std::move(connection)) {}
 
     tcp_name name;
-    close_on_fork socket;
+    core::close_on_fork socket;
     int guarded = -1;
-    std::optional<disconnection> outcome;
+    std::optional<core::disconnection> outcome;
     bool is_stalled = false;
     bool is_shut_down = false;
     std::uint64_t received = 0;  // By the guarded socket, when it was last found empty.
-    time_point quiet_since = never;
-    time_point overdue_since = never;
+    core::time_point quiet_since = core::never;
+    core::time_point overdue_since = core::never;
   };
 
   void set_timer() noexcept;
   void audit();
-  void audit(key id, entry& e, time_point now);
-  void on_break(key id, const disconnection& cause);
+  void audit(key id, entry& e, core::time_point now);
+  void on_break(key id, const core::disconnection& cause);
   static bool has_gone_quiet(entry& e);
   static void shut_down(entry& e) noexcept;
 
   std::chrono::milliseconds timeout_;
   std::chrono::seconds probe_interval_;
   tcp_inspector inspector_;
-  descriptor events_;
-  descriptor timer_;
+  core::descriptor events_;
+  core::descriptor timer_;
   std::unordered_map<key, entry> entries_;
   std::vector<key> draining_;  // Only one of the entry's two sockets has ended so far.
   std::vector<key> stalled_;
   std::vector<key> unaudited_;
-  time_point next_audit_ = never;
+  core::time_point next_audit_ = core::never;
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

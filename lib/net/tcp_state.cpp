@@ -1,4 +1,4 @@
-#include "core/tcp_state.hpp"
+#include "net/tcp_state.hpp"
 
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
@@ -12,7 +12,7 @@
 #include <array>
 #include <cstring>
 
-namespace convene::core {
+namespace convene::net {
 namespace {
 
 // In the kernel's `tcp_info`. glibc's stops short of it, and the kernel's header cannot be included
@@ -53,7 +53,7 @@ std::size_t unacknowledged(int socket) noexcept {
 void keep_alive(int socket, std::chrono::seconds interval, int probes) {
   const auto set = [socket](int level, int name, int value) {
     if (setsockopt(socket, level, name, &value, sizeof value) != 0)
-      raise_errno("cannot set up keepalive");
+      core::raise_errno("cannot set up keepalive");
   };
   set(IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(interval.count()));
   set(IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(interval.count()));
@@ -137,4 +137,4 @@ std::optional<tcp_inspector::report> tcp_inspector::ask(const tcp_name& name) co
   return std::nullopt;
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,11 +1,11 @@
-#include "core/hmac.hpp"
+#include "net/hmac.hpp"
 
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
 
 #include "core/failure.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 std::string hmac(const std::string& key, std::string_view text) {
   std::string digest(hmac_bytes, '\0');
@@ -13,7 +13,8 @@ std::string hmac(const std::string& key, std::string_view text) {
                 reinterpret_cast<const unsigned char*>(text.data()), text.size(),
                 reinterpret_cast<unsigned char*>(digest.data()), digest.size(),
                 nullptr) == nullptr) {
-    raise(errc::backend_failure, "OpenSSL cannot compute HMAC-SHA256; check its configuration");
+    core::raise(errc::backend_failure,
+                "OpenSSL cannot compute HMAC-SHA256; check its configuration");
   }
   return digest;
 }
@@ -23,4 +24,4 @@ bool is_hmac(std::string_view claim, const std::string& key, std::string_view te
          CRYPTO_memcmp(claim.data(), hmac(key, text).data(), hmac_bytes) == 0;
 }
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -11,7 +11,7 @@
 
 struct ssl_st;
 
-namespace convene::core {
+namespace convene::net {
 
 /// One end of a TLS 1.3 connection whose ends share a key, and have no certificates. It does no
 /// I/O: its user fills `input` from the socket, and empties `output` to it.
@@ -64,4 +64,4 @@ class tls_session {
   bool ran_out_of_memory_ = false;
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

@@ -1,4 +1,4 @@
-#include "bootstrap/store.hpp"
+#include "bootstrap/store_table.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -17,12 +17,12 @@ std::size_t cost(std::string_view key, std::string_view value) noexcept {
 
 }  // namespace
 
-std::string_view store::value_of(const std::string& key) const {
+std::string_view store_table::value_of(const std::string& key) const {
   const auto found = values_.find(key);
   return found == values_.end() ? std::string_view() : found->second;
 }
 
-std::optional<std::int64_t> store::number_of(const std::string& key) const {
+std::optional<std::int64_t> store_table::number_of(const std::string& key) const {
   if (!values_.contains(key)) return 0;
   const std::string_view text = value_of(key);
   std::int64_t number = 0;
@@ -31,7 +31,7 @@ std::optional<std::int64_t> store::number_of(const std::string& key) const {
   return number;
 }
 
-std::optional<std::int64_t> store::add(const std::string& key, std::int64_t amount) {
+std::optional<std::int64_t> store_table::add(const std::string& key, std::int64_t amount) {
   const auto before = number_of(key);
   std::int64_t total = 0;
   if (!before || __builtin_add_overflow(*before, amount, &total) ||
@@ -40,7 +40,7 @@ std::optional<std::int64_t> store::add(const std::string& key, std::int64_t amou
   return total;
 }
 
-bool store::set(const std::string& key, std::string_view value) {
+bool store_table::set(const std::string& key, std::string_view value) {
   if (value.size() > max_value_bytes || used_ + cost(key, value) > capacity) return false;
   erase(key);
   values_.emplace(key, value);
@@ -49,13 +49,13 @@ bool store::set(const std::string& key, std::string_view value) {
   return true;
 }
 
-bool store::erase(const std::string& key) {
+bool store_table::erase(const std::string& key) {
   const auto entry = values_.extract(key);
   if (entry) used_ -= cost(key, entry.mapped());
   return !entry.empty();
 }
 
-bool store::push(const std::string& key, const std::string& value) {
+bool store_table::push(const std::string& key, const std::string& value) {
   if (used_ + cost(key, value) > capacity) return false;
   queues_[key].push_back(value);
   used_ += cost(key, value);
@@ -63,26 +63,26 @@ bool store::push(const std::string& key, const std::string& value) {
   return true;
 }
 
-void store::announce(const std::string& key) {
+void store_table::announce(const std::string& key) {
   for (session* s : sessions_) s->on_change(key);
 }
 
-store::session::session(std::shared_ptr<store> shared, std::function<void(std::string_view)> reply,
-                        std::string own_address)
+store_table::session::session(std::shared_ptr<store_table> shared,
+                              std::function<void(std::string_view)> reply, std::string own_address)
     : store_(std::move(shared)), reply_(std::move(reply)), own_address_(std::move(own_address)) {
   store_->sessions_.insert(this);
 }
 
-store::session::~session() { store_->sessions_.erase(this); }
+store_table::session::~session() { store_->sessions_.erase(this); }
 
 template <class T>
-void store::session::send_reply(const T& value) {
+void store_table::session::send_reply(const T& value) {
   reply_(core::encoder().put(value).bytes());
 }
 
-bool store::session::execute(const store_request& request) {
+bool store_table::session::execute(const store_request& request) {
   const std::vector<std::string>& args = request.strings;
-  store& s = *store_;
+  store_table& s = *store_;
   switch (request.what) {
     case query::validate:
       return false;
@@ -137,26 +137,26 @@ bool store::session::execute(const store_request& request) {
   return true;
 }
 
-bool store::session::add(const std::string& key, std::int64_t amount) {
+bool store_table::session::add(const std::string& key, std::int64_t amount) {
   const auto total = store_->add(key, amount);
   if (total) send_reply(*total);
   return total.has_value();
 }
 
-bool store::session::arrive(const std::string& key, std::int64_t parties) {
+bool store_table::session::arrive(const std::string& key, std::int64_t parties) {
   awaited_ = {key};
   parties_ = parties;
   return store_->add(key, 1).has_value();
 }
 
-bool store::session::compare_set(const std::string& key, const std::string& expected,
-                                 const std::string& desired) {
+bool store_table::session::compare_set(const std::string& key, const std::string& expected,
+                                       const std::string& desired) {
   if (store_->value_of(key) == expected && !store_->set(key, desired)) return false;
   send_reply(store_->values_.contains(key) ? store_->value_of(key) : expected);
   return true;
 }
 
-bool store::session::get(const std::vector<std::string>& keys) {
+bool store_table::session::get(const std::vector<std::string>& keys) {
   std::size_t bytes = 0;
   for (const std::string& key : keys) bytes += store_->value_of(key).size();
   if (bytes > max_request_bytes) return false;
@@ -165,14 +165,14 @@ bool store::session::get(const std::vector<std::string>& keys) {
   return true;
 }
 
-void store::session::check(const std::vector<std::string>& keys) {
+void store_table::session::check(const std::vector<std::string>& keys) {
   if (keys.size() == 1 && keys[0] == probe_key) return send_reply(store_kind::open);
   const bool all =
       std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
   send_reply(static_cast<std::uint8_t>(all ? 0 : 1));
 }
 
-void store::session::wait(const std::vector<std::string>& keys) {
+void store_table::session::wait(const std::vector<std::string>& keys) {
   awaited_.clear();
   parties_.reset();
   for (const std::string& key : keys) {
@@ -181,13 +181,13 @@ void store::session::wait(const std::vector<std::string>& keys) {
   if (awaited_.empty()) send_reply(wait_ended);
 }
 
-void store::session::on_change(const std::string& key) {
+void store_table::session::on_change(const std::string& key) {
   if (!awaited_.contains(key) || (parties_ && store_->number_of(key) < parties_)) return;
   awaited_.erase(key);
   if (awaited_.empty()) send_reply(wait_ended);
 }
 
-void store::session::pop(const std::string& key) {
+void store_table::session::pop(const std::string& key) {
   const auto found = store_->queues_.find(key);
   if (found == store_->queues_.end()) return send_reply(std::int64_t{0});
   std::deque<std::string>& queue = found->second;
@@ -198,7 +198,7 @@ void store::session::pop(const std::string& key) {
   if (queue.empty()) store_->queues_.erase(found);
 }
 
-void store::session::list_keys() {
+void store_table::session::list_keys() {
   send_reply(std::ssize(store_->values_));
   for (const auto& entry : store_->values_) send_reply(entry.first);
 }

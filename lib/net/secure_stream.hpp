@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
-#include "core/net.hpp"
-#include "core/tls.hpp"
+#include "net/socket.hpp"
+#include "net/tls.hpp"
 
-namespace convene::core {
+namespace convene::net {
 
 /// A TCP connection whose ends have proved themselves, while a group forms. It is in the clear
 /// until `negotiate`. What fails throws: `exception` (`unauthorized`) if bytes have been altered.
@@ -44,4 +44,4 @@ class secure_stream {
   std::string unsent_;
 };
 
-}  // namespace convene::core
+}  // namespace convene::net

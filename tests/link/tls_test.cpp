@@ -1,4 +1,4 @@
-#include "core/tls.hpp"
+#include "net/tls.hpp"
 
 #include <catch2/catch_test_macros.hpp>
 
