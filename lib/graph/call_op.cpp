@@ -84,7 +84,8 @@ std::optional<operation_record> call_op::describe() const {
 }
 
 std::vector<int> call_op::waiting_for() {
-  return execution && !decided_ ? runner_.missing_producers(*execution) : std::vector<int>();
+  return execution && !decided_ ? runner_.executions.missing_producers(*execution)
+                                : std::vector<int>();
 }
 
 error call_op::timeout_error() {
@@ -93,7 +94,7 @@ error call_op::timeout_error() {
   if (execution) {
     message += ", waiting for the outputs of " + core::name_ranks(ranks);
   } else if (user.verb == detail::plan_verb::execute) {
-    message += fmt::format(", waiting for its turn with {} in flight", runner_.in_flight());
+    message += fmt::format(", waiting for its turn with {} in flight", runner_.executions.size());
   }
   return error(errc::timed_out, std::move(message), std::move(ranks));
 }

@@ -1,13 +1,14 @@
 graph_sources = files(
+  'action_runner.cpp',
   'call_op.cpp',
   'compile.cpp',
+  'edge_io.cpp',
   'edges.cpp',
+  'execution_table.cpp',
   'graph.cpp',
   'plan.cpp',
   'printing.cpp',
   'runner.cpp',
-  'runner_executions.cpp',
-  'runner_transfers.cpp',
   'schedule.cpp',
   'task_runner.cpp',
 )

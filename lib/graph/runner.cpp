@@ -1,5 +1,3 @@
-// The runner's handling of users' calls, and of the plan's end.
-
 #include "graph/runner.hpp"
 
 #include <algorithm>
@@ -7,7 +5,6 @@
 #include <asio/bind_cancellation_slot.hpp>
 
 #include "comm/comm_handle.hpp"
-#include "core/sorted_set.hpp"
 #include "tensor/checks.hpp"
 #include "transfer/devices.hpp"
 
@@ -48,12 +45,10 @@ runner::runner(compiled_plan&& given)
       rank_(made_.comm.rank()),
       record_base_(comm::describe(*detail::handle_of(made_.comm)->state, "")),
       schedule_(graph_, made_.driver, rank_),
-      has_a_part_(!schedule_.places.empty()),
-      shapes_(schedule_.places.size()),
-      task_runner_(engine_),
-      in_edges_(schedule_.receives.size()),
-      out_edges_(schedule_.sends.size()) {
-  open_channels();
+      executions(*this, schedule_),
+      actions(*this, schedule_, engine_),
+      edges(*this, schedule_) {
+  edges.open(made_.comm.lane(0));
 }
 
 void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
@@ -97,7 +92,7 @@ void runner::accept(call_op& c) {
       return waiting_.push_back(c);
     case plan_verb::serve:
       serving_.push_back(c);
-      return read_all();
+      return edges.read_all();
     case plan_verb::close:
       closing_ = true;
       return closers_.push_back(c);
@@ -127,9 +122,9 @@ void runner::end_entry() {
   if (!end_cause_ && (closing_ ? !has_executions : dropped_ && operations.empty())) {
     const char* action = closing_ ? "closed" : "dropped";
     end(error(errc::closed, fmt::format("rank {} has {} the plan", rank_, action), {rank_}),
-        closing_ || has_a_part_);
+        closing_ || has_a_part());
   }
-  if (end_cause_ && awaited_ == 0 && !task_running_) {
+  if (end_cause_ && awaited_ == 0 && !actions.is_task_running()) {
     call_op::decide_all(serving_, end_cause_ == errc::closed ? error() : end_cause_);
     call_op::decide_all(closers_, {});
   }
@@ -139,16 +134,44 @@ void runner::end_entry() {
   idle_is_due_ = true;
 }
 
+/// Goes as far as it can without waiting.
+void runner::retire_and_admit() {
+  for (bool moved = true; moved;) {
+    actions.advance();
+    moved = executions.retire();
+    for (; !waiting_.empty() && executions.size() < graph_.in_flight; moved = true) {
+      running_.splice(running_.end(), waiting_, waiting_.begin());
+      executions.admit(running_.back());
+    }
+    if (moved) edges.read_all();
+  }
+}
+
+void runner::task_ended(tensor value, error failure, bool fatal) {
+  submit_and_wait([&] {
+    actions.note_task_returned();
+    if (failure_) return fail(failure_);
+    run_entry([&] {
+      if (fatal) end(failure, true);
+      if (!end_cause_) actions.end_task(std::move(value), std::move(failure));
+    });
+  });
+}
+
+void runner::discard(std::vector<tensor> values) {
+  if (!values.empty()) engine_->post_work([unused = std::move(values)] {});
+}
+
 void runner::fail_call(call_op& c, const error& cause) {
   if (c.execution) {
-    at(*c.execution).caller = nullptr;
-    cancel(*c.execution, cause);
-    announce_cancellation(*c.execution, cause);
+    executions.at(*c.execution).caller = nullptr;
+    executions.cancel(*c.execution, cause);
+    edges.announce_cancellation(*c.execution, cause);
     c.cancel_uses();
   }
   const bool was_active = is_active();
   c.decide(cause);
-  if (was_active && !is_active()) stop_reading();
+  if (was_active && !is_active()) edges.stop_reading();
 }
 
 operation_record runner::describe(plan_verb verb, std::size_t bytes) const {
@@ -158,38 +181,24 @@ operation_record runner::describe(plan_verb verb, std::size_t bytes) const {
   return record;
 }
 
-/// The ranks whose outputs of a live execution have yet to come, in order.
-std::vector<int> runner::missing_producers(std::uint64_t number) {
-  std::vector<int> ranks;
-  for (const std::size_t place : schedule_.outputs) {
-    if (!at(number).cells[place].ready)
-      ranks.push_back(producer_of(graph_, schedule_.places[place].number, driver()));
-  }
-  return core::sorted_set(std::move(ranks));
-}
-
 /// Aborting the plan's lanes notifies the other ranks, and ends what is pending here.
 void runner::end(const error& cause, bool everywhere) {
   if (end_cause_) return;
   end_cause_ = cause;
-  if (task_running_) task_runner_.cancel();
-  std::vector<tensor> unused;
-  for (execution& x : std::exchange(live_, {})) {
-    for (cell& c : x.cells) unused.push_back(std::move(c.value));
-  }
-  discard(std::move(unused));
+  actions.cancel_task();
+  executions.clear();
   call_op::decide_all(running_, cause);
   call_op::decide_all(waiting_, cause);
   if (everywhere) detail::handle_of(made_.comm)->abort(cause);
   for (const communicator& group : std::exchange(made_.groups, {}))
     detail::handle_of(group)->abort(cause);
-  close_channels();
+  edges.close();
   // This waits until the abort is on its way, in case the process exits next.
   std::exchange(made_.comm, {}).close(then([](const error& /*late*/) {}));
 }
 
 void runner::stop() {
-  if (task_running_) task_runner_.cancel();  // Its executor may live on.
+  actions.cancel_task();  // Its executor may live on.
   progress_loop::stop();
 }
 
@@ -199,10 +208,10 @@ void runner::fail(const error& cause) noexcept {
   if (!failure_) failure_ = cause;
   watch_ = watch_state::off;
   engine_->run_out_of_memory();
-  if (task_running_) core::retry_allocation([this] { task_runner_.cancel(); });
+  core::retry_allocation([this] { actions.cancel_task(); });
   operations.for_each([this](async::operation& op) {
-    task_running_ ? operations.set_deadline(op, core::never)
-                  : static_cast<call_op&>(op).fail_now(failure_);
+    actions.is_task_running() ? operations.set_deadline(op, core::never)
+                              : static_cast<call_op&>(op).fail_now(failure_);
   });
 }
 
@@ -213,7 +222,7 @@ void runner::update_watch() {
     self->enter_and_wait([&] {
       self->watch_ = watch_state::off;
       if (failure != errc::cancelled)
-        self->end(failure ? core::cause_of(failure) : cause, self->has_a_part_);
+        self->end(failure ? core::cause_of(failure) : cause, self->has_a_part());
     });
   };
   // It is cancelled whenever the plan goes idle, which is no failure to report to users.

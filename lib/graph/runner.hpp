@@ -1,14 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <memory>
-#include <set>
 #include <vector>
 
-#include "graph/call_op.hpp"
-#include "graph/edges.hpp"
-#include "graph/schedule.hpp"
-#include "graph/task_runner.hpp"
+#include "graph/action_runner.hpp"
+#include "graph/edge_io.hpp"
 
 namespace convene::graphs {
 
@@ -47,34 +43,26 @@ class runner final : public async::progress_loop, public task_runner::client {
   /// The last handle has gone.
   void release();
 
-  // For its calls, under the lock.
+  // The rest is for its calls and its parts, under the lock.
+
+  const compiled_plan& compiled() const noexcept { return made_; }
+  std::shared_ptr<runner> share() { return std::static_pointer_cast<runner>(shared_from_this()); }
+  bool is_driver() const noexcept { return rank_ == made_.driver; }
+  bool has_a_part() const noexcept { return !schedule_.places.empty(); }
+
+  /// Whether executions may go on here: the plan has not ended, and this rank drives or serves it.
+  bool is_active() const noexcept { return !end_cause_ && (is_driver() || !serving_.empty()); }
+
+  /// Ends the plan on this rank, or on every rank.
+  void end(const error& cause, bool everywhere);
+  bool has_ended() const noexcept { return static_cast<bool>(end_cause_); }
 
   /// `c` must be undecided.
   void fail_call(call_op& c, const error& cause);
   void conclude(detail::plan_call& user) noexcept;
-  std::vector<int> missing_producers(std::uint64_t number);
-  std::size_t in_flight() const noexcept { return live_.size(); }
 
- private:
-  /// A node in one execution.
-  struct cell {
-    tensor value;
-    fault failure;
-    std::size_t uses = 0;  ///< Those that are left. The last takes the tensor.
-    bool ready = false;
-  };
-
-  struct execution {
-    std::vector<cell> cells;      ///< By place.
-    std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
-    std::size_t missing = 0;      ///< The outputs that have yet to come.
-    call_op* caller = nullptr;
-    fault cancelled;
-  };
-
-  enum class watch_state { off, on, stopping };
-
-  std::shared_ptr<runner> share() { return std::static_pointer_cast<runner>(shared_from_this()); }
+  /// Has the tensors destroyed outside the lock, since their owners are users' code.
+  void discard(std::vector<tensor> values);
 
   /// The handler of an operation that is about to start: `work(arguments...)`, as an entry.
   template <class Work>
@@ -88,59 +76,24 @@ class runner final : public async::progress_loop, public task_runner::client {
     };
   }
 
-  // runner.cpp: users' calls, and the plan's life.
+ private:
+  enum class watch_state { off, on, stopping };
+
   bool begin_entry() override { return !failure_ && !stopped() && !engine_->stopped(); }
   void end_entry() override;
   bool needs_polling() const override { return false; }
   bool busy() const override {
-    return !operations.empty() || task_running_ || watch_ == watch_state::on;
+    return !operations.empty() || actions.is_task_running() || watch_ == watch_state::on;
   }
   void stop() override;
   void fail(const error& cause) noexcept override;
+  void task_ended(tensor value, error failure, bool fatal) override;
 
   void accept(call_op& c);
-  void end(const error& cause, bool everywhere);
+  void retire_and_admit();
   void update_watch();
   void go_idle();
-  bool is_driver() const noexcept { return rank_ == made_.driver; }
-  bool is_active() const noexcept { return !end_cause_ && (is_driver() || !serving_.empty()); }
   bool needs_watch() const noexcept { return !end_cause_ && (!operations.empty() || awaited_ > 0); }
-
-  // runner_executions.cpp: admitting and retiring executions, and running their steps.
-  execution& at(std::uint64_t number);
-  std::uint64_t newest() const noexcept { return oldest_ + live_.size(); }
-  void retire_and_admit();
-  void admit(call_op& c);
-  void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
-  void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
-  static tensor take(cell& c);
-  fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
-  void complete_call(execution& x);
-  void cancel(std::uint64_t number, const error& cause);
-  void advance_program();
-  void yield();
-  void next_action() noexcept;
-  void begin_task(execution& x, const schedule::action& a);
-  void task_ended(tensor value, error failure, bool fatal) override;
-  void end_task(tensor value, const fault& failure);
-  void begin_collective(execution& x, const schedule::action& a);
-  void end_collective(std::uint64_t number, const schedule::action& a, const fault& failure,
-                      std::span<const tensor> results);
-  void discard(std::vector<tensor> values);
-
-  // runner_transfers.cpp: edges, and the cancellation channels.
-  void open_channels();
-  void read_all();
-  void read(std::size_t index);
-  bool survives(in_edge& in, const error& failure);
-  void on_read(std::size_t index, const error& failure, const bundle& value);
-  void stop_reading();
-  void write(std::size_t index);
-  void on_written(std::size_t index, const error& failure);
-  void announce_cancellation(std::uint64_t number, const error& cause);
-  void read_control();
-  void on_control(const error& failure, const bundle& value);
-  void close_channels();
 
   compiled_plan made_;
   const definition& graph_;
@@ -148,35 +101,12 @@ class runner final : public async::progress_loop, public task_runner::client {
   const int rank_;
   const operation_record record_base_;  // What its calls' records share.
   const schedule schedule_;
-  const bool has_a_part_;
 
   call_op::queue waiting_;  // Executions that have yet to begin.
   call_op::queue running_;
   call_op::queue serving_;
   call_op::queue closers_;
   std::size_t awaited_ = 0;  // The operations whose handler from `then` has yet to run.
-
-  std::deque<execution> live_;
-  std::uint64_t oldest_ = 0;
-  std::vector<std::vector<cell>> spare_;                  // Kept for their memory.
-  std::set<std::uint64_t> cancelled_early_;               // Cancelled before they were live here.
-  std::vector<std::optional<const_tensor_view>> shapes_;  // By place, of the static ones.
-
-  // The next action, or the task that is running.
-  std::uint64_t current_ = 0;
-  std::size_t action_ = 0;
-  std::size_t inputs_seen_ = 0;  // How many of its inputs are known to be ready.
-  bool task_running_ = false;
-  bool yielding_ = false;  // To the loop, in a long run of steps.
-  task_runner task_runner_;
-
-  std::vector<in_edge> in_edges_;
-  std::vector<out_edge> out_edges_;
-  intake recycling_ = recycling_intake();
-  in_edge cancel_edge_;
-  std::vector<channel> cancel_channels_;  // The driver's, to the ranks that have a part.
-  // The driver's, to the other ranks. Nothing is written, but they learn when the driver leaves.
-  std::vector<channel> unused_channels_;
 
   error end_cause_;  // Why the plan has ended.
   error failure_;    // An entry has thrown this, and may be half done.
@@ -188,6 +118,12 @@ class runner final : public async::progress_loop, public task_runner::client {
   watch_state watch_ = watch_state::off;
   asio::cancellation_signal stop_watch_;
   bool idle_is_due_ = false;
+
+ public:
+  // Its parts, which come last since they use the schedule.
+  execution_table executions;
+  action_runner actions;
+  edge_io edges;
 };
 
 }  // namespace convene::graphs

@@ -1,5 +1,3 @@
-// The runner's reading and writing of edges, and of the cancellation channels.
-
 #include <algorithm>
 
 #include <asio/bind_cancellation_slot.hpp>
@@ -19,83 +17,86 @@ error malformed_bundle(int sender) {
 
 }  // namespace
 
-void runner::open_channels() {
-  const communicator traffic = made_.comm.lane(0);
+void edge_io::open(const communicator& traffic) {
   // Readers report in batches of half the capacity, which must not hold the executions back.
-  const channel_options settings{.capacity = 2 * graph_.in_flight + 2};
-  const auto open = [&](std::uint64_t id, int writer, int reader) {
+  const channel_options settings{.capacity = 2 * runner_.source().in_flight + 2};
+  const auto connect = [&](std::uint64_t id, int writer, int reader) {
     return channel(traffic, id, writer, {reader}, settings);
   };
   for (std::size_t i = 0; i < in_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.receives[i];
-    in_edges_[i].chan = open(channel_of(schedule_.places[place].number), peer, rank_);
+    in_edges_[i].chan = connect(channel_of(schedule_.places[place].number), peer, runner_.rank());
   }
   for (std::size_t i = 0; i < out_edges_.size(); ++i) {
     const auto [place, peer] = schedule_.sends[i];
-    out_edges_[i].chan = open(channel_of(schedule_.places[place].number), rank_, peer);
+    out_edges_[i].chan = connect(channel_of(schedule_.places[place].number), runner_.rank(), peer);
   }
-  if (!is_driver()) {
-    cancel_edge_.chan = open(cancel_channel, driver(), rank_);
+  if (!runner_.is_driver()) {
+    cancel_edge_.chan = connect(cancel_channel, runner_.driver(), runner_.rank());
     return;
   }
   std::vector<bool> has_task(static_cast<std::size_t>(traffic.size()));
-  for (const auto& s : graph_.steps) {
+  for (const auto& s : runner_.source().steps) {
     if (s->what == step::kind::task) has_task[static_cast<std::size_t>(s->where.rank)] = true;
   }
   for (int peer = 0; peer < traffic.size(); ++peer) {
-    if (peer == rank_) continue;
+    if (peer == runner_.rank()) continue;
     (has_task[static_cast<std::size_t>(peer)] ? cancel_channels_ : unused_channels_)
-        .push_back(open(cancel_channel, rank_, peer));
+        .push_back(connect(cancel_channel, runner_.rank(), peer));
   }
 }
 
-void runner::read_all() {
-  if (!is_driver()) read_control();  // First, since it may spare some tasks.
+void edge_io::read_all() {
+  if (!runner_.is_driver()) read_control();  // First, since it may spare some tasks.
   for (std::size_t index = 0; index < in_edges_.size(); ++index) read(index);
 }
 
-void runner::read(std::size_t index) {
+void edge_io::read(std::size_t index) {
   in_edge& in = in_edges_[index];
-  const std::uint64_t horizon = is_driver() ? newest() : oldest_ + graph_.in_flight;
-  if (in.busy || !is_active() || in.next >= horizon) return;
+  const std::uint64_t horizon = runner_.is_driver()
+                                    ? runner_.executions.newest()
+                                    : runner_.executions.oldest() + runner_.source().in_flight;
+  if (in.busy || !runner_.is_active() || in.next >= horizon) return;
   in.busy = true;
-  auto handler =
-      then([this, index](const error& e, const bundle& value) { on_read(index, e, value); });
-  in.chan.read(in.was_large ? recycling_ : intake::allocated(), {.stream = made_.stream},
+  auto handler = runner_.then(
+      [this, index](const error& e, const bundle& value) { on_read(index, e, value); });
+  in.chan.read(in.was_large ? recycling_ : intake::allocated(),
+               {.stream = runner_.compiled().stream},
                asio::bind_cancellation_slot(in.stop.slot(), std::move(handler)));
 }
 
 /// A read that fails has failed its write or left its value, so the next one has something to take.
 /// If that fails too, the edge is broken.
-bool runner::survives(in_edge& in, const error& failure) {
+bool edge_io::survives(in_edge& in, const error& failure) {
   in.busy = false;
   const bool was_stopped = std::exchange(in.stopped, false) && failure == errc::cancelled;
   const bool counts = failure && !was_stopped;
-  if (std::exchange(in.has_failed, counts) && counts) end(core::cause_of(failure), has_a_part_);
-  return !end_cause_;
+  if (std::exchange(in.has_failed, counts) && counts)
+    runner_.end(core::cause_of(failure), runner_.has_a_part());
+  return !runner_.has_ended();
 }
 
-void runner::on_read(std::size_t index, const error& failure, const bundle& value) {
+void edge_io::on_read(std::size_t index, const error& failure, const bundle& value) {
   in_edge& in = in_edges_[index];
   const auto [place, peer] = schedule_.receives[index];
   if (!survives(in, failure)) return;
   const auto arrive = [&, where = place](const tensor& t, const fault& why) {
-    deliver(in.next, where, t, why);
-    --at(in.next++).outstanding;
+    runner_.executions.deliver(in.next, where, t, why);
+    --runner_.executions.at(in.next++).outstanding;
   };
   if (value.size() == 1) {
     in.was_large = value.size_bytes() >= kernels::recycler::worthwhile_bytes;
     arrive(value.tensors().front(), {});
   } else if (!failure) {
     const std::optional<error_marker> m = error_marker::read(value);
-    if (!m || m->execution > in.next) return end(malformed_bundle(peer), true);
+    if (!m || m->execution > in.next) return runner_.end(malformed_bundle(peer), true);
     if (m->execution == in.next) arrive({}, m->why);
   }
-  advance_program();  // The task need not wait for the next read to start.
+  runner_.actions.advance();  // The task need not wait for the next read to start.
   read(index);
 }
 
-void runner::stop_reading() {
+void edge_io::stop_reading() {
   const auto stop = [](in_edge& in) {
     in.stopped = in.busy;
     if (in.busy) in.stop.emit(asio::cancellation_type::terminal);
@@ -104,78 +105,78 @@ void runner::stop_reading() {
   stop(cancel_edge_);
 }
 
-void runner::write(std::size_t index) {
+void edge_io::write(std::size_t index) {
   out_edge& out = out_edges_[index];
-  if (out.busy || out.next >= newest()) return;
+  if (out.busy || out.next >= runner_.executions.newest()) return;
   const std::size_t place = schedule_.sends[index].place;
-  execution& x = at(out.next);
-  cell& c = x.cells[place];
+  execution_table::execution& x = runner_.executions.at(out.next);
+  execution_table::cell& c = x.cells[place];
   if (!c.ready) return;
 
   tensor value;
   if (!out.pending_marker) {
-    value = take(c);
+    value = c.take();
     out.pending_marker = x.cancelled ? x.cancelled : c.failure;
   }
   out.busy = true;
-  auto handler = then([this, index](const error& e) { on_written(index, e); });
+  auto handler = runner_.then([this, index](const error& e) { on_written(index, e); });
   if (out.pending_marker) {
     std::vector<tensor> unsent(1);
     unsent[0] = std::move(value);
-    discard(std::move(unsent));
+    runner_.discard(std::move(unsent));
     out.chan.write(error_marker{out.next, out.pending_marker}.pack(), std::move(handler));
   } else {
-    out.chan.write(out.pack(std::move(value)), {.stream = made_.stream},
+    out.chan.write(out.pack(std::move(value)), {.stream = runner_.compiled().stream},
                    asio::bind_cancellation_slot(out.input.begin(x.caller), std::move(handler)));
   }
 }
 
-void runner::on_written(std::size_t index, const error& failure) {
+void edge_io::on_written(std::size_t index, const error& failure) {
   out_edge& out = out_edges_[index];
   out.busy = false;
   out.input.end();
-  if (end_cause_) return;
+  if (runner_.has_ended()) return;
   if (!failure) {
     out.pending_marker = {};
-    --at(out.next++).outstanding;
+    --runner_.executions.at(out.next++).outstanding;
   } else if (!out.pending_marker) {
     const auto [place, peer] = schedule_.sends[index];
     const std::size_t node = schedule_.places[place].number;
     out.pending_marker = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
                                        core::cause_of(failure)),
-                          graph_.nodes[node].step};
+                          runner_.source().nodes[node].step};
   } else if (failure != errc::cancelled) {  // That is a reader which has stopped serving.
-    return end(core::cause_of(failure), true);
+    return runner_.end(core::cause_of(failure), true);
   }
   write(index);
 }
 
-/// The marker only spares the other ranks some work, so nothing depends on its arrival.
-void runner::announce_cancellation(std::uint64_t number, const error& cause) {
+void edge_io::announce_cancellation(std::uint64_t number, const error& cause) {
   const bundle marker = error_marker{number, {cause}}.pack();
   for (const channel& chan : cancel_channels_)
-    chan.write(marker, then([](const error& /*ignored*/) {}));
+    chan.write(marker, runner_.then([](const error& /*ignored*/) {}));
 }
 
-void runner::read_control() {
-  if (cancel_edge_.busy || !is_active()) return;
+void edge_io::read_control() {
+  if (cancel_edge_.busy || !runner_.is_active()) return;
   cancel_edge_.busy = true;
-  auto handler = then([this](const error& e, const bundle& value) { on_control(e, value); });
+  auto handler =
+      runner_.then([this](const error& e, const bundle& value) { on_control(e, value); });
   cancel_edge_.chan.read(
       asio::bind_cancellation_slot(cancel_edge_.stop.slot(), std::move(handler)));
 }
 
-void runner::on_control(const error& failure, const bundle& value) {
+void edge_io::on_control(const error& failure, const bundle& value) {
   if (!survives(cancel_edge_, failure)) return;
   if (!failure) {
     const std::optional<error_marker> m = error_marker::read(value);
-    if (!m) return end(malformed_bundle(driver()), true);
-    cancel(m->execution, m->why.cause);
+    if (!m) return runner_.end(malformed_bundle(runner_.driver()), true);
+    runner_.executions.cancel(m->execution, m->why.cause);
   }
   read_control();
 }
 
-void runner::close_channels() {
+void edge_io::close() {
   for (in_edge& in : in_edges_) in.chan = {};
   for (out_edge& out : out_edges_) out.chan = {};
   // On a rank with no part the lane may not be aborted, so nothing else would end this read.

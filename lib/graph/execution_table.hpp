@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "graph/edges.hpp"
+#include "graph/schedule.hpp"
+
+namespace convene::graphs {
+
+/// The executions that are live on this rank, by number, with the values of their nodes.
+///
+/// A failure is a value. It takes the place of a tensor and flows on to the outputs, so every rank
+/// goes through every step of every execution, whatever has gone wrong.
+class execution_table {
+ public:
+  /// A node in one execution.
+  struct cell {
+    /// Counts one use. The last takes the tensor.
+    tensor take() { return --uses == 0 ? std::move(value) : value; }
+
+    tensor value;
+    fault failure;
+    std::size_t uses = 0;  ///< Those that are left.
+    bool ready = false;
+  };
+
+  struct execution {
+    std::vector<cell> cells;      ///< By place.
+    std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
+    std::size_t missing = 0;      ///< The outputs that have yet to come.
+    call_op* caller = nullptr;
+    fault cancelled;
+  };
+
+  execution_table(runner& owner, const schedule& share)
+      : runner_(owner), schedule_(share), shapes_(share.places.size()) {}
+
+  /// The live ones have the numbers from `oldest` up to, but not including, `newest`.
+  std::uint64_t oldest() const noexcept { return oldest_; }
+  std::uint64_t newest() const noexcept { return oldest_ + size(); }
+  std::size_t size() const noexcept { return live_.size(); }
+
+  /// Creates the execution, and any before it, if it is not yet live on this rank.
+  execution& at(std::uint64_t number);
+
+  /// On the driver: begins the next execution, with the call's input.
+  void admit(call_op& c);
+
+  /// Forgets the oldest executions that have nothing outstanding. Returns whether there were any.
+  bool retire();
+
+  /// Gives a node its value, which has come from another rank. That may start sends, and complete
+  /// the execution's call. `produce` does the same for a node that this rank has made.
+  void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
+  void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
+
+  /// Takes the values at `places`, or returns the earliest failure among them and takes none.
+  fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
+
+  void cancel(std::uint64_t number, const error& cause);
+
+  /// The ranks whose outputs of a live execution have yet to come, in order.
+  std::vector<int> missing_producers(std::uint64_t number);
+
+  /// The plan has ended.
+  void clear();
+
+ private:
+  void complete_call(execution& x);
+
+  runner& runner_;
+  const schedule& schedule_;
+  std::deque<execution> live_;
+  std::uint64_t oldest_ = 0;
+  std::vector<std::vector<cell>> spare_;                  // Kept for their memory.
+  std::set<std::uint64_t> cancelled_early_;               // Cancelled before they were live here.
+  std::vector<std::optional<const_tensor_view>> shapes_;  // By place, of the static ones.
+};
+
+}  // namespace convene::graphs
