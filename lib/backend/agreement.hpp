@@ -38,7 +38,7 @@ class agreement {
     std::uint64_t timestamp() const noexcept { return timestamp_; }
 
     /// Whether this rank's part has succeeded, and it waits for the others' `done` frames.
-    bool has_sent_done() const noexcept { return stage_ == stage::done; }
+    bool has_sent_done() const noexcept { return stage_ == stage::done && mesh_op.ctx != nullptr; }
 
     /// The ranks whose `done` frames have yet to come.
     std::vector<int> not_done() const;

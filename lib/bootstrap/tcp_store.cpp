@@ -43,7 +43,8 @@ tcp_store::tcp_store(core::scope& tasks, const settings& opts, bool is_rank_0, c
 asio::awaitable<std::unique_ptr<store::connection>> tcp_store::connect() {
   store_client reached = co_await reach();
   auto client = std::make_unique<store_client>(std::move(reached));
-  client->listening_address = listening_address(*client);
+  if (!listens_at_) listens_at_ = listening_address(*client);
+  client->listening_address = *listens_at_;
   if (settings_.job_socket.empty()) client->store_host = co_await client->host_address();
   client->is_on_this_host = leads_here_;
   client->has_other_rank_0 = client->is_ours() && !server_ && !settings_.external_store;

@@ -49,6 +49,7 @@ class tcp_store final : public store {
   host_resolver resolver_;
   core::descriptor marker_;  // Declared first, so that it outlives the server's listener.
   std::optional<store_server> server_;
+  std::optional<asio::ip::address> listens_at_;  // A rank opens its listeners only once.
   std::string_view delay_;
   core::time_point taken_since_ = core::never;
   core::time_point far_since_ = core::never;

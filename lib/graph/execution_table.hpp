@@ -56,7 +56,8 @@ class execution_table {
   void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
   void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
 
-  /// Takes the values at `places`, or returns the earliest failure among them and takes none.
+  /// Takes the values at `places`. If any has failed, it discards them and returns the earliest
+  /// fault.
   fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
 
   void cancel(std::uint64_t number, const error& cause);

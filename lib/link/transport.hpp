@@ -69,7 +69,10 @@ class transport {
   /// As `communicator::transport` gives it. The text is a literal.
   virtual std::string_view name(int peer) const noexcept = 0;
 
-  /// The largest payload of a frame: a multiple of 8, and the same at both ends.
+  /// No element that is reduced is larger, so a full frame holds whole elements.
+  static constexpr std::size_t payload_multiple = 8;
+
+  /// The largest payload of a frame: a multiple of `payload_multiple`, and the same at both ends.
   virtual std::size_t max_payload() const noexcept = 0;
 
   /// The link's rings, if it has them. The endpoint may use them itself, and then calls `announce`.

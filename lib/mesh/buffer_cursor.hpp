@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,8 +17,6 @@ class buffer_cursor {
   buffer_cursor() noexcept = default;
   buffer_cursor(const std::byte* data, std::size_t size) noexcept
       : run_(const_cast<std::byte*>(data)), run_size_(size), size_(size) {}
-  buffer_cursor(const std::convertible_to<std::span<const std::byte>> auto& bytes) noexcept
-      : buffer_cursor(std::data(bytes), std::size(bytes)) {}
 
   /// The list must last as long as the memory.
   explicit buffer_cursor(std::span<const segment> segments) noexcept : first_(segments.data()) {

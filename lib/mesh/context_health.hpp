@@ -12,7 +12,7 @@ namespace convene::mesh {
 /// A sequence number that no collective reaches.
 inline constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
 
-/// What is wrong with a context. It only gets worse, and the first cause of each kind stands.
+/// What is wrong with a context. It only gets worse, and the first cause of each state stands.
 class context_health {
  public:
   /// Each includes those before it.
@@ -20,7 +20,7 @@ class context_health {
     intact,
     broken,    ///< Every operation on it fails.
     aborted,   ///< So does every operation on its lanes, present and future.
-    orphaned,  ///< An ancestor is aborted, so the members may not have matched their openings.
+    orphaned,  ///< The members may not have matched their openings, as after an ancestor's abort.
   };
 
   /// Returns the state before.

@@ -252,26 +252,26 @@ class header {
  public:
   header() noexcept = default;
 
-  /// `fields` is an `envelope`, or one of `frames`.
-  template <class Fields>
-  header(frame_type of_type, const Fields& fields, std::size_t payload_bytes = 0) noexcept
-      : length(static_cast<std::uint32_t>(payload_bytes)), type(of_type) {
-    static_assert(sizeof fields <= sizeof fields_);
-    static_assert(std::has_unique_object_representations_v<Fields>, "padding would leak");
-    std::memcpy(fields_.data(), &fields, sizeof fields);
-  }
+  header(frame_type of_type, const envelope& to, std::size_t payload_bytes = 0) noexcept
+      : length(static_cast<std::uint32_t>(payload_bytes)), type(of_type), fields_(to) {}
 
+  /// `frame` is one of `frames`.
   template <class Frame>
     requires std::is_const_v<decltype(Frame::type)>
   header(const Frame& frame, std::size_t payload_bytes = 0) noexcept
-      : header(Frame::type, frame, payload_bytes) {}
+      : header(Frame::type, envelope{}, payload_bytes) {
+    static_assert(sizeof frame <= sizeof fields_);
+    static_assert(std::has_unique_object_representations_v<Frame>, "padding would leak");
+    std::memcpy(static_cast<void*>(&fields_), &frame, sizeof frame);
+  }
 
-  /// Requires that `type` holds a `Fields`.
-  template <class Fields>
-  Fields as() const noexcept {
-    Fields fields;
-    std::memcpy(static_cast<void*>(&fields), fields_.data(), sizeof fields);
-    return fields;
+  /// Each requires that `type` holds what it gives.
+  const envelope& to() const noexcept { return fields_; }
+  template <class Frame>
+  Frame as() const noexcept {
+    Frame frame;
+    std::memcpy(static_cast<void*>(&frame), &fields_, sizeof frame);
+    return frame;
   }
 
   /// How much of its sender's credit the frame has taken.
@@ -286,9 +286,10 @@ class header {
 
  private:
   [[maybe_unused]] std::array<std::uint8_t, 3> unused_{};
-  std::array<std::uint64_t, 5> fields_{};
+  envelope fields_;  // The other structs overlay it. Copying this one by bytes was 10 ns slower.
 };
 
+static_assert(std::has_unique_object_representations_v<header>, "padding would leak");
 static_assert(sizeof(header) == sizeof(link::frame_head));
 
 /// The payload of a frame that says why something has failed.

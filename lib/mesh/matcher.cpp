@@ -28,8 +28,8 @@ error mismatch_between(int a, std::string_view a_did, int b, std::string_view b_
 
 }  // namespace
 
-void matcher::receive(operation& op, request& req, int rank, const buffer_cursor& data,
-                      consumer* sink) {
+void matcher::receive_into(operation& op, request& req, int rank, const buffer_cursor& data,
+                           consumer* sink) {
   req.rank = rank;
   req.sink = sink;
   if (op.ctx == nullptr) return;
@@ -59,7 +59,7 @@ request* matcher::find_posted(int peer, const envelope& to) noexcept {
 }
 
 bool matcher::on(int peer, const header& head, const std::byte* payload, const error& cause) {
-  const auto to = head.as<envelope>();
+  const envelope& to = head.to();
   std::uint64_t size = 0;
   if (head.type == frame_type::eager) {
     size = head.length;
@@ -117,7 +117,7 @@ bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
 
 /// Compares the signatures, and returns whether they agree. If not, it breaks the context.
 bool matcher::check_signature(operation& op, int peer, const header& head) {
-  if (const signature theirs = head.as<envelope>().sig; !agree(op.sig, theirs)) {
+  if (const signature theirs = head.to().sig; !agree(op.sig, theirs)) {
     const group& ranks = *op.ctx->ranks;
     protocol_.failures.fail_context(
         *op.ctx, mismatch_between(ranks.rank(), "called " + to_string(op.sig), ranks.rank_of(peer),
@@ -157,7 +157,7 @@ void matcher::match(request& req, const incoming& frame) {
   protocol_.peers.return_credit(frame.peer, head);
   if (frame.failure) {
     protocol_.operations.fail_now(op, frame.failure, false);
-  } else if (frame.size != req.buffer.size() || !agree(op.sig, head.as<envelope>().sig) ||
+  } else if (frame.size != req.buffer.size() || !agree(op.sig, head.to().sig) ||
              (op.is_offloaded() && !is_rts(head.type))) {
     fail_mismatch(req, frame);
   } else if (head.type == frame_type::eager) {
@@ -172,7 +172,7 @@ void matcher::match(request& req, const incoming& frame) {
 
 void matcher::fail_mismatch(request& req, const incoming& frame) {
   operation& op = *req.owner;
-  const auto theirs = frame.head.as<envelope>();
+  const envelope& theirs = frame.head.to();
   const error cause =
       mismatch_between(req.rank, "sends " + name_amount(theirs.sig, frame.size),
                        op.ctx->ranks->rank(), "expects " + name_amount(op.sig, req.buffer.size()));

@@ -11,8 +11,12 @@ class matcher {
   matcher(protocol& owner, int peers) : protocol_(owner), last_rts_ids_(peers) {}
 
   /// Posts a receive, which has the size of its send. It does nothing once `op` has failed.
-  void receive(operation& op, request& req, int rank, const buffer_cursor& data,
-               consumer* sink = nullptr);
+  void receive_into(operation& op, request& req, int rank, const buffer_cursor& data,
+                    consumer* sink = nullptr);
+  void receive(operation& op, request& req, int rank, std::span<std::byte> data,
+               consumer* sink = nullptr) {
+    receive_into(op, req, rank, {data.data(), data.size()}, sink);
+  }
 
   // The rest is for the other parts.
 

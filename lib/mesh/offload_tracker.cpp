@@ -11,7 +11,7 @@ void offload_tracker::post_send(operation& op, agreement_request& req, int rank,
 
 void offload_tracker::post_receive(operation& op, agreement_request& req, int rank,
                                    std::size_t size) {
-  protocol_.matching.receive(op, req, rank, {nullptr, size});
+  protocol_.matching.receive_into(op, req, rank, {nullptr, size});
 }
 
 void offload_tracker::send(const agreement_request& req, frames::agreement::step reached,

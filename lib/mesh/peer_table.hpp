@@ -81,7 +81,7 @@ struct traffic {
   core::counter bytes_received;
 };
 
-/// Every peer's `peer_state`, this rank's included. All frames leave through it.
+/// Every peer's `peer_state`, this rank's included. The parts send their frames through it.
 class peer_table {
  public:
   peer_table(int rank, int size, std::size_t credit);

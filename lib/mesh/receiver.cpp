@@ -9,7 +9,7 @@ constexpr std::size_t frames_per_slice = 16;
 
 /// Whether the message's next `size` bytes begin and end between elements, whatever its dtype.
 bool are_whole_elements(const buffer_cursor& buffer, std::size_t size) noexcept {
-  constexpr std::size_t largest = 8;
+  constexpr std::size_t largest = link::transport::payload_multiple;
   return buffer.offset() % largest == 0 && (size % largest == 0 || size == buffer.remaining());
 }
 
@@ -33,7 +33,7 @@ void receiver::deliver(request& req, std::span<const std::byte> bytes) {
 }
 
 void receiver::answer_rts(request& req, const header& rts) {
-  req.rts_id = rts.as<envelope>().rts_id;
+  req.rts_id = rts.to().rts_id;
   in_flight_.add(req.peer, req.rts_id, req);
   if (req.owner->is_offloaded()) {
     req.state = request::phase::matched;

@@ -15,7 +15,7 @@ envelope envelope_of(const operation& op, std::uint64_t rts_id = 0) noexcept {
 
 }  // namespace
 
-void sender::send(operation& op, request& req, int rank, const buffer_cursor& data) {
+void sender::send_from(operation& op, request& req, int rank, const buffer_cursor& data) {
   req.rank = rank;
   if (op.ctx == nullptr || op.sent_ahead) return;
   const int peer = op.ctx->ranks->peer_of(rank);
@@ -178,7 +178,7 @@ void sender::cancel(request& req, const error& cause, bool notify) {
     // The peer has seen nothing of it.
     if (req.head.type == frame_type::eager) p.credit.refund(req.head.length);
     if (notify && !p.disconnected && req.owner->point_to_point())
-      p.out.replace(req, {frame_type::tombstone, req.head.as<envelope>()}, encoded(cause));
+      p.out.replace(req, {frame_type::tombstone, req.head.to()}, encoded(cause));
     return;
   }
   if (!is_rts(req.head.type) && req.head.type != frame_type::data) return;

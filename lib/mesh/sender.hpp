@@ -16,7 +16,10 @@ class sender {
 
   /// An operation's k-th send to a rank matches that rank's k-th receive from here, which has the
   /// same size. It does nothing once `op` has failed.
-  void send(operation& op, request& req, int rank, const buffer_cursor& data);
+  void send_from(operation& op, request& req, int rank, const buffer_cursor& data);
+  void send(operation& op, request& req, int rank, std::span<const std::byte> data) {
+    send_from(op, req, rank, {data.data(), data.size()});
+  }
 
   /// Call after a collective's first sends: if none was to the next rank, sends it the signature.
   void send_check(operation& op);

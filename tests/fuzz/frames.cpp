@@ -130,13 +130,11 @@ class rank_under_test {
   std::string plausible_frame(int peer) {
     constexpr std::size_t types = static_cast<std::size_t>(frame_type::stream_ack) + 2;
     const auto type = static_cast<frame_type>(below(types));
-    mesh::header head(type, std::array{some_number(), some_number(), some_number(), some_number(),
-                                       some_number()});
-    if (type <= frame_type::status_query) {
-      auto to = head.as<mesh::envelope>();
-      to.sig = some_signature();
-      head = {type, to};
-    }
+    // An envelope is as large as the largest of the other frames, so this fills any of them.
+    auto fields = std::bit_cast<mesh::envelope>(
+        std::array{some_number(), some_number(), some_number(), some_number(), some_number()});
+    if (type <= frame_type::status_query) fields.sig = some_signature();
+    mesh::header head(type, fields);
     if (below(3) == 2) head = aim_at_a_stream(peer);
     const std::array payloads{std::string(some_size() % 512, 'x'),
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
@@ -144,7 +142,7 @@ class rank_under_test {
     std::string payload = payloads[below(payloads.size())];
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
     if (peer == neighbour && head.type == frame_type::single_copy_rts)
-      shared_.expose(head.as<mesh::envelope>().rts_id);
+      shared_.expose(head.to().rts_id);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
@@ -318,7 +316,7 @@ class rank_under_test {
   /// `memory` as it is, or else as two segments in the other order.
   mesh::buffer_cursor lay_out(std::span<std::byte> memory,
                               std::span<std::span<std::byte>> segments) {
-    if (below(3) < 2) return memory;
+    if (below(3) < 2) return {memory.data(), memory.size()};
     const std::size_t cut = std::min(memory.size(), below(256));
     segments[0] = memory.subspan(cut);
     segments[1] = memory.first(cut);
@@ -418,9 +416,9 @@ class rank_under_test {
     }
     const std::span segments(op.segments);
     if (collective || sends)
-      protocol_.sends.send(op, op.sending, rank, lay_out(op.in, segments.first(2)));
+      protocol_.sends.send_from(op, op.sending, rank, lay_out(op.in, segments.first(2)));
     if (collective || !sends)
-      protocol_.matching.receive(op, op.receiving, rank, lay_out(op.out, segments.last(2)));
+      protocol_.matching.receive_into(op, op.receiving, rank, lay_out(op.out, segments.last(2)));
     protocol_.sends.send_check(op);
     protocol_.sends.query_status(op);
   }

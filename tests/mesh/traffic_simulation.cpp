@@ -389,7 +389,7 @@ class simulation {
   mesh::buffer_cursor lay_out(part& p, const bytes& contents) {
     p.memory = contents;
     p.segments = {p.memory};
-    if (!takes_all_paths_ || !dice_.one_in(3)) return p.memory;
+    if (!takes_all_paths_ || !dice_.one_in(3)) return {p.memory.data(), p.memory.size()};
     ++seen_.scattered_buffers;
     p.segments.clear();
     for (std::size_t done = 0; done < contents.size();) {
@@ -406,13 +406,13 @@ class simulation {
     for (const message& m : op.plan->steps[op.step++]) {
       if (m.from == op.rank && op.source->kind != op_kind::recv) {
         part& p = op.parts.emplace_back();
-        r.protocol.sends.send(op, p.req, m.to, lay_out(p, random_bytes(m.size, m.seed)));
+        r.protocol.sends.send_from(op, p.req, m.to, lay_out(p, random_bytes(m.size, m.seed)));
         seen_.rts_sent += mesh::is_rts(p.req.head.type) ? 1 : 0;
       }
       if (m.to == op.rank && op.source->kind != op_kind::send) {
         part& p = op.parts.emplace_back();
         op.expected.emplace_back(&p, m);
-        r.protocol.matching.receive(op, p.req, m.from, lay_out(p, bytes(m.size)));
+        r.protocol.matching.receive_into(op, p.req, m.from, lay_out(p, bytes(m.size)));
       }
     }
   }
