@@ -2,6 +2,7 @@
 
 #include <asio/local/stream_protocol.hpp>
 
+#include "core/codec.hpp"
 #include "net/tcp_state.hpp"
 
 namespace convene::bootstrap {
@@ -18,11 +19,9 @@ core::descriptor reach_marker(std::uint16_t port, int (*action)(int, const socka
 }  // namespace
 
 net::stream_endpoint job_socket(std::string_view job) {
-  // A name has room for 107 bytes. This is FNV-1a, which unlike std::hash is the same in any build.
-  std::uint64_t digest = 0xcbf29ce484222325;
-  for (const char c : job) digest = (digest ^ static_cast<std::uint8_t>(c)) * 0x100000001b3;
+  // A name has room for only 107 bytes.
   return asio::local::stream_protocol::endpoint(
-      fmt::format("{}convene-job-{}-{:016x}", '\0', geteuid(), digest));
+      fmt::format("{}convene-job-{}-{:016x}", '\0', geteuid(), core::fnv1a(job)));
 }
 
 core::descriptor make_store_marker(std::uint16_t port) {

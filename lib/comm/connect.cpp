@@ -216,10 +216,7 @@ asio::awaitable<void> await_gpus(communicator world, const config& settings,
                             detail::comm_handle::of(world)->state->gpus_ready;
   if (!e || broken_since) co_return;
   world.abort();
-  std::string_view text = e.message();
-  text.remove_prefix(text.find(": ") + 2);
-  throw exception(error(e.code(), fmt::format("setting up the GPUs: {}", text),
-                        {e.ranks().begin(), e.ranks().end()}));
+  throw exception(core::within("setting up the GPUs", core::cause_of(e)));
 }
 
 asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, config settings) {

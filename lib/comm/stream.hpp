@@ -51,7 +51,7 @@ class stream {
   const error& failure() const noexcept { return ended() ? ended() : end_->ctx->health.broken(); }
   bool is_broken() const noexcept { return end_->ctx != nullptr && end_->ctx->health.broken(); }
 
-  /// A message must fit one frame, which on every link holds 32 KiB. The caller has to bound how
+  /// A message must fit one frame, which on every link holds 16 KiB. The caller has to bound how
   /// many such messages are unread. It does nothing once `ended`.
   void send(std::string_view message, std::uint64_t label = 0) const {
     protocol_->inlines.send(*end_, message, label);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/codec.hpp"
 #include "core/failure.hpp"
 #include "tensor/checks.hpp"
 
@@ -118,13 +119,10 @@ error check_overlap(const op_args& args, std::size_t rank) {
       allowed ? fmt::format("in place, the offset is {}", *allowed) : "it cannot be done in place");
 }
 
-/// FNV-1a.
 std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
-  std::uint32_t hash = 2166136261U;
-  for (const std::byte b : std::as_bytes(std::span(counts))) {
-    hash = (hash ^ std::to_integer<std::uint32_t>(b)) * 16777619U;
-  }
-  return hash;
+  const std::uint64_t hash =
+      core::fnv1a({reinterpret_cast<const char*>(counts.data()), std::span(counts).size_bytes()});
+  return static_cast<std::uint32_t>(hash ^ (hash >> 32U));
 }
 
 }  // namespace

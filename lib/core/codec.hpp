@@ -13,6 +13,14 @@
 
 namespace convene::core {
 
+/// FNV-1a, which unlike `std::hash` is the same in every build, and so can be compared across
+/// ranks.
+constexpr std::uint64_t fnv1a(std::string_view bytes) noexcept {
+  std::uint64_t hash = 0xCBF29CE484222325U;
+  for (const char c : bytes) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3U;
+  return hash;
+}
+
 static_assert(std::endian::native == std::endian::little, "convene needs a little-endian machine");
 
 template <class T>

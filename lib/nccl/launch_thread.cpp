@@ -12,17 +12,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// NCCL's and CUDA's queues block when they are full, and some of them ignore an abort.
-constexpr std::size_t max_launched = 32;
-// NCCL's pool holds 2,048 operations for its proxy, and a call takes one for each channel.
-constexpr std::size_t max_launched_calls = 64;
 constexpr std::size_t max_spare_events = 256;
 // Covers the gaps in a steady stream of operations, since waking would cost more than a launch.
 constexpr auto spin_for = 200us;
-
-bool is_to_self(const backend::operation& op) noexcept {
-  return (op.kind == operation_kind::send || op.kind == operation_kind::recv) && op.peer == op.rank;
-}
 
 }  // namespace
 
@@ -75,16 +67,16 @@ void launch_thread::abort_blockers_later(std::shared_ptr<communicator> stuck, bo
 }
 
 void launch_thread::run() {
-  while (!exit_delay_ || !comms_.empty() || !launched_.empty() || !failed_.empty()) {
+  while (!exit_delay_ || !comms_.empty() || tasks_.has_unfinished()) {
     const core::time_point now = core::clock::now();
     bool progress = take_submissions();
     progress |= begin_next();
     progress |= advance_current();
-    progress |= reap();
-    check_health(now);
+    progress |= tasks_.reap(polls_for_all());
+    tasks_.check_health(now);
     progress |= retire_communicators();
-    progress |= finish_failed(now);
-    abort_blockers(now);
+    progress |= tasks_.finish_failed(now);
+    tasks_.abort_blockers(now);
     if (progress) {
       last_progress_ = now;
     } else if (const core::time_point next = next_poll(now); next <= now) {
@@ -100,18 +92,16 @@ void launch_thread::run() {
 
 core::time_point launch_thread::next_poll(core::time_point now) const {
   if (now - last_progress_ < spin_for) return now;
-  if (!current_.empty() || !failed_.empty() || awaits_event())
-    return now + polling_pause(now - last_progress_);
-  return launched_.empty() ? core::never : next_health_check_;
+  if (tasks_.needs_polling(polls_for_all())) return now + polling_pause(now - last_progress_);
+  return tasks_.next_health_check();
 }
 
 bool launch_thread::take_submissions() {
   if (!device_->wake_launch_thread.take()) return false;
   const std::lock_guard lock(mutex_);
   for (auto& added : submissions_.comms) comms_.push_back(std::move(added));
-  for (task_ptr& t : submissions_.tasks)
-    t->comm->retired() ? failed_.push_back(std::move(t)) : queued_.push_back(std::move(t));
-  for (auto& stuck : submissions_.stuck) stuck_.push_back(std::move(stuck));
+  for (task_ptr& t : submissions_.tasks) tasks_.add(std::move(t));
+  for (blocked_thread& blocked : submissions_.stuck) tasks_.add(std::move(blocked));
   submissions_.comms.clear();
   submissions_.tasks.clear();
   submissions_.stuck.clear();
@@ -119,25 +109,9 @@ bool launch_thread::take_submissions() {
   return true;
 }
 
-/// Whether the next launch has to wait for an earlier one to end.
-bool launch_thread::is_full() const {
-  if (queued_.empty() || launched_.empty()) return false;
-  std::size_t calls = queued_.front()->calls();
-  for (const task_ptr& t : launched_) calls += t->calls();
-  return launched_.size() >= max_launched || calls > max_launched_calls;
-}
-
 bool launch_thread::begin_next() {
-  if (!current_.empty() || queued_.empty() || is_full()) return false;
-  task& next = *queued_.front();
-  const std::size_t parts = is_to_self(next.op) ? 2 : 1;
-  if (next.comm->failed() || queued_.size() < parts) return false;
-  // A send to oneself lacks its receive only if the group is broken, which fails the communicator.
-  if (parts == 2 && queued_[1]->comm != next.comm) return false;
-  for (std::size_t i = 0; i < parts; ++i) {
-    current_.push_back(std::move(queued_.front()));
-    queued_.pop_front();
-  }
+  if (!tasks_.take_next()) return false;
+  task& next = *tasks_.current().front();
   try {
     next.prepared.is_setup() ? begin_bootstrap_step(next) : launch();
   } catch (...) {
@@ -152,25 +126,24 @@ bool launch_thread::advance_setup(task& t) {
     t.comm->gpu->adopt_thread();
     gpu_ = t.comm->gpu;
   }
-  t.finish({});
-  current_.clear();
+  tasks_.finish_current();
   return true;
 }
 
 void launch_thread::launch() {
-  communicator& comm = *current_.front()->comm;
-  for (const task_ptr& t : current_) order_input(*t);
-  if (!launched_.empty() && launched_.back()->comm.get() != &comm)
-    gpu_->wait_on(comm.stream, launched_.back()->event());
+  communicator& comm = *tasks_.current().front()->comm;
+  for (const task_ptr& t : tasks_.current()) order_input(*t);
+  if (const task_ptr last = tasks_.last_launched(); last && last->comm.get() != &comm)
+    gpu_->wait_on(comm.stream, last->event());
 
   const bool begun = comm.begin_launch([&](handle raw) {
     result code = success;
-    for (const task_ptr& t : current_) {
+    for (const task_ptr& t : tasks_.current()) {
       if (!is_error(code)) code = make_calls(*comm.nccl, raw, comm.stream, t->op);
     }
     return code;
   });
-  for (const task_ptr& t : current_) t->in_doubt = begun;
+  for (const task_ptr& t : tasks_.current()) t->in_doubt = begun;
 }
 
 void launch_thread::order_input(const task& t) const {
@@ -186,8 +159,8 @@ void launch_thread::order_input(const task& t) const {
 }
 
 bool launch_thread::advance_current() {
-  if (current_.empty()) return false;
-  task& first = *current_.front();
+  if (tasks_.current().empty()) return false;
+  task& first = *tasks_.current().front();
   try {
     if (first.prepared.is_setup()) return advance_setup(first);
     return first.in_doubt && advance_launch(*first.comm);
@@ -199,37 +172,20 @@ bool launch_thread::advance_current() {
 
 bool launch_thread::advance_launch(communicator& comm) {
   if (!comm.end_launch()) return false;  // An event could still fire before the kernel.
-  const cuda::pooled_event done = gpu_->record(comm.stream);
-  for (const task_ptr& t : current_) {
-    t->set_launched(done, launched_.empty() ? nullptr : launched_.back());
-    launched_.push_back(t);
-  }
-  current_.clear();
+  tasks_.mark_launched(gpu_->record(comm.stream));
   const std::lock_guard lock(mutex_);
-  last_launched_ = launched_.back();
+  last_launched_ = tasks_.last_launched();
   return true;
 }
 
-/// Whether this thread has to watch an event, which is otherwise left to the loop.
-bool launch_thread::awaits_event() const {
-  const bool all = is_full() || polls_for_all();
-  return std::ranges::any_of(launched_, [all](const task_ptr& t) {
-    return !t->finished() && (all || t->polling == polling_kind::thread || t->comm->failed());
-  });
-}
-
-bool launch_thread::reap() {
-  const std::size_t before = launched_.size();
-  const bool watching = awaits_event();
-  for (auto it = launched_.begin(); it != launched_.end();) {
-    task& t = **it;
-    if (!t.finished() && (!watching || !t.has_run())) break;
-    const bool done = t.finished() || t.try_succeed();
-    const bool failed = !done && t.comm->failed();
-    if (failed) failed_.push_back(*it);
-    it = done || failed ? launched_.erase(it) : it + 1;
-  }
-  return launched_.size() < before;
+bool launch_thread::retire_communicators() {
+  const auto retire = [this](const std::shared_ptr<communicator>& comm) {
+    if ((!comm->failed() && !comm->closed()) || comm->is_launching()) return false;
+    tasks_.fail_tasks(*comm);
+    comm->retire();
+    return true;
+  };
+  return std::erase_if(comms_, retire) > 0;
 }
 
 }  // namespace convene::nccl

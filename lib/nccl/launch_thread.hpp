@@ -1,13 +1,12 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "backend/shared_order.hpp"
 #include "core/spin_policy.hpp"
-#include "nccl/task.hpp"
+#include "nccl/task_queue.hpp"
 
 namespace convene::nccl {
 
@@ -40,15 +39,6 @@ class launch_thread {
   backends::shared_order order;
 
  private:
-  using task_ptr = std::shared_ptr<task>;
-
-  struct blocked_thread {
-    std::shared_ptr<communicator> stuck;
-    bool serves_world;
-    core::time_point since;
-  };
-
-  // launch_thread.cpp: the thread's loop, setup and launches.
   void run();
   bool take_submissions();
   bool begin_next();
@@ -57,17 +47,8 @@ class launch_thread {
   bool advance_current();
   bool advance_setup(task& t);
   bool advance_launch(communicator& comm);
-  bool awaits_event() const;
-  bool is_full() const;
-  bool reap();
-  core::time_point next_poll(core::time_point now) const;
-
-  // recovery.cpp: failed and closed communicators.
-  void check_health(core::time_point now);
   bool retire_communicators();
-  void fail_tasks(const communicator& failed);
-  bool finish_failed(core::time_point now);
-  void abort_blockers(core::time_point now);
+  core::time_point next_poll(core::time_point now) const;
 
   const std::shared_ptr<device_state> device_ = std::make_shared<device_state>();
 
@@ -84,16 +65,10 @@ class launch_thread {
   // The rest is the thread's own.
   cuda::gpu* gpu_ = nullptr;
   std::vector<std::shared_ptr<communicator>> comms_;  // Until they are retired.
-  std::deque<task_ptr> queued_;
-  std::vector<task_ptr> current_;  // Being launched: one, or a send to oneself and its receive.
-  std::deque<task_ptr> launched_;
-  // The tasks of failed communicators. They have run, or never will, or are in doubt.
-  std::vector<task_ptr> failed_;
-  std::vector<blocked_thread> stuck_;
+  task_queue tasks_;
   core::spin_policy spin_;
   std::shared_ptr<void> exit_delay_;
   core::time_point last_progress_;
-  core::time_point next_health_check_;
 };
 
 }  // namespace convene::nccl

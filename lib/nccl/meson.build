@@ -5,6 +5,6 @@ nccl_sources = files(
   'calls.cpp',
   'communicator.cpp',
   'launch_thread.cpp',
-  'recovery.cpp',
   'task.cpp',
+  'task_queue.cpp',
 )

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/codec.hpp"
+
 namespace convene::transfer {
 namespace {
 
@@ -13,13 +15,6 @@ struct summary {
   std::uint32_t failed;
   manifest_head head;
 };
-
-/// FNV-1a.
-std::uint64_t digest_of(std::string_view text) noexcept {
-  std::uint64_t hash = 0xCBF29CE484222325U;
-  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3U;
-  return hash;
-}
 
 std::string_view line_around(std::string_view text, std::size_t at) noexcept {
   const std::size_t start = at == 0 ? 0 : text.rfind('\n', at - 1) + 1;
@@ -52,7 +47,7 @@ task report_mismatch(composed_op& op, const prologue_args& own, std::span<const 
 
 void prologue_args::set_description(std::string lines) noexcept {
   description = std::move(lines);
-  digest = digest_of(description);
+  digest = core::fnv1a(description);
 }
 
 task run_prologue(composed_op& op, prologue_args& own, int root) {

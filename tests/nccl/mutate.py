@@ -5,7 +5,7 @@ from pathlib import Path
 
 FAULTS = {
     "early_event": ("  if (state == in_progress) return false;\n", ""),
-    "no_producer_wait": ("  for (const task_ptr& t : current_) order_input(*t);\n", ""),
+    "no_producer_wait": ("  for (const task_ptr& t : tasks_.current()) order_input(*t);\n", ""),
     "blocking_on_loop": (
         "    result.input =",
         "    device.api.synchronize({});\n    result.input =",

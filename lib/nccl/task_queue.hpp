@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "nccl/task.hpp"
+
+namespace convene::nccl {
+
+using task_ptr = std::shared_ptr<task>;
+
+/// A thread that is blocked until `stuck`'s tasks have finished, as `device_backend` describes.
+struct blocked_thread {
+  std::shared_ptr<communicator> stuck;
+  bool serves_world;
+  core::time_point since;
+};
+
+/// A launch thread's tasks. Each is queued, then current while it is being launched, and then
+/// launched until it has run. From any of those it goes aside if its communicator fails.
+///
+/// `polls_all` says that the launch thread watches every event, which is otherwise left to the
+/// loop.
+class task_queue {
+ public:
+  void add(task_ptr t) {
+    t->comm->retired() ? failed_.push_back(std::move(t)) : queued_.push_back(std::move(t));
+  }
+  void add(blocked_thread blocked) { stuck_.push_back(std::move(blocked)); }
+
+  /// Makes the next task current, if there is none and the GPU has room. Returns whether it did.
+  bool take_next();
+
+  /// One task, or a send to oneself and its receive; or none.
+  const std::vector<task_ptr>& current() const noexcept { return current_; }
+
+  /// The current task was a step of the bootstrap, and has succeeded.
+  void finish_current();
+
+  /// The current tasks are on the GPU, and `done` follows them.
+  void mark_launched(const cuda::pooled_event& done);
+  task_ptr last_launched() const noexcept { return launched_.empty() ? nullptr : launched_.back(); }
+
+  /// Finishes the launched tasks that have run. Returns whether any has left the GPU.
+  bool reap(bool polls_all);
+
+  /// Asks NCCL for the errors of the communicators that have tasks on the GPU, every 10 ms.
+  void check_health(core::time_point now);
+
+  /// Puts aside the tasks that a failed communicator has yet to launch.
+  void fail_tasks(const communicator& failed);
+
+  /// Finishes those put aside whose buffers are free. Returns whether there were any.
+  bool finish_failed(core::time_point now);
+
+  /// A kernel that is ahead of a stuck communicator's may be waiting for a peer, and that peer for
+  /// the very thread that is blocked. Such kernels are aborted after 3 s; the others are left
+  /// alone.
+  void abort_blockers(core::time_point now);
+
+  bool has_unfinished() const noexcept { return !launched_.empty() || !failed_.empty(); }
+  bool needs_polling(bool polls_all) const {
+    return !current_.empty() || !failed_.empty() || awaits_event(polls_all);
+  }
+  core::time_point next_health_check() const noexcept {
+    return launched_.empty() ? core::never : next_health_check_;
+  }
+
+ private:
+  bool is_full() const;
+  bool awaits_event(bool polls_all) const;
+
+  std::deque<task_ptr> queued_;
+  std::vector<task_ptr> current_;
+  std::deque<task_ptr> launched_;
+  std::vector<task_ptr> failed_;  // They have run, or never will, or are in doubt.
+  std::vector<blocked_thread> stuck_;
+  core::time_point next_health_check_;
+};
+
+}  // namespace convene::nccl
