@@ -248,29 +248,28 @@ struct stream_ack {
 /// The credit that an eager or inline message of `length` bytes takes.
 constexpr std::size_t credit_for(std::size_t length) noexcept { return length + 128; }
 
-class header {
- public:
+struct header {
   header() noexcept = default;
 
   header(frame_type of_type, const envelope& to, std::size_t payload_bytes = 0) noexcept
-      : length(static_cast<std::uint32_t>(payload_bytes)), type(of_type), fields_(to) {}
+      : length(static_cast<std::uint32_t>(payload_bytes)), type(of_type), fields(to) {}
 
   /// `frame` is one of `frames`.
   template <class Frame>
     requires std::is_const_v<decltype(Frame::type)>
   header(const Frame& frame, std::size_t payload_bytes = 0) noexcept
       : header(Frame::type, envelope{}, payload_bytes) {
-    static_assert(sizeof frame <= sizeof fields_);
+    static_assert(sizeof frame <= sizeof fields);
     static_assert(std::has_unique_object_representations_v<Frame>, "padding would leak");
-    std::memcpy(static_cast<void*>(&fields_), &frame, sizeof frame);
+    std::memcpy(static_cast<void*>(&fields), &frame, sizeof frame);
   }
 
   /// Each requires that `type` holds what it gives.
-  const envelope& to() const noexcept { return fields_; }
+  const envelope& to() const noexcept { return fields; }
   template <class Frame>
   Frame as() const noexcept {
     Frame frame;
-    std::memcpy(static_cast<void*>(&frame), &fields_, sizeof frame);
+    std::memcpy(static_cast<void*>(&frame), &fields, sizeof frame);
     return frame;
   }
 
@@ -283,10 +282,8 @@ class header {
 
   std::uint32_t length = 0;  ///< Of the payload.
   frame_type type{};
-
- private:
-  [[maybe_unused]] std::array<std::uint8_t, 3> unused_{};
-  envelope fields_;  // The other structs overlay it. Copying this one by bytes was 10 ns slower.
+  std::array<std::uint8_t, 3> unused{};
+  envelope fields;  ///< The other structs overlay it. Copying this one by bytes costs 10 ns more.
 };
 
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak");

@@ -33,7 +33,8 @@ class credit_account {
   /// Returns the credit to send back now that a frame is no longer kept. It is usually 0, since
   /// credit goes back in batches.
   std::size_t release(const header& head) noexcept {
-    if ((peer_freed_ += head.credit()) < limit_ / 4) return 0;
+    peer_freed_ += head.credit();
+    if (peer_freed_ < limit_ / 4) return 0;
     peer_spent_ -= peer_freed_;
     return std::exchange(peer_freed_, 0);
   }

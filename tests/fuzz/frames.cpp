@@ -140,11 +140,32 @@ class rank_under_test {
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
                               mesh::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
+    if (!contexts_.empty() && below(4) == 3) aim_at_a_context(head, payload, peer);
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
     if (peer == neighbour && head.type == frame_type::single_copy_rts)
       shared_.expose(head.to().rts_id);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
+  }
+
+  /// Makes `head` a frame about one of this rank's contexts, or about a shrink that it has begun.
+  void aim_at_a_context(mesh::header& head, std::string& payload, int peer) {
+    const mesh::context& parent = *contexts_[below(contexts_.size())];
+    const mesh::context* ctx = &parent;
+    if (parent.shrinks && !parent.shrinks->unfinished.empty() && below(2) == 0)
+      ctx = parent.shrinks->unfinished.back();
+    const std::uint64_t id = ctx->of(peer).id;
+    head = std::array<mesh::header, 9>{
+        frames::open{1 + below(8), parent.of(peer).id, below(3), below(2)},
+        frames::status{id, some_number()},
+        frames::leave{id, some_number(), below(2) == 0},
+        frames::failed{id, some_number(), some_number(), below(2) == 0},
+        frames::broken{id, below(2) == 0},
+        frames::vote{id},
+        frames::shrink_failed{id, some_number()},
+        frames::shrinking{id, some_number(), some_number()},
+        frames::excluded{id}}[below(9)];
+    payload = head.type == frame_type::vote ? some_vote() : mesh::encoded(error(errc::aborted));
   }
 
   /// Makes `head` a frame that one of an operation's requests could be waiting for.

@@ -208,6 +208,10 @@ class simulation {
       std::deque<planned_op>& sends = plan.messages[tag];
       sends.resize(dice_.below(5));
       for (planned_op& s : sends) s.steps = {{random_message(from, to)}};
+      if (takes_all_paths_ && dice_.one_in(2)) {
+        // Their frames then have equal headers, which is all that the fast path looks at.
+        for (planned_op& s : sends) s.steps[0][0].size = 16;
+      }
       enqueue(from, op_kind::send, tag, sends);
       enqueue(to, op_kind::recv, tag, sends);
     }
