@@ -56,11 +56,11 @@ void action_runner::begin_task(execution& x, const schedule::action& a) {
   task_running_ = true;
 }
 
-void action_runner::end_task(tensor value, error failure) {
+void action_runner::end_task(tensor&& value, error failure) {
   produce_result(std::move(value), {std::move(failure), schedule_.actions[action_].step});
 }
 
-void action_runner::produce_result(tensor value, const fault& failure) {
+void action_runner::produce_result(tensor&& value, const fault& failure) {
   runner_.executions.produce(current_, schedule_.actions[action_].results.front(), std::move(value),
                              failure);
   --runner_.executions.at(current_).outstanding;
@@ -108,7 +108,8 @@ void action_runner::begin_collective(execution& x, const schedule::action& a) {
 void action_runner::end_collective(std::uint64_t number, const schedule::action& a,
                                    const fault& failure, std::span<const tensor> results) {
   for (std::size_t i = 0; i < a.results.size(); ++i)
-    runner_.executions.produce(number, a.results[i], failure ? tensor() : results[i], failure);
+    runner_.executions.produce(number, a.results[i], failure ? tensor() : tensor(results[i]),
+                               failure);
   --runner_.executions.at(number).outstanding;
 }
 

@@ -26,7 +26,7 @@ class action_runner {
 
   /// Call when the task has ended, and then `end_task` unless the plan has too.
   void note_task_returned() noexcept { task_running_ = false; }
-  void end_task(tensor value, error failure);
+  void end_task(tensor&& value, error failure);
 
  private:
   using execution = execution_table::execution;
@@ -34,7 +34,7 @@ class action_runner {
   void yield();
   void next_action() noexcept;
   void begin_task(execution& x, const schedule::action& a);
-  void produce_result(tensor value, const fault& failure);
+  void produce_result(tensor&& value, const fault& failure);
   void begin_collective(execution& x, const schedule::action& a);
   void end_collective(std::uint64_t number, const schedule::action& a, const fault& failure,
                       std::span<const tensor> results);

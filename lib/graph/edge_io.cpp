@@ -81,7 +81,7 @@ void edge_io::on_read(std::size_t index, const error& failure, const bundle& val
   const auto [place, peer] = schedule_.receives[index];
   if (!survives(in, failure)) return;
   const auto arrive = [&, where = place](const tensor& t, const fault& why) {
-    runner_.executions.deliver(in.next, where, t, why);
+    runner_.executions.deliver(in.next, where, tensor(t), why);
     --runner_.executions.at(in.next++).outstanding;
   };
   if (value.size() == 1) {

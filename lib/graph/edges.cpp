@@ -27,7 +27,7 @@ intake recycling_intake() {
       });
 }
 
-bundle out_edge::pack(tensor value) {
+bundle out_edge::pack(tensor&& value) {
   if (last.empty() || last.at(0).dtype != value.dtype() || last.at(0).shape != value.shape() ||
       last.on_gpu() != value.device().is_cuda()) {
     last = bundle().add({}, value).manifest();

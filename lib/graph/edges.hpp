@@ -59,7 +59,7 @@ struct in_edge : edge_end {
 };
 
 struct out_edge : edge_end {
-  bundle pack(tensor value);
+  bundle pack(tensor&& value);
 
   fault pending_marker;  ///< What goes instead of the next tensor.
   input_use input;

@@ -52,7 +52,7 @@ void execution_table::admit(call_op& c) {
   produce(number, 0, std::move(c.user.input), {});
 }
 
-void execution_table::deliver(std::uint64_t number, std::size_t place, tensor value,
+void execution_table::deliver(std::uint64_t number, std::size_t place, tensor&& value,
                               const fault& failure) {
   execution& x = at(number);
   cell& c = x.cells[place];
@@ -63,7 +63,7 @@ void execution_table::deliver(std::uint64_t number, std::size_t place, tensor va
   if (schedule_.places[place].is_output && --x.missing == 0) complete_call(x);
 }
 
-void execution_table::produce(std::uint64_t number, std::size_t place, tensor value,
+void execution_table::produce(std::uint64_t number, std::size_t place, tensor&& value,
                               fault failure) {
   const std::size_t node = schedule_.places[place].number;
   if (runner_.source().nodes[node].is_static && !failure) {

@@ -53,8 +53,8 @@ class execution_table {
 
   /// Gives a node its value, which has come from another rank. That may start sends, and complete
   /// the execution's call. `produce` does the same for a node that this rank has made.
-  void deliver(std::uint64_t number, std::size_t place, tensor value, const fault& failure);
-  void produce(std::uint64_t number, std::size_t place, tensor value, fault failure);
+  void deliver(std::uint64_t number, std::size_t place, tensor&& value, const fault& failure);
+  void produce(std::uint64_t number, std::size_t place, tensor&& value, fault failure);
 
   /// Takes the values at `places`. If any has failed, it discards them and returns the earliest
   /// fault.
