@@ -107,7 +107,7 @@ void composed_op::fail_sub_ops(const error& cause, fail_mode mode) {
 bool composed_op::awaits_outcome(const error& cause, fail_mode mode) {
   const core::time_point now = core::clock::now();
   // The peer's outcome may have arrived in time, while this loop was held up.
-  if (mode == fail_mode::abort_and_wait || (held_failure_ && now >= deadline)) engine.links.drain();
+  if (mode == fail_mode::abort_and_wait || (held_failure_ && now >= deadline)) read_links();
   irrevocable = stream->finished();
   if (stream->ended() || mode == fail_mode::abort_and_wait) return false;
   if (held_failure_) return now < deadline;

@@ -60,6 +60,9 @@ class encoder {
   std::string bytes_;
 };
 
+/// The payload of a frame or a message that only says why something has failed.
+inline std::string encoded(const error& cause) { return encoder().put(cause).bytes(); }
+
 /// Reads what `encoder` wrote, trusting none of it. A read past the end or of a malformed value
 /// gives an empty result and clears `ok()`.
 class decoder {

@@ -65,7 +65,7 @@ void failure_notifier::send_failed(context& ctx, std::uint64_t first, std::uint6
   const error& loss = ctx.known_loss();
   const bool is_loss = loss && (cause == errc::peer_lost || cause.message() == loss.message());
   protocol_.peers.send_to_members(ctx, frames::failed{ctx.id, first, end - first, is_loss},
-                                  encoded(cause));
+                                  core::encoded(cause));
 }
 
 /// Every member forwards a `broken` frame, in case the first dies before it has notified them all.
@@ -73,7 +73,7 @@ void failure_notifier::send_broken(const context& ctx) {
   if (!ctx.active()) return;
   const error& aborted = ctx.health.aborted();
   protocol_.peers.send_to_members(ctx, frames::broken{ctx.id, static_cast<bool>(aborted)},
-                                  encoded(aborted ? aborted : ctx.health.broken()));
+                                  core::encoded(aborted ? aborted : ctx.health.broken()));
 }
 
 bool failure_notifier::on(context& ctx, int peer, frames::failed frame, const error& cause) {

@@ -6,7 +6,6 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <string>
 #include <type_traits>
 
 #include "core/codec.hpp"
@@ -288,8 +287,5 @@ struct header {
 
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak");
 static_assert(sizeof(header) == sizeof(link::frame_head));
-
-/// The payload of a frame that says why something has failed.
-inline std::string encoded(const error& cause) { return core::encoder().put(cause).bytes(); }
 
 }  // namespace convene::mesh

@@ -178,7 +178,8 @@ void matcher::fail_mismatch(request& req, const incoming& frame) {
                        op.ctx->ranks->rank(), "expects " + name_amount(op.sig, req.buffer.size()));
   if (!op.point_to_point()) return protocol_.failures.fail_context(*op.ctx, cause);
   if (is_rts(frame.head.type))
-    protocol_.peers.send_control(frame.peer, frames::receive_failed{theirs.rts_id}, encoded(cause));
+    protocol_.peers.send_control(frame.peer, frames::receive_failed{theirs.rts_id},
+                                 core::encoded(cause));
   protocol_.operations.fail_now(op, cause, false);
 }
 

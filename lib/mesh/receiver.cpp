@@ -105,7 +105,8 @@ void receiver::stop_reading(int peer) noexcept {
 void receiver::cancel(request& req, const error& cause, bool notify) {
   in_flight_.erase(req.peer, req.rts_id);
   if (notify && req.owner->point_to_point())
-    protocol_.peers.send_control(req.peer, frames::receive_failed{req.rts_id}, encoded(cause));
+    protocol_.peers.send_control(req.peer, frames::receive_failed{req.rts_id},
+                                 core::encoded(cause));
 }
 
 bool receiver::on(int peer, frames::send_failed frame, const error& cause) {

@@ -178,13 +178,13 @@ void sender::cancel(request& req, const error& cause, bool notify) {
     // The peer has seen nothing of it.
     if (req.head.type == frame_type::eager) p.credit.refund(req.head.length);
     if (notify && !p.disconnected && req.owner->point_to_point())
-      p.out.replace(req, {frame_type::tombstone, req.head.to()}, encoded(cause));
+      p.out.replace(req, {frame_type::tombstone, req.head.to()}, core::encoded(cause));
     return;
   }
   if (!is_rts(req.head.type) && req.head.type != frame_type::data) return;
   in_flight_.erase(req.peer, req.rts_id);
   if (notify)
-    protocol_.peers.send_control(req.peer, frames::send_failed{req.rts_id}, encoded(cause));
+    protocol_.peers.send_control(req.peer, frames::send_failed{req.rts_id}, core::encoded(cause));
 }
 
 }  // namespace convene::mesh

@@ -169,7 +169,8 @@ void stream_mux::close(stream& s, const error& cause) {
   static const error orderly(errc::closed, "the channel that it belongs to has been closed");
   for (stream& substream : s.substreams) end(substream, cause ? cause : orderly);
   if (ctx == nullptr || s.peer_closed || protocol_.peers.is_absent(*ctx, peer)) return destroy(s);
-  protocol_.peers.send_control(peer, frames::stream_close{s.address}, cause ? encoded(cause) : "");
+  protocol_.peers.send_control(peer, frames::stream_close{s.address},
+                               cause ? core::encoded(cause) : "");
   if (s.key == 0) {
     s.claimed = false;  // It stays, to match the peer's `stream_open`.
     s.user = nullptr;

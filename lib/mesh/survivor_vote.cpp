@@ -110,8 +110,9 @@ void survivor_vote::announce(shrink_state& s) {
   parent.shrinks->own = std::max(parent.shrinks->own, s.number);
   if (const int rank = parent.ranks->rank(); !cause)
     cause = error(errc::aborted, fmt::format("rank {} has called shrink", rank), {rank});
-  protocol_.peers.send_to_members(
-      parent, frames::shrinking{parent.id, s.number.shrink, s.number.attempt}, encoded(cause));
+  protocol_.peers.send_to_members(parent,
+                                  frames::shrinking{parent.id, s.number.shrink, s.number.attempt},
+                                  core::encoded(cause));
 }
 
 void survivor_vote::pause(context& ctx) {
@@ -143,7 +144,7 @@ void survivor_vote::advance_all(const context& parent) {
 void survivor_vote::send_failed(const context& ctx, const error& cause) {
   if (cause == errc::closed) return;
   protocol_.peers.send_to_members(ctx, frames::shrink_failed{ctx.id, ctx.shrink->number.attempt},
-                                  encoded(cause));
+                                  core::encoded(cause));
 }
 
 void survivor_vote::on_moved_on(context& parent, int peer) {

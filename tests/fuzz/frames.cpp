@@ -138,7 +138,7 @@ class rank_under_test {
     if (below(3) == 2) head = aim_at_a_stream(peer);
     const std::array payloads{std::string(some_size() % 512, 'x'),
                               core::encoder().put(std::uint64_t{some_size()}).bytes(),
-                              mesh::encoded(error(errc::aborted)), some_vote()};
+                              core::encoded(error(errc::aborted)), some_vote()};
     std::string payload = payloads[below(payloads.size())];
     if (!contexts_.empty() && below(4) == 3) aim_at_a_context(head, payload, peer);
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
@@ -165,7 +165,7 @@ class rank_under_test {
         frames::shrink_failed{id, some_number()},
         frames::shrinking{id, some_number(), some_number()},
         frames::excluded{id}}[below(9)];
-    payload = head.type == frame_type::vote ? some_vote() : mesh::encoded(error(errc::aborted));
+    payload = head.type == frame_type::vote ? some_vote() : core::encoded(error(errc::aborted));
   }
 
   /// Makes `head` a frame that one of an operation's requests could be waiting for.

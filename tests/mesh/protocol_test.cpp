@@ -33,7 +33,7 @@ struct lone_rank {
 
   /// Rank 1 says that the world's first collective has failed.
   bool receive_failure(const error& cause, bool is_loss) {
-    const std::string payload = mesh::encoded(cause);
+    const std::string payload = core::encoded(cause);
     return receive({frames::failed{.count = 1, .is_loss = is_loss}, payload.size()},
                    payload.data());
   }
