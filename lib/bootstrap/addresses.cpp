@@ -21,7 +21,7 @@
 namespace convene::bootstrap {
 namespace {
 
-/// Leaves out link-local IPv6 addresses, which mean nothing on another host.
+/// Empty unless `raw` is an IP address. Link-local IPv6 is left out: other hosts cannot use it.
 std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
   if (raw == nullptr || (raw->sa_family != AF_INET && raw->sa_family != AF_INET6))
     return std::nullopt;
@@ -33,8 +33,8 @@ std::optional<asio::ip::address> usable_address(const sockaddr* raw) {
   return address;
 }
 
-/// A lookup cannot be cancelled, and may take half a minute. Asio's would hold up a timeout, and
-/// then the io_context's destructor; this one has a thread that nobody waits for.
+/// A look-up cannot be cancelled, and may take half a minute. Asio's asynchronous resolver would
+/// delay a timeout, and then the `io_context`'s destructor, so this uses a detached thread.
 std::future<std::vector<net::tcp::endpoint>> start_lookup(std::string host, std::uint16_t port) {
   std::packaged_task<std::vector<net::tcp::endpoint>()> lookup([host = std::move(host), port] {
     asio::io_context io;
@@ -109,7 +109,7 @@ asio::ip::address any_address() {
 }
 
 bool is_own(const asio::ip::address& address) {
-  // With ip_nonlocal_bind, any address can be bound.
+  // `bind` alone is no proof: with the sysctl ip_nonlocal_bind, any address can be bound.
   if (!address.is_unspecified() && !is_loopback(address)) {
     const std::vector<interface_entry> all = list_interfaces();
     if (std::ranges::find(all, address, &interface_entry::address) == all.end()) return false;

@@ -12,18 +12,18 @@
 
 namespace convene::bootstrap {
 
-/// An address may be stale and its host gone, so one try times out long before the bootstrap does.
+/// Bounds one attempt to connect, far below the bootstrap's timeout: the address may be stale.
 inline constexpr std::chrono::seconds connect_timeout(4);
 
-/// For a `catch` block: a failed connection is worth another try, and this says why it has failed.
-/// It rethrows our own errors, which are final, and running out of something.
+/// Call it only in a `catch` block. Returns why a connection has failed, if another attempt may
+/// succeed. Rethrows convene's own errors, which are final, and any exhaustion of a resource.
 std::string reason_to_retry(const std::system_error& e);
 
-/// Throws `exception`, which calls it `what`, if `host` can be neither a name nor an address.
+/// Throws `exception` if `host` is neither a name nor an address. `what` names the setting.
 void check_host(const std::string& host, std::string_view what);
 
-/// Looks a host up for a caller that keeps trying, and spares the name server: the pause between
-/// look-ups grows, and until it is over the last answer stands.
+/// Resolves a host for a caller that retries in a loop. To spare the name server, it repeats the
+/// last result, even a failure, during a pause that doubles after each look-up.
 class host_resolver {
  public:
   /// `host` is a name or an address; an IPv6 address may be in brackets.
@@ -43,9 +43,10 @@ class host_resolver {
 /// `::`, or `0.0.0.0` on a host without IPv6.
 asio::ip::address any_address();
 
-/// Whether `address` is one of this host's, or unspecified, and can be listened at.
+/// Whether a socket can listen at `address`: one of this host's, or the unspecified address.
 bool is_own(const asio::ip::address& address);
 
+/// Unlike Asio's, this recognises an IPv4 loopback address that is mapped into IPv6.
 bool is_loopback(const asio::ip::address& address);
 
 struct interface_entry {
@@ -56,8 +57,8 @@ struct interface_entry {
 /// Each address of this host at which a rank could listen. Throws `exception`.
 std::vector<interface_entry> list_interfaces();
 
-/// An address of the interface: not a loopback one, and of the preferred family, if it has such.
-/// Throws `exception`.
+/// Picks an address of the interface `name`. It prefers one that is not loopback, and then the
+/// family that `prefer_v6` asks for. Throws `exception` if the interface has none.
 asio::ip::address interface_address(const std::string& name, bool prefer_v6);
 
 }  // namespace convene::bootstrap

@@ -9,8 +9,8 @@
 namespace convene::bootstrap {
 namespace {
 
-// Ranks that come just after a failure should be notified of it, rather than wait for their
-// timeout. Rank 0 reports it only afterwards, and a death must be reported within a second.
+// After a failure the coordinator stays up briefly, so that late ranks get the error and not a
+// timeout. That delays rank 0's own error, and a death must be reported within a second.
 constexpr auto linger_after_mismatch = std::chrono::seconds(2);
 constexpr auto linger_after_loss = std::chrono::milliseconds(250);
 constexpr auto delivery_timeout = std::chrono::seconds(5);
@@ -50,6 +50,7 @@ coordinator::coordinator(core::scope& tasks, core::descriptor listener, member s
   acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); });
 }
 
+/// Authenticates a new connection. Each rank makes two: a keepalive one, then one for messages.
 asio::awaitable<void> coordinator::serve(net::acceptor::pending_connection& pending) {
   std::optional<net::handshake> proved;
   try {
@@ -67,7 +68,7 @@ asio::awaitable<void> coordinator::serve(net::acceptor::pending_connection& pend
   try {
     hello = co_await read_message(pending.socket(), self_.version, -1);
   } catch (const exception&) {
-    net::raise_protocol_error();  // It has not joined, so only its connection fails.
+    net::raise_protocol_error();  // The sender has not joined, so only its connection fails.
   }
   // A rank that is already forming its next group is dropped, and will connect again.
   if (hello.type != message_type::hello || linked_ == self_.size) co_return;
@@ -88,6 +89,7 @@ asio::awaitable<void> coordinator::serve(net::acceptor::pending_connection& pend
   tasks_.spawn(read_from(clients_.back()));
 }
 
+/// Answers a client's `hello`, negotiates TLS, and reads its `joined`.
 asio::awaitable<void> coordinator::welcome(client& c) {
   c.connection.write(encode(message{.type = message_type::welcome}));
   if (self_.security == security_kind::encrypt) co_await c.connection.negotiate();
@@ -148,7 +150,7 @@ void coordinator::on_message(client& c, const message& event) {
   if (event.type != message_type::linked || event.hosts.size() != 1 ||
       std::exchange(c.linked, true))
     return fail(event.type == message_type::failed ? event.cause : malformed_message(c.rank));
-  if (ended_) return;  // Its rank may be the reason.
+  if (ended_) return;  // `admit` may have refused `c.rank` as out of range.
   hosts_.resize(static_cast<std::size_t>(self_.size));
   hosts_[static_cast<std::size_t>(c.rank)] = event.hosts.front();
   if (++linked_ < self_.size) return;
@@ -193,7 +195,8 @@ asio::awaitable<void> coordinator::finish() {
   };
   while (!std::all_of(clients_.begin(), clients_.end(), has_all_events)) co_await changed_.wait();
 
-  // On a network that loses packets, the keepalive connections' end could overtake the last event.
+  // The keepalive connections close next. If packets are lost, that could overtake the last event
+  // and look like rank 0's loss, so wait until each client's kernel has acknowledged the log.
   const auto delivered = [&has_all_events](client& c) {
     return c.gone ||
            (c.has_joined && has_all_events(c) &&

@@ -13,19 +13,20 @@ namespace convene::bootstrap {
 
 error duplicate_rank(int rank);
 
-/// Rank 0's part in forming a group. Every rank, rank 0 too, connects to it and says who it is. It
-/// checks them against each other, and sends them all the same event log: who has joined, and then
-/// either that all are linked or why the bootstrap has failed.
+/// The server that rank 0 runs while a group forms. Every rank, rank 0 too, connects and describes
+/// itself. The coordinator checks that the ranks agree, and sends them all the same event log: who
+/// has joined, and then either that all are linked or why the bootstrap has failed.
 class coordinator {
  public:
-  /// Ranks must agree with `self`, and have `required`. Its tasks run in `tasks`.
+  /// Ranks must match the settings in `self`, and prove `required`. Coroutines run in `tasks`.
   coordinator(core::scope& tasks, core::descriptor listener, member self, net::credentials required,
               std::chrono::nanoseconds liveness, const core::logger& log);
 
-  /// Waits until every client has been sent the event log, which must have ended.
+  /// Waits until every client has received the event log. Call it once the log has its outcome.
   asio::awaitable<void> finish();
 
-  /// Once its tasks have stopped: ends the event log with `cause`, and writes what fits at once.
+  /// Call it after `tasks` has ended. Ends the event log with `cause`, and sends each client as
+  /// much as its socket takes without waiting.
   void abort(const error& cause);
 
  private:
@@ -34,9 +35,9 @@ class coordinator {
     net::keepalives::key keepalive_key = 0;
     int rank = 0;
     std::size_t bytes_sent = 0;  // Of the event log.
-    bool has_joined = false;     // Until then TLS may have yet to start, so it is sent no events.
+    bool has_joined = false;     // It gets no events before this, since TLS may not be up.
     bool linked = false;
-    bool gone = false;
+    bool gone = false;  // Its connection has failed, so `finish` does not wait for it.
   };
 
   asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
@@ -60,12 +61,12 @@ class coordinator {
   std::list<client> clients_;
   std::set<int> claimed_ranks_;  // From every `hello` so far.
   std::vector<bool> joined_;
-  int expected_;  // The largest size that any rank has claimed.
-  int linked_ = 0;
+  int expected_;    // The largest group size that any rank has claimed.
+  int linked_ = 0;  // How many ranks have sent `linked`.
   std::vector<int> hosts_;
   std::string event_log_;
-  bool ended_ = false;
-  core::time_point linger_until_;
+  bool ended_ = false;             // The event log has its last event, `linked` or `failed`.
+  core::time_point linger_until_;  // After a failure, `finish` waits this long for late ranks.
 };
 
 }  // namespace convene::bootstrap

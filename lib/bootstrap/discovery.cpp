@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A new rank 0 takes the place of one that does not answer within this.
+// A new rank 0 replaces a published coordinator that does not answer within this time.
 constexpr auto predecessor_timeout = 2s;
-// The store or coordinator that refuses us may be another group's, and just about to close.
+// How long a refusal is retried: it may come from another group that is just about to close.
 constexpr auto refusal_timeout = 300ms;
 constexpr auto address_check_interval = 250ms;
 
@@ -58,6 +58,7 @@ std::string discovery::hint() const {
   return fmt::format(" ({})", net::rule_without_secret);
 }
 
+/// One attempt, on a new connection to the store. Sets `found_` if it succeeds.
 asio::awaitable<void> discovery::try_store() {
   std::unique_ptr<store::connection> client = co_await store_.connect();
   store_host_ = client->store_host;
@@ -67,7 +68,7 @@ asio::awaitable<void> discovery::try_store() {
       fmt::format("the store there has no live group named \"{}\"{}", settings_.name,
                   settings_.job.empty() ? "" : fmt::format(" of the job \"{}\"", settings_.job));
   if (self_.rank == 0) {
-    // If another process is rank 0 of this attempt, joining it fails both as duplicates.
+    // If another process is rank 0 of this attempt, joining its coordinator fails both processes.
     const std::string text = co_await client->peek(key_);
     co_await try_coordinator(text, core::sleep_for(predecessor_timeout));
     if (rank_0_is_silent_ && client->has_other_rank_0 && settings_.job.empty())
@@ -84,6 +85,8 @@ asio::awaitable<void> discovery::try_store() {
   }
 }
 
+/// On rank 0: starts the coordinator, publishes its address in place of the value `replaced`, and
+/// connects to it. Returns without `found_` if another process has changed the key first.
 asio::awaitable<void> discovery::lead(std::unique_ptr<store::connection> client,
                                       std::string replaced) {
   if (!coordinator_) {
@@ -110,8 +113,8 @@ asio::awaitable<void> discovery::lead(std::unique_ptr<store::connection> client,
   }
 }
 
-/// The store may be another group's, and vanish when that has formed. And another rank 0 may
-/// overwrite the coordinator's address.
+/// Keeps rank 0's address in the store until all ranks have joined. The store may be another
+/// group's, and vanish when that group has formed. Another rank 0 may also overwrite the address.
 asio::awaitable<void> discovery::keep_published(std::unique_ptr<store::connection> client) {
   bool connected = true;
   core::backoff pause;
@@ -129,7 +132,7 @@ asio::awaitable<void> discovery::keep_published(std::unique_ptr<store::connectio
       }
       connected = true;
     } catch (const std::system_error& e) {
-      if (!all_found_) reason_to_retry(e);
+      if (!all_found_) reason_to_retry(e);  // Rethrows an error that is final.
     }
     if (connected) {
       co_await core::sleep_for(address_check_interval);
@@ -182,8 +185,8 @@ asio::awaitable<message> discovery::send_hello(net::secure_stream& connection) {
   co_return co_await read_message(connection, self_.version, 0);
 }
 
-/// Makes the keepalive connection and the one for messages. It commits this rank to nothing, so it
-/// may be cancelled.
+/// Opens and authenticates the keepalive connection and the one for messages, and sets `made` on
+/// success. This rank has not joined at that point, so the coroutine may be cancelled.
 asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
                                             std::optional<coordinator_connection>& made) {
   keepalives_->drop(std::exchange(keepalive_key_, core::random_value()));
@@ -211,7 +214,8 @@ asio::awaitable<void> discovery::connect_to(const coordinator_address& where,
   }
 }
 
-/// No clock can tell a stale address that is silent from a live coordinator that is busy.
+/// Returns when the key's value is no longer `text`, or the store has failed. This replaces a
+/// timeout, which could not tell a stale address that is silent from a coordinator that is busy.
 asio::awaitable<void> discovery::until_replaced(store::connection& client, std::string text) {
   for (std::string current = text; current == text;) {
     co_await core::sleep_for(address_check_interval);
@@ -225,8 +229,8 @@ asio::awaitable<void> discovery::until_replaced(store::connection& client, std::
   }
 }
 
-/// Without a secret, a rank 0 that knows its host as loopback listens only there, and so cannot
-/// refuse a rank from elsewhere itself.
+/// Throws `unauthorized` on rank 0's behalf. Without a secret, a rank 0 whose host name resolves to
+/// loopback listens only there, so it never sees a rank from another host to refuse it.
 void discovery::fail_if_out_of_reach(const coordinator_address& where) const {
   asio::error_code is_malformed;
   const bool is_on_loopback = is_loopback(asio::ip::make_address(where.host, is_malformed));

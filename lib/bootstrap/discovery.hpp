@@ -10,27 +10,28 @@
 
 namespace convene::bootstrap {
 
-/// A connection to a coordinator that has taken this rank's `hello`.
+/// An authenticated connection to a coordinator that has answered this rank's `hello`.
 struct coordinator_connection {
   net::secure_stream connection;
   net::credentials credentials;
   message first;  ///< The first event of the coordinator's log, or its refusal.
 };
 
-/// Brings a rank to its group's coordinator, by way of the store. On rank 0 it also runs the
-/// coordinator.
+/// Finds the group's coordinator through the store, and connects to it. On rank 0 it also starts
+/// and owns the coordinator, and publishes its address.
 ///
-/// The store holds a single key for each group of each job, a `coordinator_address`. One left by an
-/// earlier group leads nowhere, so a rank that finds one simply looks again.
+/// The store holds one `coordinator_address` for each group of each job. An earlier group may have
+/// left a stale one, so a rank that cannot connect to that address reads the key again.
 class discovery {
  public:
-  /// Opens the rank's listeners on that address, and returns what its peers need to reach them.
+  /// Opens the rank's listeners at the given address, and returns the text for `member::address`.
   using advertiser = std::function<std::string(const asio::ip::address&)>;
 
-  /// Its tasks run in `tasks`. `shared` must outlive it.
+  /// Its coroutines run in `tasks`. `shared` must outlive the `discovery`.
   discovery(core::scope& tasks, store& shared, settings opts, member self, advertiser advertise,
             core::logger log);
 
+  /// Retries until a coordinator answers or an error is final. The caller keeps the deadline.
   asio::awaitable<coordinator_connection> find();
 
   /// Every rank has joined, so the coordinator's address need not be kept in the store any longer.
@@ -40,15 +41,15 @@ class discovery {
   coordinator* own_coordinator() noexcept { return coordinator_ ? &*coordinator_ : nullptr; }
   bool coordinates() const noexcept { return coordinator_.has_value(); }
 
-  /// Where it is looking, and what stands in the way.
+  /// For error messages: where the store is, and why no coordinator has been found yet.
   std::string status() const;
 
-  /// A reason why ranks might not find this one, to follow a sentence; or nothing.
+  /// A suffix for an error message, on why other ranks might not find this one. May be empty.
   std::string hint() const;
 
   const asio::ip::address& store_host() const noexcept { return store_host_; }
 
-  /// Why the connection to the coordinator has ended.
+  /// Call it when the connection to the coordinator has ended. Returns the `peer_lost` error.
   asio::awaitable<error> loss_of_rank_0() {
     return loss_of(0, self_.rank, *keepalives_, keepalive_key_);
   }
@@ -78,9 +79,9 @@ class discovery {
   asio::ip::address store_host_ = asio::ip::address_v4::loopback();
   std::optional<secret_server> secret_server_;
   std::optional<coordinator> coordinator_;
-  std::string own_address_;
+  std::string own_address_;  // Rank 0's `coordinator_address`, as it is published.
   std::string why_not_found_;
-  bool rank_0_is_silent_ = false;
+  bool rank_0_is_silent_ = false;  // The last `connect_to` was cancelled before any answer.
   bool all_found_ = false;
 
   std::optional<net::keepalives> keepalives_;

@@ -22,11 +22,12 @@ namespace {
 using core::read_number;
 using core::read_text;
 
+/// The names of the variables that one launcher sets, or null for those that it lacks.
 struct launcher {
   const char* rank;
-  const char* size = nullptr;  // Without it, WORLD_SIZE must say.
-  const char* local_size = nullptr;
-  const char* hosts = nullptr;  // In place of `local_size`.
+  const char* size = nullptr;        // If it is null, the user must set WORLD_SIZE.
+  const char* local_size = nullptr;  // The number of ranks on this host.
+  const char* hosts = nullptr;       // The number of hosts, used in place of `local_size`.
   std::string (*job)() = nullptr;
   std::string_view example = {};
 };
@@ -56,7 +57,7 @@ constexpr int most = std::numeric_limits<int>::max();
 void check_size_limit(const char* name, int max_size) {
   const std::string text = read_text(name).value_or("");
   if (text.find_first_not_of("0123456789") != std::string::npos) return;
-  // However many digits it has: strtoull saturates.
+  // strtoull saturates, so this also catches a number that overflows.
   if (std::cmp_greater(std::strtoull(text.c_str(), nullptr, 10), max_size)) {
     core::raise(errc::limit_exceeded, "{} is \"{}\", but a group has from 1 to {} ranks", name,
                 text, max_size);
@@ -72,7 +73,7 @@ void reject_pmi_port() {
 }
 
 bool is_present(const launcher& l) {
-  // srun's plug-ins set other launchers' variables too, but its own say more.
+  // srun's plug-ins set other launchers' variables too. Slurm's own are preferred: they say more.
   if (&l == &pmix && read_text("PMIX_NAMESPACE").value_or("").starts_with("slurm.pmix"))
     return false;
   if (&l > &pmix && &l < &slurm && read_text(slurm.size) &&
@@ -87,15 +88,16 @@ std::optional<int> size_of(const launcher& l, int max_size) {
   return read_number(l.size, 1, max_size);
 }
 
-/// The innermost launcher that has left its variables, from `first` on.
+/// The innermost launcher whose variables are set, searching from `first`; or null.
 const launcher* find_launcher(const launcher* first) {
   const launcher* found = std::find_if(first, launchers.end(), is_present);
   return found != launchers.end() ? found : nullptr;
 }
 
-/// RANK=0 and WORLD_SIZE=1 may be left over, in an image or a shell, from something else. Or a
-/// script may have set them on purpose, to make each process a group of its own. Only torchrun's
-/// are certain. Another launcher's size of 1 may be that of a shell in which PMIx's was started.
+/// Throws if `source` reports a size of 1, but another launcher reports more ranks. RANK=0 and
+/// WORLD_SIZE=1 may be left over in an image or a shell, or be set on purpose to make each process
+/// a group of its own; only torchrun's are certain. Another launcher's size of 1 may describe the
+/// shell from which a PMIx launcher was started.
 void reject_leftover_of_one(const launcher& source) {
   if (&source == &open_mpi || read_text("TORCHELASTIC_RUN_ID")) return;
   reject_pmi_port();
@@ -106,7 +108,7 @@ void reject_leftover_of_one(const launcher& source) {
   const char* reporter = has_size ? other->size : other->rank;
   const std::string value = read_text(reporter).value_or("0");
   if (has_size && value == "1") return reject_leftover_of_one(*other);
-  // A launcher that tells no size may have started others beside its rank 0.
+  // Under a launcher that reports no size, even rank 0 may be one of several.
   const bool is_in_doubt = other->size == nullptr && read_text(source.rank);
   if (!has_size && value == "0" && !is_in_doubt) return;
   core::raise(errc::invalid_argument,
@@ -115,8 +117,8 @@ void reject_leftover_of_one(const launcher& source) {
               source.size, reporter, value, source.rank);
 }
 
-/// Whether the group is all that `l` has started, either itself or by way of one process on each
-/// node. It must come out the same on every rank.
+/// Whether a group of `size` ranks is the whole job of `l`, which has started either each rank or
+/// one parent process on each node. Every rank must get the same answer.
 bool covers(const launcher& l, int size) {
   const auto theirs = l.size != nullptr ? read_text(l.size) : std::nullopt;
   if (theirs)
@@ -125,9 +127,9 @@ bool covers(const launcher& l, int size) {
   return &l == &pmix ? !is_present(open_mpi) : !read_text(plain.rank);
 }
 
-/// Asks each launcher that agrees on the size, since one may only repeat another's: srun can set
-/// MPICH's variables, and scripts copy theirs to RANK and WORLD_SIZE. They may renumber the ranks,
-/// so to compare those would give only some ranks the job's identity.
+/// Fills in the placement from every launcher that agrees on the size, since one may only repeat
+/// another's variables: srun can set MPICH's, and scripts copy theirs to RANK and WORLD_SIZE. Ranks
+/// are not compared, since a script may renumber them, and only some would get the job's id.
 placement locate(int rank, int size) {
   placement found{rank, size};
   for (const launcher& l : launchers) {
@@ -139,14 +141,14 @@ placement locate(int rank, int size) {
       found.spread = l.hosts != nullptr ? *count > 1 : *count < size;
       found.on_one_host = !found.spread;
     }
-    // Hydra's identity is that of its proxy, of which each host has its own.
+    // Hydra's job id is that of its proxy, which differs from host to host.
     if (found.job.empty() && l.job != nullptr && (l.job != hydra_job || found.on_one_host))
       found.job = l.job();
   }
   return found;
 }
 
-// In the order of the enumerators.
+// In the order of `security_kind`.
 constexpr std::array<std::string_view, 3> security_keywords{"encrypt", "authenticate", "none"};
 
 std::string read_secret_file(const std::string& path) {
@@ -238,7 +240,7 @@ placement placement_of_job(int size) try {
   placement launched = read_placement(most);
   return launched.size == size ? launched : placement();
 } catch (const exception&) {
-  // The caller's settings are then its own, since `config::from_environment` would have thrown.
+  // The caller has not used `config::from_environment`, which would have thrown this too.
   return {};
 }
 

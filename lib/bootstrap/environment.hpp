@@ -1,6 +1,6 @@
 #pragma once
 
-// What launchers say in the environment. A bad value throws `exception`, naming the variable.
+// Reads launchers' environment variables. A bad value throws `exception`, naming the variable.
 
 #include <string>
 #include <string_view>
@@ -14,23 +14,22 @@ struct placement {
   int size = 1;
   /// Whether the launcher says that some ranks are on another host.
   bool spread = false;
-  /// Whether it says that all are on this one.
+  /// Whether the launcher says that all ranks are on this host. Both are false if it does not say.
   bool on_one_host = false;
 
-  /// What tells its job from any other, the same on all ranks; empty if it does not say.
+  /// The job's id, which is the same on all its ranks; empty if the launcher gives none.
   std::string job = {};
   /// A command that shows how to give the ranks an address, in the launcher's own syntax.
   std::string_view example = {};
 };
 
-/// Where the innermost launcher has put this process.
+/// This process's placement by the innermost launcher; rank 0 of 1 if there is no launcher.
 placement read_placement(int max_size);
 
-/// What the launcher says if its job has this size, and otherwise nothing. It throws no
-/// `exception`.
+/// Like `read_placement`, but gives the default if the job's size differs or a variable is bad.
 placement placement_of_job(int size);
 
-/// How often a group of `size` ranks has been restarted, as far as its ranks can agree on it.
+/// How many times a group of `size` ranks has been restarted; 0 if its ranks might disagree.
 int read_attempt(int size);
 
 /// From `CONVENE_SECRET` or `CONVENE_SECRET_FILE`, without the blanks around it; empty if neither

@@ -8,7 +8,7 @@
 namespace convene::bootstrap {
 namespace {
 
-/// Empty if `action`, which is `bind` or `connect`, has failed.
+/// Calls `action`, `bind` or `connect`, on the marker's name. Returns no descriptor on failure.
 core::descriptor reach_marker(std::uint16_t port, int (*action)(int, const sockaddr*, socklen_t)) {
   const asio::local::stream_protocol::endpoint name(fmt::format("{}convene-store-{}", '\0', port));
   core::descriptor end(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
@@ -19,7 +19,7 @@ core::descriptor reach_marker(std::uint16_t port, int (*action)(int, const socka
 }  // namespace
 
 net::stream_endpoint job_socket(std::string_view job) {
-  // A name has room for only 107 bytes.
+  // The job's id is hashed, since a socket's name has room for only 107 bytes.
   return asio::local::stream_protocol::endpoint(
       fmt::format("{}convene-job-{}-{:016x}", '\0', geteuid(), core::fnv1a(job)));
 }

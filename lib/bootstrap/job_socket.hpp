@@ -1,7 +1,8 @@
 #pragma once
 
-// Where the ranks of a job on one host find the store when they have no port: an abstract Unix
-// socket. It leaves nothing behind, but has no permissions, so each end checks the other's user.
+// Abstract Unix sockets, at which the ranks of a job on one host find the store when they have no
+// port. Such a socket leaves no file behind, but any user can bind its name or connect to it, so
+// each end must check the other with `leads_to_this_user`.
 
 #include <string_view>
 
@@ -9,16 +10,16 @@
 
 namespace convene::bootstrap {
 
-/// `job` is from `placement`.
+/// The address of the store of `job`, which is a `placement::job`.
 net::stream_endpoint job_socket(std::string_view job);
 
-/// An abstract socket name, which says for as long as it is open that the TCP port's listener
-/// is convene's store. It is empty if it cannot be made.
+/// Binds an abstract name that marks the listener on TCP port `port` as convene's store, for as
+/// long as the descriptor is open. The descriptor is empty if the name cannot be bound.
 core::descriptor make_store_marker(std::uint16_t port);
 bool has_store_marker(std::uint16_t port);
 
-/// Whether the far end is this user's, on this host. Where a sandbox hides the users of TCP
-/// sockets, any on this host will do.
+/// Whether the socket's other end belongs to this user, on this host. Where a sandbox hides the
+/// owners of TCP sockets, it only checks that the other end is on this host.
 bool leads_to_this_user(net::stream_socket& socket);
 
 }  // namespace convene::bootstrap

@@ -1,7 +1,7 @@
 #pragma once
 
-// The identity of the job that a launcher has put this process in. It is the same for all the
-// job's ranks, or with Hydra for those on this host. It is empty if the launcher does not tell.
+// Each function returns the id that a launcher has given this process's job, or an empty string.
+// The id is the same for all the job's ranks; with Hydra, only for those on one host.
 
 #include <string>
 

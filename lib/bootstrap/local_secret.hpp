@@ -1,8 +1,8 @@
 #pragma once
 
-// A group that has been given no secret has one all the same. Rank 0 makes it, and hands it out on
-// an abstract Unix socket, which only this host and network namespace can reach. Each end checks
-// that the other is the same user, so a stranger can neither get the secret nor supply one.
+// If the user gives no secret, rank 0 makes one up and serves it on an abstract Unix socket, which
+// only this host and network namespace can reach. Each end checks that the other is the same user,
+// so another user can neither fetch the secret nor plant one by binding the socket first.
 
 #include <cstdint>
 #include <string>
@@ -13,7 +13,7 @@ namespace convene::bootstrap {
 
 class secret_server {
  public:
-  /// Its tasks run in `tasks`.
+  /// Its coroutines run in `tasks`.
   secret_server(core::scope& tasks, std::uint64_t bootstrap_id, const core::logger& log);
 
   const std::string& secret() const noexcept { return secret_; }
@@ -25,11 +25,13 @@ class secret_server {
   net::acceptor acceptor_;
 };
 
-/// If no process of this user on this host serves that group's secret, it gives a random one, with
-/// which every handshake fails. That tells a live group elsewhere from one that has ended.
+/// Fetches the secret from rank 0's `secret_server`. If this user serves none on this host, returns
+/// a random secret, which fails every handshake. The caller connects all the same, since a refusal
+/// tells a live group on another host from a group that has ended.
 asio::awaitable<std::string> fetch_secret(std::uint64_t bootstrap_id);
 
-/// Warns of the first connection that a group with no secret refuses, which may well be a rank's.
+/// Logs the connections that a group with no secret refuses. The first is a warning, since it may
+/// well be a rank's; the rest are at the level `info`.
 class refusal_log {
  public:
   explicit refusal_log(core::logger log) noexcept : log_(std::move(log)) {}

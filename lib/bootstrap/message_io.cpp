@@ -14,10 +14,10 @@ namespace {
 
 constexpr auto outcome_check_interval = std::chrono::milliseconds(5);
 
-/// Empty for the default group of no job, which ranks of every version must find, to say that they
-/// differ.
+/// A digest of the job's and the group's names. It is empty for the default group with no job,
+/// whose key must be the same in every version, so that ranks can meet and report a mismatch.
 std::string digest_of(const settings& opts) {
-  // A job's socket is its own already.
+  // A store on the job's own socket already keeps other jobs out.
   const std::string job = opts.job == opts.job_socket ? "" : opts.job;
   if (job.empty() && opts.name == "default") return {};
   const std::string digest = net::hmac("convene", core::encoder().put(job).put(opts.name).bytes());
@@ -25,7 +25,7 @@ std::string digest_of(const settings& opts) {
                      fmt::join(std::vector<std::uint8_t>(digest.begin(), digest.end()), ""));
 }
 
-/// Reads a message without its length. `read` is given a size.
+/// Reads a message, and returns the bytes after its length. `read(n)` must read exactly n bytes.
 template <class Read>
 asio::awaitable<std::string> read_body(Read read, int sender) {
   const std::string prefix = co_await read(length_bytes);
@@ -103,6 +103,7 @@ asio::awaitable<error> loss_of(int rank, int reporter, net::keepalives& keepaliv
 
 asio::awaitable<void> watch(net::keepalives& keepalives) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  // Asio closes the descriptor that it watches, so it gets a duplicate.
   core::descriptor copy(fcntl(keepalives.fd(), F_DUPFD_CLOEXEC, 0),
                         "cannot watch the keepalive connections");
   asio::posix::stream_descriptor events(executor, copy.get());

@@ -8,22 +8,23 @@
 
 namespace convene::bootstrap {
 
+/// The part of `config`, and of the launcher's environment, that the bootstrap uses.
 struct settings {
-  /// Whether only this user's processes on rank 0's host are let in.
+  /// Whether the group was given no secret, and so admits only this user on rank 0's host.
   bool is_private() const noexcept { return secret.empty() && security != security_kind::none; }
 
   std::string host;
   std::uint16_t port = 0;
   std::string job;  ///< Ranks of different jobs never form a group. It may be empty.
-  /// If not empty, it names the store's socket in place of `host` and `port`.
+  /// The launcher's job id if the store is on that job's Unix socket; empty if at `host:port`.
   std::string job_socket;
-  bool on_one_host = false;  ///< The launcher has said so.
-  std::string name;
-  int attempt = 0;
-  std::string secret;  ///< Empty with no security.
+  bool on_one_host = false;  ///< The launcher says that all ranks are on this host.
+  std::string name;          ///< The group's name within its job.
+  int attempt = 0;           ///< How many times the job has been restarted.
+  std::string secret;        ///< Empty if none was given, or if `security` is `none`.
   security_kind security = security_kind::encrypt;
   std::string network_interface;
-  bool external_store = false;
+  bool external_store = false;  ///< Another program serves the store, so rank 0 does not.
   std::chrono::nanoseconds liveness{};
 };
 

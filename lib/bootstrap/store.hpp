@@ -12,11 +12,11 @@ namespace convene::bootstrap {
 /// A key-value store that all the ranks of a group can reach before they know of each other. Rank 0
 /// publishes its coordinator's address there, and nothing else of the bootstrap passes through it.
 ///
-/// Its functions, and its connections', run on the bootstrap's strand and may be cancelled. They
-/// throw `std::system_error` if it is worth connecting again, and `exception` if not.
+/// All functions here run on the bootstrap's strand, and may be cancelled. They throw convene's
+/// `exception` for a final error, and another `std::system_error` if reconnecting may help.
 class store {
  public:
-  /// One operation runs on it at a time.
+  /// Only one operation may be in flight on a connection.
   class connection {
    public:
     virtual ~connection() = default;
@@ -34,32 +34,32 @@ class store {
     virtual asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                               std::string_view desired) = 0;
 
-    /// Call after an operation has failed or been cancelled. Later ones may then fail too.
+    /// Call it after an operation has failed or been cancelled. Later operations may then fail.
     virtual void close() = 0;
 
-    /// Where this rank should listen for its peers. If that is every interface, its peers reach it
-    /// at their own `store_host`.
+    /// Where this rank should listen for its peers. If that is the unspecified address, each peer
+    /// connects to its own `store_host` instead.
     asio::ip::address listening_address = asio::ip::address_v4::loopback();
     asio::ip::address store_host = asio::ip::address_v4::loopback();
 
-    bool is_on_this_host = true;
-    bool has_other_rank_0 = false;  ///< Another process serves it, as the rank 0 of some group.
+    bool is_on_this_host = true;    ///< The store runs on this rank's host.
+    bool has_other_rank_0 = false;  ///< Another process serves the store, as some group's rank 0.
   };
 
   virtual ~store() = default;
 
-  /// One try. Several connections may be open at once.
+  /// Makes one attempt to connect. Several connections may be open at once.
   virtual asio::awaitable<std::unique_ptr<connection>> connect() = 0;
 
-  // For the messages of a bootstrap that is slow or has failed.
+  // The rest supply text for the log and the errors of a bootstrap that is slow or has failed.
 
   /// Where the store is, such as "node1 port 29500".
   virtual std::string where() const = 0;
 
-  /// What the `connect` in progress is waiting for; empty if it is nothing of note.
+  /// What the `connect` in progress is waiting for. May be empty.
   virtual std::string_view delay() const noexcept { return {}; }
 
-  /// Why the other ranks might not find the store that this rank serves; or nothing.
+  /// Why the other ranks might not find the store that this rank serves. May be empty.
   virtual std::string doubt() const { return {}; }
 };
 

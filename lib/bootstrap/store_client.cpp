@@ -18,7 +18,7 @@ core::encoder about(query what, std::string_view key) {
 }  // namespace
 
 asio::awaitable<void> store_client::open(std::string secret, bool external, std::string whom) {
-  // In one write: PyTorch's server drops a client whose validation comes in two.
+  // Send it in one write: PyTorch's server drops a client whose validation arrives in two parts.
   const std::string request = validation() + probe();
   co_await net::write_all(socket_, request);
   const std::string reply = co_await net::read_exactly(socket_, 1);
@@ -49,7 +49,7 @@ asio::awaitable<asio::ip::address> store_client::host_address() {
 }
 
 asio::awaitable<std::string> store_client::peek(std::string_view key) {
-  // PyTorch's older server drops a client that gets an absent key.
+  // Check first: PyTorch's older server drops a client that sends a `get` for an absent key.
   const std::string check = about(query::check, key).bytes();
   co_await net::write_all(socket_, check);
   const std::string absent = co_await net::read_exactly(socket_, 1);

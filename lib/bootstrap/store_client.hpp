@@ -7,13 +7,14 @@
 
 namespace convene::bootstrap {
 
-/// A client of our store or of PyTorch's. Keys are named as a PyTorch user would name them.
+/// A connection to convene's store or to PyTorch's. Keys are named as in PyTorch's Python API.
 class store_client final : public store::connection {
  public:
   explicit store_client(net::stream_socket socket) noexcept : socket_(std::move(socket)) {}
 
-  /// Must come first. Throws `exception` (`unauthorized`), which calls the store `whom`, if it is
-  /// one of ours and its secret is not `secret`. A store that is `external` may also have none.
+  /// Greets the store and authenticates; call it first. Throws `exception` (`unauthorized`), naming
+  /// the store as `whom`, if the store is convene's and does not have the same `secret`. An
+  /// `external` store may also have no secret.
   asio::awaitable<void> open(std::string secret, bool external, std::string whom);
 
   asio::awaitable<void> set(std::string_view key, std::string_view value) override;
@@ -26,7 +27,8 @@ class store_client final : public store::connection {
   /// Whether the store is convene's, and not a launcher's.
   bool is_ours() const noexcept { return is_ours_; }
 
-  /// The address at which the store's host has taken this connection, as far as can be told.
+  /// The store host's address, as convene's store reports it, which sees through a proxy. Falls
+  /// back on `remote_address` for PyTorch's store, or if the report is a loopback address.
   asio::awaitable<asio::ip::address> host_address();
 
   asio::ip::address remote_address() {

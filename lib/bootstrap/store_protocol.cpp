@@ -8,7 +8,8 @@
 namespace convene::bootstrap {
 namespace {
 
-// The arguments of each query. k: key, v: value, u: u32, i: i64, K: keys, P: keys with values.
+// The arguments of each `query`, by its value. k: key, v: value, u: u32, i: i64, K: a count and
+// that many keys, P: a count and that many pairs of key and value.
 constexpr std::array<std::string_view, 19> grammar{"u",  "kv", "kvv", "k", "ki", "K", "K",
                                                    "",   "k",  "kv",  "K", "P",  "",  "u",
                                                    "kv", "k",  "k",   "",  "ki"};

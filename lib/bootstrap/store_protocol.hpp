@@ -36,21 +36,20 @@ enum class query : std::uint8_t {
 /// What every client sends first.
 std::string validation();
 
-/// Our clients follow `validation` with a `check` for `probe_key`. PyTorch's store answers that it
-/// is absent, and ours with a `store_kind`.
+/// convene's clients follow `validation` with this `check` for `probe_key`. PyTorch's store answers
+/// that the key is absent, which reads as `foreign`. convene's answers with another `store_kind`.
 std::string probe();
 inline constexpr std::string_view probe_key = "convene: who is there?";
 
-/// Our store answers a `get` of this with its own end's address of that connection. A client that
-/// has come through a proxy, or a Kubernetes Service, learns from it where the store's host really
-/// is.
+/// convene's store answers a `get` of this key with the connection's local address. A client behind
+/// a proxy or a Kubernetes Service thus learns the real address of the store's host.
 inline constexpr std::string_view address_key = "/convene: where are you?";
 
 enum class store_kind : std::uint8_t {
-  foreign = 1,
-  open,
-  guarded,  ///< A `net::handshake` follows, for `store_audience`.
-  refused,  ///< It has no secret, and the client is another user's or host's.
+  foreign = 1,  ///< PyTorch's store.
+  open,         ///< No handshake is needed.
+  guarded,      ///< A `net::handshake` follows, for `store_audience`.
+  refused,      ///< The store has no secret, and the client is of another user or host.
 };
 inline constexpr std::string_view store_audience = "store";
 
@@ -66,7 +65,8 @@ struct store_request {
   std::int64_t number = 0;
 };
 
-/// Splits a client's bytes into requests, from pieces of any size. It keeps only what has arrived.
+/// Splits a client's bytes, fed in pieces of any size, into requests. It allocates for bytes only
+/// as they arrive, so a client cannot exhaust memory by merely claiming a length.
 class request_parser {
  public:
   enum class status { incomplete, complete, malformed };
@@ -82,7 +82,7 @@ class request_parser {
 
   std::string buffer_;
   std::size_t parsed_ = 0;
-  std::string expected_;  // The fields still to come, last first.
+  std::string expected_;  // The `grammar` letters of the fields still to come, last first.
   std::size_t request_bytes_ = 0;
   store_request request_;
 };

@@ -11,6 +11,8 @@ std::string own_address(net::stream_socket& socket) {
   return net::local_endpoint(socket.native_handle()).address().to_string();
 }
 
+/// The I/O for one admitted client. Replies have a coroutine of their own, since another client's
+/// request can end this client's `wait`.
 class connection {
  public:
   connection(net::stream_socket socket, std::shared_ptr<store_table> shared)
@@ -24,13 +26,13 @@ class connection {
             },
             own_address(socket_)) {}
 
-  /// Whatever ends a connection concerns only that client.
+  /// Serves the client until the connection ends. Errors concern only this client, and are ignored.
   asio::awaitable<void> serve() {
     core::scope tasks(socket_.get_executor());
     tasks.spawn(read_requests(tasks));
     tasks.spawn(write_replies());
     co_await tasks.join();
-    shutdown(socket_.native_handle(), SHUT_RDWR);  // A forked child may hold it too.
+    shutdown(socket_.native_handle(), SHUT_RDWR);  // A forked child may hold the socket open.
   }
 
  private:
@@ -46,7 +48,7 @@ class connection {
                  !session_.execute(parser.request())) {
         break;
       }
-      // A client that does not read its replies is not served further.
+      // Wait for the replies to leave, so that a client which reads none cannot pile them up.
       while (writing_ || !output_.empty()) co_await changed_.wait();
     }
     tasks.end();
@@ -70,7 +72,7 @@ class connection {
   store_table::session session_;
 };
 
-/// Reads exactly `bytes`, and throws at the first that differs.
+/// Reads exactly `bytes`. Throws as soon as a byte differs, so that junk is dropped at once.
 asio::awaitable<void> expect(net::stream_socket& socket, std::string bytes) {
   std::string input(bytes.size(), '\0');
   while (!bytes.empty()) {
@@ -93,6 +95,7 @@ store_server::store_server(core::scope& tasks, core::descriptor listener, const 
 
 asio::awaitable<void> store_server::serve(net::acceptor::pending_connection& pending) {
   co_await expect(pending.socket(), validation());
+  // With no secret, only this check keeps other users and hosts from rewriting the keys.
   if (is_private_ && !leads_to_this_user(pending.socket())) {
     co_await expect(pending.socket(), probe());
     net::write_now(pending.socket(), core::encoder().put(store_kind::refused).bytes());

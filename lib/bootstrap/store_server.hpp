@@ -7,10 +7,11 @@
 
 namespace convene::bootstrap {
 
-/// Serves a new, empty store, to those whom `opts` lets in.
+/// Serves a new, empty store. With a secret, it admits only clients that prove it. Without one, it
+/// admits only this user's processes on this host, or anybody if `security` is `none`.
 class store_server {
  public:
-  /// Its tasks run in `tasks`.
+  /// Its coroutines run in `tasks`.
   store_server(core::scope& tasks, core::descriptor listener, const settings& opts,
                const core::logger& log);
 

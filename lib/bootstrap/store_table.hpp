@@ -18,7 +18,8 @@ class store_table {
   /// Serves one connection's requests, after its `validation`.
   class session {
    public:
-    /// `reply` is given the bytes for the client, also while another session is being served.
+    /// `reply` takes the bytes for the client. Another session's `execute` may also call it, by
+    /// ending this session's `wait`. `own_address` is the value of `address_key`.
     session(std::shared_ptr<store_table> shared, std::function<void(std::string_view)> reply,
             std::string own_address = {});
     session(const session&) = delete;
@@ -28,7 +29,7 @@ class store_table {
     /// Returns false if the connection must be closed.
     bool execute(const store_request& request);
 
-    /// Another session, or this one, has set `key`.
+    /// Called by the table when any session has set `key`, or pushed to it.
     void on_change(const std::string& key);
 
    private:
@@ -48,11 +49,11 @@ class store_table {
     std::shared_ptr<store_table> store_;
     std::function<void(std::string_view)> reply_;
     std::string own_address_;
-    std::set<std::string> awaited_;
+    std::set<std::string> awaited_;        // The keys that a `wait` or a `barrier` still needs.
     std::optional<std::int64_t> parties_;  // At a barrier: what the awaited key must count up to.
   };
 
-  /// The most that it holds, keys and bookkeeping included.
+  /// The most bytes that the table holds, with keys and bookkeeping.
   static constexpr std::size_t capacity = std::size_t{256} << 20;
 
  private:
@@ -60,7 +61,7 @@ class store_table {
     return values_.contains(key) || queues_.contains(key);
   }
   std::string_view value_of(const std::string& key) const;
-  /// 0 if the key is absent, and empty if its value is no number.
+  /// Returns 0 if the key is absent, and nothing if its value is not a number.
   std::optional<std::int64_t> number_of(const std::string& key) const;
   std::optional<std::int64_t> add(const std::string& key, std::int64_t amount);
   bool set(const std::string& key, std::string_view value);
@@ -69,7 +70,7 @@ class store_table {
   void announce(const std::string& key);
 
   std::map<std::string, std::string> values_;
-  std::map<std::string, std::deque<std::string>> queues_;  // None is empty.
+  std::map<std::string, std::deque<std::string>> queues_;  // A queue is erased once it is empty.
   std::set<session*> sessions_;
   std::size_t used_ = 0;
 };

@@ -8,20 +8,23 @@
 namespace convene::bootstrap {
 namespace {
 
-// Whoever has the port may be another group's store that is just closing, or is slow to answer.
+// How long rank 0 tolerates errors, and silence, from a process that holds its port. That process
+// may be another group's store that is just closing, or is slow to answer.
 constexpr std::chrono::seconds taken_port_timeout(1);
 constexpr std::chrono::seconds silent_port_timeout(5);
 constexpr std::chrono::milliseconds far_store_timeout(500);
 constexpr std::chrono::seconds store_probe_interval(2);
 constexpr int store_probes = 5;
 
-/// One of our stores does not answer while its rank computes, and is waited for.
+/// Returns when it is time to give up on a silent port. It keeps waiting while the port is marked
+/// as convene's store, which does not answer while its rank computes.
 asio::awaitable<void> wait_for_silent_port(std::uint16_t port) {
   do {
     co_await core::sleep_for(silent_port_timeout);
   } while (has_store_marker(port));
 }
 
+/// Adapts `opening` for `core::first_of`. Sets `client` or `thrown`, or neither if it is cancelled.
 asio::awaitable<void> store_into(asio::awaitable<store_client> opening,
                                  std::optional<store_client>& client, std::exception_ptr& thrown) {
   try {
@@ -64,6 +67,7 @@ std::string tcp_store::doubt() const {
                      settings_.host);
 }
 
+/// Resolves the host, starts the server if that falls to this rank, and opens a connection.
 asio::awaitable<store_client> tcp_store::reach() {
   if (!settings_.job_socket.empty()) co_return co_await reach_job_store();
   delay_ = std::exchange(has_tried_, true) ? "" : "the name is still being looked up";
@@ -72,7 +76,8 @@ asio::awaitable<store_client> tcp_store::reach() {
   classify(found);
   const bool is_taken = is_rank_0_ && !settings_.external_store && !server_ && !serve(found);
   const bool is_far = !settings_.external_store && !leads_here_;
-  // A Service need not lead back to the pod that connects to it, and hides who has connected.
+  // Use loopback if the name resolves elsewhere but the store is on this host. A Kubernetes Service
+  // need not route back to the pod that connects to it, and hides which user has connected.
   const bool is_local = is_rank_0_ || (settings_.is_private() && settings_.on_one_host);
   if (is_far && is_local)
     found.assign(1, net::tcp::endpoint(asio::ip::address_v4::loopback(), settings_.port));
@@ -81,7 +86,8 @@ asio::awaitable<store_client> tcp_store::reach() {
   co_return co_await open_any(found);
 }
 
-/// Rank 0 will refuse this rank, which is on another host. Connecting anyway lets it log that too.
+/// For a rank with no secret whose store seems to be on another host, which will refuse it. It
+/// connects anyway, so that rank 0 logs the refusal too, but gives up after `far_store_timeout`.
 asio::awaitable<store_client> tcp_store::open_far_store(const endpoints& candidates) {
   far_since_ = std::min(far_since_, core::clock::now());
   std::optional<store_client> client;
@@ -94,6 +100,7 @@ asio::awaitable<store_client> tcp_store::open_far_store(const endpoints& candida
       net::refusal_without_secret(fmt::format("{} is another host, which", settings_.host)));
 }
 
+/// Sets `leads_here_` and `is_ambiguous_` from the addresses that the host's name resolves to.
 void tcp_store::classify(const endpoints& found) {
   const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
   leads_here_ = own != found.end();
@@ -101,7 +108,7 @@ void tcp_store::classify(const endpoints& found) {
   if (!leads_here_) {
     is_ambiguous_ = false;
   } else if (is_loopback(own->address())) {
-    // Without a secret, listening further would let in either nobody more, or anybody.
+    // Without a secret, listening further admits nobody more, or anybody if `security` is `none`.
     is_ambiguous_ = !settings_.on_one_host && !settings_.secret.empty();
   } else {
     is_ambiguous_ = own->address().is_unspecified() ||
@@ -109,14 +116,14 @@ void tcp_store::classify(const endpoints& found) {
   }
 }
 
-/// Returns false if the port is taken: perhaps by a launcher's store or another group's, which will
-/// do.
+/// Starts the server. Returns false if the port is taken, perhaps by a launcher's store or another
+/// group's, which this group can use.
 bool tcp_store::serve(const endpoints& found) {
   const auto own = std::ranges::find_if(found, [](const auto& e) { return is_own(e.address()); });
   const net::tcp::endpoint endpoint = own == found.end() || is_ambiguous_
                                           ? net::tcp::endpoint(any_address(), settings_.port)
                                           : *own;
-  // The marker comes first, since this process may be stopped as soon as the port listens.
+  // Make the marker first: this process may be stopped as soon as the port is listening.
   core::descriptor marker = make_store_marker(settings_.port);
   try {
     server_.emplace(tasks_, net::listen(endpoint), settings_, log_);
@@ -131,7 +138,7 @@ bool tcp_store::serve(const endpoints& found) {
   return true;
 }
 
-/// The marker was held by a rank 0 that has lost the race for the port, or has just closed it.
+/// Waits for the marker's holder: a rank 0 that has lost the race for the port, or just closed it.
 asio::awaitable<void> tcp_store::retry_marker() {
   core::backoff pause;
   while (!(marker_ = make_store_marker(settings_.port))) co_await pause.wait();
@@ -142,7 +149,7 @@ asio::awaitable<store_client> tcp_store::open_any(const endpoints& candidates) {
   for (std::size_t i = 0;; ++i) {
     try {
       net::stream_socket socket = co_await net::connect(candidates.at(i), connect_timeout);
-      // A wait for the key is silent, and would outlast a restart of the store's host.
+      // Waiting for a key sends nothing, so only probes notice a restart of the store's host.
       net::keep_alive(socket.native_handle(), store_probe_interval, store_probes);
       store_client client(std::move(socket));
       delay_ = "what listens there does not answer as a store";
@@ -156,6 +163,7 @@ asio::awaitable<store_client> tcp_store::open_any(const endpoints& candidates) {
   }
 }
 
+/// For a rank 0 whose port is taken: uses the store there, or fails if the listener is no store.
 asio::awaitable<store_client> tcp_store::open_taken_port(const endpoints& candidates) {
   std::optional<store_client> client;
   std::exception_ptr thrown;
@@ -193,6 +201,7 @@ asio::awaitable<store_client> tcp_store::reach_job_store() {
   }
   leads_here_ = true;
   net::stream_socket socket = co_await net::connect(endpoint, connect_timeout);
+  // Any user can bind an abstract name, and so could pose as the store.
   if (!leads_to_this_user(socket)) {
     core::raise(errc::unauthorized,
                 "another user holds the socket for this job's store; set MASTER_PORT to a "
@@ -203,6 +212,8 @@ asio::awaitable<store_client> tcp_store::reach_job_store() {
   co_return client;
 }
 
+/// The address of the user's interface, or else the one from which this rank reaches the store. It
+/// is every interface where other hosts might be unable to reach that address.
 asio::ip::address tcp_store::listening_address(store_client& client) {
   asio::ip::address address = asio::ip::address_v4::loopback();
   if (settings_.job_socket.empty()) address = client.local_address();

@@ -12,14 +12,14 @@
 namespace convene::bootstrap {
 
 /// The store at `MASTER_ADDR` and `MASTER_PORT`, or on the job's socket. It speaks the protocol of
-/// PyTorch's TCPStore. Rank 0 serves it unless somebody else does.
+/// PyTorch's TCPStore. On rank 0, `connect` first starts the server, unless another process has.
 ///
-/// The others may know the store's host by an address that it does not know itself by, as when it
-/// calls itself `localhost`. Its ranks then listen on every interface, and give their address as
-/// unspecified, which a peer takes to mean the store's host.
+/// The store's host may not know the address by which other hosts reach it, as when its own name
+/// resolves to loopback. Its ranks then listen on every interface, and advertise the unspecified
+/// address, which a peer replaces with its own address for the store's host.
 class tcp_store final : public store {
  public:
-  /// Its tasks run in `tasks`.
+  /// Its coroutines run in `tasks`.
   tcp_store(core::scope& tasks, const settings& opts, bool is_rank_0, core::logger log);
 
   asio::awaitable<std::unique_ptr<connection>> connect() override;
@@ -47,17 +47,17 @@ class tcp_store final : public store {
   const bool is_rank_0_;
   const core::logger log_;
   host_resolver resolver_;
-  core::descriptor marker_;  // Declared first, so that it outlives the server's listener.
+  core::descriptor marker_;  // See `make_store_marker`. It must outlive `server_`'s listener.
   std::optional<store_server> server_;
   std::optional<asio::ip::address> listens_at_;  // A rank opens its listeners only once.
   std::string_view delay_;
-  core::time_point taken_since_ = core::never;
-  core::time_point far_since_ = core::never;
+  core::time_point taken_since_ = core::never;  // When `open_taken_port` began to fail.
+  core::time_point far_since_ = core::never;    // When `open_far_store` was first called.
   bool warned_ = false;
   bool has_tried_ = false;
 
-  bool leads_here_ = false;    // The host's address is this host's own.
-  bool is_ambiguous_ = false;  // Other hosts may know this one by another address.
+  bool leads_here_ = false;    // The store's host name resolves to an address of this host.
+  bool is_ambiguous_ = false;  // Other hosts may know this host by another address.
 };
 
 }  // namespace convene::bootstrap

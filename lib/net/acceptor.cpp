@@ -13,19 +13,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// These limits apply when others are waiting. On a busy host a client may wait long for a core.
-// Time in the kernel's queue counts, so any number of silent clients hold the rest up only once;
-// but the kernel does not tell that time for a Unix socket.
+// A client's time for each message while other connections wait for a slot. On a busy host a client
+// may wait long for a core. Time in the kernel's queue counts, so any number of silent clients
+// delay the rest only once. The kernel does not report that time for a Unix socket.
 constexpr auto time_to_greet = 1s;
 constexpr auto time_to_greet_locally = 100ms;
 constexpr auto time_to_answer = 2s;
 // Added to those limits while the pending set has room.
 constexpr auto leeway_with_room = 3s;
-// Descriptors that were in use for a moment are back by then.
+// How long `accept` may keep failing for lack of descriptors, which may be in use only briefly.
 constexpr auto time_to_recover = 1s;
 
-/// A rank has up to four acceptors that keep pending connections, which together take at most a
-/// quarter of its descriptors.
+/// The most pending connections for one acceptor. A rank has up to four acceptors that keep any,
+/// which together take at most a quarter of its descriptors.
 std::size_t max_handshakes() noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -53,7 +53,7 @@ void acceptor::pending_connection::note_greeting() noexcept {
 }
 
 void acceptor::pending_connection::drop_if_overdue(std::chrono::seconds leeway) noexcept {
-  // If input is waiting, it is this rank that is slow.
+  // If input is waiting, the delay is this process's fault and not the client's.
   if (dropped_ || core::clock::now() < due_ + leeway || has_input(socket_.native_handle())) return;
   shutdown(socket_.native_handle(), SHUT_RDWR);
   dropped_ = true;
@@ -71,8 +71,8 @@ asio::awaitable<handshake> acceptor::pending_connection::challenge(const credent
     const std::string input = co_await read_exactly(socket_, exchange.wanted());
     exchange.receive(input);
     note_greeting();
-    // The output fits in the socket's buffer. Since this does not suspend, a client that has been
-    // sent the listener's proof cannot be dropped before it is admitted.
+    // The output fits in the socket's buffer. This write does not suspend, so a client that has
+    // been sent the listener's proof cannot be dropped before it is admitted.
     write_now(socket_, exchange.take_output());
   }
   if (exchange.state() == handshake::status::unrecognised) raise_protocol_error();
@@ -92,7 +92,8 @@ acceptor::acceptor(core::scope& tasks, core::descriptor listener, core::logger l
 }
 
 acceptor::~acceptor() {
-  // A forked child would keep the port taken, and must not take it from its parent either.
+  // `shutdown` frees the port even if a forked child holds the socket. A child must not call it,
+  // since that would stop its parent's listener.
   if (!maker_.is_inherited()) shutdown(listener_.native_handle(), SHUT_RDWR);
 }
 
@@ -116,7 +117,8 @@ asio::awaitable<void> acceptor::accept_loop() {
         receive(std::move(socket), from.ss_family);
         continue;
       }
-      // Any other failure concerns one connection, such as one that has closed already.
+      // Only a lack of resources matters, and only if no pending connection can be dropped to free
+      // some. Any other failure concerns one connection, such as one that has closed already.
       const error cause =
           core::system_failure("cannot accept a connection", {errno, std::system_category()});
       if (cause == errc::limit_exceeded && pending_->connections.empty()) {

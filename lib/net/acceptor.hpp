@@ -12,16 +12,17 @@
 
 namespace convene::net {
 
-/// Accepts connections on a listening socket, in such a way that stray ones cannot exhaust it.
+/// Owns a listening socket, and runs a handler for each connection. It keeps strangers from
+/// exhausting the process's descriptors, or holding up the ranks, with idle connections.
 ///
-/// It holds only a few connections that have yet to authenticate; the rest wait in the
-/// kernel. To make room it drops those that have said nothing, and those that have had ample time
-/// to finish. So clients try again when they are dropped.
+/// Only a few connections may be pending, that is, accepted but not authenticated; the rest wait in
+/// the kernel's queue. To make room, the acceptor drops those whose next message is overdue. That
+/// may hit a slow but genuine client, so clients must retry when they are dropped.
 class acceptor {
   struct pending_set;
 
  public:
-  /// A connection, which may be dropped until it is admitted.
+  /// An accepted connection, which the acceptor may drop until its handler calls `admit`.
   class pending_connection {
    public:
     pending_connection(std::shared_ptr<pending_set> set, stream_socket socket,
@@ -32,15 +33,16 @@ class acceptor {
 
     stream_socket& socket() noexcept { return socket_; }
 
-    /// Notes that its first message was valid, which gives it more time for the next.
+    /// Call it after a valid message from the client. It extends the deadline for the next one.
     void note_greeting() noexcept;
 
-    /// Takes the listener's part in a `handshake`, and throws unless the caller proves itself.
+    /// Runs the listener's side of a `handshake`. Throws unless the caller proves the secret.
     asio::awaitable<handshake> challenge(const credentials& own);
 
+    /// Hands over the socket, and frees its pending slot. Throws if it has been dropped.
     stream_socket admit();
 
-    /// If its next message is more than `leeway` late, shuts it down, which ends its handler.
+    /// Shuts the socket down, which ends its handler, if a message is more than `leeway` late.
     void drop_if_overdue(std::chrono::seconds leeway) noexcept;
 
    private:
@@ -48,15 +50,15 @@ class acceptor {
 
     std::shared_ptr<pending_set> pending_;
     stream_socket socket_;
-    core::time_point due_;  // For its next message.
+    core::time_point due_;  // The deadline for the client's next message.
     bool dropped_ = false;
   };
 
-  /// Serves one connection. A `std::system_error` from it drops only that connection, unless it is
-  /// `limit_exceeded`: this process has run out of something.
+  /// Serves one connection. A `std::system_error` from the handler drops only that connection,
+  /// except for `limit_exceeded`, which means that this process lacks a resource and ends `tasks`.
   using handler = std::function<asio::awaitable<void>(pending_connection&)>;
 
-  /// `listener` is from `listen`. Its tasks run in `tasks`.
+  /// `listener` comes from `listen`. The acceptor's coroutines, and the handlers, run in `tasks`.
   acceptor(core::scope& tasks, core::descriptor listener, core::logger log);
   acceptor(const acceptor&) = delete;
   acceptor& operator=(const acceptor&) = delete;

@@ -34,7 +34,8 @@ std::size_t handshake::wanted() const noexcept {
 
 void handshake::receive(std::string_view message) {
   if (next_ == step::callers_proof) {
-    // Only a caller who has the secret gets something against which to test guesses.
+    // The listener proves itself only to a caller that has done so first. Otherwise anybody could
+    // connect, collect a proof, and test guesses of the secret against it offline.
     output_ = verify("caller", message) ? proof_of("listener") : std::string(hmac_bytes, '\0');
   } else if (next_ == step::listeners_proof) {
     verify("listener", message);
@@ -43,6 +44,7 @@ void handshake::receive(std::string_view message) {
   }
 }
 
+/// The whole of a challenge, and the start of a greeting.
 std::string handshake::opening() const {
   return core::encoder().put(magic).put(own_.was_given_secret()).bytes() +
          std::string(nonce_.data(), nonce_.size());
@@ -64,6 +66,7 @@ void handshake::receive_opening(std::string_view message) {
   }
   transcript_ += message;
   if (listening) transcript_ += output_ = opening();
+  // The flag only gives a clearer error. Forging it admits nobody: the proofs are still checked.
   if ((has_secret != 0) != own_.was_given_secret()) {
     state_ = has_secret != 0 ? status::secret_only_there : status::secret_only_here;
     return;
@@ -72,6 +75,7 @@ void handshake::receive_opening(std::string_view message) {
   next_ = listening ? step::callers_proof : step::listeners_proof;
 }
 
+/// The text that a proof signs. Each field has a length, so bytes cannot move between fields.
 std::string handshake::statement_of(std::string_view role) const {
   return core::encoder().put(role).put(own_.audience).put(transcript_).bytes();
 }

@@ -1,15 +1,17 @@
 #pragma once
 
-// How the two ends of a new connection prove to each other that they have the same secret, without
-// sending it. A group that lets anybody in does the same with an empty one. The caller is the end
-// that connects, and the listener the end that accepts. There is no I/O here.
+// The challenge and response by which the two ends of a new connection prove that they have the
+// same secret, without sending it. With `security_kind::none` the secret is empty. The caller is
+// the end that connects, and the listener the end that accepts. There is no I/O here.
 //
 //   caller    greeting:   magic, was given a secret, nonce, bootstrap id, purpose, caller's id
 //   listener  challenge:  magic, was given a secret, nonce
 //   caller    HMAC-SHA256(secret, "caller", audience, greeting, challenge)
 //   listener  HMAC-SHA256(secret, "listener", audience, greeting, challenge), or zeros to refuse
 //
-// The handshake never changes, so that ranks of different versions get far enough to say so.
+// The nonces defeat the replay of a recorded proof. The role in each proof keeps an attacker from
+// reflecting it back to its sender, and the audience from relaying it to another listener. The
+// format must never change, so that ranks of different versions get far enough to report that.
 
 #include <array>
 #include <cstdint>
@@ -23,7 +25,7 @@ struct credentials {
   std::string secret;
   /// Names the listener, so that a proof made for one is worth nothing at another. It is not sent.
   std::string audience;
-  /// Tells a caller that has reached another group's port from one that has the wrong secret.
+  /// Sent in the clear, to tell a caller of another group from one that has the wrong secret.
   std::uint64_t bootstrap_id = 0;
   /// Whether rank 0 has made the secret up, for a group that was given none.
   bool is_made_up = false;
@@ -33,7 +35,7 @@ struct credentials {
 
 enum class purpose : std::uint8_t { messages, keepalive };
 
-/// What a caller says about its connection. The proofs cover it.
+/// What a caller says about its connection. The proofs cover it, so nobody between can alter it.
 struct identity {
   purpose use = purpose::messages;
   std::uint64_t caller = 0;
@@ -47,33 +49,34 @@ class handshake {
   enum class status {
     unfinished,
     proved,
-    unrecognised,  ///< It does not speak this protocol, or has another bootstrap id.
+    unrecognised,  ///< The other end speaks another protocol, or has another bootstrap id.
     wrong_secret,
     secret_only_here,
     secret_only_there,
   };
 
-  /// The listener's end. `fresh` must be unpredictable.
+  /// The listener's end. `fresh` must be unpredictable, or a recorded proof could be replayed.
   handshake(credentials own, const nonce& fresh);
 
-  /// The caller's end.
+  /// The caller's end, with the same demand on `fresh`.
   handshake(credentials own, const nonce& fresh, identity self);
 
   status state() const noexcept { return state_; }
 
-  /// What to send now, even if the handshake has ended.
+  /// Returns the bytes to send next. There may be some even after the handshake has ended.
   std::string take_output() noexcept;
 
   /// The size of the next message; 0 once the handshake has ended.
   std::size_t wanted() const noexcept;
 
-  /// Takes exactly `wanted` bytes.
+  /// `message` must have exactly `wanted()` bytes.
   void receive(std::string_view message);
 
-  /// To be believed only once `proved`.
+  /// The caller's claim, which is unauthenticated until the state is `proved`.
   const identity& caller() const noexcept { return caller_; }
 
-  /// Once `proved`: a key that only these two ends have, for this connection alone.
+  /// Valid once `proved`. A key for this connection alone, which takes the secret to compute. It is
+  /// made like a proof, but with a role of its own, so no proof on the wire reveals it.
   std::string session_key() const;
 
  private:
@@ -90,7 +93,7 @@ class handshake {
   identity caller_;
   step next_;
   status state_ = status::unfinished;
-  std::string transcript_;
+  std::string transcript_;  // The greeting and the challenge, which every proof covers.
   std::string output_;
 };
 

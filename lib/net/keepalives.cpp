@@ -16,14 +16,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A keepalive connection's end can overtake data that the peer's kernel is still sending. This
-// outlasts a retransmission, and keeps the promise that a dead process is noticed within a second.
+// A keepalive connection's end can overtake data that the peer's kernel is still sending, so the
+// guarded socket must be quiet this long before it is shut down. The period outlasts a
+// retransmission, and keeps the promise that a dead process is noticed within a second.
 constexpr auto quiet_period = 500ms;
 constexpr auto look_interval = 25ms;
 constexpr int probe_intervals = 8;
 constexpr int most_probes = 127;  // The kernel's limit.
 constexpr int audits_per_check = 32;
-// After the whole machine has been paused, a probe needs a moment to be answered.
+// A silent peer gets this much longer: if this machine was paused, a probe has yet to be answered.
 constexpr auto second_look = 200ms;
 
 constexpr keepalives::key timer_key = ~keepalives::key{0};
@@ -32,15 +33,15 @@ constexpr keepalives::key timer_key = ~keepalives::key{0};
 std::chrono::milliseconds timeout_for(std::chrono::nanoseconds liveness) noexcept {
   if (liveness == std::chrono::nanoseconds::max()) return 0s;
   constexpr auto longest_interval = 32767s;  // The kernel's limit.
-  // The kernel's timers may be late by an eighth. It needs a second to probe and one to time out.
+  // The kernel's timers may be late by an eighth. The least is 1 s to probe and 1 s to time out.
   return std::clamp<std::chrono::milliseconds>(
       std::chrono::floor<std::chrono::milliseconds>(liveness / 8 * 7), 2s,
       probe_intervals * longest_interval);
 }
 
-/// A dying process releases its descriptors from the highest down, and one of a GPU can take
-/// seconds. Moved above the rest, a keepalive connection ends before its guarded socket does, so
-/// that a pause between the two cannot look like a failed link.
+/// Renumbers `connection` above the other descriptors. A dying process closes its descriptors from
+/// the highest down, and a GPU's can take seconds. If the guarded socket closed first, the peer
+/// would take the pause before the keepalive connection's end for a failed link.
 core::descriptor move_up(core::descriptor connection) noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -49,7 +50,8 @@ core::descriptor move_up(core::descriptor connection) noexcept {
   return std::move(moved ? moved : connection);
 }
 
-/// The kernel gives an orderly end even if a reset has followed it, and an error only once.
+/// Reads why a keepalive connection has ended. `recv` reports a FIN even if a reset has followed
+/// it, and reports an error only once.
 core::disconnection read_end(int socket) noexcept {
   char last_byte = 0;
   const ssize_t size = recv(socket, &last_byte, 1, MSG_DONTWAIT);
@@ -86,7 +88,7 @@ void keepalives::add(key id, core::descriptor connection) {
   if (id == timer_key || entries_.contains(id)) return;
   const entry& e = entries_.try_emplace(id, move_up(std::move(connection))).first->second;
   if (timeout_ > 0s) {
-    // Where `audit` can judge, the kernel only probes.
+    // If `audit` can see the connection, it decides on the timeout, and the kernel only probes.
     const bool audited = inspector_.silence_of(e.name).has_value();
     keep_alive(e.socket.get(), probe_interval_,
                audited ? most_probes : static_cast<int>(timeout_ / probe_interval_) - 1);
@@ -149,9 +151,9 @@ void keepalives::set_timer() noexcept {
   timerfd_settime(timer_.get(), 0, &once, nullptr);
 }
 
-/// Twice in each `timeout_`, checks how long each peer has been silent. The kernel's keepalive is a
-/// poor judge: it times out when the job's own traffic crowds out its probes, and never behind a
-/// stuck queue, since it does not count a probe that this host drops.
+/// Checks how long each peer has been silent, about twice in each `timeout_`. The kernel's own
+/// timeout is unreliable: it fires when the job's traffic crowds out the probes, and never fires
+/// behind a stuck transmit queue, since a probe that this host drops is not counted.
 void keepalives::audit() {
   const core::time_point now = core::clock::now();
   if (unaudited_.empty() && now >= next_audit_) {
@@ -182,17 +184,19 @@ void keepalives::audit(key id, entry& e, core::time_point now) {
   }
 }
 
+/// Called when keepalive connection `id` has ended or timed out.
 void keepalives::on_break(key id, const core::disconnection& cause) {
   entry& e = entries_.at(id);
   if (e.guarded < 0) return drop(id);
   if (e.outcome) return;
   e.outcome = cause;
-  // Unread input may be keeping the peer's kernel from sending more, so it is drained first.
+  // More data may be coming if the peer has gone, or if unread input is blocking the peer's kernel.
   if (!cause.peer_is_gone && !has_input(e.guarded)) return shut_down(e);
   draining_.push_back(id);
 }
 
-/// Only time with an empty buffer counts: a full one keeps the peer's kernel from sending.
+/// Whether the guarded socket has received nothing for `quiet_period`. Only time with an empty
+/// receive buffer counts, since a full one keeps the peer's kernel from sending.
 bool keepalives::has_gone_quiet(entry& e) {
   const tcp_traffic traffic = traffic_of(e.guarded);
   const core::time_point now = core::clock::now();

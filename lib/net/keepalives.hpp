@@ -14,17 +14,17 @@
 
 namespace convene::net {
 
-/// Ends TCP connections whose far end is gone, but which would never end by themselves: because a
-/// forked child holds the socket, or because the host is silent.
+/// Ends TCP connections whose peer is lost, but which would never end by themselves: because a
+/// forked child of the peer holds the socket, or because the peer's host is silent.
 ///
-/// Each is guarded by a keepalive connection, a second one that carries no data. The kernel probes
-/// it, which it would not do while data was unacknowledged, and answers for a process that is busy
-/// or stopped. When the keepalive connection ends, the guarded socket is shut down, so its reader
-/// gets what has arrived and then the end of the stream.
+/// Each such socket is guarded by a keepalive connection: a second connection to the peer, which
+/// carries no data because the kernel sends no probes while data is unacknowledged. The peer's
+/// kernel answers the probes even if its process is busy or stopped. When the keepalive connection
+/// ends, the guarded socket is shut down, so its reader gets what has arrived and then the end.
 ///
-/// A keepalive connection also tells a death from a failed link. A rank that goes on always resets
-/// it, so an orderly end proves that the peer has gone for good: with a byte before it if the peer
-/// has closed all its links, and with none if its process has ended.
+/// A keepalive connection also tells a death from a failed link. A rank that stays alive always
+/// ends it with a reset, so a FIN proves that the peer has gone for good. One byte before the FIN
+/// means that the peer has closed all its links, and no byte that its process has ended.
 class keepalives {
  public:
   using key = std::uint64_t;
@@ -35,29 +35,31 @@ class keepalives {
   keepalives(keepalives&&) = default;
   keepalives& operator=(keepalives&&) = default;
 
-  /// Tells the peers that remain that this rank has closed.
+  /// Sends the byte that tells each remaining peer that this rank has closed its links.
   ~keepalives();
 
-  /// Takes a connection whose far end is being added to the peer's `keepalives`.
+  /// Takes over a keepalive connection; the peer adds the other end. Closes it if `id` is in use.
   void add(key id, core::descriptor connection);
 
-  /// Has connection `id` guard `socket`, until `drop`. Returns false if it is absent or in use.
+  /// Makes connection `id` guard `socket`, which stays the caller's, until `drop`. Returns false if
+  /// there is no such connection, or if it guards a socket already.
   bool guard(key id, int socket);
 
   /// Resets the keepalive connection. Call before closing the guarded socket.
   void drop(key id) noexcept;
 
-  /// Says that the guarded socket has ended, so that there will soon be an `outcome`.
+  /// Call it when the guarded socket has ended. A later `check` then sets the `outcome`.
   void await_outcome(key id);
 
-  /// Call when `fd` is readable, or more often.
+  /// Handles ended connections and timers. Call it when `fd` is readable, or more often.
   void check();
   int fd() const noexcept { return events_.get(); }
 
   /// Why the link has ended; empty until that is known.
   std::optional<core::disconnection> outcome(key id) const noexcept;
 
-  /// The connections that have become silent for over half of the timeout since the last call.
+  /// The connections that have stalled since the last call, by being silent for over half of the
+  /// timeout. Each connection is reported at most once.
   std::vector<key> take_stalled() noexcept { return std::exchange(stalled_, {}); }
 
  private:
@@ -71,9 +73,9 @@ class keepalives {
     std::optional<core::disconnection> outcome;
     bool is_stalled = false;
     bool is_shut_down = false;
-    std::uint64_t received = 0;  // By the guarded socket, when it was last found empty.
+    std::uint64_t received = 0;  // The guarded socket's byte count at the last `has_gone_quiet`.
     core::time_point quiet_since = core::never;
-    core::time_point overdue_since = core::never;
+    core::time_point overdue_since = core::never;  // When its silence passed `timeout_`.
   };
 
   void set_timer() noexcept;
@@ -89,9 +91,9 @@ class keepalives {
   core::descriptor events_;
   core::descriptor timer_;
   std::unordered_map<key, entry> entries_;
-  std::vector<key> draining_;  // Only one of the entry's two sockets has ended so far.
+  std::vector<key> draining_;  // Entries of which only one of the two sockets has ended so far.
   std::vector<key> stalled_;
-  std::vector<key> unaudited_;
+  std::vector<key> unaudited_;  // Entries that the audit in progress has yet to visit.
   core::time_point next_audit_ = core::never;
 };
 

@@ -6,6 +6,8 @@
 namespace convene::net {
 namespace {
 
+/// The text that an end signs. It includes the role, so an attacker cannot reflect an end's own "no
+/// TLS" back to it.
 std::string tls_preference(tls_session::role of, bool wants_tls) {
   return core::encoder().put("wish").put(of == tls_session::role::server).put(wants_tls).bytes();
 }
@@ -16,8 +18,8 @@ std::string tls_preference(tls_session::role of, bool wants_tls) {
 
 }  // namespace
 
-/// Behind a proxy, only one end may see that the other is far away. So each says what it sees,
-/// in a way that nobody in between can change.
+/// Behind a proxy, only one end may see that the other is on another host, so each end sends what
+/// it sees. It sends that as an HMAC, so that nobody in between can downgrade the connection.
 asio::awaitable<void> secure_stream::negotiate() {
   using role = tls_session::role;
   const bool leaves_host = !stays_on_host(socket_.native_handle());
@@ -29,6 +31,7 @@ asio::awaitable<void> secure_stream::negotiate() {
   if (!is_asked && !is_hmac(theirs, key_, tls_preference(other, false))) raise_altered();
   if (!is_asked && !leaves_host) co_return;
 
+  // TLS gets a derived key, so that no key serves both it and the HMACs above.
   tls_ = std::make_unique<tls_session>(role_, hmac(key_, "TLS"));
   while (true) {
     const bool is_over = tls_->handshake();
@@ -39,6 +42,7 @@ asio::awaitable<void> secure_stream::negotiate() {
   }
 }
 
+/// Reads exactly one TLS record, whose length is in bytes 3 and 4 of its header.
 asio::awaitable<void> secure_stream::read_record() {
   asio::streambuf& input = tls_->input();
   const std::string header = co_await net::read_exactly(socket_, tls_session::record_header_bytes);

@@ -9,8 +9,8 @@
 
 namespace convene::net {
 
-/// A TCP connection whose ends have proved themselves, while a group forms. It is in the clear
-/// until `negotiate`. What fails throws: `exception` (`unauthorized`) if bytes have been altered.
+/// A TCP connection that has passed the handshake, for use while a group forms. It is in the clear
+/// until `negotiate`. Failures throw: `exception` (`unauthorized`) if bytes have been altered.
 class secure_stream {
  public:
   /// `key` is the handshake's `session_key`.
@@ -22,12 +22,12 @@ class secure_stream {
   /// Starts TLS, unless both ends find that the connection stays on their host.
   asio::awaitable<void> negotiate();
 
-  /// Null if it is in the clear. It holds no input, since none is read ahead.
+  /// Hands the session over to a link; null without TLS. It holds no input, as none is read ahead.
   std::unique_ptr<tls_session> release_tls() noexcept { return std::move(tls_); }
 
   asio::awaitable<std::string> read_exactly(std::size_t size);
 
-  /// Writes what fits at once, and keeps the rest for `flush`, which also reports any error.
+  /// Never waits: what the socket does not take is kept for `flush`, which also reports any error.
   void write(std::string_view bytes);
   asio::awaitable<void> flush();
   bool is_flushed() const noexcept { return unsent_.empty(); }

@@ -15,14 +15,14 @@ void check(int result) {
   if (result < 0) throw std::system_error(asio::error_code(errno, asio::system_category()));
 }
 
-/// Asio could mark a socket close-on-exec only after another thread has had time to fork.
+/// Sets close-on-exec atomically. With Asio's `open`, another thread could fork before it was set.
 core::descriptor open_socket(int family) {
   const int fd = ::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   check(fd);
   return core::descriptor(fd);
 }
 
-/// An IPv4 connection to a listener at `::` is given as IPv4.
+/// `ask` is `getsockname` or `getpeername`. An IPv4-mapped address is returned as plain IPv4.
 tcp::endpoint endpoint_of(int socket, int (*ask)(int, sockaddr*, socklen_t*)) {
   tcp::endpoint endpoint;
   auto size = static_cast<socklen_t>(endpoint.capacity());
@@ -69,7 +69,8 @@ asio::awaitable<stream_socket> connect(stream_endpoint endpoint, std::chrono::na
       co_await socket.async_connect(endpoint, asio::cancel_after(timeout, asio::as_tuple));
   if (failed == asio::error::operation_aborted) throw std::system_error(asio::error::timed_out);
   if (failed) throw std::system_error(failed);
-  // Connecting to a local port that nobody listens on yet can draw that same port, and succeed.
+  // If nothing listens on a local port yet, the kernel may pick that port as the source, and
+  // connect the socket to itself.
   if (socket.local_endpoint() == socket.remote_endpoint()) {
     socket.set_option(asio::socket_base::linger(true, 0));  // Frees the port at once.
     throw std::system_error(asio::error::connection_refused);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Sockets for setting a group up. They are closed on exec, and what fails throws.
+// Sockets for forming a group. All are closed on exec. Failures throw `std::system_error`.
 
 #include <string>
 #include <string_view>
@@ -26,7 +26,7 @@ std::string to_string(const tcp::endpoint& endpoint);
 /// A listening socket, for an `acceptor`. At `::` it takes IPv4 too.
 core::descriptor listen(const stream_endpoint& endpoint);
 
-/// Takes over a socket that is connected, or is about to be.
+/// Wraps a socket that is connected, or is about to be, for Asio. It sets `TCP_NODELAY`.
 stream_socket adopt(const asio::any_io_executor& executor, core::descriptor socket, int family);
 
 /// Fails with `asio::error::timed_out` if the host does not answer within `timeout`.
@@ -40,14 +40,14 @@ bool stays_on_host(int socket);
 
 asio::awaitable<void> write_all(stream_socket& socket, std::string_view bytes);
 
-/// Holds little more memory than the bytes that have arrived, however large `size` is.
+/// Grows its buffer as bytes arrive, so a peer cannot exhaust memory by merely claiming a `size`.
 asio::awaitable<std::string> read_exactly(stream_socket& socket, std::size_t size);
 
 /// For a short or final message: writes what fits without waiting, and ignores errors.
 void write_now(stream_socket& socket, std::string_view bytes) noexcept;
 
-/// Takes the caller's part in a `handshake`, and returns its `session_key`. Throws `exception`
-/// (`unauthorized`), which calls the listener `whom`, if the secrets differ; and another
+/// Runs the caller's side of a `handshake`, and returns its `session_key`. Throws `exception`
+/// (`unauthorized`), naming the listener as `whom`, if the secrets differ; and another
 /// `std::system_error` for any other failure.
 asio::awaitable<std::string> authenticate(stream_socket& socket, const credentials& own,
                                           identity self, std::string whom);
@@ -62,10 +62,10 @@ inline constexpr std::string_view rule_without_secret =
     "with no secret, a group admits only processes of one user on rank 0's host; set "
     "CONVENE_SECRET or CONVENE_SECRET_FILE to the same long random value on every rank";
 
-/// Throws the error for a far end that does not speak the protocol.
+/// Throws `protocol_error`, for a peer that does not speak the protocol. It `is_from_system`.
 [[noreturn]] void raise_protocol_error();
 
-/// Whether the system reported `e`, and not the library.
+/// Whether `e` has a code of the system's or Asio's, and not one of convene's `errc`.
 bool is_from_system(const std::system_error& e) noexcept;
 
 }  // namespace convene::net

@@ -15,8 +15,8 @@
 namespace convene::net {
 namespace {
 
-// In the kernel's `tcp_info`. glibc's stops short of it, and the kernel's header cannot be included
-// beside glibc's.
+// The offset of `tcpi_bytes_received` in the kernel's `tcp_info`. glibc's struct ends before that
+// field, and the kernel's header cannot be included beside glibc's.
 constexpr std::size_t bytes_received_offset = 128;
 
 template <class T>
@@ -117,7 +117,7 @@ std::optional<tcp_inspector::report> tcp_inspector::ask(const tcp_name& name) co
   request.body.id = name.id;
   if (send(netlink_.get(), &request, sizeof request, 0) < 0) return std::nullopt;
 
-  // The kernel has answered by now: a header, the connection, and a list of attributes.
+  // The kernel has replied within `send`: a header, the connection, and a list of attributes.
   std::array<char, 2048> reply{};
   const ssize_t size = recv(netlink_.get(), reply.data(), reply.size(), 0);
   if (size < 0 || read_at<nlmsghdr>(reply.data()).nlmsg_type != SOCK_DIAG_BY_FAMILY)

@@ -12,10 +12,10 @@
 
 namespace convene::net {
 
-/// Whether a read would give data.
+/// Whether the socket has unread bytes.
 bool has_input(int socket) noexcept;
 
-/// How many of the bytes that were written the peer's kernel has yet to get.
+/// How many written bytes the peer's kernel has not acknowledged.
 std::size_t unacknowledged(int socket) noexcept;
 
 /// Has the kernel probe an idle connection every `interval`, and end it when `probes` in a row go
@@ -31,7 +31,7 @@ struct tcp_traffic {
 
 tcp_traffic traffic_of(int socket) noexcept;
 
-/// A connection by its addresses, which serve when it has no descriptor any more.
+/// Identifies a connection by its addresses and ports, so that no descriptor is needed.
 struct tcp_name {
   std::uint8_t family = 0;
   inet_diag_sockid id{};
@@ -39,7 +39,7 @@ struct tcp_name {
 
 tcp_name name_of(int socket) noexcept;
 
-/// Asks about connections by name, as `ss` does.
+/// Queries the kernel about connections by `tcp_name`, through netlink, as `ss` does.
 class tcp_inspector {
  public:
   tcp_inspector() noexcept;
@@ -51,12 +51,12 @@ class tcp_inspector {
   /// Whether the kernel reports that connection, in whatever state.
   bool knows(const tcp_name& name) const noexcept { return ask(name).has_value(); }
 
-  /// The user whose socket is the other end, if that is on this host and still connected.
+  /// The user who owns the other end's socket, if that is on this host and still connected.
   std::optional<uid_t> peer_user_of(const tcp_name& name) const noexcept;
 
  private:
   struct report {
-    bool is_established;  // For a connection that it lacks, the kernel may give a listener.
+    bool is_established;  // Asked for an unknown connection, the kernel may report a listener.
     uid_t user;
     std::chrono::milliseconds silence;
   };

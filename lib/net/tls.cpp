@@ -12,13 +12,13 @@
 namespace convene::net {
 namespace {
 
-// With any other suite on offer, OpenSSL may choose one whose hash is not the key's, and then
-// look for a certificate.
+// The only suite on offer. Given others, OpenSSL may choose one whose hash is not the key's, and
+// then ignore the key and look for a certificate.
 constexpr const char* suite_name = "TLS_AES_128_GCM_SHA256";
 constexpr std::array<unsigned char, 2> suite_number{0x13, 0x01};
 constexpr std::array<unsigned char, 7> key_identity{'c', 'o', 'n', 'v', 'e', 'n', 'e'};
 
-/// It also empties this thread's queue of errors, which the program may use itself.
+/// Throws OpenSSL's error. It also clears this thread's error queue, which the program may use too.
 [[noreturn]] void raise_openssl(errc code, std::string_view action) {
   const unsigned long first = ERR_get_error();  // NOLINT(google-runtime-int): OpenSSL's type
   ERR_clear_error();
@@ -33,6 +33,7 @@ void require(bool succeeded) {
 
 }  // namespace
 
+/// OpenSSL's callbacks: a BIO over `input_` and `output_`, and the supply of the pre-shared key.
 struct tls_session::callbacks {
   static tls_session& of(BIO* bio) noexcept {
     return *static_cast<tls_session*>(BIO_get_data(bio));
@@ -63,7 +64,7 @@ struct tls_session::callbacks {
     return command == BIO_CTRL_FLUSH ? 1 : 0;
   }
 
-  /// OpenSSL takes a shared key as a session to resume.
+  /// OpenSSL's API takes a pre-shared key in the form of a session to resume.
   static int find_key(SSL* ssl, const unsigned char* /*identity*/, std::size_t /*size*/,
                       SSL_SESSION** found) noexcept {
     const std::string& key = of(SSL_get_rbio(ssl)).key_;
@@ -87,7 +88,7 @@ struct tls_session::callbacks {
     return find_key(ssl, *identity, *size, offered);
   }
 
-  // These two are made at the first use, which takes milliseconds, and last as long as the process.
+  // The BIO method and the context are made at first use, which takes milliseconds, and kept.
 
   static const BIO_METHOD* bio_method() {
     static const BIO_METHOD* const method = [] {
@@ -104,11 +105,13 @@ struct tls_session::callbacks {
   static SSL_CTX* context() {
     static SSL_CTX* const shared = [] {
       std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> made(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+      // One version and one suite leave no room for a downgrade. With no tickets and no session
+      // cache, nothing but the pre-shared key can start a session.
       require(made && SSL_CTX_set_min_proto_version(made.get(), TLS1_3_VERSION) == 1 &&
               SSL_CTX_set_max_proto_version(made.get(), TLS1_3_VERSION) == 1 &&
               SSL_CTX_set_ciphersuites(made.get(), suite_name) == 1 &&
               SSL_CTX_set_num_tickets(made.get(), 0) == 1);
-      // Each connection has a key exchange of its own, so a secret that leaks later opens none.
+      // Require a Diffie-Hellman exchange, so a secret that leaks later opens no recorded traffic.
       SSL_CTX_clear_options(made.get(), SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
       SSL_CTX_set_session_cache_mode(made.get(), SSL_SESS_CACHE_OFF);
       SSL_CTX_set_psk_use_session_callback(made.get(), offer_key);
@@ -131,15 +134,15 @@ tls_session::tls_session(role own, std::string key)
     SSL_set_accept_state(ssl_.get());
   } else {
     SSL_set_connect_state(ssl_.get());
-    // No certificate is trusted, so none can stand in for the key.
+    // No certificate is trusted, so this rejects a server that offers one instead of the key.
     SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
   }
 }
 
 tls_session::~tls_session() = default;
 
-/// `SSL_get_error` would mistake an error that the program has left in this thread's queue for
-/// ours.
+/// This avoids `SSL_get_error`, which would report an error that the program has left in this
+/// thread's queue as this session's.
 bool tls_session::lacks_input() {
   if (ran_out_of_memory_) throw std::bad_alloc();
   return std::exchange(ran_dry_, false);
@@ -147,6 +150,7 @@ bool tls_session::lacks_input() {
 
 bool tls_session::handshake() {
   const bool is_over = SSL_do_handshake(ssl_.get()) == 1;
+  // "Reused" means that the pre-shared key was used. Without it, the other end has proved nothing.
   if (is_over ? SSL_session_reused(ssl_.get()) != 1 : !lacks_input())
     raise_openssl(errc::unauthorized, "the TLS handshake has failed");
   return is_over;

@@ -30,7 +30,7 @@ void reporter::end(detail::trace_span& span) {
   if (sinks_.log.writes(level))
     sinks_.log(level, "[{}] {}", operation.serial, to_string(operation));
   if (span.traced) sinks_.tracing->add_end(sinks_.row, operation);
-  // The process may exit next, without running any destructor.
+  // After a `close` the process may exit without running any destructor, so flush the trace.
   if (sinks_.tracing && operation.name == "close" && !operation.lane) sinks_.tracing->flush();
   call_hook(&observer::on_end, operation);
 }

@@ -27,13 +27,13 @@ struct sinks {
   core::logger log;
 };
 
-/// Reports each operation's start and end to the sinks. Any thread may use it, outside the engine's
-/// lock.
+/// Reports the start and end of one rank's operations to its sinks. It is thread-safe. Call it
+/// outside the engine's lock, since it runs the user's observer and log.
 class reporter : public std::enable_shared_from_this<reporter> {
  public:
   explicit reporter(sinks targets) : sinks_(std::move(targets)) {}
 
-  /// Reports the start, and gives `call` a `trace_span`, through which its end is reported.
+  /// Reports the start, and gives `call` the `trace_span` that `report_end` later passes to `end`.
   void start(detail::completion& call, operation_record operation);
   void end(detail::trace_span& span);
 
@@ -46,15 +46,16 @@ class reporter : public std::enable_shared_from_this<reporter> {
 
   const sinks sinks_;
   std::atomic<std::uint64_t> serials_{0};
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // Guards `recent_`.
   std::deque<operation_record> recent_;
 };
 
 }  // namespace convene::observe
 
-/// While the operation is in progress, its engine's lock guards this.
+/// The record of one observed operation, owned by its `completion`. The engine's lock guards it
+/// while the operation is in progress.
 struct convene::detail::trace_span {
   std::shared_ptr<observe::reporter> reporter;
   operation_record operation;
-  bool traced = false;
+  bool traced = false;  ///< The trace took the start, so it must get the end.
 };

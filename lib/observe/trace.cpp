@@ -13,11 +13,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto write_interval = 100ms;  // What a killed process loses.
+constexpr auto write_interval = 100ms;  // A killed process loses this much of its trace.
 constexpr auto lock_timeout = 2s;
 constexpr std::size_t batch_events = 4096;
 
-// A row is a process id to the viewers, so it has 31 bits: the rank, and some of the world's id.
+// Viewers take a row for a process id, so it has 31 bits: the rank, and part of the world's id.
 constexpr int rank_bits = 10;
 constexpr std::uint64_t distinct_worlds = (1U << 21U) - 1;
 
@@ -91,13 +91,14 @@ void trace::flush() {
 
 void trace::write_until_closed() try {
   std::vector<event> batch;
-  std::string lines;  // They are kept while another process has the file locked.
+  std::string lines;  // Kept for the next round if another process has the file locked.
   std::uint64_t reported = 0;
   for (bool last = false; !last;) {
     std::unique_lock lock(mutex_);
     wanted_.wait_for(lock, write_interval, [this] {
       return closing_ || flushes_done_ < flushes_asked_ || events_.size() >= batch_events;
     });
+    // While old lines are stuck, events stay in `events_`, where `backlog_` bounds them.
     const bool takes_more = lines.empty() || closing_;
     const std::uint64_t flushes = takes_more ? flushes_asked_ : flushes_done_;
     if (takes_more) {
@@ -109,7 +110,7 @@ void trace::write_until_closed() try {
     const bool is_awaited = last || flushes_done_ < flushes_asked_;
     lock.unlock();
 
-    // The first gap is logged at once, since a process that is killed gives no total.
+    // The first gap is logged at once, since a process that is killed never logs its total.
     if (left_out > reported && (reported == 0 || is_awaited)) {
       log_(log_level::warning,
            "the trace \"{}\" lacks {} operations so far, which came too fast to write",
@@ -135,8 +136,8 @@ void trace::write_until_closed() try {
   written_.notify_all();
 }
 
-/// An operation is a pair of asynchronous events, since a rank's may overlap in any way, and one
-/// that never ends should show too.
+/// An operation is a pair of asynchronous events, begin and end, since a rank's operations may
+/// overlap in any way, and one that never ends should show too.
 void trace::format(std::string& lines, const event& e) const {
   const operation_record& op = e.operation;
   const std::int64_t ns = (op.started.time_since_epoch() + op.elapsed + to_wall_).count();

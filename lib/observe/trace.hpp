@@ -14,25 +14,25 @@
 
 namespace convene::observe {
 
-/// Writes the operations of this process's ranks of one world, in Chrome's trace event format, from
-/// a thread of its own. Any thread may use it.
+/// Writes operations to a file in Chrome's trace event format, from a thread of its own. The ranks
+/// of one world in this process share a `trace`. It is thread-safe.
 class trace {
  public:
-  /// `backlog`: how many events may wait to be written.
+  /// While `backlog` events are waiting to be written, new operations are left out.
   trace(trace_file file, core::logger log, std::size_t backlog = std::size_t{1} << 17);
   trace(const trace&) = delete;
   trace& operator=(const trace&) = delete;
 
-  /// Waits for what is left to be written.
+  /// Waits until the remaining events have been written.
   ~trace();
 
   /// Gives a rank a row, and returns the row's number.
   int add_rank(std::uint64_t world, std::string_view group, int rank);
 
-  /// Returns false if it leaves the operation out, because the writing is too far behind.
+  /// Returns false if the operation is left out, because the writer is too far behind.
   bool add_start(int row, const operation_record& operation);
 
-  /// For an operation that was not left out.
+  /// Call it only if `add_start` has returned true for the operation.
   void add_end(int row, const operation_record& operation);
 
   /// Waits, for a few seconds at most, until what has been added is in the file.
@@ -51,20 +51,19 @@ class trace {
   const core::logger log_;
   const std::size_t backlog_;
   trace_file file_;
-  /// Makes times of day out of steady ones, which is all that ranks on several hosts have in
-  /// common.
+  /// The offset from the steady clock to the wall clock, the only clock that hosts have in common.
   const std::chrono::nanoseconds to_wall_;
 
-  std::mutex mutex_;
-  std::condition_variable wanted_;
-  std::condition_variable written_;
-  std::string rows_;
+  std::mutex mutex_;                 // Guards the members down to `broken_`.
+  std::condition_variable wanted_;   // Wakes the writer.
+  std::condition_variable written_;  // Wakes `flush`.
+  std::string rows_;                 // The lines that name new rows, not yet written.
   std::vector<event> events_;
   std::uint64_t left_out_ = 0;
   std::uint64_t flushes_asked_ = 0;
   std::uint64_t flushes_done_ = 0;
   bool closing_ = false;
-  bool broken_ = false;
+  bool broken_ = false;  // The writer has failed, so events are discarded.
 
   std::thread writer_;
 };

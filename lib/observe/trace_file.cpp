@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::string_view closing = "]\n";
 
-// The bytes whose locks stand for having the file open, and for changing it.
+// Every `trace_file` holds a read lock on the first byte for as long as it is open. A write lock on
+// the second byte guards changes to the file.
 constexpr off_t presence_byte = 0;
 constexpr off_t write_lock_byte = 1;
 
@@ -29,7 +30,7 @@ timespec wall_time() noexcept {
 
 const timespec process_began = wall_time();
 
-/// The lock belongs to the open file, so it tells the worlds of one process apart too.
+/// Takes an open file description lock, which also excludes other worlds of the same process.
 lock_result lock(int file, off_t byte, short type) noexcept {
   struct flock range{};
   range.l_type = type;
@@ -40,13 +41,14 @@ lock_result lock(int file, off_t byte, short type) noexcept {
   return errno == EAGAIN || errno == EACCES ? lock_result::taken : lock_result::unsupported;
 }
 
-/// Where the file system has no locks, everybody gets one.
+/// Also returns true if the file system has no locks.
 bool try_lock(int file, off_t byte, short type) noexcept {
   return lock(file, byte, type) != lock_result::taken;
 }
 
-/// Holds the file's write lock. It polls, since the holder may have been stopped. It opens the file
-/// afresh, or else a child that was forked earlier would keep the lock when this process dies.
+/// Holds the file's write lock, unless `timeout` passes first. It polls, since the holder may be a
+/// stopped process. It reopens the file, or else a child that was forked earlier would share the
+/// lock, and keep it when this process dies.
 class write_lock {
  public:
   write_lock(int file, std::chrono::nanoseconds timeout)
@@ -91,7 +93,7 @@ trace_file::trace_file(std::string path, bool continues)
     core::raise(errc::invalid_argument, "cannot write the trace (CONVENE_TRACE) to \"{}\": {}",
                 path_, reason);
   }
-  // A process that holds the write lock for long has the file open, so the file is not stale.
+  // A short timeout will do: a process that holds the lock has the file open, so it is not stale.
   const write_lock held(file_.get(), std::chrono::milliseconds(20));
   if (held && !continues && try_lock(file_.get(), presence_byte, F_WRLCK) &&
       fstat(file_.get(), &status) == 0 && predates_process(status) &&
@@ -104,7 +106,7 @@ trace_file::trace_file(std::string path, bool continues)
 bool trace_file::append(std::string_view lines, std::chrono::nanoseconds timeout) {
   const write_lock held(file_.get(), timeout);
   if (!held) return false;
-  // The presence lock may have been unavailable at first, while another process tested for others.
+  // The constructor's read lock fails if another process was testing for an earlier run just then.
   try_lock(file_.get(), presence_byte, F_RDLCK);
   const off_t end = end_of_elements();
   std::string text = fmt::format("{}{}", lines, closing);
@@ -116,16 +118,16 @@ bool trace_file::append(std::string_view lines, std::chrono::nanoseconds timeout
   try {
     end_with(text);
   } catch (const exception&) {
-    end_with(end == 0 ? "" : closing);  // It needs no more room than there was.
+    end_with(end == 0 ? "" : closing);  // Restores valid JSON, in the space that the file had.
     throw;
   }
-  // The kernel's own modification time is coarse enough to seem older than this process.
+  // Set the time precisely: the kernel's coarse stamp could seem to predate this process.
   const std::array times{timespec{0, UTIME_OMIT}, wall_time()};
   futimens(file_.get(), times.data());
   return true;
 }
 
-/// Just past the last whole line that is an element, or 0.
+/// The offset just past the last complete element's line, or 0 if there is none.
 off_t trace_file::end_of_elements() const {
   std::array<char, 4096> block{};
   const off_t size = lseek(file_.get(), 0, SEEK_END);

@@ -8,14 +8,14 @@
 
 namespace convene::observe {
 
-/// A JSON array, one element to a line, that any number of processes append to. It is whole between
-/// appends, and each append mends what a process that died in one has left.
+/// A file with a JSON array, one element to a line, that any number of processes append to. It is
+/// valid JSON between appends, and each append repairs the damage from a process that died in one.
 ///
-/// What an earlier run left is discarded: that is, a file which nobody has open in this way, and
-/// which has not been written since this process began.
+/// Opening empties a file that an earlier run has left: one that no other `trace_file` has open,
+/// and that has not been written since this process began.
 class trace_file {
  public:
-  /// `continues`: nothing is discarded. Throws `exception` (`invalid_argument`) for a bad path.
+  /// With `continues`, the file is never emptied. Throws `invalid_argument` for a bad path.
   trace_file(std::string path, bool continues);
 
   /// Each line is a comma, an element and a newline. Returns false, having written nothing, if
