@@ -69,7 +69,7 @@ class connection {
   core::notifier changed_;
   std::string output_;
   bool writing_ = false;
-  store_table::session session_;
+  store_session session_;
 };
 
 /// Reads exactly `bytes`. Throws as soon as a byte differs, so that junk is dropped at once.

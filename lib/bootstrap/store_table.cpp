@@ -63,33 +63,41 @@ bool store_table::push(const std::string& key, const std::string& value) {
   return true;
 }
 
+std::int64_t store_table::queue_length(const std::string& key) const {
+  return queues_.contains(key) ? std::ssize(queues_.at(key)) : 0;
+}
+
+void store_table::pop(const std::string& key) {
+  std::deque<std::string>& queue = queues_.at(key);
+  used_ -= cost(key, queue.front());
+  queue.pop_front();
+  if (queue.empty()) queues_.erase(key);
+}
+
 void store_table::announce(const std::string& key) {
-  for (session* s : sessions_) s->on_change(key);
+  for (store_session* s : sessions_) s->on_change(key);
 }
 
-store_table::session::session(std::shared_ptr<store_table> shared,
-                              std::function<void(std::string_view)> reply, std::string own_address)
-    : store_(std::move(shared)), reply_(std::move(reply)), own_address_(std::move(own_address)) {
-  store_->sessions_.insert(this);
+store_session::store_session(std::shared_ptr<store_table> table,
+                             std::function<void(std::string_view)> reply, std::string own_address)
+    : table_(std::move(table)), reply_(std::move(reply)), own_address_(std::move(own_address)) {
+  table_->subscribe(*this);
 }
-
-store_table::session::~session() { store_->sessions_.erase(this); }
 
 template <class T>
-void store_table::session::send_reply(const T& value) {
+void store_session::send_reply(const T& value) {
   reply_(core::encoder().put(value).bytes());
 }
 
-bool store_table::session::execute(const store_request& request) {
+bool store_session::execute(const store_request& request) {
   const std::vector<std::string>& args = request.strings;
-  store_table& s = *store_;
   switch (request.what) {
     case query::validate:
       return false;
     case query::set:
     case query::multi_set:
       for (std::size_t i = 0; i < args.size(); i += 2) {
-        if (!s.set(args[i], args[i + 1])) return false;
+        if (!table_->set(args[i], args[i + 1])) return false;
       }
       return true;
     case query::compare_set:
@@ -102,9 +110,9 @@ bool store_table::session::execute(const store_request& request) {
     case query::barrier:
       return arrive(args[0], request.number);
     case query::append:
-      return s.set(args[0], std::string(s.value_of(args[0])) + args[1]);
+      return table_->set(args[0], std::string(table_->value_of(args[0])) + args[1]);
     case query::queue_push:
-      return s.push(args[0], args[1]);
+      return table_->push(args[0], args[1]);
     case query::check:
       check(args);
       break;
@@ -116,10 +124,10 @@ bool store_table::session::execute(const store_request& request) {
       send_reply(wait_cancelled);
       break;
     case query::count_keys:
-      send_reply(std::ssize(s.values_));
+      send_reply(std::ssize(table_->values()));
       break;
     case query::delete_key:
-      send_reply(std::int64_t{s.erase(args[0]) ? 1 : 0});
+      send_reply(std::int64_t{table_->erase(args[0]) ? 1 : 0});
       break;
     case query::ping:
       send_reply(static_cast<std::uint32_t>(request.number));
@@ -128,7 +136,7 @@ bool store_table::session::execute(const store_request& request) {
       pop(args[0]);
       break;
     case query::queue_length:
-      send_reply(s.queues_.contains(args[0]) ? std::ssize(s.queues_[args[0]]) : 0);
+      send_reply(table_->queue_length(args[0]));
       break;
     case query::list_keys:
       list_keys();
@@ -137,70 +145,67 @@ bool store_table::session::execute(const store_request& request) {
   return true;
 }
 
-bool store_table::session::add(const std::string& key, std::int64_t amount) {
-  const auto total = store_->add(key, amount);
+bool store_session::add(const std::string& key, std::int64_t amount) {
+  const auto total = table_->add(key, amount);
   if (total) send_reply(*total);
   return total.has_value();
 }
 
-bool store_table::session::arrive(const std::string& key, std::int64_t parties) {
+bool store_session::arrive(const std::string& key, std::int64_t parties) {
   awaited_ = {key};
   parties_ = parties;
-  return store_->add(key, 1).has_value();
+  return table_->add(key, 1).has_value();
 }
 
-bool store_table::session::compare_set(const std::string& key, const std::string& expected,
-                                       const std::string& desired) {
-  if (store_->value_of(key) == expected && !store_->set(key, desired)) return false;
-  send_reply(store_->values_.contains(key) ? store_->value_of(key) : expected);
+bool store_session::compare_set(const std::string& key, const std::string& expected,
+                                const std::string& desired) {
+  if (table_->value_of(key) == expected && !table_->set(key, desired)) return false;
+  send_reply(table_->values().contains(key) ? table_->value_of(key) : expected);
   return true;
 }
 
-bool store_table::session::get(const std::vector<std::string>& keys) {
+bool store_session::get(const std::vector<std::string>& keys) {
   std::size_t bytes = 0;
-  for (const std::string& key : keys) bytes += store_->value_of(key).size();
+  for (const std::string& key : keys) bytes += table_->value_of(key).size();
   if (bytes > max_request_bytes) return false;
   for (const std::string& key : keys)
-    send_reply(key == address_key ? std::string_view(own_address_) : store_->value_of(key));
+    send_reply(key == address_key ? std::string_view(own_address_) : table_->value_of(key));
   return true;
 }
 
-void store_table::session::check(const std::vector<std::string>& keys) {
+void store_session::check(const std::vector<std::string>& keys) {
   if (keys.size() == 1 && keys[0] == probe_key) return send_reply(store_kind::open);
   const bool all =
-      std::ranges::all_of(keys, [&](const auto& key) { return store_->contains(key); });
+      std::ranges::all_of(keys, [&](const auto& key) { return table_->contains(key); });
   send_reply(static_cast<std::uint8_t>(all ? 0 : 1));
 }
 
-void store_table::session::wait(const std::vector<std::string>& keys) {
+void store_session::wait(const std::vector<std::string>& keys) {
   awaited_.clear();
   parties_.reset();
   for (const std::string& key : keys) {
-    if (!store_->contains(key)) awaited_.insert(key);
+    if (!table_->contains(key)) awaited_.insert(key);
   }
   if (awaited_.empty()) send_reply(wait_ended);
 }
 
-void store_table::session::on_change(const std::string& key) {
-  if (!awaited_.contains(key) || (parties_ && store_->number_of(key) < parties_)) return;
+void store_session::on_change(const std::string& key) {
+  if (!awaited_.contains(key) || (parties_ && table_->number_of(key) < parties_)) return;
   awaited_.erase(key);
   if (awaited_.empty()) send_reply(wait_ended);
 }
 
-void store_table::session::pop(const std::string& key) {
-  const auto found = store_->queues_.find(key);
-  if (found == store_->queues_.end()) return send_reply(std::int64_t{0});
-  std::deque<std::string>& queue = found->second;
-  send_reply(std::ssize(queue));
-  send_reply(queue.front());
-  store_->used_ -= cost(key, queue.front());
-  queue.pop_front();
-  if (queue.empty()) store_->queues_.erase(found);
+void store_session::pop(const std::string& key) {
+  const std::int64_t length = table_->queue_length(key);
+  send_reply(length);
+  if (length == 0) return;
+  send_reply(table_->front(key));
+  table_->pop(key);
 }
 
-void store_table::session::list_keys() {
-  send_reply(std::ssize(store_->values_));
-  for (const auto& entry : store_->values_) send_reply(entry.first);
+void store_session::list_keys() {
+  send_reply(std::ssize(table_->values()));
+  for (const auto& entry : table_->values()) send_reply(entry.first);
 }
 
 }  // namespace convene::bootstrap

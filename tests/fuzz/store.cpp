@@ -11,8 +11,8 @@ using convene::test::require;
 /// Returns the replies, and then whether the connection stays open.
 std::pair<std::string, bool> serve(std::string_view bytes, std::size_t piece) {
   std::string replies;
-  store_table::session session(std::make_shared<store_table>(),
-                               [&](std::string_view reply) { replies += reply; });
+  store_session session(std::make_shared<store_table>(),
+                        [&](std::string_view reply) { replies += reply; });
   request_parser parser;
   while (true) {
     const request_parser::status status = parser.next();
