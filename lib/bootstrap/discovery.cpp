@@ -61,7 +61,7 @@ std::string discovery::hint() const {
 /// One attempt, on a new connection to the store. Sets `found_` if it succeeds.
 asio::awaitable<void> discovery::try_store() {
   std::unique_ptr<store::connection> client = co_await store_.connect();
-  store_host_ = client->store_host;
+  store_host_ = co_await client->store_host();
   store_is_on_this_host_ = client->is_on_this_host;
   if (self_.address.empty()) self_.address = advertise_(client->listening_address);
   why_not_found_ =

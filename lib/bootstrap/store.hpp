@@ -34,14 +34,17 @@ class store {
     virtual asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                               std::string_view desired) = 0;
 
+    /// The address at which this rank reaches the store's host. It may take a request to the store.
+    virtual asio::awaitable<asio::ip::address> store_host() {
+      co_return asio::ip::address_v4::loopback();
+    }
+
     /// Call it after an operation has failed or been cancelled. Later operations may then fail.
     virtual void close() = 0;
 
     /// Where this rank should listen for its peers. If that is the unspecified address, each peer
     /// connects to its own `store_host` instead.
     asio::ip::address listening_address = asio::ip::address_v4::loopback();
-    asio::ip::address store_host = asio::ip::address_v4::loopback();
-
     bool is_on_this_host = true;    ///< The store runs on this rank's host.
     bool has_other_rank_0 = false;  ///< Another process serves the store, as some group's rank 0.
   };

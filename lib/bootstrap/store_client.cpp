@@ -37,7 +37,9 @@ asio::awaitable<void> store_client::open(std::string secret, bool external, std:
   }
 }
 
-asio::awaitable<asio::ip::address> store_client::host_address() {
+asio::awaitable<asio::ip::address> store_client::store_host() {
+  if (socket_.local_endpoint().protocol().family() == AF_UNIX)
+    co_return asio::ip::address_v4::loopback();
   const asio::ip::address remote = remote_address();
   if (!is_ours_) co_return remote;
   const std::string request = core::encoder().put(query::get).put(address_key).bytes();

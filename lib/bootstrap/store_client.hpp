@@ -29,7 +29,7 @@ class store_client final : public store::connection {
 
   /// The store host's address, as convene's store reports it, which sees through a proxy. Falls
   /// back on `remote_address` for PyTorch's store, or if the report is a loopback address.
-  asio::awaitable<asio::ip::address> host_address();
+  asio::awaitable<asio::ip::address> store_host() override;
 
   asio::ip::address remote_address() {
     return net::remote_endpoint(socket_.native_handle()).address();

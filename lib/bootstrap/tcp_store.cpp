@@ -48,7 +48,6 @@ asio::awaitable<std::unique_ptr<store::connection>> tcp_store::connect() {
   auto client = std::make_unique<store_client>(std::move(reached));
   if (!listens_at_) listens_at_ = listening_address(*client);
   client->listening_address = *listens_at_;
-  if (settings_.job_socket.empty()) client->store_host = co_await client->host_address();
   client->is_on_this_host = leads_here_;
   client->has_other_rank_0 = client->is_ours() && !server_ && !settings_.external_store;
   co_return client;
