@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <future>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>

@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <vector>
 
 #include "core/random.hpp"
 #include "net/tcp_state.hpp"
@@ -34,18 +33,10 @@ std::size_t max_handshakes() noexcept {
 
 }  // namespace
 
-struct acceptor::pending_set {
-  std::vector<pending_connection*> connections;  // Those not yet admitted.
-};
-
 acceptor::pending_connection::pending_connection(std::shared_ptr<pending_set> set,
                                                  stream_socket socket, core::time_point due)
     : pending_(std::move(set)), socket_(std::move(socket)), due_(due) {
-  pending_->connections.push_back(this);
-}
-
-void acceptor::pending_connection::leave_pending() noexcept {
-  std::erase(pending_->connections, this);
+  pending_->push_back(this);
 }
 
 void acceptor::pending_connection::note_greeting() noexcept {
@@ -61,7 +52,7 @@ void acceptor::pending_connection::drop_if_overdue(std::chrono::seconds leeway) 
 
 stream_socket acceptor::pending_connection::admit() {
   if (dropped_) throw std::system_error(asio::error::connection_aborted);
-  leave_pending();
+  std::erase(*pending_, this);
   return std::move(socket_);
 }
 
@@ -107,7 +98,7 @@ asio::awaitable<void> acceptor::accept_loop() {
   core::time_point deadline = core::never;
   while (true) {
     co_await listener_.async_wait(asio::posix::descriptor_base::wait_read);
-    if (pending_->connections.size() < capacity_) {
+    if (pending_->size() < capacity_) {
       sockaddr_storage from{};
       socklen_t size = sizeof from;
       core::descriptor socket(accept4(listener_.native_handle(), reinterpret_cast<sockaddr*>(&from),
@@ -121,7 +112,7 @@ asio::awaitable<void> acceptor::accept_loop() {
       // some. Any other failure concerns one connection, such as one that has closed already.
       const error cause =
           core::system_failure("cannot accept a connection", {errno, std::system_category()});
-      if (cause == errc::limit_exceeded && pending_->connections.empty()) {
+      if (cause == errc::limit_exceeded && pending_->empty()) {
         if (core::clock::now() >= deadline) throw exception(cause);
         deadline = std::min(deadline, core::clock::now() + time_to_recover);
       }
@@ -147,7 +138,7 @@ asio::awaitable<void> acceptor::sweep() {
 }
 
 void acceptor::drop_overdue(std::chrono::seconds leeway) noexcept {
-  for (pending_connection* c : pending_->connections) c->drop_if_overdue(leeway);
+  for (pending_connection* c : *pending_) c->drop_if_overdue(leeway);
 }
 
 asio::awaitable<void> acceptor::run_handler(std::unique_ptr<pending_connection> connection) {

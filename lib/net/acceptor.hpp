@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include <asio/posix/stream_descriptor.hpp>
 
@@ -19,9 +20,10 @@ namespace convene::net {
 /// the kernel's queue. To make room, the acceptor drops those whose next message is overdue. That
 /// may hit a slow but genuine client, so clients must retry when they are dropped.
 class acceptor {
-  struct pending_set;
-
  public:
+  class pending_connection;
+  using pending_set = std::vector<pending_connection*>;
+
   /// An accepted connection, which the acceptor may drop until its handler calls `admit`.
   class pending_connection {
    public:
@@ -29,7 +31,7 @@ class acceptor {
                        core::time_point due);
     pending_connection(const pending_connection&) = delete;
     pending_connection& operator=(const pending_connection&) = delete;
-    ~pending_connection() { leave_pending(); }
+    ~pending_connection() { std::erase(*pending_, this); }
 
     stream_socket& socket() noexcept { return socket_; }
 
@@ -46,8 +48,6 @@ class acceptor {
     void drop_if_overdue(std::chrono::seconds leeway) noexcept;
 
    private:
-    void leave_pending() noexcept;
-
     std::shared_ptr<pending_set> pending_;
     stream_socket socket_;
     core::time_point due_;  // The deadline for the client's next message.
