@@ -63,7 +63,7 @@ asio::awaitable<std::vector<int>> participant::conclude(int host) {
   co_return hosts_;
 }
 
-error participant::why_incomplete(const std::vector<int>& unlinked, bool goes_on) const {
+error participant::why_incomplete(const std::vector<int>& unlinked, bool is_waiting) const {
   std::vector<int> missing;
   for (int rank = 0; rank < self_.size; ++rank) {
     if (rank != self_.rank && addresses_[static_cast<std::size_t>(rank)].empty())
@@ -71,13 +71,13 @@ error participant::why_incomplete(const std::vector<int>& unlinked, bool goes_on
   }
   if (!coordinator_ && !discovery_.coordinates()) {
     if (self_.rank == 0) return error(errc::timed_out, "it cannot use " + discovery_.status());
-    const char* verb = goes_on ? "waiting for rank 0 at " : "rank 0 never came to ";
+    const char* verb = is_waiting ? "waiting for rank 0 at " : "rank 0 never came to ";
     return error(errc::timed_out, verb + discovery_.status(), {0});
   }
   if (!missing.empty()) {
     const std::string who = core::name_ranks(missing);
     return error(errc::timed_out,
-                 (goes_on ? "waiting for " + who : who + " never came") + discovery_.hint(),
+                 (is_waiting ? "waiting for " + who : who + " never came") + discovery_.hint(),
                  missing);
   }
   if (unlinked.empty()) return error(errc::timed_out, "other ranks have not linked to each other");

@@ -32,8 +32,8 @@ class participant {
   const asio::ip::address& store_host() const noexcept { return discovery_.store_host(); }
 
   /// Describes what the bootstrap still lacks. `unlinked` are the ranks with no link to this one.
-  /// `goes_on` words it as a progress report, and not as a failure.
-  error why_incomplete(const std::vector<int>& unlinked, bool goes_on) const;
+  /// `is_waiting` words it as a progress report, and not as a failure.
+  error why_incomplete(const std::vector<int>& unlinked, bool is_waiting) const;
 
   /// The error for a bootstrap that has timed out `after` this long.
   error timeout_error(std::chrono::nanoseconds after, const std::vector<int>& unlinked) const;
