@@ -19,7 +19,7 @@ namespace convene::bootstrap {
 /// address, which a peer replaces with its own address for the store's host.
 class tcp_store final : public store {
  public:
-  /// Its coroutines run in `tasks`.
+  /// Its coroutines run in `tasks`. `opts` must outlive the store.
   tcp_store(core::scope& tasks, const settings& opts, bool is_rank_0, core::logger log);
 
   asio::awaitable<std::unique_ptr<connection>> connect() override;
@@ -43,7 +43,7 @@ class tcp_store final : public store {
   [[noreturn]] void raise_taken(std::string_view finding) const;
 
   core::scope& tasks_;
-  const settings settings_;
+  const settings& settings_;
   const bool is_rank_0_;
   const core::logger log_;
   host_resolver resolver_;
