@@ -43,7 +43,7 @@ std::vector<int> agreement::entry::not_done() const {
 
 void agreement::entry::post_requests(mesh::offload_tracker& offloads) {
   if (args.kind == op_kind::send) {
-    stage_ = stage::ready;  // Its timestamp also says that it is ready.
+    stage_ = stage::ready;  // A sender sends no `ready` frame: its proposal stands for one.
     return offloads.post_send(mesh_op, sends_[0], args.peer, args.in.bytes());
   }
   if (args.kind == op_kind::recv)
@@ -100,6 +100,7 @@ void agreement::begin(entry& e) {
   if (is_collective(e.args.kind)) protocol_.operations.make_runnable(e.mesh_op);
 }
 
+/// Takes `e` through every stage for which the other participants' frames have arrived.
 void agreement::advance(entry& e) {
   const auto ends = [&e](entry::stage s) {
     return e.current_stage() == s && e.has_heard_from_all();
@@ -124,6 +125,7 @@ void agreement::propose(entry& e) {
   proposed_.insert(proposed_.end(), e);
 }
 
+/// Gives `e` its final timestamp, sorts it again, and moves the clock up to that timestamp.
 void agreement::finalise(entry& e) {
   e.unlink();
   e.order();

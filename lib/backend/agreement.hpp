@@ -13,31 +13,33 @@
 
 namespace convene::backends {
 
-/// Decides when one rank may start each of its operations: when all the participants are ready and
-/// agree, and in an order that they all share. It does no I/O.
+/// Decides when one rank may start each offloaded operation: once all the participants are ready
+/// and their signatures match, and in an order that they all share. It does no I/O.
 ///
 /// Each participant sends the others an RTS, and a `ready` frame once it has all of theirs. When
 /// all are ready, it proposes a timestamp from its clock. The greatest proposal is final, and moves
 /// the clock past itself. An operation may start when its timestamp is final and no other here can
 /// come before it. This is Skeen's multicast, which involves no rank but the participants.
 ///
-/// A proposal holds up later ones until it is answered, which is why `ready` comes first: it shows
-/// that a rank has not only initiated the operation, but is running its loop.
+/// A proposal holds up later operations until all the participants have proposed. That is why
+/// `ready` comes first: it shows that a rank is running its loop, and not just initiating.
 class agreement {
  public:
   /// One operation's state in the agreement. It may be destroyed once `mesh_op` has ended.
   class entry : public core::sorted_hook {
    public:
-    /// What it has done last. The steps are those of the class's comment.
+    /// The last step that this rank has taken. `ordered` means that the timestamp is final.
     enum class stage { matching, ready, proposed, ordered, done };
 
-    /// `op` has begun, and has not failed.
+    /// Requires that `op` has begun, and has not failed.
     entry(mesh::operation& op, const detail::op_args& arguments, core::pool& memory);
 
-    /// This rank's proposal, until the final timestamp is known.
+    /// This rank's proposal, and from `stage::ordered` on the final timestamp.
     std::uint64_t timestamp() const noexcept { return timestamp_; }
 
-    /// Whether this rank's part has succeeded, and it waits for the others' `done` frames.
+    /// Whether this rank's part has succeeded, and it waits for the others' `done` frames. An
+    /// operation that has ended (`ctx` is null) waits for nobody. That matters for a send, which
+    /// ends in `stage::done` with no answer, and stays listed until the engine advances it.
     bool has_sent_done() const noexcept { return stage_ == stage::done && mesh_op.ctx != nullptr; }
 
     /// The ranks whose `done` frames have yet to come.
@@ -58,26 +60,27 @@ class agreement {
     /// Whether every other participant has sent what this stage waits for.
     bool has_heard_from_all() noexcept;
 
-    /// Each moves to the stage of its name, and tells the others unless that is `ordered`.
+    /// These enter the stages in turn. All but `order` send a frame to the other participants.
     void announce_ready(mesh::offload_tracker& offloads);
     void propose(mesh::offload_tracker& offloads, std::uint64_t proposal);
     void order() noexcept;
     void announce_done(mesh::offload_tracker& offloads);
 
-    /// Moves to `done` without telling the others.
+    /// Enters `stage::done` without sending a frame, for a receive that awaits its sender's `done`.
     void await_done() noexcept { stage_ = stage::done; }
 
    private:
+    // A collective has two requests for each peer. A send or receive has one, in both spans.
     core::pooled_array<mesh::agreement_request> requests_;
-    std::span<mesh::agreement_request> sends_;     // For this rank's agreement frames.
-    std::span<mesh::agreement_request> receives_;  // For the others'. A send has one for both.
+    std::span<mesh::agreement_request> sends_;     // These address this rank's agreement frames.
+    std::span<mesh::agreement_request> receives_;  // These record the other ranks' frames.
     std::size_t heard_ = 0;  // How many of `receives_` have what this stage waits for.
     stage stage_ = stage::matching;
     std::uint64_t timestamp_ = 0;
   };
 
-  /// `commits`: proposing commits this rank, since an operation that only some ranks start would
-  /// put the backend out of step.
+  /// With `commits`, proposing commits this rank. A backend that matches by order needs that, since
+  /// an operation that only some ranks start would put it out of step.
   agreement(mesh::protocol& protocol, bool commits) noexcept
       : protocol_(protocol), commits_(commits) {}
 
@@ -91,15 +94,16 @@ class agreement {
   /// Call when the protocol has made `e.mesh_op` runnable, and it has not ended.
   void advance(entry& e);
 
-  /// The next entry to start, if one may. Call `unblock` when it has been started. End its
-  /// operation with `succeed`, `confirm_done` or the protocol's `fail`.
+  /// Returns the next entry that may start, or null. Call `unblock` once it has been started. End
+  /// its operation with `succeed`, `confirm_done` or the protocol's `fail`.
   entry* take_next();
 
-  /// For an entry that has been started, or has failed: lets other worlds go on.
+  /// Takes an entry that has been started or has failed out of the order, so that it holds up no
+  /// later operation, of this world or another.
   void unblock(entry& e);
 
-  /// This rank's part has succeeded, so the operation ends. But a receive waits for its sender's
-  /// `done` frame, since the send may yet be cancelled.
+  /// Ends an operation whose part on this rank has succeeded. But a receive first waits for its
+  /// sender's `done` frame, since the send may yet be cancelled.
   void succeed(entry& e);
 
   /// As `succeed`, but the operation ends, and becomes runnable, only once every participant has
@@ -114,8 +118,8 @@ class agreement {
   mesh::protocol& protocol_;
   const bool commits_;
   std::optional<shared_order::registration> registration_;
-  std::uint64_t clock_ = 0;  // With a registration, the shared clock counts instead.
-  core::sorted<entry> proposed_;
+  std::uint64_t clock_ = 0;  // With a registration, proposals come from the shared clock instead.
+  core::sorted<entry> proposed_;  // Entries that have proposed and not started, by timestamp.
 };
 
 }  // namespace convene::backends

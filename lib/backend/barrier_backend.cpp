@@ -16,11 +16,12 @@ struct barrier_backend::state {
         : barriers(executor, static_cast<int>(size)), opened(size) {}
 
     backends::group_barriers barriers;
-    std::vector<bool> opened;  // By rank, even if it has closed since.
+    std::vector<bool> opened;  // Whether each rank has ever opened the group.
     std::size_t opens = 0;
     std::size_t closes = 0;
   };
 
+  /// Identifies a part: one rank's share of one operation.
   using part_key = std::tuple<std::uint64_t, std::uint64_t, int, operation_kind>;
   static part_key key_of(const operation& op) noexcept {
     return {op.group, op.id, op.rank, op.kind};
@@ -34,8 +35,8 @@ struct barrier_backend::state {
     return found;
   }
 
-  /// Throws if a participant has not opened the group here. Every participant has opened it
-  /// somewhere by the time that the ranks have agreed.
+  /// Throws if a participant has not opened the group in this backend. Each opens it before the
+  /// ranks agree on an operation, so that participant must have another backend object.
   static void check_shared(const shared_group& g, const operation& op) {
     const bool paired = op.kind == operation_kind::send || op.kind == operation_kind::recv;
     if (paired ? g.opened[static_cast<std::size_t>(op.peer)] : g.opens == g.opened.size()) return;
@@ -46,7 +47,8 @@ struct barrier_backend::state {
                 outsider);
   }
 
-  const convene::mutex executor_holder;  // Unlike an executor, it may outlive the context.
+  // Never locked. It holds the executor, and unlike a bare executor it may outlive the context.
+  const convene::mutex executor_holder;
 
   std::mutex mutex;
   std::map<std::uint64_t, shared_group> groups;

@@ -52,7 +52,8 @@ void barrier_op::finish(const error& outcome) {
   op_.finish(outcome);
 }
 
-/// Check this before each wait: `cancel` emits its signal only after this has become an error.
+/// Returns `cancelled` once the part has finished. Check it before each wait, since a signal that
+/// was emitted earlier would be missed. `cancel` finishes the part before it emits the signal.
 error barrier_op::cancellation() {
   const std::lock_guard lock(mutex_);
   return finished_ ? error(errc::cancelled) : error();
@@ -81,7 +82,8 @@ barrier_op::step barrier_op::run(fault planned) {
 barrier_op::step barrier_op::reduce(tensor input) {
   const auto [failure, result] =
       co_await barriers_.reducing.wait(op_.id, op_.rank, input, op_.opts.op, asio::as_tuple);
-  // If it was another rank that left, the library is about to cancel this part with the real cause.
+  // The barrier also reports `cancelled` when another rank leaves the round. The library is then
+  // about to cancel this part with the real cause, so wait for that.
   if (failure == errc::cancelled) co_return co_await pause(forever);
   if (failure) co_return failure;
   const std::size_t size = op_.out.size_bytes();
@@ -90,7 +92,8 @@ barrier_op::step barrier_op::reduce(tensor input) {
                           size);
 }
 
-/// One round of the barrier for each rank that sends something, in rank order.
+/// Runs one round of the barrier for each rank that sends something, in rank order. In a round the
+/// sender brings a copy of its whole input, and every rank copies its own piece of that.
 barrier_op::step barrier_op::exchange(tensor input) {
   using enum operation_kind;
   const bool paired = op_.kind == send || op_.kind == recv;
@@ -119,6 +122,7 @@ barrier_op::step barrier_op::exchange(tensor input) {
   co_return error();
 }
 
+/// Computes `input_copy::starts` for this rank's input.
 std::vector<std::size_t> barrier_op::piece_starts() const {
   using enum operation_kind;
   if (op_.kind != scatter && op_.kind != all_to_all && op_.kind != all_to_all_v) return {};

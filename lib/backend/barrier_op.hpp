@@ -19,7 +19,9 @@ namespace convene::backends {
 /// A copy of one rank's input.
 struct input_copy {
   tensor data;
-  std::vector<std::size_t> starts;  ///< Each rank's offset, and the end. Empty if all get all.
+
+  /// The byte offset of each rank's piece, and then the end. Empty if each rank gets all the data.
+  std::vector<std::size_t> starts;
 };
 
 /// The barriers that the ranks of one group share. The key of a round is its operation's id.
@@ -33,15 +35,15 @@ struct group_barriers {
 };
 
 /// One rank's part in one operation of the barrier backend. Only copies of its input reach the
-/// barriers, so that it can let go of its buffers at any moment.
+/// barriers, so that a cancellation can release the user's buffers at any moment.
 class barrier_op : public std::enable_shared_from_this<barrier_op> {
  public:
   barrier_op(backend::operation op, group_barriers barriers, const asio::any_io_executor& executor);
 
-  /// Calls `ended` once nothing is left to cancel.
+  /// Runs the part on a strand, and calls `ended` when its coroutine has returned.
   void start(const fault& planned, std::function<void()> ended);
 
-  /// From any thread. The operation has finished when it returns.
+  /// Any thread may call this. When it returns, the part has finished and released the buffers.
   void cancel();
 
  private:
@@ -49,7 +51,7 @@ class barrier_op : public std::enable_shared_from_this<barrier_op> {
   // ThreadSanitizer reports as a race in users' tests.
   using strand = asio::strand<asio::any_io_executor>;
 
-  // Errors are returned. Throwing takes so long that cancelled parts could pile up at a barrier.
+  // A step returns its error. Throwing is so slow that cancelled parts could pile up at a barrier.
   using step = asio::awaitable<error, strand>;
 
   step run(fault planned);
@@ -66,7 +68,7 @@ class barrier_op : public std::enable_shared_from_this<barrier_op> {
   const strand strand_;
   asio::cancellation_signal signal_;
 
-  std::mutex mutex_;  // Held for each use of the operation's memory.
+  std::mutex mutex_;  // Guards `finished_`, and is held for each use of the user's buffers.
   bool finished_ = false;
   const std::vector<std::size_t> starts_;
 };

@@ -18,14 +18,15 @@ namespace convene::backends {
 struct offloaded_op;
 struct preparation;
 
-/// Where one rank's finished operations wait. A backend may hold it longer than the engine does.
+/// The operations that a backend has finished and the dispatcher has yet to collect. It is shared,
+/// since a backend may keep an operation for longer than the engine lives.
 struct completion_queue {
   std::mutex mutex;
   std::condition_variable filled;
   std::vector<std::shared_ptr<detail::backend_completion>> finished;
-  std::atomic<bool> has_any{false};
+  std::atomic<bool> has_any{false};  ///< Lets the dispatcher poll without the mutex.
   std::function<void()> waker;
-  bool asleep = false;
+  bool asleep = false;  ///< Whether the next completion has to call `waker`.
 };
 
 }  // namespace convene::backends
@@ -44,8 +45,8 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     return *op.completion_;
   }
 
-  /// Lets `op` and its copies finish this. Returns false if the copies from an earlier call have
-  /// all been dropped, which has finished it.
+  /// Points `op` at this completion. If the backend drops `op` and all its copies without finishing
+  /// it, it fails. A second call, for `cancel`, returns false if they have all been dropped.
   bool bind(backend::operation& op) {
     if (std::exchange(bound_, true)) return (op.completion_ = copies_.lock()) != nullptr;
     op.completion_ = {this, [self = shared_from_this()](backend_completion* /*same*/) mutable {
@@ -55,7 +56,8 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     return true;
   }
 
-  /// `outcome` is null if the backend has dropped the operation without finishing it.
+  /// Any thread may call this, and only the first call counts. `outcome` is null if the backend has
+  /// dropped the operation without finishing it.
   void finish(const error* outcome) {
     const std::lock_guard lock(queue_->mutex);
     if (std::exchange(finished_, true)) return;
@@ -79,15 +81,15 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     queue_->filled.wait(lock, [this] { return finished_; });
   }
 
-  /// Valid once it has finished.
+  /// Valid once `finished` is true.
   const error& outcome() const noexcept { return outcome_; }
 
-  backends::offloaded_op* owner;  ///< Guarded by the engine. Null once the owner has gone.
+  backends::offloaded_op* owner;  ///< Guarded by the engine's lock. Null once it is destroyed.
   const std::shared_ptr<const backends::preparation> prepared;
 
  private:
   const std::shared_ptr<backends::completion_queue> queue_;
-  std::weak_ptr<backend_completion> copies_;
+  std::weak_ptr<backend_completion> copies_;  // Expires with the last copy of the operation.
   bool bound_ = false;
   bool finished_ = false;  // Guarded by the queue's mutex.
   error outcome_;

@@ -17,7 +17,7 @@ class pending_state;
 
 namespace convene::backends {
 
-/// For looking up the traits of a backend's operation.
+/// Converts a backend's kind to the `op_kind` with the same value, to look up its traits.
 constexpr detail::op_kind op_kind_of(operation_kind kind) noexcept {
   return static_cast<detail::op_kind>(kind);
 }
@@ -36,18 +36,18 @@ struct preparation {
   };
 
   const int setup_action;  ///< In a `setup_step`, what the backend is to do, in its own numbering.
-  std::vector<piece> pieces;
-  error failure;
-  std::shared_ptr<CUevent_st> input;  ///< Recorded at initiation, unless the user has one.
-  std::weak_ptr<detail::pending_state> pending;  ///< Notified when it is on the GPU's queue.
-  mutable std::weak_ptr<void> task;              ///< The backend's own, once it has been started.
+  std::vector<piece> pieces;          ///< If there are any, they replace the operation's buffers.
+  error failure;                      ///< What `prepare` threw.
+  std::shared_ptr<CUevent_st> input;  ///< Marks the input as ready. Null if `opts.after` does.
+  std::weak_ptr<detail::pending_state> pending;  ///< Notified once the kernel is on its stream.
+  mutable std::weak_ptr<void> task;              ///< The backend's own state, set by `start`.
 };
 
 /// A collective that a new group has to run before its first operation on a device.
 struct setup_step {
   detail::op_kind kind;  ///< If it has a root, that is rank 0.
   tensor buffer;
-  std::shared_ptr<const preparation> prepared;  ///< Null if it goes through the mesh.
+  std::shared_ptr<const preparation> prepared;  ///< Null if the step goes through the mesh.
 };
 
 /// The preparation of an operation that a `device_backend` was given. It lasts as long as `op`.
@@ -56,11 +56,11 @@ const preparation& preparation_of(const backend::operation& op) noexcept;
 /// What keeps an operation's buffers in use.
 enum class buffer_use {
   none,
-  by_kernel,    ///< Its kernel, or the launch of it.
-  by_producer,  ///< The user's own work, which its kernel or an earlier one is waiting for.
+  by_kernel,    ///< The operation's kernel, which may not have been launched yet.
+  by_producer,  ///< The user's own GPU work, for which that kernel or an earlier one is waiting.
 };
 
-/// A backend for one rank's GPU. It is given only device tensors, and relies on order. A rank's
+/// A backend for one rank's GPU. It is given only device tensors, and matches by order. A rank's
 /// success counts only once all the participants have succeeded: see `agreement::confirm_done`.
 class device_backend : public backend {
  public:
@@ -68,7 +68,7 @@ class device_backend : public backend {
   virtual std::vector<setup_step> setup_steps() const = 0;
 
   /// Checks the buffers and records the input's event, on the initiating thread and before the
-  /// engine's checks. It may overlap any call. Throwing fails the operation.
+  /// engine's checks. It may run concurrently with any other call. Throwing fails the operation.
   virtual void prepare(const detail::op_args& args, int rank, preparation& result) = 0;
 
   /// Checks a composed operation's tensors as `prepare` does. Returns an event for what is now on
@@ -77,19 +77,20 @@ class device_backend : public backend {
                                                       const options& opts, bool reduced,
                                                       bool allocated) = 0;
 
-  /// Looks for what has finished. Returns whether it found anything.
+  /// Finishes the operations whose kernels have run. Returns whether it found any.
   virtual bool poll() = 0;
   virtual core::time_point next_poll() const = 0;
 
-  /// Aborts the group `broken`, which will start nothing more. Other ranks may be waiting for that.
+  /// Aborts the group `broken`, which will start nothing more. Other ranks may wait for the abort.
   virtual void abort(std::uint64_t broken) = 0;
 
   /// Says what still uses the buffers of an operation that has been started and has not finished.
   /// If it can, it makes their CUDA stream wait for the kernel, so that they may be freed at once.
   virtual buffer_use try_release_buffers(const operation& op, const preparation& prepared) = 0;
 
-  /// The caller is about to block until a cancelled operation of the group `broken` has finished.
-  /// `serves_world`: meanwhile it still makes progress for this world's other groups.
+  /// Call before blocking until a cancelled operation of the group `broken` has finished. Kernels
+  /// that hold it up for long are then aborted, since they may depend on the blocked thread. With
+  /// `serves_world` that thread keeps this world's other groups going, so their kernels are spared.
   virtual void abort_blockers_later(std::uint64_t broken, bool serves_world) = 0;
 
   /// The order that all the worlds on its GPU share.

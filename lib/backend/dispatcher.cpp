@@ -18,6 +18,8 @@ void backend::operation::finish(const error& outcome) const {
 namespace backends {
 namespace {
 
+/// The backend's view of a call. A buffer that this rank does not use is empty, and a broadcast's
+/// root has its buffer as the input.
 backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank) {
   const bool is_source = args.kind == detail::op_kind::broadcast && rank == args.peer;
   const bool has_input = args.reads_input(rank) && !args.in.omitted();
@@ -52,7 +54,8 @@ backend::operation operation_of(const offloaded_op& work) {
   return op;
 }
 
-/// Only convene's own codes can travel to other ranks.
+/// Wraps a backend's error. A foreign code becomes `backend_failure`, since only convene's own
+/// codes can travel to other ranks.
 error in_backend(std::string_view name, const error& cause) {
   const int value = cause.code().value();
   const bool ours = cause.code().category() == error_category() && value >= 1 &&
@@ -94,7 +97,7 @@ dispatcher::dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& pr
   completions_->waker = std::move(waker);
 }
 
-/// Every operation has finished, so nothing more is put in the completion queue.
+/// Every operation has finished by now, so nothing more is put in the completion queue.
 dispatcher::~dispatcher() {
   const std::lock_guard lock(completions_->mutex);
   completions_->finished.clear();
@@ -114,7 +117,7 @@ error dispatcher::check(const detail::op_args& args, const mesh::signature& sig,
 }
 
 bool dispatcher::start_agreed() {
-  // One at a time, since the poller looks at the clock between steps.
+  // Starts only one, so that the poller can check the length of its time slice between starts.
   agreement::entry* next = agreement_.take_next();
   if (next != nullptr) start(static_cast<offloaded_op&>(*next));
   return next != nullptr;
@@ -160,6 +163,7 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
   protocol_.operations.make_runnable(mesh_op);
 }
 
+/// The error that all ranks report. It names this rank, unless the backend has named others.
 error dispatcher::attribute(const offloaded_op& work, const error& outcome) const {
   error cause = core::on_rank(work.group.rank, in_backend(name_, outcome));
   if (outcome.ranks().empty()) return cause;
@@ -172,8 +176,8 @@ bool dispatcher::cancel_and_release(offloaded_op& work, bool wait) {
   if (!work.completion || !work.mesh_op.failure) return true;
   if (core::is_linked<backend>(work) &&
       work.mesh_op.offload == mesh::operation::offload_state::committed) {
-    // Its whole group has failed. Cancel the newest first, or the backend could run a later
-    // operation in place of a cancelled one.
+    // A committed operation's failure aborts its group. Cancel the group's newest operation first,
+    // or the backend could run a later one in place of a cancelled one.
     for (auto it = started_.end(); it != started_.begin();) {
       if (offloaded_op& previous = *std::prev(it); &previous.group == &work.group) {
         cancel(previous);

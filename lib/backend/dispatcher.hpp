@@ -16,7 +16,7 @@ struct completion_queue;
 /// Keeps a group open in a backend, and closes it on destruction.
 class group_handle {
  public:
-  /// Throws `exception`.
+  /// Throws `exception` if the backend's `open` throws.
   group_handle(std::shared_ptr<backend> to, std::uint64_t id, const mesh::group& ranks);
   group_handle(const group_handle&) = delete;
   group_handle& operator=(const group_handle&) = delete;
@@ -28,7 +28,7 @@ class group_handle {
   std::shared_ptr<backend> backend_;
 };
 
-/// An operation on its way to the backend, or in it.
+/// An operation that is in the agreement, or has been started in the backend.
 struct offloaded_op : agreement::entry, core::hook<backend> {
   offloaded_op(mesh::operation& op, const detail::op_args& arguments, core::pool& memory,
                const group_handle& in, std::uint64_t communicator_id)
@@ -37,15 +37,15 @@ struct offloaded_op : agreement::entry, core::hook<backend> {
 
   const backend::group& group;
   const std::uint64_t communicator;
-  std::shared_ptr<const preparation> prepared;             ///< For a `device_backend`.
-  std::shared_ptr<detail::backend_completion> completion;  ///< Once it has been started.
+  std::shared_ptr<const preparation> prepared;             ///< Set only for a `device_backend`.
+  std::shared_ptr<detail::backend_completion> completion;  ///< Null until it is started.
 };
 
 /// Takes one rank's operations through the agreement and the backend. Like the protocol, it reports
 /// by making an operation runnable, and is not thread-safe.
 class dispatcher {
  public:
-  /// `waker` ends a sleep, from any thread.
+  /// `waker` wakes the engine from its sleep, and may be called on any thread.
   dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& protocol, std::uint64_t world,
              std::function<void()> waker);
   dispatcher(const dispatcher&) = delete;
@@ -62,7 +62,7 @@ class dispatcher {
   void begin(offloaded_op& work) { agreement_.begin(work); }
   void advance(offloaded_op& work) { agreement_.advance(work); }
 
-  /// Each returns whether it did anything.
+  /// The steps of the engine's poll. Each returns whether it did anything.
   bool start_agreed();
   bool collect_finished();
   bool poll_device() { return device_ != nullptr && device_->poll(); }
@@ -71,13 +71,15 @@ class dispatcher {
     return device_ != nullptr ? device_->next_poll() : core::never;
   }
 
-  /// Call when `work.mesh_op` has ended. Returns whether the backend has let go of its buffers.
-  /// `wait` blocks until it has; otherwise the operation is made runnable again then.
+  /// Call when `work.mesh_op` has ended; if it has failed, this cancels it in the backend. Returns
+  /// false if the backend still holds the buffers, and the operation is then made runnable when
+  /// they are released. With `wait`, it blocks until then instead.
   bool cancel_and_release(offloaded_op& work, bool wait);
 
-  /// As `device_backend::try_release_buffers`, at any stage.
+  /// As `device_backend::try_release_buffers`, but `work` may be unstarted or finished.
   buffer_use try_release_buffers(offloaded_op& work);
 
+  /// Returns false if completions are waiting. Otherwise one that precedes `wake` calls `waker`.
   bool prepare_to_sleep();
   void wake();
 

@@ -9,7 +9,7 @@ bool is_chosen_from(const barrier_backend::selection& which, const backend::oper
   if (which.kind.value_or(op.kind) != op.kind) return false;
   if (which.communicator.value_or(op.communicator) != op.communicator) return false;
   if (which.rank) return *which.rank == op.rank;
-  // One part stands for the operation, so that it is counted once.
+  // With no rank selected, only one rank's part matches, so that the operation is counted once.
   if (op.kind == operation_kind::recv) return which.kind.has_value();
   return op.kind == operation_kind::send || op.rank == 0;
 }

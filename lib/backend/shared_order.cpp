@@ -36,7 +36,7 @@ void shared_order::registration::advance_clock(std::uint64_t time) {
 }
 
 void shared_order::registration::set_watermark(std::uint64_t timestamp) {
-  if (timestamp == watermark_) return;  // Only this registration's calls change it.
+  if (timestamp == watermark_) return;  // Needs no lock: only this registration writes it.
   const std::lock_guard lock(order_.mutex_);
   watermark_ = timestamp;
   wake_others();

@@ -8,11 +8,11 @@
 
 namespace convene::backends {
 
-/// Makes one order of the agreements of several worlds, which may run on different threads. They
-/// share a clock, and each sets a watermark: the earliest timestamp that it may yet start.
+/// Merges the agreements of several worlds, which may run on different threads, into one order. The
+/// worlds share a clock, and each sets a watermark: the earliest timestamp that it may yet start.
 class shared_order {
  public:
-  static constexpr std::uint64_t nothing = UINT64_MAX;
+  static constexpr std::uint64_t nothing = UINT64_MAX;  ///< The watermark of an idle world.
 
   /// One world's entry in the order. Its calls must not overlap.
   class registration : public core::hook<shared_order> {
@@ -24,13 +24,14 @@ class shared_order {
     registration& operator=(const registration&) = delete;
     ~registration();
 
-    /// Advances the clock by `step`, and returns a timestamp: the new time plus `offset`.
+    /// Advances the clock by `step`, and returns a timestamp: the new time plus `offset`. It lowers
+    /// the watermark to that timestamp under the same lock, so that no other world can overtake it.
     std::uint64_t propose(std::uint64_t step, std::uint64_t offset);
 
-    /// Moves the clock on to `time`.
+    /// Moves the clock forward to `time`, unless it is later already.
     void advance_clock(std::uint64_t time);
 
-    /// This world will start nothing before `timestamp`.
+    /// Promises that this world will start no operation with an earlier timestamp.
     void set_watermark(std::uint64_t timestamp);
 
     /// Whether this world's watermark comes before those of all the others.
@@ -43,7 +44,7 @@ class shared_order {
     const std::uint64_t world_;
     const std::function<void()> waker_;
     std::uint64_t watermark_ = nothing;
-    bool waiting_ = false;
+    bool waiting_ = false;  // `is_first` has returned false, and `waker_` has yet to be called.
   };
 
  private:

@@ -10,15 +10,16 @@ namespace {
 
 using detail::op_kind;
 
-// The bytes that cost as much as one more step of an algorithm.
+// Moving this many bytes takes as long as one more step of an algorithm.
 constexpr std::size_t step_cost_on_host = std::size_t{8} << 10;
 constexpr std::size_t step_cost_on_network = std::size_t{64} << 10;
-// Past this, a message to every peer costs more than logarithmic steps.
+// With more ranks than these, a message to every peer costs more than log2(size) steps.
 constexpr int max_flat_size = 16;
 constexpr int max_flat_barrier = 4;
 constexpr std::size_t max_doubled = std::size_t{64} << 10;
 
-/// Whether all ranks' inputs together are so little that every rank may as well have them.
+/// Whether the group is large, and its inputs together so small that every rank can get them all.
+/// `bytes` is the total for `all_gather_v`, and one rank's output for `reduce_scatter`.
 bool suits_doubling(const group_facts& group, op_kind kind, std::size_t bytes) noexcept {
   if (group.size <= max_flat_size || bytes > max_doubled) return false;
   const auto n = static_cast<std::size_t>(group.size);
@@ -39,7 +40,8 @@ bool suits_doubling(const group_facts& group, op_kind kind, std::size_t bytes) n
   }
 }
 
-/// Hosts with one rank gain nothing from `reduce_by_hosts`; Gloo's larger chunks suit them better.
+/// `reduce_by_hosts` needs 1.5 ranks a host on average. A host with one rank gains nothing from it,
+/// and does better with Gloo's larger chunks.
 bool suits_hosts(const group_facts& group, op_kind kind) noexcept {
   return kind == op_kind::all_reduce && !group.one_host() &&
          2 * group.size >= 3 * group.spread->hosts;
@@ -49,7 +51,8 @@ algorithm choose_direct(const group_facts& group, op_kind kind, std::size_t byte
   if (kind == op_kind::barrier && group.size > max_flat_barrier) return algorithm::barrier;
   if (!is_reduction(kind) || group.size == 1) return algorithm::exchange;
   if (kind == op_kind::reduce_scatter) return algorithm::reduce_at_receivers;
-  // The busiest rank takes (n - 1) inputs in one step, or 2 (n - 1) / n of one in two.
+  // The busiest rank receives n - 1 inputs in one step, or 2 (n - 1) / n of an input in two. One
+  // step wins if the difference costs no more than a step. The `min` only prevents overflow.
   const auto n = static_cast<std::size_t>(group.size);
   const std::size_t step_cost = group.one_host() ? step_cost_on_host : step_cost_on_network;
   return std::min(bytes, step_cost * n + 1) * (n - 1) * (n - 2) <= step_cost * n
@@ -67,7 +70,7 @@ bool gloo_can(const group_facts& group, const mesh::signature& sig) noexcept {
 bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
                     std::size_t bytes) noexcept {
   const auto type = static_cast<dtype>(sig.type);
-  // Gloo would have to carry them as float32, which doubles the traffic.
+  // Gloo would have to carry 16-bit floats as float32, which doubles the traffic.
   if (is_reduction(sig.kind) && size_of(type) == 2) return false;
   const bool small = bytes <= step_cost_on_network &&
                      bytes * static_cast<std::size_t>(group.size - 1) <= step_cost_on_network;
@@ -91,12 +94,13 @@ algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept 
 
 mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept {
   using enum mesh::operation::exposure;
-  // An exposed input could be overwritten only once a peer had read it into its own cache.
+  // A reduction in place overwrites its input. If that were exposed, the write would have to wait
+  // until a peer had read the input into its own cache.
   const auto offset = reinterpret_cast<std::uintptr_t>(args.out.data) -
                       reinterpret_cast<std::uintptr_t>(args.in.data);
   if (is_reduction(args.kind) && args.uses_output(rank) && offset < args.in.bytes()) return none;
-  // A fold reads the ring in place, so a system call would save it no copy. And a gather's senders
-  // have time to copy, while its root has all the work as it is.
+  // Memory outside the arena is read by `process_vm_readv`. That saves a fold no copy, since it
+  // reads the ring in place. And it would move work from a gather's idle senders to its busy root.
   return is_reduction(args.kind) || args.kind == op_kind::gather ? arena_only : any;
 }
 

@@ -19,19 +19,19 @@ enum class algorithm {
   reduce_by_hosts,
 };
 
-/// Picks the algorithm for a collective. Ranks whose signatures agree choose alike.
+/// Picks the algorithm for a collective. Ranks with equal signatures pick the same one.
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept;
 
-/// Which buffers this rank had best expose for single-copy reads. The other ranks need not know.
+/// Which buffers this rank should expose for single-copy reads. Ranks may decide differently.
 mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) noexcept;
 
-/// Starts one rank's collectives.
+/// Makes the algorithms for one engine's collectives, and owns the Gloo state that they share.
 class algorithms {
  public:
   algorithms() noexcept;
   ~algorithms();
 
-  /// `group` outlives the task.
+  /// Returns the chosen algorithm, not yet started. `group` and `c` must outlive the task.
   task make(const group_facts& group, const mesh::signature& sig, call& c);
 
  private:

@@ -7,13 +7,14 @@
 namespace convene::cpu {
 namespace {
 
-/// The call's arguments for one of its stages, which leave an average undivided.
+/// The arguments for a stage of `c`. An average is summed in the stages, and divided only once.
 detail::op_args stage_of(const call& c) {
   detail::op_args args = c.args;
   if (args.opts.op == reduce_op::average) args.opts.op = reduce_op::sum;
   return args;
 }
 
+/// Reduces this rank's share of its host's result with the other hosts' shares, in place.
 task reduce_across(call& c, const host_map& map, gloo_runtime& gloo, std::span<std::byte> share) {
   const std::size_t count = share.size() / size_of(c.type);
   detail::op_args args = stage_of(c);

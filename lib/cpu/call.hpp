@@ -1,5 +1,18 @@
 #pragma once
 
+// An algorithm is a coroutine that returns a `task` and takes a `call&` first; `direct::barrier` is
+// the shortest example. `choose`, in algorithm.cpp, must pick the same one on every rank.
+//
+// - It runs under the engine's lock, so it must not block. It awaits only `call::wait`,
+//   `call::yield` and other tasks, and suspends after about `kernels::slice_bytes` of local work.
+// - Its k-th send to a rank matches that rank's k-th receive from it, which must have the same
+//   size. It has to wait for all its requests before it returns.
+// - It handles no failure, cancellation or timeout: the mesh cancels its requests, and it is
+//   destroyed where it is suspended. So it keeps its requests in a `request_array`, and its scratch
+//   in a `core::pooled_array` from `call::pool`.
+// - An exception fails the operation. But `bad_alloc`, or any exception that destroys a request in
+//   flight, fails the whole engine.
+
 #include <algorithm>
 #include <coroutine>
 #include <span>
@@ -12,7 +25,8 @@
 
 namespace convene::cpu {
 
-/// What an algorithm works with: one operation's checked arguments, and its messages.
+/// An algorithm's view of one collective: its validated arguments, and the means to send, receive
+/// and wait. `comm::collective_op` owns it.
 class call {
  public:
   call(mesh::protocol& protocol, mesh::operation& messages, core::pool& memory,
@@ -25,7 +39,8 @@ class call {
         protocol_(protocol),
         op_(messages) {}
 
-  /// A stage of `whole` among some of its ranks, this one included, which it numbers afresh.
+  /// A stage of `whole` among `members`, which include this rank and are renumbered from 0. `whole`
+  /// is not itself a stage, and all three arguments must outlive this one.
   call(call& whole, std::span<const int> members, const detail::op_args& arguments) noexcept
       : args(arguments),
         type(whole.type),
@@ -46,27 +61,31 @@ class call {
   const int size;
   core::pool& pool;
 
-  /// The rank `distance` places further in cyclic order, less than once round in either direction.
+  /// Returns `rank + distance` modulo `size`. Requires `-size < distance < size`.
   int ahead(int distance) const noexcept {
     const int place = rank + distance;
     return place < 0 ? place + size : place - (place >= size ? size : 0);
   }
 
+  /// Starts a send. `req` and `data` must stay in place until `req` is done.
   void send(mesh::request& req, int peer, std::span<const std::byte> data) {
     protocol_.sends.send(op_, req, in_whole(peer), data);
   }
 
+  /// Posts a receive, with the same rule. A `sink` is offered the bytes before they are copied to
+  /// `data`, perhaps within this call.
   void receive(mesh::request& req, int peer, std::span<std::byte> data,
                mesh::consumer* sink = nullptr) {
     protocol_.matching.receive(op_, req, in_whole(peer), data, sink);
   }
 
+  /// The peer of `req`, in this call's numbering.
   int other_end(const mesh::request& req) const noexcept {
     return members_.empty() ? req.rank : place_among(members_, req.rank);
   }
 
-  /// Call before `req` is destroyed. It is still in use only during unwinding, or if the engine has
-  /// failed. The protocol is then left with a dangling request.
+  /// Must be called before `req` is destroyed, as `request_array` does. `req` can be in flight only
+  /// during unwinding or after the engine has failed, and the protocol then has a dangling request.
   void retire(mesh::request& req) noexcept {
     if (req.done()) return;
     protocol_.sends.cancel_exposure(req);  // Its memory is about to be freed.
@@ -74,7 +93,7 @@ class call {
   }
   bool has_dangling_request() const noexcept { return dangles_; }
 
-  /// Once the operation has failed, the algorithm is never resumed from these.
+  /// The result of `wait` or `yield`. It never resumes the algorithm once the operation has failed.
   class awaiter {
    public:
     awaiter(call& c, bool yield) noexcept : call_(c), yield_(yield) {}
@@ -91,7 +110,7 @@ class call {
     bool yield_;
   };
 
-  /// Waits until `requests` are done.
+  /// Waits until all `requests` are done. A request that was never started counts as done.
   awaiter wait(std::span<const mesh::request> requests) noexcept {
     whole_.awaited_ = requests;
     return {whole_, false};
@@ -100,10 +119,11 @@ class call {
   /// Yields to the event loop.
   awaiter yield() noexcept { return {whole_, true}; }
 
+  /// Whether the buffers are so large that copies into them should bypass the cache.
   bool bypass_cache() const noexcept { return op_.bypass_cache; }
   bool failed() const noexcept { return static_cast<bool>(op_.failure); }
 
-  /// Continues the algorithm if what it waits for has happened.
+  /// For the owner, not the algorithm: resumes the algorithm if its wait is over.
   void advance() {
     if (waiting_ && wait_is_over()) std::exchange(waiting_, nullptr).resume();
   }
@@ -124,8 +144,8 @@ class call {
 
   mesh::protocol& protocol_;
   mesh::operation& op_;
-  call& whole_ = *this;
-  std::span<const int> members_;
+  call& whole_ = *this;           // A stage waits through the whole call, which alone is advanced.
+  std::span<const int> members_;  // Empty unless this is a stage.
   std::span<const mesh::request> awaited_;
   std::coroutine_handle<> waiting_;
   bool dangles_ = false;
@@ -134,7 +154,7 @@ class call {
 /// An algorithm, or a part of one.
 using task = core::basic_task<call>;
 
-/// An algorithm's send and receive requests.
+/// An algorithm's send and receive requests, which it retires on destruction.
 class request_array : public core::pooled_array<mesh::request> {
  public:
   request_array(call& c, int count)

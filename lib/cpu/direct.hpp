@@ -1,6 +1,7 @@
 #pragma once
 
 // convene's own algorithms, as coroutines over the mesh. Their reductions fold in rank order.
+// `fast_path` sends the same frames as `exchange` and `reduce_at_receivers`, and must stay in step.
 
 #include <algorithm>
 #include <bit>
@@ -11,8 +12,8 @@
 
 namespace convene::cpu::direct {
 
-/// The most that a rank folds in one round of a reduction. Its scratch holds that much from each
-/// peer.
+/// The most bytes that a rank folds in one round of a reduction. Its scratch holds that much from
+/// each peer, and so at most 2 MiB for a round.
 constexpr std::size_t segment_bytes(int ranks) noexcept {
   return std::min((std::size_t{2} << 20) >> std::bit_width(static_cast<unsigned>(ranks - 1)),
                   slice_bytes);
@@ -24,8 +25,8 @@ task exchange(call& c);
 /// A dissemination barrier, in log2(size) steps.
 task barrier(call& c);
 
-/// A small operation in log2(size) steps: each rank that has a result gets every input, and works
-/// it out alone. Not for a broadcast, a barrier or `all_to_all_v`.
+/// A small operation in log2(size) steps: each rank that has an output gets every input, and
+/// computes its result alone. Not for a broadcast, a barrier or `all_to_all_v`.
 task doubling(call& c);
 
 /// Any reduction, in one step: each rank is sent all that it needs of every input, and folds it.
@@ -36,10 +37,10 @@ task reduce_in_shares(call& c);
 
 /// How `reduce_in_shares` divides the work.
 struct sharing {
-  int owners = 0;           ///< Only the first so many ranks have a share.
-  std::size_t largest = 0;  ///< Of a share in one round; at most `segment_bytes`.
+  int owners = 0;           ///< How many ranks have a share, counted from rank 0.
+  std::size_t largest = 0;  ///< The most bytes in one share of a round; at most `segment_bytes`.
 
-  /// If set, it is run on each share after the folding and before the gathering.
+  /// If set, it runs on each of this rank's shares after the fold and before the gather.
   std::function<task(std::span<std::byte>)> after_fold = nullptr;
 };
 

@@ -1,5 +1,5 @@
-// Reductions go in rounds of bounded size, two at a time, so that one's data travels while the
-// other is folded.
+// Reductions run in rounds of bounded size. Two rounds are in flight at a time, so that one round's
+// data travels while the other's is folded.
 
 #include <algorithm>
 #include <optional>
@@ -15,7 +15,7 @@ using detail::op_kind;
 
 constexpr std::size_t cache_line = 64;
 
-/// What there is of `size` bytes at `offset`.
+/// `whole.subspan(offset, size)`, clipped to the end of `whole`.
 template <class Byte>
 std::span<Byte> part(std::span<Byte> whole, std::size_t offset, std::size_t size) noexcept {
   offset = std::min(offset, whole.size());
@@ -26,7 +26,7 @@ bool gets_result(const call& c, int rank) noexcept {
   return c.args.kind != op_kind::reduce || rank == c.args.peer;
 }
 
-/// The part of every input that goes into `rank`'s result.
+/// The part of this rank's input that goes into `rank`'s result.
 std::span<const std::byte> input_for(const call& c, int rank) noexcept {
   const std::span in(c.args.in.data, c.args.in.bytes());
   if (c.args.kind != op_kind::reduce_scatter) return gets_result(c, rank) ? in : in.first(0);
@@ -42,7 +42,8 @@ void post_segment(call& c, fold_step& step, std::size_t offset, std::size_t size
   step.receive(own, own.empty() ? nullptr : c.args.out.data + offset);
 }
 
-/// One round of `reduce_in_shares`: each rank folds its share of a chunk, and hands on the result.
+/// One round of `reduce_in_shares`. A chunk of the input has a share for each owner. `scatter`
+/// sends the shares to their owners, `fold` reduces this rank's, and `gather` shares the results.
 class share_round {
  public:
   share_round(call& c, std::size_t share, int owners)
@@ -76,6 +77,7 @@ class share_round {
 
   std::span<const mesh::request> gathered() const noexcept { return gathering_; }
 
+  /// Where this rank's share of the result goes.
   std::span<std::byte> folded() const noexcept {
     if (result_.empty()) return share_of(call_.args.out, call_.rank);
     return result_.first(share_of(call_.args.in, call_.rank).size());
@@ -92,7 +94,7 @@ class share_round {
     return part(std::span(whole.data, whole.bytes()), index * share_, share_);
   }
 
-  core::pooled_array<std::byte> result_;  // For a rank that has no output.
+  core::pooled_array<std::byte> result_;  // Holds the folded share if this rank has no output.
   request_array gathering_;
   call& call_;
   std::size_t share_;
@@ -138,6 +140,7 @@ task reduce_in_shares(call& c) {
 }
 
 task reduce_in_shares(call& c, sharing terms) {
+  // `lines` is each owner's part of the whole input, in cache lines.
   const auto ranks = static_cast<std::size_t>(terms.owners);
   const std::size_t lines = (c.args.in.bytes() + ranks * cache_line - 1) / (ranks * cache_line);
   const std::size_t share = std::clamp(lines * cache_line, cache_line, terms.largest);
@@ -149,7 +152,7 @@ task reduce_in_shares(call& c, sharing terms) {
 
   current->scatter(0);
   for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
-    co_await c.wait(other->gathered());
+    co_await c.wait(other->gathered());  // The next `scatter` reuses that round's memory.
     if (chunk + 1 < chunks) other->scatter(chunk + 1);
     co_await c.wait(current->fold.requests());
     current->fold.finish();

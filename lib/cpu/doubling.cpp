@@ -10,7 +10,7 @@ namespace {
 
 using detail::op_kind;
 
-/// What `rank` puts in; or, of a scatter, what it takes out.
+/// The bytes in `rank`'s block, which is its input; or, for a scatter, its output.
 std::size_t block_size(const call& c, int rank) noexcept {
   const detail::op_args& args = c.args;
   if (args.kind == op_kind::all_gather_v)
@@ -18,7 +18,8 @@ std::size_t block_size(const call& c, int rank) noexcept {
   return args.kind == op_kind::scatter ? args.out.bytes() : args.in.bytes();
 }
 
-/// Room for every rank's block: this rank's first, and then backwards in cyclic order.
+/// Scratch for every rank's block: this rank's first, then those of rank - 1, rank - 2 and so on,
+/// cyclically. In that order each step sends and receives one contiguous range.
 class blocks {
  public:
   explicit blocks(call& c)
@@ -26,12 +27,12 @@ class blocks {
         starts_(c.pool, static_cast<std::size_t>(c.size) + 1),
         bytes_(c.pool, lay_out()) {}
 
-  /// Of the `count` ranks from `distance` places back.
+  /// The blocks of `count` ranks, starting with the one `distance` places behind this rank.
   std::span<std::byte> behind(int distance, int count) const noexcept {
     return bytes_.subspan(start(distance), start(distance + count) - start(distance));
   }
 
-  /// The part of `rank`'s that goes into this rank's result, which takes `size` bytes of it.
+  /// The `size` bytes of `rank`'s block that go into this rank's result.
   const std::byte* part_of(int rank, std::size_t size) const noexcept {
     const std::byte* whole = bytes_.data() + start(call_.ahead(-rank));
     return whole +
@@ -90,9 +91,9 @@ struct subtree {
 
   int size_of_child(int distance) const noexcept { return std::min(distance, size - distance); }
 
-  int lag;        // How far behind the root it is.
-  int to_parent;  // How far ahead; 0 for the root.
-  int size;
+  int lag;        // How many places this rank is behind the root.
+  int to_parent;  // How many places its parent is ahead of it; 0 for the root.
+  int size;       // The ranks in its subtree, itself included.
 };
 
 task gather_at_root(call& c, const blocks& inputs) {

@@ -12,7 +12,7 @@ namespace {
 
 using detail::op_kind;
 
-// Past this, the copying costs more than the bookkeeping saved.
+// For a larger message, the copying costs more than the fast path saves in bookkeeping.
 constexpr std::size_t max_message = std::size_t{8} << 10;
 
 constexpr bool comes_from_root(op_kind kind) noexcept {
@@ -23,6 +23,7 @@ constexpr bool goes_to_root(op_kind kind) noexcept {
   return kind == op_kind::reduce || kind == op_kind::gather;
 }
 
+/// Whether the collective takes one step, in which all messages have the same size.
 bool has_even_messages(const mesh::signature& sig, algorithm chosen) noexcept {
   if (chosen == algorithm::reduce_at_receivers) return sig.count > 0;
   return chosen == algorithm::exchange && sig.kind != op_kind::all_gather_v &&

@@ -10,34 +10,35 @@
 
 namespace convene::cpu {
 
-/// A small operation on one host, done without a coroutine, a request or any matching. It serves a
-/// receive, and the collectives whose messages have one size and go in one step.
+/// Runs a small operation on one host without a coroutine, a request or any matching: a send, a
+/// receive, or a collective whose messages have one size and go in one step.
 ///
-/// It is a bet that nothing else happens before the peers' frames are in. If anything does, the
-/// caller begins the operation in the usual way, as one that was `sent_ahead`.
+/// It works only if nothing else happens before the peers' frames arrive. Otherwise its owner,
+/// `comm::fast_slot`, begins the operation on the slow path with `sent_ahead` set.
 class fast_path {
  public:
   explicit fast_path(mesh::protocol& protocol)
       : path_(protocol.peers), sources_(static_cast<std::size_t>(protocol.size())) {}
 
-  /// Does a whole send, unless the call does not qualify. Other operations may be in progress.
+  /// Does a whole send, or returns false if it cannot. Other operations may be in progress.
   bool send(mesh::context& ctx, const detail::op_args& args, const mesh::signature& sig) noexcept {
     return path_.send(ctx, sig, args.peer, args.opts.tag, {args.in.data, args.in.bytes()});
   }
 
-  /// Sends the messages, unless the call does not qualify. No other operation is in progress.
+  /// Begins a receive, or sends a collective's messages. Returns false, having sent nothing, if the
+  /// call does not qualify. Requires that no other operation is in progress.
   bool start(mesh::context& ctx, const group_facts& group, const detail::op_args& args,
              const mesh::signature& sig);
 
-  /// Completes the call if the status that it returns is `all_here`.
+  /// Looks for the peers' frames. If it returns `all_here`, it has written the output and finished.
   mesh::ring_status try_finish(mesh::context& ctx, const detail::op_args& args);
 
  private:
   void deliver(const mesh::group& ranks, const detail::op_args& args) const;
 
   mesh::fast_path path_;
-  std::vector<const std::byte*> sources_;  // By rank.
-  std::size_t size_ = 0;                   // Of each message.
+  std::vector<const std::byte*> sources_;  // Each rank's data: in its ring, or this rank's input.
+  std::size_t size_ = 0;                   // The bytes in each message.
 };
 
 }  // namespace convene::cpu

@@ -23,7 +23,7 @@ namespace context = boost::context::detail;
 // Gloo needs 6 KiB. The rest is for unwinding and signal handlers, and costs nothing until touched.
 constexpr std::size_t stack_size = std::size_t{256} << 10;
 constexpr std::size_t max_idle = 64;
-// A guard page splits a mapping in two, and a process may have only 65,530.
+// A guard page splits a mapping in two, and by default a process may have only 65,530 mappings.
 constexpr std::size_t max_guarded = 1024;
 
 std::byte* map_stack(bool guarded) {
@@ -102,7 +102,7 @@ void fiber::entry(context::transfer_t from) noexcept {
 }
 
 std::unique_ptr<fiber> fiber_pool::take() {
-  idle_.reserve(max_idle);
+  idle_.reserve(max_idle);  // So that `recycle` never allocates.
   if (idle_.empty()) idle_.push_back(std::make_unique<fiber>(taken_ < max_guarded));
   std::unique_ptr<fiber> taken = std::move(idle_.back());
   idle_.pop_back();

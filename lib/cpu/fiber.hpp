@@ -17,13 +17,14 @@ namespace convene::cpu {
 /// with no call in between, and Boost 1.74's `fiber` has no hook for that.
 class fiber {
  public:
+  /// `guarded` puts an inaccessible page at the end of the stack, to catch an overflow.
   explicit fiber(bool guarded);
   fiber(const fiber&) = delete;
   fiber& operator=(const fiber&) = delete;
   /// Requires that no function is parked.
   ~fiber();
 
-  /// Gives it a function, which the next `resume` starts.
+  /// Sets the function that the next `resume` starts.
   void assign(std::function<void()> body) noexcept { body_ = std::move(body); }
 
   /// Whether the function has yet to return or throw.
@@ -32,8 +33,8 @@ class fiber {
   /// Runs the function until it parks or ends. Returns what it threw, if anything.
   std::exception_ptr resume() noexcept;
 
-  /// For the function: returns from `resume`. Never call it inside a `catch` block, whose exception
-  /// belongs to the thread.
+  /// Called by the function: suspends it, and makes `resume` return. Never call it inside a `catch`
+  /// block, since the exception being handled is recorded by the thread and not the fiber.
   void park() noexcept;
 
  private:

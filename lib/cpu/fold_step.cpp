@@ -18,7 +18,8 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
   out_ = out;
   folded_ = 0;
   if (own.empty()) return;
-  // A message that is already here is consumed as its receive is posted, before the later ones are.
+  // Posting a receive may call `consume` at once, which reads the offsets of all the receives.
+  // Those not yet posted must not have the last round's offsets.
   for (mesh::request& req : receives()) req.buffer = {};
   for (int step = 1; step < call_.size; ++step) {
     const int peer = call_.ahead(-step);
@@ -30,14 +31,16 @@ void fold_step::receive(std::span<const std::byte> own, std::byte* out) {
 bool fold_step::consume(const mesh::request& receive, std::span<const std::byte> bytes) {
   const std::size_t end = receive.buffer.offset() + bytes.size();
   if (end <= folded_) return true;  // It was read in place when another peer's bytes arrived.
+  // The range can be folded only if every other peer's bytes are in scratch or readable in place.
   for (const mesh::request& other : receives()) {
     if (&other != &receive && other.buffer.offset() < end && other.in_view() == nullptr)
       return false;
   }
+  // In place, the fold must not overwrite bytes that are still to be sent.
   for (const mesh::request& sent : sends()) {
     if (!sent.done() && sent.buffer.data() == out_ && sent.buffer.offset() < end) return false;
   }
-  fold_to(receive.buffer.offset());
+  fold_to(receive.buffer.offset());  // This peer's earlier bytes may have gone to scratch.
   fold_to(end, &receive, bytes.data() + (folded_ - receive.buffer.offset()));
   return true;
 }

@@ -6,20 +6,21 @@
 namespace convene::cpu {
 
 /// Receives one segment from every other rank and folds them, with this rank's own, in rank order.
-/// Whichever arrives last is folded straight from the link; the others wait in scratch memory,
-/// unless they can be read in place in their senders' memory.
+/// The segment that arrives last is folded straight from the link. The others wait in scratch,
+/// unless they can be read in place in their senders' memory. It can be reused after `finish`.
 class fold_step final : private mesh::consumer {
  public:
-  /// For segments of up to `capacity` bytes.
+  /// Allocates scratch for a segment of up to `capacity` bytes from each peer.
   fold_step(call& c, std::size_t capacity);
 
   /// Queues a send that belongs to this step. Call it before `receive`, once for a peer at most.
   void send(int peer, std::span<const std::byte> data);
 
-  /// Posts the receives. `out` may be `own`, even while `own` is being sent.
+  /// Posts a receive of `own.size()` bytes from every peer, to be folded with `own` into `out`.
+  /// `out` may be `own`, even while `own` is being sent.
   void receive(std::span<const std::byte> own, std::byte* out);
 
-  /// When these are done, call `finish`.
+  /// When all these requests are done, call `finish`, which folds whatever is left.
   std::span<const mesh::request> requests() const noexcept { return requests_; }
   void finish();
 
@@ -38,7 +39,7 @@ class fold_step final : private mesh::consumer {
     return requests_.last(requests_.size() / 2);
   }
 
-  /// Folds up to `end`, reading the part of `latest` from `fresh`.
+  /// Folds the bytes from `folded_` to `end`. Those of the receive `latest` are read from `fresh`.
   void fold_to(std::size_t end, const mesh::request* latest = nullptr,
                const std::byte* fresh = nullptr);
 
@@ -49,7 +50,7 @@ class fold_step final : private mesh::consumer {
   request_array requests_;
   std::span<const std::byte> own_;
   std::byte* out_ = nullptr;
-  std::size_t folded_ = 0;
+  std::size_t folded_ = 0;  // How many bytes of `out_` have been written.
 };
 
 }  // namespace convene::cpu

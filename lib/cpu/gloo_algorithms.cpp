@@ -1,5 +1,5 @@
-// Gloo's collectives, unmodified. Its own copies and reductions cannot yield, so it is fed pieces
-// of bounded size, and large local copies are kept from it.
+// Calls Gloo's collectives, unmodified. Gloo's own copies and reductions cannot yield, so it is
+// given pieces of bounded size, and large local copies are made outside it.
 
 #include "cpu/gloo_algorithms.hpp"
 
@@ -15,10 +15,11 @@ namespace {
 
 using detail::op_kind;
 
-// Small enough to stay in the cache between the two halves of a ring, and to bound the scratch.
+// The most that one call to Gloo reduces. It bounds the scratch, and stays in the cache between the
+// reduce-scatter and the all-gather of Gloo's ring algorithm.
 constexpr std::size_t chunk_bytes = std::size_t{2} << 20;
 
-/// Gloo needs only the size of an element.
+/// Sets the buffers and the kernel. Gloo needs only an element's size, since the kernel is ours.
 template <class Options>
 void set_elements(Options& opts, gloo_session& session, dtype type, const std::byte* in,
                   std::byte* out, std::size_t count) {
@@ -57,7 +58,7 @@ void reduce_chunk(gloo_session& session, dtype type, const std::byte* in, std::b
   }
 }
 
-/// Applies a kernel with one source, in slices.
+/// Converts or divides `from` into `to` with `kernel`, yielding between slices.
 void convert(gloo_session& session, kernels::fold_function kernel, detail::buffer<std::byte> to,
              const std::byte* from, dtype from_type, int divisor) {
   const std::size_t step = slice_bytes / std::max(size_of(to.type), size_of(from_type));
@@ -109,7 +110,7 @@ void broadcast(gloo_session& session) {
   gloo::broadcast(opts);
 }
 
-/// In place, as `all_gather_v` is: this rank's piece is there already.
+/// This and `all_gather_v` run in place: `after_own_copy` has put this rank's piece in the output.
 void all_gather(gloo_session& session) {
   const detail::op_args& args = session.operation().args;
   gloo::AllgatherOptions opts(session.context());
@@ -136,7 +137,8 @@ void gather(gloo_session& session) {
     opts.setRoot(c.args.peer);
     opts.setInput<std::byte>(session.buffer(c.args.in.data + offset, bytes));
     if (c.rank == c.args.peer) {
-      // Gloo takes the slices to be adjacent. The base is such that its own copy lands rightly.
+      // Gloo assumes that the ranks' slices are adjacent, and they are not. `slice_of` places each
+      // receive, and the base is offset so that Gloo's local copy lands on the root's own slice.
       const auto slice_of = [&](int peer) {
         return c.args.out.data + static_cast<std::size_t>(peer) * piece + offset;
       };

@@ -7,7 +7,7 @@ namespace convene::cpu {
 class gloo_runtime;
 
 /// Runs Gloo's algorithm for the call: any collective but `reduce_scatter`, in a group of more than
-/// one rank. Apart from `barrier` and `all_to_all_v`, it has some elements.
+/// one rank. The call must have some elements, unless it is a `barrier` or `all_to_all_v`.
 task run_on_gloo(call& c, gloo_runtime& runtime);
 
 }  // namespace convene::cpu

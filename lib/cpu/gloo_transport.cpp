@@ -16,7 +16,8 @@ struct stopped : std::exception {};
   core::raise(errc::backend_failure, "Gloo used {}, which the mesh does not provide", feature);
 }
 
-/// Slots are ignored: a call's messages match in order, and sequence numbers keep calls apart.
+/// Turns Gloo's sends and receives into the call's. Gloo's slots (tags) are ignored: a call's
+/// messages match in order, and sequence numbers keep calls apart.
 class mesh_buffer final : public transport::UnboundBuffer {
  public:
   mesh_buffer(gloo_session& session, void* data, std::size_t bytes, gloo_session::locator locate)
@@ -69,7 +70,7 @@ class mesh_buffer final : public transport::UnboundBuffer {
   std::list<mesh::request> receives_;
 };
 
-/// The algorithms check that a pair exists, and then use only unbound buffers.
+/// Gloo's algorithms check that a pair exists, and then use only unbound buffers.
 class placeholder_pair final : public transport::Pair {
  public:
   const transport::Address& address() const override { not_needed("a pair's address"); }
@@ -148,7 +149,7 @@ gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(glo
 
 gloo_session::~gloo_session() {
   stopping_ = true;
-  if (fiber_->active()) fiber_->resume();
+  if (fiber_->active()) fiber_->resume();  // `park` throws, which unwinds Gloo's frames.
   runtime_.fibers.recycle(std::move(fiber_));
 }
 

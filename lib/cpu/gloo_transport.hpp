@@ -1,6 +1,7 @@
 #pragma once
 
-// Gloo's transport interface, on the mesh. Its waits park a fiber, which a coroutine awaits.
+// Gloo's transport interface, implemented on the mesh. Gloo blocks, so it runs on a fiber. Where it
+// would wait the fiber parks, and a coroutine awaits the request and then resumes the fiber.
 
 #include <functional>
 #include <map>
@@ -14,7 +15,7 @@ namespace convene::cpu {
 
 class gloo_session;
 
-/// What one rank's Gloo calls share.
+/// The fibers and Gloo contexts that one engine's collectives share.
 class gloo_runtime {
  public:
   /// Runs `algorithm` on a fiber.
@@ -25,20 +26,21 @@ class gloo_runtime {
   /// A Gloo context knows only a rank and a size, so groups that have those in common share one.
   const std::shared_ptr<gloo::Context>& context_for(int rank, int size);
 
-  /// Gloo's contexts now make their buffers for `running`.
+  /// Called before a session's fiber runs, so that the buffers which Gloo creates belong to it.
   void switch_to(gloo_session& running) noexcept { current_ = &running; }
 
   fiber_pool fibers;
 
  private:
   std::map<std::pair<int, int>, std::shared_ptr<gloo::Context>> contexts_;
-  gloo_session* current_ = nullptr;  // Whose fiber is running.
+  gloo_session* current_ = nullptr;  // The session whose fiber is running.
 };
 
-/// One operation on its fiber. The waits throw if the operation is stopped.
+/// Runs one call's Gloo algorithm on a fiber from the pool. If the session is destroyed early, the
+/// `wait` or `yield` in which the fiber is parked throws.
 class gloo_session {
  public:
-  /// Says where a peer's message lies, in place of the offset that Gloo gives.
+  /// Returns the address of the message to or from `peer`, overriding the offset that Gloo gives.
   using locator = std::function<const std::byte*(int peer)>;
 
   gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(gloo_session&));
@@ -49,7 +51,7 @@ class gloo_session {
   call& operation() const noexcept { return call_; }
   const std::shared_ptr<gloo::Context>& context() const noexcept { return context_; }
 
-  /// Gloo takes no const memory, but never writes an input.
+  /// Wraps memory for Gloo. It casts `const` away, which is safe since Gloo never writes an input.
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer(const void* data, std::size_t size,
                                                          locator locate = {});
 
@@ -62,7 +64,7 @@ class gloo_session {
   /// From the coroutine: runs the fiber, and returns whether it has parked rather than ended.
   bool resume();
 
-  /// What the fiber has parked for.
+  /// What the coroutine must await before the next `resume`.
   call::awaiter awaited() const noexcept {
     return awaited_ != nullptr ? call_.wait({awaited_, 1}) : call_.yield();
   }
@@ -74,7 +76,7 @@ class gloo_session {
   call& call_;
   const std::shared_ptr<gloo::Context>& context_;
   std::unique_ptr<fiber> fiber_;
-  const mesh::request* awaited_ = nullptr;
+  const mesh::request* awaited_ = nullptr;  // Null if the fiber has only yielded.
   bool stopping_ = false;
 };
 

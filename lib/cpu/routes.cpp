@@ -9,7 +9,7 @@ namespace {
 
 using detail::op_kind;
 
-// Up to this, copying takes less time than letting the queued sends go first.
+// A copy of up to this size takes less time than yielding to let the queued sends go first.
 constexpr std::size_t short_copy = std::size_t{4} << 10;
 
 /// Hands out a buffer's pieces in rank order: equal ones, or as many elements as `counts` says.
@@ -22,6 +22,7 @@ class splitter {
         element_(size_of(c.type)),
         equal_(whole.count / static_cast<std::size_t>(c.size)) {}
 
+  /// Must be called once for each rank, in order.
   std::span<Byte> piece(std::size_t rank) noexcept {
     const std::size_t bytes = (counts_.empty() ? equal_ : counts_[rank]) * element_;
     return {std::exchange(next_, next_ + bytes), bytes};

@@ -15,13 +15,14 @@ constexpr bool splits_input(detail::op_kind kind) noexcept {
   return has_trait(kind, detail::op_trait::scatters);
 }
 
-/// What one rank sends to a peer, and receives from it, in an operation that only moves data.
+/// What one rank sends to a peer, and receives from it, in an operation that only moves data. An
+/// empty span is still a message; `nullopt` is none.
 struct route {
   std::optional<std::span<const std::byte>> send;
   std::optional<std::span<std::byte>> receive;
 };
 
-/// The routes of a call, by rank. The rank's own is its local copy.
+/// The routes of a call, by rank. This rank's own route describes its local copy.
 class routes : public core::pooled_array<route> {
  public:
   explicit routes(call& c);
@@ -32,7 +33,7 @@ class routes : public core::pooled_array<route> {
 /// Copies in slices, unless the two are the same memory. A short copy is done before it returns.
 task copy(call& c, std::byte* to, std::span<const std::byte> from);
 
-/// Makes the local copy, if the call has one.
+/// Copies this rank's own piece from its input to its output, if the call has such a piece.
 task copy_own(call& c, const routes& all);
 
 }  // namespace convene::cpu

@@ -58,7 +58,7 @@ gpu& gpu::open(int index, const std::string& runtime_path) {
   lock.unlock();
 
   require_device(api, index);
-  // On a thread of its own, whose current device is nobody's concern.
+  // `make_context` changes its thread's current device, so it runs on a temporary thread.
   const driver_context made =
       std::async(std::launch::async, [&] { return gpu(api, index, {}).make_context(); }).get();
   lock.lock();

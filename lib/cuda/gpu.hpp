@@ -16,14 +16,14 @@ namespace convene::cuda {
 /// An event that returns to its GPU's pool when the last copy is dropped.
 using pooled_event = std::shared_ptr<CUevent_st>;
 
-/// For a stream that another thread may use: throws `exception` for `cudaStreamPerThread`.
+/// Throws `exception` for `cudaStreamPerThread`, which names another stream on every other thread.
 void require_shared(cuda_stream stream);
 
-/// One GPU, for the life of the process. Any thread may use it.
+/// One GPU's context, pool of events and allocations. It is never destroyed, and is thread-safe.
 class gpu {
  public:
-  /// Lets a thread that is not ours make calls for this GPU. It leaves the thread's current device
-  /// as it was, gives no other GPU a context, and spares graphs that are being captured.
+  /// Lets a user's thread make CUDA calls for this GPU. It restores the thread's current device,
+  /// creates no context on another GPU, and keeps the calls from breaking the capture of a graph.
   class device_guard {
    public:
     explicit device_guard(const gpu& target) noexcept;
@@ -53,14 +53,15 @@ class gpu {
   /// Binds a thread of ours to this GPU for good, so that it needs no `device_guard`.
   void adopt_thread() const;
 
-  /// Turns a failure into an error, which `check` throws, and hides it from `cudaGetLastError`.
+  /// `outcome` returns a failed status as an error, and `check` throws that. Both clear it, so that
+  /// the user's `cudaGetLastError` does not report it.
   error outcome(status result, std::string_view action) const;
   void check(status result, std::string_view action) const;
 
   /// An event that fires after what is now queued on `stream`. Throws `exception`.
   pooled_event record(cuda_stream stream);
 
-  /// What is queued on `stream` from now on comes after `event`. Throws `exception`.
+  /// Makes later work on `stream` wait for `event`. Throws `exception`.
   void wait_on(cuda_stream stream, cuda_event event) const;
 
   /// As `wait_on`, but returns false if it cannot, as for a stream that is being captured.
@@ -68,11 +69,11 @@ class gpu {
 
   bool is_pending(cuda_event event) const { return api.query(event) == not_ready; }
 
-  /// Destroys spare events, which can block.
+  /// Destroys all but `keep` of the spare events. It can block.
   void trim_pool(std::size_t keep);
 
-  /// Throw `exception` (`invalid_argument`) for memory that is not this GPU's, and for a stream
-  /// that is being captured.
+  /// Both throw `exception` (`invalid_argument`): `require_own` for memory that is neither this
+  /// GPU's nor managed, and `require_live` for a stream that is being captured into a graph.
   void require_own(const void* data, std::string_view name) const;
   void require_live(cuda_stream stream) const;
 

@@ -13,7 +13,7 @@ library::library(const description& what, std::string path) : what_(what) {
   const char* const chosen = path.c_str();
   const std::span<const char* const> files = path.empty() ? what.sonames : std::span(&chosen, 1);
   std::string reasons;
-  // A program that is linked to one version must not get a second.
+  // Look among the loaded libraries first: a program linked to one version must not get a second.
   for (const int flags : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
     reasons.clear();
     for (const char* name : files) {

@@ -16,20 +16,20 @@ class library {
     std::span<const char* const> sonames;
   };
 
-  /// Loads `path`; if that is empty, the variable's; else the first soname that the process has
-  /// already, or that the system finds. Throws `exception` (`unsupported`).
+  /// Loads `path`, or if that is empty the path in `what.variable`. With neither, it takes the
+  /// first soname that is loaded, or else that can be found. Throws `exception` (`unsupported`).
   library(const description& what, std::string path);
 
   /// Throws `exception` (`invalid_argument`) if `path` names another file.
   void require_same(const std::string& path) const;
 
-  /// Throws `exception` (`unsupported`) if it has no such function.
+  /// Throws `exception` (`unsupported`) if the library has no such function.
   template <class Function>
   void resolve(Function*& function, const char* symbol) const {
     function = reinterpret_cast<Function*>(find(symbol));
   }
 
-  /// Throws `exception` (`unsupported`).
+  /// Throws `exception` (`unsupported`), saying that the library is too old.
   [[noreturn]] void reject_version(std::string_view found, std::string_view least) const;
 
  private:

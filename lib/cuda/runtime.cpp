@@ -10,7 +10,7 @@ runtime::runtime(const library& file) {
   constexpr int least = 12050;  // The first with cudaGetDriverEntryPointByVersion.
   status (*get_version)(int*) = nullptr;
   file.resolve(get_version, "cudaRuntimeGetVersion");
-  // Some runtimes fail this call without a driver, which is reported later, and better.
+  // Some runtimes fail this call without a driver. `gpu::open` reports that more clearly.
   if (get_version(&version) == success && version < least)
     file.reject_version(name_version(version), name_version(least));
   CONVENE_CUDA_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)

@@ -1,7 +1,7 @@
 #pragma once
 
-// What is used of CUDA's runtime, declared here so that no build needs the toolkit.
-// tests/nccl/abi.cpp compares it with the real headers.
+// The parts of CUDA's runtime that convene uses, declared here so that no build needs the toolkit.
+// tests/nccl/abi.cpp compares them with the real headers.
 
 #include <array>
 #include <cstddef>
@@ -68,11 +68,12 @@ struct pointer_attributes {
   std::add_pointer_t<__VA_ARGS__> member = nullptr;  // NOLINT(bugprone-macro-parentheses)
 #define CONVENE_RESOLVE_FUNCTION(member, symbol, ...) file.resolve(member, #symbol);
 
+/// Pointers to the CUDA runtime's functions, resolved once for the process.
 struct runtime {
   static constexpr std::array sonames{"libcudart.so.13", "libcudart.so.12"};
   static constexpr library::description source{"the CUDA runtime", "CONVENE_CUDART", sonames};
 
-  /// Loads it from `path`, or as `library` says. It needs no driver. Throws `exception`.
+  /// Loads the runtime from `path`, or as `library` says. It needs no driver. Throws `exception`.
   static const runtime& load(const std::string& path);
 
   explicit runtime(const library& file);
@@ -81,7 +82,7 @@ struct runtime {
   CONVENE_CUDA_FUNCTIONS(CONVENE_DECLARE_FUNCTION)
 };
 
-/// For instance "13.1".
+/// Formats a CUDA version: 13010 gives "13.1".
 std::string name_version(int version);
 
 }  // namespace convene::cuda

@@ -32,7 +32,7 @@ result api::state_of(handle raw) const {
 }
 
 error api::failure(result code, std::string_view action) const {
-  // All of the process's communicators write this buffer, so it is only a hint.
+  // All of the process's communicators write NCCL's last message, so it is only a hint.
   const char* last = last_error(nullptr);
   const std::string hint = last == nullptr ? "" : std::string(last, strnlen(last, 400));
   return core::failure(errc::backend_failure, "{}: {} (NCCL error {}){}{}", action, describe(code),

@@ -1,7 +1,7 @@
 #pragma once
 
-// What is used of NCCL, declared here so that no build needs its header. tests/nccl/abi.cpp
-// compares it with the real one.
+// The parts of NCCL's API that convene uses, declared here so that no build needs nccl.h.
+// tests/nccl/abi.cpp compares them with the real header.
 
 #include <array>
 #include <string>
@@ -71,6 +71,7 @@ constexpr int code_of(reduce_op op) noexcept {
   X(send, ncclSend, result(const void*, std::size_t, int, int, handle, cuda_stream))              \
   X(recv, ncclRecv, result(void*, std::size_t, int, int, handle, cuda_stream))
 
+/// Pointers to NCCL's functions, resolved once for the process.
 struct api {
   /// Loads NCCL from `path`, or as `cuda::library` says. It needs no driver. Throws `exception`.
   static const api& load(const std::string& path);

@@ -1,4 +1,4 @@
-// The loop's side of NCCL: it checks operations, hands them to the launch thread, and polls events.
+// The engine's side of NCCL: it checks operations, queues them for launch, and polls their events.
 
 #include "nccl/backend.hpp"
 
@@ -18,7 +18,7 @@ class nccl_backend final : public backends::device_backend {
 
   std::string_view name() const override { return "nccl"; }
 
-  /// NCCL folds in whatever order suits the topology.
+  /// Refuses a `reproducible` reduction, since NCCL folds in whatever order suits the topology.
   bool supports(const arguments& args) const override {
     return !args.opts.reproducible || !is_reduction(backends::op_kind_of(args.kind));
   }
@@ -95,7 +95,7 @@ class nccl_backend final : public backends::device_backend {
     const auto is_on_stream = [&](const const_tensor_view& buffer) {
       return buffer.empty() || device.is_allocated_on(op.opts.stream, buffer.data());
     };
-    // Every blocking stream would have to wait with the default one.
+    // The default stream is never made to wait, since every blocking stream would wait with it.
     if (op.opts.stream != nullptr && op.opts.after == nullptr && prepared.pieces.empty() &&
         is_on_stream(op.in) && is_on_stream(op.out) &&
         device.try_wait_on(op.opts.stream, t->event())) {
@@ -109,7 +109,7 @@ class nccl_backend final : public backends::device_backend {
     launch_thread_->abort_blockers_later(comms_.at(broken), serves_world);
   }
 
-  /// Kernels run in order, so this stops at the first that has not run.
+  /// Kernels run in order, so this stops at the first task whose kernel has not run.
   bool poll() override {
     if (in_flight_.empty()) return false;
     const core::time_point now = core::clock::now();
@@ -151,7 +151,7 @@ class nccl_backend final : public backends::device_backend {
       core::raise(errc::invalid_argument, "the {} is on {}, but this rank's GPU is cuda:{}", what,
                   to_string(view.where), settings_.device);
     }
-    // A kernel would fault, and spoil the process's context for good.
+    // A misaligned access would fault in the kernel, and leave the CUDA context unusable for good.
     const std::size_t element = size_of(view.type);
     if (reduced && element > 0 && reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
       core::raise(errc::invalid_argument, "the {} is not aligned to its {}-byte elements", what,
@@ -164,7 +164,7 @@ class nccl_backend final : public backends::device_backend {
   std::atomic<cuda::gpu*> gpu_{nullptr};
   std::unordered_map<std::uint64_t, std::shared_ptr<communicator>> comms_;  // By their groups' ids.
   std::deque<std::weak_ptr<task>> in_flight_;  // The launch thread owns unfinished tasks.
-  core::time_point awaited_since_;
+  core::time_point awaited_since_;             // When the wait for the oldest task began.
   core::time_point next_poll_;
 };
 

@@ -7,7 +7,7 @@
 
 namespace convene::nccl {
 
-/// For one rank of one world. It loads no library until its first group is set up.
+/// Makes the backend of one rank of one world. It loads no library until its first group is set up.
 std::shared_ptr<backends::device_backend> make_backend(const settings& chosen);
 
 }  // namespace convene::nccl

@@ -15,7 +15,7 @@ std::vector<backends::setup_step> bootstrap_steps();
 /// Hands a step to the communicator's lifecycle thread.
 void begin_bootstrap_step(const task& step);
 
-/// Returns whether that thread has done it. If so, the task is ready to be finished.
+/// Returns whether the lifecycle thread has done the step. If so, the caller finishes the task.
 bool poll_bootstrap_step(const task& step);
 
 }  // namespace convene::nccl

@@ -1,4 +1,4 @@
-// Each operation in NCCL's terms. Whatever is not reduced moves as bytes.
+// Translates each operation into NCCL's calls. Data that is not reduced moves as bytes.
 
 #include "nccl/calls.hpp"
 
@@ -71,7 +71,8 @@ class caller {
     record(nccl_.broadcast(root == op_.rank ? in_ : to, to, bytes, as_bytes, root, comm_, stream_));
   }
 
-  /// The bytes of a buffer that are for `peer`, or from it.
+  /// How many of a buffer's `whole` bytes are for `peer`, or from it. A buffer with no `counts` is
+  /// either `divided` equally, or all for the root or the other end.
   std::size_t piece(std::size_t whole, bool divided, std::span<const std::size_t> counts,
                     int peer) const noexcept {
     if (!counts.empty()) return counted(counts, peer);
@@ -79,7 +80,7 @@ class caller {
     return peer == op_.peer ? whole : 0;
   }
 
-  /// `gather`, `scatter`, both kinds of `all_to_all`, `send` and `recv`.
+  /// Does `gather`, `scatter`, both kinds of `all_to_all`, `send` and `recv` point to point.
   void exchange_pieces() {
     using enum operation_kind;
     const bool divides_in = op_.kind == scatter || op_.kind == all_to_all;

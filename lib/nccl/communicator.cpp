@@ -20,7 +20,8 @@ void communicator::fail(const error& cause, core::time_point report_at) {
 }
 
 void communicator::fail(result code, std::string_view action) {
-  // A peer has died or aborted. The mesh will say which and why, and NCCL cannot.
+  // `remote_error` means that a peer has died or aborted. Its report is delayed so that the mesh
+  // can say which peer and why, which NCCL cannot.
   fail(nccl->failure(code, action),
        code == remote_error ? core::clock::now() + 1s : core::time_point());
 }
@@ -67,7 +68,7 @@ bool communicator::begin_launch(const std::function<result(handle)>& calls) {
   result code = nccl->group_start();
   if (!is_error(code)) {
     code = calls(handle_);
-    // A group that was left open would swallow this thread's later launches.
+    // End the NCCL group even after an error, or this thread's later launches would join it.
     if (const result ended = nccl->group_end(); !is_error(code)) code = ended;
   }
   if (is_error(code)) fail(code, "launching");
@@ -124,7 +125,8 @@ void communicator::run_lifecycle() {
   destroy_or_abort();
   sleep_until([this] { return retired(); });
   if (stream != nullptr) {
-    gpu->api.synchronize(stream);  // With several ranks in a process, only the last abort waits.
+    // With several ranks in a process, only the last one's abort waits for the kernels to end.
+    gpu->api.synchronize(stream);
     gpu->api.destroy_stream(stream);
   }
   const std::lock_guard lock(mutex_);
@@ -151,7 +153,8 @@ void communicator::prepare() {
 void communicator::initialise() {
   init_config config;
   result state = nccl->init(&slot_, size_, id, rank_, &config);
-  static std::once_flag once;  // NCCL has now started a CUDA runtime of its own.
+  // NCCL has started a CUDA runtime of its own, whose exit handler must run after our exit's wait.
+  static std::once_flag once;
   std::call_once(once, core::renew_exit_handler);
   handle_ = std::atomic_ref(slot_).load();
   while (!is_error(state) && !is_over()) {
@@ -164,7 +167,8 @@ void communicator::initialise() {
 }
 
 void communicator::destroy_or_abort() {
-  // Let a launch end: it then gets an event, so its tasks need not wait for the abort to return.
+  // Give a launch in progress time to end. It then gets a completion event, so its tasks need not
+  // wait for the abort to return.
   sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
   std::unique_lock lock(use_);
   const handle ending = std::exchange(handle_, nullptr);

@@ -23,9 +23,9 @@ struct device_state {
 
 /// One group's NCCL communicator and CUDA stream on this rank.
 ///
-/// Its own lifecycle thread creates and destroys them, and sleeps in between, while the launch
-/// thread uses them. Those calls can wait for other ranks without end, and a failed one spoils its
-/// thread. This way they hold up nothing else, and no abort waits for another to begin.
+/// A lifecycle thread of its own creates and destroys them, and sleeps while the launch thread uses
+/// them. NCCL's init, destroy and abort can wait for other ranks for ever, and a failed one leaves
+/// its thread unusable for NCCL. With a thread each, they block nothing, not even another abort.
 class communicator : public std::enable_shared_from_this<communicator> {
  public:
   enum class stage {
@@ -47,14 +47,14 @@ class communicator : public std::enable_shared_from_this<communicator> {
 
   // Any thread may call these.
 
-  /// From now on none of its tasks succeeds, and it will be aborted. The first cause stands. Tasks
-  /// report it no sooner than the earliest `report_at` that any call has given.
+  /// Marks the communicator as failed: no more of its tasks succeed, and it will be aborted. Tasks
+  /// report the first cause, no sooner than the earliest `report_at` that any call has given.
   void fail(const error& cause, core::time_point report_at = {});
   bool failed() const noexcept { return failed_.load(); }
   error failure() const;
   core::time_point report_at() const;
 
-  /// Call when its last operation has finished.
+  /// Call when the group's last operation has finished. The launch thread then retires it.
   void close();
   bool closed() const noexcept { return closed_.load(); }
 
@@ -70,24 +70,28 @@ class communicator : public std::enable_shared_from_this<communicator> {
 
   // For the launch thread.
 
+  /// Starts the lifecycle thread, which goes as far as `stage::loaded`.
   void load();
+
+  /// Tells the lifecycle thread to initialise NCCL's communicator, and so reach `stage::ready`.
   void init_rank(const unique_id& chosen);
 
   /// Makes `calls` as one NCCL group. Returns false if the communicator has failed or ended.
   bool begin_launch(const std::function<result(handle)>& calls);
 
-  /// Whether the launch has ended, well or not. A launch that has been aborted never ends.
+  /// Polls the launch, and returns whether it has ended, in success or failure. Once the abort has
+  /// begun, it always returns false.
   bool end_launch();
   bool is_launching() const noexcept { return launching_.load(); }
 
   /// Asks NCCL for errors: a kernel whose connection has failed spins on, and fires no event.
   void check_health();
 
-  /// Says that the launch thread will not touch the CUDA stream again.
+  /// Tells the lifecycle thread that the launch thread will not use the CUDA stream again.
   void retire();
   bool retired() const noexcept { return retired_.load(); }
 
-  const void* const world;  ///< Shared by the communicators of one rank of one world.
+  const void* const world;  ///< An id that the communicators of one rank of one world share.
 
   // Valid from `stage::loaded` on.
   cuda::gpu* gpu = nullptr;
@@ -120,14 +124,14 @@ class communicator : public std::enable_shared_from_this<communicator> {
   std::atomic<bool> closed_{false};
   std::atomic<bool> retired_{false};
 
-  // NCCL allows one call at a time on a communicator. This is held for no other call, so an abort
-  // does not wait for a launch thread that is stalled in CUDA behind the kernel that it is to end.
+  // NCCL allows one call at a time on a communicator. `use_` is held only around NCCL's calls, so
+  // an abort does not wait for a launch thread that is stalled in CUDA behind the kernel to abort.
   std::mutex use_;
   handle handle_ = nullptr;
-  handle slot_ = nullptr;  // NCCL writes it again, from its own thread, when it has initialised.
+  handle slot_ = nullptr;  // The output of `init`, which NCCL's own thread writes again when done.
   std::atomic<bool> launching_{false};
   std::atomic<std::uint64_t> launches_begun_{0};
-  std::atomic<std::uint64_t> launches_made_{0};
+  std::atomic<std::uint64_t> launches_made_{0};  // Those that have ended with no failure.
 
   mutable std::mutex mutex_;
   error failure_;

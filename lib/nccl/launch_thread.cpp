@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t max_spare_events = 256;
-// Covers the gaps in a steady stream of operations, since waking would cost more than a launch.
+// The thread spins through the gaps between operations, since waking it costs more than a launch.
 constexpr auto spin_for = 200us;
 
 }  // namespace
@@ -25,6 +25,7 @@ std::shared_ptr<launch_thread> launch_thread::share(int device) {
   if (auto running = all[device].lock()) return running;
   const auto made = std::make_shared<launch_thread>();
   core::run_detached("convene-launch", [made] { made->run(); });
+  // The thread keeps the object alive. Callers share a second count, whose end tells it to stop.
   std::shared_ptr<launch_thread> shared(made.get(), [owner = made](launch_thread* unused) mutable {
     const auto alive = std::move(owner);
     const std::lock_guard ending(unused->mutex_);
@@ -133,6 +134,7 @@ bool launch_thread::advance_setup(task& t) {
 void launch_thread::launch() {
   communicator& comm = *tasks_.current().front()->comm;
   for (const task_ptr& t : tasks_.current()) order_input(*t);
+  // Each communicator has its own stream, so only an event orders their kernels.
   if (const task_ptr last = tasks_.last_launched(); last && last->comm.get() != &comm)
     gpu_->wait_on(comm.stream, last->event());
 
@@ -146,6 +148,7 @@ void launch_thread::launch() {
   for (const task_ptr& t : tasks_.current()) t->in_doubt = begun;
 }
 
+/// Makes the communicator's stream wait until the task's input is ready.
 void launch_thread::order_input(const task& t) const {
   if (!t.prepared.input) {
     // The operation was initiated with no call to CUDA, so its pointers are still unchecked.
@@ -171,7 +174,7 @@ bool launch_thread::advance_current() {
 }
 
 bool launch_thread::advance_launch(communicator& comm) {
-  if (!comm.end_launch()) return false;  // An event could still fire before the kernel.
+  if (!comm.end_launch()) return false;  // An event recorded now could precede the kernel.
   tasks_.mark_launched(gpu_->record(comm.stream));
   const std::lock_guard lock(mutex_);
   last_launched_ = tasks_.last_launched();

@@ -10,12 +10,12 @@
 
 namespace convene::nccl {
 
-/// The thread that puts all of a GPU's operations on it: one at a time, in the order given, each to
+/// The thread that launches all of a GPU's operations: one at a time, in the order given, each to
 /// run after the one before. NCCL's kernels wait for each other across ranks, and any other order
-/// could deadlock. It also watches for NCCL's errors, and finishes what has failed.
+/// could deadlock. It also watches for NCCL's errors, and finishes the tasks that have failed.
 class launch_thread {
  public:
-  /// The process's launch thread for that GPU. It ends after the last copy has been dropped.
+  /// Returns the process's launch thread for `device`. It ends after the last pointer is dropped.
   static std::shared_ptr<launch_thread> share(int device);
 
   // Any thread may call these. None waits.
@@ -24,16 +24,17 @@ class launch_thread {
                                                  int rank, int size);
   void submit(std::shared_ptr<task> next);
 
-  /// Wakes the thread, since work is about to come.
+  /// Wakes the thread. `prepare` calls this early, so that it is awake when the task arrives.
   void wake() { device_->wake_launch_thread.notify(); }
 
-  /// Whether this thread polls every event for now, since a call to CUDA might stall the loop.
+  /// Whether this thread polls every completion event in the engines' place. It does so while a
+  /// communicator is being torn down, when a call to CUDA might stall an engine.
   bool polls_for_all() const noexcept { return device_->teardowns.load() > 0; }
 
-  /// Whether what has been launched waits for the work on a user's stream. It calls CUDA.
+  /// Whether any launched task waits for the work on a user's stream. It calls CUDA.
   bool awaits_producer();
 
-  /// A thread is blocked until `stuck`'s tasks have finished, as `device_backend` describes.
+  /// As `device_backend::abort_blockers_later`, for a thread that waits for `stuck`'s tasks.
   void abort_blockers_later(std::shared_ptr<communicator> stuck, bool serves_world);
 
   backends::shared_order order;
@@ -58,11 +59,11 @@ class launch_thread {
     std::vector<blocked_thread> stuck;
     std::shared_ptr<void> exit_delay;  // Set once the last copy from `share` has gone.
   };
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the next two members.
   std::weak_ptr<task> last_launched_;
   submissions submissions_;
 
-  // The rest is the thread's own.
+  // Only the launch thread uses the rest.
   cuda::gpu* gpu_ = nullptr;
   std::vector<std::shared_ptr<communicator>> comms_;  // Until they are retired.
   task_queue tasks_;

@@ -11,14 +11,15 @@
 
 namespace convene::nccl {
 
-/// How long to leave something that has been awaited for `age` before looking again. It is then
-/// noticed less than 1% late on average.
+/// The pause before the next poll of something that has been awaited for `age`. On average that
+/// lengthens the wait by less than 1%.
 inline std::chrono::nanoseconds polling_pause(std::chrono::nanoseconds age) noexcept {
   constexpr std::chrono::nanoseconds millisecond = std::chrono::milliseconds(1);
   return age < millisecond ? std::chrono::nanoseconds(0) : std::min(age / 64, millisecond);
 }
 
-/// One rank's part in an operation, from the backend's `start` until the GPU lets go of it.
+/// One rank's part in an operation, from the backend's `start` until the GPU no longer uses its
+/// buffers. The launch thread owns it, and the engine's thread may poll it.
 class task {
  public:
   task(const backend::operation& started, std::shared_ptr<communicator> in,
@@ -28,24 +29,24 @@ class task {
         comm(std::move(in)),
         polling(poller) {}
 
-  /// For the launch thread: the task is on the stream, after any `previous` and before `event`.
+  /// Called by the launch thread once the kernel is on the stream, between `previous` and `event`.
   void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);
 
-  /// Whether the work that makes its own input has yet to end.
+  /// Whether the user's GPU work that produces this task's input has yet to end.
   bool awaits_input() const;
 
-  /// Once it is launched: whether it, or a task before it, waits for the work on a user's stream.
+  /// Whether this task or an earlier one `awaits_input`. Requires that this task is launched.
   bool awaits_producer() const;
 
-  /// How many calls to NCCL it takes, about.
+  /// Roughly how many calls to NCCL the task takes.
   std::size_t calls() const noexcept;
 
-  /// Whether its event has fired; from a thread that may make calls for the GPU. If the GPU itself
-  /// has failed, this fails the communicator.
+  /// Whether the completion event has fired. If the GPU itself has failed, this fails the
+  /// communicator. The caller needs a `device_guard`, unless the GPU has adopted its thread.
   bool has_run();
 
-  /// Once it has run: finishes it, if its communicator is known to be healthy. If that has failed,
-  /// the launch thread has to finish the task.
+  /// Call after `has_run`. Finishes the task and returns true if the communicator is known to be
+  /// healthy. If the communicator has failed, the launch thread has to finish the task.
   bool try_succeed();
 
   void finish(const error& outcome);
@@ -59,16 +60,17 @@ class task {
   const std::shared_ptr<communicator> comm;
   const polling_kind polling;
 
-  /// The launch thread's. NCCL has the task, and no event yet tells when it has let go.
+  /// NCCL has been given the buffers, and there is no event yet to say when it releases them. Only
+  /// the launch thread uses this.
   bool in_doubt = false;
 
  private:
   cuda::pooled_event event_;
   std::weak_ptr<task> previous_;
-  mutable std::mutex finishing_;  // The user's event may go once the task has finished.
+  mutable std::mutex finishing_;  // Delays `finish`, after which the user may destroy `opts.after`.
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
-  std::atomic<std::uint64_t> mark_{0};  // `comm->mark()`, when it was seen to have run.
+  std::atomic<std::uint64_t> mark_{0};  // `comm->mark()` when the event was seen to fire, or 0.
 };
 
 }  // namespace convene::nccl

@@ -53,6 +53,7 @@ void task_queue::mark_launched(const cuda::pooled_event& done) {
   current_.clear();
 }
 
+/// Whether the launch thread itself has to poll the completion events.
 bool task_queue::awaits_event(bool polls_all) const {
   const bool all = is_full() || polls_all;
   return std::ranges::any_of(launched_, [all](const task_ptr& t) {
@@ -105,6 +106,7 @@ bool task_queue::finish_failed(core::time_point now) {
 
 void task_queue::abort_blockers(core::time_point now) {
   if (stuck_.empty()) return;
+  // Time spent waiting for the user's own GPU work does not count towards the 3 s.
   const auto running = std::ranges::find_if(
       launched_, [](const task_ptr& t) { return !t->finished() && !t->has_run(); });
   if (running != launched_.end() && (*running)->awaits_producer()) {

@@ -18,10 +18,9 @@ struct blocked_thread {
 };
 
 /// A launch thread's tasks. Each is queued, then current while it is being launched, and then
-/// launched until it has run. From any of those it goes aside if its communicator fails.
+/// launched until it has run. If its communicator fails, it moves to the list of failed tasks.
 ///
-/// `polls_all` says that the launch thread watches every event, which is otherwise left to the
-/// loop.
+/// Only the launch thread uses it. `polls_all` is `launch_thread::polls_for_all()`.
 class task_queue {
  public:
   void add(task_ptr t) {
@@ -32,13 +31,13 @@ class task_queue {
   /// Makes the next task current, if there is none and the GPU has room. Returns whether it did.
   bool take_next();
 
-  /// One task, or a send to oneself and its receive; or none.
+  /// The tasks being launched: none, one, or a send to this rank together with its receive.
   const std::vector<task_ptr>& current() const noexcept { return current_; }
 
-  /// The current task was a step of the bootstrap, and has succeeded.
+  /// Finishes the current task, which is a step of the bootstrap, as a success.
   void finish_current();
 
-  /// The current tasks are on the GPU, and `done` follows them.
+  /// Records that the current tasks are on their stream, with the event `done` after them.
   void mark_launched(const cuda::pooled_event& done);
   task_ptr last_launched() const noexcept { return launched_.empty() ? nullptr : launched_.back(); }
 
@@ -48,15 +47,15 @@ class task_queue {
   /// Asks NCCL for the errors of the communicators that have tasks on the GPU, every 10 ms.
   void check_health(core::time_point now);
 
-  /// Puts aside the tasks that a failed communicator has yet to launch.
+  /// Moves the queued and current tasks of a failed communicator to the list of failed tasks.
   void fail_tasks(const communicator& failed);
 
-  /// Finishes those put aside whose buffers are free. Returns whether there were any.
+  /// Finishes the failed tasks whose buffers are free and whose `report_at` has come. Returns
+  /// whether there were any.
   bool finish_failed(core::time_point now);
 
   /// A kernel that is ahead of a stuck communicator's may be waiting for a peer, and that peer for
-  /// the very thread that is blocked. Such kernels are aborted after 3 s; the others are left
-  /// alone.
+  /// the very thread that is blocked. This aborts such kernels after 3 s, and leaves the others.
   void abort_blockers(core::time_point now);
 
   bool has_unfinished() const noexcept { return !launched_.empty() || !failed_.empty(); }
@@ -74,7 +73,7 @@ class task_queue {
   std::deque<task_ptr> queued_;
   std::vector<task_ptr> current_;
   std::deque<task_ptr> launched_;
-  std::vector<task_ptr> failed_;  // They have run, or never will, or are in doubt.
+  std::vector<task_ptr> failed_;  // Each has run, or never will, or is `in_doubt`.
   std::vector<blocked_thread> stuck_;
   core::time_point next_health_check_;
 };

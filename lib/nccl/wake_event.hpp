@@ -17,7 +17,7 @@ class wake_event {
     changed_.notify_one();
   }
 
-  /// Whether it has been notified since the last call.
+  /// Returns whether there has been a `notify` since the last `take`, and clears it.
   bool take() noexcept { return notified_.load() && notified_.exchange(false); }
 
   /// Blocks until `take` would be true, or until `deadline`.
