@@ -1,5 +1,7 @@
 #include "backend/dispatcher.hpp"
 
+#include <algorithm>
+
 #include "backend/completion_queue.hpp"
 #include "core/failure.hpp"
 
@@ -17,6 +19,11 @@ void backend::operation::finish(const error& outcome) const {
 
 namespace backends {
 namespace {
+
+// Both backends would take an unknown operation for an exchange of pieces.
+static_assert(std::ranges::count_if(detail::op_trait::table, detail::suits_backend,
+                                    &detail::op_trait::row::kind) == 13,
+              "handle the new operation in backend/barrier_op.cpp and nccl/calls.cpp");
 
 /// The backend's view of a call. A buffer that this rank does not use is empty, and a broadcast's
 /// root has its buffer as the input.

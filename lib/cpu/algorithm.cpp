@@ -1,5 +1,7 @@
 #include "cpu/algorithm.hpp"
 
+#include <algorithm>
+
 #include "cpu/by_hosts.hpp"
 #include "cpu/direct.hpp"
 #include "cpu/gloo_algorithms.hpp"
@@ -9,6 +11,11 @@ namespace convene::cpu {
 namespace {
 
 using detail::op_kind;
+
+// Much of this layer picks by elimination, and would run an unknown collective as a known one.
+static_assert(std::ranges::count_if(detail::op_trait::table, detail::is_collective,
+                                    &detail::op_trait::row::kind) == 12,
+              "handle the new collective in choose, routes, run_on_gloo and has_even_messages");
 
 // Moving this many bytes takes as long as one more step of an algorithm.
 constexpr std::size_t step_cost_on_host = std::size_t{8} << 10;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/failure.hpp"
 #include "cpu/gloo_transport.hpp"
 #include "cpu/routes.hpp"
 #include "tensor/kernels.hpp"
@@ -218,8 +219,11 @@ task run_on_gloo(call& c, gloo_runtime& runtime) {
     case op_kind::all_to_all:
     case op_kind::all_to_all_v:
       return after_own_copy(c, runtime, all_to_all);
-    default:
+    case op_kind::all_reduce:
+    case op_kind::reduce:
       return runtime.run(c, reduction);
+    default:
+      core::raise(errc::unsupported, "Gloo has no {}", to_string(c.args.kind));
   }
 }
 

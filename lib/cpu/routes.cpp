@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/failure.hpp"
+
 namespace convene::cpu {
 namespace {
 
@@ -77,8 +79,16 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
       case op_kind::all_gather_v:
         r = {.send = in, .receive = outs.piece(peer)};
         break;
-      default:  // An all-to-all; or a barrier, or a reduction by one rank, which are cases of it.
+      case op_kind::all_to_all:
+      case op_kind::all_to_all_v:
+      case op_kind::barrier:     // An all-to-all of empty pieces.
+      case op_kind::all_reduce:  // A reduction comes here only with one rank, when it is a copy.
+      case op_kind::reduce:
+      case op_kind::reduce_scatter:
         r = {.send = ins.piece(peer), .receive = outs.piece(peer)};
+        break;
+      default:
+        core::raise(errc::unsupported, "{} has no routes", to_string(args.kind));
     }
   }
 }
