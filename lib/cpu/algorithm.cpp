@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/by_hosts.hpp"
 #include "cpu/direct.hpp"
 #include "cpu/gloo_algorithms.hpp"
 #include "cpu/gloo_transport.hpp"

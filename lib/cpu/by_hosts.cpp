@@ -1,7 +1,6 @@
-#include "cpu/by_hosts.hpp"
-
 #include "cpu/direct.hpp"
 #include "cpu/gloo_algorithms.hpp"
+#include "cpu/group_facts.hpp"
 #include "tensor/kernels.hpp"
 
 namespace convene::cpu {

@@ -22,14 +22,10 @@ std::span<Byte> part(std::span<Byte> whole, std::size_t offset, std::size_t size
   return whole.subspan(offset, std::min(size, whole.size() - offset));
 }
 
-bool gets_result(const call& c, int rank) noexcept {
-  return c.args.kind != op_kind::reduce || rank == c.args.peer;
-}
-
 /// The part of this rank's input that goes into `rank`'s result.
 std::span<const std::byte> input_for(const call& c, int rank) noexcept {
   const std::span in(c.args.in.data, c.args.in.bytes());
-  if (c.args.kind != op_kind::reduce_scatter) return gets_result(c, rank) ? in : in.first(0);
+  if (c.args.kind != op_kind::reduce_scatter) return c.args.uses_output(rank) ? in : in.first(0);
   return in.subspan(static_cast<std::size_t>(rank) * c.args.out.bytes(), c.args.out.bytes());
 }
 
@@ -48,7 +44,7 @@ class share_round {
  public:
   share_round(call& c, std::size_t share, int owners)
       : fold(c, share),
-        result_(c.pool, gets_result(c, c.rank) ? 0 : share),
+        result_(c.pool, c.args.uses_output(c.rank) ? 0 : share),
         gathering_(c, 2 * (c.size - 1)),
         call_(c),
         share_(share),
@@ -66,10 +62,10 @@ class share_round {
     for (int distance = 1; distance < call_.size; ++distance) {
       const int to = call_.ahead(distance);
       const int from = call_.ahead(-distance);
-      if (gets_result(call_, to) && !folded().empty()) {
+      if (call_.args.uses_output(to) && !folded().empty()) {
         call_.send(gathering_.at(2 * distance - 2), to, folded());
       }
-      if (gets_result(call_, call_.rank) && !share_of(call_.args.out, from).empty()) {
+      if (call_.args.uses_output(call_.rank) && !share_of(call_.args.out, from).empty()) {
         call_.receive(gathering_.at(2 * distance - 1), from, share_of(call_.args.out, from));
       }
     }
@@ -103,7 +99,7 @@ class share_round {
 };
 
 task reduce_one_segment(call& c, std::size_t total) {
-  fold_step step(c, gets_result(c, c.rank) ? total : 0);
+  fold_step step(c, c.args.uses_output(c.rank) ? total : 0);
   post_segment(c, step, 0, total);
   co_await c.wait(step.requests());
   step.finish();
@@ -111,7 +107,7 @@ task reduce_one_segment(call& c, std::size_t total) {
 
 task reduce_segments(call& c, std::size_t total) {
   const std::size_t segment = segment_bytes(c.size);
-  const std::size_t capacity = gets_result(c, c.rank) ? segment : 0;
+  const std::size_t capacity = c.args.uses_output(c.rank) ? segment : 0;
   fold_step first(c, capacity);
   fold_step second(c, capacity);
   fold_step* current = &first;

@@ -76,7 +76,7 @@ void reduction(gloo_session& session) {
   const call& c = session.operation();
   const detail::op_args& args = c.args;
   const bool half = kernels::is_half(c.type);
-  const bool gets_result = args.kind == op_kind::all_reduce || c.rank == args.peer;
+  const bool gets_result = args.uses_output(c.rank);
   const dtype wide = half ? dtype::float32 : c.type;
   const int divisor = kernels::divisor_of(args.opts.op, c.size);
   const std::size_t chunk = std::min(args.in.count, chunk_bytes / size_of(wide));
@@ -197,7 +197,7 @@ void all_to_all(gloo_session& session) {
 task after_own_copy(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&)) {
   const routes all(c);
   co_await copy_own(c, all);
-  co_await runtime.run(c, algorithm);
+  co_await run_on_fiber(c, runtime, algorithm);
 }
 
 }  // namespace
@@ -205,13 +205,13 @@ task after_own_copy(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_sessi
 task run_on_gloo(call& c, gloo_runtime& runtime) {
   switch (c.args.kind) {
     case op_kind::barrier:
-      return runtime.run(c, barrier);
+      return run_on_fiber(c, runtime, barrier);
     case op_kind::broadcast:
-      return runtime.run(c, broadcast);
+      return run_on_fiber(c, runtime, broadcast);
     case op_kind::gather:
-      return runtime.run(c, gather);
+      return run_on_fiber(c, runtime, gather);
     case op_kind::scatter:
-      return runtime.run(c, scatter);
+      return run_on_fiber(c, runtime, scatter);
     case op_kind::all_gather:
       return after_own_copy(c, runtime, all_gather);
     case op_kind::all_gather_v:
@@ -221,7 +221,7 @@ task run_on_gloo(call& c, gloo_runtime& runtime) {
       return after_own_copy(c, runtime, all_to_all);
     case op_kind::all_reduce:
     case op_kind::reduce:
-      return runtime.run(c, reduction);
+      return run_on_fiber(c, runtime, reduction);
     default:
       core::raise(errc::unsupported, "Gloo has no {}", to_string(c.args.kind));
   }

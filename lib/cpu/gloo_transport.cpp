@@ -122,11 +122,6 @@ class mesh_context final : public gloo::Context {
   }
 };
 
-task await_fiber(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&)) {
-  gloo_session session(runtime, c, algorithm);
-  while (session.resume()) co_await session.awaited();
-}
-
 }  // namespace
 
 const std::shared_ptr<gloo::Context>& gloo_runtime::context_for(int rank, int size) {
@@ -135,8 +130,9 @@ const std::shared_ptr<gloo::Context>& gloo_runtime::context_for(int rank, int si
   return context;
 }
 
-task gloo_runtime::run(call& c, void (*algorithm)(gloo_session&)) {
-  return await_fiber(c, *this, algorithm);
+task run_on_fiber(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&)) {
+  gloo_session session(runtime, c, algorithm);
+  while (session.resume()) co_await session.awaited();
 }
 
 gloo_session::gloo_session(gloo_runtime& runtime, call& c, void (*algorithm)(gloo_session&))

@@ -15,14 +15,9 @@ namespace convene::cpu {
 
 class gloo_session;
 
-/// The fibers and Gloo contexts that one engine's collectives share.
+/// The fibers and Gloo contexts that one engine's sessions share.
 class gloo_runtime {
  public:
-  /// Runs `algorithm` on a fiber.
-  task run(call& c, void (*algorithm)(gloo_session&));
-
-  // The rest is for `gloo_session`.
-
   /// A Gloo context knows only a rank and a size, so groups that have those in common share one.
   const std::shared_ptr<gloo::Context>& context_for(int rank, int size);
 
@@ -79,5 +74,8 @@ class gloo_session {
   const mesh::request* awaited_ = nullptr;  // Null if the fiber has only yielded.
   bool stopping_ = false;
 };
+
+/// Runs `algorithm` in a session of its own.
+task run_on_fiber(call& c, gloo_runtime& runtime, void (*algorithm)(gloo_session&));
 
 }  // namespace convene::cpu

@@ -93,16 +93,12 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
   }
 }
 
-task copy(call& c, std::byte* to, std::span<const std::byte> from) {
-  if (to == from.data() || from.empty()) return {};
-  if (from.size() > short_copy) return copy_in_slices(c, to, from);
-  std::memcpy(to, from.data(), from.size());
-  return {};
-}
-
 task copy_own(call& c, const routes& all) {
-  const route& own = all.of(c.rank);
-  return own.send && own.receive ? copy(c, own.receive->data(), *own.send) : task();
+  const auto& [from, to] = all.of(c.rank);
+  if (!from || !to || to->data() == from->data() || from->empty()) return {};
+  if (from->size() > short_copy) return copy_in_slices(c, to->data(), *from);
+  std::memcpy(to->data(), from->data(), from->size());
+  return {};
 }
 
 }  // namespace convene::cpu

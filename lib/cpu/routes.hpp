@@ -30,10 +30,8 @@ class routes : public core::pooled_array<route> {
   const route& of(int peer) const noexcept { return (*this)[static_cast<std::size_t>(peer)]; }
 };
 
-/// Copies in slices, unless the two are the same memory. A short copy is done before it returns.
-task copy(call& c, std::byte* to, std::span<const std::byte> from);
-
-/// Copies this rank's own piece from its input to its output, if the call has such a piece.
+/// Copies this rank's own piece from its input to its output, if it has one that is not in place. A
+/// short copy is done before this returns; the task does a longer one in slices.
 task copy_own(call& c, const routes& all);
 
 }  // namespace convene::cpu
