@@ -8,8 +8,8 @@
 namespace convene::mesh {
 
 /// A position in a message's memory, which is contiguous or a list of segments. The protocol
-/// reaches that memory only through it, so the two ends of a message may be laid out differently.
-/// Like `iovec` it serves both directions, and a send's memory is never written.
+/// reaches that memory only through a cursor, so the two ends may lay a message out differently.
+/// Like `iovec`, it serves both sends and receives; a send's memory is never written.
 class buffer_cursor {
  public:
   using segment = std::span<std::byte>;
@@ -18,13 +18,13 @@ class buffer_cursor {
   buffer_cursor(const std::byte* data, std::size_t size) noexcept
       : run_(const_cast<std::byte*>(data)), run_size_(size), size_(size) {}
 
-  /// The list must last as long as the memory.
+  /// The cursor does not copy `segments`, which must stay valid as long as the memory.
   explicit buffer_cursor(std::span<const segment> segments) noexcept : first_(segments.data()) {
     for (const segment& s : segments) size_ += s.size();
     rewind();
   }
 
-  /// A reference, since it is the payload of an RTS.
+  /// Returns a reference, because an RTS's payload points at this field.
   const std::uint64_t& size() const noexcept { return size_; }
   std::size_t offset() const noexcept { return offset_; }
   std::size_t remaining() const noexcept { return size_ - offset_; }
@@ -33,10 +33,10 @@ class buffer_cursor {
   const std::byte* data() const noexcept { return is_contiguous() ? run_ - offset_ : nullptr; }
   bool is_contiguous() const noexcept { return first_ == nullptr; }
 
-  /// The contiguous bytes that come next, up to `most`. There are some unless none remain.
+  /// The next contiguous bytes, up to `most`. There are some until the message ends.
   segment peek(std::size_t most) const noexcept { return {run_, std::min(most, run_size_)}; }
 
-  /// Requires that `bytes` remain.
+  /// Requires `bytes <= remaining()`.
   void advance(std::size_t bytes) noexcept {
     const bool reaches_end = bytes == remaining();
     offset_ += bytes;
@@ -62,7 +62,7 @@ class buffer_cursor {
   std::size_t run_size_ = 0;
   std::size_t offset_ = 0;
   std::uint64_t size_ = 0;
-  const segment* first_ = nullptr;
+  const segment* first_ = nullptr;  // Null if the memory is contiguous.
   const segment* next_ = nullptr;
 };
 

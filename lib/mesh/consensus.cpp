@@ -18,7 +18,8 @@ void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t
   own_.has_quorum = alone.has_quorum(own_.proposal);
 }
 
-/// A rival may have helped another side to its quorum before it went, so it still counts.
+/// Removes the `rivals_` from `links.gone`. A rival may have helped another side to a quorum before
+/// it went, so it must still be counted among the members.
 link_state consensus::trusted(link_state links) const noexcept {
   links.gone &= ~rivals_;
   return links;
@@ -33,7 +34,7 @@ bool consensus::receive(int peer, const vote& v) {
   }
   if (!v.proposal[static_cast<std::size_t>(self_)]) rivals_.set(static_cast<std::size_t>(peer));
   from.votes.push_back(v);
-  return from.votes.size() <= 2;  // It cannot finish a round without our vote.
+  return from.votes.size() <= 2;  // The peer cannot finish a round without our vote.
 }
 
 bool consensus::advance(const link_state& links) {
@@ -86,7 +87,7 @@ vote consensus::next_vote(const tally& votes, const link_state& links) {
     const bool is_everybody = votes.all_of(
         side, [&](const vote& v) { return (side | v.links.gone).count() == members_.size(); });
     const vote& latest = votes.latest_to_accept(side);
-    // If this side is everybody, only the dead can have decided on anything else.
+    // If this side is everybody, only dead members can have decided on another set.
     const bool is_free = latest.accepted_in == 0 || (is_everybody && is_stable);
     const bool may_accept = (is_everybody && is_free) || (is_stable && before->has_quorum);
     if (may_accept && (side & ~links.linked).none()) {

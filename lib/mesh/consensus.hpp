@@ -7,23 +7,23 @@
 
 namespace convene::mesh {
 
-/// One member's part in agreeing on who goes on after a shrink, whoever dies and whichever links
-/// fail meanwhile. It is Paxos with no leader, in which a round is a ballot; docs/architecture.md
-/// gives the rules, and why they are safe.
+/// One member's state machine for agreeing on the survivors of a shrink, whichever ranks die and
+/// whichever links fail meanwhile. It is leaderless Paxos, in which a round is a ballot;
+/// docs/internals.md gives the rules and why they are safe. `survivor_vote` carries the votes.
 ///
-/// It relies on links that keep their order, and whose end is reported only after their votes.
+/// Links must keep their order, and report their end only after the votes that they carried.
 class consensus {
  public:
   consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
 
-  /// `members` are the group's peers in rank order. Then send `own()`.
+  /// `members` are the group's peers in rank order. The caller then sends `own()` to them.
   void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
              const link_state& links);
 
-  /// Takes a peer's vote, even before `begin`. Returns false if no honest peer could have sent it.
+  /// Queues a peer's vote, even before `begin`. Returns false if the vote violates the protocol.
   bool receive(int peer, const vote& v);
 
-  /// Ends the round if it can, and returns whether it did. If so, send `own()`.
+  /// Ends the round if all its votes are here. Returns true if there is a new `own()` to send.
   bool advance(const link_state& links);
 
   const vote& own() const noexcept { return own_; }
@@ -31,12 +31,12 @@ class consensus {
   /// Whether another member has sent the decision, which `advance` then adopts.
   bool has_decision() const noexcept { return decision_.has_value(); }
 
-  /// Whether the round needs a vote from `peer`, for as long as there is a link to it.
+  /// Whether `peer` has not voted in this round. The round waits for it only while it is linked.
   bool awaits(int peer) const noexcept {
     return peer != self_ && voters_[static_cast<std::size_t>(peer)].votes.empty();
   }
 
-  /// Whether neither this member nor any whose votes it gets finds a quorum. It then stops voting.
+  /// Whether no quorum has been found or reported for two rounds. This member then stops voting.
   bool lacks_quorum() const noexcept { return rounds_without_quorum_ == 2; }
 
   bool needs_quorum() const noexcept { return needs_quorum_; }
@@ -64,7 +64,7 @@ class consensus {
   std::uint32_t round_ = 0;
   std::optional<unanimity> last_round_;
   std::optional<vote> decision_;  // As received from another member.
-  peer_set rivals_;               // Those that have proposed to go on without this member.
+  peer_set rivals_;               // Members that have proposed a set without this one.
   int rounds_without_quorum_ = 0;
 };
 

@@ -18,15 +18,15 @@
 
 namespace convene::mesh {
 
-/// What a context is opened for. One for a split or a shrink starts with its parent's members, is
-/// narrowed once the ranks know who belongs, and is independent of its parent from then on.
+/// What a context is opened for. A split's or a shrink's context starts with its parent's members.
+/// It is narrowed once the ranks know who belongs, and is then independent of its parent.
 enum class context_kind : std::uint8_t { lane, split, shrink };
 
-/// Tells apart the children of one parent. The members' k-th openings of one key match.
+/// Identifies a child under its parent. Each member's k-th opening of a key is the same context.
 struct context_key {
   context_kind kind = context_kind::lane;
   std::uint64_t number = 0;
-  bool internal = false;  ///< The library's own, which no user's lane id can name.
+  bool internal = false;  ///< Keeps the library's own lanes apart from users' lane numbers.
 
   friend auto operator<=>(const context_key&, const context_key&) = default;
 };
@@ -37,7 +37,7 @@ class collective_window {
   std::uint64_t started() const noexcept { return started_; }
   std::uint64_t first_live() const noexcept { return started_ - live_.size(); }
 
-  /// From `first_live` on, with null for those that have ended.
+  /// The collectives from number `first_live()` on, with null for those that have ended.
   const auto& live() const noexcept { return live_; }
 
   operation* find(std::uint64_t sequence) const noexcept {
@@ -45,7 +45,7 @@ class collective_window {
                                                            : nullptr;
   }
 
-  /// Gives out the next number. A collective that ran on the fast path has no `operation`.
+  /// Returns the next sequence number. `op` is null for a collective that ran on the fast path.
   std::uint64_t add(operation* op) {
     if (op != nullptr || !live_.empty()) live_.push_back(op);
     return started_++;
@@ -58,10 +58,11 @@ class collective_window {
 
  private:
   std::uint64_t started_ = 0;
-  boost::container::deque<operation*> live_;  // Unlike the standard one, it is free while empty.
+  boost::container::deque<operation*> live_;  // Unlike std's, it allocates nothing if unused.
 };
 
-/// A context's children with one key that some member has yet to open, oldest first.
+/// A queue of a context's children that have the same key and that some member has yet to open,
+/// oldest first. Popped entries are erased in batches, so a pop takes amortised constant time.
 class openings {
  public:
   std::span<context* const> all() const noexcept { return std::span(contexts_).subspan(first_); }
@@ -79,38 +80,39 @@ class openings {
 };
 
 /// A space in which a group's operations are ordered and matched, like an MPI communicator's
-/// context. It exists here from when the first member opens it until this rank has left it, all
-/// members have opened it, and no child needs it. Its state is its `stage` and its `health`.
+/// context. It exists here from the first member's `open` until this rank has left it, all members
+/// have opened it, and no child needs it. `context_table` owns it; the layers above only read it.
 struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   static constexpr std::uint64_t no_id = endless;
 
   /// How deep lanes may nest.
   static constexpr int max_depth = 32;
 
-  /// What this rank has done with it. `context_table` moves it on, and never back.
+  /// What this rank has done with the context. `context_table` only ever moves it forwards.
   enum class life_stage : std::uint8_t {
-    unopened,  ///< Only other members have opened it. It keeps what they send.
-    forming,   ///< A split's or a shrink's, which has yet to be narrowed.
+    unopened,  ///< Only other members have opened it. Their frames are kept.
+    forming,   ///< Opened for a split or a shrink, and not yet narrowed.
     active,    ///< This rank knows its members, and may start operations on it.
     left,
   };
 
+  /// What this rank knows of one peer's part in the context.
   struct member {
-    std::uint64_t id = no_id;   ///< The `context_id` in its frames.
-    std::uint64_t started = 0;  ///< It has started at least this many collectives.
+    std::uint64_t id = no_id;   ///< The `context_id` in the peer's frames.
+    std::uint64_t started = 0;  ///< The peer has started at least this many collectives.
     bool opened = false;
-    bool listed = false;   ///< `context_table::find` knows that id.
-    bool left = false;     ///< It has left the context, or will never open it.
-    bool awaited = false;  ///< This rank has opened the context, and it has not.
+    bool listed = false;   ///< `id` is registered for `context_table::find`.
+    bool left = false;     ///< The peer has left the context, or will never open it.
+    bool awaited = false;  ///< This rank has opened the context, and waits for the peer's `open`.
   };
 
-  /// Collectives that a sweep has yet to fail.
+  /// The collectives in [`next`, `end`), which a sweep has yet to fail.
   struct failing_range {
     std::uint64_t next;
     std::uint64_t end;
-    std::uint64_t unsent;  ///< No `failed` frame covers those from here to `next` yet.
+    std::uint64_t unsent;  ///< No `failed` frame has been sent yet for [`unsent`, `next`).
     error cause;
-    bool notify;
+    bool notify;  ///< Whether to send `failed` frames.
   };
 
   explicit context(int mesh_size) : members(static_cast<std::size_t>(mesh_size)) {}
@@ -128,22 +130,22 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   bool active() const noexcept { return stage == life_stage::active; }
   bool left() const noexcept { return stage == life_stage::left; }
 
-  /// Whether messages and streams on it may yet be used here.
+  /// Whether this rank may still use messages and streams on the context.
   bool takes_messages() const noexcept { return !left() && !health.broken(); }
 
-  /// Whether the members still match their openings of children of that kind.
+  /// Whether the members still match their openings of children of `kind`.
   bool admits(context_kind kind) const noexcept {
     return !health.is_orphaned() && (!health.aborted() || kind != context_kind::lane);
   }
 
-  /// The context of its group: the nearest, from itself up, that is not a lane of another.
+  /// The context of the group: this one, or for a lane the nearest ancestor that is not a lane.
   context& root() noexcept {
     context* ctx = this;
     while (ctx->key.kind == context_kind::lane && ctx->parent != nullptr) ctx = ctx->parent;
     return *ctx;
   }
 
-  /// Whether a watch ends: the context has failed, or another member waits for this rank to shrink.
+  /// Whether watches complete: the context has failed, or a member waits for this rank to shrink.
   bool ends_watches() const noexcept {
     return health.failure() || (shrinks && shrinks->others > shrinks->own);
   }
@@ -153,7 +155,8 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
     return health.failure() || !shrinks ? health.failure() : shrinks->others_cause;
   }
 
-  /// A loss that this rank's user may be reacting to, and that other members may not know of yet.
+  /// A member's loss, seen here or reported by a peer; empty if there is none. This rank's user may
+  /// be reacting to it before the other members know of it.
   const error& known_loss() noexcept {
     return health.lost() ? health.lost() : root().reported_loss;
   }
@@ -169,57 +172,60 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
     return static_cast<std::uint64_t>(peer) << 32U | static_cast<std::uint32_t>(tag);
   }
 
-  /// Erases the match queues of that peer and tag if they are empty.
+  /// Erases the entry of `tags` for `peer` and `tag` if both its queues are empty.
   void erase_if_empty(int peer, std::uint64_t tag) noexcept {
     const auto queues = tags.find(tag_key(peer, tag));
     if (queues != tags.end() && queues->second.posted.empty() && queues->second.unexpected.empty())
       tags.erase(queues);
   }
 
+  // Written by `context_table`. But `failure_notifier` and `loss_tracker` also worsen `health`, and
+  // any part that gets a frame may raise `member::started`.
   life_stage stage = life_stage::unopened;
   context_health health;
-  std::shared_ptr<const group> ranks;  ///< Null while it is unopened.
+  std::shared_ptr<const group> ranks;  ///< Null while the context is unopened.
   std::vector<member> members;         ///< By peer.
   std::uint64_t id = no_id;            ///< The `context_id` in our frames. An orphan may have none.
 
-  // For `operation_tracker`.
+  // Written by `operation_tracker`. `fast_path` also takes numbers from `collectives`, and
+  // `offload_tracker` adds to `committed`.
   collective_window collectives;
   sweep_list<operation, in_owner> point_to_point;
   list<operation, in_owner> watchers;
-  list<operation, in_owner> committed;  ///< In a root: its own and its lanes'.
+  list<operation, in_owner> committed;  ///< Only in a root, for itself and its lanes.
 
-  // For `matcher`.
+  // Filled by `matcher`. `unexpected_store` discards what will never match.
   /// The frames of collectives that have not begun here, by sequence number.
   std::map<std::uint64_t, list<unexpected_frame, in_queue>> unexpected;
   std::unordered_map<std::uint64_t, match_queues> tags;  ///< By `tag_key`; none is empty.
 
-  // For `failure_notifier`.
+  // Written by `failure_notifier`. Other parts only remove ranges from `prefailed`.
   failed_ranges prefailed;
-  error reported_loss;  ///< In a root: the first loss of a member that another has reported.
-  bool children_notify = false;  ///< Each of its lanes must send its own `broken` frame.
+  error reported_loss;  ///< Only in a root: the first loss of a member that a peer has reported.
+  bool children_notify = false;  ///< Each aborted lane must send its own `broken` frame.
 
-  // For `stream_mux`.
+  // Written only by `stream_mux`.
   sweep_list<stream, in_owner> streams;
   std::map<std::pair<stream_topic, int>, accept_queue> accept_queues;  ///< None is empty.
 
-  // For `sweeper`: what it has yet to visit, besides the `sweep_list`s.
-  boost::container::deque<failing_range> failing;
-  std::optional<std::pair<stream_topic, int>> next_queue;
-  std::size_t losses_applied = 0;  ///< Of `loss_tracker::count`.
+  // The progress of sweeps, besides that in the `sweep_list`s.
+  boost::container::deque<failing_range> failing;  ///< `failure_notifier` adds, `sweeper` removes.
+  std::optional<std::pair<stream_topic, int>> next_queue;  ///< The next accept queue to check.
+  std::size_t losses_applied = 0;  ///< How far it has caught up with `loss_tracker::count`.
 
-  // For `survivor_vote`.
-  std::unique_ptr<shrink_calls> shrinks;  ///< Once any member has called `shrink` on it.
-  std::unique_ptr<shrink_state> shrink;   ///< A shrink's, while it is forming.
+  // Written by `survivor_vote`. `context_table` resets the pointers when this rank leaves.
+  std::unique_ptr<shrink_calls> shrinks;  ///< Null until any member calls `shrink` on it.
+  std::unique_ptr<shrink_state> shrink;   ///< Only in a shrink's context, while it is forming.
   std::shared_ptr<shrink_chain> chain;
-  std::optional<std::uint64_t> agreed_id;  ///< A shrink's; see `unique_id_from`.
+  std::optional<std::uint64_t> agreed_id;  ///< The `unique_id_from` that a shrink agreed on.
 
-  // For `context_table`: its place in the tree.
+  // Its place in the tree. Written by `context_table`; `failure_notifier` may also raise `charge`.
   context* parent = nullptr;
   context_key key;
-  int depth = 0;
-  bool unmatched = false;  ///< It is among its parent's `pending`.
+  int depth = 0;           ///< How deep a lane is nested. 0 for a group.
+  bool unmatched = false;  ///< The context is in its parent's `pending`.
   int awaited = 0;         ///< How many members are `awaited`.
-  quota_charge charge;     ///< Held while it is kept only for another rank's sake.
+  quota_charge charge;     ///< Held while the context is kept only for another rank's sake.
   sweep_list<context, in_owner> children;
   std::map<context_key, openings> pending;  ///< None is empty.
 };

@@ -12,30 +12,30 @@ namespace convene::mesh {
 /// A sequence number that no collective reaches.
 inline constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
 
-/// What is wrong with a context. It only gets worse, and the first cause of each state stands.
+/// What is wrong with a context. The state only gets worse, and each keeps its first cause.
 class context_health {
  public:
-  /// Each includes those before it.
+  /// Each state implies the ones before it.
   enum class state : std::uint8_t {
     intact,
-    broken,    ///< Every operation on it fails.
-    aborted,   ///< So does every operation on its lanes, present and future.
-    orphaned,  ///< The members may not have matched their openings, as after an ancestor's abort.
+    broken,    ///< Every operation on the context fails.
+    aborted,   ///< Every operation on its lanes, present and future, fails too.
+    orphaned,  ///< The members' openings may no longer match, as after an ancestor's abort.
   };
 
-  /// Returns the state before.
+  /// Returns the previous state.
   state worsen(state to, const error& cause) noexcept {
     if (state_ == state::intact) why_broken_ = cause;
     if (state_ < state::aborted && to >= state::aborted) why_aborted_ = cause;
     return std::exchange(state_, std::max(state_, to));
   }
 
-  // Each cause is empty until the context is in that state.
+  // These return the cause, which is empty until the context reaches that state.
   const error& broken() const noexcept { return why_broken_; }
   const error& aborted() const noexcept { return why_aborted_; }
   bool is_orphaned() const noexcept { return state_ == state::orphaned; }
 
-  /// A lost member fails every collective. Sends between the others go on.
+  /// A lost member fails every collective. Sends between the other members continue.
   void lose_member(const error& cause) noexcept {
     if (!why_lost_) why_lost_ = cause;
   }
@@ -49,7 +49,7 @@ class context_health {
   std::uint64_t closed_from() const noexcept { return closed_from_; }
   const error& member_left() const noexcept { return why_closed_; }
 
-  /// Why no collective can succeed any more, unless it is that a member has left.
+  /// Why no collective can succeed any more, or empty. It does not cover `member_left`.
   const error& failure() const noexcept { return why_broken_ ? why_broken_ : why_lost_; }
 
  private:

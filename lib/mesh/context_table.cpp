@@ -49,7 +49,7 @@ context& context_table::make(context* parent, context_key key) {
   return ctx;
 }
 
-/// The oldest child with `key` that `peer` has not opened; a new one if there is none.
+/// Returns the oldest child with `key` that `peer` has not opened, creating one if necessary.
 context& context_table::next_opening(context& parent, context_key key, int peer) {
   if (const auto found = parent.pending.find(key); found != parent.pending.end()) {
     const auto all = found->second.all();
@@ -147,11 +147,11 @@ void context_table::narrow(context& ctx, std::vector<int> peers) {
   activate(ctx);
 }
 
-/// From now on the peer's frames about `ctx` are ignored. Its `open` is still matched.
+/// Makes `ctx` and its descendants ignore the peer's frames. The peer's `open` is still matched.
 void context_table::exclude(context& ctx, int peer) {
   ctx.of(peer).left = true;
   forget_id(ctx, peer);
-  // None of its streams is claimed yet. Newest first, since a parent destroys its substreams.
+  // No stream is claimed yet. Forget the newest first, since a parent destroys its substreams.
   std::vector<stream*> theirs;
   ctx.streams.for_each([&](stream& s) {
     if (s.peer == peer) theirs.push_back(&s);
@@ -160,7 +160,7 @@ void context_table::exclude(context& ctx, int peer) {
   ctx.children.for_each([&](context& child) { exclude(child, peer); });
 }
 
-/// Now that the context's members are known, applies the leaves and losses that have come so far.
+/// Called when the context's members become known. Applies the leaves and losses seen so far.
 void context_table::activate(context& ctx) {
   for (const int peer : ctx.ranks->peers()) {
     if (ctx.of(peer).left) {
@@ -224,7 +224,7 @@ void context_table::apply_leave(context& ctx, int peer) {
 void context_table::inherit(context& child) {
   context& ctx = *child.parent;
   if (!ctx.admits(child.key.kind) && !child.health.is_orphaned()) {
-    ctx.pending.erase(child.key);  // Such openings are no longer matched.
+    ctx.pending.erase(child.key);  // Openings of this key are no longer matched.
     if (!child.opened()) return destroy(child);
     orphan(child);
   } else if (ctx.left() && !child.opened()) {
@@ -233,11 +233,12 @@ void context_table::inherit(context& child) {
   inherit_departures(child);
 }
 
+/// A peer that left the parent without opening `child` never will, so it has left `child` too.
 void context_table::inherit_departures(context& child) {
   for (int peer = 0; peer < protocol_.size(); ++peer) {
     if (!child.parent->of(peer).left || child.of(peer).opened) continue;
     stop_awaiting(child, peer);
-    if (!child.of(peer).left) on(child, peer, frames::leave{});  // It will never open the child.
+    if (!child.of(peer).left) on(child, peer, frames::leave{});
   }
 }
 
@@ -255,6 +256,7 @@ void context_table::orphan(context& child) {
   }
 }
 
+/// Destroys the children with `key` that only other members have opened, which are the newest.
 void context_table::drop_unopened(context& parent, context_key key) {
   const auto entry = parent.pending.find(key);
   openings& waiting = entry->second;
@@ -265,7 +267,7 @@ void context_table::drop_unopened(context& parent, context_key key) {
   if (waiting.all().empty()) parent.pending.erase(entry);
 }
 
-/// Destroys its descendants too. The caller removes it from its parent's `pending`.
+/// Destroys `ctx` and its descendants. The caller removes `ctx` from its parent's `pending`.
 void context_table::destroy(context& ctx) {
   while (!ctx.children.empty()) destroy(ctx.children.front());
   protocol_.unexpected.discard_collectives(ctx, 0, endless);
@@ -282,6 +284,7 @@ void context_table::collect() {
     if (ctx.unmatched && ctx.opened() && ctx.awaited == 0) retire_matched(*ctx.parent, ctx.key);
     if (ctx.unmatched) continue;
     const bool unused = ctx.left() && ctx.children.empty() && !is_linked<in_sweep>(ctx);
+    // A split's or a shrink's context needs its parent only until the openings have matched.
     if (ctx.parent != nullptr && (unused || ctx.key.kind != context_kind::lane)) {
       mark_for_collection(*std::exchange(ctx.parent, nullptr));
       unlink<in_owner>(ctx);
@@ -290,7 +293,8 @@ void context_table::collect() {
   }
 }
 
-/// A member opens the children of one key in order, so those that all have opened are the oldest.
+/// Removes from `parent.pending` the children with `key` that all members have opened. Each member
+/// opens them in order, so they are the oldest.
 void context_table::retire_matched(context& parent, context_key key) {
   if (!parent.admits(key.kind)) return;  // A sweep is about to orphan them.
   const auto entry = parent.pending.find(key);

@@ -7,15 +7,18 @@
 
 namespace convene::mesh {
 
-/// Owns the tree of contexts: it opens them, matches the members' openings, and frees them.
+/// Owns the tree of contexts: it opens them, matches the members' openings, and frees them. It
+/// alone writes their `stage`, `ranks`, `id`, `members` (except `started`) and tree fields.
 ///
-/// Each rank picks its own id for a context, and sends it in an `open` before using it. As a peer's
-/// frames come in order, its k-th `open` of a key is matched with no count that outlives a context.
+/// Each rank picks its own id for a context, and sends it in an `open` before using it. A peer's
+/// frames arrive in order, so its k-th `open` of a key matches ours with no lasting counter.
 class context_table {
  public:
   context_table(protocol& owner, int peers) : protocol_(owner), by_id_(peers) {}
   void clear() noexcept;
   std::size_t held_entries() const noexcept;
+
+  // For the layers above.
 
   /// Opens a child context. For a lane, `parent` must be less than `context::max_depth` deep.
   context& open(context& parent, context_key key);
@@ -23,31 +26,31 @@ class context_table {
   /// Gives a forming context its members, in rank order. Every member passes the same `peers`.
   void narrow(context& ctx, std::vector<int> peers);
 
-  /// Notifies the members that this rank starts nothing more on `ctx`. Its operations have ended.
-  /// The caller may not use it again.
+  /// Tells the members that this rank starts nothing more on `ctx`. Requires that its operations
+  /// have ended. The caller must not use `ctx` again.
   void leave(context& ctx);
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
   context& open_world();
 
   /// Opens a context that is aborted from the start, and that no other member is told of.
   context& open_orphan(const context& parent, context_key key, const error& cause);
 
-  /// The context that `peer` calls `id`; null if this rank has no more interest in it.
+  /// Returns the context that `peer` calls `id`, or null if frames about it are to be ignored.
   context* find(int peer, std::uint64_t id) noexcept { return by_id_.find(peer, id); }
   bool has_opened(int peer, std::uint64_t id) noexcept { return id <= by_id_.last_id(peer); }
   bool shares_any_with(int peer) noexcept { return by_id_.has_any(peer); }
   sweep_list<context, in_mesh>& all() noexcept { return all_; }
 
-  /// Applies its parent's state to `child`. That may destroy a child that this rank has not opened.
+  /// Applies the parent's state to `child`. This may destroy a child that this rank has not opened.
   void inherit(context& child);
 
-  /// The peer has opened `ctx`, or never will.
+  /// Records that `peer` has opened `ctx`, or never will.
   void stop_awaiting(context& ctx, int peer) noexcept;
 
-  /// Contexts that this rank has opened are freed only by `collect`, which frees those that are
-  /// marked and unused. Call it last, when no reference to one is in use.
+  /// A context that this rank has opened is freed only by `collect`, once it is marked and unused.
+  /// Call `collect` last, when no caller still holds a reference to a context.
   void mark_for_collection(context& ctx) noexcept {
     if (!is_linked<in_queue>(ctx)) collectable_.push_back(ctx);
   }
@@ -71,7 +74,7 @@ class context_table {
   void destroy(context& ctx);
 
   protocol& protocol_;
-  sweep_list<context, in_mesh> all_;  // Its sweep applies the losses to each.
+  sweep_list<context, in_mesh> all_;  // A sweep of this list applies the losses to each context.
   list<context, in_queue> collectable_;
   id_map<context> by_id_;
 };

@@ -12,13 +12,13 @@ namespace convene::mesh {
 /// The collectives that failed elsewhere before this rank started them, each with its first cause.
 class failed_ranges {
  public:
-  /// Adds the sequence numbers from `first` up to `end`, and charges them to `account`.
+  /// Adds those of [`first`, `end`) that are not here yet, and charges new ranges to `account`.
   void add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account);
 
   /// Why `sequence` failed; empty if it has not.
   error find(std::uint64_t sequence) const noexcept;
 
-  /// As `find`, and forgets it. Numbers are taken in order.
+  /// As `find`, and erases a range that ends with `sequence`. Call it for each number in order.
   error take(std::uint64_t sequence) noexcept {
     if (ranges_.empty()) return {};
     error cause = find(sequence);

@@ -21,7 +21,7 @@ void failure_notifier::abort(context& ctx, const error& cause) {
 void failure_notifier::fail_context(context& ctx, const error& cause) {
   if (ctx.health.broken()) return;
   ctx.health.worsen(context_health::state::broken, cause);
-  // This goes before any agreement request fails, so that a peer's errors all give one cause.
+  // Send `broken` before any agreement request fails, so that a peer's errors all give one cause.
   send_broken(ctx);
   fail_operations(ctx);
 }
@@ -61,7 +61,7 @@ void failure_notifier::fail_collectives(context& ctx, std::uint64_t first, std::
 
 void failure_notifier::send_failed(context& ctx, std::uint64_t first, std::uint64_t end,
                                    const error& cause) {
-  // The code alone proves nothing: a plan, a hook or a backend may pass on another group's loss.
+  // `peer_lost` alone proves nothing: a plan, a hook or a backend may pass on another group's loss.
   const error& loss = ctx.known_loss();
   const bool is_loss = loss && (cause == errc::peer_lost || cause.message() == loss.message());
   protocol_.peers.send_to_members(ctx, frames::failed{ctx.id, first, end - first, is_loss},
@@ -95,6 +95,7 @@ bool failure_notifier::on(context& ctx, int peer, frames::failed frame, const er
 bool failure_notifier::on(context& ctx, int peer, frames::broken frame, const error& cause) {
   frame.aborted ? abort_tree(ctx, cause) : fail_context(ctx, cause);
   if (ctx.opened()) return true;
+  // The unopened context keeps the peer's error too, so that is added to the peer's charge.
   ctx.charge = quota_charge(protocol_.peers[peer].quota_used,
                             quota_charge::weight_of_context(protocol_.size()) +
                                 quota_charge::weight_with(ctx.health.broken()) - 1);

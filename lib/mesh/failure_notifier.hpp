@@ -6,28 +6,33 @@
 
 namespace convene::mesh {
 
-/// Breaks and aborts contexts, and tells their members of that and of collectives that have failed.
+/// Breaks and aborts contexts, and sends and handles the `broken` and `failed` frames. It alone
+/// writes `context::reported_loss` and `children_notify`, and adds to `prefailed` and `failing`.
 class failure_notifier {
  public:
   explicit failure_notifier(protocol& owner) noexcept : protocol_(owner) {}
 
-  /// Breaks `ctx` and its lanes, on every rank. If `cause` is `aborted`, its message also names any
-  /// loss that this rank knows of, since the abort may reach the other ranks first.
+  // For the layers above.
+
+  /// Breaks `ctx` and its lanes on every rank. If `cause` is `errc::aborted`, any known loss is
+  /// added to its message, since the abort may reach the other ranks before the loss does.
   void abort(context& ctx, const error& cause);
 
   /// Breaks only `ctx`, on every rank, as a mismatch does.
   void fail_context(context& ctx, const error& cause);
 
-  /// Whether any group has been aborted since this was last asked.
+  /// Returns whether any group has been aborted since the previous call.
   bool take_aborts() noexcept { return std::exchange(aborted_group_, false); }
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// As `abort`, with `cause` as it is. `notify`: no `broken` frame of an ancestor covers `ctx`.
+  /// As `abort`, but leaves `cause` unchanged and frees no context. Pass `notify` as false if an
+  /// ancestor's `broken` frame already covers `ctx`.
   void abort_tree(context& ctx, const error& cause, bool notify = true,
                   context_health::state to = context_health::state::aborted);
 
-  /// Fails the collectives with numbers from `first` up to `end` that have begun here.
+  /// Begins a sweep that fails the live collectives in [`first`, `end`), and discards the range's
+  /// unexpected frames. With `notify`, the sweep sends `failed` frames for those collectives.
   void fail_collectives(context& ctx, std::uint64_t first, std::uint64_t end, const error& cause,
                         bool notify);
 

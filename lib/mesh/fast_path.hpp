@@ -11,6 +11,7 @@ namespace convene::mesh {
 struct one_step_collective {
   static constexpr int all = -1;
 
+  /// Whether rank `from` sends a message to rank `to`.
   bool flows(int from, int to) const noexcept {
     return (sender == all || sender == from) && (receiver == all || receiver == to);
   }
@@ -21,34 +22,36 @@ struct one_step_collective {
   int receiver = all;
 };
 
-/// What is at the front of the rings.
+/// Whether the frames at the front of the rings are the awaited ones.
 enum class ring_status { all_here, some_missing, something_else };
 
-/// Bypasses the protocol's matching, for an operation whose frames are short, and are written
-/// straight into the rings or read in place there. Peers see only the usual frames.
+/// Bypasses the protocol's matching for an operation with short frames, which it writes straight
+/// into the rings and reads there in place. Peers see the usual frames. It is no part of
+/// `protocol`, and all its functions are for the layers above.
 class fast_path {
  public:
   explicit fast_path(peer_table& peers) noexcept : peers_(peers) {}
 
-  /// Does a whole send with no `operation`, if it can go into a ring now.
+  /// Does a whole send with no `operation`. Returns false if it cannot go into a ring now.
   bool send(context& ctx, const signature& sig, int rank, std::uint32_t tag,
             std::span<const std::byte> data) noexcept;
 
-  /// Writes the frames of the context's next collective before it has begun, if all fit the rings
-  /// now; the message to rank r is at `data + r * stride`. The protocol may then read no frame, and
-  /// begin nothing else, until `finish`, or `operation_tracker::begin_collective` with `sent_ahead`
+  /// Writes all the frames of the context's next collective, or returns false and writes none. The
+  /// message to rank r is at `data + r * stride`. After success, the protocol must read no frame
+  /// and begin nothing until `finish`, or `operation_tracker::begin_collective` with `sent_ahead`
   /// set.
   bool begin_collective(context& ctx, const one_step_collective& c, const std::byte* data,
                         std::size_t stride);
 
-  /// Begins a receive, on the same terms, if its message can only come next in a ring.
+  /// Begins a receive, with the same restriction on the protocol. Returns false unless the message,
+  /// if it is sent eagerly, will arrive through a ring and match this receive.
   bool begin_receive(context& ctx, const signature& sig, int rank, std::uint32_t tag,
                      std::size_t size);
 
   /// Sets `payloads[rank]` for each rank whose frame has come.
   ring_status peek(std::span<const std::byte*> payloads) const noexcept;
 
-  /// After `all_here`: takes the frames, and counts the operation as done.
+  /// Call after `peek` has returned `all_here`. Pops the frames, and counts the operation as done.
   void finish(context& ctx);
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
-// What travels between ranks: a 48-byte `header`, which holds one of the structs in `frames`, and
-// then a payload. Each frame has one handler, an `on` of the part that its heading names.
+// The wire format. A frame is a 48-byte `header`, which holds an `envelope` or one of the structs
+// in `frames`, and then a payload. The structs are grouped by the class that handles them.
 
 #include <array>
 #include <cstdint>
@@ -14,8 +14,8 @@
 
 namespace convene::mesh {
 
-/// Ranks compare it during bootstrap. Raise it with any change to what travels between them, the
-/// choice and order of an algorithm's messages included.
+/// Ranks compare this version during bootstrap. Raise it with any change to what they exchange,
+/// including the choice and order of an algorithm's messages.
 inline constexpr std::uint32_t protocol_version = 8;
 
 enum class frame_type : std::uint8_t {
@@ -23,9 +23,9 @@ enum class frame_type : std::uint8_t {
   eager,            ///< A whole message, sent on credit without waiting for its receive.
   rts,              ///< Request to send. The payload is the message's size.
   single_copy_rts,  ///< An RTS whose message the receiver may read in the sender's memory.
-  tombstone,        ///< Replaces a send that failed before its frame left. The payload says why.
+  tombstone,        ///< Replaces a send that failed before its frame left. The payload is an error.
   check,            ///< Carries only a collective's signature.
-  status_query,     ///< A check from a collective that has waited long. It asks for `status`.
+  status_query,     ///< A `check` from a collective that has waited long. It asks for a `status`.
 
   // Each of these holds the struct of its name.
   // clang-format off
@@ -43,7 +43,7 @@ constexpr bool is_rts(frame_type type) noexcept {
 struct envelope {
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
 
-  std::uint64_t context_id = 0;  ///< Here and in other frames, the sender's id for the context.
+  std::uint64_t context_id = 0;  ///< The sender's id for the context, as in every other frame.
   std::uint64_t sequence = 0;    ///< A collective's number in its context, or a send's tag.
   std::uint64_t rts_id = 0;      ///< Numbers an RTS among those on its link, from 1.
   signature sig{};
@@ -84,7 +84,7 @@ struct ats {
   std::uint64_t rts_id = 0;
 };
 
-/// The payload says why.
+/// The receive that matched this RTS has failed. The payload is the error.
 struct receive_failed {
   static constexpr auto type = frame_type::receive_failed;
   std::uint64_t rts_id = 0;
@@ -98,7 +98,7 @@ struct data {
   std::uint64_t rts_id = 0;
 };
 
-/// The payload says why.
+/// The send of this RTS has failed. The payload is the error.
 struct send_failed {
   static constexpr auto type = frame_type::send_failed;
   std::uint64_t rts_id = 0;
@@ -118,7 +118,7 @@ struct agreement {
   step reached{};
   std::uint64_t timestamp = 0;
   std::uint64_t rts_id = 0;
-  flag is_recipients_rts = false;
+  flag is_recipients_rts = false;  ///< Whether this frame's recipient sent that RTS.
 };
 
 // For `context_table`.
@@ -138,10 +138,10 @@ struct leave {
   static constexpr auto type = frame_type::leave;
   std::uint64_t context_id = 0;
   std::uint64_t started = 0;
-  flag moves_on = false;  ///< It goes on in a group that a shrink of this context has made.
+  flag moves_on = false;  ///< The sender stays in a group that a shrink of this context has made.
 };
 
-// For `failure_notifier`. The payloads say why.
+// For `failure_notifier`. Each payload is an error.
 
 /// `count` collectives from number `first` on have failed.
 struct failed {
@@ -149,9 +149,10 @@ struct failed {
   std::uint64_t context_id = 0;
   std::uint64_t first = 0;
   std::uint64_t count = 0;
-  flag is_loss = false;  ///< The sender knows that the group has lost a member.
+  flag is_loss = false;  ///< The group has lost a member, and the error is such a loss.
 };
 
+/// The context is broken. If it is `aborted`, its lanes are broken too.
 struct broken {
   static constexpr auto type = frame_type::broken;
   std::uint64_t context_id = 0;
@@ -166,14 +167,14 @@ struct vote {
   std::uint64_t context_id = 0;
 };
 
-/// The sender's call of this context's shrink has failed. The payload says why.
+/// The sender's attempt at this context's shrink has failed. The payload is the error.
 struct shrink_failed {
   static constexpr auto type = frame_type::shrink_failed;
   std::uint64_t context_id = 0;
   std::uint64_t attempt = 0;
 };
 
-/// The sender calls `shrink` on this context. The payload says why.
+/// The sender has called `shrink` on this context. The payload is the error that led to the call.
 struct shrinking {
   static constexpr auto type = frame_type::shrinking;
   std::uint64_t context_id = 0;
@@ -210,7 +211,7 @@ struct unreachable {
 
 // For `stream_mux`.
 
-/// The last three fields are a `stream_topic`.
+/// The sender has opened a stream. The last three fields are its `stream_topic`.
 struct stream_open {
   static constexpr auto type = frame_type::stream_open;
   std::uint64_t context_id = 0;
@@ -220,7 +221,7 @@ struct stream_open {
   std::uint64_t service = 0;
 };
 
-/// The sender has closed its end. If it has failed, the payload says why.
+/// The sender has closed its end. The payload is an error, or empty for an orderly close.
 struct stream_close {
   static constexpr auto type = frame_type::stream_close;
   std::uint64_t address = 0;
@@ -239,7 +240,7 @@ struct stream_inline {
 struct stream_ack {
   static constexpr auto type = frame_type::stream_ack;
   std::uint64_t address = 0;
-  std::uint64_t count = 0;  ///< Of inline messages, since the last ack.
+  std::uint64_t count = 0;  ///< How many inline messages it acknowledges, since the last ack.
 };
 
 }  // namespace frames
@@ -263,7 +264,7 @@ struct header {
     std::memcpy(static_cast<void*>(&fields), &frame, sizeof frame);
   }
 
-  /// Each requires that `type` holds what it gives.
+  /// `to` and `as` require that the frame's `type` is one that holds the requested struct.
   const envelope& to() const noexcept { return fields; }
   template <class Frame>
   Frame as() const noexcept {
@@ -279,10 +280,10 @@ struct header {
     return on_credit ? credit_for(length) : 0;
   }
 
-  std::uint32_t length = 0;  ///< Of the payload.
+  std::uint32_t length = 0;  ///< The payload's size.
   frame_type type{};
   std::array<std::uint8_t, 3> unused{};
-  envelope fields;  ///< The other structs overlay it. Copying this one by bytes costs 10 ns more.
+  envelope fields;  ///< The `frames` structs overlay it. Copying it as bytes costs 10 ns more.
 };
 
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak");

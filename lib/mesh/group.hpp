@@ -32,10 +32,10 @@ class group {
 
   int peer_of(int rank) const noexcept { return peers_[static_cast<std::size_t>(rank)]; }
 
-  /// -1 for a peer that is no member.
+  /// Returns -1 for a peer that is not a member.
   int rank_of(int peer) const noexcept { return ranks_[static_cast<std::size_t>(peer)]; }
 
-  /// The peers on either side, in cyclic order of ranks.
+  /// The peers of the next and the previous rank, in cyclic order.
   int next() const noexcept { return next_; }
   int previous() const noexcept { return previous_; }
 

@@ -6,7 +6,7 @@
 
 namespace convene::mesh {
 
-/// Finds things by a peer, and the id that frames on that peer's link give them.
+/// Maps a peer, and an id in the frames on that peer's link, to an object that it does not own.
 template <class T>
 class id_map {
  public:
@@ -19,7 +19,7 @@ class id_map {
     of(peer).recent = nullptr;
   }
 
-  /// Null if there is none. Frames often come in runs for one id, so it keeps the last answer.
+  /// Returns null for an unknown id. It caches the last hit, as frames for one id come in runs.
   T* find(int peer, std::uint64_t id) noexcept {
     ids& known = of(peer);
     if (known.recent != nullptr && known.recent_id == id) return known.recent;
@@ -29,7 +29,7 @@ class id_map {
     return known.recent = found->second;
   }
 
-  /// The latest id that has been given out on the link. Ids rise, and are never reused.
+  /// The latest id given out on the link, which the caller maintains. Ids are never reused.
   std::uint64_t& last_id(int peer) noexcept { return of(peer).last; }
 
   bool has_any(int peer) noexcept { return !of(peer).all.empty(); }

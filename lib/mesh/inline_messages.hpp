@@ -6,35 +6,38 @@
 
 namespace convene::mesh {
 
-/// Carries streams' inline messages, which are short and copied, and their acknowledgements.
+/// Sends and receives streams' inline messages, which are short and copied, and their acks. It
+/// alone writes `stream::acks_received` and `acks_due`, and adds to `inlines` and `watches`.
 class inline_messages {
  public:
   inline_messages(protocol& owner, int peers) : protocol_(owner), watches_(peers) {}
 
-  /// Sends a copy of at most the link's `max_payload`, unless the stream has ended. If it is not
-  /// `on_credit`, the stream's user has to bound how many such messages are unread. If it is, the
-  /// link's credit must cover it.
+  // For the layers above.
+
+  /// Sends a copy of `message`, of at most the link's `max_payload`, unless the stream has ended.
+  /// With `on_credit`, the link's credit must cover the message. Without it, the caller has to
+  /// bound how many messages are unread.
   void send(stream& s, std::string_view message, std::uint64_t label = 0, bool on_credit = false);
 
   /// Frees `s.first_inline()`.
   void pop(stream& s);
 
-  /// Whether the stream has not ended, and its inline messages so far have been written.
+  /// Whether the stream has not ended, and all the control frames for its peer have been written.
   bool is_flushed(const stream& s) const noexcept;
   void watch_flush(stream& s, flush_watch& watch) noexcept;
 
-  /// Adds one to `acks_received` at the other end. The ack is delayed until `batch` are due, or
-  /// until `send_acks`.
+  /// Acknowledges one message, which adds one to `acks_received` at the other end. The ack is
+  /// delayed until `batch` messages are due, or until `send_acks`.
   void acknowledge(stream& s, std::uint64_t batch);
   bool has_acks_due() const noexcept { return !delayed_acks_.empty(); }
   void send_acks();
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// The link has taken some of the frames for `peer`.
+  /// Called when the link has written frames to `peer`. Completes the watches that waited for them.
   void on_written(int peer) noexcept;
 
-  /// Takes a `frames::stream_inline`.
+  /// The first overload handles a `frames::stream_inline`.
   bool on(int peer, const header& head, const std::byte* payload);
   bool on(int peer, frames::stream_ack frame) noexcept;
 

@@ -12,7 +12,7 @@ std::string name_member(const context& ctx, int peer) {
                       : fmt::format("rank {} (rank {} of the world)", rank, peer);
 }
 
-/// Errors are passed from rank to rank, so this one says whose view it is.
+/// Errors are passed from rank to rank, so this one names the rank that lost the contact.
 error lost_contact(const context& ctx, int reporter, int peer, std::string_view why) {
   return error(errc::peer_lost,
                fmt::format("{} has lost contact with {}: {}", name_member(ctx, reporter),
@@ -48,7 +48,7 @@ void loss_tracker::on_disconnected(int peer, const core::disconnection& end) {
   const bool is_exhausted = l.code == errc::limit_exceeded;
   l.why = is_exhausted ? "it ran out of memory" : end.why;
   l.certainly_gone = end.peer_is_gone || is_exhausted;
-  // Every rank sees the end of a process for itself, but not the end of this link.
+  // Every rank detects the end of a process for itself, but must be told of a failed link.
   if (!l.certainly_gone && protocol_.contexts.shares_any_with(peer)) {
     suspect(peer);
     for (int other = 0; other < protocol_.size(); ++other) {
@@ -71,6 +71,7 @@ bool loss_tracker::on(int reporter, frames::unreachable frame, std::string_view 
   return true;
 }
 
+/// Records a loss of `peer`, and begins the sweep that applies it to every context.
 void loss_tracker::spread(int peer) {
   lost_peers_.push_back(peer);
   protocol_.contexts.all().begin_sweep();

@@ -9,26 +9,27 @@
 
 namespace convene::mesh {
 
-/// Knows which links have ended and why, both this rank's own and those between two other peers.
-/// It applies each such loss to the contexts that the peer is a member of.
+/// Records which links have ended and why, both this rank's own and those between two other peers.
+/// It applies each such loss to the contexts that hold the peer, and alone advances their
+/// `losses_applied`. All its functions are for the other parts.
 class loss_tracker {
  public:
   loss_tracker(protocol& owner, int peers) : protocol_(owner), losses_(peers) {}
 
-  /// Why nothing more can be exchanged with `peer`, which is absent from `ctx`.
+  /// The error for needing `peer`, which has left `ctx` or whose link has ended.
   error absence(const context& ctx, int peer) const;
 
-  /// Empty unless this rank, or another member of `ctx`, has lost `peer`.
+  /// The error for the loss of `peer` by this rank or another member of `ctx`, or else empty.
   error loss_of(const context& ctx, int peer) const;
 
   /// Whether the peer is known to have ended, and is not just unreachable.
   bool is_gone(int peer) const noexcept { return losses_[peer].certainly_gone; }
 
-  /// The peers whose links have at some time been silent for long, or have ended while they lived.
+  /// The peers whose links have ever stalled, or have ended while the peer may have been alive.
   const peer_set& suspects() const noexcept { return suspects_; }
   void suspect(int peer) noexcept { suspects_[static_cast<std::size_t>(peer)] = true; }
 
-  /// How many losses there have been. `apply` catches a context up with them.
+  /// How many losses there have been. `apply` applies those that `ctx` has not had yet.
   std::size_t count() const noexcept { return lost_peers_.size(); }
   void apply(context& ctx);
 
@@ -41,7 +42,7 @@ class loss_tracker {
     errc code = errc::peer_lost;
     bool certainly_gone = false;
     std::string why;
-    std::map<int, std::string> reports;  // The other peers that cannot reach it, and their reasons.
+    std::map<int, std::string> reports;  // Why each other peer cannot reach this one.
   };
 
   void spread(int peer);

@@ -52,7 +52,7 @@ void matcher::receive_into(operation& op, request& req, int rank, const buffer_c
 }
 
 request* matcher::find_posted(int peer, const envelope& to) noexcept {
-  // A user's receive must not match a partial message, which cancelling it would then lose.
+  // A user's receive must not match a partly read message, which cancelling the receive would lose.
   const context* ctx = to.point_to_point() ? nullptr : protocol_.contexts.find(peer, to.context_id);
   operation* op = ctx == nullptr ? nullptr : ctx->collectives.find(to.sequence);
   return op != nullptr && agree(op->sig, to.sig) ? first_from(peer, op->messages.posted) : nullptr;
@@ -115,7 +115,8 @@ bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
   return true;
 }
 
-/// Compares the signatures, and returns whether they agree. If not, it breaks the context.
+/// Returns whether the frame's signature agrees with `op`'s, and breaks the context if not. A frame
+/// that agrees also counts as its sender's check, and is answered if it is a status query.
 bool matcher::check_signature(operation& op, int peer, const header& head) {
   if (const signature theirs = head.to().sig; !agree(op.sig, theirs)) {
     const group& ranks = *op.ctx->ranks;

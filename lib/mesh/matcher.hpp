@@ -5,12 +5,15 @@
 namespace convene::mesh {
 
 /// Matches incoming messages with posted receives, first in, first out for each peer. It compares
-/// the two ends' signatures and sizes, and hands each pair that agrees to the `receiver`.
+/// the two ends' signatures and sizes, and hands each pair that agrees to the `receiver`. It alone
+/// adds to any `match_queues` and to `context::unexpected`, and sets `request::sink`.
 class matcher {
  public:
   matcher(protocol& owner, int peers) : protocol_(owner), last_rts_ids_(peers) {}
 
-  /// Posts a receive, which has the size of its send. It does nothing once `op` has failed.
+  // For the layers above.
+
+  /// Posts a receive, which must have the size of its send. Does nothing if `op` has failed.
   void receive_into(operation& op, request& req, int rank, const buffer_cursor& data,
                     consumer* sink = nullptr);
   void receive(operation& op, request& req, int rank, std::span<std::byte> data,
@@ -18,15 +21,15 @@ class matcher {
     receive_into(op, req, rank, {data.data(), data.size()}, sink);
   }
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// Gives a collective that has just begun the frames that came before it did.
+  /// Hands a collective that has just begun its frames, the first entry of `ctx.unexpected`.
   void adopt_unexpected(operation& op, context& ctx);
 
-  /// The receive that the link may fill itself with the payload of this eager frame, or null.
+  /// Returns the receive into which the link may read this eager frame's payload directly, or null.
   request* find_posted(int peer, const envelope& to) noexcept;
 
-  /// Takes any frame that holds an `envelope`.
+  /// The first overload handles every frame that holds an `envelope`. `cause` is a tombstone's.
   bool on(int peer, const header& head, const std::byte* payload, const error& cause);
   static bool on(context& ctx, int peer, frames::status frame) noexcept;
 

@@ -16,6 +16,7 @@ void offload_tracker::post_receive(operation& op, agreement_request& req, int ra
 
 void offload_tracker::send(const agreement_request& req, frames::agreement::step reached,
                            std::uint64_t timestamp) {
+  // A request that is still `posted` has no RTS, so no frame could name it.
   if (req.state == request::phase::posted) return;
   protocol_.peers.send_control(req.peer, frames::agreement{reached, timestamp, req.rts_id,
                                                            req.state == request::phase::matched});
@@ -30,6 +31,7 @@ bool offload_tracker::on(int peer, frames::agreement frame) {
   auto& req = static_cast<agreement_request&>(*found);
   const bool proposes = frame.reached == step::proposal;
   const bool is_done = frame.reached == step::done;
+  // `done` must follow the proposal, and no other step may. Only a proposal has a timestamp.
   if (is_done != (req.timestamp != 0) || proposes != (frame.timestamp != 0)) return false;
   req.peer_ready = true;
   req.peer_done = is_done;
@@ -78,7 +80,7 @@ void offload_tracker::fail_committed(context& root, int lost_peer) {
         std::ranges::find(op.requests, lost_peer, &request::peer) == op.requests.end()) {
       continue;
     }
-    // Without the only other rank's timestamp, no survivor can have started it.
+    // The only other rank never proposed a timestamp, so no survivor can have started it.
     if (op.point_to_point() && !peer_has_proposed(op))
       op.offload = operation::offload_state::rolled_back;
     protocol_.operations.fail_now(op, protocol_.losses.absence(*op.ctx, lost_peer), false);

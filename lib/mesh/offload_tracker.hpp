@@ -6,9 +6,9 @@
 
 namespace convene::mesh {
 
-/// A request of an operation whose data goes through a backend. Its RTS matches as usual, but gets
-/// no CTS. It stays until the operation ends, so that `frames::agreement` can find it by the RTS's
-/// id, whatever becomes of the context. It records what the other end has said in those frames.
+/// A request of an offloaded operation. Its RTS matches as usual, but gets no CTS. It stays
+/// registered until the operation ends, so that `agreement` frames find it by the RTS's id whatever
+/// happens to the context. Its fields record what the other end has announced in those frames.
 struct agreement_request : request {
   bool peer_ready = false;
   bool peer_done = false;
@@ -26,13 +26,16 @@ inline bool peer_has_proposed(const operation& op) noexcept {
          as_agreement(op.requests.front()).timestamp != 0;
 }
 
-/// The protocol's share in `backends::agreement`: its frames, and how a committed operation fails.
+/// The protocol's side of `backends::agreement`: it carries the frames, and fails committed
+/// operations. It alone writes an `agreement_request`'s fields, and adds to `context::committed`.
 class offload_tracker {
  public:
   explicit offload_tracker(protocol& owner) noexcept : protocol_(owner) {}
 
-  /// These stand for a send and a receive of `size` bytes. `op` becomes runnable when a request is
-  /// `matched`, and when it gets a frame.
+  // For the layers above.
+
+  /// These post the requests that stand for a send and a receive of `size` bytes. `op` becomes
+  /// runnable when a request is `matched`, and when one gets an `agreement` frame.
   void post_send(operation& op, agreement_request& req, int rank, std::size_t size);
   void post_receive(operation& op, agreement_request& req, int rank, std::size_t size);
 
@@ -40,20 +43,20 @@ class offload_tracker {
   void send(const agreement_request& req, frames::agreement::step reached,
             std::uint64_t timestamp = 0);
 
-  /// Shields an `uncommitted` operation from its context's failures. It then fails only by `fail`,
-  /// when one of its peers reports a failure or is lost, or by an `abort` of the context's root.
+  /// Takes an `uncommitted` operation out of its context, whose failures then do not reach it. It
+  /// fails only by `operation_tracker::fail`, a peer's failure or loss, or an abort of the root.
   void commit(operation& op);
 
   /// Ends an offloaded operation as a success.
   void finish(operation& op);
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// The ranks that are furthest behind, since the others are waiting for them too.
+  /// The ranks furthest behind in `op`'s agreement. The others are waiting for those ranks too.
   static std::vector<int> awaited(const operation& op);
 
-  /// For a committed operation on `ctx` that has failed. Some ranks may start it and others not, so
-  /// none may start another in its group.
+  /// Called when a committed operation on `ctx` has failed. Some ranks may start that operation and
+  /// others not, so no rank may start another in the group.
   void abort_group(context& ctx, const error& cause);
 
   /// Fails the committed operations beneath `root` that `lost_peer` takes part in.

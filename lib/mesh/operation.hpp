@@ -22,11 +22,11 @@ using core::list;
 using core::sweep_list;
 using core::unlink;
 
-// What a list holds its members for.
-struct in_mesh;
-struct in_queue;
-struct in_owner;
-struct in_sweep;
+// Tags for the intrusive hooks, so that an object can be in one list of each kind at once.
+struct in_mesh;   // The list of all such objects, which owns them.
+struct in_queue;  // The queue in which the object waits.
+struct in_owner;  // A list in the context, operation or stream that the object belongs to.
+struct in_sweep;  // The sweeper's lists of contexts.
 
 class protocol;
 struct agreement_request;
@@ -39,28 +39,30 @@ struct request;
 struct outgoing : hook<in_queue> {
   header head;
   const std::byte* payload = nullptr;
-  bool is_control = false;  ///< If so, the send queue owns it; if not, it is a `request`.
+  bool is_control = false;  ///< True if the send queue owns the frame, false if it is a `request`.
 };
 
 /// Takes a message's bytes as they arrive, straight from the link.
 class consumer {
  public:
-  /// `bytes` are whole elements, and belong at the offset of `receive.buffer`. Returns false to
-  /// have them copied there as usual.
+  /// `bytes` are whole elements, and belong at `receive.buffer.offset()`. Returns false to have
+  /// them copied there as usual.
   virtual bool consume(const request& receive, std::span<const std::byte> bytes) = 0;
 
  protected:
   ~consumer() = default;
 };
 
-/// One send or receive of a message. A posted receive waits in `match_queues` by `outgoing`'s hook.
+/// One send or receive of a message. While it is not `done`, only the protocol writes its fields:
+/// `sender` for a send, `matcher` and then `receiver` for a receive, and `operation_tracker` to end
+/// either. A receive uses `outgoing` only for its hook.
 struct request : outgoing, hook<in_owner> {
   enum class phase : std::uint8_t {
     idle,      ///< Unused, or done.
     queued,    ///< A send whose first frame has not been written whole.
     rts_sent,  ///< A send that waits for its CTS or ATS.
     sending,   ///< A send that has received its CTS.
-    posted,    ///< A receive that has not matched, or a send with nowhere to go.
+    posted,    ///< A receive that has not matched, or a send to an absent peer.
     cts_sent,  ///< A receive that waits for data.
     reading,   ///< A receive that reads its message in the sender's memory.
     matched,   ///< An agreement request that has matched its peer's RTS.
@@ -68,8 +70,8 @@ struct request : outgoing, hook<in_owner> {
 
   bool done() const noexcept { return state == phase::idle; }
 
-  /// A single-copy receive's whole message, while it can be read in place. What is read there may
-  /// be garbage, unless the receive goes on to succeed.
+  /// A single-copy receive's whole message while it can be read in place, or else null. What is
+  /// read there is valid only if the receive later succeeds.
   const std::byte* in_view() const noexcept {
     return state == phase::reading ? remote.view : nullptr;
   }
@@ -84,11 +86,11 @@ struct request : outgoing, hook<in_owner> {
   operation* owner = nullptr;
 };
 
-/// A frame for a receive or a stream, whether it has just come or has been waiting.
+/// A view of a frame for a receive or a stream, either just received or an `unexpected_frame`.
 struct incoming {
   int peer;
   const header& head;
-  std::uint64_t size;  ///< Of the message.
+  std::uint64_t size;  ///< The whole message's size.
   const std::byte* payload;
   const error& failure;  ///< Set if the send has failed.
 };
@@ -118,24 +120,24 @@ struct match_queues {
 struct operation : hook<in_queue>, hook<in_owner> {
   /// Whether an operation's data goes through a backend, and if so how it may fail.
   enum class offload_state : std::uint8_t {
-    none,         ///< Its data goes through the mesh.
+    none,         ///< The data goes through the mesh.
     independent,  ///< It can fail at any moment, like any other.
     uncommitted,  ///< It awaits `commit`. If it fails first, it notifies each of its peers.
     committed,    ///< Other ranks may have started it, so its failure aborts its group.
     rolled_back,  ///< It has failed on a rank that never committed, so none has started it.
   };
 
-  /// Which of its large messages the receivers may read in the sender's memory.
+  /// Which of the operation's large messages the receivers may read in this rank's memory.
   enum class exposure : std::uint8_t { any, arena_only, none };
 
   bool is_offloaded() const noexcept { return offload != offload_state::none; }
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
   bool collective() const noexcept { return is_collective(sig.kind); }
 
-  /// Whether the checks to and from its neighbours let a collective succeed.
+  /// Whether a collective has heard from the previous rank, and written any check to the next.
   bool checked() const noexcept { return check_received && own.done(); }
 
-  /// Makes `req` one of its `requests`.
+  /// Adds `req` to `requests`. `other` is the peer at its other end.
   void track(request& req, int other, const buffer_cursor& buffer, request::phase state) noexcept {
     req.owner = this;
     req.peer = other;
@@ -144,20 +146,26 @@ struct operation : hook<in_queue>, hook<in_owner> {
     requests.push_back(req);
   }
 
+  // Set by `operation_tracker` (`survivor_vote` begins a shrink). The caller may also set
+  // `on_stream` beforehand, and replace `failure` once the protocol is done with it.
   signature sig;
-  context* ctx = nullptr;  ///< Null before it has begun and after it has ended.
+  context* ctx = nullptr;  ///< Null before the operation has begun and after it has ended.
   std::uint64_t sequence = 0;
-  int peer = 0;                 ///< Of a send or receive, whose `sequence` is its tag.
-  stream* on_stream = nullptr;  ///< Its stream, if any; valid only until it has been posted.
+  int peer = 0;                 ///< For a send or receive, whose `sequence` is its tag.
+  stream* on_stream = nullptr;  ///< Its stream, if any; valid only until its request is posted.
   error failure;
 
-  list<request, in_owner> requests;  ///< Those not done.
-  match_queues messages;             ///< A collective's.
-  request own;  ///< A collective's check; or, for the caller to use, the one send or receive.
+  list<request, in_owner> requests;  ///< The requests that are not done.
+  match_queues messages;             ///< A collective's queues, which `matcher` fills.
+  request own;  ///< A collective's check. A send or receive may use it as its request.
+
+  // Set by the caller. `offload_tracker` and `operation_tracker` then advance `offload`.
   offload_state offload = offload_state::none;
   exposure exposes = exposure::any;
   bool sent_ahead = false;    ///< The fast path has sent its frames, so `send` does nothing.
-  bool bypass_cache = false;  ///< Its buffers are too large for what it writes to be worth caching.
+  bool bypass_cache = false;  ///< The buffers are so large that writes should bypass the cache.
+
+  // After the operation has begun, `sender` sets the first two, and `matcher` the last.
   bool check_sent = false;
   bool wrote_to_kernel = false;  ///< One of its frames may still be in this host's kernel.
   bool check_received = false;

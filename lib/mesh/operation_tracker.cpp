@@ -41,7 +41,7 @@ void operation_tracker::begin_on_stream(operation& op, stream& s, const signatur
   begin_point_to_point(op, *s.ctx, sig, s.ctx->ranks->rank_of(s.peer), 0);
   op.sequence = stream::first_tag + s.address;
   op.on_stream = &s;
-  // This rank may have left the context, with the sweep that ends its streams still to come.
+  // This rank may have left the context, and the sweep may not have ended the stream yet.
   if (op.ctx != nullptr && op.ctx->left()) fail_now(op, op.ctx->why_unusable(), false);
 }
 
@@ -78,6 +78,7 @@ std::vector<int> operation_tracker::awaited(const operation& op) const {
 void operation_tracker::finish(operation& op) {
   if (op.ctx == nullptr) return;
   context& ctx = *std::exchange(op.ctx, nullptr);
+  // The links must not close before the kernel has delivered what this success depends on.
   if (op.wrote_to_kernel && !op.failure) {
     for (const int peer :
          op.collective() ? std::span(ctx.ranks->peers()) : std::span<const int>(&op.peer, 1))
@@ -115,6 +116,7 @@ void operation_tracker::fail(operation& op, const error& cause) {
   if (op.ctx == nullptr) return;
   if (op.point_to_point() && !op.requests.empty() &&
       !protocol_.sends.try_withhold(op.requests.front())) {
+    // The receive will succeed, so the send must too. `cancel` copies any frame that is half out.
     request& req = op.requests.front();
     cancel(req, cause, false);
     protocol_.peers[req.peer].out.rely_on_queued();
@@ -147,8 +149,8 @@ void operation_tracker::fail_now(operation& op, const error& cause, bool notify)
   if (op.offload == offload_state::committed) protocol_.offloads.abort_group(ctx, op.failure);
 }
 
-/// If the peer started this collective and then left, the collective has failed somewhere, and the
-/// frame that says why is on its way.
+/// If the peer started this collective and then left, the collective has failed somewhere. It keeps
+/// waiting here for the frame that gives the cause.
 void operation_tracker::fail_for_absent(operation& op, int peer) {
   if (op.point_to_point() || !op.ctx->of(peer).left)
     fail_now(op, protocol_.losses.absence(*op.ctx, peer), true);
@@ -156,6 +158,7 @@ void operation_tracker::fail_for_absent(operation& op, int peer) {
 
 void operation_tracker::fail_with_peer(request& req, const error& cause) {
   operation& op = *req.owner;
+  // Frames come in order, so a failure with no timestamp before it proves that no rank has started.
   if (op.offload == operation::offload_state::committed && as_agreement(req).timestamp == 0)
     op.offload = operation::offload_state::rolled_back;
   fail_now(op, cause, false);

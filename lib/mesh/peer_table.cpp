@@ -5,7 +5,7 @@
 namespace convene::mesh {
 namespace {
 
-// An operation may send to every peer in one step, and a step must be short.
+// Limits `write_now`: an operation may send to every peer in one step, and a step must be short.
 constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
 
 }  // namespace

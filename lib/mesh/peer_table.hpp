@@ -16,7 +16,7 @@ class credit_account {
  public:
   explicit credit_account(std::size_t limit) noexcept : limit_(limit), own_(limit) {}
 
-  // This rank's credit, for a message of `length` bytes.
+  // These check, spend and refund this rank's credit for a message of `length` bytes.
   bool covers(std::size_t length) const noexcept { return credit_for(length) <= own_; }
   void spend(std::size_t length) noexcept { own_ -= credit_for(length); }
   void refund(std::size_t length) noexcept { own_ += credit_for(length); }
@@ -30,8 +30,8 @@ class credit_account {
   /// Counts a frame from the peer. Returns false if the peer has overdrawn its credit.
   bool charge_peer(const header& head) noexcept { return (peer_spent_ += head.credit()) <= limit_; }
 
-  /// Returns the credit to send back now that a frame is no longer kept. It is usually 0, since
-  /// credit goes back in batches.
+  /// Called when a frame from the peer is no longer kept. Returns the credit to send back, which is
+  /// usually 0, since credit goes back in batches.
   std::size_t release(const header& head) noexcept {
     peer_freed_ += head.credit();
     if (peer_freed_ < limit_ / 4) return 0;
@@ -41,14 +41,14 @@ class credit_account {
 
  private:
   std::size_t limit_;
-  std::size_t own_;
-  std::size_t peer_spent_ = 0;  // Less what has been returned.
+  std::size_t own_;             // The credit that this rank has left.
+  std::size_t peer_spent_ = 0;  // What the peer has spent, less what has been returned to it.
   std::size_t peer_freed_ = 0;  // The part of `peer_spent_` that could be returned.
 };
 
 /// This rank's end of the link to one peer.
 struct peer_state {
-  /// Whether a frame can go straight into the ring, past the send queue.
+  /// Whether a frame can go straight into the ring, bypassing the send queue.
   bool can_write_now(std::size_t length) const noexcept {
     return rings != nullptr && length <= max_payload && !disconnected && out.nothing_urgent() &&
            rings->out.has_room(length);
@@ -63,11 +63,11 @@ struct peer_state {
   bool disconnected = false;         ///< The link has ended, though the peer may be alive.
   bool writing = false;              ///< The link has been told that there are frames for it.
   credit_account credit{0};
-  std::size_t quota_used = 0;  ///< The total of its `quota_charge`s.
+  std::size_t quota_used = 0;  ///< The total weight of the `quota_charge`s against this peer.
   send_queue out;
 };
 
-/// For each of some peers, how many control frames had been queued at some moment.
+/// Pairs of a peer and its `send_queue::controls_queued()` at some moment.
 using control_mark = std::vector<std::pair<int, std::uint64_t>>;
 
 /// What a rank has sent and received for operations. Any thread may read it.
@@ -82,7 +82,8 @@ struct traffic {
   core::counter bytes_received;
 };
 
-/// Every peer's `peer_state`, this rank's included. The parts send their frames through it.
+/// Owns a `peer_state` for every peer, this rank included. The parts send their frames through it.
+/// It writes no field of a context, an operation, a request or a stream.
 class peer_table {
  public:
   peer_table(int rank, int size, std::size_t credit);
@@ -115,7 +116,8 @@ class peer_table {
   /// Sends a frame that belongs to no request, with a copy of `payload`.
   void send_control(int peer, header head, std::string_view payload = {});
 
-  /// Also sends to the members that have left, since they may still hold children of `ctx`.
+  /// Sends a control frame to every other member. That includes those that have left, since they
+  /// may still hold children of `ctx`.
   void send_to_members(const context& ctx, const header& head, std::string_view payload = {});
 
   /// Call when a frame from `peer` has been delivered or discarded.
@@ -124,12 +126,12 @@ class peer_table {
   /// As `link::endpoint::outgoing`.
   std::size_t gather(int peer, std::span<link::frame> frames, std::size_t bytes) noexcept;
 
-  /// The peers that have got frames since `gather` last gave them none. The caller clears it.
+  /// The peers whose links must be told that there are frames to write. The caller clears the list.
   std::vector<int>& new_writers() noexcept { return new_writers_; }
   bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
 
-  /// The rings have been used past their link, which has to wake the peers that wait on them.
+  /// Records that the rings were used directly, so their link has to wake the peers that sleep.
   void note_ring_use() noexcept { used_rings_ = true; }
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
@@ -137,7 +139,8 @@ class peer_table {
   control_mark mark_controls(const group& ranks) const;
   bool has_sent(const control_mark& mark) const noexcept;
 
-  /// Drops the frames for `peer`. There may be very many, so `discard_dropped` frees one at a time.
+  /// Marks the link as ended, and sets its queued frames aside. There may be very many, so a sweep
+  /// frees them one at a time with `discard_dropped`.
   void disconnect(int peer) noexcept;
   bool has_dropped() const noexcept { return !dropped_.empty(); }
   void discard_dropped() noexcept { send_queue::discard(dropped_.front()); }

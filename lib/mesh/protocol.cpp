@@ -107,7 +107,7 @@ bool protocol::dispatch_to_context(Part& part, int peer, const header& head,
   const auto frame = head.as<Frame>();
   context* const ctx = contexts.find(peer, frame.context_id);
   if (ctx == nullptr) return contexts.has_opened(peer, frame.context_id);
-  if (ctx->opened()) sweeps.bring_up_to_date(*ctx);  // So that the first cause stands.
+  if (ctx->opened()) sweeps.bring_up_to_date(*ctx);  // So that an earlier failure wins.
   return part.on(*ctx, peer, frame, payload...);
 }
 

@@ -24,14 +24,17 @@ struct limits {
   static limits for_size(int size) noexcept;
 
   std::size_t bytes = 0;  ///< A sender's credit: its eager bytes in flight or unmatched.
-  /// The most that a peer's `quota_charge`s may total. Past it, the contexts that hold most break.
+  /// The most that a peer's `quota_charge`s may total before the heaviest contexts are broken.
   std::size_t quota = 0;
   int slice = 256;  ///< How many operations, streams or contexts one call of a sweep visits.
 };
 
 /// One rank's end of the mesh. It holds the parts of the protocol, and passes each frame from the
-/// links to the `on` of the part that handles it, which returns false if no honest peer could have
-/// sent it. A frame about something that has ended here is ignored.
+/// links to the `on` of the part that handles it. An `on` returns false if the frame violates the
+/// protocol, and ignores a frame about something that has ended here.
+///
+/// Each part's header lists first what the layers above may call, and then what is only for the
+/// other parts. The parts' `clear` and `held_entries` are only for this class.
 ///
 /// No part does I/O, reads a clock or calls its user, and none is thread-safe. If a call throws,
 /// the state may be inconsistent, and only `sends.cancel_exposure` and `clear` may follow.
@@ -42,16 +45,16 @@ class protocol final : public link::endpoint {
   protocol& operator=(const protocol&) = delete;
   ~protocol() { clear(); }
 
-  /// Frees every context, stream and frame, and notifies no peer. The operations must have gone.
+  /// Frees every context, stream and frame, and notifies no peer. Destroy the operations first.
   void clear() noexcept;
 
   int rank() const noexcept { return peers.rank(); }
   int size() const noexcept { return peers.size(); }
 
-  /// The context of all peers. Like any other, it is valid until it is left.
+  /// The context of all peers. Like any context, it is valid until this rank leaves it.
   context& world() const noexcept { return *world_; }
 
-  /// How many things it holds: contexts, streams, ids, unexpected frames, RTSs and failed ranges.
+  /// For tests of leaks: counts the contexts, streams, ids, RTSs, failed ranges and quota in use.
   std::size_t held_entries() const noexcept;
 
   std::size_t outgoing(int peer, std::span<link::frame> frames, std::size_t bytes) override;

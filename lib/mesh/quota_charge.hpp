@@ -7,7 +7,8 @@
 
 namespace convene::mesh {
 
-/// Counts something that is kept for a peer against that peer's quota, for as long as it lives.
+/// Adds a weight to a peer's `quota_used` until it is destroyed. It is a member of each object that
+/// is kept for that peer's sake.
 class quota_charge {
  public:
   /// Roughly the memory that one unit of weight stands for.

@@ -28,7 +28,8 @@ std::size_t weight_of(const context& ctx, const std::size_t& account) noexcept {
   return total;
 }
 
-/// The quota that breaking `holder` would free; or aborting it, if contexts `beneath` it hold that.
+/// How much quota breaking `holder` would free. If `beneath`, the quota is held by descendants that
+/// are not active, and freeing it takes an abort.
 struct quota_holder {
   context* holder = nullptr;
   bool beneath = false;
@@ -37,8 +38,8 @@ struct quota_holder {
 
 }  // namespace
 
-/// Breaks the contexts that hold most of the peer's quota. It goes on until a quarter of the quota
-/// is free, so that this search is rare, and returns whether it got there.
+/// Breaks the contexts that hold most of the peer's quota until a quarter of it is free, so that
+/// this search is rare. Returns whether it freed that much.
 bool quota_enforcer::free_quota(int peer) {
   const std::size_t& account = peers_[peer].quota_used;
   std::map<std::pair<std::uint64_t, bool>, quota_holder> by_holder;
@@ -73,7 +74,8 @@ bool quota_enforcer::free_quota(int peer) {
   return account <= enough;
 }
 
-/// Contexts with no active ancestor cannot be freed, so this does not search again for each one.
+/// Contexts with no active ancestor cannot be freed. So after a search that frees too little, the
+/// next waits until the account has grown by a quarter.
 void quota_enforcer::enforce_own() {
   const std::size_t& account = peers_[peers_.rank()].quota_used;
   if (account <= quota_) {

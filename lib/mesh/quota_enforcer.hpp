@@ -4,20 +4,22 @@
 
 namespace convene::mesh {
 
-/// Bounds what a rank keeps for a peer that is far ahead of it or far behind. Past the quota, it
-/// breaks the contexts that hold most. What this rank keeps until the others open a context or a
-/// stream is charged to its own `peer_state`.
+/// Bounds what this rank keeps for a peer that is far ahead of it or far behind, by breaking the
+/// contexts that hold most. What it keeps until the others open a context or a stream is charged to
+/// its own `peer_state`. This class writes no field of a context itself.
 class quota_enforcer {
  public:
   quota_enforcer(protocol& owner, peer_table& peers, std::size_t quota) noexcept
       : protocol_(owner), peers_(peers), quota_(quota) {}
 
-  /// Whether it keeps a left context or a closed stream only because a peer has yet to open it.
+  // For the layers above.
+
+  /// Whether a left context or a closed stream is kept only because a peer has yet to open it.
   bool awaits_openings() const noexcept { return peers_[peers_.rank()].quota_used > 0; }
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// Call after a frame from `peer`. Returns false if only ending its link would free enough.
+  /// Call after a frame from `peer`. Returns false if only ending the link would free enough quota.
   bool enforce(int peer) {
     if (peers_[peer].quota_used <= quota_) return true;
     if (peer != peers_.rank()) return free_quota(peer);
@@ -30,8 +32,8 @@ class quota_enforcer {
     return peers_[peer].out.controls_held() > quota_;
   }
 
-  /// A peer that reads nothing is owed a control frame for each operation that is cancelled
-  /// meanwhile. If it is too far behind, this breaks the context, which stops them from piling up.
+  /// Breaks `ctx` if too many control frames are queued for `peer`. Each cancelled operation queues
+  /// one, so they would pile up without bound for a peer that reads nothing.
   void bound_controls(context& ctx, int peer);
 
  private:
@@ -40,7 +42,7 @@ class quota_enforcer {
   protocol& protocol_;
   peer_table& peers_;
   const std::size_t quota_;
-  std::size_t unfreed_ = 0;  // Our own `quota_used`, when `free_quota` last freed too little.
+  std::size_t unfreed_ = 0;  // This rank's `quota_used` when `free_quota` last freed too little.
 };
 
 }  // namespace convene::mesh

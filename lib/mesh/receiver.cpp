@@ -4,7 +4,7 @@
 namespace convene::mesh {
 namespace {
 
-// How much one call of `read_remote` reads, so that the loop stays responsive.
+// One call of `read_remote` reads this many frames' worth, so that the loop stays responsive.
 constexpr std::size_t frames_per_slice = 16;
 
 /// Whether the message's next `size` bytes begin and end between elements, whatever its dtype.
@@ -60,6 +60,7 @@ bool receiver::on(int peer, frames::data frame, std::span<const std::byte> paylo
   return true;
 }
 
+/// Returns false if the sender's region is no longer exposed, or cannot be mapped.
 bool receiver::begin_read(request& req) {
   link::remote_memory* const remote = protocol_.peers[req.peer].remote();
   const auto found = remote != nullptr ? remote->find(req.rts_id, req.buffer.size()) : std::nullopt;
@@ -88,7 +89,7 @@ void receiver::read_remote() {
   }
   if (req.buffer.remaining() > 0) return remote_reads_.push_back(req);
   if (!remote.release(req.rts_id)) {
-    req.buffer.rewind();  // Any of it may have been read too late.
+    req.buffer.rewind();  // Any part may have been read after the memory became invalid.
     return send_cts(req);
   }
   in_flight_.erase(req.peer, req.rts_id);

@@ -5,7 +5,8 @@
 namespace convene::mesh {
 namespace {
 
-// An algorithm's segments fit in one quantum, so they finish in the order in which it awaits them.
+// How much a send writes before the next takes its turn. An algorithm's segments each fit in one
+// quantum, so they finish in the order in which it awaits them.
 constexpr std::size_t quantum_bytes = std::size_t{256} << 10;
 
 }  // namespace

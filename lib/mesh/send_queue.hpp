@@ -8,8 +8,8 @@
 
 namespace convene::mesh {
 
-/// The frames waiting to go to one peer. `data` frames go after everything else, and the sends that
-/// have some take turns, so a small message never waits for a large one.
+/// The frames waiting to go to one peer. `data` frames go after everything else, and their sends
+/// take turns, so a small message never waits for a large one. It owns the control frames only.
 class send_queue {
  public:
   send_queue() = default;
@@ -26,22 +26,23 @@ class send_queue {
   /// Queues a send's next `data` frame, ahead of other sends' unless it has used up its quantum.
   void push_data(request& send, std::size_t max_payload) noexcept;
 
-  /// Queues a frame that the queue owns. A `failed` that continues the one before extends it.
+  /// Queues a frame that the queue owns. A `failed` frame is merged into the last queued one if it
+  /// continues that one's range with the same error.
   void push_control(const header& head, std::string payload = {});
 
   /// How many control frames have been queued, and how many of those are written or discarded.
   std::uint64_t controls_queued() const noexcept { return controls_queued_; }
   std::uint64_t controls_gone() const noexcept { return controls_gone_; }
 
-  /// Records that a success here depends on all that has been written, or on all that is queued
-  /// too.
+  /// These record that an operation's success depends on the delivery of all that has been written,
+  /// or also of all that is queued. The links do not close before that has been delivered.
   void rely_on_written() noexcept { needed_bytes_ = bytes_written_; }
   void rely_on_queued() noexcept {
     rely_on_written();
     relies_on_queue_ = !empty();
   }
 
-  /// Whether one depends on a frame that has yet to be written, or on the last `bytes` that were.
+  /// Whether a success depends on a frame that is still queued, or on the last `bytes` written.
   bool relies_on_last(std::uint64_t bytes) const noexcept {
     return relies_on_queue_ || bytes > bytes_written_ - needed_bytes_;
   }
@@ -51,7 +52,7 @@ class send_queue {
     return controls_queued_ - controls_gone_ + replacements_;
   }
 
-  /// Whether part of the frame has been written, or it is buffered.
+  /// Whether the link has written part of the frame or buffered it. Such a frame must be finished.
   bool has_begun(const outgoing& frame) const noexcept;
 
   /// Takes the send's frame out of the queue, and puts a control frame in its place.
@@ -98,20 +99,20 @@ class send_queue {
   struct control_frame : outgoing {
     control_frame(const header& h, std::string text, bool is_counted);
     std::string bytes;
-    bool counted;  // In `controls_queued`. One that replaces a send is not, being out of order.
+    bool counted;  // In `controls_queued`. A send's replacement is not, as it joins out of order.
   };
 
   list<outgoing, in_queue> urgent_;
-  list<outgoing, in_queue> bulk_;
-  std::size_t begun_bytes_ = 0;   // Of the first urgent frame.
-  std::size_t begun_frames_ = 0;  // They are the first urgent ones.
+  list<outgoing, in_queue> bulk_;  // `data` frames that have not begun.
+  std::size_t begun_bytes_ = 0;    // How much of the first urgent frame has been written.
+  std::size_t begun_frames_ = 0;   // How many frames at the front of `urgent_` have begun.
   std::uint64_t controls_queued_ = 0;
   std::uint64_t controls_gone_ = 0;
   std::uint64_t replacements_ = 0;
   std::uint64_t bytes_written_ = 0;
-  std::uint64_t needed_bytes_ = 0;
+  std::uint64_t needed_bytes_ = 0;  // A success depends on the bytes written up to here.
   bool relies_on_queue_ = false;
-  std::array<outgoing*, 32> gathered_{};
+  std::array<outgoing*, 32> gathered_{};  // The frames that the last `gather` gave.
 };
 
 }  // namespace convene::mesh

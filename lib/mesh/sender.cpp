@@ -3,10 +3,11 @@
 namespace convene::mesh {
 namespace {
 
-// A larger send would be copied twice whenever its receive is late, as a user's often is.
+// A larger eager send would be copied twice whenever its receive is late, as a user's often is.
 constexpr std::size_t max_eager_send = std::size_t{64} << 10;
 
-// A smaller send may well be in a cache, from where one copy is the quicker.
+// From this size on, `expose` may prefer the ring. A smaller send is likely to be in a cache, from
+// where a single copy is quicker.
 constexpr std::size_t smallest_shared_send = std::size_t{2} << 20;
 
 envelope envelope_of(const operation& op, std::uint64_t rts_id = 0) noexcept {
@@ -52,7 +53,8 @@ void sender::send_rts(operation& op, agreement_request& req, int rank, std::size
   start_rts(op, req, frame_type::rts);
 }
 
-/// The request keeps a collective from succeeding, if it has to wait to be told why it fails.
+/// Returns whether `peer` is absent. If so, `req` stays `posted`, which keeps a collective from
+/// succeeding while it waits for the frame that says why it has failed.
 bool sender::fails_for_absent(operation& op, request& req, int peer) {
   if (!protocol_.peers.is_absent(*op.ctx, peer)) return false;
   op.track(req, peer, {}, request::phase::posted);
@@ -60,8 +62,9 @@ bool sender::fails_for_absent(operation& op, request& req, int peer) {
   return true;
 }
 
-/// Exposes `data` under the next RTS's id. A sender with nothing else to move does better to use
-/// the ring, where two cores share the copying, than to leave it all to the receiver's system call.
+/// Exposes `data` for a single copy under the next RTS's id, and returns whether it did. A sender
+/// with nothing else to move exposes only arena memory: the ring, where two cores share the
+/// copying, is then faster than leaving it all to the receiver's system call.
 bool sender::expose(int peer, const operation& op, const buffer_cursor& data) noexcept {
   link::remote_memory* const remote = protocol_.peers[peer].remote();
   if (remote == nullptr || op.exposes == operation::exposure::none || !data.is_contiguous())
@@ -128,7 +131,7 @@ bool sender::on(int peer, frames::cts frame) {
   request* const req = find(peer, frame.rts_id);
   if (req == nullptr) return true;
   if (req->state != request::phase::rts_sent || req->owner->is_offloaded()) return false;
-  // Only a receiver that has begun to read the message itself can have some of it.
+  // The offset is above 0 only if the receiver has read part of a single-copy message itself.
   const bool may_resume =
       req->head.type == frame_type::single_copy_rts && frame.offset < req->buffer.size();
   if (frame.offset > 0 && !may_resume) return false;
@@ -163,7 +166,7 @@ bool sender::cancel_exposure(request& req) noexcept {
   return remote == nullptr || remote->cancel(req.rts_id);
 }
 
-/// A frame that has begun must be finished, so it is too late once the last one has.
+/// A frame that has begun must be finished, so it is too late once the last frame has begun.
 bool sender::try_withhold(request& req) noexcept {
   const bool is_last_frame = !is_rts(req.head.type) && req.head.length == req.buffer.remaining();
   return !(is_last_frame && protocol_.peers[req.peer].out.has_begun(req)) && cancel_exposure(req);
@@ -173,9 +176,10 @@ void sender::cancel(request& req, const error& cause, bool notify) {
   peer_state& p = protocol_.peers[req.peer];
   cancel_exposure(req);
   if (p.out.has_begun(req)) {
+    // The frame must be finished, so the queue takes a copy, which frees the caller's buffer.
     p.out.replace(req, req.head, {reinterpret_cast<const char*>(req.payload), req.head.length});
   } else if (req.state == request::phase::queued) {
-    // The peer has seen nothing of it.
+    // The peer has seen nothing of the message. A tombstone keeps later sends matching in order.
     if (req.head.type == frame_type::eager) p.credit.refund(req.head.length);
     if (notify && !p.disconnected && req.owner->point_to_point())
       p.out.replace(req, {frame_type::tombstone, req.head.to()}, core::encoded(cause));

@@ -7,21 +7,24 @@ namespace convene::mesh {
 
 /// Sends operations' messages. A small one goes eagerly, if there is credit. Any other begins with
 /// an RTS. The receiver answers that with a CTS, for `data` frames, or reads the message in this
-/// process's memory and then answers with an ATS.
+/// process's memory and then answers with an ATS. This class and the `send_queue` alone write a
+/// send's `head`, `payload` and `rts_id`, and `operation::wrote_to_kernel`.
 class sender {
  public:
   sender(protocol& owner, int peers) : protocol_(owner), in_flight_(peers) {}
   void clear() noexcept { in_flight_.clear(); }
   std::size_t held_entries() const noexcept { return in_flight_.size(); }
 
-  /// An operation's k-th send to a rank matches that rank's k-th receive from here, which has the
-  /// same size. It does nothing once `op` has failed.
+  // For the layers above.
+
+  /// Posts a send, unless `op` has failed. An operation's k-th send to a rank matches that rank's
+  /// k-th receive from this one, which must have the same size.
   void send_from(operation& op, request& req, int rank, const buffer_cursor& data);
   void send(operation& op, request& req, int rank, std::span<const std::byte> data) {
     send_from(op, req, rank, {data.data(), data.size()});
   }
 
-  /// Call after a collective's first sends: if none was to the next rank, sends it the signature.
+  /// Call after a collective's first sends. Sends a `check` to the next rank if none went there.
   void send_check(operation& op);
 
   /// Sends a `status_query` to each rank that is not known to have started the collective.
@@ -30,19 +33,19 @@ class sender {
   /// Cancels a single-copy send's exposure. Returns false if the receiver has read it all already.
   bool cancel_exposure(request& req) noexcept;
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
   /// Sends only an RTS for `size` bytes.
   void send_rts(operation& op, agreement_request& req, int rank, std::size_t size);
 
-  /// The send whose RTS has been written with that id, or null if it has ended.
+  /// Returns the send whose RTS has been written with that id, or null if there is none.
   request* find(int peer, std::uint64_t rts_id) noexcept { return in_flight_.find(peer, rts_id); }
 
-  /// Returns false if it is too late to keep the message from its receive, which will succeed.
+  /// Call before `cancel`. Returns false if it is too late to keep the message from its receive.
   bool try_withhold(request& req) noexcept;
   void cancel(request& req, const error& cause, bool notify);
 
-  /// The link has taken the whole of the request's frame.
+  /// Called when the link has written the whole of the request's frame.
   void on_written(request& req);
 
   bool on(int peer, frames::cts frame);

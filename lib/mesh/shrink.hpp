@@ -15,42 +15,42 @@ struct context;
 
 /// Numbers the calls of `shrink` on a context. The members' calls with the same number match.
 struct call_number {
-  std::uint64_t shrink = 0;   ///< From 1.
+  std::uint64_t shrink = 0;   ///< Which shrink of the context, from 1.
   std::uint64_t attempt = 0;  ///< From 1; it rises after each call that fails.
 
   friend auto operator<=>(const call_number&, const call_number&) = default;
 };
 
-/// A context holds one from when it is shrunk, and so does each group that comes of that. So a
-/// chain has more than one owner exactly while this rank is in a later group.
+/// A context holds a node from when it is shrunk, and each resulting group's node points to it. So
+/// a context's node has more than one owner exactly while this rank is in a later group.
 struct shrink_chain {
   std::shared_ptr<shrink_chain> parent;
 };
 
 /// The calls of `shrink` on one context.
 struct shrink_calls {
-  call_number own;  ///< This rank's latest.
-  call_number others;
+  call_number own;     ///< This rank's latest call.
+  call_number others;  ///< The latest call that another member has announced.
   error others_cause;  ///< The error that led a member to make the call `others`.
-  error exclusion;     ///< Why this rank may never go on from here. It fails every call.
+  error exclusion;     ///< Why this rank can join no group made from here. It fails every call.
   peer_set excluded;   ///< The members that have sent an `excluded` frame.
   peer_set moved_on;   ///< The members that have left for a group that a shrink made.
-  std::vector<context*> unfinished;  ///< Oldest first.
+  std::vector<context*> unfinished;  ///< The forming contexts of this rank's calls, oldest first.
 };
 
 /// What a shrink's context holds while it is forming. The votes outlive a call that fails, and the
-/// next call goes on with them, so a timeout or a cancellation can never let a second group form.
+/// next call resumes them, so a timeout or a cancellation can never let a second group form.
 struct shrink_state {
   shrink_state(int self, int mesh_size) : votes(self, mesh_size) {}
 
   consensus votes;
-  context* parent = nullptr;  ///< Null until this rank has called.
+  context* parent = nullptr;  ///< Null until this rank has called `shrink`.
   operation* call = nullptr;
-  call_number number;                 ///< Of `call`, or else of the last call.
-  bool is_paused = false;             ///< It waits for the next call.
+  call_number number;                 ///< The number of `call`, or else of the last call.
+  bool is_paused = false;             ///< The last call has failed, and the next resumes this.
   std::uint64_t attempts_failed = 0;  ///< The latest attempt that has failed on another member.
   error why_failed;                   ///< That attempt's error.
-  error failure;                      ///< Ends the shrink for good.
+  error failure;                      ///< Ends the shrink for good; no call resumes it.
 };
 
 }  // namespace convene::mesh

@@ -9,12 +9,12 @@ namespace convene::mesh {
 
 /// What the ranks of one operation must agree on. Every message carries it.
 struct signature {
-  /// The dtype of a rank that passed only `{}`, which agrees with any, on any device.
-  /// In `all_to_all_v` it counts as the host: there alone, others may have data that goes by a GPU.
+  /// The dtype of a rank that passed only `{}`. It agrees with any dtype on any device, except in
+  /// `all_to_all_v`, where it counts as the host: only there can the others have data for a GPU.
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;
-  /// The collective is the prologue of a composed operation, whose kind is in `op`.
+  /// A flag: the collective is the prologue of a composed operation, whose kind is in `op`.
   static constexpr std::uint8_t prologue = 4;
 
   std::uint64_t count = 0;

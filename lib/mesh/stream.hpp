@@ -13,9 +13,9 @@ struct in_delayed_acks;
 
 /// How a stream finds its other end. These values travel between ranks.
 enum class stream_mode : std::uint8_t {
-  queued,        ///< It is accepted in order, even if the opener has closed it.
-  revocable,     ///< It is discarded if the opener closes it before it is accepted.
-  substream,     ///< It belongs to a parent stream, whose address is the topic's number.
+  queued,        ///< Accepted in order, even if the opener has closed it.
+  revocable,     ///< Discarded if the opener closes it before it is accepted.
+  substream,     ///< Belongs to a parent stream, whose address is the topic's number.
   simultaneous,  ///< Both ends open it, and their k-th opens match.
 };
 
@@ -31,18 +31,20 @@ struct stream_topic {
 /// As an acceptor's peer, accepts a stream from any rank.
 inline constexpr int any_peer = -1;
 
-/// Waits until a stream's inline messages so far are written, or it ends. It is unlinked then.
+/// Waits until a stream's inline messages so far are written, or the stream ends. The watch is then
+/// unlinked, and `user` is made runnable. The caller owns the watch and sets `user`.
 struct flush_watch : hook<in_queue>, hook<in_owner> {
   operation* user = nullptr;
   bool flushed = false;
 
   const stream* on = nullptr;
-  std::uint64_t mark = 0;
+  std::uint64_t mark = 0;  ///< The `send_queue::controls_gone()` that it waits for.
 };
 
 /// A connection between two ranks of a context. It carries *inline messages*, which are short and
-/// copied, and sends and receives of its own. Once an end is closed, whatever comes for it is
-/// discarded, so nothing is left behind however the stream ends. The `stream_mux` owns it.
+/// copied, and sends and receives of its own. Whatever arrives for a closed end is discarded, so
+/// nothing is left behind however the stream ends. `stream_mux` owns it, and writes its fields
+/// unless their comments say otherwise. The layers above write only `user`.
 struct stream : hook<in_mesh>,
                 hook<in_owner>,
                 hook<in_queue>,
@@ -65,36 +67,37 @@ struct stream : hook<in_mesh>,
   int peer = 0;
   stream_topic topic;
 
-  // How frames name it: twice the opener's id for it, plus one from an end that has only accepted.
-  std::uint64_t address = 0;  ///< In our frames.
-  std::uint64_t key = 0;      ///< In the peer's; 0 until that is known.
+  // Frames name a stream by twice its opener's id, plus one if their sender only accepted it.
+  std::uint64_t address = 0;  ///< Its name in our frames.
+  std::uint64_t key = 0;      ///< Its name in the peer's frames; 0 until that is known.
 
-  error ended;                ///< Why nothing more will come. `inlines` can still be read.
+  error ended;                ///< Why nothing more will arrive. `inlines` can still be read.
   bool peer_closed = false;   ///< The peer has closed its end.
   bool finished = false;      ///< The peer closed with no error, and nothing that it sent is lost.
   bool claimed = false;       ///< This rank has opened or accepted it, and has yet to close it.
-  operation* user = nullptr;  ///< Made runnable by an inline message, an ack, and the end.
+  operation* user = nullptr;  ///< Made runnable by an inline message, an ack, or the stream's end.
 
+  // Written only by `inline_messages`.
   std::uint64_t acks_received = 0;  ///< How many inline messages the peer has acknowledged.
-  std::uint64_t acks_due = 0;       ///< How many we have acknowledged, and not yet sent an ack for.
+  std::uint64_t acks_due = 0;       ///< How many messages our next ack will acknowledge.
 
-  list<unexpected_frame, in_queue> inlines;
-  list<flush_watch, in_owner> watches;
-  match_queues messages;
-  list<stream, in_queue> substreams;  ///< Those that we have opened, or have yet to accept.
-  quota_charge charge;                ///< Held until it is `claimed`.
+  list<unexpected_frame, in_queue> inlines;  ///< Filled by `inline_messages`.
+  list<flush_watch, in_owner> watches;       ///< Filled by `inline_messages`.
+  match_queues messages;                     ///< Filled by `matcher`.
+  list<stream, in_queue> substreams;  ///< The ones that we have opened, or have yet to accept.
+  quota_charge charge;                ///< Held while the stream is not `claimed`.
 };
 
-/// Waits to accept a stream.
+/// Waits to accept a stream. The caller owns it, and sets `user` and `outlasts_peers`.
 struct stream_acceptor : hook<in_queue> {
-  operation* user = nullptr;  ///< Made runnable when one of the next two is set.
+  operation* user = nullptr;  ///< Made runnable if `accepted` or `failure` is set after a wait.
   stream* accepted = nullptr;
   error failure;
 
   stream_topic topic;
   int peer = 0;
-  bool outlasts_peers = false;  ///< With `any_peer`: it does not fail when none is left.
-  std::uint64_t order = 0;
+  bool outlasts_peers = false;  ///< With `any_peer`: keep waiting when no other rank is left.
+  std::uint64_t order = 0;      ///< The lowest is served first.
 };
 
 /// The streams and acceptors that wait for each other, for one topic and one peer or `any_peer`.
@@ -103,9 +106,9 @@ struct accept_queue {
     return streams.empty() && any_streams.empty() && acceptors.empty();
   }
 
-  /// Not yet accepted; or, in a simultaneous open, opened by only one end so far.
+  /// Streams not yet accepted; or, in a simultaneous open, opened by only one end so far.
   list<stream, in_queue> streams;
-  list<stream, in_any_peers> any_streams;
+  list<stream, in_any_peers> any_streams;  ///< In an `any_peer` queue: those from every peer.
   list<stream_acceptor, in_queue> acceptors;
 };
 

@@ -36,7 +36,7 @@ stream_acceptor* first_acceptor(context& ctx, const stream_topic& topic, int pee
   return first;
 }
 
-/// The oldest stream of a simultaneous open that only one end has opened, if that end is `ours`.
+/// The oldest simultaneous stream that only one end has opened: this rank if `ours`, else the peer.
 stream* half_open(context& ctx, const stream_topic& topic, int peer, bool ours) noexcept {
   accept_queue* queue =
       topic.mode == stream_mode::simultaneous ? find_queue(ctx, topic, peer) : nullptr;
@@ -76,7 +76,7 @@ stream& stream_mux::open(context& ctx, int rank, const stream_topic& topic) {
   if (!ctx.takes_messages()) {
     detach(s, ctx.why_unusable());
   } else if (!protocol_.peers.is_absent(ctx, peer)) {
-    last_opened_[peer] = id;  // Only now, since the peer allows no gap in the ids.
+    last_opened_[peer] = id;  // Only a sent id is used up: the peer allows no gap in the ids.
     if (topic.mode != stream_mode::simultaneous) learn_key(s, s.address + 1);
     if (s.key == 0) ctx.accept_queues[{topic, peer}].streams.push_back(s);
     const header head = frames::stream_open{ctx.id, id, static_cast<std::uint64_t>(topic.mode),
@@ -84,8 +84,8 @@ stream& stream_mux::open(context& ctx, int rank, const stream_topic& topic) {
     if (peer != protocol_.rank()) {
       protocol_.peers.send_control(peer, head);
     } else {
-      // An acceptor for any peer fails once the other ranks have gone, so a `stream_open` from this
-      // rank to itself must not be in transit then.
+      // Deliver a `stream_open` to this rank at once. An acceptor for any peer fails once the other
+      // ranks have gone, and must not miss a frame that is still in transit then.
       protocol_.received(peer, std::bit_cast<link::frame_head>(head), nullptr);
     }
   }
@@ -172,7 +172,7 @@ void stream_mux::close(stream& s, const error& cause) {
   protocol_.peers.send_control(peer, frames::stream_close{s.address},
                                cause ? core::encoded(cause) : "");
   if (s.key == 0) {
-    s.claimed = false;  // It stays, to match the peer's `stream_open`.
+    s.claimed = false;  // The stream stays, to match the peer's `stream_open`.
     s.user = nullptr;
     s.substreams.clear();
     s.charge = quota_charge(protocol_.peers[protocol_.rank()].quota_used, 2);
@@ -206,7 +206,7 @@ void stream_mux::fail_next_acceptor(context& ctx) {
         protocol_.operations.make_runnable(*acceptor.user);
         return cancel_accept(acceptor, ctx);
       }
-      if (acceptor.peer != any_peer) break;  // The others wait for the same peer.
+      if (acceptor.peer != any_peer) break;  // The later acceptors wait for the same peer.
     }
     ++queue;
   }
@@ -215,6 +215,7 @@ void stream_mux::fail_next_acceptor(context& ctx) {
 
 void stream_mux::forget(stream& s) { s.claimed ? detach(s, s.ctx->why_unusable()) : destroy(s); }
 
+/// Takes the stream out of its context, and discards what is unread. The stream is not destroyed.
 void stream_mux::detach(stream& s, const error& cause) {
   s.finished = s.finished && s.inlines.empty() && s.messages.unexpected.empty();
   if (!s.finished) s.ended = cause;
@@ -254,7 +255,7 @@ bool stream_mux::on(int peer, frames::stream_open frame) {
     return true;
   }
   stream* const parent = find(peer, topic.number);
-  // The opener learns that the parent stream has ended, and ends its substreams itself.
+  // The parent stream has ended. The opener will learn that, and end its substreams itself.
   if (topic.mode == stream_mode::substream && (parent == nullptr || parent->ctx != ctx))
     return true;
 

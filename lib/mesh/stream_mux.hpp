@@ -5,13 +5,16 @@
 
 namespace convene::mesh {
 
-/// Owns the streams, and opens, accepts and closes them. A stream that has been opened or accepted
-/// is the caller's until `close`, even past the end of its context.
+/// Owns the streams, and opens, accepts and closes them. A stream that the caller has opened or
+/// accepted stays valid until `close`, even past the end of its context. This class alone writes
+/// `context::streams` and `accept_queues`, and a stream's addresses, `ended` and flags.
 class stream_mux {
  public:
   stream_mux(protocol& owner, int peers) : protocol_(owner), by_key_(peers), last_opened_(peers) {}
   void clear() noexcept;
   std::size_t held_entries() const noexcept { return all_.size() + by_key_.size(); }
+
+  // For the layers above.
 
   /// Opens a stream to `rank`; the stream may have ended already.
   stream& open(context& ctx, int rank, const stream_topic& topic);
@@ -26,18 +29,18 @@ class stream_mux {
   void accept(stream_acceptor& acceptor, context& ctx, int rank, const stream_topic& topic);
   static void cancel_accept(stream_acceptor& acceptor, context& ctx) noexcept;
 
-  /// If `cause` is empty, the peer's end becomes `finished`.
+  /// Closes this end, and invalidates `s`. If `cause` is empty, the peer's end becomes `finished`.
   void close(stream& s, const error& cause);
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// The stream that has the address `key` in the peer's frames, or null.
+  /// Returns the stream that has the address `key` in the peer's frames, or null.
   stream* find(int peer, std::uint64_t key) noexcept { return by_key_.find(peer, key); }
 
-  /// Ends the stream if its context has broken, this rank has left that, or the peer is absent.
+  /// Ends the stream if its context has broken or been left, or its peer is absent.
   void check(stream& s);
 
-  /// Fails one acceptor for which no stream can come, or else moves `ctx.next_queue` on.
+  /// One step of a sweep: fails an acceptor for which no stream can come, or advances `next_queue`.
   void fail_next_acceptor(context& ctx);
 
   /// Takes a stream out of its context, and destroys it unless it is claimed.
@@ -58,8 +61,8 @@ class stream_mux {
 
   protocol& protocol_;
   list<stream, in_mesh> all_;
-  id_map<stream> by_key_;  // Its `last_id` is of the streams that the peer has opened.
-  per_peer<std::uint64_t> last_opened_;
+  id_map<stream> by_key_;  // Its `last_id` counts the streams that the peer has opened.
+  per_peer<std::uint64_t> last_opened_;  // Counts the streams that this rank has opened.
   std::uint64_t last_acceptor_ = 0;
 };
 

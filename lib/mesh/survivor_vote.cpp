@@ -11,7 +11,7 @@ shrink_calls& calls_on(context& ctx) {
   return *ctx.shrinks;
 }
 
-/// Why this rank does not go on.
+/// The error of a rank that the decision leaves out, or that finds no quorum.
 error exclusion_from(const group& ranks, const vote& own, const link_state& links) {
   std::vector<int> unreached;
   for (int rank = 0; rank < ranks.size(); ++rank) {
@@ -34,8 +34,8 @@ error exclusion_from(const group& ranks, const vote& own, const link_state& link
       unreached);
 }
 
-/// A member that has gone on from the parent takes no part in a later shrink of it. To take it for
-/// gone would give the rest a quorum of their own.
+/// Returns an error if a member has left the parent for an earlier shrink's group. It takes no part
+/// in this shrink, and to count it as gone would give the rest a second quorum.
 error rival_group(const context& ctx) {
   const peer_set& moved_on = ctx.shrink->parent->shrinks->moved_on;
   if (!ctx.shrink->votes.needs_quorum() || moved_on.none()) return {};
@@ -52,7 +52,7 @@ error rival_group(const context& ctx) {
   return {};
 }
 
-/// Why this rank may not go on from `ctx`, or from the lanes and the group above it.
+/// The `exclusion` of `ctx`, or else of the nearest ancestor in its group that has one.
 error exclusion_above(const context& ctx) {
   if (ctx.shrinks && ctx.shrinks->exclusion) return ctx.shrinks->exclusion;
   return ctx.key.kind == context_kind::lane && ctx.parent != nullptr ? exclusion_above(*ctx.parent)
@@ -61,7 +61,7 @@ error exclusion_above(const context& ctx) {
 
 std::shared_ptr<shrink_chain> descend_from(std::shared_ptr<shrink_chain>& parent) {
   if (!parent) parent = std::make_shared<shrink_chain>();
-  // Groups that have been left are passed over, or the chain would grow with every shrink.
+  // Skip the groups that have been left, or the chain would grow with every shrink.
   while (parent->parent.use_count() == 1) parent->parent = parent->parent->parent;
   return std::make_shared<shrink_chain>(shrink_chain{parent});
 }
@@ -119,7 +119,8 @@ void survivor_vote::pause(context& ctx) {
   shrink_state& s = *ctx.shrink;
   s.is_paused = !s.failure;
   if (s.is_paused) return;
-  // The others will leave the parent, and a later call would then take them for gone.
+  // The exclusion is permanent: the others will leave the parent, and a later call would then
+  // wrongly count them as gone.
   context& parent = *s.parent;
   if (!std::exchange(parent.shrinks->exclusion, s.failure) && !parent.health.is_orphaned())
     protocol_.peers.send_to_members(parent, frames::excluded{parent.id});
@@ -128,7 +129,7 @@ void survivor_vote::pause(context& ctx) {
   advance_all(parent);
 }
 
-/// Null once the shrink's context has formed or been left, since frames about it are then stale.
+/// Returns null once the context has formed or been left, since frames about its shrink are stale.
 shrink_state* survivor_vote::state_of(context& ctx) const {
   if (ctx.active() || ctx.left()) return nullptr;
   if (!ctx.shrink) ctx.shrink = std::make_unique<shrink_state>(protocol_.rank(), protocol_.size());
@@ -251,7 +252,8 @@ void survivor_vote::conclude(context& ctx) {
                 [&](int peer) { return !decision.proposal[static_cast<std::size_t>(peer)]; });
   ctx.agreed_id = decision.accepted_id;
   ctx.chain = descend_from(parent.chain);
-  // A member whose call has failed may yet call again for this group, and needs nobody for that.
+  // A member whose call has failed may call again for this group, and needs no help from this rank.
+  // So its later attempts must not end the watches here.
   parent.shrinks->own = std::max(parent.shrinks->own, call_number{s.number.shrink, endless});
   std::erase(parent.shrinks->unfinished, &ctx);
   operation& op = *s.call;

@@ -8,19 +8,22 @@
 namespace convene::mesh {
 
 /// Carries out shrinks: it matches the members' calls, and carries the votes of their `consensus`.
+/// It alone creates a context's `shrinks`, `shrink` and `chain`, and writes its `agreed_id`.
 class survivor_vote {
  public:
   explicit survivor_vote(protocol& owner) noexcept : protocol_(owner) {}
 
-  /// Begins a consensus on who of `parent` goes on. Returns the context that is narrowed to them.
+  // For the layers above.
+
+  /// Begins or resumes a shrink of `parent`. Returns the context that success narrows to a group.
   context& begin(operation& op, context& parent, bool needs_quorum);
 
   /// Call when a shrink has failed, before leaving its parent. The next shrink may resume `ctx`.
   void pause(context& ctx);
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// Takes the shrink that is forming `ctx`, if any, as far as the votes and the links allow.
+  /// Advances the shrink that is forming `ctx`, if any, as far as the votes and the links allow.
   void advance(context& ctx);
 
   /// The ranks whose votes `op` is waiting for, if it is a shrink.
@@ -29,7 +32,7 @@ class survivor_vote {
   /// Tells the other members that this rank's call has failed.
   void send_failed(const context& ctx, const error& cause);
 
-  /// The peer has left `parent` for a group that a shrink of it has made.
+  /// Called when `peer` has left `parent` for a group that a shrink of `parent` has made.
   void on_moved_on(context& parent, int peer);
 
   bool on(context& parent, int peer, frames::shrinking frame, const error& cause);

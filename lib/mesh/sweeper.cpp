@@ -35,7 +35,8 @@ void sweeper::finish_all() {
   while (behind_) run(true);
 }
 
-/// The backlog is only for `sweep`, since it may destroy things that another caller is using.
+/// Runs one slice. Only `sweep` and `finish_all` work on the backlog, since that may destroy things
+/// that a caller of `begin` is using.
 void sweeper::run(bool with_backlog) {
   sweeping_ = true;
   for (int steps = 0; steps < slice_; ++steps) {
@@ -52,7 +53,7 @@ void sweeper::run(bool with_backlog) {
       !backlog_.empty() || !protocol_.contexts.all().is_swept() || protocol_.peers.has_dropped();
 }
 
-/// Returns false if there is no backlog.
+/// Does one step of the backlog. Returns false if there is none.
 bool sweeper::step_backlog() {
   if (!backlog_.empty()) {
     fresh_.splice(fresh_.end(), backlog_, backlog_.begin());
@@ -91,7 +92,7 @@ void sweeper::bring_up_to_date(operation& op) {
   }
 }
 
-/// Returns false if the context's sweep is over.
+/// Does one step of the context's sweep. Returns false if the sweep is over.
 bool sweeper::step(context& ctx) {
   if (!ctx.failing.empty()) {
     fail_next_collective(ctx);
@@ -134,7 +135,7 @@ void sweeper::check_point_to_point(operation& op) {
   const bool is_queued =
       !op.requests.empty() && op.requests.front().state == request::phase::queued;
   if (ctx.health.broken()) return protocol_.operations.fail_now(op, ctx.health.broken(), is_queued);
-  // A peer that sent its timestamp and then left has done its part, or it would have said so.
+  // A peer that proposed a timestamp and then left has done its part, or it would have said so.
   if (ctx.of(op.peer).left ? !peer_has_proposed(op) : protocol_.peers[op.peer].disconnected)
     protocol_.operations.fail_now(op, protocol_.losses.absence(ctx, op.peer), false);
 }

@@ -4,32 +4,35 @@
 
 namespace convene::mesh {
 
-/// Applies a failure or a leave to all that a context holds, a slice at a time.
+/// Applies a failure or a leave to all that a context holds, a slice at a time. It alone calls
+/// `sweep_list::next`, and removes from `context::failing`.
 ///
 /// A context may hold a million operations and a group 100,000 lanes, and ending them all in one
 /// call would hold up the loop. So a failure or a leave only changes the context's own state. A
-/// *sweep* then visits what the context holds, one thing at a step, and applies to it whatever that
-/// state says by then. The call that begins a sweep does the first slice, which is all of it unless
-/// there are very many things.
+/// *sweep* then visits what the context holds, one thing in each step, and applies the context's
+/// state at that time. The call that begins a sweep does the first slice, which is usually all.
 class sweeper {
  public:
   sweeper(protocol& owner, int slice) noexcept : protocol_(owner), slice_(slice) {}
   void clear() noexcept { sweeping_ = behind_ = false; }
 
-  /// Whether a sweep is unfinished. What it has yet to visit behaves as if the failure had yet to
-  /// arrive. `sweep` does the next slice.
+  // For the layers above.
+
+  /// Whether a sweep is unfinished. Whatever it has not visited behaves as if the failure had not
+  /// arrived. `sweep` does the next slice.
   bool is_behind() const noexcept { return behind_; }
   void sweep();
 
-  /// Applies such failures to `ctx` now, so that what begins next fails at once. Streams may lag.
+  /// Applies unswept failures to `ctx` now, so that new operations fail at once. Streams may lag.
   void bring_up_to_date(context& ctx);
 
-  /// Fails `op` now if a sweep is about to.
+  /// Fails `op` now if an unfinished sweep would fail it.
   void bring_up_to_date(operation& op);
 
-  // The rest is for the other parts.
+  // For the other parts only.
 
-  /// Begins a sweep of `ctx`'s watches and `failing` collectives. The next two add more to visit.
+  /// Begins a sweep of `ctx`'s watches and `failing` collectives. `sweep_operations` also visits
+  /// its sends, receives, acceptors and streams, and `sweep_children` its children.
   void begin(context& ctx);
   void sweep_operations(context& ctx);
   void sweep_children(context& ctx);

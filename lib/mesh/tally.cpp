@@ -49,13 +49,14 @@ tally::conflicts tally::conflicts_in(const peer_set& set, bool counts_stalls) co
     for (const std::size_t other : list(bad)) {
       if (other == peer) continue;
       between[peer].set(other);
-      between[other].set(peer);  // It may not have noticed yet.
+      between[other].set(peer);  // `other` may not have noticed the fault yet.
     }
   }
   return between;
 }
 
-/// Starts from `kept`, and again and again keeps the candidate that rules out the fewest others.
+/// Greedily finds a subset of `candidates` that has no conflict and includes `kept`. Each step
+/// keeps the candidate that rules out the fewest others.
 peer_set tally::find_clique(peer_set candidates, const conflicts& between,
                             const peer_set& kept) const {
   for (const std::size_t peer : list(kept)) candidates &= ~between[peer];
@@ -68,9 +69,9 @@ peer_set tally::find_clique(peer_set candidates, const conflicts& between,
   }
 }
 
-/// A host that was silent for a while may have lost only one of its links, and by size alone the
-/// healthy rank at the other end would go as often as it. But all its links have stalled. So the
-/// most members with no stall between them come before the most members.
+/// A host that was silent for a while may have lost only one of its links. By size alone, the
+/// healthy rank at the other end would be left out as often as that host. But all the silent host's
+/// links have stalled, so `stable_members` ranks above `members`.
 tally::score tally::score_of(const peer_set& set) const {
   score m{.has_quorum = has_quorum(set),
           .stable_members = find_clique(set, conflicts_in(set, true), {}).count(),

@@ -7,16 +7,16 @@
 
 namespace convene::mesh {
 
-/// The votes that one member has for one round, and what follows from them about who should go on.
+/// The votes that one member has for one round, and the search among them for the best survivors.
 ///
-/// What it says of a set depends only on the votes of that set's members. Each of them has all of
-/// those, so they judge the set alike, whoever else's votes they receive.
+/// A result about a set depends only on the votes of that set's members. Each member has all those
+/// votes, so they judge the set alike, whichever other votes they receive.
 class tally {
  public:
-  /// `members` are the group's peers in rank order, and outlive it.
+  /// `members` are the group's peers in rank order, and must outlive the tally.
   tally(std::span<const int> members, bool needs_quorum);
 
-  /// `v` outlives it.
+  /// `v` must outlive the tally.
   void add(int peer, const vote& v);
 
   /// Whether every member of `set` has voted, and `holds(vote)` for each.
@@ -29,35 +29,35 @@ class tally {
     return true;
   }
 
-  /// Of the votes of `set`, all of whom have voted: the lowest rank's, and one that has accepted
-  /// most lately.
+  /// These return the vote of the lowest rank in `set`, and the vote with the latest `accepted_in`.
+  /// Every member of `set` must have voted.
   const vote& first_of(const peer_set& set) const { return *votes_[list(set).front()]; }
   const vote& latest_to_accept(const peer_set& set) const;
 
-  /// Whether `set` is more than half of the members that it does not know to be gone, or half with
-  /// the lowest rank among them.
+  /// Whether `set` is more than half of the members that none of `set` knows to be gone, or exactly
+  /// half and includes the lowest rank among them.
   bool has_quorum(const peer_set& set) const;
 
-  /// The best set within `reachable` that holds `self`, and whose members all have links to each
-  /// other: the best that it finds itself, or that any voter proposes.
+  /// Returns the best fully linked set within `reachable` that includes `self`. The candidates are
+  /// the results of a greedy search, and every voter's proposal.
   peer_set best_proposal(int self, const peer_set& reachable) const;
 
  private:
-  /// By peer: those with which it cannot be in one set.
+  /// For each peer, the peers with which it cannot be in one set.
   using conflicts = std::vector<peer_set>;
 
-  /// The greater is the better set.
+  /// Ranks a set. The greater score is the better set.
   struct score {
     bool has_quorum = false;
-    std::size_t stable_members = 0;  ///< The most that have had no stall between them.
+    std::size_t stable_members = 0;  ///< The most members that have had no stall between them.
     std::size_t members = 0;
-    std::ptrdiff_t stability = 0;  ///< Minus the stalls that they have seen.
-    std::vector<bool> ranks;       ///< Which it holds, so that the lower ones decide a tie.
+    std::ptrdiff_t stability = 0;  ///< Minus the number of stalls that the members have seen.
+    std::vector<bool> ranks;       ///< Membership by rank, so that lower ranks win a tie.
 
     friend auto operator<=>(const score&, const score&) = default;
   };
 
-  /// In rank order.
+  /// The members of `set`, in rank order.
   std::vector<std::size_t> list(const peer_set& set) const;
   peer_set gone_for(const peer_set& set) const;
   conflicts conflicts_in(const peer_set& set, bool counts_stalls) const;

@@ -6,8 +6,9 @@
 
 namespace convene::mesh {
 
-/// Owns the frames that have come before their receives, and charges them to their senders' quotas.
-/// Each also waits in a queue of its context, operation or stream.
+/// Owns the frames that have arrived before their receives, charges them to their senders' quotas,
+/// and alone writes their fields. Each also waits in a queue of its context, operation or stream.
+/// All its functions are for the other parts.
 class unexpected_store {
  public:
   using queue = list<unexpected_frame, in_queue>;
@@ -31,10 +32,10 @@ class unexpected_store {
   void discard_all(queue& in);
   void discard_collectives(context& ctx, std::uint64_t first, std::uint64_t end);
 
-  /// Discards one tagged message, or returns false. Requires that no receive is posted on `ctx`.
+  /// Discards a message of `ctx.tags`, or returns false if none is left. No receive may be posted.
   bool discard_next_tagged(context& ctx);
 
-  /// If that RTS is here, the receive that matches it will fail with `cause`.
+  /// If the peer's RTS `id` is stored here, the receive that matches it will fail with `cause`.
   void fail_rts(int peer, std::uint64_t id, const error& cause) noexcept;
 
  private:
