@@ -95,7 +95,7 @@ ring_status fast_path::peek(std::span<const std::byte*> payloads) const noexcept
 }
 
 void fast_path::finish(context& ctx) {
-  const bool collective = !awaited_.front().head.to().point_to_point();
+  const bool collective = !awaited_.front().head.fields.point_to_point();
   if (collective) ctx.collectives.add(nullptr);
   for (const awaited_frame& frame : awaited_) {
     const int peer = ctx.ranks->peer_of(frame.rank);

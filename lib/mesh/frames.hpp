@@ -264,8 +264,7 @@ struct header {
     std::memcpy(static_cast<void*>(&fields), &frame, sizeof frame);
   }
 
-  /// `to` and `as` require that the frame's `type` is one that holds the requested struct.
-  const envelope& to() const noexcept { return fields; }
+  /// Requires that `type` is `Frame::type`.
   template <class Frame>
   Frame as() const noexcept {
     Frame frame;
@@ -283,7 +282,9 @@ struct header {
   std::uint32_t length = 0;  ///< The payload's size.
   frame_type type{};
   std::array<std::uint8_t, 3> unused{};
-  envelope fields;  ///< The `frames` structs overlay it. Copying it as bytes costs 10 ns more.
+  /// Valid for the types that hold an envelope; the `frames` structs overlay it. It is not read
+  /// through `as`, since copying it as bytes costs 10 ns more.
+  envelope fields;
 };
 
 static_assert(std::has_unique_object_representations_v<header>, "padding would leak");

@@ -59,7 +59,7 @@ request* matcher::find_posted(int peer, const envelope& to) noexcept {
 }
 
 bool matcher::on(int peer, const header& head, const std::byte* payload, const error& cause) {
-  const envelope& to = head.to();
+  const envelope& to = head.fields;
   std::uint64_t size = 0;
   if (head.type == frame_type::eager) {
     size = head.length;
@@ -76,11 +76,12 @@ bool matcher::on(int peer, const header& head, const std::byte* payload, const e
     protocol_.peers.return_credit(peer, head);
     return protocol_.contexts.has_opened(peer, to.context_id);
   }
-  route(*ctx, to, {peer, head, size, payload, cause});
+  route(*ctx, {peer, head, size, payload, cause});
   return true;
 }
 
-void matcher::route(context& ctx, const envelope& to, const incoming& frame) {
+void matcher::route(context& ctx, const incoming& frame) {
+  const envelope& to = frame.head.fields;
   const int peer = frame.peer;
   if (to.point_to_point() && to.sequence >= stream::first_tag) {
     stream* const s = protocol_.streams.find(peer, to.sequence - stream::first_tag);
@@ -118,7 +119,7 @@ bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
 /// Returns whether the frame's signature agrees with `op`'s, and breaks the context if not. A frame
 /// that agrees also counts as its sender's check, and is answered if it is a status query.
 bool matcher::check_signature(operation& op, int peer, const header& head) {
-  if (const signature theirs = head.to().sig; !agree(op.sig, theirs)) {
+  if (const signature theirs = head.fields.sig; !agree(op.sig, theirs)) {
     const group& ranks = *op.ctx->ranks;
     protocol_.failures.fail_context(
         *op.ctx, mismatch_between(ranks.rank(), "called " + to_string(op.sig), ranks.rank_of(peer),
@@ -158,7 +159,7 @@ void matcher::match(request& req, const incoming& frame) {
   protocol_.peers.return_credit(frame.peer, head);
   if (frame.failure) {
     protocol_.operations.fail_now(op, frame.failure, false);
-  } else if (frame.size != req.buffer.size() || !agree(op.sig, head.to().sig) ||
+  } else if (frame.size != req.buffer.size() || !agree(op.sig, head.fields.sig) ||
              (op.is_offloaded() && !is_rts(head.type))) {
     fail_mismatch(req, frame);
   } else if (head.type == frame_type::eager) {
@@ -173,7 +174,7 @@ void matcher::match(request& req, const incoming& frame) {
 
 void matcher::fail_mismatch(request& req, const incoming& frame) {
   operation& op = *req.owner;
-  const envelope& theirs = frame.head.to();
+  const envelope& theirs = frame.head.fields;
   const error cause =
       mismatch_between(req.rank, "sends " + name_amount(theirs.sig, frame.size),
                        op.ctx->ranks->rank(), "expects " + name_amount(op.sig, req.buffer.size()));

@@ -34,7 +34,7 @@ class matcher {
   static bool on(context& ctx, int peer, frames::status frame) noexcept;
 
  private:
-  void route(context& ctx, const envelope& to, const incoming& frame);
+  void route(context& ctx, const incoming& frame);
   bool check_signature(operation& op, int peer, const header& head);
   void send_status(const context& ctx, int peer);
   void match_or_queue(match_queues& queues, const incoming& frame);

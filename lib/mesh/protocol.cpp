@@ -88,7 +88,7 @@ std::byte* protocol::receive_buffer(int peer, const link::frame_head& raw) {
   const auto head = std::bit_cast<header>(raw);
   const request* req = nullptr;
   if (head.type == frame_type::data) req = receives.find(peer, head.as<frames::data>().rts_id);
-  if (head.type == frame_type::eager) req = matching.find_posted(peer, head.to());
+  if (head.type == frame_type::eager) req = matching.find_posted(peer, head.fields);
   if (req == nullptr || req->owner->is_offloaded()) return nullptr;
   const std::span<std::byte> place = req->buffer.peek(head.length);
   return place.size() == head.length ? place.data() : nullptr;

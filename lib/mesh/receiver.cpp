@@ -33,7 +33,7 @@ void receiver::deliver(request& req, std::span<const std::byte> bytes) {
 }
 
 void receiver::answer_rts(request& req, const header& rts) {
-  req.rts_id = rts.to().rts_id;
+  req.rts_id = rts.fields.rts_id;
   in_flight_.add(req.peer, req.rts_id, req);
   if (req.owner->is_offloaded()) {
     req.state = request::phase::matched;

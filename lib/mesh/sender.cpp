@@ -182,7 +182,7 @@ void sender::cancel(request& req, const error& cause, bool notify) {
     // The peer has seen nothing of the message. A tombstone keeps later sends matching in order.
     if (req.head.type == frame_type::eager) p.credit.refund(req.head.length);
     if (notify && !p.disconnected && req.owner->point_to_point())
-      p.out.replace(req, {frame_type::tombstone, req.head.to()}, core::encoded(cause));
+      p.out.replace(req, {frame_type::tombstone, req.head.fields}, core::encoded(cause));
     return;
   }
   if (!is_rts(req.head.type) && req.head.type != frame_type::data) return;

@@ -15,12 +15,12 @@ void unexpected_store::add(queue& in, const incoming& frame) {
   waiting->charge =
       quota_charge(peers_[frame.peer].quota_used, quota_charge::weight_with(frame.failure) + bulk);
   if (stored > 0) std::memcpy(waiting->payload(), frame.payload, stored);
-  if (is_rts(frame.head.type)) rts_.add(frame.peer, frame.head.to().rts_id, *waiting);
+  if (is_rts(frame.head.type)) rts_.add(frame.peer, frame.head.fields.rts_id, *waiting);
   in.push_back(*waiting);
 }
 
 void unexpected_store::release(unexpected_frame& waiting) noexcept {
-  if (is_rts(waiting.head.type)) rts_.erase(waiting.peer, waiting.head.to().rts_id);
+  if (is_rts(waiting.head.type)) rts_.erase(waiting.peer, waiting.head.fields.rts_id);
   const std::size_t size = sizeof(unexpected_frame) + waiting.stored();
   waiting.~unexpected_frame();
   pool_.deallocate(&waiting, size);

@@ -143,7 +143,7 @@ class rank_under_test {
     if (!contexts_.empty() && below(4) == 3) aim_at_a_context(head, payload, peer);
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
     if (peer == neighbour && head.type == frame_type::single_copy_rts)
-      shared_.expose(head.to().rts_id);
+      shared_.expose(head.fields.rts_id);
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }

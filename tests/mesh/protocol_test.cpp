@@ -141,7 +141,7 @@ TEST_CASE_METHOD(lone_rank, "a small message overtakes a large one") {
   std::array<mesh::operation, 2> sends;
   protocol.operations.begin_point_to_point(sends[0], world, a_send, 1, 0);
   protocol.sends.send(sends[0], sends[0].own, 1, large);
-  REQUIRE(receive(frames::cts{sent().at(0).to().rts_id}));
+  REQUIRE(receive(frames::cts{sent().at(0).fields.rts_id}));
   REQUIRE(sent(3).back().type == frame_type::data);
 
   protocol.operations.begin_point_to_point(sends[1], world, a_send, 1, 1);
