@@ -26,7 +26,7 @@ link_state consensus::trusted(link_state links) const noexcept {
 }
 
 bool consensus::receive(int peer, const vote& v) {
-  voter& from = voters_[static_cast<std::size_t>(peer)];
+  voter& from = voters_[peer];
   if (peer == self_ || std::exchange(from.decided, v.decided)) return false;
   if (from.decided) {
     if (!decision_) decision_ = v;
@@ -54,7 +54,7 @@ bool consensus::advance(const link_state& links) {
   bool may_find_quorum = own_.has_quorum;
   votes.add(self_, own_);
   for (const int peer : members_) {
-    const std::vector<vote>& queue = voters_[static_cast<std::size_t>(peer)].votes;
+    const std::vector<vote>& queue = voters_[peer].votes;
     if (queue.empty()) continue;
     votes.add(peer, queue.front());
     may_find_quorum = may_find_quorum || queue.front().has_quorum;

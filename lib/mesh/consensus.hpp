@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "mesh/group.hpp"
 #include "mesh/tally.hpp"
 
 namespace convene::mesh {
@@ -14,7 +15,7 @@ namespace convene::mesh {
 /// Links must keep their order, and report their end only after the votes that they carried.
 class consensus {
  public:
-  consensus(int self, int mesh_size) : self_(self), voters_(static_cast<std::size_t>(mesh_size)) {}
+  consensus(int self, int mesh_size) : self_(self), voters_(mesh_size) {}
 
   /// `members` are the group's peers in rank order. The caller then sends `own()` to them.
   void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
@@ -32,9 +33,7 @@ class consensus {
   bool has_decision() const noexcept { return decision_.has_value(); }
 
   /// Whether `peer` has not voted in this round. The round waits for it only while it is linked.
-  bool awaits(int peer) const noexcept {
-    return peer != self_ && voters_[static_cast<std::size_t>(peer)].votes.empty();
-  }
+  bool awaits(int peer) const noexcept { return peer != self_ && voters_[peer].votes.empty(); }
 
   /// Whether no quorum has been found or reported for two rounds. This member then stops voting.
   bool lacks_quorum() const noexcept { return rounds_without_quorum_ == 2; }
@@ -57,7 +56,7 @@ class consensus {
   link_state trusted(link_state links) const noexcept;
 
   int self_;
-  std::vector<voter> voters_;
+  per_peer<voter> voters_;
   std::vector<int> members_;
   bool needs_quorum_ = true;
   vote own_;

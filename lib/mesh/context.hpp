@@ -115,10 +115,10 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
     bool notify;  ///< Whether to send `failed` frames.
   };
 
-  explicit context(int mesh_size) : members(static_cast<std::size_t>(mesh_size)) {}
+  explicit context(int mesh_size) : members(mesh_size) {}
 
-  member& of(int peer) noexcept { return members[static_cast<std::size_t>(peer)]; }
-  const member& of(int peer) const noexcept { return members[static_cast<std::size_t>(peer)]; }
+  member& of(int peer) noexcept { return members[peer]; }
+  const member& of(int peer) const noexcept { return members[peer]; }
 
   /// An id that no other context of the mesh has. Requires that `peer`'s `open` has come.
   std::uint64_t unique_id_from(int peer) const noexcept {
@@ -184,8 +184,8 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   life_stage stage = life_stage::unopened;
   context_health health;
   std::shared_ptr<const group> ranks;  ///< Null while the context is unopened.
-  std::vector<member> members;         ///< By peer.
-  std::uint64_t id = no_id;            ///< The `context_id` in our frames. An orphan may have none.
+  per_peer<member> members;
+  std::uint64_t id = no_id;  ///< The `context_id` in our frames. An orphan may have none.
 
   // Written by `operation_tracker`. `fast_path` also takes numbers from `collectives`, and
   // `offload_tracker` adds to `committed`.

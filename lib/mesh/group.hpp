@@ -7,6 +7,25 @@
 
 namespace convene::mesh {
 
+/// One `T` for each peer of the mesh.
+template <class T>
+class per_peer {
+ public:
+  explicit per_peer(int size) : all_(static_cast<std::size_t>(size)) {}
+
+  T& operator[](int peer) noexcept { return all_[static_cast<std::size_t>(peer)]; }
+  const T& operator[](int peer) const noexcept { return all_[static_cast<std::size_t>(peer)]; }
+  int size() const noexcept { return static_cast<int>(all_.size()); }
+
+  auto begin() noexcept { return all_.begin(); }
+  auto end() noexcept { return all_.end(); }
+  auto begin() const noexcept { return all_.begin(); }
+  auto end() const noexcept { return all_.end(); }
+
+ private:
+  std::vector<T> all_;
+};
+
 /// The members of a context. A *peer* is a number in the mesh; a *rank* is a number in this group.
 class group {
  public:

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 #include <unordered_map>
-#include <vector>
+
+#include "mesh/group.hpp"
 
 namespace convene::mesh {
 
@@ -10,18 +11,18 @@ namespace convene::mesh {
 template <class T>
 class id_map {
  public:
-  explicit id_map(int peers) : by_peer_(static_cast<std::size_t>(peers)) {}
+  explicit id_map(int peers) : by_peer_(peers) {}
 
-  void add(int peer, std::uint64_t id, T& thing) { of(peer).all.emplace(id, &thing); }
+  void add(int peer, std::uint64_t id, T& thing) { by_peer_[peer].all.emplace(id, &thing); }
 
   void erase(int peer, std::uint64_t id) noexcept {
-    of(peer).all.erase(id);
-    of(peer).recent = nullptr;
+    by_peer_[peer].all.erase(id);
+    by_peer_[peer].recent = nullptr;
   }
 
   /// Returns null for an unknown id. It caches the last hit, as frames for one id come in runs.
   T* find(int peer, std::uint64_t id) noexcept {
-    ids& known = of(peer);
+    ids& known = by_peer_[peer];
     if (known.recent != nullptr && known.recent_id == id) return known.recent;
     const auto found = known.all.find(id);
     if (found == known.all.end()) return nullptr;
@@ -30,9 +31,9 @@ class id_map {
   }
 
   /// The latest id given out on the link, which the caller maintains. Ids are never reused.
-  std::uint64_t& last_id(int peer) noexcept { return of(peer).last; }
+  std::uint64_t& last_id(int peer) noexcept { return by_peer_[peer].last; }
 
-  bool has_any(int peer) noexcept { return !of(peer).all.empty(); }
+  bool has_any(int peer) noexcept { return !by_peer_[peer].all.empty(); }
 
   std::size_t size() const noexcept {
     std::size_t count = 0;
@@ -55,9 +56,7 @@ class id_map {
     std::unordered_map<std::uint64_t, T*> all;
   };
 
-  ids& of(int peer) noexcept { return by_peer_[static_cast<std::size_t>(peer)]; }
-
-  std::vector<ids> by_peer_;
+  per_peer<ids> by_peer_;
 };
 
 }  // namespace convene::mesh

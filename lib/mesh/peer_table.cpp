@@ -10,15 +10,14 @@ constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
 
 }  // namespace
 
-peer_table::peer_table(int rank, int size, std::size_t credit)
-    : rank_(rank), peers_(static_cast<std::size_t>(size)) {
+peer_table::peer_table(int rank, int size, std::size_t credit) : rank_(rank), peers_(size) {
   for (peer_state& p : peers_) p.credit = credit_account(credit);
 }
 
 void peer_table::clear() noexcept {
   for (int peer = 0; peer < size(); ++peer) {
     disconnect(peer);
-    (*this)[peer].writing = false;
+    peers_[peer].writing = false;
   }
   while (has_dropped()) discard_dropped();
   new_writers_.clear();
@@ -26,8 +25,8 @@ void peer_table::clear() noexcept {
 }
 
 void peer_table::disconnect(int peer) noexcept {
-  (*this)[peer].disconnected = true;
-  (*this)[peer].out.drop_into(dropped_);
+  peers_[peer].disconnected = true;
+  peers_[peer].out.drop_into(dropped_);
 }
 
 bool peer_table::write_now(peer_state& p, const header& head, const std::byte* payload) noexcept {
@@ -38,13 +37,13 @@ bool peer_table::write_now(peer_state& p, const header& head, const std::byte* p
 }
 
 void peer_table::want_write(int peer) {
-  if (std::exchange((*this)[peer].writing, true)) return;
+  if (std::exchange(peers_[peer].writing, true)) return;
   new_writers_.push_back(peer);
   ++writers_;
 }
 
 void peer_table::send_control(int peer, header head, std::string_view payload) {
-  peer_state& p = (*this)[peer];
+  peer_state& p = peers_[peer];
   head.length = static_cast<std::uint32_t>(payload.size());
   if (p.disconnected || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data())))
     return;
@@ -60,13 +59,13 @@ void peer_table::send_to_members(const context& ctx, const header& head, std::st
 }
 
 void peer_table::return_credit(int peer, const header& head) {
-  if (const std::size_t bytes = (*this)[peer].credit.release(head))
+  if (const std::size_t bytes = peers_[peer].credit.release(head))
     send_control(peer, frames::credit{bytes});
 }
 
 std::size_t peer_table::gather(int peer, std::span<link::frame> frames,
                                std::size_t bytes) noexcept {
-  peer_state& p = (*this)[peer];
+  peer_state& p = peers_[peer];
   if (!p.out.empty()) return p.out.gather(frames, bytes);
   if (std::exchange(p.writing, false)) --writers_;
   return 0;
@@ -80,7 +79,7 @@ bool peer_table::has_output() const noexcept {
 control_mark peer_table::mark_controls(const group& ranks) const {
   control_mark mark;
   for (const int peer : ranks.peers()) {
-    const send_queue& out = (*this)[peer].out;
+    const send_queue& out = peers_[peer].out;
     if (out.controls_gone() < out.controls_queued()) mark.emplace_back(peer, out.controls_queued());
   }
   return mark;
@@ -88,7 +87,7 @@ control_mark peer_table::mark_controls(const group& ranks) const {
 
 bool peer_table::has_sent(const control_mark& mark) const noexcept {
   return std::ranges::all_of(mark, [this](const auto& entry) {
-    return (*this)[entry.first].out.controls_gone() >= entry.second;
+    return peers_[entry.first].out.controls_gone() >= entry.second;
   });
 }
 

@@ -90,21 +90,19 @@ class peer_table {
   void clear() noexcept;
 
   int rank() const noexcept { return rank_; }
-  int size() const noexcept { return static_cast<int>(peers_.size()); }
-  peer_state& operator[](int peer) noexcept { return peers_[static_cast<std::size_t>(peer)]; }
-  const peer_state& operator[](int peer) const noexcept {
-    return peers_[static_cast<std::size_t>(peer)];
-  }
+  int size() const noexcept { return peers_.size(); }
+  peer_state& operator[](int peer) noexcept { return peers_[peer]; }
+  const peer_state& operator[](int peer) const noexcept { return peers_[peer]; }
 
   /// Call for every peer before anything else.
   void set_link(int peer, std::size_t max_payload, link::ring_pair* rings) noexcept {
-    (*this)[peer].max_payload = max_payload;
-    (*this)[peer].rings = rings;
+    peers_[peer].max_payload = max_payload;
+    peers_[peer].rings = rings;
   }
 
   /// Whether nothing more can be exchanged with `peer` on `ctx`.
   bool is_absent(const context& ctx, int peer) const noexcept {
-    return (*this)[peer].disconnected || ctx.of(peer).left;
+    return peers_[peer].disconnected || ctx.of(peer).left;
   }
 
   /// Writes a short frame straight into the ring if it can, and returns whether it did.
@@ -149,24 +147,11 @@ class peer_table {
 
  private:
   int rank_;
-  std::vector<peer_state> peers_;
+  per_peer<peer_state> peers_;
   std::vector<int> new_writers_;
   std::size_t writers_ = 0;  // How many peers are `writing`.
   bool used_rings_ = false;
   list<outgoing, in_queue> dropped_;
-};
-
-/// What a part of the protocol keeps for each peer.
-template <class T>
-class per_peer {
- public:
-  explicit per_peer(int size) : all_(static_cast<std::size_t>(size)) {}
-
-  T& operator[](int peer) noexcept { return all_[static_cast<std::size_t>(peer)]; }
-  const T& operator[](int peer) const noexcept { return all_[static_cast<std::size_t>(peer)]; }
-
- private:
-  std::vector<T> all_;
 };
 
 }  // namespace convene::mesh
