@@ -89,6 +89,8 @@ class peer_table {
   peer_table(int rank, int size, std::size_t credit);
   void clear() noexcept;
 
+  // For the layers above.
+
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return peers_.size(); }
   peer_state& operator[](int peer) noexcept { return peers_[peer]; }
@@ -99,6 +101,22 @@ class peer_table {
     peers_[peer].max_payload = max_payload;
     peers_[peer].rings = rings;
   }
+
+  /// The peers whose links must be told that there are frames to write. The caller clears the list.
+  std::vector<int>& new_writers() noexcept { return new_writers_; }
+  bool has_writers() const noexcept { return writers_ > 0; }
+  bool has_output() const noexcept;
+
+  /// Returns whether `note_ring_use` has been called since the previous call.
+  bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
+
+  /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.
+  control_mark mark_controls(const group& ranks) const;
+  bool has_sent(const control_mark& mark) const noexcept;
+
+  traffic totals;
+
+  // For the other parts only.
 
   /// Whether nothing more can be exchanged with `peer` on `ctx`.
   bool is_absent(const context& ctx, int peer) const noexcept {
@@ -124,26 +142,14 @@ class peer_table {
   /// As `link::endpoint::outgoing`.
   std::size_t gather(int peer, std::span<link::frame> frames, std::size_t bytes) noexcept;
 
-  /// The peers whose links must be told that there are frames to write. The caller clears the list.
-  std::vector<int>& new_writers() noexcept { return new_writers_; }
-  bool has_writers() const noexcept { return writers_ > 0; }
-  bool has_output() const noexcept;
-
   /// Records that the rings were used directly, so their link has to wake the peers that sleep.
   void note_ring_use() noexcept { used_rings_ = true; }
-  bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
-
-  /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.
-  control_mark mark_controls(const group& ranks) const;
-  bool has_sent(const control_mark& mark) const noexcept;
 
   /// Marks the link as ended, and sets its queued frames aside. There may be very many, so a sweep
   /// frees them one at a time with `discard_dropped`.
   void disconnect(int peer) noexcept;
   bool has_dropped() const noexcept { return !dropped_.empty(); }
   void discard_dropped() noexcept { send_queue::discard(dropped_.front()); }
-
-  traffic totals;
 
  private:
   int rank_;
