@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "core/failure.hpp"
 #include "mesh/protocol.hpp"
 
 namespace convene::mesh {

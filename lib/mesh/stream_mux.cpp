@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/failure.hpp"
 #include "mesh/protocol.hpp"
 
 namespace convene::mesh {

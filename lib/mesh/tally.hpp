@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -23,10 +24,7 @@ class tally {
   template <class Predicate>
   bool all_of(const peer_set& set, Predicate holds) const {
     if ((set & ~voters_).any()) return false;
-    for (const std::size_t peer : list(set)) {
-      if (!holds(*votes_[peer])) return false;
-    }
-    return true;
+    return std::ranges::all_of(list(set), [&](std::size_t peer) { return holds(*votes_[peer]); });
   }
 
   /// These return the vote of the lowest rank in `set`, and the vote with the latest `accepted_in`.
