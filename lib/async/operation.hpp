@@ -19,16 +19,18 @@ class operation;
 
 namespace convene::detail {
 
-/// Lets a cancellation slot reach its operation, which may have ended or have yet to begin.
+/// Shared by a cancellation slot and its operation, so that the slot can be signalled safely before
+/// the operation has begun or after it has ended.
 struct cancel_state {
   // Guarded by the loop's lock.
-  async::operation* target = nullptr;
-  bool cancelled = false;
+  async::operation* target = nullptr;  ///< Null unless the operation exists.
+  bool cancelled = false;              ///< The slot has been signalled.
 
-  /// If set, the thread that drops the operation's `pending` calls it, outside the loop's lock.
+  /// If set, called outside the loop's lock by the thread that drops the operation's `pending`.
   std::function<void()> on_drop;
 
-  /// Held during an upcall, since dropping the `pending` may destroy the user's function.
+  /// Held during an upcall, so that dropping the `pending`, which may destroy the user's function,
+  /// waits for the upcall. It guards `dropped`, after which no upcall runs.
   std::recursive_mutex upcall_mutex;
   bool dropped = false;
 };
@@ -41,10 +43,10 @@ struct in_set;
 struct in_unscheduled;
 
 enum class cancel_reason {
-  requested,  ///< By its cancellation slot.
+  requested,  ///< Its cancellation slot has been signalled.
   dropped,    ///< Its `pending` is being dropped: its buffers must be free when `cancel` returns.
-  timed_out,
-  stopped,  ///< The executor's context is being destroyed: `cancel` must end it.
+  timed_out,  ///< Its deadline has passed.
+  stopped,    ///< The executor's context is being destroyed: `cancel` must destroy the operation.
 };
 
 /// What an `operation_set` keeps in each of its operations. Only the set changes it.
@@ -53,11 +55,14 @@ struct set_entry : core::hook<in_set>, core::hook<in_unscheduled>, core::sorted_
 
   core::time_point began = core::never;
   core::time_point deadline = core::never;
-  core::time_point due = core::never;  ///< Of its soft timeout, and after that the deadline.
+  core::time_point due = core::never;  ///< The time of its soft timeout, then its deadline.
 };
 
-/// The base of everything that a user can wait for: on a communicator, a mutex, a barrier or a
-/// plan. It leaves its set when it is destroyed. All its functions run under the lock of its loop.
+/// The base of all that a user can wait for: on a communicator, a mutex, a barrier or a plan.
+///
+/// A derived class must override `cancel`, and may override the other virtual functions. Whoever
+/// creates one adds it to the loop's `operations`, which it leaves when it is destroyed. Every
+/// function runs under the loop's lock, and so may use the state that the lock guards.
 class operation : public set_entry {
  public:
   operation(const operation&) = delete;
@@ -66,17 +71,19 @@ class operation : public set_entry {
     if (cancellation) cancellation->target = nullptr;
   }
 
-  /// Asks the operation to end early. It may end later, or have been destroyed on return.
+  /// Called, perhaps more than once, to end the operation early. It may complete the call and
+  /// destroy the operation at once or, if `reason` allows, leave that until later.
   virtual void cancel(cancel_reason reason) = 0;
 
-  /// How long after its start to call `on_soft_timeout`, if that comes before its deadline.
+  /// How long after the operation's start `on_soft_timeout` is called: once, in an entry, and only
+  /// if that is before the deadline.
   virtual std::chrono::nanoseconds soft_timeout() const noexcept { return forever; }
   virtual void on_soft_timeout() {}
 
-  /// The record for `pending_operations`, or nothing if it is not to be listed.
+  /// Returns the record for `pending_operations`, or nothing if the operation is not to be listed.
   virtual std::optional<operation_record> describe() const { return std::nullopt; }
 
-  /// The ranks that a timeout would name now, in order.
+  /// Returns the ranks that it is waiting for, in order, for that record and for a timeout's error.
   virtual std::vector<int> waiting_for() { return {}; }
 
   const std::chrono::nanoseconds timeout;
@@ -88,7 +95,7 @@ class operation : public set_entry {
     if (cancellation) cancellation->target = this;
   }
 
-  /// How the message of its timeout begins.
+  /// Returns the start of the message of a `timed_out` error.
   std::string timeout_text() const { return "timed out after " + core::name_duration(timeout); }
 };
 

@@ -5,7 +5,7 @@
 namespace convene::async {
 namespace {
 
-// Each of these is about one time slice's work. The next slice does more.
+// Each limit is about one time slice's work. The next slice continues.
 constexpr int scheduled_at_once = 512;
 constexpr int expired_at_once = 128;
 

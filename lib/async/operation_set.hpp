@@ -6,11 +6,11 @@
 
 namespace convene::async {
 
-/// The operations of one loop, by age and by deadline. It is not thread-safe.
+/// Lists a loop's operations by age and by deadline, under the loop's lock. It does not own them.
 class operation_set {
  public:
-  /// Most operations end before the next `schedule_new`, so only one with a short timeout is sorted
-  /// by its deadline now. If `began` is `never`, its clock does not start until then either.
+  /// Most operations end before the next `schedule_new`, so sorting by deadline is put off until
+  /// then, unless the timeout is short. If `began` is `never`, the timeout also counts from then.
   void add(operation& op, core::time_point began) noexcept {
     all_.push_back(op);
     op.began = began;
@@ -18,32 +18,31 @@ class operation_set {
     is_urgent ? schedule_first(op, began) : unscheduled_.push_back(op);
   }
 
-  /// Sets the deadlines of a bounded number of new operations. Returns whether none is left.
+  /// Sets the deadlines of a bounded number of new operations. Returns true if all now have one.
   bool schedule_new(core::time_point now) noexcept;
 
   /// Replaces the deadline of `op`, and drops its soft timeout. `never` means no deadline.
   void set_deadline(operation& op, core::time_point deadline) noexcept;
 
-  /// When `expire` next has something to do.
+  /// Returns the earliest deadline or soft timeout of the scheduled operations.
   core::time_point next_due() const noexcept {
     return by_due_.empty() ? core::never : by_due_.begin()->due;
   }
 
-  /// Cancels a bounded number of overdue operations, each once, and reports soft timeouts.
+  /// Calls `cancel` or `on_soft_timeout`, once, on a bounded number of the operations that are due.
   void expire(core::time_point now);
 
   bool empty() const noexcept { return all_.empty(); }
   operation& oldest() noexcept { return all_.front(); }
   operation& newest() noexcept { return all_.back(); }
 
-  /// Visits them all, oldest first. `visit` may destroy the operation that it is given, but no
-  /// other.
+  /// Visits every operation, oldest first. `visit` may destroy only the operation that it is given.
   template <class Visit>
   void for_each(Visit visit) {
     for (auto it = all_.begin(); it != all_.end();) visit(*it++);
   }
 
-  /// Appends the records of the `most` oldest operations that have one, all but their `elapsed`.
+  /// Appends the records of up to `most` operations, oldest first. The caller sets their `elapsed`.
   void list(std::vector<operation_record>& records, std::size_t most, core::time_point now);
 
  private:

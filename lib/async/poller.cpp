@@ -15,22 +15,23 @@ using namespace std::chrono_literals;
 
 // With the last step's overrun, a time slice holds the thread for about 200 µs.
 constexpr auto time_slice_length = 150us;
-// Other work on the executor takes several handlers a step, and each waits for a time slice to end.
+// The length while `count_other_work` counts any tasks. A task needs several handlers for each
+// step, and each handler waits for a time slice to end.
 constexpr auto shared_slice_length = 25us;
 
-// An idle time slice gives other handlers the thread; coming back costs under 1 µs.
+// A time slice that is idle this long gives other handlers the thread. Resuming costs under 1 µs.
 constexpr auto idle_slice_length = 10us;
 // Waking from sleep costs about 12 µs, so a deadline that is nearer than this is polled for.
 constexpr auto shortest_sleep = 20us;
 // Reading the clock costs more than a poll that finds nothing.
 constexpr int polls_per_clock_read = 8;
-// Handlers that start operations which end at once must not starve the other operations.
+// Poll after this many handlers, or a chain of operations that end at once would starve the rest.
 constexpr int max_handlers_in_a_row = 32;
 
 }  // namespace
 
-/// Stops a context's pollers when it is destroyed. It is created after the reactor and therefore
-/// shut down before it, while the coroutines that own the buffers are still alive.
+/// Stops a context's pollers when the context is destroyed. This service is created after Asio's
+/// reactor and so shut down before it, while the coroutines that own the buffers still exist.
 class poller::service final : public asio::execution_context::service {
  public:
   static inline asio::execution_context::id id;
@@ -125,7 +126,8 @@ void poller::wait_for_holder(const std::function<void()>& work) {
   changed.wait(lock, [&] { return done; });
 }
 
-/// The start of each of our Asio handlers; `reset` notes that it is no longer outstanding.
+/// Every Asio handler of the poller calls this, to run a time slice. `reset` runs first, under the
+/// lock, and records that the handler is no longer outstanding.
 template <class Reset>
 void poller::resume(Reset reset) {
   if (is_inherited()) return;
@@ -137,7 +139,7 @@ void poller::resume(Reset reset) {
   run_time_slice();
 }
 
-/// Entered with the lock, and releases it.
+/// The caller has taken the lock, and this function releases it.
 void poller::run_time_slice() {
   unlocker held{this};
   if (stopped() || (first_finished_ == nullptr && !busy())) return;
@@ -160,7 +162,7 @@ void poller::run_time_slice() {
       if (first_finished_ == nullptr && !busy()) break;
     } else if (lock_.run_deferred() || try_poll()) {
       handlers_since_poll_ = 0;
-      if (first_finished_ != nullptr) continue;  // The handler is waiting: read the clock after it.
+      if (first_finished_ != nullptr) continue;  // Call the handler before reading the clock.
     } else {
       if (++idle_polls < polls_per_clock_read && spin_.is_fresh(now - last_progress_)) continue;
       idle_polls = 0;
@@ -179,20 +181,22 @@ bool poller::try_poll() noexcept {
   return progress;
 }
 
-/// Returns whether this thread has the lock again. While the handler runs, remaining work has a
-/// time slice posted, which another thread may take, and which survives if the handler throws.
+/// Calls the oldest handler outside the lock. Returns true if this thread has the lock again.
+/// `unlock` first posts a time slice for any remaining work, so that another thread can do that
+/// work meanwhile, and so that it is not lost if the handler throws.
 bool poller::call_next_handler() {
   detail::completion& finished = *std::exchange(first_finished_, first_finished_->next);
   if (first_finished_ == nullptr) last_finished_ = nullptr;
   unlock();
   finished.complete();
   if (!lock_.try_lock()) return false;
+  // Another thread may have run a time slice meanwhile, and put the poller to sleep.
   if (!asleep_) return true;
   unlock();
   return false;
 }
 
-/// Returns whether to poll again in this time slice.
+/// After a poll that found nothing: spins, yields or sleeps. Returns whether to poll again.
 bool poller::idle_step(core::time_point now) {
   if (!busy()) return false;
   const core::spin_policy::step step = spin_.next(last_progress_, now);
@@ -205,7 +209,7 @@ bool poller::idle_step(core::time_point now) {
   return true;
 }
 
-/// Something has happened, so the spinning starts afresh.
+/// Ends any sleep, and restarts the period of spinning.
 void poller::mark_active() {
   active_ = true;
   if (std::exchange(asleep_, false)) wake();
@@ -228,8 +232,8 @@ void poller::sleep(core::time_point now) {
   set_timer();
 }
 
-/// The timer is also what keeps `run()` from returning. An early expiry costs less than setting it
-/// for every sleep.
+/// The timer is set even if there is no deadline, since its wait keeps `run()` from returning. A
+/// timer that expires too early is left alone, which costs less than setting it for every sleep.
 void poller::set_timer() {
   const core::time_point deadline = next_deadline();
   if (timer_set_ && timer_->expiry() <= deadline) return;
@@ -238,7 +242,7 @@ void poller::set_timer() {
   timer_->async_wait([self = shared_from_this()](asio::error_code) {
     self->resume([p = self.get()] {
       if (--p->timer_waits_ == 0) p->timer_set_ = false;
-      if (std::exchange(p->asleep_, false)) p->wake();  // The time is no reason to spin afresh.
+      if (std::exchange(p->asleep_, false)) p->wake();  // An expiry does not restart the spinning.
     });
   });
   timer_set_ = true;
@@ -252,8 +256,8 @@ void poller::cancel_waits() {
   }
 }
 
-/// Whoever lets go of the lock makes sure that a busy poller has a time slice posted or is asleep,
-/// and that an idle one leaves the executor no work.
+/// Runs the deferred work and releases the lock. It first makes sure that a busy poller has a time
+/// slice posted or a wait in the reactor, and that an idle poller leaves the executor no work.
 void poller::unlock() {
   do {
     if (lock_.run_deferred()) mark_active();
@@ -275,7 +279,7 @@ void poller::post_time_slice() noexcept {
     });
   };
   slice_posted_ = true;
-  // Failing frees memory, but the failed operations' handlers still need a time slice.
+  // If posting throws, `fail` frees memory. The failed operations' handlers still need a slice.
   if (!try_step(post)) core::retry_allocation(post);
 }
 

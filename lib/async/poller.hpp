@@ -22,14 +22,14 @@
 
 namespace convene::async {
 
-/// Drives non-blocking work on an Asio executor, and calls the handlers of what has finished.
+/// Drives non-blocking work on an Asio executor, and calls the handlers of the work that finishes.
 ///
 /// It runs in time slices, each one posted handler of at most 200 µs. Without progress it spins
-/// briefly, then sleeps in Asio's reactor; with nothing to wait for it leaves the executor no work.
+/// briefly, then sleeps in Asio's reactor. With nothing to wait for, it lets `run()` return.
 ///
-/// All state, the derived class's too, is guarded by one lock, under which no handler is called or,
-/// until the poller has stopped, destroyed. The virtual functions run under it. An exception from
-/// anything that does goes to `fail`, and never out of the executor's `run()`.
+/// One combining lock guards all state, including the derived class's, and the virtual functions
+/// run under it. No handler is called under that lock or, until the poller has stopped, destroyed
+/// under it. An exception under the lock goes to `fail`, never out of the executor's `run()`.
 class poller : public std::enable_shared_from_this<poller> {
  public:
   poller(const poller&) = delete;
@@ -42,12 +42,12 @@ class poller : public std::enable_shared_from_this<poller> {
   /// Whether the executor's context has been destroyed.
   bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
 
-  /// True in a forked child, for a poller that its parent made and bound to the process. It then
-  /// does nothing, and `submit` drops the work.
+  /// True in a forked child, if the parent made the poller and called `bind_to_process`. The poller
+  /// then does nothing, and `submit` discards the work.
   bool is_inherited() const noexcept { return maker_ && maker_->is_inherited(); }
 
-  /// From any thread, without waiting: runs `work` under the lock, now or as soon as the holder
-  /// can, and in the order of these calls.
+  /// From any thread, without waiting: runs `work` under the lock, at once if the lock is free, and
+  /// otherwise on the thread that holds it. Work runs in the order of these calls.
   template <class Work>
   void submit(Work work) {
     if (is_inherited() || try_run(work)) return;
@@ -58,7 +58,7 @@ class poller : public std::enable_shared_from_this<poller> {
     if (lock_.defer(std::move(for_holder))) unlock();
   }
 
-  /// As `submit`, but returns only when `work` has run.
+  /// As `submit`, but blocks until `work` has run. The caller must not hold the lock.
   template <class Work>
   void submit_and_wait(Work work) {
     if (!is_inherited() && !try_run(work)) wait_for_holder(std::ref(work));
@@ -70,8 +70,8 @@ class poller : public std::enable_shared_from_this<poller> {
     last_finished_ = &finished;
   }
 
-  /// From any thread: counts the tasks that run on the same executor, in many short handlers. While
-  /// there are any, time slices are short, and an idle one ends at once.
+  /// From any thread: adds `change` to the count of tasks that share the executor and run as many
+  /// short handlers. While there are any, time slices are short, and an idle slice ends at once.
   void count_other_work(int change) noexcept {
     other_work_.fetch_add(change, std::memory_order_relaxed);
   }
@@ -79,45 +79,47 @@ class poller : public std::enable_shared_from_this<poller> {
  protected:
   explicit poller(const asio::any_io_executor& executor);
 
-  /// Call once, when a `shared_ptr` owns the object. It polls for `spin` before it sleeps, which
-  /// pays only if events come from other processes.
+  /// Call once, when a `shared_ptr` owns the poller. Without progress, the poller will poll for
+  /// `spin` before it sleeps, which pays only if its events come from other processes.
   void attach(std::chrono::nanoseconds spin = {});
 
-  /// Call before `attach`, if a forked child would share what it drives.
+  /// Call before `attach`, if a forked child would share the poller's sockets or memory.
   void bind_to_process() noexcept { maker_.emplace(); }
 
-  /// Ends a sleep when `fd` becomes readable. It stays open until `unwatch_all`.
+  /// Ends a sleep when `fd` becomes readable. The caller must keep `fd` open until `unwatch_all`.
   void watch(int fd);
   void unwatch_all() noexcept;
 
-  /// A function that ends a sleep, callable from any thread.
+  /// Returns a function that ends a sleep. Any thread may call it, even after the poller has gone.
   std::function<void()> make_waker();
 
   /// Does a bounded step of work. Returns whether anything progressed.
   virtual bool poll() { return false; }
 
-  /// False if `poll` never has work. The poller then sets its timer without a time slice first.
+  /// Returns false if `poll` never has work. The poller then sets its timer without polling first.
   virtual bool needs_polling() const { return true; }
 
   /// Handles what is due by `now`. Called at the start of each time slice.
   virtual void tick(core::time_point now) = 0;
 
-  /// Whether there is anything to wait for.
+  /// Returns whether there is anything to wait for. If not, only queued handlers get a time slice.
   virtual bool busy() const = 0;
 
-  /// When `tick` is next needed.
+  /// Returns when `tick` is next needed, which is the latest that a sleep may end.
   virtual core::time_point next_deadline() const = 0;
 
-  /// Asks to be woken by the next event. Returns false if one has come already.
+  /// Arranges for the next event to end a sleep. Returns false if there is work already.
   virtual bool prepare_to_sleep(core::time_point now) = 0;
 
-  /// Follows every `prepare_to_sleep`.
+  /// Called when a sleep ends, and after a `prepare_to_sleep` that returned false.
   virtual void wake() {}
 
-  /// The context is being destroyed: let go of all buffers, and `complete` every handler.
+  /// Called when the executor's context is destroyed. It must release all buffers, and pass every
+  /// handler to `complete`. The poller then destroys those handlers without calling them.
   virtual void stop() = 0;
 
-  /// A step has thrown `cause`, and may have left its work half done. Its allocations may fail too.
+  /// Called when work under the lock has thrown `cause`, and so may be half done. Memory may have
+  /// run out, so allocations here may fail too.
   virtual void fail(const error& cause) noexcept = 0;
 
  private:
@@ -135,7 +137,7 @@ class poller : public std::enable_shared_from_this<poller> {
     bool waiting = false;
   };
 
-  /// Returns whether `work` has run to its end.
+  /// Runs `work`. If it throws, calls `fail` and returns false.
   template <class Work>
   bool try_step(Work&& work) noexcept {
     error cause;
@@ -145,11 +147,11 @@ class poller : public std::enable_shared_from_this<poller> {
     } catch (...) {
       cause = core::to_error(std::current_exception());
     }
-    fail(cause);  // Outside the `catch`, since it may switch to fibers.
+    fail(cause);  // Outside the `catch`, since `fail` may switch fibers.
     return false;
   }
 
-  /// Returns false, and does nothing, if another thread has the lock.
+  /// Runs `work` under the lock. Returns false, and does nothing, if the lock is taken.
   template <class Work>
   bool try_run(Work& work) {
     if (!lock_.try_lock()) return false;
@@ -186,7 +188,7 @@ class poller : public std::enable_shared_from_this<poller> {
 
   std::optional<asio::steady_timer> timer_;
   std::list<watched> watched_;
-  unsigned timer_waits_ = 0;  // Cancelled ones count until their handlers have run.
+  unsigned timer_waits_ = 0;  // Waits whose handlers have not run, including cancelled ones.
   bool timer_set_ = false;
 
   core::time_point last_progress_;
@@ -195,7 +197,7 @@ class poller : public std::enable_shared_from_this<poller> {
   bool spins_ = false;
   bool slice_posted_ = false;
   bool asleep_ = false;
-  bool active_ = false;
+  bool active_ = false;  // The next time slice counts its spinning from its own start.
 };
 
 }  // namespace convene::async

@@ -17,7 +17,8 @@ void cancel_for_drop(progress_loop& loop, detail::cancel_state& state) {
     state.dropped = true;
   }
   loop.enter_and_wait([&state] {
-    // Another thread may run this, and the signals that the operation passes on are drops too.
+    // The lock's holder may run this on another thread. Any cancellation that the operation passes
+    // on must count as a drop there too.
     const core::drop_scope dropping(true);
     cancel_target(state, cancel_reason::dropped);
   });

@@ -10,12 +10,12 @@
 
 namespace convene::async {
 
-/// A poller that has operations, and cancels them when their slots ask, their deadlines pass or the
-/// executor's context is destroyed. An engine, a monitor and a plan's runner are each one.
+/// A poller that has operations, and cancels each when its slot is signalled, its deadline passes
+/// or the executor's context is destroyed. An engine, a monitor and a plan's runner derive from it.
 ///
 /// Work that starts, cancels or resumes an operation, apart from the loop's own `poll`, runs as an
-/// *entry*: between `begin_entry` and `end_entry`. So those two are the one place that keeps the
-/// loop's invariants.
+/// *entry*: under the lock, between `begin_entry` and `end_entry`. A derived class keeps its
+/// invariants in those two functions, so that no caller has to.
 class progress_loop : public poller {
  public:
   /// From any thread: as `submit`, but runs `work` as an entry.
@@ -30,8 +30,8 @@ class progress_loop : public poller {
     submit_and_wait([&] { run_entry(work); });
   }
 
-  /// From any thread: makes `slot` cancel the operation that is given the result, if the signal is
-  /// one of `types`. Returns null if the slot is not connected.
+  /// From any thread: returns the state to construct an operation with, so that a signal of one of
+  /// `types` on `slot` cancels that operation. Returns null if the slot is not connected.
   std::shared_ptr<detail::cancel_state> connect(asio::cancellation_slot& slot,
                                                 asio::cancellation_type types) {
     return slot.is_connected() ? assign_to(slot, types) : nullptr;
@@ -40,13 +40,14 @@ class progress_loop : public poller {
   /// From any thread, outside the lock: as `operation_set::list`.
   void list_operations(std::vector<operation_record>& records, std::size_t most);
 
-  /// From any thread: has `finished` called among the handlers, which is sooner than `asio::post`.
+  /// From any thread: queues `finished` with the loop's handlers, which run sooner than those of
+  /// `asio::post`. If the loop has stopped, `finished` is destroyed instead.
   void post(detail::completion& finished) {
     if (stopped()) return finished.destroy();
     submit([this, &finished] { stopped() ? finished.destroy() : complete(finished); });
   }
 
-  /// As `post`. The function and what it has captured are destroyed outside the lock.
+  /// As `post`, for a function. The function and its captures are destroyed outside the lock.
   template <class Work>
   void post_work(Work work) {
     post(*new posted_work<Work>(std::move(work)));
@@ -57,7 +58,7 @@ class progress_loop : public poller {
  protected:
   using poller::poller;
 
-  /// Under the lock.
+  /// Runs `work` as an entry. The caller holds the lock.
   template <class Work>
   void run_entry(Work&& work) {
     if (!begin_entry()) return;
@@ -69,12 +70,13 @@ class progress_loop : public poller {
   virtual bool begin_entry() { return true; }
   virtual void end_entry() {}
 
-  // An override of one of these calls it too.
+  // A class that overrides one of these four must also call the version here.
   void tick(core::time_point now) override;
   bool busy() const override { return !operations.empty(); }
   core::time_point next_deadline() const override { return operations.next_due(); }
   bool prepare_to_sleep(core::time_point now) override { return operations.schedule_new(now); }
 
+  /// Cancels every operation with `cancel_reason::stopped`.
   void stop() override;
 
  private:

@@ -31,9 +31,9 @@ void backend_op::fail(const error& cause, fail_mode mode) {
   if (mode == fail_mode::graceful && offload == offload_state::committed) return;
   if (!work_) return fail_in_protocol(cause);
   backends::dispatcher& dispatcher = engine.offloader.dispatcher();
-  dispatcher.collect_finished();  // It may have succeeded just now.
+  dispatcher.collect_finished();  // The operation may have just succeeded.
   protocol.operations.fail(*this, cause);
-  engine.links.write();  // The backend may not let go until the other ranks have heard.
+  engine.links.write();  // The backend may hold the buffers until the peers see the failure.
   if (mode == fail_mode::abort_and_wait) {
     dispatcher.cancel_and_release(*work_, true);
     dispatcher.collect_finished();
@@ -41,7 +41,8 @@ void backend_op::fail(const error& cause, fail_mode mode) {
   end_once_released();
 }
 
-/// If the backend still has the buffers, the operation is made runnable when it lets go.
+/// Ends the operation, unless the backend still holds the buffers. The operation then waits with no
+/// deadline, and is made runnable when the backend releases them.
 void backend_op::end_once_released() {
   if (!work_ || engine.offloader.dispatcher().cancel_and_release(*work_, false)) return end();
   engine.operations.set_deadline(*this, core::never);

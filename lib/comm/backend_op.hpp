@@ -5,7 +5,7 @@
 namespace convene::comm {
 
 /// A collective, a send or a receive whose data a backend moves. It ends only when the protocol has
-/// finished it and the backend has let go of its buffers.
+/// finished it and the backend has released its buffers.
 class backend_op final : public data_op {
  public:
   backend_op(op_start&& start, data_path&& path) noexcept
@@ -24,8 +24,8 @@ class backend_op final : public data_op {
   void hand_over();
   void end_once_released();
 
-  std::shared_ptr<const backends::preparation> prepared_;  // Until it is handed over.
-  std::unique_ptr<offloader::work> work_;                  // From then on.
+  std::shared_ptr<const backends::preparation> prepared_;  // Moved to `work_` by `hand_over`.
+  std::unique_ptr<offloader::work> work_;                  // Null before `hand_over`.
 };
 
 }  // namespace convene::comm

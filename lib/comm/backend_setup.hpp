@@ -7,9 +7,9 @@
 
 namespace convene::comm {
 
-/// Runs a device backend's `setup_steps` for one group. They take the group's first sequence
-/// numbers, and each waits for the one before. The group's first operations may be started
-/// meanwhile.
+/// Runs a device backend's `setup_steps` for one group, under the engine's lock. The steps are
+/// collectives that take the group's first sequence numbers, and each waits for the one before.
+/// Users may start operations meanwhile; those that need the GPU wait in `data_op::is_set_up`.
 class backend_setup {
  public:
   static constexpr int all_steps = std::numeric_limits<int>::max();
@@ -17,7 +17,7 @@ class backend_setup {
   backend_setup(engine& owner, comm_state& group) noexcept : engine_(owner), group_(group) {}
   void start(std::vector<backends::setup_step> steps);
 
-  /// Whether the first `count` steps have succeeded.
+  /// Returns true once the first `count` steps have succeeded, or all of them if there are fewer.
   bool has_done(int count) const noexcept { return done_ >= count || done_ == std::ssize(steps_); }
   const error& failure() const noexcept { return failure_; }
 

@@ -57,6 +57,7 @@ void call_registry::fail_all(const error& cause) noexcept {
 
 void call_registry::add_loop(std::weak_ptr<async::progress_loop> loop) {
   const std::lock_guard lock(mutex_);
+  // Dead loops are removed only when the vector is full, which keeps the cost amortised constant.
   if (loops_.size() == loops_.capacity()) {
     std::erase_if(loops_, [](const auto& listed) { return listed.expired(); });
     loops_.reserve(2 * loops_.size());
@@ -71,7 +72,7 @@ void call_registry::count_external_end(const error& outcome) noexcept {
 counters call_registry::totals() const noexcept {
   counters c;
   for (const outcome_counts* counts : {&own_, &external_}) {
-    // Each part is read before its whole, so that it is never the greater.
+    // Read each counter before the one that includes it, so that it is never the greater.
     c.cancelled += counts->cancelled.get();
     c.timed_out += counts->timed_out.get();
     c.failed += counts->failed.get();

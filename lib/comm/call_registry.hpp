@@ -16,12 +16,12 @@ namespace convene::comm {
 
 class engine;
 
-// These fill in what is known at initiation. Any thread may call them.
+// These return a record with the fields that are known at initiation. Any thread may call them.
 operation_record describe(const comm_state& comm, std::string_view name);
 operation_record describe(const comm_state& comm, const detail::comm_call& call);
 
-/// The calls of one rank that have a handler. It counts them, and holds each from its start, so
-/// that even one whose operation could not be allocated is completed.
+/// Lists and counts the calls of one rank that have a handler. A call is listed before its
+/// operation is allocated, so that it can be completed even if that allocation fails.
 class call_registry {
  public:
   explicit call_registry(engine& owner) noexcept : engine_(owner) {}
@@ -35,10 +35,10 @@ class call_registry {
     if (!call.args.internal) own_.started.add();
   }
 
-  /// Queues the handler of `call`, whose `result` is set.
+  /// Removes `call` from the list, and queues its handler. Its `result` must have been set.
   void conclude(detail::comm_call& call) noexcept;
 
-  /// The engine has failed: concludes every call with `cause`.
+  /// Called when the engine has failed. Concludes every call with `cause`, which `failed()` yields.
   void fail_all(const error& cause) noexcept;
 
   // Any thread may call the rest.
@@ -46,11 +46,12 @@ class call_registry {
   /// Includes in `pending` the operations of another loop of this rank, such as a plan's.
   void add_loop(std::weak_ptr<async::progress_loop> loop);
 
-  /// These count a call that such a loop runs.
+  /// These count a call that runs on a loop from `add_loop`.
   void count_external_start() noexcept { external_.started.add_atomically(); }
   void count_external_end(const error& outcome) noexcept;
 
   counters totals() const noexcept;
+  /// Returns the records of the `most` oldest operations. It blocks for each loop's lock.
   std::vector<operation_record> pending(std::size_t most);
 
  private:

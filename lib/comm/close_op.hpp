@@ -5,7 +5,7 @@
 namespace convene::comm {
 
 /// `communicator::close`. It waits until this rank has left the communicator and all its lanes, and
-/// then until the last frames have been delivered.
+/// then in `linger` until the last frames have been delivered.
 class close_op final : public comm_op, private linger::waiter {
  public:
   close_op(op_start&& start, std::shared_ptr<comm_state> closed) noexcept
@@ -20,7 +20,7 @@ class close_op final : public comm_op, private linger::waiter {
     engine.comms.close(comm);
   }
 
-  /// The communicator has been left.
+  /// Called by the `comm_tree`, not the engine, once the communicator and its lanes have been left.
   void advance() override { engine.linger.await_delivery(*this, *comm.ranks, !comm.parent); }
 
   void fail(const error& cause, fail_mode /*mode*/) override {
@@ -31,7 +31,7 @@ class close_op final : public comm_op, private linger::waiter {
  private:
   void on_delivered() override { end(); }
 
-  const std::shared_ptr<comm_state> closed_;  // A close may outlast all else that refers to it.
+  const std::shared_ptr<comm_state> closed_;  // Keeps `comm` alive after it leaves the tree.
 };
 
 }  // namespace convene::comm

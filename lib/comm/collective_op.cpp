@@ -36,8 +36,8 @@ void collective_op::on_soft_timeout() {
   if (cpu_call_) protocol.sends.query_status(*this);
 }
 
-/// An exception that may have left the protocol inconsistent, or a request dangling, fails the
-/// engine.
+/// Fails the collective with the algorithm's exception. If that may have left the protocol
+/// inconsistent, or a request dangling, it is rethrown instead, which fails the engine.
 void collective_op::fail_with(const std::exception_ptr& thrown) {
   core::rethrow_if_out_of_memory(thrown);
   if (cpu_call_ && cpu_call_->has_dangling_request()) std::rethrow_exception(thrown);

@@ -20,7 +20,8 @@ class collective_op : public data_op {
   void advance() override;
 
  protected:
-  /// A class whose own members hold these must call `destroy_algorithm` in its destructor.
+  /// Returns the arguments that the algorithm runs on. If an override returns a member, the derived
+  /// class's destructor must call `destroy_algorithm`, since the algorithm refers to that member.
   virtual const detail::op_args& algorithm_args() const noexcept { return call.args; }
 
   void destroy_algorithm() noexcept { algorithm_ = {}; }
@@ -30,7 +31,7 @@ class collective_op : public data_op {
   void run();
   void fail_with(const std::exception_ptr& thrown);
 
-  std::optional<cpu::call> cpu_call_;  // Once it runs.
+  std::optional<cpu::call> cpu_call_;  // Empty until the collective is admitted and set up.
   cpu::task algorithm_;
 };
 

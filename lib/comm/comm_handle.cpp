@@ -8,7 +8,7 @@ communicator comm_handle::make_handle(const std::shared_ptr<comm::engine>& owner
   try {
     handle.group_ = std::make_shared<comm_handle>(owner, comm);
   } catch (const std::bad_alloc&) {
-    release(*owner, comm);  // Otherwise it stays open, and its peers wait for it for ever.
+    release(*owner, comm);  // Otherwise `comm` stays open, and its peers wait for ever.
     throw;
   }
   return handle;

@@ -8,7 +8,8 @@
 
 namespace convene::detail {
 
-/// What the handles of one communicator share. Any thread may use it.
+/// The state that all copies of one `communicator` share. Destroying it makes this rank leave the
+/// communicator, once its operations have ended. Any thread may use it.
 class comm_handle {
  public:
   comm_handle(std::shared_ptr<comm::engine> owner, std::shared_ptr<comm::comm_state> comm) noexcept
@@ -20,10 +21,10 @@ class comm_handle {
   static communicator make_handle(const std::shared_ptr<comm::engine>& owner,
                                   const std::shared_ptr<comm::comm_state>& comm);
 
-  /// Call it once, when the engine has all its links.
+  /// Returns the world's communicator. Call it once, when the engine has all its links.
   static communicator open_world(const std::shared_ptr<comm::engine>& owner);
 
-  /// Throws `exception` if the lane is held already, or nested too deep.
+  /// Throws `exception` if this rank still holds lane `id` of `parent`, or lanes nest too deep.
   static communicator open_lane(const std::shared_ptr<comm::engine>& owner,
                                 const std::shared_ptr<comm::comm_state>& parent, std::uint64_t id);
 

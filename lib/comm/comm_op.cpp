@@ -7,12 +7,12 @@ namespace {
 
 namespace op_trait = detail::op_trait;
 
-// A collective that has waited this long, or half its timeout, asks the ranks whether they have
-// started it. So a timeout knows whom to name.
+// A collective that has waited this long, or half its timeout, asks the other ranks whether they
+// have started it, so that a timeout can name those that have not.
 constexpr std::chrono::nanoseconds query_status_after = std::chrono::milliseconds(50);
 
 // How long a dropped operation may hold its buffers, once its inputs are ready, before its group is
-// aborted to get them back. That covers a healthy transfer of some GB.
+// aborted to release them. The time covers a healthy transfer of some GB.
 constexpr auto grace_after_drop = std::chrono::milliseconds(200);
 constexpr auto pause_after_drop = std::chrono::microseconds(50);
 
@@ -113,8 +113,8 @@ error comm_op::timeout_error() {
   return error(errc::timed_out, std::move(message), std::move(ranks));
 }
 
-/// Cancels a dropped operation, and blocks until the GPU is done with its buffers. The engine goes
-/// on polling meanwhile, so that none of this world's peers has to wait for it.
+/// Cancels a dropped operation, and blocks until the GPU has released its buffers. It keeps polling
+/// the engine meanwhile, so that this world's peers do not have to wait for this rank.
 void comm_op::release_gpu_buffers() {
   // Any step may delete the operation, which then clears `link->target`.
   const std::shared_ptr<detail::cancel_state> link = cancellation;

@@ -7,69 +7,82 @@
 
 namespace convene::comm {
 
-/// What `comm_op::fail` does with an operation that other ranks' backends may have started.
+/// What `comm_op::fail` does with a committed operation: one that other ranks' backends may have
+/// started. Most other operations end at once in every mode.
 enum class fail_mode {
-  graceful,        ///< It is left to finish.
-  abort,           ///< It fails, which aborts its group.
-  abort_and_wait,  ///< As `abort`, and it has ended on return, even if that takes blocking.
+  graceful,        ///< It is left to finish. This is for a cancellation.
+  abort,           ///< It fails, which aborts its group. This is for a timeout.
+  abort_and_wait,  ///< As `abort`, but it has ended when `fail` returns, which may have to block.
 };
 
-/// The base of every operation on a communicator. It is made by `new (engine.pool)`, then started
-/// by a function of its own class, and it deletes itself in `end`. Its `call` is the user's
-/// arguments. `failure`, and `ctx`, which is set while the protocol runs it, come from
-/// `mesh::operation`.
+/// The base of every operation on a communicator. `shrink_op.hpp` is a short example.
 ///
-/// This class gives an operation its deadline and its cancellation slot, and lists it. Its
-/// communicator does not close before it ends, unless its kind is `background`; then it may join
-/// `comm.watchers`, to be failed. The engine writes whatever it sends through `protocol`.
+/// An operation is made by `new (engine.pool)`, and begun by a function of its own class, usually
+/// `start`. It finishes by calling `end`, which deletes it and completes its `call`. A derived
+/// class must override `fail`, and often overrides `advance` and `on_end`.
+///
+/// Every function runs under the engine's lock, so it must not call users' code, or block except
+/// for `abort_and_wait`. It may use `call`, `comm`, `protocol`, the parts that `engine` lists for
+/// operations, and two members of `mesh::operation`: `failure`, which is the outcome, and `ctx`,
+/// which is non-null from when the protocol begins the operation until it finishes or fails it.
+///
+/// This class keeps the deadline, is the cancellation slot's target and lists the operation. The
+/// engine writes the frames that it queues. `comm` stays open until the operation ends, unless its
+/// kind is `background`. Such an operation may join `comm.watchers`; closing `comm` then calls its
+/// `fail`, which must end it at once.
 class comm_op : public async::operation,
                 public mesh::operation,
                 public core::hook<in_comm>,
                 public core::pooled {
  public:
-  /// The protocol has made it runnable. By default it ends once the protocol has finished it.
+  /// Called from the engine's poll when the operation is runnable: one of its requests is done, the
+  /// protocol has failed it, or `make_runnable` was called. The default ends it if `ctx` is null.
   virtual void advance();
 
-  /// For a cancellation, a timeout or the like: sets `failure`, unless it is too late, and calls
-  /// `end` now or when it can. For an operation that the protocol runs, `fail_in_protocol` does
-  /// both.
+  /// Called, perhaps more than once, for a cancellation, a timeout or the like. It must set
+  /// `failure`, unless it is too late to fail, and call `end` now or as soon as it can. If the
+  /// protocol runs the operation, `fail_in_protocol` does both.
   virtual void fail(const error& cause, fail_mode mode) = 0;
 
-  /// As `device_backend::try_release_buffers`, after a graceful `fail`.
+  /// Returns what still uses the buffers on the GPU: see `device_backend::try_release_buffers`.
+  /// Called repeatedly after a graceful `fail`, while the operation's `pending` is being dropped.
   virtual backends::buffer_use try_release_buffers() { return backends::buffer_use::none; }
 
   std::vector<int> waiting_for() override;
 
-  /// What a timeout's message says if the operation is `waiting_for` no rank.
+  /// Returns the reason that a timeout's message gives if `waiting_for` returns no rank.
   virtual std::string_view obstacle() const { return {}; }
 
-  /// The engine has failed: deletes the operation, without using the protocol.
+  /// Called when the engine has failed. Deletes the operation, without `on_end` or the protocol.
   void discard() noexcept;
 
   comm::engine& engine;
   mesh::protocol& protocol;
   comm_state& comm;
-  detail::comm_call& call;
-  const int rank;
+  detail::comm_call& call;  ///< Its arguments, and the place for its result.
+  const int rank;           ///< This rank's number in `comm`.
 
  protected:
   explicit comm_op(op_start&& start) noexcept;
 
   detail::op_kind kind() const noexcept { return call.args.kind; }
 
-  /// Completes the call with `failure`, and deletes the operation.
+  /// Calls `on_end`, deletes the operation, and completes the call with `failure`, which is empty
+  /// for a success. `comm` may also be gone on return.
   void end();
 
-  /// It succeeds all the same if the protocol has finished it already, or has never begun it.
+  /// Fails the operation on every rank, and calls `end`. `cause` is ignored, so the operation may
+  /// still succeed, if the protocol has already finished it or has never begun it.
   void fail_in_protocol(const error& cause);
 
-  /// The first thing that `end` does. It may still change `failure`, or set the call's result.
+  /// Called at the start of `end`. It may still change `failure`, or set the call's result.
   virtual void on_end() {}
 
-  /// Whether another rank may have its result already, so that `discard` must report a success.
+  /// Returns true if another rank may already have the result, so that `discard` must report
+  /// success. The default is true only for a send or a receive that the protocol has completed.
   virtual bool has_taken_effect() const noexcept;
 
-  /// Its place among its communicator's collectives, if it has one.
+  /// Its sequence number among the collectives of `comm`, if it takes one.
   const std::optional<std::uint64_t> collective_number;
 
  private:
@@ -80,7 +93,7 @@ class comm_op : public async::operation,
   error timeout_error();
   void release_gpu_buffers();
 
-  internal_call* const internal_;
+  internal_call* const internal_;  // `call`, if that is an `internal_call`.
 };
 
 }  // namespace convene::comm

@@ -20,20 +20,21 @@ struct in_tree;
 /// The error of an operation that was in progress when `rank`'s executor was destroyed.
 error has_left(int rank);
 
-/// One communicator on this rank: a lane, or a *group* (the world, a split or a shrink).
+/// This rank's state for one communicator: a lane, or a *group* (the world, a split or a shrink).
 class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep> {
  public:
   comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
              std::uint64_t identity) noexcept;
 
-  /// Lane `which` of `of`. Throws `exception` if that is held already, or nested too deep.
+  /// Lane `which` of `of`. Throws `exception` if that lane is still held, or lanes nest too deep.
   comm_state(std::shared_ptr<comm_state> of, std::uint64_t which);
 
   /// A private lane of `of`, for the collectives of one composed operation.
   explicit comm_state(std::shared_ptr<comm_state> of) noexcept;
   ~comm_state();
 
-  /// From any thread: what the communicator's object stores share, which is always the same `T`.
+  /// From any thread: returns the `T` that the communicator's object stores share, making one if
+  /// none is alive. Every caller must name the same `T`.
   template <class T>
   std::shared_ptr<T> share_store() {
     const std::lock_guard lock(mutex_);
@@ -45,7 +46,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   /// From any thread: frees this lane's number, so that the parent's `lane` accepts it again.
   void release_id() noexcept;
 
-  /// How many lanes deep it is, and may be.
+  /// `depth` is 0 for a group, and one more than its parent's for a lane.
   static constexpr int max_depth = mesh::context::max_depth;
   int depth() const noexcept { return depth_; }
 
@@ -56,7 +57,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
     return error(errc::closed, "the communicator has been closed", {ranks->rank()});
   }
 
-  /// Under the engine's lock, before this rank has left it: whether every operation on it fails.
+  /// Under the engine's lock, while `ctx` is set: returns true if every operation on it must fail.
   bool is_broken() const noexcept { return static_cast<bool>(ctx->health.broken()); }
 
   /// Under the engine's lock: the sequence number that an operation of `kind` would take now.
@@ -69,38 +70,39 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   const std::shared_ptr<const mesh::group> ranks;
   const cpu::group_facts facts;
   const std::shared_ptr<comm_state> parent;  ///< Only a lane has one.
-  const std::uint64_t number = 0;            ///< What a lane was opened with.
+  const std::uint64_t number = 0;            ///< A lane's number under its parent.
   const std::uint64_t id;
   std::atomic<bool> gpus_ready{false};  ///< Its `setup` has succeeded.
 
   // The rest of what is public is guarded by the engine's lock.
 
   mesh::context* ctx = nullptr;  ///< Null once this rank has left the communicator.
-  /// It takes no operations, and leaves when it has none. Also true until it joins the `comm_tree`.
+  /// If set, it accepts no operations, and this rank leaves it once those in progress have ended.
+  /// It is also set before the communicator joins the `comm_tree`.
   bool closing = true;
-  std::size_t operations = 0;   ///< In progress, and not in the background. See `comm_tree`.
-  std::size_t admitted = 0;     ///< The collectives that may run. See `data_op`.
+  std::size_t operations = 0;   ///< How many are in progress, apart from `background` ones.
+  std::size_t admitted = 0;     ///< How many collectives have been admitted: see `data_op`.
   std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
-  std::unique_ptr<backends::group_handle> backend_group;  ///< A group's, if there is a backend.
-  std::shared_ptr<backend_setup> setup;                   ///< A group's, if there is a GPU.
-  core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for their turn.
+  std::unique_ptr<backends::group_handle> backend_group;  ///< Set for a group, given a backend.
+  std::shared_ptr<backend_setup> setup;                   ///< Set for a group, given a GPU.
+  core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for admission.
   core::list<comm_op, in_comm> watchers;    ///< The operations that fail when this rank leaves it.
-  core::list<comm_op, in_comm> closers;     ///< Those that advance once it and its lanes are left.
+  core::list<comm_op, in_comm> closers;     ///< The `close_op`s that wait for it and its lanes.
 
   /// Keeps the communicator alive while it is in the `comm_tree`, which is until this rank has left
   /// it and all its lanes.
   std::shared_ptr<comm_state> self;
   core::sweep_list<comm_state, in_tree> lanes;
 
-  // What a sweep of its lanes passes on to them.
+  // The close and the abort that the `comm_tree`'s sweep passes on to the lanes.
   bool closes_lanes = false;
   error aborted;  ///< Set only when `ctx` is null; until then the mesh propagates an abort.
 
  private:
   const int depth_ = 0;
-  bool holds_id_ = false;  // Guarded by the parent's mutex.
-  std::mutex mutex_;
-  std::set<std::uint64_t> held_ids_;
+  bool holds_id_ = false;             // Guarded by the parent's mutex.
+  std::mutex mutex_;                  // Guards `held_ids_` and `store_`.
+  std::set<std::uint64_t> held_ids_;  // The numbers of its lanes that are held.
   std::weak_ptr<void> store_;
 };
 

@@ -7,10 +7,11 @@
 namespace convene::comm {
 namespace {
 
-// Fewer than one write takes, so that a later control frame does not wait behind these lanes' own.
+// `catch_up` runs after this many new lanes. Their control frames are fewer than one write takes,
+// so a later control frame does not wait behind them.
 constexpr unsigned lanes_per_catch_up = 8;
 constexpr auto catch_up_time = std::chrono::microseconds(100);
-// Closing a lane may take a system call.
+// One step of a sweep visits only this many lanes, since closing one may take a system call.
 constexpr int lanes_per_sweep = 32;
 
 void discard_with_lanes(comm_state& comm) noexcept {
@@ -85,8 +86,8 @@ void comm_tree::abort(comm_state& comm, const error& cause) {
   if (comm.aborted || comm.lanes.empty()) return;
   comm.aborted = cause;
   sweep_lanes(comm);
-  // Operations that a backend has committed to end only when their group's context is aborted. This
-  // rank has left that context, but it lives on as the root of the lanes' contexts.
+  // Committed operations end only when their group's context is aborted. This rank has left that
+  // context, but it still exists as the root of the lanes' contexts, so reach it through a lane.
   comm_state* held = &comm;
   while (held->ctx == nullptr && !held->lanes.empty()) held = &held->lanes.front();
   if (!comm.parent && held->ctx != nullptr) protocol_.failures.abort(held->ctx->root(), cause);
@@ -103,7 +104,7 @@ void comm_tree::close(comm_state& comm) {
 
 void comm_tree::close_some() { sweeping_.empty() ? close(groups_.front()) : sweep(); }
 
-/// As in the mesh, a close or an abort reaches the lanes a slice at a time.
+/// Starts passing the close or the abort of `comm` to its lanes, a bounded number in each step.
 void comm_tree::sweep_lanes(comm_state& comm) {
   comm.lanes.begin_sweep();
   if (!core::is_linked<mesh::in_sweep>(comm)) sweeping_.push_front(comm);
@@ -124,6 +125,7 @@ void comm_tree::sweep() {
   in_sweep_ = false;
 }
 
+/// Applies the parent's abort or close, if any, to the lane `comm`.
 void comm_tree::inherit(comm_state& comm) {
   const std::shared_ptr<comm_state> alive = comm.self;
   if (comm.parent->aborted) abort(comm, comm.parent->aborted);
@@ -138,7 +140,8 @@ void comm_tree::bring_up_to_date(comm_state& comm) {
   if (comm.ctx != nullptr) protocol_.sweeps.bring_up_to_date(*comm.ctx);
 }
 
-/// `comm` may be gone when this returns.
+/// Leaves the context of a closing `comm` that has no operations. Once it has no lanes either,
+/// removes it from the tree, which may destroy it.
 void comm_tree::advance_closing(comm_state& comm) {
   if (!comm.closing || comm.operations > 0) return;
   if (comm.ctx != nullptr) {
@@ -146,8 +149,8 @@ void comm_tree::advance_closing(comm_state& comm) {
       comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
     protocol_.contexts.leave(*std::exchange(comm.ctx, nullptr));
     comm.release_id();
-    // A backend's `close`, which may follow, may block until the peers have heard of this. And a
-    // lane's `close` ends at once if this has been written.
+    // Write the `leave` frames now. The backend's `close`, which may follow, can block until the
+    // peers have them, and a lane's `close_op` ends at once if they have been written.
     engine_.links.write();
   }
   if (!comm.lanes.empty() || !comm.self) return;

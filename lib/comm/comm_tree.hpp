@@ -18,25 +18,24 @@ class comm_tree {
  public:
   explicit comm_tree(engine& owner) noexcept;
 
-  /// For each peer, a number that is the same for those that share memory. Call before
+  /// `hosts` has a number for each peer, equal for peers that share memory. Call it before
   /// `make_group`.
   void set_hosts(std::vector<int> hosts) noexcept { hosts_ = std::move(hosts); }
 
-  /// From any thread: the state of a group with the members of `ctx`, for `add_group`.
+  /// From any thread: makes the state of a group with the members of `ctx`, for `add_group`.
   std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
   void add_group(const std::shared_ptr<comm_state>& group, mesh::context& ctx);
 
   /// Makes and adds the group that a split or a shrink has formed.
   communicator open_group(mesh::context& formed);
 
-  /// Leaves `lane` closed if its parent is closing.
+  /// Opens the lane's context and adds the lane. If its parent is closing, the lane stays closed.
   void add_lane(const std::shared_ptr<comm_state>& lane);
   std::shared_ptr<comm_state> open_private_lane(comm_state& parent);
 
   const core::list<comm_state, in_tree>& groups() const noexcept { return groups_; }
 
-  /// These count the operations that a closing communicator waits for. After the second, `comm` may
-  /// be gone.
+  /// These count the operations that a closing `comm` waits for. Removing the last may destroy it.
   void add_operation(comm_state& comm) noexcept {
     ++operations_;
     ++comm.operations;
@@ -50,22 +49,22 @@ class comm_tree {
   /// Breaks `comm` and its lanes, on every rank.
   void abort(comm_state& comm, const error& cause);
 
-  /// Leaves `comm` once its operations have ended. `close` does so with its lanes too.
+  /// Both leave `comm` once its operations have ended. Only `close` also leaves its lanes.
   void release(comm_state& comm);
   void close(comm_state& comm);
 
-  /// One bounded step towards closing every group. There must be one, and no operation.
+  /// Takes one bounded step towards closing every group. Requires a group, and no operations.
   void close_some();
 
-  /// Whether a failure, a close or an abort has yet to reach all that it affects, here or in the
-  /// protocol. `sweep` carries those of this class a bounded step further.
+  /// Returns true if a failure, a close or an abort has yet to reach all that it affects, in this
+  /// tree or in the protocol. `sweep` takes one bounded step of this tree's share of that work.
   bool is_behind() const noexcept { return protocol_.sweeps.is_behind() || !sweeping_.empty(); }
   void sweep();
 
-  /// Applies to `comm` what a sweep has yet to bring it, so that new operations see it.
+  /// Applies to `comm` now what unfinished sweeps would apply later, so that new operations see it.
   void bring_up_to_date(comm_state& comm);
 
-  /// The engine has failed: closes them all, without using the protocol.
+  /// Called when the engine has failed. Closes every communicator, without using the protocol.
   void discard() noexcept;
 
  private:

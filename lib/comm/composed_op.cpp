@@ -13,7 +13,7 @@ namespace {
 // About 100 µs of copying into pages that have yet to be touched.
 constexpr std::size_t cost_per_slice = std::size_t{256} << 10;
 
-/// An operation that nobody waits for.
+/// The call of an operation from `detach`. It has no handler, and deletes itself.
 class detached_call final : public detail::comm_call {
  public:
   explicit detached_call(detail::op_kind kind) noexcept
@@ -56,8 +56,6 @@ composed_op::~composed_op() {
   if (kept_) disposal::post(engine, std::move(kept_));
 }
 
-/// A dropped collective still starts its prologue, which touches none of its buffers, so that the
-/// other ranks are notified of the cancellation.
 void composed_op::refuse(const body_maker& make) {
   if (comm.closing) return fail(comm.has_been_closed(), fail_mode::graceful);
   if (collective_number) {
@@ -102,8 +100,8 @@ void composed_op::fail_sub_ops(const error& cause, fail_mode mode) {
   for (auto it = running_.begin(); it != running_.end();) (it++)->running->fail(cause, mode);
 }
 
-/// The transfer may have succeeded at the other end, and a retry after a failure here would then be
-/// a duplicate. Returns whether the operation keeps running, to find out.
+/// For a failure after `has_sent_all`. The transfer may have succeeded at the peer, and a retry
+/// would then be a duplicate. Returns true if the operation keeps running to learn the outcome.
 bool composed_op::awaits_outcome(const error& cause, fail_mode mode) {
   const core::time_point now = core::clock::now();
   // The peer's outcome may have arrived in time, while this loop was held up.
@@ -121,7 +119,7 @@ bool composed_op::awaits_outcome(const error& cause, fail_mode mode) {
 void composed_op::on_end() {
   stream.close({});
   if (failure && (irrevocable || (has_succeeded && has_succeeded()))) failure = {};
-  // For an operation that runs until its communicator closes, that is no failure.
+  // A background operation runs until its communicator closes, so `closed` is its success.
   if (has_trait(kind(), detail::op_trait::background) && comm.closing && failure == errc::closed)
     failure = {};
   body_ = {};

@@ -19,20 +19,19 @@ namespace convene::comm {
 /// One of several buffers that a sub-operation on a GPU moves in one launch.
 using piece = backends::preparation::piece;
 
-/// How a sub-operation differs from a user's operation. Its arguments are not validated.
+/// How a sub-operation differs from a user's operation, apart from not being validated.
 struct sub_op_options {
-  bool via_mesh = false;      ///< It goes through the mesh, even if there is a backend.
-  bool prologue = false;      ///< It is a collective of the communicator, not of the private lane.
-  bool bypass_cache = false;  ///< It writes part of a whole that is too large to be worth caching.
-  std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
+  bool via_mesh = false;      ///< Send the data through the mesh, even if there is a backend.
+  bool prologue = false;      ///< Run the collective on the communicator, not on the private lane.
+  bool bypass_cache = false;  ///< The output is part of a whole that is too large to cache.
+  std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< Set for data on a GPU.
 };
 
-/// Objects that are queued as a handler, to be destroyed outside the lock.
+/// Owns objects that must be destroyed outside the engine's lock. It is queued as a handler.
 class disposal final : public detail::completion {
  public:
-  /// Under the lock.
+  /// Call under the lock. If the executor's context has been destroyed, `things` is destroyed here.
   static void post(engine& owner, std::unique_ptr<disposal> things) noexcept {
-    // Once the executor's context has been destroyed, nothing would run the handler.
     if (owner.executor()) owner.complete(*things.release());
   }
 
@@ -42,19 +41,25 @@ class disposal final : public detail::completion {
   std::vector<std::shared_ptr<const void>> things;
 };
 
-/// An operation made of sub-operations. Its body is a coroutine that runs under the engine's lock.
-/// `start_composed` starts one for a user's call.
+/// An operation made of sub-operations. Nothing derives from it: a new one is a coroutine, the
+/// *body*, which takes a `composed_op&` and is passed to `start_composed`.
 ///
-/// It fails as any operation does, and also if its body throws or a sub-operation or its stream
-/// fails. The body is then never resumed, and the operation ends once its sub-operations have. The
-/// body's variables may be destroyed sooner, so what those use belongs in `keep` or `scratch`.
+/// The body runs under the engine's lock, so it must not block, and calls users' code only through
+/// `upcall`. It may use `call`, `comm`, `rank`, `engine` and the members that are marked below. The
+/// operation succeeds when the body has returned and every sub-operation has ended.
+///
+/// It fails on a cancellation or a timeout, if the body throws, or if a sub-operation, an upcall or
+/// the stream fails. The body is then never resumed, and the operation ends once its sub-operations
+/// have. The body's variables may be destroyed before that, so whatever a sub-operation uses
+/// belongs in `keep` or `scratch`.
+///
 /// A collective's body must not touch the user's buffers before its first wait: see `refuse`.
 class composed_op final : public comm_op {
  public:
   using task = core::basic_task<composed_op>;
   using body_maker = std::function<task(composed_op&)>;
 
-  /// The call of an operation, plain or composed, that a composed one has started.
+  /// The call of a sub-operation, plain or composed. The parent owns it; `retire` frees it early.
   class sub_op final : public internal_call, public core::hook<composed_op> {
    public:
     sub_op(composed_op& starter, detail::op_args&& arguments) noexcept
@@ -76,7 +81,7 @@ class composed_op final : public comm_op {
     bool ready;
   };
 
-  /// Call `run` or `refuse` on the result.
+  /// Returns a new operation, on which the caller must call `run` or `refuse`.
   static composed_op& create(op_start&& start);
   ~composed_op() override;
 
@@ -88,40 +93,42 @@ class composed_op final : public comm_op {
     if (body_.done()) advance();
   }
 
-  /// Fails a call whose communicator is closing, or whose `pending` has been dropped already.
+  /// Fails a call whose communicator is closing, or whose `pending` has already been dropped. A
+  /// dropped collective still runs its body up to the first wait, although its buffers may be gone:
+  /// starting the prologue is how the other ranks learn of the cancellation.
   void refuse(const body_maker& make);
 
   void fail(const error& cause, fail_mode mode) override;
 
-  // What a body uses.
+  // The rest of the public members are for the body.
 
   core::pool& pool;
   options& opts;
-  const int size;
+  const int size;  ///< The number of ranks in `comm`.
   op_stream stream;
 
   /// Waits for `wake`, a sub-operation's end, or an event on the stream. It may wake spuriously.
   awaiter event() noexcept { return {{}, waiting_, false}; }
   void wake() noexcept { protocol.operations.make_runnable(*this); }
 
-  /// Counts work, in the bytes that could have been copied meanwhile, and yields to the event loop
-  /// when there has been enough.
+  /// Adds `cost` to a running total, and yields to the loop when that nears a time slice's work.
+  /// `cost` is the work just done, as the number of bytes that could have been copied in that time.
   awaiter yield_if_due(std::size_t cost) noexcept;
 
-  /// Calls `work` on the executor, outside the lock, as users' functions and CUDA require. If it
-  /// throws, the operation fails with `name` in its error.
+  /// Calls `work` on the executor, outside the lock, as users' functions and CUDA require. Await
+  /// the result at once. If `work` throws, the operation fails with `name` in its error.
   awaiter upcall(std::string_view name, std::function<void()> work);
 
-  /// Starts a sub-operation: a send or a receive on `stream`, or, once `open_private_lane` has been
-  /// called, a collective on that lane.
+  /// Starts a sub-operation with no timeout: a collective on the private lane, which must be open,
+  /// or a send or a receive on `stream`, which throws `exception` if the stream has ended.
   sub_op& start(detail::op_args args, sub_op_options extra = {});
 
-  /// As `start`, for data that may be on a GPU, where it is ready once `input` has fired, if that
-  /// is set. `pieces`, if any, stand for its buffers there.
+  /// As the other `start`, for data that may be on a GPU. There, the sub-operation waits for the
+  /// event `input` if that is set, and moves `pieces`, if there are any, instead of its buffers.
   sub_op& start(detail::op_args args, std::shared_ptr<CUevent_st> input, std::vector<piece> pieces,
                 sub_op_options extra);
 
-  /// Starts a composed sub-operation. It has this one's options, but no timeout or progress hook.
+  /// Starts a composed sub-operation, with the parent's options but no timeout or progress hook.
   sub_op& fork(const body_maker& make, bool tolerated = false);
 
   /// Starts an independent composed operation on the communicator, which nobody waits for.
@@ -130,7 +137,7 @@ class composed_op final : public comm_op {
   /// Frees a sub-operation that has ended, and returns its error.
   error retire(sub_op& ended) noexcept;
 
-  /// Takes in the frames that have arrived, for a decision that cannot wait for the loop.
+  /// Reads the frames that have arrived, for a decision that cannot wait for the next poll.
   void read_links() { engine.links.drain(); }
 
   /// Breaks the communicator on every rank, as a mismatched collective does.
@@ -143,7 +150,8 @@ class composed_op final : public comm_op {
   void open_private_lane();
   const std::shared_ptr<comm_state>& lane() const noexcept { return lane_; }
 
-  /// A number that no other private lane has. Only rank 0 can work it out at once.
+  /// Returns a number that no other private lane has. Rank 0 may call it as soon as the lane is
+  /// open; any other rank only once rank 0's `open` frame has arrived.
   std::uint64_t unique_lane_id() const noexcept { return id_of_group(0, *lane_->ctx); }
 
   /// Makes a `T` that lasts until the sub-operations have ended, and is destroyed outside the lock.
@@ -155,26 +163,27 @@ class composed_op final : public comm_op {
     return *made;
   }
 
-  /// Memory that lasts until the sub-operations have ended. Running out fails only this operation.
+  /// Returns memory that lasts until the sub-operations have ended. If there is none, it throws
+  /// `exception`, which fails only this operation, where `bad_alloc` would fail the engine.
   std::span<std::byte> scratch(std::size_t bytes);
 
-  /// The operation has taken effect, so it succeeds even if it is now cancelled or fails.
+  /// Set it once the operation has taken effect. It then succeeds even if it is cancelled or fails.
   bool irrevocable = false;
 
-  /// If set, says whether a failed operation has taken effect after all, and so succeeds. It is
-  /// called once the sub-operations have ended.
+  /// If set, called when a failed operation ends, after its sub-operations have. It returns true if
+  /// the operation has taken effect after all, which turns the failure into a success.
   std::function<bool()> has_succeeded;
 
-  /// Set once every send has started, so that the peer may succeed whatever happens here. If the
-  /// operation fails now, and they are too far along to cancel, it waits up to `time_for_outcome`
-  /// for the peer's outcome.
+  /// Set it once every send has started, so that the peer may succeed whatever happens here. If the
+  /// operation then fails, and the sends are too far along to cancel, it waits up to
+  /// `time_for_outcome` for the peer's outcome.
   bool has_sent_all = false;
   static constexpr std::chrono::milliseconds time_for_outcome{50};
 
   /// If set, turns the cause of a failure into the error that other ranks receive.
   std::function<error(const error&)> error_for_peers;
 
-  /// If set, gives the ranks that a timeout names when no stream or sub-operation waits for any.
+  /// If set, returns the ranks that a timeout names if no stream or sub-operation waits for a rank.
   std::function<std::vector<int>()> awaited;
 
  private:
@@ -194,10 +203,10 @@ class composed_op final : public comm_op {
   std::shared_ptr<comm_state> lane_;
   core::list<sub_op, composed_op> running_;
   core::list<sub_op, composed_op> ended_;
-  error step_failure_;  // Of a sub-operation or an upcall.
+  error step_failure_;  // The first error of an upcall or an untolerated sub-operation.
   error held_failure_;  // Held back while the operation waits for its peer's outcome.
   bool in_upcall_ = false;
-  std::size_t cost_ = 0;
+  std::size_t cost_ = 0;  // The running total of `yield_if_due`.
   std::list<core::pooled_array<std::byte>> scratch_;
   std::unique_ptr<disposal> kept_;
   std::coroutine_handle<> waiting_;
@@ -206,7 +215,7 @@ class composed_op final : public comm_op {
 
 using sub_op = composed_op::sub_op;
 
-/// Waits for `sub` and frees it. Unless `sub` is tolerated, this returns only if it has succeeded.
+/// Waits for `sub` and frees it. If `sub` fails and is not tolerated, the body is never resumed.
 composed_op::task finish(composed_op& op, sub_op& sub);
 
 }  // namespace convene::comm

@@ -42,7 +42,7 @@ std::shared_ptr<backend> backend_of(const config& settings) {
                              settings.cuda_polling});
 }
 
-/// The settings that all ranks must share.
+/// Describes the settings that all ranks must share. The bootstrap compares the ranks' texts.
 std::string terms_of(const config& settings) {
   std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
   if (!settings.quorum) terms += " and CONVENE_QUORUM=off";
@@ -93,7 +93,7 @@ std::vector<int> peers_of(const std::vector<Connection>& connections) {
   return peers;
 }
 
-/// Takes one rank from its settings to a linked engine.
+/// Runs `connect` for one rank: the bootstrap, the wire-up, and the creation of the engine.
 class connector {
  public:
   connector(asio::any_io_executor executor, const asio::any_io_executor& strand,
@@ -157,7 +157,7 @@ class connector {
       links = co_await wireup_.link_all(std::move(addresses), bootstrap_.credentials(),
                                         bootstrap_.store_host());
     }
-    // The engine comes first, so that a rank that cannot have one fails the others' connect too.
+    // The engine is made before `conclude`, so that failing to make it fails every rank's connect.
     int host = settings_.rank;
     for (const link::shm_connection& c : links.shm) host = std::min(host, c.peer);
     make_engine(std::move(links));
@@ -206,7 +206,7 @@ class connector {
   std::shared_ptr<comm::engine> engine_;
 };
 
-/// A barrier waits for its group's GPUs to be set up.
+/// Waits until the world's GPUs are set up, by running a barrier, which waits for that setup.
 asio::awaitable<void> await_gpus(communicator world, const config& settings,
                                  core::time_point began) {
   const options rest{.timeout = settings.connect_timeout - (core::clock::now() - began)};

@@ -6,9 +6,9 @@
 namespace convene::comm {
 namespace {
 
-// A communicator's collectives beyond this are queued, which bounds fibers and scratch. Every rank
-// admits them in the same order, so the oldest is always running everywhere. Lanes have no common
-// order, so each has its own count.
+// At most this many collectives run at once on a communicator, which bounds fibers and scratch
+// memory. Every rank admits them in the same order, so the oldest is always running everywhere.
+// Lanes have no common order, so each lane has its own count.
 constexpr std::size_t max_admitted = 64;
 
 }  // namespace
@@ -40,7 +40,6 @@ void data_op::begin_point_to_point(const mesh::signature& signature) {
                                            call.args.opts.tag);
 }
 
-/// Admits the next queued collective in this one's place.
 void data_op::on_end() {
   if (!admitted_) return;
   if (comm.unadmitted.empty()) {

@@ -8,15 +8,18 @@ namespace convene::comm {
 struct data_path {
   bool via_backend = false;
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< If it is on a GPU.
-  int setup_steps = 0;             ///< How many steps of its group's `backend_setup` it waits for.
-  bool sent_ahead = false;         ///< The fast path has sent its frames.
-  bool bypass_cache = false;       ///< It writes part of a whole that is too large for the cache.
-  mesh::stream* stream = nullptr;  ///< For a send or a receive that goes on one.
+  int setup_steps = 0;        ///< How many steps of the group's `backend_setup` must come first.
+  bool sent_ahead = false;    ///< The fast path has already sent the operation's frames.
+  bool bypass_cache = false;  ///< The output is part of a whole that is too large to cache.
+  mesh::stream* stream = nullptr;  ///< Set for a send or a receive on a stream.
 };
 
-/// What a collective, a send and a receive have in common, whether the mesh or a backend moves
-/// their data: they begin in the protocol, and may have to wait for their turn and for NCCL's
-/// setup.
+/// The base of collectives, sends and receives, whether the mesh or a backend moves their data.
+///
+/// A derived class's `start` calls `begin_collective` or `begin_point_to_point`. A collective may
+/// move data only once `is_admitted`, since only so many run at once on a communicator. An
+/// operation with `setup_steps` must also wait until `is_set_up`. Either wait ends in a call of
+/// `advance`, which must first check for a null `ctx`, since the operation may have failed instead.
 class data_op : public comm_op {
  public:
   void fail(const error& cause, fail_mode /*mode*/) override { fail_in_protocol(cause); }
@@ -26,17 +29,19 @@ class data_op : public comm_op {
  protected:
   data_op(op_start&& start, const data_path& path) noexcept;
 
-  /// Takes the next sequence number. Returns whether the collective is admitted now. If not, it is
-  /// made runnable when it is admitted or has failed.
+  /// Takes the communicator's next sequence number. Returns true if the collective is admitted now.
+  /// Otherwise `advance` is called when it is admitted or has failed.
   bool begin_collective(const mesh::signature& signature);
   bool is_admitted() const noexcept { return admitted_; }
 
-  /// The operation may have failed on return.
+  /// Begins a send or a receive in the protocol, which may set `failure` at once.
   void begin_point_to_point(const mesh::signature& signature);
 
-  /// Whether the setup lets it run. If not, it has failed, or is made runnable after the next step.
+  /// Returns true if the group's `backend_setup` lets the operation run. Otherwise `advance` is
+  /// called after the setup's next step, or because this has failed it with the setup's error.
   bool is_set_up() { return setup_steps_ == 0 || passes_setup(); }
 
+  /// Admits the next queued collective in this one's place. An override must call it.
   void on_end() override;
 
  private:

@@ -9,7 +9,8 @@
 namespace convene::comm {
 namespace {
 
-// Small operations advance in batches, so that their frames share a system call.
+// Small operations advance in batches, so that their frames share a system call. Each counts as its
+// number of elements plus `op_weight`, so a batch has at most 16.
 constexpr std::size_t batch_bytes = std::size_t{64} << 10;
 constexpr std::size_t op_weight = batch_bytes / 16;
 
@@ -82,8 +83,8 @@ bool engine::poll() {
   if (fast.is_taken()) {
     const bool reads_links = fast.reads_links();
     if (!fast.poll()) return false;
-    // Ring space that the fast path frees is announced with the next write. No peer waits for it
-    // meanwhile, unless more frames lie behind, and reading those announces it.
+    // Ring space that the fast path frees can be announced with the next write. A peer waits for
+    // that space only if it has more frames in the ring, and reading those announces it.
     if (reads_links || protocol.peers.has_writers()) end_entry();
     return true;
   }
@@ -95,9 +96,9 @@ bool engine::poll() {
     links.write();
   }
   // A frame that is read before its receive is posted must be copied, so runnable operations go
-  // first.
+  // first. Every fourth such poll reads anyway, so that reading is not starved.
   if (!protocol.operations.has_runnable() || ++reads_skipped_ % 4 == 0) progress |= links.read();
-  // Single-copy reads wait until there is nothing else to do, so that peers are not kept waiting.
+  // Single-copy reads give way to other work, which peers may await, in three polls out of four.
   if (protocol.receives.has_remote_reads() &&
       ((!progress && !protocol.operations.has_runnable()) || ++remote_reads_skipped_ % 4 == 0)) {
     protocol.receives.read_remote();
@@ -153,7 +154,7 @@ bool engine::busy() const {
 
 core::time_point engine::next_deadline() const {
   auto next = operations.empty() ? linger.deadline() : progress_loop::next_deadline();
-  // An operation on the fast path is the only one, and does not poll the backend.
+  // While a call waits on the fast path there is no other, and `poll` does not poll the backend.
   if (offloader.is_open() && !fast.is_taken())
     next = std::min(next, offloader.dispatcher().next_poll());
   return linger.awaits_kernel() ? std::min(next, links.next_check()) : next;
@@ -161,7 +162,8 @@ core::time_point engine::next_deadline() const {
 
 bool engine::prepare_to_sleep(core::time_point now) {
   if (failure_) return true;
-  // A sleep may only follow a whole poll that has found nothing to read or write.
+  // The engine may sleep only after a full poll has found nothing to read or write. So this entry
+  // moves a fast-path call to the slow path and sends the acks, and the poller polls again.
   if (fast.is_taken() || protocol.inlines.has_acks_due()) {
     run_entry([this] { protocol.inlines.send_acks(); });
     return false;
@@ -188,9 +190,9 @@ void engine::stop() {
 }
 
 /// The exception, which is nearly always a failed allocation, may have left the protocol or an
-/// operation half changed. So nothing is repaired. The links are closed after one last frame, which
-/// peers take as the loss of this rank, and everything is destroyed by the lists that own it. None
-/// of this needs memory, and it frees much.
+/// operation half changed, so nothing is repaired. The links are closed after one last frame, which
+/// peers treat as the loss of this rank, and every object is destroyed through the list that owns
+/// it. None of this allocates, and it frees much memory.
 void engine::fail(const error& cause) noexcept {
   if (!has_failed_.exchange(true, std::memory_order_relaxed)) {
     failure_ = cause;
@@ -201,11 +203,12 @@ void engine::fail(const error& cause) noexcept {
     fast.discard();
     offloader.fail_all(cause);
   }
-  // The last upcall calls this again. Until then a user's function may be using its operation.
+  // A user's function may be using its operation, so the last `end_upcall` calls this again.
   if (upcalls_ == 0) discard();
 }
 
-/// A collective that cannot even start takes no sequence number, so no later one may run.
+/// For a call on a failed engine, or one whose initiation ran out of memory. The latter fails the
+/// engine: a collective that cannot start takes no sequence number, so no later one may run.
 void engine::fail_at_start(detail::comm_call& call) noexcept {
   if (failure_ && call.args.kind == detail::op_kind::close) return calls.conclude(call);
   fail(std::exchange(call.result, {}));

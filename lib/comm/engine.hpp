@@ -32,16 +32,19 @@ struct engine_settings {
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
 };
 
-/// The progress engine of one rank of a world, and of every communicator that comes from it. It
-/// owns the parts that operations use, and advances each `comm_op` that the protocol makes
-/// runnable. Its links close when the last of those communicators has left.
+/// The progress engine of one rank of a world, shared by every communicator that comes from that
+/// world. It owns the parts that operations use. Each poll reads the links, calls `advance` on the
+/// runnable `comm_op`s, and writes the links. The links close when this rank has left every
+/// communicator. To add an operation, see `comm_op` and `composed_op`; the engine needs no change.
 ///
-/// An entry finds no operation on the fast path, and what it sends is written when it ends.
+/// Before each entry, a call that waits on the fast path is moved to the slow path. After the
+/// entry, the frames that it has queued are written. An exception under the lock, usually
+/// `bad_alloc`, *fails* the engine: its links close, and every operation, present or future, fails.
 class engine final : public async::progress_loop {
  public:
-  /// An engine that is linked to the ranks of `hub`, which are `local_peers` and include its own.
-  /// Give it the links to the others before opening its world. `data_backend` may be null. Throws
-  /// `exception` if the backend cannot open the world.
+  /// Returns an engine that is linked to `local_peers`, the ranks of `hub`, which include its own.
+  /// Call `add_links` for the other ranks before opening the world. `data_backend` may be null.
+  /// Throws `exception` if the backend cannot open the world.
   static std::shared_ptr<engine> create(const asio::any_io_executor& executor,
                                         const engine_settings& given,
                                         std::shared_ptr<backend> data_backend,
@@ -57,8 +60,9 @@ class engine final : public async::progress_loop {
 
   // Any thread may call these.
 
-  /// Takes ownership of `call`, and runs `begin(op_start&&)` for it as an entry. The caller must
-  /// have a handle to `comm`, whose release is then submitted after this.
+  /// Takes ownership of `call`, and runs `begin(op_start&&)` as an entry, unless the engine has
+  /// failed or stopped. The caller must hold a handle to `comm`. Releasing that handle is submitted
+  /// after this work, so `comm` is still alive when `begin` runs.
   template <class Begin>
   void start(comm_state& comm, detail::comm_call& call, asio::cancellation_slot slot, Begin begin) {
     if (stopped() || is_inherited()) return fail_unusable(call);
@@ -78,14 +82,13 @@ class engine final : public async::progress_loop {
     });
   }
 
-  /// As `enter`, but on a failed engine it does not even allocate.
+  /// As `enter`, but does nothing, and so allocates nothing, if the engine has failed.
   template <class Work>
   void enter_unless_failed(Work work) {
     if (!has_failed()) enter(std::move(work));
   }
 
-  /// Fails every operation with `limit_exceeded`, and closes the links. The operations have let go
-  /// of their buffers on return.
+  /// Fails the engine with `limit_exceeded`. Blocks until operations have released their buffers.
   void run_out_of_memory() noexcept {
     submit_and_wait([this] { fail(core::out_of_memory()); });
   }
@@ -95,7 +98,8 @@ class engine final : public async::progress_loop {
 
   bool has_failed() const noexcept { return has_failed_.load(std::memory_order_relaxed); }
 
-  /// An upcall has run: runs `resume` as an entry, or else finishes the engine's failure.
+  /// Called after an upcall. Runs `resume` as an entry or, if the engine has failed meanwhile,
+  /// continues the clean-up that the upcall has delayed.
   template <class Resume>
   void end_upcall(Resume resume) {
     submit([this, resume = std::move(resume)]() mutable {
@@ -106,29 +110,29 @@ class engine final : public async::progress_loop {
 
   // The rest is for use under the lock.
 
-  /// Queues `upcall` among the handlers. If the engine fails, its operations last until
-  /// `end_upcall`.
+  /// Queues `upcall` with the handlers. If the engine fails, it destroys no operation until
+  /// `end_upcall`, since the user's function may be using one.
   void begin_upcall(detail::completion& upcall) noexcept {
     ++upcalls_;
     complete(upcall);
   }
 
-  /// Whether nothing is ahead of an operation on the fast path.
+  /// Returns true if the engine has no other work, so that a call may wait on the fast path.
   bool is_clear() const noexcept {
     return comms.operations() == 0 && !protocol.operations.has_runnable() &&
            !protocol.receives.has_remote_reads() && !comms.is_behind();
   }
 
-  /// Writes what has been sent so far, without waiting for the entry to end.
+  /// Writes the frames that are queued, without waiting for the entry to end.
   void flush() { links.write(); }
 
-  /// Leaves what this entry sends to be written with the next entry's frames.
+  /// Skips the write at the end of this entry, so that its frames go with the next entry's.
   void cork() noexcept { corked_ = true; }
 
-  /// Lets the loop look at the clock before any other runnable operation advances.
+  /// Ends this poll's batch of `advance` calls, so that the loop can check its time slice's length.
   void end_batch() noexcept { batch_is_over_ = true; }
 
-  /// One step of the loop, for an entry that must block. Returns whether anything progressed.
+  /// Runs one `tick` and `poll`, for an entry that must block. Returns whether anything progressed.
   bool step(core::time_point now);
 
   // An operation may use these.
@@ -167,7 +171,8 @@ class engine final : public async::progress_loop {
   void stop() override;
   void fail(const error& cause) noexcept override;
 
-  /// Reports the start and connects the slot, outside the lock. A failure is left in `call.result`.
+  /// Outside the lock: reports the call's start to the observers, and connects `slot`. If memory
+  /// runs out, it leaves the error in `call.result`.
   std::shared_ptr<detail::cancel_state> initiate(const comm_state& comm, detail::comm_call& call,
                                                  asio::cancellation_slot& slot) noexcept;
 
@@ -180,9 +185,9 @@ class engine final : public async::progress_loop {
   unsigned remote_reads_skipped_ = 0;
   bool batch_is_over_ = false;
   bool corked_ = false;
-  std::size_t upcalls_ = 0;  // How many are queued or running.
-  error failure_;            // Once it is set, there are no links and nothing begins.
-  std::atomic<bool> has_failed_{false};
+  std::size_t upcalls_ = 0;              // How many upcalls are queued or running.
+  error failure_;                        // Why the engine has failed. No entry runs once it is set.
+  std::atomic<bool> has_failed_{false};  // Whether `failure_` is set, for other threads.
 };
 
 }  // namespace convene::comm

@@ -6,8 +6,8 @@
 namespace convene::comm {
 namespace {
 
-// After this the fast path saves nothing worth having, and a long `config::spin` would keep the
-// call from timing out.
+// A call that has waited this long moves to the slow path. The fast path would save it little, and
+// a long `config::spin` would keep it from timing out.
 constexpr auto longest_stay = std::chrono::milliseconds(1);
 
 }  // namespace

@@ -11,11 +11,12 @@ namespace convene::comm {
 
 enum class fast_result {
   done,
-  needs_frames,  ///< Try again when some have arrived, or take the slow path.
+  needs_frames,  ///< Try again when more frames have arrived, or take the slow path.
   needs_slow_path,
 };
 
-/// A composed operation that has yet to begin, since its fast path returned `needs_frames`.
+/// A composed operation that has not begun, because its fast path returned `needs_frames`. `retry`
+/// runs the fast path again, and `take_slow_path` creates the `composed_op`.
 class fast_retry : public core::pooled {
  public:
   virtual ~fast_retry() = default;
@@ -23,20 +24,21 @@ class fast_retry : public core::pooled {
   virtual void take_slow_path(op_start&& start) = 0;
 };
 
-/// Holds the one call that may wait on the fast path, while its engine has no other work. That call
-/// has no `comm_op`, and so no deadline and no target for its cancellation slot. Whatever might
-/// need those is an entry, which makes it `leave` first.
+/// Holds the one call that may wait on the fast path, while the engine has no other work. That call
+/// has no `comm_op`, and so no deadline and no target for its cancellation slot. Anything that
+/// could need those runs as an entry, and the engine calls `leave` before every entry.
 class fast_slot {
  public:
   explicit fast_slot(mesh::protocol& protocol) : direct_(protocol) {}
 
   bool is_taken() const noexcept { return call_.has_value(); }
 
-  /// Whether its call is composed. Only then does `poll` read the links, and not just peek in
+  /// Returns true if the call is composed. `poll` then reads the links, rather than peeking in
   /// rings.
   bool reads_links() const noexcept { return retry_ != nullptr; }
 
-  /// Takes a small collective, send or receive if it qualifies, and returns whether it did.
+  /// Returns true if the call qualifies as a small collective, send or receive. A send has then
+  /// been completed, and any other call has been moved from `start` into the slot.
   bool try_take(op_start& start, const mesh::signature& sig);
 
   /// Takes a composed operation. The engine must be `is_clear`.
@@ -45,7 +47,7 @@ class fast_slot {
     retry_ = std::move(retry);
   }
 
-  /// Requires that it is taken. Returns whether anything progressed.
+  /// Tries to finish the call. Requires `is_taken`. Returns whether anything progressed.
   bool poll();
 
   /// Moves the call, if any, to the slow path.
@@ -54,7 +56,8 @@ class fast_slot {
       take_slow_path();
   }
 
-  /// Whether it has a call that is too young to need its deadline. It starts that call's clock.
+  /// Returns true if there is a call, and it has not yet waited long enough to need a deadline.
+  /// Starts the call's timeout, if that has not started.
   bool may_stay(core::time_point now) noexcept;
 
   void discard() noexcept {

@@ -19,8 +19,8 @@ constexpr std::uint64_t id_of_lane(std::uint64_t parent, std::uint64_t number) n
   return scramble(scramble(parent + 1) + number);
 }
 
-/// The id of a split, a shrink or a plan. Every member of a split or a plan has received the frame
-/// with which its rank 0 opened the context.
+/// Returns the id of a split, a shrink or a plan. A shrink's members have agreed on a number. For
+/// the others it comes from rank 0's `open` frame for `formed`, which this rank must have received.
 inline std::uint64_t id_of_group(std::uint64_t world, const mesh::context& formed) noexcept {
   return world ^
          scramble(formed.agreed_id.value_or(formed.unique_id_from(formed.ranks->peer_of(0))));

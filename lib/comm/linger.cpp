@@ -42,10 +42,10 @@ void linger::await_delivery(waiter& w, const mesh::group& ranks, bool is_group) 
   links_.check_soon();
 }
 
-/// The engine's last close ends when the links close. Any other ends once its last frames are
-/// written; a group's also waits for the peers' kernels, in case the process exits next, unless
-/// traffic goes on. After the time limit, a close waits only for data that a success here relies
-/// on.
+/// The engine's last `close` ends when the links close. Any other ends once its last frames are
+/// written. On an idle engine a group's `close` also waits until the peers' kernels have
+/// everything, in case the process exits next. After the time limit, it waits only for data that a
+/// successful operation of this rank relies on.
 void linger::end_delivered(core::time_point now, bool idle) {
   const auto is_overdue = [now](const auto& entry) {
     return !entry.second.empty() && now >= entry.second.front().until;

@@ -14,9 +14,9 @@ namespace convene::comm {
 /// links close.
 class linger {
  public:
-  /// A `close` whose communicator has been left. It stops waiting when it is destroyed.
+  /// A `close` whose communicator has been left. Destroying the waiter removes it from the queue.
   struct waiter : core::hook<linger> {
-    /// It must destroy the waiter.
+    /// Called when the wait is over. It must destroy the waiter.
     virtual void on_delivered() = 0;
 
     // Set by `await_delivery`.
@@ -28,29 +28,29 @@ class linger {
     ~waiter() = default;
   };
 
-  /// `close` closes the links, and all else that the engine needs only while they are open.
+  /// `close` is called to close the links, and whatever the engine needs only while they are open.
   linger(mesh::protocol& protocol, link_set& links, std::chrono::nanoseconds limit,
          std::function<void()> close) noexcept
       : protocol_(protocol), links_(links), limit_(limit), close_(std::move(close)) {}
 
-  /// Whether any communicator has yet to be left.
+  /// Returns true until this rank has left every communicator, or the engine has failed.
   bool is_open() const noexcept { return stage_ == stage::open; }
 
-  /// Every communicator has been left: the links close once they have delivered.
+  /// Call when every communicator has been left. The links then close once their data is delivered.
   void begin_leaving();
 
-  /// Call after anything has been written. `idle` says that the engine has no operation.
+  /// Call after writing the links. `idle` is true if the engine has no operation.
   void update(bool idle) {
     if (is_open() && (!idle || !protocol_.peers.has_writers())) return until_.reset();
     if (idle) update_when_idle();
   }
 
-  /// Whether the engine must keep running, and until when. `expire` applies that time.
+  /// While `is_active`, the engine must keep running. `expire` gives up once `deadline` has passed.
   bool is_active() const noexcept { return until_.has_value(); }
   core::time_point deadline() const noexcept { return until_.value_or(core::never); }
   void expire(core::time_point now);
 
-  /// `w` waits for the frames that have been queued for `ranks`. It may be gone on return.
+  /// Makes `w` wait for the control frames queued so far for `ranks`. `w` may be gone on return.
   void await_delivery(waiter& w, const mesh::group& ranks, bool is_group);
 
   /// Ends a bounded number of the waits that are over.
@@ -59,10 +59,10 @@ class linger {
   /// Whether a waiter's last frames have just been written, so that `end_delivered` is due.
   bool has_sent_last_frames() const noexcept;
 
-  /// Whether it waits for the links to deliver.
+  /// Returns true while a `close`, or the closing of the links, waits for frames to be delivered.
   bool is_draining() const noexcept { return stage_ == stage::leaving || !waiters_.empty(); }
 
-  /// Whether it may be waiting for a socket to drain, which nothing signals.
+  /// Returns true if it may be waiting for a socket to drain, which no event signals.
   bool awaits_kernel() const noexcept {
     return !waiters_.empty() || (stage_ == stage::leaving && !protocol_.peers.has_output());
   }
@@ -70,7 +70,7 @@ class linger {
   /// Closes the links now, and ends every wait.
   void close_links();
 
-  /// The engine has failed: forgets the waiters.
+  /// Marks the links as closed, and forgets the waiters without calling them.
   void discard() noexcept;
 
  private:
@@ -83,7 +83,7 @@ class linger {
   const std::chrono::nanoseconds limit_;
   const std::function<void()> close_;
   stage stage_ = stage::open;
-  std::optional<core::time_point> until_;
+  std::optional<core::time_point> until_;  // Set while the engine lingers: when it gives up.
   // Waiters for the same ranks end in order.
   std::map<const mesh::group*, core::list<waiter, linger>> waiters_;
 };

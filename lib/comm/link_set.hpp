@@ -13,7 +13,7 @@
 
 namespace convene::comm {
 
-/// A rank's transports, as one.
+/// Owns a rank's transports, and reads, writes and checks them together, under the engine's lock.
 class link_set {
  public:
   explicit link_set(mesh::protocol& protocol)
@@ -32,7 +32,7 @@ class link_set {
     }
   }
 
-  /// From any thread, once all links have been added.
+  /// From any thread, once all links have been added: returns the name of the link to `peer`.
   std::string_view name(int peer) const noexcept { return names_[static_cast<std::size_t>(peer)]; }
 
   /// Closes every link. After it, the other functions do nothing.
@@ -42,7 +42,7 @@ class link_set {
     transports_.clear();
   }
 
-  /// Writes what the links will take now. Returns whether that was anything.
+  /// Writes as much as the links accept now. Returns whether anything was written.
   bool write() {
     if (protocol_.peers.take_ring_use()) with_rings_->announce();
     return protocol_.peers.has_writers() && write_queued();
@@ -52,8 +52,8 @@ class link_set {
     return count([](link::transport& t) { return t.read(); }) > 0;
   }
 
-  /// Reads what has arrived, for an operation that cannot wait. A link may give one frame at a
-  /// time.
+  /// Reads what has arrived, for an operation that cannot wait for the next poll. One `read` may
+  /// give only one frame, so it repeats, for a bounded time.
   void drain() {
     const core::time_point until = core::clock::now() + std::chrono::microseconds(100);
     for (int reads = 0; read() && (++reads < 16 || core::clock::now() < until);) continue;
@@ -66,7 +66,7 @@ class link_set {
   bool drained() {
     return !would_lose([](int /*peer*/, std::size_t bytes) { return bytes > 0; });
   }
-  /// Whether closing them would lose nothing that a success here relies on.
+  /// Whether closing the links now would lose nothing that a successful operation relies on.
   bool has_delivered_data() {
     return !would_lose([this](int peer, std::size_t bytes) {
       const mesh::peer_state& p = protocol_.peers[peer];
@@ -78,8 +78,8 @@ class link_set {
     for (const auto& t : transports_) t->write_last(std::bit_cast<link::frame_head>(head));
   }
 
-  /// Looks for peers that have gone, if that is due, and returns whether it was. It is due every
-  /// millisecond, but ever less often while the engine is only `draining` to a slow peer.
+  /// Checks for lost peers if a check is due, and returns whether it was. One is due every
+  /// millisecond, but ever less often while the engine is `draining` to a slow peer.
   bool check_if_due(core::time_point now, bool draining) {
     using std::chrono::milliseconds;
     if (now < next_check_) return false;
@@ -96,7 +96,7 @@ class link_set {
     check_soon();  // A peer's death may be what ended the sleep.
   }
 
-  /// Empty unless the rank shares memory with a peer. The links own it, as do its tensors.
+  /// Empty unless the rank shares memory with a peer. The links and the allocated tensors own it.
   std::weak_ptr<link::arena> arena;
 
  private:
@@ -117,7 +117,7 @@ class link_set {
     return false;
   }
 
-  /// Asks every transport, whatever the others say.
+  /// Calls `question` on every transport, with no short circuit, and counts the true results.
   template <class Question>
   std::size_t count(Question question) {
     std::size_t yes = 0;

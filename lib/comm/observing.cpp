@@ -7,7 +7,7 @@
 namespace convene::comm {
 namespace {
 
-// The values for a variable that is only switched on.
+// The values to use when a variable only says "on", and gives no size or path.
 constexpr std::size_t usual_flight_recorder = 1000;
 constexpr const char* usual_trace_path = "convene-trace.json";
 
@@ -24,7 +24,7 @@ void read_observing(config& settings) {
   if (const auto on = core::read_if_switch(trace)) {
     settings.trace_path = *on ? usual_trace_path : "";
   } else if (const auto path = core::read_text(trace)) {
-    // No shell has expanded it if it comes from quotes, a unit file or a container's settings.
+    // No shell has expanded `~` in a value from quotes, a unit file or a container's settings.
     const auto home = path->starts_with("~/") ? core::read_text("HOME") : std::nullopt;
     settings.trace_path = home ? *home + path->substr(1) : *path;
   }

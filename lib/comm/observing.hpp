@@ -1,6 +1,6 @@
 #pragma once
 
-// The settings about observing, and what they make.
+// Reads the settings for the flight recorder and the trace, and makes an engine's reporter.
 
 #include <cstdint>
 #include <memory>
@@ -11,14 +11,14 @@
 
 namespace convene::comm {
 
-/// Reads these settings from the environment. Throws `exception` for a bad value.
+/// Reads `CONVENE_FLIGHT_RECORDER` and `CONVENE_TRACE`. Throws `exception` for a bad value.
 void read_observing(config& settings);
 
 inline core::logger logger_of(const config& settings) {
   return {settings.log, settings.rank, settings.log_sink};
 }
 
-/// Null if none is asked for. Throws `exception` if its file cannot be written.
+/// Returns null if `trace_path` is empty. Throws `exception` if the file cannot be written.
 std::shared_ptr<observe::trace> open_trace(const config& settings);
 
 /// Null if nothing observes operations. Throws `exception` for a bad setting.

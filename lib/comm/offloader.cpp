@@ -37,7 +37,7 @@ std::shared_ptr<const backends::preparation> offloader::prepare_for_gpu(
   return nullptr;
 }
 
-/// Only the backend's `open` can fail a group that the ranks have agreed on.
+/// The ranks have already agreed on the group, so if the backend refuses it, the group is aborted.
 void offloader::attach(comm_state& group) {
   if (!is_open()) return;
   try {
@@ -56,7 +56,7 @@ void offloader::begin(work& begun) {
 }
 
 bool offloader::poll() {
-  // The peers need this rank's timestamps, however long the backend takes to start.
+  // Write first: the peers need this rank's timestamps, and the backend may be slow to start work.
   const bool wrote = engine_.links.write();
   const bool started = dispatcher_->start_agreed();
   abort_broken_groups();
@@ -64,7 +64,8 @@ bool offloader::poll() {
   return dispatcher_->collect_finished() || found || started || wrote;
 }
 
-/// Includes groups with nothing in flight here: NCCL's abort may wait for the host's other ranks.
+/// A group is aborted even if this rank has nothing in flight on it, since NCCL's abort on one rank
+/// may wait for the host's other ranks.
 void offloader::abort_nccl_groups() {
   if (!engine_.protocol.failures.take_aborts()) return;
   for (const comm_state& group : engine_.comms.groups()) {
@@ -87,6 +88,7 @@ void offloader::fail_all(const error& cause) noexcept {
     for (const comm_state& group : engine_.comms.groups()) {
       if (gpu_ && group.backend_group) gpu_->abort(group.id);
     }
+    // Cancel everything before waiting for anything, as in `cancel_all`.
     for (const bool wait : {false, true}) {
       for (work& w : work_) {
         if (w.mesh_op.ctx == nullptr && !w.mesh_op.failure) continue;

@@ -14,7 +14,8 @@ namespace convene::comm {
 
 class engine;
 
-/// An engine's backend, if it has one: NCCL for device tensors, or a user's for all data.
+/// Owns an engine's backend, if it has one, and lists the operations that have been handed to it.
+/// The backend is NCCL, which takes only device tensors, or a user's, which takes all data.
 class offloader {
  public:
   /// An operation that has been handed to the backend.
@@ -33,10 +34,11 @@ class offloader {
   /// Null unless device tensors go through NCCL.
   backends::device_backend* gpu() const noexcept { return gpu_.get(); }
 
-  /// Set if the backend is a user's.
+  /// Returns the backend's name if the backend is a user's.
   const std::optional<std::string>& users_backend() const noexcept { return users_backend_; }
 
-  /// On the initiating thread: checks and records the call's device buffers. Null if it has none.
+  /// On the initiating thread: checks the call's device buffers, and records its input's event.
+  /// Returns null if it has no such buffers, or if memory runs out, which sets `call.result`.
   std::shared_ptr<const backends::preparation> prepare(const comm_state& comm,
                                                        detail::comm_call& call) const noexcept {
     return gpu_ ? prepare_for_gpu(comm, call) : nullptr;
@@ -59,7 +61,7 @@ class offloader {
 
   void begin(work& begun);
 
-  /// Returns whether anything progressed.
+  /// Starts the agreed operations, and collects the finished ones. Returns whether any progressed.
   bool poll();
 
   /// Passes on to NCCL the aborts that the protocol has seen.
@@ -72,10 +74,11 @@ class offloader {
     gpu_->abort_blockers_later(comm.root().id, !has_local_peers_);
   }
 
-  /// The engine is stopping: cancels all work, since a wait for one may be queued behind another.
+  /// Called when the engine stops. Cancels all work without waiting, since a wait for one operation
+  /// could block behind another that has not been cancelled.
   void cancel_all();
 
-  /// The engine has failed: cancels all work, and blocks until the backend has let go of it.
+  /// Called when the engine has failed. Cancels all work, and blocks until the buffers are free.
   void fail_all(const error& cause) noexcept;
 
  private:
@@ -86,7 +89,7 @@ class offloader {
   engine& engine_;
   std::shared_ptr<backends::device_backend> gpu_;
   std::unique_ptr<backends::dispatcher> dispatcher_;
-  std::unique_ptr<backends::group_handle> world_;  // Until the world is attached.
+  std::unique_ptr<backends::group_handle> world_;  // Held from `open` until the first `attach`.
   std::optional<std::string> users_backend_;
   core::list<work, offloader> work_;
   bool has_local_peers_ = false;

@@ -12,10 +12,11 @@ class comm_op;
 class comm_state;
 class engine;
 
-/// A call that one part of the engine makes and awaits, with no handler. Only a split has a result.
+/// A call that the engine makes for itself: a sub-operation or a step of a `backend_setup`. It has
+/// no handler, and is not in the `call_registry`. Only a split sets its `communicator` result.
 class internal_call : public detail::yielding<detail::comm_call, communicator> {
  public:
-  /// Under the lock, once its operation has been destroyed.
+  /// Called under the lock when the call ends, after its operation has been destroyed.
   virtual void on_end(const error& failure) = 0;
 
   comm_op* running = nullptr;  ///< Its operation, until that ends.
@@ -29,20 +30,22 @@ class internal_call : public detail::yielding<detail::comm_call, communicator> {
   void destroy() noexcept final {}
 };
 
-/// A call that is about to begin, under the lock. Either make a `comm_op` of it, or end it here.
+/// A call that is about to begin, under the lock. Whoever receives it must make a `comm_op` from
+/// it, put it in the `fast_slot`, or end it with `complete` or `reject`.
 struct op_start {
-  /// Ends the call. An error's message gets the operation's name, if it goes to a user.
+  /// Ends the call, with success if `failure` is empty. A user's error gets the operation's name.
   void complete(const error& failure) const;
 
   /// Ends the call for a bad argument or the like. A collective still takes its sequence number, so
   /// that the other ranks fail it too.
   void reject(const error& cause) const;
 
-  /// Whether it is a step of a user's own Asio operation whose `pending` has been dropped, so that
-  /// its buffers may be gone.
+  /// Returns true if the call is a step of a user's own Asio operation whose `pending` has been
+  /// dropped. The call's buffers may then be gone.
   bool was_dropped() const noexcept { return cancellation && detail::was_dropped(call); }
 
-  /// Reads the clock, if the call has a timeout of its own. The default one need not be exact.
+  /// Sets `began` if the call has a timeout of its own. The default timeout need not be exact, so
+  /// it saves this read of the clock, and starts at the next time slice.
   void start_own_timeout() noexcept {
     if (began == core::never && call.args.opts.timeout.value_or(forever) != forever)
       began = core::clock::now();
@@ -52,7 +55,7 @@ struct op_start {
   comm_state& comm;
   detail::comm_call& call;
   std::shared_ptr<detail::cancel_state> cancellation = nullptr;
-  internal_call* internal = nullptr;     ///< `call`, if that is one. Otherwise it is registered.
+  internal_call* internal = nullptr;     ///< Null for a call in the `call_registry`; else `call`.
   core::time_point began = core::never;  ///< `never` if the clock has not been read.
 };
 

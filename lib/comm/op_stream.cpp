@@ -29,7 +29,7 @@ void op_stream::watch_context() {
 error op_stream::update() {
   adopt_accepted();
   if (acceptor_.failure) return acceptor_.failure;
-  // A server for any peer only hands its streams on, so their errors are not its own.
+  // A server that accepts from any rank only passes its streams on, so their errors do not fail it.
   if (!stream_ || stream_.finished() || acceptor_.outlasts_peers) return {};
   return stream_.ended();
 }

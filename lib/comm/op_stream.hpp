@@ -6,7 +6,8 @@
 
 namespace convene::comm {
 
-/// The stream of a composed operation, if it has one. Events on it make the operation runnable.
+/// Holds a composed operation's stream, if it has one, or accepts one for it. A message, an ack or
+/// the end of the stream makes the operation runnable.
 class op_stream {
  public:
   op_stream(engine& owner, comm_state& comm, mesh::operation& user) noexcept
@@ -17,7 +18,8 @@ class op_stream {
   explicit operator bool() const noexcept { return static_cast<bool>(stream_); }
   const stream* operator->() const noexcept { return &stream_; }
 
-  /// Takes `s`. It is closed when the operation ends, with the operation's error if any.
+  /// Takes ownership of `s`, which is closed when the operation ends, with the operation's error if
+  /// any. `release` gives the stream up without closing it.
   void adopt(stream s) noexcept;
   stream release() noexcept;
 
@@ -26,11 +28,13 @@ class op_stream {
     adopt(stream::open(engine_, comm_, rank, topic));
   }
 
-  /// Starts to accept a stream from one rank, or else from any, and adopts it when it comes. Throws
-  /// `exception` if none can. `outlasts_peers`: it goes on even when no other rank is left.
+  /// Starts to accept a stream from rank `from`, or else from any rank, and adopts it when it
+  /// comes. Throws `exception` if none can come. With `outlasts_peers`, an accept from any rank
+  /// does not fail when no other rank is left.
   void accept(std::optional<int> from, const stream_topic& topic, bool outlasts_peers = false);
 
-  /// Fails the operation if its communicator breaks, for one with no stream or sub-operation.
+  /// Makes the operation fail if its communicator breaks. Without a stream or a sub-operation, it
+  /// would not notice.
   void watch_context();
 
   /// Adopts a stream that has been accepted. Returns the acceptor's or the stream's error, if any.
@@ -39,10 +43,10 @@ class op_stream {
   /// Stops accepting, and closes the stream if there is one.
   void close(const error& cause);
 
-  /// The rank at the other end of the stream that it has.
+  /// Returns the rank at the other end of the stream, which must exist.
   int peer() const noexcept { return comm_.ranks->rank_of(stream_.in_mesh()->peer); }
 
-  /// That rank, or the one whose stream it waits to accept.
+  /// Returns `peer` if there is a stream, or else the one rank that it waits to accept one from.
   std::optional<int> other_end() const noexcept;
 
  private:

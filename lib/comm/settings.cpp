@@ -33,7 +33,7 @@ void read_setting(Setting& setting, const char* variable,
 
 void read_log_level(log_level& level) {
   constexpr const char* variable = "CONVENE_LOG";
-  // As other libraries spell the levels. "warn" is the commonest.
+  // Other libraries' names for the levels, in the same order. "warn" is the commonest.
   constexpr std::array aliases{"none"sv, "err"sv, "warn"sv, "information"sv, "trace"sv};
   if (const auto index = core::read_if_keyword(variable, aliases)) {
     level = static_cast<log_level>(*index);
@@ -54,7 +54,7 @@ void read_spin(saturating_duration& spin) {
   if (const auto on = core::read_if_switch(variable)) {
     if (!*on) spin = {};
   } else if (const auto text = core::read_text(variable)) {
-    // Whoever writes 50 does not mean seconds.
+    // A bare number would be read as seconds, which nobody means for a spin.
     if (text->find_first_not_of("0123456789.") == std::string::npos)
       core::raise(errc::invalid_argument, "{} is \"{}\", but needs a unit, as in 50us", variable,
                   *text);
@@ -83,7 +83,8 @@ config config::from_environment() {
   const bootstrap::placement place = bootstrap::read_placement(max_size);
   settings.rank = place.rank;
   settings.size = place.size;
-  // Ranks on several hosts would each wait at their own loopback. The caller may yet set one.
+  // On several hosts there is no default host, since each rank would wait at its own loopback
+  // address. That is no error yet, since the caller may still set `host`.
   settings.host = core::read_text("MASTER_ADDR").value_or(place.spread ? "" : settings.host);
   settings.port =
       static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(0));

@@ -9,7 +9,7 @@ namespace convene::comm {
 /// Throws `exception` for a setting that no group can have.
 void check_settings(const config& settings);
 
-/// As `CONVENE_ALGORITHM` spells it.
+/// Returns the value of `CONVENE_ALGORITHM` that selects `algorithm`.
 std::string_view keyword_of(algorithm_kind algorithm) noexcept;
 
 }  // namespace convene::comm

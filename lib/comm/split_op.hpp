@@ -24,7 +24,7 @@ class split_op final : public collective_op {
   const detail::op_args& algorithm_args() const noexcept override { return gathering_; }
   void on_end() override;
 
-  /// The peers with this rank's color, by key and then by rank; none if the color is negative.
+  /// Returns the peers with this rank's color, by key and then rank; none if the color is negative.
   std::vector<int> members() const;
 
   row own_row_;

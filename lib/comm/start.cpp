@@ -34,6 +34,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? backend_setup::all_steps : 0});
 }
 
+/// Starts any user's call but `close` and the composed ones. A new `comm_op` needs a line here.
 void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
   core::pool& pool = start.engine.pool;
   const op_kind kind = start.call.args.kind;

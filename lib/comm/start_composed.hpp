@@ -1,7 +1,7 @@
 #pragma once
 
-// Starting a composed operation. Its *fast path* does the work without the coroutine, when nothing
-// is in the way: it is a function, called under the lock, that returns a `fast_result`.
+// Starts composed operations. One may have a *fast path*: a function that is called under the lock,
+// tries to do the whole operation without the coroutine, and returns a `fast_result`.
 
 #include <functional>
 #include <utility>
@@ -40,6 +40,7 @@ void start_composed(engine& loop, comm_state& comm, detail::comm_call& call,
     if (start.comm.closing || start.was_dropped())
       return composed_op::create(std::move(start)).refuse(std::ref(make));
     const auto& timeout = start.call.args.opts.timeout;
+    // A call with no time to wait must still see the frames that have already arrived.
     if (timeout && timeout->count() <= 0) owner.links.drain();
     const fast_result outcome = fast_path();
     if (outcome == fast_result::done) return start.complete({});

@@ -7,12 +7,12 @@
 
 namespace convene::comm {
 
-/// A call of a user's function, queued among the engine's handlers so that it runs outside the
-/// lock.
+/// One call of a user's function. It is queued with the engine's handlers, to run outside the lock.
 class upcall final : public detail::completion {
  public:
-  /// `work` is skipped if the `pending` of `cancellation`, which may be null, has been dropped.
-  /// Afterwards `resume` runs as an entry, with the error of what `work` threw, under `name`.
+  /// `work` is skipped if the operation's `pending` has been dropped; `cancellation` may be null.
+  /// `resume` then runs as an entry, with `cancelled` if `work` was skipped, or an error that
+  /// mentions `name` if it threw. Neither runs once the engine has failed.
   upcall(engine& owner, std::shared_ptr<detail::cancel_state> cancellation, std::string_view name,
          std::function<void()> work, std::function<void(const error&)> resume) noexcept
       : engine_(owner),

@@ -52,7 +52,7 @@ error check_pieces(std::size_t whole, std::string_view whole_name, std::size_t p
                  size, piece_name, piece);
 }
 
-/// For a rank that uses both buffers.
+/// Checks that the buffers' sizes fit each other, on a rank that uses both.
 error check_sizes(const op_args& args, std::size_t rank, std::size_t size) {
   const std::size_t in = args.in.count;
   const std::size_t out = args.out.count;
@@ -81,7 +81,8 @@ error check_sizes(const op_args& args, std::size_t rank, std::size_t size) {
   }
 }
 
-/// Where the input starts, in bytes from the output, if the operation is done in place.
+/// Returns where the input starts, in bytes from the output, when the operation is done in place,
+/// or nothing if it cannot be.
 std::optional<std::int64_t> in_place_offset(const op_args& args, std::size_t rank) noexcept {
   switch (args.kind) {
     case op_kind::all_reduce:

@@ -7,10 +7,11 @@
 
 namespace convene::comm {
 
-/// Why `rank` of `size` cannot make this call; empty if it can. `host_only`: there is no backend.
+/// Checks the arguments of a collective, a send or a receive on rank `rank` of `size`, and returns
+/// the first error, if any. `host_only` is true if there is no backend to take device buffers.
 error validate(const detail::op_args& args, int rank, int size, bool host_only);
 
-/// What the other ranks' calls must agree with.
+/// Returns the call's signature, which the other ranks' calls must match.
 mesh::signature signature_of(const detail::op_args& args, int rank) noexcept;
 
 }  // namespace convene::comm
