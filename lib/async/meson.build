@@ -2,4 +2,5 @@ engine_sources += files(
   'operation_set.cpp',
   'poller.cpp',
   'progress_loop.cpp',
+  'sleeper.cpp',
 )

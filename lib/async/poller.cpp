@@ -62,8 +62,7 @@ class poller::service final : public asio::execution_context::service {
       p->submit_and_wait([&] {
         p->stopped_.store(true, std::memory_order_release);
         if (!p->try_step([&] { p->stop(); })) p->stop();
-        p->unwatch_all();
-        p->timer_.reset();
+        p->sleeper.shut_down();
         p->executor_ = nullptr;
         p->service_ = nullptr;
         p->last_finished_ = nullptr;
@@ -79,10 +78,18 @@ class poller::service final : public asio::execution_context::service {
   std::unordered_map<poller*, std::weak_ptr<poller>> pollers_;
 };
 
-poller::poller(const asio::any_io_executor& executor) : executor_(executor), timer_(executor) {}
+poller::poller(const asio::any_io_executor& executor)
+    : sleeper(*this, executor,
+              [this](sleeper::wakeup ended) {
+                resume([this, ended] {
+                  sleeper.acknowledge(ended);
+                  // Unlike `mark_active`, this does not restart the spinning.
+                  if (ended.is_timer && std::exchange(asleep_, false)) wake();
+                });
+              }),
+      executor_(executor) {}
 
 poller::~poller() {
-  unwatch_all();
   if (service_ != nullptr) service_->remove(*this);
 }
 
@@ -91,25 +98,6 @@ void poller::attach(std::chrono::nanoseconds spin) {
   spins_ = spin > 0ns;
   service_ = &asio::use_service<service>(asio::query(executor_, asio::execution::context));
   service_->add(*this);
-}
-
-void poller::watch(int fd) { watched_.push_back({asio::posix::stream_descriptor(executor_, fd)}); }
-
-void poller::unwatch_all() noexcept {
-  for (watched& w : watched_) {
-    if (w.descriptor.is_open()) w.descriptor.release();
-  }
-  if (stopped()) watched_.clear();  // Otherwise an aborted wait may yet refer to its entry.
-}
-
-std::function<void()> poller::make_waker() {
-  return [weak = weak_from_this(), executor = executor_] {
-    core::retry_allocation([&] {
-      asio::post(executor, [weak] {
-        if (const auto self = weak.lock()) self->resume([] {});
-      });
-    });
-  };
 }
 
 void poller::wait_for_holder(const std::function<void()>& work) {
@@ -149,6 +137,7 @@ void poller::run_time_slice() {
   if (std::exchange(active_, false)) last_progress_ = now;
   try_step([&] { tick(now); });
 
+  const auto has_other_work = [this] { return other_work_.load(std::memory_order_relaxed) > 0; };
   for (int idle_polls = 0;
        now - start < (has_other_work() ? shared_slice_length : time_slice_length);) {
     if (first_finished_ != nullptr) {
@@ -221,39 +210,8 @@ void poller::sleep(core::time_point now) {
     return;
   }
   asleep_ = true;
-  for (watched& w : watched_) {
-    if (!w.descriptor.is_open() || w.waiting) continue;
-    w.descriptor.async_wait(asio::posix::descriptor_base::wait_read,
-                            [self = shared_from_this(), &w](asio::error_code) {
-                              self->resume([&w] { w.waiting = false; });
-                            });
-    w.waiting = true;
-  }
-  set_timer();
-}
-
-/// The timer is set even if there is no deadline, since its wait keeps `run()` from returning. A
-/// timer that expires too early is left alone, which costs less than setting it for every sleep.
-void poller::set_timer() {
-  const core::time_point deadline = next_deadline();
-  if (timer_set_ && timer_->expiry() <= deadline) return;
-  timer_->expires_at(deadline);
-  timer_set_ = false;
-  timer_->async_wait([self = shared_from_this()](asio::error_code) {
-    self->resume([p = self.get()] {
-      if (--p->timer_waits_ == 0) p->timer_set_ = false;
-      if (std::exchange(p->asleep_, false)) p->wake();  // An expiry does not restart the spinning.
-    });
-  });
-  timer_set_ = true;
-  ++timer_waits_;
-}
-
-void poller::cancel_waits() {
-  if (std::exchange(timer_set_, false)) timer_->cancel();
-  for (watched& w : watched_) {
-    if (w.waiting && w.descriptor.is_open()) w.descriptor.cancel();
-  }
+  sleeper.wait_for_descriptors();
+  sleeper.set_timer(next_deadline());
 }
 
 /// Runs the deferred work and releases the lock. It first makes sure that a busy poller has a time
@@ -263,10 +221,11 @@ void poller::unlock() {
     if (lock_.run_deferred()) mark_active();
     if (stopped() || asleep_ || slice_posted_) continue;
     if (first_finished_ == nullptr && !busy()) {
-      cancel_waits();
+      sleeper.cancel_waits();
       continue;
     }
-    if (first_finished_ == nullptr && !needs_polling() && try_step([this] { set_timer(); }))
+    if (first_finished_ == nullptr && !needs_polling() &&
+        try_step([this] { sleeper.set_timer(next_deadline()); }))
       continue;
     post_time_slice();
   } while (!lock_.try_unlock());

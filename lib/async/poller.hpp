@@ -2,17 +2,15 @@
 
 #include <atomic>
 #include <functional>
-#include <list>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include <asio/any_io_executor.hpp>
-#include <asio/posix/stream_descriptor.hpp>
-#include <asio/steady_timer.hpp>
 
 #include <convene/detail/completion.hpp>
 
+#include "async/sleeper.hpp"
 #include "core/clock.hpp"
 #include "core/combining_lock.hpp"
 #include "core/drop_scope.hpp"
@@ -86,13 +84,6 @@ class poller : public std::enable_shared_from_this<poller> {
   /// Call before `attach`, if a forked child would share the poller's sockets or memory.
   void bind_to_process() noexcept { maker_.emplace(); }
 
-  /// Ends a sleep when `fd` becomes readable. The caller must keep `fd` open until `unwatch_all`.
-  void watch(int fd);
-  void unwatch_all() noexcept;
-
-  /// Returns a function that ends a sleep. Any thread may call it, even after the poller has gone.
-  std::function<void()> make_waker();
-
   /// Does a bounded step of work. Returns whether anything progressed.
   virtual bool poll() { return false; }
 
@@ -122,6 +113,9 @@ class poller : public std::enable_shared_from_this<poller> {
   /// run out, so allocations here may fail too.
   virtual void fail(const error& cause) noexcept = 0;
 
+  /// A derived class gives it the descriptors to watch, and gets wakers from it.
+  async::sleeper sleeper;
+
  private:
   class service;
 
@@ -130,11 +124,6 @@ class poller : public std::enable_shared_from_this<poller> {
     ~unlocker() {
       if (self != nullptr) self->unlock();
     }
-  };
-
-  struct watched {
-    asio::posix::stream_descriptor descriptor;
-    bool waiting = false;
   };
 
   /// Runs `work`. If it throws, calls `fail` and returns false.
@@ -164,7 +153,6 @@ class poller : public std::enable_shared_from_this<poller> {
   void wait_for_holder(const std::function<void()>& work);
   template <class Reset>
   void resume(Reset reset);
-  bool has_other_work() const noexcept { return other_work_.load(std::memory_order_relaxed) > 0; }
   void run_time_slice();
   bool try_poll() noexcept;
   bool call_next_handler();
@@ -172,8 +160,6 @@ class poller : public std::enable_shared_from_this<poller> {
   void post_time_slice() noexcept;
   void mark_active();
   void sleep(core::time_point now);
-  void set_timer();
-  void cancel_waits();
   void unlock();
 
   asio::any_io_executor executor_;
@@ -185,11 +171,6 @@ class poller : public std::enable_shared_from_this<poller> {
 
   detail::completion* first_finished_ = nullptr;
   detail::completion* last_finished_ = nullptr;
-
-  std::optional<asio::steady_timer> timer_;
-  std::list<watched> watched_;
-  unsigned timer_waits_ = 0;  // Waits whose handlers have not run, including cancelled ones.
-  bool timer_set_ = false;
 
   core::time_point last_progress_;
   int handlers_since_poll_ = 0;

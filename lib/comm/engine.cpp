@@ -25,11 +25,12 @@ std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
   self->bind_to_process();
   const bool spins = given.cuda_device || std::ssize(local_peers) < given.size;
   self->attach(spins ? given.spin : std::chrono::nanoseconds(0));
-  self->add_links(
-      link::make_local_transport(self->protocol, std::move(hub), given.rank, self->make_waker()),
-      local_peers);
+  self->add_links(link::make_local_transport(self->protocol, std::move(hub), given.rank,
+                                             self->sleeper.make_waker()),
+                  local_peers);
   if (data_backend)
-    self->offloader.open(std::move(data_backend), self->make_waker(), local_peers.size() > 1);
+    self->offloader.open(std::move(data_backend), self->sleeper.make_waker(),
+                         local_peers.size() > 1);
   return self;
 }
 
@@ -43,7 +44,7 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& giv
       calls(*this),
       fast(protocol),
       linger(protocol, links, given.liveness, [this] {
-        unwatch_all();
+        sleeper.unwatch_all();
         links.clear();
         offloader.close();
       }) {}
@@ -51,7 +52,7 @@ engine::engine(const asio::any_io_executor& executor, const engine_settings& giv
 void engine::add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers) {
   const int fd = transport->descriptor();
   links.add(std::move(transport), peers);
-  if (fd >= 0) watch(fd);
+  if (fd >= 0) sleeper.watch(fd);
 }
 
 std::shared_ptr<detail::cancel_state> engine::initiate(const comm_state& comm,
@@ -196,7 +197,7 @@ void engine::stop() {
 void engine::fail(const error& cause) noexcept {
   if (!has_failed_.exchange(true, std::memory_order_relaxed)) {
     failure_ = cause;
-    unwatch_all();
+    sleeper.unwatch_all();
     if (cause == errc::limit_exceeded) links.write_last(mesh::frames::out_of_memory{});
     links.clear();
     linger.discard();

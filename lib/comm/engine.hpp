@@ -52,7 +52,7 @@ class engine final : public async::progress_loop {
                                         std::span<const int> local_peers);
 
   engine(const asio::any_io_executor& executor, const engine_settings& given);
-  ~engine() override { unwatch_all(); }
+  ~engine() override { sleeper.unwatch_all(); }
 
   void add_links(std::unique_ptr<link::transport> transport, std::span<const int> peers);
 
