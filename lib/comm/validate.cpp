@@ -1,5 +1,6 @@
 #include "comm/validate.hpp"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/codec.hpp"
@@ -11,6 +12,13 @@ namespace {
 
 using detail::op_args;
 using detail::op_kind;
+
+constexpr bool is_validated(const detail::op_trait::row& r) noexcept {
+  return is_collective(r.kind) || suits_backend(r.kind);
+}
+static_assert(std::ranges::count_if(detail::op_trait::table, is_validated) == 14,
+              "give the new kind its rules in moves_data, check_sizes, in_place_offset and "
+              "signature_of, and in op_args::reads_input and uses_output; then count it here");
 
 template <class... Args>
 error invalid(fmt::format_string<Args...> format, Args&&... args) {
@@ -74,10 +82,14 @@ error check_sizes(const op_args& args, std::size_t rank, std::size_t size) {
       if (args.send_counts[rank] == args.recv_counts[rank]) return {};
       return invalid("rank {} sends itself {} elements, but expects {}", rank,
                      args.send_counts[rank], args.recv_counts[rank]);
-    default:
+    case op_kind::all_reduce:
+    case op_kind::reduce:
+    case op_kind::all_to_all:
       if (in != out) return invalid("the input has {} elements, but the output has {}", in, out);
       if (args.kind != op_kind::all_to_all || in % size == 0) return {};
       return invalid("{} elements cannot be divided among {} ranks", in, size);
+    default:
+      return core::failure(errc::unsupported, "its sizes have no rule in check_sizes");
   }
 }
 
