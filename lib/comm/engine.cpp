@@ -193,7 +193,7 @@ void engine::stop() {
 /// The exception, which is nearly always a failed allocation, may have left the protocol or an
 /// operation half changed, so nothing is repaired. The links are closed after one last frame, which
 /// peers treat as the loss of this rank, and every object is destroyed through the list that owns
-/// it. None of this allocates, and it frees much memory.
+/// it. This frees much memory, and needs none except to cancel a backend's work, which is retried.
 void engine::fail(const error& cause) noexcept {
   if (!has_failed_.exchange(true, std::memory_order_relaxed)) {
     failure_ = cause;
