@@ -1,6 +1,6 @@
 #pragma once
 
-// Control messages as bytes. Integers are little-endian; a string is a u64 length and its bytes.
+// Encodes values as bytes. Integers are little-endian; a string is a u64 length and its bytes.
 
 #include <bit>
 #include <cstdint>
@@ -13,8 +13,7 @@
 
 namespace convene::core {
 
-/// FNV-1a, which unlike `std::hash` is the same in every build, and so can be compared across
-/// ranks.
+/// FNV-1a. Unlike `std::hash`, it is the same in every build, so ranks can compare its results.
 constexpr std::uint64_t fnv1a(std::string_view bytes) noexcept {
   std::uint64_t hash = 0xCBF29CE484222325U;
   for (const char c : bytes) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3U;
@@ -49,7 +48,7 @@ class encoder {
   void reserve(std::size_t size) { bytes_.reserve(size); }
   void clear() noexcept { bytes_.clear(); }
 
-  /// Takes at most `max_error_bytes`; a long message is truncated.
+  /// Appends at most `max_error_bytes`: a long message or list of ranks is truncated.
   encoder& put(const error& cause);
 
   const std::string& bytes() const noexcept { return bytes_; }
@@ -63,8 +62,8 @@ class encoder {
 /// The payload of a frame or a message that only says why something has failed.
 inline std::string encoded(const error& cause) { return encoder().put(cause).bytes(); }
 
-/// Reads what `encoder` wrote, trusting none of it. A read past the end or of a malformed value
-/// gives an empty result and clears `ok()`.
+/// Reads what `encoder` wrote, as untrusted input. A read past the end or of a malformed value
+/// returns an empty result and clears `ok()` for good. Returned views point into the input.
 class decoder {
  public:
   explicit decoder(std::string_view bytes) noexcept : rest_(bytes) {}
@@ -92,7 +91,7 @@ class decoder {
   bool ok() const noexcept { return ok_; }
   std::size_t remaining() const noexcept { return rest_.size(); }
 
-  /// Whether all was well formed, and nothing is left over.
+  /// Whether every read has succeeded, and no bytes are left over.
   bool finished() const noexcept { return ok_ && rest_.empty(); }
 
  private:

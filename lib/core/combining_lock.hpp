@@ -9,7 +9,10 @@
 namespace convene::core {
 
 /// A lock that nobody waits for. A thread that finds it taken leaves its work for the holder, who
-/// runs all such work, in order, before letting go.
+/// runs all such work, in order, before unlocking.
+///
+/// The release in `try_unlock` pairs with the acquire in `try_lock`, or in a `defer` that takes the
+/// lock. The release in `defer` publishes the work to the exchange in `run_deferred`.
 class combining_lock {
  public:
   bool try_lock() noexcept {
@@ -30,8 +33,9 @@ class combining_lock {
     return top == nullptr;
   }
 
-  /// For the holder. Returns whether there was any work.
+  /// Runs the deferred work, oldest first. Returns whether there was any. Requires the lock.
   bool run_deferred() {
+    // Relaxed is enough: work that this load misses makes `try_unlock` fail.
     if (top_.load(std::memory_order_relaxed) == &bottom_) return false;
     entry* oldest = nullptr;
     for (entry* e = top_.exchange(&bottom_, std::memory_order_acq_rel); e != &bottom_;) {
@@ -45,7 +49,7 @@ class combining_lock {
     return true;
   }
 
-  /// For the holder. Fails if work has been deferred.
+  /// Requires the lock. Returns false, and keeps the lock, if there is deferred work to run first.
   bool try_unlock() noexcept {
     entry* expected = &bottom_;
     return top_.compare_exchange_strong(expected, nullptr, std::memory_order_release,

@@ -15,7 +15,7 @@ class descriptor {
   descriptor() noexcept = default;
   explicit descriptor(int fd) noexcept : fd_(fd) {}
 
-  /// Takes the result of the system call that did `action`, and throws if it failed.
+  /// Takes a system call's result. If `fd` is negative, throws for `errno`, worded with `action`.
   descriptor(int fd, std::string_view action) : fd_(fd) {
     if (fd < 0) raise_errno(action);
   }

@@ -7,8 +7,8 @@ namespace convene::core {
 /// Why a link has ended.
 struct disconnection {
   std::string_view why;
-  /// Whether the peer will never again talk to anybody, and kept this link until then. Otherwise it
-  /// may be alive, and going on with others.
+  /// True only if the peer will never again talk to any rank, and kept this link until it stopped.
+  /// Otherwise it may be alive and still working with others, so a shrink's quorum must count it.
   bool peer_is_gone = false;
 };
 

@@ -4,7 +4,7 @@
 
 namespace convene::core {
 
-/// Sets what `detail::is_dropping` says on this thread, for as long as it exists.
+/// Sets the result of `detail::is_dropping` on this thread, until the scope is destroyed.
 class drop_scope {
  public:
   explicit drop_scope(bool dropping) noexcept : outer_(std::exchange(active, dropping)) {}

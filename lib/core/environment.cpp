@@ -17,6 +17,7 @@
 namespace convene::core {
 namespace {
 
+// In pairs, so that an odd index means true.
 constexpr std::array<std::string_view, 8> switch_keywords{"off", "on",  "false", "true",
                                                           "no",  "yes", "0",     "1"};
 

@@ -18,6 +18,7 @@ struct descriptors_to_close {
 descriptors_to_close& to_close() {
   static descriptors_to_close* const all = [] {
     auto* made = new descriptors_to_close;
+    // The mutex is held across the fork, so that the child finds the set in a consistent state.
     pthread_atfork([] { to_close().mutex.lock(); }, [] { to_close().mutex.unlock(); },
                    [] {
                      for (const int fd : std::exchange(to_close().open, {})) ::close(fd);
@@ -53,7 +54,7 @@ void leave_to_exit(void* object) noexcept {
     void* object;
     entry* older;
   };
-  static std::atomic<entry*> newest{nullptr};
+  static std::atomic<entry*> newest{nullptr};  // Only a leak checker reads this list.
   if (auto* added = new (std::nothrow) entry{object, nullptr})
     added->older = newest.exchange(added);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 // A forked child shares its parent's sockets, epoll sets and shared memory, and has none of its
-// threads. So the child must neither use nor destroy an object of its parent's that has those.
+// threads. So the child must neither use nor destroy an inherited object that owns any of those.
 
 #include <atomic>
 #include <memory>
@@ -11,22 +11,23 @@
 
 namespace convene::core {
 
-/// Remembers which process made it.
+/// Remembers which process constructed it, so that its owner can tell when it is in a forked child.
 class process_stamp {
  public:
   process_stamp() noexcept;
 
-  /// Whether this is a child of that process. It makes no system call.
+  /// Whether the constructing process has forked and this is the child. It makes no system call.
   bool is_inherited() const noexcept {
     return forks_at_birth_ != fork_depth.load(std::memory_order_relaxed);
   }
 
  private:
+  // Changes only in a child's fork handler, when there is one thread, so loads need no ordering.
   static inline std::atomic<unsigned> fork_depth{0};
   unsigned forks_at_birth_;
 };
 
-/// A descriptor that a forked child closes at once. Linux has no flag for that.
+/// Owns a descriptor that a forked child closes at once. Linux has such a flag only for `exec`.
 class close_on_fork {
  public:
   explicit close_on_fork(descriptor owned);
@@ -34,7 +35,7 @@ class close_on_fork {
   close_on_fork& operator=(const close_on_fork&) = delete;
   ~close_on_fork();
 
-  /// -1 in a child.
+  /// Returns -1 in a forked child.
   int get() const noexcept { return maker_.is_inherited() ? -1 : fd_; }
 
  private:

@@ -11,7 +11,7 @@
 
 namespace convene::core {
 
-/// Gives one rank's messages to a sink, or else to standard error, a line at a time.
+/// Writes one rank's log messages, one line each, to the user's sink or else to standard error.
 class logger {
  public:
   logger() = default;

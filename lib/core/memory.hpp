@@ -1,6 +1,6 @@
 #pragma once
 
-// What the library does about the allocator: its failures, and its pauses.
+// Helpers for the allocator's failures and pauses.
 
 #include <chrono>
 #include <cstdlib>
@@ -12,10 +12,10 @@
 
 namespace convene::core {
 
-/// `limit_exceeded`. It was made in advance, so using it allocates nothing.
+/// Returns a `limit_exceeded` error that was made in advance, so that using it allocates nothing.
 const error& out_of_memory() noexcept;
 
-/// Throws `thrown` if it is a `std::bad_alloc`.
+/// Rethrows `thrown` if it is a `std::bad_alloc`, and otherwise does nothing.
 inline void rethrow_if_out_of_memory(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -25,16 +25,15 @@ inline void rethrow_if_out_of_memory(const std::exception_ptr& thrown) {
   }
 }
 
-/// glibc sets freed small blocks aside, and merges them all at the next large allocation, which
-/// after a few hundred thousand takes 50 ms. So whatever may free that many calls this now and
-/// then.
+/// Makes glibc merge its freed small blocks now. It defers that until the next large allocation,
+/// which takes 50 ms after a few hundred thousand frees. Code that frees so many calls this often.
 inline void merge_freed_blocks() noexcept {
   void* volatile large = std::malloc(4096);  // NOLINT(*-no-malloc)
   std::free(large);                          // NOLINT(*-no-malloc)
 }
 
-/// Calls `work` until it throws no `std::bad_alloc`. This is for the few bytes without which not
-/// even a failure could be reported, such as those that post a handler.
+/// Retries `work` every millisecond while it throws `std::bad_alloc`. This is only for the few
+/// bytes without which not even a failure could be reported, such as those that post a handler.
 template <class Work>
 void retry_allocation(Work work) {
   while (true) {

@@ -21,7 +21,7 @@ class pool {
   pool& operator=(const pool&) = delete;
   ~pool() { trim(); }
 
-  /// Frees the blocks that it has kept.
+  /// Frees the blocks that are kept for reuse.
   void trim() noexcept {
     for (block*& head : free_) {
       while (head != nullptr) ::operator delete(std::exchange(head, head->next), alignment);
@@ -82,11 +82,11 @@ class pool {
   }
 
   std::array<block*, std::bit_width(max_block)> free_{};
-  std::size_t kept_ = 0;
+  std::size_t kept_ = 0;  // The bytes in `free_`, which has a list for each power of two.
 };
 
-/// A base for what is made by `new (pool) T(...)` and freed by a plain `delete`, perhaps through a
-/// base class. The pool and the size are kept just before the object.
+/// A base class for objects that are made by `new (pool) T(...)` and freed by a plain `delete`,
+/// perhaps through a base class. The pool and the size are stored just before the object.
 class pooled {
  public:
   static void* operator new(std::size_t size, pool& source) {

@@ -2,7 +2,7 @@
 
 namespace convene::core {
 
-/// Starts to take a cache line from whichever core has it, ready to be written.
+/// Prefetches a cache line in the exclusive state, so that a later write need not wait for it.
 inline void prefetch_to_write(const void* address) noexcept {
 #ifdef __x86_64__
   // The builtin would only fetch it for reading, unless the whole build had -mprfchw.

@@ -16,7 +16,7 @@ process_info process_info_of(pid_t process) {
   process_info found;
   char state = 0;
   fields >> state >> found.parent;
-  for (int field = 5; field <= 22; ++field) fields >> found.start_time;
+  for (int field = 5; field <= 22; ++field) fields >> found.start_time;  // It is field 22.
   return found;
 }
 

@@ -8,10 +8,10 @@ namespace convene::core {
 
 struct process_info {
   pid_t parent = 0;
-  std::string start_time;  ///< Tells a process from a later one with its id.
+  std::string start_time;  ///< Distinguishes the process from a later one with the same id.
 };
 
-/// Empty if there is no such process.
+/// Reads /proc. The fields keep their defaults if there is no such process.
 process_info process_info_of(pid_t process);
 
 }  // namespace convene::core

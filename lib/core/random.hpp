@@ -9,7 +9,7 @@
 
 namespace convene::core {
 
-/// A value that no other process can guess.
+/// Returns random bytes from the kernel, which no other process can guess.
 template <class T = std::uint64_t>
 T random_value() {
   static_assert(std::is_trivial_v<T> && sizeof(T) <= 256, "the kernel gives this much in one call");

@@ -12,7 +12,7 @@
 namespace convene::core {
 namespace {
 
-/// Starts `task` from the loop, so that `spawn` runs none of it and a cancellation reaches it.
+/// Posts before starting `task`, so that `spawn` runs none of it and a cancellation can reach it.
 asio::awaitable<void> start_later(asio::awaitable<void> task) {
   co_await asio::post(asio::deferred);
   co_await std::move(task);
@@ -36,7 +36,7 @@ struct scope::state {
   }
 
   asio::any_io_executor strand;
-  asio::steady_timer changed;
+  asio::steady_timer changed;  // Never expires. Cancelling it wakes `join`.
   std::list<asio::cancellation_signal> tasks;
   error outcome;
   bool ended = false;
@@ -53,7 +53,8 @@ void scope::spawn(asio::awaitable<void> task) {
   const auto signal = state_->tasks.emplace(state_->tasks.end());
   const auto on_exit = [s = state_, signal](const std::exception_ptr& thrown) {
     if (thrown) s->end(to_error(thrown));
-    // The coroutine's cancellation state lives in the signal, and is still on the stack.
+    // The signal holds the coroutine's cancellation state, which is still in use, so erase it
+    // later.
     asio::post(s->strand, [s, signal] {
       s->tasks.erase(signal);
       s->changed.cancel();

@@ -13,8 +13,9 @@
 
 namespace convene::core {
 
-/// Coroutines that end together, on one strand. The first to throw ends the scope with its error.
-/// After a `spawn`, `join` must be awaited before the scope, or anything its tasks use, goes away.
+/// A set of coroutines on one strand that are cancelled together. The first to throw ends the scope
+/// with its error; one that returns does not end it. After a `spawn`, `join` must be awaited before
+/// the scope, or anything that its tasks use, is destroyed.
 class scope {
  public:
   explicit scope(const asio::any_io_executor& strand);
@@ -22,13 +23,14 @@ class scope {
   const asio::any_io_executor& executor() const noexcept;
   bool ended() const noexcept;
 
+  /// Starts `task` later, from the strand. Does nothing if the scope has ended.
   void spawn(asio::awaitable<void> task);
 
-  /// Cancels the tasks. The first outcome stands.
+  /// Ends the scope with `outcome` and cancels its tasks. Does nothing if it has ended already.
   void end(error outcome = {});
 
   /// Waits until the scope has ended and its tasks have unwound, and returns the outcome.
-  /// Cancelling it ends the scope with `cancelled`.
+  /// Cancelling the `join` ends the scope with `cancelled`, but still waits for the tasks.
   asio::awaitable<error> join();
 
  private:
@@ -38,10 +40,10 @@ class scope {
 
 asio::awaitable<void> sleep_for(std::chrono::nanoseconds delay);
 
-/// Runs both until one ends, and cancels the other.
+/// Runs both coroutines until either ends, and cancels the other. Throws if the first to end threw.
 asio::awaitable<void> first_of(asio::awaitable<void> one, asio::awaitable<void> other);
 
-/// Pauses between tries, which grow from 1 ms to 100 ms.
+/// The pauses between retries. Each `wait` is twice as long as the last, from 1 ms up to 100 ms.
 class backoff {
  public:
   asio::awaitable<void> wait();
@@ -50,7 +52,7 @@ class backoff {
   std::chrono::milliseconds delay_{1};
 };
 
-/// Lets coroutines of one strand wait until `notify` is called.
+/// A condition variable for coroutines on one strand. `notify` wakes only those already waiting.
 class notifier {
  public:
   explicit notifier(const asio::any_io_executor& strand) : timer_(strand, never) {}

@@ -12,18 +12,19 @@ using namespace std::chrono_literals;
 
 // A peer that is running answers within this, so a system call would only add latency.
 constexpr std::chrono::nanoseconds quick_answer = 4us;
-// A yield that takes this long has run another rank, which then has use for every idle moment.
+// A yield that lasts between these two has run another rank, which can use every idle moment.
 constexpr auto shortest_switch = 1500ns;
 constexpr auto longest_switch = 50us;
-// A yield that takes this long has run a thread that keeps the core for its quantum.
+// A yield that lasts this long is slow: it has run a thread that keeps the core for its quantum.
 constexpr auto scheduler_quantum = 600us;
-// The pause grows quickly, since each new try costs a slice: in the end about 1% of the time.
+// Pauses grow quickly, since each retry may cost a quantum: in the end about 1% of the time.
 constexpr std::chrono::nanoseconds first_pause = 16ms;
 constexpr std::chrono::nanoseconds longest_pause = 256ms;
-// So many quicker context switches between two slow yields mean that ranks share the core.
+// This many quick context switches between two slow yields mean that ranks share the core.
 constexpr unsigned switches_of_ranks = 4;
-// A spin that ends in sleep wastes about four times what one that is answered saves. Past the limit
-// of such debt, only one wait in so many spins, to see whether the peer still needs this very core.
+// A spin that ends in sleep wastes about four times what an answered one saves. While yields are
+// paused and `debt_` is at its limit, waits sleep early. One in `waits_per_trial` still spins, to
+// find out whether the peer still needs this very core in order to answer.
 constexpr unsigned cost_of_futile_spin = 4;
 constexpr unsigned debt_limit = 3 * cost_of_futile_spin;
 constexpr unsigned waits_per_trial = 64;
@@ -64,7 +65,7 @@ void spin_policy::note_yield(time_point left, time_point back) noexcept {
     if (away > shortest_switch) ++switches_;
     return;
   }
-  // One slow yield among many quick ones is only noise.
+  // A slow yield after many quick ones, or long after the last slow one, is noise: do not pause.
   if (std::exchange(switches_, 0) >= switches_of_ranks || left - yields_resume_ > 4 * away)
     next_pause_ = 0ns;
   yields_resume_ = back + next_pause_;

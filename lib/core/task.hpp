@@ -8,8 +8,8 @@
 
 namespace convene::core {
 
-/// A lazy coroutine whose first parameter is a `Context`, and whose frame comes from that one's
-/// `pool`. Destroying it stops it wherever it waits.
+/// A lazy coroutine. Its first parameter must be a `Context&`, whose member `pool` supplies the
+/// frame. The task owns the coroutine: destroying the task destroys it wherever it is suspended.
 template <class Context>
 class [[nodiscard]] basic_task {
  public:
@@ -49,11 +49,12 @@ class [[nodiscard]] basic_task {
     if (self_) self_.destroy();
   }
 
+  /// Runs a top-level task up to its first suspension. Check `thrown` once it is `done`.
   void start() const { self_.resume(); }
   bool done() const noexcept { return self_ && self_.done(); }
   const std::exception_ptr& thrown() const noexcept { return self_.promise().thrown; }
 
-  /// An empty task has nothing to do.
+  /// Awaiting an empty task completes at once.
   bool await_ready() const noexcept { return !self_; }
   handle await_suspend(std::coroutine_handle<> parent) const noexcept {
     self_.promise().parent = parent;

@@ -15,6 +15,7 @@ struct character {
   std::size_t bytes;
 };
 
+/// Decodes the first UTF-8 character of `text`, which is not empty. Empty if it is invalid.
 std::optional<character> first_character(std::string_view text) noexcept {
   const auto lead = static_cast<std::uint8_t>(text.front());
   const auto bytes = static_cast<std::size_t>(std::countl_one(lead));

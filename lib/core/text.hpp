@@ -1,7 +1,6 @@
 #pragma once
 
-// Makes any bytes, which may be a user's or a peer's, safe to write among others. What is not UTF-8
-// becomes U+FFFD.
+// Escapes untrusted bytes, a user's or a peer's, for logs and traces. Invalid UTF-8 becomes U+FFFD.
 
 #include <string>
 #include <string_view>

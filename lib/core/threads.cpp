@@ -14,8 +14,9 @@
 namespace convene::core {
 namespace {
 
+/// Counts the holders of `delay_exit`'s results.
 struct exit_latch {
-  /// It is never destroyed, since a thread may outlast the wait.
+  /// The latch is never destroyed, since a thread may outlast the wait at exit.
   static exit_latch& only() {
     static exit_latch& latch = *new exit_latch;
     return latch;
@@ -23,6 +24,7 @@ struct exit_latch {
 
   static void wait_at_exit() {
     if (getpid() != only().process) return;  // A forked child has none of the threads.
+    // Static, so that all registrations of this handler share one time limit.
     static const time_point deadline = clock::now() + std::chrono::seconds(5);
     await_exit_delays(deadline - clock::now());
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The library's own threads, and the exit's wait for those that nobody joins.
+// Starts the library's own threads, and makes the process's exit wait for detached ones.
 
 #include <chrono>
 #include <functional>
@@ -9,19 +9,20 @@
 
 namespace convene::core {
 
-/// The thread takes no signals. `name` is for debuggers, and has at most 15 characters.
+/// Starts a thread that blocks all signals but faults. `name`, for debuggers, has at most 15 bytes.
 std::thread start_thread(const char* name, std::function<void()> work);
 
 /// As `start_thread`, but detached: for work whose calls may never return.
 void run_detached(const char* name, std::function<void()> work);
 
-/// While the result is held, the process's exit waits, for a few seconds at most.
+/// While the result is held, `exit` waits, for 5 s at most. That needs `renew_exit_handler`.
 std::shared_ptr<void> delay_exit();
 
-/// Waits until no result of `delay_exit` is held, or for `limit`.
+/// Waits until no result of `delay_exit` is held, but at most for `limit`.
 void await_exit_delays(std::chrono::nanoseconds limit);
 
-/// Makes the exit's wait come before the exit handlers of all that has been initialised so far.
+/// Registers the `atexit` handler that waits for `delay_exit`'s holders. Handlers run in reverse
+/// order, so call this again after initialising a library that must outlast the wait.
 void renew_exit_handler();
 
 }  // namespace convene::core

@@ -19,12 +19,13 @@ namespace {
 
 // Each block takes one of the process's mappings, of which Linux allows 65,530.
 constexpr std::size_t max_blocks = 16384;
-// Of the blocks that children had, so many may be found still in use in one call.
+// `free_inherited` stops once it has found this many blocks that a child still maps.
 constexpr int inherited_per_call = 4;
 
 std::uint64_t page_size() noexcept { return static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)); }
 
-/// No more than the host has, since the kernel counts such pages only as they are touched.
+/// The host's RAM and swap at most. The kernel charges a memfd's pages only as they are touched, so
+/// nothing else would refuse a block that is too large.
 std::uint64_t arena_size() noexcept {
   struct sysinfo host{};
   sysinfo(&host);
@@ -76,7 +77,8 @@ std::shared_ptr<void> arena::allocate(std::size_t bytes) {
           }};
 }
 
-/// The lock belongs to an opening of the file, so each block has one, which only its mapping keeps.
+/// An OFD lock belongs to an open file description, so the file is opened anew for each block. Only
+/// the mapping keeps that description open, so the lock lasts exactly as long as the mapping.
 void* arena::map(extent block) const noexcept {
   std::array<char, 32> path{};
   fmt::format_to_n(path.data(), path.size() - 1, "/proc/self/fd/{}", file_.get());
@@ -87,6 +89,7 @@ void* arena::map(extent block) const noexcept {
               static_cast<off_t>(block.offset));
 }
 
+/// Whether any process still holds the lock that `map` took. True if the query fails.
 bool arena::is_mapped(extent block) const noexcept {
   struct flock range = lock_on(block.offset, block.size, F_WRLCK);
   return fcntl(file_.get(), F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
@@ -95,7 +98,7 @@ bool arena::is_mapped(extent block) const noexcept {
 void arena::release(void* address) noexcept {
   std::unique_lock lock(mutex_);
   const extent block = blocks_.extract(reinterpret_cast<std::uintptr_t>(address)).mapped();
-  lock.unlock();  // This takes long, and the loop may be waiting to look up another block.
+  lock.unlock();  // Unmapping is slow, and the engine may be waiting in `offset_of`.
   munmap(address, block.size);
   free_inherited();
   try_free(block);
@@ -112,14 +115,16 @@ void arena::free_inherited() noexcept {
   }
 }
 
-/// Returns false if a child still has it, and then keeps it for another try.
+/// Frees the block's pages and merges its range into the gaps. If a child still maps the block, it
+/// returns false and queues the block in `inherited_` for another try.
 bool arena::try_free(extent block) noexcept try {
   if (is_mapped(block)) {
     const std::lock_guard lock(mutex_);
     inherited_.push_back(block);
     return false;
   }
-  // A hole has no pages, here or in a peer, and reads as zero. Without one, the range is lost.
+  // Punching a hole frees the pages in every process, and makes the range read as zero. If that
+  // fails, the range is never reused.
   if (fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                 static_cast<off_t>(block.offset), static_cast<off_t>(block.size)) != 0) {
     return true;
@@ -140,7 +145,7 @@ bool arena::try_free(extent block) noexcept try {
   add_gap(block);
   return true;
 } catch (const std::bad_alloc&) {
-  return false;  // The range is lost, and ordinary memory will do instead.
+  return false;  // The range is never reused. At worst, later tensors come from the heap.
 }
 
 void arena::add_gap(extent gap) {

@@ -13,10 +13,10 @@ namespace convene::link {
 namespace {
 
 constexpr std::size_t first_window = std::size_t{1} << 20;
-// While pages are being unmapped, the process's other threads may have to wait to map their own.
+// `close` drops pages in steps of this size, since other threads' `mmap` may wait for each step.
 constexpr std::size_t unmapped_at_once = std::size_t{16} << 20;
 
-/// With an empty `path`, that of `file` itself.
+/// The device and inode of `path`, or of `file` itself if `path` is empty. Zeros on failure.
 std::pair<dev_t, ino_t> identity_of(int file, const char* path) noexcept {
   struct stat status{};
   if (fstatat(file, path, &status, AT_EMPTY_PATH) != 0) return {};
@@ -32,7 +32,8 @@ arena_window::arena_window(const core::descriptor& file, std::string path)
   if (!reopen() && !map(file)) core::raise_errno("cannot map shared memory");
 }
 
-/// The path may have come to mean any file, since a dead process's id is used again.
+/// Empty unless `path_` still names the peer's arena. A dead process's id is reused, so the path
+/// may name any file, and is checked both before and after it is opened.
 core::descriptor arena_window::reopen() const noexcept {
   if (identity_of(AT_FDCWD, path_.c_str()) != identity_) return {};
   core::descriptor file(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
@@ -47,7 +48,7 @@ bool arena_window::map(const core::descriptor& file) {
 }
 
 arena_window::~arena_window() {
-  if (maker_.is_inherited()) return;  // The addresses may have come to mean something else.
+  if (maker_.is_inherited()) return;  // A child may have mapped something else at these addresses.
   for (const std::span<std::byte> mapping : mappings_) munmap(mapping.data(), mapping.size());
 }
 
@@ -57,11 +58,11 @@ const std::byte* arena_window::view(std::uint64_t offset, std::size_t size) {
   if (!is_mapped() && ((before_mapping && !before_mapping()) || !map(reopen()))) return nullptr;
   if (const std::span<std::byte> last = mappings_.back(); offset + size > last.size()) {
     mappings_.reserve(mappings_.size() + 1);
-    // From an old size of 0 it makes another mapping of the same file, and leaves views valid.
+    // With an old size of 0, mremap maps the same file a second time, so earlier views stay valid.
     const std::size_t wider = std::bit_ceil(offset + size);
     void* address = mremap(last.data(), 0, wider, MREMAP_MAYMOVE);
     if (address == MAP_FAILED) return nullptr;
-    madvise(last.data(), last.size(), MADV_DONTNEED);  // Or its pages would count twice.
+    madvise(last.data(), last.size(), MADV_DONTNEED);  // Or RSS would count the pages twice.
     adopt(address, wider);
   }
   return mappings_.back().data() + offset;
@@ -75,7 +76,7 @@ void arena_window::close() noexcept {
   for (const std::span<std::byte> mapping : mappings_) {
     for (std::size_t at = 0; at < mapping.size(); at += unmapped_at_once)
       madvise(&mapping[at], std::min(unmapped_at_once, mapping.size() - at), MADV_DONTNEED);
-    // Not munmap, since the loop may be reading a view at this moment.
+    // Not munmap, since the engine may be reading through a view at this moment.
     static_cast<void>(mmap(mapping.data(), mapping.size(), PROT_READ,
                            MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   }
@@ -83,8 +84,8 @@ void arena_window::close() noexcept {
 
 void arena_window::adopt(void* address, std::size_t size) noexcept {
   mappings_.emplace_back(static_cast<std::byte*>(address), size);
-  madvise(address, size, MADV_DONTDUMP);  // A core dump would fill the holes.
-  madvise(address, size, MADV_DONTFORK);  // A child would keep a dead peer's memory.
+  madvise(address, size, MADV_DONTDUMP);  // A core dump would allocate the file's holes.
+  madvise(address, size, MADV_DONTFORK);  // A child would keep a dead peer's memory alive.
 }
 
 }  // namespace convene::link

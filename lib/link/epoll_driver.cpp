@@ -10,7 +10,7 @@
 namespace convene::link {
 namespace {
 
-/// Level-triggered. A socket is always watched for input, and for room only while that is wanted.
+/// Level-triggered. A socket is always watched for input, but for output only until it is reported.
 class epoll_driver final : public socket_driver {
  public:
   void run(direction way, std::span<socket_call> calls) override {
@@ -37,7 +37,7 @@ class epoll_driver final : public socket_driver {
     for (int i = 0; i < count; ++i) {
       const epoll_event& event = events[static_cast<std::size_t>(i)];
       const int fd = event.data.fd;
-      if (event.events != EPOLLOUT) ready.push_back({fd, direction::in});
+      if (event.events != EPOLLOUT) ready.push_back({fd, direction::in});  // Includes errors.
       if ((event.events & EPOLLOUT) != 0) {
         ready.push_back({fd, direction::out});
         set_interest(fd, EPOLLIN);

@@ -7,7 +7,7 @@
 namespace convene::link {
 namespace {
 
-// What is read beyond the current frame may have to be copied again, but saves a system call.
+// Bytes that are read past the current frame may need an extra copy, but save a system call.
 constexpr std::size_t read_ahead = std::size_t{16} << 10;
 
 }  // namespace
@@ -19,7 +19,8 @@ std::optional<frame_head> frame_reader::buffered_head() const noexcept {
   return head;
 }
 
-/// Decided as late as possible, so that the receive is most likely to have been posted.
+/// Makes the partly buffered frame direct, if the endpoint has a destination for its payload. This
+/// is left until just before the read, when the receive is most likely to have been posted.
 void frame_reader::begin_direct() {
   const auto head = buffered_head();
   if (!head) return;
@@ -65,7 +66,7 @@ bool frame_reader::commit(std::size_t bytes) {
     const direct_frame whole = *direct_;
     direct_.reset();
     // Another peer's frame, read in the same batch, may have ended the operation since `prepare`.
-    // The endpoint then drops this one without looking at the payload.
+    // `destination` then dangles, but the endpoint drops this frame without reading its payload.
     if (!owner_->received(peer_, whole.head, whole.destination)) return false;
   }
   end_ += bytes;

@@ -11,18 +11,18 @@
 
 namespace convene::link {
 
-/// Splits one peer's byte stream into frames. Small ones arrive in batches, in a buffer; the
-/// payload of a large one is read straight to where it is wanted.
+/// Splits one peer's byte stream into frames, and delivers them to the endpoint. Small frames are
+/// read into a buffer, many at a time; a large payload is read straight into its `receive_buffer`.
 class frame_reader {
  public:
   frame_reader(endpoint& owner, int peer, std::size_t max_payload) noexcept
       : owner_(&owner), peer_(peer), max_payload_(max_payload) {}
 
-  /// Where the next bytes should go. Valid until the endpoint is next used.
+  /// Returns the buffers for the next read. They are valid until the endpoint is next used.
   std::span<iovec> prepare();
 
-  /// `bytes` have arrived there: delivers the frames that are now whole. Returns false if one of
-  /// them is malformed.
+  /// Called when `bytes` have been read into the buffers from `prepare`. Delivers the frames that
+  /// are now whole. Returns false if one of them is malformed.
   bool commit(std::size_t bytes);
 
  private:
@@ -41,10 +41,10 @@ class frame_reader {
   int peer_;
   std::size_t max_payload_;
   std::vector<std::byte> buffer_;
-  std::size_t begin_ = 0;
+  std::size_t begin_ = 0;  // The undelivered bytes of `buffer_` are from `begin_` to `end_`.
   std::size_t end_ = 0;
   std::optional<direct_frame> direct_;
-  std::vector<std::byte> discard_;
+  std::vector<std::byte> discard_;  // Takes the rest of a direct frame whose receive has ended.
   std::array<iovec, 2> targets_{};
 };
 

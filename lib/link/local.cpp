@@ -18,8 +18,9 @@ struct envelope {
   int sender;
 };
 
+/// One rank's incoming frames. Senders append under the mutex, and the owner swaps them all out.
 struct mailbox {
-  /// Requires the mutex.
+  /// Tells the owner to look at its mailbox, and wakes it if it sleeps. Requires the mutex.
   void signal() {
     signalled.store(true, std::memory_order_release);
     if (std::exchange(asleep, false)) waker();
@@ -37,9 +38,11 @@ struct mailbox {
 
   std::mutex mutex;
   std::vector<std::byte> frames;
-  std::vector<int> waiting_for_room;
-  std::size_t departures = 0;  // How many ranks of the hub have gone, after their last frame here.
+  std::vector<int> waiting_for_room;  // The ranks to signal when the owner takes the frames.
+  std::size_t departures = 0;  // How many ranks have departed. Their last frames are already here.
   std::function<void()> waker;
+  // Lets `read` poll without the mutex. Its acquire there pairs with the release in `signal`. Every
+  // other access holds the mutex, and so can be relaxed.
   std::atomic<bool> signalled{false};
   bool asleep = false;
   bool closed = false;
@@ -68,6 +71,8 @@ class local_hub {
     }
   }
 
+  /// The rank that was `index`th to depart. It needs no lock, since `depart` wrote the entry before
+  /// it raised the caller's `mailbox::departures` under that mailbox's mutex.
   int departed(std::size_t index) const noexcept { return departed_[index]; }
 
   void signal(const std::vector<int>& ranks) {
@@ -80,7 +85,7 @@ class local_hub {
  private:
   int first_;
   std::vector<mailbox> boxes_;
-  std::mutex mutex_;
+  std::mutex mutex_;  // Serialises the additions to `departed_`.
   std::vector<int> departed_;
   std::size_t departures_ = 0;
 };
@@ -160,7 +165,7 @@ class local_transport final : public transport {
     return offset_ == taken_.size() && departures_read_ == departures_taken_;
   }
 
-  /// Returns whether `peer` may have more.
+  /// The `serve` of `serve_writers`: returns false only if the endpoint has no frames for `peer`.
   bool write_to(int peer, std::size_t& total) {
     std::array<frame, 16> frames;
     std::size_t count = owner_.outgoing(peer, frames, max_local_payload);
@@ -168,10 +173,10 @@ class local_transport final : public transport {
 
     mailbox& box = hub_->of(peer);
     const std::lock_guard lock(box.mutex);
-    if (box.closed) return true;  // Its departure is about to be read here.
+    if (box.closed) return true;  // `read` is about to report the peer's departure.
     const bool full = box.frames.size() >= mailbox_capacity;
     if (full && frames[0].payload.empty()) {
-      count = 1;  // So that a rank can leave without waiting for an idle peer.
+      count = 1;  // It may overfill the mailbox, so that leaving never waits for an idle peer.
     } else if (full) {
       auto& waiting = box.waiting_for_room;
       if (std::find(waiting.begin(), waiting.end(), rank_) == waiting.end())
@@ -211,7 +216,7 @@ class local_transport final : public transport {
   std::shared_ptr<local_hub> hub_;
   mailbox& mine_;
   int rank_;
-  std::vector<std::byte> taken_;
+  std::vector<std::byte> taken_;  // Frames swapped out of the mailbox, delivered up to `offset_`.
   std::size_t offset_ = 0;
   std::size_t departures_taken_ = 0;
   std::size_t departures_read_ = 0;

@@ -11,7 +11,7 @@ namespace convene::link {
 struct peer_address {
   std::string host;  ///< An IPv4 or IPv6 address.
   std::uint16_t port = 0;
-  std::string socket_name;  ///< Of its abstract Unix socket; empty if it does not share memory.
+  std::string socket_name;  ///< Its abstract Unix socket; empty if it offers no shared memory.
 };
 
 std::string encode(const peer_address& address);

@@ -27,6 +27,7 @@ process_memory::process_memory(region_table& own_table, region_table& peer_table
 }
 
 process_memory::~process_memory() {
+  // Races with the peer's `release` as `cancel` does, and so has the order of `clear`.
   for (region_table::entry& e : own_table_.entries) e.id.exchange(0, std::memory_order_acq_rel);
 }
 
@@ -39,8 +40,8 @@ std::optional<remote_memory::location> process_memory::locate(
   return location{reinterpret_cast<std::uintptr_t>(data.data()), false};
 }
 
-/// The canary is read in the same call, in case the peer has called `exec`, or has died and left
-/// its id to another process.
+/// The canary is read in the same system call as the data. It shows whether the peer has called
+/// `exec`, or has died and its process id has been reused.
 bool process_memory::read(std::uint64_t address, std::span<std::byte> to) noexcept {
   if (peer_ == 0) return false;
   const auto remote = [](std::uint64_t at) { return std::bit_cast<void*>(at); };

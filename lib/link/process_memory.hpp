@@ -8,11 +8,11 @@
 
 namespace convene::link {
 
-/// Single-copy messages between two processes. What lies in the sender's arena is read in place;
-/// anything else is copied once, by `process_vm_readv`, until the kernel refuses that.
+/// Single-copy messages between two processes. Data in the sender's arena is read in place. Other
+/// data is copied once, by `process_vm_readv`, unless the kernel refuses that call.
 class process_memory final : public remote_memory {
  public:
-  /// `peer` is 0 if that process may not be read.
+  /// `peer` is the peer's process id, or 0 if `process_vm_readv` may not be used on it.
   process_memory(region_table& own_table, region_table& peer_table, const arena& own,
                  arena_window& theirs, pid_t peer);
 

@@ -1,10 +1,10 @@
 #pragma once
 
-// A queue of frames from one process to another, in memory that both have mapped.
+// A lock-free queue of frames from one process to another, in memory that both have mapped.
 //
 // Each frame takes a slot, one cache line that holds its head and a payload of up to 8 bytes. The
-// reader polls the next slot's sequence number, so a small frame costs one cache miss. Larger
-// payloads lie whole in a data area; both ends work out where from the lengths alone.
+// reader polls the next slot's sequence number, so a small frame costs one cache miss. A larger
+// payload is contiguous in a data area; both ends compute its position from the lengths alone.
 
 #include <atomic>
 #include <cstddef>
@@ -19,20 +19,22 @@
 
 namespace convene::link {
 
-/// The shared part, which the data area follows. All zero is its initial state.
+/// The ring's header in shared memory, followed by the data area. All zero is its initial state.
 struct ring {
   static constexpr std::uint32_t slot_count = 256;
   static constexpr std::size_t cache_line = 64;
 
   struct alignas(cache_line) slot {
-    std::atomic<std::uint32_t> sequence;  // The frame's number, from 1.
+    std::atomic<std::uint32_t> sequence;  // The frame's number, from 1. It publishes the frame.
     frame_head head;
     std::array<std::byte, 8> small;
   };
 
-  // Two cache lines apart, because processors fetch lines in pairs.
+  // The groups are two cache lines apart, because processors fetch lines in pairs. First comes the
+  // reader's progress, in frames and in bytes of the data area.
   alignas(2 * cache_line) std::atomic<std::uint32_t> frames_read;
   std::atomic<std::uint64_t> data_read;
+  // Set by an end that is about to sleep. `store_load_fence` in shm.cpp orders their accesses.
   alignas(2 * cache_line) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_asleep;
   alignas(2 * cache_line) region_table remote;  // The regions that the writer exposes.
@@ -42,7 +44,7 @@ struct ring {
 static_assert(sizeof(ring::slot) == ring::cache_line);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
-/// What the two ends have in common.
+/// The base of `ring_writer` and `ring_reader`: one end's private position in the ring.
 class ring_end {
  public:
   /// `memory` holds a `ring` and `capacity` more bytes; `capacity` is a power of two.
@@ -53,7 +55,7 @@ class ring_end {
 
   ring& shared() const noexcept { return *shared_; }
 
-  /// Whether this end has moved on since it was last asked.
+  /// Returns whether this end has pushed or popped a frame since the last call.
   bool take_progress() noexcept { return std::exchange(reported_, frames_) != frames_; }
 
  protected:
@@ -61,7 +63,8 @@ class ring_end {
 
   ring::slot& next_slot() const noexcept { return shared_->slots[frames_ % ring::slot_count]; }
 
-  /// Where the next payload starts, counted in bytes since the beginning. It never wraps around.
+  /// The `position_` at which the next payload starts. A payload is never split: if it does not fit
+  /// before the end of the data area, it starts at the beginning.
   std::uint64_t start_of(std::size_t length) const noexcept {
     const std::size_t room = capacity_ - (position_ & (capacity_ - 1));
     return length <= room ? position_ : position_ + room;
@@ -80,24 +83,25 @@ class ring_end {
   ring* shared_;
   std::byte* data_;
   std::size_t capacity_;
-  std::uint64_t position_ = 0;
-  std::uint32_t frames_ = 0;
-  std::uint32_t reported_ = 0;
+  std::uint64_t position_ = 0;  // Bytes of the data area used so far, over all laps.
+  std::uint32_t frames_ = 0;    // Frames pushed or popped so far.
+  std::uint32_t reported_ = 0;  // `frames_` at the last `take_progress`.
 };
 
 class ring_writer : public ring_end {
  public:
   using ring_end::ring_end;
 
-  /// `length` is at most half the capacity.
+  /// Whether a frame with `length` bytes of payload fits. `length` is at most half the capacity.
   bool has_room(std::size_t length) noexcept {
     if (fits(length)) return true;
+    // Both pair with the releases in `pop`, so nothing is overwritten while it is being read.
     frames_read_ = shared_->frames_read.load(std::memory_order_acquire);
     data_read_ = shared_->data_read.load(std::memory_order_acquire);
     return fits(length);
   }
 
-  /// Takes the next slot's cache line from the reader, for a frame that is likely to come soon.
+  /// Prefetches the next slot's cache line for writing, for a frame that is likely to come soon.
   void claim_slot() const noexcept { core::prefetch_to_write(&next_slot()); }
 
   /// `head` points to the bytes of a `frame_head`. Requires `has_room`.
@@ -107,14 +111,14 @@ class ring_writer : public ring_end {
     if (length > 0) std::memcpy(payload_of(length), payload.data(), length);
     std::memcpy(&slot.head, head, sizeof slot.head);
     position_ = end_of(length);
-    slot.sequence.store(++frames_, std::memory_order_release);
+    slot.sequence.store(++frames_, std::memory_order_release);  // Pairs with `has_frame`.
     if (!is_small(length) && length <= max_claim && fits(length)) claim(length);
   }
 
  private:
   static constexpr std::size_t max_claim = 4096;
 
-  /// Takes the next such payload's cache lines from the reader now, while nobody waits.
+  /// Prefetches the cache lines for another payload of `length`, while no frame waits for them.
   void claim(std::size_t length) const noexcept {
     const std::byte* next = payload_of(length);
     for (std::size_t at = 0; at < length; at += ring::cache_line)
@@ -135,15 +139,17 @@ class ring_reader : public ring_end {
   using ring_end::ring_end;
 
   bool has_frame() const noexcept {
+    // Pairs with the release in `push`, which makes the head and the payload visible.
     return next_slot().sequence.load(std::memory_order_acquire) == frames_ + 1;
   }
 
-  /// The other process could still change it: copy what is to be checked and then used.
+  /// Requires `has_frame`. The peer can still write to the head, so copy it before validating it.
   const frame_head& head() const noexcept { return next_slot().head; }
 
   /// Requires `length` to be at most the capacity.
   const std::byte* payload(std::size_t length) const noexcept { return payload_of(length); }
 
+  /// Frees the frame, whose payload had `length` bytes. The releases pair with `has_room`.
   void pop(std::size_t length) noexcept {
     position_ = end_of(length);
     shared_->data_read.store(position_, std::memory_order_release);
@@ -151,6 +157,7 @@ class ring_reader : public ring_end {
   }
 };
 
+/// This rank's ends of one shared-memory link. `remote` is null if it allows no single copy.
 struct ring_pair {
   ring_reader in;
   ring_writer out;

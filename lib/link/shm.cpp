@@ -17,8 +17,9 @@ namespace {
 // Small enough for the reader to start on a message while the writer is still copying it.
 constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 
-/// Orders a store before a load. A sleeper stores its flag and then looks at the ring; its peer
-/// changes the ring and then looks at the flag. With this between, one of them sees the other.
+/// Prevents a lost wake-up. A rank that is about to sleep stores its `asleep` flags and then loads
+/// the rings (`prepare_to_sleep`); its peer stores to a ring and then loads the flag (`announce`).
+/// Both have this fence in between, so at least one sees the other, and the flags can be relaxed.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 /// What a live rank writes to a link's socket before closing it. A dying one writes nothing.
@@ -41,6 +42,7 @@ struct shm_peer : ring_pair {
     remote = memory.get();
   }
 
+  /// Rings the peer's doorbell if `asleep` is set, and clears the flag so that it rings only once.
   void wake_if(std::atomic<std::uint32_t>& asleep) const noexcept {
     if (asleep.load(std::memory_order_relaxed) != 0 && asleep.exchange(0) != 0) {
       eventfd_write(connection.doorbell.get(), 1);
@@ -49,9 +51,9 @@ struct shm_peer : ring_pair {
 
   shm_connection connection;
   std::unique_ptr<process_memory> memory;
-  std::optional<std::size_t> blocked_length;  // Of the frame that found no room.
-  bool has_ended = false;
-  bool open = true;
+  std::optional<std::size_t> blocked_length;  // The payload length of a frame that found no room.
+  bool has_ended = false;  // The peer has closed or died, but its ring may still hold frames.
+  bool open = true;        // This rank has not shut the link down.
 };
 
 class shm_transport final : public transport {
@@ -81,7 +83,7 @@ class shm_transport final : public transport {
 
   ~shm_transport() override {
     for (shm_peer& c : peers_) {
-      c.memory.reset();
+      c.memory.reset();  // Cancels the regions that are still exposed.
       if (c.open) shut_down(c, close_reason::closes_all);
     }
   }
@@ -113,7 +115,8 @@ class shm_transport final : public transport {
     }
   }
 
-  /// One frame from each peer, so that its operation can post the next receive before the next.
+  /// Reads one frame from each peer, so that an operation can post its next receive before the next
+  /// frame is read, which would otherwise be copied to the unexpected queue.
   bool read() override {
     std::size_t total = 0;
     for (std::size_t visits = peers_.size(); visits > 0 && total < step_bytes; --visits) {
@@ -181,12 +184,12 @@ class shm_transport final : public transport {
     return count > 0;
   }
 
-  /// Returns a measure of the work done.
+  /// Delivers one frame, or closes an ended link whose ring is empty. Returns 0 if it did neither.
   std::size_t read_from(shm_peer& c) {
     if (!c.open) return 0;
     if (!c.in.has_frame())
       return c.has_ended ? close(c, read_close_reason(c.connection.socket.get())) : 0;
-    const frame_head head = c.in.head();
+    const frame_head head = c.in.head();  // A copy, so that the peer cannot change it once checked.
     if (head.length > max_payload_ ||
         !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
       return close(c, core::malformed_frame);
@@ -201,6 +204,7 @@ class shm_transport final : public transport {
     shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both see this.
   }
 
+  /// Ends one link, while the others stay open. Returns 1, which `read` counts as progress.
   std::size_t close(shm_peer& c, const core::disconnection& end) {
     shut_down(c, close_reason::drops_link);
     owner_.disconnected(c.connection.peer, end);
@@ -212,9 +216,9 @@ class shm_transport final : public transport {
   core::descriptor doorbell_;
   core::descriptor events_;
   std::size_t max_payload_;
-  std::vector<shm_peer> peers_;
+  std::vector<shm_peer> peers_;  // Never reallocated: `by_peer_` and epoll hold pointers into it.
   std::vector<shm_peer*> by_peer_;
-  std::optional<window_reaper> reaper_;
+  std::optional<window_reaper> reaper_;  // Declared after `peers_`, whose descriptors it polls.
   std::array<frame, 16> frames_;
   std::size_t next_reader_ = 0;
 };

@@ -11,14 +11,15 @@
 
 namespace convene::link {
 
+/// A shared-memory link to one peer, as its handshake leaves it.
 struct shm_connection {
   int peer = 0;
-  pid_t pid = 0;  ///< 0 if `process_vm_readv` may not read its memory.
+  pid_t pid = 0;  ///< The peer's process; 0 if `process_vm_readv` may not be used on it.
   segment memory;
-  std::shared_ptr<arena_window> window;
-  core::descriptor socket;    ///< Carries only the reason for closing, and ends with the peer.
+  std::shared_ptr<arena_window> window;  ///< The peer's arena.
+  core::descriptor socket;    ///< Carries only a `close_reason`. Its end shows that the link ended.
   core::descriptor doorbell;  ///< The eventfd that wakes the peer.
-  core::descriptor process;   ///< A pidfd, since a forked child holds `socket` open. May be empty.
+  core::descriptor process;  ///< The peer's pidfd, or empty. A forked child can keep `socket` open.
 };
 
 /// `doorbell` is this rank's own eventfd, and `own` its arena. `connections` is not empty.

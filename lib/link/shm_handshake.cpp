@@ -21,7 +21,8 @@ net::stream_endpoint abstract_endpoint(const std::string& name) {
   return asio::local::stream_protocol::endpoint(std::string(1, '\0') + name);
 }
 
-/// One step of the handshake. Its body is the sender's own number for the last of its descriptors.
+/// One message of the handshake. Its body is the sender's own number for the last descriptor that
+/// it passes, with which the receiver can reopen that file through /proc.
 struct step {
   explicit step(std::size_t descriptors) {
     header.msg_iov = &part;
@@ -56,7 +57,7 @@ asio::awaitable<void> send_step(net::stream_socket& socket, std::span<const int>
 }
 
 struct received_step {
-  /// For a step whose last descriptor is the arena of that process.
+  /// Makes a window on the step's last descriptor, which is the arena of process `sender`.
   std::shared_ptr<arena_window> window_on(pid_t sender) const {
     return std::make_shared<arena_window>(descriptors.back(),
                                           fmt::format("/proc/{}/fd/{}", sender, senders_number));
@@ -89,7 +90,7 @@ asio::awaitable<received_step> receive_step(net::stream_socket& socket, std::siz
   co_return got;
 }
 
-/// Returns the peer's process id, or 0 if it has none in our namespace.
+/// Throws if the peer runs as another user. Returns its process id, or 0 if our namespace has none.
 pid_t require_same_user(net::stream_socket& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -100,8 +101,8 @@ pid_t require_same_user(net::stream_socket& socket) {
   return peer.pid;
 }
 
-/// Empty if the kernel or a sandbox allows neither way to get a pidfd. The peer takes a step of the
-/// handshake after this, so its id cannot have passed to another process.
+/// Returns the peer's pidfd; empty if the kernel or a sandbox allows neither way to get one. The
+/// peer sends another message after this call, which proves that `pid` had not been reused.
 core::descriptor open_process(net::stream_socket& socket, pid_t pid) {
   constexpr int so_peerpidfd = 77;  // From Linux 6.5. It also works between PID namespaces.
   int fd = static_cast<int>(syscall(SYS_pidfd_open, pid, 0));

@@ -1,10 +1,10 @@
 #pragma once
 
-// Setting up a shared-memory link over an abstract Unix socket, which only a process of the same
-// host and network namespace can reach. Once each end has checked the other's user and secret, the
-// caller sends the memory, its doorbell and its arena, the listener answers with its own two, and
-// the caller confirms. Whoever fails before that closes the socket, so both ends agree on whether
-// there is a link. These functions throw `std::system_error`.
+// Sets up a shared-memory link over an abstract Unix socket, which only a process of the same host
+// and network namespace can reach. Each end first checks the other's user and secret. Then the
+// connecting rank sends the segment, its doorbell and its arena; the listener answers with its own
+// doorbell and arena; and the connecting rank confirms. An end that fails before then closes the
+// socket, so both agree on whether there is a link. These functions throw `std::system_error`.
 
 #include <string>
 
@@ -13,7 +13,7 @@
 
 namespace convene::link {
 
-/// This rank's side of the handshake.
+/// What this rank brings to the handshake. It does not own the two descriptors.
 struct shm_party {
   int rank = 0;
   int doorbell = -1;
@@ -27,7 +27,8 @@ core::descriptor listen_for_shm(const std::string& name);
 asio::awaitable<shm_connection> request_shm(shm_party party, const net::credentials& own, int peer,
                                             std::string name);
 
-/// The connection's `peer` is what the caller claims, or -1.
+/// The listener's side. The result's `peer` is the rank that the other end claims to be, or -1 if
+/// that does not fit an `int`. The caller must validate it.
 asio::awaitable<shm_connection> accept_shm(shm_party party, const net::credentials& own,
                                            net::acceptor::pending_connection& pending);
 

@@ -10,7 +10,7 @@ namespace convene::link {
 
 enum class direction { in, out };
 
-/// One `recvmsg` or `sendmsg` that does not wait.
+/// One non-blocking `recvmsg` or `sendmsg`.
 struct socket_call {
   int fd = -1;
   msghdr message{};
@@ -22,26 +22,25 @@ struct readiness {
   direction way;
 };
 
-/// How the TCP link talks to the kernel.
+/// Makes the TCP transport's reads and writes, and reports readiness, with epoll or io_uring.
 class socket_driver {
  public:
   virtual ~socket_driver() = default;
 
-  /// Makes all the calls. They have ended when it returns, which is what lets a cancelled operation
-  /// release its buffer at once.
+  /// Makes all the calls and sets their results. None is in flight when it returns, which is what
+  /// lets a cancelled operation release its buffer at once.
   virtual void run(direction way, std::span<socket_call> calls) = 0;
 
-  /// Asks for `collect` to report when `fd` is ready, or is so already. It may report it more
-  /// often.
+  /// Asks `collect` to report `fd` at least once when it is ready, even if it is ready already.
   virtual void want(int fd, direction way) = 0;
 
-  /// Call before closing `fd`.
+  /// Call after shutting `fd` down, and before closing it.
   virtual void forget(int fd) = 0;
 
   /// Appends the sockets that have become ready.
   virtual void collect(std::vector<readiness>& ready) = 0;
 
-  /// After a `collect`, becomes readable when there is more to collect.
+  /// A descriptor that, after a `collect`, becomes readable when there is more to collect.
   virtual int descriptor() const noexcept = 0;
 };
 

@@ -18,12 +18,12 @@ namespace {
 
 constexpr std::size_t payload_limit = std::size_t{256} << 10;
 constexpr std::size_t frames_per_call = 32;
-// What the kernel has taken cannot be overtaken, and by default it takes megabytes. This bounds
-// only what it has yet to send, so the window is as wide as ever.
+// For TCP_NOTSENT_LOWAT. An urgent frame cannot overtake bytes that the kernel has queued, and by
+// default it queues megabytes. Bytes in flight do not count, so the TCP window is not reduced.
 constexpr int max_unsent = 128 << 10;
 // With this few peers, trying to read each costs less than asking which is readable.
 constexpr std::size_t blind_read_peers = 2;
-// From this many peers, batching the calls pays for the ring's overhead (docs/performance.md).
+// From this many peers, batching the calls pays for io_uring's overhead (docs/performance.md).
 constexpr std::size_t uring_peers = 12;
 
 bool would_block(ssize_t result) noexcept { return result == -EAGAIN || result == -EINTR; }
@@ -43,11 +43,11 @@ struct tcp_peer {
   tcp_connection connection;
   frame_reader reader;
   std::optional<tls_stream> tls = {};
-  std::array<iovec, 2 * frames_per_call> parts{};
+  std::array<iovec, 2 * frames_per_call> parts{};  // The buffers of the `sendmsg` being prepared.
   bool readable = false;
   bool writable = true;
-  bool is_open = true;           // Once false, the socket is kept until the outcome is known.
-  bool may_be_in_frame = false;  // Its last write was partial.
+  bool is_open = true;           // False once shut down. The socket stays until `close`.
+  bool may_be_in_frame = false;  // The last write was partial, so `write_last` must skip this peer.
 };
 
 std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
@@ -66,6 +66,8 @@ std::unique_ptr<socket_driver> choose_driver(io_kind io, std::size_t peers,
   return make_epoll_driver();
 }
 
+/// Each `write` or `read` prepares at most one call for each socket, has the socket driver make
+/// them all, and then handles the results.
 class tcp_transport final : public transport {
  public:
   tcp_transport(endpoint& owner, std::vector<tcp_connection> connections,
@@ -130,7 +132,7 @@ class tcp_transport final : public transport {
     for (const tcp_peer& c : peers_) {
       if (c.is_open) driver_->want(c.fd(), direction::in);
     }
-    // A step can end, having written nothing, before it has come to every writer.
+    // A writer can be left writable, if `write` used up `step_bytes` on calls that would block.
     return !collect() && std::ranges::none_of(peers_, &tcp_peer::readable) &&
            std::ranges::none_of(
                ended_, [this](const tcp_peer* c) { return outcome_for(*c).has_value(); }) &&
@@ -148,8 +150,8 @@ class tcp_transport final : public transport {
     }
   }
 
-  /// What the peer's kernel has acknowledged is safe from a reset. Records are a little longer
-  /// than their frames, so with TLS this errs on the safe side.
+  /// Bytes that the peer's kernel has acknowledged are safe from a reset. TLS records are a little
+  /// longer than their frames, so with TLS this overestimates, which is safe.
   std::size_t undelivered(int peer) override {
     const tcp_peer& c = *by_peer_[peer];
     return c.is_open ? net::unacknowledged(c.fd()) : 0;
@@ -161,7 +163,7 @@ class tcp_transport final : public transport {
                        [this](int peer) { return !by_peer_[peer]->writable; });
   }
 
-  /// Returns whether any socket has become ready.
+  /// Updates each peer's `readable` and `writable`. Returns whether anything has become ready.
   bool collect() {
     ready_.clear();
     driver_->collect(ready_);
@@ -179,6 +181,7 @@ class tcp_transport final : public transport {
     return changed;
   }
 
+  /// Queues a call for `run_calls`, and returns the most bytes that it can move.
   std::size_t add_call(tcp_peer& c, std::span<iovec> parts) {
     socket_call& call = calls_.emplace_back();
     call.fd = c.fd();
@@ -188,10 +191,11 @@ class tcp_transport final : public transport {
     return total_size(call.message);
   }
 
+  /// Makes the queued calls, and passes each to `finish`. Returns whether any made progress.
   bool run_calls(direction way, bool (tcp_transport::*finish)(tcp_peer&, const socket_call&)) {
     if (calls_.empty()) return false;
     driver_->run(way, calls_);
-    // For all of them first, since the endpoint may throw at any.
+    // Done for all calls first, since `finish` may throw, and `write_last` then relies on the flag.
     for (std::size_t i = 0; way == direction::out && i < calls_.size(); ++i) {
       if (calls_[i].result > 0)
         called_[i]->may_be_in_frame =
@@ -205,6 +209,7 @@ class tcp_transport final : public transport {
     return progress;
   }
 
+  /// The `serve` of `serve_writers`. A closed link asks `outgoing` too, so as to leave `writers`.
   bool prepare_write(tcp_peer& c, std::size_t& total) {
     if (!c.writable && c.connection.socket) return true;
     const std::span<iovec> parts = c.tls ? c.tls->prepare_write() : gather_frames(c);
@@ -237,7 +242,8 @@ class tcp_transport final : public transport {
       driver_->want(c.fd(), direction::out);
       return call.result > 0;
     }
-    // The peer may have finished and left: what it sent is still to be read, up to the end.
+    // The write has failed, but the peer may have left in good order. So the link ends only when
+    // `read` has delivered all that the peer sent.
     shutdown(c.fd(), SHUT_RDWR);
     c.readable = true;
     return true;
@@ -263,13 +269,14 @@ class tcp_transport final : public transport {
   }
 
   void shut_down(tcp_peer& c) {
-    shutdown(c.fd(), SHUT_RDWR);  // Unlike close, it works whoever else holds the socket.
+    shutdown(c.fd(), SHUT_RDWR);  // Unlike close, this works even if a child holds the socket.
     driver_->forget(c.fd());
     c.is_open = false;
     c.readable = c.writable = false;
   }
 
-  /// A process that dies with unread input resets the connection too, so its end proves nothing.
+  /// Called when the data connection has ended. A process that dies with unread input resets it
+  /// just as a failed link does, so only the keepalive connection can give the cause.
   bool end(tcp_peer& c) {
     shut_down(c);
     keepalives_.await_outcome(c.keepalive());
@@ -305,12 +312,12 @@ class tcp_transport final : public transport {
   std::vector<tcp_peer> peers_;
   std::unordered_map<int, tcp_peer*> by_peer_;
   std::unordered_map<int, tcp_peer*> by_fd_;
-  std::vector<tcp_peer*> ended_;
+  std::vector<tcp_peer*> ended_;  // Links that are shut down, and wait for `outcome_for`.
   std::size_t next_reader_ = 0;
 
   std::array<frame, frames_per_call> frames_;
   std::vector<socket_call> calls_;
-  std::vector<tcp_peer*> called_;
+  std::vector<tcp_peer*> called_;  // The peer of each of `calls_`.
   std::vector<readiness> ready_;
 };
 

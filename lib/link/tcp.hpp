@@ -16,11 +16,11 @@ namespace convene::link {
 struct tcp_connection {
   int peer = 0;
   core::descriptor socket;
-  std::unique_ptr<net::tls_session> tls = {};  ///< Past its handshake; null if in the clear.
+  std::unique_ptr<net::tls_session> tls = {};  ///< Has done its handshake. Null without TLS.
 };
 
-/// `keepalives` guard the connections, each under its peer's rank.
-/// Throws `exception` if `io` demands io_uring and that is refused.
+/// `keepalives` must already guard each connection, with its peer's rank as the key. Throws
+/// `exception` if `io` demands io_uring and the kernel refuses it.
 std::unique_ptr<transport> make_tcp_transport(endpoint& owner,
                                               std::vector<tcp_connection> connections,
                                               net::keepalives keepalives, io_kind io,

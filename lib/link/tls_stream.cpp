@@ -29,7 +29,7 @@ std::span<iovec> tls_stream::prepare_write() {
 void tls_stream::encrypt_batch() {
   std::array<frame, frames_per_batch> frames;
   const std::size_t count = owner_->outgoing(peer_, frames, batch_bytes);
-  // Asking for all the room now moves nothing, where asking record by record would move the batch.
+  // Reserves all the room while the output is empty, since growing it later would move the batch.
   std::size_t total = 0;
   for (const frame& f : std::span(frames).first(count)) total += f.size();
   session_->output().prepare(std::min(total, batch_bytes) + max_packed_part);
@@ -72,9 +72,10 @@ void tls_stream::commit_write(std::size_t bytes) {
   const std::size_t added = plain - std::exchange(written_.plain, plain);
   if (rest != batch_.end() && !std::exchange(is_buffered_, true))
     owner_->buffered(peer_, batch_.back().plain);
+  // `written` refers to the latest `outgoing`, so that must be called again.
   if (added > 0 && is_buffered_) {
     std::array<frame, frames_per_batch> frames;
-    owner_->outgoing(peer_, frames, added);  // A cancellation may have replaced some meanwhile.
+    owner_->outgoing(peer_, frames, added);  // A cancellation may have replaced some of the frames.
   }
   if (added > 0) owner_->written(peer_, added);
   if (rest != batch_.end()) return;

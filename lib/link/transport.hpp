@@ -1,7 +1,17 @@
 #pragma once
 
-// What the links and the layer above them ask of each other. A link carries frames between two
-// ranks, reliably and in order. No call here blocks, and none leaves the kernel holding a buffer.
+// The interface between the links and the mesh. A link carries frames between two ranks, reliably
+// and in order. A new kind of link implements `transport`, and calls the `endpoint` it is given.
+//
+// The engine owns its transports and calls them through `comm::link_set`, holding its lock, on
+// whichever thread has that lock. So a transport needs no lock of its own, but it must:
+// - call the endpoint only from `write`, `read`, `check` or `prepare_to_sleep`;
+// - never block, and never return while the kernel still uses one of the endpoint's buffers, since
+//   a cancelled operation gives its buffers back at once;
+// - report a failed link by `disconnected`. An exception, its own or the endpoint's, fails the
+//   whole engine, which then calls at most `write_last` and the destructor.
+//
+// `peer` is always a rank's number in its world.
 
 #include <array>
 #include <cstddef>
@@ -20,7 +30,7 @@ struct alignas(8) frame_head {
   std::array<std::byte, 44> rest;
 };
 
-/// What is still to be written of a frame.
+/// The unwritten part of a frame. Until some is written, `head` is a whole `frame_head`.
 struct frame {
   std::span<const std::byte> head;
   std::span<const std::byte> payload;
@@ -28,31 +38,37 @@ struct frame {
   std::size_t size() const noexcept { return head.size() + payload.size(); }
 };
 
-/// The source and sink of frames.
+/// What a transport takes frames from and delivers them to: `mesh::protocol`, outside the tests.
 class endpoint {
  public:
-  /// Fills `frames` with the next ones for `peer`, stopping once they add up to `bytes`, and
-  /// returns how many. They stay valid, and unconsumed, until the next call that concerns `peer`.
+  /// Fills `frames` with the next frames for `peer`, stopping once they add up to `bytes`, and
+  /// returns how many. They stay queued until `written`. The spans are valid until `write` returns,
+  /// or until the next `received`, `disconnected` or other call about `peer`.
   virtual std::size_t outgoing(int peer, std::span<frame> frames, std::size_t bytes) = 0;
 
-  /// The first `bytes` of what `outgoing` gave will be written whatever happens. Until they are
-  /// `written`, `outgoing` gives frames of the same sizes first.
+  /// The transport has copied the first `bytes` of what `outgoing` gave, and will write them even
+  /// if their operations are cancelled. Until they are `written`, `outgoing` gives frames of the
+  /// same sizes first. Only a transport that cannot take bytes back, such as TLS, calls this.
   virtual void buffered(int peer, std::size_t bytes) noexcept = 0;
 
-  /// The first `bytes` of what `outgoing` gave are in the kernel or the ring.
+  /// The first `bytes` of the latest `outgoing` for `peer` are in the kernel, ring or mailbox, and
+  /// need no more calls to be sent. They may end inside a frame. This may complete a send.
   virtual void written(int peer, std::size_t bytes) = 0;
 
-  /// Where the payload that follows `head` will end up, if the link may put it there itself. Ask
-  /// before each read: once it turns null, the payload is no longer wanted.
+  /// Returns the final destination of the payload after `head`, for a transport that would rather
+  /// read straight into it, or null. Ask again before each read: if the answer turns null, the
+  /// receive has ended, and the rest must be read elsewhere. Either way, `received` must follow.
   virtual std::byte* receive_buffer(int peer, const frame_head& head) = 0;
 
-  /// A whole frame has arrived. Returns false if it breaks the protocol.
+  /// Delivers a whole frame. `payload` need only be valid during the call. Returns false if the
+  /// frame breaks the protocol; the transport must then end the link with `core::malformed_frame`.
   virtual bool received(int peer, const frame_head& head, const std::byte* payload) = 0;
 
-  /// The link has been silent for long, though it may yet recover.
+  /// Reports a stall: the link has long been silent, but may recover. A shrink takes it as a hint.
   virtual void stalled(int /*peer*/) noexcept {}
 
-  /// The link has ended, after all the frames that it carried.
+  /// Reports the end of the link, after every frame that arrived on it. `outgoing` then gives
+  /// nothing for `peer`. A shrink's quorum relies on `end.peer_is_gone`, so never guess it.
   virtual void disconnected(int peer, const core::disconnection& end) = 0;
 
  protected:
@@ -61,58 +77,73 @@ class endpoint {
 
 struct ring_pair;
 
-/// All of one rank's links of one kind.
+/// All of one rank's links of one kind. Its destructor closes them, and each peer must notice.
 class transport {
  public:
   virtual ~transport() = default;
 
-  /// As `communicator::transport` gives it. The text is a literal.
+  /// The link's name for `communicator::transport`, as a string literal. Like `max_payload`,
+  /// `rings_to` and `descriptor`, it is asked for only while the transport is added to the engine.
   virtual std::string_view name(int peer) const noexcept = 0;
 
-  /// No element that is reduced is larger, so a full frame holds whole elements.
+  /// The size of the largest element that is reduced, so that a full frame holds whole elements.
   static constexpr std::size_t payload_multiple = 8;
 
   /// The largest payload of a frame: a multiple of `payload_multiple`, and the same at both ends.
   virtual std::size_t max_payload() const noexcept = 0;
 
-  /// The link's rings, if it has them. The endpoint may use them itself, and then calls `announce`.
+  /// Returns the link's shared-memory rings, or null. The mesh then also pushes and pops frames
+  /// itself, bypassing `write` and `read`. Only one of an engine's transports may have rings.
   virtual ring_pair* rings_to(int /*peer*/) noexcept { return nullptr; }
 
-  /// Wakes the peers that wait for what has been written to the rings, or for the room made.
+  /// Called after the mesh has used the rings itself. Wakes the peers that sleep waiting for the
+  /// frames that were pushed, or for the room that was freed.
   virtual void announce() noexcept {}
 
-  /// There are frames for `peer`. It is served until `outgoing` has no more.
+  /// Called when the endpoint has frames for a peer that is not among `writers`. The peer stays
+  /// there until `outgoing` gives no more.
   void want_write(int peer) { writers_.push_back(peer); }
 
   bool has_writers() const noexcept { return !writers_.empty(); }
 
-  /// Each does a bounded amount, and returns whether it did anything.
+  /// Called in each poll, and after each entry, if `has_writers`. Uses `serve_writers` to send what
+  /// the links will take now. Returns whether it made progress; false lets the engine sleep.
   virtual bool write() = 0;
+  /// Called in a tight loop while the engine polls. Delivers up to about `step_bytes` of what has
+  /// arrived, and reports the links that have ended. Returns whether it made progress.
   virtual bool read() = 0;
 
-  /// Looks for events that `read` is too hurried for. Called about every millisecond.
+  /// Makes the checks that cost too much for every `read`, such as for a peer's death. Called after
+  /// each sleep, and about every millisecond while the engine polls (32 ms if it only drains).
   virtual void check() {}
 
-  /// Arranges for the next event to end a sleep. Returns false if there is work already.
+  /// Called when polls find nothing and the engine wants to sleep. Returns false if there is work
+  /// already. Otherwise any later event must end the sleep: a frame, room for a blocked write, or
+  /// the end of a link. That includes an event that races with this call.
   virtual bool prepare_to_sleep() = 0;
+  /// Undoes `prepare_to_sleep` when the sleep has ended or was refused. It may also be called with
+  /// no `prepare_to_sleep` before it.
   virtual void wake() = 0;
 
-  /// Becomes readable to end a sleep; -1 if the transport has another way.
+  /// A descriptor that becomes readable to end a sleep. The transport owns it, and the engine never
+  /// reads it. -1 if the transport wakes the engine through `poller::make_waker` instead.
   virtual int descriptor() const noexcept { return -1; }
 
-  /// Writes a frame with no payload to every peer whose link has room for it now, without asking
-  /// the endpoint. Only destruction may follow.
+  /// Called when the engine has run out of memory, just before the destructor. Sends `head`, with
+  /// no payload, on each link that has room and is between frames. It must not call the endpoint.
   virtual void write_last(const frame_head& head) noexcept = 0;
 
-  /// How many of the latest bytes that were written to `peer` destroying the transport might lose.
+  /// How many of the last bytes `written` to `peer` could be lost if the transport were destroyed
+  /// now. A rank that is leaving polls this, and waits a limited time for it to reach 0.
   virtual std::size_t undelivered(int /*peer*/) { return 0; }
 
  protected:
   /// The most that one call of `write` or `read` moves, give or take a frame.
   static constexpr std::size_t step_bytes = std::size_t{512} << 10;
 
-  /// Calls `serve(peer, total)` for the peers that may have frames, in turn, until `total` reaches
-  /// `step_bytes`. `serve` returns false when, and only when, `outgoing` gave none.
+  /// Calls `serve(peer, total)` for each of `writers` in turn, until `total` reaches `step_bytes`,
+  /// and returns `total`. `serve` adds the bytes that it moves to `total`. It returns false if, and
+  /// only if, `outgoing` gave no frames, which removes the peer from `writers`.
   template <class Serve>
   std::size_t serve_writers(Serve serve) {
     std::size_t total = 0;
@@ -131,7 +162,7 @@ class transport {
 
  private:
   std::vector<int> writers_;
-  std::size_t next_writer_ = 0;
+  std::size_t next_writer_ = 0;  // Where the next call resumes, so that no peer is starved.
 };
 
 }  // namespace convene::link

@@ -11,8 +11,8 @@
 namespace convene::link {
 namespace {
 
-/// One system call serves every socket of a step, and looking for ready sockets takes none.
-/// Transfers are marked not to wait, so they end within that call; only polls stay in the kernel.
+/// One system call serves every socket in a `run`, and `collect` needs none to find ready sockets.
+/// Transfers have MSG_DONTWAIT, so they complete within that call; only polls stay in the kernel.
 class uring_driver final : public socket_driver {
  public:
   explicit uring_driver(std::size_t sockets) {
@@ -22,7 +22,7 @@ class uring_driver final : public socket_driver {
       core::raise(errc::unsupported, "io_uring is not available: {}",
                   std::system_category().message(-status));
     }
-    // The mark of Linux 5.7, by when MSG_DONTWAIT was honoured.
+    // This feature identifies Linux 5.7, by which version io_uring honoured MSG_DONTWAIT.
     if ((ring_.features & IORING_FEAT_FAST_POLL) == 0) {
       io_uring_queue_exit(&ring_);
       core::raise(errc::unsupported, "io_uring is not available: it needs Linux 5.7");
@@ -53,8 +53,8 @@ class uring_driver final : public socket_driver {
     entry->user_data = key;
   }
 
-  /// The caller's shutdown ends the socket's polls. Queued ones must go before its number is
-  /// reused.
+  /// The caller's `shutdown` completes the socket's polls. Those that are only queued must be
+  /// submitted now, before the descriptor's number is reused.
   void forget(int /*fd*/) override { submit(0); }
 
   void collect(std::vector<readiness>& ready) override {
@@ -67,6 +67,7 @@ class uring_driver final : public socket_driver {
   int descriptor() const noexcept override { return ring_.ring_fd; }
 
  private:
+  /// A transfer's `user_data` is this bit and its index. A poll's is `2 * fd`, plus 1 for output.
   static constexpr std::uint64_t transfer_bit = std::uint64_t{1} << 63;
 
   void submit(unsigned wait_for) {
@@ -79,7 +80,7 @@ class uring_driver final : public socket_driver {
     }
   }
 
-  /// Returns how many of `calls` have ended.
+  /// Empties the completion queue. Returns how many of `calls` have completed.
   std::size_t reap(std::span<socket_call> calls) {
     std::size_t ended = 0;
     io_uring_cqe* event = nullptr;
@@ -89,7 +90,8 @@ class uring_driver final : public socket_driver {
         calls[key & ~transfer_bit].result = event->res;
         ++ended;
       } else {
-        // Even a failed poll counts: the kernel cancels those of a thread that exits.
+        // A failed poll is reported as ready too, so that the transport asks again. The kernel
+        // cancels the polls of a thread that exits.
         polling_.erase(key);
         ready_.push_back(
             {static_cast<int>(key / 2), key % 2 == 1 ? direction::out : direction::in});

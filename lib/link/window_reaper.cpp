@@ -14,11 +14,13 @@
 namespace convene::link {
 namespace {
 
-// Enough for the thread to end unless it has memory to free, so that little outlasts a `close`.
+// How long the destructor waits for the thread. It is enough unless there is memory to free, so the
+// thread seldom outlives a communicator's `close`.
 constexpr auto time_to_end = std::chrono::milliseconds(2);
 
 }  // namespace
 
+/// Shared with the thread, which may outlive the reaper. `mutex` guards `doing` and `stopping`.
 struct window_reaper::state {
   enum class activity { closing, polling, ended };
 
@@ -37,7 +39,8 @@ struct window_reaper::state {
     begin(activity::ended);
   }
 
-  /// Returns false if the descriptors may have gone.
+  /// Records the thread's next activity. Returns false once the destructor has begun: the
+  /// descriptors may then be closed, so the thread must not poll again.
   bool begin(activity next) {
     const std::lock_guard lock(mutex);
     if (next != activity::polling || !stopping) doing = next;
@@ -70,7 +73,7 @@ window_reaper::window_reaper(std::vector<peer> peers) : state_(std::make_shared<
         if (!thread_.joinable()) start();
         return true;
       } catch (const std::system_error&) {
-        return false;  // At a limit on threads, the data goes through the ring.
+        return false;  // No thread can be started, so the data goes through the ring instead.
       }
     };
   }
@@ -86,6 +89,7 @@ window_reaper::~window_reaper() {
   std::unique_lock lock(state_->mutex);
   state_->stopping = true;
   for (const peer& p : state_->peers) shutdown(p.socket, SHUT_RDWR);
+  // The caller closes the descriptors next, so the thread must first be out of `poll`.
   state_->changed.wait(lock, [this] { return state_->doing != state::activity::polling; });
   const bool ended = state_->changed.wait_for(
       lock, time_to_end, [this] { return state_->doing == state::activity::ended; });

@@ -8,17 +8,18 @@
 
 namespace convene::link {
 
-/// A thread that closes each peer's window once that peer has gone. The loop cannot do it: freeing
-/// a dead rank's memory takes too long, and an idle loop would not learn of the death.
+/// Owns a thread that closes each peer's `arena_window` once the link to that peer has ended. The
+/// engine cannot do that: freeing a dead rank's memory takes too long, and an idle engine would not
+/// notice the death.
 ///
-/// The thread starts only when a window is mapped. A second thread makes every lock and reference
-/// count in the process dearer, by a fifth of a small operation's time.
+/// The thread starts only when a window is first mapped, because a second thread makes every lock
+/// and reference count in the process slower, by a fifth of a small operation's time.
 class window_reaper {
  public:
   struct peer {
     std::shared_ptr<arena_window> window;
-    int socket;   ///< Either end may shut it down.
-    int process;  ///< A pidfd, or -1.
+    int socket;   ///< The link's socket. The window is closed when either end shuts it down.
+    int process;  ///< The peer's pidfd, or -1.
   };
 
   /// The descriptors must stay open as long as this object.
@@ -26,7 +27,8 @@ class window_reaper {
   window_reaper(const window_reaper&) = delete;
   window_reaper& operator=(const window_reaper&) = delete;
 
-  /// Shuts down the sockets. The thread then closes their windows, which this awaits only briefly.
+  /// If the thread has started, shuts down the sockets so that it closes all the windows. Waits
+  /// only briefly for that, and then detaches the thread.
   ~window_reaper();
 
  private:

@@ -9,9 +9,11 @@ namespace {
 
 // Longer than the kernel's own limit: the bootstrap's timeout is what ends a hopeless attempt.
 constexpr auto connect_timeout = std::chrono::hours(1);
-// A peer also stops listening when it learns of another's failure, which we are about to learn too.
+// A peer may refuse a connection because a third rank has failed. Waiting this long before blaming
+// the peer lets the real cause arrive from the coordinator.
 constexpr auto time_to_learn_cause = std::chrono::seconds(1);
-// Unlike over TCP, being dropped may mean that the peer does not take us for the same user.
+// A dropped TCP connection is retried without limit. Shared memory needs a limit, because a peer
+// that takes this process for another user's drops it every time.
 constexpr int shm_tries = 32;
 constexpr std::string_view shared_memory = "shared memory";
 
@@ -113,11 +115,12 @@ void wireup::note_link(int peer, std::string_view means) {
   if (--remaining_ == 0) all_linked_.notify();
 }
 
+/// Finishes an authenticated TCP connection, at either end. The keepalive connection comes first.
 asio::awaitable<void> wireup::take_tcp(int peer, net::purpose use, net::secure_stream connection) {
   try {
     if (use == net::purpose::messages && settings_.encrypts) co_await connection.negotiate();
   } catch (const exception& e) {
-    // The other end may take the link for made, and would not connect again.
+    // The other end may think that the link is made and never retry, so the whole wire-up fails.
     const std::string action = fmt::format("rank {} cannot link to rank {}", settings_.rank, peer);
     tasks_.end(core::within(action, e.error()));
     co_return;
@@ -126,7 +129,7 @@ asio::awaitable<void> wireup::take_tcp(int peer, net::purpose use, net::secure_s
   core::descriptor socket(connection.socket().release());
   const auto id = static_cast<net::keepalives::key>(peer);
   if (use == net::purpose::keepalive) {
-    made_.keepalives->drop(id);  // Left by a try that the peer took to have failed.
+    made_.keepalives->drop(id);  // There may be one from an attempt that the peer gave up.
     made_.keepalives->add(id, std::move(socket));
   } else if (made_.keepalives->guard(id, socket.get())) {
     made_.tcp.push_back({peer, std::move(socket), connection.release_tls()});
@@ -156,6 +159,7 @@ asio::awaitable<void> wireup::connect_to(int peer, peer_address where) {
   throw exception(error(errc::peer_lost, std::string(cause.message()), {peer}));
 }
 
+/// Returns false if the ranks cannot share memory, so that TCP is tried instead.
 asio::awaitable<bool> wireup::connect_shm(int peer, std::string name) {
   const net::credentials own = credentials_for(peer, shared_memory);
   core::backoff pause;

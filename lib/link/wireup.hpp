@@ -12,6 +12,7 @@
 
 namespace convene::link {
 
+/// The result of the wire-up, from which `connect` makes the rank's transports.
 struct connections {
   std::vector<tcp_connection> tcp;
   std::vector<shm_connection> shm;
@@ -29,23 +30,24 @@ struct wireup_settings {
   bool single_copy = true;
 };
 
-/// Links one rank to all the others. Of each pair the higher rank connects to the lower, by shared
-/// memory if both allow it. Failing that, it makes two TCP connections: the keepalive connection,
-/// and then the one for frames.
+/// Links one rank to all the others during `connect`, on the strand of its `tasks`. Of each pair
+/// the higher rank connects to the lower, by shared memory if both allow it. Failing that, it makes
+/// two TCP connections: the keepalive connection, and then the one for frames.
 class wireup {
  public:
-  /// Its tasks run in `tasks`, which they end if a peer cannot be reached.
+  /// The wire-up spawns its coroutines in `tasks`, and ends that scope if a peer cannot be reached.
   wireup(core::scope& tasks, wireup_settings settings, core::logger log);
 
-  /// Starts listening, on `address` only. Returns what other ranks need in order to connect.
+  /// Starts listening, on `address` only. Returns the encoded `peer_address` for the other ranks.
   std::string listen(const asio::ip::address& address);
 
-  /// `addresses` are what each rank's `listen` returned. Peers must prove the bootstrap's
-  /// `credentials`, whose audience is ignored. An unspecified address stands for `store_host`.
+  /// Returns once every peer is linked. `addresses` are what each rank's `listen` returned, in
+  /// which an unspecified host stands for `store_host`. Peers must prove the bootstrap's
+  /// `credentials`, whose audience is ignored.
   asio::awaitable<connections> link_all(std::vector<std::string> addresses,
                                         net::credentials credentials, asio::ip::address store_host);
 
-  /// The peers that it has no link to yet.
+  /// The peers that this rank has no link to yet.
   std::vector<int> unlinked() const;
 
  private:

@@ -1,6 +1,6 @@
 #pragma once
 
-// What is wrong with an argument, in the words that every operation uses.
+// Argument checks, shared so that every operation words its errors alike.
 
 #include <string_view>
 

@@ -129,7 +129,7 @@ std::shared_ptr<void> take_over(Managed* managed) {
           }};
 }
 
-/// DLPack's struct, with all that it points to.
+/// An exported DLPack struct and all that it points to. The struct's deleter frees it.
 template <class Managed>
 struct exported_tensor {
   Managed managed{};

@@ -10,14 +10,14 @@
 
 namespace convene::kernels {
 
-/// While it lives, this thread's arithmetic is IEEE's default: it rounds to nearest, keeps
+/// A scope in which this thread's arithmetic is IEEE's default: it rounds to nearest, keeps
 /// subnormals, and traps on nothing. A rank's own code may have chosen otherwise, as `-ffast-math`
 /// and PyTorch's `set_flush_denormal` do, and its results would then differ from the other ranks'.
 class default_float_mode {
  public:
   default_float_mode() noexcept : users_(read()) {
     if (!is_default(users_)) write(standard);
-    asm volatile("" ::: "memory");  // No element may be loaded before this.
+    asm volatile("" ::: "memory");  // The compiler must not load an element before this.
   }
   default_float_mode(const default_float_mode&) = delete;
   default_float_mode& operator=(const default_float_mode&) = delete;
@@ -29,7 +29,7 @@ class default_float_mode {
  private:
 #ifdef __x86_64__
   using mode = unsigned;
-  static constexpr mode standard = 0x1F80;
+  static constexpr mode standard = 0x1F80;  // MXCSR with every exception masked.
   static constexpr mode sticky_flags = 0x3F;
   static mode read() noexcept { return _mm_getcsr(); }
   static void write(mode wanted) noexcept { _mm_setcsr(wanted); }

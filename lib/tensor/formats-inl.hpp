@@ -1,5 +1,6 @@
-// How each dtype is loaded into vector lanes and stored again. Compiled once for each instruction
-// set, hence Highway's toggling guard.
+// Formats: how each dtype is loaded into vector lanes and stored again. A format has a `lane` type,
+// an element `size` in bytes, `load` and `store`. Compiled once for each instruction set, hence
+// Highway's toggling guard.
 
 #if defined(CONVENE_TENSOR_FORMATS_INL_HPP) == defined(HWY_TARGET_TOGGLE)
 #ifdef CONVENE_TENSOR_FORMATS_INL_HPP
@@ -54,10 +55,10 @@ struct low_bits {
   }
 };
 
-/// There is no vector multiplication of bytes.
+/// The format for products of bytes, since there is no vector multiplication of bytes.
 using widened_byte = low_bits<std::uint8_t>;
 
-/// Highway's own conversion to bfloat16 truncates.
+/// Rounds to nearest even by hand, since Highway's own conversion to bfloat16 truncates.
 struct bfloat16 {
   using lane = float;
   static constexpr std::size_t size = 2;
@@ -75,7 +76,7 @@ struct bfloat16 {
     low_bits<std::uint16_t>::store(du, hn::ShiftRight<16>(round(d, v)), to);
   }
 
-  /// The result is in the high half of each lane.
+  /// Rounds to nearest even. The bfloat16 is in the high half of each lane.
   template <class D>
   static HWY_INLINE auto round(D /*d*/, hn::Vec<D> v) {
     const hn::RebindToUnsigned<D> du;
@@ -85,7 +86,7 @@ struct bfloat16 {
   }
 };
 
-/// Two vectors' worth of elements, each vector from its half of the memory.
+/// Loads and stores a pair of vectors, each from its own half of the memory.
 template <class Format>
 struct halves {
   template <bool Second, class D>
@@ -100,7 +101,7 @@ struct halves {
   }
 };
 
-/// As `halves`, for bfloat16, but each vector has every other element, which takes no shuffling.
+/// As `halves`, for bfloat16. One vector has the even elements and one the odd, to avoid shuffles.
 struct alternating {
   template <bool Second, class D>
   static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
@@ -141,7 +142,7 @@ struct float16 {
 
 #else
 
-/// Without the instructions, Highway's conversions truncate and lose infinities and NaN.
+/// Converts by hand, since without F16C Highway's conversions truncate and lose infinities and NaN.
 struct float16 {
   using lane = float;
   static constexpr std::size_t size = 2;

@@ -37,7 +37,7 @@ struct product {
   }
 };
 
-/// Min or max. Of equal values, such as 0 and -0, the first stays.
+/// Min or max. Of two equal values, such as 0 and -0, the first is kept.
 template <bool Greatest>
 struct extreme {
   template <class V>
@@ -55,6 +55,7 @@ struct extreme {
 template <class D>
 HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
   using lane = hn::TFromD<D>;
+  // Floats are divided, and every NaN becomes the same one. Integers: see `fold_integer_average`.
   if constexpr (std::is_floating_point_v<lane>) {
     if (divisor != 1) v = hn::Div(v, hn::Set(d, static_cast<lane>(divisor)));
     v = hn::IfThenElse(hn::IsNaN(v), hn::Set(d, std::numeric_limits<lane>::quiet_NaN()), v);
@@ -62,7 +63,7 @@ HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
   return v;
 }
 
-/// Folds elements two vectors at a time, and returns where it stopped.
+/// Folds two vectors at a time. Returns how many elements it did; the caller folds the rest.
 template <class In, class Out, class Op, class D>
 HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte* const> sources,
                                   std::size_t count, int divisor) {
@@ -174,8 +175,8 @@ fold_function select_narrow(dtype half) {
                                 : fold<plain<float>, bfloat16, sum>;
 }
 
-/// `to` starts a cache line. The processor's own prefetching stops at each page, and does not take
-/// lines from other cores for writing.
+/// Copies whole cache lines; `to` is aligned to one. It prefetches by hand, because the processor's
+/// own prefetching stops at each page, and does not take lines from other cores for writing.
 template <bool BypassCache>
 void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
   const hn::CappedTag<std::uint64_t, line_bytes / 8> d;
@@ -190,6 +191,7 @@ void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
       BypassCache ? hn::Stream(v, d, place) : hn::Store(v, d, place);
     }
   }
+  // Non-temporal stores are weakly ordered. This fence puts them before any later release store.
   if (BypassCache) hwy::FlushStream();
 }
 

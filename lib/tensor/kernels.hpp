@@ -7,14 +7,14 @@
 
 namespace convene::kernels {
 
-/// The most that is copied or reduced in one go, which takes about 50 µs.
+/// The most that is copied or reduced without returning to the poller. It takes about 50 µs.
 inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
 
-/// An operation whose buffers add up to more would only empty the caches by writing through them.
+/// An operation with more bytes than this bypasses the caches, since it would only flush them.
 inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
 
-/// Copies between buffers that another core may have used last, and which do not overlap.
-/// With `bypass_cache` it writes straight to memory.
+/// A `memcpy` for buffers that another core may have used last. They must not overlap. With
+/// `bypass_cache`, a large copy uses non-temporal stores.
 void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept;
 
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
@@ -37,16 +37,18 @@ constexpr int divisor_of(reduce_op op, int ranks) noexcept {
   return op == reduce_op::average ? ranks : 1;
 }
 
-/// The fastest kernel that this processor can run. `type` is reducible; `average` is a sum.
+/// Returns the fastest kernel that this processor can run. `type` must be reducible. The kernel for
+/// `average` is a sum, which the caller completes by passing `divisor_of`.
 fold_function find_fold(dtype type, reduce_op op) noexcept;
 
-/// The whole of `op`, where `sources` hold all that `ranks` ranks have given.
+/// Does a whole reduction. Together, `sources` must account for the inputs of all `ranks` ranks.
 inline void reduce(dtype type, reduce_op op, int ranks, std::byte* out,
                    std::span<const std::byte* const> sources, std::size_t count) {
   find_fold(type, op)(out, sources, count, divisor_of(op, ranks));
 }
 
-/// Sums that read `half` and write float32, and the reverse: with one source, conversions.
+/// Kernels that sum `half` into float32 (widen), and float32 into `half` (narrow). Given one
+/// source, they only convert.
 fold_function find_widen(dtype half) noexcept;
 fold_function find_narrow(dtype half) noexcept;
 

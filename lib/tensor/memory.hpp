@@ -4,7 +4,7 @@
 
 namespace convene::kernels {
 
-/// A host tensor for the caller to fill. Zeroing a large one could stall the loop.
+/// Allocates a host tensor without zeroing it, which for a large one could stall the progress loop.
 tensor uninitialised(dtype type, const shape& extents);
 
 }  // namespace convene::kernels

@@ -18,9 +18,10 @@ tensor recycler::take(dtype type, const shape& extents) {
   return {tensor_view(data, type, extents), std::shared_ptr<void>(data, std::move(on_release))};
 }
 
-/// If none fits, the oldest is freed, so that there are never more blocks than were in use at once.
+/// Takes the newest spare of `bytes` to twice that. If none fits, it returns an empty tensor and
+/// frees the oldest spare, so that there are never more blocks than were in use at once.
 tensor recycler::find_spare(std::size_t bytes) {
-  tensor unfit;
+  tensor unfit;  // Declared before the lock, so that it is freed after unlocking.
   const std::lock_guard lock(mutex_);
   if (spares_.empty()) return {};
   const auto fit = std::find_if(spares_.rbegin(), spares_.rend(), [bytes](const tensor& spare) {

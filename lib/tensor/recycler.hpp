@@ -9,18 +9,18 @@
 
 namespace convene::kernels {
 
-/// Allocates host tensors, and takes their memory back when they are dropped. The C library would
-/// return large blocks to the kernel, and touching fresh pages costs more than filling them.
-/// Any thread may use it, and its tensors may outlive it.
+/// Allocates host tensors, and keeps their memory for reuse when they are dropped. `free` would
+/// return large blocks to the kernel, and faulting in fresh pages costs more than filling them. Any
+/// thread may use it, and its tensors may outlive it. It must be owned by a `shared_ptr`.
 class recycler : public std::enable_shared_from_this<recycler> {
  public:
-  /// For smaller blocks, the C library does as well.
+  /// Smaller blocks are not recycled, since `malloc` reuses them just as well.
   static constexpr std::size_t worthwhile_bytes = std::size_t{64} << 10;
   static constexpr std::size_t max_spares = 32;
 
   recycler() { spares_.reserve(max_spares); }
 
-  /// As `uninitialised`.
+  /// Returns a host tensor whose elements are not initialised.
   tensor take(dtype type, const shape& extents);
 
  private:
