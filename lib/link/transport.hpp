@@ -42,8 +42,8 @@ struct frame {
 class endpoint {
  public:
   /// Fills `frames` with the next frames for `peer`, stopping once they add up to `bytes`, and
-  /// returns how many. They stay queued until `written`. The spans are valid until `write` returns,
-  /// or until the next `received`, `disconnected` or other call about `peer`.
+  /// returns how many. They stay queued until `written`. The spans become invalid when `write`
+  /// returns, at any `received` or `disconnected`, and at the next call about `peer`.
   virtual std::size_t outgoing(int peer, std::span<frame> frames, std::size_t bytes) = 0;
 
   /// The transport has copied the first `bytes` of what `outgoing` gave, and will write them even
@@ -109,6 +109,7 @@ class transport {
   /// Called in each poll, and after each entry, if `has_writers`. Uses `serve_writers` to send what
   /// the links will take now. Returns whether it made progress; false lets the engine sleep.
   virtual bool write() = 0;
+
   /// Called in a tight loop while the engine polls. Delivers up to about `step_bytes` of what has
   /// arrived, and reports the links that have ended. Returns whether it made progress.
   virtual bool read() = 0;
@@ -121,6 +122,7 @@ class transport {
   /// already. Otherwise any later event must end the sleep: a frame, room for a blocked write, or
   /// the end of a link. That includes an event that races with this call.
   virtual bool prepare_to_sleep() = 0;
+
   /// Undoes `prepare_to_sleep` when the sleep has ended or was refused. It may also be called with
   /// no `prepare_to_sleep` before it.
   virtual void wake() = 0;
