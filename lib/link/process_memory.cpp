@@ -15,15 +15,15 @@ constexpr std::size_t smallest_read = std::size_t{32} << 10;
 }  // namespace
 
 process_memory::process_memory(region_table& own_table, region_table& peer_table, const arena& own,
-                               arena_window& theirs, pid_t peer)
+                               arena_window& theirs, pid_t pid)
     : remote_memory(own_table, peer_table),
       arena_(own),
       window_(theirs),
-      peer_(peer),
+      pid_(pid),
       canary_(core::random_value()) {
   own_table_.canary_address = reinterpret_cast<std::uintptr_t>(&canary_);
   own_table_.canary = canary_;
-  if (peer_ == 0) peer_table_.unreadable = true;
+  if (pid_ == 0) peer_table_.unreadable = true;
 }
 
 process_memory::~process_memory() {
@@ -43,14 +43,14 @@ std::optional<remote_memory::location> process_memory::locate(
 /// The canary is read in the same system call as the data. It shows whether the peer has called
 /// `exec`, or has died and its process id has been reused.
 bool process_memory::read(std::uint64_t address, std::span<std::byte> to) noexcept {
-  if (peer_ == 0) return false;
+  if (pid_ == 0) return false;
   const auto remote = [](std::uint64_t at) { return std::bit_cast<void*>(at); };
   std::uint64_t canary = 0;
   const std::array here{iovec{&canary, sizeof canary}, iovec{to.data(), to.size()}};
   const std::array there{iovec{remote(peer_table_.canary_address), sizeof canary},
                          iovec{remote(address), to.size()}};
   const ssize_t size =
-      process_vm_readv(peer_, here.data(), here.size(), there.data(), there.size(), 0);
+      process_vm_readv(pid_, here.data(), here.size(), there.data(), there.size(), 0);
   if (size < 0 || canary != peer_table_.canary) {
     peer_table_.unreadable = true;
     return false;

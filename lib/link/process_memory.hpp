@@ -12,9 +12,9 @@ namespace convene::link {
 /// data is copied once, by `process_vm_readv`, unless the kernel refuses that call.
 class process_memory final : public remote_memory {
  public:
-  /// `peer` is the peer's process id, or 0 if `process_vm_readv` may not be used on it.
+  /// `pid` is the peer's process id, or 0 if `process_vm_readv` may not be used on it.
   process_memory(region_table& own_table, region_table& peer_table, const arena& own,
-                 arena_window& theirs, pid_t peer);
+                 arena_window& theirs, pid_t pid);
 
   /// Cancels the regions that are still exposed, since their buffers may be reused next.
   ~process_memory() override;
@@ -26,11 +26,11 @@ class process_memory final : public remote_memory {
   const std::byte* view_of(std::uint64_t offset, std::size_t size) override {
     return window_.view(offset, size);
   }
-  bool views_hold() const noexcept override { return window_.is_open(); }
+  bool views_are_valid() const noexcept override { return window_.is_open(); }
 
   const arena& arena_;
   arena_window& window_;
-  const pid_t peer_;
+  const pid_t pid_;
   const std::uint64_t canary_;
 };
 

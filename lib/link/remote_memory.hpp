@@ -90,7 +90,7 @@ class remote_memory {
 
   /// Called after the last read of the peer's region `id`. Returns false if what was read must be
   /// discarded, because the peer cancelled the region or its arena was unmapped meanwhile.
-  bool release(std::uint64_t id) noexcept { return clear(peer_table_, id) && views_hold(); }
+  bool release(std::uint64_t id) noexcept { return clear(peer_table_, id) && views_are_valid(); }
 
  protected:
   struct location {
@@ -105,7 +105,7 @@ class remote_memory {
   virtual const std::byte* view_of(std::uint64_t offset, std::size_t size) = 0;
 
   /// Returns false if the results of `view_of` may have stopped showing the peer's memory.
-  virtual bool views_hold() const noexcept { return true; }
+  virtual bool views_are_valid() const noexcept { return true; }
 
   region_table& own_table_;
   region_table& peer_table_;

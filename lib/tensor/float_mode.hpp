@@ -15,15 +15,15 @@ namespace convene::kernels {
 /// and PyTorch's `set_flush_denormal` do, and its results would then differ from the other ranks'.
 class default_float_mode {
  public:
-  default_float_mode() noexcept : users_(read()) {
-    if (!is_default(users_)) write(standard);
+  default_float_mode() noexcept : saved_(read()) {
+    if (!is_default(saved_)) write(standard);
     asm volatile("" ::: "memory");  // The compiler must not load an element before this.
   }
   default_float_mode(const default_float_mode&) = delete;
   default_float_mode& operator=(const default_float_mode&) = delete;
   ~default_float_mode() {
     asm volatile("" ::: "memory");
-    if (!is_default(users_)) write(users_);
+    if (!is_default(saved_)) write(saved_);
   }
 
  private:
@@ -52,7 +52,7 @@ class default_float_mode {
   static bool is_default(mode m) noexcept { return m == standard; }
 #endif
 
-  const mode users_;
+  const mode saved_;
 };
 
 }  // namespace convene::kernels
