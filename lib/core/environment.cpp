@@ -21,7 +21,7 @@ namespace {
 constexpr std::array<std::string_view, 8> switch_keywords{"off", "on",  "false", "true",
                                                           "no",  "yes", "0",     "1"};
 
-std::optional<bool> position_of(std::optional<std::size_t> switch_keyword) noexcept {
+std::optional<bool> is_on(std::optional<std::size_t> switch_keyword) noexcept {
   return switch_keyword ? std::optional(*switch_keyword % 2 == 1) : std::nullopt;
 }
 
@@ -43,8 +43,7 @@ double seconds_in(std::string_view unit) {
 
 std::optional<std::size_t> find_keyword(const std::string& given,
                                         std::span<const std::string_view> keywords) {
-  const std::string text = lower_case(given);
-  const auto found = std::find(keywords.begin(), keywords.end(), text);
+  const auto found = std::ranges::find(keywords, lower_case(given));
   if (found == keywords.end()) return std::nullopt;
   return found - keywords.begin();
 }
@@ -91,11 +90,11 @@ std::optional<std::size_t> read_if_keyword(const char* name,
 }
 
 std::optional<bool> read_switch(const char* name) {
-  return position_of(read_keyword(name, switch_keywords));
+  return is_on(read_keyword(name, switch_keywords));
 }
 
 std::optional<bool> read_if_switch(const char* name) {
-  return position_of(read_if_keyword(name, switch_keywords));
+  return is_on(read_if_keyword(name, switch_keywords));
 }
 
 std::optional<std::chrono::nanoseconds> parse_duration(std::string_view text) {

@@ -120,7 +120,7 @@ class local_transport final : public transport {
   }
 
   bool read() override {
-    if (is_read_up()) {
+    if (has_read_all_taken()) {
       if (!mine_.signalled.load(std::memory_order_acquire)) return false;
       take_frames();
     }
@@ -151,7 +151,7 @@ class local_transport final : public transport {
 
   bool prepare_to_sleep() override {
     const std::lock_guard lock(mine_.mutex);
-    mine_.asleep = is_read_up() && !mine_.signalled.load(std::memory_order_relaxed);
+    mine_.asleep = has_read_all_taken() && !mine_.signalled.load(std::memory_order_relaxed);
     return mine_.asleep;
   }
 
@@ -161,7 +161,7 @@ class local_transport final : public transport {
   }
 
  private:
-  bool is_read_up() const noexcept {
+  bool has_read_all_taken() const noexcept {
     return offset_ == taken_.size() && departures_read_ == departures_taken_;
   }
 
@@ -179,8 +179,7 @@ class local_transport final : public transport {
       count = 1;  // It may overfill the mailbox, so that leaving never waits for an idle peer.
     } else if (full) {
       auto& waiting = box.waiting_for_room;
-      if (std::find(waiting.begin(), waiting.end(), rank_) == waiting.end())
-        waiting.push_back(rank_);
+      if (std::ranges::find(waiting, rank_) == waiting.end()) waiting.push_back(rank_);
       return true;
     }
     std::size_t bytes = 0;

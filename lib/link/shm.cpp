@@ -140,7 +140,7 @@ class shm_transport final : public transport {
     check();  // Also clears a doorbell that rang as the last sleep was ending.
     set_asleep(1);
     store_load_fence();
-    return std::none_of(peers_.begin(), peers_.end(), [](shm_peer& c) {
+    return std::ranges::none_of(peers_, [](shm_peer& c) {
       return c.open && (c.has_ended || c.in.has_frame() ||
                         (c.blocked_length && c.out.has_room(*c.blocked_length)));
     });

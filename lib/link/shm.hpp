@@ -16,10 +16,10 @@ struct shm_connection {
   int peer = 0;
   pid_t pid = 0;  ///< The peer's process; 0 if `process_vm_readv` may not be used on it.
   segment memory;
-  std::shared_ptr<arena_window> window;  ///< The peer's arena.
-  core::descriptor socket;    ///< Carries only a `close_reason`. Its end shows that the link ended.
-  core::descriptor doorbell;  ///< The eventfd that wakes the peer.
-  core::descriptor process;  ///< The peer's pidfd, or empty. A forked child can keep `socket` open.
+  std::shared_ptr<arena_window> window = {};  ///< The peer's arena.
+  core::descriptor socket = {};    ///< Carries only a `close_reason`, and ends with the link.
+  core::descriptor doorbell = {};  ///< The eventfd that wakes the peer.
+  core::descriptor process;        ///< The peer's pidfd, if any: a child can keep `socket` open.
 };
 
 /// `doorbell` is this rank's own eventfd, and `own` its arena. `connections` is not empty.

@@ -133,9 +133,6 @@ asio::awaitable<shm_connection> request_shm(shm_party party, const net::credenti
   shm_connection link{.peer = peer,
                       .pid = party.single_copy ? pid : 0,
                       .memory = segment(memory, party.capacity),
-                      .window = {},
-                      .socket = {},
-                      .doorbell = {},
                       .process = std::move(process)};
   const std::array offered{memory.get(), party.doorbell, party.arena};
   co_await send_step(socket, offered);
@@ -163,7 +160,6 @@ asio::awaitable<shm_connection> accept_shm(shm_party party, const net::credentia
                       .pid = party.single_copy ? pid : 0,
                       .memory = segment(offered.descriptors[0], party.capacity),
                       .window = offered.window_on(pid),
-                      .socket = {},
                       .doorbell = std::move(offered.descriptors[1]),
                       .process = std::move(process)};
   offered.descriptors.clear();

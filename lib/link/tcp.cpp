@@ -159,8 +159,7 @@ class tcp_transport final : public transport {
 
  private:
   bool has_blocked_writer() {
-    return std::any_of(writers().begin(), writers().end(),
-                       [this](int peer) { return !by_peer_[peer]->writable; });
+    return std::ranges::any_of(writers(), [this](int peer) { return !by_peer_[peer]->writable; });
   }
 
   /// Updates each peer's `readable` and `writable`. Returns whether anything has become ready.
