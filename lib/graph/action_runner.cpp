@@ -10,7 +10,8 @@
 namespace convene::graphs {
 namespace {
 
-// The unit is the cost of a skipped task. A time slice is about 200 µs.
+// The work that `advance` does before it yields, in units of one skipped task. A time slice is
+// about 200 µs.
 constexpr std::size_t cost_per_collective = 64;
 constexpr std::size_t cost_per_slice = 1024;
 
@@ -67,8 +68,8 @@ void action_runner::produce_result(tensor&& value, const fault& failure) {
   next_action();
 }
 
-/// The next actions go on meanwhile. Each run has a lane of its own, so that a mismatch breaks
-/// nothing else, and a rank without its inputs frees the others just by dropping it.
+/// Each run of a collective has a lane of its own, so that a mismatch breaks nothing else. A rank
+/// whose inputs have failed just drops that lane, which fails the collective on the other ranks.
 void action_runner::begin_collective(execution& x, const schedule::action& a) {
   const step& s = *runner_.source().steps[a.step];
   const std::uint64_t number = current_;

@@ -7,24 +7,24 @@
 
 namespace convene::graphs {
 
-/// Goes through this rank's actions in the schedule's order, execution after execution. It waits
-/// for each task, but only starts each collective.
+/// The part of a `runner` that runs this rank's actions in the schedule's order, one execution
+/// after another. It waits for each task to end, but only starts each collective.
 class action_runner {
  public:
   action_runner(runner& owner, const schedule& share, std::shared_ptr<comm::engine> engine) noexcept
       : runner_(owner), schedule_(share), task_runner_(std::move(engine)) {}
 
-  /// Goes as far as it can without waiting.
+  /// Starts actions until a task is running, an input is missing, or it is time to yield.
   void advance();
 
   bool is_task_running() const noexcept { return task_running_; }
 
-  /// Cancels the task that is running, if any, or only if it belongs to execution `number`.
+  /// Cancels the running task, if any. Given a `number`, it cancels only that execution's task.
   void cancel_task(std::optional<std::uint64_t> number = {}) {
     if (task_running_ && number.value_or(current_) == current_) task_runner_.cancel();
   }
 
-  /// Call when the task has ended, and then `end_task` unless the plan has too.
+  /// Call this when the task has returned, and then `end_task` unless the plan has ended.
   void note_task_returned() noexcept { task_running_ = false; }
   void end_task(tensor&& value, error failure);
 
@@ -42,12 +42,12 @@ class action_runner {
   runner& runner_;
   const schedule& schedule_;
 
-  // The next action, or the task that is running.
+  // The execution's number and the action's index of the running task, or else of the next action.
   std::uint64_t current_ = 0;
   std::size_t action_ = 0;
-  std::size_t inputs_seen_ = 0;  // How many of its inputs are known to be ready.
+  std::size_t inputs_seen_ = 0;  // How many of that action's inputs are known to be ready.
   bool task_running_ = false;
-  bool yielding_ = false;  // To the loop, in a long run of steps.
+  bool yielding_ = false;  // A long run of actions is paused until a posted handler resumes it.
   task_runner task_runner_;
 };
 

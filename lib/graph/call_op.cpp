@@ -31,7 +31,8 @@ call_op::call_op(runner& owner, detail::plan_call& call,
       runner_(owner),
       bytes_(call.input.size_bytes()) {
   owner.operations.add(*this, core::never);
-  owner.operations.schedule_new(core::clock::now());  // A runner has no time slice to do it in.
+  // A runner does not poll, so no time slice would set the deadline later.
+  owner.operations.schedule_new(core::clock::now());
 }
 
 void call_op::decide(const error& outcome) {
@@ -75,7 +76,7 @@ void call_op::cancel(async::cancel_reason reason) {
     runner_.fail_call(*this,
                       reason == timed_out ? timeout_error() : core::cancelled_by(runner_.rank()));
   } else if (reason == dropped) {
-    cancel_uses();  // During a drop, this blocks until they have let go of the input.
+    cancel_uses();  // During a drop, this blocks until the operations have released the input.
   }
 }
 

@@ -21,13 +21,15 @@ using detail::op_kind;
 constexpr int lanes_of_a_plan = 4;
 constexpr int lanes_of_a_group = 2;
 
+/// The state of one `compile`, which the initiating thread hands to the composed operation.
 struct compilation {
   const definition& source() const noexcept { return detail::graph_access::read(made.source); }
 
   transfer::prologue_args own;
   compiled_plan made;
-  std::vector<std::uint64_t> memberships;  // By step: the sum of its ranks' `membership_of`.
-  std::map<std::vector<int>, communicator> splits;
+  // By step: the sum of `membership_of` over the ranks that gave it a communicator, or 0 if none.
+  std::vector<std::uint64_t> memberships;
+  std::map<std::vector<int>, communicator> splits;  // By the ranks of a collective.
   plan result;
 };
 
@@ -44,6 +46,7 @@ int index_among(const step& s, int rank) noexcept {
                                                      : -1;
 }
 
+/// Whether a collective has all the ranks in their own order, and so needs no split.
 bool is_whole(const std::vector<int>& ranks, int size) noexcept {
   return std::ssize(ranks) == size && std::ranges::is_sorted(ranks);
 }
@@ -58,7 +61,8 @@ bool is_exactly(const communicator& group, std::uint64_t memberships) noexcept {
   return memberships == 0;
 }
 
-/// Only a collective's members know if it has been given a communicator, but all ranks must.
+/// Only a collective's members know whether it was given a communicator, but all ranks must know,
+/// to make the same splits. So they sum their hashes, which also shows if the members disagree.
 composed_op::task compare_groups(composed_op& op, compilation& c) {
   const auto& steps = c.source().steps;
   c.memberships.resize(steps.size());
@@ -67,8 +71,9 @@ composed_op::task compare_groups(composed_op& op, compilation& c) {
     if (given && index_among(*steps[i], op.rank) >= 0)
       c.memberships[i] = membership_of(given, given.rank());
   }
-  // The input's entry carries a number that no other plan has, even on a later opening of the same
-  // lane. The others cannot work it out, since they may have had no frame from rank 0 directly.
+  // Step 0 is the input, so its entry is free to carry the id of the plan's lane. No other plan has
+  // that id, even on a later opening of the same lane. The other ranks cannot compute it, since
+  // they may have had no frame from rank 0 directly.
   if (op.rank == 0) c.memberships[0] = op.unique_lane_id();
   const tensor_view sums = c.memberships;
   co_await finish(op, op.start({op_kind::all_reduce, sums, sums, 0, {}}, {.via_mesh = true}));

@@ -18,7 +18,7 @@ error malformed_bundle(int sender) {
 }  // namespace
 
 void edge_io::open(const communicator& traffic) {
-  // Readers report in batches of half the capacity, which must not hold the executions back.
+  // Readers ack in batches of half the capacity, so the other half must cover those in flight.
   const channel_options settings{.capacity = 2 * runner_.source().in_flight + 2};
   const auto connect = [&](std::uint64_t id, int writer, int reader) {
     return channel(traffic, id, writer, {reader}, settings);
@@ -47,7 +47,7 @@ void edge_io::open(const communicator& traffic) {
 }
 
 void edge_io::read_all() {
-  if (!runner_.is_driver()) read_control();  // First, since it may spare some tasks.
+  if (!runner_.is_driver()) read_control();  // First, so that cancelled tasks can be skipped.
   for (std::size_t index = 0; index < in_edges_.size(); ++index) read(index);
 }
 
@@ -65,8 +65,9 @@ void edge_io::read(std::size_t index) {
                asio::bind_cancellation_slot(in.stop.slot(), std::move(handler)));
 }
 
-/// A read that fails has failed its write or left its value, so the next one has something to take.
-/// If that fails too, the edge is broken.
+/// Notes the end of a read, and returns false if the plan has ended. One failed read is tolerated:
+/// either the value is still in the channel, or its write has failed too and an error marker
+/// follows. A second failure in a row means that the edge is broken, and ends the plan.
 bool edge_io::survives(in_edge& in, const error& failure) {
   in.busy = false;
   const bool was_stopped = std::exchange(in.stopped, false) && failure == errc::cancelled;
@@ -145,7 +146,7 @@ void edge_io::on_written(std::size_t index, const error& failure) {
     out.pending_marker = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
                                        core::cause_of(failure)),
                           runner_.source().nodes[node].step};
-  } else if (failure != errc::cancelled) {  // That is a reader which has stopped serving.
+  } else if (failure != errc::cancelled) {  // Retry a marker if its reader only stopped serving.
     return runner_.end(core::cause_of(failure), true);
   }
   write(index);
@@ -179,7 +180,7 @@ void edge_io::on_control(const error& failure, const bundle& value) {
 void edge_io::close() {
   for (in_edge& in : in_edges_) in.chan = {};
   for (out_edge& out : out_edges_) out.chan = {};
-  // On a rank with no part the lane may not be aborted, so nothing else would end this read.
+  // A rank with no part need not abort the plan's lane, so only closing is sure to end this read.
   std::exchange(cancel_edge_.chan, {}).close();
   recycling_ = intake::allocated();
   cancel_channels_.clear();

@@ -7,7 +7,7 @@
 
 namespace convene::graphs {
 
-/// Reads and writes this rank's edges, and the channels for cancellations.
+/// The part of a `runner` that reads and writes this rank's edges and its cancellation channels.
 class edge_io {
  public:
   edge_io(runner& owner, const schedule& share)
@@ -16,18 +16,20 @@ class edge_io {
         in_edges_(share.receives.size()),
         out_edges_(share.sends.size()) {}
 
-  /// Opens its channels on `traffic`, and closes them.
+  /// Opens all the channels, on the lane `traffic`.
   void open(const communicator& traffic);
   void close();
 
   /// Starts a read on each edge that has none, as far ahead as the executions in flight allow.
   void read_all();
+
+  /// Cancels the reads in progress, when this rank stops serving.
   void stop_reading();
 
   /// Starts the next write on the edge of `schedule::sends[index]`, if its value is ready.
   void write(std::size_t index);
 
-  /// On the driver. It only spares the other ranks some work, so nothing depends on its arrival.
+  /// On the driver: tells the ranks to skip an execution's tasks. Nothing depends on its arrival.
   void announce_cancellation(std::uint64_t number, const error& cause);
 
  private:
@@ -43,9 +45,9 @@ class edge_io {
   std::vector<in_edge> in_edges_;
   std::vector<out_edge> out_edges_;
   intake recycling_ = recycling_intake();
-  in_edge cancel_edge_;
-  std::vector<channel> cancel_channels_;  // The driver's, to the ranks that have a part.
-  // The driver's, to the other ranks. Nothing is written, but they learn when the driver leaves.
+  in_edge cancel_edge_;                   // On other ranks: the channel from the driver.
+  std::vector<channel> cancel_channels_;  // On the driver: to the ranks that have a task.
+  // On the driver: to the ranks with no task. Nothing is written, but they see the driver leave.
   std::vector<channel> unused_channels_;
 };
 

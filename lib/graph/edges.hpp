@@ -15,7 +15,7 @@
 
 namespace convene::graphs {
 
-/// Why an execution lacks a node.
+/// Why a node has no value in an execution, and the index of the step at which that arose.
 struct fault {
   explicit operator bool() const noexcept { return static_cast<bool>(cause); }
 
@@ -28,9 +28,10 @@ struct fault {
   std::uint64_t step = 0;
 };
 
-/// A write can fail although its reader has the value, so a marker says which execution it is for.
+/// Sent in place of a tensor, as the metadata of an empty bundle. It names its execution because a
+/// write can fail although the reader has got the tensor, and the reader must then ignore it.
 struct error_marker {
-  /// Empty if it is malformed.
+  /// Returns nothing if `value` is malformed.
   static std::optional<error_marker> read(const bundle& value);
   bundle pack() const;
 
@@ -38,17 +39,18 @@ struct error_marker {
   fault why;
 };
 
+// The ids of the channels: one for cancellations, and one for each node, by its number.
 inline constexpr std::uint64_t cancel_channel = 0;
 constexpr std::uint64_t channel_of(std::size_t number) noexcept { return number + 1; }
 
-/// Has large host tensors reuse each other's memory, but is slower for small ones.
+/// An intake that reuses the memory of large host tensors. It is slower for small ones.
 intake recycling_intake();
 
 /// Either end of an edge, which has one operation at a time.
 struct edge_end {
   channel chan;
   std::uint64_t next = 0;  ///< The execution whose value is next.
-  bool busy = false;
+  bool busy = false;       ///< A read or a write is in progress.
 };
 
 struct in_edge : edge_end {
@@ -61,9 +63,9 @@ struct in_edge : edge_end {
 struct out_edge : edge_end {
   bundle pack(tensor&& value);
 
-  fault pending_marker;  ///< What goes instead of the next tensor.
+  fault pending_marker;  ///< If set, an error marker is sent instead of the next tensor.
   input_use input;
-  manifest last;  ///< The last tensor's. Making a manifest costs more than comparing it.
+  manifest last;  ///< The last tensor's manifest, since comparing one is cheaper than making one.
 };
 
 }  // namespace convene::graphs

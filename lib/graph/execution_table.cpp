@@ -93,7 +93,7 @@ fault execution_table::take_all(execution& x, const std::vector<std::size_t>& pl
   return first;
 }
 
-/// All the outputs have come.
+/// Called on the driver when all the outputs of `x` have arrived.
 void execution_table::complete_call(execution& x) {
   std::vector<tensor> outputs;
   const fault failure = take_all(x, schedule_.outputs, outputs);

@@ -9,35 +9,35 @@
 
 namespace convene::graphs {
 
-/// The executions that are live on this rank, by number, with the values of their nodes.
+/// The part of a `runner` that holds this rank's live executions, with the values of their nodes.
 ///
 /// A failure is a value. It takes the place of a tensor and flows on to the outputs, so every rank
 /// goes through every step of every execution, whatever has gone wrong.
 class execution_table {
  public:
-  /// A node in one execution.
+  /// The value of one node in one execution.
   struct cell {
-    /// Counts one use. The last takes the tensor.
+    /// Returns the tensor for one use. The last use moves it out of the cell.
     tensor take() { return --uses == 0 ? std::move(value) : value; }
 
     tensor value;
     fault failure;
-    std::size_t uses = 0;  ///< Those that are left.
-    bool ready = false;
+    std::size_t uses = 0;  ///< How many calls of `take` are still to come.
+    bool ready = false;    ///< `value` or `failure` has been set.
   };
 
   struct execution {
-    std::vector<cell> cells;      ///< By place.
+    std::vector<cell> cells;      ///< Indexed like `schedule::places`.
     std::size_t outstanding = 0;  ///< The actions, sends and receives that are left.
     std::size_t missing = 0;      ///< The outputs that have yet to come.
-    call_op* caller = nullptr;
-    fault cancelled;
+    call_op* caller = nullptr;    ///< On the driver, the `execute` call until it is decided.
+    fault cancelled;              ///< Set if the execution has been cancelled.
   };
 
   execution_table(runner& owner, const schedule& share)
       : runner_(owner), schedule_(share), shapes_(share.places.size()) {}
 
-  /// The live ones have the numbers from `oldest` up to, but not including, `newest`.
+  /// The live executions have the numbers from `oldest` up to, but not including, `newest`.
   std::uint64_t oldest() const noexcept { return oldest_; }
   std::uint64_t newest() const noexcept { return oldest_ + size(); }
   std::size_t size() const noexcept { return live_.size(); }
@@ -56,16 +56,17 @@ class execution_table {
   void deliver(std::uint64_t number, std::size_t place, tensor&& value, const fault& failure);
   void produce(std::uint64_t number, std::size_t place, tensor&& value, fault failure);
 
-  /// Takes the values at `places`. If any has failed, it discards them and returns the earliest
-  /// fault.
+  /// Takes the values at `places` into `values`. If any has failed, or `x` has been cancelled, it
+  /// discards them and returns the earliest fault.
   fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
 
+  /// Makes this rank skip the rest of an execution, which may not be live here yet.
   void cancel(std::uint64_t number, const error& cause);
 
-  /// The ranks whose outputs of a live execution have yet to come, in order.
+  /// The sorted ranks whose outputs a live execution is still waiting for.
   std::vector<int> missing_producers(std::uint64_t number);
 
-  /// The plan has ended.
+  /// Discards every execution, when the plan has ended.
   void clear();
 
  private:
@@ -75,9 +76,9 @@ class execution_table {
   const schedule& schedule_;
   std::deque<execution> live_;
   std::uint64_t oldest_ = 0;
-  std::vector<std::vector<cell>> spare_;                  // Kept for their memory.
+  std::vector<std::vector<cell>> spare_;                  // Emptied vectors, to reuse their memory.
   std::set<std::uint64_t> cancelled_early_;               // Cancelled before they were live here.
-  std::vector<std::optional<const_tensor_view>> shapes_;  // By place, of the static ones.
+  std::vector<std::optional<const_tensor_view>> shapes_;  // By place, the layouts of static nodes.
 };
 
 }  // namespace convene::graphs

@@ -16,7 +16,7 @@ namespace {
 
 using detail::graph_access;
 
-/// Throws for a bad argument, and says where it is: "all_reduce: list 2: ...".
+/// Names the argument that is being checked, as the prefix of an error: "all_reduce: list 2: ...".
 struct binding {
   template <class... Args>
   [[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) const {
@@ -40,7 +40,7 @@ std::string name_entries(const std::vector<int>& sorted) {
   return core::name_ranks(sorted, "entry", "entries");
 }
 
-/// Each once, in order.
+/// Returns the values that occur more than once in `all`, sorted and without repeats.
 template <class T>
 std::vector<T> repeated_in(std::vector<T> all) {
   std::ranges::sort(all);
@@ -66,7 +66,7 @@ std::vector<std::size_t> numbers_of(const definition& g, const std::vector<node>
   return numbers;
 }
 
-/// Appends one list to a collective.
+/// Checks one list of inputs, and appends it to the collective `s`.
 void bind_list(const definition& g, const std::vector<node>& list, const binding& b, step& s) {
   const std::vector<std::size_t> numbers = numbers_of(g, list, b);
   if (const auto twice = repeated_in(numbers); !twice.empty())
@@ -91,7 +91,7 @@ void bind_list(const definition& g, const std::vector<node>& list, const binding
   s.inputs.insert(s.inputs.end(), numbers.begin(), numbers.end());
 }
 
-/// Returns the number of its first result.
+/// Adds the step and its nodes to `g`. Returns the number of its first result.
 std::size_t append(definition& g, step s) {
   const std::size_t first = s.first = g.nodes.size();
   const std::size_t results = s.results();

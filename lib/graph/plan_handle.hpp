@@ -8,6 +8,7 @@
 
 namespace convene::detail {
 
+/// What the copies of a `plan` share. The runner outlives it for as long as it has operations.
 class plan_handle {
  public:
   explicit plan_handle(graphs::compiled_plan&& made)
@@ -22,7 +23,7 @@ class plan_handle {
     return p;
   }
 
-  /// Null for an empty handle.
+  /// Returns null for an empty handle.
   static const graphs::runner* runner_of(const plan& p) noexcept {
     return p ? p.handle_->runner.get() : nullptr;
   }

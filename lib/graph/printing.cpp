@@ -49,7 +49,7 @@ std::string assignment(const step& s, std::span<const std::size_t> results,
   return inputs.empty() ? text : fmt::format("{} of {}", text, list_nodes(inputs));
 }
 
-/// The part of a step that falls to the member at that index.
+/// The line that describes what rank `s.ranks[member]` does in the step.
 std::string part_of(const step& s, std::size_t member) {
   if (!s.is_collective()) return assignment(s, results_of(s), s.inputs);
   std::vector<std::size_t> results;
@@ -61,7 +61,7 @@ std::string part_of(const step& s, std::size_t member) {
   return fmt::format("{}, among {}", assignment(s, results, inputs), name_members(s.ranks));
 }
 
-/// A user's text, for the inside of a label. Graphviz gives backslashes and entities a meaning.
+/// Escapes a user's text for a label, in which Graphviz interprets backslashes and entities.
 std::string dot_text(std::string_view name) {
   const std::string quoted = transfer::quote(name);
   std::string text;

@@ -13,7 +13,7 @@ namespace {
 
 using detail::plan_verb;
 
-/// Makes the plan's stream wait for an input on a GPU.
+/// Checks the input of an `execute`. If it is on a GPU, makes the plan's stream wait for it.
 error check_input(const comm::engine& engine, const detail::plan_call& user,
                   cuda_stream stream) try {
   const tensor& input = user.input;
@@ -68,7 +68,7 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
                     : core::failure(errc::invalid_argument, "the driver is rank {}", driver());
     }
   } catch (const std::bad_alloc&) {
-    // The other ranks must hear of it if this one fails to serve or to close.
+    // If this rank cannot serve or close, the others must be notified, so the engine fails.
     if (user.verb != plan_verb::execute) engine_->run_out_of_memory();
     if (user.verb != plan_verb::close) failure = core::out_of_memory();
   }
@@ -79,6 +79,7 @@ void runner::start(detail::plan_call& user, asio::cancellation_slot slot) {
     failure ? c.decide(core::on_rank(rank_, failure)) : accept(c);
   });
   if (listed) return;
+  // The entry was refused, or threw before the `call_op` existed, so the call must end here.
   if (user.verb != plan_verb::close) user.result = core::out_of_memory();
   engine_->calls.count_external_end(user.result);
   engine_->post(user);
@@ -99,7 +100,8 @@ void runner::accept(call_op& c) {
   }
 }
 
-/// The engine calls the handler, since it is about to run anyway and this loop is not.
+/// Completes a call. The handler is posted to the engine, which is about to run anyway, whereas
+/// this loop would need a time slice just for that.
 void runner::conclude(detail::plan_call& user) noexcept {
   engine_->calls.count_external_end(user.result);
   stopped() ? complete(user) : engine_->post(user);
@@ -134,7 +136,7 @@ void runner::end_entry() {
   idle_is_due_ = true;
 }
 
-/// Goes as far as it can without waiting.
+/// Runs actions, retires finished executions and begins waiting ones, until nothing more can move.
 void runner::retire_and_admit() {
   for (bool moved = true; moved;) {
     actions.advance();
@@ -193,17 +195,18 @@ void runner::end(const error& cause, bool everywhere) {
   for (const communicator& group : std::exchange(made_.groups, {}))
     detail::handle_of(group)->abort(cause);
   edges.close();
-  // This waits until the abort is on its way, in case the process exits next.
+  // `serve` and `close` wait for this, so the abort is on its way even if the process exits next.
   std::exchange(made_.comm, {}).close(then([](const error& /*late*/) {}));
 }
 
 void runner::stop() {
-  actions.cancel_task();  // Its executor may live on.
+  actions.cancel_task();  // The task's executor may outlive this loop's.
   progress_loop::stop();
 }
 
-/// The plan's state cannot be trusted, so the engine fails too, which lets go of the calls' inputs
-/// and notifies the other ranks. A task that is running is waited for, and then calls this again.
+/// An entry has thrown, so the plan's state cannot be trusted. Failing the engine too releases the
+/// calls' inputs and notifies the other ranks. If a task is running, the calls wait for it, and
+/// `task_ended` calls this again.
 void runner::fail(const error& cause) noexcept {
   if (!failure_) failure_ = cause;
   watch_ = watch_state::off;
@@ -225,7 +228,7 @@ void runner::update_watch() {
         self->end(failure ? core::cause_of(failure) : cause, self->has_a_part());
     });
   };
-  // It is cancelled whenever the plan goes idle, which is no failure to report to users.
+  // The watch is cancelled whenever the plan goes idle. `internal` hides that from observers.
   detail::op_args watch(detail::op_kind::failed, {}, {}, 0, {});
   watch.internal = true;
   detail::initiation<detail::comm_handle, detail::comm_call, error>(detail::handle_of(made_.comm))(

@@ -14,7 +14,8 @@ struct compiled_plan {
   int driver = 0;
   cuda_stream stream = nullptr;
 
-  /// The plan's own lane. It has no operations, so closing its parent is noticed there at once.
+  /// The plan's own lane. The edges use a lane under it, so it has no operations itself, and
+  /// the closing of its parent is noticed on it at once.
   communicator comm;
 
   /// The plan's own communicators for this rank's collectives, and each step's index into them.
@@ -22,9 +23,9 @@ struct compiled_plan {
   std::vector<std::size_t> group_of;
 };
 
-/// One rank's part of a plan: a state machine, which users' calls and the completions of channels,
-/// collectives and tasks drive, each as an entry. Under its lock it only starts things, and the
-/// only users' code that it calls is the observer and the log sink.
+/// Runs one rank's part of a plan. It is a state machine, driven by users' calls and by the
+/// completions of channels, collectives and tasks, each as an entry. Its lock is not the engine's.
+/// Under that lock it only starts things, and calls no users' code but the observer and log sink.
 class runner final : public async::progress_loop, public task_runner::client {
  public:
   static std::shared_ptr<runner> create(compiled_plan&& given);
@@ -40,31 +41,32 @@ class runner final : public async::progress_loop, public task_runner::client {
   void start(detail::plan_call& user, asio::cancellation_slot slot);
   void abort();
 
-  /// The last handle has gone.
+  /// Called when the last handle has been dropped.
   void release();
 
-  // The rest is for its calls and its parts, under the lock.
+  // The rest is for `call_op` and the runner's parts, under the lock.
 
   const compiled_plan& compiled() const noexcept { return made_; }
   std::shared_ptr<runner> share() { return std::static_pointer_cast<runner>(shared_from_this()); }
   bool is_driver() const noexcept { return rank_ == made_.driver; }
   bool has_a_part() const noexcept { return !schedule_.places.empty(); }
 
-  /// Whether executions may go on here: the plan has not ended, and this rank drives or serves it.
+  /// Whether executions may run here: the plan has not ended, and this rank drives or serves it.
   bool is_active() const noexcept { return !end_cause_ && (is_driver() || !serving_.empty()); }
 
   /// Ends the plan on this rank, or on every rank.
   void end(const error& cause, bool everywhere);
   bool has_ended() const noexcept { return static_cast<bool>(end_cause_); }
 
-  /// `c` must be undecided.
+  /// Fails `c`, which must be undecided, and cancels its execution if that has begun.
   void fail_call(call_op& c, const error& cause);
   void conclude(detail::plan_call& user) noexcept;
 
-  /// Has the tensors destroyed outside the lock, since their owners are users' code.
+  /// Destroys the tensors later, outside the lock, since their owners' destructors are users' code.
   void discard(std::vector<tensor> values);
 
-  /// The handler of an operation that is about to start: `work(arguments...)`, as an entry.
+  /// Returns a completion handler that runs `work(arguments...)` as an entry. It must be given to
+  /// an operation, since `serve` and `close` do not complete until every such handler has run.
   template <class Work>
   auto then(Work work) {
     ++awaited_;
@@ -99,28 +101,30 @@ class runner final : public async::progress_loop, public task_runner::client {
   const definition& graph_;
   const std::shared_ptr<comm::engine> engine_;
   const int rank_;
-  const operation_record record_base_;  // What its calls' records share.
+  const operation_record record_base_;  // The fields that are the same in every call's record.
   const schedule schedule_;
 
-  call_op::queue waiting_;  // Executions that have yet to begin.
-  call_op::queue running_;
+  call_op::queue waiting_;  // `execute` calls that wait for their turn.
+  call_op::queue running_;  // `execute` calls whose executions have begun.
   call_op::queue serving_;
   call_op::queue closers_;
   std::size_t awaited_ = 0;  // The operations whose handler from `then` has yet to run.
 
   error end_cause_;  // Why the plan has ended.
-  error failure_;    // An entry has thrown this, and may be half done.
+  error failure_;    // An entry has thrown this, so the state may be inconsistent.
   bool closing_ = false;
   bool dropped_ = false;
 
-  // The watch stops only after the handlers, which mostly start the next execution. The loop counts
-  // as busy until then, so that its timer is not set anew for each.
+  // The watch is a `failed()` on the plan's lane, by which this rank learns that the plan has ended
+  // elsewhere. An idle plan cancels it, so that the executor can run out of work. That is put off
+  // until the users' handlers have run, since they mostly start the next execution. The loop counts
+  // as busy until then, so that its timer is not set anew for each execution.
   watch_state watch_ = watch_state::off;
   asio::cancellation_signal stop_watch_;
-  bool idle_is_due_ = false;
+  bool idle_is_due_ = false;  // A call of `go_idle` has been posted.
 
  public:
-  // Its parts, which come last since they use the schedule.
+  // The parts are declared last, since their constructors use `schedule_`.
   execution_table executions;
   action_runner actions;
   edge_io edges;

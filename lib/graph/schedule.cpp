@@ -37,7 +37,7 @@ std::vector<edge> edges_of(const definition& g, int driver) {
       edges.push_back({number, from, rank});
   };
   for (const auto& s : g.steps) {
-    if (s->is_collective()) continue;  // Its inputs are where it needs them.
+    if (s->is_collective()) continue;  // Each member's inputs are made on its own rank.
     for (const std::size_t number : s->inputs) use_on(s->where.rank, number);
   }
   for (const std::size_t number : g.outputs) use_on(driver, number);

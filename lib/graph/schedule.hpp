@@ -1,6 +1,6 @@
 #pragma once
 
-// Who does what in an execution.
+// What each rank does in one execution of a graph.
 //
 // Bind order is one order of all steps, in which each comes after its inputs. Every rank follows
 // it, execution after execution, and never waits for a send. So the first step that is not done, of
@@ -15,7 +15,7 @@
 
 namespace convene::graphs {
 
-/// A node that goes to another rank, once however often it is used there.
+/// A node that is sent to another rank. It is sent once, however often it is used there.
 struct edge {
   std::size_t number;
   int from;
@@ -24,23 +24,24 @@ struct edge {
   friend auto operator<=>(const edge&, const edge&) = default;
 };
 
-/// Why `g` cannot be compiled for `size` ranks, or no error.
+/// Returns an error if `g` cannot be compiled for `size` ranks.
 error check_complete(const definition& g, int driver, int size);
 
-/// Where a node is made.
+/// The rank that makes node `number`.
 inline int producer_of(const definition& g, std::size_t number, int driver) noexcept {
   return number == input_node ? driver : g.step_of(number).rank_of(number);
 }
 
-/// By node.
+/// The edges of all ranks, sorted by node number.
 std::vector<edge> edges_of(const definition& g, int driver);
 
-/// One rank's share. It has a place for each node that it makes or receives.
+/// One rank's share of a graph. It has a *place* for each node that the rank makes or receives, and
+/// its actions, transfers and outputs refer to nodes by their index in `places`.
 struct schedule {
   struct place {
-    std::size_t number;
-    std::size_t uses = 0;  ///< By actions, sends and outputs.
-    std::vector<std::size_t> sends = {};
+    std::size_t number;                   ///< The node's number in the graph.
+    std::size_t uses = 0;                 ///< How often actions, sends and outputs use it.
+    std::vector<std::size_t> sends = {};  ///< Indices into `schedule::sends`.
     bool is_output = false;
   };
 
@@ -56,10 +57,10 @@ struct schedule {
     int peer;
   };
 
-  /// `g` is complete.
+  /// `g` must have passed `check_complete`.
   schedule(const definition& g, int driver, int rank);
 
-  std::vector<place> places;  ///< The driver's first is the input.
+  std::vector<place> places;  ///< On the driver, place 0 is the input.
   std::vector<action> actions;
   std::vector<transfer> sends;
   std::vector<transfer> receives;

@@ -16,8 +16,8 @@
 namespace convene::graphs {
 namespace {
 
-// The engine calls many handlers in a row before it looks at its links, so its queue is only for
-// tasks that are shorter than this.
+// The engine calls many handlers in a row before it polls its links. So after a task that took
+// longer than this, the next is posted to the executor, and not called from the engine's queue.
 constexpr auto long_task = std::chrono::microseconds(50);
 
 std::string name_task(const step& task) {
@@ -33,7 +33,8 @@ struct task_runner::cancel_state {
   asio::cancellation_signal signal;  ///< Used only on the strand.
 };
 
-/// Travels with a task to its executor, and reports its end even if that is destroyed first.
+/// Held by the handler that runs a task. `finish` reports the task's end. If the executor destroys
+/// the handler uncalled, the destructor reports a fatal error instead.
 class task_runner::work_guard {
  public:
   explicit work_guard(task_runner& of, std::shared_ptr<cancel_state> stop = nullptr) noexcept
@@ -63,7 +64,7 @@ class task_runner::work_guard {
     }
     task_runner& ended = *std::exchange(runner_, nullptr);
     ended.arguments.clear();
-    const std::shared_ptr<comm::engine> engine = ended.engine_;  // It may outlast `ended`.
+    const std::shared_ptr<comm::engine> engine = ended.engine_;  // `post` may destroy `ended`.
     engine->post(ended);
   }
 
@@ -80,7 +81,7 @@ void task_runner::start(std::shared_ptr<client> owner, const step& task) {
   const asio::any_io_executor& executor = own ? own : engine_->executor();
   const auto stop = task.function.coroutine ? std::make_shared<cancel_state>() : nullptr;
   if (stop) stop->strand.emplace(asio::make_strand(executor));
-  owner_ = std::move(owner);  // From here a throw destroys a work guard, which reports the end.
+  owner_ = std::move(owner);  // After this, an exception ends the task through `~work_guard`.
   is_direct_ = task.function.plain && !own && !was_long_;
   if (is_direct_) return engine_->post(*this);
   if (!own) engine_->count_other_work(1);
@@ -93,8 +94,8 @@ void task_runner::start(std::shared_ptr<client> owner, const step& task) {
 
 void task_runner::spawn(const std::shared_ptr<cancel_state>& stop) {
   cancellation_ = stop;
-  // Its type is erased only on the strand itself: ThreadSanitizer takes Asio's count of erased
-  // copies for a race if two threads drop them.
+  // The strand is converted to `any_io_executor` only on the strand itself. If two threads dropped
+  // such copies, ThreadSanitizer would report Asio's reference count as a race.
   const auto strand = *stop->strand;
   auto begin = [this, strand, stop, guard = work_guard(*this, stop)]() mutable {
     if (is_skipped()) return guard.finish();
@@ -105,7 +106,7 @@ void task_runner::spawn(const std::shared_ptr<cancel_state>& stop) {
                    asio::bind_cancellation_slot(stop->signal.slot(), std::move(done)));
   };
   if (task_->where.executor) return asio::post(strand, std::move(begin));
-  // This way the task does not wait for the engine's next poll of the links.
+  // Starting from the engine's queue spares the task a wait for the engine's next poll.
   engine_->post_work(
       [strand, work = std::move(begin)]() mutable { asio::dispatch(strand, std::move(work)); });
 }
@@ -163,7 +164,7 @@ void task_runner::complete() {
     result =
         error(e.code(), fmt::format("{}: {}", name_task(*task_), e.message()), {task_->where.rank});
   }
-  next = nullptr;
+  next = nullptr;  // This `completion` is queued again for the next task.
   const std::shared_ptr<client> owner = std::move(owner_);
   owner->task_ended(std::move(value_), std::exchange(result, {}), executor_gone_);
 }

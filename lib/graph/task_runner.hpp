@@ -11,12 +11,13 @@
 
 namespace convene::graphs {
 
-/// Runs a rank's tasks, one at a time, each where it belongs.
+/// Runs a rank's tasks one at a time, each on its own executor or else on the engine's. It posts
+/// itself to the engine as a `completion` to report a task's end, or to call a short plain task.
 class task_runner final : private detail::completion {
  public:
   class client {
    public:
-    /// On the engine's executor, and never inside `start`. If it is `fatal`, no task may follow.
+    /// Called on the engine's executor, never inside `start`. If `fatal`, no task may follow.
     virtual void task_ended(tensor value, error failure, bool fatal) = 0;
 
    protected:
@@ -26,13 +27,13 @@ class task_runner final : private detail::completion {
   explicit task_runner(std::shared_ptr<comm::engine> engine) noexcept
       : engine_(std::move(engine)) {}
 
-  /// Calls the task with `arguments`. `owner` keeps this object and `task`.
+  /// Starts the task on `arguments`. `owner` must keep this object and `task` alive.
   void start(std::shared_ptr<client> owner, const step& task);
 
-  /// Skips a task that has yet to begin, or cancels a coroutine. The caller orders it with `start`.
+  /// Skips a task that has yet to begin, or cancels a coroutine. It must not race with `start`.
   void cancel();
 
-  /// The caller's, between tasks.
+  /// The caller fills this in before `start`, and must not touch it while a task runs.
   std::vector<tensor> arguments;
 
  private:
@@ -51,12 +52,12 @@ class task_runner final : private detail::completion {
   const std::shared_ptr<comm::engine> engine_;
   std::shared_ptr<client> owner_;
   const step* task_ = nullptr;
-  std::weak_ptr<cancel_state> cancellation_;  // Handlers own it, since it refers to an executor.
+  std::weak_ptr<cancel_state> cancellation_;  // Weak, so that it cannot outlive its executor.
   tensor value_;
   std::atomic<bool> cancelled_{false};
   bool executor_gone_ = false;  // The task's executor has been destroyed.
   bool is_direct_ = false;      // The task is called from the engine's queue.
-  bool was_long_ = false;       // The last plain task has kept the links waiting.
+  bool was_long_ = false;       // The last plain task held the engine's executor too long.
 };
 
 }  // namespace convene::graphs

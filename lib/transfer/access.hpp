@@ -7,38 +7,38 @@
 
 namespace convene::detail {
 
-/// What the library may do with manifests, bundles and intakes, and users may not.
+/// The library's access to the private state of manifests, bundles and intakes.
 struct bundle_access {
   using terms = intake::terms;
 
   static const terms& terms_of(const intake& i) noexcept { return *i.terms_; }
 
-  /// Whether it is `intake::allocated()`.
+  /// Whether `i` is `intake::allocated()`, with no names, caps, targets or allocator.
   static bool is_plain(const intake& i) noexcept {
     return &*i.terms_ == &*intake::allocated().terms_;
   }
 
-  /// As `intake::allocated()`, but host tensors come from `allocate`, under the engine's lock.
+  /// As `intake::allocated()`, but calls `allocate` for host tensors, under the engine's lock.
   static intake allocated_on_host_by(intake::allocator allocate) {
     intake made = intake::allocated();
     made.terms_.edit().on_host = std::make_shared<const intake::allocator>(std::move(allocate));
     return made;
   }
 
-  /// Leaves `m` as it was if it gives an error.
+  /// Returns an error, leaving `m` unchanged, if `entry` exceeds a limit or conflicts with another.
   static error append(manifest& m, manifest::entry entry, bool on_gpu);
 
-  /// `tensors` is at least as many as `m` has.
+  /// Makes room for `tensors` entries in all, which must be at least `m.size()`.
   static void reserve(manifest& m, std::size_t tensors);
 
   static std::size_t entries_bytes(const manifest& m) noexcept { return m.layout_->entries_bytes; }
 
-  /// Whether they share one list of entries, which are then equal.
+  /// Whether `a` and `b` point to the same list of entries: a cheap proof that those are equal.
   static bool share_entries(const manifest& a, const manifest& b) noexcept {
     return &*a.layout_ == &*b.layout_;
   }
 
-  /// Only for short manifests, since it compares them without yielding.
+  /// Use this only for short manifests, since it compares every entry without yielding.
   static bool have_equal_entries(const manifest& a, const manifest& b) noexcept {
     return share_entries(a, b) || (a.on_gpu() == b.on_gpu() && std::ranges::equal(a, b));
   }
@@ -59,7 +59,7 @@ struct bundle_access {
     copy_metadata(to.manifest_, from);
   }
 
-  /// `tensors` are as `m` describes them.
+  /// Makes a bundle without any check: `tensors` must match the entries of `m`.
   static bundle assemble(manifest m, std::vector<tensor> tensors, int sender) {
     bundle made;
     made.manifest_ = std::move(m);
@@ -75,7 +75,7 @@ namespace convene::transfer {
 
 using access = detail::bundle_access;
 
-/// A user's text for a message: quoted, escaped, and truncated if it is long.
+/// Quotes and escapes a user's text for an error message, and truncates it if it is long.
 std::string quote(std::string_view name);
 
 /// For instance `"bias" as float32 [768]`.

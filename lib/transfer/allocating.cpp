@@ -1,6 +1,6 @@
 // The collectives that allocate their results. The initiating thread checks the inputs and
-// allocates; the composed operation compares the ranks' terms, and then runs plain collectives on
-// its lane.
+// allocates; the composed operation compares the ranks' arguments, and then runs plain collectives
+// on its lane.
 
 #include <algorithm>
 #include <deque>
@@ -19,10 +19,11 @@ namespace {
 
 using inputs = std::span<const const_tensor_view>;
 
+/// What the initiating thread hands to the composed operation.
 struct plan {
   prologue_args own;
   tensor output;
-  std::vector<tensor> parts;  // Of the output, if the result is a list.
+  std::vector<tensor> parts;  // Slices of `output`, if the result is a list.
   readiness ready;
 };
 
@@ -73,7 +74,7 @@ std::string description_of(op_kind kind, inputs in, const options& opts) {
   return terms;
 }
 
-/// `of`, with its first extent multiplied by `ranks` or divided.
+/// Returns `of` with its first extent multiplied by `ranks`, or `divided` by it.
 shape rescaled(const shape& of, std::size_t ranks, bool divided) {
   if (of.dimensions() == 0)
     core::raise(errc::invalid_argument, "the input is a scalar, which has no dimension 0");
@@ -96,6 +97,7 @@ shape shape_of_output(op_kind kind, inputs in, std::size_t rank, std::size_t ran
   return total;
 }
 
+/// Cuts `whole` into `count` tensors that share its memory. They take the shapes of `in` in turn.
 std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
   const auto owner = std::make_shared<tensor>(whole);
   std::vector<tensor> parts;
@@ -126,7 +128,7 @@ void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_ar
     p.parts = divide(p.output, in, takes_a_list(given.kind) ? in.size() : ranks);
 }
 
-/// On the host the entries are copied together, and reduced in place.
+/// `all_reduce_list` on the host: copies the inputs into the output, and reduces that in place.
 task reduce_fused(composed_op& op, inputs in, const plan& p) {
   for (std::size_t i = 0; i < in.size(); ++i) {
     co_await copy_bytes(op, p.parts[i].data(), in[i].data(), in[i].size_bytes());
@@ -136,7 +138,7 @@ task reduce_fused(composed_op& op, inputs in, const plan& p) {
                   start_moving(op, {op_kind::all_reduce, p.output, p.output, 0, op.opts}, p.ready));
 }
 
-/// NCCL takes the entries as they are, a few dozen to a launch.
+/// `all_reduce_list` on a GPU: NCCL reads the inputs directly, `max_nccl_calls` to a launch.
 task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
   constexpr std::size_t window = 4;
   std::deque<comm::sub_op*> sub_ops;
@@ -159,6 +161,7 @@ task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
   for (comm::sub_op* sub : sub_ops) co_await finish(op, *sub);
 }
 
+/// `reduce_scatter_list`: one `reduce` for each input, since their shapes may differ.
 task reduce_each_to_its_rank(composed_op& op, inputs in, const plan& p) {
   std::vector<comm::sub_op*> sub_ops;
   for (int root = 0; root < op.size; ++root) {
@@ -178,7 +181,7 @@ task run_allocating(composed_op& op, detail::transfer_call& call, plan& p) {
   if (kind == op_kind::reduce_scatter_list) {
     co_await reduce_each_to_its_rank(op, in, p);
   } else if (p.output.empty()) {
-    // It is so on every rank.
+    // The output is empty on every rank, so no rank has anything to move.
   } else if (in.size() > 1 && p.output.device().is_cuda()) {
     co_await reduce_in_batches(op, in, p);
   } else if (in.size() > 1) {

@@ -1,5 +1,5 @@
-// The protocol of offer_protocol.hpp, from one rank to all: the root broadcasts its manifest, a
-// barrier is everybody's acceptance, and the chunks are broadcasts.
+// `broadcast_bundle` is the protocol of offer_protocol.hpp from one rank to all: the root
+// broadcasts its manifest, the others accept by joining a barrier, and each chunk is a broadcast.
 
 #include "comm/comm_handle.hpp"
 #include "transfer/access.hpp"
@@ -11,7 +11,8 @@
 namespace convene::transfer {
 namespace {
 
-/// Gives `all` a buffer for every tensor: those of `buffers`, and new ones for the rest.
+/// A broadcast delivers even the tensors that this rank does not want. So this gives `all` a buffer
+/// for every offered tensor: those of `buffers`, and new ones for the rest.
 task fill_gaps(composed_op& op, const manifest& offered, const intake& terms,
                const receive_buffers& buffers, receive_buffers& all) {
   const auto cap = access::terms_of(terms).max_bytes;
@@ -26,7 +27,7 @@ task fill_gaps(composed_op& op, const manifest& offered, const intake& terms,
     co_await op.yield_if_due(cost_per_tensor);
   }
   auto& rest = op.keep<receive_buffers>();
-  rest.ready = buffers.ready;  // A later event on the same stream will stand for both.
+  rest.ready = buffers.ready;  // A later event on the same stream covers both sets of buffers.
   const auto& whatever =
       op.keep<intake>(intake::allocated().max_bytes(cap.value_or(intake::default_max_bytes)));
   co_await prepare_buffers(op, unwanted, whatever, rest);

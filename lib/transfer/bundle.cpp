@@ -9,7 +9,7 @@ namespace convene {
 bundle& bundle::add(std::string name, tensor value) {
   error failure = kernels::check_memory(value.data(), value.size(), value.dtype(), "tensor");
   if (!failure) {
-    // Room first, so that nothing can fail once the manifest has the entry.
+    // Reserve first, so that `push_back` cannot throw once the manifest has the entry.
     std::vector<tensor>& all = tensors_.edit();
     if (all.size() == all.capacity()) all.reserve(2 * all.size() + 1);
     failure = transfer::access::append(manifest_, {std::move(name), value.dtype(), value.shape()},

@@ -7,6 +7,7 @@
 
 namespace convene {
 
+/// What the copies of a `channel` share. Any thread may use it: it changes `end` only in entries.
 class detail::channel_handle {
  public:
   channel_handle(std::shared_ptr<comm_handle> of, std::shared_ptr<transfer::channel_end> state)
@@ -34,7 +35,8 @@ class detail::channel_handle {
   const std::shared_ptr<transfer::channel_end> end;
 
  private:
-  /// The `comm_state` outlives `work`, since its release is submitted to the engine later.
+  /// Runs `work` as an entry. A raw pointer to the `comm_state` is safe: this object holds a handle
+  /// to the communicator, whose release is therefore submitted to the engine after `work`.
   template <class Work>
   void enter(Work work) const {
     comm->engine->enter_unless_failed([work, e = end, engine = comm->engine.get(),
@@ -44,7 +46,7 @@ class detail::channel_handle {
 
 namespace {
 
-/// Sorts `readers`.
+/// Checks the arguments of a channel, and sorts `readers`.
 error check_channel(int size, int writer, std::vector<int>& readers, std::size_t capacity) {
   if (writer < 0 || writer >= size) return transfer::no_such_rank(writer, size, "writer");
   if (readers.empty()) return error(errc::invalid_argument, "there are no readers");
@@ -90,7 +92,8 @@ void detail::start(channel_handle& target, transfer_call& call,
       writes ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
              : transfer::prepare_tensors(engine, given.terms, given.opts);
   const bool ordinary = !given.opts.progress && !ready.failure;
-  // The body that is submitted with the fast path keeps `end` alive.
+  // Only the coroutine can call a progress hook or report an error. The raw pointer `end` is safe,
+  // since the second lambda owns a reference and is stored for as long as `fast_path` is.
   const auto fast_path = [&engine, &call, writes, ordinary, end = target.end.get(),
                           comm = target.comm->state.get()] {
     const int rank = comm->ranks->rank();

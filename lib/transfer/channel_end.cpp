@@ -36,7 +36,7 @@ void channel_end::close(int rank) {
   for (auto it = pending.begin(); it != pending.end();)
     (it++)->who.fail(failure, comm::fail_mode::graceful);
   for (remote_end& l : std::exchange(remote_ends, {})) l.stream.close(failure);
-  if (rank != writer) local_values.clear();  // Its memory is the library's.
+  if (rank != writer) local_values.clear();  // Safe under the lock: no user owns these tensors.
   if (!reads.empty()) reads.front().who.wake();
 }
 
@@ -44,6 +44,7 @@ void channel_end::close_if_unused(comm::engine& engine, int rank) {
   if (!dropped || operations > 0) return;
   close(rank);
   if (local_values.empty()) return;
+  // The unread tensors are the user's, so they must be destroyed outside the lock.
   auto unread = std::make_unique<comm::disposal>();
   unread->things.push_back(
       std::make_shared<decltype(local_values)>(std::exchange(local_values, {})));
@@ -59,7 +60,7 @@ void channel_end::fail(const error& cause) {
 channel_op::channel_op(composed_op& op, channel_end& end, core::list<waiter, waiter>& queue)
     : end_(end), queue_(queue), listed_(op), queued_(op) {
   ++end.operations;
-  // On the writer's rank it is the writer that closes, and reads go on to the end.
+  // On the writer's rank `close` stops only the writes: reads still get the values written before.
   if (&queue == &end.writes || op.rank != end.writer) end.pending.push_back(listed_);
   queue.push_back(queued_);
 }
@@ -69,7 +70,7 @@ channel_op::~channel_op() {
   composed_op& op = listed_.who;
   core::unlink<waiter>(listed_);
   if (--end_.operations > 0 || !end_.dropped) return;
-  // Later, since it may throw.
+  // Closing may throw, so it runs in an entry of its own and not in this destructor.
   op.engine.enter_unless_failed([end = end_.shared_from_this(), engine = &op.engine,
                                  rank = op.rank] { end->close_if_unused(*engine, rank); });
 }

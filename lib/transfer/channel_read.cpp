@@ -9,7 +9,7 @@ const manifest* known_shape(const channel_end& end) noexcept {
   return end.shape ? &*end.shape : nullptr;
 }
 
-/// Makes `end.shape` that of the value, and leaves `message` at the elements.
+/// Sets `end.shape` to the manifest of the value in `message`, and leaves that at the elements.
 void read_small_manifest(core::decoder& message, bool bare, channel_end& end) {
   if (bare && end.shape) {
     access::set_metadata(*end.shape, nullptr, 0);
@@ -22,7 +22,7 @@ void read_small_manifest(core::decoder& message, bool bare, channel_end& end) {
     raise_malformed("the elements are not those of the manifest");
 }
 
-/// Its tensors share one allocation.
+/// Returns a bundle of uninitialised tensors for `m`, which share one allocation.
 bundle allocate_together(manifest m) {
   constexpr std::size_t alignment = 64;
   std::size_t space = m.size_bytes() + alignment * m.size();
@@ -39,14 +39,15 @@ bundle allocate_together(manifest m) {
   return access::assemble(std::move(m), std::move(tensors), -1);
 }
 
-/// Whether `terms` are nothing but targets in the order of `m`.
+/// Whether `terms` have no names or caps, and have targets that match `m` entry for entry.
 bool are_plain_targets(const intake& terms, const manifest& m) noexcept {
   const access::terms& t = access::terms_of(terms);
   return t.targets && !t.names && !t.max_bytes && !t.max_manifest_bytes &&
          access::have_equal_entries(t.targets->manifest(), m);
 }
 
-/// Returns whether `value` meets `terms`, which are null if it only goes to `local_values`.
+/// Copies the elements into the targets if those match, or else into new tensors. Returns whether
+/// `value` is the read's result as it is. If not, it must go through `read_local`.
 bool unpack_small(core::decoder& message, channel_end& end, const intake* terms, bundle& value) {
   const manifest& m = *end.shape;
   const bool in_place = terms != nullptr && are_plain_targets(*terms, m);
@@ -68,14 +69,16 @@ error other_readers(int rank, const channel_end& end) {
                {std::min(rank, end.writer), std::max(rank, end.writer)});
 }
 
+/// What a read has found in the channel.
 enum class found {
   nothing,
-  result,  // The read is done.
-  local,   // The value is the first of `channel_end::local_values`.
-  offer,   // The first inline message announces a large value.
+  result,  // A value has been put in `result`, so the read is done.
+  local,   // The value is the first of `channel_end::local_values`, and needs `read_local`.
+  offer,   // The first inline message announces a large value, which needs `read_large`.
 };
 
-/// Takes the first inline message, unless that announces a large value.
+/// Handles and pops the first inline message, unless it announces a large value. An error, or a
+/// malformed message, sets `end.failure` and closes the stream.
 found read_inline(int rank, channel_end& end, const intake* terms, bundle& result) {
   const comm::stream parent = end.remote_ends.front().stream;
   core::decoder message(parent.message());
@@ -109,12 +112,13 @@ void pop_local(channel_end& end) {
   if (!end.writes.empty()) end.writes.front().who.wake();
 }
 
-/// Goes as far as it can without waiting.
+/// Looks for the next value without waiting, on either path. With null `terms` it never returns
+/// `found::result`, which is for a read that must call a progress hook.
 found poll_value(int rank, channel_end& end, const intake* terms, bundle& result) {
   while (end.local_values.empty()) {
     if (rank == end.writer || end.failure) return found::nothing;
     const comm::stream parent = end.remote_ends.front().stream;
-    // A broken communicator drops the messages, though it may not have got to them yet.
+    // A broken communicator discards its messages, but its sweep may not have reached these yet.
     if (!parent.has_message() || parent.is_broken()) return found::nothing;
     if (const found what = read_inline(rank, end, terms, result); what != found::nothing)
       return what;
@@ -127,6 +131,7 @@ found poll_value(int rank, channel_end& end, const intake* terms, bundle& result
   return found::result;
 }
 
+/// The body of the sub-operation `op`, which receives one large value for its parent, `read`.
 task receive_on_substream(composed_op& op, composed_op& read, comm::stream substream,
                           channel_end& end, const intake& terms, const readiness& targets,
                           bundle& result) {
@@ -139,7 +144,7 @@ task receive_on_substream(composed_op& op, composed_op& read, comm::stream subst
   read.irrevocable = true;
 }
 
-/// The read is `irrevocable` afterwards, unless the writer has cancelled the value.
+/// Receives the announced value and sets `op.irrevocable`, unless the writer has cancelled it.
 task read_large(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
   const comm::stream parent = end.remote_ends.front().stream;
@@ -155,6 +160,7 @@ task read_large(composed_op& op, channel_end& end, const intake& terms, const re
     throw exception(outcome);
 }
 
+/// Applies `terms` to the first of `local_values`. If that fails, the next read gets the value.
 task read_local(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
   const auto& next = op.keep<channel_end::shared_value>(end.local_values.front());
@@ -166,6 +172,7 @@ task read_local(composed_op& op, channel_end& end, const intake& terms, const re
 }  // namespace
 
 fast_result try_read(int rank, channel_end& end, const intake& terms, bundle& result) {
+  // A read must not overtake those that are queued.
   if (!end.reads.empty() || !end.is_reader(rank)) return fast_result::needs_slow_path;
   const found what = poll_value(rank, end, &terms, result);
   if (what == found::result) return fast_result::done;
@@ -187,7 +194,7 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
   if (is_writer) op.stream.watch_context();
   while (!queued.is_first()) co_await op.event();
 
-  while (!op.irrevocable) {
+  while (!op.irrevocable) {  // `read_large` sets this once it has the value.
     const found what = poll_value(op.rank, *end, op.opts.progress ? nullptr : &terms, result);
     if (what == found::result) co_return;
     if (what == found::nothing) {
@@ -198,7 +205,8 @@ task read_value(composed_op& op, std::shared_ptr<channel_end> end, const intake&
       co_await op.event();
       continue;
     }
-    // Otherwise a reader that polls would spoil every value that takes time.
+    // A timeout of 0 covers only the wait for a value. Otherwise a reader that polls would time out
+    // in the middle of every large value, and fail its write.
     const bool polls = op.opts.timeout && op.opts.timeout->count() <= 0;
     if (polls) op.clear_deadline();
     if (what == found::local) {

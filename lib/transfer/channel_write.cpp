@@ -7,7 +7,7 @@
 namespace convene::transfer {
 namespace {
 
-// A small value is copied in one go, at each end.
+// The limits of a small value, which each end copies without yielding.
 constexpr std::size_t max_small_bytes = std::size_t{30} << 10;
 constexpr std::size_t max_small_tensors = 64;
 
@@ -28,7 +28,7 @@ task require_same_shape(composed_op& op, const manifest& fixed, const manifest& 
   }
 }
 
-/// Also false once a reader has gone, which ends the channel.
+/// Whether every reader has room for a value. If a stream has failed, this fails the channel.
 bool has_room(channel_end& end) {
   bool room = end.local_values.size() < end.settings.capacity;
   for (const channel_end::remote_end& l : end.remote_ends) {
@@ -38,6 +38,7 @@ bool has_room(channel_end& end) {
   return room && !end.failure;
 }
 
+/// The readers that have no room, for a timeout's message.
 std::vector<int> slowest_readers(const channel_end& end) {
   std::vector<int> ranks;
   if (end.local_values.size() >= end.settings.capacity) ranks.push_back(end.writer);
@@ -55,11 +56,12 @@ task await_room(composed_op& op, channel_end& end, const channel_op& queued) {
   }
 }
 
-/// For a value of few tensors.
+/// Whether the readers know the entries of `m` already. `m` must be short, as this cannot yield.
 bool readers_have_entries(const channel_end& end, const manifest& m) noexcept {
   return end.shape_is_known || (end.last_small && access::have_equal_entries(*end.last_small, m));
 }
 
+/// Whether a value can go in one inline message now. That depends on each link's credit too.
 bool is_small(const channel_end& end, const manifest& m) {
   if (m.on_gpu() || m.size() > max_small_tensors) return false;
   const std::size_t bytes =
@@ -70,7 +72,7 @@ bool is_small(const channel_end& end, const manifest& m) {
          });
 }
 
-/// For a value that has been given room.
+/// Called once there is room for `value`. Fixes the static shape, and serves this rank's reader.
 void admit(int rank, channel_end& end, const bundle& value, const readiness& ready) {
   if (end.settings.static_shape && !end.shape) end.shape = value.manifest();
   if (!end.is_reader(rank)) return;
@@ -82,12 +84,13 @@ std::string_view bytes_of(const tensor& t) noexcept {
   return {static_cast<const char*>(t.data()), t.size_bytes()};
 }
 
+/// Queues the value's inline message on every stream. Requires `is_small`, if there are any.
 void write_small(channel_end& end, const bundle& value) {
   if (end.remote_ends.empty()) return;
   const manifest& m = value.manifest();
   const bool known = readers_have_entries(end, m);
   const bool bare = known && m.metadata().empty();
-  const bool as_it_is = bare && m.size() == 1;
+  const bool as_it_is = bare && m.size() == 1;  // The tensor's own bytes are the whole message.
   end.message.clear();
   if (!bare) put_whole(end.message, m, manifest_head::of(m, known));
   for (const tensor& t : value.tensors().subspan(as_it_is ? 1 : 0)) end.message.append(bytes_of(t));
@@ -100,8 +103,9 @@ void write_small(channel_end& end, const bundle& value) {
   end.shape_is_known = end.settings.static_shape;
 }
 
-/// Like a send, a write ends only once its bytes are in the kernel or the ring. Ending it early
-/// cannot stop them, so from here on it fails only if a reader has gone.
+/// Like a send, a small write ends only once its bytes are in the kernel or the ring. Queued bytes
+/// cannot be taken back, so a cancellation or a timeout here still ends in success. Only the loss
+/// of a reader fails the write.
 task await_flush(composed_op& op, channel_end& end) {
   std::vector<comm::flush_watch> watches(end.remote_ends.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
@@ -121,7 +125,7 @@ task await_flush(composed_op& op, channel_end& end) {
   }
 }
 
-/// Counts a large value against one reader's capacity.
+/// Counts a large value against one reader's capacity, for as long as this object lives.
 class large_slot {
  public:
   large_slot(channel_end& end, channel_end::remote_end& l) noexcept : end_(end), remote_(l) {
@@ -130,7 +134,7 @@ class large_slot {
   large_slot(const large_slot&) = delete;
   large_slot& operator=(const large_slot&) = delete;
   ~large_slot() {
-    if (end_.remote_ends.empty()) return;
+    if (end_.remote_ends.empty()) return;  // The channel has been closed, so `remote_` dangles.
     --remote_.large;
     if (!end_.writes.empty()) end_.writes.front().who.wake();
   }
@@ -148,7 +152,7 @@ task send_on_substream(composed_op& op, channel_end& end, channel_end::remote_en
   co_await offer_and_send(op, src);
 }
 
-/// Whether a reader has gone without the value, which ends the channel.
+/// Whether a reader has closed or been lost before getting the value. If so, fails the channel.
 bool has_lost_a_reader(channel_end& end, std::span<comm::sub_op* const> sub_ops) {
   const auto lost = std::ranges::find_if(sub_ops, [](const comm::sub_op* sub) {
     return sub->result == errc::closed || sub->result == errc::peer_lost;
@@ -157,9 +161,12 @@ bool has_lost_a_reader(channel_end& end, std::span<comm::sub_op* const> sub_ops)
   return lost != sub_ops.end();
 }
 
-/// Each reader receives the value at its own pace. If one rejects it, the others go on.
+/// Offers the value to each remote reader in a sub-operation of its own. If one reader rejects it,
+/// the others still receive it, and then the write fails.
 task write_large(composed_op& op, channel_end& end, send_source src, channel_op& queued) {
   end.last_small.reset();
+  // Until some reader has begun on the value, a failure makes them all skip it. After that, those
+  // that lack it get the error. A reader on this rank has begun already, in `admit`.
   bool& begun = op.keep<bool>(end.is_reader(op.rank));
   src.accepted = &begun;
   op.error_for_peers = [&begun](const error& cause) { return begun ? cause : cancelled_write(); };
@@ -176,6 +183,7 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
     };
     sub_ops.push_back(&op.fork(body, true));
   }
+  // The value has its place on every stream, so the next write may start.
   queued.leave_queue();
   for (;;) {
     if (has_lost_a_reader(end, sub_ops)) throw exception(end.failure);
@@ -192,6 +200,7 @@ task write_large(composed_op& op, channel_end& end, send_source src, channel_op&
 
 fast_result try_write(comm::engine& engine, int rank, channel_end& end, const bundle& value) {
   const manifest& m = value.manifest();
+  // Errors, queueing behind other writes, and large values are all left to `write_value`.
   if (rank != end.writer || !end.writes.empty() || !is_small(end, m) ||
       (end.shape && !access::have_equal_entries(*end.shape, m))) {
     return fast_result::needs_slow_path;
@@ -200,6 +209,7 @@ fast_result try_write(comm::engine& engine, int rank, channel_end& end, const bu
   admit(rank, end, value, {});
   write_small(end, value);
   engine.flush();
+  // The value cannot be taken back. If a link is full, the slow path has only to wait for it.
   end.unflushed = !std::ranges::all_of(end.remote_ends, &comm::stream::confirm_flushed,
                                        &channel_end::remote_end::stream);
   return end.unflushed ? fast_result::needs_slow_path : fast_result::done;
@@ -211,7 +221,7 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
     fail(op, errc::invalid_argument, "channel {} has rank {} as its writer", end->id, end->writer);
   ready.require(op);
   channel_op queued(op, *end, end->writes);
-  if (std::exchange(end->unflushed, false)) {
+  if (std::exchange(end->unflushed, false)) {  // `try_write` has queued this very value.
     queued.leave_queue();
     co_await await_flush(op, *end);
     co_return;
@@ -224,7 +234,8 @@ task write_value(composed_op& op, std::shared_ptr<channel_end> end, const bundle
     co_await require_same_shape(op, *end->shape, m);
   co_await await_room(op, *end, queued);
   if (op.opts.progress && (end->remote_ends.empty() || is_small(*end, m))) {
-    // Beforehand, since a hook that throws fails the write. A write that only polls has found room.
+    // The hook runs before the value is sent, since a hook that throws must fail the write. A
+    // timeout of 0 covers only the wait for room, which is over, so it must not expire in the hook.
     if (op.opts.timeout && op.opts.timeout->count() <= 0) op.clear_deadline();
     co_await report_progress(op, m.size_bytes(), m.size_bytes());
     co_await await_room(op, *end, queued);

@@ -1,5 +1,5 @@
-// Tensors travel in chunks, which every end works out alike: first the small tensors, many to a
-// pack, and then the large ones, in parts.
+// Tensors travel in chunks, one sub-operation each. Every rank computes the same chunks from the
+// sizes: first *packs* of many small tensors, and then the large tensors, cut into *parts*.
 
 #include "transfer/chunks.hpp"
 
@@ -20,21 +20,21 @@ struct chunk_limits {
   std::size_t small;         // Tensors below this size are packed.
   std::size_t pack_bytes;    // The most bytes in a pack.
   std::size_t pack_tensors;  // The most tensors in a pack.
-  std::size_t part_bytes;
+  std::size_t part_bytes;    // The most bytes in a part.
 };
 
 constexpr std::size_t kib = 1024;
 constexpr chunk_limits host_chunks{32 * kib, 256 * kib, 1024, 8 * kib* kib};
 // NCCL takes a pack as one group of calls, with no copy.
 constexpr chunk_limits nccl_chunks{kib * kib, 16 * kib* kib, max_nccl_calls, 64 * kib* kib};
-// The library cannot copy the device memory of a user's backend.
+// Nothing is packed for a user's backend, since the library cannot copy its device memory.
 constexpr chunk_limits foreign_chunks{0, 0, 0, 64 * kib* kib};
 
 struct chunk {
-  std::span<const tensor> range;  // A pack has the small ones of these.
-  std::size_t members = 0;
+  std::span<const tensor> range;  // A part's tensor, or a run whose small tensors form a pack.
+  std::size_t members = 0;        // How many tensors of `range` are in the chunk.
   std::size_t bytes = 0;
-  std::size_t offset = 0;  // Of a part.
+  std::size_t offset = 0;  // Where a part begins in its tensor.
 };
 
 class chunker {
@@ -46,7 +46,7 @@ class chunker {
     return !t.empty() && t.size_bytes() < rules_.small;
   }
 
-  /// After the last chunk, it returns one of no bytes.
+  /// Returns a chunk of 0 bytes when none is left.
   chunk next() noexcept {
     const chunk pack = next_pack();
     return pack.bytes > 0 ? pack : next_part();
@@ -91,6 +91,7 @@ struct window_slot {
   std::span<std::byte> staging;
 };
 
+/// Whether the chunk is copied through staging memory, as a pack of several host tensors is.
 bool is_staged(const chunk& c) noexcept {
   return c.members > 1 && c.range.front().device().is_host();
 }
@@ -160,6 +161,7 @@ task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
     launched += entry.data.bytes;
     const std::size_t cost = outward ? pack_or_unpack(entry, chunks, true) : 0;
     entry.sub = &launch(op, entry, chunks, way, ready, total);
+    // A progress hook could still fail the transfer, so the peer could not yet succeed alone.
     op.has_sent_all = launched == total && way.kind == op_kind::send && !op.opts.progress;
     co_await op.yield_if_due(cost + 8 * cost_per_tensor);
   }

@@ -14,8 +14,8 @@ using comm::fast_result;
 using detail::op_kind;
 using task = composed_op::task;
 
-/// This layer's values of `comm::stream_topic::service`. They travel between ranks. A channel has
-/// one for each direction between two ranks.
+/// This layer's values of `comm::stream_topic::service`, which travel between ranks. A channel is
+/// "up" if its writer is the lower rank, so that opposite channels with one id are never paired.
 enum service : std::uint8_t {
   bundle_service,
   object_service,

@@ -1,5 +1,7 @@
 #pragma once
 
+// Checking, ordering and allocating the tensors of a composed operation, which may be on a GPU.
+
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,11 +13,12 @@ namespace convene::transfer {
 /// The most NCCL calls in one launch. With its queues full, NCCL would not notice an abort.
 inline constexpr std::size_t max_nccl_calls = 64;
 
-/// Whether some tensors may be used, and if they are on a GPU, after what.
+/// The result of `prepare_tensors`: an error if the tensors cannot be used, or else the event that
+/// work on them must wait for. It is empty for host tensors.
 struct readiness {
   error failure;
-  std::shared_ptr<CUevent_st> recorded;
-  cuda_event after = nullptr;             ///< The user's.
+  std::shared_ptr<CUevent_st> recorded;   ///< Recorded by the library on `options::stream`.
+  cuda_event after = nullptr;             ///< The user's `options::after`.
   std::optional<cuda_stream> gpu_stream;  ///< For a user's backend, which does its own ordering.
 
   /// Fails `op` if the tensors may not be used.
@@ -25,12 +28,12 @@ struct readiness {
 };
 
 struct tensor_use {
-  bool reduced = false;
-  bool just_allocated = false;
+  bool reduced = false;         ///< The tensors are the inputs of a reduction.
+  bool just_allocated = false;  ///< Memory was allocated on the stream, so always record an event.
 };
 
-// These may call CUDA, and so are for the initiating thread or an upcall. The tensors are
-// all on one kind of device.
+// These check tensors that are all on one kind of device, and record their event. They may call
+// CUDA, so use them on the initiating thread or in an upcall, never under the lock.
 readiness prepare_tensors(const comm::engine& engine, std::span<const const_tensor_view> tensors,
                           const options& opts, tensor_use use = {});
 readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> tensors,
@@ -39,14 +42,14 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> te
 /// Prepares the targets of `terms`, if it has any.
 readiness prepare_tensors(const comm::engine& engine, const intake& terms, const options& opts);
 
-/// Makes `opts.stream` wait for tensors on this rank's GPU. Throws `exception`.
+/// Makes `opts.stream` wait for the event of `ready`, on this rank's GPU. Throws `exception`.
 void order_after(const comm::engine& engine, const readiness& ready, const options& opts);
 
-/// On the host it is not zeroed; on this rank's GPU it is, in the order of `opts.stream`. Throws.
+/// A host tensor is left uninitialised. A GPU tensor is zeroed, on `opts.stream`. May throw.
 tensor allocate(const comm::engine& engine, dtype type, const shape& extents, bool on_gpu,
                 const options& opts);
 
-/// Starts a sub-operation that moves data. `pieces`, if any, stand for its buffers in NCCL.
+/// Starts a sub-operation that moves data after `ready`. NCCL uses `pieces`, if any, as buffers.
 comm::sub_op& start_moving(composed_op& op, detail::op_args args, const readiness& ready,
                            std::vector<comm::piece> pieces = {}, comm::sub_op_options extra = {});
 

@@ -39,14 +39,14 @@ struct registered_group {
     return kinds != (where.is_host() ? device_kinds::cuda : device_kinds::host);
   }
 
-  /// -1 if `member` is not in the group.
+  /// Returns -1 if `member` is not in the group.
   int rank_of(int member) const {
     const auto found = ranks.find(member);
     return found != ranks.end() ? found->second : -1;
   }
 
   communicator group;
-  std::map<int, int> ranks;  ///< By member.
+  std::map<int, int> ranks;  ///< Maps a member to its rank in `group`.
   device_kinds kinds;
 };
 

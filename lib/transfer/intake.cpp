@@ -9,6 +9,7 @@
 namespace convene {
 namespace {
 
+/// Throws if two targets overlap, unless they are exactly the same memory, as tied weights are.
 void require_apart(const bundle& targets) {
   std::vector<std::pair<std::uintptr_t, std::size_t>> starts;
   for (std::size_t i = 0; i < targets.size(); ++i) {

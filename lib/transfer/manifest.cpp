@@ -14,7 +14,8 @@ namespace {
 
 constexpr std::uint32_t vacant = ~std::uint32_t{0};
 
-/// Where the index of that name is, or belongs. `table` is at most half full.
+/// The slot of the hash table that holds the index of `name`, or the vacant slot where it belongs.
+/// The probing ends because `table`, whose size is a power of two, is at most half full.
 std::size_t slot_of(const std::vector<std::uint32_t>& table, const manifest::entry* entries,
                     std::string_view name) noexcept {
   for (std::size_t hash = std::hash<std::string_view>()(name);; ++hash) {

@@ -8,7 +8,7 @@
 namespace convene::transfer {
 namespace {
 
-constexpr std::size_t fixed_entry_bytes = 4;
+constexpr std::size_t fixed_entry_bytes = 4;  // The name's length, the dtype and the dimensions.
 
 error malformed(std::string_view why) {
   return core::failure(errc::mismatch, "what the other rank has sent is malformed: {}", why);

@@ -1,6 +1,6 @@
 #pragma once
 
-// A manifest as it travels: a `manifest_head`, its entries, and its metadata. An entry is a u16
+// A manifest's wire format: a `manifest_head`, its entries, and its metadata. An entry is a u16
 // length and the name, a u8 dtype, a u8 number of dimensions, and a u64 for each.
 
 #include <cstdint>
@@ -13,15 +13,17 @@
 namespace convene::transfer {
 
 struct manifest_head {
+  // The values of `flags`.
   static constexpr std::uint32_t on_gpu = 1;
   static constexpr std::uint32_t as_before = 2;  ///< No entries follow: the receiver has them.
 
+  /// If the receiver already has the entries, which are then `known`, only the metadata follows.
   static manifest_head of(const manifest& m, bool known) noexcept;
 
-  /// The bytes that follow it.
+  /// The size of the *body*: the entries and the metadata, which follow the head.
   std::size_t body_bytes() const noexcept { return std::size_t{entries_bytes} + metadata_bytes; }
 
-  /// Whether a manifest within the limits could begin so. Nothing is allocated before this.
+  /// Returns an error if the head is inconsistent or past the limits. Call it before allocating.
   error check() const;
 
   std::uint32_t tensors = 0;
@@ -36,13 +38,13 @@ manifest_head get_head(core::decoder& in) noexcept;
 std::size_t encoded_size(const manifest::entry& entry) noexcept;
 void put(core::encoder& out, const manifest::entry& entry);
 
-/// Reads entries one at a time, so that a long manifest can be read in slices. It trusts nothing.
+/// Decodes and validates a peer's entries one at a time, so that the caller can yield in between.
 class entry_reader {
  public:
-  /// `head` has passed its `check`, and `result` is empty.
+  /// `head` must have passed its `check`, and `result` must be empty.
   entry_reader(const manifest_head& head, std::string_view entries, manifest& result);
 
-  /// Returns false at the end. Throws `exception` (`mismatch`) if they are malformed.
+  /// Appends an entry, or returns false at the end. Throws `exception` (`mismatch`) if malformed.
   bool read_next();
 
  private:
@@ -51,7 +53,7 @@ class entry_reader {
   manifest& result_;
 };
 
-/// Throws `exception` (`mismatch`).
+/// Throws `exception` (`mismatch`) for a peer's message that breaks the protocol.
 [[noreturn]] void raise_malformed(std::string_view why);
 
 }  // namespace convene::transfer

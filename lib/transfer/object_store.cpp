@@ -21,7 +21,8 @@ struct stored {
 
 }  // namespace
 
-/// One rank's objects.
+/// One rank's objects on one communicator. It has a mutex of its own, since `put` and `erase` run
+/// on the user's thread and not as entries.
 class object_table {
  public:
   std::uint64_t put(stored object) {
@@ -33,11 +34,11 @@ class object_table {
   bool erase(std::uint64_t number) {
     std::unique_lock lock(mutex_);
     const auto erased = objects_.extract(number);
-    lock.unlock();  // The tensors' owners may do anything as they go.
+    lock.unlock();  // Destroying the tensors runs users' code, which may use this store.
     return !erased.empty();
   }
 
-  /// A copy that lasts as long as `op`. Fails `op` if there is no such object.
+  /// Returns a copy of the object that lasts as long as `op`. Fails `op` if there is none.
   const stored& find(composed_op& op, std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     const auto found = objects_.find(number);
@@ -46,17 +47,18 @@ class object_table {
          number);
   }
 
+  /// The gets that are reading one object, and the `wait_unused` calls that wait for them.
   struct usage {
     std::size_t readers = 0;
     core::list<waiter, waiter> waiters;
   };
 
-  std::map<std::uint64_t, usage> in_use;  ///< Guarded by the engine's lock.
+  std::map<std::uint64_t, usage> in_use;  ///< By object. Guarded by the engine's lock.
 
  private:
   std::mutex mutex_;
   std::map<std::uint64_t, stored> objects_;
-  // Random, so that a reference into a store that has gone names nothing in the next.
+  // Numbers start at random, so that a reference into a destroyed store matches nothing in another.
   std::uint64_t last_ = core::random_value() / 2;
 };
 
@@ -80,8 +82,8 @@ namespace {
 
 using detail::transfer_call;
 
-/// Counts as a reader of an object. It is a local of the body that forks the reading, so that it
-/// outlasts every sub-operation of that fork.
+/// Counts one reader of an object while it lives. A body's locals may be destroyed before its
+/// sub-operations end, so the transfer is forked, and this is a local of the parent's body.
 class reading {
  public:
   reading(object_table& objects, std::uint64_t number)
@@ -101,6 +103,7 @@ class reading {
   std::map<std::uint64_t, object_table::usage>::iterator usage_;
 };
 
+/// `own` requires that the object be this rank's.
 error check_ref(const comm::comm_state& comm, std::uint64_t store, std::int64_t owner, bool own) {
   if (store != comm.id || owner < 0 || owner >= comm.ranks->size()) {
     return error(errc::invalid_argument,

@@ -8,13 +8,14 @@
 namespace convene::transfer {
 namespace {
 
-// A longer manifest or selection follows its inline message as an ordinary one, which is subject to
-// credit. With this much, 100,000 unmatched offers stay within the quota.
+// The longest manifest body or selection in an inline message. A longer one follows as an ordinary
+// message, which is subject to credit. At this size 100,000 unmatched offers fit the quota.
 constexpr std::size_t max_inline_bytes = 480;
 
-enum class reply : std::uint8_t { all, some };
+enum class reply : std::uint8_t { all, some };  // `some` is followed by a `selection`.
 
-/// Labels an inline message before the elements: the receiver must not succeed until the next one.
+/// The label of an inline message, sent before the elements, that tells the receiver not to succeed
+/// until the sender confirms with another inline message.
 constexpr std::uint64_t hold_label = 1;
 
 task move_via_mesh(composed_op& op, route way, const void* data, std::size_t size) {
@@ -22,14 +23,14 @@ task move_via_mesh(composed_op& op, route way, const void* data, std::size_t siz
     co_await finish(op, op.start(way.carrying(bytes_at(data, size)), {.via_mesh = true}));
 }
 
-/// Memory for a manifest's metadata, to be filled in.
+/// Gives `m` uninitialised metadata of `size` bytes, and returns it for the caller to fill in.
 char* make_metadata(manifest& m, std::size_t size) try {
   const auto bytes =
       size > 0 ? std::make_shared_for_overwrite<char[]>(size) : nullptr;  // NOLINT(*-c-arrays)
   access::set_metadata(m, {bytes, bytes.get()}, size);
   return bytes.get();
 } catch (const std::bad_alloc&) {
-  // The size is a peer's choice, so only the transfer fails.
+  // A peer chose the size, so only the transfer fails. A `bad_alloc` would fail the engine.
   throw exception(core::out_of_memory());
 }
 
@@ -66,7 +67,7 @@ task send_to_self(composed_op& op, send_source src, comm::stream_topic topic) {
   co_await offer_and_send(op, src);
 }
 
-/// Only a backend can copy between devices' buffers, so the bundle is sent.
+/// Only a backend can copy device memory, so this rank sends the bundle to itself.
 task receive_through_backend(composed_op& op, send_source src, const intake& terms,
                              const readiness& targets, bundle& result) {
   const comm::stream_topic topic{comm::stream_mode::revocable, ++op.comm.loopbacks, object_service};
@@ -156,8 +157,8 @@ task offer_and_send(composed_op& op, send_source src) {
     }
     tensors = some;
   }
-  // A hook may yet fail the transfer. And with no element to wait for, the receiver could succeed
-  // before this end knows that it has accepted.
+  // The receiver waits for a confirmation in two cases. A progress hook may yet fail the transfer.
+  // And with no elements, the receiver could succeed before the sender has seen its reply.
   const bool confirms = op.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
   if (op.opts.progress) op.stream->send({}, hold_label);
   co_await move_elements(op, tensors, way, src.ready);
@@ -191,13 +192,14 @@ task accept_and_receive(composed_op& op, const manifest& offered, const intake& 
   const core::time_point accepted = core::clock::now();
   co_await send_reply(op, buffers.wanted);
   co_await move_elements(op, buffers.tensors, way, buffers.ready);
+  // Wait for the sender's confirmation if there are no elements, or if `hold_label` has come.
   for (bool held = buffers.taken.size_bytes() == 0 || op.stream->has_message(); held;) {
     co_await await_inline(op);
     held = op.stream->label() == hold_label;
     op.stream->pop_message();
   }
-  // By now the sender may have stopped waiting for this end, and then the frame that closes its
-  // stream follows the elements.
+  // A sender that fails after its last send waits only `time_for_outcome` for this end. If it may
+  // have given up, look for its close behind the elements, so that both ends fail alike.
   if (core::clock::now() - accepted > composed_op::time_for_outcome / 2) op.read_links();
   if (op.stream->was_closed_early()) throw exception(op.stream->ended());
   result = buffers.result(way.peer);

@@ -1,4 +1,5 @@
-// Sending and receiving bundles, and the offers in between.
+// `send_bundle`, `recv_bundle`, `recv_offer` and `offer`, and the dispatch of a communicator's
+// `transfer_call`s.
 
 #include <convene/transfer.hpp>
 
@@ -9,13 +10,14 @@
 
 namespace convene::detail {
 
-/// A stream whose offer has been received. It does not count as a handle to the communicator.
+/// What the copies of an `offer` share: a stream whose manifest has been received. It is not a
+/// handle to the communicator, and so does not keep that open.
 class open_offer {
  public:
-  /// Guarded by the engine's lock. It outlives the handles, until the engine runs the `decline`.
+  /// Guarded by the engine's lock. It is shared, since a `decline` may run after the destructor.
   struct answer {
     std::shared_ptr<comm::comm_state> comm;
-    comm::stream stream;  ///< Empty once it has been answered.
+    comm::stream stream;  ///< Empty once the offer has been accepted or declined.
     manifest offered;
   };
 
@@ -26,7 +28,7 @@ class open_offer {
   open_offer& operator=(const open_offer&) = delete;
   ~open_offer() { decline({}); }
 
-  /// Takes the stream from `op`.
+  /// Makes the user's `offer`, which takes over the stream of `op`.
   static offer make_handle(comm::composed_op& op, const manifest& offered) {
     offer handle;
     handle.state_ = std::make_shared<open_offer>(op, offered);

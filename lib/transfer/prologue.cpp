@@ -8,7 +8,7 @@
 namespace convene::transfer {
 namespace {
 
-/// What every rank gathers of each rank's `prologue_args`.
+/// The fixed-size form of a rank's `prologue_args`, which the prologue all-gathers.
 struct summary {
   std::uint64_t digest;
   std::uint32_t terms_bytes;
@@ -21,7 +21,8 @@ std::string_view line_around(std::string_view text, std::size_t at) noexcept {
   return text.substr(start, text.find('\n', start) - start);
 }
 
-/// Rank 0 and `other` show their descriptions, so that every rank can say how they differ.
+/// Rank 0 and `other` broadcast their descriptions. Every rank then fails with the first line in
+/// which the two differ.
 task report_mismatch(composed_op& op, const prologue_args& own, std::span<const summary> all,
                      int other) {
   std::array<std::string_view, 2> texts;
@@ -52,7 +53,8 @@ void prologue_args::set_description(std::string lines) noexcept {
 
 task run_prologue(composed_op& op, prologue_args& own, int root) {
   op.open_private_lane();
-  // Not `scratch`, whose failure would end only `op`, before it has its place in the order.
+  // If `scratch` had no memory it would fail only `op`, which would then be missing from this
+  // rank's order of collectives. A failure of `keep` fails the whole engine.
   const std::span all(op.keep<std::vector<summary>>(static_cast<std::size_t>(op.size)));
   summary& mine = all[static_cast<std::size_t>(op.rank)];
   mine = {own.digest, static_cast<std::uint32_t>(own.description.size()), own.failure ? 1U : 0U,
@@ -63,7 +65,7 @@ task run_prologue(composed_op& op, prologue_args& own, int root) {
                                       0,
                                       {}},
                                      {.via_mesh = true, .prologue = true});
-  if (own.failure) fail(op, own.failure);
+  if (own.failure) fail(op, own.failure);  // Only now that `op` has its place in the order.
   co_await finish(op, gathering);
 
   // A rank that has failed never joins this barrier, which then fails with that rank's error.

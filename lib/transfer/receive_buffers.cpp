@@ -18,7 +18,7 @@ task select(composed_op& op, const manifest& offered, const std::vector<std::str
     co_await op.yield_if_due(cost_per_tensor);
   }
   for (std::size_t i = 0; i < offered.size(); ++i) {
-    // Part of a manifest is within every limit.
+    // `append` cannot fail, since a subset of a valid manifest is valid.
     if (buffers.wanted.has(i))
       static_cast<void>(access::append(buffers.taken, offered.at(i), offered.on_gpu()));
     co_await op.yield_if_due(cost_per_tensor);
@@ -60,7 +60,7 @@ task find_targets(composed_op& op, const bundle& targets, bool all_of_them,
   }
 }
 
-/// `own` may be null.
+/// Allocates under the lock, with the library's `own` allocator if that is not null.
 task allocate_on_host(composed_op& op, const intake::allocator* own, receive_buffers& buffers) {
   for (const manifest::entry& entry : buffers.taken) {
     try {
@@ -70,12 +70,12 @@ task allocate_on_host(composed_op& op, const intake::allocator* own, receive_buf
     } catch (const std::bad_alloc&) {
       fail(op, errc::limit_exceeded, "there is no memory for {}", describe(entry));
     }
-    // A large one comes straight from the kernel.
+    // The cost is capped, since a large block comes straight from the kernel and is not touched.
     co_await op.yield_if_due(cost_per_tensor + std::min<std::size_t>(entry.size_bytes(), 16 << 10));
   }
 }
 
-/// `users` may be null.
+/// Allocates outside the lock: with the user's allocator, or on the GPU if `users` is null.
 task allocate_in_upcall(composed_op& op, const intake::allocator* users, receive_buffers& buffers) {
   const bool on_gpu = buffers.taken.on_gpu();
   const std::function<void()> allocate_some = [&] {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a receiver takes of an offer, and where that goes.
+// Applying a receiver's `intake` to an offer: choosing the tensors, and finding memory for them.
 
 #include <string>
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace convene::transfer {
 
-/// A bit for each tensor of a manifest. With none at all, it has every tensor.
+/// A bitmap of the wanted tensors of a manifest. Empty `bits` mean that all are wanted.
 class selection {
  public:
   static std::size_t bytes_for(std::size_t tensors) noexcept { return (tensors + 7) / 8; }
@@ -30,8 +30,8 @@ struct receive_buffers {
   bundle result(int sender);
 
   selection wanted;
-  manifest taken;
-  std::vector<tensor> tensors;  ///< As `taken` describes them.
+  manifest taken;               ///< The wanted entries of the offer, with its metadata.
+  std::vector<tensor> tensors;  ///< A buffer for each entry of `taken`.
   readiness ready;
 };
 
@@ -42,8 +42,8 @@ void require_within_cap(const composed_op& op, std::size_t manifest_bytes, const
 task choose_tensors(composed_op& op, const manifest& offered, const intake& terms,
                     receive_buffers& buffers);
 
-/// Runs `choose_tensors`, and then fills in `tensors`. If there are targets, `buffers.ready` must
-/// be theirs already.
+/// Runs `choose_tensors`, and then fills in `tensors`. If `terms` have targets, the caller must
+/// first set `buffers.ready` to their readiness.
 task prepare_buffers(composed_op& op, const manifest& offered, const intake& terms,
                      receive_buffers& buffers);
 
