@@ -112,6 +112,8 @@ std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
 }
 
 void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_args& given) {
+  require_kind<op_kind::all_gather_tensor, op_kind::all_gather_list, op_kind::reduce_scatter_tensor,
+               op_kind::reduce_scatter_list, op_kind::all_reduce_list>(given.kind);
   if (given.lacks_inputs) throw std::bad_alloc();
   const inputs in = given.inputs;
   const auto ranks = static_cast<std::size_t>(comm.state->ranks->size());

@@ -46,6 +46,14 @@ inline void require_rank(const composed_op& op, int rank, std::string_view role)
   if (rank < 0 || rank >= op.size) fail(op, no_such_rank(rank, op.size, role));
 }
 
+/// Throws `exception` unless `kind` is one of `Handled`. The code that takes whatever kinds a
+/// dispatch has left calls this, so that a new kind fails instead of running as another.
+template <op_kind... Handled>
+void require_kind(op_kind kind) {
+  if (((kind != Handled) && ...))
+    core::raise(errc::unsupported, "{} is not implemented", to_string(kind));
+}
+
 /// A composed operation's entry in a wait queue. It unlinks itself when the body is destroyed.
 struct waiter : core::hook<waiter> {
   explicit waiter(composed_op& op) noexcept : who(op) {}

@@ -171,6 +171,7 @@ task run_get(composed_op& op, object_table& objects, transfer_call& call, readin
 }
 
 task run_wait_unused(composed_op& op, object_table& objects, const detail::transfer_args& given) {
+  require_kind<op_kind::wait_unused>(given.kind);
   if (const error fault = check_ref(op.comm, given.store, given.peer, true)) fail(op, fault);
   const auto usage = objects.in_use.find(given.object);
   if (usage == objects.in_use.end()) co_return;

@@ -72,6 +72,7 @@ task run_send(composed_op& op, const detail::transfer_args& given, readiness rea
 }
 
 task run_receive(composed_op& op, transfer_call& call, readiness targets) {
+  require_kind<op_kind::recv_bundle, op_kind::recv_offer>(call.given.kind);
   const int peer = call.given.peer;
   if (peer != any_rank) require_rank(op, peer, "peer");
   targets.require(op);
