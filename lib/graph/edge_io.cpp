@@ -2,13 +2,42 @@
 
 #include <asio/bind_cancellation_slot.hpp>
 
+#include "core/codec.hpp"
 #include "core/failure.hpp"
 #include "graph/printing.hpp"
 #include "graph/runner.hpp"
 #include "tensor/recycler.hpp"
+#include "transfer/access.hpp"
 
 namespace convene::graphs {
 namespace {
+
+/// Sent in place of a tensor, as the metadata of an empty bundle. It names its execution because a
+/// write can fail although the reader has got the tensor, and the reader must then ignore it.
+struct error_marker {
+  /// Returns nothing if `value` is malformed.
+  static std::optional<error_marker> read(const bundle& value) {
+    core::decoder in(value.metadata());
+    error_marker m;
+    m.execution = in.get<std::uint64_t>();
+    m.why.step = in.get<std::uint64_t>();
+    m.why.cause = in.get_error();
+    if (!in.finished() || !value.empty()) return std::nullopt;
+    return m;
+  }
+
+  bundle pack() const {
+    return bundle().set_metadata(
+        core::encoder().put(execution).put(why.step).put(why.cause).bytes());
+  }
+
+  std::uint64_t execution = 0;
+  fault why;
+};
+
+// The ids of the channels: one for cancellations, and one for each node, by its number.
+constexpr std::uint64_t cancel_channel = 0;
+constexpr std::uint64_t channel_of(std::size_t number) noexcept { return number + 1; }
 
 error malformed_bundle(int sender) {
   return error(errc::mismatch, fmt::format("what rank {} has sent is no part of the plan", sender),
@@ -16,6 +45,23 @@ error malformed_bundle(int sender) {
 }
 
 }  // namespace
+
+intake edge_io::recycling_intake() {
+  return transfer::access::allocated_on_host_by(
+      [memory = std::make_shared<kernels::recycler>()](const manifest::entry& entry) {
+        return memory->take(entry.dtype, entry.shape);
+      });
+}
+
+bundle out_edge::pack(tensor&& value) {
+  if (last.empty() || last.at(0).dtype != value.dtype() || last.at(0).shape != value.shape() ||
+      last.on_gpu() != value.device().is_cuda()) {
+    last = bundle().add({}, value).manifest();
+  }
+  std::vector<tensor> tensors;
+  tensors.push_back(std::move(value));
+  return transfer::access::assemble(last, std::move(tensors), -1);
+}
 
 void edge_io::open(const communicator& traffic) {
   // Readers ack in batches of half the capacity, so the other half must cover those in flight.

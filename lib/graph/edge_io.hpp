@@ -1,11 +1,40 @@
 #pragma once
 
+// An edge is a channel with one reader, which carries one bundle for each execution: the node's
+// tensor, or a marker that says why there is none. The driver also has a channel to every other
+// rank, for markers of the executions that it has cancelled.
+
 #include <vector>
 
-#include "graph/edges.hpp"
-#include "graph/schedule.hpp"
+#include <asio/cancellation_signal.hpp>
+
+#include <convene/channel.hpp>
+
+#include "graph/execution_table.hpp"
 
 namespace convene::graphs {
+
+/// Either end of an edge, which has one operation at a time.
+struct edge_end {
+  channel chan;
+  std::uint64_t next = 0;  ///< The execution whose value is next.
+  bool busy = false;       ///< A read or a write is in progress.
+};
+
+struct in_edge : edge_end {
+  asio::cancellation_signal stop;
+  bool has_failed = false;  ///< The last read failed, so an error marker is due.
+  bool was_large = false;   ///< The last tensor was large, so the next probably is too.
+  bool stopped = false;     ///< This rank has cancelled the read.
+};
+
+struct out_edge : edge_end {
+  bundle pack(tensor&& value);
+
+  fault pending_marker;  ///< If set, an error marker is sent instead of the next tensor.
+  input_use input;
+  manifest last;  ///< The last tensor's manifest, since comparing one is cheaper than making one.
+};
 
 /// The part of a `runner` that reads and writes this rank's edges and its cancellation channels.
 class edge_io {
@@ -33,6 +62,9 @@ class edge_io {
   void announce_cancellation(std::uint64_t number, const error& cause);
 
  private:
+  /// An intake that reuses the memory of large host tensors. It is slower for small ones.
+  static intake recycling_intake();
+
   void read(std::size_t index);
   bool survives(in_edge& in, const error& failure);
   void on_read(std::size_t index, const error& failure, const bundle& value);

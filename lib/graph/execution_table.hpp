@@ -1,13 +1,28 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
+#include <optional>
 #include <set>
 #include <vector>
 
-#include "graph/edges.hpp"
+#include "graph/call_op.hpp"
 #include "graph/schedule.hpp"
 
 namespace convene::graphs {
+
+/// Why a node has no value in an execution, and the index of the step at which that arose.
+struct fault {
+  explicit operator bool() const noexcept { return static_cast<bool>(cause); }
+
+  /// Keeps the fault of the earlier step, since the other may be only its consequence.
+  void merge(const fault& other) noexcept {
+    if (other && (!cause || other.step < step)) *this = other;
+  }
+
+  error cause;
+  std::uint64_t step = 0;
+};
 
 /// The part of a `runner` that holds this rank's live executions, with the values of their nodes.
 ///

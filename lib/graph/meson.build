@@ -3,7 +3,6 @@ graph_sources = files(
   'call_op.cpp',
   'compile.cpp',
   'edge_io.cpp',
-  'edges.cpp',
   'execution_table.cpp',
   'graph.cpp',
   'plan.cpp',
