@@ -1,7 +1,6 @@
 // Building a graph, and the checks that can be made while it is built.
 
 #include <algorithm>
-#include <string_view>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,7 +1,5 @@
 #include "graph/runner.hpp"
 
-#include <algorithm>
-
 #include <asio/bind_cancellation_slot.hpp>
 
 #include "comm/comm_handle.hpp"

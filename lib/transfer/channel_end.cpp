@@ -52,6 +52,7 @@ void channel_end::close_if_unused(comm::engine& engine, int rank) {
 }
 
 void channel_end::fail(const error& cause) {
+  if (failure) return;
   failure = cause;
   for (const remote_end& l : remote_ends) l.stream.send(core::encoded(cause), error_label);
   if (!reads.empty()) reads.front().who.wake();

@@ -56,7 +56,7 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   /// Closes this end if it has neither handles nor operations.
   void close_if_unused(comm::engine& engine, int rank);
 
-  /// Fails the channel for the readers too, after the values that have been written.
+  /// Fails the channel, unless it has ended. The readers get `cause` after the values written.
   void fail(const error& cause);
 
   const std::uint64_t id;
@@ -85,13 +85,9 @@ struct channel_end : std::enable_shared_from_this<channel_end> {
   std::uint64_t ack_batch = 1;         ///< How many values a reader acknowledges at once.
   core::encoder message;               ///< A buffer that small writes reuse.
 
-  struct shared_value {
-    bundle value;
-    readiness ready;
-  };
   /// On the writer's rank, the values that its own reads have yet to take. Elsewhere, at most one
   /// small value, which has been taken off the stream but not yet given to a read.
-  std::deque<shared_value> local_values;
+  std::deque<ready_bundle> local_values;
 };
 
 /// Registers a read or a write with its `channel_end`, as a local variable of the coroutine. It

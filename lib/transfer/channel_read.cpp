@@ -163,7 +163,7 @@ task read_large(composed_op& op, channel_end& end, const intake& terms, const re
 /// Applies `terms` to the first of `local_values`. If that fails, the next read gets the value.
 task read_local(composed_op& op, channel_end& end, const intake& terms, const readiness& targets,
                 bundle& result) {
-  const auto& next = op.keep<channel_end::shared_value>(end.local_values.front());
+  const auto& next = op.keep<ready_bundle>(end.local_values.front());
   const send_source src{next.value, next.ready};
   co_await receive_local(op, src, terms, targets, end.writer, result);
   pop_local(end);

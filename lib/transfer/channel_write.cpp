@@ -32,7 +32,7 @@ task require_same_shape(composed_op& op, const manifest& fixed, const manifest& 
 bool has_room(channel_end& end) {
   bool room = end.local_values.size() < end.settings.capacity;
   for (const channel_end::remote_end& l : end.remote_ends) {
-    if (l.stream.failure() && !end.failure) end.fail(l.stream.failure());
+    if (l.stream.failure()) end.fail(l.stream.failure());
     room = room && l.unread() < end.settings.capacity;
   }
   return room && !end.failure;
@@ -120,7 +120,7 @@ task await_flush(composed_op& op, channel_end& end) {
   }
   if (const auto lost = std::ranges::find_if(watches, is_lost); lost != watches.end()) {
     op.has_succeeded = nullptr;
-    if (!end.failure) end.fail(lost->on->ended);
+    end.fail(lost->on->ended);
     throw exception(end.failure);
   }
 }
@@ -157,7 +157,7 @@ bool has_lost_a_reader(channel_end& end, std::span<comm::sub_op* const> sub_ops)
   const auto lost = std::ranges::find_if(sub_ops, [](const comm::sub_op* sub) {
     return sub->result == errc::closed || sub->result == errc::peer_lost;
   });
-  if (lost != sub_ops.end() && !end.failure) end.fail((*lost)->result);
+  if (lost != sub_ops.end()) end.fail((*lost)->result);
   return lost != sub_ops.end();
 }
 

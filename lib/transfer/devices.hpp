@@ -27,6 +27,12 @@ struct readiness {
   }
 };
 
+/// A bundle that is kept until it is read: a stored object, or a channel's value for this rank.
+struct ready_bundle {
+  bundle value;
+  readiness ready;
+};
+
 struct tensor_use {
   bool reduced = false;         ///< The tensors are the inputs of a reduction.
   bool just_allocated = false;  ///< Memory was allocated on the stream, so always record an event.

@@ -14,18 +14,13 @@ namespace {
 
 constexpr comm::stream_topic store_topic{comm::stream_mode::revocable, 0, object_service};
 
-struct stored {
-  bundle value;
-  readiness ready;
-};
-
 }  // namespace
 
 /// One rank's objects on one communicator. It has a mutex of its own, since `put` and `erase` run
 /// on the user's thread and not as entries.
 class object_table {
  public:
-  std::uint64_t put(stored object) {
+  std::uint64_t put(ready_bundle object) {
     const std::lock_guard lock(mutex_);
     objects_.emplace(++last_, std::move(object));
     return last_;
@@ -39,10 +34,10 @@ class object_table {
   }
 
   /// Returns a copy of the object that lasts as long as `op`. Fails `op` if there is none.
-  const stored& find(composed_op& op, std::uint64_t number) {
+  const ready_bundle& find(composed_op& op, std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     const auto found = objects_.find(number);
-    if (found != objects_.end()) return op.keep<stored>(found->second);
+    if (found != objects_.end()) return op.keep<ready_bundle>(found->second);
     fail(op, errc::invalid_argument, "there is no object {:x}: it is unknown, or has been erased",
          number);
   }
@@ -57,7 +52,7 @@ class object_table {
 
  private:
   std::mutex mutex_;
-  std::map<std::uint64_t, stored> objects_;
+  std::map<std::uint64_t, ready_bundle> objects_;
   // Numbers start at random, so that a reference into a destroyed store matches nothing in another.
   std::uint64_t last_ = core::random_value() / 2;
 };
@@ -126,7 +121,7 @@ task answer_get(composed_op& op, object_table& objects, comm::stream s) {
   co_await await_inline(op);
   const auto number = core::decoder(s.message()).get<std::uint64_t>();
   s.pop_message();
-  const stored& object = objects.find(op, number);
+  const ready_bundle& object = objects.find(op, number);
   const reading counted(objects, number);
   comm::sub_op& sending = op.fork([&](composed_op& sender) {
     return send_object(sender, op.stream.release(), {object.value, object.ready});
@@ -151,7 +146,7 @@ task run_get(composed_op& op, object_table& objects, transfer_call& call, readin
   if (const error fault = check_ref(op.comm, given.store, given.peer, false)) fail(op, fault);
   targets.require(op);
   if (given.peer == op.rank) {
-    const stored& object = objects.find(op, given.object);
+    const ready_bundle& object = objects.find(op, given.object);
     const reading counted(objects, given.object);
     auto& taken = op.keep<bundle>();
     comm::sub_op& receiving = op.fork([&](composed_op& receiver) {

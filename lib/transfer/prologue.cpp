@@ -1,7 +1,7 @@
 #include "transfer/prologue.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <array>
 
 #include "core/codec.hpp"
 
