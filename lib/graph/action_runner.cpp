@@ -23,7 +23,7 @@ std::span<const tensor> as_list(const std::vector<tensor>& all) noexcept { retur
 void action_runner::advance() {
   std::size_t cost = 0;
   while (!task_running_ && !yielding_ && runner_.is_active() && !schedule_.actions.empty() &&
-         current_ < runner_.executions.newest()) {
+         current_ < runner_.executions.next_number()) {
     execution& x = runner_.executions.at(current_);
     const schedule::action& a = schedule_.actions[action_];
     const auto is_ready = [&x](std::size_t place) { return x.cells[place].ready; };

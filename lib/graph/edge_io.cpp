@@ -93,14 +93,14 @@ void edge_io::open(const communicator& traffic) {
 }
 
 void edge_io::read_all() {
-  if (!runner_.is_driver()) read_control();  // First, so that cancelled tasks can be skipped.
+  if (!runner_.is_driver()) read_cancellation();  // First, so that cancelled tasks can be skipped.
   for (std::size_t index = 0; index < in_edges_.size(); ++index) read(index);
 }
 
 void edge_io::read(std::size_t index) {
   in_edge& in = in_edges_[index];
   const std::uint64_t horizon = runner_.is_driver()
-                                    ? runner_.executions.newest()
+                                    ? runner_.executions.next_number()
                                     : runner_.executions.oldest() + runner_.source().in_flight;
   if (in.busy || !runner_.is_active() || in.next >= horizon) return;
   in.busy = true;
@@ -154,7 +154,7 @@ void edge_io::stop_reading() {
 
 void edge_io::write(std::size_t index) {
   out_edge& out = out_edges_[index];
-  if (out.busy || out.next >= runner_.executions.newest()) return;
+  if (out.busy || out.next >= runner_.executions.next_number()) return;
   const std::size_t place = schedule_.sends[index].place;
   execution_table::execution& x = runner_.executions.at(out.next);
   execution_table::cell& c = x.cells[place];
@@ -204,23 +204,23 @@ void edge_io::announce_cancellation(std::uint64_t number, const error& cause) {
     chan.write(marker, runner_.then([](const error& /*ignored*/) {}));
 }
 
-void edge_io::read_control() {
+void edge_io::read_cancellation() {
   if (cancel_edge_.busy || !runner_.is_active()) return;
   cancel_edge_.busy = true;
   auto handler =
-      runner_.then([this](const error& e, const bundle& value) { on_control(e, value); });
+      runner_.then([this](const error& e, const bundle& value) { on_cancellation(e, value); });
   cancel_edge_.chan.read(
       asio::bind_cancellation_slot(cancel_edge_.stop.slot(), std::move(handler)));
 }
 
-void edge_io::on_control(const error& failure, const bundle& value) {
+void edge_io::on_cancellation(const error& failure, const bundle& value) {
   if (!survives(cancel_edge_, failure)) return;
   if (!failure) {
     const std::optional<error_marker> m = error_marker::read(value);
     if (!m) return runner_.end(malformed_bundle(runner_.driver()), true);
     runner_.executions.cancel(m->execution, m->why.cause);
   }
-  read_control();
+  read_cancellation();
 }
 
 void edge_io::close() {

@@ -69,8 +69,8 @@ class edge_io {
   bool survives(in_edge& in, const error& failure);
   void on_read(std::size_t index, const error& failure, const bundle& value);
   void on_written(std::size_t index, const error& failure);
-  void read_control();
-  void on_control(const error& failure, const bundle& value);
+  void read_cancellation();
+  void on_cancellation(const error& failure, const bundle& value);
 
   runner& runner_;
   const schedule& schedule_;

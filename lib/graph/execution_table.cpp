@@ -20,8 +20,8 @@ bool have_one_layout(const const_tensor_view& a, const const_tensor_view& b) noe
 }  // namespace
 
 execution_table::execution& execution_table::at(std::uint64_t number) {
-  while (newest() <= number) {
-    const bool is_cancelled = cancelled_early_.erase(newest()) > 0;
+  while (next_number() <= number) {
+    const bool is_cancelled = cancelled_early_.erase(next_number()) > 0;
     execution& x = live_.emplace_back();
     if (!spare_.empty()) {
       x.cells = std::move(spare_.back());
@@ -46,7 +46,7 @@ bool execution_table::retire() {
 }
 
 void execution_table::admit(call_op& c) {
-  const std::uint64_t number = newest();
+  const std::uint64_t number = next_number();
   c.execution = number;
   at(number).caller = &c;
   produce(number, 0, std::move(c.user.input), {});
@@ -103,7 +103,7 @@ void execution_table::complete_call(execution& x) {
 }
 
 void execution_table::cancel(std::uint64_t number, const error& cause) {
-  if (number >= newest()) {
+  if (number >= next_number()) {
     cancelled_early_.insert(number);
   } else if (number >= oldest_) {
     at(number).cancelled = {cause};

@@ -52,9 +52,9 @@ class execution_table {
   execution_table(runner& owner, const schedule& share)
       : runner_(owner), schedule_(share), shapes_(share.places.size()) {}
 
-  /// The live executions have the numbers from `oldest` up to, but not including, `newest`.
+  /// The live executions have the numbers from `oldest` up to, but not including, `next_number`.
   std::uint64_t oldest() const noexcept { return oldest_; }
-  std::uint64_t newest() const noexcept { return oldest_ + size(); }
+  std::uint64_t next_number() const noexcept { return oldest_ + size(); }
   std::size_t size() const noexcept { return live_.size(); }
 
   /// Creates the execution, and any before it, if it is not yet live on this rank.

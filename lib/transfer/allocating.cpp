@@ -20,7 +20,7 @@ namespace {
 using inputs = std::span<const const_tensor_view>;
 
 /// What the initiating thread hands to the composed operation.
-struct plan {
+struct prepared_call {
   prologue_args own;
   tensor output;
   std::vector<tensor> parts;  // Slices of `output`, if the result is a list.
@@ -58,10 +58,10 @@ void check_inputs(op_kind kind, inputs in, const options& opts, std::size_t rank
 }
 
 std::string description_of(op_kind kind, inputs in, const options& opts) {
-  std::string terms;
-  const auto out = std::back_inserter(terms);
+  std::string lines;
+  const auto out = std::back_inserter(lines);
   if (takes_a_list(kind)) fmt::format_to(out, "a list of {}\n", in.size());
-  if (in.empty()) return terms;
+  if (in.empty()) return lines;
   fmt::format_to(out, "{} {}\n", to_string(in[0].dtype()), name_place(in[0].device().is_cuda()));
   if (is_reduction(kind)) {
     fmt::format_to(out, "the reduction {}{}\n", to_string(opts.op),
@@ -71,7 +71,7 @@ std::string description_of(op_kind kind, inputs in, const options& opts) {
     fmt::format_to(out, "shape {}", to_string(in[i].shape()));
     takes_a_list(kind) ? fmt::format_to(out, " in entry {}\n", i) : fmt::format_to(out, "\n");
   }
-  return terms;
+  return lines;
 }
 
 /// Returns `of` with its first extent multiplied by `ranks`, or `divided` by it.
@@ -111,7 +111,8 @@ std::vector<tensor> divide(const tensor& whole, inputs in, std::size_t count) {
   return parts;
 }
 
-void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_args& given) {
+void fill_in(prepared_call& p, const detail::comm_handle& comm,
+             const detail::transfer_args& given) {
   require_kind<op_kind::all_gather_tensor, op_kind::all_gather_list, op_kind::reduce_scatter_tensor,
                op_kind::reduce_scatter_list, op_kind::all_reduce_list>(given.kind);
   if (given.lacks_inputs) throw std::bad_alloc();
@@ -131,7 +132,7 @@ void fill_in(plan& p, const detail::comm_handle& comm, const detail::transfer_ar
 }
 
 /// `all_reduce_list` on the host: copies the inputs into the output, and reduces that in place.
-task reduce_fused(composed_op& op, inputs in, const plan& p) {
+task reduce_fused(composed_op& op, inputs in, const prepared_call& p) {
   for (std::size_t i = 0; i < in.size(); ++i) {
     co_await copy_bytes(op, p.parts[i].data(), in[i].data(), in[i].size_bytes());
     co_await op.yield_if_due(cost_per_tensor / 4);
@@ -141,7 +142,7 @@ task reduce_fused(composed_op& op, inputs in, const plan& p) {
 }
 
 /// `all_reduce_list` on a GPU: NCCL reads the inputs directly, `max_nccl_calls` to a launch.
-task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
+task reduce_in_batches(composed_op& op, inputs in, const prepared_call& p) {
   constexpr std::size_t window = 4;
   std::deque<comm::sub_op*> sub_ops;
   for (std::size_t first = 0; first < in.size(); first += max_nccl_calls) {
@@ -164,7 +165,7 @@ task reduce_in_batches(composed_op& op, inputs in, const plan& p) {
 }
 
 /// `reduce_scatter_list`: one `reduce` for each input, since their shapes may differ.
-task reduce_each_to_its_rank(composed_op& op, inputs in, const plan& p) {
+task reduce_each_to_its_rank(composed_op& op, inputs in, const prepared_call& p) {
   std::vector<comm::sub_op*> sub_ops;
   for (int root = 0; root < op.size; ++root) {
     const const_tensor_view& entry = in[static_cast<std::size_t>(root)];
@@ -176,7 +177,7 @@ task reduce_each_to_its_rank(composed_op& op, inputs in, const plan& p) {
   for (comm::sub_op* sub : sub_ops) co_await finish(op, *sub);
 }
 
-task run_allocating(composed_op& op, detail::transfer_call& call, plan& p) {
+task run_allocating(composed_op& op, detail::transfer_call& call, prepared_call& p) {
   const op_kind kind = call.given.kind;
   const inputs in = call.given.inputs;
   co_await run_prologue(op, p.own);
@@ -203,7 +204,7 @@ task run_allocating(composed_op& op, detail::transfer_call& call, plan& p) {
 
 void start_allocating(detail::comm_handle& comm, detail::transfer_call& call,
                       const asio::cancellation_slot& slot) {
-  plan p;
+  prepared_call p;
   try {
     fill_in(p, comm, call.given);
   } catch (const std::exception&) {
@@ -211,7 +212,7 @@ void start_allocating(detail::comm_handle& comm, detail::transfer_call& call,
   }
   comm::start_composed(*comm.engine, *comm.state, call, slot,
                        [&call, made = std::move(p)](composed_op& op) mutable {
-                         return run_allocating(op, call, op.keep<plan>(std::move(made)));
+                         return run_allocating(op, call, op.keep<prepared_call>(std::move(made)));
                        });
 }
 

@@ -11,7 +11,7 @@ namespace {
 /// The fixed-size form of a rank's `prologue_args`, which the prologue all-gathers.
 struct summary {
   std::uint64_t digest;
-  std::uint32_t terms_bytes;
+  std::uint32_t description_bytes;
   std::uint32_t failed;
   manifest_head head;
 };
@@ -27,7 +27,7 @@ task report_mismatch(composed_op& op, const prologue_args& own, std::span<const 
                      int other) {
   std::array<std::string_view, 2> texts;
   for (const int rank : {0, other}) {
-    const std::size_t size = all[static_cast<std::size_t>(rank)].terms_bytes;
+    const std::size_t size = all[static_cast<std::size_t>(rank)].description_bytes;
     const char* text =
         rank == op.rank ? own.description.data() : reinterpret_cast<char*>(op.scratch(size).data());
     texts[rank == 0 ? 0 : 1] = {text, size};
