@@ -12,7 +12,7 @@ struct DLManagedTensorVersioned;  // NOLINT(readability-identifier-naming)
 namespace convene {
 namespace detail {
 
-/// Stands for `DLTensor`, which is an unnamed struct and so cannot be declared.
+/// Matches `DLTensor`, which is a typedef of an unnamed struct and so cannot be forward-declared.
 template <class T>
 concept dl_tensor = requires(T described) {
   described.dtype.lanes;

@@ -60,6 +60,7 @@ std::string_view to_string(reduce_op op) noexcept;
 
 namespace detail {
 
+/// The dtype that holds a `T`, if there is one.
 template <class T>
 constexpr std::optional<dtype> find_dtype() noexcept {
   constexpr bool is_signed = std::is_signed_v<T>;

@@ -32,7 +32,7 @@ class saturating_duration : public std::chrono::nanoseconds {
       constexpr auto limit = static_cast<long double>(max().count());
       if (exact >= limit) return max().count();
       if (exact > -limit) return static_cast<rep>(exact);
-      return exact < 0 ? min().count() : 0;
+      return exact < 0 ? min().count() : 0;  // NaN has failed every comparison, and gives 0.
     }
   }
 };

@@ -40,8 +40,8 @@ class node {
  private:
   friend struct detail::graph_access;
 
-  std::shared_ptr<const detail::graph_step> step_;
-  std::size_t number_ = 0;
+  std::shared_ptr<const detail::graph_step> step_;  // The step that makes this node.
+  std::size_t number_ = 0;                          // The node's index in its graph.
 };
 
 /// Where a task runs: `1`, `{1, "decode"}` or `{1, "decode", pool.get_executor()}`.

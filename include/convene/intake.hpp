@@ -59,14 +59,14 @@ class intake {
 
   struct terms {
     std::shared_ptr<const allocator> allocate;
-    std::shared_ptr<const allocator> on_host;  // The library's own, which needs no checking.
+    std::shared_ptr<const allocator> on_host;  // Internal, so its tensors need no checking.
     std::optional<bundle> targets;
     std::optional<std::vector<std::string>> names;
     std::optional<std::size_t> max_bytes;
     std::optional<std::size_t> max_manifest_bytes;
   };
 
-  // It has no default constructor, so that `{}` in a call means the options.
+  // `intake` has no default constructor, so that `{}` in a call means the options.
   explicit intake(std::nullptr_t) noexcept {}
 
   detail::copy_on_write<terms> terms_;

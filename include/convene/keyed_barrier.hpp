@@ -17,7 +17,8 @@ namespace detail {
 
 std::shared_ptr<rounds> make_keyed_rounds(const asio::any_io_executor& executor, int parties);
 
-/// The compiled code sees only a box, and each party copies the `T` out on its own executor.
+/// Initiates `keyed_barrier::wait`. The compiled code sees the payload only as a type-erased `box`,
+/// and each party copies the `T` out of that on its own executor.
 template <class T>
 class initiate_keyed_wait {
  public:

@@ -68,8 +68,9 @@ class manifest {
 
   struct layout {
     std::vector<entry> entries;
-    std::vector<std::uint32_t> by_name;  // An open hash table, which is freed in one go.
-    std::size_t entries_bytes = 0;
+    // Indices into `entries`: a hash table with open addressing, so that it is freed in one go.
+    std::vector<std::uint32_t> by_name;
+    std::size_t entries_bytes = 0;  // The size of `entries` when encoded.
     std::size_t data_bytes = 0;
     bool on_gpu = false;
   };

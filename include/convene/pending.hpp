@@ -26,6 +26,7 @@ class pending;
 
 namespace detail {
 
+/// Gives `wait_all` and the token `eager` access to a `pending`'s claim.
 struct pending_access {
   template <class Result>
   static const pending_claim& claim(const pending<Result>& operation) noexcept {

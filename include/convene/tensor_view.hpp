@@ -13,7 +13,7 @@
 namespace convene {
 namespace detail {
 
-/// Throws unless elements of `actual` at `data` can be read as the C++ type described.
+/// Throws unless `data` can be read as the C++ type that the last three arguments describe.
 void check_access(dtype actual, const void* data, std::optional<dtype> wanted, std::size_t size,
                   std::size_t alignment);
 

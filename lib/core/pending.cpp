@@ -26,7 +26,8 @@ bool was_dropped(const completion& call) noexcept {
   return state && state->dropped();
 }
 
-/// One handler that waits for some operations.
+/// One call of `pending::wait`, `pending::enqueued` or `wait_all`. The operations that it waits for
+/// own it, and the last of them to end completes its handler.
 class pending_wait : public std::enable_shared_from_this<pending_wait> {
  public:
   pending_wait(std::vector<pending_claim> claims, std::optional<cuda_stream> consumer,
@@ -55,7 +56,7 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
       if (!claim || !retry_briefly(add)) self->remaining_.fetch_sub(1);
     }
     if (self->remaining_.fetch_sub(1) != 1) return;
-    // Never inside the initiating call.
+    // All the operations have ended, but the handler must not run inside the initiating call.
     retry_briefly([&] { asio::post(executor, [self] { self->complete(); }); });
   }
 
@@ -93,7 +94,8 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
 
   void call() {
     auto handler = std::move(handler_);
-    // The operation may go on, and the handler may drop its `pending` to get the buffers back.
+    // After `enqueued` the operation may still be running. If the handler drops its `pending` to
+    // get the buffers back, that must be the last claim.
     if (consumer_) claims_.clear();
     std::move(handler)(std::move(outcome_));
   }
@@ -103,7 +105,7 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
   asio::any_completion_handler<void(error)> handler_;
   asio::any_completion_executor executor_;
   error outcome_;
-  std::atomic<std::size_t> remaining_;
+  std::atomic<std::size_t> remaining_;  ///< Operations yet to end, plus one until `start` is done.
 };
 
 bool pending_state::ready() const {
@@ -143,7 +145,7 @@ void pending_state::set_enqueued(std::function<void(cuda_stream)> order) {
   const std::lock_guard lock(early_mutex_);
   past_enqueuing_ = true;
   order_ = std::move(order);
-  // Not on this thread: a wait that holds the last claim would cancel, and wait for this thread.
+  // Ending a wait here could drop the last claim, whose cancellation would wait for this thread.
   for (auto& wait : std::exchange(early_waits_, {}))
     asio::post(executor_, [moved = std::move(wait)] { moved->one_ended(); });
 }

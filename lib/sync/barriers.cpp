@@ -1,4 +1,4 @@
-// What each barrier checks, does and gives in a round.
+// The three barriers. Each is a subclass of `rounds`, which does all the waiting and notifying.
 
 #include <algorithm>
 
@@ -20,6 +20,7 @@ error between(const party& a, const party& b, std::string message) {
   return error(errc::mismatch, std::move(message), {a.brought().party, b.brought().party});
 }
 
+/// `barrier`: each party gets its position in the order of arrival.
 class plain_rounds final : public detail::rounds {
  public:
   plain_rounds(const asio::any_io_executor& executor, int count)
@@ -38,6 +39,7 @@ class plain_rounds final : public detail::rounds {
   }
 };
 
+/// `keyed_barrier`: exactly one party brings a payload, and every party gets it.
 class keyed_rounds final : public detail::rounds {
  public:
   keyed_rounds(const asio::any_io_executor& executor, int count)
@@ -68,6 +70,7 @@ class keyed_rounds final : public detail::rounds {
   }
 };
 
+/// `reduce_barrier`: every party brings a tensor, and all share the reduction of those.
 class reducing_rounds final : public detail::rounds {
  public:
   reducing_rounds(const asio::any_io_executor& executor, int count)
@@ -95,7 +98,7 @@ class reducing_rounds final : public detail::rounds {
       return error(cause.code(), fmt::format("for party {}, {}", ours.party, cause.message()),
                    {ours.party});
     }
-    // The others agree among themselves.
+    // The earlier parties have passed this check, so it is enough to compare with one of them.
     const bool is_first = &*r.present.begin() == &newcomer;
     const party& other = is_first ? *r.present.rbegin() : *r.present.begin();
     const detail::contribution& theirs = other.brought();
@@ -133,7 +136,7 @@ class reducing_rounds final : public detail::rounds {
     result_of<tensor>(reader.call) = r.output;
   }
 
-  std::vector<const std::byte*> sources_;
+  std::vector<const std::byte*> sources_;  ///< Scratch space for `work`, which must not allocate.
 };
 
 }  // namespace

@@ -9,16 +9,17 @@
 namespace convene {
 namespace detail {
 
+/// One `mutex::guard`'s hold on the lock, which it shares with the condition waits that use it.
 struct lock_ownership {
   explicit lock_ownership(std::shared_ptr<shared_lock> lock) noexcept : owner(std::move(lock)) {}
 
   const std::shared_ptr<shared_lock> owner;
-  std::recursive_mutex pinning;  ///< Held while a predicate runs, which may itself release.
-  std::atomic<bool> released{false};
+  std::recursive_mutex pinning;       ///< See `pin`. Recursive: a predicate may release the guard.
+  std::atomic<bool> released{false};  ///< Set at once, by the thread that releases the guard.
 
-  // Guarded by the owner.
-  sync::waiter* active_wait = nullptr;  ///< A wait on this guard; it will retake the lock.
-  bool over = false;                    ///< The release has been carried out.
+  // Guarded by the owner's loop lock.
+  sync::waiter* active_wait = nullptr;  ///< The condition wait that will retake the lock.
+  bool over = false;                    ///< The entry that carries out the release has run.
 };
 
 class shared_condition : public std::enable_shared_from_this<shared_condition> {
@@ -29,6 +30,7 @@ class shared_condition : public std::enable_shared_from_this<shared_condition> {
   sync::wait_queue waiters;
 };
 
+/// The monitor that a `mutex`'s handles and conditions share. The lock itself is exclusive.
 class shared_lock final : public sync::monitor {
  public:
   explicit shared_lock(const asio::any_io_executor& executor)
@@ -44,6 +46,7 @@ class shared_lock final : public sync::monitor {
                  [this, &call, body](sync::waiter& me) { return (this->*body)(me, call); });
   }
 
+  /// The task behind `mutex::lock`. It allocates first, so that `bad_alloc` leaves the lock free.
   sync::task take(sync::waiter& me, sync_call& call) {
     auto held =
         std::make_shared<lock_ownership>(std::static_pointer_cast<shared_lock>(shared_from_this()));
@@ -53,25 +56,29 @@ class shared_lock final : public sync::monitor {
     co_return error();
   }
 
+  /// The task behind `condition::wait`. A wait for a predicate runs it once for each `wait_step`.
   sync::task wait(sync::waiter& me, wait_call& call) {
     lock_ownership* held = call.held.get();
     sync::wait_queue& waiters = call.condition->waiters;
     if (held == nullptr || held->owner.get() != this || held->active_wait != nullptr)
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
-    // Not `over`, which lags: a wait that skipped its predicate for the release must end now.
+    // This tests `released`, since `over` is set later. A wait whose predicate was skipped because
+    // of the release must fail now, and not wait again.
     if (held->released && !me.failure) me.failure = guard_released();
     if (me.failure) {
-      // The wait may have had a notification and not used it, so pass one on.
+      // The previous step consumed a notification that the caller will not act on, so pass it on.
       if (call.step == wait_step::next_wait) waiters.notify(1);
     } else if (call.step != wait_step::first_test) {
       const wait_scope scope(*held, me);
       co_await waiters.wait(me);
-      if (held->over) lock.release();
+      if (held->over) lock.release();  // The guard was released during the wait.
     }
     if (me.failure) co_return core::within("condition", me.failure);
     co_return error();
   }
 
+  /// From any thread: releases a guard, once any predicate that is running has returned. A guard
+  /// in a wait does not hold the lock, so the wait is cancelled, and itself releases the lock.
   void release(std::shared_ptr<lock_ownership> held) {
     if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
     enter([this, held = std::move(held)] {
@@ -120,7 +127,8 @@ void begin(shared_condition& target, wait_limits& limits,
   if (limits.begun) return;
   target.owner->begin(limits, slot);
   if (!limits.cancellation || !held || held->owner != target.owner) return;
-  // Dropping the `pending` releases the guard: nothing could tell its owner when it has the lock.
+  // Dropping the wait's `pending` releases the guard too. A cancelled wait retakes the lock later,
+  // and without the `pending` the guard's owner could not learn when.
   limits.cancellation->on_drop = [weak = std::weak_ptr(held)] {
     if (const auto alive = weak.lock()) alive->owner->release(alive);
   };
@@ -158,7 +166,7 @@ condition::condition(const mutex& lock)
     : mutex_(lock), state_(std::make_shared<detail::shared_condition>(lock.state_)) {}
 
 void condition::notify(std::size_t count) const {
-  // Destructors may notify while a context destroys its coroutines.
+  // A destructor may notify while the executor's context is being destroyed, which must not throw.
   if (!locked() && !state_->owner->stopped())
     core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
   state_->owner->enter([state = state_, count] { state->waiters.notify(count); });

@@ -1,7 +1,10 @@
 #pragma once
 
-// The lock and the condition, as tasks await them. A monitor guards them and resumes their waiters;
-// `mutex`, `condition` and the barriers are all made of these.
+// The lock and the condition variable that a `task` awaits, like asyncio's `Lock` and `Condition`.
+// `mutex`, `condition` and the barriers are all built on them.
+//
+// Neither class is thread-safe or resumes a task. They only move waiters between queues, under the
+// loop lock of their `monitor`, and the monitor resumes a waiter when it gives it the `fifo_lock`.
 
 #include <atomic>
 #include <coroutine>
@@ -17,7 +20,7 @@ class fifo_lock {
   struct awaiter {
     bool await_ready() const noexcept {
       who.state = reason;
-      if (reason == waiter::suspension::lock && who.failure) return true;
+      if (reason == waiter::suspension::lock && who.failure) return true;  // Without the lock.
       if (lock.held() || !lock.queue_.empty()) return false;
       lock.take(who);
       return true;
@@ -25,6 +28,7 @@ class fifo_lock {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
       lock.enqueue(who, reason);
     }
+    // Only `take` sets the state back to `none`.
     bool await_resume() const noexcept { return who.state == waiter::suspension::none; }
 
     fifo_lock& lock;
@@ -33,15 +37,16 @@ class fifo_lock {
   };
 
  public:
-  /// Any thread may ask.
+  /// Unlike the other functions, this may be called from any thread.
   bool held() const noexcept { return held_.load(std::memory_order_acquire); }
 
-  /// Waits for the lock, unless `w` is cancelled first. The result is whether `w` has the lock.
+  /// Waits for the lock. Yields false, without the lock, if `w` is cancelled or times out first.
   awaiter acquire(waiter& w) noexcept { return {*this, w, waiter::suspension::lock}; }
 
-  /// Waits for the lock even if `w` is cancelled.
+  /// Waits for the lock, even if `w` is cancelled or times out.
   awaiter reacquire(waiter& w) noexcept { return {*this, w, waiter::suspension::lock_again}; }
 
+  /// Resumes nobody: the next waiter runs when the monitor calls `hand_over`.
   void release() noexcept { held_.store(false, std::memory_order_release); }
 
   void enqueue(waiter& w, waiter::suspension reason) noexcept {
@@ -49,7 +54,8 @@ class fifo_lock {
     queue_.push_back(w);
   }
 
-  /// Gives the lock to the first waiter in the queue, if it is free, and returns that waiter.
+  /// Gives a free lock to the first queued waiter, and returns it for the caller to resume.
+  /// Returns null if the lock is held or the queue is empty.
   waiter* hand_over() noexcept {
     if (held() || queue_.empty()) return nullptr;
     waiter& next = queue_.front();
@@ -69,7 +75,7 @@ class fifo_lock {
   core::list<waiter, in_queue> queue_;
 };
 
-/// The waiters of one condition.
+/// A condition variable on a `fifo_lock`.
 class wait_queue {
   struct awaiter : std::suspend_always {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
@@ -85,10 +91,11 @@ class wait_queue {
  public:
   explicit wait_queue(fifo_lock& lock) noexcept : lock_(lock) {}
 
-  /// Releases the lock, and has it again afterwards, whether `w` was notified or cancelled.
+  /// Releases the lock and waits until `w` is notified, is cancelled or times out. In every case
+  /// `w` holds the lock again when it resumes.
   awaiter wait(waiter& w) noexcept { return {{}, *this, w}; }
 
-  /// Queues them for the lock. The monitor resumes each when it hands the lock over.
+  /// Moves the `count` oldest waiters to the lock's queue. Each resumes when it gets the lock.
   void notify(std::size_t count) noexcept {
     for (; count > 0 && !waiters_.empty(); --count) {
       waiter& oldest = waiters_.front();

@@ -41,7 +41,8 @@ bool monitor::poll() {
   return true;
 }
 
-/// The monitor cannot tell whose timeout or cancellation has been lost, so it fails every waiter.
+/// A step of the loop has thrown, perhaps while delivering a timeout or a cancellation. The monitor
+/// cannot tell which waiter has missed that, so it fails them all.
 void monitor::fail(const error& cause) noexcept {
   operations.for_each([&cause](async::operation& op) { static_cast<waiter&>(op).fail(cause); });
 }

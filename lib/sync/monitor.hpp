@@ -5,11 +5,15 @@
 
 namespace convene::sync {
 
-/// A lock, and the calls on it and on its conditions: it runs their tasks, one at a time. Its loop
-/// makes that safe across threads.
+/// The progress loop of one mutex or barrier. It runs a `task` for each call, one at a time, so
+/// the tasks can be written as if there were one thread.
+///
+/// There are two locks. The *loop lock* is the poller's, which excludes other threads while a task
+/// runs. `lock` is the one that tasks await, and it can stay held while they are suspended.
 class monitor : public async::progress_loop {
  public:
-  /// Starts the clock and connects `slot`, unless the call has begun before.
+  /// From any thread: starts a call's timeout and connects `slot`. Later calls with the same
+  /// `limits` do nothing, so that one timeout covers all the waits for a predicate.
   void begin(detail::wait_limits& limits, asio::cancellation_slot slot);
 
   fifo_lock lock;
@@ -39,12 +43,12 @@ class monitor : public async::progress_loop {
     });
   }
 
-  // The rest run under the loop's lock.
+  // The rest run under the loop lock.
 
   /// Resumes the first queued waiter if the lock is free, and returns whether it did.
   bool hand_over();
 
-  /// Suspends `w` for a moment, so that the loop can do other work.
+  /// Awaiting the result suspends `w` until a later `poll`, so that the loop can do other work.
   auto yield(waiter& w) noexcept {
     w.state = waiter::suspension::none;
     yielded_.push_back(w);
@@ -57,7 +61,7 @@ class monitor : public async::progress_loop {
 
   const asio::cancellation_type cancellable_by_;
   core::list<waiter, in_queue> yielded_;
-  bool yielded_last_ = false;
+  bool yielded_last_ = false;  ///< The last `poll` resumed a waiter from `yielded_`.
 };
 
 }  // namespace convene::sync

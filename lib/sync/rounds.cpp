@@ -5,10 +5,10 @@
 namespace convene::detail {
 namespace {
 
-// A failure or a timeout takes a step for each absent party.
+// A failure or a timeout lists every absent party in one step of the loop, which must stay short.
 constexpr int max_numbered_parties = 4096;
 
-/// Releases the lock when a task ends.
+/// Releases the lock when a task ends, like `std::lock_guard` with `std::adopt_lock`.
 class holder {
  public:
   explicit holder(sync::fifo_lock& lock) noexcept : lock_(lock) {}
@@ -23,7 +23,8 @@ bool is_cancelled(const sync::party& p) noexcept { return static_cast<bool>(p.me
 
 }  // namespace
 
-/// Keeps a party in the open round of its key. The last to leave frees the round.
+/// Joins the open round for a call's key, and leaves it on destruction, however the call ends. The
+/// last party to leave frees the round.
 class rounds::membership : public sync::party {
  public:
   membership(rounds& owner, sync::waiter& who, arrival_call& arrival)
@@ -47,7 +48,9 @@ class rounds::membership : public sync::party {
   rounds& owner_;
 };
 
+/// One party's whole passage through the barrier. A cancellation or a timeout sets `me.failure`.
 sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::uint64_t generation) {
+  // Arrive under the lock. An error here fails only this party, which has not joined a round.
   const bool locked = co_await lock.acquire(me);
   if (!locked) co_return within_round(call.brought.key, me.failure);
   const holder guard(lock);
@@ -58,10 +61,12 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
   if (const error cause = check_round(r, mine)) {
     conclude(r, within_round(r.key, cause));
   } else if (r.count == parties) {
+    // This is the last party, so it computes the result and then notifies the others.
     bool unfinished = trip(r);
     if (unfinished) {
+      // A long reduction runs in slices without the lock, so that other rounds make progress. It
+      // stops once any party is cancelled, since that party's input may already have been freed.
       lock.release();
-      // A cancelled party's input may be gone already.
       while (!r.over && std::ranges::none_of(r.present, is_cancelled) && (unfinished = work(r)))
         co_await yield(me);
       co_await lock.reacquire(me);
@@ -69,10 +74,15 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
     if (!unfinished) conclude(r, {});
   }
 
+  // No loop is needed: only `conclude` notifies, so this wait ends with `r.over` or `me.failure`.
   if (!r.over && !me.failure) co_await r.ended.wait(me);
 
-  if (!r.over && r.open) co_return cancellation_of(r, mine);  // Only this party fails.
-  if (!r.over) conclude(r, cancellation_of(r, mine));  // The round is full, so all of them fail.
+  // Once the round is over, a cancellation is too late. Before that, an open round continues
+  // without the cancelled party, but a full one fails for all, since the reduction needs its input.
+  if (!r.over && r.open) co_return cancellation_of(r, mine);
+  if (!r.over) conclude(r, cancellation_of(r, mine));
+
+  // Read the result. Returning destroys `mine`, which frees the round after its last reader.
   if (!r.failure) read(r, mine);
   co_return r.failure;
 }
@@ -94,28 +104,31 @@ void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   });
 }
 
+/// Fails the open rounds and the calls that are queued for `lock`. A full round is left to finish.
 void rounds::abort(bool until_reset) {
-  broken_ = until_reset;
+  broken_ = until_reset;  // At once, since the entry may run after this function has returned.
   enter([this, until_reset] {
-    broken_ = aborted_ = until_reset;  // Again, in case another thread's call crossed this one.
+    broken_ = aborted_ = until_reset;  // Again, in case an abort and a reset have raced.
     ++generation_;
     last_reset_ =
         core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
     late_errors_.clear();
     while (!open_.empty()) {
       sync::round& r = *open_.begin()->second;
-      close(r);
+      close(r);  // First, so that `conclude` keeps no errors for absent parties.
       conclude(r, last_reset_);
     }
   });
 }
 
-/// No task keeps the lock while it waits, so the lock's queue can be served now. Then a call takes
-/// effect before the next, unless very many are released at once.
+/// Runs the waiters that are queued for `lock`, which is free, since no task holds it while
+/// suspended. So each call or cancellation has taken effect before the next one begins. The bound
+/// keeps an entry short when a large round ends; `poll` runs the remaining waiters.
 void rounds::end_entry() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
 }
 
+/// Finds or creates the open round for `key`. The caller must join it, or a new round would leak.
 sync::round& rounds::open_round(std::uint64_t key) {
   if (const auto found = open_.find(key); found != open_.end()) return *found->second;
   auto fresh = std::make_unique<sync::round>(key, lock);
@@ -123,7 +136,8 @@ sync::round& rounds::open_round(std::uint64_t key) {
   return *fresh.release();
 }
 
-/// Why a party may not join a round. `generation` is as it was when the call began.
+/// Returns the error, if any, that keeps a party from joining: an abort or a reset since its call
+/// began, a bad party number, or the failure of a round that it missed, which is reported once.
 error rounds::check_arrival(const contribution& brought, std::uint64_t generation) {
   if (generation != generation_) return last_reset_;
   if (brought.party < 0 || brought.party >= parties) {
@@ -143,7 +157,7 @@ error rounds::check_round(const sync::round& r, const sync::party& newcomer) con
   return check(r, newcomer);
 }
 
-/// Closes a full round and acts on it. Returns whether there is `work` to do.
+/// Closes a full round and calls `act`. Returns whether there is `work` to do.
 bool rounds::trip(sync::round& r) {
   close(r);
   try {
@@ -161,16 +175,20 @@ void rounds::close(sync::round& r) noexcept {
   count_waiting(-r.count);
 }
 
+/// Ends `r` with `failure`, or with success if that is empty, and notifies all its parties. Only
+/// the first call has any effect.
 void rounds::conclude(sync::round& r, const error& failure) {
   if (std::exchange(r.over, true)) return;
   r.failure = failure;
   r.ended.notify_all();
   if (!r.open) return;
   close(r);
-  // Absent parties fail too, or they would wait alone in a new round, or join the others' next.
+  // The round has failed before it was full. Its absent parties must fail too when they arrive, or
+  // they would wait alone in a new round, or take the others' next round for their own.
   for (const int absent : missing(r)) late_errors_.emplace(std::pair(r.key, absent), failure);
 }
 
+/// The numbers of the parties that are not in `r`, in order.
 std::vector<int> rounds::missing(const sync::round& r) const {
   std::vector<int> absent;
   int next = 0;
@@ -182,6 +200,7 @@ std::vector<int> rounds::missing(const sync::round& r) const {
   return absent;
 }
 
+/// The error to report when `p` is cancelled or times out in `r`.
 error rounds::cancellation_of(const sync::round& r, const sync::party& p) const {
   const error& cause = p.me.failure;
   std::string message(cause.message());
@@ -198,6 +217,7 @@ error rounds::cancellation_of(const sync::round& r, const sync::party& p) const 
   return within_round(r.key, error(cause.code(), std::move(message), std::move(named)));
 }
 
+/// `cause`, with the barrier's name and any key before its message.
 error rounds::within_round(std::uint64_t key, const error& cause) const {
   if (party_kind_ == party_kind::anonymous) return core::within(name_, cause);
   return core::within(fmt::format("{}, key {}", name_, key), cause);

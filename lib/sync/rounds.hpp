@@ -1,5 +1,16 @@
 #pragma once
 
+// A barrier built on a lock and a condition, like asyncio's. A *party* is one call to `wait`, and a
+// *round* is one meeting of all the parties:
+//
+// 1. A party takes the lock and joins the open round for its key, which the first party creates.
+// 2. If the round is not yet full, the party waits on the round's condition.
+// 3. The last party to arrive closes the round, computes its result, and notifies all the others.
+// 4. Each party reads the result, and the last to do so frees the round.
+//
+// `rounds::arrive_and_wait` is those four steps. Unlike asyncio's barrier it has no draining phase:
+// each round is a separate object, so the next can fill while the parties of this one still read.
+
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -10,7 +21,7 @@
 
 namespace convene::sync {
 
-/// One call's participation in a round.
+/// One call in a round. It lives in the frame of that call's coroutine.
 struct party : core::sorted_hook {
   party(waiter& who, detail::arrival_call& arrival) noexcept : me(who), call(arrival) {}
 
@@ -22,33 +33,36 @@ struct party : core::sorted_hook {
 
   waiter& me;
   detail::arrival_call& call;
-  std::size_t index = 0;
+  std::size_t index = 0;  ///< The result of a plain `barrier`: the position in order of arrival.
 };
 
+/// The state that the parties of one round share, and own together. A round is first open, then
+/// closed while its result is computed, and then over.
 struct round {
   round(std::uint64_t id, fifo_lock& lock) noexcept : key(id), ended(lock) {}
 
-  const std::uint64_t key;
-  core::sorted<party> present;  ///< By number, and then by arrival.
-  int count = 0;                ///< The size of `present`.
-  bool open = true;             ///< It takes more parties.
-  bool over = false;
-  error failure;
-  wait_queue ended;  ///< A condition for each round, so that no round wakes another's parties.
+  const std::uint64_t key;      ///< Always 0 in a plain `barrier`.
+  core::sorted<party> present;  ///< Sorted by party number, and then by arrival.
+  int count = 0;                ///< The size of `present`, and so the round's reference count.
+  bool open = true;             ///< New arrivals with this key join this round.
+  bool over = false;            ///< The outcome is decided, and is the same for all the parties.
+  error failure;                ///< That outcome; empty for success.
+  wait_queue ended;  ///< The condition for `over`. It is per round, so it wakes no other's parties.
 
-  std::shared_ptr<const void> payload;
-  tensor output;
-  std::size_t progress = 0;
+  std::shared_ptr<const void> payload;  ///< The result of a `keyed_barrier`.
+  tensor output;                        ///< The result of a `reduce_barrier`.
+  std::size_t progress = 0;             ///< How many elements of `output` have been computed.
 };
 
 }  // namespace convene::sync
 
 namespace convene::detail {
 
-/// The one mechanism behind the barriers, which differ only in the four virtual functions.
+/// The state that the handles of one barrier share. The three barriers, in `barriers.cpp`, differ
+/// only in `check`, `act`, `work` and `read`. All but the public functions run under the loop lock.
 class rounds : public sync::monitor {
  public:
-  /// What the parties of a round are to each other.
+  /// Numbered parties are 0 to `parties - 1`, and each comes once. Anonymous ones are only counted.
   enum class party_kind { anonymous, numbered };
 
   template <class Kind>
@@ -58,7 +72,7 @@ class rounds : public sync::monitor {
     return self;
   }
 
-  // Any thread may call these.
+  // Any thread may call these. `start` takes ownership of `call`; `abort(false)` is `reset`.
   void start(arrival_call& call, const asio::cancellation_slot& slot);
   void abort(bool until_reset);
   int waiting() const noexcept { return waiting_.load(std::memory_order_relaxed); }
@@ -70,19 +84,19 @@ class rounds : public sync::monitor {
   rounds(const asio::any_io_executor& executor, std::string_view name, int count, party_kind kind,
          asio::cancellation_type cancellable_by);
 
-  /// Why `r` must fail, now that it has `newcomer`.
+  /// Called after `newcomer` has joined `r`. An error that it returns fails the whole round.
   virtual error check(const sync::round& /*r*/, const sync::party& /*newcomer*/) const {
     return {};
   }
 
-  /// What the last to arrive does, with the lock. Returns whether there is `work` to do.
-  /// Throws `std::bad_alloc`.
+  /// Called by the last party to arrive, holding `lock`, to compute the result. Returns true
+  /// if that takes long, and is left to `work`. May throw `std::bad_alloc`, which fails the round.
   virtual bool act(sync::round& r) = 0;
 
-  /// Does a slice of the work that `act` left, with `lock` released. Returns whether there is more.
+  /// Computes a slice of the result, with `lock` released. Returns whether there is more to do.
   virtual bool work(sync::round& /*r*/) noexcept { return false; }
 
-  /// Gives `reader` its result.
+  /// Called by each party of a round that has succeeded, to copy the result to its call.
   virtual void read(const sync::round& r, sync::party& reader) const = 0;
 
  private:
@@ -103,15 +117,17 @@ class rounds : public sync::monitor {
 
   const std::string_view name_;
   const party_kind party_kind_;
-  std::unordered_map<std::uint64_t, sync::round*> open_;
-  /// By key and party, oldest first: the errors of failed rounds, for those that had yet to come.
+  std::unordered_map<std::uint64_t, sync::round*> open_;  ///< The open rounds, by key; not owned.
+  /// The errors of failed rounds, kept for the parties that had not arrived. They are sorted by key
+  /// and party number, and then oldest first.
   std::multimap<std::pair<std::uint64_t, int>, error> late_errors_;
-  /// An abort or a reset begins a new generation. Calls on a broken barrier have 0.
+  /// Incremented by each abort and reset. A call copies it on starting, or takes 0 if the barrier
+  /// is broken, and fails with `last_reset_` if its copy differs by the time it has `lock`.
   std::uint64_t generation_ = 1;
   error last_reset_;
   bool aborted_ = false;
   std::atomic<int> waiting_{0};
-  std::atomic<bool> broken_{false};  // The copy of `aborted_` for any thread, which is set sooner.
+  std::atomic<bool> broken_{false};  ///< A copy of `aborted_` that any thread may read.
 };
 
 }  // namespace convene::detail

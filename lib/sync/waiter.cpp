@@ -6,6 +6,7 @@ namespace convene::sync {
 
 void waiter::start() {
   owner_.operations.add(*this, call_.limits.began);
+  // The slot may have fired before this waiter existed, as between two waits for one predicate.
   if (cancellation && cancellation->cancelled) failure = error(errc::cancelled);
   resume();
 }
@@ -26,6 +27,7 @@ void waiter::fail(const error& cause) {
     core::unlink<in_queue>(*this);
     owner_.lock.enqueue(*this, suspension::lock_again);
   } else if (notified_by != nullptr) {
+    // The failure wins over the notification, which goes to the next waiter so that it is not lost.
     std::exchange(notified_by, nullptr)->notify(1);
   }
 }

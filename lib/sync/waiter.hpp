@@ -10,7 +10,7 @@
 
 namespace convene::sync {
 
-/// What one call does, as a lazy coroutine that returns the call's error.
+/// The body of one call: a lazy coroutine that returns the call's error. Its `waiter` resumes it.
 class [[nodiscard]] task {
  public:
   struct promise_type {
@@ -29,7 +29,7 @@ class [[nodiscard]] task {
     if (frame_) frame_.destroy();
   }
 
-  /// Returns whether it has ended.
+  /// Runs the coroutine until it next suspends, and returns whether it has ended.
   bool resume() const {
     frame_.resume();
     return frame_.done();
@@ -47,15 +47,17 @@ struct in_queue;
 class monitor;
 class wait_queue;
 
-/// A call that has not ended. Whatever it waits for keeps it by the hook `in_queue`.
+/// The operation behind one call on a mutex, a condition or a barrier. It owns the call's task, and
+/// runs under its monitor's loop lock. While suspended it is in one queue, by the hook `in_queue`:
+/// a `fifo_lock`'s, a `wait_queue`'s, or the monitor's list of tasks that have yielded.
 class waiter final : public async::operation, public core::hook<in_queue> {
  public:
-  /// What it waits for.
+  /// What the task is waiting for, which decides what `fail` does.
   enum class suspension {
-    none,        ///< It is running or has yielded, and will see a failure itself.
-    lock,        ///< A failure ends this wait.
-    condition,   ///< A failure sends it to take the lock again.
-    lock_again,  ///< Nothing ends this wait.
+    none,        ///< It is running or has yielded, and will test `failure` itself.
+    lock,        ///< In `acquire`. A failure resumes it at once, without the lock.
+    condition,   ///< In a `wait_queue`. A failure moves it to the lock's queue.
+    lock_again,  ///< Retaking the lock. It resumes only with the lock, even after a failure.
   };
 
   /// `make(*this)` returns the task.
@@ -73,8 +75,8 @@ class waiter final : public async::operation, public core::hook<in_queue> {
   void cancel(async::cancel_reason reason) override;
 
   suspension state = suspension::none;
-  wait_queue* notified_by = nullptr;  ///< Until it has the lock again.
-  error failure;                      ///< The first cancellation or timeout.
+  wait_queue* notified_by = nullptr;  ///< Set from a notification until it has the lock again.
+  error failure;                      ///< The first cause of failure, such as a timeout.
 
  private:
   void end() noexcept;

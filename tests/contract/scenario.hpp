@@ -73,7 +73,7 @@ inline void expect(bool holds, const char* file, int line, std::string_view what
 #define EXPECT_IN(context, condition) \
   expect(static_cast<bool>(condition), __FILE__, __LINE__, #condition, context)
 
-/// That `e` has this code, and `text` in its message.
+/// Expects `e` to have this code, and `text` in its message.
 #define EXPECT_ERROR(e, code, text)                                                               \
   expect((e) == (code) && (e).message().find(text) != std::string_view::npos, __FILE__, __LINE__, \
          fmt::format("{} with \"{}\", but got:", #code, text), (e).message())
@@ -119,7 +119,7 @@ inline int previous_rank(const communicator& world) {
   return (world.rank() + world.size() - 1) % world.size();
 }
 
-/// Returns on `rank` once every rank has ended what came before.
+/// A one-sided barrier: on `rank`, it returns only when every other rank has called it.
 inline step report_to(communicator group, int rank) {
   if (group.rank() != rank) co_await outcome_of(group.send({}, rank));
   for (int peer = 0; group.rank() == rank && peer < group.size(); ++peer) {
@@ -127,7 +127,7 @@ inline step report_to(communicator group, int rank) {
   }
 }
 
-/// Every rank's `value`.
+/// Returns every rank's `value`, in rank order.
 inline asio::awaitable<std::vector<int>> collect(communicator world, int value) {
   const std::array own{value};
   std::vector<int> all(static_cast<std::size_t>(world.size()));
@@ -135,7 +135,7 @@ inline asio::awaitable<std::vector<int>> collect(communicator world, int value) 
   co_return all;
 }
 
-/// That the communicator is still in order.
+/// Checks with an all-reduce that the communicator still works.
 inline step expect_usable(communicator world) {
   std::array value{world.rank() + 1};
   co_await world.all_reduce(value, value);

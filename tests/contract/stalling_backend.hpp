@@ -9,8 +9,8 @@
 
 namespace convene::test {
 
-/// For ranks that are processes. It moves nothing, so it can do only what has no elements. The root
-/// of a broadcast dies in it, and the others never finish that.
+/// A backend in which a broadcast kills its root's process, and never finishes on the other ranks.
+/// It moves no data, so it supports only operations with no elements. Ranks must be processes.
 class stalling_backend final : public backend {
  public:
   explicit stalling_backend(bool by_id) : by_id_(by_id) {}

@@ -13,7 +13,7 @@ inline constexpr std::array data_collectives{
 
 struct trial_settings {
   op_kind kind{};
-  std::size_t count = 0;  ///< Of a piece; the uneven operations vary it by rank.
+  std::size_t count = 0;  ///< The elements in a piece; the `_v` operations vary it by rank.
   dtype type = dtype::int32;
   options opts = {};
   int root = 0;
@@ -32,7 +32,7 @@ class trial {
   using call = decltype(communicator().barrier());
   call operation() const;
 
-  /// After success: the output is right, and nothing else has been written.
+  /// Called after success. Checks that the output is right, and that nothing else has been written.
   void verify() const;
 
   /// Overwrites the buffers, as their next user would. `verify` then checks that they stay so.

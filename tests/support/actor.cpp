@@ -5,8 +5,8 @@
 //   --liveness MS   or "forever"
 //   --name NAME     of the group
 //   --user ID       to run as
-//   --refuse CALLS  a sandbox refuses these, which are among those in `refuse`
-//   --forbid CALLS  and kills the process for these
+//   --refuse CALLS  system calls, from those in `refuse`, that a sandbox fails with EPERM
+//   --forbid CALLS  system calls for which the sandbox kills the process
 //   --fork WHEN     forks a child that lives until standard input ends, and prints "forked": once
 //                   "connected", or while connecting, on "request" (a byte of standard input)
 //   --repeat yes    after "ok", go on with large all-reduces until one fails
@@ -56,7 +56,7 @@ std::vector<std::string> words(const std::string& list) {
 void refuse(const std::string& name, std::uint32_t verdict) {
   struct call {
     std::uint32_t number;
-    std::uint32_t argument = 0;  // If not 0, it is refused only when this one has `value`.
+    std::uint32_t argument = 0;  // If not 0, the index of an argument that must equal `value`.
     std::uint32_t value = 0;
   };
   const std::map<std::string, call> calls{
@@ -96,7 +96,7 @@ bool read_input() {
 // Small enough to be sent eagerly, so that a burst can end before its receiver reads anything.
 constexpr std::size_t burst_message_bytes = 8 << 10;
 
-/// With `pausing`, the sender holds up its loop once it has started.
+/// With `pausing`, the sender starts its send and then blocks until a byte of standard input comes.
 asio::awaitable<void> move_allocated(convene::communicator world, bool sends, bool pausing) {
   const convene::tensor data = world.allocate(convene::dtype::int32, convene::shape(1 << 20));
   if (sends) {
@@ -165,7 +165,7 @@ asio::awaitable<void> recover(convene::communicator group, bool is_busy) {
 asio::awaitable<void> take_step(convene::communicator world, std::string step, int number) {
   const int peer = 1 - world.rank();
   std::vector<char> data(burst_message_bytes);
-  if (step == "pause") {  // Holds up the loop, until a byte of standard input comes.
+  if (step == "pause") {  // Blocks the loop until a byte of standard input comes.
     read_input();
   } else if (step == "fork") {
     co_await fork_and_wait(world);

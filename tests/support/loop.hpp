@@ -23,7 +23,7 @@ struct two_ranks {
   std::vector<communicator> world = local_world(io.get_executor(), 2);
 };
 
-/// False if the loop runs out of work first, or stalls. It may have done so before the call.
+/// Restarts `io` and runs it until `done()`. Returns false if it runs out of work first, or stalls.
 template <class Condition>
 [[nodiscard]] bool run_until(asio::io_context& io, const Condition& done) {
   for (io.restart(); !done();) {
@@ -32,14 +32,14 @@ template <class Condition>
   return true;
 }
 
-/// A handler that keeps its error.
+/// A handler that stores its error in `outcome`.
 inline auto store_in(std::optional<error>& outcome) {
   return [&outcome](error e) { outcome = std::move(e); };
 }
 
 inline bool succeeded(const std::optional<error>& outcome) { return outcome && !*outcome; }
 
-/// For instance of "/proc/self/fd".
+/// The number of entries in a folder, such as "/proc/self/fd".
 inline std::ptrdiff_t entries_in(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }

@@ -16,7 +16,7 @@
 namespace convene::test {
 
 #ifdef CONVENE_SANITIZED
-/// Tests of memory repeat things this many times less.
+/// Tests of memory use divide their repetitions by this, since a sanitizer is slow.
 inline constexpr std::uint64_t slowdown = 25;
 
 inline std::ptrdiff_t memory_in_use() {

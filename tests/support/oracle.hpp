@@ -23,7 +23,7 @@ constexpr bool is_float(dtype type) { return type >= dtype::float16 && type <= d
 
 std::uint64_t mix(std::uint64_t value);
 
-/// The same for the same seed. As floats, they include NaNs, infinities and subnormals.
+/// Bytes that depend only on `seed`. Read as floats, they include NaNs, infinities and subnormals.
 bytes random_bytes(std::size_t size, std::uint64_t seed);
 
 /// Elements whose reduction over up to 8 ranks is the same in any order.
@@ -32,11 +32,11 @@ bytes orderless_elements(dtype type, std::size_t count, std::uint64_t seed);
 /// Floats whose reduction depends on the order.
 bytes rough_floats(dtype type, std::size_t count, std::uint64_t seed);
 
-/// Rounds each to the nearest value of a float dtype, ties to even.
+/// Rounds each value to the nearest value of a float dtype, ties to even.
 bytes to_floats(dtype type, std::span<const double> values);
 double float_at(dtype type, const bytes& data, std::size_t index);
 
-/// The fold in rank order.
+/// The reduction of `inputs`, one for each rank, folded in rank order.
 bytes fold(dtype type, reduce_op op, const std::vector<bytes>& inputs);
 
 }  // namespace convene::test

@@ -39,7 +39,7 @@ inline std::vector<communicator> make_pair_of_ranks(asio::io_context& io, linked
       connect(io.get_executor(), settings_for(0, 2, reservation, settings), asio::use_future);
   auto second =
       connect(io.get_executor(), settings_for(1, 2, reservation, settings), asio::use_future);
-  io.run();  // It returns, because an idle communicator is no work.
+  io.run();  // This returns, since an idle communicator leaves the executor no work.
   io.restart();
   return {first.get(), second.get()};
 }

@@ -10,13 +10,13 @@
 
 namespace convene::test {
 
-/// A line that the test can read at once.
+/// Prints a line and flushes it, so that the test can read it at once.
 inline void say(const std::string& line) {
   std::puts(line.c_str());
   static_cast<void>(std::fflush(stdout));
 }
 
-/// The child holds this process's descriptors until the test closes its standard input.
+/// Forks a child that holds this process's descriptors until the test closes its standard input.
 inline void fork_child() {
   if (fork() != 0) return say("forked");
   close(STDOUT_FILENO);

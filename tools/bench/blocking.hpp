@@ -6,7 +6,7 @@
 
 namespace convene::bench {
 
-/// Runs `io` until it has no more work, which includes `result`.
+/// Runs `io` until it has no more work, and returns the value of `result`, which that work sets.
 template <class T>
 T run_for_result(asio::io_context& io, std::future<T> result) {
   io.restart();

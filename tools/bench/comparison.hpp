@@ -18,13 +18,13 @@ struct comparison {
   double time = 0;
   double plain = 0;
 
-  // Of a round's time over its plain time: the median, the least and the greatest.
+  // The median, least and greatest ratio of a round's measured time to its plain time.
   double ratio = 0;
   double best = 0;
   double worst = 0;
 };
 
-/// After a round to warm up, the two take turns at going first.
+/// Times both trials in each round, alternating which goes first, after one round to warm up.
 asio::awaitable<comparison> compare_in_turns(std::size_t rounds, const trial& measured,
                                              const trial& plain);
 

@@ -27,7 +27,7 @@ asio::awaitable<milliseconds> keep_reducing(communicator world) {
   co_return milliseconds();
 }
 
-/// From when a cancellation or a timeout is due, in the middle of a transfer, to the handler.
+/// The time from when a cancellation or a timeout is due, in mid-transfer, until the handler runs.
 template <bool Stop, bool TimeOut>
 asio::awaitable<milliseconds> interrupt(communicator world, pid_t peer) {
   if (peer == 0) co_return co_await keep_reducing(world);
@@ -51,7 +51,7 @@ asio::awaitable<milliseconds> interrupt(communicator world, pid_t peer) {
   co_return samples;
 }
 
-/// From SIGKILL to the handler of `failed`.
+/// The time from SIGKILL until the handler of `failed` runs.
 template <bool Busy, bool Fork>
 asio::awaitable<milliseconds> die(communicator world, pid_t peer) {
   if (peer == 0 && Fork && fork() == 0) {
@@ -70,7 +70,7 @@ asio::awaitable<milliseconds> die(communicator world, pid_t peer) {
   co_return milliseconds{1e3 * seconds_since(start)};
 }
 
-/// For each of a thousand 8-byte all-reduces, so a millisecond here is a microsecond there.
+/// Times a thousand 8-byte all-reduces, so the total in milliseconds is the microseconds for one.
 template <bool OnLanes>
 asio::awaitable<milliseconds> reduce_thousands(communicator world, pid_t /*peer*/) {
   std::array<float, 2> data{};

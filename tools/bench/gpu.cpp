@@ -47,7 +47,7 @@ struct gpu_plan {
   bool to_self = false;
 };
 
-/// The plan; or an exit status, once help or a complaint has been printed.
+/// Returns the plan, or an exit status if it has printed help or an error.
 std::variant<gpu_plan, int> parse_gpu_plan(int argc, char** argv) {
   gpu_plan p;
   CLI::App app("Times an awaited float32 all-reduce on GPUs against bare NCCL.");
@@ -88,7 +88,7 @@ std::shared_ptr<CUstream_st> make_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-/// From cudaMalloc, as in nccl-tests.
+/// Allocates with cudaMalloc, as nccl-tests does.
 tensor allocate(std::size_t count, device gpu) {
   void* data = nullptr;
   check(cudaMalloc(&data, count * sizeof(float)));
@@ -147,7 +147,8 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-/// One rank of both. The loop has run dry whenever bare NCCL blocks, so no peer is left waiting.
+/// One rank of both convene and bare NCCL. The loop has no work left whenever bare NCCL blocks, so
+/// no peer is left waiting.
 class gpu_rank {
  public:
   gpu_rank(const config& settings, bool to_self)
@@ -168,7 +169,7 @@ class gpu_rank {
     std::vector<double> bare;
     std::vector<double> awaited;
     for (int round = 0; round < p.rounds; ++round) {
-      // They take turns to go first.
+      // Bare NCCL and convene take turns to go first.
       if (round % 2 == 0) bare.push_back(time(way::bare, in, out, times));
       awaited.push_back(time(way::awaited, in, out, times));
       if (round % 2 == 1) bare.push_back(time(way::bare, in, out, times));

@@ -51,7 +51,7 @@ tensor make_input(std::size_t bytes) {
   return input;
 }
 
-/// It is cheap enough to be timed along with the execution.
+/// A check of the output's ends only, which is cheap enough to be timed with the execution.
 bool has_ends_of(const tensor& input, const std::vector<tensor>& outputs) {
   return !outputs.empty() && std::ranges::all_of(outputs, [&](const tensor& t) {
     return t.shape() == input.shape() && stamp_of(t) == stamp_of(input) &&
@@ -175,7 +175,7 @@ class graph_figures {
         fmt::format(layout, label, executions, 1e6 * seconds, growth[0], growth[1], ""));
   }
 
-  /// Prints them, and returns the exit status.
+  /// Prints the figures, and returns the exit status.
   asio::awaitable<int> finish() {
     const std::span wrong(&wrong_, 1);
     co_await world_.all_reduce(wrong, wrong);
@@ -262,7 +262,7 @@ class graph_figures {
     co_return co_await on_slower_rank(seconds);
   }
 
-  /// Both ranks at once, as in the pipeline.
+  /// Times `stage` without a graph, on both ranks at once, as in the pipeline.
   asio::awaitable<double> time_alone(const plain_task& stage) {
     const tensor nothing;
     co_await world_.barrier();

@@ -33,7 +33,7 @@ class local_group {
   local_group(asio::io_context& io, std::vector<communicator> ranks)
       : io_(io), ranks_(std::move(ranks)) {}
 
-  /// Runs it once, checks the result, and returns the most messages that any rank here has sent.
+  /// Runs `op` once, checks the result, and returns the most messages that any rank here has sent.
   double run(operation op, std::size_t bytes) {
     std::vector<workload> loads;
     std::vector<std::uint64_t> before;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The method, which is the same for convene and for the libraries that it is compared with.
+// The timing harness, which is the same for convene and for the libraries it is compared with.
 
 #include <chrono>
 #include <functional>
@@ -28,7 +28,7 @@ class contender {
   /// Returns the seconds that they took here.
   virtual double time(const workload& w, int times, int first_root) = 0;
 
-  /// For a plan that says `allocate`.
+  /// Allocates a buffer when `plan::allocate` is set.
   virtual tensor allocate(dtype type, const shape& extents) { return {type, extents}; }
 
   /// The greatest `value` of any rank.

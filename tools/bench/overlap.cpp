@@ -24,7 +24,7 @@ void churn(double steps) {
   result = state;
 }
 
-/// On the slowest rank.
+/// The seconds that the work takes on the slowest rank.
 template <class Work>
 double seconds_of(const communicator& world, Work work) {
   world.barrier(asio::use_future).get();

@@ -27,7 +27,7 @@ struct figure {
   int runs = 1;
 };
 
-/// Prints the median and the worst of each one's samples.
+/// Measures each figure, and prints the median and the worst of its samples.
 void print_figures(std::span<const figure> figures, std::string_view heading, bool json);
 
 asio::awaitable<void> pause(std::chrono::nanoseconds delay);

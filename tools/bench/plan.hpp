@@ -55,7 +55,7 @@ struct plan {
   operation op = operation::all_reduce;
   dtype type = dtype::float32;
   reduce_op reduction = reduce_op::sum;
-  std::vector<std::size_t> sizes;  ///< Of the larger buffer, in bytes.
+  std::vector<std::size_t> sizes;  ///< Each is the size of the larger buffer, in bytes.
   std::chrono::duration<double> time_per_size{};
   bool in_place_too = true;
   bool json = false;
@@ -63,10 +63,10 @@ struct plan {
   bool rewrite = false;
   bool crowded = false;
   study instead = study::none;
-  int local_ranks = 0;  ///< For `growth`; 0 if they are processes.
+  int local_ranks = 0;  ///< How many in-process ranks `growth` makes; 0 if ranks are processes.
 };
 
-/// The plan; or an exit status, once help or a complaint has been printed.
+/// Returns the plan, or an exit status if it has printed help or an error.
 std::variant<plan, int> parse_plan(int argc, char** argv);
 
 }  // namespace convene::bench

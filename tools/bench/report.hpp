@@ -37,7 +37,7 @@ class report {
 /// Each name includes its unit.
 using figure_list = std::vector<std::pair<std::string, double>>;
 
-/// One on each line, or as a JSON object.
+/// Prints one figure on each line, or all as a JSON object.
 void print_figures(const figure_list& figures, bool json);
 
 }  // namespace convene::bench

@@ -18,7 +18,7 @@ struct lateness {
 asio::awaitable<lateness> lateness_during(asio::awaitable<void> work,
                                           std::chrono::nanoseconds period);
 
-/// Measures what the rest of a server feels of convene, and prints the worst figures of any rank.
+/// Measures how convene affects a server's other work, and prints the worst figures of any rank.
 /// Returns the exit status.
 int measure_responsiveness(bool json);
 

@@ -33,7 +33,7 @@ constexpr scale quick_scale{.rounds = 1, .model_width = 6, .small_tensors = 100,
 /// The right value of an element, by its index in the whole bundle. The period is a prime.
 float value_at(std::size_t index) { return static_cast<float>(index % 65'521); }
 
-/// Sets the elements on rank 0, and spoils them on rank 1.
+/// Sets the right elements on rank 0, and wrong ones on rank 1.
 void fill_bundle(const bundle& data, int rank) {
   std::size_t index = 0;
   for (const tensor& t : data.tensors())
@@ -171,7 +171,7 @@ class transfer_figures {
   transfer_figures(communicator world, std::size_t rounds, bool json)
       : world_(std::move(world)), rounds_(rounds), json_(json) {}
 
-  /// It must come before any other transfer, which would have touched the links' buffers.
+  /// Measures peak memory. Call it before any other transfer has touched the links' buffers.
   asio::awaitable<void> weigh(const method& m) {
     fill_bundle(m.data, world_.rank());
     co_await world_.barrier();
@@ -208,7 +208,7 @@ class transfer_figures {
     lateness_.push_back(fmt::format(layout, label, late[0], late[1]));
   }
 
-  /// Prints them, and returns the exit status.
+  /// Prints the figures, and returns the exit status.
   asio::awaitable<int> finish() {
     const std::span wrong(&wrong_, 1);
     co_await world_.all_reduce(wrong, wrong);
@@ -217,7 +217,7 @@ class transfer_figures {
   }
 
  private:
-  /// In seconds on the slower rank, so it lasts until the receiver has everything.
+  /// The seconds that `m` takes on the slower rank, and so until the receiver has everything.
   asio::awaitable<double> time(const method& m) {
     fill_bundle(m.data, world_.rank());
     co_await world_.barrier();

@@ -3,7 +3,7 @@
 namespace convene::bench {
 
 /// Compares bundles and channels with plain sends between two ranks, and measures their memory and
-/// what a timer feels of them. `quick` makes everything small, to show only that it works.
+/// how late they make a timer. `quick` makes everything small, to show only that it works.
 /// Prints the figures, and returns the exit status.
 int measure_transfers(bool json, bool quick);
 

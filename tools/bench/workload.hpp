@@ -18,11 +18,11 @@ class workload {
 
   static bool can_be_in_place(operation op);
 
-  /// Sets the input, and spoils the output.
+  /// Sets the input, and fills the output with wrong values.
   void fill(int root);
 
-  /// Comes before each call. If the plan says so, it writes the input again, so that no other core
-  /// has it in its cache; and makes the root late.
+  /// Called before each operation. With `plan::rewrite` it writes the input again, so that no other
+  /// core has it in its cache. With `plan::crowded` it delays the root.
   void prepare(int root) const {
     if (!original_.empty() && (op != operation::broadcast || rank == root))
       std::memcpy((op == operation::broadcast ? out : in).data(), original_.data(),
@@ -58,7 +58,7 @@ class workload {
   double reduced_at(std::size_t index) const;
   double expected_at(std::size_t index, int root) const;
 
-  std::vector<std::byte> original_;  // Of the input, if it is to be rewritten.
+  std::vector<std::byte> original_;  // A copy of the input, if that is to be rewritten.
   bool is_crowded_ = false;
   tensor in_storage_;
   tensor out_storage_;

@@ -19,8 +19,8 @@ namespace {
 
 using namespace convene::run;
 
-/// Otherwise a socket or a pipe would get such a number, here or in a rank, and be written to as
-/// one.
+/// Opens /dev/null on any of descriptors 0 to 2 that is closed. Otherwise a socket or a pipe would
+/// get that number, here or in a rank, and be used as a standard stream.
 void fill_standard_descriptors() {
   for (int fd = 0; fd >= 0 && fd <= STDERR_FILENO;) {
     fd = open("/dev/null", O_RDWR);
@@ -28,7 +28,7 @@ void fill_standard_descriptors() {
   }
 }
 
-/// A rank needs three for each peer on its host, and the usual soft limit is 1,024.
+/// A rank needs three descriptors for each peer on its host, and the usual soft limit is 1,024.
 void raise_descriptor_limit() {
   constexpr rlim_t plenty = 65536;  // Some programs close every descriptor up to the limit.
   rlimit limit{};
@@ -37,6 +37,7 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/// Forwards signals to the supervisor until it exits, and returns its exit status.
 int relay_signals(pid_t supervisor, const sigset_t& signals) {
   while (true) {
     const int signal = sigwaitinfo(&signals, nullptr);

@@ -20,7 +20,7 @@
 namespace convene::run {
 namespace {
 
-/// The library's messages call the members of any group ranks, and these are nodes.
+/// Replaces "rank" with "node" in a library message, since this group's members are nodes.
 std::string about_nodes(std::string text) {
   for (const std::string_view word : {"rank ", "ranks ", "rank's"}) {
     for (std::size_t at = text.find(word); at != std::string::npos; at = text.find(word, at))
@@ -50,7 +50,8 @@ config settings_of(const options& opts, const std::string& secret) {
   return settings;
 }
 
-/// Each node sends every other one outcome, and ends when it has them all.
+/// The agent process's work. It numbers this node's ranks, then sends the node's outcome to every
+/// other agent, and ends when it has received all of theirs.
 class node {
  public:
   node(const asio::any_io_executor& executor, const options& opts, int supervisor)
@@ -68,7 +69,8 @@ class node {
   }
 
  private:
-  /// A status, and the node where it arose: one that stops for another's failure passes that on.
+  /// An exit status, and the node where it arose. A node that stops because another has failed
+  /// passes on that other's outcome.
   using outcome = std::array<int, 2>;
 
   asio::awaitable<void> divide_ranks() {
@@ -85,6 +87,7 @@ class node {
     send_event(supervisor_.native_handle(), {.part = part});
   }
 
+  /// Waits for the supervisor's exit status, and sends it to the other agents.
   asio::awaitable<void> pass_on_report() {
     outcome own{0, options_.node};
     co_await supervisor_.async_read_some(asio::buffer(own.data(), sizeof(int)));
@@ -156,7 +159,7 @@ std::optional<node_agent::event> node_agent::take_event() {
   if (!socket_) return std::nullopt;
   event item;
   ssize_t size = recv(socket_.get(), &item, sizeof item, MSG_DONTWAIT);
-  // ECONNRESET means that the agent left our report unread. It comes once, before the last event.
+  // If the agent has exited with our report unread, ECONNRESET comes once, before its last event.
   if (size < 0 && errno == ECONNRESET) size = recv(socket_.get(), &item, sizeof item, MSG_DONTWAIT);
   if (size > 0) return item;
   if (size == 0 || errno != EAGAIN) socket_ = {};

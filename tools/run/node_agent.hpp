@@ -13,8 +13,8 @@ namespace convene::run {
 /// supervisor forks, and so can have no threads.
 class node_agent {
  public:
-  /// The first event gives `part`, when all nodes have connected. Later ones are failures, whose
-  /// reasons the agent has printed.
+  /// A message from the agent to the supervisor. One gives `part`, when all nodes have connected.
+  /// Any other is a failure, whose reason the agent has already printed.
   struct event {
     share part;
     int failure = 0;  ///< If not 0, the exit status that another node gives the job.
@@ -28,7 +28,7 @@ class node_agent {
   /// Returns the next event, without waiting for one.
   std::optional<event> take_event();
 
-  /// Tells the other nodes how the job has ended here, unless that has been done.
+  /// Tells the other nodes this node's exit status. Only the first call has any effect.
   void report(int status);
 
  private:

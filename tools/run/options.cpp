@@ -44,7 +44,7 @@ if the options are wrong or convene-run itself fails.
 Examples: convene-run -n 4 --tag ./train --epochs 3
           convene-run -n 4 --nodes 2 --node-rank 0 --host 10.0.0.1 ./train)";
 
-/// An option, perhaps with "=value", as we spell it.
+/// Converts underscores and torchrun's names in an option to our spelling. Any "=value" is kept.
 std::string respell(const std::string& word) {
   static const std::map<std::string, std::string> torchrun{{"--nproc-per-node", "--ranks"},
                                                            {"--nnodes", "--nodes"},
@@ -57,7 +57,7 @@ std::string respell(const std::string& word) {
   return (found == torchrun.end() ? name : found->second) + value;
 }
 
-/// The parser would take "010", as from a host called node010, for 8.
+/// Strips leading zeros. The parser would read "010", as from a host called node010, as octal.
 std::string as_decimal(std::string number) {
   while (number.size() > 1 && number[0] == '0') number.erase(0, 1);
   return number;
@@ -111,7 +111,7 @@ void require(bool holds, fmt::format_string<Args...> complaint, Args&&... args) 
   if (!holds) core::raise(errc::invalid_argument, complaint, std::forward<Args>(args)...);
 }
 
-/// Fills in what several nodes take from the environment, and throws if something is missing.
+/// Checks the options about nodes, and takes a multi-node job's defaults from the environment.
 void settle_nodes(const CLI::App& app, options& opts) {
   require(opts.node < opts.nodes, "--node-rank is {}, but must be less than --nodes, which is {}",
           opts.node, opts.nodes);
@@ -128,7 +128,7 @@ void settle_nodes(const CLI::App& app, options& opts) {
         static_cast<std::uint16_t>(core::read_number("MASTER_PORT", 1, 65535).value_or(usual_port));
   }
   require(opts.port != 0, "several nodes need the same --port, so it cannot be 0");
-  // One that we made up could reach the other nodes only over the network that it is to guard.
+  // A generated secret could reach the other nodes only over the network that it is to protect.
   require(!bootstrap::read_secret().empty() || bootstrap::read_security() == security_kind::none,
           "several nodes need the same CONVENE_SECRET, which keeps strangers out of the job; make "
           "one with `openssl rand -hex 32`, and export it on each, or name a file that holds it in "
@@ -144,7 +144,7 @@ std::variant<options, int> parse_options(int argc, char** argv) {
   CLI::App app(about, "convene-run");
   declare(app, result);
 
-  // The parser sees nothing from the program on, since it would rewrite some arguments.
+  // The program and its arguments are kept from the parser, which would rewrite some of them.
   std::vector<std::string> own;
   int end = 1;
   while (end < argc && argv[end][0] == '-' && std::string_view(argv[end]) != "--") {

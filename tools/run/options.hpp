@@ -9,12 +9,12 @@
 namespace convene::run {
 
 struct options {
-  bool check = false;  ///< If set, nothing else is.
-  int ranks = 0;       ///< On this node.
+  bool check = false;  ///< `--check`, which excludes every other option.
+  int ranks = 0;       ///< How many ranks run on this node.
   int nodes = 1;
   int node = 0;
   std::string host = "127.0.0.1";
-  std::uint16_t port = 0;  ///< 0: any free one, which only a single node can have.
+  std::uint16_t port = 0;  ///< 0 means any free port, which only a one-node job can use.
   std::chrono::milliseconds join_timeout{};
   bool tag = false;
   bool pin = false;
@@ -23,7 +23,7 @@ struct options {
   std::vector<std::string> command;
 };
 
-/// The options; or an exit status, once help or a complaint has been printed.
+/// Returns the options, or an exit status if it has printed help or an error.
 std::variant<options, int> parse_options(int argc, char** argv);
 
 }  // namespace convene::run

@@ -16,9 +16,10 @@
 namespace convene::run {
 namespace {
 
-/// Runs in the child, and returns only if that fails. The launcher has no other threads.
+/// Sets up a forked child and executes the program. Returns only on failure, with `errno` set. It
+/// may allocate after the fork, since the supervisor has no other threads.
 void become(const launch& what, pid_t parent) {
-  // In a session of its own, a rank gets a terminal's signals once, from us, and can still read it.
+  // In its own session a rank gets the terminal's signals only through us, and can still read it.
   if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
   if (!what.input) {
     const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
@@ -66,7 +67,7 @@ std::pair<core::descriptor, core::descriptor> make_pipe() {
 }
 
 pid_t start_process(const launch& what) {
-  auto [report, reporter] = make_pipe();  // Closed unwritten by a successful exec.
+  auto [report, reporter] = make_pipe();  // Carries `errno`; a successful exec closes it.
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) core::raise_errno("cannot start a process");

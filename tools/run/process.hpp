@@ -16,12 +16,13 @@ namespace convene::run {
 /// The exit status when convene-run itself fails.
 inline constexpr int own_failure = 125;
 
+/// How to start one rank's process.
 struct launch {
   std::vector<std::string> command;
   std::vector<std::pair<std::string, std::string>> environment;  ///< Added to ours.
   std::optional<std::size_t> processor;
   bool input = false;  ///< Whether it keeps our standard input.
-  int output = -1;     ///< Replace its standard output and error, unless -1.
+  int output = -1;     ///< These two replace its standard output and error, unless they are -1.
   int errors = -1;
 };
 
@@ -35,19 +36,19 @@ struct launch_error : std::runtime_error {
 /// Starts a process that leads a session of its own, and is killed if this one dies.
 pid_t start_process(const launch& what);
 
-/// Runs `work` in a copy of this process, which is killed if this one dies.
+/// Runs `work` in a forked child, which is killed if this process dies.
 pid_t run_in_child(const std::function<void()>& work);
 
 /// Waits for a child to end, and returns its `exit_status`.
 int await_exit(pid_t child);
 
-/// Writes a line to standard error, in convene-run's name.
+/// Writes a line to standard error, after "convene-run: ".
 void print_error(std::string_view message);
 
-/// The ends of a pipe: for reading, and for writing.
+/// Returns the read end and the write end of a new pipe.
 std::pair<core::descriptor, core::descriptor> make_pipe();
 
-/// As a shell reports it: the exit code, or 128 + the signal.
+/// Converts a status from `waitpid` as a shell does: to the exit code, or 128 + the signal.
 int exit_status(int wait_status) noexcept;
 
 std::vector<std::size_t> allowed_processors();

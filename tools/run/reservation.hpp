@@ -7,7 +7,7 @@
 
 namespace convene::run {
 
-/// Holds a port so that the kernel gives it to nobody else, while rank 0 can listen on it.
+/// Binds a port so that the kernel gives it to nobody else. Rank 0 can still listen on it.
 class port_reservation {
  public:
   /// `host` is a name or an address of this host. A `wanted` of 0 is any free port.

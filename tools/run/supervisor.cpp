@@ -22,17 +22,19 @@
 namespace convene::run {
 namespace {
 
-// Survivors usually fail too, and say why. They get a moment for that before they are stopped.
+// When a rank fails, the others usually fail too and print why. They get this long before SIGTERM.
 constexpr auto time_to_explain = std::chrono::milliseconds(200);
-// A node that is stopping waits only this long for the others to take note.
+// A node that is stopping waits at most this long to exchange statuses with the others.
 constexpr auto time_to_notify_nodes = std::chrono::seconds(2);
-// Nodes that start together connect sooner, and then there is nothing to say.
+// A node prints that it is waiting only after this long. Nodes that start together connect sooner.
 constexpr auto time_to_connect_quietly = std::chrono::seconds(2);
 
 bool ends_the_job(int signal) noexcept {
   return signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT;
 }
 
+/// Starts this node's ranks, forwards signals and output, and stops the ranks when one fails. It is
+/// one thread in a `poll` loop. Its destructor kills whatever the ranks have left running.
 class supervisor {
  public:
   explicit supervisor(options opts) : options_(std::move(opts)) {
@@ -59,7 +61,7 @@ class supervisor {
     while (!ranks_.empty() || awaits_nodes()) {
       wait_for_events();
       for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
-        // Of several that have ended, the signal names the first.
+        // SIGCHLD names the first of several children to exit. Reap it first, so its status wins.
         if (info.ssi_signo == SIGCHLD) reap(static_cast<pid_t>(info.ssi_pid));
         on_signal(static_cast<int>(info.ssi_signo));
       }
@@ -71,7 +73,7 @@ class supervisor {
 
  private:
   void reserve_port() {
-    // Other nodes may know this one by any address.
+    // With several nodes, reserve the port on every address: the others may use any of them.
     reservation_.emplace(options_.nodes > 1 ? bootstrap::any_address().to_string() : options_.host,
                          options_.port);
     options_.port = reservation_->port();
@@ -105,7 +107,7 @@ class supervisor {
     ranks_.emplace(start_process(what), rank);
   }
 
-  /// Returns the end of a pipe whose lines go, tagged, to `destination`.
+  /// Returns the write end of a pipe whose lines are copied to `destination`, tagged with `rank`.
   core::descriptor tap(int rank, int destination) {
     auto [source, sink] = make_pipe();
     const std::size_t width = std::to_string(part_->world_size - 1).size();
@@ -177,6 +179,7 @@ class supervisor {
     }
   }
 
+  /// Reaps the child `which`, or any for -1. Returns false if no such child has exited.
   bool reap(pid_t which) {
     int wait_status = 0;
     const pid_t pid = waitpid(which, &wait_status, WNOHANG);
@@ -186,7 +189,7 @@ class supervisor {
     note_failure(exit_status(wait_status));
     if (stopping_) return true;
 
-    for (tagger& t : taggers_) t.pump();  // Its last words come before ours.
+    for (tagger& t : taggers_) t.pump();  // The rank's last output comes before our message.
     print_error(WIFSIGNALED(wait_status)
                     ? fmt::format("rank {} was killed by signal {} ({})", rank.mapped(),
                                   WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)))
@@ -198,7 +201,7 @@ class supervisor {
   void begin_stopping() {
     terminate_at_ = core::never;
     if (std::exchange(stopping_, true)) return;
-    signal_all(SIGCONT);
+    signal_all(SIGCONT);  // A stopped rank could not handle the signal that it has been sent.
     kill_at_ = core::clock::now() + options_.grace;
   }
 
@@ -224,14 +227,14 @@ class supervisor {
   const std::string secret_ = job_secret();
   std::optional<port_reservation> reservation_;
   std::optional<node_agent> agent_;
-  std::optional<share> part_;  // Once the ranks have been started.
+  std::optional<share> part_;  // Set when the ranks are started.
   core::descriptor signals_;
-  std::map<pid_t, int> ranks_;  // Those not yet reaped, so their ids cannot have been reused.
+  std::map<pid_t, int> ranks_;  // The ranks not yet reaped, whose pids cannot be reused.
   std::vector<tagger> taggers_;
-  core::time_point terminate_at_ = core::never;
-  core::time_point kill_at_ = core::never;
-  core::time_point explain_at_ = core::never;
-  core::time_point leave_at_ = core::never;
+  core::time_point terminate_at_ = core::never;  // When to send SIGTERM.
+  core::time_point kill_at_ = core::never;       // When to send SIGKILL.
+  core::time_point explain_at_ = core::never;    // When to print that this node is waiting.
+  core::time_point leave_at_ = core::never;      // When to stop waiting for the other nodes.
   bool stopping_ = false;
   int status_ = 0;
 };

@@ -6,7 +6,7 @@
 
 namespace convene::run {
 
-/// Tells the supervisor that the process that the user started has died.
+/// The signal that the supervisor gets when its parent, the process that the user started, dies.
 inline int parent_death_signal() noexcept { return SIGRTMIN; }
 
 /// The signals that the launcher acts on. The caller of `supervise` has blocked them.

@@ -11,13 +11,13 @@ class tagger {
  public:
   tagger(core::descriptor source, int destination, std::string tag);
 
-  /// -1 once the source has ended.
+  /// The descriptor to poll, or -1 once the source has ended.
   int source() const noexcept { return source_.get(); }
 
-  /// Takes what the source has now, without waiting. Returns whether there was any.
+  /// Reads once without waiting, and copies the complete lines. Returns whether it read anything.
   bool pump();
 
-  /// Takes the rest, and ends an unfinished line.
+  /// Copies all the remaining output, and ends an unfinished line.
   void finish();
 
  private:

@@ -27,14 +27,14 @@ variables current_variables() {
 
 void name_the_job(const options& opts) {
   if (core::read_text("CONVENE_JOB")) return;
-  // Several nodes have in common only what the user or an outer launcher has given them.
+  // Several nodes need the same name, so it cannot be random: it comes from an outer launcher.
   const std::string job = opts.nodes == 1 ? fmt::format("convene-run {:016x}", core::random_value())
                                           : bootstrap::placement_of_job(opts.nodes).job;
   if (!job.empty()) setenv("CONVENE_JOB", job.c_str(), 1);
 }
 
 void forget_outer_launchers() {
-  // What describes the allocation or configures a library, such as SLURM_JOB_ID, stays true.
+  // Variables that describe the allocation or configure a library, such as SLURM_JOB_ID, are kept.
   constexpr std::array prefixes{
       "TORCHELASTIC_", "ROLE_RANK",       "ROLE_WORLD_SIZE", "OMPI_COMM_WORLD_",
       "PMIX_RANK",     "PMIX_NAMESPACE",  "PMIX_ID",         "PMIX_SERVER_",

@@ -18,17 +18,16 @@ struct share {
   int world_size = 0;
 };
 
-/// A copy of this process's.
+/// A copy of this process's environment.
 variables current_variables();
 
-/// Sets CONVENE_JOB for the ranks and the node agent, unless it is set or there is nothing to go
-/// by.
+/// Sets CONVENE_JOB for the ranks and the node agent, unless it is set or no name can be derived.
 void name_the_job(const options& opts);
 
-/// Unsets what a launcher around this one has said about a place in its own job.
+/// Unsets the rank variables of an outer launcher, such as srun, which would mislead our ranks.
 void forget_outer_launchers();
 
-/// The user's, or else one that keeps out other users, other jobs and earlier runs of this one.
+/// The user's secret, or else a random one that keeps out other users, jobs and earlier runs.
 std::string job_secret();
 
 variables rank_variables(const options& opts, const share& part, int local_rank,

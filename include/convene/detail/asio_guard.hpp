@@ -1,8 +1,8 @@
 #pragma once
 
-// A program and the library share Asio's objects, so they must agree on what those look like. Each
-// file that includes this refers to a symbol whose name describes its Asio. The library defines
-// only the one that describes its own.
+// A program and the library share Asio's objects, so both must use the same version and options.
+// Each file that includes this header refers to a symbol whose name spells those out. The library
+// defines only the symbol for its own build, so a mismatch is a link error.
 
 #include <asio/detail/config.hpp>
 #include <asio/version.hpp>
@@ -28,7 +28,7 @@
 #define CONVENE_ASIO_REACTOR "_select"
 #endif
 
-// The rest change a layout, how shared memory is freed, or which side owns Asio's statics.
+// Each option below changes a layout, how an object is freed, or which side owns Asio's statics.
 
 #if !defined(ASIO_HAS_EVENTFD)
 #define CONVENE_ASIO_EVENTFD "_no_eventfd"
@@ -124,8 +124,8 @@ extern const char same_asio asm(
             CONVENE_ASIO_EXCEPTIONS CONVENE_ASIO_TYPEID CONVENE_ASIO_EXECUTOR CONVENE_ASIO_ALIGNMENT
                 CONVENE_ASIO_BLOCKS CONVENE_ASIO_FRAMES CONVENE_ASIO_CACHE);
 
-// Nothing reads it: `used` keeps it from the optimiser, and `retain` from --gc-sections. It is not
-// inline, since the linker would then look at only one file's.
+// Nothing reads this pointer: `used` keeps it from the optimiser, and `retain` from --gc-sections.
+// It is not inline, since the linker would then keep, and check, only one file's copy.
 [[gnu::used, gnu::retain]] static const char* const needs_same_asio = &same_asio;
 
 }  // namespace convene::detail

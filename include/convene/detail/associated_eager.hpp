@@ -14,7 +14,7 @@
 
 namespace convene::detail {
 
-/// Whether a wrapper of a handler does nothing after the operation but call that handler.
+/// Whether a handler's wrapper only calls that handler, and so starts no further operation.
 template <class Wrapper>
 inline constexpr bool only_forwards = false;
 template <class... T>
@@ -30,7 +30,7 @@ inline constexpr bool only_forwards<asio::detail::consign_handler<T...>> = true;
 template <class... T>
 inline constexpr bool only_forwards<asio::detail::timed_cancel_op_handler<T...>> = true;
 
-/// An associator, in Asio's sense: it finds the handler of `eager` inside any wrappers.
+/// An Asio associator that finds the `eager_handler`, if any, inside a handler's wrappers.
 template <class Handler, class Default = eager_link>
 struct associated_eager {
   using type = eager_link;

@@ -38,6 +38,7 @@ class barrier_base {
   explicit barrier_base(std::shared_ptr<rounds> state) noexcept : state_(std::move(state)) {}
   ~barrier_base() = default;
 
+  /// The initiation of a `wait` that yields a `Result`.
   template <class Result>
   initiation<rounds, arrival_call, Result> arrival() const noexcept {
     return initiation<rounds, arrival_call, Result>(state_);

@@ -9,10 +9,10 @@
 
 namespace convene::detail {
 
-/// What the handles of one communicator share.
+/// The state that the copies of one `communicator` share.
 class comm_handle;
 
-/// One call's arguments, and the handler that waits for it.
+/// The arguments and the handler of one call on a communicator.
 class comm_call : public completion {
  public:
   /// The size that its `operation_record` reports.
@@ -20,7 +20,7 @@ class comm_call : public completion {
 
   op_args args;
 
-  // For the list in which the compiled code keeps it until it ends.
+  // Links in the engine's list of unfinished calls, `comm::call_registry`.
   comm_call* older = nullptr;
   comm_call* newer = nullptr;
 

@@ -12,15 +12,15 @@ namespace convene::detail {
 class pending_state;
 struct trace_span;
 
-/// The `pending` that a handler leads to, if its token was `eager` or an adaptor of that.
+/// The `pending` that a handler completes, if the token was `eager` or an adaptor of `eager`.
 struct eager_link {
   std::weak_ptr<pending_state> state;
-  /// False if other steps may follow this operation, as in a composed one.
+  /// False if this operation is a step of a user's own Asio operation, so that more may follow.
   bool is_last_step = false;
 };
 
-/// A stored handler, with its type erased. Exactly one of `complete` and `destroy` is called, and
-/// frees it.
+/// A stored completion handler, with its type erased. Its owner must call exactly one of `complete`
+/// and `destroy`, either of which frees the object.
 class completion {
  public:
   completion(const completion&) = delete;
@@ -32,28 +32,29 @@ class completion {
   /// Destroys the handler uncalled.
   virtual void destroy() noexcept = 0;
 
-  /// Only before `complete` and `destroy`.
+  /// The handler's `pending`, if it has one.
   virtual eager_link eager() const noexcept { return {}; }
 
   error result;
-  completion* next = nullptr;
-  trace_span* observed = nullptr;  ///< Set if its end is to be reported.
+  completion* next = nullptr;      ///< A link in the poller's queue of finished handlers.
+  trace_span* observed = nullptr;  ///< Set if the call is observed. Reporting its end frees it.
 
  protected:
   completion() = default;
   ~completion() = default;
 };
 
-// For an `observed` completion, just before its handler is called or destroyed.
+// These report the end of an `observed` call, just before its handler is called or destroyed.
 void report_end(completion& call, std::size_t bytes_yielded) noexcept;
 void report_destruction(completion& call) noexcept;
 
-/// For a cancellation handler: whether the signal comes from a `pending` that is being dropped. The
-/// operation must then have let go of its buffers by the time the handler returns. It is a property
-/// of the thread, since Asio's composed operations pass on only the types that they know.
+/// Tells a cancellation handler whether the signal comes from dropping a `pending`. If so, the
+/// operation must release its buffers before the handler returns. This is a thread-local flag, not
+/// a cancellation type, since Asio's composed operations forward only the types that they know.
 bool is_dropping() noexcept;
 
-/// Whether `call` is a step of a user's own Asio operation whose `pending` has been dropped.
+/// Whether `call` is a step of a user's own Asio operation whose `pending` has been dropped. Such a
+/// step must not start, since its buffers may have been freed.
 bool was_dropped(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.

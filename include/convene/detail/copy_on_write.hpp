@@ -6,8 +6,8 @@
 
 namespace convene::detail {
 
-/// A `T` that is cheap to copy, since copies share it until one is changed. Unlike `shared_ptr`'s,
-/// its count may be trusted across threads.
+/// A `T` that is cheap to copy, since copies share the value until one calls `edit`. It has its own
+/// reference count because `shared_ptr::use_count` does not synchronise with other threads.
 template <class T>
 class copy_on_write {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
-// How an Asio handler is stored for compiled code to complete.
+// The bridge from the API's templates to the compiled library. An `initiation` stores a call's
+// arguments and handler in a `handler_op`, which the library sees as a non-template `completion`.
 
 #include <memory>
 #include <new>
@@ -29,7 +30,7 @@ namespace convene::detail {
 template <class Token, class... Result>
 concept completion_token = asio::completion_token_for<Token, void(error, Result...)>;
 
-/// A `Base`, which is a `completion`, whose handler takes these after the error.
+/// Adds to `Base`, a kind of `completion`, the values that the handler takes after the error.
 template <class Base, class... Result>
 class yielding : public Base {
  public:
@@ -41,12 +42,13 @@ class yielding : public Base {
   ~yielding() = default;
 };
 
-/// For an operation that was initiated with this one `Result`.
+/// Where the library stores the result of `op`, which must have been initiated with this `Result`.
 template <class Result, class Base>
 Result& result_of(Base& op) noexcept {
   return std::get<0>(static_cast<yielding<Base, Result>&>(op).values);
 }
 
+/// The size of the tensors in a result, for an observer's record; 0 if it has none.
 template <class Result>
 std::size_t bytes_in(const Result& value) noexcept {
   std::size_t bytes = 0;
@@ -58,8 +60,8 @@ std::size_t bytes_in(const Result& value) noexcept {
   return bytes;
 }
 
-/// Counts as work for an executor. `executor_work_guard` alone will not do: it does not compile for
-/// a strand of an `any_io_executor`.
+/// Counts as outstanding work on an executor. It replaces `executor_work_guard`, which does not
+/// compile for a strand of an `any_io_executor`.
 template <class Executor>
 class tracked_work {
  public:
@@ -78,6 +80,8 @@ template <class Executor>
 using work_for = std::conditional_t<asio::execution::is_executor_v<Executor>,
                                     tracked_work<Executor>, asio::executor_work_guard<Executor>>;
 
+/// A call's arguments, results and handler, in one allocation from the handler's allocator. As Asio
+/// requires, `complete` frees that memory before it calls the handler.
 template <class Base, class Handler, class... Result>
 class handler_op final : public yielding<Base, Result...> {
  public:
@@ -91,7 +95,7 @@ class handler_op final : public yielding<Base, Result...> {
         asio::get_associated_allocator(handler, asio::recycling_allocator<void>()));
   }
 
-  /// Empty for a handler on our executor, which is simply called.
+  /// Work on the handler's executor. Empty if that is `ours`: the handler is then called inline.
   static work_type work_of(const Handler& handler, const asio::any_io_executor& ours) {
     const auto& theirs = asio::get_associated_executor(handler, ours);
     if constexpr (std::is_same_v<executor_type, asio::any_io_executor>) {
@@ -143,13 +147,14 @@ class handler_op final : public yielding<Base, Result...> {
   work_type work_;
 };
 
-/// A target that holds much memory has an overload, which fails what it does and so frees that.
+/// Called when a call cannot be allocated, before the one retry. A target that has an engine
+/// overloads it to fail that engine and all its operations, which frees memory.
 template <class Target>
 void run_out_of_memory(Target& /*target*/) noexcept {}
 
-/// Initiates an operation on a `Target`: it makes a `Base` of the arguments, and gives that to
-/// `start(target, base, slot)`. It finds that function and `executor_of(target)` by their
-/// arguments.
+/// The Asio initiation of an operation on a `Target`. It makes a `Base` from the arguments, and
+/// passes it to `start(target, base, slot)`. That function, `executor_of` and `run_out_of_memory`
+/// are overloaded for each `Target`, and found by argument-dependent lookup.
 template <class Target, class Base, class... Result>
 class initiation {
  public:
@@ -164,7 +169,8 @@ class initiation {
     initiate(*target_, std::move(handler), std::move(args)...);
   }
 
-  /// A token may keep the initiation until the operation ends, which must not count as a handle.
+  /// Gives up `target_`. A token may keep the initiation until the operation ends, and that
+  /// reference must not count as one of the user's handles.
   template <class Handler, class... Args>
   void operator()(Handler handler, Args... args) && {
     const std::shared_ptr<Target> target = std::move(target_);
@@ -178,7 +184,7 @@ class initiation {
     const asio::cancellation_slot slot = asio::get_associated_cancellation_slot(handler);
     auto allocator = op_type::allocator_of(handler);
     op_type* op = nullptr;
-    // Within `co_await`, an exception from here would come out of the executor's `run()`.
+    // Retry before throwing: within `co_await`, the exception would escape the executor's `run()`.
     // NOLINTBEGIN(bugprone-use-after-move): nothing is moved until the allocations have succeeded
     for (bool retried = false; op == nullptr; retried = true) {
       try {

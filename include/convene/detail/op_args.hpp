@@ -11,7 +11,7 @@
 
 namespace convene::detail {
 
-/// A view without its shape, which operations ignore. `Byte` is `std::byte`, const or not.
+/// A tensor view without its shape, which operations ignore. `Byte` is `std::byte`, const or not.
 template <class Byte>
 struct buffer {
   buffer(Byte* bytes, std::size_t elements, dtype element) noexcept
@@ -26,7 +26,7 @@ struct buffer {
 
   std::size_t bytes() const noexcept { return count * size_of(type); }
 
-  /// Whether it was given as `{}`, which says nothing about the dtype.
+  /// Whether the user passed `{}`. The dtype and the device then mean nothing.
   bool omitted() const noexcept { return data == nullptr && count == 0 && type == dtype::uint8; }
 
   Byte* data;
@@ -35,7 +35,7 @@ struct buffer {
   device where;
 };
 
-/// A copy of one call's arguments.
+/// A copy of the arguments of one call on a communicator. Each kind uses only some of them.
 struct op_args {
   op_args(op_kind what, const const_tensor_view& input, const tensor_view& output, int root_or_peer,
           const options& settings) noexcept
@@ -70,9 +70,9 @@ struct op_args {
 
   op_kind kind;
   bool internal = false;      ///< Started by the library for itself: not counted or observed.
-  bool lacks_counts = false;  ///< There was no memory to copy them to.
+  bool lacks_counts = false;  ///< Copying the counts ran out of memory, so the call fails.
   int peer;                   ///< The root or the other end, as a rank of the communicator.
-  int color = 0;
+  int color = 0;              ///< `color` and `key` are the arguments of `split`.
   int key = 0;
   buffer<const std::byte> in;
   buffer<std::byte> out;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The kinds of operation on a communicator, and a table of what is true of each.
+// The kinds of operation on a communicator, and a table of each one's name and traits.
 
 #include <array>
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace convene::detail {
 
-/// These values travel between ranks, so a new one goes last. It needs a row in `op_trait::table`.
-/// Those that `operation_kind` has too have the same values there.
+/// These values are sent between ranks, so a new one goes last. Add its row to `op_trait::table`.
+/// The kinds from `all_reduce` to `recv` have the same values in the public `operation_kind`.
 enum class op_kind : std::uint8_t {
   all_reduce,
   reduce,
@@ -49,18 +49,35 @@ enum class op_kind : std::uint8_t {
 
 namespace op_trait {
 
+/// Each comment says what a trait means for an operation, and then which code reads it.
 enum : unsigned {
-  collective = 1U << 0,    ///< The mesh runs it as one collective.
-  has_prologue = 1U << 1,  ///< It is composed, and its first sub-operation is a collective.
-  offloadable = 1U << 2,   ///< It is also an `operation_kind`, which a backend may carry out.
-  reduces = 1U << 3,       ///< It applies `options::op`.
-  rooted = 1U << 4,        ///< `op_args::peer` is its root.
-  paired = 1U << 5,        ///< `op_args::peer` is the rank at its other end.
-  scatters = 1U << 6,      ///< Its input is equal pieces, one for each rank.
-  allocating = 1U << 7,    ///< It is a collective that allocates its output.
-  list_input = 1U << 8,    ///< Its input is a list of tensors.
-  untimed = 1U << 9,       ///< It may rightly wait for ever, so `config::timeout` does not apply.
-  background = 1U << 10,   ///< A communicator that is closing does not wait for it.
+  /// It is a plain collective. `mesh` matches it by sequence number and not by tag, and `comm`
+  /// starts it as a collective and sends status queries if it waits long.
+  collective = 1U << 0,
+  /// It is a composed collective, which begins with `run_prologue`. `comm` reports the sequence
+  /// number of that all-gather as the operation's own.
+  has_prologue = 1U << 1,
+  /// It is also an `operation_kind`. `comm` may hand it to a backend, such as NCCL.
+  offloadable = 1U << 2,
+  /// It applies `options::op`. `comm` checks that against the dtype and puts it in the signature;
+  /// `cpu`, the backends and the allocating collectives reduce the data instead of copying it.
+  reduces = 1U << 3,
+  /// `op_args::peer` is its root. `comm` puts that in the signature and the `operation_record`,
+  /// and `cpu`'s doubling algorithm gathers at the root only.
+  rooted = 1U << 4,
+  /// `op_args::peer` is the rank at its other end. `comm` puts that in the `operation_record`.
+  paired = 1U << 5,
+  /// Its input is equal pieces, one for each rank. `cpu` sends each rank only its own piece.
+  scatters = 1U << 6,
+  /// It is a collective that allocates its output. `transfer` starts it with `start_allocating`.
+  allocating = 1U << 7,
+  /// It is an allocating collective whose input is a list of tensors. Only `transfer` reads this.
+  list_input = 1U << 8,
+  /// It may rightly wait for ever. `comm_op` applies `options::timeout`, but not `config::timeout`.
+  untimed = 1U << 9,
+  /// A closing communicator does not wait for it, since `comm_op` does not count it. If it is
+  /// composed, `composed_op` has it end, with success, when the communicator closes.
+  background = 1U << 10,
 };
 
 struct row {
@@ -106,7 +123,7 @@ inline constexpr auto table = std::to_array<row>({
     {op_kind::compile, "compile", has_prologue | rooted},
 });
 
-/// The same by value, for speed. A peer may send a value that is in no row, which has no traits.
+/// The traits in `table`, indexed by kind. It covers every byte, since a peer may send any value.
 inline constexpr auto by_value = [] {
   std::array<std::uint16_t, 256> traits{};
   for (const row& r : table) traits[static_cast<std::size_t>(r.kind)] = r.traits;
@@ -120,7 +137,7 @@ constexpr bool has_trait(op_kind kind, unsigned traits) noexcept {
   return (op_trait::by_value[static_cast<std::size_t>(kind)] & traits) != 0;
 }
 
-/// A composed collective is not one in this sense: it `has_prologue`.
+/// False for a composed collective, which has the trait `has_prologue` instead.
 constexpr bool is_collective(op_kind kind) noexcept {
   return has_trait(kind, op_trait::collective);
 }

@@ -23,7 +23,8 @@ namespace convene::detail {
 
 class pending_wait;
 
-/// The state that an eager operation shares with those who wait for it. Safe across threads.
+/// The state of an operation that was started with `eager`, which its handler, its `pending` and
+/// the waits on it share. It is thread-safe.
 class pending_state {
  public:
   explicit pending_state(asio::any_io_executor executor) noexcept
@@ -36,26 +37,26 @@ class pending_state {
   error outcome() const;
   void cancel(asio::cancellation_type type);
 
-  /// Cancels the operation, which has let go of its buffers on return.
+  /// Cancels the operation, and returns only when the operation has released its buffers.
   void cancel_on_drop();
   bool dropped() const noexcept { return dropped_.load(); }
 
-  /// Keeps `wait` until the operation ends, unless it has ended already.
+  /// Registers `wait` to be told when the operation ends. Returns false if it has already ended.
   bool add(std::shared_ptr<pending_wait> wait);
 
-  /// As `add`, but only until the operation is on a GPU's queue.
+  /// As `add`, but for `pending::enqueued`: being on a GPU's queue counts as having ended.
   bool add_early(std::shared_ptr<pending_wait> wait);
 
-  /// The operation is on a GPU's queue. `order` makes a stream wait for it, or throws.
+  /// Called when the operation is on a GPU's queue. `order` makes a stream wait for it, or throws.
   void set_enqueued(std::function<void(cuda_stream)> order);
 
   /// Makes `consumer` wait for the operation, which is on a GPU's queue or has ended.
   error order_before(cuda_stream consumer) const;
 
-  /// The operation's handler was called.
+  /// Called by the operation's handler. It completes the registered waits.
   void finish(error outcome);
 
-  /// The operation's handler was destroyed uncalled, and so are those that wait for it.
+  /// Called if the operation's handler is destroyed uncalled. The waits are not completed either.
   void drop() noexcept;
 
  private:
@@ -69,11 +70,11 @@ class pending_state {
   bool ended_ = false;
   std::atomic<bool> dropped_{false};
 
-  // A cancellation may hold the other mutex while it waits for the thread that enqueues.
+  // A second mutex, since `cancel` may hold `mutex_` while it waits for `set_enqueued`'s thread.
   mutable std::mutex early_mutex_;
   std::vector<std::shared_ptr<pending_wait>> early_waits_;
   std::function<void(cuda_stream)> order_;
-  bool past_enqueuing_ = false;
+  bool past_enqueuing_ = false;  ///< The operation is on a GPU's queue, or has ended.
 };
 
 template <class Result>
@@ -87,15 +88,17 @@ struct pending_result<void> : pending_state {
   using pending_state::pending_state;
 };
 
-/// Someone's interest in an eager operation. Dropping the last claim cancels the operation.
+/// The reference that a `pending` or a wait holds. Dropping the last claim cancels the operation;
+/// the operation's own handler has an ordinary `shared_ptr`, which is not a claim.
 using pending_claim = std::shared_ptr<pending_state>;
 
 pending_claim make_claim(std::shared_ptr<pending_state> state);
 
-/// Pauses after a failed allocation, unless there have been too many `tries`: then returns false.
+/// Sleeps briefly after a failed allocation. Returns false instead after too many `tries`.
 bool pause_for_memory(int tries) noexcept;
 
-/// A wait cannot fail while its operation has the buffers, so it sits out a short lack of memory.
+/// Calls `work`, retrying for about 100 ms while it throws `bad_alloc`. A wait uses this because it
+/// should not fail while its operation still holds the buffers.
 template <class Work>
 auto retry_briefly(Work work) {
   for (int tries = 1;; ++tries) {
@@ -110,8 +113,9 @@ auto retry_briefly(Work work) {
 /// The executor of the first operation, or the system's if there is none.
 asio::any_io_executor executor_of(const std::vector<pending_claim>& claims);
 
-/// Calls `handler` with the first error in `claims`, once they have all ended. If they have
-/// already, it does so through `executor`. With a `consumer`, the one claim need only be enqueued.
+/// Calls `handler` with the first error in `claims`, once all those operations have ended. If they
+/// already have, the call is posted to `executor`. A `consumer` means `pending::enqueued`: there
+/// is then one operation, which need only be on a GPU's queue.
 void wait_for(std::vector<pending_claim> claims, const asio::any_io_executor& executor,
               std::optional<cuda_stream> consumer,
               asio::any_completion_handler<void(error)> handler);
@@ -147,7 +151,7 @@ class eager_handler {
   std::shared_ptr<pending_result<Result>> state_;
 };
 
-/// Waits for operations that each yield a `Result`. `Value` is that, or a vector of them.
+/// Initiates a wait for operations that each yield a `Result`. `Value` is one, or a vector of them.
 template <class Result, class Value>
 class initiate_wait {
  public:
@@ -162,7 +166,7 @@ class initiate_wait {
   template <class Handler>
   void operator()(Handler&& handler) const {
     if constexpr (std::is_void_v<Result>) {
-      // The operations' own loop may have returned since they ended.
+      // Prefer the handler's executor: nobody may be running the operations' own any more.
       executor_type executor = get_executor();
       const auto theirs = asio::get_associated_executor(handler, executor);
       if constexpr (std::is_constructible_v<executor_type, decltype(theirs)>) executor = theirs;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What `compile` and a plan ask of their compiled code.
+// The calls that `compile` and a `plan` pass to the compiled library.
 
 #include <cstdint>
 #include <string_view>
@@ -11,7 +11,7 @@
 
 namespace convene::detail {
 
-/// What the handles of one plan share.
+/// The state that the handles of one plan share.
 class plan_handle;
 
 class compile_call : public comm_call {

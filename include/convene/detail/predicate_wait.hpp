@@ -15,24 +15,25 @@ using returned_by = std::decay_t<std::invoke_result_t<std::decay_t<Predicate>&>>
 template <class Predicate>
 concept wait_predicate = std::constructible_from<bool, returned_by<Predicate>>;
 
-/// `std::bind` can make a predicate that would also pass for a handler.
+/// Excludes predicates: one from `std::bind` takes any arguments, so it would pass for a handler.
 template <class Token>
 concept wait_token = !wait_predicate<Token> && completion_token<Token>;
 
-/// An object that stands for a `bool`, such as an element of a `vector<bool>`, counts as one.
+/// The type that a predicate returns. A proxy for a `bool`, as from `vector<bool>`, becomes `bool`.
 template <class Predicate, class Returned = returned_by<Predicate>>
 using answer_of =
     std::conditional_t<std::is_class_v<Returned> && std::is_convertible_v<Returned, bool>, bool,
                        Returned>;
 
-/// A `bool` that ends a wait has nothing to tell.
+/// A `bool` result is left out of the signature, since it is always true after a successful wait.
 template <class Predicate>
 using predicate_signature = std::conditional_t<std::is_same_v<answer_of<Predicate>, bool>,
                                                void(error), void(error, answer_of<Predicate>)>;
 
 using initiate_plain_wait = initiation<shared_condition, wait_call>;
 
-/// Tests a predicate after each plain wait, so on the handler's executor and with the lock.
+/// The loop `while (!predicate()) wait();` as a chain of plain waits. The predicate is tested in
+/// the handler of each, so it runs on the user's executor and with the lock held.
 template <class Predicate>
 class predicate_wait {
  public:

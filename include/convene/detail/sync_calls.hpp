@@ -1,6 +1,6 @@
 #pragma once
 
-// What the mutex, the condition and the barriers ask of their compiled code.
+// The calls that the mutex, the condition and the barriers pass to the compiled code in `lib/sync`.
 
 #include <convene/detail/asio_guard.hpp>
 // The rest come after it, since an old Asio lacks some of its headers.
@@ -26,13 +26,13 @@ class rounds;            // What the handles of a barrier share.
 struct lock_ownership;   // One guard's hold on a lock.
 struct cancel_state;     // Lets a cancellation slot reach a call.
 
-/// What may end a call early. It lasts through all the waits for one predicate.
+/// A call's timeout and cancellation state. All the waits for one predicate share the same limits.
 struct wait_limits {
   explicit wait_limits(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
 
   std::chrono::nanoseconds timeout;
 
-  // Set when the call begins.
+  // Set by `monitor::begin`.
   bool begun = false;
   std::chrono::steady_clock::time_point began;
   std::shared_ptr<cancel_state> cancellation;
@@ -48,11 +48,11 @@ class sync_call : public completion {
   ~sync_call() = default;
 };
 
-/// Where a wait stands among those for one predicate.
+/// Which of the plain waits that make up a wait for a predicate this is.
 enum class wait_step {
-  first_test,  ///< It completes at once, and keeps the lock.
-  first_wait,  ///< Also a wait with no predicate.
-  next_wait,
+  first_test,  ///< Keeps the lock and completes at once, so that the predicate is tested first.
+  first_wait,  ///< The first real wait. A wait with no predicate is also this.
+  next_wait,   ///< Any later wait, which follows a notification.
 };
 
 class wait_call : public sync_call {
@@ -74,8 +74,8 @@ struct contribution {
 
   std::uint64_t key = 0;
   int party = 0;
-  std::shared_ptr<const void> payload;
-  const_tensor_view input;
+  std::shared_ptr<const void> payload;  ///< Only for a `keyed_barrier`.
+  const_tensor_view input;              ///< Only for a `reduce_barrier`, as is `op`.
   reduce_op op = reduce_op::sum;
 };
 
@@ -100,14 +100,15 @@ void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& 
 void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot);
 void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot);
 
-/// Starts the clock and connects `slot`, unless the wait has begun before.
+/// Starts the timeout and connects `slot`, unless that has been done for these `limits`.
 void begin(shared_condition& target, wait_limits& limits,
            const std::shared_ptr<lock_ownership>& held, const asio::cancellation_slot& slot);
 
-/// Keeps the guard from being released on another thread. It is empty if that has happened.
+/// Returns a lock that keeps other threads from releasing the guard, as while a predicate runs. The
+/// result is unlocked if the guard has already been released.
 std::unique_lock<std::recursive_mutex> pin(lock_ownership& held);
 
-/// The error for what the user's code has thrown inside `operation`.
+/// Converts an exception that the user's code has thrown inside `operation` to an error.
 error thrown_in(std::string_view operation, const std::exception_ptr& thrown);
 
 /// A handler that calls `step(handler, results...)`, and has `handler`'s executor, slot and

@@ -16,7 +16,7 @@
 
 namespace convene::detail {
 
-/// Exactly one of the two is set.
+/// Exactly one of the two members is set.
 struct task_function {
   std::function<tensor(std::vector<tensor>&)> plain;
   std::function<asio::awaitable<tensor>(std::vector<tensor>&)> coroutine;
@@ -32,8 +32,9 @@ concept task_of = is_plain_task<Function, Args...> ||
 template <class Input>
 using argument_for = tensor&;
 
-// These hold the function by a shared pointer, so that a move-only one will do. A coroutine is
-// awaited where it is called, since a converted argument must last as long.
+// `task_of_each` passes each input as an argument, and `task_of_all` passes the vector. They hold
+// the function by a shared pointer, so that it may be move-only. A coroutine is awaited in the
+// expression that calls it, so that a temporary made by converting an argument outlives it.
 
 template <class Function, std::size_t... Index>
 task_function task_of_each(Function function, std::index_sequence<Index...> /*inputs*/) {

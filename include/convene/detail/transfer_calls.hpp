@@ -1,7 +1,7 @@
 #pragma once
 
-// What bundles, channels, the object store and the allocating collectives ask of their compiled
-// code.
+// The calls that bundles, channels, the object store and the allocating collectives pass to the
+// compiled library.
 
 #include <convene/detail/asio_guard.hpp>
 // The rest come after it, since an old Asio lacks some of its headers.
@@ -35,11 +35,11 @@ struct transfer_args {
   op_kind kind;
   int peer;
   options opts;
-  bundle value;
-  intake terms;
-  std::vector<const_tensor_view> inputs;
-  bool lacks_inputs = false;  ///< There was no memory to copy them all to.
-  std::uint64_t store = 0;
+  bundle value;                           ///< What a sender sends.
+  intake terms;                           ///< What a receiver takes, and where it puts it.
+  std::vector<const_tensor_view> inputs;  ///< The inputs of an allocating collective.
+  bool lacks_inputs = false;  ///< Copying `inputs` ran out of memory, so the call fails.
+  std::uint64_t store = 0;    ///< `store` and `object` are from an `object_ref`.
   std::uint64_t object = 0;
 };
 

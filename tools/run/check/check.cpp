@@ -22,8 +22,8 @@ constexpr unsigned timeout_seconds = 60;  // A GPU's driver may take long to sta
 struct item {
   const char* name;
   std::string (*probe)();
-  const char* advice;  // For a lack.
-  bool vital = false;
+  const char* advice;  // Printed if the probe fails.
+  bool vital = false;  // If the probe fails, `--check` exits with 1.
 };
 
 constexpr std::array items{
@@ -78,7 +78,7 @@ struct finding {
   _exit(write(sink, found.text.data(), found.text.size()) >= 0 && found.present ? 0 : 1);
 }
 
-/// In a child, since a sandbox may kill for a call, and a driver may crash or hang.
+/// Runs a probe in a child process, since a sandbox may kill it, and a driver may crash or hang.
 finding examine(const item& what) try {
   auto pipe = make_pipe();
   const pid_t child = run_in_child([&] { answer(what, pipe.second.get()); });

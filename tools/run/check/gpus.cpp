@@ -30,7 +30,7 @@ std::string cuda_runtime() {
 
 std::string gpus() {
   int count = 0;
-  // Opening one takes its memory, so that is done only to learn why there is none.
+  // Opening a GPU allocates memory on it, so do that only to get the reason why there is none.
   if (cuda::runtime::load({}).device_count(&count) != cuda::success || count == 0)
     cuda::gpu::open(0, {});
   return fmt::format("{} visible", count);

@@ -1,4 +1,4 @@
-// What the system lets a job have.
+// Probes of the system's limits on descriptors, processors and memory.
 
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
@@ -15,7 +15,7 @@
 namespace convene::run::probes {
 namespace {
 
-/// The folders of this process's control group for `controller`, and of the groups around it.
+/// The folders of this process's control group for `controller`, and of its ancestors.
 std::vector<std::filesystem::path> control_groups(const std::string& controller) {
   std::vector<std::filesystem::path> folders;
   std::ifstream list("/proc/self/cgroup");
@@ -42,7 +42,7 @@ std::string name_bytes(double bytes) {
 std::string descriptors() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) core::raise_errno("cannot read the limit");
-  // While a group forms, rank 0 needs these, and for each rank 4 over shared memory or 2 over TCP.
+  // While a group forms, rank 0 needs `fixed`, plus 4 a rank over shared memory or 2 over TCP.
   const rlim_t fixed = 30 + std::min<rlim_t>(limit.rlim_cur / 16, 64);
   const auto ranks = [&](rlim_t each) {
     return std::min<rlim_t>((std::max(limit.rlim_cur, fixed) - fixed) / each, config::max_size);

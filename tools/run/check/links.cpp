@@ -121,7 +121,7 @@ std::string pidfd() {
   return "a shared-memory link watches its peer's process";
 }
 
-// Ranks are siblings, and Yama's usual setting lets a process read only its descendants.
+// One child reads another: ranks are siblings, and Yama usually allows reading only descendants.
 std::string single_copy() {
   auto original = core::random_value();
   const pid_t owner = run_in_child(pause);

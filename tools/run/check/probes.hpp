@@ -1,6 +1,6 @@
 #pragma once
 
-// Each probe runs in a process of its own, and returns what it has found. For a lack it throws.
+// Each probe runs in its own process. It returns what it has found, or throws if that is missing.
 
 #include <string>
 

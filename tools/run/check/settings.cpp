@@ -1,4 +1,4 @@
-// The variables that a program would read.
+// Probes of the CONVENE_ environment variables that a program would read.
 
 #include <algorithm>
 #include <array>
@@ -44,7 +44,7 @@ bool is_known(std::string_view name) {
   return std::ranges::find(known_variables, name) != known_variables.end();
 }
 
-/// Empty if there is nothing wrong.
+/// The library's error about the current environment, or an empty string if there is none.
 std::string complaint_about_environment() try {
   const config read = config::from_environment();
   if (!read.network_interface.empty()) bootstrap::interface_address(read.network_interface, false);
@@ -55,7 +55,7 @@ std::string complaint_about_environment() try {
                      e.what());
 }
 
-/// Throws if OpenSSL is configured so that it cannot.
+/// Does a TLS handshake in memory. Throws if OpenSSL's configuration prevents it.
 void shake_hands_by_tls() {
   const std::string key(32, 'k');
   net::tls_session client(net::tls_session::role::client, key);
@@ -92,7 +92,7 @@ std::string security() {
       kind == security_kind::encrypt ? "goes by TLS 1.3, except NCCL's" : "is in the clear");
 }
 
-// The library stops at the first bad variable, so it is shown one at a time.
+// The library reports only the first bad variable, so each variable is checked on its own.
 std::string settings() {
   const variables own = own_variables();
   for (const auto& variable : own) unsetenv(variable.first.c_str());
