@@ -37,14 +37,7 @@ class shared_lock final : public sync::monitor {
       : monitor(executor, asio::cancellation_type::all) {}
 
   using monitor::attach;
-
-  /// Runs `body` for `call`.
-  template <class Call>
-  void start(Call& call, const asio::cancellation_slot& slot,
-             sync::task (shared_lock::*body)(sync::waiter&, Call&)) {
-    start_waiter(call, slot,
-                 [this, &call, body](sync::waiter& me) { return (this->*body)(me, call); });
-  }
+  using monitor::start_waiter;
 
   /// The task behind `mutex::lock`. It allocates first, so that `bad_alloc` leaves the lock free.
   sync::task take(sync::waiter& me, sync_call& call) {
@@ -109,7 +102,8 @@ const asio::any_io_executor& executor_of(const shared_condition& target) noexcep
 }
 
 void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& slot) {
-  target.start(call, slot, &shared_lock::take);
+  target.start_waiter(call, slot,
+                      [&target, &call](sync::waiter& me) { return target.take(me, call); });
 }
 
 void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot) {
@@ -119,7 +113,8 @@ void start(shared_condition& target, wait_call& call, const asio::cancellation_s
   } catch (const std::bad_alloc&) {
     call.result = core::out_of_memory();
   }
-  target.owner->start(call, slot, &shared_lock::wait);
+  target.owner->start_waiter(
+      call, slot, [&call](sync::waiter& me) { return call.condition->owner->wait(me, call); });
 }
 
 void begin(shared_condition& target, wait_limits& limits,

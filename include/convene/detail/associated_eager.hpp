@@ -1,7 +1,5 @@
 #pragma once
 
-#include <type_traits>
-
 #include <asio/associator.hpp>
 #include <asio/bind_allocator.hpp>
 #include <asio/bind_cancellation_slot.hpp>
