@@ -139,8 +139,6 @@ void settle_nodes(const CLI::App& app, options& opts) {
 
 std::variant<options, int> parse_options(int argc, char** argv) {
   options result;
-  result.join_timeout = std::chrono::minutes(10);
-  result.grace = std::chrono::seconds(5);
   CLI::App app(about, "convene-run");
   declare(app, result);
 

@@ -15,11 +15,11 @@ struct options {
   int node = 0;
   std::string host = "127.0.0.1";
   std::uint16_t port = 0;  ///< 0 means any free port, which only a one-node job can use.
-  std::chrono::milliseconds join_timeout{};
+  std::chrono::milliseconds join_timeout = std::chrono::minutes(10);
   bool tag = false;
   bool pin = false;
   bool keep_going = false;
-  std::chrono::milliseconds grace{};
+  std::chrono::milliseconds grace = std::chrono::seconds(5);
   std::vector<std::string> command;
 };
 

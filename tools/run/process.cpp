@@ -18,9 +18,9 @@ namespace {
 
 /// Sets up a forked child and executes the program. Returns only on failure, with `errno` set. It
 /// may allocate after the fork, since the supervisor has no other threads.
-void become(const launch& what, pid_t parent) {
+void become(const launch& what) {
   // In its own session a rank gets the terminal's signals only through us, and can still read it.
-  if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
+  if (setsid() < 0) return;
   if (!what.input) {
     const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (nothing < 0 || dup2(nothing, STDIN_FILENO) < 0) return;
@@ -68,15 +68,12 @@ std::pair<core::descriptor, core::descriptor> make_pipe() {
 
 pid_t start_process(const launch& what) {
   auto [report, reporter] = make_pipe();  // Carries `errno`; a successful exec closes it.
-  const pid_t parent = getpid();
-  const pid_t pid = fork();
-  if (pid < 0) core::raise_errno("cannot start a process");
   int reason = 0;
-  if (pid == 0) {
-    become(what, parent);
+  const pid_t pid = run_in_child([&what, &reason, sink = reporter.get()] {
+    become(what);
     reason = errno;
-    _exit(write(reporter.get(), &reason, sizeof reason) < 0 ? own_failure : 126);
-  }
+    _exit(write(sink, &reason, sizeof reason) < 0 ? own_failure : 126);
+  });
   reporter = {};
   if (read(report.get(), &reason, sizeof reason) <= 0) return pid;
   throw launch_error(fmt::format("cannot run {}: {}", what.command.front(),
