@@ -56,6 +56,7 @@ class flag {
  public:
   constexpr flag(bool set = false) noexcept : value_(set ? 1 : 0) {}
   constexpr explicit operator bool() const noexcept { return value_ != 0; }
+  friend bool operator==(flag, flag) = default;
 
  private:
   std::uint64_t value_;

@@ -36,7 +36,7 @@ void send_queue::push_control(const header& head, std::string payload) {
     auto merged = last.head.as<frames::failed>();
     const auto next = head.as<frames::failed>();
     if (last.head.type == head.type && !has_begun(last) && merged.context_id == next.context_id &&
-        merged.first + merged.count == next.first &&
+        merged.first + merged.count == next.first && merged.is_loss == next.is_loss &&
         static_cast<control_frame&>(last).bytes == payload) {
       merged.count += next.count;
       last.head = header(merged, payload.size());

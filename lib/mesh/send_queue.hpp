@@ -27,7 +27,7 @@ class send_queue {
   void push_data(request& send, std::size_t max_payload) noexcept;
 
   /// Queues a frame that the queue owns. A `failed` frame is merged into the last queued one if it
-  /// continues that one's range with the same error.
+  /// continues that one's range with the same error and the same `is_loss`.
   void push_control(const header& head, std::string payload = {});
 
   /// How many control frames have been queued, and how many of those are written or discarded.

@@ -477,6 +477,17 @@ TEST_CASE("failed ranges keep the first cause and merge equal ones") {
   CHECK(account == 0);
 }
 
+TEST_CASE_METHOD(lone_rank, "adjacent failed frames merge only if they agree about a loss") {
+  const std::string cause = core::encoded(error(errc::peer_lost));
+  protocol.peers.send_control(1, frames::failed{world.id, 0, 1, false}, cause);
+  protocol.peers.send_control(1, frames::failed{world.id, 1, 1, true}, cause);
+  protocol.peers.send_control(1, frames::failed{world.id, 2, 1, true}, cause);
+  const auto all = sent();
+  REQUIRE(all.size() == 2);
+  CHECK_FALSE(all[0].as<frames::failed>().is_loss);
+  CHECK((all[1].as<frames::failed>().is_loss && all[1].as<frames::failed>().count == 2));
+}
+
 TEST_CASE_METHOD(lone_rank, "a stream whose open cannot be sent takes no id") {
   mesh::context& broken = protocol.contexts.open(world, {});
   protocol.failures.abort(broken, error(errc::aborted));
