@@ -76,10 +76,13 @@ if not for_threads
   allocation_test = executable(
     'allocation_test',
     'comm/allocation_test.cpp',
+    'support/shortage.cpp',
+    'sync/allocation_test.cpp',
     link_args: '-Wl,--wrap=aligned_alloc',
     kwargs: unoptimised_test_target,
   )
-  test('allocation', allocation_test, suite: 'comm', priority: 1, timeout: 900)
+  test('allocation', allocation_test, args: '~[sync]', suite: 'comm', priority: 1, timeout: 900)
+  test('allocation in sync', allocation_test, args: '[sync]', suite: 'sync', timeout: 300)
 endif
 
 actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)

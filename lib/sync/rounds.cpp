@@ -36,7 +36,13 @@ class rounds::membership : public sync::party {
   membership(const membership&) = delete;
   ~membership() {
     unlink();
-    if (round.open) owner_.count_waiting(-1);
+    if (round.open) {
+      owner_.count_waiting(-1);
+    } else {
+      // A full round cannot go on without this party. It is over already, unless `bad_alloc` has
+      // ended the party's task.
+      owner_.conclude(round, core::out_of_memory());
+    }
     if (--round.count > 0) return;
     owner_.close(round);
     delete &round;
@@ -59,7 +65,7 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
   membership mine(*this, me, call);
   sync::round& r = mine.round;
   if (const error cause = check_round(r, mine)) {
-    conclude(r, within_round(r.key, cause));
+    fail_open_round(r, within_round(r.key, cause));
   } else if (r.count == parties) {
     // This is the last party, so it computes the result and then notifies the others.
     bool unfinished = trip(r);
@@ -110,14 +116,14 @@ void rounds::abort(bool until_reset) {
   enter([this, until_reset] {
     broken_ = aborted_ = until_reset;  // Again, in case an abort and a reset have raced.
     ++generation_;
-    last_reset_ =
-        core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
     late_errors_.clear();
-    while (!open_.empty()) {
-      sync::round& r = *open_.begin()->second;
-      close(r);  // First, so that `conclude` keeps no errors for absent parties.
-      conclude(r, last_reset_);
+    try {
+      last_reset_ =
+          core::failure(errc::aborted, "{}: it was {}", name_, until_reset ? "aborted" : "reset");
+    } catch (const std::bad_alloc&) {
+      last_reset_ = core::out_of_memory();
     }
+    while (!open_.empty()) conclude(*open_.begin()->second, last_reset_);
   });
 }
 
@@ -177,15 +183,20 @@ void rounds::close(sync::round& r) noexcept {
 
 /// Ends `r` with `failure`, or with success if that is empty, and notifies all its parties. Only
 /// the first call has any effect.
-void rounds::conclude(sync::round& r, const error& failure) {
+void rounds::conclude(sync::round& r, const error& failure) noexcept {
   if (std::exchange(r.over, true)) return;
   r.failure = failure;
-  r.ended.notify_all();
-  if (!r.open) return;
   close(r);
-  // The round has failed before it was full. Its absent parties must fail too when they arrive, or
-  // they would wait alone in a new round, or take the others' next round for their own.
-  for (const int absent : missing(r)) late_errors_.emplace(std::pair(r.key, absent), failure);
+  r.ended.notify_all();
+}
+
+/// Fails `r` for the absent parties too, when they arrive. Otherwise they would wait alone in a new
+/// round, or take the others' next round for their own. If it throws, nothing has changed.
+void rounds::fail_open_round(sync::round& r, const error& failure) {
+  decltype(late_errors_) owed;
+  for (const int absent : missing(r)) owed.emplace(std::pair(r.key, absent), failure);
+  late_errors_.merge(owed);
+  conclude(r, failure);
 }
 
 /// The numbers of the parties that are not in `r`, in order.

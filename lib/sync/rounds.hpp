@@ -108,7 +108,8 @@ class rounds : public sync::monitor {
   error check_round(const sync::round& r, const sync::party& newcomer) const;
   bool trip(sync::round& r);
   void close(sync::round& r) noexcept;
-  void conclude(sync::round& r, const error& failure);
+  void conclude(sync::round& r, const error& failure) noexcept;
+  void fail_open_round(sync::round& r, const error& failure);
   std::vector<int> missing(const sync::round& r) const;
   error cancellation_of(const sync::round& r, const sync::party& p) const;
   error within_round(std::uint64_t key, const error& cause) const;

@@ -7,7 +7,11 @@ namespace convene::sync {
 void waiter::start() {
   owner_.operations.add(*this, call_.limits.began);
   // The slot may have fired before this waiter existed, as between two waits for one predicate.
-  if (cancellation && cancellation->cancelled) failure = error(errc::cancelled);
+  try {
+    if (cancellation && cancellation->cancelled) failure = error(errc::cancelled);
+  } catch (const std::bad_alloc&) {
+    failure = core::out_of_memory();  // Nothing else would resume a task that has never run.
+  }
   resume();
 }
 

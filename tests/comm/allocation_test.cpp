@@ -1,8 +1,6 @@
 // Each allocation of some operations fails in turn.
 
-#include <cstdlib>
 #include <deque>
-#include <new>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -12,54 +10,7 @@
 #include "support/filling.hpp"
 #include "support/loop.hpp"
 #include "support/pairs.hpp"
-
-namespace convene::test {
-namespace {
-
-/// After `successes` more allocations on this thread, the next `failures` fail.
-struct shortage {
-  bool should_fail() noexcept {
-    if (failures == 0 || successes-- > 0) return false;
-    --failures;
-    return has_struck = true;
-  }
-
-  long successes = 0;
-  int failures = 0;
-  bool has_struck = false;
-};
-
-thread_local shortage memory;
-
-}  // namespace
-}  // namespace convene::test
-
-// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,*-identifier-naming,*-no-malloc): the linker's names
-extern "C" void* __real_aligned_alloc(std::size_t alignment, std::size_t size);
-
-// Asio allocates its handlers with this.
-extern "C" void* __wrap_aligned_alloc(std::size_t alignment, std::size_t size) {
-  return convene::test::memory.should_fail() ? nullptr : __real_aligned_alloc(alignment, size);
-}
-
-void* operator new(std::size_t size, std::align_val_t alignment) {
-  const auto unit = static_cast<std::size_t>(alignment);
-  void* block = __wrap_aligned_alloc(unit, (size / unit + 1) * unit);
-  return block != nullptr ? block : throw std::bad_alloc();
-}
-void* operator new(std::size_t size) {
-  return operator new(size, std::align_val_t{alignof(std::max_align_t)});
-}
-void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
-  return std::malloc(size);
-}
-void operator delete(void* block) noexcept { std::free(block); }
-void operator delete(void* block, std::size_t /*size*/) noexcept { std::free(block); }
-void operator delete(void* block, std::align_val_t /*unit*/) noexcept { std::free(block); }
-void operator delete(void* block, std::size_t /*size*/, std::align_val_t /*unit*/) noexcept {
-  std::free(block);
-}
-// NOLINTEND(*-reserved-identifier,cert-dcl*,*-identifier-naming,*-no-malloc)
+#include "support/shortage.hpp"
 
 namespace convene::test {
 namespace {
@@ -243,24 +194,6 @@ TEST_CASE("any allocation may fail in a gather") {
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
 TEST_CASE("any allocation may fail in a graph") { fail_each_allocation(start_execution); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }
-
-TEST_CASE("any allocation may fail in a round of a barrier") {
-  for (long k = 0; true; ++k) {
-    CAPTURE(k);
-    asio::io_context io;
-    barrier both(io.get_executor(), 2);
-    std::array<std::optional<error>, 2> outcomes;
-    memory = {.successes = k, .failures = 1};
-    for (auto& outcome : outcomes)
-      both.wait({.timeout = 20ms}, [&outcome](error e, std::size_t) { outcome = std::move(e); });
-    io.run();
-    if (!std::exchange(memory, {}).has_struck) break;
-    const bool has_failed =
-        outcomes[0] == errc::limit_exceeded || outcomes[1] == errc::limit_exceeded;
-    REQUIRE((outcomes[0] && outcomes[1]));
-    REQUIRE((has_failed || (succeeded(outcomes[0]) && succeeded(outcomes[1]))));
-  }
-}
 
 }  // namespace
 }  // namespace convene::test
