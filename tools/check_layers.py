@@ -45,7 +45,7 @@ IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|async/|net/|co
 # These are built on what `comm` offers, and may not name what is beneath it.
 ABOVE_COMM = {"transfer", "graph"}
 BENEATH_COMM = re.compile(
-    r'\b(mesh|link|cpu|backends?|nccl)(::|/\w+\.hpp")|[.>](protocol|links|ctx)\b'
+    r'\b(mesh|link|cpu|backends?|nccl)(::|/\w+\.hpp")|[.>](protocol|links|ctx|dispatcher|in_mesh)\b'
 )
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')

@@ -93,7 +93,7 @@ class condition {
 
  private:
   mutex mutex_;
-  std::shared_ptr<detail::shared_condition> state_;
+  std::shared_ptr<detail::condition_state> state_;
 };
 
 }  // namespace convene

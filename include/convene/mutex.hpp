@@ -42,7 +42,7 @@ class mutex {
 
    private:
     friend class condition;
-    friend class detail::shared_lock;
+    friend class detail::mutex_state;
 
     void release();
 
@@ -69,7 +69,7 @@ class mutex {
   template <detail::completion_token<guard> Token = asio::deferred_t>
   auto lock(const options& opts = {}, Token&& token = {}) const {
     return asio::async_initiate<Token, void(error, guard)>(
-        detail::initiation<detail::shared_lock, detail::sync_call, guard>(state_), token,
+        detail::initiation<detail::mutex_state, detail::sync_call, guard>(state_), token,
         detail::wait_limits(opts));
   }
   template <detail::completion_token<guard> Token>
@@ -80,7 +80,7 @@ class mutex {
  private:
   friend class condition;
 
-  std::shared_ptr<detail::shared_lock> state_;
+  std::shared_ptr<detail::mutex_state> state_;
 };
 
 }  // namespace convene

@@ -40,7 +40,7 @@ class agreement {
     /// Whether this rank's part has succeeded, and it waits for the others' `done` frames. An
     /// operation that has ended (`ctx` is null) waits for nobody. That matters for a send, which
     /// ends in `stage::done` with no answer, and stays listed until the engine advances it.
-    bool has_sent_done() const noexcept { return stage_ == stage::done && mesh_op.ctx != nullptr; }
+    bool awaits_done() const noexcept { return stage_ == stage::done && mesh_op.ctx != nullptr; }
 
     /// The ranks whose `done` frames have yet to come.
     std::vector<int> not_done() const;

@@ -58,7 +58,7 @@ void backend_op::on_soft_timeout() {
 }
 
 std::vector<int> backend_op::waiting_for() {
-  return work_ && work_->has_sent_done() ? work_->not_done() : data_op::waiting_for();
+  return work_ && work_->awaits_done() ? work_->not_done() : data_op::waiting_for();
 }
 
 std::string_view backend_op::obstacle() const {

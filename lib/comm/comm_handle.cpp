@@ -38,4 +38,8 @@ void comm_handle::release(comm::engine& owner, const std::shared_ptr<comm::comm_
   owner.enter([&owner, comm] { owner.comms.release(*comm); });
 }
 
+const std::shared_ptr<comm_handle>& handle_of(const communicator& handle) noexcept {
+  return comm_handle::of(handle);
+}
+
 }  // namespace convene::detail

@@ -77,7 +77,7 @@ void comm_op::cancel(async::cancel_reason reason) {
     case async::cancel_reason::requested:
       return fail(core::cancelled_by(rank), fail_mode::graceful);
     case async::cancel_reason::dropped:
-      if (engine.offloader.gpu() != nullptr) return release_gpu_buffers();
+      if (engine.offloader.has_gpu()) return release_gpu_buffers();
       return fail(core::cancelled_by(rank), fail_mode::abort_and_wait);
     case async::cancel_reason::timed_out:
       return fail(timeout_error(), fail_mode::abort);

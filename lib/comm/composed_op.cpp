@@ -190,7 +190,7 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
 
 sub_op& composed_op::start(detail::op_args args, std::shared_ptr<CUevent_st> input,
                            std::vector<piece> pieces, sub_op_options extra) {
-  if (engine.offloader.gpu() != nullptr && (args.in.where.is_cuda() || args.out.where.is_cuda())) {
+  if (engine.offloader.has_gpu() && (args.in.where.is_cuda() || args.out.where.is_cuda())) {
     auto prepared = std::make_shared<backends::preparation>();
     prepared->input = std::move(input);
     prepared->pieces = std::move(pieces);

@@ -31,8 +31,8 @@ class offloader {
 
   // Any thread may call these.
 
-  /// Null unless device tensors go through NCCL.
-  backends::device_backend* gpu() const noexcept { return gpu_.get(); }
+  /// Whether device tensors go through NCCL.
+  bool has_gpu() const noexcept { return gpu_ != nullptr; }
 
   /// Returns the backend's name if the backend is a user's.
   const std::optional<std::string>& users_backend() const noexcept { return users_backend_; }
@@ -42,6 +42,13 @@ class offloader {
   std::shared_ptr<const backends::preparation> prepare(const comm_state& comm,
                                                        detail::comm_call& call) const noexcept {
     return gpu_ ? prepare_for_gpu(comm, call) : nullptr;
+  }
+
+  /// As `device_backend::prepare_tensors`, for a composed operation. Requires `has_gpu`.
+  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
+                                              const options& opts, bool reduced,
+                                              bool allocated) const {
+    return gpu_->prepare_tensors(tensors, opts, reduced, allocated);
   }
 
   // The rest is for use under the engine's lock.

@@ -30,7 +30,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
     return start_offloaded(std::move(start), sig, {.prepared = std::move(prepared)});
   if (start.engine.fast.try_take(start, sig)) return;
   // A barrier is how `connect` and users wait for a group's GPUs.
-  const bool awaits_gpus = backend.gpu() != nullptr && args.kind == op_kind::barrier;
+  const bool awaits_gpus = backend.has_gpu() && args.kind == op_kind::barrier;
   start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? backend_setup::all_steps : 0});
 }
 
@@ -65,7 +65,7 @@ void start_offloaded(op_start&& start, const mesh::signature& sig, data_path&& p
           backend.dispatcher().check(start.call.args, sig, start.comm.ranks->rank()))
     return start.reject(cause);
   path.via_backend = true;
-  if (backend.gpu() != nullptr) path.setup_steps = backend_setup::all_steps;
+  if (backend.has_gpu()) path.setup_steps = backend_setup::all_steps;
   start_data_op(std::move(start), sig, std::move(path));
 }
 

@@ -12,6 +12,11 @@ using mesh::stream_topic;
 /// Set its `user` to the operation to wake, then pass it to `stream::watch_flush`.
 using mesh::flush_watch;
 
+/// Why the messages that `watch` waits for will never be written, or null if they may yet be.
+inline const error* loss_of(const flush_watch& watch) noexcept {
+  return !watch.flushed && watch.on->ended ? &watch.on->ended : nullptr;
+}
+
 /// A non-owning handle, which may be null, to this rank's end of a stream: a connection with
 /// another rank of a communicator. A stream carries short *messages*, which are copied, and a
 /// composed operation's sends and receives. Use it under the engine's lock, and `close` it exactly

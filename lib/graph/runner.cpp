@@ -18,7 +18,7 @@ error check_input(const comm::engine& engine, const detail::plan_call& user,
   if (error e = kernels::check_memory(input.data(), input.size(), input.dtype(), "input")) return e;
   const transfer::readiness ready =
       transfer::prepare_tensors(engine, std::span(&input, 1), user.opts);
-  if (!ready.failure && input.device().is_cuda() && engine.offloader.gpu() != nullptr)
+  if (!ready.failure && input.device().is_cuda() && engine.offloader.has_gpu())
     transfer::order_after(engine, ready, {.stream = stream});
   return ready.failure;
 } catch (const exception& e) {

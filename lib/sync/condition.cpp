@@ -11,9 +11,9 @@ namespace detail {
 
 /// One `mutex::guard`'s hold on the lock, which it shares with the condition waits that use it.
 struct lock_ownership {
-  explicit lock_ownership(std::shared_ptr<shared_lock> lock) noexcept : owner(std::move(lock)) {}
+  explicit lock_ownership(std::shared_ptr<mutex_state> lock) noexcept : owner(std::move(lock)) {}
 
-  const std::shared_ptr<shared_lock> owner;
+  const std::shared_ptr<mutex_state> owner;
   std::recursive_mutex pinning;       ///< See `pin`. Recursive: a predicate may release the guard.
   std::atomic<bool> released{false};  ///< Set at once, by the thread that releases the guard.
 
@@ -22,18 +22,18 @@ struct lock_ownership {
   bool over = false;                    ///< The entry that carries out the release has run.
 };
 
-class shared_condition : public std::enable_shared_from_this<shared_condition> {
+class condition_state : public std::enable_shared_from_this<condition_state> {
  public:
-  explicit shared_condition(std::shared_ptr<shared_lock> lock);
+  explicit condition_state(std::shared_ptr<mutex_state> lock);
 
-  const std::shared_ptr<shared_lock> owner;
+  const std::shared_ptr<mutex_state> owner;
   sync::wait_queue waiters;
 };
 
-/// The monitor that a `mutex`'s handles and conditions share. The lock itself is exclusive.
-class shared_lock final : public sync::monitor {
+/// The monitor that a `mutex`'s handles and conditions share.
+class mutex_state final : public sync::monitor {
  public:
-  explicit shared_lock(const asio::any_io_executor& executor)
+  explicit mutex_state(const asio::any_io_executor& executor)
       : monitor(executor, asio::cancellation_type::all) {}
 
   using monitor::attach;
@@ -42,7 +42,7 @@ class shared_lock final : public sync::monitor {
   /// The task behind `mutex::lock`. It allocates first, so that `bad_alloc` leaves the lock free.
   sync::task take(sync::waiter& me, sync_call& call) {
     auto held =
-        std::make_shared<lock_ownership>(std::static_pointer_cast<shared_lock>(shared_from_this()));
+        std::make_shared<lock_ownership>(std::static_pointer_cast<mutex_state>(shared_from_this()));
     const bool taken = co_await lock.acquire(me);
     if (!taken) co_return core::within("mutex", me.failure);
     result_of<mutex::guard>(call).held_ = std::move(held);
@@ -90,23 +90,23 @@ class shared_lock final : public sync::monitor {
   static error guard_released() { return error(errc::cancelled, "its guard was released"); }
 };
 
-shared_condition::shared_condition(std::shared_ptr<shared_lock> lock)
+condition_state::condition_state(std::shared_ptr<mutex_state> lock)
     : owner(std::move(lock)), waiters(owner->lock) {}
 
-const asio::any_io_executor& executor_of(const shared_lock& target) noexcept {
+const asio::any_io_executor& executor_of(const mutex_state& target) noexcept {
   return target.executor();
 }
 
-const asio::any_io_executor& executor_of(const shared_condition& target) noexcept {
+const asio::any_io_executor& executor_of(const condition_state& target) noexcept {
   return target.owner->executor();
 }
 
-void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& slot) {
+void start(mutex_state& target, sync_call& call, const asio::cancellation_slot& slot) {
   target.start_waiter(call, slot,
                       [&target, &call](sync::waiter& me) { return target.take(me, call); });
 }
 
-void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot) {
+void start(condition_state& target, wait_call& call, const asio::cancellation_slot& slot) {
   call.condition = target.shared_from_this();
   try {
     begin(target, call.limits, call.held, slot);
@@ -117,7 +117,7 @@ void start(shared_condition& target, wait_call& call, const asio::cancellation_s
       call, slot, [&call](sync::waiter& me) { return call.condition->owner->wait(me, call); });
 }
 
-void begin(shared_condition& target, wait_limits& limits,
+void begin(condition_state& target, wait_limits& limits,
            const std::shared_ptr<lock_ownership>& held, const asio::cancellation_slot& slot) {
   if (limits.begun) return;
   target.owner->begin(limits, slot);
@@ -138,7 +138,7 @@ std::unique_lock<std::recursive_mutex> pin(lock_ownership& held) {
 }  // namespace detail
 
 mutex::mutex(const executor_type& executor)
-    : state_(std::make_shared<detail::shared_lock>(executor)) {
+    : state_(std::make_shared<detail::mutex_state>(executor)) {
   state_->attach();
 }
 
@@ -158,7 +158,7 @@ void mutex::guard::release() {
 }
 
 condition::condition(const mutex& lock)
-    : mutex_(lock), state_(std::make_shared<detail::shared_condition>(lock.state_)) {}
+    : mutex_(lock), state_(std::make_shared<detail::condition_state>(lock.state_)) {}
 
 void condition::notify(std::size_t count) const {
   // A destructor may notify while the executor's context is being destroyed, which must not throw.

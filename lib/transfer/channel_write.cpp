@@ -112,15 +112,14 @@ task await_flush(composed_op& op, channel_end& end) {
     watches[i].user = &op;
     end.remote_ends[i].stream.watch_flush(watches[i]);
   }
-  const auto is_lost = [](const comm::flush_watch& w) { return !w.flushed && w.on->ended; };
   op.has_succeeded = [] { return true; };
   while (!std::ranges::all_of(watches, &comm::flush_watch::flushed) &&
-         std::ranges::none_of(watches, is_lost)) {
+         std::ranges::none_of(watches, comm::loss_of)) {
     co_await op.event();
   }
-  if (const auto lost = std::ranges::find_if(watches, is_lost); lost != watches.end()) {
+  if (const auto lost = std::ranges::find_if(watches, comm::loss_of); lost != watches.end()) {
     op.has_succeeded = nullptr;
-    end.fail(lost->on->ended);
+    end.fail(*comm::loss_of(*lost));
     throw exception(end.failure);
   }
 }

@@ -132,7 +132,7 @@ task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
                    const readiness& ready) {
   const bool on_host = tensors.empty() || tensors.front().device().is_host();
   const chunk_limits& rules =
-      on_host ? host_chunks : (op.engine.offloader.gpu() != nullptr ? nccl_chunks : foreign_chunks);
+      on_host ? host_chunks : (op.engine.offloader.has_gpu() ? nccl_chunks : foreign_chunks);
   const bool outward = way.leaves(op.rank);
   std::size_t total = 0;
   for (const tensor& t : tensors) {

@@ -16,12 +16,12 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const const_tens
     return result;
   }
   try {
-    if (engine.offloader.gpu() == nullptr) {
+    if (!engine.offloader.has_gpu()) {
       core::raise(errc::unsupported, "the tensors are on {}, but config::cuda_device is not set",
                   to_string(tensors.front().device()));
     }
     result.recorded =
-        engine.offloader.gpu()->prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
+        engine.offloader.prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
   } catch (const std::exception&) {
     result.failure = core::to_error(std::current_exception());
   }

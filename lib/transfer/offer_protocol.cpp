@@ -227,7 +227,7 @@ task receive_local(composed_op& op, send_source src, const intake& terms, const 
     if (void* to = buffers.tensors[next++].data(); to != source.data())
       co_await copy_bytes(op, to, source.data(), source.size_bytes());
   }
-  if (offered.on_gpu() && op.engine.offloader.gpu() != nullptr) {
+  if (offered.on_gpu() && op.engine.offloader.has_gpu()) {
     const std::function<void()> order = [&] { order_after(op.engine, src.ready, op.opts); };
     co_await op.upcall("ordering the stream", order);
   }

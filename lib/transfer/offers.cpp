@@ -105,10 +105,6 @@ void offer::decline(std::string reason) const {
   if (state_) state_->decline(std::move(reason));
 }
 
-const std::shared_ptr<detail::comm_handle>& detail::handle_of(const communicator& handle) noexcept {
-  return comm_handle::of(handle);
-}
-
 void detail::throw_empty_handle(op_kind operation) {
   core::raise(errc::invalid_argument, "{}: the handle is empty", to_string(operation));
 }

@@ -127,6 +127,7 @@ class LayerCheckTest(ProcessTest):
             ("lib/mesh/a.cpp", '#include "net/socket.hpp"', "mesh does no I/O"),
             ("lib/transfer/a.cpp", '#include "mesh/b.hpp"', "may not reach past comm"),
             ("lib/graph/a.cpp", "op.protocol.sweeps.sweep();", "may not reach past comm"),
+            ("lib/transfer/a.cpp", "engine.offloader.dispatcher();", "may not reach past comm"),
             ("lib/new/a.cpp", "", "in no layer"),
             ("include/convene/config.hpp", '#include "core/log.hpp"', "a private one"),
         ):

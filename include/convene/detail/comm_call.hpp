@@ -7,6 +7,10 @@
 #include <convene/detail/initiation.hpp>
 #include <convene/detail/op_args.hpp>
 
+namespace convene {
+class communicator;
+}
+
 namespace convene::detail {
 
 /// The state that the copies of one `communicator` share.
@@ -28,6 +32,9 @@ class comm_call : public completion {
   explicit comm_call(op_args&& arguments) noexcept : args(std::move(arguments)) {}
   ~comm_call() = default;
 };
+
+/// Null for an empty handle.
+const std::shared_ptr<comm_handle>& handle_of(const communicator& handle) noexcept;
 
 const asio::any_io_executor& executor_of(const comm_handle& comm) noexcept;
 void run_out_of_memory(comm_handle& comm) noexcept;

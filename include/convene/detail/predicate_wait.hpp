@@ -30,14 +30,14 @@ template <class Predicate>
 using predicate_signature = std::conditional_t<std::is_same_v<answer_of<Predicate>, bool>,
                                                void(error), void(error, answer_of<Predicate>)>;
 
-using initiate_plain_wait = initiation<shared_condition, wait_call>;
+using initiate_plain_wait = initiation<condition_state, wait_call>;
 
 /// The loop `while (!predicate()) wait();` as a chain of plain waits. The predicate is tested in
 /// the handler of each, so it runs on the user's executor and with the lock held.
 template <class Predicate>
 class predicate_wait {
  public:
-  predicate_wait(std::shared_ptr<shared_condition> condition, std::shared_ptr<lock_ownership> held,
+  predicate_wait(std::shared_ptr<condition_state> condition, std::shared_ptr<lock_ownership> held,
                  wait_limits limits, Predicate predicate)
       : condition_(std::move(condition)),
         held_(std::move(held)),
@@ -78,7 +78,7 @@ class predicate_wait {
   }
 
  private:
-  std::shared_ptr<shared_condition> condition_;
+  std::shared_ptr<condition_state> condition_;
   std::shared_ptr<lock_ownership> held_;
   wait_limits limits_;
   Predicate predicate_;
@@ -89,7 +89,7 @@ class initiate_predicate_wait {
  public:
   using executor_type = asio::any_io_executor;
 
-  explicit initiate_predicate_wait(std::shared_ptr<shared_condition> condition) noexcept
+  explicit initiate_predicate_wait(std::shared_ptr<condition_state> condition) noexcept
       : condition_(std::move(condition)) {}
 
   executor_type get_executor() const noexcept { return executor_of(*condition_); }
@@ -103,7 +103,7 @@ class initiate_predicate_wait {
   }
 
  private:
-  std::shared_ptr<shared_condition> condition_;
+  std::shared_ptr<condition_state> condition_;
 };
 
 }  // namespace convene::detail

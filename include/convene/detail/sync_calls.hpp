@@ -20,11 +20,11 @@
 
 namespace convene::detail {
 
-class shared_lock;       // What the handles of a mutex share.
-class shared_condition;  // What the handles of a condition share.
-class rounds;            // What the handles of a barrier share.
-struct lock_ownership;   // One guard's hold on a lock.
-struct cancel_state;     // Lets a cancellation slot reach a call.
+class mutex_state;      // What the handles of a mutex share.
+class condition_state;  // What the handles of a condition share.
+class rounds;           // What the handles of a barrier share.
+struct lock_ownership;  // One guard's hold on a lock.
+struct cancel_state;    // Lets a cancellation slot reach a call.
 
 /// A call's timeout and cancellation state. All the waits for one predicate share the same limits.
 struct wait_limits {
@@ -58,7 +58,7 @@ enum class wait_step {
 class wait_call : public sync_call {
  public:
   std::shared_ptr<lock_ownership> held;
-  std::shared_ptr<shared_condition> condition;
+  std::shared_ptr<condition_state> condition;
   wait_step step;
 
  protected:
@@ -91,17 +91,17 @@ class arrival_call : public sync_call {
   ~arrival_call() = default;
 };
 
-const asio::any_io_executor& executor_of(const shared_lock& target) noexcept;
-const asio::any_io_executor& executor_of(const shared_condition& target) noexcept;
+const asio::any_io_executor& executor_of(const mutex_state& target) noexcept;
+const asio::any_io_executor& executor_of(const condition_state& target) noexcept;
 const asio::any_io_executor& executor_of(const rounds& target) noexcept;
 
 // Each takes ownership of `call`. Any thread may call them.
-void start(shared_lock& target, sync_call& call, const asio::cancellation_slot& slot);
-void start(shared_condition& target, wait_call& call, const asio::cancellation_slot& slot);
+void start(mutex_state& target, sync_call& call, const asio::cancellation_slot& slot);
+void start(condition_state& target, wait_call& call, const asio::cancellation_slot& slot);
 void start(rounds& target, arrival_call& call, const asio::cancellation_slot& slot);
 
 /// Starts the timeout and connects `slot`, unless that has been done for these `limits`.
-void begin(shared_condition& target, wait_limits& limits,
+void begin(condition_state& target, wait_limits& limits,
            const std::shared_ptr<lock_ownership>& held, const asio::cancellation_slot& slot);
 
 /// Returns a lock that keeps other threads from releasing the guard, as while a predicate runs. The

@@ -74,9 +74,6 @@ void start(open_offer& target, transfer_call& call, const asio::cancellation_slo
 void start(channel_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
 void start(store_handle& target, transfer_call& call, const asio::cancellation_slot& slot);
 
-/// Null for an empty handle.
-const std::shared_ptr<comm_handle>& handle_of(const communicator& handle) noexcept;
-
 [[noreturn]] void throw_empty_handle(op_kind operation);
 
 template <class... Result, class Target, class Token>
