@@ -79,7 +79,7 @@ class dispatcher {
   /// As `device_backend::try_release_buffers`, but `work` may be unstarted or finished.
   buffer_use try_release_buffers(offloaded_op& work);
 
-  /// Returns false if completions are waiting. Otherwise one that precedes `wake` calls `waker`.
+  /// Returns false if completions are waiting. If not, any completion until `wake` calls `waker`.
   bool prepare_to_sleep();
   void wake();
 

@@ -45,8 +45,9 @@ class disposal final : public detail::completion {
 /// *body*, which takes a `composed_op&` and is passed to `start_composed`.
 ///
 /// The body runs under the engine's lock, so it must not block, and calls users' code only through
-/// `upcall`. It may use `call`, `comm`, `rank`, `engine` and the members that are marked below. The
-/// operation succeeds when the body has returned and every sub-operation has ended.
+/// `upcall`. It may use `call`, `comm`, `rank`, the public members that follow `fail`, and of the
+/// `engine` all but the protocol, the links and the dispatcher. The operation succeeds when the
+/// body has returned and every sub-operation has ended.
 ///
 /// It fails on a cancellation or a timeout, if the body throws, or if a sub-operation, an upcall or
 /// the stream fails. The body is then never resumed, and the operation ends once its sub-operations

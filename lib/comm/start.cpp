@@ -21,8 +21,11 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   const detail::op_args& args = start.call.args;
   const int rank = start.comm.ranks->rank();
   const bool offloadable = suits_backend(args.kind);
-  if (start.was_dropped() && offloadable) return start.reject(error(errc::cancelled));
-  if (const error cause = validate(args, rank, start.comm.ranks->size(), !backend.is_open()))
+  // A split has no buffers of the user's, which the drop could have freed.
+  if (start.was_dropped() && args.kind != op_kind::split)
+    return start.reject(error(errc::cancelled));
+  const bool host_only = !offloadable || !backend.is_open();
+  if (const error cause = validate(args, rank, start.comm.ranks->size(), host_only))
     return start.reject(cause);
   if (prepared && prepared->failure) return start.reject(prepared->failure);
   const mesh::signature sig = signature_of(args, rank);

@@ -14,7 +14,8 @@ using detail::op_kind;
 // Much of this layer picks by elimination, and would run an unknown collective as a known one.
 static_assert(std::ranges::count_if(detail::op_trait::table, detail::is_collective,
                                     &detail::op_trait::row::kind) == 12,
-              "handle the new collective in choose, routes, run_on_gloo and has_even_messages");
+              "give the new collective an algorithm in choose and make, or else handle it in "
+              "routes, run_on_gloo and has_even_messages; then count it here");
 
 // Moving this many bytes takes as long as one more step of an algorithm.
 constexpr std::size_t step_cost_on_host = std::size_t{8} << 10;
@@ -105,8 +106,8 @@ mesh::operation::exposure exposure_for(const detail::op_args& args, int rank) no
   const auto offset = reinterpret_cast<std::uintptr_t>(args.out.data) -
                       reinterpret_cast<std::uintptr_t>(args.in.data);
   if (is_reduction(args.kind) && args.uses_output(rank) && offset < args.in.bytes()) return none;
-  // Memory outside the arena is read by `process_vm_readv`. That saves a fold no copy, since it
-  // reads the ring in place. And it would move work from a gather's idle senders to its busy root.
+  // Memory outside the arena is read by `process_vm_readv`. A fold gains nothing by that, since it
+  // already reads the ring in place. A gather would move work from idle senders to its busy root.
   return is_reduction(args.kind) || args.kind == op_kind::gather ? arena_only : any;
 }
 

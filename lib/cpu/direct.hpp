@@ -29,7 +29,8 @@ task barrier(call& c);
 /// computes its result alone. Not for a broadcast, a barrier or `all_to_all_v`.
 task doubling(call& c);
 
-/// Any reduction, in one step: each rank is sent all that it needs of every input, and folds it.
+/// `all_reduce`, `reduce` or `reduce_scatter` in one step: each rank is sent all that it needs of
+/// every input, and folds it.
 task reduce_at_receivers(call& c);
 
 /// `all_reduce` or `reduce` as a reduce-scatter and a gather, which moves the least data.

@@ -90,6 +90,7 @@ class transport {
   static constexpr std::size_t payload_multiple = 8;
 
   /// The largest payload of a frame: a multiple of `payload_multiple`, and the same at both ends.
+  /// It must be at least 16 KiB, which a stream's inline messages rely on.
   virtual std::size_t max_payload() const noexcept = 0;
 
   /// Returns the link's shared-memory rings, or null. The mesh then also pushes and pops frames
@@ -128,7 +129,7 @@ class transport {
   virtual void wake() = 0;
 
   /// A descriptor that becomes readable to end a sleep. The transport owns it, and the engine never
-  /// reads it. -1 if the transport wakes the engine through `poller::make_waker` instead.
+  /// reads it. -1 only for the in-process transport, which `engine::create` gives a waker instead.
   virtual int descriptor() const noexcept { return -1; }
 
   /// Called when the engine has run out of memory, just before the destructor. Sends `head`, with

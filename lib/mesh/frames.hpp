@@ -43,7 +43,7 @@ constexpr bool is_rts(frame_type type) noexcept {
 struct envelope {
   bool point_to_point() const noexcept { return sig.kind == detail::op_kind::send; }
 
-  std::uint64_t context_id = 0;  ///< The sender's id for the context, as in every other frame.
+  std::uint64_t context_id = 0;  ///< The sender's id for the context, in any frame that has one.
   std::uint64_t sequence = 0;    ///< A collective's number in its context, or a send's tag.
   std::uint64_t rts_id = 0;      ///< Numbers an RTS among those on its link, from 1.
   signature sig{};

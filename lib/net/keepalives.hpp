@@ -22,7 +22,7 @@ namespace convene::net {
 /// kernel answers the probes even if its process is busy or stopped. When the keepalive connection
 /// ends, the guarded socket is shut down, so its reader gets what has arrived and then the end.
 ///
-/// A keepalive connection also tells a death from a failed link. A rank that stays alive always
+/// A keepalive connection also tells a death from a failed link. A rank that gives up on one peer
 /// ends it with a reset, so a FIN proves that the peer has gone for good. One byte before the FIN
 /// means that the peer has closed all its links, and no byte that its process has ended.
 class keepalives {

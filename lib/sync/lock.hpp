@@ -20,7 +20,8 @@ class fifo_lock {
   struct awaiter {
     bool await_ready() const noexcept {
       who.state = reason;
-      if (reason == waiter::suspension::lock && who.failure) return true;  // Without the lock.
+      // A waiter that is already cancelled resumes without taking the lock.
+      if (reason == waiter::suspension::lock && who.failure) return true;
       if (lock.held() || !lock.queue_.empty()) return false;
       lock.take(who);
       return true;

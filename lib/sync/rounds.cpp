@@ -8,6 +8,9 @@ namespace {
 // A failure or a timeout lists every absent party in one step of the loop, which must stay short.
 constexpr int max_numbered_parties = 4096;
 
+// What a call that starts on a broken barrier has as its generation. It never equals the barrier's.
+constexpr std::uint64_t no_generation = 0;
+
 /// Releases the lock when a task ends, like `std::lock_guard` with `std::adopt_lock`.
 class holder {
  public:
@@ -38,9 +41,8 @@ class rounds::membership : public sync::party {
     unlink();
     if (round.open) {
       owner_.count_waiting(-1);
-    } else {
-      // A full round cannot go on without this party. It is over already, unless `bad_alloc` has
-      // ended the party's task.
+    } else if (!round.over) {
+      // `bad_alloc` has ended this party's task, and a full round cannot go on without its input.
       owner_.conclude(round, core::out_of_memory());
     }
     if (--round.count > 0) return;
@@ -68,16 +70,18 @@ sync::task rounds::arrive_and_wait(sync::waiter& me, arrival_call& call, std::ui
     fail_open_round(r, within_round(r.key, cause));
   } else if (r.count == parties) {
     // This is the last party, so it computes the result and then notifies the others.
-    bool unfinished = trip(r);
-    if (unfinished) {
+    bool needs_work = trip(r);
+    if (needs_work) {
       // A long reduction runs in slices without the lock, so that other rounds make progress. It
       // stops once any party is cancelled, since that party's input may already have been freed.
       lock.release();
-      while (!r.over && std::ranges::none_of(r.present, is_cancelled) && (unfinished = work(r)))
-        co_await yield(me);
+      while (needs_work && !r.over && std::ranges::none_of(r.present, is_cancelled)) {
+        needs_work = work(r);
+        if (needs_work) co_await yield(me);
+      }
       co_await lock.reacquire(me);
     }
-    if (!unfinished) conclude(r, {});
+    if (!needs_work) conclude(r, {});
   }
 
   // No loop is needed: only `conclude` notifies, so this wait ends with `r.over` or `me.failure`.
@@ -106,7 +110,7 @@ rounds::rounds(const asio::any_io_executor& executor, std::string_view name, int
 
 void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   start_waiter(call, slot, [this, &call](sync::waiter& me) {
-    return arrive_and_wait(me, call, aborted_ ? 0 : generation_);
+    return arrive_and_wait(me, call, aborted_ ? no_generation : generation_);
   });
 }
 
@@ -127,9 +131,9 @@ void rounds::abort(bool until_reset) {
   });
 }
 
-/// Runs the waiters that are queued for `lock`, which is free, since no task holds it while
-/// suspended. So each call or cancellation has taken effect before the next one begins. The bound
-/// keeps an entry short when a large round ends; `poll` runs the remaining waiters.
+/// Runs the waiters that are queued for `lock`, which is free, since no barrier's task holds it
+/// while suspended. So each call or cancellation has taken effect before the next one begins. The
+/// bound keeps an entry short when a large round ends; `poll` runs the remaining waiters.
 void rounds::end_entry() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
 }

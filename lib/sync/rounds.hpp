@@ -1,7 +1,7 @@
 #pragma once
 
-// A barrier built on a lock and a condition, like asyncio's. A *party* is one call to `wait`, and a
-// *round* is one meeting of all the parties:
+// A barrier built on a lock and a condition, like asyncio's. A *round* is one meeting of all the
+// *parties*, each of which takes part by one call to `wait`:
 //
 // 1. A party takes the lock and joins the open round for its key, which the first party creates.
 // 2. If the round is not yet full, the party waits on the round's condition.
@@ -10,6 +10,8 @@
 //
 // `rounds::arrive_and_wait` is those four steps. Unlike asyncio's barrier it has no draining phase:
 // each round is a separate object, so the next can fill while the parties of this one still read.
+// The lock is not for threads, which the monitor excludes. Its queue puts arrivals and notified
+// parties in one order, and lets a large round's parties resume a few at a time.
 
 #include <map>
 #include <memory>
@@ -47,7 +49,7 @@ struct round {
   bool open = true;             ///< New arrivals with this key join this round.
   bool over = false;            ///< The outcome is decided, and is the same for all the parties.
   error failure;                ///< That outcome; empty for success.
-  wait_queue ended;  ///< The condition for `over`. It is per round, so it wakes no other's parties.
+  wait_queue ended;             ///< The condition for `over`, so it wakes no other round's parties.
 
   std::shared_ptr<const void> payload;  ///< The result of a `keyed_barrier`.
   tensor output;                        ///< The result of a `reduce_barrier`.
@@ -58,8 +60,8 @@ struct round {
 
 namespace convene::detail {
 
-/// The state that the handles of one barrier share. The three barriers, in `barriers.cpp`, differ
-/// only in `check`, `act`, `work` and `read`. All but the public functions run under the loop lock.
+/// The state that the handles of one barrier share. The three barriers, in `barriers.cpp`, derive
+/// from it. All but the public functions run under the loop lock.
 class rounds : public sync::monitor {
  public:
   /// Numbered parties are 0 to `parties - 1`, and each comes once. Anonymous ones are only counted.
@@ -122,8 +124,8 @@ class rounds : public sync::monitor {
   /// The errors of failed rounds, kept for the parties that had not arrived. They are sorted by key
   /// and party number, and then oldest first.
   std::multimap<std::pair<std::uint64_t, int>, error> late_errors_;
-  /// Incremented by each abort and reset. A call copies it on starting, or takes 0 if the barrier
-  /// is broken, and fails with `last_reset_` if its copy differs by the time it has `lock`.
+  /// Incremented by each abort and reset. A call copies it on starting, and fails with
+  /// `last_reset_` if its copy differs by the time it has `lock`.
   std::uint64_t generation_ = 1;
   error last_reset_;
   bool aborted_ = false;

@@ -123,7 +123,7 @@ foreach run : runs
     '@0@ ranks, @1@, @2@'.format(run[1], run[2], run[3]) + (run[0] == '' ? '' : ', ' + run[0]),
     local ? contract : convene_run,
     args: (local ? ['--local', run[1].to_string()] : ['-n', run[1].to_string(), contract]) + run[4],
-    env: {'CONVENE_LINK': local or run[2] == 'shm' ? 'auto' : 'tcp', 'CONVENE_ALGORITHM': run[3]} + run[5],
+    env: {'CONVENE_LINK': local or run[2] == 'shm' ? 'auto' : run[2], 'CONVENE_ALGORITHM': run[3]} + run[5],
     suite: run[0] == 'large' ? 'large' : 'contract',
     is_parallel: run[0] != 'large',
     timeout: 300,

@@ -18,8 +18,9 @@ mesh::signature call_of(op_kind kind, std::uint64_t count, dtype type = dtype::f
 
 TEST_CASE("asked for Gloo, it uses Gloo wherever Gloo has the collective") {
   const cpu::group_facts group{.size = 3, .preference = algorithm_kind::gloo};
-  for (int k = 0; is_collective(static_cast<op_kind>(k)); ++k) {
-    const auto kind = static_cast<op_kind>(k);
+  for (const auto& row : detail::op_trait::table) {
+    const op_kind kind = row.kind;
+    if (!is_collective(kind)) continue;
     CAPTURE(to_string(kind));
     for (const dtype type : {dtype::float32, dtype::bfloat16}) {
       CHECK((choose(group, call_of(kind, 1, type)) == algorithm::gloo) ==

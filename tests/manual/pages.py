@@ -6,6 +6,7 @@ from support.processes import ROOT
 
 PAGES = {p: p.read_text("utf-8") for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TUTORIAL = ROOT / "docs/tutorial.md"
+GUIDE = ROOT / "docs/internals.md"
 
 
 def blocks(page, language):

@@ -5,7 +5,7 @@ import re
 import shlex
 import signal
 
-from manual.pages import PAGES, ROOT, TUTORIAL, blocks
+from manual.pages import GUIDE, PAGES, ROOT, TUTORIAL, blocks
 from package.installation import CXX, InstallationTest, run
 from support.processes import ProcessTest
 
@@ -22,7 +22,8 @@ def as_definitions(page, line, code):
 
 class CodeTest(InstallationTest, ProcessTest):
     def test_every_fragment_compiles(self):
-        pages = [page for page in PAGES if page.parent.name == "docs" and page != TUTORIAL]
+        pages = [page for page in PAGES if page.parent.name == "docs"]
+        pages = [page for page in pages if page not in (TUTORIAL, GUIDE)]
         parts = [as_definitions(page, *block) for page in pages for block in blocks(page, "cpp")]
         self.assertGreater(len(parts), 20)
         source = self.write("fragments.cpp", '#include "manual/context.hpp"\n' + "".join(parts))

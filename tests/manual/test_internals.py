@@ -1,11 +1,14 @@
 """The pages for developers name what the code has, and list all of it."""
 
+import json
 import re
+import shlex
+import subprocess
 import unittest
 
-from manual.pages import PAGES, ROOT, prose
+from manual.pages import GUIDE, PAGES, ROOT, blocks, prose
+from support.processes import BUILD
 
-GUIDE = ROOT / "docs/internals.md"
 DESIGN = ROOT / "docs/design.md"
 FOREIGN = {"MPI_Comm_dup", "MPI_Group", "TCP_USER_TIMEOUT", "clone", "exec", "memfd", "ss"}
 
@@ -60,3 +63,13 @@ class InternalsTest(unittest.TestCase):
         }.items():
             with self.subTest(title):
                 self.assertEqual(first_columns(title), [enumerators(*enum) for enum in enums])
+
+    def test_the_example_compiles_as_the_transfer_layer_does(self):
+        code = "".join(code for _, code in blocks(GUIDE, "cpp"))
+        self.assertIn("start_composed", code)
+        # The example's own kind is not in the table of traits, so one that is stands in for it.
+        code = code.replace("op_kind::exclusive_sum", "op_kind::compile")
+        units = json.loads((BUILD / "compile_commands.json").read_text("utf-8"))
+        command = shlex.split(next(u for u in units if "_collectives" in u["file"])["command"])
+        check = [*command[: command.index("-MD")], "-Werror", "-fsyntax-only", "-xc++", "-"]
+        subprocess.run(check, input=code, text=True, cwd=BUILD, check=True)

@@ -10,7 +10,7 @@
 namespace convene::detail {
 
 /// These values are sent between ranks, so a new one goes last. Add its row to `op_trait::table`.
-/// The kinds from `all_reduce` to `recv` have the same values in the public `operation_kind`.
+/// Each `offloadable` kind has the same value in the public `operation_kind`.
 enum class op_kind : std::uint8_t {
   all_reduce,
   reduce,
@@ -57,7 +57,7 @@ enum : unsigned {
   /// It is a composed collective, which begins with `run_prologue`. `comm` reports the sequence
   /// number of that all-gather as the operation's own.
   has_prologue = 1U << 1,
-  /// It is also an `operation_kind`. `comm` may hand it to a backend, such as NCCL.
+  /// It is also an `operation_kind`. `comm` may hand it to NCCL or to a user's backend.
   offloadable = 1U << 2,
   /// It applies `options::op`. `comm` checks that against the dtype and puts it in the signature;
   /// `cpu`, the backends and the allocating collectives reduce the data instead of copying it.
