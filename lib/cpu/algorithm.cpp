@@ -26,7 +26,7 @@ constexpr int max_flat_barrier = 4;
 constexpr std::size_t max_doubled = std::size_t{64} << 10;
 
 /// Whether the group is large, and its inputs together so small that every rank can get them all.
-/// `bytes` is the total for `all_gather_v`, and one rank's output for `reduce_scatter`.
+/// `bytes` is one rank's input, but its output for `all_gather_v`, `scatter` and `reduce_scatter`.
 bool suits_doubling(const group_facts& group, op_kind kind, std::size_t bytes) noexcept {
   if (group.size <= max_flat_size || bytes > max_doubled) return false;
   const auto n = static_cast<std::size_t>(group.size);

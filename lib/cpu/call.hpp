@@ -72,8 +72,8 @@ class call {
     protocol_.sends.send(op_, req, in_whole(peer), data);
   }
 
-  /// Posts a receive, with the same rule. A `sink` is offered the bytes before they are copied to
-  /// `data`, perhaps within this call.
+  /// Posts a receive, with the same rule. A `sink` is offered the bytes as they arrive, perhaps
+  /// within this call. Those that it does not take go to `data`.
   void receive(mesh::request& req, int peer, std::span<std::byte> data,
                mesh::consumer* sink = nullptr) {
     protocol_.matching.receive(op_, req, in_whole(peer), data, sink);

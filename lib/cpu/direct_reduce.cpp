@@ -39,7 +39,7 @@ void post_segment(call& c, fold_step& step, std::size_t offset, std::size_t size
 }
 
 /// One round of `reduce_in_shares`. A chunk of the input has a share for each owner. `scatter`
-/// sends the shares to their owners, `fold` reduces this rank's, and `gather` shares the results.
+/// sends the shares to their owners, `fold` reduces this rank's, and `gather` sends the results.
 class share_round {
  public:
   share_round(call& c, std::size_t share, int owners)

@@ -10,7 +10,7 @@ namespace convene::mesh {
 
 /// One member's state machine for agreeing on the survivors of a shrink, whichever ranks die and
 /// whichever links fail meanwhile. It is leaderless Paxos, in which a round is a ballot;
-/// docs/internals.md gives the rules and why they are safe. `survivor_vote` carries the votes.
+/// docs/design.md gives the rules and why they are safe. `survivor_vote` carries the votes.
 ///
 /// Links must keep their order, and report their end only after the votes that they carried.
 class consensus {
@@ -63,7 +63,7 @@ class consensus {
   std::uint32_t round_ = 0;
   std::optional<unanimity> last_round_;
   std::optional<vote> decision_;  // As received from another member.
-  peer_set rivals_;               // Members that have proposed a set without this one.
+  peer_set rivals_;               // Members that have proposed to go on without this member.
   int rounds_without_quorum_ = 0;
 };
 

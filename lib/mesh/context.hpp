@@ -139,6 +139,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   }
 
   /// The context of the group: this one, or for a lane the nearest ancestor that is not a lane.
+  /// A lane that was opened as an orphan has no parent, and is its own root.
   context& root() noexcept {
     context* ctx = this;
     while (ctx->key.kind == context_kind::lane && ctx->parent != nullptr) ctx = ctx->parent;
@@ -215,7 +216,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   // Written by `survivor_vote`. `context_table` resets the pointers when this rank leaves.
   std::unique_ptr<shrink_calls> shrinks;  ///< Null until any member calls `shrink` on it.
-  std::unique_ptr<shrink_state> shrink;   ///< Only in a shrink's context, while it is forming.
+  std::unique_ptr<shrink_state> shrink;   ///< Only in a shrink's context, until it has formed.
   std::shared_ptr<shrink_chain> chain;
   std::optional<std::uint64_t> agreed_id;  ///< The `unique_id_from` that a shrink agreed on.
 

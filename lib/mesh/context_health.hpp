@@ -12,7 +12,7 @@ namespace convene::mesh {
 /// A sequence number that no collective reaches.
 inline constexpr std::uint64_t endless = std::numeric_limits<std::uint64_t>::max();
 
-/// What is wrong with a context. The state only gets worse, and each keeps its first cause.
+/// What is wrong with a context. It only gets worse, and each state keeps its first cause.
 class context_health {
  public:
   /// Each state implies the ones before it.

@@ -8,10 +8,11 @@
 namespace convene::mesh {
 
 /// Owns the tree of contexts: it opens them, matches the members' openings, and frees them. It
-/// alone writes their `stage`, `ranks`, `id`, `members` (except `started`) and tree fields.
+/// alone writes their `stage`, `ranks`, `id`, `members` but for `started`, and tree links.
 ///
 /// Each rank picks its own id for a context, and sends it in an `open` before using it. A peer's
-/// frames arrive in order, so its k-th `open` of a key matches ours with no lasting counter.
+/// frames arrive in order, so its k-th `open` of a key matches our k-th. That needs no counter that
+/// outlives the contexts.
 class context_table {
  public:
   context_table(protocol& owner, int peers) : protocol_(owner), by_id_(peers) {}
@@ -37,7 +38,7 @@ class context_table {
   /// Opens a context that is aborted from the start, and that no other member is told of.
   context& open_orphan(const context& parent, context_key key, const error& cause);
 
-  /// Returns the context that `peer` calls `id`, or null if frames about it are to be ignored.
+  /// Returns the context that `peer` calls `id`, or null if it is unknown or no longer of interest.
   context* find(int peer, std::uint64_t id) noexcept { return by_id_.find(peer, id); }
   bool has_opened(int peer, std::uint64_t id) noexcept { return id <= by_id_.last_id(peer); }
   bool shares_any_with(int peer) noexcept { return by_id_.has_any(peer); }

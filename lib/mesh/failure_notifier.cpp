@@ -95,7 +95,7 @@ bool failure_notifier::on(context& ctx, int peer, frames::failed frame, const er
 bool failure_notifier::on(context& ctx, int peer, frames::broken frame, const error& cause) {
   frame.aborted ? abort_tree(ctx, cause) : fail_context(ctx, cause);
   if (ctx.opened()) return true;
-  // The unopened context keeps the peer's error too, so that is added to the peer's charge.
+  // The unopened context now keeps an error too, so this peer is charged for both.
   ctx.charge = quota_charge(protocol_.peers[peer].quota_used,
                             quota_charge::weight_of_context(protocol_.size()) +
                                 quota_charge::weight_with(ctx.health.broken()) - 1);

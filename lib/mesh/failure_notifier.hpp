@@ -26,8 +26,8 @@ class failure_notifier {
 
   // For the other parts only.
 
-  /// As `abort`, but leaves `cause` unchanged and frees no context. Pass `notify` as false if an
-  /// ancestor's `broken` frame already covers `ctx`.
+  /// As `abort`, but leaves `cause` unchanged and does not call `context_table::collect`. Pass
+  /// `notify` as false if an ancestor's `broken` frame already covers `ctx`.
   void abort_tree(context& ctx, const error& cause, bool notify = true,
                   context_health::state to = context_health::state::aborted);
 

@@ -99,7 +99,7 @@ void fast_path::finish(context& ctx) {
   if (collective) ctx.collectives.add(nullptr);
   for (const awaited_frame& frame : awaited_) {
     const int peer = ctx.ranks->peer_of(frame.rank);
-    // Prefetch the next slot: its cache line arrives while the handler starts the next operation.
+    // Prefetch the next slot to write, which arrives while the handler starts the next operation.
     peers_[peer].rings->out.claim_slot();
     frame.in->pop(frame.head.length);
     peers_.totals.bytes_received.add(frame.head.length);

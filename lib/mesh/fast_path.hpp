@@ -26,7 +26,7 @@ struct one_step_collective {
 enum class ring_status { all_here, some_missing, something_else };
 
 /// Bypasses the protocol's matching for an operation with short frames, which it writes straight
-/// into the rings and reads there in place. Peers see the usual frames. It is no part of
+/// into the rings and reads there in place. Peers see the usual frames. It is not a member of
 /// `protocol`, and all its functions are for the layers above.
 class fast_path {
  public:
@@ -43,8 +43,8 @@ class fast_path {
   bool begin_collective(context& ctx, const one_step_collective& c, const std::byte* data,
                         std::size_t stride);
 
-  /// Begins a receive, with the same restriction on the protocol. Returns false unless the message,
-  /// if it is sent eagerly, will arrive through a ring and match this receive.
+  /// Begins a receive, with the same restriction on the protocol. Returns false if the context is
+  /// broken, the message cannot come through a ring, or a message or receive waits on its tag.
   bool begin_receive(context& ctx, const signature& sig, int rank, std::uint32_t tag,
                      std::size_t size);
 

@@ -30,7 +30,7 @@ class id_map {
     return known.recent = found->second;
   }
 
-  /// The latest id given out on the link, which the caller maintains. Ids are never reused.
+  /// The latest id given out on the link, which the caller maintains. Ids only rise.
   std::uint64_t& last_id(int peer) noexcept { return by_peer_[peer].last; }
 
   bool has_any(int peer) noexcept { return !by_peer_[peer].all.empty(); }

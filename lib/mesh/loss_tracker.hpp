@@ -10,8 +10,8 @@
 namespace convene::mesh {
 
 /// Records which links have ended and why, both this rank's own and those between two other peers.
-/// It applies each such loss to the contexts that hold the peer, and alone advances their
-/// `losses_applied`. All its functions are for the other parts.
+/// It applies each such loss to the contexts that have the peer as a member, and counts that in
+/// their `losses_applied`. All its functions are for the other parts.
 class loss_tracker {
  public:
   loss_tracker(protocol& owner, int peers) : protocol_(owner), losses_(peers) {}
@@ -42,7 +42,7 @@ class loss_tracker {
     errc code = errc::peer_lost;
     bool certainly_gone = false;
     std::string why;
-    std::map<int, std::string> reports;  // Why each other peer cannot reach this one.
+    std::map<int, std::string> reports;  // By reporter: why it cannot reach the peer.
   };
 
   void spread(int peer);

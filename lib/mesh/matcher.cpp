@@ -117,7 +117,8 @@ bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
 }
 
 /// Returns whether the frame's signature agrees with `op`'s, and breaks the context if not. A frame
-/// that agrees also counts as its sender's check, and is answered if it is a status query.
+/// that agrees is answered if it is a status query, and counts as the previous rank's check if it
+/// is from that rank.
 bool matcher::check_signature(operation& op, int peer, const header& head) {
   if (const signature theirs = head.fields.sig; !agree(op.sig, theirs)) {
     const group& ranks = *op.ctx->ranks;

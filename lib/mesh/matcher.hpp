@@ -23,7 +23,7 @@ class matcher {
 
   // For the other parts only.
 
-  /// Hands a collective that has just begun its frames, the first entry of `ctx.unexpected`.
+  /// Gives `op`, a collective that has just begun, the frames in `ctx.unexpected`'s first entry.
   void adopt_unexpected(operation& op, context& ctx);
 
   /// Returns the receive into which the link may read this eager frame's payload directly, or null.

@@ -6,8 +6,8 @@
 
 namespace convene::mesh {
 
-/// A request of an offloaded operation. Its RTS matches as usual, but gets no CTS. It stays
-/// registered until the operation ends, so that `agreement` frames find it by the RTS's id whatever
+/// A request of an offloaded operation. Its RTS matches as usual, but gets no CTS. It is not
+/// done until the operation ends, so that `agreement` frames can find it by the RTS's id whatever
 /// happens to the context. Its fields record what the other end has announced in those frames.
 struct agreement_request : request {
   bool peer_ready = false;
@@ -27,7 +27,7 @@ inline bool peer_has_proposed(const operation& op) noexcept {
 }
 
 /// The protocol's side of `backends::agreement`: it carries the frames, and fails committed
-/// operations. It alone writes an `agreement_request`'s fields, and adds to `context::committed`.
+/// operations. It alone writes `agreement_request`'s own fields, and adds to `context::committed`.
 class offload_tracker {
  public:
   explicit offload_tracker(protocol& owner) noexcept : protocol_(owner) {}

@@ -107,7 +107,7 @@ class peer_table {
   bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
 
-  /// Returns whether `note_ring_use` has been called since the previous call.
+  /// Returns whether `write_now` or the fast path has used the rings since the previous call.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
   /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.

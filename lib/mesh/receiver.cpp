@@ -4,7 +4,7 @@
 namespace convene::mesh {
 namespace {
 
-// One call of `read_remote` reads this many frames' worth, so that the loop stays responsive.
+// One call of `read_remote` reads at most this many frames' worth, to keep the loop responsive.
 constexpr std::size_t frames_per_slice = 16;
 
 /// Whether the message's next `size` bytes begin and end between elements, whatever its dtype.

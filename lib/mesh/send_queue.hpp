@@ -35,7 +35,7 @@ class send_queue {
   std::uint64_t controls_gone() const noexcept { return controls_gone_; }
 
   /// These record that an operation's success depends on the delivery of all that has been written,
-  /// or also of all that is queued. The links do not close before that has been delivered.
+  /// or also of all that is queued. The engine's last `close` waits for that, past its time limit.
   void rely_on_written() noexcept { needed_bytes_ = bytes_written_; }
   void rely_on_queued() noexcept {
     rely_on_written();

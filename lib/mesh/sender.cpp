@@ -53,8 +53,8 @@ void sender::send_rts(operation& op, agreement_request& req, int rank, std::size
   start_rts(op, req, frame_type::rts);
 }
 
-/// Returns whether `peer` is absent. If so, `req` stays `posted`, which keeps a collective from
-/// succeeding while it waits for the frame that says why it has failed.
+/// Returns whether `peer` is absent. If so, `op` fails, unless it is a collective that must wait
+/// for the frame that gives the cause. `req` then stays `posted`, so that `op` cannot succeed.
 bool sender::fails_for_absent(operation& op, request& req, int peer) {
   if (!protocol_.peers.is_absent(*op.ctx, peer)) return false;
   op.track(req, peer, {}, request::phase::posted);
@@ -62,9 +62,9 @@ bool sender::fails_for_absent(operation& op, request& req, int peer) {
   return true;
 }
 
-/// Exposes `data` for a single copy under the next RTS's id, and returns whether it did. A sender
-/// with nothing else to move exposes only arena memory: the ring, where two cores share the
-/// copying, is then faster than leaving it all to the receiver's system call.
+/// Exposes `data` for a single copy under the next RTS's id, and returns whether it did. A large
+/// send or a broadcast with nothing else to move exposes only arena memory: the ring, where two
+/// cores share the copying, is then faster than leaving it all to the receiver's system call.
 bool sender::expose(int peer, const operation& op, const buffer_cursor& data) noexcept {
   link::remote_memory* const remote = protocol_.peers[peer].remote();
   if (remote == nullptr || op.exposes == operation::exposure::none || !data.is_contiguous())

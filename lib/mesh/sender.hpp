@@ -24,7 +24,7 @@ class sender {
     send_from(op, req, rank, {data.data(), data.size()});
   }
 
-  /// Call after a collective's first sends. Sends a `check` to the next rank if none went there.
+  /// Call after a collective's first sends. If none was to the next rank, sends it a `check`.
   void send_check(operation& op);
 
   /// Sends a `status_query` to each rank that is not known to have started the collective.
@@ -41,7 +41,8 @@ class sender {
   /// Returns the send whose RTS has been written with that id, or null if there is none.
   request* find(int peer, std::uint64_t rts_id) noexcept { return in_flight_.find(peer, rts_id); }
 
-  /// Call before `cancel`. Returns false if it is too late to keep the message from its receive.
+  /// Returns false if it is too late to keep the message from its receive, which will succeed.
+  /// Either way, `cancel` must follow.
   bool try_withhold(request& req) noexcept;
   void cancel(request& req, const error& cause, bool notify);
 

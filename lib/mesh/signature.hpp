@@ -10,7 +10,7 @@ namespace convene::mesh {
 /// What the ranks of one operation must agree on. Every message carries it.
 struct signature {
   /// The dtype of a rank that passed only `{}`. It agrees with any dtype on any device, except in
-  /// `all_to_all_v`, where it counts as the host: only there can the others have data for a GPU.
+  /// `all_to_all_v`, where it counts as the host: only there can other ranks have GPU data to move.
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;

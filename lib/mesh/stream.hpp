@@ -31,8 +31,8 @@ struct stream_topic {
 /// As an acceptor's peer, accepts a stream from any rank.
 inline constexpr int any_peer = -1;
 
-/// Waits until a stream's inline messages so far are written, or the stream ends. The watch is then
-/// unlinked, and `user` is made runnable. The caller owns the watch and sets `user`.
+/// Waits until a stream's inline messages so far are written, or the stream ends. If it has had to
+/// wait, it is then unlinked and `user` is made runnable. The caller owns it and sets `user`.
 struct flush_watch : hook<in_queue>, hook<in_owner> {
   operation* user = nullptr;
   bool flushed = false;
@@ -67,7 +67,8 @@ struct stream : hook<in_mesh>,
   int peer = 0;
   stream_topic topic;
 
-  // Frames name a stream by twice its opener's id, plus one if their sender only accepted it.
+  // A frame names a stream by twice the id that the opener gave it, plus one if the frame's sender
+  // has only accepted the stream.
   std::uint64_t address = 0;  ///< Its name in our frames.
   std::uint64_t key = 0;      ///< Its name in the peer's frames; 0 until that is known.
 

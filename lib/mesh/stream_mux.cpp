@@ -254,7 +254,7 @@ bool stream_mux::on(int peer, frames::stream_open frame) {
     return true;
   }
   stream* const parent = find(peer, topic.number);
-  // The parent stream has ended. The opener will learn that, and end its substreams itself.
+  // If the parent stream has ended, the opener will learn that and end its substreams itself.
   if (topic.mode == stream_mode::substream && (parent == nullptr || parent->ctx != ctx))
     return true;
 

@@ -15,7 +15,7 @@ class survivor_vote {
 
   // For the layers above.
 
-  /// Begins or resumes a shrink of `parent`. Returns the context that success narrows to a group.
+  /// Begins or resumes a shrink of `parent`. Returns the context that will be the new group's.
   context& begin(operation& op, context& parent, bool needs_quorum);
 
   /// Call when a shrink has failed, before leaving its parent. The next shrink may resume `ctx`.

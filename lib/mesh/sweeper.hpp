@@ -4,8 +4,8 @@
 
 namespace convene::mesh {
 
-/// Applies a failure or a leave to all that a context holds, a slice at a time. It alone calls
-/// `sweep_list::next`, and removes from `context::failing`.
+/// Applies a failure or a leave to all that a context holds, a slice at a time. It alone steps
+/// through the protocol's `sweep_list`s, and removes from `context::failing`.
 ///
 /// A context may hold a million operations and a group 100,000 lanes, and ending them all in one
 /// call would hold up the loop. So a failure or a leave only changes the context's own state. A

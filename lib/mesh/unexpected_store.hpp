@@ -32,7 +32,8 @@ class unexpected_store {
   void discard_all(queue& in);
   void discard_collectives(context& ctx, std::uint64_t first, std::uint64_t end);
 
-  /// Discards a message of `ctx.tags`, or returns false if none is left. No receive may be posted.
+  /// Discards a message of `ctx.tags`, or returns false if none is left. Requires that no receive
+  /// is posted on `ctx`.
   bool discard_next_tagged(context& ctx);
 
   /// If the peer's RTS `id` is stored here, the receive that matches it will fail with `cause`.
