@@ -60,8 +60,8 @@ struct set_entry : core::hook<in_set>, core::hook<in_unscheduled>, core::sorted_
 
 /// The base of all that a user can wait for: on a communicator, a mutex, a barrier or a plan.
 ///
-/// A derived class must override `cancel`, and may override the other virtual functions. Whoever
-/// creates one adds it to the loop's `operations`, which it leaves when it is destroyed. Every
+/// A derived class must override `cancel`, and may override the other virtual functions. An
+/// operation adds itself to the loop's `operations`, and leaves them when it is destroyed. Every
 /// function runs under the loop's lock, and so may use the state that the lock guards.
 class operation : public set_entry {
  public:

@@ -214,8 +214,8 @@ void poller::sleep(core::time_point now) {
   sleeper.set_timer(next_deadline());
 }
 
-/// Runs the deferred work and releases the lock. It first makes sure that a busy poller has a time
-/// slice posted or a wait in the reactor, and that an idle poller leaves the executor no work.
+/// Runs the deferred work, and then releases the lock. In between, it makes sure that a busy poller
+/// has a time slice posted or a wait in the reactor, and that an idle one leaves `run()` no work.
 void poller::unlock() {
   do {
     if (lock_.run_deferred()) mark_active();

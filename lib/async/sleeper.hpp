@@ -31,8 +31,8 @@ class sleeper {
     bool is_timer = false;
   };
 
-  /// Each Asio handler calls `on_wakeup` outside the lock. That function must have its argument
-  /// passed to `acknowledge` under the lock.
+  /// Each Asio handler calls `on_wakeup`, outside the lock. The poller must then pass the `wakeup`
+  /// to `acknowledge`, under the lock.
   sleeper(poller& owner, const asio::any_io_executor& executor,
           std::function<void(wakeup)> on_wakeup)
       : owner_(owner), on_wakeup_(std::move(on_wakeup)), timer_(executor) {}
@@ -42,7 +42,8 @@ class sleeper {
   void watch(int fd);
   void unwatch_all() noexcept;
 
-  /// Returns a function that ends a sleep. Any thread may call it, even after the poller has gone.
+  /// Returns a function that ends a sleep. Any thread may call it while the executor's context
+  /// exists, even after the poller has gone.
   std::function<void()> make_waker();
 
   /// Starts a wait on each watched descriptor that has none.

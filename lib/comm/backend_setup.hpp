@@ -9,7 +9,7 @@ namespace convene::comm {
 
 /// Runs a device backend's `setup_steps` for one group, under the engine's lock. The steps are
 /// collectives that take the group's first sequence numbers, and each waits for the one before.
-/// Users may start operations meanwhile; those that need the GPU wait in `data_op::is_set_up`.
+/// Users may start operations meanwhile; those that need the GPU wait for `data_op::is_set_up`.
 class backend_setup {
  public:
   static constexpr int all_steps = std::numeric_limits<int>::max();

@@ -20,8 +20,8 @@ class engine;
 operation_record describe(const comm_state& comm, std::string_view name);
 operation_record describe(const comm_state& comm, const detail::comm_call& call);
 
-/// Lists and counts the calls of one rank that have a handler. A call is listed before its
-/// operation is allocated, so that it can be completed even if that allocation fails.
+/// Lists one rank's calls, apart from `internal_call`s, and counts the user's. A call is listed
+/// before its operation is allocated, so that it can be completed even if that allocation fails.
 class call_registry {
  public:
   explicit call_registry(engine& owner) noexcept : engine_(owner) {}
@@ -38,7 +38,7 @@ class call_registry {
   /// Removes `call` from the list, and queues its handler. Its `result` must have been set.
   void conclude(detail::comm_call& call) noexcept;
 
-  /// Called when the engine has failed. Concludes every call with `cause`, which `failed()` yields.
+  /// Called when the engine has failed. Every call fails with `cause`, but `failed()` yields it.
   void fail_all(const error& cause) noexcept;
 
   // Any thread may call the rest.

@@ -20,7 +20,7 @@ class close_op final : public comm_op, private linger::waiter {
     engine.comms.close(comm);
   }
 
-  /// Called by the `comm_tree`, not the engine, once the communicator and its lanes have been left.
+  /// Called by `start` or the `comm_tree`, once the communicator and its lanes have been left.
   void advance() override { engine.linger.await_delivery(*this, *comm.ranks, !comm.parent); }
 
   void fail(const error& cause, fail_mode /*mode*/) override {

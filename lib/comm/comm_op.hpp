@@ -21,10 +21,11 @@ enum class fail_mode {
 /// `start`. It finishes by calling `end`, which deletes it and completes its `call`. A derived
 /// class must override `fail`, and often overrides `advance` and `on_end`.
 ///
-/// Every function runs under the engine's lock, so it must not call users' code, or block except
-/// for `abort_and_wait`. It may use `call`, `comm`, `protocol`, the parts that `engine` lists for
-/// operations, and two members of `mesh::operation`: `failure`, which is the outcome, and `ctx`,
-/// which is non-null from when the protocol begins the operation until it finishes or fails it.
+/// Every function runs under the engine's lock, so it must call no users' code but a backend, and
+/// may block only for buffers that are about to be destroyed. It may use `call`, `comm`,
+/// `protocol`, the parts that `engine` lists for operations, and two members of `mesh::operation`:
+/// `failure`, which is the outcome, and `ctx`, which is non-null from when the protocol begins the
+/// operation until it finishes or fails it.
 ///
 /// This class keeps the deadline, is the cancellation slot's target and lists the operation. The
 /// engine writes the frames that it queues. `comm` stays open until the operation ends, unless its
@@ -71,8 +72,8 @@ class comm_op : public async::operation,
   /// for a success. `comm` may also be gone on return.
   void end();
 
-  /// Fails the operation on every rank, and calls `end`. `cause` is ignored, so the operation may
-  /// still succeed, if the protocol has already finished it or has never begun it.
+  /// Fails the operation on every rank, and calls `end`. If `ctx` is null, or a send has gone too
+  /// far to be withheld, it ignores `cause`, and the operation may succeed.
   void fail_in_protocol(const error& cause);
 
   /// Called at the start of `end`. It may still change `failure`, or set the call's result.

@@ -46,7 +46,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   /// From any thread: frees this lane's number, so that the parent's `lane` accepts it again.
   void release_id() noexcept;
 
-  /// `depth` is 0 for a group, and one more than its parent's for a lane.
+  /// A group's `depth` is 0. A lane's is one more than its parent's, up to `max_depth`.
   static constexpr int max_depth = mesh::context::max_depth;
   int depth() const noexcept { return depth_; }
 
@@ -81,7 +81,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   /// It is also set before the communicator joins the `comm_tree`.
   bool closing = true;
   std::size_t operations = 0;   ///< How many are in progress, apart from `background` ones.
-  std::size_t admitted = 0;     ///< How many collectives have been admitted: see `data_op`.
+  std::size_t admitted = 0;     ///< How many admitted collectives are in progress: see `data_op`.
   std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< Set for a group, given a backend.
   std::shared_ptr<backend_setup> setup;                   ///< Set for a group, given a GPU.

@@ -45,14 +45,14 @@ class disposal final : public detail::completion {
 /// *body*, which takes a `composed_op&` and is passed to `start_composed`.
 ///
 /// The body runs under the engine's lock, so it must not block, and calls users' code only through
-/// `upcall`. It may use `call`, `comm`, `rank`, the public members that follow `fail`, and of the
-/// `engine` all but the protocol, the links and the dispatcher. The operation succeeds when the
-/// body has returned and every sub-operation has ended.
+/// `upcall`. It may use `call`, `comm`, `rank`, the public members that follow `fail`, and the
+/// engine's `settings`, but not the protocol, the links or the dispatcher. The operation succeeds
+/// when the body has returned and every sub-operation has ended.
 ///
 /// It fails on a cancellation or a timeout, if the body throws, or if a sub-operation, an upcall or
 /// the stream fails. The body is then never resumed, and the operation ends once its sub-operations
-/// have. The body's variables may be destroyed before that, so whatever a sub-operation uses
-/// belongs in `keep` or `scratch`.
+/// have. A body that throws or returns destroys its variables before that, so whatever a
+/// sub-operation uses belongs in `keep` or `scratch`.
 ///
 /// A collective's body must not touch the user's buffers before its first wait: see `refuse`.
 class composed_op final : public comm_op {

@@ -37,8 +37,8 @@ class data_op : public comm_op {
   /// Begins a send or a receive in the protocol, which may set `failure` at once.
   void begin_point_to_point(const mesh::signature& signature);
 
-  /// Returns true if the group's `backend_setup` lets the operation run. If the setup has failed,
-  /// it fails the operation. Otherwise `advance` is called again after the setup's next step.
+  /// Returns true if the group's `backend_setup` lets the operation run. If not, either the
+  /// operation has failed with the setup's error, or `advance` is called after the next step.
   bool is_set_up() { return setup_steps_ == 0 || passes_setup(); }
 
   /// Admits the next queued collective in this one's place. An override must call it.

@@ -155,7 +155,7 @@ bool engine::busy() const {
 
 core::time_point engine::next_deadline() const {
   auto next = operations.empty() ? linger.deadline() : progress_loop::next_deadline();
-  // While a call waits on the fast path there is no other, and `poll` does not poll the backend.
+  // While a call waits on the fast path, the backend has no work, and `poll` does not poll it.
   if (offloader.is_open() && !fast.is_taken())
     next = std::min(next, offloader.dispatcher().next_poll());
   return linger.awaits_kernel() ? std::min(next, links.next_check()) : next;

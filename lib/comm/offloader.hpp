@@ -68,7 +68,7 @@ class offloader {
 
   void begin(work& begun);
 
-  /// Starts the agreed operations, and collects the finished ones. Returns whether any progressed.
+  /// Starts at most one agreed operation, and collects finished ones. Returns true on any progress.
   bool poll();
 
   /// Passes on to NCCL the aborts that the protocol has seen.

@@ -21,7 +21,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   const detail::op_args& args = start.call.args;
   const int rank = start.comm.ranks->rank();
   const bool offloadable = suits_backend(args.kind);
-  // A split has no buffers of the user's, which the drop could have freed.
+  // A split may go on, since it has no buffers that the drop could have freed.
   if (start.was_dropped() && args.kind != op_kind::split)
     return start.reject(error(errc::cancelled));
   const bool host_only = !offloadable || !backend.is_open();

@@ -12,7 +12,7 @@ using mesh::stream_topic;
 /// Set its `user` to the operation to wake, then pass it to `stream::watch_flush`.
 using mesh::flush_watch;
 
-/// Why the messages that `watch` waits for will never be written, or null if they may yet be.
+/// Why the messages that `watch` waits for are lost. Null if they are written, or may yet be.
 inline const error* loss_of(const flush_watch& watch) noexcept {
   return !watch.flushed && watch.on->ended ? &watch.on->ended : nullptr;
 }

@@ -49,7 +49,7 @@ class mutex_state final : public sync::monitor {
     co_return error();
   }
 
-  /// The task behind `condition::wait`. A wait for a predicate runs it once for each `wait_step`.
+  /// The task behind `condition::wait`. A wait for a predicate runs it again before each test.
   sync::task wait(sync::waiter& me, wait_call& call) {
     lock_ownership* held = call.held.get();
     sync::wait_queue& waiters = call.condition->waiters;
@@ -70,8 +70,8 @@ class mutex_state final : public sync::monitor {
     co_return error();
   }
 
-  /// From any thread: releases a guard, once any predicate that is running has returned. A guard
-  /// in a wait does not hold the lock, so the wait is cancelled, and itself releases the lock.
+  /// From any thread: releases a guard, once any predicate that is running has returned. If the
+  /// guard is in a wait, this cancels the wait, which retakes the lock and then releases it.
   void release(std::shared_ptr<lock_ownership> held) {
     if (const auto pinned = pin(*held); !pinned || held->released.exchange(true)) return;
     enter([this, held = std::move(held)] {
@@ -161,7 +161,7 @@ condition::condition(const mutex& lock)
     : mutex_(lock), state_(std::make_shared<detail::condition_state>(lock.state_)) {}
 
 void condition::notify(std::size_t count) const {
-  // A destructor may notify while the executor's context is being destroyed, which must not throw.
+  // Do not throw while the executor's context is being destroyed, since a destructor may notify.
   if (!locked() && !state_->owner->stopped())
     core::raise(errc::invalid_argument, "condition: notify needs the lock to be held");
   state_->owner->enter([state = state_, count] { state->waiters.notify(count); });

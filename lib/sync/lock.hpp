@@ -29,7 +29,7 @@ class fifo_lock {
     void await_suspend(std::coroutine_handle<> /*self*/) const noexcept {
       lock.enqueue(who, reason);
     }
-    // Only `take` sets the state back to `none`.
+    // The state is `none` only if `take` has given this waiter the lock.
     bool await_resume() const noexcept { return who.state == waiter::suspension::none; }
 
     fifo_lock& lock;

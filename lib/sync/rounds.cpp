@@ -42,7 +42,8 @@ class rounds::membership : public sync::party {
     if (round.open) {
       owner_.count_waiting(-1);
     } else if (!round.over) {
-      // `bad_alloc` has ended this party's task, and a full round cannot go on without its input.
+      // A full round cannot go on without this party's input. Either `bad_alloc` has ended the
+      // party's task, or the executor's context is being destroyed and nobody will see the error.
       owner_.conclude(round, core::out_of_memory());
     }
     if (--round.count > 0) return;
@@ -114,7 +115,7 @@ void rounds::start(arrival_call& call, const asio::cancellation_slot& slot) {
   });
 }
 
-/// Fails the open rounds and the calls that are queued for `lock`. A full round is left to finish.
+/// Fails the open rounds, and the calls that have yet to join one. A full round is left to finish.
 void rounds::abort(bool until_reset) {
   broken_ = until_reset;  // At once, since the entry may run after this function has returned.
   enter([this, until_reset] {
@@ -132,8 +133,8 @@ void rounds::abort(bool until_reset) {
 }
 
 /// Runs the waiters that are queued for `lock`, which is free, since no barrier's task holds it
-/// while suspended. So each call or cancellation has taken effect before the next one begins. The
-/// bound keeps an entry short when a large round ends; `poll` runs the remaining waiters.
+/// while suspended. So a call or a cancellation takes effect before the next one begins, unless
+/// very many waiters are queued: the bound keeps an entry short, and `poll` runs the rest.
 void rounds::end_entry() {
   for (int count = 0; count < 64 && hand_over(); ++count) continue;
 }
@@ -146,8 +147,8 @@ sync::round& rounds::open_round(std::uint64_t key) {
   return *fresh.release();
 }
 
-/// Returns the error, if any, that keeps a party from joining: an abort or a reset since its call
-/// began, a bad party number, or the failure of a round that it missed, which is reported once.
+/// Returns the error, if any, that keeps a party from joining: a broken barrier, a reset since the
+/// call began, a bad party number, or the failure of a round that it missed, which it gets once.
 error rounds::check_arrival(const contribution& brought, std::uint64_t generation) {
   if (generation != generation_) return last_reset_;
   if (brought.party < 0 || brought.party >= parties) {
@@ -194,8 +195,8 @@ void rounds::conclude(sync::round& r, const error& failure) noexcept {
   r.ended.notify_all();
 }
 
-/// Fails `r` for the absent parties too, when they arrive. Otherwise they would wait alone in a new
-/// round, or take the others' next round for their own. If it throws, nothing has changed.
+/// Fails `r`, and keeps the error for its absent parties. Otherwise they would wait alone in a new
+/// round, or take the others' next round for their own. If this throws, nothing has changed.
 void rounds::fail_open_round(sync::round& r, const error& failure) {
   decltype(late_errors_) owed;
   for (const int absent : missing(r)) owed.emplace(std::pair(r.key, absent), failure);

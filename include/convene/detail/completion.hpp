@@ -54,7 +54,7 @@ void report_destruction(completion& call) noexcept;
 bool is_dropping() noexcept;
 
 /// Whether `call` is a step of a user's own Asio operation whose `pending` has been dropped. Such a
-/// step must not start, since its buffers may have been freed.
+/// step must not touch its buffers, which may have been freed.
 bool was_dropped(const completion& call) noexcept;
 
 /// A cancelled operation may have written part of its output, so `total` cannot be honoured.

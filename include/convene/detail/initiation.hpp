@@ -153,8 +153,8 @@ template <class Target>
 void run_out_of_memory(Target& /*target*/) noexcept {}
 
 /// The Asio initiation of an operation on a `Target`. It makes a `Base` from the arguments, and
-/// passes it to `start(target, base, slot)`. That function, `executor_of` and `run_out_of_memory`
-/// are overloaded for each `Target`, and found by argument-dependent lookup.
+/// passes it to `start(target, base, slot)`. Each `Target` overloads `start` and `executor_of`, and
+/// may overload `run_out_of_memory`. Argument-dependent lookup finds the overloads.
 template <class Target, class Base, class... Result>
 class initiation {
  public:

@@ -62,8 +62,8 @@ enum : unsigned {
   /// It applies `options::op`. `comm` checks that against the dtype and puts it in the signature;
   /// `cpu`, the backends and the allocating collectives reduce the data instead of copying it.
   reduces = 1U << 3,
-  /// `op_args::peer` is its root. `comm` puts that in the signature and the `operation_record`,
-  /// and `cpu`'s doubling algorithm gathers at the root only.
+  /// `op_args::peer` is its root. `comm` puts that in the `operation_record` and in a plain
+  /// collective's signature, and `cpu`'s doubling algorithm gathers at the root only.
   rooted = 1U << 4,
   /// `op_args::peer` is the rank at its other end. `comm` puts that in the `operation_record`.
   paired = 1U << 5,

@@ -32,8 +32,8 @@ using predicate_signature = std::conditional_t<std::is_same_v<answer_of<Predicat
 
 using initiate_plain_wait = initiation<condition_state, wait_call>;
 
-/// The loop `while (!predicate()) wait();` as a chain of plain waits. The predicate is tested in
-/// the handler of each, so it runs on the user's executor and with the lock held.
+/// The loop `while (!predicate()) wait();` as a chain of plain waits. The predicate is tested as
+/// each one completes, so it runs on the handler's executor and with the lock held.
 template <class Predicate>
 class predicate_wait {
  public:

@@ -48,7 +48,7 @@ class sync_call : public completion {
   ~sync_call() = default;
 };
 
-/// Which of the plain waits that make up a wait for a predicate this is.
+/// A wait for a predicate is a chain of plain waits. This is a wait's place in that chain.
 enum class wait_step {
   first_test,  ///< Keeps the lock and completes at once, so that the predicate is tested first.
   first_wait,  ///< The first real wait. A wait with no predicate is also this.
