@@ -10,7 +10,8 @@ namespace convene::bootstrap {
 namespace {
 
 // After a failure the coordinator stays up briefly, so that late ranks get the error and not a
-// timeout. That delays rank 0's own error, and a death must be reported within a second.
+// timeout. That delays rank 0's own error, so the time is shorter after a loss, which must be
+// reported within a second.
 constexpr auto linger_after_mismatch = std::chrono::seconds(2);
 constexpr auto linger_after_loss = std::chrono::milliseconds(250);
 constexpr auto delivery_timeout = std::chrono::seconds(5);

@@ -22,7 +22,8 @@ class coordinator {
   coordinator(core::scope& tasks, core::descriptor listener, member self, net::credentials required,
               std::chrono::nanoseconds liveness, const core::logger& log);
 
-  /// Waits until every client has received the event log. Call it once the log has its outcome.
+  /// Waits until every client has been sent the event log, and then for up to 5 s until their
+  /// kernels have acknowledged it. Call it once the log has its outcome.
   asio::awaitable<void> finish();
 
   /// Call it after `tasks` has ended. Ends the event log with `cause`, and sends each client as
@@ -66,7 +67,7 @@ class coordinator {
   std::vector<int> hosts_;
   std::string event_log_;
   bool ended_ = false;             // The event log has its last event, `linked` or `failed`.
-  core::time_point linger_until_;  // After a failure, `finish` waits this long for late ranks.
+  core::time_point linger_until_;  // After a failure, `finish` awaits late ranks until then.
 };
 
 }  // namespace convene::bootstrap

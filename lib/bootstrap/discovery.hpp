@@ -31,7 +31,7 @@ class discovery {
   discovery(core::scope& tasks, store& shared, settings opts, member self, advertiser advertise,
             core::logger log);
 
-  /// Retries until a coordinator answers or an error is final. The caller keeps the deadline.
+  /// Retries until a coordinator answers or an error is final. It has no timeout of its own.
   asio::awaitable<coordinator_connection> find();
 
   /// Every rank has joined, so the coordinator's address need not be kept in the store any longer.
@@ -81,7 +81,7 @@ class discovery {
   std::optional<coordinator> coordinator_;
   std::string own_address_;  // Rank 0's `coordinator_address`, as it is published.
   std::string why_not_found_;
-  bool rank_0_is_silent_ = false;  // The last `connect_to` was cancelled before any answer.
+  bool rank_0_is_silent_ = false;  // The last `connect_to` was cancelled before it finished.
   bool all_found_ = false;
 
   std::optional<net::keepalives> keepalives_;

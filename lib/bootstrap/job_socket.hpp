@@ -1,8 +1,9 @@
 #pragma once
 
 // Abstract Unix sockets, at which the ranks of a job on one host find the store when they have no
-// port. Such a socket leaves no file behind, but any user can bind its name or connect to it, so
-// each end must check the other with `leads_to_this_user`.
+// port. Such a socket leaves no file behind, but any user can bind its name or connect to it. So a
+// client checks the store with `leads_to_this_user`, and `store_server` admits clients by the same
+// rules as on a port.
 
 #include <string_view>
 

@@ -1,8 +1,9 @@
 #pragma once
 
-// If the user gives no secret, rank 0 makes one up and serves it on an abstract Unix socket, which
-// only this host and network namespace can reach. Each end checks that the other is the same user,
-// so another user can neither fetch the secret nor plant one by binding the socket first.
+// If the user gives no secret, and `security` is not `none`, rank 0 makes one up. It serves the
+// secret on an abstract Unix socket, which only this host and network namespace can reach. Each end
+// checks that the other is the same user, so another user can neither fetch the secret nor plant
+// one by binding the socket first.
 
 #include <cstdint>
 #include <string>

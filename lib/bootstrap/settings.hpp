@@ -10,7 +10,7 @@ namespace convene::bootstrap {
 
 /// The part of `config`, and of the launcher's environment, that the bootstrap uses.
 struct settings {
-  /// Whether the group was given no secret, and so admits only this user on rank 0's host.
+  /// Whether the group admits only this user on rank 0's host: security is on, with no secret.
   bool is_private() const noexcept { return secret.empty() && security != security_kind::none; }
 
   std::string host;

@@ -34,7 +34,7 @@ class store {
     virtual asio::awaitable<bool> compare_set(std::string_view key, std::string_view expected,
                                               std::string_view desired) = 0;
 
-    /// The address at which this rank reaches the store's host. It may take a request to the store.
+    /// Returns the address at which this rank reaches the store's host. It may ask the store.
     virtual asio::awaitable<asio::ip::address> store_host() {
       co_return asio::ip::address_v4::loopback();
     }

@@ -137,7 +137,8 @@ bool tcp_store::serve(const endpoints& found) {
   return true;
 }
 
-/// Waits for the marker's holder: a rank 0 that has lost the race for the port, or just closed it.
+/// Retries until the marker is free. It was held by another rank 0, which has lost the race for the
+/// port or has just closed it.
 asio::awaitable<void> tcp_store::retry_marker() {
   core::backoff pause;
   while (!(marker_ = make_store_marker(settings_.port))) co_await pause.wait();
@@ -211,8 +212,8 @@ asio::awaitable<store_client> tcp_store::reach_job_store() {
   co_return client;
 }
 
-/// The address of the user's interface, or else the one from which this rank reaches the store. It
-/// is every interface where other hosts might be unable to reach that address.
+/// Returns the address of `network_interface`, if that is set. Otherwise returns this rank's end of
+/// its connection to the store, or `any_address` if other hosts might be unable to reach that end.
 asio::ip::address tcp_store::listening_address(store_client& client) {
   asio::ip::address address = asio::ip::address_v4::loopback();
   if (settings_.job_socket.empty()) address = client.local_address();

@@ -47,7 +47,7 @@ class tcp_store final : public store {
   const bool is_rank_0_;
   const core::logger log_;
   host_resolver resolver_;
-  core::descriptor marker_;  // See `make_store_marker`. It must outlive `server_`'s listener.
+  core::descriptor marker_;  // From `make_store_marker`. Declared first, to outlive `server_`.
   std::optional<store_server> server_;
   std::optional<asio::ip::address> listens_at_;  // A rank opens its listeners only once.
   std::string_view delay_;

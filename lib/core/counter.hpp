@@ -7,7 +7,7 @@ namespace convene::core {
 
 /// A total that any thread may read. Only one thread at a time may `add`, which therefore costs no
 /// more than for a plain integer. Each addition's release pairs with the acquire in `get`, so a
-/// reader that sees one also sees the earlier additions to other counters.
+/// reader that sees an addition also sees the earlier additions to other counters.
 class counter {
  public:
   void add(std::uint64_t amount = 1) noexcept {

@@ -25,8 +25,9 @@ inline void rethrow_if_out_of_memory(const std::exception_ptr& thrown) {
   }
 }
 
-/// Makes glibc merge its freed small blocks now. It defers that until the next large allocation,
-/// which takes 50 ms after a few hundred thousand frees. Code that frees so many calls this often.
+/// Makes glibc merge its freed small blocks now. Otherwise the next large allocation merges them
+/// all, which takes 50 ms after a few hundred thousand frees. So code that may free that many
+/// blocks must call this now and then.
 inline void merge_freed_blocks() noexcept {
   void* volatile large = std::malloc(4096);  // NOLINT(*-no-malloc)
   std::free(large);                          // NOLINT(*-no-malloc)

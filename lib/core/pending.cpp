@@ -94,8 +94,8 @@ class pending_wait : public std::enable_shared_from_this<pending_wait> {
 
   void call() {
     auto handler = std::move(handler_);
-    // After `enqueued` the operation may still be running. If the handler drops its `pending` to
-    // get the buffers back, that must be the last claim.
+    // After `enqueued` the operation may still be running. The handler may drop its `pending` to
+    // get the buffers back, which works only if this wait holds no claim.
     if (consumer_) claims_.clear();
     std::move(handler)(std::move(outcome_));
   }

@@ -53,8 +53,7 @@ void scope::spawn(asio::awaitable<void> task) {
   const auto signal = state_->tasks.emplace(state_->tasks.end());
   const auto on_exit = [s = state_, signal](const std::exception_ptr& thrown) {
     if (thrown) s->end(to_error(thrown));
-    // The signal holds the coroutine's cancellation state, which is still in use, so erase it
-    // later.
+    // Erase the signal later: it holds the coroutine's cancellation state, which is still in use.
     asio::post(s->strand, [s, signal] {
       s->tasks.erase(signal);
       s->changed.cancel();

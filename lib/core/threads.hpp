@@ -15,7 +15,7 @@ std::thread start_thread(const char* name, std::function<void()> work);
 /// As `start_thread`, but detached: for work whose calls may never return.
 void run_detached(const char* name, std::function<void()> work);
 
-/// While the result is held, `exit` waits, for 5 s at most. That needs `renew_exit_handler`.
+/// While the result is held, `exit` waits for up to 5 s, if `renew_exit_handler` has been called.
 std::shared_ptr<void> delay_exit();
 
 /// Waits until no result of `delay_exit` is held, but at most for `limit`.

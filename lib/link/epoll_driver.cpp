@@ -10,7 +10,8 @@
 namespace convene::link {
 namespace {
 
-/// Level-triggered. A socket is always watched for input, but for output only until it is reported.
+/// Level-triggered. A socket is always watched for input, but for output only from a `want` until
+/// `collect` reports that it is writable.
 class epoll_driver final : public socket_driver {
  public:
   void run(direction way, std::span<socket_call> calls) override {

@@ -176,7 +176,8 @@ class local_transport final : public transport {
     if (box.closed) return true;  // `read` is about to report the peer's departure.
     const bool full = box.frames.size() >= mailbox_capacity;
     if (full && frames[0].payload.empty()) {
-      count = 1;  // It may overfill the mailbox, so that leaving never waits for an idle peer.
+      // A frame with no payload may overfill the mailbox, so a `leave` need not wait for room.
+      count = 1;
     } else if (full) {
       auto& waiting = box.waiting_for_room;
       if (std::ranges::find(waiting, rank_) == waiting.end()) waiting.push_back(rank_);

@@ -27,7 +27,7 @@ process_memory::process_memory(region_table& own_table, region_table& peer_table
 }
 
 process_memory::~process_memory() {
-  // Races with the peer's `release` as `cancel` does, and so has the order of `clear`.
+  // Races with the peer's `release` as `cancel` does, so it needs `clear`'s memory order.
   for (region_table::entry& e : own_table_.entries) e.id.exchange(0, std::memory_order_acq_rel);
 }
 

@@ -113,7 +113,7 @@ class remote_memory {
  private:
   /// The sender's `cancel` races with the receiver's `release` here. Release order keeps the
   /// receiver's reads before its exchange, and acquire order keeps the sender's reuse of the buffer
-  /// after its own, even one that fails.
+  /// after the sender's exchange, even if that exchange fails.
   static bool clear(region_table& table, std::uint64_t id) noexcept {
     return table.of(id).id.compare_exchange_strong(id, 0, std::memory_order_acq_rel);
   }

@@ -157,7 +157,7 @@ class ring_reader : public ring_end {
   }
 };
 
-/// This rank's ends of one shared-memory link. `remote` is null if it allows no single copy.
+/// This rank's ends of one shared-memory link. A null `remote` would rule out single copy.
 struct ring_pair {
   ring_reader in;
   ring_writer out;

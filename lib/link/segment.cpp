@@ -46,7 +46,8 @@ std::size_t sealed_size(const core::descriptor& memory) {
 }
 
 std::size_t segment::capacity_for(int ranks) noexcept {
-  // A rank's rings add up to at most 8 MiB, up to 65 ranks. From 34 they have their smallest size.
+  // With up to 65 ranks, the data areas of one rank's rings add up to at most 8 MiB. They reach
+  // their smallest size at 34 ranks.
   const std::size_t share =
       (std::size_t{4} << 20) / static_cast<std::size_t>(std::max(ranks - 1, 1));
   return std::clamp(std::bit_floor(share), std::size_t{64} << 10, std::size_t{512} << 10);

@@ -90,7 +90,8 @@ asio::awaitable<received_step> receive_step(net::stream_socket& socket, std::siz
   co_return got;
 }
 
-/// Throws if the peer runs as another user. Returns its process id, or 0 if our namespace has none.
+/// Throws if the peer runs as another user. Returns its process id, or 0 if the peer is not visible
+/// in this PID namespace.
 pid_t require_same_user(net::stream_socket& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;

@@ -132,7 +132,7 @@ class tcp_transport final : public transport {
     for (const tcp_peer& c : peers_) {
       if (c.is_open) driver_->want(c.fd(), direction::in);
     }
-    // A writer can be left writable, if `write` used up `step_bytes` on calls that would block.
+    // `write` can use up `step_bytes` on calls that would block, and never reach a writable peer.
     return !collect() && std::ranges::none_of(peers_, &tcp_peer::readable) &&
            std::ranges::none_of(
                ended_, [this](const tcp_peer* c) { return outcome_for(*c).has_value(); }) &&

@@ -83,7 +83,7 @@ class transport {
   virtual ~transport() = default;
 
   /// The link's name for `communicator::transport`, as a string literal. Like `max_payload`,
-  /// `rings_to` and `descriptor`, it is asked for only while the transport is added to the engine.
+  /// `rings_to` and `descriptor`, it is called only when the engine adds the transport.
   virtual std::string_view name(int peer) const noexcept = 0;
 
   /// The size of the largest element that is reduced, so that a full frame holds whole elements.
@@ -116,7 +116,8 @@ class transport {
   virtual bool read() = 0;
 
   /// Makes the checks that cost too much for every `read`, such as for a peer's death. Called after
-  /// each sleep, and about every millisecond while the engine polls (32 ms if it only drains).
+  /// each sleep, and about every millisecond while the engine polls. The interval grows to 32 ms
+  /// while a `close`, or a rank that is leaving, waits for its last frames to be delivered.
   virtual void check() {}
 
   /// Called when polls find nothing and the engine wants to sleep. Returns false if there is work
@@ -137,7 +138,7 @@ class transport {
   virtual void write_last(const frame_head& head) noexcept = 0;
 
   /// How many of the last bytes `written` to `peer` could be lost if the transport were destroyed
-  /// now. A rank that is leaving polls this, and waits a limited time for it to reach 0.
+  /// now. A rank that is leaving polls this, to decide when it may close its links.
   virtual std::size_t undelivered(int /*peer*/) { return 0; }
 
  protected:

@@ -66,7 +66,7 @@ void handshake::receive_opening(std::string_view message) {
   }
   transcript_ += message;
   if (listening) transcript_ += output_ = opening();
-  // The flag only gives a clearer error. Forging it admits nobody: the proofs are still checked.
+  // `has_secret` only improves the error. Forging it admits nobody: the proofs are still checked.
   if ((has_secret != 0) != own_.was_given_secret()) {
     state_ = has_secret != 0 ? status::secret_only_there : status::secret_only_here;
     return;

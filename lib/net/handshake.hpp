@@ -25,7 +25,7 @@ struct credentials {
   std::string secret;
   /// Names the listener, so that a proof made for one is worth nothing at another. It is not sent.
   std::string audience;
-  /// Sent in the clear, to tell a caller of another group from one that has the wrong secret.
+  /// Sent in the clear, to distinguish another group's caller from one with the wrong secret.
   std::uint64_t bootstrap_id = 0;
   /// Whether rank 0 has made the secret up, for a group that was given none.
   bool is_made_up = false;

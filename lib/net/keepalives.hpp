@@ -23,8 +23,8 @@ namespace convene::net {
 /// ends, the guarded socket is shut down, so its reader gets what has arrived and then the end.
 ///
 /// A keepalive connection also tells a death from a failed link. A rank that gives up on one peer
-/// ends it with a reset, so a FIN proves that the peer has gone for good. One byte before the FIN
-/// means that the peer has closed all its links, and no byte that its process has ended.
+/// resets that connection, so a FIN proves that its sender has gone for good. One byte before the
+/// FIN means that the sender has closed all its links, and no byte that its process has ended.
 class keepalives {
  public:
   using key = std::uint64_t;
@@ -38,7 +38,7 @@ class keepalives {
   /// Sends the byte that tells each remaining peer that this rank has closed its links.
   ~keepalives();
 
-  /// Takes over a keepalive connection; the peer adds the other end. Closes it if `id` is in use.
+  /// Takes over `connection`, or closes it if `id` is in use. The peer adds the other end.
   void add(key id, core::descriptor connection);
 
   /// Makes connection `id` guard `socket`, which stays the caller's, until `drop`. Returns false if

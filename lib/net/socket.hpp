@@ -62,7 +62,8 @@ inline constexpr std::string_view rule_without_secret =
     "with no secret, a group admits only processes of one user on rank 0's host; set "
     "CONVENE_SECRET or CONVENE_SECRET_FILE to the same long random value on every rank";
 
-/// Throws `protocol_error`, for a peer that does not speak the protocol. It `is_from_system`.
+/// Throws `protocol_error`, for a peer that does not speak the protocol. `is_from_system` is true
+/// of that error.
 [[noreturn]] void raise_protocol_error();
 
 /// Whether `e` has a code of the system's or Asio's, and not one of convene's `errc`.

@@ -52,8 +52,8 @@ class reporter : public std::enable_shared_from_this<reporter> {
 
 }  // namespace convene::observe
 
-/// The record of one observed operation, owned by its `completion`. The engine's lock guards it
-/// while the operation is in progress.
+/// The record of one observed operation, owned by its `completion`. While the operation is in
+/// progress, the lock of its engine, or of its plan's runner, guards the record.
 struct convene::detail::trace_span {
   std::shared_ptr<observe::reporter> reporter;
   operation_record operation;

@@ -93,7 +93,7 @@ trace_file::trace_file(std::string path, bool continues)
     core::raise(errc::invalid_argument, "cannot write the trace (CONVENE_TRACE) to \"{}\": {}",
                 path_, reason);
   }
-  // A short timeout will do: a process that holds the lock has the file open, so it is not stale.
+  // A short timeout will do: if another process holds the lock, the file is in use and not stale.
   const write_lock held(file_.get(), std::chrono::milliseconds(20));
   if (held && !continues && try_lock(file_.get(), presence_byte, F_WRLCK) &&
       fstat(file_.get(), &status) == 0 && predates_process(status) &&

@@ -15,7 +15,8 @@ namespace convene::observe {
 /// and that has not been written since this process began.
 class trace_file {
  public:
-  /// With `continues`, the file is never emptied. Throws `invalid_argument` for a bad path.
+  /// With `continues`, the file is never emptied. If `path` cannot be opened as a regular file,
+  /// throws `exception` (`invalid_argument`).
   trace_file(std::string path, bool continues);
 
   /// Each line is a comma, an element and a newline. Returns false, having written nothing, if

@@ -10,7 +10,8 @@ namespace convene::kernels {
 /// The most that is copied or reduced without returning to the poller. It takes about 50 µs.
 inline constexpr std::size_t slice_bytes = std::size_t{256} << 10;
 
-/// An operation with more bytes than this bypasses the caches, since it would only flush them.
+/// An operation whose buffers add up to more than this bypasses the caches, since writing through
+/// them would only evict what they hold.
 inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
 
 /// A `memcpy` for buffers that another core may have used last. They must not overlap. With

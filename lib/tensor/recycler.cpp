@@ -18,8 +18,9 @@ tensor recycler::take(dtype type, const shape& extents) {
   return {tensor_view(data, type, extents), std::shared_ptr<void>(data, std::move(on_release))};
 }
 
-/// Takes the newest spare of `bytes` to twice that. If none fits, it returns an empty tensor and
-/// frees the oldest spare, so that there are never more blocks than were in use at once.
+/// Takes the newest spare whose size is between `bytes` and twice that. If none fits, it returns an
+/// empty tensor and frees the oldest spare, so that there are never more blocks than were in use at
+/// the same time.
 tensor recycler::find_spare(std::size_t bytes) {
   tensor unfit;  // Declared before the lock, so that it is freed after unlocking.
   const std::lock_guard lock(mutex_);
