@@ -22,7 +22,7 @@ namespace convene::backends {
 /// come before it. This is Skeen's multicast, which involves no rank but the participants.
 ///
 /// A proposal holds up later operations until all the participants have proposed. That is why
-/// `ready` comes first: it shows that a rank is running its loop, and not just initiating.
+/// `ready` comes first: a rank sends it from its loop, so it is likely to propose soon.
 class agreement {
  public:
   /// One operation's state in the agreement. It may be destroyed once `mesh_op` has ended.
@@ -37,9 +37,8 @@ class agreement {
     /// This rank's proposal, and from `stage::ordered` on the final timestamp.
     std::uint64_t timestamp() const noexcept { return timestamp_; }
 
-    /// Whether this rank's part has succeeded, and it waits for the others' `done` frames. An
-    /// operation that has ended (`ctx` is null) waits for nobody. That matters for a send, which
-    /// ends in `stage::done` with no answer, and stays listed until the engine advances it.
+    /// Whether this rank's part has succeeded, and it waits for the others' `done` frames. The
+    /// stage alone cannot tell, since a send that `succeed` has ended is also in `stage::done`.
     bool awaits_done() const noexcept { return stage_ == stage::done && mesh_op.ctx != nullptr; }
 
     /// The ranks whose `done` frames have yet to come.
@@ -98,8 +97,8 @@ class agreement {
   /// its operation with `succeed`, `confirm_done` or the protocol's `fail`.
   entry* take_next();
 
-  /// Takes an entry that has been started or has failed out of the order, so that it holds up no
-  /// later operation, of this world or another.
+  /// Call when `e` has been started or has failed. Removes it from the order, so that it holds up
+  /// no later operation, of this world or another.
   void unblock(entry& e);
 
   /// Ends an operation whose part on this rank has succeeded. But a receive first waits for its

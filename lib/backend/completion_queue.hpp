@@ -45,8 +45,8 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
     return *op.completion_;
   }
 
-  /// Points `op` at this completion. If the backend drops `op` and all its copies without finishing
-  /// it, it fails. A second call, for `cancel`, returns false if they have all been dropped.
+  /// Points `op` at this completion. The operation fails if the backend drops every copy of `op`
+  /// without finishing it. A second call, for `cancel`, returns false if no copy is left.
   bool bind(backend::operation& op) {
     if (std::exchange(bound_, true)) return (op.completion_ = copies_.lock()) != nullptr;
     op.completion_ = {this, [self = shared_from_this()](backend_completion* /*same*/) mutable {

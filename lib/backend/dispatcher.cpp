@@ -170,7 +170,7 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
   protocol_.operations.make_runnable(mesh_op);
 }
 
-/// The error that all ranks report. It names this rank, unless the backend has named others.
+/// Wraps the backend's `outcome` in an error that names this rank, unless `outcome` names ranks.
 error dispatcher::attribute(const offloaded_op& work, const error& outcome) const {
   error cause = core::on_rank(work.group.rank, in_backend(name_, outcome));
   if (outcome.ranks().empty()) return cause;

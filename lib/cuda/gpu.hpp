@@ -16,7 +16,7 @@ namespace convene::cuda {
 /// An event that returns to its GPU's pool when the last copy is dropped.
 using pooled_event = std::shared_ptr<CUevent_st>;
 
-/// Throws `exception` for `cudaStreamPerThread`, which names another stream on every other thread.
+/// Throws `exception` for `cudaStreamPerThread`, which names a different stream on each thread.
 void require_shared(cuda_stream stream);
 
 /// One GPU's context, pool of events and allocations. It is never destroyed, and is thread-safe.

@@ -10,8 +10,7 @@
 namespace convene::graphs {
 namespace {
 
-// The work that `advance` does before it yields, in units of one skipped task. A time slice is
-// about 200 µs.
+// A skipped task costs 1. `advance` yields at `cost_per_slice`, which is about 200 µs of work.
 constexpr std::size_t cost_per_collective = 64;
 constexpr std::size_t cost_per_slice = 1024;
 

@@ -12,8 +12,8 @@
 namespace convene::graphs {
 namespace {
 
-/// Sent in place of a tensor, as the metadata of an empty bundle. It names its execution because a
-/// write can fail although the reader has got the tensor, and the reader must then ignore it.
+/// Sent in place of a tensor, as the metadata of an empty bundle. A write can fail although the
+/// reader has got the tensor. So a marker names its execution, and the reader ignores a stale one.
 struct error_marker {
   /// Returns nothing if `value` is malformed.
   static std::optional<error_marker> read(const bundle& value) {
@@ -192,7 +192,8 @@ void edge_io::on_written(std::size_t index, const error& failure) {
     out.pending_marker = {core::within(fmt::format("sending {} to rank {}", name_node(node), peer),
                                        core::cause_of(failure)),
                           runner_.source().nodes[node].step};
-  } else if (failure != errc::cancelled) {  // Retry a marker if its reader only stopped serving.
+  } else if (failure != errc::cancelled) {
+    // A marker's write has failed. It is retried only if the reader merely stopped serving.
     return runner_.end(core::cause_of(failure), true);
   }
   write(index);

@@ -23,7 +23,7 @@ struct edge_end {
 
 struct in_edge : edge_end {
   asio::cancellation_signal stop;
-  bool has_failed = false;  ///< The last read failed, so an error marker is due.
+  bool has_failed = false;  ///< The last read failed: see `edge_io::survives`.
   bool was_large = false;   ///< The last tensor was large, so the next probably is too.
   bool stopped = false;     ///< This rank has cancelled the read.
 };

@@ -75,7 +75,7 @@ class execution_table {
   /// discards them and returns the earliest fault.
   fault take_all(execution& x, const std::vector<std::size_t>& places, std::vector<tensor>& values);
 
-  /// Makes this rank skip the rest of an execution, which may not be live here yet.
+  /// Cancels an execution's running task here, and skips its later actions. It need not be live.
   void cancel(std::uint64_t number, const error& cause);
 
   /// The sorted ranks whose outputs a live execution is still waiting for.

@@ -8,7 +8,7 @@
 
 namespace convene::detail {
 
-/// What the copies of a `plan` share. The runner outlives it for as long as it has operations.
+/// What the copies of a `plan` share. The runner outlives this while any operation remains.
 class plan_handle {
  public:
   explicit plan_handle(graphs::compiled_plan&& made)

@@ -64,7 +64,7 @@ class task_runner::work_guard {
     }
     task_runner& ended = *std::exchange(runner_, nullptr);
     ended.arguments.clear();
-    const std::shared_ptr<comm::engine> engine = ended.engine_;  // `post` may destroy `ended`.
+    const std::shared_ptr<comm::engine> engine = ended.engine_;  // `ended` may go once posted.
     engine->post(ended);
   }
 

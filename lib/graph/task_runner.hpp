@@ -52,7 +52,7 @@ class task_runner final : private detail::completion {
   const std::shared_ptr<comm::engine> engine_;
   std::shared_ptr<client> owner_;
   const step* task_ = nullptr;
-  std::weak_ptr<cancel_state> cancellation_;  // Weak, so that it cannot outlive its executor.
+  std::weak_ptr<cancel_state> cancellation_;  // Weak: the state must not outlive its executor.
   tensor value_;
   std::atomic<bool> cancelled_{false};
   bool executor_gone_ = false;  // The task's executor has been destroyed.

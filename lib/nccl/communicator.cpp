@@ -125,7 +125,7 @@ void communicator::run_lifecycle() {
   destroy_or_abort();
   sleep_until([this] { return retired(); });
   if (stream != nullptr) {
-    // With several ranks in a process, only the last one's abort waits for the kernels to end.
+    // With several ranks in a process, only the last to abort waits for the kernels to end.
     gpu->api.synchronize(stream);
     gpu->api.destroy_stream(stream);
   }
@@ -153,7 +153,7 @@ void communicator::prepare() {
 void communicator::initialise() {
   init_config config;
   result state = nccl->init(&slot_, size_, id, rank_, &config);
-  // NCCL has started a CUDA runtime of its own, whose exit handler must run after our exit's wait.
+  // NCCL has now started a CUDA runtime of its own. Our exit handler must run before that one's.
   static std::once_flag once;
   std::call_once(once, core::renew_exit_handler);
   handle_ = std::atomic_ref(slot_).load();

@@ -25,7 +25,8 @@ struct device_state {
 ///
 /// A lifecycle thread of its own creates and destroys them, and sleeps while the launch thread uses
 /// them. NCCL's init, destroy and abort can wait for other ranks for ever, and a failed one leaves
-/// its thread unusable for NCCL. With a thread each, they block nothing, not even another abort.
+/// its thread unusable for NCCL. With a thread for each communicator, no other thread is stuck in
+/// those calls, and every abort can begin without waiting for another to return.
 class communicator : public std::enable_shared_from_this<communicator> {
  public:
   enum class stage {

@@ -25,7 +25,7 @@ std::shared_ptr<launch_thread> launch_thread::share(int device) {
   if (auto running = all[device].lock()) return running;
   const auto made = std::make_shared<launch_thread>();
   core::run_detached("convene-launch", [made] { made->run(); });
-  // The thread keeps the object alive. Callers share a second count, whose end tells it to stop.
+  // The thread owns the object. Callers get a separate pointer, whose deleter tells it to stop.
   std::shared_ptr<launch_thread> shared(made.get(), [owner = made](launch_thread* unused) mutable {
     const auto alive = std::move(owner);
     const std::lock_guard ending(unused->mutex_);

@@ -24,7 +24,7 @@ class launch_thread {
                                                  int rank, int size);
   void submit(std::shared_ptr<task> next);
 
-  /// Wakes the thread. `prepare` calls this early, so that it is awake when the task arrives.
+  /// Wakes the thread. The backend calls this at initiation, so that it is awake for the task.
   void wake() { device_->wake_launch_thread.notify(); }
 
   /// Whether this thread polls every completion event in the engines' place. It does so while a

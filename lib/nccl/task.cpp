@@ -8,7 +8,7 @@ void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) 
   event_ = std::move(event);
   previous_ = std::move(previous);
   in_doubt = false;
-  // Notify the `pending` before setting `launched_`. From then on the operation can finish, and the
+  // Notify the `pending` first. Once `launched_` is set the operation can finish, and the
   // `pending`'s executor may be destroyed.
   if (const auto pending = prepared.pending.lock(); pending && !comm->failed()) {
     pending->set_enqueued([gpu = comm->gpu, weak = std::weak_ptr(event_)](cuda_stream consumer) {

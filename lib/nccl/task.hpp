@@ -45,8 +45,8 @@ class task {
   /// communicator. The caller needs a `device_guard`, unless the GPU has adopted its thread.
   bool has_run();
 
-  /// Call after `has_run`. Finishes the task and returns true if the communicator is known to be
-  /// healthy. If the communicator has failed, the launch thread has to finish the task.
+  /// Requires `has_run`. If the communicator is known to be healthy, this finishes the task and
+  /// returns true. If the communicator has failed, the launch thread has to finish the task.
   bool try_succeed();
 
   void finish(const error& outcome);
@@ -67,7 +67,8 @@ class task {
  private:
   cuda::pooled_event event_;
   std::weak_ptr<task> previous_;
-  mutable std::mutex finishing_;  // Delays `finish`, after which the user may destroy `opts.after`.
+  // Holds off `finish` during a query of `opts.after`, which the user may destroy afterwards.
+  mutable std::mutex finishing_;
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
   std::atomic<std::uint64_t> mark_{0};  // `comm->mark()` when the event was seen to fire, or 0.

@@ -106,7 +106,7 @@ bool task_queue::finish_failed(core::time_point now) {
 
 void task_queue::abort_blockers(core::time_point now) {
   if (stuck_.empty()) return;
-  // Time spent waiting for the user's own GPU work does not count towards the 3 s.
+  // The 3 s start again whenever the oldest unfinished kernel waits for the user's own GPU work.
   const auto running = std::ranges::find_if(
       launched_, [](const task_ptr& t) { return !t->finished() && !t->has_run(); });
   if (running != launched_.end() && (*running)->awaits_producer()) {

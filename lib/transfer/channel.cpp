@@ -91,9 +91,9 @@ void detail::start(channel_handle& target, transfer_call& call,
   transfer::readiness ready =
       writes ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
              : transfer::prepare_tensors(engine, given.terms, given.opts);
+  // Only the coroutine can call a progress hook or report an error.
   const bool ordinary = !given.opts.progress && !ready.failure;
-  // Only the coroutine can call a progress hook or report an error. The raw pointer `end` is safe,
-  // since the second lambda owns a reference and is stored for as long as `fast_path` is.
+  // The raw pointer `end` is safe: the next lambda owns `end`, and is stored with `fast_path`.
   const auto fast_path = [&engine, &call, writes, ordinary, end = target.end.get(),
                           comm = target.comm->state.get()] {
     const int rank = comm->ranks->rank();

@@ -114,7 +114,7 @@ class channel_op {
   waiter queued_;  // In `queue_`.
 };
 
-/// Tells a reader to skip a large value whose write failed before any reader had begun on it. It
+/// Tells a reader to skip a large value whose write failed before any reader had accepted it. It
 /// names no rank, which distinguishes it from a real cancellation.
 inline error cancelled_write() { return error(errc::cancelled); }
 inline bool is_cancelled_write(const error& e) noexcept {

@@ -112,8 +112,8 @@ void pop_local(channel_end& end) {
   if (!end.writes.empty()) end.writes.front().who.wake();
 }
 
-/// Looks for the next value without waiting, on either path. With null `terms` it never returns
-/// `found::result`, which is for a read that must call a progress hook.
+/// Looks for the next value without waiting. A read that must call a progress hook passes null
+/// `terms`, and then never gets `found::result`.
 found poll_value(int rank, channel_end& end, const intake* terms, bundle& result) {
   while (end.local_values.empty()) {
     if (rank == end.writer || end.failure) return found::nothing;

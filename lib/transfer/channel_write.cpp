@@ -72,7 +72,7 @@ bool is_small(const channel_end& end, const manifest& m) {
          });
 }
 
-/// Called once there is room for `value`. Fixes the static shape, and serves this rank's reader.
+/// Call once there is room. Fixes the static shape, and queues `value` for this rank's own reads.
 void admit(int rank, channel_end& end, const bundle& value, const readiness& ready) {
   if (end.settings.static_shape && !end.shape) end.shape = value.manifest();
   if (!end.is_reader(rank)) return;
@@ -104,8 +104,8 @@ void write_small(channel_end& end, const bundle& value) {
 }
 
 /// Like a send, a small write ends only once its bytes are in the kernel or the ring. Queued bytes
-/// cannot be taken back, so a cancellation or a timeout here still ends in success. Only the loss
-/// of a reader fails the write.
+/// cannot be taken back, so a cancellation or a timeout here still ends in success. The write
+/// fails only if a reader's stream ends first.
 task await_flush(composed_op& op, channel_end& end) {
   std::vector<comm::flush_watch> watches(end.remote_ends.size());
   for (std::size_t i = 0; i < watches.size(); ++i) {
@@ -164,8 +164,8 @@ bool has_lost_a_reader(channel_end& end, std::span<comm::sub_op* const> sub_ops)
 /// the others still receive it, and then the write fails.
 task write_large(composed_op& op, channel_end& end, send_source src, channel_op& queued) {
   end.last_small.reset();
-  // Until some reader has begun on the value, a failure makes them all skip it. After that, those
-  // that lack it get the error. A reader on this rank has begun already, in `admit`.
+  // Until some reader has accepted the value, a failure makes them all skip it. After that, those
+  // that lack it get the error. A reader on this rank counts as having accepted it in `admit`.
   bool& begun = op.keep<bool>(end.is_reader(op.rank));
   src.accepted = &begun;
   op.error_for_peers = [&begun](const error& cause) { return begun ? cause : cancelled_write(); };

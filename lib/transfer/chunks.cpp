@@ -27,7 +27,7 @@ constexpr std::size_t kib = 1024;
 constexpr chunk_limits host_chunks{32 * kib, 256 * kib, 1024, 8 * kib* kib};
 // NCCL takes a pack as one group of calls, with no copy.
 constexpr chunk_limits nccl_chunks{kib * kib, 16 * kib* kib, max_nccl_calls, 64 * kib* kib};
-// Nothing is packed for a user's backend, since the library cannot copy its device memory.
+// Device tensors for a user's backend are never packed, since the library cannot copy them.
 constexpr chunk_limits foreign_chunks{0, 0, 0, 64 * kib* kib};
 
 struct chunk {
@@ -161,7 +161,7 @@ task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
     launched += entry.data.bytes;
     const std::size_t cost = outward ? pack_or_unpack(entry, chunks, true) : 0;
     entry.sub = &launch(op, entry, chunks, way, ready, total);
-    // A progress hook could still fail the transfer, so the peer could not yet succeed alone.
+    // With a progress hook the receiver waits for a confirmation, so it cannot succeed yet.
     op.has_sent_all = launched == total && way.kind == op_kind::send && !op.opts.progress;
     co_await op.yield_if_due(cost + 8 * cost_per_tensor);
   }

@@ -46,8 +46,8 @@ inline void require_rank(const composed_op& op, int rank, std::string_view role)
   if (rank < 0 || rank >= op.size) fail(op, no_such_rank(rank, op.size, role));
 }
 
-/// Throws `exception` unless `kind` is one of `Handled`. The code that takes whatever kinds a
-/// dispatch has left calls this, so that a new kind fails instead of running as another.
+/// Throws `exception` unless `kind` is one of `Handled`. Call it in the default branch of a
+/// dispatch, so that a new kind fails instead of running as another.
 template <op_kind... Handled>
 void require_kind(op_kind kind) {
   if (((kind != Handled) && ...))

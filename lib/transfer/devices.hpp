@@ -10,7 +10,7 @@
 
 namespace convene::transfer {
 
-/// The most NCCL calls in one launch. With its queues full, NCCL would not notice an abort.
+/// The most pieces in one launch, each an NCCL call. With its queues full, NCCL ignores an abort.
 inline constexpr std::size_t max_nccl_calls = 64;
 
 /// The result of `prepare_tensors`: an error if the tensors cannot be used, or else the event that

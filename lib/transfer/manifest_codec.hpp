@@ -17,7 +17,7 @@ struct manifest_head {
   static constexpr std::uint32_t on_gpu = 1;
   static constexpr std::uint32_t as_before = 2;  ///< No entries follow: the receiver has them.
 
-  /// If the receiver already has the entries, which are then `known`, only the metadata follows.
+  /// `known` means that the receiver has the entries already, so only the metadata follows.
   static manifest_head of(const manifest& m, bool known) noexcept;
 
   /// The size of the *body*: the entries and the metadata, which follow the head.

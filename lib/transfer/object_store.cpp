@@ -77,8 +77,8 @@ namespace {
 
 using detail::transfer_call;
 
-/// Counts one reader of an object while it lives. A body's locals may be destroyed before its
-/// sub-operations end, so the transfer is forked, and this is a local of the parent's body.
+/// Counts one reader of an object. It must outlast the transfer's sub-operations, but a body that
+/// throws destroys its locals at once. So the transfer is forked, and this is the parent's local.
 class reading {
  public:
   reading(object_table& objects, std::uint64_t number)

@@ -48,7 +48,7 @@ void tagger::emit(bool everything) {
   for (rest = text; !rest.empty();) {
     const ssize_t written = write(destination_, rest.data(), rest.size());
     if (written < 0) {
-      source_ = {};  // Our output is closed, so close the rank's too.
+      source_ = {};  // Our output has failed, so close the rank's too.
       return;
     }
     rest.remove_prefix(static_cast<std::size_t>(written));
