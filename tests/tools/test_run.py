@@ -1,6 +1,8 @@
+import fcntl
 import os
 import signal
 import socket
+import sys
 from pathlib import Path
 
 from support.processes import ACTOR, RUN, ProcessTest, eventually
@@ -64,6 +66,13 @@ class LauncherTest(ProcessTest):
         for tag in ("[0] ", "[1] "):
             own = [line.removeprefix(tag) for line in output.splitlines() if line.startswith(tag)]
             self.assertEqual(own, ["a%s{}b", *map(str, range(1, 20001)), "last"])
+
+    def test_tags_wait_for_a_full_output_that_does_not_block(self):
+        unblock = "import os, sys; os.set_blocking(1, False); os.execv(sys.argv[1], sys.argv[1:])"
+        job = self.start(sys.executable, "-c", unblock, RUN, "-n", 1, "--tag", "seq", 200000)
+        # A pipe that holds one page is full after any write of the launcher's.
+        fcntl.fcntl(job.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        self.assertEqual(len(self.lines(job)), 200000)
 
     def test_a_closed_output_ends_tagged_ranks(self):
         job = self.launch(2, "exec yes", "--tag")

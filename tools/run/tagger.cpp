@@ -1,6 +1,7 @@
 #include "tagger.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 
 #include <array>
 #include <cerrno>
@@ -47,6 +48,12 @@ void tagger::emit(bool everything) {
 
   for (rest = text; !rest.empty();) {
     const ssize_t written = write(destination_, rest.data(), rest.size());
+    if (written < 0 && (errno == EAGAIN || errno == EINTR)) {
+      // Another program that shares our output may have made it non-blocking.
+      pollfd output{.fd = destination_, .events = POLLOUT, .revents = 0};
+      poll(&output, 1, -1);
+      continue;
+    }
     if (written < 0) {
       source_ = {};  // Our output has failed, so close the rank's too.
       return;
