@@ -75,14 +75,17 @@ endforeach
 if not for_threads
   allocation_test = executable(
     'allocation_test',
+    'async/allocation_test.cpp',
     'comm/allocation_test.cpp',
     'support/shortage.cpp',
     'sync/allocation_test.cpp',
     link_args: '-Wl,--wrap=aligned_alloc',
     kwargs: unoptimised_test_target,
   )
-  test('allocation', allocation_test, args: '~[sync]', suite: 'comm', priority: 1, timeout: 900)
-  test('allocation in sync', allocation_test, args: '[sync]', suite: 'sync', timeout: 300)
+  test('allocation', allocation_test, args: '~[async]~[sync]', suite: 'comm', priority: 1, timeout: 900)
+  foreach suite : ['async', 'sync']
+    test('allocation in ' + suite, allocation_test, args: f'[@suite@]', suite: suite, timeout: 300)
+  endforeach
 endif
 
 actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)

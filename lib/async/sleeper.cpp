@@ -11,7 +11,9 @@ namespace convene::async {
 std::shared_ptr<sleeper> sleeper::share() { return {owner_.shared_from_this(), this}; }
 
 void sleeper::watch(int fd) {
-  watched_.push_back({asio::posix::stream_descriptor(owner_.executor(), fd)});
+  // The entry comes first: if adding it failed, a descriptor that held `fd` would close it.
+  watched_.push_back({asio::posix::stream_descriptor(owner_.executor())});
+  watched_.back().descriptor.assign(fd);
 }
 
 void sleeper::unwatch_all() noexcept {

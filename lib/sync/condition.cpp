@@ -57,10 +57,10 @@ class mutex_state final : public sync::monitor {
       co_return error(errc::invalid_argument, "condition: wait needs a guard that holds its lock");
     // This tests `released`, since `over` is set later. A wait whose predicate was skipped because
     // of the release must fail now, and not wait again.
-    if (held->released && !me.failure) me.failure = guard_released();
-    if (me.failure) {
+    if (me.failure || held->released) {
       // The previous step consumed a notification that the caller will not act on, so pass it on.
       if (call.step == wait_step::next_wait) waiters.notify(1);
+      if (!me.failure) me.failure = guard_released();
     } else if (call.step != wait_step::first_test) {
       const wait_scope scope(*held, me);
       co_await waiters.wait(me);
@@ -114,7 +114,8 @@ void start(condition_state& target, wait_call& call, const asio::cancellation_sl
     call.result = core::out_of_memory();
   }
   target.owner->start_waiter(
-      call, slot, [&call](sync::waiter& me) { return call.condition->owner->wait(me, call); });
+      call, slot, [&call](sync::waiter& me) { return call.condition->owner->wait(me, call); },
+      call.step == wait_step::next_wait ? &target.waiters : nullptr);
 }
 
 void begin(condition_state& target, wait_limits& limits,

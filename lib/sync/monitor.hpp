@@ -23,23 +23,28 @@ class monitor : public async::progress_loop {
   monitor(const asio::any_io_executor& executor, asio::cancellation_type cancellable_by)
       : progress_loop(executor), cancellable_by_(cancellable_by) {}
 
-  /// From any thread: takes ownership of `call`, and runs the task `make(waiter&)` for it.
+  /// From any thread: takes ownership of `call`, and runs the task `make(waiter&)` for it. If there
+  /// is no memory for that, it fails the call, and passes a notification on to `owed`, if that is
+  /// set.
   template <class Make>
-  void start_waiter(detail::sync_call& call, const asio::cancellation_slot& slot, Make make) {
+  void start_waiter(detail::sync_call& call, const asio::cancellation_slot& slot, Make make,
+                    wait_queue* owed = nullptr) {
     if (stopped()) return call.destroy();
     try {
       begin(call.limits, slot);
     } catch (const std::bad_alloc&) {
       call.result = core::out_of_memory();
     }
-    enter([this, &call, make] {
+    enter([this, &call, make, owed] {
       waiter* made = nullptr;
       try {
         if (!call.result) made = new waiter(*this, call, make);
       } catch (const std::bad_alloc&) {
         call.result = core::out_of_memory();
       }
-      made != nullptr ? made->start() : complete(call);
+      if (made != nullptr) return made->start();
+      if (owed != nullptr) owed->notify(1);
+      complete(call);
     });
   }
 

@@ -139,5 +139,40 @@ TEST_CASE("any allocation may fail in a wait that is cancelled while its predica
   }
 }
 
+TEST_CASE("any allocation may fail in a wait that passes its notification on", "[sync]") {
+  for (long k = 0; true; ++k) {
+    CAPTURE(k);
+    asio::io_context io;
+    const condition changed(io.get_executor());
+    std::array<mutex::guard, 3> guards;
+    const auto lock = [&](mutex::guard& guard) {
+      changed.lock([&guard](const error&, mutex::guard held) { guard = std::move(held); });
+      REQUIRE(run_until(io, [&] { return static_cast<bool>(guard); }));
+    };
+    int tests = 0;
+    const auto gives_up_when_notified = [&] {
+      if (++tests == 2) {
+        guards[0].unlock();
+        memory = {.successes = k, .failures = 1};
+      }
+      return false;
+    };
+    std::optional<error> first;
+    std::optional<error> second;
+    lock(guards[0]);
+    changed.wait(guards[0], gives_up_when_notified, store_in(first));
+    lock(guards[1]);
+    changed.wait(guards[1], store_in(second));
+    lock(guards[2]);
+    changed.notify();
+    guards[2].unlock();
+    io.restart();
+    io.poll();
+    const bool struck = std::exchange(memory, {}).has_struck;
+    REQUIRE((first && second));
+    if (!struck) break;
+  }
+}
+
 }  // namespace
 }  // namespace convene::test
