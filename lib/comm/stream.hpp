@@ -72,7 +72,7 @@ class stream {
   }
 
   /// Returns true if the messages sent so far are in the kernel or the ring. An operation may then
-  /// succeed, since this also keeps the links from closing before those messages are delivered.
+  /// succeed, since this also makes a `close` wait until those messages are delivered.
   bool confirm_flushed() const noexcept {
     if (!protocol_->inlines.is_flushed(*end_)) return false;
     link().out.rely_on_written();
