@@ -17,8 +17,10 @@
 
 namespace convene::core {
 
+/// It is cold, so that a check on an operation's path does not pay for formatting that never runs.
 template <class... Args>
-error failure(errc code, fmt::format_string<Args...> format, Args&&... args) {
+[[gnu::cold, gnu::noinline]] error failure(errc code, fmt::format_string<Args...> format,
+                                           Args&&... args) {
   return error(code, fmt::format(format, std::forward<Args>(args)...));
 }
 

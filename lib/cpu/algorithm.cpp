@@ -91,6 +91,7 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept {
   const std::size_t bytes = sig.count * size_of(static_cast<dtype>(sig.type));
   if (group.preference == algorithm_kind::gloo && gloo_can(group, sig)) return algorithm::gloo;
+  if (group.one_host() && group.size <= max_flat_size) return choose_direct(group, sig.kind, bytes);
   if (suits_doubling(group, sig.kind, bytes)) return algorithm::doubling;
   if (group.preference == algorithm_kind::automatic && gloo_is_better(group, sig, bytes) &&
       gloo_can(group, sig)) {
