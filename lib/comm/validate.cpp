@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/codec.hpp"
+#include "comm/identity.hpp"
 #include "core/failure.hpp"
 #include "tensor/checks.hpp"
 
@@ -133,9 +133,9 @@ error check_overlap(const op_args& args, std::size_t rank) {
 }
 
 std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
-  const std::uint64_t hash =
-      core::fnv1a({reinterpret_cast<const char*>(counts.data()), std::span(counts).size_bytes()});
-  return static_cast<std::uint32_t>(hash ^ (hash >> 32U));
+  std::uint64_t hash = 1;
+  for (const std::size_t count : counts) hash = scramble(hash + count);
+  return static_cast<std::uint32_t>(hash);
 }
 
 }  // namespace

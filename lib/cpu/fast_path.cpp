@@ -24,10 +24,14 @@ constexpr bool goes_to_root(op_kind kind) noexcept {
 }
 
 /// Whether the collective takes one step, in which all messages have the same size.
-bool has_even_messages(const mesh::signature& sig, algorithm chosen) noexcept {
-  if (chosen == algorithm::reduce_at_receivers) return sig.count > 0;
-  return chosen == algorithm::exchange && sig.kind != op_kind::all_gather_v &&
-         sig.kind != op_kind::all_to_all_v && sig.kind != op_kind::split;
+bool has_even_messages(const group_facts& group, const mesh::signature& sig) noexcept {
+  if (sig.kind == op_kind::all_gather_v || sig.kind == op_kind::all_to_all_v ||
+      sig.kind == op_kind::split) {
+    return false;
+  }
+  const algorithm chosen = choose(group, sig);
+  return chosen == algorithm::exchange ||
+         (chosen == algorithm::reduce_at_receivers && sig.count > 0);
 }
 
 }  // namespace
@@ -38,8 +42,7 @@ bool fast_path::start(mesh::context& ctx, const group_facts& group, const detail
   size_ = sig.count * size_of(sig.element());
   if (kind == op_kind::recv)
     return size_ <= max_message && path_.begin_receive(ctx, sig, args.peer, args.opts.tag, size_);
-  if (!is_collective(kind) || group.size == 1 || !has_even_messages(sig, choose(group, sig)))
-    return false;
+  if (!is_collective(kind) || group.size == 1 || !has_even_messages(group, sig)) return false;
   if (kind == op_kind::all_to_all) size_ /= static_cast<std::size_t>(group.size);
   if (size_ > std::min(max_message, direct::segment_bytes(group.size))) return false;
 

@@ -22,7 +22,7 @@ class splitter {
       : next_(whole.data),
         counts_(counts),
         element_(size_of(c.type)),
-        equal_(whole.count / static_cast<std::size_t>(c.size)) {}
+        equal_(counts.empty() ? whole.count / static_cast<std::size_t>(c.size) : 0) {}
 
   /// Must be called once for each rank, in order.
   std::span<Byte> piece(std::size_t rank) noexcept {
