@@ -81,7 +81,7 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
   if (is_reduction(sig.kind) && size_of(type) == 2) return false;
   const bool small = bytes <= step_cost_on_network &&
                      bytes * static_cast<std::size_t>(group.size - 1) <= step_cost_on_network;
-  if (group.size <= max_flat_size) return !group.one_host() && !small;
+  if (group.size <= max_flat_size) return !small;  // `choose` has ruled out one host.
   return !group.one_host() || sig.kind == op_kind::broadcast ||
          (sig.kind == op_kind::all_reduce && bytes <= step_cost_on_network);
 }
@@ -91,6 +91,7 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
 algorithm choose(const group_facts& group, const mesh::signature& sig) noexcept {
   const std::size_t bytes = sig.count * size_of(static_cast<dtype>(sig.type));
   if (group.preference == algorithm_kind::gloo && gloo_can(group, sig)) return algorithm::gloo;
+  // A few ranks on one host always do best with a direct algorithm, so the rules below skip them.
   if (group.one_host() && group.size <= max_flat_size) return choose_direct(group, sig.kind, bytes);
   if (suits_doubling(group, sig.kind, bytes)) return algorithm::doubling;
   if (group.preference == algorithm_kind::automatic && gloo_is_better(group, sig, bytes) &&
