@@ -38,7 +38,7 @@ endif
 
 # Each program is [its suite, how it is compiled, its sources].
 unit_tests = {
-  'mesh': ['mesh', test_target, ['mesh/partition_simulation.cpp', 'mesh/protocol_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/stream_simulation.cpp', 'mesh/traffic_simulation.cpp']],
+  'mesh': ['mesh', test_target, ['mesh/loss_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/protocol_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/stream_simulation.cpp', 'mesh/traffic_simulation.cpp']],
   'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
   'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
   'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp']],

@@ -39,6 +39,9 @@ class link_set {
   void clear() noexcept {
     for (int peer = 0; peer < protocol_.size(); ++peer) protocol_.peers.set_link(peer, 0, nullptr);
     protocol_.peers.take_ring_use();
+    if (const int dead_peer = protocol_.losses.cause_of_leaving(); dead_peer != core::no_peer) {
+      for (const auto& t : transports_) t->report_on_close(dead_peer);
+    }
     transports_.clear();
   }
 

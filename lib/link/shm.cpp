@@ -22,14 +22,20 @@ constexpr std::size_t preferred_payload = std::size_t{32} << 10;
 /// Both have this fence in between, so at least one sees the other, and the flags can be relaxed.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-/// What a live rank writes to a link's socket before closing it. A dying one writes nothing.
-enum class close_reason : char { none, closes_all, drops_link };
+enum class close_reason : std::int32_t { none, closes_all, drops_link };
 
-core::disconnection read_close_reason(int socket) noexcept {
-  close_reason said = close_reason::none;
+/// What a live rank writes to a link's socket before closing it. A dying one writes nothing.
+struct close_message {
+  close_reason reason = close_reason::none;
+  std::int32_t dead_peer = core::no_peer;
+};
+
+core::disconnection read_close_message(int socket) noexcept {
+  close_message said;
   recv(socket, &said, sizeof said, MSG_DONTWAIT);
-  if (said == close_reason::none) return core::process_ended;
-  return said == close_reason::closes_all ? core::links_closed : core::connection_reset;
+  if (said.reason == close_reason::none) return core::process_ended;
+  return said.reason == close_reason::closes_all ? core::links_closed(said.dead_peer)
+                                                 : core::connection_reset;
 }
 
 struct shm_peer : ring_pair {
@@ -106,6 +112,8 @@ class shm_transport final : public transport {
     }
     announce();
   }
+
+  void report_on_close(int dead_peer) noexcept override { dead_peer_ = dead_peer; }
 
   void announce() noexcept override {
     store_load_fence();
@@ -188,7 +196,7 @@ class shm_transport final : public transport {
   std::size_t read_from(shm_peer& c) {
     if (!c.open) return 0;
     if (!c.in.has_frame())
-      return c.has_ended ? close(c, read_close_reason(c.connection.socket.get())) : 0;
+      return c.has_ended ? close(c, read_close_message(c.connection.socket.get())) : 0;
     const frame_head head = c.in.head();  // A copy, so that the peer cannot change it once checked.
     if (head.length > max_payload_ ||
         !owner_.received(c.connection.peer, head, c.in.payload(head.length))) {
@@ -200,7 +208,8 @@ class shm_transport final : public transport {
 
   void shut_down(shm_peer& c, close_reason reason) noexcept {
     c.open = false;
-    send(c.connection.socket.get(), &reason, sizeof reason, MSG_DONTWAIT | MSG_NOSIGNAL);
+    const close_message message{reason, dead_peer_};
+    send(c.connection.socket.get(), &message, sizeof message, MSG_DONTWAIT | MSG_NOSIGNAL);
     shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both see this.
   }
 
@@ -221,6 +230,7 @@ class shm_transport final : public transport {
   std::optional<window_reaper> reaper_;  // Declared after `peers_`, whose descriptors it polls.
   std::array<frame, 16> frames_;
   std::size_t next_reader_ = 0;
+  int dead_peer_ = core::no_peer;
 };
 
 }  // namespace

@@ -150,6 +150,8 @@ class tcp_transport final : public transport {
     }
   }
 
+  void report_on_close(int dead_peer) noexcept override { keepalives_.report_on_close(dead_peer); }
+
   /// Bytes that the peer's kernel has acknowledged are safe from a reset. TLS records are a little
   /// longer than their frames, so with TLS this overestimates, which is safe.
   std::size_t undelivered(int peer) override {

@@ -9,7 +9,7 @@
 // - never block, and never return while the kernel still uses one of the endpoint's buffers, since
 //   a cancelled operation gives its buffers back at once;
 // - report a failed link by `disconnected`. An exception, its own or the endpoint's, fails the
-//   whole engine, which then calls at most `write_last` and the destructor.
+//   whole engine, which then calls at most `write_last`, `report_on_close` and the destructor.
 //
 // `peer` is always a rank's number in its world.
 
@@ -136,6 +136,11 @@ class transport {
   /// Called when the engine has run out of memory, just before the destructor. Sends `head`, with
   /// no payload, on each link that has room and is between frames. It must not call the endpoint.
   virtual void write_last(const frame_head& head) noexcept = 0;
+
+  /// Called just before the destructor, if this rank has left because `dead_peer` has died. The
+  /// frames that say so may be stuck behind data, so the peers should get it by another way, in
+  /// their `disconnection`. A transport on which all see deaths in one order need do nothing.
+  virtual void report_on_close(int /*dead_peer*/) noexcept {}
 
   /// How many of the last bytes `written` to `peer` could be lost if the transport were destroyed
   /// now. A rank that is leaving polls this, to decide when it may close its links.

@@ -162,12 +162,9 @@ void context_table::exclude(context& ctx, int peer) {
 /// Called when the context's members become known. Applies the leaves and losses seen so far.
 void context_table::activate(context& ctx) {
   for (const int peer : ctx.ranks->peers()) {
-    if (ctx.of(peer).left) {
-      apply_leave(ctx, peer);
-    } else if (protocol_.losses.count() > 0 && !ctx.health.lost()) {
-      ctx.health.lose_member(protocol_.losses.loss_of(ctx, peer));
-    }
+    if (ctx.of(peer).left) apply_leave(ctx, peer);
   }
+  if (protocol_.losses.count() > 0) ctx.health.lose_member(protocol_.losses.first_loss(ctx));
   if (ctx.health.broken()) protocol_.failures.send_broken(ctx);
 }
 
@@ -180,6 +177,7 @@ void context_table::leave(context& ctx) {
   // The other ranks may get this `leave` before they learn of the loss that caused it.
   if (ctx.known_loss() && !ctx.health.broken())
     protocol_.failures.send_failed(ctx, ctx.collectives.started(), endless, ctx.known_loss());
+  protocol_.losses.on_leaving(ctx);
   const bool moves_on = std::exchange(ctx.chain, nullptr).use_count() > 1;
   protocol_.peers.send_to_members(ctx, frames::leave{ctx.id, ctx.collectives.started(), moves_on});
   ctx.stage = context::life_stage::left;

@@ -64,19 +64,23 @@ void failure_notifier::send_failed(context& ctx, std::uint64_t first, std::uint6
   // `peer_lost` alone proves nothing: a plan, a hook or a backend may pass on another group's loss.
   const error& loss = ctx.known_loss();
   const bool is_loss = loss && (cause == errc::peer_lost || cause.message() == loss.message());
-  protocol_.peers.send_to_members(ctx, frames::failed{ctx.id, first, end - first, is_loss},
-                                  core::encoded(cause));
+  protocol_.peers.send_to_members(
+      ctx,
+      frames::failed{ctx.id, first, end - first, is_loss, protocol_.losses.first_death_in(ctx)},
+      core::encoded(cause));
 }
 
 /// Every member forwards a `broken` frame, in case the first dies before it has notified them all.
 void failure_notifier::send_broken(const context& ctx) {
   if (!ctx.active()) return;
   const error& aborted = ctx.health.aborted();
-  protocol_.peers.send_to_members(ctx, frames::broken{ctx.id, static_cast<bool>(aborted)},
-                                  core::encoded(aborted ? aborted : ctx.health.broken()));
+  protocol_.peers.send_to_members(
+      ctx, frames::broken{ctx.id, static_cast<bool>(aborted), protocol_.losses.first_death_in(ctx)},
+      core::encoded(aborted ? aborted : ctx.health.broken()));
 }
 
 bool failure_notifier::on(context& ctx, int peer, frames::failed frame, const error& cause) {
+  protocol_.losses.learn_of_death(frame.dead_peer);
   if (!ctx.takes_messages()) return true;
   const std::uint64_t end = frame.first + frame.count;
   if (end < frame.first) return false;
@@ -93,6 +97,7 @@ bool failure_notifier::on(context& ctx, int peer, frames::failed frame, const er
 }
 
 bool failure_notifier::on(context& ctx, int peer, frames::broken frame, const error& cause) {
+  protocol_.losses.learn_of_death(frame.dead_peer);
   frame.aborted ? abort_tree(ctx, cause) : fail_context(ctx, cause);
   if (ctx.opened()) return true;
   // The unopened context now keeps an error too, so this peer is charged for both.

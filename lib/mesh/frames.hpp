@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "core/codec.hpp"
+#include "core/disconnection.hpp"
 #include "link/transport.hpp"
 #include "mesh/signature.hpp"
 
@@ -142,7 +143,8 @@ struct leave {
   flag moves_on = false;  ///< The sender stays in a group that a shrink of this context has made.
 };
 
-// For `failure_notifier`. Each payload is an error.
+// For `failure_notifier`. Each payload is an error. A `dead_peer` is the first member that the
+// sender knows to have died. It changes nothing, but lets the receiver name that death in turn.
 
 /// `count` collectives from number `first` on have failed.
 struct failed {
@@ -151,6 +153,7 @@ struct failed {
   std::uint64_t first = 0;
   std::uint64_t count = 0;
   flag is_loss = false;  ///< The group has lost a member, and the error is such a loss.
+  std::int64_t dead_peer = core::no_peer;
 };
 
 /// The context is broken. If it is `aborted`, its lanes are broken too.
@@ -158,6 +161,7 @@ struct broken {
   static constexpr auto type = frame_type::broken;
   std::uint64_t context_id = 0;
   flag aborted = false;
+  std::int64_t dead_peer = core::no_peer;
 };
 
 // For `survivor_vote`.

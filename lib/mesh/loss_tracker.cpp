@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/failure.hpp"
 #include "mesh/protocol.hpp"
 
@@ -20,6 +22,13 @@ error lost_contact(const context& ctx, int reporter, int peer, std::string_view 
                {ctx.ranks->rank_of(peer)});
 }
 
+error reported_death(const context& ctx, int reporter, int peer) {
+  return error(errc::peer_lost,
+               fmt::format("{} was lost: {} said so as it closed its links", name_member(ctx, peer),
+                           name_member(ctx, reporter)),
+               {ctx.ranks->rank_of(peer)});
+}
+
 }  // namespace
 
 error loss_tracker::absence(const context& ctx, int peer) const {
@@ -34,13 +43,52 @@ error loss_tracker::absence(const context& ctx, int peer) const {
   return error(l.code, fmt::format("{} was lost: {}", name_member(ctx, peer), l.why), {rank});
 }
 
+error loss_tracker::absence(const operation& op, int peer) const {
+  return op.point_to_point() ? absence(*op.ctx, peer) : first_loss(*op.ctx);
+}
+
+error loss_tracker::first_loss(const context& ctx) const {
+  for (const int peer : lost_peers_) {
+    if (error cause = loss_of(ctx, peer)) return cause;
+  }
+  return {};
+}
+
+/// Returns an empty error unless `peer` is a member that has been lost.
 error loss_tracker::loss_of(const context& ctx, int peer) const {
   if (ctx.of(peer).left) return {};
   if (protocol_.peers[peer].disconnected) return absence(ctx, peer);
-  for (const auto& [reporter, why] : losses_[peer].reports) {
-    if (!ctx.of(reporter).left) return lost_contact(ctx, reporter, peer, why);
+  for (const auto& [reporter, said] : losses_[peer].reports) {
+    if (ctx.of(reporter).left) continue;
+    return said.is_death ? reported_death(ctx, reporter, peer)
+                         : lost_contact(ctx, reporter, peer, said.why);
   }
   return {};
+}
+
+bool loss_tracker::learn_of_death(std::int64_t peer) {
+  if (peer < 0 || peer >= protocol_.size() || peer == protocol_.rank()) return false;
+  const auto dead = static_cast<int>(peer);
+  if (!std::exchange(losses_[dead].is_in_deaths, true)) deaths_.push_back(dead);
+  return true;
+}
+
+std::optional<std::size_t> loss_tracker::find_death_in(const context& ctx) const noexcept {
+  for (std::size_t index = 0; index < deaths_.size(); ++index) {
+    const int peer = deaths_[index];
+    if (ctx.ranks->rank_of(peer) >= 0 && !ctx.of(peer).left) return index;
+  }
+  return std::nullopt;
+}
+
+int loss_tracker::first_death_in(const context& ctx) const noexcept {
+  const std::optional<std::size_t> index = find_death_in(ctx);
+  return index ? deaths_[*index] : core::no_peer;
+}
+
+/// The latest death wins, since a group that was shrunk may be left after the one that replaced it.
+void loss_tracker::on_leaving(const context& ctx) noexcept {
+  cause_of_leaving_ = std::max(cause_of_leaving_, find_death_in(ctx));
 }
 
 void loss_tracker::on_disconnected(int peer, const core::disconnection& end) {
@@ -48,6 +96,13 @@ void loss_tracker::on_disconnected(int peer, const core::disconnection& end) {
   const bool is_exhausted = l.code == errc::limit_exceeded;
   l.why = is_exhausted ? "it ran out of memory" : end.why;
   l.certainly_gone = end.peer_is_gone || is_exhausted;
+  // The death that made the peer leave comes first, so that it is the one that errors name.
+  if (end.dead_peer != peer && learn_of_death(end.dead_peer) &&
+      !protocol_.peers[end.dead_peer].disconnected) {
+    losses_[end.dead_peer].reports[peer] = {.is_death = true, .why = {}};
+    lost_peers_.push_back(end.dead_peer);
+  }
+  if (l.certainly_gone) learn_of_death(peer);
   // Every rank detects the end of a process for itself, but must be told of a failed link.
   if (!l.certainly_gone && protocol_.contexts.shares_any_with(peer)) {
     suspect(peer);
@@ -66,7 +121,8 @@ bool loss_tracker::on(int reporter, frames::unreachable frame, std::string_view 
   const auto peer = static_cast<int>(frame.peer);
   if (peer == protocol_.rank() || peer == reporter) return false;
   if (protocol_.peers[peer].disconnected) return true;
-  if (!losses_[peer].reports.emplace(reporter, why).second) return false;
+  if (!losses_[peer].reports.try_emplace(reporter, report{.why = std::string(why)}).second)
+    return false;
   spread(peer);
   return true;
 }

@@ -83,7 +83,7 @@ void offload_tracker::fail_committed(context& root, int lost_peer) {
     // The only other rank never proposed a timestamp, so no survivor can have started it.
     if (op.point_to_point() && !peer_has_proposed(op))
       op.offload = operation::offload_state::rolled_back;
-    protocol_.operations.fail_now(op, protocol_.losses.absence(*op.ctx, lost_peer), false);
+    protocol_.operations.fail_now(op, protocol_.losses.absence(op, lost_peer), false);
     if (root.health.aborted()) return;  // The abort has failed all the others.
   }
 }

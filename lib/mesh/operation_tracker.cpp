@@ -153,7 +153,7 @@ void operation_tracker::fail_now(operation& op, const error& cause, bool notify)
 /// waiting here for the frame that gives the cause.
 void operation_tracker::fail_for_absent(operation& op, int peer) {
   if (op.point_to_point() || !op.ctx->of(peer).left)
-    fail_now(op, protocol_.losses.absence(*op.ctx, peer), true);
+    fail_now(op, protocol_.losses.absence(op, peer), true);
 }
 
 void operation_tracker::fail_with_peer(request& req, const error& cause) {

@@ -37,7 +37,7 @@ void send_queue::push_control(const header& head, std::string payload) {
     const auto next = head.as<frames::failed>();
     if (last.head.type == head.type && !has_begun(last) && merged.context_id == next.context_id &&
         merged.first + merged.count == next.first && merged.is_loss == next.is_loss &&
-        static_cast<control_frame&>(last).bytes == payload) {
+        merged.dead_peer == next.dead_peer && static_cast<control_frame&>(last).bytes == payload) {
       merged.count += next.count;
       last.head = header(merged, payload.size());
       return;

@@ -53,9 +53,9 @@ core::descriptor move_up(core::descriptor connection) noexcept {
 /// Reads why a keepalive connection has ended. `recv` reports a FIN even if a reset has followed
 /// it, and reports an error only once.
 core::disconnection read_end(int socket) noexcept {
-  char last_byte = 0;
-  const ssize_t size = recv(socket, &last_byte, 1, MSG_DONTWAIT);
-  if (size >= 0) return size == 0 ? core::process_ended : core::links_closed;
+  std::int32_t dead_peer = core::no_peer;
+  const ssize_t size = recv(socket, &dead_peer, sizeof dead_peer, MSG_DONTWAIT);
+  if (size >= 0) return size == 0 ? core::process_ended : core::links_closed(dead_peer);
   return errno == ECONNRESET ? core::connection_reset : core::host_silent;
 }
 
@@ -79,9 +79,8 @@ keepalives::keepalives(std::chrono::nanoseconds liveness)
 }
 
 keepalives::~keepalives() {
-  const char last_byte = 0;
   for (const auto& [id, kept] : entries_)
-    send(kept.socket.get(), &last_byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    send(kept.socket.get(), &dead_peer_, sizeof dead_peer_, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 void keepalives::add(key id, core::descriptor connection) {

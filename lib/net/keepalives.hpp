@@ -23,8 +23,8 @@ namespace convene::net {
 /// ends, the guarded socket is shut down, so its reader gets what has arrived and then the end.
 ///
 /// A keepalive connection also tells a death from a failed link. A rank that gives up on one peer
-/// resets that connection, so a FIN proves that its sender has gone for good. One byte before the
-/// FIN means that the sender has closed all its links, and no byte that its process has ended.
+/// resets that connection, so a FIN proves that its sender has gone for good. A message before
+/// the FIN means that the sender has closed all its links, and none that its process has ended.
 class keepalives {
  public:
   using key = std::uint64_t;
@@ -35,8 +35,11 @@ class keepalives {
   keepalives(keepalives&&) = default;
   keepalives& operator=(keepalives&&) = default;
 
-  /// Sends the byte that tells each remaining peer that this rank has closed its links.
+  /// Tells each remaining peer that this rank has closed its links.
   ~keepalives();
+
+  /// Sets the `dead_peer` of the outcome that the destructor causes at each peer.
+  void report_on_close(int dead_peer) noexcept { dead_peer_ = dead_peer; }
 
   /// Takes over `connection`, or closes it if `id` is in use. The peer adds the other end.
   void add(key id, core::descriptor connection);
@@ -95,6 +98,7 @@ class keepalives {
   std::vector<key> stalled_;
   std::vector<key> unaudited_;  // Entries that the audit in progress has yet to visit.
   core::time_point next_audit_ = core::never;
+  std::int32_t dead_peer_ = core::no_peer;  // The whole of the destructor's message.
 };
 
 }  // namespace convene::net

@@ -79,7 +79,8 @@ class rank_under_test {
   }
 
   void finish() {
-    for (int peer = 1; peer < peers; ++peer) protocol_.disconnected(peer, core::process_ended);
+    for (int peer = 1; peer < peers; ++peer)
+      protocol_.disconnected(peer, core::links_closed(some_dead_peer()));
     finish_sweeps();
     end_operations();
     // What is left waits for this rank, or for a control frame that an honest peer would have sent.
@@ -148,6 +149,9 @@ class rank_under_test {
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
 
+  /// A peer, `core::no_peer`, or a number just outside those.
+  int some_dead_peer() { return static_cast<int>(below(peers + 3)) - 2; }
+
   /// Makes `head` a frame about one of this rank's contexts, or about a shrink that it has begun.
   void aim_at_a_context(mesh::header& head, std::string& payload, int peer) {
     const mesh::context& parent = *contexts_[below(contexts_.size())];
@@ -159,8 +163,8 @@ class rank_under_test {
         frames::open{1 + below(8), parent.of(peer).id, below(3), below(2)},
         frames::status{id, some_number()},
         frames::leave{id, some_number(), below(2) == 0},
-        frames::failed{id, some_number(), some_number(), below(2) == 0},
-        frames::broken{id, below(2) == 0},
+        frames::failed{id, some_number(), some_number(), below(2) == 0, some_dead_peer()},
+        frames::broken{id, below(2) == 0, some_dead_peer()},
         frames::vote{id},
         frames::shrink_failed{id, some_number()},
         frames::shrinking{id, some_number(), some_number()},

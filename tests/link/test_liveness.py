@@ -65,6 +65,23 @@ class DeathTest(ProcessTest):
             self.finish(leaver)
             self.all_fail([other], lost(0, "it has closed its links"))
 
+    def test_a_rank_that_exits_after_a_death_is_not_blamed_for_it(self):
+        # Rank 1's link to rank 0 is too full for its last frames. Rank 2's child hides the death
+        # from rank 0: over TCP for half a second, and over shared memory for want of a pidfd.
+        flags = (
+            ("--then", "pause barrier", "--refuse", "pidfd_open SO_PEERPIDFD"),
+            ("--then", "pause cancel_sends=200000 barrier"),
+            ("--then", "pause", "--fork", "connected"),
+        )
+        for settings in LINKS:
+            with self.subTest(**settings):
+                ranks = [self.rank(r, 3, *flags[r], **settings) for r in range(3)]
+                slow, leaver, victim = ranks
+                self.all_say([victim], "forked")
+                self.all_say(ranks, "ok 6")
+                victim.kill()
+                self.all_fail([leaver, slow], lost(2))
+
     def test_every_descriptor_is_closed_on_exec(self):
         links = ("auto", "tcp", "auto")
         ranks = [self.rank(r, 3, "--then", "pause", CONVENE_LINK=links[r]) for r in range(3)]

@@ -29,6 +29,13 @@ class network {
 
   /// Some of what the rank has written may never arrive, as when a host fails.
   void kill(int rank) { dead_.insert(rank); }
+
+  /// As `kill`, for a rank that closes its links. It writes nothing more.
+  void close_links(int rank) {
+    kill(rank);
+    closed_.emplace(rank, core::links_closed(protocol_of(rank).losses.cause_of_leaving()));
+  }
+
   bool is_dead(int rank) const { return dead_.contains(rank); }
 
   /// What `from` writes no longer reaches `to`, until `heal`.
@@ -77,7 +84,7 @@ class network {
     const bool loses_data = has_ended && dice_.one_in(4);
     if (!loses_data && wires_.at({peer, rank}).read(dice_, direct_reads)) return true;
     if (!has_ended) return false;
-    drop_link(rank, peer, is_reset ? core::connection_reset : core::process_ended);
+    drop_link(rank, peer, is_reset ? core::connection_reset : end_of(peer));
     return true;
   }
 
@@ -125,6 +132,10 @@ class network {
   long sweeps = 0;
 
  private:
+  core::disconnection end_of(int rank) const {
+    return closed_.contains(rank) ? closed_.at(rank) : core::process_ended;
+  }
+
   void connect(int a, int b, bool only_rings) {
     const bool rings = a != b && (only_rings || dice_.one_in(3));
     wire& there =
@@ -142,6 +153,7 @@ class network {
   std::deque<mesh::protocol> protocols_;
   std::map<std::pair<int, int>, wire> wires_;
   std::set<int> dead_;
+  std::map<int, core::disconnection> closed_;
   std::set<std::pair<int, int>> disconnected_;
   std::set<std::pair<int, int>> blocked_;
 };

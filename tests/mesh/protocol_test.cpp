@@ -248,7 +248,7 @@ TEST_CASE_METHOD(lone_rank, "a lane that is opened before a sweep reaches it kno
   for (std::uint64_t id = 1; id <= 20; ++id)
     receive_from(2, frames::open{.context_id = id, .number = id});
   receive_from(1, frames::leave{});
-  three.disconnected(1, core::links_closed);
+  three.disconnected(1, core::links_closed());
   const mesh::context& late = three.contexts.open(three.world(), {.number = 20});
   CHECK_FALSE(late.health.lost());
   CHECK(late.health.member_left() == errc::closed);
