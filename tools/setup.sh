@@ -171,14 +171,34 @@ need_mpi_launchers() {
   fi
 }
 
+# Writes NAME.pc for the MPI that is installed in build/deps/NAME.
+describe_mpi() {
+  mkdir -p "$deps/pkgconfig"
+  printf '%s\n' "Name: $1" "Description: An MPI to compare with" "Version: 0" \
+    "Cflags: -I$deps/$1/include" "Libs: -L$deps/$1/lib -Wl,-rpath,$deps/$1/lib -lmpi" \
+    "" >"$deps/pkgconfig/$1.pc"
+}
+
+need_intel_mpi() {
+  [[ -e $deps/pkgconfig/impi.pc ]] && return
+  say "installing Intel MPI from PyPI in build/deps/impi"
+  pip_install --only-binary :all: --prefix "$deps/impi" impi-{rt,devel}==2021.18.1 &&
+    describe_mpi impi
+}
+
 need_mpi() {
   need_mpi_launchers
   need_packages libopenmpi-dev
+  { conda_environment openmpi5 openmpi=5 && describe_mpi openmpi5; } ||
+    say "going on without Open MPI 5"
+  need_intel_mpi || say "going on without Intel MPI"
   # A build that was configured before they came has not seen them.
-  if [[ ! -e build/release/has-mpi ]]; then
+  local found
+  found=$(echo "$deps"/pkgconfig/*mpi*.pc)
+  if [[ $(cat build/release/has-mpi 2>/dev/null) != "$found" ]]; then
     mkdir -p build/release
     rm -f build/release/options
-    touch build/release/has-mpi
+    echo "$found" >build/release/has-mpi
   fi
 }
 

@@ -17,6 +17,7 @@ from contenders import (
     MPIS,
     SIZES,
     Contender,
+    Placement,
     Round,
     Setup,
     find_contenders,
@@ -24,10 +25,9 @@ from contenders import (
     run_once,
     run_rounds,
 )
-from crowded import compare_crowded
 from studies import STUDIES
 from tables import number, print_heading, print_row, size_name
-from targets import check_targets
+from targets import TARGETS, check_targets
 
 
 def print_table(title: str, rounds: list[Round]) -> None:
@@ -76,10 +76,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--rewrite", action="store_true", help="all write their input before a call"
     )
+    parser.add_argument("--requests", type=int, help="so many all_reduces at once, as in a server")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--sync", action="store_true", help="only the barriers, beside asyncio's")
-    instead.add_argument("--crowded", action="store_true", help="only beside computing threads")
-    instead.add_argument("--targets", action="store_true", help="only every case that has a target")
+    instead.add_argument(
+        "--targets", choices=TARGETS, nargs="*", help="only these cases that have a target, or all"
+    )
     instead.add_argument("--study", choices=STUDIES, action="append", help="only this, of convene")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="with --targets: draw the ratios")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
@@ -87,17 +89,23 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1 or options.ranks < 1:
         parser.error("--rounds and --ranks must be at least 1")
-    if options.plot and not (options.targets and options.plot.parent.is_dir()):
+    if options.plot and not (options.targets is not None and options.plot.parent.is_dir()):
         parser.error("--plot needs --targets, and a file in a folder that exists")
     return options
 
 
 def compare(setup: Setup, options: argparse.Namespace) -> None:
     for link in [options.link] if options.link else ["shm", "tcp"]:
-        ours, *others = find_contenders(setup, link, options.ranks)
+        ours, *others = find_contenders(setup, Placement(link, options.ranks))
         contenders = [ours.with_arguments("--allocate") if options.allocate else ours, *others]
         if options.rewrite:
             contenders = [contender.with_arguments("--rewrite") for contender in contenders]
+        if options.requests:
+            contenders = [
+                contender.with_arguments("--requests", str(options.requests))
+                for contender in contenders
+                if contender.name != "Gloo"
+            ]
         for operation in options.operations or ["all_reduce"]:
             title = f"{operation}, float32, {options.ranks} ranks, {link}"
             print_table(title, run_rounds(setup, contenders, operation, options.sizes))
@@ -113,10 +121,8 @@ def main() -> None:
     setup = Setup(options.build, options.mpich, options.rounds)
     if options.sync:
         compare_sync(setup)
-    elif options.crowded:
-        compare_crowded(setup)
-    elif options.targets:
-        check_targets(setup, options.plot)
+    elif options.targets is not None:
+        check_targets(setup, options.targets or list(TARGETS), options.plot)
     elif options.study:
         for name in options.study:
             STUDIES[name](setup)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 UNSUPPORTED = 3
-MPIS = ("Open MPI", "MPICH")
+MPIS = ("Open MPI 4", "Open MPI 5", "MPICH", "Intel MPI")
 SIZES = "8,1K,64K,1M,16M"
 
 Times = dict[int, float]  # microseconds by size in bytes
@@ -34,9 +34,16 @@ class Setup:
     mpich: str
     rounds: int
 
+    def program(self, name: str) -> Path:
+        return self.build / "tools" / "bench" / f"{name}-bench"
+
+    def installed(self, name: str) -> Path:
+        """Where tools/dev installs an MPI that the distribution lacks."""
+        return self.build.parent / "deps" / name
+
     @property
     def bench(self) -> str:
-        return str(self.build / "tools" / "bench" / "convene-bench")
+        return str(self.program("convene"))
 
     def launch(self, ranks: int, link: str, pinned: bool = True) -> Contender:
         run = str(self.build / "tools" / "run" / "convene-run")
@@ -44,44 +51,81 @@ class Setup:
         return Contender("convene", command, {"CONVENE_LINK": link})
 
 
-def find_contenders(setup: Setup, link: str, ranks: int, pinned: bool = True) -> list[Contender]:
-    """Stock Gloo's ranks are never pinned to a core, since its threads would then stall."""
-    programs = setup.build / "tools" / "bench"
-    run = [str(setup.build / "tools" / "run" / "convene-run"), "-n", str(ranks)]
-    crowded = ranks > len(os.sched_getaffinity(0))
-    found = [setup.launch(ranks, link, pinned)]
-    if link == "tcp":
-        found.append(Contender("Gloo", [*run, str(programs / "gloo-bench")]))
+@dataclass(frozen=True)
+class Placement:
+    link: str
+    ranks: int
+    pinned: bool = True
 
-    open_mpi = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
-    if open_mpi and (programs / "openmpi-bench").exists():
-        binding = ("core:overload-allowed" if crowded else "core") if pinned else "none"
-        flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", binding, "-n", str(ranks)]
-        settings = {
-            "OMPI_MCA_pml": "ob1",
-            "OMPI_MCA_btl": "self,tcp" if link == "tcp" else "self,vader",
-            "OMPI_MCA_btl_tcp_if_include": "lo",
-            "OMPI_MCA_oob_tcp_if_include": "lo",
-            "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
-        }
-        found.append(
-            Contender("Open MPI", [open_mpi, *flags, str(programs / "openmpi-bench")], settings)
-        )
+    @property
+    def oversubscribed(self) -> bool:
+        return self.ranks > len(os.sched_getaffinity(0))
 
-    # MPICH never yields, so with too few cores each step of it takes a time slice.
-    if shutil.which(setup.mpich) and (programs / "mpich-bench").exists() and not crowded:
-        flags = ["-iface", "lo", "-bind-to", "core" if pinned else "none", "-n", str(ranks)]
-        settings = {
-            "MPIR_CVAR_NOLOCAL": str(int(link == "tcp")),
-            "UCX_TLS": "self,tcp" if link == "tcp" else "self,sm,tcp",
-            "UCX_NET_DEVICES": "lo",
-            "FI_PROVIDER": "tcp",
-            "FI_TCP_IFACE": "lo",
-        }
-        found.append(
-            Contender("MPICH", [setup.mpich, *flags, str(programs / "mpich-bench")], settings)
-        )
+
+def open_mpi(launcher: str, place: Placement) -> tuple[list[str], dict[str, str]]:
+    binding = "core:overload-allowed" if place.oversubscribed else "core"
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to"]
+    return [launcher, *flags, binding if place.pinned else "none"], {
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,tcp" if place.link == "tcp" else "self,vader",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+        "PRTE_MCA_if_include": "lo",
+        "OMPI_MCA_mpi_yield_when_idle": str(int(place.oversubscribed)),
+    }
+
+
+def mpich(launcher: str, place: Placement) -> tuple[list[str], dict[str, str]]:
+    return [launcher, "-iface", "lo", "-bind-to", "core" if place.pinned else "none"], {
+        "MPIR_CVAR_NOLOCAL": str(int(place.link == "tcp")),
+        "UCX_TLS": "self,tcp" if place.link == "tcp" else "self,sm,tcp",
+        "UCX_NET_DEVICES": "lo",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+    }
+
+
+def intel_mpi(launcher: str, place: Placement) -> tuple[list[str], dict[str, str]]:
+    root = Path(launcher).parents[1]
+    return [launcher, "-bootstrap", "fork", "-localhost", "127.0.0.1"], {
+        "I_MPI_ROOT": str(root),
+        "PATH": f"{root / 'bin'}:{os.environ['PATH']}",
+        "I_MPI_FABRICS": "ofi" if place.link == "tcp" else "shm",
+        "I_MPI_PIN": str(int(place.pinned)),
+        "FI_PROVIDER": "tcp",
+        "FI_PROVIDER_PATH": str(root / "lib"),
+        "FI_TCP_IFACE": "lo",
+    }
+
+
+def find_mpis(setup: Setup, place: Placement) -> list[Contender]:
+    system = shutil.which("mpirun.openmpi") or "mpirun"
+    known = [
+        ("Open MPI 4", "openmpi", open_mpi, system),
+        ("Open MPI 5", "openmpi5", open_mpi, str(setup.installed("openmpi5") / "bin/mpirun")),
+    ]
+    # These do not yield, so with too few cores each of their steps takes a time slice.
+    if not place.oversubscribed:
+        known += [
+            ("MPICH", "mpich", mpich, setup.mpich),
+            ("Intel MPI", "impi", intel_mpi, str(setup.installed("impi") / "bin/mpiexec.hydra")),
+        ]
+    found = []
+    for name, program, describe, launcher in known:
+        if shutil.which(launcher) and setup.program(program).exists():
+            start, settings = describe(launcher, place)
+            command = [*start, "-n", str(place.ranks), str(setup.program(program))]
+            found.append(Contender(name, command, settings))
     return found
+
+
+def find_contenders(setup: Setup, place: Placement) -> list[Contender]:
+    """Stock Gloo's ranks are never pinned to a core, since its threads would then stall."""
+    found = [setup.launch(place.ranks, place.link, place.pinned)]
+    if place.link == "tcp":
+        run = [str(setup.build / "tools" / "run" / "convene-run"), "-n", str(place.ranks)]
+        found.append(Contender("Gloo", [*run, str(setup.program("gloo"))]))
+    return found + find_mpis(setup, place)
 
 
 def run_once(contender: Contender, arguments: list[str]) -> str | None:
@@ -113,9 +157,10 @@ def run_round(contenders: list[Contender], arguments: list[str]) -> Round:
 
 
 def run_rounds(
-    setup: Setup, contenders: list[Contender], operation: str, sizes: str
+    setup: Setup, contenders: list[Contender], operation: str, sizes: str, seconds: float = 0.02
 ) -> list[Round]:
-    arguments = [operation, "--sizes", sizes, "--time", "0.02"]
+    """`operation` may be followed by options, as in "all_reduce --requests 8"."""
+    arguments = [*operation.split(), "--sizes", sizes, "--time", str(seconds)]
     return [run_round(contenders, arguments) for _ in range(setup.rounds)]
 
 

@@ -1,5 +1,7 @@
 // convene-bench: every operation is awaited from a coroutine, as a user would.
 
+#include <asio/experimental/parallel_group.hpp>
+
 #include <convene/convene.hpp>
 
 #include "blocking.hpp"
@@ -29,6 +31,11 @@ class convene_contender final : public contender {
 
   double time(const workload& w, int times, int first_root) override {
     return run_for_result(io_, asio::co_spawn(io_, batch(w, times, first_root), asio::use_future));
+  }
+
+  double serve(std::span<const workload> requests, int times) override {
+    while (lanes_.size() < requests.size()) lanes_.push_back(world_.lane(lanes_.size()));
+    return run_for_result(io_, asio::co_spawn(io_, serve_all(requests, times), asio::use_future));
   }
 
   tensor allocate(dtype type, const shape& extents) override {
@@ -61,8 +68,34 @@ class convene_contender final : public contender {
     co_return seconds_since(start);
   }
 
+  static asio::awaitable<void> request(const communicator& lane, const workload& w, int times) {
+    const options opts{.op = w.reduction, .timeout = std::chrono::seconds(10)};
+    for (int i = 0; i < times; ++i) {
+      w.prepare(i % w.size);
+      co_await lane.all_reduce(w.in, w.out, opts);
+    }
+  }
+
+  asio::awaitable<double> serve_all(std::span<const workload> requests, int times) {
+    const auto failure = world_.failed(eager);
+    using spawned = decltype(asio::co_spawn(io_, asio::awaitable<void>(), asio::deferred));
+    std::vector<spawned> all;
+    all.reserve(requests.size());
+    for (const workload& w : requests)
+      all.push_back(asio::co_spawn(io_, request(lanes_[all.size()], w, times), asio::deferred));
+    co_await world_.barrier();
+    const auto start = clock::now();
+    const auto [order, errors] = co_await asio::experimental::make_parallel_group(std::move(all))
+                                     .async_wait(asio::experimental::wait_for_all(), asio::deferred);
+    for (const std::exception_ptr& thrown : errors) {
+      if (thrown) std::rethrow_exception(thrown);
+    }
+    co_return seconds_since(start);
+  }
+
   asio::io_context io_;
   communicator world_;
+  std::vector<communicator> lanes_;
 };
 
 }  // namespace

@@ -14,19 +14,30 @@ namespace {
 constexpr double least_batch_seconds = 100e-6;
 // Many time slices, so that the barrier between batches is a small part.
 constexpr double least_crowded_batch_seconds = 0.02;
+// Many calls for each request, so that starting the requests is a small part.
+constexpr double least_serving_batch_seconds = 2e-3;
 constexpr std::size_t least_batches = 5;
 
 double mean_of(const std::vector<double>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
-measurement measure_one(const plan& p, contender& library, workload& w) {
-  const auto batch = [&](int times) { return library.greatest(library.time(w, times, 0)); };
-  w.fill(0);
+double least_seconds(const plan& p) {
+  if (p.crowded) return least_crowded_batch_seconds;
+  return p.requests > 0 ? least_serving_batch_seconds : least_batch_seconds;
+}
+
+/// `loads` has a workload for each request, or only one.
+measurement measure_one(const plan& p, contender& library, std::span<workload> loads) {
+  const workload& w = loads.front();
+  const auto run = [&](int times, int root) {
+    return p.requests > 0 ? library.serve(loads, times) : library.time(w, times, root);
+  };
+  const auto batch = [&](int times) { return library.greatest(run(times, 0)); };
+  for (workload& load : loads) load.fill(0);
   batch(w.size);  // Touches the pages, and makes lazy connections.
   int times = 1;
-  const double least = p.crowded ? least_crowded_batch_seconds : least_batch_seconds;
-  while (std::min(batch(times), batch(times)) < least) times *= 2;
+  while (std::min(batch(times), batch(times)) < least_seconds(p)) times *= 2;
   const bool rooted = w.op == operation::reduce || w.op == operation::broadcast ||
                       w.op == operation::gather || w.op == operation::scatter;
   if (rooted || p.crowded) times = (times + w.size - 1) / w.size * w.size;
@@ -39,12 +50,13 @@ measurement measure_one(const plan& p, contender& library, workload& w) {
   std::nth_element(batches.begin(), median, batches.end());
 
   const int root = w.size - 1;
-  w.fill(root);
-  library.time(w, 1, root);
-  const double wrong = library.greatest(static_cast<double>(w.count_wrong(root)));
-  return {.seconds = (p.crowded ? mean_of(batches) : *median) / times /
-                     (w.op == operation::ping_pong ? 2 : 1),
-          .wrong = static_cast<std::size_t>(wrong)};
+  for (workload& load : loads) load.fill(root);
+  run(1, root);
+  std::size_t wrong = 0;
+  for (const workload& load : loads) wrong += load.count_wrong(root);
+  const int calls = times * (w.op == operation::ping_pong ? 2 : static_cast<int>(loads.size()));
+  return {.seconds = (p.crowded ? mean_of(batches) : *median) / calls,
+          .wrong = static_cast<std::size_t>(library.greatest(static_cast<double>(wrong)))};
 }
 
 }  // namespace
@@ -69,11 +81,14 @@ int measure(const plan& p, contender& library) {
     row r;
     for (const bool in_place : {false, true}) {
       if (in_place && !(p.in_place_too && workload::can_be_in_place(p.op))) break;
-      workload w(p, bytes, in_place, library.rank(), library.size(), make_buffer);
+      std::vector<workload> loads;
+      while (std::ssize(loads) < std::max(p.requests, 1))
+        loads.emplace_back(p, bytes, in_place, library.rank(), library.size(), make_buffer);
+      const workload& w = loads.front();
       r.bytes = w.bytes();
       r.count = w.piece;
       r.bus_factor = w.bus_factor();
-      const measurement m = measure_one(p, library, w);
+      const measurement m = measure_one(p, library, loads);
       (in_place ? r.in_place.emplace() : r.out_of_place) = m;
       all_right = all_right && m.wrong == 0;
     }

@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <functional>
+#include <span>
+#include <stdexcept>
 
 #include "plan.hpp"
 #include "workload.hpp"
@@ -27,6 +29,12 @@ class contender {
   /// After a barrier, does the operation `times` times, with roots in turn from `first_root`.
   /// Returns the seconds that they took here.
   virtual double time(const workload& w, int times, int first_root) = 0;
+
+  /// As `time`, but each workload is a request that does `times` all-reduces, one after another.
+  /// The requests run at once, and each has a communicator that outlasts this call.
+  virtual double serve(std::span<const workload> /*requests*/, int /*times*/) {
+    throw std::invalid_argument("this library cannot run several requests at once");
+  }
 
   /// Allocates a buffer when `plan::allocate` is set.
   virtual tensor allocate(dtype type, const shape& extents) { return {type, extents}; }

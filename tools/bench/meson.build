@@ -58,6 +58,8 @@ peers = []
 foreach name, peer : {
   'gloo': ['gloo.cpp', gloo],
   'openmpi': ['mpi.cpp', dependency('ompi-c', required: false, include_type: 'system')],
+  'openmpi5': ['mpi.cpp', dependency('openmpi5', required: false, include_type: 'system')],
+  'impi': ['mpi.cpp', dependency('impi', required: false, include_type: 'system')],
   'mpich': ['mpi.cpp', dependency('mpich', required: false, include_type: 'system')],
 }
   if peer[1].found()

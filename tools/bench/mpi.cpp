@@ -1,4 +1,4 @@
-// The harness around blocking MPI calls: float32 sums, out of place.
+// The harness around MPI: float32 sums, out of place.
 
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
@@ -27,6 +27,31 @@ class mpi_contender final : public contender {
     const auto start = clock::now();
     for (int i = 0; i < times; ++i, root = root + 1 == size_ ? 0 : root + 1) call(w, root);
     return seconds_since(start);
+  }
+
+  double serve(std::span<const workload> requests, int times) override {
+    while (lanes_.size() < requests.size()) MPI_Comm_dup(world_, &lanes_.emplace_back());
+    std::vector<MPI_Request> running(requests.size());
+    std::vector<int> started(requests.size());
+    std::vector<int> ended(requests.size());
+    const auto start_next = [&](std::size_t i) {
+      const workload& w = requests[i];
+      w.prepare(started[i]++ % size_);
+      MPI_Iallreduce(w.in.data(), w.out.data(), static_cast<int>(w.piece), MPI_FLOAT, MPI_SUM,
+                     lanes_[i], &running[i]);
+    };
+    MPI_Barrier(world_);
+    const auto start = clock::now();
+    for (std::size_t i = 0; i < requests.size(); ++i) start_next(i);
+    for (;;) {
+      int count = 0;
+      MPI_Waitsome(static_cast<int>(running.size()), running.data(), &count, ended.data(),
+                   MPI_STATUSES_IGNORE);
+      if (count == MPI_UNDEFINED) return seconds_since(start);
+      for (const int index : std::span(ended).first(static_cast<std::size_t>(count))) {
+        if (const auto i = static_cast<std::size_t>(index); started[i] < times) start_next(i);
+      }
+    }
   }
 
   double greatest(double value) override {
@@ -79,6 +104,7 @@ class mpi_contender final : public contender {
   MPI_Comm world_ = MPI_COMM_WORLD;
   int rank_ = 0;
   int size_ = 0;
+  std::vector<MPI_Comm> lanes_;
   std::vector<int> counts_;
   std::vector<int> offsets_;
 };

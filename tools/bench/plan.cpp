@@ -111,10 +111,17 @@ std::variant<plan, int> parse_plan(int argc, char** argv) {
       "--crowded", p.crowded,
       "Run a thread that only computes beside each rank, have the ranks take turns to come "
       "10 us late, and give the mean time instead of the median");
+  app.add_option("--requests", p.requests,
+                 "Run all_reduce as a server would: in so many requests at once, each on a lane "
+                 "and with a timeout, while failed() is pending. A time is then the total over "
+                 "the number of calls")
+      ->check(CLI::Range(1, 1024).description(""));
   add_studies(app, p);
   try {
     app.parse(argc, argv);
     if (least > most) throw CLI::ValidationError("--min-bytes is more than --max-bytes");
+    if (p.requests > 0 && p.op != operation::all_reduce)
+      throw CLI::ValidationError("--requests is only for all_reduce");
   } catch (const CLI::ParseError& e) {
     return app.exit(e) == 0 ? 0 : 2;
   }

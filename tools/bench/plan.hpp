@@ -62,6 +62,7 @@ struct plan {
   bool allocate = false;
   bool rewrite = false;
   bool crowded = false;
+  int requests = 0;  ///< How many requests run the operation at once; 0 for one call at a time.
   study instead = study::none;
   int local_ranks = 0;  ///< How many in-process ranks `growth` makes; 0 if ranks are processes.
 };
