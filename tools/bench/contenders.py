@@ -91,6 +91,8 @@ def intel_mpi(launcher: str, place: Placement) -> tuple[list[str], dict[str, str
         "I_MPI_ROOT": str(root),
         "PATH": f"{root / 'bin'}:{os.environ['PATH']}",
         "I_MPI_FABRICS": "ofi" if place.link == "tcp" else "shm",
+        # Otherwise its collectives use shared memory whatever the fabric.
+        "I_MPI_COLL_INTRANODE": "pt2pt" if place.link == "tcp" else "shm",
         "I_MPI_PIN": str(int(place.pinned)),
         "FI_PROVIDER": "tcp",
         "FI_PROVIDER_PATH": str(root / "lib"),
