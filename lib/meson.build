@@ -44,8 +44,9 @@ foreach part : get_option('bindir').split('/')
 endforeach
 programs_rpath = programs_rpath / get_option('libdir')
 
-# The reductions are bound by memory, so AVX-512 has little to add, and SSSE3 has SSE4 above it.
-highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3|HWY_AVX3_DL)']
+# SSSE3 has SSE4 above it. AVX-512 is used only from Ice Lake and Zen 4 on, which is AVX3_DL, since
+# it slows the clock of earlier processors.
+highway_args = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3)', '-DHWY_WANT_AVX3_DL']
 
 library_args = warnings + highway_args + ['-fno-semantic-interposition']
 # Unless functions start on cache lines, where the linker happens to put them changes the time of a

@@ -19,13 +19,13 @@ bool operation_set::schedule_new(core::time_point now) noexcept {
 
 void operation_set::schedule_first(operation& op, core::time_point now) noexcept {
   core::unlink<in_unscheduled>(op);
-  if (op.began == core::never) op.began = now;
+  op.began = std::min(op.began, now);
   op.deadline = core::after(op.began, op.timeout);
   schedule(op, std::min(op.deadline, core::after(op.began, op.soft_timeout())));
 }
 
 void operation_set::set_deadline(operation& op, core::time_point deadline) noexcept {
-  if (op.began == core::never) op.began = core::clock::now();
+  op.began = std::min(op.began, core::clock::now());
   core::unlink<in_unscheduled>(op);
   op.deadline = deadline;
   schedule(op, deadline);

@@ -10,7 +10,7 @@ namespace convene::async {
 class operation_set {
  public:
   /// Most operations end before the next `schedule_new`, so sorting by deadline is put off until
-  /// then, unless the timeout is short. If `began` is `never`, the timeout also counts from then.
+  /// then, unless the timeout is short. The timeout counts from then, if that is before `began`.
   void add(operation& op, core::time_point began) noexcept {
     all_.push_back(op);
     op.began = began;

@@ -25,8 +25,43 @@ constexpr auto idle_slice_length = 10us;
 constexpr auto shortest_sleep = 20us;
 // Reading the clock costs more than a poll that finds nothing.
 constexpr int polls_per_clock_read = 8;
+// How long a batch of handlers may hold back its output: that of a few system calls.
+constexpr auto longest_cork = 20us;
 // Poll after this many handlers, or a chain of operations that end at once would starve the rest.
 constexpr int max_handlers_in_a_row = 32;
+
+/// The time within one time slice. Reading the clock takes a tenth as long as a small operation, so
+/// while handlers keep being very short it is read only after every few.
+class slice_clock {
+ public:
+  /// The time at the last read.
+  core::time_point now() const noexcept { return now_; }
+  std::chrono::nanoseconds elapsed() const noexcept { return now_ - start_; }
+
+  core::time_point read() noexcept {
+    const core::time_point before = std::exchange(now_, core::clock::now());
+    if (now_ - before > short_handler * (handlers_ + 1)) {
+      short_handlers_ = 0;
+    } else {
+      short_handlers_ += handlers_;
+    }
+    handlers_ = 0;
+    return now_;
+  }
+
+  void count_handler() noexcept {
+    if (++handlers_ == handlers_per_read || short_handlers_ < 2 * handlers_per_read) read();
+  }
+
+ private:
+  static constexpr auto short_handler = 1us;
+  static constexpr int handlers_per_read = 4;
+
+  const core::time_point start_ = core::clock::now();
+  core::time_point now_ = start_;
+  int handlers_ = 0;        // Since the last read.
+  int short_handlers_ = 0;  // In a row, up to the last read.
+};
 
 }  // namespace
 
@@ -132,36 +167,49 @@ void poller::run_time_slice() {
   unlocker held{this};
   if (stopped() || (first_finished_ == nullptr && !busy())) return;
   if (asleep_) mark_active();
-  const core::time_point start = core::clock::now();
-  core::time_point now = start;
-  if (std::exchange(active_, false)) last_progress_ = now;
-  try_step([&] { tick(now); });
+  slice_clock time;
+  if (std::exchange(active_, false)) last_progress_ = time.now();
+  try_step([&] { tick(time.now()); });
 
   const auto has_other_work = [this] { return other_work_.load(std::memory_order_relaxed) > 0; };
+  core::time_point uncorked = time.now();
+  bool has_progressed = false;  // Since `last_progress_` was set.
   for (int idle_polls = 0;
-       now - start < (has_other_work() ? shared_slice_length : time_slice_length);) {
+       time.elapsed() < (has_other_work() ? shared_slice_length : time_slice_length);) {
     if (first_finished_ != nullptr) {
       if (++handlers_since_poll_ > max_handlers_in_a_row) {
         handlers_since_poll_ = 0;
         try_poll();
       }
+      if (!in_batch_) uncorked = time.now();
       held.self = nullptr;
       if (!call_next_handler()) return;
       held.self = this;
+      has_progressed = true;
+      if (first_finished_ == nullptr) end_batch();
       if (first_finished_ == nullptr && !busy()) break;
+      time.count_handler();
+      if (time.now() - uncorked >= longest_cork) end_batch();
     } else if (lock_.run_deferred() || try_poll()) {
       handlers_since_poll_ = 0;
-      if (first_finished_ != nullptr) continue;  // Call the handler before reading the clock.
+      has_progressed = true;
+      if (first_finished_ == nullptr) time.read();  // A handler need not wait for the clock.
     } else {
-      if (++idle_polls < polls_per_clock_read && spin_.is_fresh(now - last_progress_)) continue;
+      const bool is_fresh = spin_.is_fresh(has_progressed ? 0ns : time.now() - last_progress_);
+      if (++idle_polls < polls_per_clock_read && is_fresh) continue;
       idle_polls = 0;
-      now = core::clock::now();
-      if (!idle_step(now) || now - std::max(start, last_progress_) >= idle_slice_length) break;
-      if (has_other_work()) break;
-      continue;
+      const core::time_point now = time.read();
+      if (std::exchange(has_progressed, false)) last_progress_ = now;
+      if (!idle_step(now) || has_other_work()) break;
+      if (std::min(time.elapsed(), now - last_progress_) >= idle_slice_length) break;
     }
-    now = last_progress_ = core::clock::now();
   }
+  active_ = active_ || has_progressed;
+  end_batch();
+}
+
+void poller::end_batch() noexcept {
+  if (std::exchange(in_batch_, false)) try_step([this] { uncork(); });
 }
 
 bool poller::try_poll() noexcept {
@@ -175,7 +223,11 @@ bool poller::try_poll() noexcept {
 /// work meanwhile, and so that it is not lost if the handler throws.
 bool poller::call_next_handler() {
   detail::completion& finished = *std::exchange(first_finished_, first_finished_->next);
-  if (first_finished_ == nullptr) last_finished_ = nullptr;
+  if (first_finished_ == nullptr) {
+    last_finished_ = nullptr;
+  } else {
+    in_batch_ = true;
+  }
   unlock();
   finished.complete();
   if (!lock_.try_lock()) return false;

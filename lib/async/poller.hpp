@@ -68,6 +68,10 @@ class poller : public std::enable_shared_from_this<poller> {
     last_finished_ = &finished;
   }
 
+  /// Under the lock: returns true if a handler is running that was queued with others, of which
+  /// some have yet to run. Work may then hold its output back, to go with theirs at `uncork`.
+  bool is_in_batch() const noexcept { return in_batch_ && first_finished_ != nullptr; }
+
   /// From any thread: adds `change` to the count of tasks that share the executor and run as many
   /// short handlers. While there are any, time slices are short, and an idle slice ends at once.
   void count_other_work(int change) noexcept {
@@ -89,6 +93,10 @@ class poller : public std::enable_shared_from_this<poller> {
 
   /// Returns false if `poll` never has work. The poller then sets its timer without polling first.
   virtual bool needs_polling() const { return true; }
+
+  /// Sends what has been held back while `is_in_batch`. A time slice calls it after a batch's last
+  /// handler, every 20 µs before that, and when it ends.
+  virtual void uncork() {}
 
   /// Handles what is due by `now`. Called at the start of each time slice.
   virtual void tick(core::time_point now) = 0;
@@ -156,6 +164,7 @@ class poller : public std::enable_shared_from_this<poller> {
   void run_time_slice();
   bool try_poll() noexcept;
   bool call_next_handler();
+  void end_batch() noexcept;
   bool idle_step(core::time_point now);
   void post_time_slice() noexcept;
   void mark_active();
@@ -176,6 +185,7 @@ class poller : public std::enable_shared_from_this<poller> {
   int handlers_since_poll_ = 0;
   core::spin_policy spin_;
   bool spins_ = false;
+  bool in_batch_ = false;
   bool slice_posted_ = false;
   bool asleep_ = false;
   bool active_ = false;  // The next time slice counts its spinning from its own start.

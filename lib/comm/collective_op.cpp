@@ -4,6 +4,14 @@ namespace convene::comm {
 
 void collective_op::run() {
   if (!is_set_up()) return;
+  const bool has_started = one_step_.plan(comm.facts, algorithm_args(), sig, rank) &&
+                           protocol.one_steps.start(*this, one_step_);
+  stage_ = stage::one_step;
+  if (!has_started) start_coroutine();
+}
+
+void collective_op::start_coroutine() {
+  stage_ = stage::coroutine;
   const detail::op_args& args = algorithm_args();
   exposes = cpu::exposure_for(args, rank);
   try {
@@ -20,20 +28,27 @@ void collective_op::run() {
 
 void collective_op::advance() {
   if (ctx == nullptr) return end();
-  if (!cpu_call_) {
-    if (is_admitted()) run();
-    return;
+  switch (stage_) {
+    case stage::waiting:
+      if (is_admitted()) run();
+      return;
+    case stage::one_step:
+      if (one_step_.state == cpu::one_step::phase::idle) return start_coroutine();
+      if (one_step_.state == cpu::one_step::phase::posted) return;
+      break;
+    case stage::coroutine:
+      cpu_call_->advance();
+      if (!algorithm_.done()) return;
+      if (algorithm_.thrown()) return fail_with(algorithm_.thrown());
+      break;
   }
-  cpu_call_->advance();
-  if (!algorithm_.done()) return;
-  if (algorithm_.thrown()) return fail_with(algorithm_.thrown());
   if (failure || !checked()) return;
   protocol.operations.finish(*this);
   end();
 }
 
 void collective_op::on_soft_timeout() {
-  if (cpu_call_) protocol.sends.query_status(*this);
+  if (stage_ != stage::waiting) protocol.sends.query_status(*this);
 }
 
 /// Fails the collective with the algorithm's exception. If that may have left the protocol

@@ -4,6 +4,7 @@
 
 #include "comm/data_op.hpp"
 #include "cpu/call.hpp"
+#include "cpu/one_step.hpp"
 
 namespace convene::comm {
 
@@ -27,11 +28,16 @@ class collective_op : public data_op {
   void destroy_algorithm() noexcept { algorithm_ = {}; }
 
  private:
+  enum class stage : std::uint8_t { waiting, one_step, coroutine };
+
   void on_soft_timeout() override;
   void run();
+  void start_coroutine();
   void fail_with(const std::exception_ptr& thrown);
 
-  std::optional<cpu::call> cpu_call_;  // Empty until the collective is admitted and set up.
+  stage stage_ = stage::waiting;  // It waits until it is admitted and set up.
+  cpu::one_step one_step_;
+  std::optional<cpu::call> cpu_call_;
   cpu::task algorithm_;
 };
 

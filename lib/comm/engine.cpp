@@ -113,7 +113,7 @@ bool engine::poll() {
   progress |= advance_runnable();
   if (offloader.is_open()) progress |= offloader.poll();
   progress |= links.write();
-  if (progress) linger.update(is_idle());
+  if (std::exchange(has_corked_calls_, false) || progress) linger.update(is_idle());
   return progress;
 }
 
@@ -149,7 +149,7 @@ void engine::tick(core::time_point now) {
 
 bool engine::busy() const {
   if (failure_) return false;
-  return fast.is_taken() || progress_loop::busy() || linger.is_active() ||
+  return fast.is_taken() || progress_loop::busy() || has_corked_calls_ || linger.is_active() ||
          protocol.inlines.has_acks_due() || comms.is_behind();
 }
 

@@ -77,7 +77,9 @@ class engine final : public async::progress_loop {
           comms.bring_up_to_date(comm);
         if (call.observed != nullptr && !comm.closing) [[unlikely]]
           call.observed->operation.sequence = comm.next_sequence(call.args.kind);
+        const bool may_wait = is_in_batch() && suits_batch(call);
         begin(op_start{*this, comm, call, std::move(cancellation)});
+        if (may_wait) corked_ = has_corked_calls_ = true;
       });
     });
   }
@@ -119,7 +121,7 @@ class engine final : public async::progress_loop {
 
   /// Returns true if the engine has no other work, so that a call may wait on the fast path.
   bool is_clear() const noexcept {
-    return comms.operations() == 0 && !protocol.operations.has_runnable() &&
+    return comms.operations() == 0 && !is_in_batch() && !protocol.operations.has_runnable() &&
            !protocol.receives.has_remote_reads() && !comms.is_behind();
   }
 
@@ -157,9 +159,21 @@ class engine final : public async::progress_loop {
   }
   void end_entry() override {
     if (std::exchange(corked_, false)) return;
+    has_corked_calls_ = false;
     links.write();
     offloader.abort_broken_groups();
     linger.update(is_idle());
+  }
+
+  void uncork() override {
+    if (has_corked_calls_ && !failure_) end_entry();
+  }
+
+  /// Whether the frames of `call` may wait for those of the batch's other handlers. A large call
+  /// would gain little, and a user who starts one with `eager` may go on to compute.
+  bool suits_batch(const detail::comm_call& call) const noexcept {
+    return suits_backend(call.args.kind) && !offloader.is_open() && call.bytes() <= max_corked_bytes &&
+           call.eager().state.expired();
   }
 
   bool poll() override;
@@ -181,10 +195,13 @@ class engine final : public async::progress_loop {
   void fail_at_start(detail::comm_call& call) noexcept;
   void discard() noexcept;
 
+  static constexpr std::size_t max_corked_bytes = std::size_t{16} << 10;
+
   unsigned reads_skipped_ = 0;
   unsigned remote_reads_skipped_ = 0;
   bool batch_is_over_ = false;
-  bool corked_ = false;
+  bool corked_ = false;                  // This entry ends without writing.
+  bool has_corked_calls_ = false;        // Frames wait for `uncork`.
   std::size_t upcalls_ = 0;              // How many upcalls are queued or running.
   error failure_;                        // Why the engine has failed. No entry runs once it is set.
   std::atomic<bool> has_failed_{false};  // Whether `failure_` is set, for other threads.

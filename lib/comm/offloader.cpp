@@ -17,7 +17,7 @@ void offloader::open(std::shared_ptr<backend> data_backend, std::function<void()
   world_ = dispatcher_->attach(id, *engine_.protocol.world().ranks);
 }
 
-std::shared_ptr<const backends::preparation> offloader::prepare_for_gpu(
+std::shared_ptr<const backends::preparation> offloader::prepare(
     const comm_state& comm, detail::comm_call& call) const noexcept try {
   if (engine_.stopped() || engine_.is_inherited()) return nullptr;
   const mesh::signature sig = signature_of(call.args, comm.ranks->rank());

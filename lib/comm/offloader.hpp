@@ -39,10 +39,9 @@ class offloader {
 
   /// On the initiating thread: checks the call's device buffers, and records its input's event.
   /// Returns null if it has no such buffers, or if memory runs out, which sets `call.result`.
+  /// Requires `has_gpu`.
   std::shared_ptr<const backends::preparation> prepare(const comm_state& comm,
-                                                       detail::comm_call& call) const noexcept {
-    return gpu_ ? prepare_for_gpu(comm, call) : nullptr;
-  }
+                                                       detail::comm_call& call) const noexcept;
 
   /// As `device_backend::prepare_tensors`, for a composed operation. Requires `has_gpu`.
   std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
@@ -89,8 +88,6 @@ class offloader {
   void fail_all(const error& cause) noexcept;
 
  private:
-  std::shared_ptr<const backends::preparation> prepare_for_gpu(
-      const comm_state& comm, detail::comm_call& call) const noexcept;
   void abort_nccl_groups();
 
   engine& engine_;

@@ -44,11 +44,12 @@ struct op_start {
   /// dropped. The call's buffers may then be gone.
   bool was_dropped() const noexcept { return cancellation && detail::was_dropped(call); }
 
-  /// Sets `began` if the call has a timeout of its own. The default timeout need not be exact, so
-  /// it saves this read of the clock, and starts at the next time slice.
+  /// Sets `began` if the call has a timeout of its own. To save a read of the clock, the default
+  /// timeout starts at the next time slice, and a long one then or within 20 ms.
   void start_own_timeout() noexcept {
-    if (began == core::never && call.args.opts.timeout.value_or(forever) != forever)
-      began = core::clock::now();
+    const std::chrono::nanoseconds timeout = call.args.opts.timeout.value_or(forever);
+    if (began != core::never || timeout == forever) return;
+    began = timeout >= std::chrono::seconds(1) ? core::shortly_after_now() : core::clock::now();
   }
 
   comm::engine& engine;

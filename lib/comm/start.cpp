@@ -82,6 +82,11 @@ void convene::detail::start(comm_handle& comm, comm_call& op, const asio::cancel
       (new (pool) comm::close_op(std::move(start), closed))->start();
     });
   }
+  if (!engine.offloader.has_gpu()) {
+    return engine.start(*comm.state, op, slot, [](comm::op_start&& start) {
+      comm::start_plain(std::move(start), nullptr);
+    });
+  }
   engine.start(
       *comm.state, op, slot,
       [prepared = engine.offloader.prepare(*comm.state, op)](comm::op_start&& start) mutable {

@@ -30,7 +30,7 @@ bool moves_data(op_kind kind) noexcept {
 }
 
 template <class Byte>
-error check_buffer(const detail::buffer<Byte>& buffer, std::string_view name, bool host_only) {
+error check_buffer(const detail::buffer<Byte>& buffer, const char* name, bool host_only) {
   if (error e = kernels::check_memory(buffer.data, buffer.count, buffer.type, name)) return e;
   if (host_only && !buffer.where.is_host()) {
     return core::failure(errc::unsupported, "the {} is on {}, but config::cuda_device is not set",
@@ -53,8 +53,8 @@ error check_counts(const std::vector<std::size_t>& counts, std::string_view name
   return invalid("{} add up to {}, but the {} has {} elements", name, total, buffer, elements);
 }
 
-error check_pieces(std::size_t whole, std::string_view whole_name, std::size_t piece,
-                   std::string_view piece_name, std::size_t size) {
+error check_pieces(std::size_t whole, const char* whole_name, std::size_t piece,
+                   const char* piece_name, std::size_t size) {
   if (std::size_t all = 0; !__builtin_mul_overflow(piece, size, &all) && all == whole) return {};
   return invalid("the {} has {} elements, but needs {} ranks times the {}'s {}", whole_name, whole,
                  size, piece_name, piece);

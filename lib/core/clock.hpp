@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 
 namespace convene::core {
 
@@ -9,6 +10,15 @@ using clock = std::chrono::steady_clock;
 using time_point = clock::time_point;
 
 inline constexpr time_point never = time_point::max();
+
+/// Returns a time that is no earlier than `clock::now()`, and at most 20 ms later, for a fraction of
+/// the cost. The kernel's coarse clock is behind by a tick of at most 10 ms.
+inline time_point shortly_after_now() noexcept {
+  timespec coarse{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
+  return time_point(std::chrono::seconds(coarse.tv_sec) + std::chrono::nanoseconds(coarse.tv_nsec) +
+                    std::chrono::milliseconds(20));
+}
 
 /// `start + delay`, or `never` if the sum would overflow. A negative delay counts as zero.
 constexpr time_point after(time_point start, std::chrono::nanoseconds delay) noexcept {

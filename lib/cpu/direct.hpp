@@ -1,7 +1,7 @@
 #pragma once
 
 // convene's own algorithms, as coroutines over the mesh. Their reductions fold in rank order.
-// `fast_path` must send the same frames as `exchange` and `reduce_at_receivers`.
+// `one_step` must send the same frames as `exchange` and `reduce_at_receivers`.
 
 #include <algorithm>
 #include <bit>

@@ -4,21 +4,21 @@
 
 #include <convene/detail/op_args.hpp>
 
-#include "cpu/algorithm.hpp"
+#include "cpu/one_step.hpp"
 #include "mesh/fast_path.hpp"
 #include "mesh/protocol.hpp"
 
 namespace convene::cpu {
 
-/// Runs a small operation on one host without a coroutine, a request or any matching: a send, a
-/// receive, or a collective whose messages have one size and go in one step.
+/// Runs a small operation on one host with no `mesh::operation` and no matching: a send, a receive,
+/// or a `one_step` collective.
 ///
 /// It works only if nothing else happens before the peers' frames arrive. Otherwise its owner,
 /// `comm::fast_slot`, begins the operation on the slow path with `sent_ahead` set.
 class fast_path {
  public:
   explicit fast_path(mesh::protocol& protocol)
-      : path_(protocol.peers), sources_(static_cast<std::size_t>(protocol.size())) {}
+      : path_(protocol.peers), payloads_(static_cast<std::size_t>(protocol.size())) {}
 
   /// Does a whole send, or returns false if it cannot. Other operations may be in progress.
   bool send(mesh::context& ctx, const detail::op_args& args, const mesh::signature& sig) noexcept {
@@ -34,11 +34,9 @@ class fast_path {
   mesh::ring_status try_finish(mesh::context& ctx, const detail::op_args& args);
 
  private:
-  void deliver(const mesh::group& ranks, const detail::op_args& args) const;
-
   mesh::fast_path path_;
-  std::vector<const std::byte*> sources_;  // Each rank's data: in its ring, or this rank's input.
-  std::size_t size_ = 0;                   // The bytes in each message.
+  one_step algorithm_;
+  std::vector<const std::byte*> payloads_;  // By rank.
 };
 
 }  // namespace convene::cpu

@@ -10,5 +10,6 @@ traffic_sources += files(
   'gloo_algorithms.cpp',
   'gloo_transport.cpp',
   'group_facts.cpp',
+  'one_step.cpp',
   'routes.cpp',
 )

@@ -106,10 +106,17 @@ class ring_writer : public ring_end {
 
   /// `head` points to the bytes of a `frame_head`. Requires `has_room`.
   void push(const void* head, std::span<const std::byte> payload) noexcept {
+    emplace(payload, [head](void* place) { std::memcpy(place, head, sizeof(frame_head)); });
+  }
+
+  /// As `push`, but `make_head(void*)` makes the head in its slot. Copying a head that has just been
+  /// made would wait for its fields to reach the cache.
+  template <class MakeHead>
+  void emplace(std::span<const std::byte> payload, MakeHead make_head) noexcept {
     const std::size_t length = payload.size();
     ring::slot& slot = next_slot();
     if (length > 0) std::memcpy(payload_of(length), payload.data(), length);
-    std::memcpy(&slot.head, head, sizeof slot.head);
+    make_head(&slot.head);
     position_ = end_of(length);
     slot.sequence.store(++frames_, std::memory_order_release);  // Pairs with `has_frame`.
     if (!is_small(length) && length <= max_claim && fits(length)) claim(length);

@@ -16,6 +16,7 @@ namespace {
 
 // Small enough for the reader to start on a message while the writer is still copying it.
 constexpr std::size_t preferred_payload = std::size_t{32} << 10;
+constexpr int max_read_rounds = 16;
 
 /// Prevents a lost wake-up. A rank that is about to sleep stores its `asleep` flags and then loads
 /// the rings (`prepare_to_sleep`); its peer stores to a ring and then loads the flag (`announce`).
@@ -124,12 +125,17 @@ class shm_transport final : public transport {
   }
 
   /// Reads one frame from each peer, so that an operation can post its next receive before the next
-  /// frame is read, which would otherwise be copied to the unexpected queue.
+  /// frame is read, which would otherwise be copied to the unexpected queue. Only for operations
+  /// that have nothing more to post does it go round again.
   bool read() override {
     std::size_t total = 0;
-    for (std::size_t visits = peers_.size(); visits > 0 && total < step_bytes; --visits) {
-      if (++next_reader_ >= peers_.size()) next_reader_ = 0;
-      total += read_from(peers_[next_reader_]);
+    for (int rounds = 0; rounds < max_read_rounds; ++rounds) {
+      const std::size_t before = total;
+      for (std::size_t visits = peers_.size(); visits > 0 && total < step_bytes; --visits) {
+        if (++next_reader_ >= peers_.size()) next_reader_ = 0;
+        total += read_from(peers_[next_reader_]);
+      }
+      if (total == before || total > max_payload_ || !owner_.awaits_short_frames()) break;
     }
     if (total > 0) announce();
     return total > 0;

@@ -64,6 +64,10 @@ class endpoint {
   /// frame breaks the protocol; the transport must then end the link with `core::malformed_frame`.
   virtual bool received(int peer, const frame_head& head, const std::byte* payload) = 0;
 
+  /// Whether operations wait for short frames that they can take as soon as they come. A transport
+  /// that would deliver one frame at a time may then deliver several.
+  virtual bool awaits_short_frames() const noexcept { return false; }
+
   /// Reports a stall: the link has long been silent, but may recover. A shrink takes it as a hint.
   virtual void stalled(int /*peer*/) noexcept {}
 

@@ -31,53 +31,61 @@ struct context_key {
   friend auto operator<=>(const context_key&, const context_key&) = default;
 };
 
+/// A queue of pointers in one array. Popped entries are erased in batches, so a pop takes amortised
+/// constant time. Unlike a deque, it is cheap to index, and allocates nothing if unused.
+template <class T>
+class pointer_queue {
+ public:
+  std::span<T*> all() noexcept { return std::span(entries_).subspan(first_); }
+  std::span<T* const> all() const noexcept { return std::span(entries_).subspan(first_); }
+  void push(T* entry) { entries_.push_back(entry); }
+  void pop_oldest() noexcept {
+    if (2 * ++first_ < entries_.size()) return;
+    entries_.erase(entries_.begin(), entries_.end() - std::ssize(all()));
+    first_ = 0;
+    if (entries_.empty() && entries_.capacity() > kept_capacity) entries_ = std::vector<T*>();
+  }
+  void pop_newest() noexcept { entries_.pop_back(); }
+
+ private:
+  static constexpr std::size_t kept_capacity = 256;
+
+  std::vector<T*> entries_;
+  std::size_t first_ = 0;
+};
+
 /// A context's collectives that have begun here and not ended, by sequence number.
 class collective_window {
  public:
   std::uint64_t started() const noexcept { return started_; }
-  std::uint64_t first_live() const noexcept { return started_ - live_.size(); }
+  std::uint64_t first_live() const noexcept { return started_ - live().size(); }
 
   /// The collectives from number `first_live()` on, with null for those that have ended.
-  const auto& live() const noexcept { return live_; }
+  std::span<operation* const> live() const noexcept { return live_.all(); }
 
   operation* find(std::uint64_t sequence) const noexcept {
-    return sequence < started_ && sequence >= first_live() ? live_[sequence - first_live()]
-                                                           : nullptr;
+    const std::uint64_t index = sequence - first_live();
+    return index < live().size() ? live()[index] : nullptr;
   }
 
   /// Returns the next sequence number. `op` is null for a collective that ran on the fast path.
   std::uint64_t add(operation* op) {
-    if (op != nullptr || !live_.empty()) live_.push_back(op);
+    if (op != nullptr || !live().empty()) live_.push(op);
     return started_++;
   }
 
   void erase(std::uint64_t sequence) noexcept {
-    live_[sequence - first_live()] = nullptr;
-    while (!live_.empty() && live_.front() == nullptr) live_.pop_front();
+    live_.all()[sequence - first_live()] = nullptr;
+    while (!live().empty() && live().front() == nullptr) live_.pop_oldest();
   }
 
  private:
   std::uint64_t started_ = 0;
-  boost::container::deque<operation*> live_;  // Unlike std's, it allocates nothing if unused.
+  pointer_queue<operation> live_;
 };
 
-/// A queue of a context's children that have the same key and that some member has yet to open,
-/// oldest first. Popped entries are erased in batches, so a pop takes amortised constant time.
-class openings {
- public:
-  std::span<context* const> all() const noexcept { return std::span(contexts_).subspan(first_); }
-  void push(context& ctx) { contexts_.push_back(&ctx); }
-  void pop_oldest() noexcept {
-    if (2 * ++first_ < contexts_.size()) return;
-    contexts_.erase(contexts_.begin(), contexts_.end() - std::ssize(all()));
-    first_ = 0;
-  }
-  void pop_newest() noexcept { contexts_.pop_back(); }
-
- private:
-  std::vector<context*> contexts_;
-  std::size_t first_ = 0;
-};
+/// A context's children that have the same key and that some member has yet to open, oldest first.
+using openings = pointer_queue<context>;
 
 /// A space in which a group's operations are ordered and matched, like an MPI communicator's
 /// context. It exists here from the first member's `open` until this rank has left it, all members

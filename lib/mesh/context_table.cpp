@@ -43,7 +43,7 @@ context& context_table::make(context* parent, context_key key) {
   ctx.depth = parent->depth + 1;
   ctx.unmatched = true;
   parent->children.push_back(ctx);
-  parent->pending[key].push(ctx);
+  parent->pending[key].push(&ctx);
   for (int peer = 0; peer < protocol_.size(); ++peer) ctx.of(peer).left = parent->of(peer).left;
   return ctx;
 }

@@ -3,51 +3,21 @@
 #include <cstring>
 
 namespace convene::mesh {
-namespace {
 
-header fast_frame(std::uint64_t id, std::uint64_t sequence, const signature& sig, std::size_t size,
-                  frame_type type = frame_type::eager) noexcept {
-  return {type, envelope{.context_id = id, .sequence = sequence, .sig = sig},
-          type == frame_type::eager ? size : 0};
-}
-
-}  // namespace
-
-bool fast_path::begin_collective(context& ctx, const one_step_collective& c, const std::byte* data,
-                                 std::size_t stride) {
-  if (ctx.health.failure() || ctx.health.member_left() || ctx.prefailed.size() > 0 ||
-      !ctx.unexpected.empty()) {
+bool fast_path::begin_collective(context& ctx, const one_step_collective& c) {
+  if (ctx.prefailed.size() > 0 || !ctx.unexpected.empty() ||
+      !send_one_step(peers_, ctx, ctx.collectives.started(), c)) {
     return false;
   }
   const group& ranks = *ctx.ranks;
   const int own = ranks.rank();
-  for (const int peer : ranks.peers()) {
-    peer_state& p = peers_[peer];
-    if (peer != peers_.rank() && (!p.credit.covers(c.size) || !p.can_write_now(c.size)))
-      return false;
-  }
-  for (int rank = 0; rank < ranks.size(); ++rank, data += stride) {
-    const int peer = ranks.peer_of(rank);
-    const bool sends = c.flows(own, rank);
-    if (rank == own || (!sends && peer != ranks.next())) continue;
-    const header head = fast_frame(ctx.id, ctx.collectives.started(), c.sig, c.size,
-                                   sends ? frame_type::eager : frame_type::check);
-    if (sends) peers_[peer].credit.spend(c.size);
-    peers_[peer].rings->out.push(&head, {data, head.length});
-    peers_.totals.count_sent(head.length);
-  }
-  peers_.note_ring_use();
-
-  awaited_.clear();
+  awaited_ = {};
   for (int rank = 0; rank < ranks.size(); ++rank) {
     const int peer = ranks.peer_of(rank);
     const bool receives = c.flows(rank, own);
     if (rank == own || (!receives && peer != ranks.previous())) continue;
-    awaited_.push_back(
-        {.in = &peers_[peer].rings->in,
-         .rank = rank,
-         .head = fast_frame(ctx.of(peer).id, ctx.collectives.started(), c.sig, c.size,
-                            receives ? frame_type::eager : frame_type::check)});
+    await(ctx, rank, receives ? frame_type::eager : frame_type::check, ctx.collectives.started(),
+          c.sig, receives ? c.size : 0);
   }
   return true;
 }
@@ -57,7 +27,7 @@ bool fast_path::send(context& ctx, const signature& sig, int rank, std::uint32_t
   const int peer = ctx.ranks->peer_of(rank);
   peer_state& p = peers_[peer];
   if (ctx.health.broken() || ctx.of(peer).left || !p.credit.covers(data.size()) ||
-      !peers_.write_now(p, fast_frame(ctx.id, tag, sig, data.size()), data.data())) {
+      !peers_.write_now(p, {frame_type::eager, {ctx.id, tag, 0, sig}, data.size()}, data.data())) {
     return false;
   }
   p.credit.spend(data.size());
@@ -74,10 +44,23 @@ bool fast_path::begin_receive(context& ctx, const signature& sig, int rank, std:
       (!ctx.tags.empty() && ctx.tags.contains(context::tag_key(peer, tag)))) {
     return false;
   }
-  awaited_.clear();
-  awaited_.push_back(
-      {.in = &p.rings->in, .rank = rank, .head = fast_frame(ctx.of(peer).id, tag, sig, size)});
+  awaited_ = {};
+  await(ctx, rank, frame_type::eager, tag, sig, size);
   return true;
+}
+
+void fast_path::await(const context& ctx, int rank, frame_type type, std::uint64_t sequence,
+                      const signature& sig, std::size_t length) noexcept {
+  awaited_ = std::span(frames_).first(awaited_.size() + 1);
+  awaited_frame& frame = awaited_.back();
+  const int peer = ctx.ranks->peer_of(rank);
+  frame.in = &peers_[peer].rings->in;
+  frame.rank = rank;
+  frame.head.length = static_cast<std::uint32_t>(length);
+  frame.head.type = type;
+  frame.head.fields.context_id = ctx.of(peer).id;
+  frame.head.fields.sequence = sequence;
+  frame.head.fields.sig = sig;
 }
 
 ring_status fast_path::peek(std::span<const std::byte*> payloads) const noexcept {

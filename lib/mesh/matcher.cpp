@@ -96,7 +96,9 @@ void matcher::route(context& ctx, const incoming& frame) {
   ctx.of(peer).started = std::max(ctx.of(peer).started, to.sequence + 1);
   operation* op = ctx.collectives.find(to.sequence);
   if (op != nullptr && check_signature(*op, peer, frame.head)) {
-    if (is_message(frame.head.type)) match_or_queue(op->messages, frame);
+    if (!is_message(frame.head.type)) return;
+    op->one_step != nullptr ? protocol_.one_steps.on(*op, frame)
+                            : match_or_queue(op->messages, frame);
   } else if (to.sequence >= ctx.collectives.started() && !ctx.prefailed.find(to.sequence)) {
     protocol_.unexpected.add(ctx.unexpected[to.sequence], frame);
   } else {

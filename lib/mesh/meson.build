@@ -8,6 +8,7 @@ mesh_sources = files(
   'loss_tracker.cpp',
   'matcher.cpp',
   'offload_tracker.cpp',
+  'one_step.cpp',
   'operation_tracker.cpp',
   'peer_table.cpp',
   'protocol.cpp',

@@ -28,6 +28,7 @@ struct in_queue;  // The queue in which the object waits.
 struct in_owner;  // A list in the context, operation or stream that the object belongs to.
 struct in_sweep;  // The sweeper's lists of contexts.
 
+class one_step_receive;
 class protocol;
 struct agreement_request;
 struct operation;
@@ -158,11 +159,12 @@ struct operation : hook<in_queue>, hook<in_owner> {
   list<request, in_owner> requests;  ///< The requests that are not done.
   match_queues messages;             ///< A collective's queues, which `matcher` fills.
   request own;  ///< A collective's check. A send or receive may use it as its request.
+  one_step_receive* one_step = nullptr;  ///< Set while it is posted, in place of any request.
 
   // Set by the caller. `offload_tracker` and `operation_tracker` then advance `offload`.
   offload_state offload = offload_state::none;
   exposure exposes = exposure::any;
-  bool sent_ahead = false;    ///< The fast path has sent its frames, so `send` does nothing.
+  bool sent_ahead = false;    ///< Its frames have gone in one step, so `send` does nothing.
   bool bypass_cache = false;  ///< The buffers are so large that writes should bypass the cache.
 
   // After the operation has begun, `sender` sets the first two, and `matcher` the last.

@@ -88,6 +88,7 @@ void operation_tracker::finish(operation& op) {
     if (ctx.shrink && ctx.shrink->call == &op) ctx.shrink->call = nullptr;
     return unlink<in_owner>(op);
   }
+  if (op.one_step != nullptr) protocol_.one_steps.detach(op);
   protocol_.unexpected.discard_all(op.messages.unexpected);
   ctx.collectives.erase(op.sequence);
 }

@@ -27,6 +27,7 @@ protocol::protocol(int rank, int size, const limits& most, core::pool& memory)
       sends(*this, size),
       matching(*this, size),
       receives(*this, size),
+      one_steps(*this, size),
       unexpected(peers, pool),
       offloads(*this),
       contexts(*this, size),
@@ -51,6 +52,7 @@ void protocol::clear() noexcept {
   peers.clear();
   sends.clear();
   receives.clear();
+  one_steps.clear();
   unexpected.clear();
   streams.clear();
   contexts.clear();

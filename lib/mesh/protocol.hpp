@@ -8,6 +8,7 @@
 #include "mesh/loss_tracker.hpp"
 #include "mesh/matcher.hpp"
 #include "mesh/offload_tracker.hpp"
+#include "mesh/one_step.hpp"
 #include "mesh/operation_tracker.hpp"
 #include "mesh/quota_enforcer.hpp"
 #include "mesh/receiver.hpp"
@@ -62,6 +63,7 @@ class protocol final : public link::endpoint {
   void written(int peer, std::size_t bytes) override;
   std::byte* receive_buffer(int peer, const link::frame_head& raw) override;
   bool received(int peer, const link::frame_head& raw, const std::byte* payload) override;
+  bool awaits_short_frames() const noexcept override { return one_steps.has_posted(); }
   void stalled(int peer) noexcept override { losses.suspect(peer); }
   void disconnected(int peer, const core::disconnection& end) override;
 
@@ -73,6 +75,7 @@ class protocol final : public link::endpoint {
   sender sends;
   matcher matching;
   receiver receives;
+  one_step_tracker one_steps;
   unexpected_store unexpected;
   offload_tracker offloads;
 

@@ -2,8 +2,6 @@
 
 // Argument checks, shared so that every operation words its errors alike.
 
-#include <string_view>
-
 #include <convene/dtype.hpp>
 
 #include "core/failure.hpp"
@@ -11,7 +9,7 @@
 
 namespace convene::kernels {
 
-inline error check_memory(const void* data, std::size_t count, dtype type, std::string_view name) {
+inline error check_memory(const void* data, std::size_t count, dtype type, const char* name) {
   if (size_of(type) == 0) {
     return core::failure(errc::invalid_argument, "the {}'s dtype is {}, which is not one", name,
                          static_cast<int>(type));

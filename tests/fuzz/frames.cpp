@@ -309,7 +309,7 @@ class rank_under_test {
       return;
     }
     if (!running_.empty() || protocol_.sweeps.is_behind() || ctx.ranks->size() == 1) return;
-    if (collective ? !fast_path_.begin_collective(ctx, {sig, data.size()}, data.data(), 0)
+    if (collective ? !fast_path_.begin_collective(ctx, {.sig = sig, .size = data.size(), .data = data.data()})
                    : !fast_path_.begin_receive(ctx, sig, rank, 0, data.size())) {
       return;
     }

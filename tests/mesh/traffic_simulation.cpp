@@ -358,7 +358,9 @@ class simulation {
         if (m.from == op.rank)
           std::ranges::copy(random_bytes(m.size, m.seed), data.begin() + place);
       }
-      op.sent_ahead = r.fast_path.begin_collective(ctx, *c, data.data(), c->size);
+      c->data = data.data();
+      c->stride = c->size;
+      op.sent_ahead = r.fast_path.begin_collective(ctx, *c);
       if (op.sent_ahead) r.on_fast_path = &op;
     }
     return r.on_fast_path != nullptr;
