@@ -44,7 +44,7 @@ unit_tests = {
   'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp']],
   'async': ['async', light_test_target, ['async/poller_test.cpp', 'async/progress_loop_test.cpp']],
   'sync': ['sync', light_test_target, ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp']],
-  'link': ['link', light_test_target, ['link/arena_test.cpp', 'link/link_test.cpp', 'link/tls_test.cpp']],
+  'link': ['link', light_test_target, ['link/arena_test.cpp', 'link/copy_chooser_test.cpp', 'link/link_test.cpp', 'link/tls_test.cpp']],
   'store': ['bootstrap', unoptimised_test_target, ['bootstrap/store_test.cpp']],
   'cpu': ['cpu', light_test_target, ['cpu/cpu_test.cpp']],
   'observe': ['observe', unoptimised_test_target, ['observe/observer_test.cpp', 'observe/trace_test.cpp']],

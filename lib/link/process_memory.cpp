@@ -4,15 +4,10 @@
 
 #include <bit>
 
+#include "core/clock.hpp"
 #include "core/random.hpp"
 
 namespace convene::link {
-namespace {
-
-// Below this, two copies through the ring cost less than the system call and the round trip.
-constexpr std::size_t smallest_read = std::size_t{32} << 10;
-
-}  // namespace
 
 process_memory::process_memory(region_table& own_table, region_table& peer_table, const arena& own,
                                arena_window& theirs, pid_t pid)
@@ -49,11 +44,16 @@ bool process_memory::read(std::uint64_t address, std::span<std::byte> to) noexce
   const std::array here{iovec{&canary, sizeof canary}, iovec{to.data(), to.size()}};
   const std::array there{iovec{remote(peer_table_.canary_address), sizeof canary},
                          iovec{remote(address), to.size()}};
+  const core::time_point start = core::clock::now();
   const ssize_t size =
       process_vm_readv(pid_, here.data(), here.size(), there.data(), there.size(), 0);
   if (size < 0 || canary != peer_table_.canary) {
     peer_table_.unreadable = true;
     return false;
+  }
+  if (to.size() >= smallest_read) {
+    reads_.add(to.size(), core::clock::now() - start);
+    peer_table_.read_cost.store(reads_.get(), std::memory_order_relaxed);
   }
   return static_cast<std::size_t>(size) == sizeof canary + to.size();
 }

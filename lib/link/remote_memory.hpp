@@ -36,6 +36,8 @@ struct region_table {
   /// Set by a receiver that can read only the arena. It orders nothing: a sender that misses it
   /// exposes a region in vain, and gets a CTS.
   std::atomic<bool> unreadable;
+  /// The receiver's `copy_cost` of reading outside the arena. It is only a hint.
+  std::atomic<std::uint64_t> read_cost;
 };
 
 /// The regions that this rank and one peer expose to each other. The mesh calls it under the
@@ -57,7 +59,7 @@ class remote_memory {
   bool expose(std::uint64_t id, std::span<const std::byte> data, bool only_arena) noexcept {
     const std::optional<location> where = locate(data);
     region_table::entry& e = own_table_.of(id);
-    if (!where || (only_arena && !where->in_arena)) return false;
+    if (!where || (!where->in_arena && (only_arena || !prefers_read()))) return false;
     // Pairs with the receiver's `clear`, which follows its reads of the entry's last region.
     if (e.id.load(std::memory_order_acquire) != 0) return false;
     e.address.store(where->number, std::memory_order_relaxed);
@@ -100,6 +102,9 @@ class remote_memory {
 
   /// Returns where the peer can read `data`; empty if it cannot, or if the ring would be faster.
   virtual std::optional<location> locate(std::span<const std::byte> data) noexcept = 0;
+
+  /// Whether the next message from outside the arena is better read than sent through the ring.
+  virtual bool prefers_read() noexcept { return true; }
 
   /// Maps a range of the peer's arena, for as long as this object lives. Returns null on failure.
   virtual const std::byte* view_of(std::uint64_t offset, std::size_t size) = 0;

@@ -101,6 +101,8 @@ class ring_writer : public ring_end {
     return fits(length);
   }
 
+  bool has_wrapped() const noexcept { return position_ >= capacity_; }
+
   /// Prefetches the next slot's cache line for writing, for a frame that is likely to come soon.
   void claim_slot() const noexcept { core::prefetch_to_write(&next_slot()); }
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/clock.hpp"
 #include "link/process_memory.hpp"
 #include "link/ring.hpp"
 #include "link/window_reaper.hpp"
@@ -15,7 +16,8 @@ namespace convene::link {
 namespace {
 
 // Small enough for the reader to start on a message while the writer is still copying it.
-constexpr std::size_t preferred_payload = std::size_t{32} << 10;
+constexpr std::size_t preferred_payload = std::size_t{64} << 10;
+constexpr unsigned frames_per_timing = 4;
 constexpr int max_read_rounds = 16;
 
 /// Prevents a lost wake-up. A rank that is about to sleep stores its `asleep` flags and then loads
@@ -56,9 +58,21 @@ struct shm_peer : ring_pair {
     }
   }
 
+  /// Times some large frames for the `copy_chooser`, once the ring's pages have all been touched.
+  void push(const frame& f) noexcept {
+    if (f.payload.size() < process_memory::smallest_read || !out.has_wrapped() ||
+        large_frames++ % frames_per_timing != 0) {
+      return out.push(f.head.data(), f.payload);
+    }
+    const core::time_point start = core::clock::now();
+    out.push(f.head.data(), f.payload);
+    memory->ring_writes.add(f.payload.size(), core::clock::now() - start);
+  }
+
   shm_connection connection;
   std::unique_ptr<process_memory> memory;
   std::optional<std::size_t> blocked_length;  // The payload length of a frame that found no room.
+  unsigned large_frames = 0;
   bool has_ended = false;  // The peer has closed or died, but its ring may still hold frames.
   bool open = true;        // This rank has not shut the link down.
 };
@@ -188,7 +202,7 @@ class shm_transport final : public transport {
         c.blocked_length = f.payload.size();
         break;
       }
-      c.out.push(f.head.data(), f.payload);
+      c.push(f);
       bytes += f.size();
     }
     if (bytes > 0) {

@@ -5,7 +5,7 @@ namespace convene::mesh {
 namespace {
 
 // One call of `read_remote` reads at most this many frames' worth, to keep the loop responsive.
-constexpr std::size_t frames_per_slice = 16;
+constexpr std::size_t frames_per_slice = 8;
 
 /// Whether the message's next `size` bytes begin and end between elements, whatever its dtype.
 bool are_whole_elements(const buffer_cursor& buffer, std::size_t size) noexcept {

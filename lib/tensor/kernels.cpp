@@ -1,5 +1,6 @@
 #include "tensor/kernels.hpp"
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -63,21 +64,21 @@ HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
   return v;
 }
 
-/// Folds two vectors at a time. Returns how many elements it did; the caller folds the rest.
-template <class In, class Out, class Op, class D>
-HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte* const> sources,
+/// Folds two vectors at a time. Returns how many elements it did; the caller folds the rest. `rest`
+/// is a range of the sources after `first`.
+template <class In, class Out, class Op, class D, class Sources>
+HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, const std::byte* first, Sources rest,
                                   std::size_t count, int divisor) {
   constexpr bool alternate = std::is_same_v<In, bfloat16> && std::is_same_v<Out, bfloat16>;
   using reader = std::conditional_t<alternate, alternating, halves<In>>;
   using writer = std::conditional_t<alternate, alternating, halves<Out>>;
   const std::size_t lanes = hn::Lanes(d);
-  const std::byte* first = sources.front();
   std::size_t index = 0;
   for (; index + 2 * lanes <= count; index += 2 * lanes) {
     const std::size_t at = index * In::size;
     auto a = reader::template load<false>(d, first + at);
     auto b = reader::template load<true>(d, first + at);
-    for (const std::byte* source : sources.subspan(1)) {
+    for (const std::byte* source : rest) {
       a = Op::apply(a, reader::template load<false>(d, source + at));
       b = Op::apply(b, reader::template load<true>(d, source + at));
     }
@@ -86,13 +87,24 @@ HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, std::span<const std::byte
   return index;
 }
 
+template <class In, class Out, class Op, class D>
+HWY_INLINE std::size_t fold_vectors(D d, std::byte* out, std::span<const std::byte* const> sources,
+                                    std::size_t count, int divisor) {
+  // The commonest fold gets a loop with no branch, which lets more cache misses overlap.
+  if constexpr (std::is_same_v<Op, sum> && std::is_floating_point_v<typename In::lane>) {
+    if (sources.size() == 2 && divisor == 1)
+      return fold_pairs<In, Out, Op>(d, out, sources[0], std::array{sources[1]}, count, 1);
+  }
+  return fold_pairs<In, Out, Op>(d, out, sources.front(), sources.subspan(1), count, divisor);
+}
+
 template <class In, class Out, class Op>
 void fold(std::byte* out, std::span<const std::byte* const> sources, std::size_t count,
           int divisor) {
   const default_float_mode mode;
   const hn::ScalableTag<typename In::lane> wide;
   const hn::CappedTag<typename In::lane, 1> one;
-  for (auto i = fold_pairs<In, Out, Op>(wide, out, sources, count, divisor); i < count; ++i) {
+  for (auto i = fold_vectors<In, Out, Op>(wide, out, sources, count, divisor); i < count; ++i) {
     auto v = In::load(one, sources.front() + i * In::size);
     for (const std::byte* source : sources.subspan(1)) {
       v = Op::apply(v, In::load(one, source + i * In::size));
@@ -210,10 +222,23 @@ HWY_EXPORT(select_widen);
 HWY_EXPORT(select_narrow);
 HWY_EXPORT(copy_whole_lines);
 
+namespace {
+
+/// From another core's cache, `memcpy` is a tenth faster than `copy_lines` on AMD's Zen 5.
+bool memcpy_is_faster() noexcept {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
 void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept {
   using HWY_NAMESPACE::line_bytes;
   std::size_t done = 0;
-  if (from.size() >= 128 * line_bytes) {
+  if (from.size() >= 128 * line_bytes && (bypass_cache || !memcpy_is_faster())) {
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line_bytes;
     const std::size_t body = (from.size() - head) / line_bytes * line_bytes;
     std::memcpy(to, from.data(), head);
