@@ -110,12 +110,23 @@ struct alternating {
     return hn::BitCast(d, Second ? hn::And(both, hn::Set(du, high)) : hn::ShiftLeft<16>(both));
   }
 
+  /// Rounds both vectors at once, in 16-bit lanes, and makes every NaN the default one. A NaN must
+  /// show in its high half, as do all that come from bfloat16 or from arithmetic.
   template <class D>
-  static HWY_INLINE void store(D d, hn::Vec<D> first, hn::Vec<D> second, std::byte* to) {
+  static HWY_INLINE void store(D /*d*/, hn::Vec<D> first, hn::Vec<D> second, std::byte* to) {
     const hn::RebindToUnsigned<D> du;
-    const auto both = hn::Or(hn::ShiftRight<16>(bfloat16::round(d, first)),
-                             hn::And(bfloat16::round(d, second), hn::Set(du, high)));
-    plain<std::uint32_t>::store(du, both, to);
+    const hn::Repartition<std::int16_t, D> d16;
+    const auto even = hn::BitCast(du, first);
+    const auto odd = hn::BitCast(du, second);
+    const auto kept = hn::BitCast(d16, hn::OrAnd(hn::ShiftRight<16>(even), odd, hn::Set(du, high)));
+    const auto cut = hn::BitCast(d16, hn::OrAnd(hn::ShiftLeft<16>(odd), even, hn::Set(du, ~high)));
+    // It rounds up if what is cut is over a half, or is a half and what is kept is odd.
+    const hn::RebindToUnsigned<decltype(d16)> du16;
+    const auto biased = hn::BitCast(du16, hn::OrAnd(cut, kept, hn::Set(d16, 1)));
+    const auto up = hn::ShiftRight<15>(hn::SaturatedSub(biased, hn::Set(du16, 1)));
+    const auto is_nan = hn::Gt(hn::And(kept, hn::Set(d16, 0x7FFF)), hn::Set(d16, 0x7F80));
+    const auto rounded = hn::Add(kept, hn::BitCast(d16, up));
+    plain<std::int16_t>::store(d16, hn::IfThenElse(is_nan, hn::Set(d16, 0x7FC0), rounded), to);
   }
 
  private:
