@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <unordered_map>
 
 #include "core/descriptor.hpp"
@@ -10,21 +11,43 @@
 namespace convene::link {
 namespace {
 
-/// Level-triggered. A socket is always watched for input, but for output only from a `want` until
-/// `collect` reports that it is writable.
+ssize_t receive_from(int fd, msghdr& message) noexcept {
+  if (message.msg_iovlen > 1) return recvmsg(fd, &message, MSG_DONTWAIT);
+  return recv(fd, message.msg_iov->iov_base, message.msg_iov->iov_len, MSG_DONTWAIT);
+}
+
+/// Joins short buffers first, since the kernel takes longer over a list than over one buffer.
+ssize_t send_to(int fd, const msghdr& message) noexcept {
+  constexpr int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+  std::array<std::byte, 2048> joined;
+  std::size_t size = 0;
+  for (const iovec& part : std::span(message.msg_iov, message.msg_iovlen)) {
+    if (part.iov_len > joined.size() - size) return sendmsg(fd, &message, flags);
+    std::memcpy(joined.data() + size, part.iov_base, part.iov_len);
+    size += part.iov_len;
+  }
+  return send(fd, joined.data(), size, flags);
+}
+
+/// Level-triggered. From a `want` on, a socket is watched for input until `ignore_input`, and for
+/// output until `collect` reports that it is writable.
 class epoll_driver final : public socket_driver {
  public:
   void run(direction way, std::span<socket_call> calls) override {
     for (socket_call& call : calls) {
-      call.result = way == direction::in
-                        ? recvmsg(call.fd, &call.message, MSG_DONTWAIT)
-                        : sendmsg(call.fd, &call.message, MSG_DONTWAIT | MSG_NOSIGNAL);
+      call.result = way == direction::in ? receive_from(call.fd, call.message)
+                                         : send_to(call.fd, call.message);
       if (call.result < 0) call.result = -errno;
     }
   }
 
   void want(int fd, direction way) override {
     set_interest(fd, interest_[fd] | EPOLLIN | (way == direction::out ? EPOLLOUT : 0U));
+  }
+
+  void ignore_input(int fd) override {
+    if (const auto found = interest_.find(fd); found != interest_.end() && found->second == EPOLLIN)
+      forget(fd);
   }
 
   void forget(int fd) override {

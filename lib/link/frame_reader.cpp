@@ -7,8 +7,10 @@
 namespace convene::link {
 namespace {
 
-// Bytes that are read past the current frame may need an extra copy, but save a system call.
+// Bytes that are read past the current frame may need an extra copy, but save a system call. So
+// more are read while the frames are short.
 constexpr std::size_t read_ahead = std::size_t{16} << 10;
+constexpr std::size_t read_ahead_of_short_frames = std::size_t{64} << 10;
 
 }  // namespace
 
@@ -51,7 +53,8 @@ std::span<iovec> frame_reader::prepare() {
     end_ -= std::exchange(begin_, 0);
   }
   const auto head = buffered_head();
-  const std::size_t limit = (head ? sizeof *head + head->length : end_) + read_ahead;
+  const std::size_t limit = (head ? sizeof *head + head->length : end_) +
+                            (is_behind_ ? read_ahead_of_short_frames : read_ahead);
   if (buffer_.size() < limit) buffer_.resize(limit);
   targets_[count++] = {buffer_.data() + end_, limit - end_};
   return std::span(targets_).first(count);
@@ -70,6 +73,9 @@ bool frame_reader::commit(std::size_t bytes) {
     if (!owner_->received(peer_, whole.head, whole.destination)) return false;
   }
   end_ += bytes;
+  // Several frames have filled the buffer, so more like them are probably waiting.
+  const auto first = buffered_head();
+  is_behind_ = bytes >= read_ahead && first && first->length <= read_ahead / 2;
   return deliver_buffered();
 }
 

@@ -43,6 +43,7 @@ class frame_reader {
   std::vector<std::byte> buffer_;
   std::size_t begin_ = 0;  // The undelivered bytes of `buffer_` are from `begin_` to `end_`.
   std::size_t end_ = 0;
+  bool is_behind_ = false;
   std::optional<direct_frame> direct_;
   std::vector<std::byte> discard_;  // Takes the rest of a direct frame whose receive has ended.
   std::array<iovec, 2> targets_{};

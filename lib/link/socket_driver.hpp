@@ -34,6 +34,9 @@ class socket_driver {
   /// Asks `collect` to report `fd` at least once when it is ready, even if it is ready already.
   virtual void want(int fd, direction way) = 0;
 
+  /// A hint that the input of `fd` need not be reported until the next `want`.
+  virtual void ignore_input(int /*fd*/) {}
+
   /// Call after shutting `fd` down, and before closing it.
   virtual void forget(int fd) = 0;
 

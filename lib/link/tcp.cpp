@@ -23,6 +23,9 @@ constexpr std::size_t frames_per_call = 32;
 constexpr int max_unsent = 128 << 10;
 // With this few peers, trying to read each costs less than asking which is readable.
 constexpr std::size_t blind_read_peers = 2;
+// A socket that is watched costs each packet a twentieth more. So one that is read blindly is no
+// longer watched after this many reads with no sleep, which pay for watching it again.
+constexpr unsigned reads_before_ignoring = 32;
 // From this many peers, batching the calls pays for io_uring's overhead (docs/performance.md).
 constexpr std::size_t uring_peers = 12;
 
@@ -44,6 +47,7 @@ struct tcp_peer {
   frame_reader reader;
   std::optional<tls_stream> tls = {};
   std::array<iovec, 2 * frames_per_call> parts{};  // The buffers of the `sendmsg` being prepared.
+  unsigned reads_awake = 0;
   bool readable = false;
   bool writable = true;
   bool is_open = true;           // False once shut down. The socket stays until `close`.
@@ -139,7 +143,9 @@ class tcp_transport final : public transport {
            std::ranges::none_of(writers(), [this](int peer) { return by_peer_[peer]->writable; });
   }
 
-  void wake() override {}
+  void wake() override {
+    for (tcp_peer& c : peers_) c.reads_awake = 0;
+  }
 
   void write_last(const frame_head& head) noexcept override {
     for (tcp_peer& c : peers_) {
@@ -255,6 +261,8 @@ class tcp_transport final : public transport {
     c.readable = std::cmp_equal(call.result, total_size(call.message));
     if (!c.readable && peers_.size() > blind_read_peers) driver_->want(c.fd(), direction::in);
     if (call.result < 0) return false;
+    if (peers_.size() <= blind_read_peers && ++c.reads_awake % reads_before_ignoring == 0)
+      driver_->ignore_input(c.fd());
     const auto arrived = static_cast<std::size_t>(call.result);
     std::optional<core::disconnection> fault;
     if (c.tls) {
