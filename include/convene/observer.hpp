@@ -67,6 +67,9 @@ struct counters {
   std::uint64_t messages_sent = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
+
+  /// The library's own messages: for lanes, failures, flow control and the like.
+  std::uint64_t control_messages_sent = 0;
 };
 
 /// Set as `config::observer`, it sees each operation of that world start and end: those of its

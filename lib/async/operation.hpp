@@ -55,7 +55,7 @@ struct set_entry : core::hook<in_set>, core::hook<in_unscheduled>, core::sorted_
 
   core::time_point began = core::never;
   core::time_point deadline = core::never;
-  core::time_point due = core::never;  ///< The time of its soft timeout, then its deadline.
+  core::time_point due = core::never;  ///< Its next soft timeout, or else its deadline.
 };
 
 /// The base of all that a user can wait for: on a communicator, a mutex, a barrier or a plan.
@@ -75,10 +75,10 @@ class operation : public set_entry {
   /// destroy the operation at once or, if `reason` allows, leave that until later.
   virtual void cancel(cancel_reason reason) = 0;
 
-  /// How long after the operation's start `on_soft_timeout` is called: once, in an entry, and only
-  /// if that is before the deadline.
+  /// How long until `on_soft_timeout` is called, in an entry, if that is before the deadline. It is
+  /// asked at the operation's start, and again after each such call.
   virtual std::chrono::nanoseconds soft_timeout() const noexcept { return forever; }
-  virtual void on_soft_timeout() {}
+  virtual void on_soft_timeout() {}  ///< It must not destroy the operation.
 
   /// Returns the record for `pending_operations`, or nothing if the operation is not to be listed.
   virtual std::optional<operation_record> describe() const { return std::nullopt; }

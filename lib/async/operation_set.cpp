@@ -40,9 +40,13 @@ void operation_set::schedule(operation& op, core::time_point due) noexcept {
 void operation_set::expire(core::time_point now) {
   for (int count = 0; count < expired_at_once && next_due() <= now; ++count) {
     operation& op = *by_due_.begin();
-    const bool is_soft = op.due < op.deadline;
-    schedule(op, is_soft ? op.deadline : core::never);
-    is_soft ? op.on_soft_timeout() : op.cancel(cancel_reason::timed_out);
+    if (op.due < op.deadline) {
+      op.on_soft_timeout();
+      schedule(op, std::min(op.deadline, core::after(now, op.soft_timeout())));
+    } else {
+      schedule(op, core::never);
+      op.cancel(cancel_reason::timed_out);
+    }
   }
 }
 

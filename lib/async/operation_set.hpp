@@ -29,7 +29,7 @@ class operation_set {
     return by_due_.empty() ? core::never : by_due_.begin()->due;
   }
 
-  /// Calls `cancel` or `on_soft_timeout`, once, on a bounded number of the operations that are due.
+  /// Calls `cancel` or `on_soft_timeout` on a bounded number of the operations that are due.
   void expire(core::time_point now);
 
   bool empty() const noexcept { return all_.empty(); }

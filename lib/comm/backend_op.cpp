@@ -53,10 +53,6 @@ backends::buffer_use backend_op::try_release_buffers() {
                : backends::buffer_use::none;
 }
 
-void backend_op::on_soft_timeout() {
-  if (work_) protocol.sends.query_status(*this);
-}
-
 std::vector<int> backend_op::waiting_for() {
   return work_ && work_->awaits_done() ? work_->not_done() : data_op::waiting_for();
 }

@@ -20,7 +20,7 @@ class backend_op final : public data_op {
   std::string_view obstacle() const override;
 
  private:
-  void on_soft_timeout() override;
+  bool is_running() const noexcept override { return work_ != nullptr; }
   void hand_over();
   void end_once_released();
 

@@ -83,6 +83,7 @@ counters call_registry::totals() const noexcept {
   c.messages_sent = traffic.messages_sent.get();
   c.bytes_sent = traffic.bytes_sent.get();
   c.bytes_received = traffic.bytes_received.get();
+  c.control_messages_sent = traffic.control_frames_sent.get();
   return c;
 }
 

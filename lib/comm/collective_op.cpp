@@ -47,10 +47,6 @@ void collective_op::advance() {
   end();
 }
 
-void collective_op::on_soft_timeout() {
-  if (stage_ != stage::waiting) protocol.sends.query_status(*this);
-}
-
 /// Fails the collective with the algorithm's exception. If that may have left the protocol
 /// inconsistent, or a request dangling, it is rethrown instead, which fails the engine.
 void collective_op::fail_with(const std::exception_ptr& thrown) {

@@ -30,7 +30,7 @@ class collective_op : public data_op {
  private:
   enum class stage : std::uint8_t { waiting, one_step, coroutine };
 
-  void on_soft_timeout() override;
+  bool is_running() const noexcept override { return stage_ != stage::waiting; }
   void run();
   void start_coroutine();
   void fail_with(const std::exception_ptr& thrown);

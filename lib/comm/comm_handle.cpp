@@ -35,7 +35,10 @@ void comm_handle::abort(error cause) const {
 
 void comm_handle::release(comm::engine& owner, const std::shared_ptr<comm::comm_state>& comm) {
   comm->release_id();
-  owner.enter([&owner, comm] { owner.comms.release(*comm); });
+  owner.enter([&owner, comm] {
+    if (comm->parent) owner.cork_until_batch_ends();
+    owner.comms.release(*comm);
+  });
 }
 
 const std::shared_ptr<comm_handle>& handle_of(const communicator& handle) noexcept {

@@ -7,10 +7,6 @@ namespace {
 
 namespace op_trait = detail::op_trait;
 
-// A collective that has waited this long, or half its timeout, asks the other ranks whether they
-// have started it, so that a timeout can name those that have not.
-constexpr std::chrono::nanoseconds query_status_after = std::chrono::milliseconds(50);
-
 // How long a dropped operation may hold its buffers, once its inputs are ready, before its group is
 // aborted to release them. The time covers a healthy transfer of some GB.
 constexpr auto grace_after_drop = std::chrono::milliseconds(200);
@@ -84,10 +80,6 @@ void comm_op::cancel(async::cancel_reason reason) {
     case async::cancel_reason::stopped:
       return fail(has_left(rank), fail_mode::abort_and_wait);
   }
-}
-
-std::chrono::nanoseconds comm_op::soft_timeout() const noexcept {
-  return is_collective(kind()) ? std::min(query_status_after, timeout / 2) : forever;
 }
 
 std::optional<operation_record> comm_op::describe() const {

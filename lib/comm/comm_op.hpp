@@ -88,7 +88,6 @@ class comm_op : public async::operation,
 
  private:
   void cancel(async::cancel_reason reason) final;
-  std::chrono::nanoseconds soft_timeout() const noexcept final;
   std::optional<operation_record> describe() const final;
 
   error timeout_error();

@@ -149,11 +149,14 @@ void comm_tree::advance_closing(comm_state& comm) {
       comm.watchers.front().fail(comm.has_been_closed(), fail_mode::abort);
     protocol_.contexts.leave(*std::exchange(comm.ctx, nullptr));
     comm.release_id();
-    // Write the `leave` frames now. The backend's `close`, which may follow, can block until the
-    // peers have them, and a lane's `close_op` ends at once if they have been written.
-    engine_.links.write();
   }
   if (!comm.lanes.empty() || !comm.self) return;
+  // Write the `leave` frames now. The backend's `close`, which may follow, can block until the
+  // peers have them, and a lane's `close_op` ends at once if they have been written.
+  if (!comm.parent || !comm.closers.empty()) {
+    engine_.links.release_notices();
+    engine_.links.write();
+  }
 
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
   core::unlink<in_tree>(comm);

@@ -113,7 +113,7 @@ bool engine::poll() {
   progress |= advance_runnable();
   if (offloader.is_open()) progress |= offloader.poll();
   progress |= links.write();
-  if (std::exchange(has_corked_calls_, false) || progress) linger.update(is_idle());
+  if (std::exchange(awaits_uncork_, false) || progress) linger.update(is_idle());
   return progress;
 }
 
@@ -143,14 +143,15 @@ void engine::tick(core::time_point now) {
       linger.end_delivered(now, is_idle());
     });
   }
+  if (links.are_notices_due(now)) run_entry([this] { links.release_notices(); });
   progress_loop::tick(now);
   if (operations.empty()) linger.expire(now);
 }
 
 bool engine::busy() const {
   if (failure_) return false;
-  return fast.is_taken() || progress_loop::busy() || has_corked_calls_ || linger.is_active() ||
-         protocol.inlines.has_acks_due() || comms.is_behind();
+  return fast.is_taken() || progress_loop::busy() || awaits_uncork_ || linger.is_active() ||
+         protocol.inlines.has_acks_due() || protocol.peers.holds_notices() || comms.is_behind();
 }
 
 core::time_point engine::next_deadline() const {
@@ -158,6 +159,7 @@ core::time_point engine::next_deadline() const {
   // While a call waits on the fast path, the backend has no work, and `poll` does not poll it.
   if (offloader.is_open() && !fast.is_taken())
     next = std::min(next, offloader.dispatcher().next_poll());
+  next = std::min(next, links.notices_due());
   return linger.awaits_kernel() ? std::min(next, links.next_check()) : next;
 }
 
@@ -167,6 +169,11 @@ bool engine::prepare_to_sleep(core::time_point now) {
   // moves a fast-path call to the slow path and sends the acks, and the poller polls again.
   if (fast.is_taken() || protocol.inlines.has_acks_due()) {
     run_entry([this] { protocol.inlines.send_acks(); });
+    return false;
+  }
+  // With no operation left, `run()` may return, and nothing would send the notices later.
+  if (links.are_notices_due(now) || (protocol.peers.holds_notices() && operations.empty())) {
+    run_entry([this] { links.release_notices(); });
     return false;
   }
   if (comms.is_behind() || !progress_loop::prepare_to_sleep(now)) return false;

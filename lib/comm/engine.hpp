@@ -77,9 +77,8 @@ class engine final : public async::progress_loop {
           comms.bring_up_to_date(comm);
         if (call.observed != nullptr && !comm.closing) [[unlikely]]
           call.observed->operation.sequence = comm.next_sequence(call.args.kind);
-        const bool may_wait = is_in_batch() && suits_batch(call);
+        if (is_in_batch() && suits_batch(call)) cork_until_batch_ends();
         begin(op_start{*this, comm, call, std::move(cancellation)});
-        if (may_wait) corked_ = has_corked_calls_ = true;
       });
     });
   }
@@ -131,6 +130,11 @@ class engine final : public async::progress_loop {
   /// Skips the write at the end of this entry, so that its frames go with the next entry's.
   void cork() noexcept { corked_ = true; }
 
+  /// As `cork`, but only while `is_in_batch`, and the frames then go at `uncork` at the latest.
+  void cork_until_batch_ends() noexcept {
+    if (is_in_batch() && !offloader.is_open()) corked_ = awaits_uncork_ = true;
+  }
+
   /// Ends this poll's batch of `advance` calls, so that the loop can check its time slice's length.
   void end_batch() noexcept { batch_is_over_ = true; }
 
@@ -158,21 +162,22 @@ class engine final : public async::progress_loop {
     return true;
   }
   void end_entry() override {
-    if (std::exchange(corked_, false)) return;
-    has_corked_calls_ = false;
+    // Even when corked, a send that has gone into a ring has succeeded, so its peer must wake.
+    if (std::exchange(corked_, false)) return links.announce();
+    awaits_uncork_ = false;
     links.write();
     offloader.abort_broken_groups();
     linger.update(is_idle());
   }
 
   void uncork() override {
-    if (has_corked_calls_ && !failure_) end_entry();
+    if (awaits_uncork_ && !failure_) end_entry();
   }
 
   /// Whether the frames of `call` may wait for those of the batch's other handlers. A large call
   /// would gain little, and a user who starts one with `eager` may go on to compute.
   bool suits_batch(const detail::comm_call& call) const noexcept {
-    return suits_backend(call.args.kind) && !offloader.is_open() && call.bytes() <= max_corked_bytes &&
+    return suits_backend(call.args.kind) && call.bytes() <= max_corked_bytes &&
            call.eager().state.expired();
   }
 
@@ -201,7 +206,7 @@ class engine final : public async::progress_loop {
   unsigned remote_reads_skipped_ = 0;
   bool batch_is_over_ = false;
   bool corked_ = false;                  // This entry ends without writing.
-  bool has_corked_calls_ = false;        // Frames wait for `uncork`.
+  bool awaits_uncork_ = false;           // Frames wait for `uncork`.
   std::size_t upcalls_ = 0;              // How many upcalls are queued or running.
   error failure_;                        // Why the engine has failed. No entry runs once it is set.
   std::atomic<bool> has_failed_{false};  // Whether `failure_` is set, for other threads.

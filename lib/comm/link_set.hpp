@@ -45,9 +45,14 @@ class link_set {
     transports_.clear();
   }
 
+  /// Wakes the peers that sleep, for the frames that have gone straight into their rings.
+  void announce() noexcept {
+    if (protocol_.peers.take_ring_use()) with_rings_->announce();
+  }
+
   /// Writes as much as the links accept now. Returns whether anything was written.
   bool write() {
-    if (protocol_.peers.take_ring_use()) with_rings_->announce();
+    announce();
     return protocol_.peers.has_writers() && write_queued();
   }
 
@@ -94,6 +99,19 @@ class link_set {
   core::time_point next_check() const noexcept { return next_check_; }
   void check_soon() noexcept { next_check_ = {}; }
 
+  /// Whether the protocol has held notices back for long enough. The time grows with the number of
+  /// peers, so that notices cost a rank at most about 500 frames a second.
+  bool are_notices_due(core::time_point now) noexcept {
+    if (!protocol_.peers.holds_notices()) return false;
+    notices_due_ = std::min(notices_due_, now + protocol_.size() * std::chrono::milliseconds(2));
+    return now >= notices_due_;
+  }
+  core::time_point notices_due() const noexcept { return notices_due_; }
+  void release_notices() {
+    protocol_.peers.release_notices();
+    notices_due_ = core::never;
+  }
+
   void wake() {
     for (const auto& t : transports_) t->wake();
     check_soon();  // A peer's death may be what ended the sleep.
@@ -135,6 +153,7 @@ class link_set {
   link::transport* with_rings_ = nullptr;
   std::chrono::milliseconds check_interval_{1};
   core::time_point next_check_;
+  core::time_point notices_due_ = core::never;
 };
 
 }  // namespace convene::comm

@@ -11,8 +11,8 @@ using time_point = clock::time_point;
 
 inline constexpr time_point never = time_point::max();
 
-/// Returns a time that is no earlier than `clock::now()`, and at most 20 ms later, for a fraction of
-/// the cost. The kernel's coarse clock is behind by a tick of at most 10 ms.
+/// Returns a time that is no earlier than `clock::now()`, and at most 20 ms later, for a fraction
+/// of the cost. The kernel's coarse clock is behind by a tick of at most 10 ms.
 inline time_point shortly_after_now() noexcept {
   timespec coarse{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);

@@ -62,7 +62,8 @@ void one_step::consume(std::span<const std::byte*> payloads) {
     return kernels::reduce(args.in.type, args.opts.op, static_cast<int>(payloads.size()),
                            args.out.data, payloads, args.out.count);
   }
-  if (comes_from_root(args.kind)) payloads = payloads.subspan(static_cast<std::size_t>(args.peer), 1);
+  if (comes_from_root(args.kind))
+    payloads = payloads.subspan(static_cast<std::size_t>(args.peer), 1);
   std::byte* place = args.out.data;
   for (const std::byte* source : payloads) {
     if (source != place) std::memcpy(place, source, collective.size);

@@ -111,8 +111,8 @@ class ring_writer : public ring_end {
     emplace(payload, [head](void* place) { std::memcpy(place, head, sizeof(frame_head)); });
   }
 
-  /// As `push`, but `make_head(void*)` makes the head in its slot. Copying a head that has just been
-  /// made would wait for its fields to reach the cache.
+  /// As `push`, but `make_head(void*)` makes the head in its slot. Copying a head that has just
+  /// been made would wait for its fields to reach the cache.
   template <class MakeHead>
   void emplace(std::span<const std::byte> payload, MakeHead make_head) noexcept {
     const std::size_t length = payload.size();

@@ -63,6 +63,21 @@ context& context_table::next_opening(context& parent, context_key key, int peer)
   return ctx;
 }
 
+/// Sends the `open` or the `leave` of `ctx`. The operations on a large lane reach only a few of its
+/// members, so a frame to each for every lane would cost far more than they do.
+void context_table::announce(const context& ctx, const header& head) {
+  const bool is_lane = ctx.key.kind == context_kind::lane && ctx.parent != nullptr;
+  if (!is_lane || ctx.ranks->size() <= prompt_lane_size_ || ctx.id == context::no_id)
+    return protocol_.peers.send_to_members(ctx, head);
+  for (const int peer : ctx.ranks->peers()) {
+    if (peer == protocol_.rank()) continue;
+    protocol_.peers.hold_notice(peer, head);
+    // The peer waits in a collective that this rank will never start.
+    if (head.type == frame_type::leave && ctx.of(peer).started > ctx.collectives.started())
+      protocol_.peers.release_notices(peer);
+  }
+}
+
 void context_table::learn_id(context& ctx, int peer, std::uint64_t id) {
   by_id_.last_id(peer) = id;
   ctx.of(peer).opened = true;
@@ -105,9 +120,8 @@ context& context_table::open(context& parent, context_key key) {
     ctx.of(peer).awaited = !ctx.of(peer).opened && !protocol_.peers.is_absent(ctx, peer);
     ctx.awaited += ctx.of(peer).awaited ? 1 : 0;
   }
-  protocol_.peers.send_to_members(
-      ctx, frames::open{ctx.id, parent.id, static_cast<std::uint64_t>(key.kind), key.number,
-                        key.internal});
+  announce(ctx, frames::open{ctx.id, parent.id, static_cast<std::uint64_t>(key.kind), key.number,
+                             key.internal});
   if (ctx.forming()) {
     ctx.depth = 0;
   } else {
@@ -179,7 +193,7 @@ void context_table::leave(context& ctx) {
     protocol_.failures.send_failed(ctx, ctx.collectives.started(), endless, ctx.known_loss());
   protocol_.losses.on_leaving(ctx);
   const bool moves_on = std::exchange(ctx.chain, nullptr).use_count() > 1;
-  protocol_.peers.send_to_members(ctx, frames::leave{ctx.id, ctx.collectives.started(), moves_on});
+  announce(ctx, frames::leave{ctx.id, ctx.collectives.started(), moves_on});
   ctx.stage = context::life_stage::left;
   ctx.shrink.reset();
   forget_id(ctx, protocol_.rank());

@@ -15,7 +15,8 @@ namespace convene::mesh {
 /// outlives the contexts.
 class context_table {
  public:
-  context_table(protocol& owner, int peers) : protocol_(owner), by_id_(peers) {}
+  context_table(protocol& owner, int peers, int prompt_lane_size)
+      : protocol_(owner), by_id_(peers), prompt_lane_size_(prompt_lane_size) {}
   void clear() noexcept;
   std::size_t held_entries() const noexcept;
 
@@ -63,6 +64,7 @@ class context_table {
  private:
   context& make(context* parent, context_key key);
   context& next_opening(context& parent, context_key key, int peer);
+  void announce(const context& ctx, const header& head);
   void learn_id(context& ctx, int peer, std::uint64_t id);
   void forget_id(context& ctx, int peer) noexcept;
   void exclude(context& ctx, int peer);
@@ -78,6 +80,7 @@ class context_table {
   sweep_list<context, in_mesh> all_;  // A sweep of this list applies the losses to each context.
   list<context, in_queue> collectable_;
   id_map<context> by_id_;
+  const int prompt_lane_size_;
 };
 
 }  // namespace convene::mesh

@@ -17,7 +17,7 @@ namespace convene::mesh {
 
 /// Ranks compare this version during bootstrap. Raise it with any change to what they exchange,
 /// including the choice and order of an algorithm's messages.
-inline constexpr std::uint32_t protocol_version = 9;
+inline constexpr std::uint32_t protocol_version = 10;
 
 enum class frame_type : std::uint8_t {
   // These hold an `envelope`.
@@ -30,8 +30,8 @@ enum class frame_type : std::uint8_t {
 
   // Each of these holds the struct of its name.
   // clang-format off
-  status, cts, ats, receive_failed, data, send_failed, agreement, open, leave, failed, broken,
-  vote, shrink_failed, shrinking, excluded, credit, out_of_memory, unreachable,
+  status, cts, ats, receive_failed, data, send_failed, agreement, open, leave, notices,
+  failed, broken, vote, shrink_failed, shrinking, excluded, credit, out_of_memory, unreachable,
   stream_open, stream_close, stream_inline, stream_ack,
   // clang-format on
 };
@@ -63,12 +63,14 @@ class flag {
   std::uint64_t value_;
 };
 
-// For `matcher`.
+// For `status_queries`.
 
+/// The payload, if any, has a bit for each peer that has started collective number `sequence`.
 struct status {
   static constexpr auto type = frame_type::status;
   std::uint64_t context_id = 0;
   std::uint64_t started = 0;  ///< How many collectives the sender has started.
+  std::uint64_t sequence = 0;
 };
 
 // For `sender`.
@@ -141,6 +143,13 @@ struct leave {
   std::uint64_t context_id = 0;
   std::uint64_t started = 0;
   flag moves_on = false;  ///< The sender stays in a group that a shrink of this context has made.
+};
+
+/// The payload is the headers of some `open` and `leave` frames, in order.
+struct notices {
+  static constexpr auto type = frame_type::notices;
+  static constexpr std::size_t max_headers = 64;
+  std::uint64_t unused = 0;
 };
 
 // For `failure_notifier`. Each payload is an error. A `dead_peer` is the first member that the

@@ -74,6 +74,7 @@ bool matcher::on(int peer, const header& head, const std::byte* payload, const e
   context* const ctx = protocol_.contexts.find(peer, to.context_id);
   if (ctx == nullptr || !ctx->takes_messages()) {
     protocol_.peers.return_credit(peer, head);
+    protocol_.peers.release_notices(peer);  // It may be waiting for this rank's `leave`.
     return protocol_.contexts.has_opened(peer, to.context_id);
   }
   route(*ctx, {peer, head, size, payload, cause});
@@ -102,20 +103,9 @@ void matcher::route(context& ctx, const incoming& frame) {
   } else if (to.sequence >= ctx.collectives.started() && !ctx.prefailed.find(to.sequence)) {
     protocol_.unexpected.add(ctx.unexpected[to.sequence], frame);
   } else {
-    if (frame.head.type == frame_type::status_query) send_status(ctx, peer);
+    if (frame.head.type == frame_type::status_query) protocol_.queries.answer(ctx, peer, nullptr);
     protocol_.peers.return_credit(peer, frame.head);
   }
-}
-
-void matcher::send_status(const context& ctx, int peer) {
-  // A peer that asks without ever reading must not fill the send queue.
-  if (ctx.opened() && !protocol_.quotas.is_too_far_behind(peer))
-    protocol_.peers.send_control(peer, frames::status{ctx.id, ctx.collectives.started()});
-}
-
-bool matcher::on(context& ctx, int peer, frames::status frame) noexcept {
-  ctx.of(peer).started = std::max(ctx.of(peer).started, frame.started);
-  return true;
 }
 
 /// Returns whether the frame's signature agrees with `op`'s, and breaks the context if not. A frame
@@ -129,7 +119,7 @@ bool matcher::check_signature(operation& op, int peer, const header& head) {
                                   "called " + to_string(theirs)));
     return false;
   }
-  if (head.type == frame_type::status_query) send_status(*op.ctx, peer);
+  if (head.type == frame_type::status_query) protocol_.queries.answer(*op.ctx, peer, &op);
   if (peer == op.ctx->ranks->previous() && !std::exchange(op.check_received, true))
     protocol_.operations.make_runnable(op);
   return true;

@@ -29,14 +29,12 @@ class matcher {
   /// Returns the receive into which the link may read this eager frame's payload directly, or null.
   request* find_posted(int peer, const envelope& to) noexcept;
 
-  /// The first overload handles every frame that holds an `envelope`. `cause` is a tombstone's.
+  /// Handles every frame that holds an `envelope`. `cause` is a tombstone's.
   bool on(int peer, const header& head, const std::byte* payload, const error& cause);
-  static bool on(context& ctx, int peer, frames::status frame) noexcept;
 
  private:
   void route(context& ctx, const incoming& frame);
   bool check_signature(operation& op, int peer, const header& head);
-  void send_status(const context& ctx, int peer);
   void match_or_queue(match_queues& queues, const incoming& frame);
   void match(request& req, const incoming& frame);
   void fail_mismatch(request& req, const incoming& frame);

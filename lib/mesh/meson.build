@@ -17,6 +17,7 @@ mesh_sources = files(
   'send_queue.cpp',
   'sender.cpp',
   'signature.cpp',
+  'status_queries.cpp',
   'stream_mux.cpp',
   'survivor_vote.cpp',
   'sweeper.cpp',

@@ -34,9 +34,9 @@ bool send_one_step(peer_table& peers, const context& ctx, std::uint64_t sequence
 class one_step_receive {
  public:
   enum class phase : std::uint8_t {
-    idle,     ///< Not posted, or declined: some message is not eager, or not the expected one.
-    posted,   ///< Some messages are missing.
-    done,     ///< `consume` has been called.
+    idle,    ///< Not posted, or declined: some message is not eager, or not the expected one.
+    posted,  ///< Some messages are missing.
+    done,    ///< `consume` has been called.
   };
 
   /// `payloads` has each sender's message, by rank. Its other entries are free for this call's use.
@@ -81,7 +81,8 @@ class one_step_tracker {
 
  private:
   void complete(operation& op, const incoming* last);
-  bool collect(const operation& op, int peer, const header& head, const std::byte* payload) noexcept;
+  bool collect(const operation& op, int peer, const header& head,
+               const std::byte* payload) noexcept;
 
   protocol& protocol_;
   std::vector<const std::byte*> payloads_;  // By rank. All null, except within `complete`.

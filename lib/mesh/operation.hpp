@@ -171,6 +171,12 @@ struct operation : hook<in_queue>, hook<in_owner> {
   bool check_sent = false;
   bool wrote_to_kernel = false;  ///< One of its frames may still be in this host's kernel.
   bool check_received = false;
+
+  /// How far `status_queries` has got with a collective.
+  struct {
+    bool is_made = false;          ///< This rank has surveyed the others.
+    int asked_by = core::no_peer;  ///< The first peer that has sent it a `status_query`.
+  } survey;
 };
 
 }  // namespace convene::mesh

@@ -80,9 +80,8 @@ void operation_tracker::finish(operation& op) {
   context& ctx = *std::exchange(op.ctx, nullptr);
   // The links must not close before the kernel has delivered what this success depends on.
   if (op.wrote_to_kernel && !op.failure) {
-    for (const int peer :
-         op.collective() ? std::span(ctx.ranks->peers()) : std::span<const int>(&op.peer, 1))
-      protocol_.peers[peer].out.rely_on_written();
+    op.collective() ? protocol_.peers.rely_on_written(*ctx.ranks)
+                    : protocol_.peers[op.peer].out.rely_on_written();
   }
   if (!op.collective() || op.offload >= operation::offload_state::committed) {
     if (ctx.shrink && ctx.shrink->call == &op) ctx.shrink->call = nullptr;

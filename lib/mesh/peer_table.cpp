@@ -12,6 +12,7 @@ constexpr std::size_t max_direct_payload = std::size_t{8} << 10;
 
 peer_table::peer_table(int rank, int size, std::size_t credit) : rank_(rank), peers_(size) {
   for (peer_state& p : peers_) p.credit = credit_account(credit);
+  with_new_bytes_.reserve(static_cast<std::size_t>(size));
 }
 
 void peer_table::clear() noexcept {
@@ -22,6 +23,7 @@ void peer_table::clear() noexcept {
   while (has_dropped()) discard_dropped();
   new_writers_.clear();
   writers_ = 0;
+  holds_notices_ = false;
 }
 
 void peer_table::disconnect(int peer) noexcept {
@@ -45,8 +47,9 @@ void peer_table::want_write(int peer) {
 void peer_table::send_control(int peer, header head, std::string_view payload) {
   peer_state& p = peers_[peer];
   head.length = static_cast<std::uint32_t>(payload.size());
-  if (p.disconnected || write_now(p, head, reinterpret_cast<const std::byte*>(payload.data())))
-    return;
+  if (p.disconnected) return;
+  if (head.type != frame_type::stream_inline) totals.control_frames_sent.add();
+  if (write_now(p, head, reinterpret_cast<const std::byte*>(payload.data()))) return;
   p.out.push_control(head, std::string(payload));
   want_write(peer);
 }
@@ -56,6 +59,31 @@ void peer_table::send_to_members(const context& ctx, const header& head, std::st
   for (const int peer : ctx.ranks->peers()) {
     if (peer != rank_) send_control(peer, head, payload);
   }
+}
+
+void peer_table::hold_notice(int peer, const header& head) {
+  peer_state& p = peers_[peer];
+  if (p.disconnected) return;
+  const bool has_others = !p.out.empty();
+  const std::size_t most = std::min(p.max_payload, frames::notices::max_headers * sizeof head);
+  holds_notices_ = true;
+  if (!p.out.push_notice(head, most)) return;
+  totals.control_frames_sent.add();
+  if (has_others) want_write(peer);
+}
+
+void peer_table::release_notices() {
+  for (int peer = 0; holds_notices_ && peer < size(); ++peer) release_notices(peer);
+  holds_notices_ = false;
+}
+
+void peer_table::rely_on_written(const group& ranks) noexcept {
+  std::erase_if(with_new_bytes_, [&](int peer) {
+    if (ranks.rank_of(peer) < 0) return false;
+    peers_[peer].out.rely_on_written();
+    peers_[peer].has_new_bytes = false;
+    return true;
+  });
 }
 
 void peer_table::return_credit(int peer, const header& head) {

@@ -62,6 +62,7 @@ struct peer_state {
   link::ring_pair* rings = nullptr;  ///< Null unless the link is shared memory.
   bool disconnected = false;         ///< The link has ended, though the peer may be alive.
   bool writing = false;              ///< The link has been told that there are frames for it.
+  bool has_new_bytes = false;        ///< It is listed for `rely_on_written`.
   credit_account credit{0};
   std::size_t quota_used = 0;  ///< The total weight of the `quota_charge`s against this peer.
   send_queue out;
@@ -78,6 +79,7 @@ struct traffic {
   }
 
   core::counter messages_sent;  ///< Of any size, including checks and inline messages.
+  core::counter control_frames_sent;
   core::counter bytes_sent;
   core::counter bytes_received;
 };
@@ -110,6 +112,10 @@ class peer_table {
   /// Returns whether `write_now` or the fast path has used the rings since the previous call.
   bool take_ring_use() noexcept { return std::exchange(used_rings_, false); }
 
+  /// Whether notices may be held back. The caller must release them soon, and before it goes idle.
+  bool holds_notices() const noexcept { return holds_notices_; }
+  void release_notices();
+
   /// Marks the control frames queued so far for `ranks`. `has_sent` says if they have all gone.
   control_mark mark_controls(const group& ranks) const;
   bool has_sent(const control_mark& mark) const noexcept;
@@ -136,6 +142,21 @@ class peer_table {
   /// may still hold children of `ctx`.
   void send_to_members(const context& ctx, const header& head, std::string_view payload = {});
 
+  /// Queues an `open` or a `leave` as a *notice*, which does not make the link write. Notices go in
+  /// one frame: with the next other frame to `peer`, when that frame is full, or when released.
+  void hold_notice(int peer, const header& head);
+  void release_notices(int peer) {
+    if (holds_notices_ && !peers_[peer].out.empty()) want_write(peer);
+  }
+
+  /// Call when the link to `peer` has written bytes from its queue.
+  void note_written(int peer) noexcept {
+    if (!std::exchange(peers_[peer].has_new_bytes, true)) with_new_bytes_.push_back(peer);
+  }
+
+  /// As `send_queue::rely_on_written`, for all of `ranks`. It visits only links with new bytes.
+  void rely_on_written(const group& ranks) noexcept;
+
   /// Call when a frame from `peer` has been delivered or discarded.
   void return_credit(int peer, const header& head);
 
@@ -155,8 +176,10 @@ class peer_table {
   int rank_;
   per_peer<peer_state> peers_;
   std::vector<int> new_writers_;
-  std::size_t writers_ = 0;  // How many peers are `writing`.
+  std::size_t writers_ = 0;          // How many peers are `writing`.
+  std::vector<int> with_new_bytes_;  // It has room for every peer.
   bool used_rings_ = false;
+  bool holds_notices_ = false;
   list<outgoing, in_queue> dropped_;
 };
 

@@ -30,7 +30,8 @@ protocol::protocol(int rank, int size, const limits& most, core::pool& memory)
       one_steps(*this, size),
       unexpected(peers, pool),
       offloads(*this),
-      contexts(*this, size),
+      queries(*this),
+      contexts(*this, size, most.prompt_lane_size),
       streams(*this, size),
       inlines(*this, size),
       shrinks(*this),
@@ -75,6 +76,7 @@ void protocol::buffered(int peer, std::size_t bytes) noexcept {
 }
 
 void protocol::written(int peer, std::size_t bytes) {
+  peers.note_written(peer);
   peers[peer].out.consume(bytes, [this](request& req) { sends.on_written(req); });
   inlines.on_written(peer);
 }
@@ -113,6 +115,20 @@ bool protocol::dispatch_to_context(Part& part, int peer, const header& head,
   return part.on(*ctx, peer, frame, payload...);
 }
 
+bool protocol::dispatch_notices(int peer, std::span<const std::byte> payload) {
+  if (payload.size() > frames::notices::max_headers * sizeof(header)) return false;
+  for (; payload.size() >= sizeof(header); payload = payload.subspan(sizeof(header))) {
+    header head;
+    std::memcpy(static_cast<void*>(&head), payload.data(), sizeof head);
+    if ((head.type != frame_type::open && head.type != frame_type::leave) || head.length != 0 ||
+        !dispatch(peer, head, nullptr)) {
+      return false;
+    }
+    contexts.collect();
+  }
+  return payload.empty();
+}
+
 bool protocol::dispatch(int peer, const header& head, const std::byte* payload) {
   const std::string_view text(reinterpret_cast<const char*>(payload), head.length);
   error cause;
@@ -129,7 +145,7 @@ bool protocol::dispatch(int peer, const header& head, const std::byte* payload) 
     case frame_type::status_query:
       return matching.on(peer, head, payload, cause);
     case frame_type::status:
-      return dispatch_to_context<frames::status>(matching, peer, head);
+      return dispatch_to_context<frames::status>(queries, peer, head, text);
     case frame_type::cts:
       return sends.on(peer, head.as<frames::cts>());
     case frame_type::ats:
@@ -146,6 +162,8 @@ bool protocol::dispatch(int peer, const header& head, const std::byte* payload) 
       return contexts.on(peer, head.as<frames::open>());
     case frame_type::leave:
       return dispatch_to_context<frames::leave>(contexts, peer, head);
+    case frame_type::notices:
+      return dispatch_notices(peer, {payload, head.length});
     case frame_type::failed:
       return dispatch_to_context<frames::failed>(failures, peer, head, cause);
     case frame_type::broken:

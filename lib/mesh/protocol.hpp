@@ -13,6 +13,7 @@
 #include "mesh/quota_enforcer.hpp"
 #include "mesh/receiver.hpp"
 #include "mesh/sender.hpp"
+#include "mesh/status_queries.hpp"
 #include "mesh/stream_mux.hpp"
 #include "mesh/survivor_vote.hpp"
 #include "mesh/sweeper.hpp"
@@ -28,6 +29,8 @@ struct limits {
   /// The most that a peer's `quota_charge`s may total before the heaviest contexts are broken.
   std::size_t quota = 0;
   int slice = 256;  ///< How many operations, streams or contexts one call of a sweep visits.
+  /// A lane of more ranks than these holds its `open` and `leave` frames back, as notices.
+  int prompt_lane_size = 8;
 };
 
 /// One rank's end of the mesh. It holds the parts of the protocol, and passes each frame from the
@@ -78,6 +81,7 @@ class protocol final : public link::endpoint {
   one_step_tracker one_steps;
   unexpected_store unexpected;
   offload_tracker offloads;
+  status_queries queries;
 
   // Groups, lanes and streams.
   context_table contexts;
@@ -93,6 +97,8 @@ class protocol final : public link::endpoint {
 
  private:
   bool dispatch(int peer, const header& head, const std::byte* payload);
+
+  bool dispatch_notices(int peer, std::span<const std::byte> payload);
 
   template <class Frame, class Part, class... Payload>
   bool dispatch_to_context(Part& part, int peer, const header& head, const Payload&... payload);

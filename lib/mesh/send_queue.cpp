@@ -47,6 +47,20 @@ void send_queue::push_control(const header& head, std::string payload) {
   ++controls_queued_;
 }
 
+bool send_queue::push_notice(const header& head, std::size_t max_payload) {
+  const std::string_view bytes(reinterpret_cast<const char*>(&head), sizeof head);
+  if (urgent_.empty() || urgent_.back().head.type != frame_type::notices ||
+      urgent_.back().head.length + sizeof head > max_payload || has_begun(urgent_.back())) {
+    push_control(frames::notices{}, std::string(bytes));
+    return true;
+  }
+  auto& last = static_cast<control_frame&>(urgent_.back());
+  last.bytes += bytes;
+  last.head.length = static_cast<std::uint32_t>(last.bytes.size());
+  last.payload = reinterpret_cast<const std::byte*>(last.bytes.data());
+  return false;
+}
+
 bool send_queue::has_begun(const outgoing& frame) const noexcept {
   auto it = urgent_.begin();
   for (std::size_t left = begun_frames_; left > 0; --left) {

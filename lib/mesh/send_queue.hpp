@@ -30,6 +30,10 @@ class send_queue {
   /// continues that one's range with the same error and the same `is_loss`.
   void push_control(const header& head, std::string payload = {});
 
+  /// Adds `head` to the last queued frame if that is a `notices` of less than `max_payload`, and
+  /// otherwise to a new one. Returns whether it made a new frame.
+  bool push_notice(const header& head, std::size_t max_payload);
+
   /// How many control frames have been queued, and how many of those are written or discarded.
   std::uint64_t controls_queued() const noexcept { return controls_queued_; }
   std::uint64_t controls_gone() const noexcept { return controls_gone_; }

@@ -101,16 +101,6 @@ void sender::send_check(operation& op) {
   enqueue(op.own);
 }
 
-void sender::query_status(operation& op) {
-  if (op.ctx == nullptr || !op.collective()) return;
-  peer_table& peers = protocol_.peers;
-  for (const int peer : op.ctx->ranks->peers()) {
-    // Queries would only pile up behind frames that a peer is not reading.
-    if (peer != peers.rank() && op.ctx->of(peer).started <= op.sequence && peers[peer].out.empty())
-      peers.send_control(peer, {frame_type::status_query, envelope_of(op)});
-  }
-}
-
 void sender::on_written(request& req) {
   peer_state& p = protocol_.peers[req.peer];
   req.owner->wrote_to_kernel |= p.rings == nullptr;

@@ -27,9 +27,6 @@ class sender {
   /// Call after a collective's first sends. If none was to the next rank, sends it a `check`.
   void send_check(operation& op);
 
-  /// Sends a `status_query` to each rank that is not known to have started the collective.
-  void query_status(operation& op);
-
   /// Cancels a single-copy send's exposure. Returns false if the receiver has read it all already.
   bool cancel_exposure(request& req) noexcept;
 

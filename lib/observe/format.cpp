@@ -84,9 +84,10 @@ std::string to_json(std::span<const operation_record> operations) {
 std::string to_json(const counters& totals) {
   return fmt::format(
       R"({{"started":{},"pending":{},"succeeded":{},"failed":{},"cancelled":{},"timed_out":{},)"
-      R"("messages_sent":{},"bytes_sent":{},"bytes_received":{}}})",
+      R"("messages_sent":{},"bytes_sent":{},"bytes_received":{},"control_messages_sent":{}}})",
       totals.started, totals.pending(), totals.succeeded, totals.failed, totals.cancelled,
-      totals.timed_out, totals.messages_sent, totals.bytes_sent, totals.bytes_received);
+      totals.timed_out, totals.messages_sent, totals.bytes_sent, totals.bytes_received,
+      totals.control_messages_sent);
 }
 
 }  // namespace convene

@@ -60,7 +60,8 @@ HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
   // Floats are divided, and every NaN becomes the same one. Integers: see `fold_integer_average`.
   if constexpr (std::is_floating_point_v<lane>) {
     if (divisor != 1) v = hn::Div(v, hn::Set(d, static_cast<lane>(divisor)));
-    if (UnifyNans) v = hn::IfThenElse(hn::IsNaN(v), hn::Set(d, std::numeric_limits<lane>::quiet_NaN()), v);
+    if (UnifyNans)
+      v = hn::IfThenElse(hn::IsNaN(v), hn::Set(d, std::numeric_limits<lane>::quiet_NaN()), v);
   }
   return v;
 }
@@ -70,7 +71,8 @@ HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v, int divisor) {
 template <class In, class Out, class Op, class D, class Sources>
 HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, const std::byte* first, Sources rest,
                                   std::size_t count, int divisor) {
-  constexpr bool alternate = HWY_TARGET != HWY_SCALAR && std::is_same_v<In, bfloat16> && std::is_same_v<Out, bfloat16>;
+  constexpr bool alternate =
+      HWY_TARGET != HWY_SCALAR && std::is_same_v<In, bfloat16> && std::is_same_v<Out, bfloat16>;
   using reader = std::conditional_t<alternate, alternating, halves<In>>;
   using writer = std::conditional_t<alternate, alternating, halves<Out>>;
   const std::size_t lanes = hn::Lanes(d);
@@ -83,7 +85,8 @@ HWY_INLINE std::size_t fold_pairs(D d, std::byte* out, const std::byte* first, S
       a = Op::apply(a, reader::template load<false>(d, source + at));
       b = Op::apply(b, reader::template load<true>(d, source + at));
     }
-    writer::store(d, finish<!alternate>(d, a, divisor), finish<!alternate>(d, b, divisor), out + index * Out::size);
+    writer::store(d, finish<!alternate>(d, a, divisor), finish<!alternate>(d, b, divisor),
+                  out + index * Out::size);
   }
   return index;
 }

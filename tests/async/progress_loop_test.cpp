@@ -19,7 +19,9 @@ struct recording_op final : async::operation {
     reasons.push_back(reason);
     was_dropping = detail::is_dropping();
   }
-  std::chrono::nanoseconds soft_timeout() const noexcept override { return soft; }
+  std::chrono::nanoseconds soft_timeout() const noexcept override {
+    return soft_timeouts < soft_rounds ? soft : forever;
+  }
   void on_soft_timeout() override { ++soft_timeouts; }
   std::optional<operation_record> describe() const override { return record; }
   std::vector<int> waiting_for() override { return {7}; }
@@ -27,6 +29,7 @@ struct recording_op final : async::operation {
   std::chrono::nanoseconds soft = forever;
   std::optional<operation_record> record;
   std::vector<cancel_reason> reasons;
+  int soft_rounds = 1;
   int soft_timeouts = 0;
   bool was_dropping = false;
 };
@@ -52,6 +55,19 @@ TEST_CASE("a set reports an operation's soft timeout and its deadline, each once
   set.set_deadline(op, at(1000s));
   set.expire(at(1000s));
   CHECK(op.reasons.size() == 2);
+}
+
+TEST_CASE("a further soft timeout counts from the last one, and never passes the deadline") {
+  async::operation_set set;
+  recording_op op(10s);
+  op.soft = 3s;
+  op.soft_rounds = 3;
+  set.add(op, core::never);
+  set.schedule_new(at(100s));
+  set.expire(at(104s));
+  CHECK((op.soft_timeouts == 1 && set.next_due() == at(107s)));
+  set.expire(at(108s));
+  CHECK((op.soft_timeouts == 2 && set.next_due() == at(110s)));
 }
 
 TEST_CASE(

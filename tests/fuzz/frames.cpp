@@ -26,12 +26,25 @@ constexpr int peers = 3;
 constexpr int neighbour = 2;  // It shares memory; the other peer sends bytes, as over TCP.
 constexpr std::size_t max_payload = 256;
 
+/// Reads every byte that it is given, so that AddressSanitizer checks them.
+struct reading_receive final : mesh::one_step_receive {
+  void consume(std::span<const std::byte*> payloads) override {
+    for (const std::byte* payload : payloads) {
+      if (payload != nullptr) read.insert(read.end(), payload, payload + collective.size);
+    }
+    require(read.size() == (payloads.size() - 1) * collective.size);
+  }
+
+  std::vector<std::byte> read;
+};
+
 /// Its buffers are freed as soon as it has ended.
 struct operation : mesh::operation {
   mesh::context* on = nullptr;
   mesh::context* formed = nullptr;
   mesh::request sending;
   mesh::request receiving;
+  reading_receive all_at_once;
   std::vector<std::byte> in;
   std::vector<std::byte> out;
   std::array<std::span<std::byte>, 4> segments;  // Two of `in`, and two of `out`.
@@ -145,6 +158,12 @@ class rank_under_test {
     if (!running_.empty() && below(2) == 1) aim_at_a_request(head, payload, peer);
     if (peer == neighbour && head.type == frame_type::single_copy_rts)
       shared_.expose(head.fields.rts_id);
+    if ((head.type == frame_type::open || head.type == frame_type::leave) && below(2) == 0) {
+      payload.clear();
+      for (std::size_t copies = below(3); copies > 0; --copies)
+        payload.append(reinterpret_cast<const char*>(&head), sizeof head);
+      head = frames::notices{};
+    }
     head.length = static_cast<std::uint32_t>(payload.size());
     return std::string(reinterpret_cast<const char*>(&head), sizeof head) + payload;
   }
@@ -161,7 +180,7 @@ class rank_under_test {
     const std::uint64_t id = ctx->of(peer).id;
     head = std::array<mesh::header, 9>{
         frames::open{1 + below(8), parent.of(peer).id, below(3), below(2)},
-        frames::status{id, some_number()},
+        frames::status{id, some_number(), some_number()},
         frames::leave{id, some_number(), below(2) == 0},
         frames::failed{id, some_number(), some_number(), below(2) == 0, some_dead_peer()},
         frames::broken{id, below(2) == 0, some_dead_peer()},
@@ -176,6 +195,10 @@ class rank_under_test {
   void aim_at_a_request(mesh::header& head, std::string& payload, int peer) {
     const operation& op =
         *std::next(running_.begin(), static_cast<std::ptrdiff_t>(below(running_.size())));
+    if (op.one_step != nullptr) {
+      head = {frame_type::eager, mesh::envelope{op.ctx->of(peer).id, op.sequence, 0, op.sig}};
+      payload.assign(8 * below(2), 'x');
+    }
     if (op.ctx == nullptr || op.requests.empty() || op.ctx->ranks->rank_of(peer) < 0) return;
     const mesh::request& req = below(2) == 0 ? op.requests.front() : op.requests.back();
     const std::size_t choice = below(7);
@@ -309,7 +332,8 @@ class rank_under_test {
       return;
     }
     if (!running_.empty() || protocol_.sweeps.is_behind() || ctx.ranks->size() == 1) return;
-    if (collective ? !fast_path_.begin_collective(ctx, {.sig = sig, .size = data.size(), .data = data.data()})
+    if (collective ? !fast_path_.begin_collective(
+                         ctx, {.sig = sig, .size = data.size(), .data = data.data()})
                    : !fast_path_.begin_receive(ctx, sig, rank, 0, data.size())) {
       return;
     }
@@ -439,13 +463,18 @@ class rank_under_test {
       op.args.emplace(collective ? sig.kind : direction, op.in, op.out, rank, options());
       return agreement_.begin(op.entry.emplace(op, *op.args, pool_));
     }
+    if (collective && !op.failure && below(3) == 0) {
+      op.sent_ahead = true;
+      op.all_at_once.collective = {.sig = sig, .size = 8 * below(2)};
+      return require(protocol_.one_steps.start(op, op.all_at_once));
+    }
     const std::span segments(op.segments);
     if (collective || sends)
       protocol_.sends.send_from(op, op.sending, rank, lay_out(op.in, segments.first(2)));
     if (collective || !sends)
       protocol_.matching.receive_into(op, op.receiving, rank, lay_out(op.out, segments.last(2)));
     protocol_.sends.send_check(op);
-    protocol_.sends.query_status(op);
+    protocol_.queries.query(op, 1);
   }
 
   bool is_in_use(const mesh::context& ctx) const {

@@ -74,6 +74,9 @@ TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   CHECK(seen.fast_receives > 0);
   CHECK(seen.fast_collectives > 0);
   CHECK(seen.fast_paths_left > 0);
+  CHECK(seen.one_steps_done > 0);
+  CHECK(seen.one_steps_declined > 0);
+  CHECK(seen.notices_released > 0);
   CHECK((seen.failures > 0) == (injected != fault::none));
   // A rank that leaves early cancels its sends to itself.
   CHECK((seen.sends_cancelled_late > 0) ==
@@ -193,7 +196,7 @@ TEST_CASE_METHOD(lone_rank, "cancellations that a peer has not read become one f
     mesh::operation op;
     protocol.operations.begin_collective(op, world, {});
     protocol.sends.send_check(op);
-    protocol.sends.query_status(op);
+    protocol.queries.query(op, 1);
     protocol.operations.fail(op, error(errc::cancelled));
   }
   const auto heads = sent();

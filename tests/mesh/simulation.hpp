@@ -30,6 +30,9 @@ struct coverage {
   long fast_receives = 0;
   long fast_collectives = 0;
   long fast_paths_left = 0;
+  long one_steps_done = 0;
+  long one_steps_declined = 0;
+  long notices_released = 0;
   long sends_cancelled_late = 0;
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;
@@ -37,7 +40,8 @@ struct coverage {
 };
 
 /// Collectives, sends and receives, on a tree of lanes and splits whose keys repeat. With an odd
-/// seed, ranks also try the fast path, and some buffers are scattered.
+/// seed, ranks also try the fast path, and some buffers are scattered. With every third seed,
+/// lanes hold their `open` and `leave` frames back.
 std::size_t simulate_traffic(std::uint64_t seed, injection injected, coverage& seen);
 
 /// The survivors of a death shrink, again and again while more die, cancel, abort or leave.

@@ -74,7 +74,19 @@ struct part {
   std::vector<std::span<std::byte>> segments;
 };
 
+/// Keeps a copy of each rank's message.
+struct recording_receive final : mesh::one_step_receive {
+  void consume(std::span<const std::byte*> payloads) override {
+    for (const std::byte* payload : payloads)
+      messages.emplace_back(payload, payload + (payload != nullptr ? collective.size : 0));
+  }
+
+  std::vector<bytes> messages;
+};
+
 struct operation : mesh::operation {
+  recording_receive all_at_once;
+  bool awaits_all_at_once = false;
   queue* source = nullptr;
   planned_op* plan = nullptr;
   int rank = 0;
@@ -114,7 +126,8 @@ class simulation {
         size_((injected.kind == fault::none ? 1 : 2) + dice_.rank(4)),
         net_(dice_, size_,
              {.bytes = std::size_t{256} << (3 * dice_.below(4)),
-              .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX},
+              .quota = injected.kind == fault::overflow ? 4 + dice_.below(20) : SIZE_MAX,
+              .prompt_lane_size = seed % 3 == 0 ? 1 : 8},
              seed % 4 == 1) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
     for (std::size_t contexts = 1 + dice_.below(5); contexts > 0; --contexts) plan_context();
@@ -238,9 +251,16 @@ class simulation {
         return advance_context(r, any_of(r.contexts, dice_));
       default:
         if (!r.running.empty() && dice_.one_in(20))
-          r.protocol.sends.query_status(any_of(r.running, dice_));
-        return false;
+          r.protocol.queries.query(any_of(r.running, dice_), 1);
+        return dice_.one_in(20) && release_notices(r);
     }
+  }
+
+  bool release_notices(rank_state& r) {
+    if (!r.protocol.peers.holds_notices()) return false;
+    r.protocol.peers.release_notices();
+    ++seen_.notices_released;
+    return true;
   }
 
   /// Tries everything once, and returns whether anything could still happen.
@@ -249,6 +269,7 @@ class simulation {
     for (rank_state& r : ranks_) {
       if (net_.is_dead(r.protocol.rank())) continue;
       progress |= leave_fast_path(r);
+      progress |= release_notices(r);
       for (queue& q : r.queues) {
         progress |= start(r, q);
         leave_fast_path(r);
@@ -327,9 +348,43 @@ class simulation {
       r.protocol.operations.begin_point_to_point(op, *q.held->ctx, signature_of(op),
                                                  q.kind == op_kind::recv ? m.from : m.to, q.tag);
     }
+    if (op.plan->one_step && op.ctx != nullptr && !dice_.one_in(4)) {
+      const bytes data = describe_one_step(op, op.all_at_once.collective);
+      op.awaits_all_at_once = r.protocol.one_steps.start(op, op.all_at_once);
+      if (op.awaits_all_at_once) return;
+    }
     post_step(r, op);
     r.protocol.sends.send_check(op);
     r.protocol.operations.make_runnable(op);
+  }
+
+  /// Sets `c`, and returns the memory that it points to.
+  static bytes describe_one_step(const operation& op, mesh::one_step_collective& c) {
+    c = *op.plan->one_step;
+    c.sig = signature_of(op);
+    bytes data(c.size * op.source->held->plan->peers.size());
+    for (const message& m : op.plan->steps[0]) {
+      const auto place = static_cast<std::ptrdiff_t>(m.size) * m.to;
+      if (m.from == op.rank) std::ranges::copy(random_bytes(m.size, m.seed), data.begin() + place);
+    }
+    c.data = data.data();
+    c.stride = c.size;
+    return data;
+  }
+
+  /// Called when the operation's one receive is done, or has been declined.
+  void end_one_step(operation& op) {
+    op.awaits_all_at_once = false;
+    if (op.all_at_once.state == recording_receive::phase::idle) {
+      ++seen_.one_steps_declined;
+      return;
+    }
+    ++seen_.one_steps_done;
+    for (const message& m : op.plan->steps[op.step++]) {
+      require(m.to != op.rank || op.all_at_once.messages.at(static_cast<std::size_t>(m.from)) ==
+                                     random_bytes(m.size, m.seed),
+              "one receive for all gives right data");
+    }
   }
 
   /// As in the library, only a send may take it while other operations run.
@@ -350,17 +405,9 @@ class simulation {
                                   messages[0].size)) {
       r.on_fast_path = &op;
     }
-    if (std::optional c = op.plan->one_step; is_clear && c) {
-      c->sig = signature_of(op);
-      bytes data(c->size * static_cast<std::size_t>(ctx.ranks->size()));
-      for (const message& m : messages) {
-        const auto place = static_cast<std::ptrdiff_t>(m.size) * m.to;
-        if (m.from == op.rank)
-          std::ranges::copy(random_bytes(m.size, m.seed), data.begin() + place);
-      }
-      c->data = data.data();
-      c->stride = c->size;
-      op.sent_ahead = r.fast_path.begin_collective(ctx, *c);
+    if (mesh::one_step_collective c; is_clear && op.plan->one_step) {
+      const bytes data = describe_one_step(op, c);
+      op.sent_ahead = r.fast_path.begin_collective(ctx, c);
       if (op.sent_ahead) r.on_fast_path = &op;
     }
     return r.on_fast_path != nullptr;
@@ -426,6 +473,10 @@ class simulation {
   bool advance(rank_state& r) {
     if (!r.protocol.operations.has_runnable()) return false;
     auto& op = static_cast<operation&>(r.protocol.operations.take_runnable());
+    if (op.ctx != nullptr && op.awaits_all_at_once) {
+      if (op.one_step != nullptr) return true;
+      end_one_step(op);
+    }
     while (op.ctx != nullptr && op.requests.empty() && op.step < op.plan->steps.size())
       post_step(r, op);
     if (op.requests.empty() && op.checked() && !op.point_to_point())
@@ -538,6 +589,10 @@ class simulation {
   void check_the_end() {
     for (rank_state& r : ranks_) {
       require(r.running.empty() || net_.is_dead(r.protocol.rank()), "every operation ends");
+    }
+    for (rank_state& r : ranks_) {
+      require(!r.protocol.awaits_short_frames() || net_.is_dead(r.protocol.rank()),
+              "every one-step receive is taken back");
     }
     net_.check_that_nothing_remains();
     for (context_plan& plan : plans_) {

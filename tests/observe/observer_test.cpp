@@ -133,6 +133,7 @@ TEST_CASE_METHOD(watched_ranks, "failures are seen and counted") {
     INFO(name);
     CHECK(totals.at(name) == count);
   }
+  CHECK(totals.at("control_messages_sent") > 0);
   CHECK(world[1].lane(1).counters().bytes_received == 24);
 }
 

@@ -85,8 +85,9 @@ class convene_contender final : public contender {
       all.push_back(asio::co_spawn(io_, request(lanes_[all.size()], w, times), asio::deferred));
     co_await world_.barrier();
     const auto start = clock::now();
-    const auto [order, errors] = co_await asio::experimental::make_parallel_group(std::move(all))
-                                     .async_wait(asio::experimental::wait_for_all(), asio::deferred);
+    const auto [order, errors] =
+        co_await asio::experimental::make_parallel_group(std::move(all))
+            .async_wait(asio::experimental::wait_for_all(), asio::deferred);
     for (const std::exception_ptr& thrown : errors) {
       if (thrown) std::rethrow_exception(thrown);
     }

@@ -48,7 +48,9 @@ CROWDED = [
     for how in ("pinned", "not pinned")
 ]
 TARGETS = {
-    "requests-shm": Target("Requests, shared memory", requests("shm"), 0.55, 0.9, (8, 4 * K, 64 * K)),
+    "requests-shm": Target(
+        "Requests, shared memory", requests("shm"), 0.55, 0.9, (8, 4 * K, 64 * K)
+    ),
     "requests-tcp": Target("Requests, TCP", requests("tcp"), 0.5, 0.9, (8, 4 * K, 64 * K)),
     "crowded": Target("Beside computing threads", CROWDED, 0.8, 1.0, (8, 64 * K, M), seconds=0.3),
     "shm": Target("One call, shared memory", calls("shm", SEVEN), 0.85, 1.25),

@@ -1,0 +1,83 @@
+// What keeps the cost of lanes and of a late rank small in a large group.
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include <convene/convene.hpp>
+
+namespace convene::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct large_group {
+  static constexpr int size = 48;
+
+  std::uint64_t total(std::uint64_t counters::* field) const {
+    std::uint64_t sum = 0;
+    for (const communicator& rank : world) sum += rank.counters().*field;
+    return sum;
+  }
+
+  template <class T>
+  T run_until_ready(std::future<T> result) {
+    while (result.wait_for(0s) != std::future_status::ready) REQUIRE(io.run_one() > 0);
+    return result.get();
+  }
+
+  asio::io_context io;
+  const std::vector<communicator> world = local_world(io.get_executor(), size);
+};
+
+asio::awaitable<void> serve(communicator world, int requests) {
+  for (int request = 0; request < requests; ++request) {
+    std::array value{request};
+    const communicator lane = world.lane(static_cast<std::uint64_t>(request % 3));
+    co_await lane.all_reduce(value, value);
+    if (value[0] != request * world.size()) throw std::logic_error("a sum is wrong");
+  }
+}
+
+TEST_CASE_METHOD(large_group, "a request's lane costs few more messages than its operations") {
+  const auto start = std::chrono::steady_clock::now();
+  constexpr int requests = 100;
+  std::vector<std::future<void>> served;
+  served.reserve(size);
+  for (const communicator& rank : world)
+    served.push_back(asio::co_spawn(io, serve(rank, requests), asio::use_future));
+  io.run();
+  for (auto& outcome : served) CHECK_NOTHROW(outcome.get());
+  // Notices go with the operations' messages. They also go to all ranks when a frame is full, which
+  // takes 32 lanes, when they are due, and at the end.
+  const auto times_due = (std::chrono::steady_clock::now() - start) / (size * 2ms);
+  const auto to_all = static_cast<std::uint64_t>(2 * requests / 32 + times_due + 2);
+  CHECK(total(&counters::control_messages_sent) <=
+        2 * total(&counters::messages_sent) + to_all * size * size);
+}
+
+TEST_CASE_METHOD(large_group, "ranks hear of a dropped lane from one that sends them nothing") {
+  // A server's engine is never idle, so only the time releases what it has held back.
+  const pending<error> watch = GENERATE(false, true) ? world[0].failed(eager) : pending<error>();
+  auto receiving =
+      world[20].lane(5).recv({}, 0, {.timeout = 20s}, asio::as_tuple(asio::use_future));
+  static_cast<void>(world[0].lane(5));
+  const auto [e] = run_until_ready(std::move(receiving));
+  CHECK(e == errc::closed);
+}
+
+TEST_CASE_METHOD(large_group, "a timeout in a large group names only the late ranks") {
+  std::vector<error> outcomes;
+  for (const communicator& rank : world) {
+    if (rank.rank() == 0 || rank.rank() == 31) continue;
+    rank.barrier({.timeout = 2s}, [&](const error& e) { outcomes.push_back(e); });
+  }
+  io.run();
+  REQUIRE(outcomes.size() == size - 2);
+  for (const error& e : outcomes) {
+    INFO(e.message());
+    CHECK((e == errc::timed_out && std::ranges::equal(e.ranks(), std::array{0, 31})));
+  }
+}
+
+}  // namespace
+}  // namespace convene::test
