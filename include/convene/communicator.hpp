@@ -286,6 +286,8 @@ class communicator {
   /// other lanes. Once a rank has dropped the lane, or has left this communicator without opening
   /// it, the operations that it never started fail elsewhere with `closed`.
   ///
+  /// With more than 8 ranks, the others may hear of a dropped lane up to 250 ms later.
+  ///
   /// Throws `exception`: `invalid_argument` if this rank still has a handle to an unclosed lane
   /// with that id, and `limit_exceeded` for a lane of a lane more than 32 deep. A rank that gets
   /// too many lanes ahead of another breaks this communicator with `limit_exceeded`: 262,144 in a

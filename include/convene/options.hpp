@@ -45,7 +45,8 @@ struct options {
   /// Sends and receives match in order, per peer and tag. So do bundles, apart from them.
   std::uint32_t tag = 0;
 
-  /// Counted from initiation. Unset, it is `config::timeout`, or none for a send or receive.
+  /// Counted from initiation; one of a second or more may count from up to 50 ms later, if the
+  /// executor is not running. Unset, it is `config::timeout`, or none for a send or receive.
   std::optional<saturating_duration> timeout = std::nullopt;
 
   /// Reduce in rank order, so that the bits do not depend on the size, link or algorithm.

@@ -181,7 +181,7 @@ void poller::run_time_slice() {
         handlers_since_poll_ = 0;
         try_poll();
       }
-      if (!in_batch_) uncorked = time.now();
+      if (batch_thread_ == std::thread::id()) uncorked = time.now();
       held.self = nullptr;
       if (!call_next_handler()) return;
       held.self = this;
@@ -209,7 +209,7 @@ void poller::run_time_slice() {
 }
 
 void poller::end_batch() noexcept {
-  if (std::exchange(in_batch_, false)) try_step([this] { uncork(); });
+  if (std::exchange(batch_thread_, {}) != std::thread::id()) try_step([this] { uncork(); });
 }
 
 bool poller::try_poll() noexcept {
@@ -226,7 +226,7 @@ bool poller::call_next_handler() {
   if (first_finished_ == nullptr) {
     last_finished_ = nullptr;
   } else {
-    in_batch_ = true;
+    batch_thread_ = std::this_thread::get_id();
   }
   unlock();
   finished.complete();

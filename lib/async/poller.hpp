@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include <asio/any_io_executor.hpp>
@@ -68,9 +69,11 @@ class poller : public std::enable_shared_from_this<poller> {
     last_finished_ = &finished;
   }
 
-  /// Under the lock: returns true if a handler is running that was queued with others, of which
-  /// some have yet to run. Work may then hold its output back, to go with theirs at `uncork`.
-  bool is_in_batch() const noexcept { return in_batch_ && first_finished_ != nullptr; }
+  /// Under the lock: returns true if this thread is in a handler that was queued with others, of
+  /// which some have yet to run. Work may then hold its output back, to go with theirs at `uncork`.
+  bool is_in_batch() const noexcept {
+    return first_finished_ != nullptr && batch_thread_ == std::this_thread::get_id();
+  }
 
   /// From any thread: adds `change` to the count of tasks that share the executor and run as many
   /// short handlers. While there are any, time slices are short, and an idle slice ends at once.
@@ -182,10 +185,10 @@ class poller : public std::enable_shared_from_this<poller> {
   detail::completion* last_finished_ = nullptr;
 
   core::time_point last_progress_;
+  std::thread::id batch_thread_;  // The thread that runs a batch of handlers, if any does.
   int handlers_since_poll_ = 0;
   core::spin_policy spin_;
   bool spins_ = false;
-  bool in_batch_ = false;
   bool slice_posted_ = false;
   bool asleep_ = false;
   bool active_ = false;  // The next time slice counts its spinning from its own start.

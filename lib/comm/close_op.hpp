@@ -14,6 +14,7 @@ class close_op final : public comm_op, private linger::waiter {
   void start() {
     if (!comm.self) {
       comm.release_id();
+      engine.links.release_notices();
       return advance();
     }
     comm.closers.push_back(*this);

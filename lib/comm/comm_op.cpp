@@ -7,6 +7,10 @@ namespace {
 
 namespace op_trait = detail::op_trait;
 
+// A collective that has waited this long asks the other ranks whether they have started it, so that
+// a timeout can name those that have not.
+constexpr std::chrono::nanoseconds query_status_after = std::chrono::milliseconds(50);
+
 // How long a dropped operation may hold its buffers, once its inputs are ready, before its group is
 // aborted to release them. The time covers a healthy transfer of some GB.
 constexpr auto grace_after_drop = std::chrono::milliseconds(200);
@@ -80,6 +84,20 @@ void comm_op::cancel(async::cancel_reason reason) {
     case async::cancel_reason::stopped:
       return fail(has_left(rank), fail_mode::abort_and_wait);
   }
+}
+
+/// Each round of queries has twice as long as the last, unless the deadline leaves less.
+std::chrono::nanoseconds comm_op::soft_timeout() const noexcept {
+  const int rounds = mesh::status_queries::rounds_for(comm.ranks->size());
+  if (!is_collective(kind()) || query_round_ == rounds) return forever;
+  return std::min(query_status_after * (1 << query_round_), timeout / (rounds + 1));
+}
+
+void comm_op::on_soft_timeout() {
+  // If the loop has been held up, there may be time only for the last round.
+  const bool is_late = deadline - core::clock::now() < timeout / 3;
+  query_round_ = is_late ? mesh::status_queries::rounds_for(comm.ranks->size()) : query_round_ + 1;
+  if (is_running()) protocol.queries.query(*this, query_round_);
 }
 
 std::optional<operation_record> comm_op::describe() const {

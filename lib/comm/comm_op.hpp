@@ -83,17 +83,24 @@ class comm_op : public async::operation,
   /// success. The default is true only for a send or a receive that the protocol has completed.
   virtual bool has_taken_effect() const noexcept;
 
+  /// Whether a collective has sent its first frames, and so may ask which ranks have not.
+  virtual bool is_running() const noexcept { return false; }
+
   /// Its sequence number among the collectives of `comm`, if it takes one.
   const std::optional<std::uint64_t> collective_number;
 
  private:
   void cancel(async::cancel_reason reason) final;
+  // The constructor may call this one already, so no derived class could override it.
+  std::chrono::nanoseconds soft_timeout() const noexcept final;
+  void on_soft_timeout() final;
   std::optional<operation_record> describe() const final;
 
   error timeout_error();
   void release_gpu_buffers();
 
   internal_call* const internal_;  // `call`, if that is an `internal_call`.
+  int query_round_ = 0;            // The last round of status queries that has been due.
 };
 
 }  // namespace convene::comm

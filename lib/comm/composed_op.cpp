@@ -148,7 +148,7 @@ composed_op::awaiter composed_op::yield_if_due(std::size_t cost) noexcept {
   cost_ += cost;
   if (cost_ < cost_per_slice) return {{}, waiting_, true};
   cost_ = 0;
-  engine.end_batch();
+  engine.stop_advancing();
   wake();
   return event();
 }

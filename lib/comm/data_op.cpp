@@ -11,10 +11,6 @@ namespace {
 // Lanes have no common order, so each lane has its own count.
 constexpr std::size_t max_admitted = 64;
 
-// A collective that has waited this long asks the other ranks whether they have started it, so that
-// a timeout can name those that have not.
-constexpr std::chrono::nanoseconds query_status_after = std::chrono::milliseconds(50);
-
 }  // namespace
 
 data_op::data_op(op_start&& start, const data_path& path) noexcept
@@ -54,20 +50,6 @@ void data_op::on_end() {
   comm.unadmitted.pop_front();
   next.admitted_ = true;
   protocol.operations.make_runnable(next);
-}
-
-/// Each round of queries has twice as long as the last, unless the deadline leaves less.
-std::chrono::nanoseconds data_op::soft_timeout() const noexcept {
-  const int rounds = mesh::status_queries::rounds_for(comm.ranks->size());
-  if (!is_collective(kind()) || query_round_ == rounds) return forever;
-  return std::min(query_status_after * (1 << query_round_), timeout / (rounds + 1));
-}
-
-void data_op::on_soft_timeout() {
-  // If the loop has been held up, there may be time only for the last round.
-  const bool is_late = deadline - core::clock::now() < timeout / 3;
-  query_round_ = is_late ? mesh::status_queries::rounds_for(comm.ranks->size()) : query_round_ + 1;
-  if (is_running()) protocol.queries.query(*this, query_round_);
 }
 
 bool data_op::awaits_setup() const noexcept {

@@ -44,19 +44,13 @@ class data_op : public comm_op {
   /// Admits the next queued collective in this one's place. An override must call it.
   void on_end() override;
 
-  /// Whether a collective has sent its first frames, and so may ask who has not.
-  virtual bool is_running() const noexcept { return false; }
-
  private:
-  std::chrono::nanoseconds soft_timeout() const noexcept final;
-  void on_soft_timeout() final;
   bool passes_setup();
   bool awaits_setup() const noexcept;
 
   const int setup_steps_;
   const bool via_backend_;
   bool admitted_ = false;
-  int query_round_ = 0;  // The last round of status queries that has been due.
 };
 
 }  // namespace convene::comm

@@ -9,10 +9,10 @@
 namespace convene::comm {
 namespace {
 
-// Small operations advance in batches, so that their frames share a system call. Each counts as its
-// number of elements plus `op_weight`, so a batch has at most 16.
-constexpr std::size_t batch_bytes = std::size_t{64} << 10;
-constexpr std::size_t op_weight = batch_bytes / 16;
+// One poll advances several small operations, so that their frames share a system call. Each counts
+// as its number of elements plus `op_weight`, so there are at most 16.
+constexpr std::size_t advance_bytes = std::size_t{64} << 10;
+constexpr std::size_t op_weight = advance_bytes / 16;
 
 }  // namespace
 
@@ -119,8 +119,8 @@ bool engine::poll() {
 
 bool engine::advance_runnable() {
   std::size_t work = 0;
-  for (batch_is_over_ = false;
-       work < batch_bytes && !batch_is_over_ && protocol.operations.has_runnable();) {
+  for (stops_advancing_ = false;
+       work < advance_bytes && !stops_advancing_ && protocol.operations.has_runnable();) {
     auto& op = static_cast<comm_op&>(protocol.operations.take_runnable());
     work += op_weight + std::max(op.call.args.in.count, op.call.args.out.count);
     op.advance();

@@ -135,8 +135,8 @@ class engine final : public async::progress_loop {
     if (is_in_batch() && !offloader.is_open()) corked_ = awaits_uncork_ = true;
   }
 
-  /// Ends this poll's batch of `advance` calls, so that the loop can check its time slice's length.
-  void end_batch() noexcept { batch_is_over_ = true; }
+  /// Ends this poll's calls of `advance`, so that the loop can check its time slice's length.
+  void stop_advancing() noexcept { stops_advancing_ = true; }
 
   /// Runs one `tick` and `poll`, for an entry that must block. Returns whether anything progressed.
   bool step(core::time_point now);
@@ -204,7 +204,7 @@ class engine final : public async::progress_loop {
 
   unsigned reads_skipped_ = 0;
   unsigned remote_reads_skipped_ = 0;
-  bool batch_is_over_ = false;
+  bool stops_advancing_ = false;
   bool corked_ = false;                  // This entry ends without writing.
   bool awaits_uncork_ = false;           // Frames wait for `uncork`.
   std::size_t upcalls_ = 0;              // How many upcalls are queued or running.

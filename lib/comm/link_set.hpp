@@ -99,11 +99,12 @@ class link_set {
   core::time_point next_check() const noexcept { return next_check_; }
   void check_soon() noexcept { next_check_ = {}; }
 
-  /// Whether the protocol has held notices back for long enough. The time grows with the number of
-  /// peers, so that notices cost a rank at most about 500 frames a second.
+  /// Whether the protocol has held notices back for long enough. Releasing them costs a frame for
+  /// each peer, so the time grows with the number of peers.
   bool are_notices_due(core::time_point now) noexcept {
     if (!protocol_.peers.holds_notices()) return false;
-    notices_due_ = std::min(notices_due_, now + protocol_.size() * std::chrono::milliseconds(2));
+    const std::chrono::milliseconds hold(std::min(2 * protocol_.size(), 250));
+    notices_due_ = std::min(notices_due_, now + hold);
     return now >= notices_due_;
   }
   core::time_point notices_due() const noexcept { return notices_due_; }

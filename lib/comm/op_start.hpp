@@ -45,7 +45,7 @@ struct op_start {
   bool was_dropped() const noexcept { return cancellation && detail::was_dropped(call); }
 
   /// Sets `began` if the call has a timeout of its own. To save a read of the clock, the default
-  /// timeout starts at the next time slice, and a long one then or within 20 ms.
+  /// timeout starts at the next time slice, and a long one then or within 50 ms.
   void start_own_timeout() noexcept {
     const std::chrono::nanoseconds timeout = call.args.opts.timeout.value_or(forever);
     if (began != core::never || timeout == forever) return;

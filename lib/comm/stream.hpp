@@ -80,7 +80,7 @@ class stream {
   }
 
   /// As `confirm_flushed`, but sets `watch.flushed` once they are written, unless the stream ends.
-  void watch_flush(flush_watch& watch) const noexcept {
+  void watch_flush(flush_watch& watch) const {
     protocol_->inlines.watch_flush(*end_, watch);
     link().out.rely_on_queued();
   }

@@ -8,6 +8,12 @@
 #include "core/random.hpp"
 
 namespace convene::link {
+namespace {
+
+// Below this, two copies through the ring cost less than the system call and the round trip.
+constexpr std::size_t smallest_read = std::size_t{32} << 10;
+
+}  // namespace
 
 process_memory::process_memory(region_table& own_table, region_table& peer_table, const arena& own,
                                arena_window& theirs, pid_t pid)

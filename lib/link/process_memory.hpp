@@ -23,9 +23,6 @@ class process_memory final : public remote_memory {
 
   bool read(std::uint64_t address, std::span<std::byte> to) noexcept override;
 
-  /// Below this, two copies through the ring cost less than the system call and the round trip.
-  static constexpr std::size_t smallest_read = std::size_t{32} << 10;
-
   copy_cost ring_writes;  ///< The transport adds its timings of large frames for this peer.
 
  private:

@@ -17,6 +17,8 @@ namespace {
 
 // Small enough for the reader to start on a message while the writer is still copying it.
 constexpr std::size_t preferred_payload = std::size_t{64} << 10;
+// The largest payload of the smallest ring, so that every link has frames to time.
+constexpr std::size_t smallest_timed_frame = std::size_t{16} << 10;
 constexpr unsigned frames_per_timing = 4;
 constexpr int max_read_rounds = 16;
 
@@ -60,7 +62,7 @@ struct shm_peer : ring_pair {
 
   /// Times some large frames for the `copy_chooser`, once the ring's pages have all been touched.
   void push(const frame& f) noexcept {
-    if (f.payload.size() < process_memory::smallest_read || !out.has_wrapped() ||
+    if (f.payload.size() < smallest_timed_frame || !out.has_wrapped() ||
         large_frames++ % frames_per_timing != 0) {
       return out.push(f.head.data(), f.payload);
     }

@@ -30,7 +30,8 @@ bool inline_messages::is_flushed(const stream& s) const noexcept {
   return !s.ended && !p.disconnected && p.out.controls_gone() == p.out.controls_queued();
 }
 
-void inline_messages::watch_flush(stream& s, flush_watch& watch) noexcept {
+void inline_messages::watch_flush(stream& s, flush_watch& watch) {
+  protocol_.peers.release_notices(s.peer);  // The mark counts them too.
   watch.on = &s;
   watch.mark = protocol_.peers[s.peer].out.controls_queued();
   watch.flushed = is_flushed(s);

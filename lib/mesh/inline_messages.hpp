@@ -24,7 +24,7 @@ class inline_messages {
 
   /// Whether the stream has not ended, and all the control frames for its peer have been written.
   bool is_flushed(const stream& s) const noexcept;
-  void watch_flush(stream& s, flush_watch& watch) noexcept;
+  void watch_flush(stream& s, flush_watch& watch);
 
   /// Acknowledges one message, which adds one to `acks_received` at the other end. The ack is
   /// delayed until `batch` messages are due, or until `send_acks`.

@@ -58,6 +58,17 @@ void one_step_tracker::on(operation& op, const incoming& frame) {
   protocol_.unexpected.add(op.messages.unexpected, frame);
 }
 
+std::vector<int> one_step_tracker::awaited(const operation& op) {
+  const group& ranks = *op.ctx->ranks;
+  std::vector<int> peers;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (rank != ranks.rank() && op.one_step->collective.flows(rank, ranks.rank()))
+      peers.push_back(ranks.peer_of(rank));
+  }
+  for (const unexpected_frame& waiting : op.messages.unexpected) std::erase(peers, waiting.peer);
+  return peers;
+}
+
 /// Called when there are enough messages: those in the unexpected queue, and `last` if it is set.
 void one_step_tracker::complete(operation& op, const incoming* last) {
   one_step_receive& receive = *op.one_step;

@@ -73,6 +73,9 @@ class one_step_tracker {
   /// Takes a message for an operation that has a `one_step` receive.
   void on(operation& op, const incoming& frame);
 
+  /// The peers whose messages the `one_step` receive of `op` lacks.
+  static std::vector<int> awaited(const operation& op);
+
   /// Takes back the `one_step` receive of `op`.
   void detach(operation& op) noexcept {
     std::exchange(op.one_step, nullptr)->state = one_step_receive::phase::idle;

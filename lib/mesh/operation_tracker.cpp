@@ -70,6 +70,7 @@ std::vector<int> operation_tracker::awaited(const operation& op) const {
     ranks = offload_tracker::awaited(op);
   } else {
     for (const request& req : op.requests) add(req.peer);
+    if (op.one_step != nullptr) std::ranges::for_each(one_step_tracker::awaited(op), add);
     if (!op.check_received) add(ctx.ranks->previous());
   }
   return core::sorted_set(std::move(ranks));

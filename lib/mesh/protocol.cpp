@@ -173,6 +173,7 @@ bool protocol::dispatch(int peer, const header& head, const std::byte* payload) 
     case frame_type::shrink_failed:
       return dispatch_to_context<frames::shrink_failed>(shrinks, peer, head, cause);
     case frame_type::shrinking:
+      peers.release_notices(peer);  // Its shrink may be waiting for this rank's `leave`.
       return dispatch_to_context<frames::shrinking>(shrinks, peer, head, cause);
     case frame_type::excluded:
       return dispatch_to_context<frames::excluded>(shrinks, peer, head);

@@ -46,7 +46,10 @@ void unexpected_store::discard_collectives(context& ctx, std::uint64_t first, st
 bool unexpected_store::discard_next_tagged(context& ctx) {
   if (ctx.tags.empty()) return false;
   queue& first = ctx.tags.begin()->second.unexpected;
-  if (!first.empty()) discard(first.front());
+  if (!first.empty()) {
+    peers_.release_notices(first.front().peer);  // Its send may be waiting for this rank's `leave`.
+    discard(first.front());
+  }
   if (first.empty()) ctx.tags.erase(ctx.tags.begin());
   return true;
 }

@@ -79,5 +79,21 @@ TEST_CASE_METHOD(large_group, "a timeout in a large group names only the late ra
   }
 }
 
+TEST_CASE("a short timeout names only the late rank too") {
+  // A machine that stalls for the whole timeout leaves no time to ask, so it gets several tries.
+  std::vector<int> named;
+  for (int tries = 0; tries < 20 && named != std::vector{0}; ++tries) {
+    asio::io_context io;
+    const auto world = local_world(io.get_executor(), 4);
+    std::array<std::array<int, 1>, 4> values{};
+    world[1].broadcast(values[1], 0, asio::detached);
+    world[3].broadcast(values[3], 0, asio::detached);
+    world[2].broadcast(values[2], 0, {.timeout = 80ms},
+                       [&](const error& e) { named.assign(e.ranks().begin(), e.ranks().end()); });
+    io.run();
+  }
+  CHECK(named == std::vector{0});
+}
+
 }  // namespace
 }  // namespace convene::test

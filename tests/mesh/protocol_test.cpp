@@ -56,6 +56,18 @@ struct lone_rank {
 
 constexpr mesh::signature a_send{.kind = op_kind::send};
 
+TEST_CASE_METHOD(lone_rank, "a one-step receive awaits a rank that has started and sent nothing") {
+  struct ignoring_receive final : mesh::one_step_receive {
+    void consume(std::span<const std::byte*> /*payloads*/) override {}
+  } all_at_once;
+  mesh::operation op;
+  op.sent_ahead = true;
+  protocol.operations.begin_collective(op, world, {});
+  REQUIRE(protocol.one_steps.start(op, all_at_once));
+  REQUIRE(receive({frame_type::check, envelope{}}));
+  CHECK(protocol.operations.awaited(op) == std::vector{1});
+}
+
 TEST_CASE("the mesh keeps its promises in seeded simulations", "[seeded]") {
   const fault injected = GENERATE(fault::none, fault::cancellation, fault::mismatch, fault::death,
                                   fault::abort, fault::early_leave, fault::overflow);

@@ -149,12 +149,13 @@ def run_once(contender: Contender, arguments: list[str]) -> str | None:
     return done.stdout
 
 
-def run_round(contenders: list[Contender], arguments: list[str]) -> Round:
+def run_round(contenders: list[Contender], arguments: list[str], in_place: bool = False) -> Round:
     times: Round = {}
+    column, options = ("in_place", []) if in_place else ("out_of_place", ["--out-of-place"])
     for contender in contenders:
-        if output := run_once(contender, [*arguments, "--out-of-place", "--json"]):
+        if output := run_once(contender, [*arguments, *options, "--json"]):
             rows = json.loads(output)["results"]
-            times[contender.name] = {row["bytes"]: row["out_of_place"]["time_us"] for row in rows}
+            times[contender.name] = {row["bytes"]: row[column]["time_us"] for row in rows}
     return times
 
 

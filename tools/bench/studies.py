@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from contenders import SIZES, Contender, Setup, Times, ratio, run_once, run_rounds
+from contenders import SIZES, Contender, Setup, Times, ratio, run_once, run_round
 from tables import print_figures, size_name
 
 Figures = dict[str, float]
@@ -32,14 +32,15 @@ def study_latency(setup: Setup) -> None:
 
 def study_halves(setup: Setup) -> None:
     rows: dict[str, Figures] = {}
+    arguments = ["all_reduce", "--sizes", "1K,8K,16K,32K,64K,1M,16M", "--time", "0.02"]
     for link in ("shm", "tcp"):
         ours = setup.launch(2, link)
         halves = [replace(ours.with_arguments("-d", t), name=t) for t in ("bfloat16", "float16")]
-        rounds = run_rounds(setup, [ours, *halves], "all_reduce", SIZES)
+        rounds = [run_round([ours, *halves], arguments, in_place=True) for _ in range(setup.rounds)]
         for size in rounds[0][ours.name]:
             column = rows.setdefault(size_name(size), {})
             column |= {f"{h.name}, {link}": ratio(rounds, [h.name], size) for h in halves}
-    print_figures("Bytes a second in all_reduce, as a share of float32's", rows)
+    print_figures("Bytes a second in all_reduce in place, as a share of float32's", rows)
 
 
 def study_growth(setup: Setup) -> None:

@@ -98,7 +98,7 @@ def plot(results: dict[str, Ratios], path: Path) -> None:
     rows = (len(results) + 1) // 2
     script = [
         f"set terminal svg size 960,{300 * rows} font 'sans,12' background 'white' noenhanced",
-        f"set multiplot layout {rows},2 title 'Time of convene over the fastest MPI: lower is better'",
+        f"set multiplot layout {rows},2 title 'Time over the fastest MPI: lower is better'",
         "set yrange [0:1.5<*]; set ytics 0.25; set offsets 0.3, 0.3, 0, 0",
         "set grid ytics; set key bottom left maxrows 3 samplen 1 font ',10'",
         "set arrow from graph 0, first 1 to graph 1, first 1 nohead",
