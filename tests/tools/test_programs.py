@@ -69,7 +69,7 @@ class BenchTest(ProcessTest):
         self.assertGreaterEqual(row["out_of_place"]["time_us"], 5)  # A rank is 10 us late.
 
     def test_results_are_right_with_many_requests_at_once(self):
-        output = self.bench("--requests", 64, "--sizes", "8,4K,64K", "--time", 0, "--json")
+        output = self.bench("--requests", 64, "--sizes", "8,4K,64K", "--json")
         rows = json.loads(output)["results"]
         wrong = [row[place]["wrong"] for row in rows for place in ("out_of_place", "in_place")]
         self.assertEqual(wrong, [0] * 6)
