@@ -7,7 +7,14 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/sanitizers.hpp"
 #include "link/segment.hpp"
+
+#ifdef CONVENE_THREAD_SANITIZER
+// The sanitizer's runtime has these, but its headers do not.
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
 
 namespace convene::link {
 namespace {
@@ -21,6 +28,19 @@ std::pair<dev_t, ino_t> identity_of(int file, const char* path) noexcept {
   struct stat status{};
   if (fstatat(file, path, &status, AT_EMPTY_PATH) != 0) return {};
   return {status.st_dev, status.st_ino};
+}
+
+/// Not munmap, since the engine may be reading through a view at this moment. It discards what it
+/// reads then, but ThreadSanitizer would take the new mapping for a write that races with it.
+void replace_with_zeros(std::span<std::byte> mapping) noexcept {
+#ifdef CONVENE_THREAD_SANITIZER
+  AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+#endif
+  static_cast<void>(mmap(mapping.data(), mapping.size(), PROT_READ,
+                         MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+#ifdef CONVENE_THREAD_SANITIZER
+  AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+#endif
 }
 
 }  // namespace
@@ -76,9 +96,7 @@ void arena_window::close() noexcept {
   for (const std::span<std::byte> mapping : mappings_) {
     for (std::size_t at = 0; at < mapping.size(); at += unmapped_at_once)
       madvise(&mapping[at], std::min(unmapped_at_once, mapping.size() - at), MADV_DONTNEED);
-    // Not munmap, since the engine may be reading through a view at this moment.
-    static_cast<void>(mmap(mapping.data(), mapping.size(), PROT_READ,
-                           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    replace_with_zeros(mapping);
   }
 }
 

@@ -174,6 +174,18 @@ TEST_CASE("a region that was being read when its window closed is not believed")
   CHECK_FALSE(ends.receiver.release(1));
 }
 
+/// ThreadSanitizer must not take this for a race, since the reader discards what it has read.
+TEST_CASE("a view may be read while another thread closes its window") {
+  link::arena memory;
+  link::arena_window window = window_on(memory);
+  const std::byte* view = window.view(0, block);
+  REQUIRE(view != nullptr);
+  bytes got(block, std::byte{1});
+  const std::jthread closer([&] { window.close(); });
+  std::memcpy(got.data(), view, block);
+  CHECK(std::ranges::count(got, std::byte{0}) == block);
+}
+
 TEST_CASE("a process that is not the sender any more is not believed, or asked again") {
   two_ends ends;
   const bytes data = random_bytes(block, 1);
