@@ -4,7 +4,9 @@ namespace convene::comm {
 
 void collective_op::run() {
   if (!is_set_up()) return;
-  const bool has_started = one_step_.plan(comm.facts, algorithm_args(), sig, rank) &&
+  const bool may_use_rings = protocol.peers[ctx->ranks->next()].rings != nullptr;
+  const bool has_started = may_use_rings &&
+                           one_step_.plan(comm.facts, algorithm_args(), sig, rank) &&
                            protocol.one_steps.start(*this, one_step_);
   stage_ = stage::one_step;
   if (!has_started) start_coroutine();

@@ -153,10 +153,10 @@ void comm_tree::advance_closing(comm_state& comm) {
   if (!comm.lanes.empty() || !comm.self) return;
   // Write the `leave` frames now. The backend's `close`, which may follow, can block until the
   // peers have them, and a lane's `close_op` ends at once if they have been written.
-  if (!comm.parent || !comm.closers.empty()) {
-    engine_.links.release_notices();
-    engine_.links.write();
-  }
+  const bool is_awaited = !comm.parent || !comm.closers.empty();
+  if (is_awaited) engine_.links.release_notices();
+  // One step of a sweep closes more lanes than one write takes, so their frames would pile up.
+  if (is_awaited || in_sweep_) engine_.links.write();
 
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
   core::unlink<in_tree>(comm);
