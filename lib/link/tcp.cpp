@@ -26,7 +26,8 @@ constexpr std::size_t blind_read_peers = 2;
 // A socket that is watched costs each packet a twentieth more. So one that is read blindly is no
 // longer watched after this many reads with no sleep, which pay for watching it again.
 constexpr unsigned reads_before_ignoring = 32;
-// From this many peers, batching the calls pays for io_uring's overhead (docs/performance.md).
+// From this many peers, batching the calls makes up for most of io_uring's overhead
+// (docs/performance.md).
 constexpr std::size_t uring_peers = 12;
 
 bool would_block(ssize_t result) noexcept { return result == -EAGAIN || result == -EINTR; }
