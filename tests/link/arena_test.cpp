@@ -183,7 +183,7 @@ TEST_CASE("a view may be read while another thread closes its window") {
   bytes got(block, std::byte{1});
   const std::jthread closer([&] { window.close(); });
   std::memcpy(got.data(), view, block);
-  CHECK(std::ranges::count(got, std::byte{0}) == block);
+  CHECK((got == bytes(block)));
 }
 
 TEST_CASE("a process that is not the sender any more is not believed, or asked again") {
