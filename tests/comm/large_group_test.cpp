@@ -5,10 +5,10 @@
 
 #include <convene/convene.hpp>
 
+#include "support/loop.hpp"
+
 namespace convene::test {
 namespace {
-
-using namespace std::chrono_literals;
 
 struct large_group {
   static constexpr int size = 48;
@@ -17,12 +17,6 @@ struct large_group {
     std::uint64_t sum = 0;
     for (const communicator& rank : world) sum += rank.counters().*field;
     return sum;
-  }
-
-  template <class T>
-  T run_until_ready(std::future<T> result) {
-    while (result.wait_for(0s) != std::future_status::ready) REQUIRE(io.run_one() > 0);
-    return result.get();
   }
 
   asio::io_context io;
@@ -58,11 +52,11 @@ TEST_CASE_METHOD(large_group, "a request's lane costs few more messages than its
 TEST_CASE_METHOD(large_group, "ranks hear of a dropped lane from one that sends them nothing") {
   // A server's engine is never idle, so only the time releases what it has held back.
   const pending<error> watch = GENERATE(false, true) ? world[0].failed(eager) : pending<error>();
-  auto receiving =
-      world[20].lane(5).recv({}, 0, {.timeout = 20s}, asio::as_tuple(asio::use_future));
+  std::optional<error> outcome;
+  world[20].lane(5).recv({}, 0, {.timeout = 20s}, store_in(outcome));
   static_cast<void>(world[0].lane(5));
-  const auto [e] = run_until_ready(std::move(receiving));
-  CHECK(e == errc::closed);
+  REQUIRE(run_until(io, [&] { return outcome.has_value(); }));
+  CHECK(outcome == errc::closed);
 }
 
 TEST_CASE_METHOD(large_group, "a timeout in a large group names only the late ranks") {

@@ -589,8 +589,6 @@ class simulation {
   void check_the_end() {
     for (rank_state& r : ranks_) {
       require(r.running.empty() || net_.is_dead(r.protocol.rank()), "every operation ends");
-    }
-    for (rank_state& r : ranks_) {
       require(!r.protocol.awaits_short_frames() || net_.is_dead(r.protocol.rank()),
               "every one-step receive is taken back");
     }
