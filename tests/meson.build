@@ -49,7 +49,7 @@ unit_tests = {
   'cpu': ['cpu', light_test_target, ['cpu/cpu_test.cpp']],
   'observe': ['observe', unoptimised_test_target, ['observe/observer_test.cpp', 'observe/trace_test.cpp']],
   'backend': ['backend', unoptimised_test_target, ['backend/backend_test.cpp', 'backend/barrier_backend_test.cpp']],
-  'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/batch_test.cpp', 'comm/large_group_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
+  'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/batch_test.cpp', 'comm/call_log_test.cpp', 'comm/large_group_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
   'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/fast_path_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp']],
   'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }

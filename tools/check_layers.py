@@ -26,14 +26,14 @@ LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in lay
 PUBLIC = {
     "core": "device duration error settings pending version detail/asio_guard detail/completion "
     "detail/associated_eager detail/pending_state detail/initiation",
-    "tensor": "dlpack dtype options shape tensor tensor_view detail/op_args detail/op_kind",
+    "tensor": "batch dlpack dtype options shape tensor tensor_view detail/op_args detail/op_kind",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "observe": "observer",
     "backend": "backend barrier_backend",
     "comm": "communicator config connect detail/comm_call",
     "transfer": "allocating bundle channel group_registry intake manifest object_store "
-    "transfer detail/copy_on_write detail/transfer_calls",
+    "send_recv transfer detail/copy_on_write detail/transfer_calls",
     "graph": "convene graph plan detail/plan_calls detail/task_function",
 }
 LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[layer].split()}

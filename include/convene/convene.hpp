@@ -10,6 +10,7 @@
 #include <convene/backend.hpp>
 #include <convene/barrier.hpp>
 #include <convene/barrier_backend.hpp>
+#include <convene/batch.hpp>
 #include <convene/bundle.hpp>
 #include <convene/channel.hpp>
 #include <convene/communicator.hpp>
@@ -33,6 +34,7 @@
 #include <convene/pending.hpp>
 #include <convene/plan.hpp>
 #include <convene/reduce_barrier.hpp>
+#include <convene/send_recv.hpp>
 #include <convene/settings.hpp>
 #include <convene/shape.hpp>
 #include <convene/tensor.hpp>

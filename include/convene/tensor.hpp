@@ -55,4 +55,9 @@ class tensor : public detail::tensor_base<void> {
   std::shared_ptr<void> owner_;
 };
 
+/// The memory of a device tensor that has been freed is kept for the next. This gives what is kept
+/// on `where` back to the driver, but for tensors whose streams have not been synchronised since.
+/// It may block, and throws as a tensor's constructor does. On the host it does nothing.
+void release_cached_memory(device where);
+
 }  // namespace convene

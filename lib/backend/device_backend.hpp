@@ -1,12 +1,13 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include <convene/backend.hpp>
+#include <convene/batch.hpp>
 #include <convene/detail/op_args.hpp>
-#include <convene/tensor.hpp>
 
 #include "backend/shared_order.hpp"
 #include "core/clock.hpp"
@@ -22,11 +23,22 @@ constexpr detail::op_kind op_kind_of(operation_kind kind) noexcept {
   return static_cast<detail::op_kind>(kind);
 }
 
+/// What an operation asks of a `device_backend`. The first three concern the communicator of the
+/// operation's participants: see `comm::backend_setup`.
+enum class device_action {
+  load,     ///< Load the libraries and, on the lowest rank, make the communicator's id.
+  init,     ///< Join the communicator that has that id.
+  destroy,  ///< Destroy it, once the GPU has run all that was launched before.
+  move_data,
+};
+
+using unique_id = std::array<std::byte, 128>;
+
 /// What a `device_backend` needs for one operation, besides its arguments.
 struct preparation {
-  explicit preparation(int action = 0) noexcept : setup_action(action) {}
+  explicit preparation(device_action what = device_action::move_data) noexcept : action(what) {}
 
-  bool is_setup() const noexcept { return setup_action != 0; }
+  bool is_setup() const noexcept { return action <= device_action::destroy; }
 
   /// One buffer of an operation on scattered memory. All its pieces are launched together.
   struct piece {
@@ -35,19 +47,19 @@ struct preparation {
     std::size_t count;
   };
 
-  const int setup_action;  ///< In a `setup_step`, what the backend is to do, in its own numbering.
-  std::vector<piece> pieces;          ///< If there are any, they replace the operation's buffers.
-  error failure;                      ///< What `prepare` threw.
-  std::shared_ptr<CUevent_st> input;  ///< Marks the input as ready. Null if `opts.after` does.
+  const device_action action;
+  std::vector<piece> pieces;            ///< If there are any, they replace the operation's buffers.
+  std::vector<batch::entry> transfers;  ///< A batch, whose operation is a barrier.
+  error failure;                        ///< What `prepare` threw.
+  std::shared_ptr<CUevent_st> input;    ///< Marks the input as ready. Null if `opts.after` does.
   std::weak_ptr<detail::pending_state> pending;  ///< Notified once the kernel is on its stream.
   mutable std::weak_ptr<void> task;              ///< The backend's own state, set by `start`.
-};
 
-/// A collective that a new group has to run before its first operation on a device.
-struct setup_step {
-  detail::op_kind kind;  ///< If it has a root, that is rank 0.
-  tensor buffer;
-  std::shared_ptr<const preparation> prepared;  ///< Null if the step goes through the mesh.
+  // For a step of a setup.
+  unique_id* id = nullptr;  ///< `load` writes it, and `init` reads it.
+  /// Expires once every participant has done the step. Freeing one GPU's memory can wait for the
+  /// kernels of the process's other GPUs, so after a step that frees, none is launched until then.
+  std::weak_ptr<void> hold;
 };
 
 /// The preparation of an operation that a `device_backend` was given. It lasts as long as `op`.
@@ -64,9 +76,6 @@ enum class buffer_use {
 /// success counts only once all the participants have succeeded: see `agreement::confirm_done`.
 class device_backend : public backend {
  public:
-  /// The steps for one new group, in order. If one fails, the group is aborted.
-  virtual std::vector<setup_step> setup_steps() const = 0;
-
   /// Checks the buffers and records the input's event, on the initiating thread and before the
   /// engine's checks. It may run concurrently with any other call. Throwing fails the operation.
   virtual void prepare(const detail::op_args& args, int rank, preparation& result) = 0;

@@ -163,7 +163,7 @@ void dispatcher::conclude(offloaded_op& work, const error& outcome) {
     device_ != nullptr ? agreement_.confirm_done(work) : agreement_.succeed(work);
   } else if (mesh_op.ctx != nullptr && work.prepared && work.prepared->is_setup()) {
     // The group's setup has failed. An abort gives every rank the cause itself.
-    protocol_.failures.abort(*mesh_op.ctx, attribute(work, outcome));
+    protocol_.failures.abort(mesh_op.ctx->root(), attribute(work, outcome));
   } else {
     protocol_.operations.fail(mesh_op, attribute(work, outcome));
   }
@@ -176,6 +176,15 @@ error dispatcher::attribute(const offloaded_op& work, const error& outcome) cons
   if (outcome.ranks().empty()) return cause;
   return error(cause.code(), std::string(cause.message()),
                {outcome.ranks().begin(), outcome.ranks().end()});
+}
+
+void dispatcher::fail_if_done(offloaded_op& work, const error& cause) {
+  if (device_ == nullptr || !work.awaits_done()) return;
+  protocol_.offloads.fail_alone(
+      work.mesh_op, error(cause.code(),
+                          fmt::format("{}; its kernel has ended here, so it may succeed elsewhere",
+                                      cause.message()),
+                          {cause.ranks().begin(), cause.ranks().end()}));
 }
 
 bool dispatcher::cancel_and_release(offloaded_op& work, bool wait) {

@@ -71,6 +71,10 @@ class dispatcher {
     return device_ != nullptr ? device_->next_poll() : core::never;
   }
 
+  /// If `work` has run on this rank's GPU, and only waits to hear the same of the others, this
+  /// fails it on this rank alone. NCCL is still in step, so the group goes on.
+  void fail_if_done(offloaded_op& work, const error& cause);
+
   /// Call when `work.mesh_op` has ended; if it has failed, this cancels it in the backend. Returns
   /// false if the backend still holds the buffers, and the operation is then made runnable when
   /// they are released. With `wait`, it blocks until then instead.

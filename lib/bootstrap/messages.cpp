@@ -37,6 +37,7 @@ std::string encode(const message& m) {
     out.put(m.who.version).put(m.who.rank).put(m.who.security);
   } else if (m.type == message_type::joined) {
     out.put(m.who.rank).put(m.who.size).put(m.who.terms).put(m.who.address);
+    out.put(static_cast<std::uint8_t>(m.who.has_gpu));
   }
   return core::encoder().put(static_cast<std::uint32_t>(out.bytes().size())).bytes() + out.bytes();
 }
@@ -70,6 +71,7 @@ std::optional<message> parse_message(std::string_view body, std::uint32_t versio
     m.who.size = in.get<int>();
     m.who.terms = in.get_string();
     m.who.address = in.get_string();
+    m.who.has_gpu = in.get<std::uint8_t>() != 0;
     if (m.who.address.empty()) return std::nullopt;
   } else if (m.type != message_type::welcome) {
     return std::nullopt;

@@ -44,6 +44,7 @@ struct member {
   int size = 0;
   std::string terms;    ///< Settings that all ranks must share, in words.
   std::string address;  ///< Where peers link to this rank. Only the wire-up parses it.
+  bool has_gpu = false;
 };
 
 struct message {

@@ -16,6 +16,7 @@ void participant::on_message(const message& event) {
   const auto rank = static_cast<std::size_t>(event.who.rank);
   if (event.type == message_type::joined && rank < addresses_.size() && addresses_[rank].empty()) {
     addresses_[rank] = event.who.address;
+    if (!event.who.has_gpu) without_gpu_.push_back(event.who.rank);
     if (++joined_ < self_.size) return;
     discovery_.note_all_found();
   } else if (event.type == message_type::linked && joined_ == self_.size &&

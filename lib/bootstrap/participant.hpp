@@ -23,6 +23,9 @@ class participant {
   /// What every rank has proved to the coordinator, with the bootstrap id. Valid after `gather`.
   const net::credentials& credentials() const noexcept { return coordinator_->credentials; }
 
+  /// The ranks that have said that they have no GPU. Valid after `gather`.
+  const std::vector<int>& without_gpu() const noexcept { return without_gpu_; }
+
   /// Reports that this rank is linked, and waits until all are. `host` is the lowest rank that
   /// shares memory with this one. Returns every rank's `host`.
   asio::awaitable<std::vector<int>> conclude(int host);
@@ -53,6 +56,7 @@ class participant {
   std::optional<coordinator_connection> coordinator_;
   std::vector<std::string> addresses_;  // Empty for each rank that has not joined.
   int joined_ = 0;
+  std::vector<int> without_gpu_;
   std::vector<int> hosts_;  // Empty until all ranks are linked.
   error failure_;
 };

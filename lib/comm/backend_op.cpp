@@ -16,6 +16,8 @@ void backend_op::hand_over() {
   work_ = std::make_unique<offloader::work>(*this, call.args, engine.pool, group, comm.id);
   work_->prepared = std::move(prepared_);
   engine.offloader.begin(*work_);
+  // A sender is not advanced before its receiver is ready, and the receiver needs it for the setup.
+  if (kind() == detail::op_kind::send && ctx != nullptr) is_set_up();
 }
 
 void backend_op::advance() {
@@ -32,6 +34,7 @@ void backend_op::fail(const error& cause, fail_mode mode) {
   if (!work_) return fail_in_protocol(cause);
   backends::dispatcher& dispatcher = engine.offloader.dispatcher();
   dispatcher.collect_finished();  // The operation may have just succeeded.
+  if (mode == fail_mode::abort) dispatcher.fail_if_done(*work_, cause);
   protocol.operations.fail(*this, cause);
   engine.links.write();  // The backend may hold the buffers until the peers see the failure.
   if (mode == fail_mode::abort_and_wait) {

@@ -1,48 +1,66 @@
 #pragma once
 
-#include <limits>
-#include <list>
+#include <cstdint>
+#include <memory>
 
-#include "comm/comm_op.hpp"
+#include "backend/device_backend.hpp"
+#include "comm/op_start.hpp"
+#include "mesh/context.hpp"
 
 namespace convene::comm {
 
-/// Runs a device backend's `setup_steps` for one group, under the engine's lock. The steps are
-/// collectives that take the group's first sequence numbers, and each waits for the one before.
-/// Users may start operations meanwhile; those that need the GPU wait for `data_op::is_set_up`.
-class backend_setup {
+class device_group;
+
+/// Makes, and later destroys, one NCCL communicator: a whole group's, or that of this rank and one
+/// peer. It runs under the engine's lock, as one internal call after another.
+///
+/// Each participant starts it when an operation of its own needs the communicator, so the first
+/// step is where they meet. That step succeeds or fails on all of them alike. It is cancelled when
+/// no operation waits any more, and tried again for as long as one does. The later steps run to
+/// their end, and their failure aborts the group.
+class backend_setup final : private internal_call {
  public:
-  static constexpr int all_steps = std::numeric_limits<int>::max();
+  static constexpr int whole_group = -1;
 
-  backend_setup(engine& owner, comm_state& group) noexcept : engine_(owner), group_(group) {}
-  void start(std::vector<backends::setup_step> steps);
+  /// `peer` is a rank of the group, or `whole_group`.
+  backend_setup(device_group& owner, int peer) noexcept;
 
-  /// Returns true once the first `count` steps have succeeded, or all of them if there are fewer.
-  bool has_done(int count) const noexcept { return done_ >= count || done_ == std::ssize(steps_); }
+  /// Starts the steps for nobody in particular, and never cancels them.
+  void start();
+
+  /// These count the operations that wait for the communicator.
+  void add_waiter();
+  void remove_waiter();
+
+  bool is_ready() const noexcept { return stage_ == stage::ready; }
   const error& failure() const noexcept { return failure_; }
 
-  /// Makes `op` runnable when the next step ends.
-  void wake_after_step(comm_op& op) noexcept {
-    if (!core::is_linked<in_comm>(op)) waiting_.push_back(op);
-  }
+  /// Whether the steps will now end without any further operation of a user's, on any rank.
+  bool is_under_way() const noexcept;
+
+  /// Destroys a communicator that `is_ready`, at a place in the GPU's order that the participants
+  /// agree on in `closing`. If they cannot, the backend destroys it when the group is closed there.
+  void tear_down(mesh::context& closing);
+  bool is_tearing_down() const noexcept { return stage_ == stage::destroying; }
+
+  /// Cancels the present step, if there is one and no other rank may have begun it.
+  void cancel_step();
+
+  const int peer;
 
  private:
-  struct step final : internal_call {
-    step(backend_setup& of, backends::setup_step what) noexcept;
-    void on_end(const error& failure) override { whole.end_step(failure); }
+  enum class stage : std::uint8_t { idle, loading, sharing_id, joining, ready, destroying, ended };
 
-    backend_setup& whole;
-    const backends::setup_step given;
-  };
+  void run(stage next, mesh::context& in);
+  void on_end(const error& outcome) override;
 
-  void end_step(const error& outcome);
-
-  engine& engine_;
-  comm_state& group_;
-  std::list<step> steps_;
-  int done_ = 0;
+  device_group& owner_;
+  stage stage_ = stage::idle;
+  bool is_eager_ = false;
+  std::size_t waiters_ = 0;
   error failure_;
-  core::list<comm_op, in_comm> waiting_;
+  backends::unique_id id_{};
+  std::shared_ptr<void> hold_;  // The present step's `preparation::hold`.
 };
 
 }  // namespace convene::comm

@@ -1,6 +1,7 @@
 #include "comm/comm_state.hpp"
 
 #include "comm/comm_op.hpp"
+#include "comm/device_group.hpp"
 #include "comm/identity.hpp"
 #include "core/failure.hpp"
 

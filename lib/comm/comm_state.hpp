@@ -13,7 +13,7 @@
 namespace convene::comm {
 
 class comm_op;
-class backend_setup;
+class device_group;
 struct in_comm;
 struct in_tree;
 
@@ -72,7 +72,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   const std::shared_ptr<comm_state> parent;  ///< Only a lane has one.
   const std::uint64_t number = 0;            ///< A lane's number under its parent.
   const std::uint64_t id;
-  std::atomic<bool> gpus_ready{false};  ///< Its `setup` has succeeded.
+  std::atomic<bool> gpus_ready{false};  ///< The whole group has an NCCL communicator.
 
   // The rest of what is public is guarded by the engine's lock.
 
@@ -84,7 +84,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   std::size_t admitted = 0;     ///< How many admitted collectives are in progress: see `data_op`.
   std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< Set for a group, given a backend.
-  std::shared_ptr<backend_setup> setup;                   ///< Set for a group, given a GPU.
+  std::unique_ptr<device_group> gpus;                     ///< Set for a group, given a GPU.
   core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for admission.
   core::list<comm_op, in_comm> watchers;    ///< The operations that fail when this rank leaves it.
   core::list<comm_op, in_comm> closers;     ///< The `close_op`s that wait for it and its lanes.

@@ -2,6 +2,7 @@
 
 #include "comm/comm_handle.hpp"
 #include "comm/comm_op.hpp"
+#include "comm/device_group.hpp"
 #include "comm/identity.hpp"
 
 namespace convene::comm {
@@ -21,6 +22,7 @@ void discard_with_lanes(comm_state& comm) noexcept {
   core::unlink<mesh::in_sweep>(comm);
   comm.closing = true;
   comm.ctx = nullptr;
+  comm.gpus.reset();
   comm.backend_group.reset();
   comm.release_id();
 }
@@ -151,6 +153,7 @@ void comm_tree::advance_closing(comm_state& comm) {
     comm.release_id();
   }
   if (!comm.lanes.empty() || !comm.self) return;
+  if (comm.gpus && !leave_gpus(comm)) return;
   // Write the `leave` frames now. The backend's `close`, which may follow, can block until the
   // peers have them, and a lane's `close_op` ends at once if they have been written.
   const bool is_awaited = !comm.parent || !comm.closers.empty();
@@ -161,7 +164,7 @@ void comm_tree::advance_closing(comm_state& comm) {
   const std::shared_ptr<comm_state> alive = std::move(comm.self);
   core::unlink<in_tree>(comm);
   core::unlink<mesh::in_sweep>(comm);
-  comm.backend_group.reset();
+  if (!comm.gpus) comm.backend_group.reset();
   if (comm.parent) advance_closing(*comm.parent);
   if (groups_.empty()) engine_.linger.begin_leaving();
   while (!comm.closers.empty()) {
@@ -171,7 +174,29 @@ void comm_tree::advance_closing(comm_state& comm) {
   }
 }
 
+/// Returns false if `group` is the last, and has to stay until `poll_closing` finds that the other
+/// groups' teardowns have ended.
+bool comm_tree::leave_gpus(comm_state& group) {
+  if (&groups_.front() != &groups_.back()) {
+    closing_.add(group.self);
+    return true;
+  }
+  awaits_teardowns_ = !closing_.try_clear();
+  if (awaits_teardowns_) return false;
+  group.gpus->leave();
+  group.gpus.reset();
+  return true;
+}
+
+bool comm_tree::poll_closing() {
+  if (!awaits_teardowns_) return closing_.poll();
+  advance_closing(groups_.front());
+  return !awaits_teardowns_;
+}
+
 void comm_tree::discard() noexcept {
+  closing_.discard();
+  awaits_teardowns_ = false;
   while (!groups_.empty()) discard_with_lanes(groups_.front());
 }
 

@@ -5,6 +5,7 @@
 
 #include <convene/communicator.hpp>
 
+#include "comm/closing_groups.hpp"
 #include "comm/comm_state.hpp"
 #include "mesh/protocol.hpp"
 
@@ -64,6 +65,11 @@ class comm_tree {
   /// Applies to `comm` now what unfinished sweeps would apply later, so that new operations see it.
   void bring_up_to_date(comm_state& comm);
 
+  /// Takes the NCCL communicators of the groups that this rank has left towards their end. Returns
+  /// true on any progress. The engine must keep running while the last group `awaits_teardowns`.
+  bool poll_closing();
+  bool awaits_teardowns() const noexcept { return awaits_teardowns_; }
+
   /// Called when the engine has failed. Closes every communicator, without using the protocol.
   void discard() noexcept;
 
@@ -73,15 +79,18 @@ class comm_tree {
   void sweep_lanes(comm_state& comm);
   void inherit(comm_state& comm);
   void advance_closing(comm_state& comm);
+  bool leave_gpus(comm_state& group);
 
   engine& engine_;
   mesh::protocol& protocol_;
   std::vector<int> hosts_;
   core::list<comm_state, in_tree> groups_;
   core::list<comm_state, mesh::in_sweep> sweeping_;
+  closing_groups closing_;
   std::size_t operations_ = 0;  // The sum of every `comm_state::operations`.
   unsigned lanes_opened_ = 0;
   bool in_sweep_ = false;
+  bool awaits_teardowns_ = false;
 };
 
 }  // namespace convene::comm

@@ -166,7 +166,7 @@ composed_op::awaiter composed_op::upcall(std::string_view name, std::function<vo
 }
 
 sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
-  const bool on_own_stream = !is_collective(args.kind);
+  const bool on_own_stream = !is_collective(args.kind) && !extra.on_lane;
   if (on_own_stream && stream->ended()) throw exception(stream->ended());
   args.opts.timeout = forever;
   auto& sub = pool.make<sub_op>(*this, std::move(args));
@@ -197,6 +197,15 @@ sub_op& composed_op::start(detail::op_args args, std::shared_ptr<CUevent_st> inp
     extra.prepared = std::move(prepared);
   }
   return start(std::move(args), std::move(extra));
+}
+
+sub_op& composed_op::start_batch(std::vector<batch::entry> transfers,
+                                 std::shared_ptr<CUevent_st> input, cuda_event after) {
+  auto prepared = std::make_shared<backends::preparation>();
+  prepared->transfers = std::move(transfers);
+  prepared->input = std::move(input);
+  return start({detail::op_kind::barrier, {}, {}, 0, {.after = after}},
+               {.prepared = std::move(prepared)});
 }
 
 sub_op& composed_op::fork(const body_maker& make, bool tolerated) {

@@ -23,6 +23,7 @@ using piece = backends::preparation::piece;
 struct sub_op_options {
   bool via_mesh = false;      ///< Send the data through the mesh, even if there is a backend.
   bool prologue = false;      ///< Run the collective on the communicator, not on the private lane.
+  bool on_lane = false;       ///< Run the send or receive on the private lane, not on the stream.
   bool bypass_cache = false;  ///< The output is part of a whole that is too large to cache.
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< Set for data on a GPU.
 };
@@ -128,6 +129,11 @@ class composed_op final : public comm_op {
   /// event `input` if that is set, and moves `pieces`, if there are any, instead of its buffers.
   sub_op& start(detail::op_args args, std::shared_ptr<CUevent_st> input, std::vector<piece> pieces,
                 sub_op_options extra);
+
+  /// Starts a collective on the private lane that launches each rank's `transfers` as one NCCL
+  /// group, after the events that are set. Requires a GPU, and that the ranks' transfers match.
+  sub_op& start_batch(std::vector<batch::entry> transfers, std::shared_ptr<CUevent_st> input,
+                      cuda_event after);
 
   /// Starts a composed sub-operation, with the parent's options but no timeout or progress hook.
   sub_op& fork(const body_maker& make, bool tolerated = false);

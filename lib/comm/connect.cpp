@@ -33,20 +33,23 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
           .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
           .id = id,
           .cuda_device = settings.cuda_device,
+          .peers_without_gpu = {},
           .reporter = comm::make_reporter(settings, id, std::move(tracing))};
 }
 
+nccl::settings nccl_settings_of(const config& settings) {
+  return {settings.cuda_device.value_or(0), settings.cudart_library, settings.nccl_library,
+          settings.cuda_polling};
+}
+
 std::shared_ptr<backend> backend_of(const config& settings) {
-  if (!settings.cuda_device) return settings.backend;
-  return nccl::make_backend({*settings.cuda_device, settings.cudart_library, settings.nccl_library,
-                             settings.cuda_polling});
+  return settings.cuda_device ? nccl::make_backend(nccl_settings_of(settings)) : settings.backend;
 }
 
 /// Describes the settings that all ranks must share. The bootstrap compares the ranks' texts.
 std::string terms_of(const config& settings) {
   std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
   if (!settings.quorum) terms += " and CONVENE_QUORUM=off";
-  if (settings.cuda_device) return terms + " and a cuda_device";
   if (!settings.backend) return terms;
   return fmt::format("{} and the backend \"{}\", matching by {}", terms, settings.backend->name(),
                      settings.backend->matches_by_id() ? "id" : "order");
@@ -115,7 +118,8 @@ class connector {
              .security = settings.security,
              .size = settings.size,
              .terms = terms_of(settings),
-             .address = {}},
+             .address = {},
+             .has_gpu = settings.cuda_device.has_value()},
             [this](const asio::ip::address& address) { return wireup_.listen(address); }, log_) {}
 
   asio::awaitable<communicator> run() {
@@ -157,6 +161,7 @@ class connector {
       links = co_await wireup_.link_all(std::move(addresses), bootstrap_.credentials(),
                                         bootstrap_.store_host());
     }
+    if (settings_.cuda_device && !bootstrap_.without_gpu().empty()) co_await load_gpu_libraries();
     // The engine is made before `conclude`, so that failing to make it fails every rank's connect.
     int host = settings_.rank;
     for (const link::shm_connection& c : links.shm) host = std::min(host, c.peer);
@@ -166,6 +171,15 @@ class connector {
       engine_->comms.set_hosts(std::move(hosts));
     }
     tasks_.end();
+  }
+
+  /// A world in which some rank has no GPU has no NCCL communicator, whose setup would load them.
+  asio::awaitable<void> load_gpu_libraries() const {
+    std::future<error> loading = nccl::load_libraries(nccl_settings_of(settings_));
+    for (core::backoff pause;
+         loading.wait_for(std::chrono::seconds(0)) != std::future_status::ready;)
+      co_await pause.wait();
+    if (const error e = loading.get()) throw exception(core::on_rank(settings_.rank, e));
   }
 
   std::shared_ptr<observe::trace> open_trace() const try {
@@ -179,9 +193,10 @@ class connector {
     const std::uint64_t id = settings_.size > 1
                                  ? comm::scramble(bootstrap_.credentials().bootstrap_id)
                                  : core::random_value();
-    engine_ =
-        comm::engine::create(executor_, engine_settings_of(settings_, id, open_trace()),
-                             backend_of(settings_), link::make_local_hub(rank, 1), {&rank, 1});
+    comm::engine_settings for_engine = engine_settings_of(settings_, id, open_trace());
+    if (settings_.cuda_device) for_engine.peers_without_gpu = bootstrap_.without_gpu();
+    engine_ = comm::engine::create(executor_, for_engine, backend_of(settings_),
+                                   link::make_local_hub(rank, 1), {&rank, 1});
     if (const auto peers = peers_of(links.shm); !peers.empty()) {
       engine_->links.arena = links.own_memory;
       engine_->add_links(
@@ -226,7 +241,8 @@ asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, 
   const bootstrap::settings for_bootstrap = bootstrap_settings_of(settings);
   connector steps(std::move(executor), co_await asio::this_coro::executor, settings, for_bootstrap);
   const communicator world = co_await steps.run();
-  if (settings.cuda_device) co_await await_gpus(world, settings, began);
+  if (settings.cuda_device && detail::handle_of(world)->engine->settings.peers_without_gpu.empty())
+    co_await await_gpus(world, settings, began);
   co_return world;
 }
 

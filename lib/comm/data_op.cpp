@@ -1,6 +1,6 @@
 #include "comm/data_op.hpp"
 
-#include "comm/backend_setup.hpp"
+#include "comm/device_group.hpp"
 #include "tensor/kernels.hpp"
 
 namespace convene::comm {
@@ -14,7 +14,10 @@ constexpr std::size_t max_admitted = 64;
 }  // namespace
 
 data_op::data_op(op_start&& start, const data_path& path) noexcept
-    : comm_op(std::move(start)), setup_steps_(path.setup_steps), via_backend_(path.via_backend) {
+    : comm_op(std::move(start)),
+      context_(path.context),
+      needs_setup_(path.needs_setup),
+      via_backend_(path.via_backend) {
   sent_ahead = path.sent_ahead;
   on_stream = path.stream;
   bypass_cache =
@@ -22,8 +25,8 @@ data_op::data_op(op_start&& start, const data_path& path) noexcept
 }
 
 bool data_op::begin_collective(const mesh::signature& signature) {
-  protocol.operations.begin_collective(*this, *comm.ctx, signature);
-  if (failure) return false;
+  protocol.operations.begin_collective(*this, own_context(), signature);
+  if (failure || context_ != nullptr) return !failure;
   admitted_ = comm.admitted < max_admitted;
   if (admitted_) {
     ++comm.admitted;
@@ -36,11 +39,12 @@ bool data_op::begin_collective(const mesh::signature& signature) {
 void data_op::begin_point_to_point(const mesh::signature& signature) {
   if (on_stream != nullptr)
     return protocol.operations.begin_on_stream(*this, *on_stream, signature);
-  protocol.operations.begin_point_to_point(*this, *comm.ctx, signature, call.args.peer,
+  protocol.operations.begin_point_to_point(*this, own_context(), signature, call.args.peer,
                                            call.args.opts.tag);
 }
 
 void data_op::on_end() {
+  if (setup_ != nullptr) wait_for(nullptr);
   if (!admitted_) return;
   if (comm.unadmitted.empty()) {
     --comm.admitted;
@@ -52,29 +56,37 @@ void data_op::on_end() {
   protocol.operations.make_runnable(next);
 }
 
-bool data_op::awaits_setup() const noexcept {
-  return setup_steps_ > 0 && !comm.root().setup->has_done(setup_steps_);
-}
-
 bool data_op::passes_setup() {
-  if (!awaits_setup()) return true;
-  backend_setup& setup = *comm.root().setup;
-  if (!setup.failure()) {
-    setup.wake_after_step(*this);
-    return false;
+  device_group& gpus = *comm.root().gpus;
+  wait_for(gpus.setup_for(call.args, via_backend_));
+  needs_setup_ = setup_ != nullptr;
+  if (!needs_setup_) return true;
+  if (setup_->failure()) {
+    // The cause, such as a member's loss, may yet reach the operation in its own words.
+    protocol.sweeps.bring_up_to_date(*this);
+    protocol.operations.fail(*this, setup_->failure());
+  } else {
+    gpus.wake_after_step(*this);
   }
-  // A user's barrier on the mesh waits for the setup, but does not need it to succeed.
-  if (!via_backend_ && setup_steps_ == backend_setup::all_steps) return true;
-  protocol.operations.fail(*this, setup.failure());
   return false;
 }
 
+void data_op::wait_for(backend_setup* setup) {
+  backend_setup* const previous = std::exchange(setup_, setup);
+  if (setup == previous) return;
+  if (previous != nullptr) previous->remove_waiter();
+  if (setup != nullptr) setup->add_waiter();
+}
+
+/// Until a setup is under way, the operation is waiting for the ranks that have not started it.
+bool data_op::awaits_nccl() const noexcept { return setup_ != nullptr && setup_->is_under_way(); }
+
 std::vector<int> data_op::waiting_for() {
-  return awaits_setup() ? std::vector<int>() : comm_op::waiting_for();
+  return awaits_nccl() ? std::vector<int>() : comm_op::waiting_for();
 }
 
 std::string_view data_op::obstacle() const {
-  return awaits_setup() ? "waiting for NCCL to initialise" : "";
+  return awaits_nccl() ? "waiting for NCCL to initialise" : "";
 }
 
 }  // namespace convene::comm

@@ -111,7 +111,10 @@ bool engine::poll() {
     progress = true;
   }
   progress |= advance_runnable();
-  if (offloader.is_open()) progress |= offloader.poll();
+  if (offloader.is_open()) {
+    progress |= offloader.poll();
+    progress |= comms.poll_closing();
+  }
   progress |= links.write();
   if (std::exchange(awaits_uncork_, false) || progress) linger.update(is_idle());
   return progress;
@@ -151,7 +154,8 @@ void engine::tick(core::time_point now) {
 bool engine::busy() const {
   if (failure_) return false;
   return fast.is_taken() || progress_loop::busy() || awaits_uncork_ || linger.is_active() ||
-         protocol.inlines.has_acks_due() || protocol.peers.holds_notices() || comms.is_behind();
+         protocol.inlines.has_acks_due() || protocol.peers.holds_notices() || comms.is_behind() ||
+         comms.awaits_teardowns();
 }
 
 core::time_point engine::next_deadline() const {

@@ -29,6 +29,7 @@ struct engine_settings {
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `backend_setup`.
   std::uint64_t id = 0;                      ///< The world's id.
   std::optional<int> cuda_device;
+  std::vector<int> peers_without_gpu;           ///< Empty unless this rank has one.
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
 };
 

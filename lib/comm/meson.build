@@ -2,6 +2,7 @@ engine_sources += files(
   'backend_op.cpp',
   'backend_setup.cpp',
   'call_registry.cpp',
+  'closing_groups.cpp',
   'collective_op.cpp',
   'comm_handle.cpp',
   'comm_op.cpp',
@@ -10,6 +11,7 @@ engine_sources += files(
   'communicator.cpp',
   'composed_op.cpp',
   'data_op.cpp',
+  'device_group.cpp',
   'engine.cpp',
   'fast_slot.cpp',
   'linger.cpp',
@@ -25,4 +27,9 @@ bootstrap_sources += files(
   'connect.cpp',
   'observing.cpp',
   'settings.cpp',
+)
+
+services_sources += files(
+  'call_log.cpp',
+  'compare_calls.cpp',
 )

@@ -1,6 +1,6 @@
 #include "comm/offloader.hpp"
 
-#include "comm/backend_setup.hpp"
+#include "comm/device_group.hpp"
 #include "comm/engine.hpp"
 #include "comm/validate.hpp"
 
@@ -46,8 +46,10 @@ void offloader::attach(comm_state& group) {
     engine_.protocol.failures.abort(*group.ctx, e.error());
   }
   if (!gpu_) return;
-  group.setup = std::make_shared<backend_setup>(engine_, group);
-  group.setup->start(gpu_->setup_steps());
+  group.gpus = std::make_unique<device_group>(engine_, group);
+  // `connect` reports whatever keeps NCCL from initialising, so the world does not wait for a use.
+  if (group.id == engine_.settings.id && !group.gpus->member_without_gpu())
+    group.gpus->whole.start();
 }
 
 void offloader::begin(work& begun) {
@@ -69,7 +71,7 @@ bool offloader::poll() {
 void offloader::abort_nccl_groups() {
   if (!engine_.protocol.failures.take_aborts()) return;
   for (const comm_state& group : engine_.comms.groups()) {
-    if (group.backend_group && group.ctx != nullptr && group.ctx->health.aborted())
+    if (group.backend_group && group.gpus && group.gpus->lane().root().health.aborted())
       gpu_->abort(group.id);
   }
 }

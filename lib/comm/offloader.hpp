@@ -62,7 +62,7 @@ class offloader {
     return gpu_ ? prepared != nullptr : is_open() && offloadable;
   }
 
-  /// Opens a new group in the backend, and starts its `backend_setup` if there is a GPU.
+  /// Opens a new group in the backend, and gives it a `device_group` if there is a GPU.
   void attach(comm_state& group);
 
   void begin(work& begun);

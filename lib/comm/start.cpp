@@ -1,9 +1,9 @@
 #include "comm/start.hpp"
 
 #include "comm/backend_op.hpp"
-#include "comm/backend_setup.hpp"
 #include "comm/close_op.hpp"
 #include "comm/comm_handle.hpp"
+#include "comm/device_group.hpp"
 #include "comm/p2p_op.hpp"
 #include "comm/shrink_op.hpp"
 #include "comm/split_op.hpp"
@@ -32,9 +32,9 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   if (backend.takes(offloadable, prepared.get()))
     return start_offloaded(std::move(start), sig, {.prepared = std::move(prepared)});
   if (start.engine.fast.try_take(start, sig)) return;
-  // A barrier is how `connect` and users wait for a group's GPUs.
+  // A barrier is how `connect` waits for the world's GPUs.
   const bool awaits_gpus = backend.has_gpu() && args.kind == op_kind::barrier;
-  start_data_op(std::move(start), sig, {.setup_steps = awaits_gpus ? backend_setup::all_steps : 0});
+  start_data_op(std::move(start), sig, {.needs_setup = awaits_gpus});
 }
 
 /// Starts any user's call but `close` and the composed ones. A new `comm_op` needs a line here.
@@ -68,7 +68,15 @@ void start_offloaded(op_start&& start, const mesh::signature& sig, data_path&& p
           backend.dispatcher().check(start.call.args, sig, start.comm.ranks->rank()))
     return start.reject(cause);
   path.via_backend = true;
-  if (backend.has_gpu()) path.setup_steps = backend_setup::all_steps;
+  path.needs_setup = backend.has_gpu();
+  if (path.needs_setup && is_collective(sig.kind)) {
+    if (const auto rank = start.comm.root().gpus->member_without_gpu()) {
+      return start.reject(core::failure(
+          errc::unsupported,
+          "the tensors are on a GPU, but rank {} has none; split off the ranks that have one",
+          *rank));
+    }
+  }
   start_data_op(std::move(start), sig, std::move(path));
 }
 

@@ -1,6 +1,7 @@
 #include "comm/validate.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "comm/identity.hpp"
@@ -165,6 +166,38 @@ error validate(const op_args& args, int rank, int size, bool host_only) {
     if (error e = check_overlap(args, own)) return e;
   }
   return is_reduction(args.kind) ? kernels::check_reduction(args.in.type, args.opts.op) : error();
+}
+
+error validate(const batch& transfers, int size) {
+  struct extent {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    std::size_t number;
+  };
+  // Not initialised, since a small batch would spend most of its time on that.
+  std::array<extent, batch::max_size> extents;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::size_t used = 0;
+  const std::span entries = transfers.entries();
+  for (std::size_t number = 1; const batch::entry& each : entries) {
+    error e = kernels::check_memory(each.data, each.count, each.type, "buffer");
+    if (each.peer < 0 || each.peer >= size)
+      e = invalid("the peer is {}, but the ranks are 0 to {}", each.peer, size - 1);
+    if (e) return core::within(fmt::format("entry {} of the batch", number), e);
+    const auto begin = reinterpret_cast<std::uintptr_t>(each.data);
+    if (each.count > 0) extents[used++] = {begin, begin + each.view().size_bytes(), number};
+    ++number;
+  }
+
+  const std::span sorted(extents.data(), used);
+  std::ranges::sort(sorted, {}, &extent::begin);
+  for (auto one = sorted.begin(); one != sorted.end(); ++one) {
+    for (auto other = one + 1; other != sorted.end() && other->begin < one->end; ++other) {
+      if (entries[one->number - 1].is_send && entries[other->number - 1].is_send) continue;
+      return invalid("entries {} and {} of the batch overlap, and one of them is a receive",
+                     std::min(one->number, other->number), std::max(one->number, other->number));
+    }
+  }
+  return {};
 }
 
 mesh::signature signature_of(const op_args& args, int rank) noexcept {

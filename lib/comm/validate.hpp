@@ -1,5 +1,6 @@
 #pragma once
 
+#include <convene/batch.hpp>
 #include <convene/detail/op_args.hpp>
 #include <convene/error.hpp>
 
@@ -10,6 +11,9 @@ namespace convene::comm {
 /// Checks the arguments of a collective, a send or a receive on rank `rank` of `size`, and returns
 /// the first error, if any. `host_only` is true if there is no backend to take device buffers.
 error validate(const detail::op_args& args, int rank, int size, bool host_only);
+
+/// Checks a batch's buffers and peers, in a group of `size`. It allocates only to report an error.
+error validate(const batch& transfers, int size);
 
 /// Returns the call's signature, which the other ranks' calls must match.
 mesh::signature signature_of(const detail::op_args& args, int rank) noexcept;

@@ -122,7 +122,7 @@ void gpu::wait_on(cuda_stream stream, cuda_event event) const {
   check(api.wait_for_event(stream, event, 0), "cudaStreamWaitEvent");
 }
 
-void gpu::trim_pool(std::size_t keep) {
+void gpu::trim_events(std::size_t keep) {
   std::vector<cuda_event> surplus;
   if (const std::lock_guard lock(mutex_); spare_.size() > keep) {
     surplus.assign(spare_.begin() + static_cast<std::ptrdiff_t>(keep), spare_.end());
@@ -150,12 +150,29 @@ void gpu::require_live(cuda_stream stream) const {
               result == success ? "is" : "is the default one, and waits for one that is");
 }
 
+/// CUDA's default pool returns its free memory at every synchronisation, and is the user's to set.
+memory_pool gpu::pool() {
+  const std::lock_guard lock(pool_mutex_);
+  if (pool_ != nullptr) return pool_;
+  const pool_properties properties{.device = index};
+  memory_pool made = nullptr;
+  check(api.create_pool(&made, &properties), "cudaMemPoolCreate");
+  std::uint64_t keep = UINT64_MAX;
+  check(api.set_pool_attribute(made, pool_release_threshold, &keep), "cudaMemPoolSetAttribute");
+  return pool_ = made;
+}
+
+void gpu::release_cached_memory() {
+  const device_guard here(*this);
+  check(api.trim_pool(pool(), 0), "cudaMemPoolTrimTo");
+}
+
 std::shared_ptr<void> gpu::allocate(std::size_t bytes, cuda_stream stream) {
   const device_guard here(*this);
   require_shared(stream);
   require_live(stream);
   void* data = nullptr;
-  if (const status result = api.allocate(&data, bytes, stream); result != success)
+  if (const status result = api.allocate(&data, bytes, pool(), stream); result != success)
     check(result, fmt::format("allocating {} bytes", bytes));
   std::shared_ptr<void> owner(data, [this, stream](void* unused) {
     {

@@ -70,7 +70,7 @@ class gpu {
   bool is_pending(cuda_event event) const { return api.query(event) == not_ready; }
 
   /// Destroys all but `keep` of the spare events. It can block.
-  void trim_pool(std::size_t keep);
+  void trim_events(std::size_t keep);
 
   /// Both throw `exception` (`invalid_argument`): `require_own` for memory that is neither this
   /// GPU's nor managed, and `require_live` for a stream that is being captured into a graph.
@@ -80,6 +80,9 @@ class gpu {
   /// Zeroed memory, allocated and later freed in the order of `stream`. Throws `exception`.
   std::shared_ptr<void> allocate(std::size_t bytes, cuda_stream stream);
 
+  /// Gives the driver the memory that has been freed, which `allocate` otherwise keeps for reuse.
+  void release_cached_memory();
+
   /// Whether `data` is within memory from `allocate` on `stream`. If so, the stream still exists.
   bool is_allocated_on(cuda_stream stream, const void* data) const;
 
@@ -88,10 +91,14 @@ class gpu {
 
  private:
   driver_context make_context() const;
+  memory_pool pool();
 
   const driver_context context_;
   mutable std::mutex mutex_;
   std::vector<cuda_event> spare_;
+
+  std::mutex pool_mutex_;  // Held while the pool is made, which may stall in the driver.
+  memory_pool pool_ = nullptr;
 
   struct allocation {
     std::size_t bytes;

@@ -13,7 +13,8 @@
 
 #include "cuda/library.hpp"
 
-struct CUctx_st;  // NOLINT(readability-identifier-naming): CUDA's name
+struct CUctx_st;            // NOLINT(readability-identifier-naming): CUDA's name
+struct CUmemPoolHandle_st;  // NOLINT(readability-identifier-naming)
 
 namespace convene::cuda {
 
@@ -41,27 +42,42 @@ struct pointer_attributes {
   std::array<void*, 10> unused{};
 };
 
-#define CONVENE_CUDA_FUNCTIONS(X)                                                      \
-  X(device_count, cudaGetDeviceCount, status(int*))                                    \
-  X(driver_version, cudaDriverGetVersion, status(int*))                                \
-  X(driver_function, cudaGetDriverEntryPointByVersion,                                 \
-    status(const char*, void**, unsigned, unsigned long long, int*))                   \
-  X(set_device, cudaSetDevice, status(int))                                            \
-  X(describe, cudaGetErrorString, const char*(status))                                 \
-  X(take_last_error, cudaGetLastError, status())                                       \
-  X(exchange_capture_mode, cudaThreadExchangeStreamCaptureMode, status(int*))          \
-  X(create_stream, cudaStreamCreateWithPriority, status(cuda_stream*, unsigned, int))  \
-  X(destroy_stream, cudaStreamDestroy, status(cuda_stream))                            \
-  X(synchronize, cudaStreamSynchronize, status(cuda_stream))                           \
-  X(wait_for_event, cudaStreamWaitEvent, status(cuda_stream, cuda_event, unsigned))    \
-  X(is_capturing, cudaStreamIsCapturing, status(cuda_stream, int*))                    \
-  X(create_event, cudaEventCreateWithFlags, status(cuda_event*, unsigned))             \
-  X(destroy_event, cudaEventDestroy, status(cuda_event))                               \
-  X(record, cudaEventRecord, status(cuda_event, cuda_stream))                          \
-  X(query, cudaEventQuery, status(cuda_event))                                         \
-  X(attributes_of, cudaPointerGetAttributes, status(pointer_attributes*, const void*)) \
-  X(allocate, cudaMallocAsync, status(void**, std::size_t, cuda_stream))               \
-  X(deallocate, cudaFreeAsync, status(void*, cuda_stream))                             \
+using memory_pool = CUmemPoolHandle_st*;
+inline constexpr int pool_release_threshold = 4;
+
+struct pool_properties {
+  int allocation_type = 1;  ///< Pinned, which is the only kind on a device.
+  int handle_types = 0;
+  int location_type = 1;  ///< A device.
+  int device = 0;
+  std::array<void*, 9> unused{};
+};
+
+#define CONVENE_CUDA_FUNCTIONS(X)                                                             \
+  X(device_count, cudaGetDeviceCount, status(int*))                                           \
+  X(driver_version, cudaDriverGetVersion, status(int*))                                       \
+  X(driver_function, cudaGetDriverEntryPointByVersion,                                        \
+    status(const char*, void**, unsigned, unsigned long long, int*))                          \
+  X(set_device, cudaSetDevice, status(int))                                                   \
+  X(describe, cudaGetErrorString, const char*(status))                                        \
+  X(take_last_error, cudaGetLastError, status())                                              \
+  X(exchange_capture_mode, cudaThreadExchangeStreamCaptureMode, status(int*))                 \
+  X(create_stream, cudaStreamCreateWithPriority, status(cuda_stream*, unsigned, int))         \
+  X(destroy_stream, cudaStreamDestroy, status(cuda_stream))                                   \
+  X(synchronize, cudaStreamSynchronize, status(cuda_stream))                                  \
+  X(query_stream, cudaStreamQuery, status(cuda_stream))                                       \
+  X(wait_for_event, cudaStreamWaitEvent, status(cuda_stream, cuda_event, unsigned))           \
+  X(is_capturing, cudaStreamIsCapturing, status(cuda_stream, int*))                           \
+  X(create_event, cudaEventCreateWithFlags, status(cuda_event*, unsigned))                    \
+  X(destroy_event, cudaEventDestroy, status(cuda_event))                                      \
+  X(record, cudaEventRecord, status(cuda_event, cuda_stream))                                 \
+  X(query, cudaEventQuery, status(cuda_event))                                                \
+  X(attributes_of, cudaPointerGetAttributes, status(pointer_attributes*, const void*))        \
+  X(create_pool, cudaMemPoolCreate, status(memory_pool*, const pool_properties*))             \
+  X(set_pool_attribute, cudaMemPoolSetAttribute, status(memory_pool, int, void*))             \
+  X(trim_pool, cudaMemPoolTrimTo, status(memory_pool, std::size_t))                           \
+  X(allocate, cudaMallocFromPoolAsync, status(void**, std::size_t, memory_pool, cuda_stream)) \
+  X(deallocate, cudaFreeAsync, status(void*, cuda_stream))                                    \
   X(fill, cudaMemsetAsync, status(void*, int, std::size_t, cuda_stream))
 
 #define CONVENE_DECLARE_FUNCTION(member, symbol, ...) \

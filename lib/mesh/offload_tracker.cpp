@@ -63,6 +63,12 @@ void offload_tracker::finish(operation& op) {
   protocol_.operations.finish(op);
 }
 
+void offload_tracker::fail_alone(operation& op, const error& cause) {
+  finish(op);
+  op.offload = operation::offload_state::independent;
+  op.failure = cause;
+}
+
 void offload_tracker::abort_group(context& ctx, const error& cause) {
   context& root = ctx.root();
   if (root.health.aborted()) return;

@@ -50,6 +50,10 @@ class offload_tracker {
   /// Ends an offloaded operation as a success.
   void finish(operation& op);
 
+  /// Fails a committed operation whose `done` this rank has sent. The others need nothing more from
+  /// this rank, so they are not told.
+  void fail_alone(operation& op, const error& cause);
+
   // For the other parts only.
 
   /// The ranks furthest behind in `op`'s agreement. The others are waiting for those ranks too.

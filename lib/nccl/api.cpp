@@ -23,6 +23,7 @@ api::api(const cuda::library& file) {
     file.reject_version(fmt::format("{}.{}", version / major, version % major / 100), "2.27");
   }
   CONVENE_NCCL_FUNCTIONS(CONVENE_RESOLVE_FUNCTION)
+  if (version >= 22807) file.resolve(revoke, "ncclCommRevoke");
 }
 
 result api::state_of(handle raw) const {

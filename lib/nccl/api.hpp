@@ -12,6 +12,7 @@
 #include <convene/dtype.hpp>
 #include <convene/error.hpp>
 
+#include "backend/device_backend.hpp"
 #include "cuda/runtime.hpp"
 
 struct ncclComm;  // NOLINT(readability-identifier-naming): NCCL's name
@@ -26,7 +27,7 @@ inline constexpr result remote_error = 6;
 inline constexpr result in_progress = 7;
 
 struct unique_id {
-  std::array<std::byte, 128> bytes{};
+  backends::unique_id bytes{};
 };
 
 /// `ncclConfig_t` as of 2.17, which later versions accept.
@@ -85,6 +86,8 @@ struct api {
   error failure(result code, std::string_view action) const;
 
   CONVENE_NCCL_FUNCTIONS(CONVENE_DECLARE_FUNCTION)
+
+  result (*revoke)(handle, int) = nullptr;  ///< Null before NCCL 2.28.7.
 };
 
 inline bool is_error(result code) noexcept { return code != success && code != in_progress; }

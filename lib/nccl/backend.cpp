@@ -5,8 +5,8 @@
 #include <unordered_map>
 
 #include "core/failure.hpp"
-#include "nccl/bootstrap.hpp"
-#include "nccl/launch_thread.hpp"
+#include "core/threads.hpp"
+#include "nccl/group_communicators.hpp"
 
 namespace convene::nccl {
 namespace {
@@ -23,14 +23,12 @@ class nccl_backend final : public backends::device_backend {
     return !args.opts.reproducible || !is_reduction(backends::op_kind_of(args.kind));
   }
 
-  std::vector<backends::setup_step> setup_steps() const override { return bootstrap_steps(); }
-
   void open(const group& joined) override {
-    comms_[joined.id] = launch_thread_->add_communicator(settings_, this, joined.rank,
-                                                         static_cast<int>(joined.members.size()));
+    groups_.try_emplace(joined.id, *launch_thread_, settings_, this, joined.rank,
+                        static_cast<int>(joined.members.size()));
   }
 
-  void close(const group& left) noexcept override { comms_.extract(left.id).mapped()->close(); }
+  void close(const group& left) noexcept override { groups_.erase(left.id); }
 
   void prepare(const detail::op_args& args, int rank, backends::preparation& result) override {
     const bool in = args.reads_input(rank) && args.in.count > 0;
@@ -65,7 +63,7 @@ class nccl_backend final : public backends::device_backend {
   }
 
   void start(const operation& op) override {
-    const auto started = std::make_shared<task>(op, comms_.at(op.group), settings_.polling);
+    const task_ptr started = groups_.at(op.group).make_task(op);
     if (!started->prepared.is_setup() && settings_.polling == polling_kind::loop) {
       if (in_flight_.empty()) next_poll_ = awaited_since_ = core::clock::now();
       in_flight_.push_back(started);
@@ -79,7 +77,8 @@ class nccl_backend final : public backends::device_backend {
   }
 
   void abort(std::uint64_t broken) override {
-    comms_.at(broken)->fail(error(errc::aborted, "its group has broken"));
+    const error cause(errc::aborted, "its group has broken");
+    groups_.at(broken).for_each([&](const auto& comm) { comm->fail(cause); });
   }
 
   backends::buffer_use try_release_buffers(const operation& op,
@@ -97,7 +96,7 @@ class nccl_backend final : public backends::device_backend {
     };
     // The default stream is never made to wait, since every blocking stream would wait with it.
     if (op.opts.stream != nullptr && op.opts.after == nullptr && prepared.pieces.empty() &&
-        is_on_stream(op.in) && is_on_stream(op.out) &&
+        prepared.transfers.empty() && is_on_stream(op.in) && is_on_stream(op.out) &&
         device.try_wait_on(op.opts.stream, t->event())) {
       return backends::buffer_use::none;
     }
@@ -106,7 +105,8 @@ class nccl_backend final : public backends::device_backend {
   }
 
   void abort_blockers_later(std::uint64_t broken, bool serves_world) override {
-    launch_thread_->abort_blockers_later(comms_.at(broken), serves_world);
+    groups_.at(broken).for_each(
+        [&](const auto& comm) { launch_thread_->abort_blockers_later(comm, serves_world); });
   }
 
   /// Kernels run in order, so this stops at the first task whose kernel has not run.
@@ -162,7 +162,7 @@ class nccl_backend final : public backends::device_backend {
   const settings settings_;
   const std::shared_ptr<launch_thread> launch_thread_;
   std::atomic<cuda::gpu*> gpu_{nullptr};
-  std::unordered_map<std::uint64_t, std::shared_ptr<communicator>> comms_;  // By their groups' ids.
+  std::unordered_map<std::uint64_t, group_communicators> groups_;  // By their ids.
   std::deque<std::weak_ptr<task>> in_flight_;  // The launch thread owns unfinished tasks.
   core::time_point awaited_since_;             // When the wait for the oldest task began.
   core::time_point next_poll_;
@@ -172,6 +172,21 @@ class nccl_backend final : public backends::device_backend {
 
 std::shared_ptr<backends::device_backend> make_backend(const settings& chosen) {
   return std::make_shared<nccl_backend>(chosen);
+}
+
+std::future<error> load_libraries(const settings& chosen) {
+  const auto outcome = std::make_shared<std::promise<error>>();
+  std::future<error> loaded = outcome->get_future();
+  core::run_detached("convene-nccl", [chosen, outcome, exit_delay = core::delay_exit()] {
+    try {
+      cuda::gpu::open(chosen.device, chosen.cudart_library);
+      api::load(chosen.nccl_library);
+      outcome->set_value({});
+    } catch (...) {
+      outcome->set_value(core::to_error(std::current_exception()));
+    }
+  });
+  return loaded;
 }
 
 }  // namespace convene::nccl

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <memory>
 
 #include "backend/device_backend.hpp"
@@ -9,5 +10,8 @@ namespace convene::nccl {
 
 /// Makes the backend of one rank of one world. It loads no library until its first group is set up.
 std::shared_ptr<backends::device_backend> make_backend(const settings& chosen);
+
+/// Loads CUDA and NCCL on a thread of its own, and gives the error that a setup would meet there.
+std::future<error> load_libraries(const settings& chosen);
 
 }  // namespace convene::nccl

@@ -1,35 +1,24 @@
 #include "nccl/bootstrap.hpp"
 
-#include <cstring>
-
 namespace convene::nccl {
-namespace {
 
-/// The values of `preparation::setup_action`. Both steps have the unique id as their output buffer.
-enum bootstrap_action : std::uint8_t { load_and_make_id = 1, init_with_id };
-
-}  // namespace
-
-std::vector<backends::setup_step> bootstrap_steps() {
-  using detail::op_kind;
-  const tensor id(dtype::uint8, shape(sizeof(unique_id)));
-  return {{op_kind::barrier, id, std::make_shared<backends::preparation>(load_and_make_id)},
-          {op_kind::broadcast, id, nullptr},
-          {op_kind::barrier, id, std::make_shared<backends::preparation>(init_with_id)}};
-}
+using backends::device_action;
 
 void begin_bootstrap_step(const task& step) {
-  if (step.prepared.setup_action == load_and_make_id) return step.comm->load();
-  unique_id id;
-  std::memcpy(&id, step.op.out.data(), sizeof id);
-  step.comm->init_rank(id);
+  communicator& comm = *step.comm;
+  if (step.prepared.action == device_action::load) return comm.load();
+  if (step.prepared.action == device_action::destroy) return comm.allow_free();
+  // A communicator of one rank keeps the id that it has made.
+  comm.init_rank(step.prepared.id != nullptr ? unique_id{*step.prepared.id} : comm.id);
 }
 
 bool poll_bootstrap_step(const task& step) {
+  using enum communicator::stage;
   const communicator::stage reached = step.comm->current_stage();
-  if (step.prepared.setup_action == init_with_id) return reached == communicator::stage::ready;
-  if (reached != communicator::stage::loaded) return false;
-  std::memcpy(step.op.out.data(), &step.comm->id, sizeof(unique_id));
+  if (step.prepared.action == device_action::init) return reached == ready;
+  if (step.prepared.action == device_action::destroy) return reached == destroyed;
+  if (reached != loaded) return false;
+  if (step.prepared.id != nullptr) *step.prepared.id = step.comm->id.bytes;
   return true;
 }
 

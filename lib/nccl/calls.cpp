@@ -110,7 +110,25 @@ class caller {
 }  // namespace
 
 result make_calls(const api& nccl, handle raw, cuda_stream stream, const backend::operation& op) {
-  const auto& pieces = backends::preparation_of(op).pieces;
+  return caller(nccl, raw, stream, op).run();
+}
+
+result make_calls(const api& nccl, handle raw, cuda_stream stream,
+                  std::span<const batch::entry> transfers) {
+  result code = success;
+  for (const batch::entry& each : transfers) {
+    const std::size_t bytes = each.count * size_of(each.type);
+    if (bytes == 0 || is_error(code)) continue;
+    code = each.is_send ? nccl.send(each.data, bytes, as_bytes, each.peer, raw, stream)
+                        : nccl.recv(each.data, bytes, as_bytes, each.peer, raw, stream);
+  }
+  return code;
+}
+
+result make_calls(const api& nccl, handle raw, cuda_stream stream, const backend::operation& op,
+                  const backends::preparation& prepared) {
+  if (op.kind == operation_kind::barrier) return make_calls(nccl, raw, stream, prepared.transfers);
+  const auto& pieces = prepared.pieces;
   if (pieces.empty()) return caller(nccl, raw, stream, op).run();
   backend::operation part = op;
   result code = success;

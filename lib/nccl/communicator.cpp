@@ -102,6 +102,12 @@ void communicator::retire() {
   wake_lifecycle_.notify();
 }
 
+void communicator::allow_free() {
+  delay_exit();
+  may_free_.store(true);
+  wake_lifecycle_.notify();
+}
+
 void communicator::reach(stage next) {
   stage_.store(next);
   device_->wake_launch_thread.notify();
@@ -123,7 +129,8 @@ void communicator::run_lifecycle() {
   }
   sleep_until([this] { return is_over(); });
   destroy_or_abort();
-  sleep_until([this] { return retired(); });
+  // A task that destroys the communicator is the last to use it, and comes before `retire`.
+  sleep_until([this] { return retired() || may_free_.load(); });
   if (stream != nullptr) {
     // With several ranks in a process, only the last to abort waits for the kernels to end.
     gpu->api.synchronize(stream);
@@ -157,13 +164,21 @@ void communicator::initialise() {
   static std::once_flag once;
   std::call_once(once, core::renew_exit_handler);
   handle_ = std::atomic_ref(slot_).load();
+  if (await_state(handle_, state, "ncclCommInitRankConfig")) reach(stage::ready);
+}
+
+/// Polls `raw` after a non-blocking call that has `returned`. Returns whether the call succeeded
+/// before the communicator was over.
+bool communicator::await_state(handle raw, result returned, std::string_view action) {
+  result state = returned;
   while (!is_error(state) && !is_over()) {
-    state = nccl->state_of(handle_);
-    if (state == success) return reach(stage::ready);
+    state = nccl->state_of(raw);
+    if (state == success) return true;
     if (state == in_progress) wake_lifecycle_.wait(core::clock::now() + 1ms);
     wake_lifecycle_.take();
   }
-  if (is_error(state)) fail(state, "ncclCommInitRankConfig");
+  if (is_error(state)) fail(state, action);
+  return false;
 }
 
 void communicator::destroy_or_abort() {
@@ -172,15 +187,28 @@ void communicator::destroy_or_abort() {
   sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
   std::unique_lock lock(use_);
   const handle ending = std::exchange(handle_, nullptr);
-  launching_.store(false);
+  const bool is_settled = !launching_.exchange(false) && current_stage() == stage::ready;
   lock.unlock();
   if (ending == nullptr) return;
-  ++device_->teardowns;
-  device_->wake_launch_thread.notify();
   // ncclCommDestroy would free nothing of a communicator that is not healthy.
   const bool healthy = !failed() && nccl->state_of(ending) == success;
-  healthy ? nccl->destroy(ending) : nccl->abort(ending);
+  // Only an abort can interrupt an initialisation or a launch.
+  if (healthy || (is_settled && revoke(ending))) sleep_until([this] { return may_free_.load(); });
+  ++device_->teardowns;
+  device_->wake_launch_thread.notify();
+  healthy && !failed() ? nccl->destroy(ending) : nccl->abort(ending);
   --device_->teardowns;
+}
+
+/// Stops the communicator's kernels without freeing anything. Returns false if that takes an abort.
+bool communicator::revoke(handle raw) {
+  if (nccl->revoke == nullptr) return false;
+  result state = nccl->revoke(raw, 0);
+  for (; state == in_progress; state = nccl->state_of(raw)) std::this_thread::sleep_for(1ms);
+  if (state != success) return false;
+  // NCCL lowers its abort flag afterwards, so a kernel that it has missed would never end.
+  sleep_until([this] { return may_free_.load(); }, core::clock::now() + 1s);
+  return may_free_.load() || gpu->api.query_stream(stream) == cuda::success;
 }
 
 }  // namespace convene::nccl

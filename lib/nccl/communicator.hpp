@@ -21,7 +21,7 @@ struct device_state {
   std::atomic<int> teardowns{0};
 };
 
-/// One group's NCCL communicator and CUDA stream on this rank.
+/// An NCCL communicator and its CUDA stream on this rank.
 ///
 /// A lifecycle thread of its own creates and destroys them, and sleeps while the launch thread uses
 /// them. NCCL's init, destroy and abort can wait for other ranks for ever, and a failed one leaves
@@ -92,6 +92,10 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void retire();
   bool retired() const noexcept { return retired_.load(); }
 
+  /// Lets the lifecycle thread free the communicator, which it otherwise only stops. Call it when
+  /// no task will use the communicator again.
+  void allow_free();
+
   const void* const world;  ///< An id that the communicators of one rank of one world share.
 
   // Valid from `stage::loaded` on.
@@ -108,11 +112,13 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void run_lifecycle();
   void prepare();
   void initialise();
+  bool await_state(handle raw, result returned, std::string_view action);
   void destroy_or_abort();
+  bool revoke(handle raw);
   void reach(stage next);
   template <class Condition>
   void sleep_until(Condition holds, core::time_point deadline = core::never);
-  bool is_over() const noexcept { return failed() || retired(); }
+  bool is_over() const noexcept { return failed() || retired() || may_free_.load(); }
 
   const settings settings_;
   const int rank_;
@@ -124,6 +130,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   std::atomic<bool> failed_{false};
   std::atomic<bool> closed_{false};
   std::atomic<bool> retired_{false};
+  std::atomic<bool> may_free_{false};
 
   // NCCL allows one call at a time on a communicator. `use_` is held only around NCCL's calls, so
   // an abort does not wait for a launch thread that is stalled in CUDA behind the kernel to abort.

@@ -15,6 +15,8 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_spare_events = 256;
 // The thread spins through the gaps between operations, since waking it costs more than a launch.
 constexpr auto spin_for = 200us;
+// Memory whose freeing has no place in the GPU's order is freed once the GPU has been idle so long.
+constexpr auto idle_before_freeing = 10ms;
 
 }  // namespace
 
@@ -68,7 +70,7 @@ void launch_thread::abort_blockers_later(std::shared_ptr<communicator> stuck, bo
 }
 
 void launch_thread::run() {
-  while (!exit_delay_ || !comms_.empty() || tasks_.has_unfinished()) {
+  while (!exit_delay_ || !comms_.empty() || !unfreed_.empty() || tasks_.has_unfinished()) {
     const core::time_point now = core::clock::now();
     bool progress = take_submissions();
     progress |= begin_next();
@@ -78,23 +80,33 @@ void launch_thread::run() {
     progress |= retire_communicators();
     progress |= tasks_.finish_failed(now);
     tasks_.abort_blockers(now);
+    if (!progress && now >= time_to_free()) free_retired();
     if (progress) {
       last_progress_ = now;
     } else if (const core::time_point next = next_poll(now); next <= now) {
       spin_.yield(now);
     } else {
-      if (gpu_ != nullptr && next == core::never) gpu_->trim_pool(max_spare_events);
+      if (gpu_ != nullptr && next == core::never) gpu_->trim_events(max_spare_events);
       device_->wake_launch_thread.wait(next);
     }
   }
-  if (gpu_ != nullptr) gpu_->trim_pool(0);
+  if (gpu_ != nullptr) gpu_->trim_events(0);
   exit_delay_.reset();
 }
 
 core::time_point launch_thread::next_poll(core::time_point now) const {
   if (now - last_progress_ < spin_for) return now;
   if (tasks_.needs_polling(polls_for_all())) return now + polling_pause(now - last_progress_);
-  return tasks_.next_health_check();
+  return std::min(tasks_.next_health_check(), time_to_free());
+}
+
+core::time_point launch_thread::time_to_free() const {
+  if (unfreed_.empty() || !tasks_.is_idle()) return core::never;
+  return exit_delay_ ? last_progress_ : last_progress_ + idle_before_freeing;
+}
+
+void launch_thread::free_retired() {
+  for (const auto& comm : std::exchange(unfreed_, {})) comm->allow_free();
 }
 
 bool launch_thread::take_submissions() {
@@ -113,6 +125,8 @@ bool launch_thread::take_submissions() {
 bool launch_thread::begin_next() {
   if (!tasks_.take_next()) return false;
   task& next = *tasks_.current().front();
+  // A new communicator may need the memory of an old one, and stops the GPU's other work anyway.
+  if (next.prepared.is_setup()) free_retired();
   try {
     next.prepared.is_setup() ? begin_bootstrap_step(next) : launch();
   } catch (...) {
@@ -127,7 +141,7 @@ bool launch_thread::advance_setup(task& t) {
     t.comm->gpu->adopt_thread();
     gpu_ = t.comm->gpu;
   }
-  tasks_.finish_current();
+  tasks_.finish_current(t.prepared.action == backends::device_action::destroy);
   return true;
 }
 
@@ -141,7 +155,7 @@ void launch_thread::launch() {
   const bool begun = comm.begin_launch([&](handle raw) {
     result code = success;
     for (const task_ptr& t : tasks_.current()) {
-      if (!is_error(code)) code = make_calls(*comm.nccl, raw, comm.stream, t->op);
+      if (!is_error(code)) code = make_calls(*comm.nccl, raw, comm.stream, t->op, t->prepared);
     }
     return code;
   });
@@ -155,6 +169,7 @@ void launch_thread::order_input(const task& t) const {
     if (!t.op.in.empty()) gpu_->require_own(t.op.in.data(), "input");
     if (!t.op.out.empty()) gpu_->require_own(t.op.out.data(), "output");
     for (const auto& piece : t.prepared.pieces) gpu_->require_own(piece.in, "tensor");
+    for (const auto& each : t.prepared.transfers) gpu_->require_own(each.data, "tensor");
   }
   for (cuda_event before : {t.prepared.input.get(), t.op.opts.after}) {
     if (before != nullptr) gpu_->wait_on(t.comm->stream, before);
@@ -186,6 +201,7 @@ bool launch_thread::retire_communicators() {
     if ((!comm->failed() && !comm->closed()) || comm->is_launching()) return false;
     tasks_.fail_tasks(*comm);
     comm->retire();
+    unfreed_.push_back(comm);
     return true;
   };
   return std::erase_if(comms_, retire) > 0;

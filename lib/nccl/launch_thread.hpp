@@ -49,6 +49,8 @@ class launch_thread {
   bool advance_setup(task& t);
   bool advance_launch(communicator& comm);
   bool retire_communicators();
+  void free_retired();
+  core::time_point time_to_free() const;
   core::time_point next_poll(core::time_point now) const;
 
   const std::shared_ptr<device_state> device_ = std::make_shared<device_state>();
@@ -65,7 +67,8 @@ class launch_thread {
 
   // Only the launch thread uses the rest.
   cuda::gpu* gpu_ = nullptr;
-  std::vector<std::shared_ptr<communicator>> comms_;  // Until they are retired.
+  std::vector<std::shared_ptr<communicator>> comms_;    // Until they are retired.
+  std::vector<std::shared_ptr<communicator>> unfreed_;  // Retired, and not yet allowed to free.
   task_queue tasks_;
   core::spin_policy spin_;
   std::shared_ptr<void> exit_delay_;

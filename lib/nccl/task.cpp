@@ -39,7 +39,7 @@ std::size_t task::calls() const noexcept {
   const auto ranks = static_cast<std::size_t>(op.size);
   if (op.kind == all_to_all || op.kind == all_to_all_v) return 2 * ranks;
   if (op.kind == all_gather_v || op.kind == gather || op.kind == scatter) return ranks;
-  return std::max<std::size_t>(prepared.pieces.size(), 1);
+  return std::max<std::size_t>(prepared.pieces.size() + prepared.transfers.size(), 1);
 }
 
 bool task::has_run() {

@@ -22,12 +22,11 @@ inline std::chrono::nanoseconds polling_pause(std::chrono::nanoseconds age) noex
 /// buffers. The launch thread owns it, and the engine's thread may poll it.
 class task {
  public:
-  task(const backend::operation& started, std::shared_ptr<communicator> in,
-       polling_kind poller) noexcept
-      : op(started),
-        prepared(backends::preparation_of(started)),
-        comm(std::move(in)),
-        polling(poller) {}
+  /// The ranks in `started` are those of the communicator `in`. `how` must last as long as the
+  /// task.
+  task(backend::operation started, const backends::preparation& how,
+       std::shared_ptr<communicator> in, polling_kind poller) noexcept
+      : op(std::move(started)), prepared(how), comm(std::move(in)), polling(poller) {}
 
   /// Called by the launch thread once the kernel is on the stream, between `previous` and `event`.
   void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);

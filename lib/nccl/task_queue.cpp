@@ -21,13 +21,14 @@ bool is_to_self(const backend::operation& op) noexcept {
 /// Whether the next launch has to wait for an earlier one to end.
 bool task_queue::is_full() const {
   if (queued_.empty() || launched_.empty()) return false;
+  if (queued_.front()->prepared.action == backends::device_action::destroy) return true;
   std::size_t calls = queued_.front()->calls();
   for (const task_ptr& t : launched_) calls += t->calls();
   return launched_.size() >= max_launched || calls > max_launched_calls;
 }
 
 bool task_queue::take_next() {
-  if (!current_.empty() || queued_.empty() || is_full()) return false;
+  if (!current_.empty() || queued_.empty() || is_full() || !hold_.expired()) return false;
   const task& next = *queued_.front();
   const std::size_t parts = is_to_self(next.op) ? 2 : 1;
   if (next.comm->failed() || queued_.size() < parts) return false;
@@ -40,7 +41,13 @@ bool task_queue::take_next() {
   return true;
 }
 
-void task_queue::finish_current() {
+bool task_queue::is_idle() const noexcept {
+  return queued_.empty() && current_.empty() &&
+         std::ranges::all_of(launched_, [](const task_ptr& t) { return t->finished(); });
+}
+
+void task_queue::finish_current(bool has_freed) {
+  if (has_freed) hold_ = current_.front()->prepared.hold;
   current_.front()->finish({});
   current_.clear();
 }

@@ -34,8 +34,9 @@ class task_queue {
   /// The tasks being launched: none, one, or a send to this rank together with its receive.
   const std::vector<task_ptr>& current() const noexcept { return current_; }
 
-  /// Finishes the current task, which is a step of the bootstrap, as a success.
-  void finish_current();
+  /// Finishes the current task, which is a step of the bootstrap, as a success. If it
+  /// `has_freed` memory, no other task is taken until its `preparation::hold` has expired.
+  void finish_current(bool has_freed);
 
   /// Records that the current tasks are on their stream, with the event `done` after them.
   void mark_launched(const cuda::pooled_event& done);
@@ -59,8 +60,10 @@ class task_queue {
   void abort_blockers(core::time_point now);
 
   bool has_unfinished() const noexcept { return !launched_.empty() || !failed_.empty(); }
+  bool is_idle() const noexcept;
   bool needs_polling(bool polls_all) const {
-    return !current_.empty() || !failed_.empty() || awaits_event(polls_all);
+    // Nothing signals the end of a hold, so a queued task has to be polled for.
+    return !queued_.empty() || !current_.empty() || !failed_.empty() || awaits_event(polls_all);
   }
   core::time_point next_health_check() const noexcept {
     return launched_.empty() ? core::never : next_health_check_;
@@ -75,6 +78,7 @@ class task_queue {
   std::deque<task_ptr> launched_;
   std::vector<task_ptr> failed_;  // Each has run, or never will, or is `in_doubt`.
   std::vector<blocked_thread> stuck_;
+  std::weak_ptr<void> hold_;
   core::time_point next_health_check_;
 };
 

@@ -43,6 +43,12 @@ tensor::tensor(convene::dtype type, const convene::shape& extents, convene::devi
     : tensor(where.is_host() ? allocate_on_host(type, extents, true)
                              : allocate_on_gpu(type, extents, where, stream)) {}
 
+void release_cached_memory(device where) try {
+  if (where.is_cuda()) cuda::gpu::open(where.index()).release_cached_memory();
+} catch (const exception& e) {
+  throw exception(core::within("release_cached_memory", e.error()));
+}
+
 tensor kernels::uninitialised(dtype type, const shape& extents) {
   return allocate_on_host(type, extents, false);
 }

@@ -1,4 +1,5 @@
 services_sources += files(
+  'batch.cpp',
   'dlpack.cpp',
   'kernels.cpp',
   'memory.cpp',

@@ -25,4 +25,5 @@ collectives_sources = files(
   'broadcast.cpp',
   'group_registry.cpp',
   'prologue.cpp',
+  'send_recv.cpp',
 )

@@ -25,6 +25,8 @@ struct ours<Result(Args...)>
 template <>
 struct ours<cudaPointerAttributes> : std::type_identity<cuda::pointer_attributes> {};
 template <>
+struct ours<const cudaMemPoolProps> : std::type_identity<const cuda::pool_properties> {};
+template <>
 struct ours<ncclUniqueId> : std::type_identity<nccl::unique_id> {};
 template <>
 struct ours<ncclConfig_t> : std::type_identity<nccl::init_config> {};
@@ -53,6 +55,11 @@ static_assert(same(cudaMemoryTypeManaged, cuda::pointer_attributes::managed));
 static_assert(sizeof(cudaPointerAttributes) <= sizeof(cuda::pointer_attributes));
 static_assert(offsetof(cudaPointerAttributes, device) ==
               offsetof(cuda::pointer_attributes, device));
+static_assert(same(cudaMemPoolAttrReleaseThreshold, cuda::pool_release_threshold));
+static_assert(same(cudaMemAllocationTypePinned, cuda::pool_properties().allocation_type));
+static_assert(same(cudaMemLocationTypeDevice, cuda::pool_properties().location_type));
+static_assert(sizeof(cudaMemPoolProps) == sizeof(cuda::pool_properties));
+static_assert(offsetof(cudaMemPoolProps, location.id) == offsetof(cuda::pool_properties, device));
 
 static_assert(same(ncclSuccess, nccl::success) && same(ncclInProgress, nccl::in_progress));
 static_assert(same(ncclRemoteError, nccl::remote_error));
@@ -84,7 +91,10 @@ CONVENE_CUDA_FUNCTIONS(SAME_TYPE)
 }
 namespace convene::nccl {
 CONVENE_NCCL_FUNCTIONS(SAME_TYPE)
-}
+#ifdef NCCL_REVOKE_DEFAULT
+static_assert(std::is_same_v<ours<decltype(&ncclCommRevoke)>::type, decltype(api::revoke)>);
+#endif
+}  // namespace convene::nccl
 
 int main(int argc, char** argv) try {
   if (reinterpret_cast<std::uintptr_t>(cudaStreamPerThread) != cuda::per_thread_stream) return 1;

@@ -12,76 +12,10 @@
 #include <convene/connect.hpp>
 #include <convene/group_registry.hpp>
 
-#include "nccl/device.hpp"
+#include "nccl/two_ranks.hpp"
 
 namespace convene::test {
 namespace {
-
-// The suite's own world has cuda:0.
-constexpr device first_gpu = device::cuda(1);
-constexpr device second_gpu = device::cuda(2);
-
-/// One operation on both ranks.
-struct both {
-  asio::awaitable<std::array<error, 2>> outcomes() const {
-    const error first = co_await outcome_of(parts[0].wait());
-    const error second = co_await outcome_of(parts[1].wait());
-    co_return std::array{first, second};
-  }
-
-  step succeed() const {
-    for (const error& e : co_await outcomes()) EXPECT_IN(e.message(), !e);
-    for (const tensor& sum : data) EXPECT(value_of(sum) == 3);
-  }
-
-  step fail(std::string cause) const {
-    for (const error& e : co_await outcomes()) {
-      EXPECT_IN(fmt::format("after an abort, but got \"{}\"", e.message()),
-                e.message().find(cause) != std::string_view::npos);
-    }
-  }
-
-  std::array<tensor, 2> data{filled(1, first_gpu), filled(2, second_gpu)};
-  std::array<pending<>, 2> parts;
-};
-
-using two_ranks = std::vector<communicator>;
-
-both start_sum(const two_ranks& ranks, const options& opts = {}) {
-  both sum;
-  for (std::size_t r = 0; r < 2; ++r)
-    sum.parts[r] = ranks[r].all_reduce(sum.data[r], sum.data[r], opts, eager);
-  return sum;
-}
-
-step check_sum(two_ranks ranks) {
-  const both sum = start_sum(ranks);
-  co_await sum.succeed();
-}
-
-asio::awaitable<two_ranks> warm_pair(polling_kind polling = polling_kind::loop) {
-  config settings = gpu_config(first_gpu.index());
-  settings.cuda_polling = polling;
-  const two_ranks ranks = local_world(co_await asio::this_coro::executor, 2, settings);
-  co_await check_sum(ranks);
-  co_return ranks;
-}
-
-step until_counter(const char* name, device where, long value) {
-  for (int tries = 0; counter(name, where) != value; ++tries) {
-    EXPECT_IN(fmt::format("while {} is not {}", name, value), tries < 30000);
-    co_await pause(1ms);
-  }
-}
-
-/// Starts a sum, and returns once its kernel is stalled on the second GPU.
-asio::awaitable<both> start_held_sum(two_ranks ranks, options opts = {}) {
-  const long kernels = counter("kernels", second_gpu);
-  set_knob("hold_kernels", second_gpu, 1);
-  both sum = start_sum(ranks, opts);
-  co_await until_counter("kernels", second_gpu, kernels + 1);
-  co_return sum;
-}
 
 STAND_IN_SCENARIO(a_slow_launch_is_waited_for) {
   const two_ranks ranks = co_await warm_pair();
@@ -124,11 +58,11 @@ STAND_IN_SCENARIO(a_stuck_launch_can_be_aborted) {
   set_knob("hold_launches", second_gpu, 1);
   set_knob("hold_aborts", second_gpu, 1);
   const long launches = counter("launches", second_gpu);
-  const long aborts = counter("aborts", second_gpu);
+  const long stops = counter("stops", second_gpu);
   const both sum = start_sum(ranks);
   co_await until_counter("launches", second_gpu, launches + 1);
   ranks[0].abort();
-  co_await until_counter("aborts", second_gpu, aborts + 1);
+  co_await until_counter("stops", second_gpu, stops + 1);
   set_knob("hold_launches", second_gpu, 0);
   co_await check_sum(others);
   EXPECT_IN("while NCCL may still launch it", !sum.parts[1].ready());
@@ -139,9 +73,9 @@ STAND_IN_SCENARIO(a_stuck_launch_can_be_aborted) {
 STAND_IN_SCENARIO(a_remote_error_gives_way_to_its_cause) {
   const two_ranks ranks = co_await warm_pair();
   const both sum = co_await start_held_sum(ranks);
-  const long aborts = counter("aborts", second_gpu);
+  const long stops = counter("stops", second_gpu);
   set_knob("async_error", second_gpu, 6);
-  co_await until_counter("aborts", second_gpu, aborts + 1);
+  co_await until_counter("stops", second_gpu, stops + 1);
   co_await pause(20ms);
   ranks[0].abort();
   co_await sum.fail("aborted by rank 0");
@@ -154,6 +88,8 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
   const two_ranks others = co_await warm_pair();
   const both sum = co_await start_held_sum(ranks);
   const both behind = start_sum(others);
+  const long aborts = counter("aborts", second_gpu);
+  set_knob("hold_revokes", second_gpu, 1);
   set_knob("hold_aborts", second_gpu, 1);
   ranks[0].abort();
   others[0].abort();
@@ -161,6 +97,8 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
   co_await behind.fail("aborted by rank 0");
   set_knob("hold_kernels", second_gpu, 0);
   for (const communicator& rank : ranks) co_await rank.close();
+  set_knob("hold_revokes", second_gpu, 0);
+  co_await until_counter("aborts", second_gpu, aborts + 2);
   // The abort may hold the driver's lock, so the loop leaves the polling to the launch thread.
   const long queries = counter("queries_on_loop", second_gpu);
   co_await check_sum(co_await warm_pair());
@@ -171,11 +109,11 @@ STAND_IN_SCENARIO(an_abort_that_never_returns_holds_up_nothing) {
 STAND_IN_SCENARIO(an_abort_does_not_wait_for_a_stalled_launch_thread) {
   const two_ranks ranks = co_await warm_pair(polling_kind::thread);
   const both sum = co_await start_held_sum(ranks);
-  const long aborts = counter("aborts", second_gpu);
+  const long stops = counter("stops", second_gpu);
   set_knob("context_lock", second_gpu, 1);
   co_await pause(20ms);
   ranks[1].abort();
-  co_await until_counter("aborts", second_gpu, aborts + 1);
+  co_await until_counter("stops", second_gpu, stops + 1);
   set_knob("context_lock", second_gpu, 0);
   co_await sum.fail("aborted by rank 1");
   set_knob("hold_kernels", second_gpu, 0);
@@ -187,7 +125,7 @@ STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
   for (const std::string_view way : std::array{"watch", "read", "poll"}) {
     const two_ranks ranks = co_await warm_pair();
     const channel unwritten(ranks[1], 0, 0, {1});
-    const long aborts = counter("aborts", second_gpu);
+    const long stops = counter("stops", second_gpu);
     ranks[0].abort();
     if (way == "watch") co_await ranks[1].failed();
     if (way != "watch") {
@@ -196,7 +134,7 @@ STAND_IN_SCENARIO(ranks_with_nothing_in_flight_abort_too) {
       const auto [e, nothing] = co_await unwritten.read(opts, asio::as_tuple);
       EXPECT_ERROR(e, errc::aborted, "aborted by rank 0");
     }
-    co_await until_counter("aborts", second_gpu, aborts + 1);
+    co_await until_counter("stops", second_gpu, stops + 1);
   }
 }
 

@@ -14,6 +14,7 @@ if not sanitized
   runs += [
     ['shm', 2, false, [], {'STAND_IN_BUFFERED_SENDS': '1'}],
     ['tcp, blocking mode', 3, false, [], {'CONVENE_LINK': 'tcp', 'NCCL_COMM_BLOCKING': '1'}],
+    ['with the hazards, and no revoke', 1, true, [], {'STAND_IN_NCCL_VERSION': '22703'}],
     ['another seed', 4, true, [], {'STAND_IN_SEED': '4'}],
   ]
 endif

@@ -277,5 +277,36 @@ GPU_SCENARIO(groups_and_worlds_share_a_gpu) {
   co_await reduce_in_any_order(world, groups);
 }
 
+/// Ranks are processes, and make a world in which the first has no GPU.
+GPU_SCENARIO(a_world_may_have_ranks_without_a_gpu) {
+  config settings = config::from_environment();
+  if (settings.size == 1) co_return;
+  const device gpu = gpu_of(world);
+  const bool is_router = settings.rank == 0;
+  settings.name = "mixed";
+  if (!is_router) settings.cuda_device = gpu.index();
+  const communicator mixed = co_await connect(world.get_executor(), settings);
+  co_await expect_usable(mixed);
+  const communicator workers = co_await mixed.split(is_router ? -1 : 0, 0);
+  if (workers) co_await expect_gpus_usable(workers);
+
+  const tensor data = filled(mixed.rank(), gpu);
+  if (mixed.rank() == 1 && mixed.size() > 2) co_await mixed.send(data, 2);
+  if (mixed.rank() == 2) co_await mixed.recv(data, 1);
+  EXPECT(value_of(data) == (mixed.rank() == 2 ? 1 : mixed.rank()));
+
+  std::vector<int> host(data.size());
+  error e;
+  if (mixed.rank() == 0) e = co_await outcome_of(mixed.recv(host, 1));
+  if (mixed.rank() == 1) e = co_await outcome_of(mixed.send(data, 0));
+  if (mixed.rank() < 2) EXPECT_ERROR(e, errc::mismatch, "rank 1 sends 1000 int32 on a GPU");
+
+  const tensor_view given = is_router ? tensor_view(host) : tensor_view(data);
+  e = co_await outcome_of(mixed.all_reduce(given, given));
+  EXPECT_ERROR(e, errc::unsupported, "the tensors are on a GPU, but rank 0 has none");
+  co_await expect_usable(mixed);
+  co_await mixed.close();
+}
+
 }  // namespace
 }  // namespace convene::test

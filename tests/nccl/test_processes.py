@@ -48,10 +48,11 @@ class ConnectTest(GpuTest):
         }
         self.all_report("the NVIDIA driver is missing", real)
 
-    def test_only_some_ranks_have_a_gpu(self):
+    def test_a_rank_without_a_gpu_hears_what_one_with_a_gpu_lacks(self):
         place = {"WORLD_SIZE": 2, "MASTER_PORT": self.port}
-        with_gpu = self.start(CONTRACT, ANY_SCENARIO, RANK=0, **place, **ON_STAND_IN)
-        self.all_fail([self.rank(1, 2)], "and a cuda_device")
+        lacking = {**ON_STAND_IN, "CONVENE_NCCL": "/no/nccl.so"}
+        with_gpu = self.start(CONTRACT, ANY_SCENARIO, RANK=0, **place, **lacking)
+        self.all_fail([self.rank(1, 2)], "on rank 0, cannot load NCCL")
         self.finish(with_gpu, 1)
 
     def test_two_ranks_on_one_gpu_need_host_ids(self):

@@ -1,5 +1,9 @@
 #include "stand_in/call.hpp"
 
+#include <algorithm>
+
+#include "stand_in/control.hpp"
+
 namespace stand_in {
 
 thread_state& this_thread() {
@@ -12,6 +16,10 @@ device& current_device() {
 }
 
 std::vector<capture>& captures() { return immortal<std::vector<capture>>(); }
+
+std::vector<capture>::iterator capture_of(const std::shared_ptr<stream>& target) {
+  return std::ranges::find(captures(), target, &capture::of);
+}
 
 handles<cudaStream_t, stream>& stream_handles() {
   return immortal<handles<cudaStream_t, stream>>();
@@ -28,11 +36,13 @@ std::shared_ptr<stream> find_stream(cudaStream_t handle, device& current, const 
 }
 
 call::call(const char* function, may_block blocks) : name(function), held(take_lock()) {
+  ++this_thread().calls_in_progress;
   if (blocks == may_block::yes && on_loop())
     violation(std::string(name) + " can block, and was called on the loop");
 }
 
 call::~call() {
+  --this_thread().calls_in_progress;
   if (on_loop()) ++(subject != nullptr ? *subject : current_device()).calls_on_loop;
 }
 
@@ -112,3 +122,5 @@ void check_not_capturing(const stream& target) {
 }
 
 }  // namespace stand_in
+
+int stand_in_is_inside() { return stand_in::this_thread().calls_in_progress; }

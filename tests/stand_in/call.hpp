@@ -14,6 +14,7 @@ struct thread_state {
   device* context = nullptr;
   cudaError_t last_error = cudaSuccess;
   cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+  int calls_in_progress = 0;
 };
 thread_state& this_thread();
 /// Device 0 for a thread without a context.
@@ -26,6 +27,7 @@ struct capture {
   bool invalidated = false;
 };
 std::vector<capture>& captures();
+std::vector<capture>::iterator capture_of(const std::shared_ptr<stream>& target);
 
 handles<cudaStream_t, stream>& stream_handles();
 /// The default streams are those of `current`.
@@ -76,6 +78,7 @@ void check_not_capturing(const stream& target);
 template <class Body>
 cudaError_t cuda_call(const char* name, may_block blocks, Body body) {
   call self(name, blocks);
+  ++current_device().cuda_calls;
   try {
     body(self);
     return cudaSuccess;

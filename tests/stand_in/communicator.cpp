@@ -16,10 +16,10 @@ struct placement {
   long device;
 };
 
-ncclResult_t connect_peers(communicator& self, const std::string& name) {
+ncclResult_t connect_peers(communicator& self, communicator& abortable) {
   ncclResult_t result = ncclSystemError;
-  const wait_predicate go_on = self.host_wait_predicate(result);
-  if (!self.links.connect(name, go_on)) return result;
+  const wait_predicate go_on = abortable.host_wait_predicate(result);
+  if (!self.links.connect(self.name, go_on)) return result;
 
   const char* host = std::getenv("NCCL_HOSTID");
   placement own{std::hash<std::string_view>{}(host != nullptr ? host : ""), self.owner.index};
@@ -38,6 +38,21 @@ ncclResult_t connect_peers(communicator& self, const std::string& name) {
     if (std::ranges::count_if(placements, same) > 1) return ncclInvalidUsage;
   }
   return ncclSuccess;
+}
+
+/// Aborting `abortable`, which is `self` or its parent, interrupts it.
+ncclResult_t initialise(lock& held, communicator& self, communicator& abortable) {
+  // Real NCCL loads its kernels here, which waits for those that are running.
+  device& owner = self.owner;
+  const std::vector<mark> running = tails(owner);
+  while (!abortable.abort_flag && (owner.hold_init != 0 || !all_reached(running)))
+    owner.changed.wait(held);
+  if (abortable.abort_flag) return ncclInternalError;
+  held.unlock();
+  const ncclResult_t result = connect_peers(self, abortable);
+  held.lock();
+  if (result == ncclInvalidUsage) return complain(result, "two ranks share a device");
+  return result == ncclSuccess ? result : complain(result, "the ranks could not connect");
 }
 
 }  // namespace
@@ -83,17 +98,35 @@ wait_predicate communicator::host_wait_predicate(ncclResult_t& result) {
   };
 }
 
-ncclResult_t communicator::init(lock& held, const std::string& name) {
-  return start(held, [this, name](lock& own) {
-    // Real NCCL loads its kernels here, which waits for those that are running.
-    const std::vector<mark> running = tails(owner);
-    while (!abort_flag && (owner.hold_init != 0 || !all_reached(running))) owner.changed.wait(own);
-    if (abort_flag) return ncclInternalError;
-    own.unlock();
-    const ncclResult_t result = connect_peers(*this, name);
-    own.lock();
-    if (result == ncclInvalidUsage) return complain(result, "two ranks share a device");
-    return result == ncclSuccess ? result : complain(result, "the ranks could not connect");
+ncclResult_t communicator::init(lock& held, std::string id) {
+  name = std::move(id);
+  return start(held, [this](lock& own) { return initialise(own, *this, *this); });
+}
+
+ncclResult_t communicator::split(lock& held, const std::shared_ptr<communicator>& child,
+                                 std::function<void()> made) {
+  child->name = name + "." + std::to_string(++children);
+  return start(held, [this, child, made = std::move(made)](lock& own) {
+    const ncclResult_t result = initialise(own, *child, *this);
+    made();  // As in NCCL, the caller gets a handle to abort even if it has failed.
+    return result;
+  });
+}
+
+ncclResult_t communicator::revoke(lock& held) {
+  revoked = true;
+  if (owner.futile_revokes != 0) return ncclSuccess;
+  abort_flag = true;
+  owner.changed.notify_all();
+  while (job_running) owner.changed.wait(held);
+  return start(held, [this](lock& own) {
+    while (owner.context_lock != 0 || owner.hold_revokes != 0 || unfinished != 0)
+      owner.changed.wait(own);
+    // NCCL takes far longer to stop its proxy. A call that is stuck in a connect needs a tick.
+    owner.changed.wait_for(own, std::chrono::milliseconds(20), [] { return false; });
+    links.shut_down();
+    abort_flag = ending;
+    return ncclSuccess;
   });
 }
 
@@ -102,9 +135,9 @@ void communicator::end(lock& held, bool abort) {
   abort_flag |= abort;
   if (owner.launching == this) owner.launching = nullptr;
   owner.changed.notify_all();
-  while (job_running || owner.context_lock != 0) owner.changed.wait(held);
+  while (job_running || graph_nodes != 0 || owner.context_lock != 0) owner.changed.wait(held);
   wait_for_all(held, tails(owner));
-  while (abort && owner.hold_aborts != 0) owner.changed.wait(held);
+  while ((abort ? owner.hold_aborts : owner.hold_destroys) != 0) owner.changed.wait(held);
   if (abort) return;
   held.unlock();
   links.disconnect();

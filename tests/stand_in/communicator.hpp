@@ -40,12 +40,17 @@ inline ncclResult_t injected(long code) { return static_cast<ncclResult_t>(code)
 struct communicator : std::enable_shared_from_this<communicator> {
   communicator(device& its_device, int its_rank, int its_size, bool is_blocking);
 
-  ncclResult_t init(lock& held, const std::string& name);
+  ncclResult_t init(lock& held, std::string id);
+  /// Initialises `child`, which has the same ranks, as a job of this one's, and then calls `made`.
+  ncclResult_t split(lock& held, const std::shared_ptr<communicator>& child,
+                     std::function<void()> made);
+  /// Stops the kernels and closes the connections, and then lowers the abort flag again.
+  ncclResult_t revoke(lock& held);
   ncclResult_t launch(lock& held, std::vector<operation> group);
   void run_kernel(lock& held, const std::vector<operation>& group);
   /// What ncclCommGetAsyncError gives.
   ncclResult_t status() const { return state != ncclSuccess ? state : kernel_error; }
-  /// Waits for the device, and for the peers too unless it aborts.
+  /// Waits for its graphs to go and for the device, and for the peers too unless it aborts.
   void end(lock& held, bool abort);
 
   /// Runs `job` on the caller if the communicator is blocking, and else on a new thread.
@@ -72,6 +77,10 @@ struct communicator : std::enable_shared_from_this<communicator> {
   bool job_running = false;
   bool abort_flag = false;
   bool ending = false;
+  bool revoked = false;
+  std::string name;  // Its unique id.
+  int children = 0;
+  int graph_nodes = 0;
   long unfinished = 0;
   mark last_kernel;
   std::thread::id user;  // The thread that is in a call on it, or has it in an open group.

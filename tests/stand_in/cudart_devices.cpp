@@ -121,6 +121,7 @@ cudaError_t cudaDeviceSynchronize() {
     device& owner = self.enter(self.context());
     check_capture_mode();
     wait_for_all(self.held, tails(owner));
+    owner.trim_pools();
     check_sticky_error(owner);
   });
 }

@@ -1,5 +1,6 @@
 // The entry points that allocate, free, fill and copy.
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -9,6 +10,16 @@
 using namespace stand_in;
 
 namespace {
+
+/// The pool and the size of each stream-ordered allocation.
+using pooled_blocks =
+    std::unordered_map<void*, std::pair<std::shared_ptr<memory_pool>, std::size_t>>;
+
+auto& pool_handles() { return immortal<handles<cudaMemPool_t, memory_pool>>(); }
+
+std::shared_ptr<memory_pool> find_pool(const call& self, cudaMemPool_t handle) {
+  return pool_handles().find(handle, self.name, "uses an unknown pool");
+}
 
 void* reserve_within_limit(device& owner, std::size_t size) {
   require(std::cmp_less_equal(size, owner.memory_limit), cudaErrorMemoryAllocation);
@@ -72,10 +83,40 @@ cudaError_t cudaFree(void* pointer) {
   });
 }
 
-cudaError_t cudaMallocAsync(void** pointer, std::size_t size, cudaStream_t handle) {
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* properties) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    self.context();
+    require(properties->allocType == cudaMemAllocationTypePinned &&
+            properties->location.type == cudaMemLocationTypeDevice &&
+            std::ranges::count(properties->reserved, 0) == std::ssize(properties->reserved));
+    device& owner = self.enter(device_at(properties->location.id));
+    *handle = pool_handles().add(owner.pools.emplace_back(std::make_shared<memory_pool>()));
+  });
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t handle, cudaMemPoolAttr attribute, void* value) {
+  return cuda_call(__func__, may_block::no, [&](call& self) {
+    require(attribute == cudaMemPoolAttrReleaseThreshold);
+    find_pool(self, handle)->release_threshold = *static_cast<std::uint64_t*>(value);
+  });
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t handle, std::size_t keep) {
+  return cuda_call(__func__, may_block::yes, [&](call& self) {
+    self.enter(self.context()).trim(*find_pool(self, handle), keep);
+  });
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** pointer, std::size_t size, cudaMemPool_t from,
+                                    cudaStream_t handle) {
   return cuda_call(__func__, may_block::no, [&](call& self) {
     const auto on = self.enter_to_queue(handle);
+    const auto pool = find_pool(self, from);
+    require(std::ranges::count(on->owner.pools, pool) == 1);
     *pointer = reserve_within_limit(on->owner, size);
+    if (pool->cached < size) ++on->owner.mappings;
+    on->owner.trim(*pool, pool->cached - std::min(size, pool->cached));
+    immortal<pooled_blocks>()[*pointer] = {pool, size};
     on->push({[reserved = *pointer](lock& held) { commit(held, reserved); }});
   });
 }
@@ -85,8 +126,14 @@ cudaError_t cudaFreeAsync(void* pointer, cudaStream_t handle) {
     const auto on = find_stream(handle, self.context(), self.name);
     self.stall(on->owner);
     self.check_no_launch(*on);
-    if (pointer != nullptr)
-      on->push({.run = [=](lock&) { release(pointer, "cudaFreeAsync"); }, .despite_error = true});
+    const auto free = [pointer, owner = &on->owner](lock&) {
+      release(pointer, "cudaFreeAsync");
+      if (const auto block = immortal<pooled_blocks>().extract(pointer)) {
+        block.mapped().first->cached += block.mapped().second;
+        owner->cached_bytes += static_cast<long>(block.mapped().second);
+      }
+    };
+    if (pointer != nullptr) on->push({.run = free, .despite_error = true});
     check_sticky_error(on->owner);
   });
 }

@@ -1,6 +1,5 @@
-// The entry points for streams, captures and events.
+// The entry points for streams and events.
 
-#include <algorithm>
 #include <utility>
 
 #include "stand_in/call.hpp"
@@ -40,10 +39,6 @@ cudaError_t create_stream(const char* name, cudaStream_t* handle, unsigned flags
   });
 }
 
-auto capture_of(const std::shared_ptr<stream>& target) {
-  return std::ranges::find(captures(), target, &capture::of);
-}
-
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -77,6 +72,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     const auto target = self.enter(handle);
     check_not_capturing(*target);
     wait_for_all(self.held, target->predecessors());
+    target->owner.trim_pools();
     check_sticky_error(target->owner);
   });
 }
@@ -114,46 +110,6 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cuda_call(__func__, may_block::no, [&](call& self) {
     self.context();
     std::swap(*mode, this_thread().capture_mode);
-  });
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
-  return cuda_call(__func__, may_block::no, [&](call& self) {
-    const auto target = self.enter_to_queue(handle);
-    require(target != target->owner.legacy, cudaErrorStreamCaptureUnsupported);
-    require(!std::exchange(target->capturing, true), cudaErrorIllegalState);
-    captures().push_back({target, mode, std::this_thread::get_id()});
-  });
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
-  return cuda_call(__func__, may_block::no, [&](call& self) {
-    const auto target = self.enter(handle);
-    *status = target->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
-    if (target->capturing && capture_of(target)->invalidated)
-      *status = cudaStreamCaptureStatusInvalidated;
-  });
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
-  return cuda_call(__func__, may_block::no, [&](call& self) {
-    const auto target = self.enter(handle);
-    require(target->capturing, cudaErrorIllegalState);
-    const capture ended = *capture_of(target);
-    require(
-        ended.mode == cudaStreamCaptureModeRelaxed || ended.thread == std::this_thread::get_id(),
-        cudaErrorStreamCaptureWrongThread);
-    captures().erase(capture_of(target));
-    target->capturing = false;
-    *graph = ended.invalidated ? nullptr : reinterpret_cast<cudaGraph_t>(&target->owner);
-    require(!ended.invalidated, cudaErrorStreamCaptureInvalidated);
-  });
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return cuda_call(__func__, may_block::no, [&](call& self) {
-    self.enter(self.context());
-    require(graph != nullptr);
   });
 }
 

@@ -7,8 +7,6 @@
 namespace stand_in {
 namespace {
 
-constexpr long launch_queue_depth = 64;
-
 // What a rank posts to a peer, once each. The rest are the size classes of collectives.
 enum connection : unsigned char { sending_side = 1, receiving_side = 2 };
 
@@ -37,6 +35,8 @@ ncclResult_t connect_lazily(communicator& self, const std::vector<operation>& gr
       for (int peer = 0; peer < self.size; ++peer) {
         if (peer == self.rank || (!each.is_collective() && peer != each.peer)) continue;
         auto& known = self.peer(peer);
+        if (on_loop() && (known.posted & ours) == 0)
+          violation(std::string(each.name) + " has to connect, and was called on the loop");
         if ((known.posted & ours) == 0 && !move_byte(peer, true, ours)) return result;
         known.posted |= ours;
         while (!posting && (known.received & counterpart(ours)) == 0) {
@@ -74,38 +74,70 @@ ncclResult_t prepare_launch(communicator& self, lock& held, const std::vector<op
   return result == ncclSuccess ? result : complain(result, "a peer did not connect");
 }
 
+/// The kernel follows the communicator's last one, and `after`.
+void push_kernel(communicator& self, stream& on, const std::vector<operation>& group,
+                 std::vector<mark> after) {
+  after.push_back(self.last_kernel);
+  self.last_kernel =
+      on.push({[comm = self.shared_from_this(), group](lock& own) { comm->run_kernel(own, group); },
+               std::move(after), true});
+  ++self.unfinished;
+  self.owner.most_queued = std::max(self.owner.most_queued, ++self.owner.queued_kernels);
+}
+
+void check_no_other_launch(const device& owner) {
+  if (owner.launching != nullptr)
+    violation("two launches are in progress at once on device " + std::to_string(owner.index));
+}
+
+void capture_kernel(communicator& self, stream& on, std::vector<operation> group) {
+  for (operation& each : group) {
+    if (each.on.get() != &on) violation("a capture of several streams is not imitated");
+    each.on = nullptr;
+  }
+  ++self.graph_nodes;
+  const std::shared_ptr<communicator> held_by_node(
+      &self, [alive = self.shared_from_this()](communicator* same) {
+        --same->graph_nodes;
+        same->owner.changed.notify_all();
+      });
+  on.captured.emplace_back([held_by_node, group = std::move(group)](stream& replayed_on) {
+    check_no_other_launch(held_by_node->owner);
+    push_kernel(*held_by_node, replayed_on, group, {});
+  });
+}
+
 ncclResult_t queue_kernel(communicator& self, lock& held, const std::vector<operation>& group) {
   device& owner = self.owner;
   if (owner.fail_launch != 0) return complain(injected(owner.fail_launch), "fail_launch is set");
-  while (owner.context_lock != 0 ||
-         (owner.queued_kernels >= launch_queue_depth && !self.abort_flag))
+  while (owner.context_lock != 0 || owner.queued_kernels >= owner.queue_depth)
     owner.changed.wait(held);
   if (self.abort_flag) return ncclInternalError;
   if (owner.sticky_error != 0) return complain(ncclUnhandledCudaError, "the device has failed");
 
-  // The kernel follows the communicator's last one, and all its streams wait for each other.
   const std::shared_ptr<stream>& first = group.front().on;
-  work kernel{[comm = self.shared_from_this(), group](lock& own) { comm->run_kernel(own, group); },
-              {self.last_kernel},
-              true};
+  if (first->capturing) {
+    capture_kernel(self, *first, group);
+    return ncclSuccess;
+  }
+  // All the group's streams wait for each other.
+  std::vector<mark> after;
   for (const operation& each : group) {
     if (each.on->destroyed) violation(std::string(each.name) + " uses a destroyed stream");
     if (each.on->capturing) violation(std::string(each.name) + " uses a capturing stream");
-    if (each.on != first) kernel.after.push_back(each.on->push({}));
+    if (each.on != first) after.push_back(each.on->push({}));
   }
-  self.last_kernel = first->push(std::move(kernel));
+  push_kernel(self, *first, group, std::move(after));
   for (const operation& each : group)
     if (each.on != first) each.on->push({.after = {self.last_kernel}});
-  ++self.unfinished;
-  owner.most_queued = std::max(owner.most_queued, ++owner.queued_kernels);
   return ncclSuccess;
 }
 
 }  // namespace
 
 ncclResult_t communicator::launch(lock& held, std::vector<operation> group) {
-  if (owner.launching != nullptr)
-    violation("two launches are in progress at once on device " + std::to_string(owner.index));
+  check_no_other_launch(owner);
+  if (on_loop()) ++owner.launches_on_loop;
   owner.launching = this;
   ++owner.launches;
   owner.most_calls = std::max(owner.most_calls, std::ssize(group));

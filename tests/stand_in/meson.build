@@ -13,6 +13,7 @@ stand_in_cudart = shared_library(
   'cudart',
   'call.cpp',
   'cudart_devices.cpp',
+  'cudart_graphs.cpp',
   'cudart_memory.cpp',
   'cudart_streams.cpp',
   'memory.cpp',

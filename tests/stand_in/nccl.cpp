@@ -1,6 +1,7 @@
 // NCCL's entry points, and the group that each thread is building.
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <random>
@@ -46,6 +47,7 @@ ncclResult_t check_ready(communicator& comm) {
 }
 
 ncclResult_t check_operation(communicator& comm, const operation& each) {
+  if (comm.revoked) return complain(ncclInvalidUsage, "the communicator has been revoked");
   if (const ncclResult_t result = check_ready(comm); result != ncclSuccess) return result;
   if (each.type >= ncclNumTypes || each.op > ncclAvg || each.peer < 0 || each.peer >= comm.size ||
       (each.reduces() && each.type > ncclBfloat16))
@@ -65,7 +67,8 @@ ncclResult_t end_group(call& self) {
 }
 
 ncclResult_t submit(const char* name, ncclComm_t handle, cudaStream_t on, operation each) {
-  call self(name, may_block::yes);
+  // On the loop, a launch is a violation only if it has to connect.
+  call self(name, may_block::no);
   if (handle == nullptr) return complain(ncclInvalidArgument, "the communicator is null");
   const auto comm = claim(self, handle);
   if (this_group.comm && this_group.comm != comm)
@@ -114,6 +117,7 @@ ncclResult_t init_rank(const char* name, ncclComm_t* handle, int size, const ncc
     return complain(ncclUnhandledCudaError, "CUDA error " + std::to_string(failure.code));
   }
   device& owner = current_device();
+  ++owner.inits;
   if (owner.fail_init != 0) return complain(injected(owner.fail_init), "fail_init is set");
   --group_depth;
   const int blocking = blocking_mode(config);
@@ -134,6 +138,7 @@ ncclResult_t end_communicator(const char* name, ncclComm_t handle, bool abort) {
   check_no_group(self);
   const auto comm = claim(self, handle);
   ++(abort ? comm->owner.aborts : comm->owner.destroys);
+  if (abort && !comm->revoked) ++comm->owner.stops;
   if (const ncclResult_t result = abort ? ncclSuccess : check_ready(*comm); result != ncclSuccess) {
     ++group_depth;
     comm->user = {};
@@ -152,7 +157,7 @@ ncclResult_t end_communicator(const char* name, ncclComm_t handle, bool abort) {
 ncclResult_t ncclGetVersion(int* version) {
   const call self(__func__, may_block::yes);
   const auto chosen = static_cast<int>(process().nccl_version);
-  *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
+  *version = chosen != 0 ? chosen : std::max(NCCL_VERSION_CODE, 22807);
   return ncclSuccess;
 }
 
@@ -176,11 +181,46 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   return init_rank(__func__, comm, size, id, rank, nullptr);
 }
 
+ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* made,
+                           ncclConfig_t* config) {
+  call self(__func__, may_block::yes);
+  check_no_group(self);
+  const auto parent = claim(self, handle);
+  if (color != 0 || key != parent->rank)
+    violation("a split that changes the ranks is not imitated");
+  ++parent->owner.splits;
+  const int blocking = config == nullptr ? int{parent->blocking} : blocking_mode(config);
+  ncclResult_t result = blocking < 0 ? ncclInvalidArgument : check_ready(*parent);
+  if (result == ncclSuccess) {
+    *made = nullptr;
+    const auto child =
+        std::make_shared<communicator>(parent->owner, parent->rank, parent->size, blocking == 1);
+    result = parent->split(self.held, child, [child, made] {
+      std::atomic_ref(*made).store(comm_handles().add(child));
+      ++child->owner.communicators;
+    });
+  }
+  parent->user = {};
+  return result;
+}
+
+// It frees nothing, so unlike the others it may overlap a call that is stuck. Older headers lack
+// it.
+extern "C" ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
+  call self(__func__, may_block::yes);
+  check_no_group(self);
+  const auto comm = comm_handles().find(handle, self.name, "uses a communicator after its end");
+  if (flags != 0 || comm->revoked) return ncclInvalidArgument;
+  ++comm->owner.revokes;
+  ++comm->owner.stops;
+  return comm->revoke(self.held);
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end_communicator(__func__, comm, false); }
 ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_communicator(__func__, comm, true); }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
-  call self(__func__, may_block::yes);
+  call self(__func__, may_block::no);
   if (handle == nullptr) return complain(ncclInvalidArgument, "the communicator is null");
   const auto comm = claim(self, handle);
   if (comm->owner.async_error != 0 && comm->unfinished != 0 && comm->kernel_error == ncclSuccess)
@@ -191,7 +231,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  const call self(__func__, may_block::yes);
+  const call self(__func__, may_block::no);
   constexpr std::array texts{"no error",       "unhandled cuda error", "unhandled system error",
                              "internal error", "invalid argument",     "invalid usage",
                              "remote error",   "in progress"};
@@ -199,20 +239,20 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t) {
-  const call self(__func__, may_block::yes);
+  const call self(__func__, may_block::no);
   thread_local std::array<char, 128> copy;
   copy[last_complaint().copy(copy.data(), copy.size() - 1)] = 0;
   return copy.data();
 }
 
 ncclResult_t ncclGroupStart() {
-  const call self(__func__, may_block::yes);
+  const call self(__func__, may_block::no);
   ++group_depth;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
-  call self(__func__, may_block::yes);
+  call self(__func__, may_block::no);
   return group_depth == 0 ? complain(ncclInvalidUsage, "no group is open") : end_group(self);
 }
 

@@ -32,14 +32,17 @@ constexpr std::array all_readings{
     READING(knob, launch_delay_us), READING(knob, fail_init), READING(knob, fail_launch),
     READING(knob, async_error), READING(knob, hold_aborts), READING(knob, silent_death),
     READING(knob, buffered_sends), READING(knob, context_lock), READING(knob, sticky_error),
-    READING(knob, memory_limit), READING(knob, allow_leaks),
+    READING(knob, memory_limit), READING(knob, allow_leaks), READING(knob, hold_destroys),
+    READING(knob, hold_revokes), READING(knob, queue_depth), READING(knob, futile_revokes),
     READING(counter, kernels), READING(counter, launches), READING(counter, most_queued),
     READING(counter, most_calls),
     READING(counter, queries_on_loop), READING(counter, queries_off_loop),
     READING(counter, calls_on_loop), READING(counter, events_created), READING(counter, ids),
-    READING(counter, aborts), READING(counter, destroys),
+    READING(counter, aborts), READING(counter, destroys), READING(counter, revokes),
+    READING(counter, stops), READING(counter, inits), READING(counter, splits),
+    READING(counter, cuda_calls), READING(counter, launches_on_loop), READING(counter, mappings),
     READING(gauge, contexts), READING(gauge, events), READING(gauge, streams),
-    READING(gauge, communicators), READING(gauge, allocations)};
+    READING(gauge, communicators), READING(gauge, allocations), READING(gauge, cached_bytes)};
 // clang-format on
 #undef READING
 
@@ -112,6 +115,15 @@ void device::jitter(lock& held) {
   held.unlock();
   std::this_thread::sleep_for(delay);
   held.lock();
+}
+
+void device::trim(memory_pool& pool, std::size_t keep) {
+  if (pool.cached > keep)
+    cached_bytes -= static_cast<long>(std::exchange(pool.cached, keep) - keep);
+}
+
+void device::trim_pools() {
+  for (const auto& pool : pools) trim(*pool, pool->release_threshold);
 }
 
 }  // namespace stand_in

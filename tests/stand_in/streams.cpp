@@ -44,7 +44,11 @@ std::vector<mark> stream::predecessors() {
 }
 
 mark stream::push(work next) {
-  if (capturing) return {};  // Graphs are never launched, so what they hold does not matter.
+  if (capturing) {
+    next.after.clear();
+    captured.emplace_back([node = std::move(next)](stream& on) { on.push(node); });
+    return {};
+  }
   for (mark& each : predecessors())
     if (each.on.get() != this) next.after.push_back(std::move(each));
   queue.push_back(std::move(next));

@@ -25,6 +25,9 @@ struct work {
   bool despite_error = false;  // It does bookkeeping, so a sticky error does not drop it.
 };
 
+/// What has been captured from a stream. A replay calls each node with the stream to queue it on.
+using graph = std::vector<std::function<void(stream&)>>;
+
 struct stream : std::enable_shared_from_this<stream> {
   stream(device& its_device, bool is_blocking) : owner(its_device), blocking(is_blocking) {}
 
@@ -37,6 +40,7 @@ struct stream : std::enable_shared_from_this<stream> {
   const bool blocking;
   bool destroyed = false;
   bool capturing = false;
+  graph captured;
   int launches = 0;  // In progress, and bound for this stream.
   std::uint64_t queued = 0;
   std::uint64_t finished = 0;

@@ -164,9 +164,13 @@ std::size_t wires::discard(int peer, channel way, std::size_t most) {
   return got > 0 ? static_cast<std::size_t>(got) : 0;
 }
 
-void wires::disconnect() {
+void wires::shut_down() {
   for (const int each : sockets_)
     if (each >= 0) ::shutdown(each, SHUT_WR);
+}
+
+void wires::disconnect() {
+  shut_down();
   for (int peer = 0; peer < size_; ++peer) {
     pollfd wanted{socket_of(peer, channel::connects), POLLRDHUP, 0};
     while (peer != rank_ && ::poll(&wanted, 1, -1) != 1) continue;

@@ -39,7 +39,9 @@ class wires {
   void send_garbage(const std::vector<transfer>& transfers);
   /// Drops up to `most` bytes that have arrived, and returns how many.
   std::size_t discard(int peer, channel way, std::size_t most);
-  /// Shuts the sockets down for writing, and waits until every peer has done so or vanished.
+  /// Shuts the sockets down for writing.
+  void shut_down();
+  /// As `shut_down`, and waits until every peer has done so or vanished.
   void disconnect();
 
  private:

@@ -11,7 +11,7 @@ MESSAGES, KEEPALIVE = range(2)
 HELLO, FAILED, JOINED, LINKED, WELCOME = range(5)
 ENCRYPT = 0
 MISMATCH = 2
-VERSION = 10
+VERSION = 11
 MAGIC = b"convene1"
 GREETING_BYTES, CHALLENGE_BYTES, PROOF_BYTES = 58, 41, 32
 REFUSED = bytes(PROOF_BYTES)
@@ -140,7 +140,7 @@ class FakeRank:
         address = q.encode(b"127.0.0.1") + struct.pack("<H", port) + q.encode(b"")
         self.say_hello(rank)
         joined = struct.pack("<Bii", JOINED, rank, size)
-        self.socket.sendall(framed(joined + q.encode((b"CONVENE_ALGORITHM=auto", address))))
+        self.socket.sendall(framed(joined + q.encode((b"CONVENE_ALGORITHM=auto", address)) + b"\0"))
         return self
 
     def await_members(self, count):

@@ -45,6 +45,7 @@ enum class op_kind : std::uint8_t {
   reduce_scatter_list,
   all_reduce_list,
   compile,
+  send_recv,
 };
 
 namespace op_trait {
@@ -54,8 +55,8 @@ enum : unsigned {
   /// It is a plain collective. `mesh` matches it by sequence number and not by tag, and `comm`
   /// starts it as a collective and sends status queries if it waits long.
   collective = 1U << 0,
-  /// It is a composed collective, which begins with `run_prologue`. `comm` reports the sequence
-  /// number of that all-gather as the operation's own.
+  /// It is a composed collective, whose first step is a plain one, such as `run_prologue`'s. `comm`
+  /// reports the sequence number of that step as the operation's own.
   has_prologue = 1U << 1,
   /// It is also an `operation_kind`. `comm` may hand it to NCCL or to a user's backend.
   offloadable = 1U << 2,
@@ -121,6 +122,7 @@ inline constexpr auto table = std::to_array<row>({
      has_prologue | allocating | reduces | list_input},
     {op_kind::all_reduce_list, "all_reduce_list", has_prologue | allocating | reduces | list_input},
     {op_kind::compile, "compile", has_prologue | rooted},
+    {op_kind::send_recv, "send_recv", has_prologue},
 });
 
 /// The traits in `table`, indexed by kind. It covers every byte, since a peer may send any value.
