@@ -68,7 +68,7 @@ engine_sources = []
 traffic_sources = []
 bootstrap_sources = []
 services_sources = []
-foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'net', 'observe', 'sync', 'tensor', 'transfer']
+foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'net', 'observe', 'queue', 'sync', 'tensor', 'transfer']
   subdir(layer)
 endforeach
 
@@ -88,6 +88,7 @@ foreach name, sources : {
   'collectives': collectives_sources,
   'graph': graph_sources,
   'nccl': nccl_sources,
+  'queue': queue_sources,
 }
   compiled = static_library('convene_' + name, sources, override_options: ['unity=on', 'unity_size=100'], kwargs: library_target)
   library_objects += compiled.extract_all_objects(recursive: false)

@@ -18,6 +18,7 @@ LEVELS = [
     ["nccl"],
     ["comm"],
     ["transfer"],
+    ["queue"],
     ["graph"],
 ]
 LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
@@ -34,6 +35,7 @@ PUBLIC = {
     "comm": "communicator config connect detail/comm_call",
     "transfer": "allocating bundle channel group_registry intake manifest object_store "
     "send_recv transfer detail/copy_on_write detail/transfer_calls",
+    "queue": "device_queue queue_options detail/queue_calls",
     "graph": "convene graph plan detail/plan_calls detail/task_function",
 }
 LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[layer].split()}

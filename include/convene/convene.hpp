@@ -18,6 +18,7 @@
 #include <convene/config.hpp>
 #include <convene/connect.hpp>
 #include <convene/device.hpp>
+#include <convene/device_queue.hpp>
 #include <convene/dlpack.hpp>
 #include <convene/dtype.hpp>
 #include <convene/duration.hpp>
@@ -33,6 +34,7 @@
 #include <convene/options.hpp>
 #include <convene/pending.hpp>
 #include <convene/plan.hpp>
+#include <convene/queue_options.hpp>
 #include <convene/reduce_barrier.hpp>
 #include <convene/send_recv.hpp>
 #include <convene/settings.hpp>

@@ -2,8 +2,9 @@
 
 #include <string>
 
-struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
-struct CUevent_st;   // NOLINT(readability-identifier-naming)
+struct CUstream_st;     // NOLINT(readability-identifier-naming): CUDA's name
+struct CUevent_st;      // NOLINT(readability-identifier-naming)
+struct CUgraphExec_st;  // NOLINT(readability-identifier-naming)
 
 namespace convene {
 
@@ -33,8 +34,9 @@ class device {
 /// "host", or for instance "cuda:0".
 std::string to_string(device where);
 
-/// The same types as `cudaStream_t` and `cudaEvent_t`, without CUDA's headers.
+/// The same types as `cudaStream_t`, `cudaEvent_t` and `cudaGraphExec_t`, without CUDA's headers.
 using cuda_stream = CUstream_st*;
 using cuda_event = CUevent_st*;
+using cuda_graph_exec = CUgraphExec_st*;
 
 }  // namespace convene

@@ -24,6 +24,7 @@ struct completion_queue {
   std::mutex mutex;
   std::condition_variable filled;
   std::vector<std::shared_ptr<detail::backend_completion>> finished;
+  std::vector<std::shared_ptr<detail::backend_completion>> granted;  ///< Turns that may begin.
   std::atomic<bool> has_any{false};  ///< Lets the dispatcher poll without the mutex.
   std::function<void()> waker;
   bool asleep = false;  ///< Whether the next completion has to call `waker`.
@@ -41,9 +42,7 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
                      std::shared_ptr<const backends::preparation> extra) noexcept
       : owner(&work), prepared(std::move(extra)), queue_(std::move(queue)) {}
 
-  static const backend_completion& of(const backend::operation& op) noexcept {
-    return *op.completion_;
-  }
+  static backend_completion& of(const backend::operation& op) noexcept { return *op.completion_; }
 
   /// Points `op` at this completion. The operation fails if the backend drops every copy of `op`
   /// without finishing it. A second call, for `cancel`, returns false if no copy is left.
@@ -66,9 +65,15 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
           outcome != nullptr ? *outcome : error(errc::backend_failure, "it was never finished");
       queue_->finished.push_back(shared_from_this());
     });
-    queue_->has_any.store(true, std::memory_order_release);
     queue_->filled.notify_all();
-    if (std::exchange(queue_->asleep, false)) queue_->waker();
+    wake_dispatcher();
+  }
+
+  /// As `backends::report_granted`.
+  void grant() {
+    const std::lock_guard lock(queue_->mutex);
+    core::retry_allocation([&] { queue_->granted.push_back(shared_from_this()); });
+    wake_dispatcher();
   }
 
   bool finished() const {
@@ -88,6 +93,11 @@ class backend_completion : public std::enable_shared_from_this<backend_completio
   const std::shared_ptr<const backends::preparation> prepared;
 
  private:
+  void wake_dispatcher() {
+    queue_->has_any.store(true, std::memory_order_release);
+    if (std::exchange(queue_->asleep, false)) queue_->waker();
+  }
+
   const std::shared_ptr<backends::completion_queue> queue_;
   std::weak_ptr<backend_completion> copies_;  // Expires with the last copy of the operation.
   bool bound_ = false;

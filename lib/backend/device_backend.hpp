@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -30,6 +31,7 @@ enum class device_action {
   init,     ///< Join the communicator that has that id.
   destroy,  ///< Destroy it, once the GPU has run all that was launched before.
   move_data,
+  turn,  ///< Call `report_granted`, and let the user launch: see `nccl::turn`.
 };
 
 using unique_id = std::array<std::byte, 128>;
@@ -55,6 +57,8 @@ struct preparation {
   std::weak_ptr<detail::pending_state> pending;  ///< Notified once the kernel is on its stream.
   mutable std::weak_ptr<void> task;              ///< The backend's own state, set by `start`.
 
+  std::function<void()> on_granted;  ///< For a turn. It is called under the engine's lock.
+
   // For a step of a setup.
   unique_id* id = nullptr;  ///< `load` writes it, and `init` reads it.
   /// Expires once every participant has done the step. Freeing one GPU's memory can wait for the
@@ -64,6 +68,9 @@ struct preparation {
 
 /// The preparation of an operation that a `device_backend` was given. It lasts as long as `op`.
 const preparation& preparation_of(const backend::operation& op) noexcept;
+
+/// From any thread: tells the engine that the place of `op`, which is a turn, has come.
+void report_granted(const backend::operation& op);
 
 /// What keeps an operation's buffers in use.
 enum class buffer_use {

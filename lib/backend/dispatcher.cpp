@@ -25,31 +25,6 @@ static_assert(std::ranges::count_if(detail::op_trait::table, detail::suits_backe
                                     &detail::op_trait::row::kind) == 13,
               "handle the new operation in backend/barrier_op.cpp and nccl/calls.cpp");
 
-/// The backend's view of a call. A buffer that this rank does not use is empty, and a broadcast's
-/// root has its buffer as the input.
-backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank) {
-  const bool is_source = args.kind == detail::op_kind::broadcast && rank == args.peer;
-  const bool has_input = args.reads_input(rank) && !args.in.omitted();
-  const bool has_output = args.uses_output(rank) && !args.out.omitted();
-  const dtype type = sig.element();
-  const device where = has_input ? args.in.where : (has_output ? args.out.where : device::host());
-
-  backend::arguments view{.kind = static_cast<operation_kind>(args.kind),
-                          .in = {nullptr, type, shape(0), where},
-                          .out = {nullptr, type, shape(0), where},
-                          .peer = args.peer,
-                          .opts = args.opts,
-                          .send_counts = args.send_counts,
-                          .recv_counts = args.recv_counts};
-  if (has_input) view.in = {args.in.data, type, shape(args.in.count), where};
-  if (is_source) {
-    view.in = {args.out.data, type, shape(args.out.count), where};
-  } else if (has_output) {
-    view.out = {args.out.data, type, shape(args.out.count), where};
-  }
-  return view;
-}
-
 backend::operation operation_of(const offloaded_op& work) {
   backend::operation op;
   static_cast<backend::arguments&>(op) = arguments_of(work.args, work.mesh_op.sig, work.group.rank);
@@ -73,6 +48,31 @@ error in_backend(std::string_view name, const error& cause) {
 }
 
 }  // namespace
+
+backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank) {
+  const bool is_source = args.kind == detail::op_kind::broadcast && rank == args.peer;
+  const bool has_input = args.reads_input(rank) && !args.in.omitted();
+  const bool has_output = args.uses_output(rank) && !args.out.omitted();
+  const dtype type = sig.element();
+  const device where = has_input ? args.in.where : (has_output ? args.out.where : device::host());
+
+  backend::arguments view{.kind = static_cast<operation_kind>(args.kind),
+                          .in = {nullptr, type, shape(0), where},
+                          .out = {nullptr, type, shape(0), where},
+                          .peer = args.peer,
+                          .opts = args.opts,
+                          .send_counts = args.send_counts,
+                          .recv_counts = args.recv_counts};
+  if (has_input) view.in = {args.in.data, type, shape(args.in.count), where};
+  if (is_source) {
+    view.in = {args.out.data, type, shape(args.out.count), where};
+  } else if (has_output) {
+    view.out = {args.out.data, type, shape(args.out.count), where};
+  }
+  return view;
+}
+
+void report_granted(const backend::operation& op) { detail::backend_completion::of(op).grant(); }
 
 const preparation& preparation_of(const backend::operation& op) noexcept {
   return *detail::backend_completion::of(op).prepared;
@@ -108,6 +108,7 @@ dispatcher::dispatcher(std::shared_ptr<backend> data_backend, mesh::protocol& pr
 dispatcher::~dispatcher() {
   const std::lock_guard lock(completions_->mutex);
   completions_->finished.clear();
+  completions_->granted.clear();
   completions_->waker = nullptr;
 }
 
@@ -148,8 +149,13 @@ bool dispatcher::collect_finished() {
   {
     const std::lock_guard lock(completions_->mutex);
     collected_.swap(completions_->finished);
+    granted_.swap(completions_->granted);
     completions_->has_any.store(false, std::memory_order_relaxed);
   }
+  for (const auto& turn : granted_) {
+    if (turn->owner != nullptr) turn->prepared->on_granted();
+  }
+  granted_.clear();
   for (const auto& done : collected_) {
     if (done->owner != nullptr) conclude(*done->owner, done->outcome());
   }
@@ -223,7 +229,7 @@ void dispatcher::cancel(offloaded_op& work) {
 
 bool dispatcher::prepare_to_sleep() {
   const std::lock_guard lock(completions_->mutex);
-  completions_->asleep = completions_->finished.empty();
+  completions_->asleep = !completions_->has_any.load(std::memory_order_relaxed);
   return completions_->asleep;
 }
 

@@ -13,6 +13,10 @@ namespace convene::backends {
 
 struct completion_queue;
 
+/// The backend's view of a call. A buffer that this rank does not use is empty, and a broadcast's
+/// root has its buffer as the input.
+backend::arguments arguments_of(const detail::op_args& args, const mesh::signature& sig, int rank);
+
 /// Keeps a group open in a backend, and closes it on destruction.
 class group_handle {
  public:
@@ -101,6 +105,7 @@ class dispatcher {
   core::list<offloaded_op, backend> started_;  // Oldest first, until cancelled or destroyed.
   const std::shared_ptr<completion_queue> completions_;
   std::vector<std::shared_ptr<detail::backend_completion>> collected_;
+  std::vector<std::shared_ptr<detail::backend_completion>> granted_;
 };
 
 }  // namespace convene::backends

@@ -44,16 +44,16 @@ void backend_setup::cancel_step() {
   running->protocol.operations.fail(*running, core::cancelled_by(running->rank));
 }
 
-void backend_setup::run(stage next, mesh::context& in) {
+void backend_setup::run(stage step, mesh::context& in) {
   using backends::device_action;
-  stage_ = next;
+  stage_ = step;
   const int rank = owner_.group.ranks->rank();
-  const bool via_mesh = next == stage::sharing_id;
+  const bool via_mesh = step == stage::sharing_id;
 
-  options opts{.tag = static_cast<std::uint32_t>(next),
+  options opts{.tag = static_cast<std::uint32_t>(step),
                .timeout = owner_.engine.settings.setup_timeout};
-  if (next == stage::loading && !is_eager_) opts.timeout = forever;
-  if (next == stage::destroying) opts.timeout = teardown_timeout;
+  if (step == stage::loading && !is_eager_) opts.timeout = forever;
+  if (step == stage::destroying) opts.timeout = teardown_timeout;
 
   // The lowest rank makes the id. Between two ranks each step is a message from that one.
   const tensor_view id(id_.data(), dtype::uint8, shape(id_.size()));
@@ -66,8 +66,8 @@ void backend_setup::run(stage next, mesh::context& in) {
   data_path path{.via_backend = !via_mesh, .context = &in};
   if (!via_mesh) {
     auto prepared =
-        std::make_shared<backends::preparation>(next == stage::loading   ? device_action::load
-                                                : next == stage::joining ? device_action::init
+        std::make_shared<backends::preparation>(step == stage::loading   ? device_action::load
+                                                : step == stage::joining ? device_action::init
                                                                          : device_action::destroy);
     prepared->id = &id_;
     prepared->hold = hold_ = std::make_shared<bool>();

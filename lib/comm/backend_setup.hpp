@@ -51,7 +51,7 @@ class backend_setup final : private internal_call {
  private:
   enum class stage : std::uint8_t { idle, loading, sharing_id, joining, ready, destroying, ended };
 
-  void run(stage next, mesh::context& in);
+  void run(stage step, mesh::context& in);
   void on_end(const error& outcome) override;
 
   device_group& owner_;

@@ -16,8 +16,8 @@ constexpr std::size_t cost_per_slice = std::size_t{256} << 10;
 /// The call of an operation from `detach`. It has no handler, and deletes itself.
 class detached_call final : public detail::comm_call {
  public:
-  explicit detached_call(detail::op_kind kind) noexcept
-      : comm_call(detail::op_args(kind, {}, {}, 0, {})) {
+  detached_call(detail::op_kind kind, const options& opts) noexcept
+      : comm_call(detail::op_args(kind, {}, {}, 0, opts)) {
     args.internal = true;
   }
 
@@ -123,6 +123,7 @@ void composed_op::on_end() {
   if (has_trait(kind(), detail::op_trait::background) && comm.closing && failure == errc::closed)
     failure = {};
   body_ = {};
+  if (on_outcome) on_outcome(failure);
   if (!lane_) return;
   lane_->closing = true;
   engine.comms.remove_operation(*lane_);
@@ -171,13 +172,17 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   args.opts.timeout = forever;
   auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
-  op_start begun{engine, on_own_stream || extra.prologue ? comm : *lane_, sub, nullptr, &sub};
+  comm_state* const elsewhere = extra.awaiting_setup_of;
+  comm_state& usual = on_own_stream || extra.prologue ? comm : *lane_;
+  op_start begun{engine, elsewhere != nullptr ? *elsewhere : usual, sub, nullptr, &sub};
   mesh::signature signature = signature_of(sub.args, rank);
   if (extra.prologue) {
     signature.flags |= mesh::signature::prologue;
     signature.op = static_cast<std::uint8_t>(kind());
+    signature.count += extra.key;
   }
   data_path path{.prepared = std::move(extra.prepared),
+                 .needs_setup = elsewhere != nullptr,
                  .bypass_cache = extra.bypass_cache,
                  .stream = on_own_stream ? stream->in_mesh() : nullptr};
   if (engine.offloader.takes(!extra.via_mesh, path.prepared.get())) {
@@ -220,10 +225,11 @@ sub_op& composed_op::fork(const body_maker& make, bool tolerated) {
   return sub;
 }
 
-void composed_op::detach(detail::op_kind what, const body_maker& make) {
-  detail::comm_call& detached = *new detached_call(what);
-  engine.calls.add(detached);
-  create({engine, comm, detached}).run(make);
+void composed_op::detach(comm::engine& owner, comm_state& on, detail::op_kind what,
+                         const options& settings, const body_maker& make) {
+  detail::comm_call& detached = *new detached_call(what, settings);
+  owner.calls.add(detached);
+  create({owner, on, detached}).run(make);
 }
 
 error composed_op::retire(sub_op& ended) noexcept {

@@ -25,6 +25,9 @@ struct sub_op_options {
   bool prologue = false;      ///< Run the collective on the communicator, not on the private lane.
   bool on_lane = false;       ///< Run the send or receive on the private lane, not on the stream.
   bool bypass_cache = false;  ///< The output is part of a whole that is too large to cache.
+  std::uint64_t key = 0;      ///< For a prologue that is a barrier: all ranks must give the same.
+  /// Run the barrier on this group instead, once the setup of its GPUs has ended.
+  comm_state* awaiting_setup_of = nullptr;
   std::shared_ptr<const backends::preparation> prepared = nullptr;  ///< Set for data on a GPU.
 };
 
@@ -87,6 +90,11 @@ class composed_op final : public comm_op {
   static composed_op& create(op_start&& start);
   ~composed_op() override;
 
+  /// Under the lock: starts an operation that nobody waits for, and that is not counted or
+  /// observed.
+  static void detach(comm::engine& owner, comm_state& on, detail::op_kind what,
+                     const options& settings, const body_maker& make);
+
   /// Runs the body `make(*this)` up to its first wait. The operation may be gone on return.
   template <class Make>
   void run(Make& make) {
@@ -139,7 +147,9 @@ class composed_op final : public comm_op {
   sub_op& fork(const body_maker& make, bool tolerated = false);
 
   /// Starts an independent composed operation on the communicator, which nobody waits for.
-  void detach(detail::op_kind what, const body_maker& make);
+  void detach(detail::op_kind what, const body_maker& make) {
+    detach(engine, comm, what, {}, make);
+  }
 
   /// Frees a sub-operation that has ended, and returns its error.
   error retire(sub_op& ended) noexcept;
@@ -193,6 +203,12 @@ class composed_op final : public comm_op {
   /// If set, returns the ranks that a timeout names if no stream or sub-operation waits for a rank.
   std::function<std::vector<int>()> awaited;
 
+  /// What a timeout's message says if it names no rank.
+  std::string_view reason_for_wait;
+
+  /// If set, called with the operation's error, or none, as it ends.
+  std::function<void(const error&)> on_outcome;
+
  private:
   explicit composed_op(op_start&& start) noexcept;
 
@@ -201,6 +217,7 @@ class composed_op final : public comm_op {
   bool has_taken_effect() const noexcept override { return irrevocable; }
   backends::buffer_use try_release_buffers() override;
   std::vector<int> waiting_for() override;
+  std::string_view obstacle() const override { return reason_for_wait; }
 
   void fail_sub_ops(const error& cause, fail_mode mode);
   bool awaits_outcome(const error& cause, fail_mode mode);

@@ -34,6 +34,9 @@ class offloader {
   /// Whether device tensors go through NCCL.
   bool has_gpu() const noexcept { return gpu_ != nullptr; }
 
+  /// Whether other ranks of the world are in this process.
+  bool has_local_peers() const noexcept { return has_local_peers_; }
+
   /// Returns the backend's name if the backend is a user's.
   const std::optional<std::string>& users_backend() const noexcept { return users_backend_; }
 
@@ -55,6 +58,7 @@ class offloader {
   /// Whether there is a backend, and the links have yet to close.
   bool is_open() const noexcept { return dispatcher_ != nullptr; }
   backends::dispatcher& dispatcher() const noexcept { return *dispatcher_; }
+  backends::device_backend& gpu() const noexcept { return *gpu_; }  ///< Requires `has_gpu`.
   void close() noexcept { dispatcher_.reset(); }
 
   /// Whether an operation's data goes through the backend.

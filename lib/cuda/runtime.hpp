@@ -68,6 +68,7 @@ struct pool_properties {
   X(query_stream, cudaStreamQuery, status(cuda_stream))                                       \
   X(wait_for_event, cudaStreamWaitEvent, status(cuda_stream, cuda_event, unsigned))           \
   X(is_capturing, cudaStreamIsCapturing, status(cuda_stream, int*))                           \
+  X(launch_graph, cudaGraphLaunch, status(cuda_graph_exec, cuda_stream))                      \
   X(create_event, cudaEventCreateWithFlags, status(cuda_event*, unsigned))                    \
   X(destroy_event, cudaEventDestroy, status(cuda_event))                                      \
   X(record, cudaEventRecord, status(cuda_event, cuda_stream))                                 \

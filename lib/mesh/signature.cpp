@@ -13,8 +13,11 @@ std::string_view device_suffix(const signature& s) noexcept {
 
 std::string to_string(const signature& s) {
   using detail::op_kind;
-  if ((s.flags & signature::prologue) != 0)
-    return std::string(detail::to_string(static_cast<op_kind>(s.op)));
+  if ((s.flags & signature::prologue) != 0) {
+    const std::string_view name = detail::to_string(static_cast<op_kind>(s.op));
+    return s.kind == op_kind::barrier ? fmt::format("{} with key {}", name, s.count)
+                                      : std::string(name);
+  }
   std::string text(detail::to_string(s.kind));
   if (is_reduction(s.kind)) {
     text += fmt::format("({}{})", to_string(static_cast<reduce_op>(s.op)),

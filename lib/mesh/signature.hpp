@@ -14,7 +14,8 @@ struct signature {
   static constexpr std::uint8_t any_dtype = 0xFF;
   static constexpr std::uint8_t reproducible = 1;
   static constexpr std::uint8_t on_gpu = 2;
-  /// A flag: the collective is the prologue of a composed operation, whose kind is in `op`.
+  /// A flag: the collective is the prologue of a composed operation, whose kind is in `op`. If it
+  /// is a barrier, `count` is a key that the user has given.
   static constexpr std::uint8_t prologue = 4;
 
   std::uint64_t count = 0;

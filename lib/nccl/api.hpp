@@ -26,6 +26,8 @@ inline constexpr result success = 0;
 inline constexpr result remote_error = 6;
 inline constexpr result in_progress = 7;
 
+inline bool is_error(result code) noexcept { return code != success && code != in_progress; }
+
 struct unique_id {
   backends::unique_id bytes{};
 };
@@ -53,6 +55,7 @@ constexpr int code_of(reduce_op op) noexcept {
 #define CONVENE_NCCL_FUNCTIONS(X)                                                                 \
   X(make_id, ncclGetUniqueId, result(unique_id*))                                                 \
   X(init, ncclCommInitRankConfig, result(handle*, int, unique_id, int, init_config*))             \
+  X(split, ncclCommSplit, result(handle, int, int, handle*, init_config*))                        \
   X(destroy, ncclCommDestroy, result(handle))                                                     \
   X(abort, ncclCommAbort, result(handle))                                                         \
   X(get_state, ncclCommGetAsyncError, result(handle, result*))                                    \
@@ -82,6 +85,16 @@ struct api {
   /// Returns `in_progress`, `success` or an error. No other call on `raw` may overlap it.
   result state_of(handle raw) const;
 
+  /// Makes `calls` as one NCCL group, and returns the first error.
+  template <class Calls>
+  result as_group(Calls calls) const {
+    if (const result code = group_start(); is_error(code)) return code;
+    const result code = calls();
+    // End the NCCL group even after an error, or this thread's later launches would join it.
+    const result ended = group_end();
+    return is_error(code) ? code : ended;
+  }
+
   /// The error for a result that is neither `success` nor `in_progress`.
   error failure(result code, std::string_view action) const;
 
@@ -89,7 +102,5 @@ struct api {
 
   result (*revoke)(handle, int) = nullptr;  ///< Null before NCCL 2.28.7.
 };
-
-inline bool is_error(result code) noexcept { return code != success && code != in_progress; }
 
 }  // namespace convene::nccl

@@ -6,6 +6,7 @@
 
 #include "core/failure.hpp"
 #include "core/threads.hpp"
+#include "nccl/buffer_checks.hpp"
 #include "nccl/group_communicators.hpp"
 
 namespace convene::nccl {
@@ -31,18 +32,15 @@ class nccl_backend final : public backends::device_backend {
   void close(const group& left) noexcept override { groups_.erase(left.id); }
 
   void prepare(const detail::op_args& args, int rank, backends::preparation& result) override {
-    const bool in = args.reads_input(rank) && args.in.count > 0;
-    const bool out = args.uses_output(rank) && args.out.count > 0;
-    if (in) check_view(args.in, is_reduction(args.kind), "input");
-    if (out) check_view(args.out, is_reduction(args.kind), "output");
+    check_buffers(args, rank, where());
     launch_thread_->wake();
     if (args.opts.after != nullptr) return;
 
     cuda::gpu& device = gpu();
     const cuda::gpu::device_guard here(device);
     device.require_live(args.opts.stream);
-    if (in) device.require_own(args.in.data, "input");
-    if (out) device.require_own(args.out.data, "output");
+    if (has_input(args, rank)) device.require_own(args.in.data, "input");
+    if (has_output(args, rank)) device.require_own(args.out.data, "output");
     result.input = device.record(args.opts.stream);
   }
 
@@ -50,7 +48,7 @@ class nccl_backend final : public backends::device_backend {
                                               const options& opts, bool reduced,
                                               bool allocated) override {
     for (const const_tensor_view& t : tensors)
-      check_view(detail::buffer<const std::byte>(t), reduced, "tensor");
+      check_view(detail::buffer<const std::byte>(t), reduced, "tensor", where());
     if (opts.after != nullptr && !allocated) return nullptr;
 
     cuda::gpu& device = gpu();
@@ -133,6 +131,8 @@ class nccl_backend final : public backends::device_backend {
 
   backends::shared_order& order() override { return launch_thread_->order; }
 
+  const std::shared_ptr<communicator>& whole(std::uint64_t of) { return groups_.at(of).whole(); }
+
  private:
   bool has_run(task& t) const {
     if (!t.launched() || launch_thread_->polls_for_all()) return false;
@@ -145,19 +145,7 @@ class nccl_backend final : public backends::device_backend {
     return *gpu_.load();
   }
 
-  template <class Byte>
-  void check_view(const detail::buffer<Byte>& view, bool reduced, std::string_view what) const {
-    if (view.where != device::cuda(settings_.device)) {
-      core::raise(errc::invalid_argument, "the {} is on {}, but this rank's GPU is cuda:{}", what,
-                  to_string(view.where), settings_.device);
-    }
-    // A misaligned access would fault in the kernel, and leave the CUDA context unusable for good.
-    const std::size_t element = size_of(view.type);
-    if (reduced && element > 0 && reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
-      core::raise(errc::invalid_argument, "the {} is not aligned to its {}-byte elements", what,
-                  element);
-    }
-  }
+  convene::device where() const noexcept { return device::cuda(settings_.device); }
 
   const settings settings_;
   const std::shared_ptr<launch_thread> launch_thread_;
@@ -172,6 +160,13 @@ class nccl_backend final : public backends::device_backend {
 
 std::shared_ptr<backends::device_backend> make_backend(const settings& chosen) {
   return std::make_shared<nccl_backend>(chosen);
+}
+
+std::shared_ptr<communicator> make_queue(backends::device_backend& backend, std::uint64_t group,
+                                         const warm_up_plan& plan) {
+  std::shared_ptr<communicator> made = dynamic_cast<nccl_backend&>(backend).whole(group);
+  made->queue = plan;
+  return made;
 }
 
 std::future<error> load_libraries(const settings& chosen) {

@@ -65,12 +65,7 @@ bool communicator::begin_launch(const std::function<result(handle)>& calls) {
   if (handle_ == nullptr || failed()) return false;
   launching_.store(true);
   ++launches_begun_;
-  result code = nccl->group_start();
-  if (!is_error(code)) {
-    code = calls(handle_);
-    // End the NCCL group even after an error, or this thread's later launches would join it.
-    if (const result ended = nccl->group_end(); !is_error(code)) code = ended;
-  }
+  const result code = nccl->as_group([&] { return calls(handle_); });
   if (is_error(code)) fail(code, "launching");
   return true;
 }
@@ -92,8 +87,8 @@ bool communicator::end_launch() {
 }
 
 void communicator::check_health() {
-  const std::lock_guard lock(use_);
-  if (handle_ == nullptr) return;
+  const std::unique_lock lock(use_, std::try_to_lock);  // A turn's holder may be inside NCCL.
+  if (!lock || handle_ == nullptr) return;
   if (const result state = nccl->state_of(handle_); is_error(state)) fail(state, "NCCL reports");
 }
 
@@ -129,6 +124,8 @@ void communicator::run_lifecycle() {
   }
   sleep_until([this] { return is_over(); });
   destroy_or_abort();
+  if (const handle other = std::atomic_ref(other_).load()) nccl->abort(other);
+  if (warming_.joinable()) warming_.join();
   // A task that destroys the communicator is the last to use it, and comes before `retire`.
   sleep_until([this] { return retired() || may_free_.load(); });
   if (stream != nullptr) {
@@ -164,7 +161,45 @@ void communicator::initialise() {
   static std::once_flag once;
   std::call_once(once, core::renew_exit_handler);
   handle_ = std::atomic_ref(slot_).load();
-  if (await_state(handle_, state, "ncclCommInitRankConfig")) reach(stage::ready);
+  if (await_state(handle_, state, "ncclCommInitRankConfig") && (!queue || become_queue(*queue)))
+    reach(stage::ready);
+}
+
+/// Replaces the communicator with a blocking one, which launches on its caller's thread. A blocking
+/// initialisation could not be aborted, but a split runs in its parent's mode.
+bool communicator::become_queue(const warm_up_plan& plan) {
+  init_config config{.blocking = 1};
+  if (!await_state(handle_, nccl->split(handle_, 0, rank_, &other_, &config), "ncclCommSplit"))
+    return false;
+  std::swap(handle_, other_);
+  warming_ = core::start_thread("convene-warm-up", [this, &plan] {
+    warm_up(*this, plan);
+    is_warm_.store(true);
+    wake_lifecycle_.notify();
+  });
+  // The warm-up's kernels may be waiting for a peer that has failed in NCCL alone.
+  while (!is_over() && !is_warm_.load()) {
+    check_health();
+    sleep_until([this] { return is_over() || is_warm_.load(); }, core::clock::now() + 10ms);
+  }
+  if (is_over()) return false;
+  ++device_->teardowns;
+  nccl->destroy(std::exchange(other_, nullptr));
+  --device_->teardowns;
+  return true;
+}
+
+/// A direct call may be stuck behind this communicator's own kernels, or in a connect. An abort
+/// would free what that call is using, but a revoke frees nothing.
+std::unique_lock<std::mutex> communicator::lock_out_callers() {
+  std::unique_lock lock(use_, std::defer_lock);
+  if (queue && nccl != nullptr && nccl->revoke != nullptr) {
+    const core::time_point give_up = core::clock::now() + 200ms;
+    while (!lock.try_lock() && core::clock::now() < give_up) std::this_thread::sleep_for(1ms);
+    if (!lock) nccl->revoke(handle_, 0);
+  }
+  if (!lock) lock.lock();
+  return lock;
 }
 
 /// Polls `raw` after a non-blocking call that has `returned`. Returns whether the call succeeded
@@ -185,15 +220,17 @@ void communicator::destroy_or_abort() {
   // Give a launch in progress time to end. It then gets a completion event, so its tasks need not
   // wait for the abort to return.
   sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
-  std::unique_lock lock(use_);
+  std::unique_lock lock = lock_out_callers();
   const handle ending = std::exchange(handle_, nullptr);
   const bool is_settled = !launching_.exchange(false) && current_stage() == stage::ready;
   lock.unlock();
   if (ending == nullptr) return;
   // ncclCommDestroy would free nothing of a communicator that is not healthy.
   const bool healthy = !failed() && nccl->state_of(ending) == success;
-  // Only an abort can interrupt an initialisation or a launch.
-  if (healthy || (is_settled && revoke(ending))) sleep_until([this] { return may_free_.load(); });
+  // Only an abort can interrupt an initialisation or a launch, or is sure to stop a graph's
+  // kernels.
+  if (healthy || (is_settled && !queue && revoke(ending)))
+    sleep_until([this] { return may_free_.load(); });
   ++device_->teardowns;
   device_->wake_launch_thread.notify();
   healthy && !failed() ? nccl->destroy(ending) : nccl->abort(ending);

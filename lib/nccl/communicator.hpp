@@ -4,11 +4,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <thread>
 
 #include "cuda/gpu.hpp"
 #include "nccl/api.hpp"
 #include "nccl/settings.hpp"
 #include "nccl/wake_event.hpp"
+#include "nccl/warm_up.hpp"
 
 namespace convene::nccl {
 
@@ -19,6 +22,8 @@ struct device_state {
   /// How many communicators are being destroyed or aborted. That frees memory, which may hold the
   /// driver's lock until the running kernels end.
   std::atomic<int> teardowns{0};
+
+  std::atomic<int> unfinished_tasks{0};  ///< At 0, the GPU is free for whatever comes next.
 };
 
 /// An NCCL communicator and its CUDA stream on this rank.
@@ -59,6 +64,10 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void close();
   bool closed() const noexcept { return closed_.load(); }
 
+  int rank() const noexcept { return rank_; }
+  device_state& device() const noexcept { return *device_; }
+  void wake_launch_thread() const { device_->wake_launch_thread.notify(); }
+
   stage current_stage() const noexcept { return stage_.load(); }
 
   /// An aborted kernel's event fires like any other, and NCCL also aborts by itself when a launch
@@ -67,6 +76,21 @@ class communicator : public std::enable_shared_from_this<communicator> {
   std::uint64_t mark() const noexcept { return launches_begun_.load(); }
   bool is_healthy_up_to(std::uint64_t mark) const noexcept {
     return launches_made_.load() >= mark && !failed();
+  }
+
+  /// Makes `calls(handle)` on this thread, and returns once they are on their stream. It does
+  /// nothing if the communicator has failed or ended, and an error fails it. Only a queue's allows
+  /// this.
+  template <class Calls>
+  void call_directly(Calls calls) {
+    const std::lock_guard lock(use_);
+    if (handle_ == nullptr || failed()) return;
+    ++launches_begun_;
+    result code = calls(handle_);
+    // NCCL_COMM_BLOCKING=0 makes even a queue's communicator non-blocking.
+    while (code == in_progress && !failed()) code = nccl->state_of(handle_);
+    if (is_error(code)) fail(code, "launching");
+    if (!failed()) ++launches_made_;
   }
 
   // For the launch thread.
@@ -98,6 +122,9 @@ class communicator : public std::enable_shared_from_this<communicator> {
 
   const void* const world;  ///< An id that the communicators of one rank of one world share.
 
+  /// Set, before the first task, if the communicator is a queue's. It is then a blocking one.
+  std::optional<warm_up_plan> queue;
+
   // Valid from `stage::loaded` on.
   cuda::gpu* gpu = nullptr;
   const api* nccl = nullptr;
@@ -112,6 +139,8 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void run_lifecycle();
   void prepare();
   void initialise();
+  bool become_queue(const warm_up_plan& plan);
+  std::unique_lock<std::mutex> lock_out_callers();
   bool await_state(handle raw, result returned, std::string_view action);
   void destroy_or_abort();
   bool revoke(handle raw);
@@ -136,7 +165,10 @@ class communicator : public std::enable_shared_from_this<communicator> {
   // an abort does not wait for a launch thread that is stalled in CUDA behind the kernel to abort.
   std::mutex use_;
   handle handle_ = nullptr;
-  handle slot_ = nullptr;  // The output of `init`, which NCCL's own thread writes again when done.
+  handle slot_ = nullptr;   // The output of `init`, which NCCL's own thread writes again when done.
+  handle other_ = nullptr;  // While a queue is set up: the output of `split`, and then its parent.
+  std::thread warming_;
+  std::atomic<bool> is_warm_{false};
   std::atomic<bool> launching_{false};
   std::atomic<std::uint64_t> launches_begun_{0};
   std::atomic<std::uint64_t> launches_made_{0};  // Those that have ended with no failure.

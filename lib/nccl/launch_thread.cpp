@@ -48,12 +48,13 @@ std::shared_ptr<communicator> launch_thread::add_communicator(const settings& ch
   return added;
 }
 
-void launch_thread::submit(std::shared_ptr<task> next) {
-  {
-    const std::lock_guard lock(mutex_);
-    submissions_.tasks.push_back(std::move(next));
-  }
+void launch_thread::submit(const task_ptr& next) {
+  std::unique_lock lock(mutex_);
+  submissions_.tasks.push_back(next);
+  const bool is_first = device_->unfinished_tasks++ == 0 && hold_.expired();
+  lock.unlock();
   wake();
+  if (is_first && next->as_turn() != nullptr && !next->comm->failed()) next->grant();
 }
 
 bool launch_thread::awaits_producer() {
@@ -123,8 +124,13 @@ bool launch_thread::take_submissions() {
 }
 
 bool launch_thread::begin_next() {
-  if (!tasks_.take_next()) return false;
+  // Only this thread writes `hold_`, so it needs no lock to read it.
+  if (!hold_.expired() || !tasks_.take_next()) return false;
   task& next = *tasks_.current().front();
+  if (next.as_turn() != nullptr) {
+    next.grant();
+    return true;
+  }
   // A new communicator may need the memory of an old one, and stops the GPU's other work anyway.
   if (next.prepared.is_setup()) free_retired();
   try {
@@ -141,7 +147,18 @@ bool launch_thread::advance_setup(task& t) {
     t.comm->gpu->adopt_thread();
     gpu_ = t.comm->gpu;
   }
-  tasks_.finish_current(t.prepared.action == backends::device_action::destroy);
+  if (t.frees_memory()) {
+    const std::lock_guard lock(mutex_);
+    hold_ = t.prepared.hold;
+  }
+  tasks_.finish_current();
+  return true;
+}
+
+bool launch_thread::advance_turn(const task& t) {
+  if (!t.as_turn()->has_ended() || t.comm->failed()) return false;
+  const cuda::pooled_event done = t.as_turn()->take_event();
+  done ? mark_launched(done) : tasks_.finish_current();
   return true;
 }
 
@@ -181,6 +198,7 @@ bool launch_thread::advance_current() {
   task& first = *tasks_.current().front();
   try {
     if (first.prepared.is_setup()) return advance_setup(first);
+    if (first.as_turn() != nullptr) return advance_turn(first);
     return first.in_doubt && advance_launch(*first.comm);
   } catch (...) {
     first.comm->fail(core::to_error(std::current_exception()));
@@ -190,10 +208,14 @@ bool launch_thread::advance_current() {
 
 bool launch_thread::advance_launch(communicator& comm) {
   if (!comm.end_launch()) return false;  // An event recorded now could precede the kernel.
-  tasks_.mark_launched(gpu_->record(comm.stream));
+  mark_launched(gpu_->record(comm.stream));
+  return true;
+}
+
+void launch_thread::mark_launched(const cuda::pooled_event& done) {
+  tasks_.mark_launched(done);
   const std::lock_guard lock(mutex_);
   last_launched_ = tasks_.last_launched();
-  return true;
 }
 
 bool launch_thread::retire_communicators() {

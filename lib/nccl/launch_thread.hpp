@@ -22,7 +22,9 @@ class launch_thread {
 
   std::shared_ptr<communicator> add_communicator(const settings& chosen, const void* world,
                                                  int rank, int size);
-  void submit(std::shared_ptr<task> next);
+
+  /// If `next` is a turn and the GPU is idle, this grants it without waiting for the thread.
+  void submit(const task_ptr& next);
 
   /// Wakes the thread. The backend calls this at initiation, so that it is awake for the task.
   void wake() { device_->wake_launch_thread.notify(); }
@@ -47,6 +49,8 @@ class launch_thread {
   void order_input(const task& t) const;
   bool advance_current();
   bool advance_setup(task& t);
+  bool advance_turn(const task& t);
+  void mark_launched(const cuda::pooled_event& done);
   bool advance_launch(communicator& comm);
   bool retire_communicators();
   void free_retired();
@@ -61,8 +65,9 @@ class launch_thread {
     std::vector<blocked_thread> stuck;
     std::shared_ptr<void> exit_delay;  // Set once the last copy from `share` has gone.
   };
-  std::mutex mutex_;  // Guards the next two members.
+  std::mutex mutex_;  // Guards the next three members.
   std::weak_ptr<task> last_launched_;
+  std::weak_ptr<void> hold_;  // The `preparation::hold` of the last task that freed memory.
   submissions submissions_;
 
   // Only the launch thread uses the rest.

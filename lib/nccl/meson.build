@@ -8,4 +8,6 @@ nccl_sources = files(
   'launch_thread.cpp',
   'task.cpp',
   'task_queue.cpp',
+  'turn.cpp',
+  'warm_up.cpp',
 )

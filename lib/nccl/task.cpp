@@ -4,6 +4,11 @@
 
 namespace convene::nccl {
 
+bool task::frees_memory() const noexcept {
+  using enum backends::device_action;
+  return prepared.action == destroy || (prepared.action == init && comm->queue.has_value());
+}
+
 void task::set_launched(cuda::pooled_event event, std::weak_ptr<task> previous) {
   event_ = std::move(event);
   previous_ = std::move(previous);
@@ -61,7 +66,7 @@ bool task::try_succeed() {
 void task::finish(const error& outcome) {
   {
     const std::lock_guard lock(finishing_);
-    finished_.store(true);
+    if (!finished_.exchange(true)) --comm->device().unfinished_tasks;
   }
   op.finish(outcome);
 }

@@ -7,7 +7,7 @@
 #include <convene/backend.hpp>
 
 #include "backend/device_backend.hpp"
-#include "nccl/communicator.hpp"
+#include "nccl/turn.hpp"
 
 namespace convene::nccl {
 
@@ -27,6 +27,21 @@ class task {
   task(backend::operation started, const backends::preparation& how,
        std::shared_ptr<communicator> in, polling_kind poller) noexcept
       : op(std::move(started)), prepared(how), comm(std::move(in)), polling(poller) {}
+
+  /// The task's preparation if the task is a turn, and otherwise null.
+  const turn* as_turn() const noexcept {
+    return prepared.action == backends::device_action::turn ? static_cast<const turn*>(&prepared)
+                                                            : nullptr;
+  }
+
+  /// Lets the holder of a turn launch, if that has not been done yet.
+  void grant() {
+    if (!granted_.exchange(true)) backends::report_granted(op);
+  }
+
+  /// Whether the task is a step of a setup that destroys an NCCL communicator. A queue's
+  /// initialisation destroys the one that it was split from.
+  bool frees_memory() const noexcept;
 
   /// Called by the launch thread once the kernel is on the stream, between `previous` and `event`.
   void set_launched(cuda::pooled_event event, std::weak_ptr<task> previous);
@@ -68,6 +83,7 @@ class task {
   std::weak_ptr<task> previous_;
   // Holds off `finish` during a query of `opts.after`, which the user may destroy afterwards.
   mutable std::mutex finishing_;
+  std::atomic<bool> granted_{false};
   std::atomic<bool> launched_{false};
   std::atomic<bool> finished_{false};
   std::atomic<std::uint64_t> mark_{0};  // `comm->mark()` when the event was seen to fire, or 0.

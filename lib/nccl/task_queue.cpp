@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_launched = 32;
 // NCCL's pool holds 2,048 operations for its proxy, and a call takes one for each channel.
 constexpr std::size_t max_launched_calls = 64;
+// The engine's own timeout can name the ranks that a turn waits for, so it gets a head start.
+constexpr auto overdue_after = 200ms;
 
 bool is_to_self(const backend::operation& op) noexcept {
   return (op.kind == operation_kind::send || op.kind == operation_kind::recv) && op.peer == op.rank;
@@ -21,14 +23,20 @@ bool is_to_self(const backend::operation& op) noexcept {
 /// Whether the next launch has to wait for an earlier one to end.
 bool task_queue::is_full() const {
   if (queued_.empty() || launched_.empty()) return false;
-  if (queued_.front()->prepared.action == backends::device_action::destroy) return true;
+  if (queued_.front()->frees_memory()) return true;
+  // A turn's stream is not made to wait, since that would not cover another library's streams. One
+  // earlier turn on that stream may be running, so that the host can prepare a step ahead.
+  if (const turn* next = queued_.front()->as_turn()) {
+    const turn* const earlier = launched_.front()->as_turn();
+    return launched_.size() > 1 || earlier == nullptr || earlier->stream != next->stream;
+  }
   std::size_t calls = queued_.front()->calls();
   for (const task_ptr& t : launched_) calls += t->calls();
   return launched_.size() >= max_launched || calls > max_launched_calls;
 }
 
 bool task_queue::take_next() {
-  if (!current_.empty() || queued_.empty() || is_full() || !hold_.expired()) return false;
+  if (!current_.empty() || queued_.empty() || is_full()) return false;
   const task& next = *queued_.front();
   const std::size_t parts = is_to_self(next.op) ? 2 : 1;
   if (next.comm->failed() || queued_.size() < parts) return false;
@@ -46,8 +54,7 @@ bool task_queue::is_idle() const noexcept {
          std::ranges::all_of(launched_, [](const task_ptr& t) { return t->finished(); });
 }
 
-void task_queue::finish_current(bool has_freed) {
-  if (has_freed) hold_ = current_.front()->prepared.hold;
+void task_queue::finish_current() {
   current_.front()->finish({});
   current_.clear();
 }
@@ -90,6 +97,11 @@ void task_queue::check_health(core::time_point now) {
     communicator* comm = t->comm.get();
     if (!t->finished() && std::exchange(previous, comm) != comm) comm->check_health();
   }
+  const task* const open = open_turn();
+  if (open == nullptr) return;
+  open->comm->check_health();
+  if (now - overdue_after >= open->as_turn()->deadline)
+    open->comm->fail(error(errc::timed_out, "a turn was still open after its timeout"));
 }
 
 void task_queue::fail_tasks(const communicator& failed) {
@@ -99,6 +111,7 @@ void task_queue::fail_tasks(const communicator& failed) {
   };
   std::erase_if(current_, take);
   std::erase_if(queued_, take);
+  if (failed.queue) std::erase_if(launched_, take);
 }
 
 bool task_queue::finish_failed(core::time_point now) {

@@ -34,9 +34,13 @@ class task_queue {
   /// The tasks being launched: none, one, or a send to this rank together with its receive.
   const std::vector<task_ptr>& current() const noexcept { return current_; }
 
-  /// Finishes the current task, which is a step of the bootstrap, as a success. If it
-  /// `has_freed` memory, no other task is taken until its `preparation::hold` has expired.
-  void finish_current(bool has_freed);
+  /// The current task if it is a turn, which is then waiting for its holder. Otherwise null.
+  task* open_turn() const noexcept {
+    return !current_.empty() && current_[0]->as_turn() != nullptr ? current_[0].get() : nullptr;
+  }
+
+  /// Finishes the current task, which has left nothing on the GPU, as a success.
+  void finish_current();
 
   /// Records that the current tasks are on their stream, with the event `done` after them.
   void mark_launched(const cuda::pooled_event& done);
@@ -45,10 +49,13 @@ class task_queue {
   /// Finishes the launched tasks that have run. Returns whether any has left the GPU.
   bool reap(bool polls_all);
 
-  /// Asks NCCL for the errors of the communicators that have tasks on the GPU, every 10 ms.
+  /// Asks NCCL for the errors of the communicators that have tasks on the GPU, every 10 ms. It also
+  /// fails an open turn that is overdue, since the engine's thread may be blocked in one of its
+  /// calls.
   void check_health(core::time_point now);
 
-  /// Moves the queued and current tasks of a failed communicator to the list of failed tasks.
+  /// Moves the queued and current tasks of a failed communicator to the list of failed tasks. Its
+  /// launched turns go too: their events follow the user's own work, which may never end.
   void fail_tasks(const communicator& failed);
 
   /// Finishes the failed tasks whose buffers are free and whose `report_at` has come. Returns
@@ -62,11 +69,12 @@ class task_queue {
   bool has_unfinished() const noexcept { return !launched_.empty() || !failed_.empty(); }
   bool is_idle() const noexcept;
   bool needs_polling(bool polls_all) const {
-    // Nothing signals the end of a hold, so a queued task has to be polled for.
-    return !queued_.empty() || !current_.empty() || !failed_.empty() || awaits_event(polls_all);
+    // The end of a turn wakes the thread, but nothing signals the end of a `preparation::hold`.
+    const bool has_next = open_turn() == nullptr && (!queued_.empty() || !current_.empty());
+    return has_next || !failed_.empty() || awaits_event(polls_all);
   }
   core::time_point next_health_check() const noexcept {
-    return launched_.empty() ? core::never : next_health_check_;
+    return launched_.empty() && open_turn() == nullptr ? core::never : next_health_check_;
   }
 
  private:
@@ -78,7 +86,6 @@ class task_queue {
   std::deque<task_ptr> launched_;
   std::vector<task_ptr> failed_;  // Each has run, or never will, or is `in_doubt`.
   std::vector<blocked_thread> stuck_;
-  std::weak_ptr<void> hold_;
   core::time_point next_health_check_;
 };
 

@@ -48,6 +48,8 @@ const extra_calls& cuda_calls() {
     runtime_file().resolve(found.begin_capture, "cudaStreamBeginCapture");
     runtime_file().resolve(found.end_capture, "cudaStreamEndCapture");
     runtime_file().resolve(found.destroy_graph, "cudaGraphDestroy");
+    runtime_file().resolve(found.instantiate_graph, "cudaGraphInstantiate");
+    runtime_file().resolve(found.destroy_executable, "cudaGraphExecDestroy");
     runtime_file().resolve(found.current_device, "cudaGetDevice");
     return found;
   }();

@@ -20,6 +20,8 @@ struct extra_calls {
   cuda::status (*begin_capture)(cuda_stream, int) = nullptr;
   cuda::status (*end_capture)(cuda_stream, void**) = nullptr;
   cuda::status (*destroy_graph)(void*) = nullptr;
+  cuda::status (*instantiate_graph)(cuda_graph_exec*, void*, unsigned long long) = nullptr;
+  cuda::status (*destroy_executable)(cuda_graph_exec) = nullptr;
   cuda::status (*current_device)(int*) = nullptr;
 };
 const extra_calls& cuda_calls();

@@ -31,6 +31,18 @@ foreach run : runs
   )
 endforeach
 
+if not sanitized
+  turn_cost = executable(
+    'turn_cost',
+    'device.cpp',
+    'turn_cost.cpp',
+    '../support/shortage.cpp',
+    link_args: '-Wl,--wrap=aligned_alloc',
+    kwargs: unoptimised_test_target,
+  )
+  test('a call in a turn costs nothing of ours', turn_cost, env: on_stand_in, depends: stand_ins, suite: 'nccl')
+endif
+
 abi = executable(
   'abi',
   'abi.cpp',

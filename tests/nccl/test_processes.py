@@ -77,11 +77,27 @@ class DeathTest(GpuTest):
                     self.assertIn("survived", self.finish(rank)[0])
                 self.finish(victim, -signal.SIGKILL)
 
+    def test_in_a_turn_silently_or_not(self):
+        for silent in (0, 1):
+            with self.subTest(silent=silent):
+                own = {"STAND_IN_SILENT_DEATH": silent}
+                *survivors, victim = self.ranks("a_rank_dies_in_a_turn", [own] * 3)
+                for rank in survivors:
+                    self.assertIn("survived", self.finish(rank)[0])
+                self.finish(victim, -signal.SIGKILL)
+
     def test_between_operations(self):
         *victims, survivor = self.ranks("survivors_shrink_and_go_on", [{}] * 3)
         self.assertIn("survived", self.finish(survivor)[0])
         for rank in victims:
             self.finish(rank, -signal.SIGKILL)
+
+
+class ModeTest(GpuTest):
+    def test_turns_work_if_every_communicator_is_made_non_blocking(self):
+        for scenario in ("every_call_of_a_turn", "a_graph_replays_its_calls"):
+            for rank in self.ranks(scenario, [{"NCCL_COMM_BLOCKING": 0}] * 2):
+                self.finish(rank)
 
 
 class ExampleTest(ProcessTest):

@@ -46,6 +46,9 @@ enum class op_kind : std::uint8_t {
   all_reduce_list,
   compile,
   send_recv,
+  open_queue,
+  take_turn,
+  finish,
 };
 
 namespace op_trait {
@@ -123,6 +126,9 @@ inline constexpr auto table = std::to_array<row>({
     {op_kind::all_reduce_list, "all_reduce_list", has_prologue | allocating | reduces | list_input},
     {op_kind::compile, "compile", has_prologue | rooted},
     {op_kind::send_recv, "send_recv", has_prologue},
+    {op_kind::open_queue, "open_queue", has_prologue},
+    {op_kind::take_turn, "take_turn", has_prologue | untimed},
+    {op_kind::finish, "finish", untimed},
 });
 
 /// The traits in `table`, indexed by kind. It covers every byte, since a peer may send any value.
