@@ -103,5 +103,5 @@ if get_option('examples')
 endif
 if get_option('tests')
   subdir('tests')
-  alias_target('gpu_programs', convene_run, contract, gpu_bench, overlap)  # For tools/pack.py.
+  alias_target('gpu_programs', convene_run, contract, gpu_bench, gpu_examples)  # For tools/pack.py.
 endif

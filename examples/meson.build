@@ -7,13 +7,16 @@ endforeach
 
 subdir('server')
 
-overlap = []
+gpu_examples = []
 if not has_cuda
   subdir_done()
 endif
 
-# The tests link this with kernels that run on the CPU.
-overlap_main = static_library('overlap_main', 'overlap.cpp', dependencies: [convene_dep, cuda_headers], cpp_args: warnings, override_options: light_work)
+# The tests link these with kernels that run on the CPU.
+gpu_example_mains = {}
+foreach name : ['decode', 'overlap']
+  gpu_example_mains += {name: static_library(name + '_main', name + '.cpp', dependencies: [convene_dep, cuda_headers], cpp_args: warnings, override_options: light_work)}
+endforeach
 
 nvcc = find_program(cuda_prefixes['cudart'] / 'bin/nvcc', required: false)
 if not nvcc.found() or not has_cuda_libraries or cxx.get_id() != 'gcc' or sanitized
@@ -23,16 +26,18 @@ endif
 # PTX only: the driver compiles it for whichever GPU there is.
 nvcc_command = [nvcc, '-ccbin', cxx.cmd_array()[-1], '-std=c++20', '-arch=compute_75']
 if run_command(nvcc_command, '-E', '-x', 'cu', '/dev/null', check: false).returncode() != 0
-  warning('Leaving out the example "overlap", since nvcc does not work with this compiler')
+  warning('Leaving out the GPU examples, since nvcc does not work with this compiler')
   subdir_done()
 endif
 
-overlap_kernel = custom_target(
-  input: 'overlap_kernel.cu',
-  output: 'overlap_kernel.o',
-  depend_files: 'overlap_kernel.hpp',
+gpu_kernels = custom_target(
+  input: 'gpu_kernels.cu',
+  output: 'gpu_kernels.o',
+  depend_files: 'gpu_kernels.hpp',
   command: nvcc_command + (get_option('werror') ? ['-Werror', 'all-warnings'] : []) + [
     '-O2', '-Xcompiler', '-fPIC', '-c', '@INPUT@', '-o', '@OUTPUT@',
   ],
 )
-overlap = executable('overlap', overlap_kernel, link_whole: overlap_main, dependencies: [convene_dep, cuda_libraries])
+foreach name, main : gpu_example_mains
+  gpu_examples += executable(name, gpu_kernels, link_whole: main, dependencies: [convene_dep, cuda_libraries])
+endforeach

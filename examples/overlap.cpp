@@ -3,33 +3,13 @@
 // Run it with a GPU for each rank: convene-run -n 2 ./overlap
 
 #include <cstdio>
-#include <memory>
-#include <stdexcept>
-#include <vector>
 
-#include <convene/convene.hpp>
-
-#include "overlap_kernel.hpp"
+#include "gpu_support.hpp"
 
 namespace {
 
 constexpr int buckets = 8;
 constexpr std::size_t bucket_size = 1 << 18;
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-std::shared_ptr<CUstream_st> make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return {stream, [](cudaStream_t ending) {
-            cudaStreamSynchronize(ending);
-            cudaStreamDestroy(ending);
-          }};
-}
-
-float* floats(const convene::tensor& t) { return static_cast<float*>(t.data()); }
 
 /// Returns the weights after one step from zero.
 asio::awaitable<std::vector<float>> step(convene::communicator world, convene::device gpu) {
@@ -56,13 +36,7 @@ asio::awaitable<std::vector<float>> step(convene::communicator world, convene::d
   }
   // `update` goes on even after a failed all-reduce, so trust nothing before this.
   co_await convene::wait_all(sums);
-
-  // No peer needs this rank's loop any more, so it may block.
-  std::vector<float> result(bucket_size);
-  check(cudaMemcpyAsync(result.data(), weights.data(), weights.size_bytes(), cudaMemcpyDeviceToHost,
-                        update.get()));
-  check(cudaStreamSynchronize(update.get()));
-  co_return result;
+  co_return download(weights, update.get());
 }
 
 bool is_right(const std::vector<float>& weights, int ranks) {
@@ -88,20 +62,4 @@ asio::awaitable<bool> rank_main(convene::config settings) {
 
 }  // namespace
 
-int main() try {
-  auto settings = convene::config::from_environment();
-  int devices = 0;
-  check(cudaGetDeviceCount(&devices));
-  settings.cuda_device = settings.rank % devices;
-  check(cudaSetDevice(*settings.cuda_device));
-  // Loading a kernel waits for those that are running, which may be waiting for a peer.
-  check(overlap::load_kernels());
-
-  asio::io_context io;
-  auto right = asio::co_spawn(io, rank_main(settings), asio::use_future);
-  io.run();
-  return right.get() ? 0 : 1;
-} catch (const std::exception& e) {
-  std::fprintf(stderr, "%s\n", e.what());
-  return 1;
-}
+int main() { return run_on_gpu(rank_main); }

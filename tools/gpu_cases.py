@@ -28,10 +28,16 @@ AS_OWN_HOST = ["/bin/sh", "-c", 'export NCCL_HOSTID="rank$RANK"; exec "$@"', "sh
 
 BLOCKING = {"NCCL_COMM_BLOCKING": "1"}
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+IMPLICIT_ORDER = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
 THREAD_AND_TCP = {"CONVENE_CUDA_POLLING": "thread", "CONVENE_LINK": "tcp"}
 
 # These stall no stream, which with one hardware queue would stall them all.
 PLAIN_SCENARIOS = ("every_dtype_and_reduction", "requests_in_any_order_get_their_own_results")
+DEATHS = ("a_rank_dies_in_a_kernel", "a_rank_dies_in_a_turn")
+BESIDE_OTHERS = (
+    "another_library_launches_inside_a_turn",
+    "another_library_alternates_with_operations_that_are_enqueued",
+)
 
 # What the contract suite prints about a scenario.
 FINISHED = re.compile(rb"^\w+: \d+ ms\n", re.MULTILINE)
@@ -81,15 +87,17 @@ class Step:
         return "bench" if self.program == "convene-gpu-bench" else "tests"
 
 
-TO_SELF = ("--self", "--sizes", "8,64K,16M")
+TO_SELF = ("--self", "--sizes", "8,64K,16M,64M,256M")
 
 # Those that tell most come first, since the budget may run out.
 STEPS = {
     "overhead": Step("convene-gpu-bench", 1, TO_SELF),
     "overhead-blocking": Step("convene-gpu-bench", 1, TO_SELF, variables=BLOCKING),
     "example": Step("overlap", 2),
+    "decode": Step("decode", 2),
     "one-queue": Step("contract", 2, scenarios=PLAIN_SCENARIOS, variables=ONE_QUEUE),
-    "death": Step("contract", 3, scenarios=("a_rank_dies_in_a_kernel",), dying=True),
+    "death": Step("contract", 3, scenarios=DEATHS, dying=True),
+    "one-order": Step("contract", 2, scenarios=BESIDE_OTHERS, variables=IMPLICIT_ORDER),
     "contract-2": Step("contract", 2),
     "contract-1": Step("contract", 1),
     "bench-2": Step("convene-gpu-bench", 2),

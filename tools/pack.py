@@ -15,7 +15,7 @@ from pathlib import Path
 MOST_MEBIBYTES = 60
 MANIFEST = "convene-pack.json"
 PROGRAMS = ["tools/run/convene-run", "tests/contract/contract", "tools/bench/convene-gpu-bench"]
-EXAMPLE = "examples/overlap"
+EXAMPLES = ["examples/decode", "examples/overlap"]
 
 # glibc belongs with the host's loader, and these of NVIDIA's with its driver or are too large.
 FROM_THE_HOST = re.compile(
@@ -73,10 +73,10 @@ def main() -> None:
     programs = [build / name for name in PROGRAMS]
     if missing := [str(program) for program in programs if not program.is_file()]:
         sys.exit(f"pack: {', '.join(missing)} must be built first, with CUDA and NCCL")
-    if (build / EXAMPLE).is_file():
-        programs.append(build / EXAMPLE)
+    if all((build / name).is_file() for name in EXAMPLES):
+        programs += [build / name for name in EXAMPLES]
     else:
-        print("pack: leaving out the example, which is built only with nvcc and g++")
+        print("pack: leaving out the examples, which are built only with nvcc and g++")
 
     # Made on the side, so that a failure leaves the earlier pack whole.
     folder.parent.mkdir(parents=True, exist_ok=True)

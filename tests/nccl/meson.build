@@ -52,48 +52,42 @@ abi = executable(
 )
 test('the real libraries have every function', abi, args: has_cuda_libraries ? [cudart_path, nccl_path] : [], suite: 'nccl')
 
-overlap_on_cpu = executable(
-  'overlap',
-  'overlap_kernel.cpp',
-  include_directories: test_includes,
-  link_whole: overlap_main,
-  link_with: stand_in_cudart,
-  dependencies: [convene_dep, cuda_headers],
-  cpp_args: warnings,
-)
+programs = [actor, contract, convene_run] + stand_ins
+foreach name, main : gpu_example_mains
+  programs += executable(
+    name,
+    'example_kernels.cpp',
+    include_directories: test_includes,
+    link_whole: main,
+    link_with: stand_in_cudart,
+    dependencies: [convene_dep, cuda_headers],
+    cpp_args: warnings,
+  )
+endforeach
 
 scripts = ['test_processes']
-faulty_contracts = []
-# Each has its own copy of the whole layer, so the linker never takes the library's.
 if not sanitized
   scripts += 'test_faults'
-  foreach fault, file : {
-    'early_event': 'communicator.cpp',
-    'no_producer_wait': 'launch_thread.cpp',
-    'blocking_on_loop': 'backend.cpp',
-    'success_after_abort': 'task.cpp',
-  }
-    source = custom_target(
-      input: meson.project_source_root() / 'lib/nccl' / file,
-      output: fault + '.cpp',
-      command: [python, files('mutate.py'), fault, '@INPUT@', '@OUTPUT@'],
-    )
-    other_sources = []
-    foreach other : nccl_sources
-      other_sources += fs.name(other) == file ? [] : other
-    endforeach
-    faulty_contracts += executable(
-      fault,
-      [source, other_sources],
-      objects: contract.extract_all_objects(recursive: false),
-      kwargs: contract_target + {'override_options': ['optimization=0', 'unity=on']},
+  # It has its own copy of both layers, so the linker never takes the library's.
+  faulty_sources = []
+  with_faults = ['backend', 'communicator', 'launch_thread', 'task', 'task_queue', 'turn_calls', 'turn_state']
+  foreach source : nccl_sources + queue_sources
+    faulty_sources += fs.stem(source) not in with_faults ? source : custom_target(
+      input: source,
+      output: 'faulty_' + fs.name(source),
+      command: [python, files('mutate.py'), '@INPUT@', '@OUTPUT@'],
     )
   endforeach
+  programs += executable(
+    'faulty_contract',
+    faulty_sources,
+    objects: contract.extract_all_objects(recursive: false),
+    kwargs: contract_target + {'override_options': ['optimization=0', 'unity=on']},
+  )
 endif
-programs = [contract, convene_run, overlap_on_cpu] + stand_ins + faulty_contracts
 if has_cuda_libraries and not sanitized
   scripts += 'test_pack'
-  programs += [gpu_bench, overlap]
+  programs += [gpu_bench] + gpu_examples
 endif
 foreach script : scripts
   test(

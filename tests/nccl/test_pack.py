@@ -46,15 +46,17 @@ class PackTest(ProcessTest):
         output = self.run_pack("--quick")
         self.assertIn(f"from {STAND_IN}/libnccl.so.2", output)
         self.assertIn("every_dtype_and_reduction", output)
-        self.assertRegex(output, r"At most 10 us more for each operation: (met|missed)")
+        self.assertRegex(output, r"Under 1 us more for a call in a turn: (met|missed)")
+        self.assertRegex(output, r"Under 15 us more for a turn: (met|missed)")
+        self.assertIn("At least 98% of the bandwidth from 64 MiB", output)
         self.assertIn("send to self", output)
         self.assertRegex(output, "all +3 passed, 0 failed, 0 skipped, 0 not run")
 
     def test_it_tells_the_survivors_from_the_rank_that_dies(self):
         self.pack()
         output = self.run_pack("death")
-        self.assertEqual((self.scratch / "out/gpu.log").read_text().count("survived"), 2)
-        self.assertIn("1 passed, 0 failed", output)
+        self.assertEqual((self.scratch / "out/gpu.log").read_text().count("survived"), 4)
+        self.assertIn("2 passed, 0 failed", output)
 
     def test_it_goes_on_after_a_failure_and_reports_it(self):
         self.pack()

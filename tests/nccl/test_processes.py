@@ -93,7 +93,12 @@ class DeathTest(GpuTest):
             self.finish(rank, -signal.SIGKILL)
 
 
-class ModeTest(GpuTest):
+class TurnTest(GpuTest):
+    def test_a_graph_that_outlives_its_queue(self):
+        scenario = "a_graph_that_outlives_its_queue_only_delays_other_operations"
+        for rank in self.ranks(scenario, [{}] * 2):
+            self.finish(rank)
+
     def test_turns_work_if_every_communicator_is_made_non_blocking(self):
         for scenario in ("every_call_of_a_turn", "a_graph_replays_its_calls"):
             for rank in self.ranks(scenario, [{"NCCL_COMM_BLOCKING": 0}] * 2):
@@ -101,6 +106,10 @@ class ModeTest(GpuTest):
 
 
 class ExampleTest(ProcessTest):
+    def test_decode(self):
+        run = self.start(RUN, "-n", 3, BUILD / "tests/nccl/decode", **ON_STAND_IN)
+        self.assertEqual(self.finish(run)[0].count("the tokens are right"), 3)
+
     def test_overlap(self):
         run = self.start(RUN, "-n", 3, BUILD / "tests/nccl/overlap", **ON_STAND_IN)
         self.assertEqual(self.finish(run)[0].count("the weights are right"), 3)

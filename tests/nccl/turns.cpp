@@ -413,6 +413,19 @@ GPU_SCENARIO(ranks_must_capture_alike) {
   EXPECT_ERROR(e, errc::mismatch, "call 1 of rank 0 begins recording 1");
 }
 
+/// NCCL's destroy waits for the graph, and the GPU's order waits for the destroy for 5 s.
+NAMED_GPU_SCENARIO(a_graph_that_outlives_its_queue_only_delays_other_operations) {
+  const device gpu = gpu_of(world);
+  const device_queue queue = co_await open_test_queue(world);
+  const tensor data = filled(1, gpu);
+  const test_stream stream(gpu);
+  turn held = co_await queue.take_turn({.stream = stream});
+  const test_graph graph(held, gpu, [&] { held.all_reduce(data, data); });
+  co_await held.finish();
+  co_await queue.close();
+  for (int round = 0; round < 10; ++round) co_await expect_gpus_usable(world);
+}
+
 /// Ranks are processes, and the last dies while the others' graphs wait for it.
 NAMED_GPU_SCENARIO(a_rank_dies_in_a_turn) {
   const device gpu = gpu_of(world);

@@ -137,11 +137,12 @@ void communicator::end(lock& held, bool abort) {
   owner.changed.notify_all();
   while (job_running || graph_nodes != 0 || owner.context_lock != 0) owner.changed.wait(held);
   wait_for_all(held, tails(owner));
+  if (!abort) {
+    held.unlock();
+    links.disconnect();
+    held.lock();
+  }
   while ((abort ? owner.hold_aborts : owner.hold_destroys) != 0) owner.changed.wait(held);
-  if (abort) return;
-  held.unlock();
-  links.disconnect();
-  held.lock();
 }
 
 }  // namespace stand_in
