@@ -164,7 +164,7 @@ class communicator {
   }
 
   /// Completes once every rank has started it. It does not wait for work on a GPU, but it does wait
-  /// for NCCL to have initialised for the group.
+  /// for an initialisation of NCCL that the whole group has begun.
   template <detail::completion_token Token = asio::deferred_t>
   auto barrier(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::barrier, {}, {}, 0, opts), std::forward<Token>(token));
@@ -298,9 +298,7 @@ class communicator {
   /// by their rank here. The groups use the same links, and do not depend on this communicator.
   ///
   /// **Completion** is `void(error, communicator)`. The handle is empty if `color` is negative.
-  /// With GPUs, NCCL then initialises for the new group, as it does after a `shrink`. That needs
-  /// every member's loop. Device operations, `barrier` and `close` wait for it, and its failure
-  /// breaks the group.
+  /// With GPUs, NCCL initialises at the new group's first device operation, as after a `shrink`.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto split(int color, int key, const options& opts = {}, Token&& token = {}) const {
     return initiate<communicator>(

@@ -76,8 +76,9 @@ class config {
   /// up time that the process needs, so make it 0 there; each wait then costs a wake-up.
   saturating_duration spin = std::chrono::microseconds(100);
 
-  /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Every rank needs a GPU
-  /// of its own: in a `local_world`, rank r has this one plus r. It excludes `backend`.
+  /// If set, tensors on this GPU go through NCCL, and host tensors as usual. Other ranks may have
+  /// none, but no two share one: in a `local_world`, rank r has this one plus r. It excludes
+  /// `backend`.
   std::optional<int> cuda_device;
   /// If set, it moves the data of the thirteen operations. Every rank needs one of the same name.
   std::shared_ptr<convene::backend> backend;

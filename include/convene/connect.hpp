@@ -38,15 +38,14 @@ class initiate_connect {
 /// operations make progress on `executor`, which any number of threads may run.
 ///
 /// - **Completion** is `void(error, communicator)`, once every rank is linked to every other,
-///   and with a `cuda_device`, NCCL has initialised.
+///   and if all have a `cuda_device`, NCCL has initialised.
 /// - **Errors**: `invalid_argument` or `unsupported` for a bad setting, and on every rank if one
 ///   lacks its GPU, the driver or a library; `timed_out`, naming the ranks that never came, after
 ///   `opts.timeout` or else `config::connect_timeout`; `unauthorized` if the group has another
 ///   secret, has none and is another user's or host's, or is a later attempt; `mismatch` if two
-///   ranks have one number, or differ in size, algorithm, security, quorum, backend, having a GPU
-///   or protocol version; `peer_lost` if one dies meanwhile;
-///   `limit_exceeded` past a limit; that or `backend_failure` if the system, NCCL or the backend
-///   refuses something.
+///   ranks have one number, or differ in size, algorithm, security, quorum, backend or protocol
+///   version; `peer_lost` if one dies meanwhile; `limit_exceeded` past a limit; that or
+///   `backend_failure` if the system, NCCL or the backend refuses something.
 /// - **Cancellation** of type `terminal` or `partial` gives `cancelled`. Ranks that had reached
 ///   this one fail too.
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
@@ -64,8 +63,8 @@ auto connect(asio::any_io_executor executor, config settings, Token&& token) {
 
 /// Makes a group whose `size` ranks are all in this process, and returns them in rank order. It
 /// uses no sockets, so the settings for the bootstrap and the links are ignored. Throws `exception`
-/// for a bad size or setting, or if the backend cannot open the group. GPUs are set up afterwards,
-/// as for a `split`.
+/// for a bad size or setting, or if the backend cannot open the group. NCCL initialises afterwards,
+/// and device operations and `barrier` wait for that.
 std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
                                       const config& settings = {});
 

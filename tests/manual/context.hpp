@@ -61,9 +61,27 @@ convene::tensor decode(convene::tensor in);
 namespace gpu_md {
 extern convene::cuda_stream compute, update;
 extern float *weights, *grad_data;
+extern convene::device_queue queue;
+void call_other_library(convene::cuda_stream on);
 void backward(float* gradient);
 void apply(float* weights, const float* gradient);
 }  // namespace gpu_md
+
+namespace turns_md {
+extern convene::device_queue queue;
+extern convene::turn turn;
+extern convene::tensor hidden;
+extern std::uint64_t batch_size;
+extern int layers, cudaStreamCaptureModeThreadLocal;  // NOLINT(*-identifier-naming): CUDA's names
+extern void* graph;
+extern convene::cuda_graph_exec executable;
+void launch_layer(int layer, convene::cuda_stream on);
+// NOLINTBEGIN(*-identifier-naming)
+void cudaStreamBeginCapture(convene::cuda_stream on, int mode);
+void cudaStreamEndCapture(convene::cuda_stream on, void** made);
+void cudaGraphInstantiate(convene::cuda_graph_exec* made, void* from, int flags);
+// NOLINTEND(*-identifier-naming)
+}  // namespace turns_md
 
 namespace sync_md {
 struct job {};
