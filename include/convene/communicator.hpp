@@ -164,7 +164,7 @@ class communicator {
   }
 
   /// Completes once every rank has started it. It does not wait for work on a GPU, but it does wait
-  /// for an initialisation of NCCL that the whole group has begun.
+  /// for the initialisation of NCCL that `local_world` has begun.
   template <detail::completion_token Token = asio::deferred_t>
   auto barrier(const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::barrier, {}, {}, 0, opts), std::forward<Token>(token));

@@ -37,6 +37,8 @@ class recording {
 ///
 /// - It is **on the turn's stream** when it returns, with no message, allocation or wait for a
 ///   peer. Like any launch it blocks if CUDA's queue is full.
+///   Before NCCL 2.28.7, not even the turn's timeout frees such a call. As for your own kernels,
+///   make this rank's GPU the thread's current device.
 /// - **Buffers** are device tensors, with the sizes and overlaps of the `communicator`'s operation
 ///   of that name. They are in use until the stream has passed the call, even if the turn fails.
 ///   The pointers are not checked.
@@ -117,7 +119,8 @@ class [[nodiscard]] turn {
   /// `exception` (`invalid_argument`) for an empty turn.
   ///
   /// - **Completion** is `void(error)`. Success means that every rank has made the same calls, that
-  ///   each one's stream has reached this point unharmed, and the same of all earlier turns.
+  ///   each one's stream has reached this point unharmed, and the same of the queue's earlier
+  ///   turns.
   /// - **Errors** break the queue on every rank: `mismatch`, which names the first call that
   /// differs,
   ///   `timed_out`, `peer_lost`, `aborted`, `backend_failure`, and `invalid_argument` if the stream
@@ -155,7 +158,8 @@ class device_queue {
   int size() const noexcept { return group().size(); }
 
   /// A collective that takes the next place in the order of this rank's GPU. It may be started
-  /// before the previous turn is finished, so that the agreement overlaps that step.
+  /// before the previous turn is finished, so that the agreement overlaps that step. A queue's
+  /// turns are granted in the order of these calls.
   ///
   /// - **Completion** is `void(error, turn)`, once the GPU has run its earlier operations. Only a
   ///   finished turn on the same stream may still be running. So inside a turn, awaiting another

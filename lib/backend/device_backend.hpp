@@ -58,6 +58,7 @@ struct preparation {
   mutable std::weak_ptr<void> task;              ///< The backend's own state, set by `start`.
 
   std::function<void()> on_granted;  ///< For a turn. It is called under the engine's lock.
+  bool is_deferred = false;  ///< While it is set, the operation takes no place in the order.
 
   // For a step of a setup.
   unique_id* id = nullptr;  ///< `load` writes it, and `init` reads it.

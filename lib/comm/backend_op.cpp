@@ -24,7 +24,7 @@ void backend_op::advance() {
   if (ctx == nullptr) return end_once_released();
   if (!work_) {
     if (is_admitted()) hand_over();
-  } else if (is_set_up()) {
+  } else if (is_set_up() && !(work_->prepared && work_->prepared->is_deferred)) {
     engine.offloader.dispatcher().advance(*work_);
   }
 }

@@ -28,7 +28,14 @@ void backend_setup::add_waiter() {
 }
 
 void backend_setup::remove_waiter() {
-  if (--waiters_ == 0 && !is_under_way()) cancel_step();
+  if (--waiters_ > 0 || stage_ != stage::loading || is_eager_) return;
+  if (!is_under_way()) return cancel_step();
+  // The step has a place in the GPU's order, which a stalled rank must not hold for good.
+  set_deadline(core::after(core::clock::now(), owner_.engine.settings.setup_timeout));
+}
+
+void backend_setup::set_deadline(core::time_point when) {
+  if (running != nullptr) owner_.engine.operations.set_deadline(*running, when);
 }
 
 bool backend_setup::is_under_way() const noexcept {
@@ -52,7 +59,6 @@ void backend_setup::run(stage step, mesh::context& in) {
 
   options opts{.tag = static_cast<std::uint32_t>(step),
                .timeout = owner_.engine.settings.setup_timeout};
-  if (step == stage::loading && !is_eager_) opts.timeout = forever;
   if (step == stage::destroying) opts.timeout = teardown_timeout;
 
   // The lowest rank makes the id. Between two ranks each step is a message from that one.
@@ -75,6 +81,8 @@ void backend_setup::run(stage step, mesh::context& in) {
   }
   start_data_op({owner_.engine, owner_.group, *this, nullptr, this}, signature_of(args, rank),
                 std::move(path));
+  // The first step may wait for the other ranks for as long as its operations do.
+  if (stage_ == stage::loading && !is_eager_) set_deadline(core::never);
 }
 
 void backend_setup::on_end(const error& outcome) {

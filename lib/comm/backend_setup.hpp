@@ -22,8 +22,8 @@ class backend_setup final : private internal_call {
  public:
   static constexpr int whole_group = -1;
 
-  /// `peer` is a rank of the group, or `whole_group`.
-  backend_setup(device_group& owner, int peer) noexcept;
+  /// `other` is a rank of the group, or `whole_group`.
+  backend_setup(device_group& owner, int other) noexcept;
 
   /// Starts the steps for nobody in particular, and never cancels them.
   void start();
@@ -32,6 +32,7 @@ class backend_setup final : private internal_call {
   void add_waiter();
   void remove_waiter();
 
+  bool is_eager() const noexcept { return is_eager_; }
   bool is_ready() const noexcept { return stage_ == stage::ready; }
   const error& failure() const noexcept { return failure_; }
 
@@ -52,6 +53,7 @@ class backend_setup final : private internal_call {
   enum class stage : std::uint8_t { idle, loading, sharing_id, joining, ready, destroying, ended };
 
   void run(stage step, mesh::context& in);
+  void set_deadline(core::time_point when);
   void on_end(const error& outcome) override;
 
   device_group& owner_;

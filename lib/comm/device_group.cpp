@@ -23,6 +23,7 @@ device_group::device_group(comm::engine& owner, comm_state& of)
 
 backend_setup* device_group::setup_for(const detail::op_args& args, bool via_backend) {
   if (whole.is_ready()) return nullptr;
+  if (!via_backend && !whole.is_eager()) return nullptr;
   if (whole.is_under_way()) return &whole;
   if (!via_backend) return nullptr;
   if (is_collective(args.kind) || group.ranks->size() == 1) return &whole;

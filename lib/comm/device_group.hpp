@@ -20,7 +20,7 @@ class device_group {
   device_group(comm::engine& owner, comm_state& of);
 
   /// Returns the setup that an operation has to wait for, or null. It may have failed.
-  /// `via_backend` is false for a barrier, which waits only for a setup that is under way.
+  /// `via_backend` is false for a barrier, which waits only for a setup that `is_eager`.
   backend_setup* setup_for(const detail::op_args& args, bool via_backend);
 
   /// Makes `op` runnable when any setup's step next ends.

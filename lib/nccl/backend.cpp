@@ -82,7 +82,10 @@ class nccl_backend final : public backends::device_backend {
   backends::buffer_use try_release_buffers(const operation& op,
                                            const backends::preparation& prepared) override {
     const auto t = std::static_pointer_cast<task>(prepared.task.lock());
-    if (!t || prepared.is_setup()) return backends::buffer_use::by_kernel;
+    // A transfer to this rank itself may be queued behind the setup of its communicator.
+    const bool is_set_up =
+        t && (t->launched() || t->comm->current_stage() == communicator::stage::ready);
+    if (!is_set_up || prepared.is_setup()) return backends::buffer_use::by_kernel;
     const cuda::gpu& device = *t->comm->gpu;
     const cuda::gpu::device_guard here(device);
     if (!t->launched()) {

@@ -16,7 +16,10 @@ bool poll_bootstrap_step(const task& step) {
   using enum communicator::stage;
   const communicator::stage reached = step.comm->current_stage();
   if (step.prepared.action == device_action::init) return reached == ready;
-  if (step.prepared.action == device_action::destroy) return reached == destroyed;
+  // A graph could keep the destroy waiting for good. Launching beside it is safe, since a world
+  // with graphs has only one rank in this process.
+  if (step.prepared.action == device_action::destroy)
+    return reached == destroyed || step.comm->has_graphs();
   if (reached != loaded) return false;
   if (step.prepared.id != nullptr) *step.prepared.id = step.comm->id.bytes;
   return true;

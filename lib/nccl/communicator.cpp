@@ -189,17 +189,20 @@ bool communicator::become_queue(const warm_up_plan& plan) {
   return true;
 }
 
-/// A direct call may be stuck behind this communicator's own kernels, or in a connect. An abort
-/// would free what that call is using, but a revoke frees nothing.
-std::unique_lock<std::mutex> communicator::lock_out_callers() {
-  std::unique_lock lock(use_, std::defer_lock);
-  if (queue && nccl != nullptr && nccl->revoke != nullptr) {
+/// Takes `lock`, which is on `use_`, and returns whether that needed a revoke. A direct call may be
+/// stuck behind this communicator's own kernels, or in a connect. An abort would free what that
+/// call is using, but a revoke frees nothing.
+bool communicator::lock_out_callers(std::unique_lock<std::mutex>& lock) {
+  const bool may_revoke = queue && nccl != nullptr && nccl->revoke != nullptr;
+  if (may_revoke) {
     const core::time_point give_up = core::clock::now() + 200ms;
-    while (!lock.try_lock() && core::clock::now() < give_up) std::this_thread::sleep_for(1ms);
-    if (!lock) nccl->revoke(handle_, 0);
+    for (; core::clock::now() < give_up; std::this_thread::sleep_for(1ms)) {
+      if (lock.try_lock()) return false;
+    }
+    nccl->revoke(handle_, 0);
   }
-  if (!lock) lock.lock();
-  return lock;
+  lock.lock();
+  return may_revoke;
 }
 
 /// Polls `raw` after a non-blocking call that has `returned`. Returns whether the call succeeded
@@ -220,11 +223,13 @@ void communicator::destroy_or_abort() {
   // Give a launch in progress time to end. It then gets a completion event, so its tasks need not
   // wait for the abort to return.
   sleep_until([this] { return !is_launching(); }, core::clock::now() + 50ms);
-  std::unique_lock lock = lock_out_callers();
+  std::unique_lock lock(use_, std::defer_lock);
+  const bool is_revoked = lock_out_callers(lock);
   const handle ending = std::exchange(handle_, nullptr);
   const bool is_settled = !launching_.exchange(false) && current_stage() == stage::ready;
   lock.unlock();
-  if (ending == nullptr) return;
+  // After a revoke, an abort would not wait for the graphs, and they would use what it had freed.
+  if (ending == nullptr || (is_revoked && has_graphs())) return;
   // ncclCommDestroy would free nothing of a communicator that is not healthy.
   const bool healthy = !failed() && nccl->state_of(ending) == success;
   // Only an abort can interrupt an initialisation or a launch, or is sure to stop a graph's

@@ -65,6 +65,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   bool closed() const noexcept { return closed_.load(); }
 
   int rank() const noexcept { return rank_; }
+  int size() const noexcept { return size_; }
   device_state& device() const noexcept { return *device_; }
   void wake_launch_thread() const { device_->wake_launch_thread.notify(); }
 
@@ -92,6 +93,10 @@ class communicator : public std::enable_shared_from_this<communicator> {
     if (is_error(code)) fail(code, "launching");
     if (!failed()) ++launches_made_;
   }
+
+  /// Call before a capture. NCCL's abort and destroy then wait until the graph has been destroyed.
+  void note_capture() noexcept { has_graphs_.store(true); }
+  bool has_graphs() const noexcept { return has_graphs_.load(); }
 
   // For the launch thread.
 
@@ -140,7 +145,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   void prepare();
   void initialise();
   bool become_queue(const warm_up_plan& plan);
-  std::unique_lock<std::mutex> lock_out_callers();
+  bool lock_out_callers(std::unique_lock<std::mutex>& lock);
   bool await_state(handle raw, result returned, std::string_view action);
   void destroy_or_abort();
   bool revoke(handle raw);
@@ -169,6 +174,7 @@ class communicator : public std::enable_shared_from_this<communicator> {
   handle other_ = nullptr;  // While a queue is set up: the output of `split`, and then its parent.
   std::thread warming_;
   std::atomic<bool> is_warm_{false};
+  std::atomic<bool> has_graphs_{false};
   std::atomic<bool> launching_{false};
   std::atomic<std::uint64_t> launches_begun_{0};
   std::atomic<std::uint64_t> launches_made_{0};  // Those that have ended with no failure.

@@ -93,15 +93,15 @@ void task_queue::check_health(core::time_point now) {
   if (now < next_health_check_) return;
   next_health_check_ = now + 10ms;
   const communicator* previous = nullptr;
-  for (const task_ptr& t : launched_) {
-    communicator* comm = t->comm.get();
-    if (!t->finished() && std::exchange(previous, comm) != comm) comm->check_health();
-  }
-  const task* const open = open_turn();
-  if (open == nullptr) return;
-  open->comm->check_health();
-  if (now - overdue_after >= open->as_turn()->deadline)
-    open->comm->fail(error(errc::timed_out, "a turn was still open after its timeout"));
+  const auto check = [&](task& t) {
+    if (t.finished()) return;
+    if (std::exchange(previous, t.comm.get()) != t.comm.get()) t.comm->check_health();
+    if (t.as_turn() == nullptr || now - overdue_after < t.as_turn()->deadline) return;
+    if (!t.launched() || !t.has_run())
+      t.comm->fail(error(errc::timed_out, "a turn had not run by its timeout"));
+  };
+  for (const task_ptr& t : launched_) check(*t);
+  if (task* const open = open_turn()) check(*open);
 }
 
 void task_queue::fail_tasks(const communicator& failed) {
@@ -111,7 +111,7 @@ void task_queue::fail_tasks(const communicator& failed) {
   };
   std::erase_if(current_, take);
   std::erase_if(queued_, take);
-  if (failed.queue) std::erase_if(launched_, take);
+  if (failed.queue && failed.failed()) std::erase_if(launched_, take);
 }
 
 bool task_queue::finish_failed(core::time_point now) {

@@ -50,8 +50,7 @@ class task_queue {
   bool reap(bool polls_all);
 
   /// Asks NCCL for the errors of the communicators that have tasks on the GPU, every 10 ms. It also
-  /// fails an open turn that is overdue, since the engine's thread may be blocked in one of its
-  /// calls.
+  /// fails a turn that is overdue, since the engine's thread may be blocked behind its kernels.
   void check_health(core::time_point now);
 
   /// Moves the queued and current tasks of a failed communicator to the list of failed tasks. Its

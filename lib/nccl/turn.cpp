@@ -6,6 +6,9 @@
 namespace convene::nccl {
 
 void turn::call(const backend::operation& op) {
+  // For one rank NCCL makes a plain copy, and would take the default stream of the current device.
+  std::optional<cuda::gpu::device_guard> here;
+  if (stream == nullptr && comm_->size() == 1) here.emplace(*comm_->gpu);
   const api& nccl = *comm_->nccl;
   comm_->call_directly([&](handle raw) {
     const auto calls = [&] { return make_calls(nccl, raw, stream, op); };
@@ -20,14 +23,13 @@ void turn::call(std::span<const batch::entry> entries) {
   });
 }
 
+/// This is no call of NCCL's, so an abort may overlap it.
 void turn::launch(cuda_graph_exec graph) {
+  if (comm_->failed()) return;
   const cuda::gpu& gpu = *comm_->gpu;
   const cuda::gpu::device_guard here(gpu);
-  comm_->call_directly([&](handle /*captured*/) {
-    if (const error e = gpu.outcome(gpu.api.launch_graph(graph, stream), "cudaGraphLaunch"))
-      comm_->fail(e);
-    return success;
-  });
+  if (const error e = gpu.outcome(gpu.api.launch_graph(graph, stream), "cudaGraphLaunch"))
+    comm_->fail(e);
 }
 
 bool turn::is_capturing() const {

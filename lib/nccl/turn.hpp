@@ -25,7 +25,7 @@ class turn final : public backends::preparation {
   // For the holder, once the turn is granted. A failure fails the communicator, and so the task.
 
   void call(const backend::operation& op);
-  void call(std::span<const batch::entry> transfers);
+  void call(std::span<const batch::entry> entries);
   void launch(cuda_graph_exec graph);
 
   /// Throws `exception` if CUDA cannot say.

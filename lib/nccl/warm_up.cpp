@@ -69,6 +69,7 @@ void warm_up(communicator& comm, const warm_up_plan& plan) noexcept try {
   greet_peers(comm, data, plan.peers);
   scratch.reset();
   gpu.check(gpu.api.synchronize(comm.stream), "warming up");
+  gpu.release_cached_memory();
 } catch (...) {
   const error cause = core::to_error(std::current_exception());
   core::retry_allocation([&] { comm.fail(cause); });

@@ -36,6 +36,7 @@ class queue_state : public std::enable_shared_from_this<queue_state> {
   std::atomic<std::uint64_t> recordings{0};
 
   // The rest is guarded by the engine's lock.
+  core::list<turn_state, queue_state> asked;  ///< The turns that have yet to be granted.
   core::list<turn_state, queue_state> begun;  ///< The turns that have been granted and not ended.
   error failure;                              ///< Why the first of those that failed did.
 };

@@ -66,6 +66,7 @@ std::uint64_t turn_calls::begin_recording() {
     core::raise(errc::unsupported,
                 "NCCL's graphs can deadlock if a process has several ranks of the world");
   }
+  queue_.nccl->note_capture();
   recording_ = ++queue_.recordings;
   log_.add(role::begin_recording, recording_);
   return recording_;

@@ -122,6 +122,10 @@ comm::composed_op::task turn_state::run(comm::composed_op& op, turn_state& self)
   self.op_ = &op;
   op.on_outcome = [&self](const error& failure) { self.on_outcome(failure); };
   op.reason_for_wait = "behind another operation on the GPU";
+  // The agreement could otherwise put this turn ahead of an earlier one, which its user awaits
+  // first.
+  self.launcher->is_deferred = !self.queue->asked.empty();
+  self.queue->asked.push_back(self);
   op.open_private_lane();
   self.barrier_ = &op.start({op_kind::barrier, {}, {}, 0, {}},
                             {.prologue = true, .key = self.key_, .prepared = self.launcher});
@@ -147,8 +151,18 @@ comm::composed_op::task turn_state::run(comm::composed_op& op, turn_state& self)
 void turn_state::on_granted() {
   is_granted_ = true;
   op_->reason_for_wait = "before it had finished its turn";
+  stop_asking();
   queue->begun.push_back(*this);
   wake_watchers();
+}
+
+void turn_state::stop_asking() noexcept {
+  unlink();
+  if (queue->asked.empty()) return;
+  turn_state& next = queue->asked.front();
+  next.launcher->is_deferred = false;
+  if (comm::comm_op* const barrier = next.barrier_->running)
+    barrier->protocol.operations.make_runnable(*barrier);
 }
 
 void turn_state::on_calls_ended() noexcept {
@@ -160,7 +174,7 @@ void turn_state::on_outcome(const error& failure) {
   outcome_ = failure;
   op_ = nullptr;
   wake_watchers();
-  if (!is_granted_) return;
+  if (!is_granted_) return stop_asking();
   unlink();
   if (!queue->begun.empty()) queue->begun.front().op_->wake();
   if (!failure || queue->failure) return;

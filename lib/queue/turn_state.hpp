@@ -40,6 +40,7 @@ class turn_state : public std::enable_shared_from_this<turn_state>, public core:
   void begin();
   static comm::composed_op::task run(comm::composed_op& op, turn_state& self);
   void on_granted();
+  void stop_asking() noexcept;
   void on_calls_ended() noexcept;
   void on_outcome(const error& failure);
   void wake_watchers() noexcept;

@@ -30,7 +30,7 @@ checked_batch check_batch(const detail::comm_handle& comm, const detail::send_re
   for (const batch::entry& each : call.transfers.entries()) {
     checked.log.add(each);
     if (each.where.is_host() || each.count == 0) continue;
-    on_gpu.push_back(each.view());
+    on_gpu.emplace_back(each.view());
     if (engine.offloader.has_gpu()) checked.for_nccl.push_back(each);
   }
   checked.ready = prepare_tensors(engine, on_gpu, call.args.opts);

@@ -58,7 +58,7 @@ TEST_CASE("Logs match until one call is changed, added or removed", "[call_log]"
     std::vector<op_args>& own = calls[dice() % calls.size()];
     if (own.empty()) continue;
     const auto chosen = own.begin() + static_cast<long>(dice() % own.size());
-    const op_args call = *chosen;
+    const op_args call = *chosen;  // NOLINT(performance-*): `own` is changed below
     const auto size = static_cast<int>(calls.size());
     if (seed % 4 == 0) own.erase(chosen);
     if (seed % 4 == 1) own.insert(chosen, call);

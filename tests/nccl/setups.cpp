@@ -44,6 +44,7 @@ STAND_IN_SCENARIO(a_group_initialises_at_its_first_device_collective) {
 STAND_IN_SCENARIO(a_first_transfer_needs_only_its_two_ends) {
   const auto ranks = local_world(co_await asio::this_coro::executor, 3, gpu_config(1));
   std::vector<pending<communicator>> parts;
+  parts.reserve(ranks.size());
   for (const communicator& rank : ranks) parts.push_back(rank.split(0, 0, eager));
   const std::vector<communicator> group = co_await wait_all(parts);
   co_await until_counter("communicators", third_gpu, 1);

@@ -94,10 +94,9 @@ class DeathTest(GpuTest):
 
 
 class TurnTest(GpuTest):
-    def test_a_graph_that_outlives_its_queue(self):
-        scenario = "a_graph_that_outlives_its_queue_only_delays_other_operations"
-        for rank in self.ranks(scenario, [{}] * 2):
-            self.finish(rank)
+    def test_a_revoked_queue_is_not_freed_before_its_graph(self):
+        (rank,) = self.ranks("a_revoked_queue_is_not_freed_before_its_graph", [{}])
+        self.finish(rank)
 
     def test_turns_work_if_every_communicator_is_made_non_blocking(self):
         for scenario in ("every_call_of_a_turn", "a_graph_replays_its_calls"):

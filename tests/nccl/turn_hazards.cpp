@@ -71,8 +71,8 @@ STAND_IN_SCENARIO(a_turn_waits_for_the_kernels_ahead_of_it) {
   both_queues q;
   co_await q.open(ranks);
   const both ahead = co_await start_held_sum(ranks);
-  std::vector<pending<turn>> taking;
-  for (const device_queue& queue : q.queues) taking.push_back(queue.take_turn(eager));
+  std::vector<pending<turn>> taking(2);
+  for (std::size_t r = 0; r < 2; ++r) taking[r] = q.queues[r].take_turn(eager);
   co_await pause(30ms);
   EXPECT_IN("behind a kernel", !taking[0].ready() && !taking[1].ready());
   set_knob("hold_kernels", second_gpu, 0);
@@ -124,6 +124,86 @@ STAND_IN_SCENARIO(a_caller_that_is_blocked_on_a_full_queue_is_freed_at_the_timeo
     EXPECT_IN(e.message(), e == errc::timed_out || e == errc::aborted);
   q.synchronize();
   co_await check_sum(ranks);
+}
+
+/// As when an exception unwinds past a turn and then its stream.
+STAND_IN_SCENARIO(a_loop_that_waits_for_a_dropped_turns_stream_is_freed_at_the_timeout) {
+  const two_ranks ranks = co_await warm_pair();
+  both_queues q;
+  co_await q.open(ranks);
+  const tensor data = filled(1, first_gpu);
+  co_await q.take(500ms);
+  q.turns[0].all_reduce(data, data);
+  q.turns = {};
+  q.synchronize();
+  co_await check_sum(ranks);
+}
+
+/// A world of one rank on the first GPU, which is not the loop's current device.
+communicator world_of_one(const asio::any_io_executor& executor, config settings = {}) {
+  settings.cuda_device = first_gpu.index();
+  return local_world(executor, 1, settings)[0];
+}
+
+STAND_IN_SCENARIO(a_queue_of_one_rank_uses_its_own_gpus_default_stream) {
+  const device_queue queue =
+      co_await open_queue(world_of_one(co_await asio::this_coro::executor), {.max_bytes = 1 << 22});
+  EXPECT_IN("of the warm-up", counter("cached_bytes", first_gpu) < 1 << 22);
+  const tensor data = filled(1, first_gpu);
+  turn held = co_await queue.take_turn();
+  held.all_reduce(data, data);
+  co_await held.finish();
+}
+
+/// It leaks a communicator, which other scenarios would count.
+NAMED_GPU_SCENARIO(a_revoked_queue_is_not_freed_before_its_graph) {
+  set_knob("allow_leaks", first_gpu, 1);
+  const communicator alone = world_of_one(co_await asio::this_coro::executor);
+  const device_queue queue = co_await open_test_queue(alone);
+  const tensor data = filled(1, first_gpu);
+  const test_stream stream(first_gpu);
+  turn held = co_await queue.take_turn({.timeout = 500ms, .stream = stream});
+  const test_graph graph(held, first_gpu, [&] { held.all_reduce(data, data); });
+  const long revokes = counter("revokes", first_gpu);
+  set_knob("hold_kernels", first_gpu, 1);
+  set_knob("queue_depth", first_gpu, 2);
+  for (int call = 0; call < 4; ++call) held.all_reduce(data, data);
+  set_knob("queue_depth", first_gpu, 1024);
+  set_knob("hold_kernels", first_gpu, 0);
+  const error e = co_await outcome_of(held.finish());
+  EXPECT_IN(e.message(), e == errc::timed_out && counter("revokes", first_gpu) == revokes + 1);
+  co_await pause(50ms);
+  co_await expect_queue_usable(co_await open_test_queue(alone), first_gpu);
+}
+
+STAND_IN_SCENARIO(a_send_to_oneself_can_be_dropped_before_its_setup) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks group = co_await split_both(ranks);
+  both_queues q;
+  co_await q.open(ranks);
+  const std::array data{filled(1, first_gpu), filled(0, first_gpu)};
+  co_await q.take();
+  {
+    const std::array dropped{group[0].send(data[0], 0, eager), group[0].recv(data[1], 0, eager)};
+    co_await pause(20ms);
+  }
+  const both sum = q.finish_with_sum();
+  co_await sum.succeed();
+}
+
+STAND_IN_SCENARIO(a_setup_that_nobody_waits_for_has_a_deadline) {
+  config settings;
+  settings.timeout = settings.connect_timeout = 2s;
+  const communicator alone = world_of_one(co_await asio::this_coro::executor, settings);
+  const communicator group = co_await alone.split(0, 0);
+  const device_queue queue = co_await open_queue(alone, {.max_bytes = 0});
+  const tensor data = filled(1, first_gpu);
+  turn held = co_await queue.take_turn({.timeout = forever});
+  const error e = co_await outcome_of(group.all_reduce(data, data, {.timeout = 20ms}));
+  EXPECT_ERROR(e, errc::timed_out, "waiting for NCCL to initialise");
+  const error cause = co_await group.failed();
+  EXPECT_ERROR(cause, errc::aborted, "timed out after 2 s");
+  co_await held.finish();
 }
 
 STAND_IN_SCENARIO(opening_a_queue_can_be_given_up_at_any_step) {

@@ -29,6 +29,11 @@ void expect_pieces(const tensor& data, Value value) {
     EXPECT(values[i] == value(static_cast<int>(i / per_rank)));
 }
 
+asio::awaitable<bool> shares_a_process(communicator world) {
+  const std::vector<int> processes = co_await collect(world, getpid());
+  co_return world.size() > 1 && processes[0] == processes[1];
+}
+
 /// Waits for a thread without holding up the other ranks that share this loop.
 step until_done(std::future<void>& work) {
   while (work.wait_for(0s) != std::future_status::ready) co_await pause(1ms);
@@ -126,6 +131,33 @@ GPU_SCENARIO(the_host_can_be_one_turn_ahead) {
   EXPECT(value_of(data) == square * square * square);
   turn last = co_await std::move(next).wait();
   co_await last.finish();
+}
+
+GPU_SCENARIO(turns_are_granted_in_the_order_asked) {
+  const device_queue queue = co_await open_test_queue(world);
+  for (int round = 0; round < 100; ++round) {
+    std::vector<pending<turn>> asked(3);
+    for (int i = 0; pending<turn> & each : asked) {
+      each = queue.take_turn({.timeout = 20s}, eager);
+      if ((round >> (2 * i++ + world.rank() % 2) & 1) != 0) co_await pause(20us);
+    }
+    for (pending<turn>& each : asked) {
+      turn held = co_await std::move(each).wait();
+      co_await held.finish();
+    }
+  }
+}
+
+GPU_SCENARIO(a_host_barrier_in_a_turn_does_not_wait_for_a_setup_behind_it) {
+  const device_queue queue = co_await open_test_queue(world);
+  const communicator group = co_await world.split(0, 0);
+  const tensor data = filled(1, gpu_of(world));
+  turn held = co_await queue.take_turn({.timeout = 20s});
+  const pending<> sum = group.all_reduce(data, data, eager);
+  co_await pause(20ms);
+  co_await group.barrier();
+  co_await held.finish();
+  co_await sum.wait();
 }
 
 GPU_SCENARIO(turns_and_other_operations_share_one_order) {
@@ -370,8 +402,7 @@ GPU_SCENARIO(a_graph_replays_its_calls) {
     });
   });
   co_await held.finish();
-  const std::vector<int> processes = co_await collect(world, getpid());
-  if (world.size() > 1 && processes[0] == processes[1]) {
+  if (co_await shares_a_process(world)) {
     EXPECT_ERROR(refused, errc::unsupported, "can deadlock");
     co_return;
   }
@@ -400,8 +431,8 @@ GPU_SCENARIO(a_graph_replays_its_calls) {
 }
 
 GPU_SCENARIO(ranks_must_capture_alike) {
-  const std::vector<int> processes = co_await collect(world, getpid());
-  if (world.size() == 1 || processes[0] == processes[1]) co_return;
+  if (world.size() == 1) co_return;
+  if (co_await shares_a_process(world)) co_return;
   const device_queue queue = co_await open_test_queue(world);
   const tensor data = filled(1, gpu_of(world));
   const test_stream stream(gpu_of(world));
@@ -413,8 +444,9 @@ GPU_SCENARIO(ranks_must_capture_alike) {
   EXPECT_ERROR(e, errc::mismatch, "call 1 of rank 0 begins recording 1");
 }
 
-/// NCCL's destroy waits for the graph, and the GPU's order waits for the destroy for 5 s.
-NAMED_GPU_SCENARIO(a_graph_that_outlives_its_queue_only_delays_other_operations) {
+/// NCCL's destroy waits for the graph. The timeout is less than that of a destroy.
+GPU_SCENARIO(a_graph_that_outlives_its_queue_holds_up_nothing) {
+  if (co_await shares_a_process(world)) co_return;
   const device gpu = gpu_of(world);
   const device_queue queue = co_await open_test_queue(world);
   const tensor data = filled(1, gpu);
@@ -423,7 +455,7 @@ NAMED_GPU_SCENARIO(a_graph_that_outlives_its_queue_only_delays_other_operations)
   const test_graph graph(held, gpu, [&] { held.all_reduce(data, data); });
   co_await held.finish();
   co_await queue.close();
-  for (int round = 0; round < 10; ++round) co_await expect_gpus_usable(world);
+  for (int round = 0; round < 10; ++round) co_await world.all_reduce(data, data, {.timeout = 4s});
 }
 
 /// Ranks are processes, and the last dies while the others' graphs wait for it.

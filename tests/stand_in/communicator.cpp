@@ -131,6 +131,7 @@ ncclResult_t communicator::revoke(lock& held) {
 }
 
 void communicator::end(lock& held, bool abort) {
+  if (revoked && graph_nodes != 0) violation("a revoked communicator is freed before its graphs");
   ending = true;
   abort_flag |= abort;
   if (owner.launching == this) owner.launching = nullptr;

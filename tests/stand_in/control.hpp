@@ -53,7 +53,8 @@
 // These tell what is alive now:
 //   contexts, events, streams, communicators, allocations, cached_bytes
 //
-// A graph holds one stream's work. NCCL's Abort and Destroy wait until no graph holds theirs.
+// A graph holds one stream's work. NCCL's Abort and Destroy wait until no graph holds theirs,
+// but not after a revoke.
 
 #include <cstddef>
 

@@ -75,7 +75,9 @@ ncclResult_t submit(const char* name, ncclComm_t handle, cudaStream_t on, operat
     violation("a group with several communicators is not imitated");
   this_group.comm = comm;
   each.name = name;
-  each.on = find_stream(on, comm->owner, name);
+  // A collective of one rank is a plain copy, for which NCCL does not set the current device.
+  const bool is_copy = comm->size == 1 && each.is_collective();
+  each.on = find_stream(on, is_copy ? current_device() : comm->owner, name);
   ++group_depth;
   const ncclResult_t result = check_operation(*comm, each);
   if (result != ncclSuccess) {
