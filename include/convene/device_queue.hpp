@@ -36,20 +36,17 @@ class recording {
 /// Every call below but `finish` is a plain function. Unless it says otherwise:
 ///
 /// - It is **on the turn's stream** when it returns, with no message, allocation or wait for a
-///   peer. Like any launch it blocks if CUDA's queue is full.
-///   Before NCCL 2.28.7, not even the turn's timeout frees such a call. As for your own kernels,
-///   make this rank's GPU the thread's current device.
+///   peer. Like any launch it blocks if CUDA's queue is full, and before NCCL 2.28.7 not even the
+///   turn's timeout frees it. Make this rank's GPU the thread's current device, as for a kernel.
 /// - **Buffers** are device tensors, with the sizes and overlaps of the `communicator`'s operation
 ///   of that name. They are in use until the stream has passed the call, even if the turn fails.
 ///   The pointers are not checked.
-/// - It **throws** `exception` only for what this rank alone can see, and has then launched
-/// nothing:
+/// - It **throws** `exception` only for what this rank alone can see, before it launches anything:
 ///   `invalid_argument` for bad arguments, a peer that the queue has not connected, or a turn that
 ///   is empty or finished; `unsupported` for a dtype that cannot be reduced; and `limit_exceeded`
 ///   past `queue_options::max_bytes` or `max_calls`.
 /// - **Any other failure** is reported by `finish`. Calls after it do nothing, and the stream's
-/// other
-///   work runs on bad data, so trust no result before `finish` has succeeded.
+///   other work runs on bad data, so trust no result before `finish` has succeeded.
 class [[nodiscard]] turn {
  public:
   /// Each entry of a batch counts as a call, and so does each call that is recorded.
@@ -122,9 +119,8 @@ class [[nodiscard]] turn {
   ///   each one's stream has reached this point unharmed, and the same of the queue's earlier
   ///   turns.
   /// - **Errors** break the queue on every rank: `mismatch`, which names the first call that
-  /// differs,
-  ///   `timed_out`, `peer_lost`, `aborted`, `backend_failure`, and `invalid_argument` if the stream
-  ///   is still being captured.
+  ///   differs, `timed_out`, `peer_lost`, `aborted`, `backend_failure`, and `invalid_argument` if
+  ///   the stream is still being captured. After one, the stream may still be using the buffers.
   /// - **Cancellation** ends only the wait. A second `finish` waits again.
   template <detail::completion_token Token = asio::deferred_t>
   auto finish(Token&& token = {}) {
@@ -167,8 +163,7 @@ class device_queue {
   /// - **Errors** are those of any collective, with `mismatch` for keys that differ, and
   ///   `invalid_argument` for `cudaStreamPerThread`.
   /// - **Cancellation**, or the timeout, leaves the queue usable if the ranks have yet to agree.
-  /// After
-  ///   that a cancellation is ignored, and the timeout breaks the queue.
+  ///   After that a cancellation is ignored, and the timeout breaks the queue.
   template <detail::completion_token<turn> Token = asio::deferred_t>
   auto take_turn(const turn_options& opts = {}, Token&& token = {}) const {
     if (!state_) detail::throw_empty_turn("take_turn");
@@ -202,8 +197,7 @@ class device_queue {
 ///
 /// - **Completion** is `void(error, device_queue)`.
 /// - **Errors** are those of any collective, with `unsupported` if a rank has no GPU, and
-/// `mismatch`
-///   if ranks differ in `max_bytes`. Neither they nor a **cancellation** break `group`.
+///   `mismatch` if ranks differ in `max_bytes`. Neither they nor a **cancellation** break `group`.
 template <detail::completion_token<device_queue> Token = asio::deferred_t>
 auto open_queue(const communicator& group, const queue_options& opts = {}, Token&& token = {}) {
   if (!group) detail::throw_empty_handle(detail::op_kind::open_queue);
