@@ -58,6 +58,8 @@ composed_op::task run_open_queue(composed_op& op, detail::open_queue_call& call)
   state.gpus->whole.start();
   co_await finish(op, op.start({op_kind::barrier, {}, {}, 0, {}},
                                {.via_mesh = true, .awaiting_setup_of = &state}));
+  // Otherwise a rank could use and break the queue while another was still in the barrier above.
+  co_await finish(op, op.start({op_kind::barrier, {}, {}, 0, {}}, {.via_mesh = true}));
   detail::result_of<device_queue>(call) =
       std::make_shared<detail::queue_state>(group, std::move(warmed), std::move(plan))
           ->make_handle();

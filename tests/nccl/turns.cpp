@@ -252,6 +252,12 @@ GPU_SCENARIO(a_queue_that_cannot_open_leaves_its_group_usable) {
   co_await expect_gpus_usable(world);
 }
 
+GPU_SCENARIO(a_queue_that_is_aborted_at_once_has_opened_on_all) {
+  const device_queue queue = co_await open_queue(world, {.max_bytes = 0});
+  queue.abort();
+  co_await expect_gpus_usable(world);
+}
+
 GPU_SCENARIO(one_end_of_a_pair_can_name_the_other) {
   if (world.size() == 1) co_return;
   const std::array first{0};
