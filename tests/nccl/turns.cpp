@@ -205,6 +205,25 @@ GPU_SCENARIO(a_dropped_turn_is_finished) {
   EXPECT(value_of(data) == world.size() * world.size());
 }
 
+GPU_SCENARIO(a_turn_whose_pending_is_dropped_gives_the_gpu_back) {
+  const device_queue queue = co_await open_test_queue(world);
+  for (const auto delay : {0ms, 20ms}) {
+    turn held = co_await queue.take_turn();
+    pending<turn> unwanted = queue.take_turn(eager);
+    co_await pause(delay);
+    unwanted = {};
+    co_await held.finish();
+    co_await expect_queue_usable(queue, gpu_of(world));
+  }
+}
+
+HOST_SCENARIO(a_queue_needs_a_gpu) {
+  if (world.cuda_device()) co_return;
+  auto [e, none] = co_await open_queue(world, asio::as_tuple);
+  EXPECT_ERROR(e, errc::unsupported, "a queue needs a GPU");
+  co_await expect_usable(world);
+}
+
 GPU_SCENARIO(a_bad_call_launches_nothing) {
   const device gpu = gpu_of(world);
   const device_queue queue = co_await open_queue(world, {.max_bytes = test_max_bytes});
