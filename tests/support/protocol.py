@@ -14,6 +14,7 @@ MISMATCH = 2
 VERSION = 11
 MAGIC = b"convene1"
 GREETING_BYTES, CHALLENGE_BYTES, PROOF_BYTES = 58, 41, 32
+SOCKET_NAME_BYTES = 40
 REFUSED = bytes(PROOF_BYTES)
 PROBE = bytes([q.CHECK]) + q.encode([b"convene: who is there?"])
 GUARDED = b"\3"
@@ -149,7 +150,8 @@ class FakeRank:
             body = read_message(self.socket)
             self.test.assertEqual(body[0], JOINED, body)
             host = max(map(q.encode, (b"127.0.0.1", b"::", b"0.0.0.0")), key=body.count)
-            port, _, name = body.partition(host)[2].partition(q.encode(40))
+            port, _, rest = body.partition(host)[2].partition(q.encode(SOCKET_NAME_BYTES))
+            name = rest[:SOCKET_NAME_BYTES]
             rank = struct.unpack_from("<i", body, 1)[0]
             self.addresses[rank] = (struct.unpack_from("<H", port)[0], b"\0" + name)
         return self
