@@ -71,8 +71,9 @@ std::optional<message> parse_message(std::string_view body, std::uint32_t versio
     m.who.size = in.get<int>();
     m.who.terms = in.get_string();
     m.who.address = in.get_string();
-    m.who.has_gpu = in.get<std::uint8_t>() != 0;
-    if (m.who.address.empty()) return std::nullopt;
+    const auto has_gpu = in.get<std::uint8_t>();
+    m.who.has_gpu = has_gpu == 1;
+    if (m.who.address.empty() || has_gpu > 1) return std::nullopt;
   } else if (m.type != message_type::welcome) {
     return std::nullopt;
   }
