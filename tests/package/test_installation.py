@@ -39,7 +39,7 @@ target_link_libraries(with_static PRIVATE convene::static)
 SCOPE = r"_Z(?:T[ISV]|Thn\d+_|GV)?Z?NK?[RO]?"
 LAYERS = (
     "async backends bootstrap comm core cpu cuda graphs kernels link mesh nccl net "
-    "observe sync transfer"
+    "observe queue sync transfer"
 )
 INTERNAL = re.compile(SCOPE + f"7convene(?:{'|'.join(f'{len(n)}{n}' for n in LAYERS.split())})")
 OURS = re.compile(SCOPE + "7convene|convene_")
