@@ -33,7 +33,7 @@ PUBLIC = {
     "observe": "observer",
     "backend": "backend barrier_backend",
     "comm": "communicator config connect detail/comm_call",
-    "transfer": "allocating bundle channel group_registry intake manifest object_store "
+    "transfer": "allocating bundle channel group_registry intake keyed manifest object_store "
     "send_recv transfer detail/copy_on_write detail/transfer_calls",
     "queue": "device_queue queue_options detail/queue_calls",
     "graph": "convene graph plan detail/plan_calls detail/task_function",

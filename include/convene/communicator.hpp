@@ -71,6 +71,11 @@ class communicator {
   /// for an empty handle.
   std::uint64_t id() const noexcept;
 
+  /// A number for fencing writes to outside stores, the same on all members. It is 0 after
+  /// `connect`. The result of a `shrink`, an `admit` or a `join` has one more than the greatest
+  /// among the groups that it comes from. A lane or a split has its parent's.
+  std::uint64_t epoch() const noexcept;
+
   /// For each rank, the rank that it has in the world that this comes from.
   std::vector<int> members() const;
 
@@ -310,10 +315,10 @@ class communicator {
     return split(color, key, options(), std::forward<Token>(token));
   }
 
-  /// Makes a new group of the members that have neither died nor left, in their present order. If
-  /// some have lost contact with each other, it keeps as many as still have all their links. All
-  /// must call it. It works however this communicator has failed, and has an order of its own: the
-  /// k-th calls match, whatever collectives came between.
+  /// Makes a new group of the members that have not died, left or been evicted, in their present
+  /// order. If some have lost contact with each other, it keeps as many as still have all their
+  /// links. All must call it. It works however this communicator has failed, and has an order of
+  /// its own: the k-th calls match, whatever collectives came between.
   ///
   /// - **Completion** is `void(error, communicator)`. All survivors get the same members, perhaps
   ///   with one that has only just been lost: then shrink the result.
@@ -323,9 +328,9 @@ class communicator {
   ///   rank that learns of the group from those next calls before it learns of the failure gets
   ///   that group from its first call.
   /// - **Errors**: `no_quorum` if this rank is among too few of the members that may be alive (see
-  ///   `config::quorum`), and `peer_lost` if it is left out for a failed link. Both are final:
-  ///   later calls on this communicator give the same. On a lane whose parent has been aborted it
-  ///   gives `aborted`: shrink the parent.
+  ///   `config::quorum`), and `peer_lost` if it is evicted, or left out for a failed link. Both are
+  ///   final: later calls on this communicator give the same. On a lane whose parent has been
+  ///   aborted it gives that error: shrink the parent.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
   auto shrink(const options& opts = {}, Token&& token = {}) const {
     return initiate<communicator>(detail::op_args(kind::shrink, {}, {}, 0, opts),
@@ -336,10 +341,38 @@ class communicator {
     return shrink(options(), std::forward<Token>(token));
   }
 
-  /// Waits until this communicator breaks: a member is lost, two members lose contact, or there is
-  /// a mismatch, an `abort` or a `limit_exceeded`. A member that leaves does not break it. It also
-  /// ends when another member has called `shrink` and this one has not, with the cause that the
-  /// other knows of, or else `aborted`. It has no default timeout.
+  /// Finds out whether `flag` is true on every member. All must call it. Like `shrink`, it works
+  /// however this communicator has failed, needs a quorum, and has an order of its own.
+  ///
+  /// - **Completion** is `void(error, bool)`. No two survivors get different answers. It is false
+  ///   if a member is lost, leaves or is evicted before it votes, and may be if that happens while
+  ///   they vote. After an error the answer is unknown: other members may have either.
+  /// - **Cancellation** or a timeout fails it on the others too, unless they have the answer. The
+  ///   votes stand. Each rank's next call on this communicator resumes them, so it must pass the
+  ///   same `flag`; `false` after `true` is `invalid_argument`.
+  /// - **Errors** are those of `shrink`, and are final for both. But a member that `shrink` would
+  ///   leave out for a failed link may still get the answer.
+  template <detail::completion_token<bool> Token = asio::deferred_t>
+  auto agree(bool flag, const options& opts = {}, Token&& token = {}) const {
+    return initiate<bool>(detail::op_args(kind::agree, {}, {}, 0, opts).with_flag(flag),
+                          std::forward<Token>(token));
+  }
+  template <detail::completion_token<bool> Token>
+  auto agree(bool flag, Token&& token) const {
+    return agree(flag, options(), std::forward<Token>(token));
+  }
+
+  /// Gives up on the rank `member`, which may be alive but stuck. One member's call is enough, and
+  /// it waits for nothing. It breaks this communicator and its lanes as `abort` does, but with
+  /// `peer_lost`. Then `shrink` and `agree` do not wait for that rank, which counts against their
+  /// quorum until it leaves or its process ends. If it wakes, its operations say that it was
+  /// evicted. Throws `exception` (`invalid_argument`) if there is no such rank.
+  void evict(int member) const;
+
+  /// Waits until this communicator breaks: a member is lost or evicted, two members lose contact,
+  /// or there is a mismatch, an `abort` or a `limit_exceeded`. A member that leaves does not break
+  /// it. It also ends when another member has called `shrink` and this one has not, with the cause
+  /// that the other knows of, or else `aborted`. It has no default timeout.
   ///
   /// - **Completion** is `void(error, error)`. It *succeeds*, with the cause as its result, so that
   ///   it can end `work || failed()`. As `||` waits for a success, `work` should not throw.

@@ -26,6 +26,7 @@
 #include <convene/graph.hpp>
 #include <convene/group_registry.hpp>
 #include <convene/intake.hpp>
+#include <convene/keyed.hpp>
 #include <convene/keyed_barrier.hpp>
 #include <convene/manifest.hpp>
 #include <convene/mutex.hpp>

@@ -50,8 +50,8 @@ struct operation_record {
   std::vector<int> waiting_for;
 };
 
-/// One rank's totals, over all communicators of a world. None ever decreases. New members are only
-/// ever added at the end.
+/// One rank's totals, over all communicators of a world. Only `pending()` and what is held
+/// ever decrease. New members are only ever added at the end.
 struct counters {
   std::uint64_t pending() const noexcept { return started - succeeded - failed; }
 
@@ -70,6 +70,15 @@ struct counters {
 
   /// The library's own messages: for lanes, failures, flow control and the like.
   std::uint64_t control_messages_sent = 0;
+
+  // What this rank holds because another is ahead of it: sends that have no receive, cancellations,
+  // and lanes that not every rank has opened. An entry is about 256 bytes.
+  std::uint64_t held_entries = 0;  ///< For all ranks together.
+  std::uint64_t most_held = 0;     ///< For the one rank that has most.
+  /// That rank of the world, or -1. It is this rank itself for lanes that it has dropped.
+  int most_held_for = -1;
+  /// A `most_held` above this breaks a communicator. A warning is logged at half of it.
+  std::uint64_t held_limit = 0;
 };
 
 /// Set as `config::observer`, it sees each operation of that world start and end: those of its

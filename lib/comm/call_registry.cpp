@@ -84,6 +84,13 @@ counters call_registry::totals() const noexcept {
   c.bytes_sent = traffic.bytes_sent.get();
   c.bytes_received = traffic.bytes_received.get();
   c.control_messages_sent = traffic.control_frames_sent.get();
+  for (int peer = 0; peer < engine_.settings.size; ++peer) {
+    const std::uint64_t held = engine_.protocol.peers[peer].quota_used.get();
+    c.held_entries += held;
+    if (held > c.most_held) c.most_held_for = peer;
+    c.most_held = std::max(c.most_held, held);
+  }
+  c.held_limit = engine_.protocol.quotas.limit();
   return c;
 }
 

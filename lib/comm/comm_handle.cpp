@@ -15,7 +15,8 @@ communicator comm_handle::make_handle(const std::shared_ptr<comm::engine>& owner
 }
 
 communicator comm_handle::open_world(const std::shared_ptr<comm::engine>& owner) {
-  const auto world = owner->comms.make_group(owner->protocol.world(), owner->settings.id);
+  const auto world =
+      owner->comms.make_group(owner->protocol.world(), owner->settings.id, owner->settings.epoch);
   owner->enter([e = owner.get(), world] { e->comms.add_group(world, e->protocol.world()); });
   return make_handle(owner, world);
 }
@@ -31,6 +32,10 @@ communicator comm_handle::open_lane(const std::shared_ptr<comm::engine>& owner,
 void comm_handle::abort(error cause) const {
   engine->enter(
       [e = engine.get(), comm = state, why = std::move(cause)] { e->comms.abort(*comm, why); });
+}
+
+void comm_handle::evict(int rank) const {
+  engine->enter([e = engine.get(), comm = state, rank] { e->comms.evict(*comm, rank); });
 }
 
 void comm_handle::release(comm::engine& owner, const std::shared_ptr<comm::comm_state>& comm) {

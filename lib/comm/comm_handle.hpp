@@ -34,6 +34,7 @@ class comm_handle {
   }
 
   void abort(error cause) const;
+  void evict(int rank) const;
 
   const std::shared_ptr<comm::engine> engine;
   const std::shared_ptr<comm::comm_state> state;

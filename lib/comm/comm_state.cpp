@@ -12,14 +12,15 @@ error has_left(int rank) {
 }
 
 comm_state::comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
-                       std::uint64_t identity) noexcept
-    : ranks(std::move(members)), facts(std::move(known)), id(identity) {}
+                       std::uint64_t identity, std::uint64_t generation) noexcept
+    : ranks(std::move(members)), facts(std::move(known)), id(identity), epoch(generation) {}
 
 comm_state::comm_state(std::shared_ptr<comm_state> of) noexcept
     : ranks(of->ranks),
       facts(of->facts),
       parent(std::move(of)),
       id(parent->id),
+      epoch(parent->epoch),
       depth_(parent->depth_ + 1) {}
 
 comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
@@ -28,6 +29,7 @@ comm_state::comm_state(std::shared_ptr<comm_state> of, std::uint64_t which)
       parent(std::move(of)),
       number(which),
       id(id_of_lane(parent->id, which)),
+      epoch(parent->epoch),
       depth_(parent->depth_ + 1) {
   if (depth_ > max_depth) {
     core::raise(errc::limit_exceeded, "lane: lanes may be nested only {} deep", max_depth);

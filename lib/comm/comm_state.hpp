@@ -24,7 +24,7 @@ error has_left(int rank);
 class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep> {
  public:
   comm_state(std::shared_ptr<const mesh::group> members, cpu::group_facts known,
-             std::uint64_t identity) noexcept;
+             std::uint64_t identity, std::uint64_t generation) noexcept;
 
   /// Lane `which` of `of`. Throws `exception` if that lane is still held, or lanes nest too deep.
   comm_state(std::shared_ptr<comm_state> of, std::uint64_t which);
@@ -72,6 +72,7 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   const std::shared_ptr<comm_state> parent;  ///< Only a lane has one.
   const std::uint64_t number = 0;            ///< A lane's number under its parent.
   const std::uint64_t id;
+  const std::uint64_t epoch;
   std::atomic<bool> gpus_ready{false};  ///< The whole group has an NCCL communicator.
 
   // The rest of what is public is guarded by the engine's lock.

@@ -31,10 +31,10 @@ void discard_with_lanes(comm_state& comm) noexcept {
 
 comm_tree::comm_tree(engine& owner) noexcept : engine_(owner), protocol_(owner.protocol) {}
 
-std::shared_ptr<comm_state> comm_tree::make_group(const mesh::context& ctx,
-                                                  std::uint64_t id) const {
+std::shared_ptr<comm_state> comm_tree::make_group(const mesh::context& ctx, std::uint64_t id,
+                                                  std::uint64_t epoch) const {
   return std::make_shared<comm_state>(
-      ctx.ranks, cpu::facts_of(*ctx.ranks, hosts_, engine_.settings.algorithm), id);
+      ctx.ranks, cpu::facts_of(*ctx.ranks, hosts_, engine_.settings.algorithm), id, epoch);
 }
 
 void comm_tree::add_group(const std::shared_ptr<comm_state>& group, mesh::context& ctx) {
@@ -43,8 +43,8 @@ void comm_tree::add_group(const std::shared_ptr<comm_state>& group, mesh::contex
   engine_.offloader.attach(*group);
 }
 
-communicator comm_tree::open_group(mesh::context& formed) {
-  const auto group = make_group(formed, id_of_group(engine_.settings.id, formed));
+communicator comm_tree::open_group(mesh::context& formed, std::uint64_t epoch) {
+  const auto group = make_group(formed, id_of_group(engine_.settings.id, formed), epoch);
   add_group(group, formed);
   return detail::comm_handle::make_handle(engine_.share(), group);
 }
@@ -93,6 +93,10 @@ void comm_tree::abort(comm_state& comm, const error& cause) {
   comm_state* held = &comm;
   while (held->ctx == nullptr && !held->lanes.empty()) held = &held->lanes.front();
   if (!comm.parent && held->ctx != nullptr) protocol_.failures.abort(held->ctx->root(), cause);
+}
+
+void comm_tree::evict(comm_state& comm, int rank) {
+  if (comm.ctx != nullptr) protocol_.evictions.evict(*comm.ctx, rank);
 }
 
 void comm_tree::release(comm_state& comm) {

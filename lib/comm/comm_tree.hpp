@@ -24,11 +24,12 @@ class comm_tree {
   void set_hosts(std::vector<int> hosts) noexcept { hosts_ = std::move(hosts); }
 
   /// From any thread: makes the state of a group with the members of `ctx`, for `add_group`.
-  std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id) const;
+  std::shared_ptr<comm_state> make_group(const mesh::context& ctx, std::uint64_t id,
+                                         std::uint64_t epoch) const;
   void add_group(const std::shared_ptr<comm_state>& group, mesh::context& ctx);
 
   /// Makes and adds the group that a split or a shrink has formed.
-  communicator open_group(mesh::context& formed);
+  communicator open_group(mesh::context& formed, std::uint64_t epoch);
 
   /// Opens the lane's context and adds the lane. If its parent is closing, the lane stays closed.
   void add_lane(const std::shared_ptr<comm_state>& lane);
@@ -49,6 +50,9 @@ class comm_tree {
 
   /// Breaks `comm` and its lanes, on every rank.
   void abort(comm_state& comm, const error& cause);
+
+  /// As `abort`, and the votes on `comm` then leave `rank` out. Does nothing once `comm` is left.
+  void evict(comm_state& comm, int rank);
 
   /// Both leave `comm` once its operations have ended. Only `close` also leaves its lanes.
   void release(comm_state& comm);

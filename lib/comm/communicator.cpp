@@ -11,6 +11,8 @@ int communicator::size() const noexcept { return group_ ? group_->state->ranks->
 
 std::uint64_t communicator::id() const noexcept { return group_ ? group_->state->id : 0; }
 
+std::uint64_t communicator::epoch() const noexcept { return group_ ? group_->state->epoch : 0; }
+
 std::vector<int> communicator::members() const {
   return group_ ? group_->state->ranks->peers() : std::vector<int>();
 }
@@ -74,6 +76,15 @@ void communicator::abort() const {
   } catch (const std::bad_alloc&) {
     group_->engine->run_out_of_memory();
   }
+}
+
+void communicator::evict(int member) const {
+  if (!group_) throw_empty("evict");
+  if (member < 0 || member >= size()) {
+    core::raise(errc::invalid_argument, "evict: the rank is {}, but the ranks are 0 to {}", member,
+                size() - 1);
+  }
+  group_->evict(member);
 }
 
 void communicator::throw_empty(std::string_view operation) {

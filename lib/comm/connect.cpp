@@ -34,7 +34,8 @@ comm::engine_settings engine_settings_of(const config& settings, std::uint64_t i
           .id = id,
           .cuda_device = settings.cuda_device,
           .peers_without_gpu = {},
-          .reporter = comm::make_reporter(settings, id, std::move(tracing))};
+          .reporter = comm::make_reporter(settings, id, std::move(tracing)),
+          .log = comm::logger_of(settings)};
 }
 
 nccl::settings nccl_settings_of(const config& settings) {

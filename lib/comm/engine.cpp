@@ -14,6 +14,23 @@ namespace {
 constexpr std::size_t advance_bytes = std::size_t{64} << 10;
 constexpr std::size_t op_weight = advance_bytes / 16;
 
+/// Is queued with the handlers, since the log's sink is a user's function.
+class deferred_warning final : public detail::completion {
+ public:
+  deferred_warning(core::logger log, std::string text) noexcept
+      : log_(std::move(log)), text_(std::move(text)) {}
+
+  void complete() override {
+    log_(log_level::warning, "{}", text_);
+    delete this;
+  }
+  void destroy() noexcept override { delete this; }
+
+ private:
+  core::logger log_;
+  std::string text_;
+};
+
 }  // namespace
 
 std::shared_ptr<engine> engine::create(const asio::any_io_executor& executor,
@@ -136,6 +153,7 @@ void engine::tick(core::time_point now) {
   const bool has_checked = links.check_if_due(now, linger.is_draining());
   // Reading frames can free many blocks too, such as those kept for lanes that a peer opens late.
   if (has_checked) core::merge_freed_blocks();
+  if (has_checked) log_warnings();
   if (has_checked &&
       !(fast.may_stay(now) && operations.empty() && !protocol.inlines.has_acks_due())) {
     // A run of fast-path operations reads only some links, and a run of fast-path sends reads none.
@@ -149,6 +167,11 @@ void engine::tick(core::time_point now) {
   if (links.are_notices_due(now)) run_entry([this] { links.release_notices(); });
   progress_loop::tick(now);
   if (operations.empty()) linger.expire(now);
+}
+
+void engine::log_warnings() {
+  for (std::string& text : protocol.quotas.take_warnings())
+    complete(*new deferred_warning(settings.log, std::move(text)));
 }
 
 bool engine::busy() const {

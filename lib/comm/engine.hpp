@@ -28,9 +28,11 @@ struct engine_settings {
   std::chrono::nanoseconds spin{};
   std::chrono::nanoseconds setup_timeout{};  ///< For each step of a `backend_setup`.
   std::uint64_t id = 0;                      ///< The world's id.
+  std::uint64_t epoch = 0;                   ///< The world's epoch.
   std::optional<int> cuda_device;
   std::vector<int> peers_without_gpu;           ///< Empty unless this rank has one.
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
+  core::logger log;  ///< It may call the user's sink, so use it outside the lock.
 };
 
 /// The progress engine of one rank of a world, shared by every communicator that comes from that
@@ -198,6 +200,7 @@ class engine final : public async::progress_loop {
 
   bool is_idle() const noexcept { return comms.operations() == 0 && !fast.is_taken(); }
   bool advance_runnable();
+  void log_warnings();
   void fail_at_start(detail::comm_call& call) noexcept;
   void discard() noexcept;
 

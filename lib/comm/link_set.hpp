@@ -127,6 +127,10 @@ class link_set {
     for (const int peer : protocol_.peers.new_writers())
       by_peer_[static_cast<std::size_t>(peer)]->want_write(peer);
     protocol_.peers.new_writers().clear();
+    // A reset matters only if a frame may not arrive, and such a frame has to come this way.
+    for (const int peer : protocol_.peers.new_resets())
+      by_peer_[static_cast<std::size_t>(peer)]->reset_on_close(peer);
+    protocol_.peers.new_resets().clear();
     return count([](link::transport& t) { return t.has_writers() && t.write(); }) > 0;
   }
 

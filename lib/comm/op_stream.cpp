@@ -1,6 +1,14 @@
 #include "comm/op_stream.hpp"
 
 namespace convene::comm {
+namespace {
+
+// No stream has the address 0, so an accept on this topic can only end by failing.
+stream_topic unused_topic() noexcept { return {stream_mode::substream, 0}; }
+
+constexpr std::size_t max_backlog = 1024;
+
+}  // namespace
 
 void op_stream::adopt(stream s) noexcept {
   stream_ = s;
@@ -21,9 +29,15 @@ void op_stream::accept(std::optional<int> from, const stream_topic& topic, bool 
   adopt_accepted();
 }
 
-void op_stream::watch_context() {
-  // No stream has the address 0, so this accept can only end by failing.
-  accept(std::nullopt, {stream_mode::substream, 0}, true);
+void op_stream::watch_context() { accept(std::nullopt, unused_topic(), true); }
+
+bool op_stream::watch_backlog(int rank, flush_watch& watch) {
+  const int peer = comm_.ranks->peer_of(rank);
+  if (engine_.protocol.peers[peer].out.controls_held() <= max_backlog) return false;
+  accept(rank, unused_topic());
+  watch.user = acceptor_.user;
+  engine_.protocol.inlines.watch_link(peer, watch);
+  return true;
 }
 
 error op_stream::update() {

@@ -37,6 +37,11 @@ class op_stream {
   /// would not notice.
   void watch_context();
 
+  /// Whether so many control frames wait for `rank` that it is evidently not reading. If so, this
+  /// has `watch` wake the operation when they have gone, and makes the operation fail if that rank
+  /// does, until `close`. Requires that there is no stream.
+  bool watch_backlog(int rank, flush_watch& watch);
+
   /// Adopts a stream that has been accepted. Returns the acceptor's or the stream's error, if any.
   error update();
 

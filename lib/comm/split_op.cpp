@@ -23,7 +23,7 @@ void split_op::on_end() {
   std::vector<int> peers = failure ? std::vector<int>() : members();
   if (peers.empty()) return protocol.contexts.leave(*formed_);
   protocol.contexts.narrow(*formed_, std::move(peers));
-  result_of<communicator>(call) = engine.comms.open_group(*formed_);
+  result_of<communicator>(call) = engine.comms.open_group(*formed_, comm.epoch);
 }
 
 std::vector<int> split_op::members() const {

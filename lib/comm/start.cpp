@@ -1,5 +1,6 @@
 #include "comm/start.hpp"
 
+#include "comm/agree_op.hpp"
 #include "comm/backend_op.hpp"
 #include "comm/close_op.hpp"
 #include "comm/comm_handle.hpp"
@@ -44,6 +45,7 @@ void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&
   if (kind == op_kind::failed) return (new (pool) watch_op(std::move(start)))->start();
   if (start.comm.closing) return start.complete(start.comm.has_been_closed());
   if (kind == op_kind::shrink) return (new (pool) shrink_op(std::move(start)))->start();
+  if (kind == op_kind::agree) return (new (pool) agree_op(std::move(start)))->start();
   check_and_start(std::move(start), std::move(prepared));
 }
 

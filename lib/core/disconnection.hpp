@@ -20,6 +20,7 @@ struct disconnection {
 inline constexpr disconnection process_ended{"its process ended", true};
 inline constexpr disconnection host_silent{"its host stopped answering"};
 inline constexpr disconnection connection_reset{"the connection was reset"};
+inline constexpr disconnection ended_after_eviction{"it has evicted this rank"};
 inline constexpr disconnection malformed_frame{"it sent a malformed frame"};
 inline constexpr disconnection record_altered{"a TLS record was altered on its way"};
 

@@ -39,6 +39,7 @@ struct mailbox {
   std::mutex mutex;
   std::vector<std::byte> frames;
   std::vector<int> waiting_for_room;  // The ranks to signal when the owner takes the frames.
+  std::vector<int> evicted_by;        // The ranks that have called `reset_on_close` for the owner.
   std::size_t departures = 0;  // How many ranks have departed. Their last frames are already here.
   std::function<void()> waker;
   // Lets `read` poll without the mutex. Its acquire there pairs with the release in `signal`. Every
@@ -132,10 +133,15 @@ class local_transport final : public transport {
       if (!owner_.received(header.sender, header.head, payload))
         owner_.disconnected(header.sender, core::malformed_frame);
     } else if (departures_read_ < departures_taken_) {
-      owner_.disconnected(hub_->departed(departures_read_++),
-                          {.why = "its communicator was destroyed", .peer_is_gone = true});
+      const int peer = hub_->departed(departures_read_++);
+      owner_.disconnected(peer, end_of(peer));
     }
     return true;
+  }
+
+  void reset_on_close(int peer) override {
+    const std::lock_guard lock(hub_->of(peer).mutex);
+    hub_->of(peer).evicted_by.push_back(rank_);
   }
 
   void write_last(const frame_head& head) noexcept override {
@@ -161,6 +167,12 @@ class local_transport final : public transport {
   }
 
  private:
+  core::disconnection end_of(int peer) {
+    const std::lock_guard lock(mine_.mutex);
+    if (std::ranges::count(mine_.evicted_by, peer) > 0) return core::ended_after_eviction;
+    return {.why = "its communicator was destroyed", .peer_is_gone = true};
+  }
+
   bool has_read_all_taken() const noexcept {
     return offset_ == taken_.size() && departures_read_ == departures_taken_;
   }

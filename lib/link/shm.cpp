@@ -27,9 +27,10 @@ constexpr int max_read_rounds = 16;
 /// Both have this fence in between, so at least one sees the other, and the flags can be relaxed.
 void store_load_fence() noexcept { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-enum class close_reason : std::int32_t { none, closes_all, drops_link };
+enum class close_reason : std::int32_t { none, closes_all, drops_link, evicts };
 
 /// What a live rank writes to a link's socket before closing it. A dying one writes nothing.
+/// Only the first message is read, and `evicts` is written in advance.
 struct close_message {
   close_reason reason = close_reason::none;
   std::int32_t dead_peer = core::no_peer;
@@ -39,6 +40,7 @@ core::disconnection read_close_message(int socket) noexcept {
   close_message said;
   recv(socket, &said, sizeof said, MSG_DONTWAIT);
   if (said.reason == close_reason::none) return core::process_ended;
+  if (said.reason == close_reason::evicts) return core::ended_after_eviction;
   return said.reason == close_reason::closes_all ? core::links_closed(said.dead_peer)
                                                  : core::connection_reset;
 }
@@ -131,6 +133,8 @@ class shm_transport final : public transport {
   }
 
   void report_on_close(int dead_peer) noexcept override { dead_peer_ = dead_peer; }
+
+  void reset_on_close(int peer) override { send_close_message(of(peer), close_reason::evicts); }
 
   void announce() noexcept override {
     store_load_fence();
@@ -228,10 +232,14 @@ class shm_transport final : public transport {
     return sizeof head + head.length;
   }
 
-  void shut_down(shm_peer& c, close_reason reason) noexcept {
-    c.open = false;
+  void send_close_message(const shm_peer& c, close_reason reason) const noexcept {
     const close_message message{reason, dead_peer_};
     send(c.connection.socket.get(), &message, sizeof message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+
+  void shut_down(shm_peer& c, close_reason reason) noexcept {
+    c.open = false;
+    send_close_message(c, reason);
     shutdown(c.connection.socket.get(), SHUT_RDWR);  // The peer and the reaper both see this.
   }
 

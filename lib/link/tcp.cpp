@@ -157,6 +157,10 @@ class tcp_transport final : public transport {
     }
   }
 
+  void reset_on_close(int peer) override {
+    keepalives_.reset_on_close(static_cast<net::keepalives::key>(peer));
+  }
+
   void report_on_close(int dead_peer) noexcept override { keepalives_.report_on_close(dead_peer); }
 
   /// Bytes that the peer's kernel has acknowledged are safe from a reset. TLS records are a little

@@ -146,6 +146,10 @@ class transport {
   /// their `disconnection`. A transport on which all see deaths in one order need do nothing.
   virtual void report_on_close(int /*dead_peer*/) noexcept {}
 
+  /// Makes sure that `peer` never gets a `disconnection` that calls this rank gone, whether this
+  /// rank closes its links or dies. It must not depend on the link's having room for a frame.
+  virtual void reset_on_close(int peer) = 0;
+
   /// How many of the last bytes `written` to `peer` could be lost if the transport were destroyed
   /// now. A rank that is leaving polls this, to decide when it may close its links.
   virtual std::size_t undelivered(int /*peer*/) { return 0; }

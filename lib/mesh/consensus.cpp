@@ -5,7 +5,7 @@
 
 namespace convene::mesh {
 
-void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
+void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t id, bool flag,
                       const link_state& links) {
   members_ = std::move(members);
   needs_quorum_ = needs_quorum;
@@ -13,6 +13,7 @@ void consensus::begin(std::vector<int> members, bool needs_quorum, std::uint64_t
   own_.links = trusted(links);
   own_.proposal = links.linked;
   own_.own_id = id;
+  own_.own_flag = flag;
   tally alone(members_, needs_quorum_);
   alone.add(self_, own_);
   own_.has_quorum = alone.has_quorum(own_.proposal);
@@ -33,7 +34,7 @@ bool consensus::receive(int peer, const vote& v) {
     return true;
   }
   if (!v.proposal[static_cast<std::size_t>(self_)]) rivals_.set(static_cast<std::size_t>(peer));
-  from.votes.push_back(v);
+  if (!from.is_ignored) from.votes.push_back(v);
   return from.votes.size() <= 2;  // The peer cannot finish a round without our vote.
 }
 
@@ -42,6 +43,7 @@ bool consensus::advance(const link_state& links) {
   if (decision_) {
     own_.proposal = decision_->proposal;
     own_.accepted_id = decision_->accepted_id;
+    own_.accepted_flag = decision_->accepted_flag;
     own_.decided = true;
     return true;
   }
@@ -93,6 +95,11 @@ vote consensus::next_vote(const tally& votes, const link_state& links) {
     if (may_accept && (side & ~links.linked).none()) {
       next.accepted = is_free ? side : latest.accepted;
       next.accepted_id = is_free ? votes.first_of(side).own_id : latest.accepted_id;
+      // An accepted flag outlives its set, since a member that has died may have acted on it.
+      next.accepted_flag = latest.accepted_in != 0
+                               ? latest.accepted_flag
+                               : side.count() == members_.size() &&
+                                     votes.all_of(side, [](const vote& v) { return v.own_flag; });
       next.accepted_in = round_;
     }
   }

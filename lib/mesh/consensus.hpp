@@ -8,9 +8,10 @@
 
 namespace convene::mesh {
 
-/// One member's state machine for agreeing on the survivors of a shrink, whichever ranks die and
-/// whichever links fail meanwhile. It is leaderless Paxos, in which a round is a ballot;
-/// docs/design.md gives the rules and why they are safe. `survivor_vote` carries the votes.
+/// One member's state machine for agreeing on a group's survivors, and on whether every member's
+/// flag is true, whichever ranks die and whichever links fail meanwhile. It is leaderless Paxos, in
+/// which a round is a ballot; docs/design.md gives the rules and why they are safe. `survivor_vote`
+/// carries the votes.
 ///
 /// Links must keep their order, and report their end only after the votes that they carried.
 class consensus {
@@ -18,11 +19,18 @@ class consensus {
   consensus(int self, int mesh_size) : self_(self), voters_(mesh_size) {}
 
   /// `members` are the group's peers in rank order. The caller then sends `own()` to them.
-  void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id,
+  void begin(std::vector<int> members, bool needs_quorum, std::uint64_t id, bool flag,
              const link_state& links);
 
   /// Queues a peer's vote, even before `begin`. Returns false if the vote violates the protocol.
   bool receive(int peer, const vote& v);
+
+  /// Treats the link from `peer` as ended although its votes still come, as after an eviction.
+  /// They then only show whether it is a rival, or bring the decision.
+  void ignore(int peer) noexcept {
+    voters_[peer].is_ignored = true;
+    voters_[peer].votes.clear();
+  }
 
   /// Ends the round if all its votes are here. Returns true if there is a new `own()` to send.
   bool advance(const link_state& links);
@@ -44,6 +52,7 @@ class consensus {
   struct voter {
     std::vector<vote> votes;  // For this round and the next.
     bool decided = false;
+    bool is_ignored = false;
   };
 
   /// A proposal that all its members made in one round.

@@ -13,14 +13,19 @@
 #include "mesh/failed_ranges.hpp"
 #include "mesh/group.hpp"
 #include "mesh/operation.hpp"
-#include "mesh/shrink.hpp"
 #include "mesh/stream.hpp"
+#include "mesh/vote_state.hpp"
 
 namespace convene::mesh {
 
 /// What a context is opened for. A split's or a shrink's context starts with its parent's members.
-/// It is narrowed once the ranks know who belongs, and is then independent of its parent.
-enum class context_kind : std::uint8_t { lane, split, shrink };
+/// It is narrowed once the ranks know who belongs, and is then independent of its parent. An
+/// agree's context only carries its votes.
+enum class context_kind : std::uint8_t { lane, split, shrink, agree };
+
+constexpr bool carries_votes(context_kind kind) noexcept {
+  return kind == context_kind::shrink || kind == context_kind::agree;
+}
 
 /// Identifies a child under its parent. Each member's k-th opening of a key is the same context.
 struct context_key {
@@ -99,7 +104,7 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   /// What this rank has done with the context. `context_table` only ever moves it forwards.
   enum class life_stage : std::uint8_t {
     unopened,  ///< Only other members have opened it. Their frames are kept.
-    forming,   ///< Opened for a split or a shrink, and not yet narrowed.
+    forming,   ///< Opened for a split, a shrink or an agree, and not narrowed.
     active,    ///< This rank knows its members, and may start operations on it.
     left,
   };
@@ -156,18 +161,25 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   /// Whether watches complete: the context has failed, or a member waits for this rank to shrink.
   bool ends_watches() const noexcept {
-    return health.failure() || (shrinks && shrinks->others > shrinks->own);
+    return health.failure() || (votes && votes->others > votes->own);
   }
+
+  bool is_evicted(int peer) const noexcept { return votes && votes->evicted.contains(peer); }
 
   /// What a watch that has ended reports.
   const error& why_watches_end() const noexcept {
-    return health.failure() || !shrinks ? health.failure() : shrinks->others_cause;
+    return health.failure() || !votes ? health.failure() : votes->others_cause;
   }
 
   /// A member's loss, seen here or reported by a peer; empty if there is none. This rank's user may
   /// be reacting to it before the other members know of it.
   const error& known_loss() noexcept {
     return health.lost() ? health.lost() : root().reported_loss;
+  }
+
+  vote_calls& ensure_votes() {
+    if (!votes) votes = std::make_unique<vote_calls>();
+    return *votes;
   }
 
   /// The error for a context that no longer `takes_messages`.
@@ -222,9 +234,10 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
   std::optional<std::pair<stream_topic, int>> next_queue;  ///< The next accept queue to check.
   std::size_t losses_applied = 0;  ///< How far it has caught up with `loss_tracker::count`.
 
-  // Written by `survivor_vote`. `context_table` resets the pointers when this rank leaves.
-  std::unique_ptr<shrink_calls> shrinks;  ///< Null until any member calls `shrink` on it.
-  std::unique_ptr<shrink_state> shrink;   ///< Only in a shrink's context, until it has formed.
+  // Written by `survivor_vote`, but for `votes->evicted`, which is `evictor`'s. `context_table`
+  // resets the pointers when this rank leaves.
+  std::unique_ptr<vote_calls> votes;   ///< Null until a `shrink`, an `agree` or an eviction.
+  std::unique_ptr<vote_state> voting;  ///< Only in a context that `carries_votes`, while forming.
   std::shared_ptr<shrink_chain> chain;
   std::optional<std::uint64_t> agreed_id;  ///< The `unique_id_from` that a shrink agreed on.
 

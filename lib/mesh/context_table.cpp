@@ -133,7 +133,7 @@ context& context_table::open(context& parent, context_key key) {
 }
 
 bool context_table::on(int peer, frames::open frame) {
-  if (frame.kind > static_cast<std::uint64_t>(context_kind::shrink) ||
+  if (frame.kind > static_cast<std::uint64_t>(context_kind::agree) ||
       has_opened(peer, frame.context_id) || frame.context_id == context::no_id ||
       !has_opened(peer, frame.parent_id)) {
     return false;
@@ -180,12 +180,13 @@ void context_table::activate(context& ctx) {
   }
   if (protocol_.losses.count() > 0) ctx.health.lose_member(protocol_.losses.first_loss(ctx));
   if (ctx.health.broken()) protocol_.failures.send_broken(ctx);
+  if (ctx.votes) protocol_.evictions.apply_all(ctx);
 }
 
 void context_table::leave(context& ctx) {
   protocol_.sweeps.bring_up_to_date(ctx);
   protocol_.sweeps.finish_failing(ctx);  // Only `failed` frames remain to send.
-  if (const std::unique_ptr<shrink_calls> calls = std::move(ctx.shrinks)) {
+  if (const std::unique_ptr<vote_calls> calls = std::move(ctx.votes)) {
     for (context* paused : calls->unfinished) leave(*paused);
   }
   // The other ranks may get this `leave` before they learn of the loss that caused it.
@@ -195,7 +196,7 @@ void context_table::leave(context& ctx) {
   const bool moves_on = std::exchange(ctx.chain, nullptr).use_count() > 1;
   announce(ctx, frames::leave{ctx.id, ctx.collectives.started(), moves_on});
   ctx.stage = context::life_stage::left;
-  ctx.shrink.reset();
+  ctx.voting.reset();
   forget_id(ctx, protocol_.rank());
   protocol_.unexpected.discard_collectives(ctx, 0, endless);
   ctx.prefailed.clear();
@@ -210,7 +211,7 @@ void context_table::leave(context& ctx) {
 }
 
 bool context_table::on(context& ctx, int peer, frames::leave frame) {
-  if (frame.moves_on) protocol_.shrinks.on_moved_on(ctx, peer);
+  if (frame.moves_on) protocol_.votes.on_moved_on(ctx, peer);
   ctx.of(peer).started = frame.started;
   ctx.of(peer).left = true;
   forget_id(ctx, peer);
@@ -219,7 +220,7 @@ bool context_table::on(context& ctx, int peer, frames::leave frame) {
     apply_leave(ctx, peer);
     protocol_.sweeps.sweep_operations(ctx);
   }
-  protocol_.shrinks.advance(ctx);
+  protocol_.votes.advance(ctx);
   protocol_.sweeps.sweep_children(ctx);
   return true;
 }
@@ -261,9 +262,9 @@ void context_table::orphan(context& child) {
   if (child.key.kind == context_kind::lane) {
     protocol_.failures.abort_tree(child, ctx.health.aborted(), ctx.children_notify,
                                   context_health::state::orphaned);
-  } else if (child.shrink) {
-    if (!child.shrink->failure) child.shrink->failure = ctx.health.aborted();
-    protocol_.shrinks.advance(child);
+  } else if (child.voting) {
+    if (!child.voting->failure) child.voting->failure = ctx.health.aborted();
+    protocol_.votes.advance(child);
   }
 }
 
@@ -295,7 +296,7 @@ void context_table::collect() {
     if (ctx.unmatched && ctx.opened() && ctx.awaited == 0) retire_matched(*ctx.parent, ctx.key);
     if (ctx.unmatched) continue;
     const bool unused = ctx.left() && ctx.children.empty() && !is_linked<in_sweep>(ctx);
-    // A split's or a shrink's context needs its parent only until the openings have matched.
+    // A context that is not a lane's needs its parent only until the openings have matched.
     if (ctx.parent != nullptr && (unused || ctx.key.kind != context_kind::lane)) {
       mark_for_collection(*std::exchange(ctx.parent, nullptr));
       unlink<in_owner>(ctx);

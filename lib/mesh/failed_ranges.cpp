@@ -5,7 +5,7 @@
 namespace convene::mesh {
 
 void failed_ranges::add(std::uint64_t first, std::uint64_t end, const error& cause,
-                        std::size_t& account) {
+                        quota_account& account) {
   while (first < end) {
     const auto next = ranges_.upper_bound(first);
     range* before = next == ranges_.begin() ? nullptr : &std::prev(next)->second;
@@ -32,7 +32,7 @@ error failed_ranges::find(std::uint64_t sequence) const noexcept {
   return std::prev(next)->second.cause;
 }
 
-std::size_t failed_ranges::weight_on(const std::size_t& account) const noexcept {
+std::size_t failed_ranges::weight_on(const quota_account& account) const noexcept {
   std::size_t total = 0;
   for (const auto& entry : ranges_) total += entry.second.charge.weight_on(account);
   return total;

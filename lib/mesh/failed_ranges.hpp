@@ -13,7 +13,7 @@ namespace convene::mesh {
 class failed_ranges {
  public:
   /// Adds those of [`first`, `end`) that are not here yet, and charges new ranges to `account`.
-  void add(std::uint64_t first, std::uint64_t end, const error& cause, std::size_t& account);
+  void add(std::uint64_t first, std::uint64_t end, const error& cause, quota_account& account);
 
   /// Why `sequence` failed; empty if it has not.
   error find(std::uint64_t sequence) const noexcept;
@@ -27,7 +27,7 @@ class failed_ranges {
   }
 
   std::size_t size() const noexcept { return ranges_.size(); }
-  std::size_t weight_on(const std::size_t& account) const noexcept;
+  std::size_t weight_on(const quota_account& account) const noexcept;
   void clear() noexcept { ranges_.clear(); }
 
  private:

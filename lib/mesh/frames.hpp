@@ -17,7 +17,7 @@ namespace convene::mesh {
 
 /// Ranks compare this version during bootstrap. Raise it with any change to what they exchange,
 /// including the choice and order of an algorithm's messages.
-inline constexpr std::uint32_t protocol_version = 11;
+inline constexpr std::uint32_t protocol_version = 12;
 
 enum class frame_type : std::uint8_t {
   // These hold an `envelope`.
@@ -31,8 +31,8 @@ enum class frame_type : std::uint8_t {
   // Each of these holds the struct of its name.
   // clang-format off
   status, cts, ats, receive_failed, data, send_failed, agreement, open, leave, notices,
-  failed, broken, vote, shrink_failed, shrinking, excluded, credit, out_of_memory, unreachable,
-  stream_open, stream_close, stream_inline, stream_ack,
+  failed, broken, vote, vote_failed, shrinking, excluded, evicted, credit, out_of_memory,
+  unreachable, stream_open, stream_close, stream_inline, stream_ack,
   // clang-format on
 };
 
@@ -175,15 +175,15 @@ struct broken {
 
 // For `survivor_vote`.
 
-/// The payload is a `mesh::vote` on the members of this shrink's context.
+/// The payload is a `mesh::vote`. The context is that of one `shrink` or one `agree`.
 struct vote {
   static constexpr auto type = frame_type::vote;
   std::uint64_t context_id = 0;
 };
 
-/// The sender's attempt at this context's shrink has failed. The payload is the error.
-struct shrink_failed {
-  static constexpr auto type = frame_type::shrink_failed;
+/// The sender's attempt at this context's vote has failed. The payload is the error.
+struct vote_failed {
+  static constexpr auto type = frame_type::vote_failed;
   std::uint64_t context_id = 0;
   std::uint64_t attempt = 0;
 };
@@ -196,10 +196,20 @@ struct shrinking {
   std::uint64_t attempt = 0;
 };
 
-/// The sender will never take part in a shrink of this context again.
+/// The sender will never take part in a `shrink` or an `agree` on this context again.
 struct excluded {
   static constexpr auto type = frame_type::excluded;
   std::uint64_t context_id = 0;
+};
+
+// For `evictor`.
+
+/// The peer `by` has evicted `peer` from the context.
+struct evicted {
+  static constexpr auto type = frame_type::evicted;
+  std::uint64_t context_id = 0;
+  std::uint64_t peer = 0;
+  std::uint64_t by = 0;
 };
 
 // For `credit_account`.
@@ -225,7 +235,7 @@ struct unreachable {
 
 // For `stream_mux`.
 
-/// The sender has opened a stream. The last three fields are its `stream_topic`.
+/// The sender has opened a stream. The last three fields and the payload are its `stream_topic`.
 struct stream_open {
   static constexpr auto type = frame_type::stream_open;
   std::uint64_t context_id = 0;

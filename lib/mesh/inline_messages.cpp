@@ -31,13 +31,17 @@ bool inline_messages::is_flushed(const stream& s) const noexcept {
 }
 
 void inline_messages::watch_flush(stream& s, flush_watch& watch) {
-  protocol_.peers.release_notices(s.peer);  // The mark counts them too.
   watch.on = &s;
-  watch.mark = protocol_.peers[s.peer].out.controls_queued();
   watch.flushed = is_flushed(s);
   if (watch.flushed || s.ended) return;
-  watches_[s.peer].push_back(watch);
+  watch_link(s.peer, watch);
   s.watches.push_back(watch);
+}
+
+void inline_messages::watch_link(int peer, flush_watch& watch) {
+  protocol_.peers.release_notices(peer);  // The mark counts them too.
+  watch.mark = protocol_.peers[peer].out.controls_queued();
+  watches_[peer].push_back(watch);
 }
 
 void inline_messages::on_written(int peer) noexcept {

@@ -26,6 +26,9 @@ class inline_messages {
   bool is_flushed(const stream& s) const noexcept;
   void watch_flush(stream& s, flush_watch& watch);
 
+  /// As `watch_flush`, with no stream. The end of the link does not complete the watch.
+  void watch_link(int peer, flush_watch& watch);
+
   /// Acknowledges one message, which adds one to `acks_received` at the other end. The ack is
   /// delayed until `batch` messages are due, or until `send_acks`.
   void acknowledge(stream& s, std::uint64_t batch);

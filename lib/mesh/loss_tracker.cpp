@@ -149,7 +149,7 @@ void loss_tracker::apply(context& ctx) {
       protocol_.failures.fail_collectives(ctx, 0, endless, cause, true);
       protocol_.sweeps.sweep_operations(ctx);
     }
-    if (is_own_link) protocol_.shrinks.advance(ctx);
+    if (is_own_link) protocol_.votes.advance(ctx);
   }
 }
 

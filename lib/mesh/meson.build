@@ -1,6 +1,7 @@
 mesh_sources = files(
   'consensus.cpp',
   'context_table.cpp',
+  'evictor.cpp',
   'failed_ranges.cpp',
   'failure_notifier.cpp',
   'fast_path.cpp',

@@ -61,7 +61,7 @@ std::vector<int> operation_tracker::awaited(const operation& op) const {
     if (!peer_has_proposed(op)) add(op.peer);
     return ranks;
   }
-  if (!op.collective()) return protocol_.shrinks.awaited(op);
+  if (!op.collective()) return protocol_.votes.awaited(op);
   for (const int peer : ctx.ranks->peers()) {
     if (peer != protocol_.rank() && ctx.of(peer).started <= op.sequence) add(peer);
   }
@@ -85,7 +85,7 @@ void operation_tracker::finish(operation& op) {
                     : protocol_.peers[op.peer].out.rely_on_written();
   }
   if (!op.collective() || op.offload >= operation::offload_state::committed) {
-    if (ctx.shrink && ctx.shrink->call == &op) ctx.shrink->call = nullptr;
+    if (ctx.voting && ctx.voting->call == &op) ctx.voting->call = nullptr;
     return unlink<in_owner>(op);
   }
   if (op.one_step != nullptr) protocol_.one_steps.detach(op);
@@ -144,8 +144,8 @@ void operation_tracker::fail_now(operation& op, const error& cause, bool notify)
     ctx.erase_if_empty(op.peer, op.sequence);
   } else if (notify && op.collective()) {
     protocol_.failures.send_failed(ctx, op.sequence, op.sequence + 1, op.failure);
-  } else if (notify && op.sig.kind == detail::op_kind::shrink) {
-    protocol_.shrinks.send_failed(ctx, op.failure);
+  } else if (notify && ctx.voting) {
+    protocol_.votes.send_failed(ctx, op.failure);
   }
   if (op.offload == offload_state::committed) protocol_.offloads.abort_group(ctx, op.failure);
 }

@@ -63,8 +63,9 @@ struct peer_state {
   bool disconnected = false;         ///< The link has ended, though the peer may be alive.
   bool writing = false;              ///< The link has been told that there are frames for it.
   bool has_new_bytes = false;        ///< It is listed for `rely_on_written`.
+  bool resets_on_close = false;
   credit_account credit{0};
-  std::size_t quota_used = 0;  ///< The total weight of the `quota_charge`s against this peer.
+  quota_account quota_used;  ///< The total weight of the `quota_charge`s against this peer.
   send_queue out;
 };
 
@@ -106,6 +107,8 @@ class peer_table {
 
   /// The peers whose links must be told that there are frames to write. The caller clears the list.
   std::vector<int>& new_writers() noexcept { return new_writers_; }
+  /// The same for the peers whose links must be told to `link::transport::reset_on_close`.
+  std::vector<int>& new_resets() noexcept { return new_resets_; }
   bool has_writers() const noexcept { return writers_ > 0; }
   bool has_output() const noexcept;
 
@@ -149,6 +152,12 @@ class peer_table {
     if (holds_notices_ && !peers_[peer].out.empty()) want_write(peer);
   }
 
+  /// Call when this rank may go on without `peer`, and its frames that say so may never arrive.
+  /// The peer will then not count this rank as gone, however the link ends.
+  void reset_on_close(int peer) {
+    if (!std::exchange(peers_[peer].resets_on_close, true)) new_resets_.push_back(peer);
+  }
+
   /// Call when the link to `peer` has written bytes from its queue.
   void note_written(int peer) noexcept {
     if (!std::exchange(peers_[peer].has_new_bytes, true)) with_new_bytes_.push_back(peer);
@@ -176,6 +185,7 @@ class peer_table {
   int rank_;
   per_peer<peer_state> peers_;
   std::vector<int> new_writers_;
+  std::vector<int> new_resets_;
   std::size_t writers_ = 0;          // How many peers are `writing`.
   std::vector<int> with_new_bytes_;  // It has room for every peer.
   bool used_rings_ = false;

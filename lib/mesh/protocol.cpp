@@ -10,7 +10,7 @@ bool carries_error(const header& head) noexcept {
   using enum frame_type;
   return head.type == tombstone || head.type == send_failed || head.type == receive_failed ||
          head.type == failed || head.type == broken || head.type == shrinking ||
-         head.type == shrink_failed || (head.type == stream_close && head.length > 0);
+         head.type == vote_failed || (head.type == stream_close && head.length > 0);
 }
 
 }  // namespace
@@ -34,7 +34,8 @@ protocol::protocol(int rank, int size, const limits& most, core::pool& memory)
       contexts(*this, size, most.prompt_lane_size),
       streams(*this, size),
       inlines(*this, size),
-      shrinks(*this),
+      votes(*this),
+      evictions(*this),
       failures(*this),
       losses(*this, size),
       quotas(*this, peers, most.quota),
@@ -63,7 +64,7 @@ void protocol::clear() noexcept {
 std::size_t protocol::held_entries() const noexcept {
   std::size_t count = sends.held_entries() + receives.held_entries() + unexpected.held_entries() +
                       contexts.held_entries() + streams.held_entries();
-  for (int peer = 0; peer < size(); ++peer) count += peers[peer].quota_used;
+  for (int peer = 0; peer < size(); ++peer) count += peers[peer].quota_used.get();
   return count;
 }
 
@@ -169,14 +170,16 @@ bool protocol::dispatch(int peer, const header& head, const std::byte* payload) 
     case frame_type::broken:
       return dispatch_to_context<frames::broken>(failures, peer, head, cause);
     case frame_type::vote:
-      return dispatch_to_context<frames::vote>(shrinks, peer, head, text);
-    case frame_type::shrink_failed:
-      return dispatch_to_context<frames::shrink_failed>(shrinks, peer, head, cause);
+      return dispatch_to_context<frames::vote>(votes, peer, head, text);
+    case frame_type::vote_failed:
+      return dispatch_to_context<frames::vote_failed>(votes, peer, head, cause);
     case frame_type::shrinking:
       peers.release_notices(peer);  // Its shrink may be waiting for this rank's `leave`.
-      return dispatch_to_context<frames::shrinking>(shrinks, peer, head, cause);
+      return dispatch_to_context<frames::shrinking>(votes, peer, head, cause);
     case frame_type::excluded:
-      return dispatch_to_context<frames::excluded>(shrinks, peer, head);
+      return dispatch_to_context<frames::excluded>(votes, peer, head);
+    case frame_type::evicted:
+      return dispatch_to_context<frames::evicted>(evictions, peer, head);
     case frame_type::credit:
       return peers[peer].credit.on(head.as<frames::credit>());
     case frame_type::out_of_memory:
@@ -185,7 +188,7 @@ bool protocol::dispatch(int peer, const header& head, const std::byte* payload) 
     case frame_type::unreachable:
       return losses.on(peer, head.as<frames::unreachable>(), text);
     case frame_type::stream_open:
-      return streams.on(peer, head.as<frames::stream_open>());
+      return streams.on(peer, head.as<frames::stream_open>(), text);
     case frame_type::stream_close:
       return streams.on(peer, head.as<frames::stream_close>(), cause);
     case frame_type::stream_inline:

@@ -3,6 +3,7 @@
 #include "core/pool.hpp"
 #include "link/transport.hpp"
 #include "mesh/context_table.hpp"
+#include "mesh/evictor.hpp"
 #include "mesh/failure_notifier.hpp"
 #include "mesh/inline_messages.hpp"
 #include "mesh/loss_tracker.hpp"
@@ -87,7 +88,8 @@ class protocol final : public link::endpoint {
   context_table contexts;
   stream_mux streams;
   inline_messages inlines;
-  survivor_vote shrinks;
+  survivor_vote votes;
+  evictor evictions;
 
   // Failures.
   failure_notifier failures;

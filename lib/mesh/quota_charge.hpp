@@ -1,11 +1,24 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <utility>
 
 #include <convene/error.hpp>
 
 namespace convene::mesh {
+
+/// The total weight of some `quota_charge`s. One thread at a time changes it, and any may read it.
+class quota_account {
+ public:
+  std::size_t get() const noexcept { return total_.load(std::memory_order_relaxed); }
+
+ private:
+  friend class quota_charge;
+  void set(std::size_t total) noexcept { total_.store(total, std::memory_order_relaxed); }
+
+  std::atomic<std::size_t> total_{0};
+};
 
 /// Adds a weight to a peer's `quota_used` until it is destroyed. It is a member of each object that
 /// is kept for that peer's sake.
@@ -15,9 +28,9 @@ class quota_charge {
   static constexpr std::size_t bytes = 256;
 
   quota_charge() noexcept = default;
-  quota_charge(std::size_t& account, std::size_t weight) noexcept
+  quota_charge(quota_account& account, std::size_t weight) noexcept
       : account_(&account), weight_(weight) {
-    account += weight;
+    account.set(account.get() + weight);
   }
   quota_charge(quota_charge&& other) noexcept
       : account_(std::exchange(other.account_, nullptr)), weight_(other.weight_) {}
@@ -27,10 +40,10 @@ class quota_charge {
     return *this;
   }
   ~quota_charge() {
-    if (account_ != nullptr) *account_ -= weight_;
+    if (account_ != nullptr) account_->set(account_->get() - weight_);
   }
 
-  std::size_t weight_on(const std::size_t& account) const noexcept {
+  std::size_t weight_on(const quota_account& account) const noexcept {
     return account_ == &account ? weight_ : 0;
   }
 
@@ -45,7 +58,7 @@ class quota_charge {
   }
 
  private:
-  std::size_t* account_ = nullptr;
+  quota_account* account_ = nullptr;
   std::size_t weight_ = 0;
 };
 

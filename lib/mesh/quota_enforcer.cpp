@@ -8,13 +8,13 @@ namespace convene::mesh {
 namespace {
 
 std::size_t weight_of(const list<unexpected_frame, in_queue>& queue,
-                      const std::size_t& account) noexcept {
+                      const quota_account& account) noexcept {
   std::size_t total = 0;
   for (const unexpected_frame& waiting : queue) total += waiting.charge.weight_on(account);
   return total;
 }
 
-std::size_t weight_of(const context& ctx, const std::size_t& account) noexcept {
+std::size_t weight_of(const context& ctx, const quota_account& account) noexcept {
   std::size_t total = ctx.charge.weight_on(account) + ctx.prefailed.weight_on(account);
   for (const auto& entry : ctx.unexpected) total += weight_of(entry.second, account);
   for (const auto& entry : ctx.tags) total += weight_of(entry.second.unexpected, account);
@@ -41,7 +41,7 @@ struct quota_holder {
 /// Breaks the contexts that hold most of the peer's quota until a quarter of it is free, so that
 /// this search is rare. Returns whether it freed that much.
 bool quota_enforcer::free_quota(int peer) {
-  const std::size_t& account = peers_[peer].quota_used;
+  const quota_account& account = peers_[peer].quota_used;
   std::map<std::pair<std::uint64_t, bool>, quota_holder> by_holder;
   protocol_.sweeps.finish_all();
   protocol_.contexts.all().for_each([&](context& ctx) {
@@ -59,7 +59,7 @@ bool quota_enforcer::free_quota(int peer) {
 
   const std::size_t enough = quota_ - quota_ / 4;
   for (const quota_holder& h : holders) {
-    if (account <= enough) break;
+    if (account.get() <= enough) break;
     const group& ranks = *h.holder->ranks;
     const std::string message = fmt::format(
         "rank {} is too far ahead: rank {} would keep more than {} entries for its {}",
@@ -71,17 +71,46 @@ bool quota_enforcer::free_quota(int peer) {
     protocol_.sweeps.finish_all();
   }
   protocol_.contexts.collect();
-  return account <= enough;
+  return account.get() <= enough;
+}
+
+bool quota_enforcer::enforce_past_half(int peer) {
+  if (peer == peers_.rank()) {
+    enforce_own();
+    return true;
+  }
+  warn(peer);
+  return peers_[peer].quota_used.get() <= quota_ || free_quota(peer);
+}
+
+void quota_enforcer::warn(int peer) {
+  if (std::ranges::count(warned_, peer) > 0) return;
+  warned_.push_back(peer);
+  warnings_.push_back(
+      peer == peers_.rank()
+          ? fmt::format("this rank holds over half of the {} entries that it may keep for lanes "
+                        "that it has dropped and another rank has never opened",
+                        quota_)
+          : fmt::format("this rank holds over half of the {} entries that it may keep for rank {}, "
+                        "and a communicator breaks at the limit: look for sends that are never "
+                        "received here, and lanes that are never opened here",
+                        quota_, peer));
+}
+
+std::vector<std::string> quota_enforcer::take_warnings() {
+  std::erase_if(warned_, [this](int peer) { return peers_[peer].quota_used.get() < quota_ / 4; });
+  return std::exchange(warnings_, {});
 }
 
 /// Contexts with no active ancestor cannot be freed. So after a search that frees too little, the
 /// next waits until the account has grown by a quarter.
 void quota_enforcer::enforce_own() {
-  const std::size_t& account = peers_[peers_.rank()].quota_used;
-  if (account <= quota_) {
+  const quota_account& account = peers_[peers_.rank()].quota_used;
+  if (account.get() > quota_ / 2) warn(peers_.rank());
+  if (account.get() <= quota_) {
     unfreed_ = 0;
-  } else if (account > unfreed_ + unfreed_ / 4) {
-    unfreed_ = free_quota(peers_.rank()) ? 0 : account;
+  } else if (account.get() > unfreed_ + unfreed_ / 4) {
+    unfreed_ = free_quota(peers_.rank()) ? 0 : account.get();
   }
 }
 

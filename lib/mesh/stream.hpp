@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "mesh/operation.hpp"
@@ -14,16 +15,19 @@ struct in_delayed_acks;
 /// How a stream finds its other end. These values travel between ranks.
 enum class stream_mode : std::uint8_t {
   queued,        ///< Accepted in order, even if the opener has closed it.
-  revocable,     ///< Discarded if the opener closes it before it is accepted.
+  revocable,     ///< Discarded if, before it is accepted, the opener closes it or is absent.
   substream,     ///< Belongs to a parent stream, whose address is the topic's number.
   simultaneous,  ///< Both ends open it, and their k-th opens match.
 };
 
-/// What a stream is opened for. The protocol only compares `number` and `service`.
+/// What a stream is opened for. The protocol only compares `number`, `service` and `name`.
 struct stream_topic {
+  static constexpr std::size_t max_name_bytes = 256;
+
   stream_mode mode{};
   std::uint64_t number = 0;
   std::uint64_t service = 0;  ///< Like a port, it keeps different users' streams apart.
+  std::string name = {};
 
   friend auto operator<=>(const stream_topic&, const stream_topic&) = default;
 };

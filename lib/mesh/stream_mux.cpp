@@ -78,14 +78,16 @@ stream& stream_mux::open(context& ctx, int rank, const stream_topic& topic) {
     last_opened_[peer] = id;  // Only a sent id is used up: the peer allows no gap in the ids.
     if (topic.mode != stream_mode::simultaneous) learn_key(s, s.address + 1);
     if (s.key == 0) ctx.accept_queues[{topic, peer}].streams.push_back(s);
-    const header head = frames::stream_open{ctx.id, id, static_cast<std::uint64_t>(topic.mode),
-                                            topic.number, topic.service};
+    const header head(frames::stream_open{ctx.id, id, static_cast<std::uint64_t>(topic.mode),
+                                          topic.number, topic.service},
+                      topic.name.size());
     if (peer != protocol_.rank()) {
-      protocol_.peers.send_control(peer, head);
+      protocol_.peers.send_control(peer, head, topic.name);
     } else {
       // Deliver a `stream_open` to this rank at once. An acceptor for any peer fails once the other
       // ranks have gone, and must not miss a frame that is still in transit then.
-      protocol_.received(peer, std::bit_cast<link::frame_head>(head), nullptr);
+      protocol_.received(peer, std::bit_cast<link::frame_head>(head),
+                         reinterpret_cast<const std::byte*>(topic.name.data()));
     }
   }
   return s;
@@ -192,7 +194,8 @@ void stream_mux::check(stream& s) {
   const context& ctx = *s.ctx;
   if (!ctx.takes_messages()) return forget(s);
   if (!protocol_.peers.is_absent(ctx, s.peer)) return;
-  if (const bool only_awaits_open = !s.claimed && s.key == 0; only_awaits_open) return destroy(s);
+  const bool only_awaits_open = s.key == 0;
+  if (!s.claimed && (only_awaits_open || s.topic.mode == stream_mode::revocable)) return destroy(s);
   if (!s.ended) end(s, protocol_.losses.absence(ctx, s.peer));
 }
 
@@ -237,12 +240,13 @@ void stream_mux::destroy(stream& s) {
   protocol_.pool.destroy(s);
 }
 
-bool stream_mux::on(int peer, frames::stream_open frame) {
+bool stream_mux::on(int peer, frames::stream_open frame, std::string_view name) {
   if (frame.mode > static_cast<std::uint64_t>(stream_mode::simultaneous) ||
-      frame.id != ++by_key_.last_id(peer)) {
+      name.size() > stream_topic::max_name_bytes || frame.id != ++by_key_.last_id(peer)) {
     return false;
   }
-  const stream_topic topic{static_cast<stream_mode>(frame.mode), frame.number, frame.service};
+  const stream_topic topic{static_cast<stream_mode>(frame.mode), frame.number, frame.service,
+                           std::string(name)};
   const std::uint64_t key = 2 * frame.id;
   context* const ctx = protocol_.contexts.find(peer, frame.context_id);
   if (ctx == nullptr) return protocol_.contexts.has_opened(peer, frame.context_id);
@@ -261,7 +265,9 @@ bool stream_mux::on(int peer, frames::stream_open frame) {
   stream& s = make(*ctx, peer, topic);
   learn_key(s, key);
   s.address = key + 1;
-  s.charge = quota_charge(protocol_.peers[peer].quota_used, 2);
+  // The stream and its two accept queues each have a copy of the name.
+  s.charge =
+      quota_charge(protocol_.peers[peer].quota_used, 2 + 3 * name.size() / quota_charge::bytes);
   if (topic.mode == stream_mode::substream) {
     parent->substreams.push_back(s);
   } else if (stream_acceptor* acceptor = first_acceptor(*ctx, topic, peer)) {

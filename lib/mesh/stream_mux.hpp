@@ -46,7 +46,7 @@ class stream_mux {
   /// Takes a stream out of its context, and destroys it unless it is claimed.
   void forget(stream& s);
 
-  bool on(int peer, frames::stream_open frame);
+  bool on(int peer, frames::stream_open frame, std::string_view name);
   bool on(int peer, frames::stream_close frame, const error& cause);
 
  private:

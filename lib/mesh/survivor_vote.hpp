@@ -7,8 +7,8 @@
 
 namespace convene::mesh {
 
-/// Carries out shrinks: it matches the members' calls, and carries the votes of their `consensus`.
-/// It alone creates a context's `shrinks`, `shrink` and `chain`, and writes its `agreed_id`.
+/// Carries out `shrink` and `agree`: it matches the members' calls, and carries the votes of their
+/// `consensus`. It alone creates a context's `voting` and `chain`, and writes its `agreed_id`.
 class survivor_vote {
  public:
   explicit survivor_vote(protocol& owner) noexcept : protocol_(owner) {}
@@ -16,17 +16,26 @@ class survivor_vote {
   // For the layers above.
 
   /// Begins or resumes a shrink of `parent`. Returns the context that will be the new group's.
-  context& begin(operation& op, context& parent, bool needs_quorum);
+  context& begin_shrink(operation& op, context& parent, bool needs_quorum);
 
-  /// Call when a shrink has failed, before leaving its parent. The next shrink may resume `ctx`.
+  /// Begins or resumes an agree on `parent`. Returns the context of its votes.
+  context& begin_agree(operation& op, context& parent, bool needs_quorum, bool flag);
+
+  /// Call when an agree has succeeded. Returns its answer, and leaves `ctx`.
+  bool end_agree(context& ctx);
+
+  /// Call when either has failed, before leaving its parent. The next such call may resume `ctx`.
   void pause(context& ctx);
 
   // For the other parts only.
 
-  /// Advances the shrink that is forming `ctx`, if any, as far as the votes and the links allow.
+  /// Advances the vote that `ctx` carries, if any, as far as the votes and the links allow.
   void advance(context& ctx);
 
-  /// The ranks whose votes `op` is waiting for, if it is a shrink.
+  /// Advances each of this rank's votes on `parent`, which must have its `votes`.
+  void advance_all(const context& parent);
+
+  /// The ranks whose votes `op` is waiting for, if it is a shrink or an agree.
   std::vector<int> awaited(const operation& op) const;
 
   /// Tells the other members that this rank's call has failed.
@@ -38,16 +47,18 @@ class survivor_vote {
   bool on(context& parent, int peer, frames::shrinking frame, const error& cause);
   bool on(context& parent, int peer, frames::excluded frame);
   bool on(context& ctx, int peer, frames::vote frame, std::string_view payload);
-  bool on(context& ctx, int peer, frames::shrink_failed frame, const error& cause);
+  bool on(context& ctx, int peer, frames::vote_failed frame, const error& cause);
 
  private:
-  context& open(context& parent, bool needs_quorum);
-  shrink_state* state_of(context& ctx) const;
-  void announce(shrink_state& s);
-  void advance_all(const context& parent);
+  context& attach(operation& op, context& parent, context_kind kind, bool needs_quorum, bool flag);
+  context& open(context& parent, context_kind kind, bool needs_quorum, bool flag);
+  vote_state* state_of(context& ctx) const;
+  bool is_cut_off(const context& ctx, int peer) const noexcept;
+  void announce(vote_state& s);
   link_state links_in(const context& ctx) const;
   void send_vote(context& ctx);
-  void conclude(context& ctx);
+  void succeed(context& ctx);
+  void form_group(context& ctx);
 
   protocol& protocol_;
 };

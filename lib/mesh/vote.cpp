@@ -28,7 +28,8 @@ std::string encode(const vote& v, int mesh_size) {
   for (const peer_set* set : sets_of(v))
     out.append({reinterpret_cast<const char*>(set), bytes_for(mesh_size)});
   out.put(v.own_id).put(v.accepted_id);
-  return out.put(v.accepted_in).put(v.has_quorum).put(v.decided).bytes();
+  out.put(v.accepted_in).put(v.own_flag).put(v.accepted_flag);
+  return out.put(v.has_quorum).put(v.decided).bytes();
 }
 
 std::optional<vote> parse_vote(std::string_view bytes, int mesh_size) {
@@ -41,6 +42,8 @@ std::optional<vote> parse_vote(std::string_view bytes, int mesh_size) {
   v.own_id = in.get<std::uint64_t>();
   v.accepted_id = in.get<std::uint64_t>();
   v.accepted_in = in.get<std::uint32_t>();
+  v.own_flag = in.get<std::uint8_t>() != 0;
+  v.accepted_flag = in.get<std::uint8_t>() != 0;
   v.has_quorum = in.get<std::uint8_t>() != 0;
   v.decided = in.get<std::uint8_t>() != 0;
   return in.finished() ? std::optional(v) : std::nullopt;

@@ -19,7 +19,7 @@ struct link_state {
   peer_set suspects;  ///< Any peers of the mesh whose link to it has ever stalled or failed.
 };
 
-/// What a member sends to the others in one round of a shrink.
+/// What a member sends to the others in one round of a `shrink` or an `agree`.
 struct vote {
   link_state links;
   peer_set proposal;  ///< The proposed survivors, or the final ones if `decided`.
@@ -29,7 +29,11 @@ struct vote {
   std::uint64_t own_id = 0;
   std::uint64_t accepted_id = 0;
   std::uint32_t accepted_in = 0;  ///< The round of the last acceptance; 0 if there was none.
-  bool has_quorum = false;        ///< Whether the latest undecided proposal has a quorum.
+  /// The sender's argument to `agree`, and the answer that goes with the set that it has accepted
+  /// or decided.
+  bool own_flag = false;
+  bool accepted_flag = false;
+  bool has_quorum = false;  ///< Whether the latest undecided proposal has a quorum.
   bool decided = false;
 };
 

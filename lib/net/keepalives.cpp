@@ -79,8 +79,10 @@ keepalives::keepalives(std::chrono::nanoseconds liveness)
 }
 
 keepalives::~keepalives() {
-  for (const auto& [id, kept] : entries_)
-    send(kept.socket.get(), &dead_peer_, sizeof dead_peer_, MSG_DONTWAIT | MSG_NOSIGNAL);
+  for (const auto& [id, kept] : entries_) {
+    if (!kept.resets_on_close)
+      send(kept.socket.get(), &dead_peer_, sizeof dead_peer_, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
 }
 
 void keepalives::add(key id, core::descriptor connection) {
@@ -102,12 +104,19 @@ bool keepalives::guard(key id, int socket) {
   return true;
 }
 
+void keepalives::reset_on_close(key id) noexcept {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  const linger resets{.l_onoff = 1, .l_linger = 0};
+  setsockopt(found->second.socket.get(), SOL_SOCKET, SO_LINGER, &resets, sizeof resets);
+  found->second.resets_on_close = true;
+}
+
 void keepalives::drop(key id) noexcept {
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
+  reset_on_close(id);
   const int socket = found->second.socket.get();
-  const linger resets{.l_onoff = 1, .l_linger = 0};
-  setsockopt(socket, SOL_SOCKET, SO_LINGER, &resets, sizeof resets);
   epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket, nullptr);  // A child may hold it until its exec.
   entries_.erase(found);
   std::erase(draining_, id);

@@ -48,6 +48,9 @@ class keepalives {
   /// there is no such connection, or if it guards a socket already.
   bool guard(key id, int socket);
 
+  /// Makes the connection end with a reset, and no message, whenever and however it is closed.
+  void reset_on_close(key id) noexcept;
+
   /// Resets the keepalive connection. Call before closing the guarded socket.
   void drop(key id) noexcept;
 
@@ -76,6 +79,7 @@ class keepalives {
     std::optional<core::disconnection> outcome;
     bool is_stalled = false;
     bool is_shut_down = false;
+    bool resets_on_close = false;
     std::uint64_t received = 0;  // The guarded socket's byte count at the last `has_gone_quiet`.
     core::time_point quiet_since = core::never;
     core::time_point overdue_since = core::never;  // When its silence passed `timeout_`.

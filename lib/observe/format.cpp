@@ -84,10 +84,12 @@ std::string to_json(std::span<const operation_record> operations) {
 std::string to_json(const counters& totals) {
   return fmt::format(
       R"({{"started":{},"pending":{},"succeeded":{},"failed":{},"cancelled":{},"timed_out":{},)"
-      R"("messages_sent":{},"bytes_sent":{},"bytes_received":{},"control_messages_sent":{}}})",
+      R"("messages_sent":{},"bytes_sent":{},"bytes_received":{},"control_messages_sent":{},)"
+      R"("held_entries":{},"most_held":{},"most_held_for":{},"held_limit":{}}})",
       totals.started, totals.pending(), totals.succeeded, totals.failed, totals.cancelled,
       totals.timed_out, totals.messages_sent, totals.bytes_sent, totals.bytes_received,
-      totals.control_messages_sent);
+      totals.control_messages_sent, totals.held_entries, totals.most_held, totals.most_held_for,
+      totals.held_limit);
 }
 
 }  // namespace convene

@@ -20,7 +20,8 @@ enum service : std::uint8_t {
   bundle_service,
   object_service,
   channel_up_service,
-  channel_down_service
+  channel_down_service,
+  keyed_service,
 };
 
 /// What handling one tensor costs, for `composed_op::yield_if_due`.

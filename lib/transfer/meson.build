@@ -14,6 +14,7 @@ channels_sources = files(
 
 offers_sources = files(
   'chunks.cpp',
+  'keyed.cpp',
   'object_store.cpp',
   'offer_protocol.cpp',
   'offers.cpp',

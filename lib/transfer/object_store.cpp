@@ -12,7 +12,9 @@
 namespace convene::transfer {
 namespace {
 
-constexpr comm::stream_topic store_topic{comm::stream_mode::revocable, 0, object_service};
+comm::stream_topic store_topic() noexcept {
+  return {comm::stream_mode::revocable, 0, object_service};
+}
 
 }  // namespace
 
@@ -131,7 +133,7 @@ task answer_get(composed_op& op, object_table& objects, comm::stream s) {
 
 task run_serve(composed_op& op, const std::shared_ptr<object_table>& objects) {
   for (;;) {
-    op.stream.accept(std::nullopt, store_topic, true);
+    op.stream.accept(std::nullopt, store_topic(), true);
     while (!op.stream) co_await op.event();
     op.detach(op_kind::get, [&](composed_op& responder) {
       return answer_get(responder, *responder.keep<std::shared_ptr<object_table>>(objects),
@@ -158,7 +160,7 @@ task run_get(composed_op& op, object_table& objects, transfer_call& call, readin
     result_of<bundle>(call) = std::move(taken);
     co_return;
   }
-  op.stream.open(given.peer, store_topic);
+  op.stream.open(given.peer, store_topic());
   op.stream->send(core::encoder().put(given.object).bytes());
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, given.terms, offered);

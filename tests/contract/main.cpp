@@ -72,6 +72,8 @@ void run_scenario(const std::string& name, int local_ranks, int threads, int liv
   if (uses_gpus()) settings.cuda_device = settings.rank % gpu_count();
   staging_on_gpu = uses_gpus() && scenarios().at(name).tensors == placement::either;
 
+  runs_on_several_threads = threads > 1;
+
   asio::io_context io;
   settings.backend = chosen_backend(io.get_executor());
   std::atomic<int> unfinished = std::max(local_ranks, 1);

@@ -3,6 +3,7 @@
 #include "support/memory.hpp"
 
 #include <convene/channel.hpp>
+#include <convene/keyed.hpp>
 #include <convene/object_store.hpp>
 #include <convene/plan.hpp>
 
@@ -136,6 +137,42 @@ NAMED_SCENARIO(transfers_leave_nothing) {
   co_await transfer_in_every_way(world, store, 0, 1000 / slowdown);
   const std::ptrdiff_t before = memory_in_use();
   co_await transfer_in_every_way(world, store, 1000, 1000 + 25000 / slowdown);
+  expect_growth_below(mebibyte / 2, before);
+}
+
+/// Rank 0 gives up sends and receives, each with a key of its own, and then retries one key.
+step abandon_keys(communicator world, std::uint64_t count) {
+  const bundle value = sample(sort::tiny, 0);
+  if (world.rank() == 1) {
+    const bundle got = co_await recv_keyed(world, "request 0", 0);
+    EXPECT(is_sample(world, got, sort::tiny, 0));
+    co_return;
+  }
+  for (std::uint64_t id = 0; id < count; ++id) {
+    const std::string key = fmt::format("request {}", id);
+    static_cast<void>(send_keyed(world, key, value, 1, eager));
+    static_cast<void>(recv_keyed(world, key, 1, eager));
+    co_await asio::post(asio::deferred);
+  }
+  co_await send_keyed(world, "request 0", value, 1);
+}
+
+NAMED_SCENARIO(abandoned_keys_leave_nothing) {
+  co_await abandon_keys(world, 10000 / slowdown);
+  const std::ptrdiff_t before = memory_in_use();
+  co_await abandon_keys(world, 1000000 / slowdown);
+  expect_growth_below(mebibyte, before);
+  co_await world.barrier();
+  EXPECT(world.counters().held_entries == 0);
+}
+
+NAMED_SCENARIO(agreements_leave_nothing) {
+  std::ptrdiff_t before = 0;
+  for (std::uint64_t round = 0; round < 20000 / slowdown; ++round) {
+    if (round == 1000 / slowdown) before = memory_in_use();
+    const bool answer = co_await world.agree(true);
+    EXPECT(answer);
+  }
   expect_growth_below(mebibyte / 2, before);
 }
 

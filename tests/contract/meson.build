@@ -1,6 +1,7 @@
 # They do little work, so optimising them would cost more time than it saves.
 light_scenarios = static_library(
   'light_scenarios',
+  'agreeing.cpp',
   'groups.cpp',
   'lanes.cpp',
   'loss.cpp',
@@ -17,6 +18,7 @@ light_scenarios = static_library(
   '../transfer/batches.cpp',
   '../transfer/bundles.cpp',
   '../transfer/channels.cpp',
+  '../transfer/keyed.cpp',
   '../transfer/store.cpp',
   '../transfer/streams.cpp',
   include_directories: test_includes,
@@ -112,6 +114,9 @@ runs += [
   ['cancellations', 2, 'shm', 'gloo', ['cancellations_leave_nothing'], {}],
   ['cancellations', 2, 'tcp', 'direct', ['cancellations_leave_nothing'], {}],
   ['transfers', 2, 'shm', 'auto', ['transfers_leave_nothing'], {}],
+  ['abandoned keys', 2, 'shm', 'auto', ['abandoned_keys_leave_nothing'], {}],
+  ['abandoned keys', 2, 'tcp', 'auto', ['abandoned_keys_leave_nothing'], {}],
+  ['agreements', 3, 'shm', 'auto', ['agreements_leave_nothing'], {}],
   ['graphs', 2, 'shm', 'auto', ['graphs_leave_nothing'], {}],
   ['lanes that never wait', 2, 'local', 'auto', ['lanes_that_never_wait_leave_nothing'], {}],
   ['past the flat algorithms', 19, 'local', 'auto', ['every_count_and_placement', 'every_dtype_and_reduction', 'a_late_rank_fails_what_others_cancelled'], {}],

@@ -43,6 +43,9 @@ struct scenario {
 /// Whether the present scenario's tensors are being moved to a GPU.
 inline bool staging_on_gpu = false;
 
+/// Whether the engine may make progress while a scenario's own code is running.
+inline bool runs_on_several_threads = false;
+
 inline std::map<std::string, scenario>& scenarios() {
   static std::map<std::string, scenario> all;
   return all;

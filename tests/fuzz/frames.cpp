@@ -136,6 +136,7 @@ class rank_under_test {
     mesh::vote v{.links = {}, .proposal = below(16), .accepted = below(16)};
     if (below(2) == 0) v.links = {below(16), below(16), below(16)};
     v.accepted_in = static_cast<std::uint32_t>(below(4));
+    v.own_flag = v.accepted_flag = below(2) == 0;
     v.decided = below(4) == 3;
     return encode(v, peers);
   }
@@ -175,19 +176,20 @@ class rank_under_test {
   void aim_at_a_context(mesh::header& head, std::string& payload, int peer) {
     const mesh::context& parent = *contexts_[below(contexts_.size())];
     const mesh::context* ctx = &parent;
-    if (parent.shrinks && !parent.shrinks->unfinished.empty() && below(2) == 0)
-      ctx = parent.shrinks->unfinished.back();
+    if (parent.votes && !parent.votes->unfinished.empty() && below(2) == 0)
+      ctx = parent.votes->unfinished.back();
     const std::uint64_t id = ctx->of(peer).id;
-    head = std::array<mesh::header, 9>{
-        frames::open{1 + below(8), parent.of(peer).id, below(3), below(2)},
+    head = std::array<mesh::header, 10>{
+        frames::open{1 + below(8), parent.of(peer).id, below(4), below(2)},
         frames::status{id, some_number(), some_number()},
         frames::leave{id, some_number(), below(2) == 0},
         frames::failed{id, some_number(), some_number(), below(2) == 0, some_dead_peer()},
         frames::broken{id, below(2) == 0, some_dead_peer()},
         frames::vote{id},
-        frames::shrink_failed{id, some_number()},
+        frames::vote_failed{id, some_number()},
         frames::shrinking{id, some_number(), some_number()},
-        frames::excluded{id}}[below(9)];
+        frames::evicted{id, below(peers + 1), below(peers + 1)},
+        frames::excluded{id}}[below(10)];
     payload = head.type == frame_type::vote ? some_vote() : core::encoded(error(errc::aborted));
   }
 
@@ -293,7 +295,7 @@ class rank_under_test {
   }
 
   void use(mesh::context& ctx) {
-    const std::size_t choice = below(13);
+    const std::size_t choice = below(14);
     if (choice == 0 && ctx.depth < mesh::context::max_depth) {
       contexts_.push_back(
           &protocol_.contexts.open(ctx, {.number = below(2), .internal = below(4) == 3}));
@@ -304,7 +306,10 @@ class rank_under_test {
     } else if (choice == 3) {
       operation& op = running_.emplace_back();
       op.on = &ctx;
-      op.formed = &protocol_.shrinks.begin(op, ctx, true);
+      op.formed = below(2) == 0 ? &protocol_.votes.begin_shrink(op, ctx, true)
+                                : &protocol_.votes.begin_agree(op, ctx, true, below(2) == 0);
+    } else if (choice == 13) {
+      protocol_.evictions.evict(ctx, static_cast<int>(below(ctx.ranks->peers().size())));
     } else if (choice == 11 && ctx.ranks->rank_of(neighbour) >= 0) {
       // A group with only the neighbour, whose collectives can take the fast path.
       mesh::context& pair = protocol_.contexts.open(ctx, {mesh::context_kind::split, below(2)});
@@ -516,8 +521,13 @@ class rank_under_test {
       if (!op.entry && op.collective() && op.requests.empty() && op.checked())
         protocol_.operations.finish(op);
       if (op.ctx != nullptr) continue;
-      if (op.formed != nullptr && op.failure) protocol_.shrinks.pause(*op.formed);
-      if (op.formed != nullptr && !op.failure) contexts_.push_back(op.formed);
+      if (op.formed != nullptr && op.failure) {
+        protocol_.votes.pause(*op.formed);
+      } else if (op.sig.kind == op_kind::agree) {
+        protocol_.votes.end_agree(*op.formed);
+      } else if (op.formed != nullptr) {
+        contexts_.push_back(op.formed);
+      }
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }
   }

@@ -84,7 +84,9 @@ class network {
     const bool loses_data = has_ended && dice_.one_in(4);
     if (!loses_data && wires_.at({peer, rank}).read(dice_, direct_reads)) return true;
     if (!has_ended) return false;
-    drop_link(rank, peer, is_reset ? core::connection_reset : end_of(peer));
+    drop_link(rank, peer,
+              is_reset || protocol_of(peer).peers[rank].resets_on_close ? core::connection_reset
+                                                                        : end_of(peer));
     return true;
   }
 

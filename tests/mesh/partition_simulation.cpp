@@ -26,6 +26,7 @@ struct member {
   bool must_shrink = false;
   std::vector<std::pair<members, std::uint64_t>> history;  // Each with its agreed id.
   error exclusion;
+  std::map<int, int> evicted_before_call;
 };
 
 class partitioning {
@@ -39,14 +40,14 @@ class partitioning {
               dice_.rank(kind == outage::anything && seed % 16 == 0 ? 11 : 6)),
         net_(dice_, size_, mesh::limits::for_size(size_)),
         pace_(std::size_t{4} << fault_dice_.below(7)),
-        faults_left_(kind == outage::anything ? 1 + fault_dice_.below(12) : 0) {
+        faults_left_(kind >= outage::anything ? 1 + fault_dice_.below(12) : 0) {
     for (int rank = 0; rank < size_; ++rank) ranks_.emplace_back(net_.protocol_of(rank));
   }
 
   void run() {
     if (kind_ == outage::blip) begin_blip();
     if (kind_ == outage::lasting) cut_for_good();
-    if (kind_ == outage::anything && fault_dice_.one_in(2)) {
+    if (kind_ >= outage::anything && fault_dice_.one_in(2)) {
       // With a history of stalls, the lowest ranks are not always the ones preferred.
       for (int left = fault_dice_.rank(size_); left > 0; --left)
         net_.protocol_of(fault_dice_.rank(size_)).stalled(fault_dice_.rank(size_));
@@ -106,8 +107,8 @@ class partitioning {
   /// The worst moment to die is just after helping one side, before the other has learnt of it.
   void kill_an_accepting_rank() {
     const member& m = at(fault_dice_.rank(size_));
-    if (m.forming == nullptr || !m.forming->shrink || net_.is_dead(m.protocol.rank())) return;
-    if (m.forming->shrink->votes.own().accepted_in == 0 || !fault_dice_.one_in(4)) return;
+    if (m.forming == nullptr || !m.forming->voting || net_.is_dead(m.protocol.rank())) return;
+    if (m.forming->voting->rounds.own().accepted_in == 0 || !fault_dice_.one_in(4)) return;
     net_.kill(m.protocol.rank());
     --kills_left_;
   }
@@ -133,6 +134,10 @@ class partitioning {
     const int a = fault_dice_.rank(size_);
     const int b = (a + 1 + fault_dice_.rank(size_ - 1)) % size_;
     if (net_.is_dead(a)) return;
+    if (kind_ == outage::evictions && at(a).group != nullptr && fault_dice_.one_in(3)) {
+      mesh::context& group = *at(a).group;
+      return at(a).protocol.evictions.evict(group, fault_dice_.rank(group.ranks->size()));
+    }
     const std::size_t choice = fault_dice_.below(8);
     if (choice == 0) {
       net_.block(a, b);
@@ -171,7 +176,8 @@ class partitioning {
     } else if (is_over_) {
       m.protocol.contexts.leave(*std::exchange(m.group, nullptr));
     } else if (m.must_shrink) {
-      m.forming = &m.protocol.shrinks.begin(m.call.emplace(), *m.group, true);
+      m.evicted_before_call = m.group->ensure_votes().evicted;
+      m.forming = &m.protocol.votes.begin_shrink(m.call.emplace(), *m.group, true);
     } else {
       m.protocol.operations.begin_watch(m.call.emplace(), *m.group);
     }
@@ -181,16 +187,21 @@ class partitioning {
   void end_shrink(member& m, mesh::context& formed, const error& failure) {
     if (!failure) {
       require(!m.exclusion, "a rank that has been excluded stays so");
+      for (const int peer : formed.ranks->peers()) {
+        require(!m.evicted_before_call.contains(peer) || formed.is_evicted(peer),
+                "an evicted rank is left out, or evicted again");
+      }
       m.history.emplace_back(formed.ranks->peers(), formed.agreed_id.value());
       m.protocol.contexts.leave(*std::exchange(m.group, &formed));
       m.must_shrink = false;
       ++seen_.groups;
       return;
     }
-    m.protocol.shrinks.pause(formed);
+    m.protocol.votes.pause(formed);
     if (failure == errc::cancelled) return;
     require(failure == errc::no_quorum || failure == errc::peer_lost, failure.message());
     ++(failure == errc::no_quorum ? seen_.without_quorum : seen_.left_out);
+    seen_.evicted += failure.message().find("evicted") != std::string_view::npos ? 1 : 0;
     m.exclusion = failure;
     // A stubborn user calls it again, perhaps after the others have moved on.
     if (fault_dice_.one_in(2)) m.protocol.contexts.leave(*std::exchange(m.group, nullptr));

@@ -112,10 +112,10 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
 }
 
 TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fail", "[seeded]") {
-  const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything);
+  const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything, outage::evictions);
   partition_coverage seen;
   // A death at just the wrong moment of a partition comes once in a few thousand seeds.
-  const std::uint64_t seeds = (kind == outage::anything ? 6 : 2) * seeds_to_run();
+  const std::uint64_t seeds = (kind >= outage::anything ? 6 : 2) * seeds_to_run();
   for (std::uint64_t seed = 0; seed < seeds; ++seed) {
     CAPTURE(kind, seed);
     REQUIRE_NOTHROW(simulate_partition(seed, kind, seen));
@@ -123,6 +123,33 @@ TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fai
   CHECK(seen.groups > 0);
   CHECK(seen.without_quorum > 0);
   CHECK(seen.left_out > 0);
+  CHECK((seen.evicted > 0) == (kind == outage::evictions));
+}
+
+TEST_CASE("no two survivors get different answers from agree", "[seeded]") {
+  const fault injected = GENERATE(fault::none, fault::cancellation, fault::death, fault::cut,
+                                  fault::eviction, fault::abort, fault::early_leave);
+  coverage seen;
+  for (std::uint64_t seed = 0; seed < seeds_to_run(); ++seed) {
+    CAPTURE(injected, seed);
+    REQUIRE_NOTHROW(simulate_agreeing(seed, {injected}, seen));
+  }
+  CHECK(seen.agreed_true > 0);
+  CHECK(seen.agreed_false > 0);
+  CHECK((seen.failures > 0) == (injected != fault::none));
+}
+
+TEST_CASE("agree gives one answer whichever step its fault comes before", "[seeded]") {
+  const fault injected = GENERATE(fault::cancellation, fault::death, fault::cut, fault::eviction);
+  coverage seen;
+  for (std::uint64_t seed = 0, runs = 0; runs < 3 * seeds_to_run(); ++seed) {
+    const std::size_t steps = simulate_agreeing(seed, {injected, SIZE_MAX}, seen);
+    for (std::size_t step = 0; steps <= 600 && step <= steps; ++step, ++runs) {
+      CAPTURE(injected, seed, step);
+      REQUIRE_NOTHROW(simulate_agreeing(seed, {injected, step}, seen));
+    }
+  }
+  CHECK(seen.agreed_after_a_fault > 0);
 }
 
 TEST_CASE("a lagging sweep of an aborted context keeps its messages in order") {
@@ -407,7 +434,7 @@ TEST_CASE_METHOD(lone_rank, "status frames for a peer that queries and never rea
 
 TEST_CASE_METHOD(lone_rank, "a rank that another has counted out of a shrink says so") {
   mesh::operation op;
-  protocol.shrinks.begin(op, world, true);
+  protocol.votes.begin_shrink(op, world, true);
   const auto kind = static_cast<std::uint8_t>(mesh::context_kind::shrink);
   mesh::vote only_itself;
   only_itself.proposal = 0b10;
@@ -476,7 +503,7 @@ TEST_CASE_METHOD(lone_rank, "nothing is queued for a rank that has left") {
 }
 
 TEST_CASE("failed ranges keep the first cause and merge equal ones") {
-  std::size_t account = 0;
+  mesh::quota_account account;
   mesh::failed_ranges ranges;
   ranges.add(2, 4, error(errc::cancelled), account);
   ranges.add(4, 6, error(errc::cancelled), account);
@@ -489,7 +516,7 @@ TEST_CASE("failed ranges keep the first cause and merge equal ones") {
     CHECK(static_cast<bool>(cause) == (sequence >= 1 && sequence < 8));
   }
   CHECK(ranges.size() == 0);
-  CHECK(account == 0);
+  CHECK(account.get() == 0);
 }
 
 TEST_CASE_METHOD(lone_rank, "adjacent failed frames merge only if they agree about a loss") {

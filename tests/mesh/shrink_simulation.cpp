@@ -94,9 +94,9 @@ class shrinking {
       s.protocol.contexts.leave(*s.held.front());
       s.held.erase(s.held.begin());
     } else {
-      const auto& calls = s.held.back()->shrinks;
+      const auto& calls = s.held.back()->votes;
       s.continues = calls && !calls->unfinished.empty();
-      s.forming = &s.protocol.shrinks.begin(s.call.emplace(), *s.held.back(), true);
+      s.forming = &s.protocol.votes.begin_shrink(s.call.emplace(), *s.held.back(), true);
     }
     return true;
   }
@@ -108,8 +108,8 @@ class shrinking {
     if (failure) {
       require(injected_.kind == fault::cancellation && failure == errc::cancelled,
               fmt::format("a shrink fails only if it is cancelled, but: {}", failure.message()));
-      seen_.shrinks_cancelled_late += s.forming->shrink->votes.own().accepted_in != 0 ? 1 : 0;
-      s.protocol.shrinks.pause(*s.forming);
+      seen_.shrinks_cancelled_late += s.forming->voting->rounds.own().accepted_in != 0 ? 1 : 0;
+      s.protocol.votes.pause(*s.forming);
       s.left_after_failure = s.leaves_early = fault_dice_.one_in(8);
       return true;
     }

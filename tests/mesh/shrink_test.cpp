@@ -11,7 +11,7 @@ TEST_CASE("deaths in one round after another never cost the last rank its quorum
   constexpr int self = 7;
   mesh::link_state links{.linked = 0xFF, .gone = {}, .suspects = {}};
   mesh::consensus votes(self, 8);
-  votes.begin({0, 1, 2, 3, 4, 5, 6, 7}, true, 0, links);
+  votes.begin({0, 1, 2, 3, 4, 5, 6, 7}, true, 0, false, links);
   for (const unsigned alive : {0xF0U, 0xC0U, 0x80U}) {
     links = {.linked = alive, .gone = 0xFF & ~alive, .suspects = {}};
     for (int peer = 0; peer < self; ++peer) {
@@ -39,14 +39,15 @@ struct after_a_lost_link {
     std::array<mesh::operation, 3> calls;
     std::array<mesh::context*, 3> formed{};
     for (std::size_t i = 0; i < 3; ++i) {
-      if (contexts[i] != nullptr) formed[i] = &at(i).shrinks.begin(calls[i], *contexts[i], true);
+      if (contexts[i] != nullptr)
+        formed[i] = &at(i).votes.begin_shrink(calls[i], *contexts[i], true);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     std::vector<error> failures;
     for (std::size_t i = 0; i < 3; ++i) {
       at(i).operations.fail(calls[i], error(errc::timed_out));
       while (at(i).operations.has_runnable()) at(i).operations.take_runnable();
-      if (failures.emplace_back(calls[i].failure)) at(i).shrinks.pause(*formed[i]);
+      if (failures.emplace_back(calls[i].failure)) at(i).votes.pause(*formed[i]);
     }
     while (net.serve_all_links(0) || net.serve_all_links(1) || net.serve_all_links(2)) continue;
     return failures;
@@ -65,7 +66,7 @@ TEST_CASE_METHOD(after_a_lost_link, "a rank that was left out holds up no later 
 
 TEST_CASE_METHOD(after_a_lost_link, "a later shrink does not name that rank among the late") {
   mesh::operation call;
-  net.protocol_of(2).shrinks.begin(call, *world(2), true);
+  net.protocol_of(2).votes.begin_shrink(call, *world(2), true);
   CHECK(net.protocol_of(2).operations.awaited(call) == std::vector{0});
   net.protocol_of(2).operations.fail(call, error(errc::timed_out));
 }
@@ -76,8 +77,8 @@ TEST_CASE("a rank that shrinks because another does passes on the other's reason
   net.drop_link(0, 3, core::process_ended);
   std::array<mesh::operation, 2> calls;
   for (int rank = 0; rank < 2; ++rank) {
-    net.protocol_of(rank).shrinks.begin(calls[static_cast<std::size_t>(rank)],
-                                        net.protocol_of(rank).world(), true);
+    net.protocol_of(rank).votes.begin_shrink(calls[static_cast<std::size_t>(rank)],
+                                             net.protocol_of(rank).world(), true);
     while (net.write(rank, rank + 1) || net.read(rank + 1, rank)) continue;
   }
   const mesh::context& world = net.protocol_of(2).world();
@@ -96,7 +97,7 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   };
   const auto begin = [&](int rank, mesh::operation& call) {
     mesh::context* const formed =
-        &net.protocol_of(rank).shrinks.begin(call, net.protocol_of(rank).world(), true);
+        &net.protocol_of(rank).votes.begin_shrink(call, net.protocol_of(rank).world(), true);
     settle();
     return formed;
   };
@@ -104,7 +105,7 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
     net.protocol_of(rank).operations.fail(call, error(errc::timed_out));
     while (net.protocol_of(rank).operations.has_runnable())
       net.protocol_of(rank).operations.take_runnable();
-    net.protocol_of(rank).shrinks.pause(*formed);
+    net.protocol_of(rank).votes.pause(*formed);
     settle();
   };
   std::array<mesh::operation, 3> first;
@@ -120,7 +121,7 @@ TEST_CASE("a rank that learns of the retry's group before the timeout gets that 
   const std::array<const mesh::context*, 3> groups{begin(0, second[0]), begin(2, second[1]),
                                                    uninformed};
   for (const mesh::context* group : groups) {
-    CHECK((!group->shrink && group->ranks->size() == 3));
+    CHECK((!group->voting && group->ranks->size() == 3));
     CHECK(group->agreed_id == groups[0]->agreed_id);
   }
   CHECK((!first[1].failure && !second[0].failure && !second[1].failure));
@@ -137,11 +138,11 @@ TEST_CASE("a rank that is left out of one shrink does not wait in a second") {
   net.drop_link(1, 0, core::host_silent);
   mesh::operation first;
   mesh::operation second;
-  mesh::context& excluded = protocol.shrinks.begin(first, protocol.world(), true);
-  protocol.shrinks.begin(second, protocol.world(), true);
-  excluded.shrink->failure = error(errc::no_quorum);
+  mesh::context& excluded = protocol.votes.begin_shrink(first, protocol.world(), true);
+  protocol.votes.begin_shrink(second, protocol.world(), true);
+  excluded.voting->failure = error(errc::no_quorum);
   protocol.operations.fail(first, error(errc::no_quorum));
-  protocol.shrinks.pause(excluded);
+  protocol.votes.pause(excluded);
   CHECK(second.failure == errc::no_quorum);
 }
 

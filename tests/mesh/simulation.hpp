@@ -9,7 +9,17 @@
 
 namespace convene::test {
 
-enum class fault { none, cancellation, mismatch, death, abort, early_leave, overflow };
+enum class fault {
+  none,
+  cancellation,
+  mismatch,
+  death,
+  abort,
+  early_leave,
+  overflow,
+  cut,
+  eviction
+};
 
 struct injection {
   fault kind = fault::none;
@@ -37,6 +47,9 @@ struct coverage {
   long shrinks_with_a_dead_member = 0;
   long shrinks_continued = 0;
   long shrinks_cancelled_late = 0;
+  long agreed_true = 0;
+  long agreed_false = 0;
+  long agreed_after_a_fault = 0;  ///< True, although the fault had come before the answer.
 };
 
 /// Collectives, sends and receives, on a tree of lanes and splits whose keys repeat. With an odd
@@ -47,16 +60,22 @@ std::size_t simulate_traffic(std::uint64_t seed, injection injected, coverage& s
 /// The survivors of a death shrink, again and again while more die, cancel, abort or leave.
 std::size_t simulate_shrinking(std::uint64_t seed, injection injected, coverage& seen);
 
+/// The ranks agree several times over, and call again after a cancellation. With no `step`, faults
+/// of every kind follow the one that is injected.
+std::size_t simulate_agreeing(std::uint64_t seed, injection injected, coverage& seen);
+
 enum class outage {
-  blip,      ///< One host is silent for about as long as its links take to time out.
-  lasting,   ///< Any links, in one direction or both, carry nothing from the start.
-  anything,  ///< Links stall, heal and are reset at any moment, while ranks die and cancel.
+  blip,       ///< One host is silent for about as long as its links take to time out.
+  lasting,    ///< Any links, in one direction or both, carry nothing from the start.
+  anything,   ///< Links stall, heal and are reset at any moment, while ranks die and cancel.
+  evictions,  ///< The same, and ranks also evict each other.
 };
 
 struct partition_coverage {
   long groups = 0;
   long without_quorum = 0;
   long left_out = 0;
+  long evicted = 0;
 };
 
 /// Ranks shrink their group whenever it fails, while links between live ranks end.

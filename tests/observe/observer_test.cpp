@@ -137,6 +137,42 @@ TEST_CASE_METHOD(watched_ranks, "failures are seen and counted") {
   CHECK(world[1].lane(1).counters().bytes_received == 24);
 }
 
+TEST_CASE("what is held for a peer is counted, with one warning at half of the limit") {
+  asio::io_context io;
+  std::vector<std::string> warnings;
+  config settings;
+  settings.log_sink = [&](log_level level, int rank, std::string_view message) {
+    if (level == log_level::warning && rank == 1) warnings.emplace_back(message);
+  };
+  const std::vector<communicator> world = local_world(io.get_executor(), 2, settings);
+  CHECK((world[1].counters().held_entries == 0 && world[1].counters().most_held_for == -1));
+  const std::uint64_t limit = world[1].counters().held_limit;
+  const communicator lane = world[0].lane(1);
+  std::optional<communicator> unread = world[1].lane(1);
+  const pending<error> watch = world[1].failed(eager);
+  std::uint64_t sent = 0;
+  const auto fill_to = [&](std::uint64_t entries) {
+    while (sent < entries) {
+      lane.send({}, 1, asio::detached);
+      if (++sent % 1024 == 0) io.poll();
+    }
+    REQUIRE(run_until(io, [&] { return world[1].counters().most_held == entries; }));
+    io.run_for(5ms);
+  };
+
+  fill_to(limit / 2);
+  CHECK(warnings.empty());
+  fill_to(limit / 2 + 2000);
+  REQUIRE(warnings.size() == 1);
+  CHECK(warnings[0].find("over half of the 524288 entries that it may keep for rank 0") !=
+        std::string::npos);
+  const json totals = json::parse(to_json(world[1].counters()));
+  CHECK((totals.at("held_entries") == sent && totals.at("most_held") == sent));
+  CHECK((totals.at("most_held_for") == 0 && totals.at("held_limit") == limit));
+  unread.reset();
+  CHECK(run_until(io, [&] { return world[1].counters().held_entries == 0; }));
+}
+
 TEST_CASE_METHOD(watched_ranks, "transfers are seen whole, and not as their sub-operations") {
   bundle b;
   b.add("weights", tensor(dtype::float32, shape(100'000)));

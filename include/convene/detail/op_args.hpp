@@ -58,6 +58,11 @@ struct op_args {
     return std::move(*this);
   }
 
+  op_args&& with_flag(bool vote) && noexcept {
+    flag = vote;
+    return std::move(*this);
+  }
+
   bool reads_input(int rank) const noexcept {
     if (kind == op_kind::scatter) return rank == peer;
     return kind != op_kind::broadcast && kind != op_kind::recv;
@@ -71,6 +76,7 @@ struct op_args {
   op_kind kind;
   bool internal = false;      ///< Started by the library for itself: not counted or observed.
   bool lacks_counts = false;  ///< Copying the counts ran out of memory, so the call fails.
+  bool flag = false;          ///< The argument of `agree`.
   int peer;                   ///< The root or the other end, as a rank of the communicator.
   int color = 0;              ///< `color` and `key` are the arguments of `split`.
   int key = 0;

@@ -49,6 +49,11 @@ enum class op_kind : std::uint8_t {
   open_queue,
   take_turn,
   finish,
+  agree,
+  send_keyed,
+  recv_keyed,
+  admit,
+  join,
 };
 
 namespace op_trait {
@@ -129,6 +134,11 @@ inline constexpr auto table = std::to_array<row>({
     {op_kind::open_queue, "open_queue", has_prologue},
     {op_kind::take_turn, "take_turn", has_prologue | untimed},
     {op_kind::finish, "finish", untimed},
+    {op_kind::agree, "agree", 0},
+    {op_kind::send_keyed, "send_keyed", paired | untimed},
+    {op_kind::recv_keyed, "recv_keyed", paired | untimed},
+    {op_kind::admit, "admit", has_prologue | rooted},
+    {op_kind::join, "join", has_prologue},
 });
 
 /// The traits in `table`, indexed by kind. It covers every byte, since a peer may send any value.
