@@ -68,7 +68,7 @@ engine_sources = []
 traffic_sources = []
 bootstrap_sources = []
 services_sources = []
-foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'graph', 'link', 'mesh', 'nccl', 'net', 'observe', 'queue', 'sync', 'tensor', 'transfer']
+foreach layer : ['async', 'backend', 'bootstrap', 'comm', 'core', 'cpu', 'cuda', 'elastic', 'graph', 'link', 'mesh', 'nccl', 'net', 'observe', 'queue', 'sync', 'tensor', 'transfer']
   subdir(layer)
 endforeach
 
@@ -86,6 +86,7 @@ foreach name, sources : {
   'channels': channels_sources,
   'offers': offers_sources,
   'collectives': collectives_sources,
+  'elastic': elastic_sources,
   'graph': graph_sources,
   'nccl': nccl_sources,
   'queue': queue_sources,

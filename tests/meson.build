@@ -51,6 +51,7 @@ unit_tests = {
   'backend': ['backend', unoptimised_test_target, ['backend/backend_test.cpp', 'backend/barrier_backend_test.cpp']],
   'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/batch_test.cpp', 'comm/call_log_test.cpp', 'comm/large_group_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
   'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/fast_path_test.cpp', 'transfer/keyed_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp']],
+  'elastic': ['elastic', unoptimised_test_target, ['elastic/acceptor_test.cpp', 'elastic/join_test.cpp']],
   'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }
 
@@ -89,6 +90,7 @@ if not for_threads
 endif
 
 actor = executable('actor', 'support/actor.cpp', kwargs: light_test_target)
+member = executable('member', 'elastic/member.cpp', kwargs: unoptimised_test_target)
 compiler = cxx.cmd_array()
 if sanitized
   compiler += '-fsanitize=' + get_option('b_sanitize')
@@ -107,6 +109,11 @@ if not for_threads
     'comm/test_loss',
     'comm/test_partitions',
     'cpu/test_hosts',
+    'elastic/test_deaths',
+    'elastic/test_eviction',
+    'elastic/test_growth',
+    'elastic/test_hosts',
+    'elastic/test_strays',
     'link/test_links',
     'link/test_liveness',
     'link/test_tls',
@@ -134,6 +141,7 @@ installed = sanitized ? [] : [libconvene, libconvene_shared, convene_bench]
 programs_of = {
   'comm': [actor, contract],
   'cpu': [actor, contract],
+  'elastic': [member],
   'examples': examples,
   'launchers': [actor, installed],
   'link': [actor, contract],

@@ -18,7 +18,7 @@ LEVELS = [
     ["nccl"],
     ["comm"],
     ["transfer"],
-    ["queue"],
+    ["queue", "elastic"],
     ["graph"],
 ]
 LEVEL_OF = {layer: level for level, layers in enumerate(LEVELS) for layer in layers}
@@ -32,10 +32,11 @@ PUBLIC = {
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "observe": "observer",
     "backend": "backend barrier_backend",
-    "comm": "communicator config connect detail/comm_call",
+    "comm": "communicator config connect join_request detail/comm_call detail/join_calls",
     "transfer": "allocating bundle channel group_registry intake keyed manifest object_store "
     "send_recv transfer detail/copy_on_write detail/transfer_calls",
     "queue": "device_queue queue_options detail/queue_calls",
+    "elastic": "acceptor",
     "graph": "convene graph plan detail/plan_calls detail/task_function",
 }
 LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[layer].split()}

@@ -16,6 +16,7 @@
 
 #include <convene/detail/comm_call.hpp>
 #include <convene/error.hpp>
+#include <convene/join_request.hpp>
 #include <convene/observer.hpp>
 #include <convene/options.hpp>
 #include <convene/tensor.hpp>
@@ -23,9 +24,9 @@
 
 namespace convene {
 
-/// One rank's handle to a group, from `connect`, `local_world`, `lane`, `split` or `shrink`. Copies
-/// refer to the same rank. Once the last is dropped and its operations have ended, the rank leaves
-/// as by `close`, except that the lanes that it holds go on.
+/// One rank's handle to a group, from `connect`, `local_world`, `lane`, `split`, `shrink`, `admit`
+/// or `join`. Copies refer to the same rank. Once the last is dropped and its operations have
+/// ended, the rank leaves as by `close`, except that the lanes that it holds go on.
 ///
 /// Every operation below is an Asio operation, `f(args..., options = {}, token = asio::deferred)`
 /// or `f(args..., token)`, and any thread may start it. Unless it says otherwise:
@@ -339,6 +340,53 @@ class communicator {
   template <detail::completion_token<communicator> Token>
   auto shrink(Token&& token) const {
     return shrink(options(), std::forward<Token>(token));
+  }
+
+  /// A collective that makes a new world of this group, in order, and then the group that has sent
+  /// `request`. The root passes the request, and the others an empty one. The new world has links
+  /// of its own, and on each rank the executor and the `config` of the world that it comes from.
+  /// This communicator can be used meanwhile, and is not affected by the outcome.
+  ///
+  /// - **Completion** is `void(error, communicator)`, once all are linked, and if all have a GPU,
+  ///   NCCL has initialised. It succeeds on every survivor of both groups, or on none. The
+  ///   exception is a rank that is cut off, or gives up, during the last vote: the others may then
+  ///   get a world that has lost it.
+  /// - **Errors**: `peer_lost` if a member of either group is lost, or two cannot link; `mismatch`
+  ///   if the groups differ in algorithm, quorum or backend; `limit_exceeded` past
+  ///   `config::max_size`; and those of `connect` for a GPU or a backend. `ranks()` lists only
+  ///   members of this communicator, so it is empty if the cause lies with the other group.
+  /// - **Cancellation** or a timeout fails it on both groups. In the last vote, it first waits up
+  /// to
+  ///   a second for the outcome.
+  template <detail::completion_token<communicator> Token = asio::deferred_t>
+  auto admit(join_request request, int root, const options& opts = {}, Token&& token = {}) const {
+    if (!group_) throw_empty("admit");
+    return detail::initiate_join(group_, detail::admit_args(std::move(request.open_), root, opts),
+                                 std::forward<Token>(token));
+  }
+  template <detail::completion_token<communicator> Token>
+  auto admit(join_request request, int root, Token&& token) const {
+    return admit(std::move(request), root, options(), std::forward<Token>(token));
+  }
+
+  /// A collective that asks an `acceptor` to admit this group. It is the other side of `admit`, and
+  /// has the same completion, errors and cancellation. Rank 0 makes the call, with its `note` and
+  /// the `host`, `port`, `secret` and `security` of its `where`. That `host` may list several, as
+  /// in `"a, b:29501, [::1]:29502"`. Every address of each is tried, again and again, until a group
+  /// takes the request up. The default timeout is `where.connect_timeout`.
+  ///
+  /// **Errors** are also `cancelled` if the request is declined, `unauthorized` for another secret,
+  /// and `mismatch` for another security or protocol version.
+  template <detail::completion_token<communicator> Token = asio::deferred_t>
+  auto join(config where, std::string_view note = {}, const options& opts = {},
+            Token&& token = {}) const {
+    if (!group_) throw_empty("join");
+    return detail::initiate_join(group_, detail::join_args_of(std::move(where), note, opts),
+                                 std::forward<Token>(token));
+  }
+  template <detail::completion_token<communicator> Token>
+  auto join(config where, std::string_view note, Token&& token) const {
+    return join(std::move(where), note, options(), std::forward<Token>(token));
   }
 
   /// Finds out whether `flag` is true on every member. All must call it. Like `shrink`, it works

@@ -6,6 +6,7 @@
 #include <asio/experimental/awaitable_operators.hpp>
 #include <asio/experimental/parallel_group.hpp>
 
+#include <convene/acceptor.hpp>
 #include <convene/allocating.hpp>
 #include <convene/backend.hpp>
 #include <convene/barrier.hpp>
@@ -26,6 +27,7 @@
 #include <convene/graph.hpp>
 #include <convene/group_registry.hpp>
 #include <convene/intake.hpp>
+#include <convene/join_request.hpp>
 #include <convene/keyed.hpp>
 #include <convene/keyed_barrier.hpp>
 #include <convene/manifest.hpp>

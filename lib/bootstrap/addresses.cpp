@@ -103,6 +103,15 @@ asio::awaitable<std::vector<net::tcp::endpoint>> host_resolver::resolve() {
   co_return answer_.get();
 }
 
+asio::ip::address address_to_listen_at(const std::string& host, bool has_secret) {
+  if (host.empty()) return any_address();
+  if (const auto address = parse_address(host)) return *address;
+  const std::vector<net::tcp::endpoint> found = start_lookup(host, 0).get();
+  const asio::ip::address first = found.at(0).address();
+  if (is_loopback(first)) return has_secret && host != "localhost" ? any_address() : first;
+  return found.size() == 1 && is_own(first) ? first : any_address();
+}
+
 asio::ip::address any_address() {
   const asio::ip::address both = asio::ip::address_v6::any();
   return is_own(both) ? both : asio::ip::address_v4::any();

@@ -39,6 +39,12 @@ class host_resolver {
   core::time_point next_lookup_;
 };
 
+/// Where a port that stays open listens, given `host`. A name is looked up, which blocks. The
+/// result is `any_address` for no host, and for a name that leads to no address of this host or to
+/// several. With `has_secret`, so it is for a name that leads to loopback here, unless that is
+/// `localhost`: other hosts may resolve it differently. Throws `std::system_error`.
+asio::ip::address address_to_listen_at(const std::string& host, bool has_secret);
+
 /// `::`, or `0.0.0.0` on a host without IPv6.
 asio::ip::address any_address();
 

@@ -21,9 +21,10 @@ net::stream_endpoint secret_socket(std::uint64_t bootstrap_id) {
 }  // namespace
 
 secret_server::secret_server(core::scope& tasks, std::uint64_t bootstrap_id,
-                             const core::logger& log)
+                             const core::logger& log, net::acceptor::on_shortage policy)
     : secret_(random_secret()), acceptor_(tasks, net::listen(secret_socket(bootstrap_id)), log) {
-  acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); });
+  acceptor_.open([this](net::acceptor::pending_connection& pending) { return serve(pending); },
+                 policy);
 }
 
 asio::awaitable<void> secret_server::serve(net::acceptor::pending_connection& pending) {

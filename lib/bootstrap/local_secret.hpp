@@ -15,7 +15,8 @@ namespace convene::bootstrap {
 class secret_server {
  public:
   /// Its coroutines run in `tasks`.
-  secret_server(core::scope& tasks, std::uint64_t bootstrap_id, const core::logger& log);
+  secret_server(core::scope& tasks, std::uint64_t bootstrap_id, const core::logger& log,
+                net::acceptor::on_shortage policy = net::acceptor::on_shortage::fail);
 
   const std::string& secret() const noexcept { return secret_; }
 

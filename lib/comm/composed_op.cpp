@@ -86,6 +86,10 @@ void composed_op::require_memory() const {
 
 /// Fails the sub-operations too. The operation ends now, or when the last of them does.
 void composed_op::fail(const error& cause, fail_mode mode) {
+  if (intercepts_failure && mode != fail_mode::abort_and_wait) {
+    clear_deadline();
+    return intercepts_failure(cause);
+  }
   if (has_sent_all && !failure && awaits_outcome(cause, mode)) return;
   if (!failure) failure = held_failure_ ? held_failure_ : cause;
   const error for_peers = error_for_peers ? error_for_peers(failure) : failure;
@@ -241,6 +245,11 @@ error composed_op::retire(sub_op& ended) noexcept {
 void composed_op::open_private_lane() {
   lane_ = engine.comms.open_private_lane(comm);
   engine.comms.add_operation(*lane_);  // So that closing `comm` leaves the lane open.
+}
+
+std::vector<int> composed_op::awaited_on_lane() const {
+  const std::span<mesh::operation* const> live = lane_->ctx->collectives.live();
+  return live.empty() ? std::vector<int>() : protocol.operations.awaited(*live.front());
 }
 
 std::span<std::byte> composed_op::scratch(std::size_t bytes) try {

@@ -167,6 +167,9 @@ class composed_op final : public comm_op {
   void open_private_lane();
   const std::shared_ptr<comm_state>& lane() const noexcept { return lane_; }
 
+  /// The ranks that the oldest collective on the private lane waits for, whoever has started it.
+  std::vector<int> awaited_on_lane() const;
+
   /// Returns a number that no other private lane has. Rank 0 may call it as soon as the lane is
   /// open; any other rank only once rank 0's `open` frame has arrived.
   std::uint64_t unique_lane_id() const noexcept { return id_of_group(0, *lane_->ctx); }
@@ -196,6 +199,10 @@ class composed_op final : public comm_op {
   /// `time_for_outcome` for the peer's outcome.
   bool has_sent_all = false;
   static constexpr std::chrono::milliseconds time_for_outcome{50};
+
+  /// If set, a failure is passed to it, and the body goes on and decides the outcome. The operation
+  /// still ends at once if it is dropped, or its executor is destroyed.
+  std::function<void(const error&)> intercepts_failure;
 
   /// If set, turns the cause of a failure into the error that other ranks receive.
   std::function<error(const error&)> error_for_peers;

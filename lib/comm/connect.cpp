@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include <asio/as_tuple.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/strand.hpp>
@@ -14,47 +12,11 @@
 #include "comm/identity.hpp"
 #include "comm/observing.hpp"
 #include "comm/settings.hpp"
+#include "comm/world.hpp"
 #include "core/random.hpp"
-#include "link/wireup.hpp"
-#include "nccl/backend.hpp"
 
 namespace convene {
 namespace {
-
-comm::engine_settings engine_settings_of(const config& settings, std::uint64_t id,
-                                         std::shared_ptr<observe::trace> tracing) {
-  return {.rank = settings.rank,
-          .size = settings.size,
-          .algorithm = settings.algorithm,
-          .quorum = settings.quorum,
-          .timeout = settings.timeout,
-          .liveness = settings.liveness,
-          .spin = settings.spin,
-          .setup_timeout = std::max(settings.timeout, settings.connect_timeout),
-          .id = id,
-          .cuda_device = settings.cuda_device,
-          .peers_without_gpu = {},
-          .reporter = comm::make_reporter(settings, id, std::move(tracing)),
-          .log = comm::logger_of(settings)};
-}
-
-nccl::settings nccl_settings_of(const config& settings) {
-  return {settings.cuda_device.value_or(0), settings.cudart_library, settings.nccl_library,
-          settings.cuda_polling};
-}
-
-std::shared_ptr<backend> backend_of(const config& settings) {
-  return settings.cuda_device ? nccl::make_backend(nccl_settings_of(settings)) : settings.backend;
-}
-
-/// Describes the settings that all ranks must share. The bootstrap compares the ranks' texts.
-std::string terms_of(const config& settings) {
-  std::string terms = fmt::format("CONVENE_ALGORITHM={}", comm::keyword_of(settings.algorithm));
-  if (!settings.quorum) terms += " and CONVENE_QUORUM=off";
-  if (!settings.backend) return terms;
-  return fmt::format("{} and the backend \"{}\", matching by {}", terms, settings.backend->name(),
-                     settings.backend->matches_by_id() ? "id" : "order");
-}
 
 /// Whether the ranks, given no host and port, find each other by a socket named after their job.
 bool uses_job_socket(const config& settings, const bootstrap::placement& launched) {
@@ -89,14 +51,6 @@ bootstrap::settings bootstrap_settings_of(const config& settings) {
           .liveness = settings.liveness};
 }
 
-template <class Connection>
-std::vector<int> peers_of(const std::vector<Connection>& connections) {
-  std::vector<int> peers;
-  peers.reserve(connections.size());
-  for (const Connection& c : connections) peers.push_back(c.peer);
-  return peers;
-}
-
 /// Runs `connect` for one rank: the bootstrap, the wire-up, and the creation of the engine.
 class connector {
  public:
@@ -106,11 +60,7 @@ class connector {
         settings_(settings),
         log_(comm::logger_of(settings)),
         tasks_(strand),
-        wireup_(
-            tasks_,
-            {settings.rank, settings.size, settings.link,
-             settings.security == security_kind::encrypt, settings.liveness, settings.single_copy},
-            log_),
+        wireup_(tasks_, comm::wireup_settings_of(settings), log_),
         store_(tasks_, bootstrap_settings, settings.rank == 0, log_),
         bootstrap_(
             tasks_, store_, bootstrap_settings,
@@ -118,7 +68,7 @@ class connector {
              .rank = settings.rank,
              .security = settings.security,
              .size = settings.size,
-             .terms = terms_of(settings),
+             .terms = comm::terms_of(settings),
              .address = {},
              .has_gpu = settings.cuda_device.has_value()},
             [this](const asio::ip::address& address) { return wireup_.listen(address); }, log_) {}
@@ -157,59 +107,24 @@ class connector {
 
   asio::awaitable<void> form() {
     link::connections links;
+    comm::world_facts facts{.id = core::random_value()};
     if (settings_.size > 1) {
       std::vector<std::string> addresses = co_await bootstrap_.gather();
       links = co_await wireup_.link_all(std::move(addresses), bootstrap_.credentials(),
                                         bootstrap_.store_host());
+      facts = {.id = comm::scramble(bootstrap_.credentials().bootstrap_id),
+               .secret = bootstrap_.credentials().secret,
+               .without_gpu = bootstrap_.without_gpu()};
     }
-    if (settings_.cuda_device && !bootstrap_.without_gpu().empty()) co_await load_gpu_libraries();
+    co_await comm::load_gpu_libraries(settings_, facts);
     // The engine is made before `conclude`, so that failing to make it fails every rank's connect.
-    int host = settings_.rank;
-    for (const link::shm_connection& c : links.shm) host = std::min(host, c.peer);
-    make_engine(std::move(links));
+    const int host = comm::host_of(settings_.rank, links);
+    engine_ = comm::make_engine(executor_, settings_, facts, std::move(links));
     if (settings_.size > 1) {
       std::vector<int> hosts = co_await bootstrap_.conclude(host);
       engine_->comms.set_hosts(std::move(hosts));
     }
     tasks_.end();
-  }
-
-  /// A world in which some rank has no GPU has no NCCL communicator, whose setup would load them.
-  asio::awaitable<void> load_gpu_libraries() const {
-    std::future<error> loading = nccl::load_libraries(nccl_settings_of(settings_));
-    for (core::backoff pause;
-         loading.wait_for(std::chrono::seconds(0)) != std::future_status::ready;)
-      co_await pause.wait();
-    if (const error e = loading.get()) throw exception(core::on_rank(settings_.rank, e));
-  }
-
-  std::shared_ptr<observe::trace> open_trace() const try {
-    return comm::open_trace(settings_);
-  } catch (const exception& e) {
-    throw exception(core::on_rank(settings_.rank, e.error()));
-  }
-
-  void make_engine(link::connections links) {
-    const int rank = settings_.rank;
-    const std::uint64_t id = settings_.size > 1
-                                 ? comm::scramble(bootstrap_.credentials().bootstrap_id)
-                                 : core::random_value();
-    comm::engine_settings for_engine = engine_settings_of(settings_, id, open_trace());
-    if (settings_.cuda_device) for_engine.peers_without_gpu = bootstrap_.without_gpu();
-    engine_ = comm::engine::create(executor_, for_engine, backend_of(settings_),
-                                   link::make_local_hub(rank, 1), {&rank, 1});
-    if (const auto peers = peers_of(links.shm); !peers.empty()) {
-      engine_->links.arena = links.own_memory;
-      engine_->add_links(
-          link::make_shm_transport(engine_->protocol, rank, std::move(links.doorbell),
-                                   links.own_memory, std::move(links.shm)),
-          peers);
-    }
-    if (const auto peers = peers_of(links.tcp); !peers.empty()) {
-      engine_->add_links(link::make_tcp_transport(engine_->protocol, std::move(links.tcp),
-                                                  std::move(*links.keepalives), settings_.io, log_),
-                         peers);
-    }
   }
 
   asio::any_io_executor executor_;
@@ -242,7 +157,7 @@ asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, 
   const bootstrap::settings for_bootstrap = bootstrap_settings_of(settings);
   connector steps(std::move(executor), co_await asio::this_coro::executor, settings, for_bootstrap);
   const communicator world = co_await steps.run();
-  if (settings.cuda_device && detail::handle_of(world)->engine->settings.peers_without_gpu.empty())
+  if (comm::sets_up_gpus(*detail::handle_of(world)->engine))
     co_await await_gpus(world, settings, began);
   co_return world;
 }
@@ -261,22 +176,16 @@ void detail::initiate_connect::operator()(asio::any_completion_handler<connect_s
 
 std::vector<communicator> local_world(const asio::any_io_executor& executor, int size,
                                       const config& settings) try {
-  config own = settings;
-  own.rank = 0;
+  config own = comm::on_its_own(settings);
   own.size = size;
   comm::check_settings(own);
-  std::vector<int> ranks(static_cast<std::size_t>(size));
-  std::iota(ranks.begin(), ranks.end(), 0);
   const auto hub = link::make_local_hub(0, size);
-  const std::uint64_t id = core::random_value();
-  const auto tracing = comm::open_trace(own);
+  const comm::world_facts facts{.id = core::random_value(), .tracing = comm::open_trace(own)};
   std::vector<communicator> world;
-  world.reserve(ranks.size());
-  for (const int rank : ranks) {
-    own.rank = rank;
-    if (settings.cuda_device) own.cuda_device = *settings.cuda_device + rank;
-    world.push_back(detail::comm_handle::open_world(comm::engine::create(
-        executor, engine_settings_of(own, id, tracing), backend_of(own), hub, ranks)));
+  world.reserve(static_cast<std::size_t>(size));
+  for (; own.rank < size; ++own.rank) {
+    if (settings.cuda_device) own.cuda_device = *settings.cuda_device + own.rank;
+    world.push_back(detail::comm_handle::open_world(comm::make_engine(executor, own, facts, hub)));
   }
   return world;
 } catch (const exception& e) {

@@ -18,6 +18,8 @@
 
 namespace convene::comm {
 
+struct world_origin;
+
 struct engine_settings {
   int rank = 0;
   int size = 1;
@@ -33,6 +35,7 @@ struct engine_settings {
   std::vector<int> peers_without_gpu;           ///< Empty unless this rank has one.
   std::shared_ptr<observe::reporter> reporter;  ///< Null unless something observes operations.
   core::logger log;  ///< It may call the user's sink, so use it outside the lock.
+  std::shared_ptr<const world_origin> origin;
 };
 
 /// The progress engine of one rank of a world, shared by every communicator that comes from that

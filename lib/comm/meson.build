@@ -27,6 +27,7 @@ bootstrap_sources += files(
   'connect.cpp',
   'observing.cpp',
   'settings.cpp',
+  'world.cpp',
 )
 
 services_sources += files(

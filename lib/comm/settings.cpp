@@ -141,6 +141,12 @@ void comm::check_settings(const config& settings) {
     core::raise(errc::invalid_argument, "cuda_device is {}, which is no GPU's index", index);
 }
 
+config comm::on_its_own(config settings) noexcept {
+  settings.rank = 0;
+  settings.size = 1;
+  return settings;
+}
+
 std::string_view comm::keyword_of(algorithm_kind algorithm) noexcept {
   const auto index = static_cast<std::size_t>(algorithm);
   return index < algorithm_keywords.size() ? algorithm_keywords[index] : "unknown";

@@ -21,7 +21,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   const offloader& backend = start.engine.offloader;
   const detail::op_args& args = start.call.args;
   const int rank = start.comm.ranks->rank();
-  const bool offloadable = suits_backend(args.kind);
+  const bool offloadable = suits_backend(args.kind) && !args.internal;
   // A split may go on, since it has no buffers that the drop could have freed.
   if (start.was_dropped() && args.kind != op_kind::split)
     return start.reject(error(errc::cancelled));
@@ -43,7 +43,9 @@ void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&
   core::pool& pool = start.engine.pool;
   const op_kind kind = start.call.args.kind;
   if (kind == op_kind::failed) return (new (pool) watch_op(std::move(start)))->start();
-  if (start.comm.closing) return start.complete(start.comm.has_been_closed());
+  // An internal call is a step of an operation that a `close` waits for.
+  if (start.call.args.internal ? start.comm.ctx == nullptr : start.comm.closing)
+    return start.complete(start.comm.has_been_closed());
   if (kind == op_kind::shrink) return (new (pool) shrink_op(std::move(start)))->start();
   if (kind == op_kind::agree) return (new (pool) agree_op(std::move(start)))->start();
   check_and_start(std::move(start), std::move(prepared));

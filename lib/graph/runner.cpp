@@ -2,7 +2,7 @@
 
 #include <asio/bind_cancellation_slot.hpp>
 
-#include "comm/comm_handle.hpp"
+#include "comm/internal_calls.hpp"
 #include "tensor/checks.hpp"
 #include "transfer/devices.hpp"
 
@@ -226,11 +226,10 @@ void runner::update_watch() {
         self->end(failure ? core::cause_of(failure) : cause, self->has_a_part());
     });
   };
-  // The watch is cancelled whenever the plan goes idle. `internal` hides that from observers.
-  detail::op_args watch(detail::op_kind::failed, {}, {}, 0, {});
-  watch.internal = true;
-  detail::initiation<detail::comm_handle, detail::comm_call, error>(detail::handle_of(made_.comm))(
-      asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)), std::move(watch));
+  // The watch is cancelled whenever the plan goes idle, which observers should not see.
+  comm::initiate_internal<error>(
+      made_.comm, {detail::op_kind::failed, {}, {}, 0, {}},
+      asio::bind_cancellation_slot(stop_watch_.slot(), std::move(handler)));
 }
 
 void runner::go_idle() {

@@ -88,7 +88,8 @@ acceptor::~acceptor() {
   if (!maker_.is_inherited()) shutdown(listener_.native_handle(), SHUT_RDWR);
 }
 
-void acceptor::open(handler serve) {
+void acceptor::open(handler serve, on_shortage policy) {
+  policy_ = policy;
   serve_ = std::move(serve);
   tasks_.spawn(accept_loop());
   tasks_.spawn(sweep());
@@ -112,7 +113,7 @@ asio::awaitable<void> acceptor::accept_loop() {
       // some. Any other failure concerns one connection, such as one that has closed already.
       const error cause =
           core::system_failure("cannot accept a connection", {errno, std::system_category()});
-      if (cause == errc::limit_exceeded && pending_->empty()) {
+      if (cause == errc::limit_exceeded && pending_->empty() && policy_ == on_shortage::fail) {
         if (core::clock::now() >= deadline) throw exception(cause);
         deadline = std::min(deadline, core::clock::now() + time_to_recover);
       }
@@ -145,7 +146,7 @@ asio::awaitable<void> acceptor::run_handler(std::unique_ptr<pending_connection> 
   try {
     co_await serve_(*connection);
   } catch (const std::system_error& e) {
-    if (tasks_.ended() || e.code() == errc::limit_exceeded) throw;
+    if (tasks_.ended() || (e.code() == errc::limit_exceeded && policy_ == on_shortage::fail)) throw;
     log_(is_from_system(e) ? log_level::debug : log_level::info, "dropped a connection: {}",
          e.what());
   }

@@ -55,7 +55,7 @@ class acceptor {
   };
 
   /// Serves one connection. A `std::system_error` from the handler drops only that connection,
-  /// except for `limit_exceeded`, which means that this process lacks a resource and ends `tasks`.
+  /// except for `limit_exceeded`, which means that this process lacks a resource.
   using handler = std::function<asio::awaitable<void>(pending_connection&)>;
 
   /// `listener` comes from `listen`. The acceptor's coroutines, and the handlers, run in `tasks`.
@@ -64,8 +64,12 @@ class acceptor {
   acceptor& operator=(const acceptor&) = delete;
   ~acceptor();
 
+  /// What a lack of descriptors or memory does: a group that is forming should fail, but a port
+  /// that stays open should outlast it.
+  enum class on_shortage { fail, wait };
+
   /// Starts accepting.
-  void open(handler serve);
+  void open(handler serve, on_shortage policy = on_shortage::fail);
 
  private:
   asio::awaitable<void> accept_loop();
@@ -80,6 +84,7 @@ class acceptor {
   const std::size_t capacity_;
   asio::posix::stream_descriptor listener_;
   handler serve_;
+  on_shortage policy_ = on_shortage::fail;
   std::shared_ptr<pending_set> pending_;  // Pending connections may outlive the acceptor.
 };
 

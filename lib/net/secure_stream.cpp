@@ -18,6 +18,11 @@ std::string tls_preference(tls_session::role of, bool wants_tls) {
 
 }  // namespace
 
+void secure_stream::move_to(const asio::any_io_executor& executor) {
+  const int family = socket_.local_endpoint().protocol().family();
+  socket_ = adopt(executor, core::descriptor(socket_.release()), family);
+}
+
 /// Behind a proxy, only one end may see that the other is on another host, so each end sends what
 /// it sees. It sends that as an HMAC, so that nobody in between can downgrade the connection.
 asio::awaitable<void> secure_stream::negotiate() {

@@ -19,6 +19,12 @@ class secure_stream {
 
   stream_socket& socket() noexcept { return socket_; }
 
+  /// Hands the socket to the context of `executor`. No operation may be pending on it.
+  void move_to(const asio::any_io_executor& executor);
+
+  /// The key that it was made with. Derive others from it only with `hmac`.
+  const std::string& key() const noexcept { return key_; }
+
   /// Starts TLS, unless both ends find that the connection stays on their host.
   asio::awaitable<void> negotiate();
 

@@ -6,6 +6,7 @@ light_scenarios = static_library(
   'lanes.cpp',
   'loss.cpp',
   'mismatch.cpp',
+  '../elastic/scenarios.cpp',
   '../graph/scenarios.cpp',
   '../nccl/aborts.cpp',
   '../nccl/foreign.cpp',

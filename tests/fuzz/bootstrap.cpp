@@ -1,7 +1,9 @@
-// What ranks read while a group forms. Whatever is accepted must be what its writer would write.
+// What ranks read while a group forms or grows. Whatever is accepted must be what its writer would
+// write.
 
 #include "bootstrap/messages.hpp"
 #include "core/codec.hpp"
+#include "elastic/messages.hpp"
 #include "fuzz/require.hpp"
 #include "link/peer_address.hpp"
 
@@ -51,6 +53,12 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       require(encode(*where) == bytes);
   } else if (data[0] == 2) {
     if (const auto where = link::parse_peer_address(bytes)) require(encode(*where) == bytes);
+  } else if (data[0] == 3) {
+    if (const auto summary = elastic::parse_summary(bytes)) require(encode(*summary) == bytes);
+    if (const auto said = elastic::parse_hello(bytes, 1))
+      require(said->version != 1 || encode(*said) == bytes);
+    if (const auto id = elastic::parse_greeting(bytes))
+      require(elastic::encode_greeting(*id) == bytes);
   } else {
     check_message(bytes);
   }

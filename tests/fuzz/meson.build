@@ -13,6 +13,7 @@ if fuzzing
   foreach layer, names : {
     'backend': ['agreement', 'shared_order'],
     'core': ['asio_guard', 'codec', 'error', 'failure'],
+    'elastic': ['messages'],
     'net': ['handshake', 'hmac'],
     'link': ['frame_reader', 'peer_address'],
     'bootstrap': ['messages', 'store_protocol', 'store_table'],

@@ -93,7 +93,8 @@ class staged final : public detail::comm_call {
 void staged_start(detail::comm_handle& comm, detail::comm_call& op,
                   const asio::cancellation_slot& slot) {
   const detail::op_kind kind = op.args.kind;
-  if (!staging_on_gpu || !suits_backend(kind) || kind == detail::op_kind::barrier)
+  if (!staging_on_gpu || !suits_backend(kind) || op.args.internal ||
+      kind == detail::op_kind::barrier)
     return real_start(comm, op, slot);
   const mesh::group& ranks = *comm.state->ranks;
   auto* proxy =

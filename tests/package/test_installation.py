@@ -38,7 +38,7 @@ target_link_libraries(with_static PRIVATE convene::static)
 # These match mangled names, which begin with their scope.
 SCOPE = r"_Z(?:T[ISV]|Thn\d+_|GV)?Z?NK?[RO]?"
 LAYERS = (
-    "async backends bootstrap comm core cpu cuda graphs kernels link mesh nccl net "
+    "async backends bootstrap comm core cpu cuda elastic graphs kernels link mesh nccl net "
     "observe queue sync transfer"
 )
 INTERNAL = re.compile(SCOPE + f"7convene(?:{'|'.join(f'{len(n)}{n}' for n in LAYERS.split())})")

@@ -11,7 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["BUILD_ROOT"])
 RUN = str(BUILD / "tools/run/convene-run")
 ACTOR = str(BUILD / "tests/actor")
+MEMBER = str(BUILD / "tests/member")
 CONTRACT = str(BUILD / "tests/contract/contract")
+SANITIZED = "-fsanitize" in os.environ.get("BUILD_COMPILER", "")
 TIMEOUT = 60
 
 DRIVERS = [{"CONVENE_LINK": "tcp", "CONVENE_IO": io} for io in ("epoll", "uring")]
@@ -59,13 +61,16 @@ def unread_errors(process):
 
 class ProcessTest(unittest.TestCase):
     def setUp(self):
-        # Reserved as convene-run does it, in both families.
+        self.port = self.reserve_port()
+        self.started = []
+
+    def reserve_port(self):
+        """As convene-run does it, in both families."""
         reservation = self.enterContext(socket.socket(socket.AF_INET6))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         reservation.bind(("::", 0))
-        self.port = reservation.getsockname()[1]
-        self.started = []
+        return reservation.getsockname()[1]
 
     def start(self, *command, cwd=None, **variables):
         process = self.enterContext(

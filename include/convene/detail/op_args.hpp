@@ -74,7 +74,7 @@ struct op_args {
   }
 
   op_kind kind;
-  bool internal = false;      ///< Started by the library for itself: not counted or observed.
+  bool internal = false;      ///< The library's own: not counted, observed or offloaded.
   bool lacks_counts = false;  ///< Copying the counts ran out of memory, so the call fails.
   bool flag = false;          ///< The argument of `agree`.
   int peer;                   ///< The root or the other end, as a rank of the communicator.
