@@ -250,7 +250,9 @@ asio::awaitable<std::vector<std::string>> merger::exchange(std::string record) {
 
 asio::awaitable<void> merger::link() {
   const asio::ip::address address = own_address().value_or(asio::ip::make_address(plan_.address));
-  wireup_.emplace(tasks_, comm::wireup_settings_of(settings_), comm::logger_of(settings_));
+  link::wireup_settings how = comm::wireup_settings_of(settings_);
+  how.is_paced = true;
+  wireup_.emplace(tasks_, how, comm::logger_of(settings_));
   core::encoder own;
   own.put(wireup_->listen(address)).put(settings_.cuda_device.has_value());
   std::vector<std::string> records = co_await exchange(padded(own, record_bytes));

@@ -28,6 +28,8 @@ struct wireup_settings {
   bool encrypts = true;
   std::chrono::nanoseconds liveness{};
   bool single_copy = true;
+  /// Connect to only a few peers at a time. That takes longer, but delays a busy loop less.
+  bool is_paced = false;
 };
 
 /// Links one rank to all the others during `connect`, on the strand of its `tasks`. Of each pair
@@ -53,6 +55,7 @@ class wireup {
  private:
   shm_party party() const noexcept;
   net::credentials credentials_for(int listener, std::string_view kind) const;
+  asio::awaitable<void> connect_to_remaining();
   asio::awaitable<void> connect_to(int peer, peer_address where);
   asio::awaitable<bool> connect_shm(int peer, std::string name);
   asio::awaitable<void> connect_tcp(int peer, net::tcp::endpoint endpoint, net::purpose use);
@@ -70,6 +73,7 @@ class wireup {
   std::optional<net::acceptor> tcp_acceptor_;
   std::optional<net::acceptor> shm_acceptor_;
   net::credentials credentials_;
+  std::vector<peer_address> uncalled_;  // By rank: the peers that this rank has yet to connect to.
   std::vector<bool> linked_;
   int remaining_;
   connections made_;

@@ -54,6 +54,11 @@ class BenchTest(ProcessTest):
         self.assertLessEqual(times["Beside a send, median, µs"], times["Beside a send, p99, µs"])
         self.assertRegex(self.bench("--overlap", "-e", "64K"), r"Both at once, ms +\d+\.\d\d\n")
 
+    def test_joins_are_measured(self):
+        times = json.loads(self.bench("--joining", "--json"))
+        self.assertLess(0, times["A join, median ms"])
+        self.assertLess(0, times["An all_reduce during a join, p99 ms"])
+
     def test_small_collectives_take_logarithmically_many_messages(self):
         figures = json.loads(self.finish(self.start(BENCH, "--growth", "--local", 17, "--json"))[0])
         counts = [count for name, count in figures.items() if name.startswith("Messages")]

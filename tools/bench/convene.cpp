@@ -10,6 +10,7 @@
 #include "growth.hpp"
 #include "harness.hpp"
 #include "initiate.hpp"
+#include "joining.hpp"
 #include "latency.hpp"
 #include "overlap.hpp"
 #include "responsiveness.hpp"
@@ -125,6 +126,8 @@ int main(int argc, char** argv) {
         return measure_overlap(p.json, p.sizes.back());
       case study::growth:
         return measure_growth(p.json, p.local_ranks);
+      case study::joining:
+        return measure_joining(p.json, trying);
       case study::none:
         break;
     }

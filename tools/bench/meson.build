@@ -25,6 +25,7 @@ convene_bench = executable(
   'failures.cpp',
   'graphs.cpp',
   'growth.cpp',
+  'joining.cpp',
   'latency.cpp',
   'overlap.cpp',
   'pair.cpp',

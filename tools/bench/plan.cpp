@@ -50,6 +50,9 @@ void add_studies(CLI::App& app, plan& p) {
   app.add_option("--local", p.local_ranks, "For --growth: so many ranks in this process")
       ->check(CLI::Range(1, 1024).description(""))
       ->needs(growth);
+  add("--joining", study::joining,
+      "Time the last rank's join into a group of the others, and that group's small all_reduces "
+      "meanwhile. With --time 0, only try it out");
   add("--failures", study::failures,
       "Measure how promptly cancellations and deaths take effect, and the cost of a lane. It "
       "starts its own second rank, so run it without a launcher");

@@ -47,7 +47,8 @@ enum class study {
   graphs,
   latency,
   overlap,
-  growth
+  growth,
+  joining
 };
 
 /// What to measure.

@@ -1,4 +1,4 @@
-"""What is measured of convene alone: latency, 16-bit floats, growth, a slow network and TLS."""
+"""What is measured of convene alone: latency, 16-bit floats, growth, joins, a slow network, TLS."""
 
 import json
 import os
@@ -51,6 +51,17 @@ def study_growth(setup: Setup) -> None:
     alone = Contender("convene", [setup.bench, "--growth"])
     columns = {n: figures_of(alone, "--local", n) for n in ("16", "64", "256")}
     print_figures("Each of so many ranks in one process", columns)
+
+
+def study_joining(setup: Setup) -> None:
+    columns = {
+        f"{n}, {link}": medians(
+            [figures_of(setup.launch(n + 1, link, False), "--joining") for _ in range(setup.rounds)]
+        )
+        for n in (2, 8)
+        for link in ("shm", "tcp")
+    }
+    print_figures("One process joins a group of so many", columns)
 
 
 @contextmanager
@@ -169,6 +180,7 @@ STUDIES = {
     "latency": study_latency,
     "halves": study_halves,
     "growth": study_growth,
+    "joining": study_joining,
     "network": study_network,
     "tls": study_tls,
 }
