@@ -24,6 +24,9 @@ using convene::errc;
 // Orders outlive the requests that time out on a stuck rank, so they have a limit of their own.
 constexpr std::size_t max_undelivered = 2 * most_requests;
 
+// A new rank that is stuck must not keep rank 0 from mending the group for long.
+constexpr std::chrono::seconds admit_timeout(10);
+
 template <class Record>
 std::span<std::byte> bytes_of(Record& record) {
   static_assert(std::has_unique_object_representations_v<Record>);
@@ -47,7 +50,23 @@ void report(const convene::error& e) {
   std::fprintf(stderr, "%s\n", std::string(e.message()).c_str());
 }
 
+/// A new rank's note. Ranks with different models would agree on every collective, and give wrong
+/// answers.
+std::string describe(const model::settings& m) {
+  return "--layers " + std::to_string(m.layers) + " --hidden " + std::to_string(m.hidden) +
+         " --seed " + std::to_string(m.seed);
+}
+
 }  // namespace
+
+asio::awaitable<convene::communicator> enter_world(options settings) {
+  const auto executor = co_await asio::this_coro::executor;
+  auto config = convene::config::from_environment();
+  if (settings.join.empty()) co_return co_await convene::connect(executor, config);
+  config.host = settings.join;
+  const std::string note = describe(settings.model);
+  co_return co_await convene::join(executor, config, note);
+}
 
 engine::engine(convene::communicator world, const options& settings)
     : settings_(settings),
@@ -57,27 +76,35 @@ engine::engine(convene::communicator world, const options& settings)
       counters_{.pid = static_cast<std::uint64_t>(getpid())} {}
 
 asio::awaitable<void> engine::start() {
-  co_await adopt(world_);
-  // Ranks with different models would agree on every collective, and give wrong answers.
+  adopt(world_, co_await load_shard(world_));
+  if (!settings_.join.empty()) co_return;  // Rank 0 has checked this rank's model.
   std::vector<model::settings> models(static_cast<std::size_t>(world_.size()));
   co_await world_.all_gather(bytes_of(settings_.model), std::as_writable_bytes(std::span(models)));
   if (std::ranges::count(models, settings_.model) != world_.size()) {
     fail(errc::mismatch, "the ranks differ in --layers, --hidden or --seed");
   }
+  if (!leads() || settings_.join_port == 0) co_return;
+  auto config = convene::config::from_environment();
+  config.port = settings_.join_port;
+  door_ = convene::acceptor(world_.get_executor(), config);
 }
 
-asio::awaitable<void> engine::adopt(convene::communicator world) {
+asio::awaitable<engine::shared_shard> engine::load_shard(convene::communicator world) {
+  co_return co_await on_pool(pool_, [&] {
+    return std::make_shared<const model::shard>(settings_.model, world.rank(), world.size());
+  });
+}
+
+/// The requests that are running keep their lanes of the old world, and their old weights.
+void engine::adopt(convene::communicator world, shared_shard weights) {
   world_ = std::move(world);
+  weights_ = std::move(weights);
   // Lane 0 carries nothing. Aborting it tells all ranks that one has been asked to stop.
   stop_lane_ = world_.lane(0);
   stop_lane_.failed([this](const convene::error&, const convene::error& cause) {
     if (cause == errc::aborted) ask_to_stop();
   });
   if (stopping_) stop_lane_.abort();
-
-  weights_ = co_await on_pool(pool_, [this] {
-    return std::make_shared<const model::shard>(settings_.model, world_.rank(), world_.size());
-  });
 }
 
 /// Returns whether there is a working group again.
@@ -89,31 +116,70 @@ asio::awaitable<bool> engine::recover(convene::error cause) {
   if (e) report(e);
   // The clients are rank 0's, so a group without it has nothing to serve.
   if (e || survivors.members().front() != 0) co_return false;
-  co_await adopt(survivors);
+  adopt(survivors, co_await load_shard(survivors));
   failure_ = {};
   co_return true;
 }
 
 asio::awaitable<void> engine::watch() {
   for (bool working = true; working;) {
-    const convene::error cause = co_await world_.failed();
-    working = co_await recover(cause);
+    std::variant<convene::error, convene::join_request> event;
+    if (settings_.join_port == 0) {
+      event = co_await world_.failed();
+    } else {
+      event = co_await (world_.failed(asio::use_awaitable) || door_.accept(asio::use_awaitable));
+    }
+    if (event.index() == 0) {
+      working = co_await recover(std::get<0>(event));
+    } else {
+      co_await admit(std::get<1>(std::move(event)));
+    }
   }
+}
+
+/// Requests go on in the old world until the new one is ready, and if the admit fails.
+asio::awaitable<void> engine::admit(convene::join_request request) {
+  if (const std::string own = describe(settings_.model); request.note() != own)
+    co_return request.decline("the server has " + own);
+  announce({.kind = job::admit});
+  const auto [e, grown] =
+      co_await world_.admit(std::move(request), 0, {.timeout = admit_timeout}, asio::as_tuple);
+  if (e) co_return report(e);
+  const shared_shard weights = co_await load_shard(grown);
+  announce({.kind = job::move_on});
+  adopt(grown, weights);
+}
+
+/// Adopts the new world and returns true, if the admit has succeeded. It has on all ranks or none.
+asio::awaitable<bool> engine::move_on(convene::pending<convene::communicator> admitting) {
+  const auto [e, grown] = co_await admitting.wait(asio::as_tuple);
+  if (!e) adopt(grown, co_await load_shard(grown));
+  co_return !e;
 }
 
 asio::awaitable<void> engine::lead() {
   co_await (watch() || stop_.async_wait(asio::as_tuple(asio::use_awaitable)));
+  door_.close();
   // A group that is broken for good stays up, to say why.
   co_await stop_.async_wait(asio::as_tuple);
 }
 
 asio::awaitable<void> engine::follow() try {
+  convene::pending<convene::communicator> admitting;
   for (bool working = true; working;) {
     order given;
     const auto [e] = co_await world_.broadcast(bytes_of(given), 0, {.timeout = convene::forever},
                                                asio::as_tuple);
+    if (admitting && (e || given.kind == job::move_on)) {
+      const bool has_moved = co_await move_on(std::move(admitting));
+      if (has_moved) continue;
+    }
     if (e) {
       working = co_await recover(e);
+    } else if (given.kind == job::admit) {
+      admitting = world_.admit({}, 0, {.timeout = convene::forever}, convene::eager);
+    } else if (given.kind == job::move_on) {
+      fail(errc::peer_lost, "the other ranks have gone on in a world that has lost this one");
     } else if (given.kind == job::exit) {
       working = false;
     } else {
@@ -135,7 +201,7 @@ void engine::ask_to_stop() {
 }
 
 asio::awaitable<void> engine::close() {
-  if (world_.rank() == 0) announce({.kind = job::exit});
+  if (leads()) announce({.kind = job::exit});
   const auto [e] = co_await world_.close({.timeout = settings_.drain_timeout}, asio::as_tuple);
   if (!e) co_return;
   // A stuck rank has yet to take some orders, which would keep this process alive.

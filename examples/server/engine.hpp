@@ -25,14 +25,17 @@ struct counters {
   std::uint64_t tokens = 0;  ///< That have been through a layer, counted as the work goes.
 };
 
+/// Connects as the environment says, or with `options::join` joins a server that is running.
+asio::awaitable<convene::communicator> enter_world(options settings);
+
 class engine {
  public:
   engine(convene::communicator world, const options& settings);
 
-  /// Loads the weights, and waits until all ranks have.
+  /// Loads the weights. Ranks that start together wait until all have.
   asio::awaitable<void> start();
 
-  /// On rank 0: looks after the group until some rank is asked to stop.
+  /// On rank 0: mends the group and takes new ranks in, until some rank is asked to stop.
   asio::awaitable<void> lead();
 
   /// On the others: does this rank's share of each request, until rank 0 closes or the group fails.
@@ -54,18 +57,22 @@ class engine {
 
   /// Why the group is broken, if it is.
   const convene::error& failure() const { return failure_; }
+  bool leads() const { return world_.rank() == 0; }
   bool stopping() const { return stopping_; }
   int ranks() const { return world_.size(); }
   std::uint64_t running() const { return counters_.running; }
 
  private:
-  enum class job : std::uint64_t { embed, census, exit };
+  enum class job : std::uint64_t { embed, census, admit, move_on, exit };
   struct order;
   using shared_shard = std::shared_ptr<const model::shard>;
 
-  asio::awaitable<void> adopt(convene::communicator world);
+  asio::awaitable<shared_shard> load_shard(convene::communicator world);
+  void adopt(convene::communicator world, shared_shard weights);
   asio::awaitable<bool> recover(convene::error cause);
   asio::awaitable<void> watch();
+  asio::awaitable<void> admit(convene::join_request request);
+  asio::awaitable<bool> move_on(convene::pending<convene::communicator> admitting);
   void announce(const order& given);
   convene::communicator open_lane(job kind, std::size_t bytes);
   asio::awaitable<void> obey(convene::communicator lane, shared_shard weights, order given);
@@ -77,6 +84,7 @@ class engine {
   options settings_;
   convene::communicator world_;
   convene::communicator stop_lane_;
+  convene::acceptor door_;
   shared_shard weights_;
   asio::thread_pool pool_;
   asio::steady_timer stop_;  // It expires when `stopping_` is set.

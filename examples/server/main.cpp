@@ -23,11 +23,11 @@ asio::awaitable<void> serve_http(engine& group, const options& settings) {
   co_await front.drain();
 }
 
-asio::awaitable<bool> rank_main(engine& group, int rank, const options& settings) {
+asio::awaitable<bool> rank_main(engine& group, const options& settings) {
   bool ok = true;
   try {
     co_await group.start();
-    if (rank == 0) {
+    if (group.leads()) {
       co_await serve_http(group, settings);
     } else {
       co_await group.follow();
@@ -42,8 +42,7 @@ asio::awaitable<bool> rank_main(engine& group, int rank, const options& settings
 
 int run(const options& settings) {
   asio::io_context io;
-  const auto config = convene::config::from_environment();
-  auto world = convene::connect(io.get_executor(), config, asio::use_future);
+  auto world = asio::co_spawn(io, enter_world(settings), asio::use_future);
   io.run();
   io.restart();
 
@@ -53,7 +52,7 @@ int run(const options& settings) {
     if (!cancelled) group.ask_to_stop();
   });
   int status = 1;
-  asio::co_spawn(io, rank_main(group, config.rank, settings), [&](std::exception_ptr, bool ok) {
+  asio::co_spawn(io, rank_main(group, settings), [&](std::exception_ptr, bool ok) {
     status = ok ? 0 : 1;
     signals.cancel();
   });

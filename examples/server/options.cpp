@@ -34,6 +34,13 @@ std::variant<options, int> parse_options(int argc, char** argv) {
   app.add_option("--seed", result.model.seed, "What the weights are made from")->type_name("N");
   count("--threads", result.threads, 1024, "Compute threads on each rank");
   app.add_flag("--shrink", result.shrink, "Go on without a rank that is lost");
+  app.add_option("--join-port", result.join_port,
+                 "Take new ranks in at this port of MASTER_ADDR. It implies --shrink")
+      ->check(CLI::Range(1, 65535).description(""))
+      ->default_str("")
+      ->type_name("N");
+  app.add_option("--join", result.join, "Be a new rank of the server that has this --join-port")
+      ->type_name("HOST:PORT");
   count("--max-body", result.max_body, 1 << 20, "Bytes in a request's body");
   count("--max-connections", result.max_connections, 1 << 20, "Open connections");
   count("--max-requests", result.max_requests, most_requests, "Requests in the model at once");
@@ -46,6 +53,7 @@ std::variant<options, int> parse_options(int argc, char** argv) {
   } catch (const CLI::ParseError& e) {
     return app.exit(e) == 0 ? 0 : 2;
   }
+  result.shrink = result.shrink || result.join_port != 0 || !result.join.empty();
   return result;
 }
 

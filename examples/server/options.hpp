@@ -21,6 +21,8 @@ struct options {
   model::settings model;
   std::size_t threads = 2;
   bool shrink = false;
+  std::uint16_t join_port = 0;  ///< Where rank 0 takes new ranks in; 0 if it takes none.
+  std::string join;             ///< For a new rank: rank 0's host and `join_port`.
 
   std::size_t max_body = 8192;
   std::size_t max_connections = 512;

@@ -27,17 +27,26 @@ class ExampleTest(ProcessTest):
         for line, pattern in zip(lines, expected, strict=True):
             self.assertRegex(line, pattern)
 
-    def test_a_replica_gets_the_last_weights_though_the_other_is_killed(self):
-        expected = (
-            r"replica 1: served \d+ requests, the last with version 50",
-            r"trainer: gave up on replica 2 at version \d+, .* rank 2 was lost",
-            r"trainer: replica 1 is up to date",
-        )
+    def test_replicas_are_killed_replaced_and_added_and_all_get_the_current_weights(self):
         for link in LINKS:
-            job = self.start(RUN, "-n", 3, "--keep-going", BUILD / "examples/replicas", **link)
-            lines = sorted(self.finish(job, 128 + signal.SIGKILL)[0].splitlines())
-            for line, pattern in zip(lines, expected, strict=True):
-                self.assertRegex(line, pattern)
+            output = self.finish(self.start(BUILD / "examples/replicas", **link))[0]
+            self.assertRegex(output, "gave up on replica unlucky: .*rank 1 was lost")
+            first = dict(re.findall(r"replica (\w+): joined at version (\d+)", output))
+            self.assertLess(int(first["unlucky"]) + 8, int(first["replacement"]))
+            self.assertLess(int(first["replacement"]) + 8, int(first["slow"]))
+            last = dict(re.findall(r"replica (\w+): served .* with version (\d+)", output))
+            self.assertEqual(set(last), {"steady", "replacement", "slow"})
+            self.assertEqual(len(set(last.values())), 1, output)
+
+    def test_a_replica_outlives_its_trainer_and_joins_the_next(self):
+        program = BUILD / "examples/replicas"
+        replica = self.start(program, "replica", "early", MASTER_PORT=self.port)
+        for ending, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)):
+            trainer = self.start(program, "trainer", MASTER_PORT=self.port)
+            self.assertIn("replica early: joined at version", replica.stdout.readline())
+            trainer.send_signal(ending)
+            self.finish(trainer, status)
+        self.assertIn("replica early: served", self.finish(replica)[0])
 
     def test_the_mlp_matches_one_process_and_a_bad_batch_fails_alone(self):
         command = (RUN, "-n", 4, BUILD / "examples/mlp")

@@ -415,6 +415,28 @@ class LifeTest(ServerTest):
             self.assertEqual(self.ask(embed("hello")), expected)
         self.stop(ranks[::-1])
 
+    def test_a_replacement_rank_is_taken_in_while_requests_run(self):
+        for link in LINKS:
+            door = self.reserve_port()
+            ranks = self.serve(3, "--join-port", door, **link)
+            expected = self.ask(embed("hello"))
+            joining = self.command(("--join", f"127.0.0.1:{door}"))
+            for victim in (1, 2):  # The second is the first's replacement.
+                ranks.pop(victim).kill()
+                recovered = (200, {"status": "ok", "ranks": 2, "running": 0})
+                eventually(lambda recovered=recovered: self.health() == recovered)
+                ranks.append(self.start(*joining, **link))
+                client = self.client()
+                while self.health()[1]["ranks"] == 2:
+                    client.send(embed("hello") * 4)
+                    self.assertEqual([client.read() for _ in range(4)], [expected] * 4)
+                self.assertEqual(self.ask(embed("hello")), expected)
+                pids = [rank["pid"] for rank in self.ask(message("GET /stats"))[1]["ranks"]]
+                self.assertEqual(pids, [rank.pid for rank in ranks])
+            stranger = self.start(*joining, "--seed", 2, **link)
+            self.assertIn("declined: the server has --layers 4", self.finish(stranger, 1)[1])
+            self.stop(ranks[::-1])
+
     def test_the_workers_do_not_outlive_rank_0(self):
         for flags in ((), ("--shrink",)):
             ranks = self.serve(3, *flags)
