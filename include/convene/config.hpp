@@ -36,7 +36,8 @@ class config {
 
   /// `MASTER_ADDR`: a name or an IPv4 or IPv6 address that leads to rank 0's host, where the ranks
   /// bootstrap. On that host it may also be `localhost` or `0.0.0.0`. Without the variable,
-  /// `from_environment` makes it empty for a job on several hosts.
+  /// `from_environment` makes it empty for a job on several hosts. An `acceptor` listens there,
+  /// and `join` calls there.
   std::string host = "127.0.0.1";
   /// `MASTER_PORT`. More than one rank need it, unless `host` is the default and they are a whole
   /// job of mpirun, mpiexec or srun on one host: then `connect` finds them by the job's identity.
@@ -59,16 +60,16 @@ class config {
   /// `CONVENE_INTERFACE`: listen on this interface, not the one that routes to `host`.
   std::string network_interface;
 
-  /// `CONVENE_TIMEOUT`: for collectives, `shrink` and `close` that have no timeout of their own.
+  /// `CONVENE_TIMEOUT`: for collectives, `shrink`, `agree` and `close` that have none of their own.
   saturating_duration timeout = std::chrono::minutes(5);
-  /// `CONVENE_CONNECT_TIMEOUT`: for `connect`, which meanwhile logs whom it is waiting for.
+  /// `CONVENE_CONNECT_TIMEOUT`: for `connect` and `join`, which meanwhile log what they wait for.
   saturating_duration connect_timeout = std::chrono::minutes(10);
   /// `CONVENE_LIVENESS`: a host that has gone silent is lost within this; TCP cannot tell in much
   /// less than 2.3 s. It may be `forever`. It is also the longest that `close`, or a rank with
   /// nothing else to do, waits for a peer to read its control messages.
   saturating_duration liveness = std::chrono::seconds(10);
 
-  /// `CONVENE_QUORUM`: whether `shrink` goes on only with a majority of the members that may be
+  /// `CONVENE_QUORUM`: whether `shrink` and `agree` need a majority of the members that may be
   /// alive. Without it, each side of a divided network goes on. Every rank must choose the same.
   bool quorum = true;
 

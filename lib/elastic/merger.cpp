@@ -109,6 +109,17 @@ error merger::explain(const error& outcome) const {
   return error(renumbered.code(), std::string(renumbered.message()), std::move(members));
 }
 
+asio::awaitable<void> merger::report_calling() {
+  using namespace std::chrono_literals;
+  const core::logger log = comm::logger_of(settings_);
+  for (auto waited = 0s, pause = 10s; true; pause = std::min(2 * pause, 60s)) {
+    co_await core::sleep_for(pause);
+    if (other_) co_return;
+    waited += pause;
+    log(log_level::warning, "still joining after {}: {}", core::name_duration(waited), caller_->status());
+  }
+}
+
 asio::awaitable<void> merger::watch_lane() {
   const auto [stopped, cause] = co_await comm::initiate_internal<error>(
       lane_, {op_kind::failed, {}, {}, 0, {}}, asio::as_tuple(asio::deferred));
@@ -174,7 +185,9 @@ asio::awaitable<void> merger::meet_other_root() {
     other_->connection.stream().move_to(strand());
     other_->connection.write(message_type::summary, encode(own));
   } else {
-    other_root found = co_await caller_.emplace(given_.where, own).call();
+    caller_.emplace(given_.where, own);
+    tasks_.spawn(report_calling());
+    other_root found = co_await caller_->call();
     other_.emplace(std::move(found));
   }
   // Both roots find any fault here, so neither needs to hear of it from the other.

@@ -52,6 +52,7 @@ class merger {
   asio::awaitable<void> on_lane(detail::op_args args);
   asio::awaitable<void> watch_lane();
   asio::awaitable<void> read_other_root();
+  asio::awaitable<void> report_calling();
   asio::awaitable<void> give_up_later(error cause);
 
   plan make_plan();

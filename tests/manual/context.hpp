@@ -42,6 +42,10 @@ namespace servers_md {
 asio::awaitable<std::vector<float>> compute(std::uint64_t request);
 }
 
+namespace members_md {
+extern convene::bundle state;
+}
+
 namespace transfers_md {
 extern convene::bundle weights, spare, value;
 extern std::vector<convene::bundle> cache;
