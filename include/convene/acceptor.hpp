@@ -75,8 +75,9 @@ class acceptor {
 
   executor_type get_executor() const noexcept;
 
-  /// Takes the request that has waited longest, or waits for one. It has no default timeout. With
-  /// a timeout of 0 it only takes a request that is waiting already.
+  /// Takes a request, or waits for one. It has no default timeout. With a timeout of 0 it only
+  /// takes one that is waiting already. A caller waits for 2 s at a time, and tries its other
+  /// acceptors, if any, in between.
   ///
   /// - **Completion** is `void(error, join_request)`.
   /// - **Errors**: `timed_out`, and `closed` once the acceptor is. A caller's failure is no error.

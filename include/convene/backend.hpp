@@ -44,6 +44,9 @@ std::string_view to_string(operation_kind kind) noexcept;
 ///
 /// None of its functions may block, or drop a `pending` of that world. They are called from any
 /// thread. The calls for one rank never overlap; those for ranks that share the object may.
+///
+/// A world that `admit` or `join` makes has the backend of the world that it comes from. It is a
+/// separate world, whose ranks count as other ranks, so tell their operations apart by `group`.
 class backend {
  public:
   /// One rank's view of a world, or of the result of a `split` or a `shrink`.

@@ -354,18 +354,19 @@ class communicator {
   /// - **Errors**: `peer_lost` if a member of either group is lost, or two cannot link; `mismatch`
   ///   if the groups differ in algorithm, quorum or backend; `limit_exceeded` past
   ///   `config::max_size`; and those of `connect` for a GPU or a backend. `ranks()` lists only
-  ///   members of this communicator, so it is empty if the cause lies with the other group.
+  ///   members of this communicator, and is empty if the cause lies with the other group,
+  ///   or is not known.
   /// - **Cancellation** or a timeout fails it on both groups. In the last vote, it first waits up
   /// to
   ///   a second for the outcome.
   template <detail::completion_token<communicator> Token = asio::deferred_t>
-  auto admit(join_request request, int root, const options& opts = {}, Token&& token = {}) const {
+  auto admit(join_request&& request, int root, const options& opts = {}, Token&& token = {}) const {
     if (!group_) throw_empty("admit");
     return detail::initiate_join(group_, detail::admit_args(std::move(request.open_), root, opts),
                                  std::forward<Token>(token));
   }
   template <detail::completion_token<communicator> Token>
-  auto admit(join_request request, int root, Token&& token) const {
+  auto admit(join_request&& request, int root, Token&& token) const {
     return admit(std::move(request), root, options(), std::forward<Token>(token));
   }
 

@@ -3,8 +3,8 @@
 // Transfers between ranks that share no order, such as two services. They are like `send_bundle`
 // and `recv_bundle` in all that they do not mention.
 
+#include <array>
 #include <cstddef>
-#include <string>
 #include <string_view>
 #include <utility>
 
@@ -17,13 +17,26 @@ inline constexpr std::size_t max_key_bytes = 256;
 
 namespace detail {
 
+/// A copy of a key, made without allocating. One byte too many is enough to refuse a long one.
+class stored_key {
+ public:
+  explicit stored_key(std::string_view key) noexcept
+      : size_(key.copy(bytes_.data(), bytes_.size())) {}
+
+  std::string_view view() const noexcept { return {bytes_.data(), size_}; }
+
+ private:
+  std::array<char, max_key_bytes + 1> bytes_{};
+  std::size_t size_;
+};
+
 class keyed_call : public transfer_call {
  public:
-  const std::string key;
+  const stored_key key;
 
  protected:
-  keyed_call(transfer_args&& arguments, std::string&& text) noexcept
-      : transfer_call(std::move(arguments)), key(std::move(text)) {}
+  keyed_call(transfer_args&& arguments, const stored_key& text) noexcept
+      : transfer_call(std::move(arguments)), key(text) {}
   ~keyed_call() = default;
 };
 
@@ -33,10 +46,9 @@ template <class... Result, class Token>
 auto initiate_keyed(const communicator& comm, std::string_view key, transfer_args&& args,
                     Token&& token) {
   if (!comm) throw_empty_handle(args.kind);
-  // One byte too many is enough to refuse a key, however long it is.
   return asio::async_initiate<Token, void(error, Result...)>(
       initiation<comm_handle, keyed_call, Result...>(handle_of(comm)), token, std::move(args),
-      std::string(key.substr(0, max_key_bytes + 1)));
+      stored_key(key));
 }
 
 }  // namespace detail

@@ -81,9 +81,10 @@ class comm_state : public mesh::hook<in_tree>, public mesh::hook<mesh::in_sweep>
   /// If set, it accepts no operations, and this rank leaves it once those in progress have ended.
   /// It is also set before the communicator joins the `comm_tree`.
   bool closing = true;
-  std::size_t operations = 0;   ///< How many are in progress, apart from `background` ones.
-  std::size_t admitted = 0;     ///< How many admitted collectives are in progress: see `data_op`.
-  std::uint64_t loopbacks = 0;  ///< How many streams this rank has opened to itself on it.
+  std::size_t operations = 0;  ///< How many are in progress, apart from `background` ones.
+  std::size_t admitted = 0;    ///< How many admitted collectives are in progress: see `data_op`.
+  std::size_t backlog_waiters = 0;  ///< How many operations have a `backlog_place`.
+  std::uint64_t loopbacks = 0;      ///< How many streams this rank has opened to itself on it.
   std::unique_ptr<backends::group_handle> backend_group;  ///< Set for a group, given a backend.
   std::unique_ptr<device_group> gpus;                     ///< Set for a group, given a GPU.
   core::list<comm_op, in_comm> unadmitted;  ///< The collectives that wait for admission.

@@ -31,20 +31,22 @@ void op_stream::accept(std::optional<int> from, const stream_topic& topic, bool 
 
 void op_stream::watch_context() { accept(std::nullopt, unused_topic(), true); }
 
-bool op_stream::watch_backlog(int rank, flush_watch& watch) {
-  const int peer = comm_.ranks->peer_of(rank);
-  if (engine_.protocol.peers[peer].out.controls_held() <= max_backlog) return false;
+bool op_stream::has_backlog(int rank) const noexcept {
+  return comm_.backlog_waiters > 0 ||
+         engine_.protocol.peers[comm_.ranks->peer_of(rank)].out.controls_held() > max_backlog;
+}
+
+void op_stream::watch_backlog(int rank, flush_watch& watch) {
   accept(rank, unused_topic());
   watch.user = acceptor_.user;
-  engine_.protocol.inlines.watch_link(peer, watch);
-  return true;
+  engine_.protocol.inlines.watch_link(comm_.ranks->peer_of(rank), watch);
 }
 
 error op_stream::update() {
   adopt_accepted();
   if (acceptor_.failure) return acceptor_.failure;
   // A server that accepts from any rank only passes its streams on, so their errors do not fail it.
-  if (!stream_ || stream_.finished() || acceptor_.outlasts_peers) return {};
+  if (!stream_ || stream_.finished() || acceptor_.outlasts_peers || tolerates_end) return {};
   return stream_.ended();
 }
 

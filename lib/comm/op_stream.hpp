@@ -6,6 +6,18 @@
 
 namespace convene::comm {
 
+/// Counts an operation among those that wait for a backlog on `comm`, for as long as it lives.
+class backlog_place {
+ public:
+  explicit backlog_place(comm_state& comm) noexcept : waiters_(comm.backlog_waiters) { ++waiters_; }
+  backlog_place(const backlog_place&) = delete;
+  backlog_place& operator=(const backlog_place&) = delete;
+  ~backlog_place() { --waiters_; }
+
+ private:
+  std::size_t& waiters_;
+};
+
 /// Holds a composed operation's stream, if it has one, or accepts one for it. A message, an ack or
 /// the end of the stream makes the operation runnable.
 class op_stream {
@@ -37,10 +49,14 @@ class op_stream {
   /// would not notice.
   void watch_context();
 
-  /// Whether so many control frames wait for `rank` that it is evidently not reading. If so, this
-  /// has `watch` wake the operation when they have gone, and makes the operation fail if that rank
-  /// does, until `close`. Requires that there is no stream.
-  bool watch_backlog(int rank, flush_watch& watch);
+  /// Whether so many control frames wait for `rank` that it is evidently not reading, or another
+  /// operation has a `backlog_place`, which this one must not overtake.
+  bool has_backlog(int rank) const noexcept;
+
+  /// Has `watch` wake the operation when the control frames for `rank` have gone, even if they have
+  /// already. Operations are woken in the order of these calls. Until `close`, the operation fails
+  /// if that rank does. Requires that there is no stream.
+  void watch_backlog(int rank, flush_watch& watch);
 
   /// Adopts a stream that has been accepted. Returns the acceptor's or the stream's error, if any.
   error update();
@@ -53,6 +69,9 @@ class op_stream {
 
   /// Returns `peer` if there is a stream, or else the one rank that it waits to accept one from.
   std::optional<int> other_end() const noexcept;
+
+  /// While it is set, the stream's error only wakes the operation, and does not fail it.
+  bool tolerates_end = false;
 
  private:
   void adopt_accepted() noexcept;

@@ -31,6 +31,16 @@ host_and_port parse_acceptor(std::string_view text, std::uint16_t default_port) 
               parsed.host);
 }
 
+/// Adapts a read for `core::first_of`, which would turn a system's error into one that is final.
+asio::awaitable<void> read_into(connection& from, std::optional<message>& into,
+                                std::string& finding) try {
+  into = co_await from.read();
+} catch (const std::system_error& e) {
+  into.reset();
+  if (e.code() != asio::error::operation_aborted)
+    finding = fmt::format("the acceptor has gone ({})", bootstrap::reason_to_retry(e));
+}
+
 /// Returns if the acceptor has asked for another call, and otherwise throws its error.
 std::string reason_to_call_again(const message& answer) {
   const error cause = error_in(answer);
@@ -69,7 +79,8 @@ asio::awaitable<other_root> caller::call() {
         t.finding = bootstrap::reason_to_retry(e);
       }
       for (const net::tcp::endpoint& endpoint : endpoints) {
-        co_await try_endpoint(t, endpoint);
+        const bool was_queued = co_await try_endpoint(t, endpoint);
+        if (was_queued) pause = {};
         if (found_) co_return std::move(*found_);
       }
     }
@@ -85,24 +96,33 @@ std::string caller::status() const {
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
-/// Sets `found_` if the request is taken up there.
-asio::awaitable<void> caller::try_endpoint(target& t, net::tcp::endpoint endpoint) try {
+/// Sets `found_` if the request is taken up there. Returns whether an acceptor has queued it.
+asio::awaitable<bool> caller::try_endpoint(target& t, net::tcp::endpoint endpoint) try {
   std::optional<connection> made;
   co_await core::first_of(introduce(endpoint, made, t.finding),
                           core::sleep_for(bootstrap::connect_timeout));
-  if (!made) co_return;
+  if (!made) co_return false;
   made->write(message_type::summary, encode(own_));
   co_await made->flush();
-  t.finding = "the acceptor has the request, but no group has admitted it";
-  const message answer = co_await made->read();
-  if (answer.type == message_type::summary) {
-    found_.emplace(other_root{std::move(*made), require_valid(parse_summary(answer.body))});
-  } else {
-    t.finding = reason_to_call_again(answer);
+  t.finding = not_accepted;
+  // This limit is for an acceptor whose whole process is stopped. Any other answers sooner.
+  std::optional<message> answer;
+  co_await core::first_of(read_into(*made, answer, t.finding), core::sleep_for(2 * time_in_queue));
+  if (answer && answer->type == message_type::taken) {
+    t.finding = "the request has been accepted, but no group has admitted it";
+    co_await read_into(*made, answer, t.finding);
   }
+  if (!answer) co_return false;
+  if (answer->type == message_type::summary) {
+    found_.emplace(other_root{std::move(*made), require_valid(parse_summary(answer->body))});
+  } else {
+    t.finding = reason_to_call_again(*answer);
+  }
+  co_return true;
 } catch (const std::system_error& e) {
   if (e.code() == asio::error::operation_aborted) throw;
-  t.finding = fmt::format("the acceptor has gone ({})", bootstrap::reason_to_retry(e));
+  t.finding = fmt::format("its answer is malformed ({})", bootstrap::reason_to_retry(e));
+  co_return false;
 }
 
 /// Sets `made` if an acceptor is ready for the request, and otherwise `finding`.

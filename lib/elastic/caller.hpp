@@ -36,7 +36,7 @@ class caller {
     std::string finding = "it has not been tried";
   };
 
-  asio::awaitable<void> try_endpoint(target& t, net::tcp::endpoint endpoint);
+  asio::awaitable<bool> try_endpoint(target& t, net::tcp::endpoint endpoint);
   asio::awaitable<void> introduce(net::tcp::endpoint endpoint, std::optional<connection>& made,
                                   std::string& finding) const;
 

@@ -103,6 +103,7 @@ composed_op::task run_join(composed_op& op, detail::join_call& call) {
 namespace convene::detail {
 
 join_args admit_args(std::shared_ptr<open_request> request, int root, const options& opts) {
+  if (request) request->is_with_admit = true;
   return {op_kind::admit, root, opts, std::move(request), config(), {}};
 }
 

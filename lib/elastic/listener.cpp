@@ -60,9 +60,9 @@ asio::awaitable<void> listener::run() {
   acceptor_.reset();
   made_up_.reset();
   const std::lock_guard lock(mutex_);
-  waiting_.clear();
   ended_ = cause;
   eventfd_write(ready_.get(), 1);
+  dismiss_until(core::never, cause);
 }
 
 void listener::close() noexcept {
@@ -80,10 +80,11 @@ std::optional<other_root> listener::take(const asio::any_io_executor& executor) 
   const std::lock_guard lock(mutex_);
   if (ended_) throw exception(ended_);
   while (!waiting_.empty()) {
-    other_root oldest = std::move(waiting_.front());
+    other_root oldest = std::move(waiting_.front().caller);
     waiting_.pop_front();
     if (oldest.connection.has_ended()) continue;
     oldest.connection.stream().move_to(executor);
+    oldest.connection.write(message_type::taken);
     return oldest;
   }
   eventfd_t ignored = 0;
@@ -129,8 +130,21 @@ asio::awaitable<void> listener::receive_request(connection caller) {
   if (request.type != message_type::summary) net::raise_protocol_error();
   group_summary group = require_valid(parse_summary(request.body));
   const std::lock_guard lock(mutex_);
-  waiting_.push_back({std::move(caller), std::move(group)});
+  waiting_.push_back({{std::move(caller), std::move(group)}, core::clock::now() + time_in_queue});
   eventfd_write(ready_.get(), 1);
+  tasks_.spawn(expire_later());
+}
+
+asio::awaitable<void> listener::expire_later() {
+  co_await core::sleep_for(time_in_queue);
+  const std::lock_guard lock(mutex_);
+  dismiss_until(core::clock::now(), error(errc::timed_out, std::string(not_accepted)));
+}
+
+/// Requires the mutex. Closing alone would not tell a caller whose socket a forked child holds.
+void listener::dismiss_until(core::time_point expiry, const error& why) {
+  for (; !waiting_.empty() && waiting_.front().expiry <= expiry; waiting_.pop_front())
+    waiting_.front().caller.connection.write(message_type::retry, why);
 }
 
 error listener::check(const hello& said) const {
@@ -149,7 +163,7 @@ error listener::check(const hello& said) const {
 /// Nothing watches the callers in the queue, so those that have gone are dropped here.
 bool listener::has_room() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(waiting_, [](other_root& caller) { return caller.connection.has_ended(); });
+  std::erase_if(waiting_, [](queued_request& r) { return r.caller.connection.has_ended(); });
   return waiting_.size() + arriving_ < acceptor::max_waiting;
 }
 

@@ -34,9 +34,16 @@ class listener {
   void close() noexcept;
 
  private:
+  struct queued_request {
+    other_root caller;
+    core::time_point expiry;
+  };
+
   asio::awaitable<void> run();
   asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
   asio::awaitable<void> receive_request(connection caller);
+  asio::awaitable<void> expire_later();
+  void dismiss_until(core::time_point expiry, const error& why);
   error check(const hello& said) const;
   bool has_room();
 
@@ -55,7 +62,7 @@ class listener {
   std::size_t arriving_ = 0;  // Callers that have proved the secret, and are not yet in the queue.
 
   std::mutex mutex_;  // Guards `waiting_` and `ended_`, and the changes to `ready_`.
-  std::deque<other_root> waiting_;
+  std::deque<queued_request> waiting_;
   error ended_;
 
   std::once_flag closing_;

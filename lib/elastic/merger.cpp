@@ -76,7 +76,10 @@ void merger::interrupt(const error& cause) {
 void merger::note_failure(const error& cause) {
   if (tasks_.ended()) return;
   if (!failure_) failure_ = cause;
-  if (!has_voted_) tasks_.end(cause);
+  if (has_voted_) return;
+  // Ending the tasks cancels this rank's collective, which the others must not take for the cause.
+  detail::handle_of(lane_)->abort(explain(cause));
+  tasks_.end(cause);
 }
 
 asio::awaitable<void> merger::give_up_later(error cause) {
@@ -116,7 +119,8 @@ asio::awaitable<void> merger::report_calling() {
     co_await core::sleep_for(pause);
     if (other_) co_return;
     waited += pause;
-    log(log_level::warning, "still joining after {}: {}", core::name_duration(waited), caller_->status());
+    log(log_level::warning, "still joining after {}: {}", core::name_duration(waited),
+        caller_->status());
   }
 }
 
@@ -305,13 +309,19 @@ asio::awaitable<void> merger::vote() {
                                                       asio::as_tuple(asio::deferred));
     if (e) throw exception(core::within("setting up the GPUs", core::cause_of(e)));
   }
-  detail::op_args yes(op_kind::agree, {}, {}, 0, {});
-  yes.flag = has_voted_ = true;
-  const auto [e, all_voted] = co_await comm::initiate_internal<bool>(
-      world_, std::move(yes), asio::as_tuple(asio::deferred));
+  has_voted_ = true;
+  // A rank that gives up fails the others' calls, although one of them may have the answer by then.
+  error e(errc::cancelled);
+  bool all_voted = false;
+  while (e == errc::cancelled) {
+    detail::op_args yes(op_kind::agree, {}, {}, 0, {});
+    yes.flag = true;
+    std::tie(e, all_voted) = co_await comm::initiate_internal<bool>(world_, std::move(yes),
+                                                                    asio::as_tuple(asio::deferred));
+  }
+  if (e) core::raise(errc::peer_lost, "in the new world: {}", core::cause_of(e).message());
   if (!all_voted)
-    core::raise(errc::peer_lost,
-                "a rank of the new world was lost, or gave up, before all had voted");
+    core::raise(errc::peer_lost, "a rank of the new world was lost, or gave up, before it voted");
 }
 
 }  // namespace convene::elastic

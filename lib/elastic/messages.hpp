@@ -5,13 +5,15 @@
 //
 //   caller    hello     in the clear
 //   acceptor  welcome   in the clear; TLS may start after it
-//   caller    summary   the request, which waits here for `admit`
-//   acceptor  summary
+//   caller    summary   the request, which waits here for `accept`
+//   acceptor  taken
+//   acceptor  summary   once `admit` has begun
 //   both      records   once with their members' addresses, and once with their hosts
 //
 // The acceptor may send `failed` or `retry` in place of any, and the caller `failed`. The encodings
 // of the greeting, `hello` and `failed` must never change, so that versions can report a mismatch.
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -27,8 +29,14 @@ enum class message_type : std::uint8_t {
   retry,   ///< The body is an error, after which the caller calls again.
   welcome,
   summary,
+  taken,
   records,
 };
+
+/// How long a request waits for `accept`. The acceptor then sends a `retry`, so that one whose
+/// owner is stuck does not keep callers from the others.
+inline constexpr std::chrono::seconds time_in_queue(2);
+inline constexpr std::string_view not_accepted = "an acceptor answers, but nobody calls its accept";
 
 struct message {
   message_type type{};

@@ -17,7 +17,7 @@ class open_request {
       : executor(std::move(on)), settings(std::move(given)), caller_(std::move(caller)) {}
   open_request(const open_request&) = delete;
   open_request& operator=(const open_request&) = delete;
-  ~open_request() { decline({}); }
+  ~open_request() { is_with_admit ? refuse(error(errc::closed)) : decline({}); }
 
   static join_request make_handle(std::shared_ptr<open_request> open);
 
@@ -33,6 +33,9 @@ class open_request {
 
   /// Hands the connection over. Requires that the request has not been answered.
   elastic::other_root take() noexcept { return *std::exchange(caller_, std::nullopt); }
+
+  /// Set once it has been passed to `admit`. If that never runs, the caller should call again.
+  bool is_with_admit = false;
 
   // The acceptor's, for a process that admits on its own.
   const asio::any_io_executor executor;

@@ -227,7 +227,8 @@ struct context : hook<in_mesh>, hook<in_owner>, hook<in_queue>, hook<in_sweep> {
 
   // Written only by `stream_mux`.
   sweep_list<stream, in_owner> streams;
-  std::map<std::pair<stream_topic, int>, accept_queue> accept_queues;  ///< None is empty.
+  /// None is empty.
+  std::map<std::pair<stream_topic, int>, accept_queue, by_topic_and_peer> accept_queues;
 
   // The progress of sweeps, besides that in the `sweep_list`s.
   boost::container::deque<failing_range> failing;  ///< `failure_notifier` adds, `sweeper` removes.

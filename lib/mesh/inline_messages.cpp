@@ -42,6 +42,7 @@ void inline_messages::watch_link(int peer, flush_watch& watch) {
   protocol_.peers.release_notices(peer);  // The mark counts them too.
   watch.mark = protocol_.peers[peer].out.controls_queued();
   watches_[peer].push_back(watch);
+  on_written(peer);
 }
 
 void inline_messages::on_written(int peer) noexcept {

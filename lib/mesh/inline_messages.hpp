@@ -26,7 +26,7 @@ class inline_messages {
   bool is_flushed(const stream& s) const noexcept;
   void watch_flush(stream& s, flush_watch& watch);
 
-  /// As `watch_flush`, with no stream. The end of the link does not complete the watch.
+  /// As `watch_flush`, with no stream, and `user` is made runnable even if it need not wait.
   void watch_link(int peer, flush_watch& watch);
 
   /// Acknowledges one message, which adds one to `acks_received` at the other end. The ack is

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "mesh/operation.hpp"
 
@@ -103,6 +104,17 @@ struct stream_acceptor : hook<in_queue> {
   int peer = 0;
   bool outlasts_peers = false;  ///< With `any_peer`: keep waiting when no other rank is left.
   std::uint64_t order = 0;      ///< The lowest is served first.
+};
+
+/// Orders pairs of a topic and a peer. A pair may also refer to its topic, so that a look-up need
+/// not copy the topic's name.
+struct by_topic_and_peer {
+  using is_transparent = void;
+
+  template <class A, class B>
+  bool operator()(const A& a, const B& b) const noexcept {
+    return std::tie(a.first, a.second) < std::tie(b.first, b.second);
+  }
 };
 
 /// The streams and acceptors that wait for each other, for one topic and one peer or `any_peer`.

@@ -6,13 +6,15 @@
 namespace convene::mesh {
 namespace {
 
+using queue_key = std::pair<const stream_topic&, int>;
+
 accept_queue* find_queue(context& ctx, const stream_topic& topic, int peer) noexcept {
-  const auto found = ctx.accept_queues.find({topic, peer});
+  const auto found = ctx.accept_queues.find(queue_key{topic, peer});
   return found == ctx.accept_queues.end() ? nullptr : &found->second;
 }
 
 void erase_if_empty(context& ctx, const stream_topic& topic, int peer) noexcept {
-  const auto found = ctx.accept_queues.find({topic, peer});
+  const auto found = ctx.accept_queues.find(queue_key{topic, peer});
   if (found != ctx.accept_queues.end() && found->second.empty()) ctx.accept_queues.erase(found);
 }
 

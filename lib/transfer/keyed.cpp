@@ -1,6 +1,7 @@
 // `send_keyed` and `recv_keyed`. The sender opens a stream whose topic is the key, and the receiver
 // that accepts it answers with an empty message. Only then are they matched, and the offer follows.
 // A sender that gives up earlier closes the stream with no error, and the receiver accepts another.
+// So it does if the sender is lost by then.
 
 #include <convene/keyed.hpp>
 
@@ -15,19 +16,21 @@ using detail::keyed_call;
 static_assert(max_key_bytes <= comm::stream_topic::max_name_bytes);
 
 comm::stream_topic topic_of(const composed_op& op, const keyed_call& call) {
-  if (call.key.size() > max_key_bytes)
+  if (call.key.view().size() > max_key_bytes)
     fail(op, errc::limit_exceeded, "the key is longer than {} bytes", max_key_bytes);
-  return {comm::stream_mode::revocable, 0, keyed_service, call.key};
+  return {comm::stream_mode::revocable, 0, keyed_service, std::string(call.key.view())};
 }
 
 /// Otherwise each send that is given up would leave its frames queued for a rank that is not
 /// reading.
 task wait_for_backlog(composed_op& op, int peer) {
-  for (bool is_backed_up = true; is_backed_up;) {
-    comm::flush_watch watch;
-    is_backed_up = op.stream.watch_backlog(peer, watch);
-    while (is_backed_up && !watch.flushed) co_await op.event();
-  }
+  if (!op.stream.has_backlog(peer)) co_return;
+  comm::flush_watch watch;
+  const comm::backlog_place place(op.comm);
+  op.stream.watch_backlog(peer, watch);
+  do {
+    co_await op.event();
+  } while (!watch.flushed);
   op.stream.close({});
 }
 
@@ -50,13 +53,15 @@ task run_recv_keyed(composed_op& op, keyed_call& call, readiness targets) {
   const int peer = call.given.peer;
   if (peer != any_rank) require_rank(op, peer, "peer");
   targets.require(op);
+  op.stream.tolerates_end = true;
   do {
     op.stream.close({});
     op.stream.accept(peer == any_rank ? std::nullopt : std::optional(peer), topic);
     while (!op.stream) co_await op.event();
     op.stream->send({});
     while (!op.stream->has_message() && !op.stream->ended()) co_await op.event();
-  } while (op.stream->finished());
+  } while (op.stream->ended() && !op.stream->was_closed_early());
+  op.stream.tolerates_end = false;
   auto& offered = op.keep<manifest>();
   co_await receive_offer(op, call.given.terms, offered);
   co_await accept_and_receive(op, offered, call.given.terms, targets, result_of<bundle>(call));

@@ -84,6 +84,12 @@ void start_bundle(part& p) {
              : recv_bundle(p.world, 0, p.ending_with_the_value());
 }
 
+void start_keyed(part& p) {
+  constexpr std::string_view key = "a key that is too long for a short string";
+  p.is_first ? send_keyed(p.world, key, p.value, 1, p.ending())
+             : recv_keyed(p.world, key, any_rank, p.ending_with_the_value());
+}
+
 void start_write(part& p) {
   p.is_first ? p.values.write(p.value, p.ending()) : p.values.read(p.ending_with_the_value());
 }
@@ -103,6 +109,8 @@ void start_split(part& p) {
 }
 
 void start_shrink(part& p) { p.world.shrink(p.ending()); }
+
+void start_agree(part& p) { p.world.agree(true, p.ending()); }
 
 void start_execution(part& p) {
   if (!p.is_first) return p.compiled.serve(p.ending());
@@ -186,6 +194,7 @@ TEST_CASE("any allocation may fail in a reduction") {
 TEST_CASE("any allocation may fail in a wait") { fail_each_allocation(start_eagerly); }
 TEST_CASE("any allocation may fail in a send") { fail_each_allocation(start_send); }
 TEST_CASE("any allocation may fail in a bundle") { fail_each_allocation(start_bundle); }
+TEST_CASE("any allocation may fail in a keyed transfer") { fail_each_allocation(start_keyed); }
 TEST_CASE("any allocation may fail in a channel") { fail_each_allocation(start_write); }
 TEST_CASE("any allocation may fail in a broadcast") { fail_each_allocation(start_broadcast); }
 TEST_CASE("any allocation may fail in a gather") {
@@ -194,6 +203,7 @@ TEST_CASE("any allocation may fail in a gather") {
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
 TEST_CASE("any allocation may fail in a graph") { fail_each_allocation(start_execution); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }
+TEST_CASE("any allocation may fail in an agree") { fail_each_allocation(start_agree); }
 
 }  // namespace
 }  // namespace convene::test

@@ -107,12 +107,12 @@ TEST_CASE_METHOD(with_a_door, "a join never founds a group, and says where it ha
       fmt::format("at 127.0.0.1 port {}, no acceptor answers (Connection refused)", where.port));
 }
 
-TEST_CASE_METHOD(with_a_door, "a waiting caller moves on when its acceptor closes") {
+TEST_CASE_METHOD(with_a_door, "a waiting caller moves on if its acceptor closes or is not used") {
   const acceptor second(io.get_executor(), config());
   where.host = fmt::format("localhost, 127.0.0.1:{}", second.port());
   const pending<communicator> joining = join(io.get_executor(), where, "note", eager);
   io.run_for(20ms);
-  door.close();
+  if (GENERATE(false, true)) door.close();
   awaited<join_request> accepted;
   second.accept(accepted.handler());
   wait_for(accepted);

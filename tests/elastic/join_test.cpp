@@ -122,17 +122,70 @@ TEST_CASE_METHOD(admitting, "a timeout says so if the caller is stuck") {
   check_that_the_group_works();
 }
 
-TEST_CASE_METHOD(admitting, "a caller outlasts an admit on a broken group") {
+TEST_CASE_METHOD(admitting, "a caller outlasts an admit on a broken or closed group") {
   join(io.get_executor(), where, "", joined.handler());
-  group[0].abort();
+  const errc how = GENERATE(errc::aborted, errc::closed);
+  how == errc::aborted ? group[0].abort() : group[0].close(asio::detached);
   begin_admit();
   wait_for(admitted[0], admitted[1]);
-  CHECK(*admitted[0].failure == errc::aborted);
+  CHECK(*admitted[0].failure == how);
   group = local_world(io.get_executor(), 2);
   admitted = {};
   begin_admit();
   wait_for(admitted[0], admitted[1], joined);
   CHECK(joined.value.size() == 3);
+}
+
+TEST_CASE_METHOD(with_a_door, "a group's join times out on all its members") {
+  std::array<awaited<communicator>, 3> joined;
+  const std::vector<communicator> group = local_world(io.get_executor(), 3);
+  const std::size_t impatient = GENERATE(0U, 1U, 2U);
+  for (std::size_t rank = 0; rank < 3; ++rank)
+    group[rank].join(where, "", {.timeout = rank == impatient ? 50ms : 1h}, joined[rank].handler());
+  wait_for(joined[0], joined[1], joined[2]);
+  for (const auto& member : joined) check_error(*member.failure, errc::timed_out, "after 50 ms");
+}
+
+/// A group of two admits a third process, whose loop the test runs by hand.
+struct with_a_slow_newcomer : with_a_door {
+  with_a_slow_newcomer() {
+    where.spin = 0s;
+    join(slow.get_executor(), where, "", outcomes[2].handler());
+    awaited<join_request> accepted;
+    door.accept(accepted.handler());
+    while (!accepted.failure) step();
+    group[0].admit(std::move(accepted.value), 0,
+                   asio::bind_cancellation_slot(stop.slot(), outcomes[0].handler()));
+    group[1].admit({}, 0, outcomes[1].handler());
+  }
+
+  /// Lets the group do all that it can, and then the newcomer one thing. Returns 1 if it did.
+  int step() {
+    io.restart();
+    io.run_for(200us);
+    slow.restart();
+    return static_cast<int>(slow.poll_one());
+  }
+
+  asio::io_context slow;
+  std::vector<communicator> group = local_world(io.get_executor(), 2);
+  asio::cancellation_signal stop;
+  std::array<awaited<communicator>, 3> outcomes;
+};
+
+TEST_CASE("a rank that gives up during the vote leaves the others with one outcome") {
+  int steps = 0;
+  for (with_a_slow_newcomer t; !t.outcomes[2].failure;) steps += t.step();
+  for (int stall = std::max(steps - 8, 0); stall < steps + 2; ++stall) {
+    with_a_slow_newcomer t;
+    for (int done = 0; done < stall && !t.outcomes[2].failure;) done += t.step();
+    t.io.run_for(5ms);
+    t.stop.emit(asio::cancellation_type::terminal);
+    t.wait_for(t.outcomes[0]);
+    while (!t.outcomes[1].failure || !t.outcomes[2].failure) t.step();
+    CAPTURE(stall, t.outcomes[1].message(), t.outcomes[2].message());
+    CHECK(succeeded(t.outcomes[1].failure) == succeeded(t.outcomes[2].failure));
+  }
 }
 
 TEST_CASE("a join or an admit may be dropped at any step") {

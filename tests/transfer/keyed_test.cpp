@@ -31,6 +31,40 @@ TEST_CASE("sends that are given up leave nothing queued for a rank that is not r
   CHECK((succeeded(sent) && received.get().metadata() == "retried"));
 }
 
+TEST_CASE("a send does not overtake one with its key that waits for the link") {
+  ranks_apart t{config()};
+  const auto poll = [&t](std::size_t rank) {
+    t.loops[rank].restart();
+    return t.loops[rank].poll_one();
+  };
+  for (int i = 0; i < 15000; ++i)
+    static_cast<void>(send_keyed(t.world[0], "other", bundle(), 1, eager));
+  // The sends start at every stage of the link's draining.
+  std::vector<std::string> order;
+  constexpr std::size_t count = 200;
+  for (std::size_t i = 0; i < count; ++i) {
+    send_keyed(t.world[0], "key", bundle().set_metadata(std::to_string(i)), 1, asio::detached);
+    recv_keyed(t.world[1], "key", 0, [&order, i](const error&, const bundle& got) {
+      order.emplace_back(got.metadata() == std::to_string(i) ? "in order" : "overtaken");
+    });
+    poll(1);
+    poll(0);
+  }
+  for (std::size_t turn = 0; order.size() < count; ++turn) poll(turn % 2);
+  CHECK(std::ranges::count(order, "in order") == count);
+}
+
+TEST_CASE("a receive from any rank outlasts a send whose rank is found to be lost") {
+  asio::io_context io;
+  const std::vector<communicator> world = local_world(io.get_executor(), 3);
+  auto received = recv_keyed(world[0], "key", any_rank, asio::use_future);
+  send_keyed(world[1], "key", bundle(), 0, asio::detached);
+  detail::run_out_of_memory(*detail::handle_of(world[1]));
+  send_keyed(world[2], "key", bundle(), 0, asio::detached);
+  io.run();
+  CHECK(received.get().sender() == 2);
+}
+
 TEST_CASE("the keyed sends of a rank that is lost are forgotten") {
   asio::io_context io;
   const std::vector<communicator> world = local_world(io.get_executor(), 3);
