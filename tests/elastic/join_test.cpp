@@ -176,7 +176,8 @@ struct with_a_slow_newcomer : with_a_door {
 TEST_CASE("a rank that gives up during the vote leaves the others with one outcome") {
   int steps = 0;
   for (with_a_slow_newcomer t; !t.outcomes[2].failure;) steps += t.step();
-  for (int stall = std::max(steps - 8, 0); stall < steps + 2; ++stall) {
+  // The newcomer stalls ever earlier, until it has stalled before its vote.
+  for (int stall = steps, failures = 0; failures < 2; --stall) {
     with_a_slow_newcomer t;
     for (int done = 0; done < stall && !t.outcomes[2].failure;) done += t.step();
     t.io.run_for(5ms);
@@ -185,6 +186,7 @@ TEST_CASE("a rank that gives up during the vote leaves the others with one outco
     while (!t.outcomes[1].failure || !t.outcomes[2].failure) t.step();
     CAPTURE(stall, t.outcomes[1].message(), t.outcomes[2].message());
     CHECK(succeeded(t.outcomes[1].failure) == succeeded(t.outcomes[2].failure));
+    failures += succeeded(t.outcomes[2].failure) ? 0 : 1;
   }
 }
 
