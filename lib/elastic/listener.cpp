@@ -132,13 +132,19 @@ asio::awaitable<void> listener::receive_request(connection caller) {
   const std::lock_guard lock(mutex_);
   waiting_.push_back({{std::move(caller), std::move(group)}, core::clock::now() + time_in_queue});
   eventfd_write(ready_.get(), 1);
-  tasks_.spawn(expire_later());
+  if (!std::exchange(is_expiring_, true)) tasks_.spawn(expire_requests());
 }
 
-asio::awaitable<void> listener::expire_later() {
-  co_await core::sleep_for(time_in_queue);
-  const std::lock_guard lock(mutex_);
-  dismiss_until(core::clock::now(), error(errc::timed_out, std::string(not_accepted)));
+/// Runs until the queue is empty.
+asio::awaitable<void> listener::expire_requests() {
+  for (std::chrono::nanoseconds pause = time_in_queue; is_expiring_;) {
+    co_await core::sleep_for(pause);
+    const core::time_point now = core::clock::now();
+    const std::lock_guard lock(mutex_);
+    dismiss_until(now, error(errc::timed_out, std::string(not_accepted)));
+    is_expiring_ = !waiting_.empty();
+    if (is_expiring_) pause = waiting_.front().expiry - now;
+  }
 }
 
 /// Requires the mutex. Closing alone would not tell a caller whose socket a forked child holds.

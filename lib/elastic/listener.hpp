@@ -42,7 +42,7 @@ class listener {
   asio::awaitable<void> run();
   asio::awaitable<void> serve(net::acceptor::pending_connection& pending);
   asio::awaitable<void> receive_request(connection caller);
-  asio::awaitable<void> expire_later();
+  asio::awaitable<void> expire_requests();
   void dismiss_until(core::time_point expiry, const error& why);
   error check(const hello& said) const;
   bool has_room();
@@ -60,6 +60,7 @@ class listener {
   std::optional<net::acceptor> acceptor_;
   bootstrap::refusal_log refusals_;
   std::size_t arriving_ = 0;  // Callers that have proved the secret, and are not yet in the queue.
+  bool is_expiring_ = false;  // `expire_requests` is running.
 
   std::mutex mutex_;  // Guards `waiting_` and `ended_`, and the changes to `ready_`.
   std::deque<queued_request> waiting_;

@@ -21,6 +21,9 @@ constexpr std::chrono::seconds time_for_outcome(1);
 constexpr std::size_t plan_bytes = 192;
 constexpr std::size_t record_bytes = 192;
 
+constexpr std::string_view lost_before_voting =
+    "a rank of the new world was lost, or gave up, before it voted";
+
 std::string padded(const core::encoder& fields, std::size_t size) {
   std::string bytes = fields.bytes();
   if (bytes.size() > size) core::raise(errc::limit_exceeded, "an address is too long");
@@ -69,14 +72,15 @@ asio::awaitable<communicator> merger::run() {
 
 void merger::interrupt(const error& cause) {
   note_failure(cause);
-  if (has_voted_) tasks_.spawn(give_up_later(cause));
+  if (is_voting_) tasks_.spawn(give_up_later(cause));
 }
 
-/// After this rank's vote, only the vote decides. A failure elsewhere then just explains a `false`.
+/// Once this rank is voting, only the new world decides. A failure elsewhere then just explains a
+/// `false`.
 void merger::note_failure(const error& cause) {
   if (tasks_.ended()) return;
   if (!failure_) failure_ = cause;
-  if (has_voted_) return;
+  if (is_voting_) return;
   // Ending the tasks cancels this rank's collective, which the others must not take for the cause.
   detail::handle_of(lane_)->abort(explain(cause));
   tasks_.end(cause);
@@ -90,7 +94,7 @@ asio::awaitable<void> merger::give_up_later(error cause) {
 /// Returns the error for the old group. An `outcome` that is not `failure_` has arisen on this
 /// rank, and any ranks that it names are the new world's.
 error merger::explain(const error& outcome) const {
-  if (failure_ == errc::timed_out && is_root() && !has_voted_) {
+  if (failure_ == errc::timed_out && is_root() && !is_voting_) {
     std::string status;
     if (caller_ && !other_) status = caller_->status();
     if (other_ && failure_.ranks().empty())
@@ -298,18 +302,23 @@ asio::awaitable<void> merger::link() {
   for (const std::string& record : records)
     hosts.push_back(core::decoder(record).get<std::uint16_t>());
   engine->comms.set_hosts(std::move(hosts));
+  // Opening the world begins NCCL's setup, which a rank that has failed must not take part in.
+  if (tasks_.ended()) throw exception(error(errc::cancelled));
   world_ = detail::comm_handle::open_world(engine);
 }
 
 /// The outcome is an `agree` in the new world, which covers both groups. A rank that has failed
 /// closes its links without voting, so the answer is then `false`.
 asio::awaitable<void> merger::vote() {
+  // The vote begins with NCCL's setup, which is better left to finish than aborted.
+  is_voting_ = true;
   if (comm::sets_up_gpus(*detail::handle_of(world_)->engine)) {
     const auto [e] = co_await comm::initiate_internal(world_, {op_kind::barrier, {}, {}, 0, {}},
                                                       asio::as_tuple(asio::deferred));
+    if (e == errc::aborted || e == errc::closed)
+      throw exception(error(errc::peer_lost, std::string(lost_before_voting)));
     if (e) throw exception(core::within("setting up the GPUs", core::cause_of(e)));
   }
-  has_voted_ = true;
   // A rank that gives up fails the others' calls, although one of them may have the answer by then.
   error e(errc::cancelled);
   bool all_voted = false;
@@ -320,8 +329,7 @@ asio::awaitable<void> merger::vote() {
                                                                     asio::as_tuple(asio::deferred));
   }
   if (e) core::raise(errc::peer_lost, "in the new world: {}", core::cause_of(e).message());
-  if (!all_voted)
-    core::raise(errc::peer_lost, "a rank of the new world was lost, or gave up, before it voted");
+  if (!all_voted) throw exception(error(errc::peer_lost, std::string(lost_before_voting)));
 }
 
 }  // namespace convene::elastic

@@ -77,7 +77,7 @@ class merger {
 
   std::optional<link::wireup> wireup_;
   communicator world_;
-  bool has_voted_ = false;
+  bool is_voting_ = false;
   error failure_;  // The first that has come from the user, the lane or the other root.
 };
 

@@ -13,13 +13,12 @@ namespace {
 struct two_groups {
   /// Accepts on the root, and gives an empty request elsewhere.
   asio::awaitable<join_request> next_request() const {
-    if (!admits || own.rank() != root) co_return join_request();
+    if (!admits || own.rank() != 0) co_return join_request();
     co_return co_await door.accept();
   }
 
   communicator own;
   bool admits = false;
-  int root = 0;  // Of the admitting group: its last rank.
   acceptor door;
   config where;
 };
@@ -27,18 +26,19 @@ struct two_groups {
 asio::awaitable<two_groups> divide(communicator world, int admitting) {
   two_groups made;
   made.admits = world.rank() < admitting;
-  made.root = admitting - 1;
+  made.where = config::from_environment();  // It has rank 0's host.
+  made.where.port = 0;
   made.own = co_await world.split(made.admits ? 0 : 1, 0);
-  if (world.rank() == made.root) made.door = acceptor(world.get_executor(), made.where);
+  if (world.rank() == 0) made.door = acceptor(world.get_executor(), made.where);
   const std::vector<int> ports = co_await collect(world, made.door.port());
-  made.where.port = static_cast<std::uint16_t>(ports[static_cast<std::size_t>(made.root)]);
+  made.where.port = static_cast<std::uint16_t>(ports[0]);
   co_return made;
 }
 
 asio::awaitable<pending<communicator>> begin_merging(const two_groups& g) {
   if (!g.admits) co_return g.own.join(g.where, "a note", eager);
   join_request request = co_await g.next_request();
-  co_return g.own.admit(std::move(request), g.root, eager);
+  co_return g.own.admit(std::move(request), 0, eager);
 }
 
 SCENARIO(two_groups_become_one_world) {
@@ -79,7 +79,7 @@ SCENARIO(a_declined_join_fails_on_all_its_members) {
 }
 
 /// In each round one rank cancels, a little later than in the round before.
-HOST_SCENARIO(a_cancelled_join_has_one_outcome) {
+SCENARIO(a_cancelled_join_has_one_outcome) {
   if (world.size() == 1 || world.size() > 5) co_return;
   for (int round = 0; round < 12; ++round) {
     const two_groups g = co_await divide(world, 1 + round % (world.size() - 1));
@@ -88,7 +88,7 @@ HOST_SCENARIO(a_cancelled_join_has_one_outcome) {
     if (!g.admits) merging = co_await begin_merging(g);
     join_request request = co_await g.next_request();
     co_await world.barrier();
-    if (g.admits) merging = g.own.admit(std::move(request), g.root, eager);
+    if (g.admits) merging = g.own.admit(std::move(request), 0, eager);
     const auto delay = world.rank() == round % world.size() ? 40us * round * round : 1h;
     const auto [e, both] = co_await merging.wait(asio::cancel_after(delay, asio::as_tuple));
     EXPECT_IN(e.message(), !e || e == errc::cancelled || e == errc::peer_lost);

@@ -456,7 +456,8 @@ TEST_CASE_METHOD(lone_rank, "malformed frames are rejected") {
   CHECK_FALSE(receive({frame_type::check, envelope{.context_id = 1}}));
   CHECK_FALSE(receive(frames::leave{.context_id = 1}));
   CHECK_FALSE(receive(frames::open{.context_id = 0}));
-  CHECK_FALSE(receive(frames::open{.context_id = 1, .kind = 3}));
+  CHECK_FALSE(receive(frames::open{.context_id = 1, .kind = 4}));
+  CHECK_FALSE(receive(frames::evicted{.peer = 2}));
   CHECK_FALSE(receive(frames::open{.context_id = 1, .parent_id = 1}));
   CHECK_FALSE(receive({frames::vote{}, 16}, junk.data()));
 
