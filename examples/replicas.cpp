@@ -149,8 +149,9 @@ asio::awaitable<void> update(std::string name, convene::bundle& live) {
 
 /// A request reads the weights with no `co_await` in between, so they cannot be swapped under it.
 asio::awaitable<void> serve(const convene::bundle& live, const bool& has_ended, int& requests) {
-  for (; !has_ended; ++requests) {
+  while (!has_ended) {
     co_await work_for(1ms);
+    ++requests;
     const auto version = static_cast<float>(version_of(live));
     for (const auto& t : live.tensors()) {
       if (std::ranges::count(t.as<float>(), version) != std::ssize(t))

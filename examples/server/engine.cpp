@@ -171,7 +171,7 @@ asio::awaitable<void> engine::follow() try {
     const auto [e] = co_await world_.broadcast(bytes_of(given), 0, {.timeout = convene::forever},
                                                asio::as_tuple);
     if (admitting && (e || given.kind == job::move_on)) {
-      const bool has_moved = co_await move_on(std::move(admitting));
+      const bool has_moved = co_await move_on(std::exchange(admitting, {}));
       if (has_moved) continue;
     }
     if (e) {

@@ -523,7 +523,7 @@ class rank_under_test {
       if (op.ctx != nullptr) continue;
       if (op.formed != nullptr && op.failure) {
         protocol_.votes.pause(*op.formed);
-      } else if (op.sig.kind == op_kind::agree) {
+      } else if (op.formed != nullptr && op.sig.kind == op_kind::agree) {
         protocol_.votes.end_agree(*op.formed);
       } else if (op.formed != nullptr) {
         contexts_.push_back(op.formed);

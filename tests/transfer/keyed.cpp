@@ -11,15 +11,16 @@ SCENARIO(keyed_transfers_match_by_key_alone) {
   const std::array<std::string, 5> keys{"", "a", std::string("a\0", 2), std::string(256, 'k'),
                                         std::string(255, 'k') + 'l'};
   std::vector<pending<>> sends;
+  sends.reserve(keys.size());
   for (int i = 0; i < 5; ++i) {
     sends.push_back(send_keyed(world, keys[static_cast<std::size_t>(i)],
-                               sample(world, cheap_sorts[static_cast<std::size_t>(i + 2)], i),
+                               sample(world, cheap_sorts[static_cast<std::size_t>(i) + 2], i),
                                next_rank(world), {.tag = 7}, eager));
   }
   const auto [e, none] = co_await recv_bundle(world, any_rank, {.timeout = 1ms}, asio::as_tuple);
   EXPECT(e == errc::timed_out);
   for (int i = 4; i >= 0; --i) {
-    const sort kind = cheap_sorts[static_cast<std::size_t>(i + 2)];
+    const sort kind = cheap_sorts[static_cast<std::size_t>(i) + 2];
     const intake terms = intake_for(i, zeros_like(home_of(world), sample(kind, i)));
     const int from = i % 2 == 0 ? any_rank : previous_rank(world);
     const bundle got = co_await recv_keyed(world, keys[static_cast<std::size_t>(i)], from, terms);
@@ -30,6 +31,7 @@ SCENARIO(keyed_transfers_match_by_key_alone) {
 
 SCENARIO(sends_with_one_key_match_in_order) {
   std::vector<pending<>> sends;
+  sends.reserve(3);
   for (int i = 0; i < 3; ++i)
     sends.push_back(
         send_keyed(world, "key", sample(world, sort::tiny, i), next_rank(world), eager));
