@@ -41,7 +41,7 @@ unit_tests = {
   'mesh': ['mesh', test_target, ['mesh/agree_simulation.cpp', 'mesh/loss_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/protocol_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/status_queries_test.cpp', 'mesh/stream_simulation.cpp', 'mesh/traffic_simulation.cpp']],
   'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
   'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
-  'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp']],
+  'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp', 'core/strand_test.cpp']],
   'async': ['async', light_test_target, ['async/poller_test.cpp', 'async/progress_loop_test.cpp']],
   'sync': ['sync', light_test_target, ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp']],
   'link': ['link', light_test_target, ['link/arena_test.cpp', 'link/copy_chooser_test.cpp', 'link/link_test.cpp', 'link/tls_test.cpp']],

@@ -43,7 +43,9 @@ LAYER_OF_PUBLIC = {f"{name}.hpp": layer for layer in PUBLIC for name in PUBLIC[l
 
 # The protocol and the algorithms do no I/O, so that simulations can drive them.
 WITHOUT_IO = {"tensor", "mesh", "cpu"}
-IO_HEADER = re.compile(r"asio|liburing|sys/(socket|epoll|eventfd)|async/|net/|core/(scope|clock)")
+IO_HEADER = re.compile(
+    r"asio|liburing|sys/(socket|epoll|eventfd)|async/|net/|core/(scope|strand|clock)"
+)
 
 # These are built on what `comm` offers, and may not name what is beneath it.
 ABOVE_COMM = {"transfer", "graph"}

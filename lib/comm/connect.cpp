@@ -1,6 +1,5 @@
 #include <asio/as_tuple.hpp>
 #include <asio/co_spawn.hpp>
-#include <asio/strand.hpp>
 
 #include <convene/connect.hpp>
 
@@ -14,6 +13,7 @@
 #include "comm/settings.hpp"
 #include "comm/world.hpp"
 #include "core/random.hpp"
+#include "core/strand.hpp"
 
 namespace convene {
 namespace {
@@ -170,7 +170,8 @@ void detail::initiate_connect::operator()(asio::any_completion_handler<connect_s
     return asio::deferred_t::values(
         thrown ? core::within("connect", core::to_error(thrown)) : error(), std::move(world));
   };
-  asio::co_spawn(asio::make_strand(executor_), connect_on_strand(executor_, std::move(settings)),
+  asio::co_spawn(core::make_erased_strand(executor_),
+                 connect_on_strand(executor_, std::move(settings)),
                  asio::deferred(to_result))(std::move(handler));
 }
 

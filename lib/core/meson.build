@@ -15,4 +15,5 @@ engine_sources += files(
 bootstrap_sources += files(
   'environment.cpp',
   'scope.cpp',
+  'strand.cpp',
 )

@@ -3,12 +3,12 @@
 #include <fcntl.h>
 
 #include <asio/co_spawn.hpp>
-#include <asio/strand.hpp>
 
 #include <convene/acceptor.hpp>
 
 #include "bootstrap/addresses.hpp"
 #include "comm/settings.hpp"
+#include "core/strand.hpp"
 #include "elastic/listener.hpp"
 #include "elastic/open_request.hpp"
 
@@ -102,7 +102,7 @@ void detail::initiate_accept::operator()(asio::any_completion_handler<accept_sig
     return asio::deferred_t::values(
         thrown ? core::within("accept", core::to_error(thrown)) : error(), std::move(request));
   };
-  asio::co_spawn(asio::make_strand(state_->executor),
+  asio::co_spawn(core::make_erased_strand(state_->executor),
                  accept_on_strand(state_, opts.timeout.value_or(forever)),
                  asio::deferred(to_result))(std::move(handler));
 }

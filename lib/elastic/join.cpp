@@ -3,12 +3,12 @@
 
 #include <asio/co_spawn.hpp>
 #include <asio/post.hpp>
-#include <asio/strand.hpp>
 
 #include <convene/acceptor.hpp>
 
 #include "comm/comm_handle.hpp"
 #include "comm/settings.hpp"
+#include "core/strand.hpp"
 #include "elastic/merger.hpp"
 #include "elastic/open_request.hpp"
 #include "transfer/prologue.hpp"
@@ -76,8 +76,8 @@ composed_op::task run_join(composed_op& op, detail::join_call& call) {
   const std::shared_ptr<comm::engine> engine = op.engine.share();
   const auto& to = op.keep<std::shared_ptr<handover>>(std::make_shared<handover>());
   const auto& steps = op.keep<std::shared_ptr<merger>>(std::make_shared<merger>(
-      asio::make_strand(engine->executor()), detail::comm_handle::make_handle(engine, op.lane()),
-      std::move(call.given)));
+      core::make_erased_strand(engine->executor()),
+      detail::comm_handle::make_handle(engine, op.lane()), std::move(call.given)));
   const auto interrupt = [&op, &steps](const error& cause) {
     op.engine.post_work([steps, cause] {
       asio::post(steps->strand(), [steps, cause] { steps->interrupt(cause); });
