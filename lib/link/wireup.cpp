@@ -16,8 +16,8 @@ constexpr auto time_to_learn_cause = std::chrono::seconds(1);
 // that takes this process for another user's drops it every time.
 constexpr int shm_tries = 32;
 // How many peers a paced wire-up connects to one after another, at most. With 8 ranks that serve on
-// two cores, pacing lowers the p99 of their TCP all-reduces by a third. The join takes 34 ms,
-// not 20.
+// two cores, pacing lowers the p99 of their TCP all-reduces by a third, and makes the join take
+// 1.7 times as long.
 constexpr int paced_peers_in_a_row = 8;
 constexpr std::string_view shared_memory = "shared memory";
 
