@@ -11,9 +11,7 @@
 namespace convene::bench {
 namespace {
 
-using samples = std::vector<double>;
-
-double percentile_of(samples& all, double share) {
+double percentile_of(std::vector<double>& all, double share) {
   if (all.empty()) return 0;
   std::ranges::sort(all);
   return all[static_cast<std::size_t>(share * static_cast<double>(all.size() - 1))];
@@ -21,7 +19,8 @@ double percentile_of(samples& all, double share) {
 
 /// Runs 8-byte all-reduces back to back, until `is_over()` on every member.
 template <class Condition>
-asio::awaitable<void> reduce_until(communicator group, samples& milliseconds, Condition is_over) {
+asio::awaitable<void> reduce_until(communicator group, std::vector<double>& milliseconds,
+                                   Condition is_over) {
   for (std::array<std::int64_t, 1> over{}; over[0] < group.size();) {
     over[0] = is_over() ? 1 : 0;
     const auto start = clock::now();
@@ -51,10 +50,10 @@ asio::awaitable<void> time_joins(bool json, int rounds) {
   co_await world.broadcast(port, 0);
   settings.port = static_cast<std::uint16_t>(port[0]);
 
-  samples joining;
-  samples usual;
-  samples meanwhile;
-  samples agreeing;
+  std::vector<double> joining;
+  std::vector<double> usual;
+  std::vector<double> meanwhile;
+  std::vector<double> agreeing;
   for (int round = 0; round < rounds; ++round) {
     if (!joins) {
       const auto start = clock::now();
