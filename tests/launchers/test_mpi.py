@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 from support.processes import ACTOR, TIMEOUT, ProcessTest
 
@@ -24,7 +25,9 @@ class MpiLauncher:
             self.skipTest(f"{self.launcher[0]} is not installed")
 
     def launch(self, ranks, *words):
-        return self.start(*self.launcher, "-n", ranks, *words)
+        # Open MPI's jobs share a folder in TMPDIR. One that ends may remove it as another starts.
+        scratch = self.enterContext(tempfile.TemporaryDirectory())
+        return self.start(*self.launcher, "-n", ranks, *words, TMPDIR=scratch)
 
     def test_jobs_on_one_host_need_no_address_and_do_not_mix(self):
         jobs = {ranks: self.launch(ranks, ACTOR) for ranks in (2, 3, 4)}
