@@ -521,12 +521,14 @@ class rank_under_test {
       if (!op.entry && op.collective() && op.requests.empty() && op.checked())
         protocol_.operations.finish(op);
       if (op.ctx != nullptr) continue;
-      if (op.formed != nullptr && op.failure) {
-        protocol_.votes.pause(*op.formed);
-      } else if (op.formed != nullptr && op.sig.kind == op_kind::agree) {
-        protocol_.votes.end_agree(*op.formed);
-      } else if (op.formed != nullptr) {
-        contexts_.push_back(op.formed);
+      if (op.formed != nullptr) {
+        if (op.failure) {
+          protocol_.votes.pause(*op.formed);
+        } else if (op.sig.kind == op_kind::agree) {
+          protocol_.votes.end_agree(*op.formed);
+        } else {
+          contexts_.push_back(op.formed);
+        }
       }
       running_.remove_if([&op](const operation& other) { return &other == &op; });
     }

@@ -51,7 +51,7 @@ TEST_CASE("a send does not overtake one with its key that waits for the link") {
     poll(0);
   }
   for (std::size_t turn = 0; order.size() < count; ++turn) poll(turn % 2);
-  CHECK(std::ranges::count(order, "in order") == std::ssize(order));
+  CHECK(order == std::vector<std::string>(count, "in order"));
 }
 
 TEST_CASE("a receive from any rank outlasts a send whose rank is found to be lost") {
