@@ -55,8 +55,8 @@ unit_tests = {
   'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }
 
-# The cases with these tags take most of their program's time, so each runs beside the rest.
-run_apart = {'transfer': ['long_offers', 'short_offers']}
+# The cases with these tags take most of their program's time, so each tag is a test of its own.
+run_apart = {'mesh': ['partitions', 'agreeing'], 'transfer': ['long_offers', 'short_offers']}
 
 foreach name, program : unit_tests
   if for_threads and name in ['mesh', 'agreement', 'tensor']

@@ -1,5 +1,6 @@
 // The agreement, on a few simulated ranks with overlapping groups and their lanes.
 
+#include <deque>
 #include <list>
 #include <numeric>
 

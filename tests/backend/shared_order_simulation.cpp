@@ -1,5 +1,6 @@
 // Several worlds on the same few GPUs, in each of which a GPU has another rank.
 
+#include <deque>
 #include <list>
 #include <numeric>
 

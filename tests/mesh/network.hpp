@@ -1,9 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "mesh/protocol.hpp"
 #include "mesh/wire.hpp"
@@ -19,13 +20,16 @@ class network {
  public:
   network(dice& d, int size, mesh::limits most, bool only_rings = false) : dice_(d) {
     if (d.one_in(2)) most.slice = 1 + static_cast<int>(d.below(3));  // So that sweeps lag.
-    for (int rank = 0; rank < size; ++rank) protocols_.emplace_back(rank, size, most, pool_);
+    protocols_.reserve(static_cast<std::size_t>(size));
+    for (int rank = 0; rank < size; ++rank)
+      protocols_.push_back(std::make_unique<mesh::protocol>(rank, size, most, pool_));
+    wires_.resize(protocols_.size() * protocols_.size());
     for (int a = 0; a < size; ++a) {
       for (int b = 0; b <= a; ++b) connect(a, b, only_rings);
     }
   }
 
-  mesh::protocol& protocol_of(int rank) { return protocols_[static_cast<std::size_t>(rank)]; }
+  mesh::protocol& protocol_of(int rank) { return *protocols_[static_cast<std::size_t>(rank)]; }
 
   /// Some of what the rank has written may never arrive, as when a host fails.
   void kill(int rank) { dead_.insert(rank); }
@@ -65,16 +69,17 @@ class network {
 
   // These return whether anything happened.
 
-  bool write(int rank, int peer) { return wires_.at({rank, peer}).write(dice_); }
+  bool write(int rank, int peer) { return wire_between(rank, peer)->write(dice_); }
 
   bool read(int rank, int peer) {
-    if (protocol_of(rank).sweeps.is_behind() && (peer == rank || dice_.one_in(2))) {
-      protocol_of(rank).sweeps.sweep();
+    mesh::protocol& reader = protocol_of(rank);
+    if (reader.sweeps.is_behind() && (peer == rank || dice_.one_in(2))) {
+      reader.sweeps.sweep();
       ++sweeps;
       return true;
     }
-    if (protocol_of(rank).receives.has_remote_reads() && (peer == rank || dice_.one_in(2))) {
-      protocol_of(rank).receives.read_remote();
+    if (reader.receives.has_remote_reads() && (peer == rank || dice_.one_in(2))) {
+      reader.receives.read_remote();
       ++remote_reads;
       return true;
     }
@@ -82,7 +87,7 @@ class network {
     const bool is_reset = disconnected_.contains({peer, rank});
     const bool has_ended = is_reset || is_dead(peer);
     const bool loses_data = has_ended && dice_.one_in(4);
-    if (!loses_data && wires_.at({peer, rank}).read(dice_, direct_reads)) return true;
+    if (!loses_data && wire_between(peer, rank)->read(dice_, direct_reads)) return true;
     if (!has_ended) return false;
     drop_link(rank, peer,
               is_reset || protocol_of(peer).peers[rank].resets_on_close ? core::connection_reset
@@ -122,10 +127,10 @@ class network {
 
   /// Call once every rank has left every context, and nothing more can happen.
   void check_that_nothing_remains() {
-    for (const mesh::protocol& protocol : protocols_) {
-      if (is_dead(protocol.rank())) continue;
-      require(!protocol.peers.has_output(), "every frame goes out");
-      require(protocol.held_entries() == 0, "contexts that all have left leave no state");
+    for (const auto& protocol : protocols_) {
+      if (is_dead(protocol->rank())) continue;
+      require(!protocol->peers.has_output(), "every frame goes out");
+      require(protocol->held_entries() == 0, "contexts that all have left leave no state");
     }
   }
 
@@ -138,12 +143,21 @@ class network {
     return closed_.contains(rank) ? closed_.at(rank) : core::process_ended;
   }
 
+  std::unique_ptr<wire>& wire_between(int from, int to) {
+    return wires_[static_cast<std::size_t>(from) * protocols_.size() +
+                  static_cast<std::size_t>(to)];
+  }
+
+  wire& add_wire(int from, int to, bool is_ring) {
+    wire_between(from, to) =
+        std::make_unique<wire>(protocol_of(from), from, protocol_of(to), to, is_ring);
+    return *wire_between(from, to);
+  }
+
   void connect(int a, int b, bool only_rings) {
     const bool rings = a != b && (only_rings || dice_.one_in(3));
-    wire& there =
-        wires_.try_emplace({a, b}, protocol_of(a), a, protocol_of(b), b, rings).first->second;
-    wire& back =
-        wires_.try_emplace({b, a}, protocol_of(b), b, protocol_of(a), a, rings).first->second;
+    wire& there = add_wire(a, b, rings);
+    wire& back = a == b ? there : add_wire(b, a, rings);
     const std::size_t payload = std::size_t{32} << (2 * dice_.below(4));
     there.buffers_ahead = back.buffers_ahead = a != b && payload <= 128;
     protocol_of(a).peers.set_link(b, payload, there.pair_with(back, dice_));
@@ -152,8 +166,8 @@ class network {
 
   dice& dice_;
   core::pool pool_;
-  std::deque<mesh::protocol> protocols_;
-  std::map<std::pair<int, int>, wire> wires_;
+  std::vector<std::unique_ptr<mesh::protocol>> protocols_;
+  std::vector<std::unique_ptr<wire>> wires_;
   std::set<int> dead_;
   std::map<int, core::disconnection> closed_;
   std::set<std::pair<int, int>> disconnected_;

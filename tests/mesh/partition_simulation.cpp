@@ -1,4 +1,5 @@
 #include <bit>
+#include <deque>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -111,7 +111,8 @@ TEST_CASE("the survivors of a shrink agree in seeded simulations", "[seeded]") {
   CHECK((seen.shrinks_cancelled_late > 0) == (injected == fault::cancellation));
 }
 
-TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fail", "[seeded]") {
+TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fail",
+          "[seeded][partitions]") {
   const outage kind = GENERATE(outage::blip, outage::lasting, outage::anything, outage::evictions);
   partition_coverage seen;
   // A death at just the wrong moment of a partition comes once in a few thousand seeds.
@@ -126,7 +127,7 @@ TEST_CASE("one succession of groups keeps the healthy ranks, whichever links fai
   CHECK((seen.evicted > 0) == (kind == outage::evictions));
 }
 
-TEST_CASE("no two survivors get different answers from agree", "[seeded]") {
+TEST_CASE("no two survivors get different answers from agree", "[seeded][agreeing]") {
   const fault injected = GENERATE(fault::none, fault::cancellation, fault::death, fault::cut,
                                   fault::eviction, fault::abort, fault::early_leave);
   coverage seen;
@@ -139,7 +140,7 @@ TEST_CASE("no two survivors get different answers from agree", "[seeded]") {
   CHECK((seen.failures > 0) == (injected != fault::none));
 }
 
-TEST_CASE("agree gives one answer whichever step its fault comes before", "[seeded]") {
+TEST_CASE("agree gives one answer whichever step its fault comes before", "[seeded][agreeing]") {
   const fault injected = GENERATE(fault::cancellation, fault::death, fault::cut, fault::eviction);
   coverage seen;
   for (std::uint64_t seed = 0, runs = 0; runs < 3 * seeds_to_run(); ++seed) {

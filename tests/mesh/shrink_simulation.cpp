@@ -1,3 +1,5 @@
+#include <deque>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 

@@ -1,6 +1,7 @@
 // Ranks that open, use and close streams at random. An end looks at its stream only once the
 // protocol has made it ready, so a missed wake-up counts as a wait without end.
 
+#include <deque>
 #include <functional>
 #include <list>
 

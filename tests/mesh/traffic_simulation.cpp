@@ -1,3 +1,4 @@
+#include <deque>
 #include <list>
 
 #include <fmt/format.h>

@@ -4,10 +4,10 @@
 #include <bit>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <memory>
 #include <random>
 #include <stdexcept>
+#include <vector>
 
 #include "link/frame_reader.hpp"
 #include "link/ring.hpp"
@@ -182,8 +182,8 @@ class wire {
   int from_;
   int to_;
   link::frame_reader reader_;
-  std::deque<std::byte> stream_;
-  std::deque<std::byte> buffered_;
+  std::vector<std::byte> stream_;
+  std::vector<std::byte> buffered_;
   std::unique_ptr<ring_memory> memory_;
   std::unique_ptr<link::ring_pair> rings_;
   std::optional<flaky_memory> remote_;
