@@ -133,7 +133,7 @@ if not for_threads
 endif
 if not sanitized
   scripts = ['package/test_sources', 'package/test_installation', 'package/test_headers', 'package/test_asio_guard'] + scripts
-  scripts += ['launchers/test_libtorch', 'manual/test_code', 'manual/test_internals', 'manual/test_pages', 'tools/test_programs']
+  scripts += ['launchers/test_libtorch', 'manual/test_code', 'manual/test_internals', 'manual/test_pages', 'tools/test_programs', 'tools/test_summary']
 endif
 
 # What the scripts of a suite run besides convene-run, and so all that is built for that suite.
