@@ -5,15 +5,9 @@
 
 #include <fmt/format.h>
 
+#include "statistics.hpp"
+
 namespace convene::bench {
-namespace {
-
-double median_of(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values.at(values.size() / 2);
-}
-
-}  // namespace
 
 asio::awaitable<comparison> compare_in_turns(std::size_t rounds, const trial& measured,
                                              const trial& plain) {

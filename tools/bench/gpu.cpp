@@ -12,6 +12,7 @@
 
 #include "core/environment.hpp"
 #include "gpu_rank.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -75,8 +76,7 @@ step_time median(const std::vector<step_time>& rounds) {
   const auto of = [&rounds](double step_time::* member) {
     std::vector<double> values(rounds.size());
     std::ranges::transform(rounds, values.begin(), member);
-    std::ranges::sort(values);
-    return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+    return median_of(values);
   };
   return {.whole = of(&step_time::whole), .per_call = of(&step_time::per_call)};
 }

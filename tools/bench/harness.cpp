@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "report.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -46,8 +47,6 @@ measurement measure_one(const plan& p, contender& library, std::span<workload> l
   for (double total = 0; batches.size() < least_batches || total < p.time_per_size.count();) {
     total += batches.emplace_back(batch(times));
   }
-  const auto median = batches.begin() + std::ssize(batches) / 2;
-  std::nth_element(batches.begin(), median, batches.end());
 
   const int root = w.size - 1;
   for (workload& load : loads) load.fill(root);
@@ -55,7 +54,7 @@ measurement measure_one(const plan& p, contender& library, std::span<workload> l
   std::size_t wrong = 0;
   for (const workload& load : loads) wrong += load.count_wrong(root);
   const int calls = times * (w.op == operation::ping_pong ? 2 : static_cast<int>(loads.size()));
-  return {.seconds = (p.crowded ? mean_of(batches) : *median) / calls,
+  return {.seconds = (p.crowded ? mean_of(batches) : median_of(batches)) / calls,
           .wrong = static_cast<std::size_t>(library.greatest(static_cast<double>(wrong)))};
 }
 

@@ -1,21 +1,14 @@
 #include "joining.hpp"
 
-#include <algorithm>
-
 #include <convene/convene.hpp>
 
 #include "blocking.hpp"
 #include "harness.hpp"
 #include "report.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
-
-double percentile_of(std::vector<double>& all, double share) {
-  if (all.empty()) return 0;
-  std::ranges::sort(all);
-  return all[static_cast<std::size_t>(share * static_cast<double>(all.size() - 1))];
-}
 
 /// Runs 8-byte all-reduces back to back, until `is_over()` on every member.
 template <class Condition>
@@ -79,14 +72,14 @@ asio::awaitable<void> time_joins(bool json, int rounds) {
     co_await both.close();
   }
 
-  figure_list figures{{"A join, median ms", percentile_of(joining, 0.5)},
-                      {"A join, most ms", percentile_of(joining, 1)},
-                      {"An all_reduce with no join, median ms", percentile_of(usual, 0.5)},
-                      {"An all_reduce with no join, p99 ms", percentile_of(usual, 0.99)},
-                      {"An all_reduce during a join, median ms", percentile_of(meanwhile, 0.5)},
-                      {"An all_reduce during a join, p99 ms", percentile_of(meanwhile, 0.99)},
-                      {"An all_reduce during a join, most ms", percentile_of(meanwhile, 1)},
-                      {"An agree, median ms", percentile_of(agreeing, 0.5)}};
+  figure_list figures{{"A join, median ms", median_of(joining)},
+                      {"A join, most ms", percentile_of(joining, 100)},
+                      {"An all_reduce with no join, median ms", median_of(usual)},
+                      {"An all_reduce with no join, p99 ms", percentile_of(usual, 99)},
+                      {"An all_reduce during a join, median ms", median_of(meanwhile)},
+                      {"An all_reduce during a join, p99 ms", percentile_of(meanwhile, 99)},
+                      {"An all_reduce during a join, most ms", percentile_of(meanwhile, 100)},
+                      {"An agree, median ms", median_of(agreeing)}};
   for (auto& [name, value] : figures) {
     const std::span one(&value, 1);
     co_await world.all_reduce(one, one, {.op = reduce_op::max});

@@ -1,7 +1,5 @@
 #include "latency.hpp"
 
-#include <algorithm>
-
 #include <asio/experimental/awaitable_operators.hpp>
 #include <fmt/format.h>
 
@@ -9,6 +7,7 @@
 
 #include "harness.hpp"
 #include "report.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -64,9 +63,8 @@ asio::awaitable<figure_list> time_in_all_company(bool trying) {
     std::vector<double> times;
     co_await (time_single_calls(world, trying ? 10 : 1000, times) &&
               keep_link_full(world.lane(i), static_cast<company>(i), bulk, times));
-    std::ranges::sort(times);
-    figures.emplace_back(fmt::format("{}, median, µs", names[i]), times[times.size() / 2]);
-    figures.emplace_back(fmt::format("{}, p99, µs", names[i]), times[times.size() * 99 / 100]);
+    figures.emplace_back(fmt::format("{}, median, µs", names[i]), median_of(times));
+    figures.emplace_back(fmt::format("{}, p99, µs", names[i]), percentile_of(times, 99));
   }
   co_await world.close();
   co_return world.rank() == 0 ? figures : figure_list();

@@ -9,6 +9,7 @@
 
 #include "harness.hpp"
 #include "report.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -66,13 +67,11 @@ int measure_overlap(bool json, std::size_t bytes) {
     series[3].push_back(100 * (reducing + computing - both) / std::min(reducing, computing));
   }
   world.close(asio::use_future).get();
-  for (auto& values : series) std::ranges::sort(values);
-  constexpr std::size_t median = overlap_rounds / 2;
   if (world.rank() == 0) {
-    print_figures({{"all_reduce, ms", series[0][median]},
-                   {"Computing, ms", series[1][median]},
-                   {"Both at once, ms", series[2][median]},
-                   {"Hidden, % of the shorter", series[3][median]}},
+    print_figures({{"all_reduce, ms", median_of(series[0])},
+                   {"Computing, ms", median_of(series[1])},
+                   {"Both at once, ms", median_of(series[2])},
+                   {"Hidden, % of the shorter", median_of(series[3])}},
                   json);
   }
   return std::ranges::count(out, static_cast<float>(world.size())) == std::ssize(out) ? 0 : 1;

@@ -12,6 +12,8 @@
 
 #include <convene/convene.hpp>
 
+#include "statistics.hpp"
+
 namespace convene::bench {
 namespace {
 
@@ -58,11 +60,11 @@ void print_figures(std::span<const figure> figures, std::string_view heading, bo
     milliseconds all;
     for (int run = 0; run < f.runs; ++run)
       std::ranges::copy(run_pair(f.p), std::back_inserter(all));
-    std::ranges::sort(all);
-    const double median = all.at(all.size() / 2);
-    rows.push_back(json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median,
-                                      all.back())
-                        : fmt::format("{:<42} {:>9.2f} {:>9.2f}", f.label, median, all.back()));
+    const double median = median_of(all);
+    const double worst = percentile_of(all, 100);
+    rows.push_back(
+        json ? fmt::format(R"("{}": {{"median_ms": {}, "worst_ms": {}}})", f.key, median, worst)
+             : fmt::format("{:<42} {:>9.2f} {:>9.2f}", f.label, median, worst));
   }
   if (json) {
     fmt::print("{{{}}}\n", fmt::join(rows, ", "));

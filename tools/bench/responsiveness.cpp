@@ -10,6 +10,7 @@
 #include <convene/convene.hpp>
 
 #include "harness.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -89,8 +90,7 @@ asio::awaitable<lateness> lateness_during(asio::awaitable<void> work,
     timer.expires_after(period);
   } while (done.wait_for(0s) != std::future_status::ready);
   done.get();
-  std::ranges::sort(samples);
-  co_return lateness{samples.at(samples.size() * 99 / 100), samples.back()};
+  co_return lateness{percentile_of(samples, 99), percentile_of(samples, 100)};
 }
 
 int measure_responsiveness(bool json) {

@@ -1,12 +1,11 @@
 #include "sync.hpp"
 
-#include <algorithm>
-
 #include <fmt/format.h>
 
 #include <convene/convene.hpp>
 
 #include "harness.hpp"
+#include "statistics.hpp"
 
 namespace convene::bench {
 namespace {
@@ -68,7 +67,7 @@ class two_parties {
   /// The median over the batches, in microseconds. `cancellable` connects each wait to a signal.
   template <class Place>
   double time(party (*body)(Place, int), const Place& place, int rounds, bool cancellable = false) {
-    std::array<double, batches> times{};
+    std::vector<double> times(batches);
     for (double& time : times) {
       std::array<asio::cancellation_signal, 2> signals;
       std::vector<std::future<void>> done;
@@ -83,8 +82,7 @@ class two_parties {
       time = 1e6 * seconds_since(start) / rounds;
       for (auto& result : done) result.get();
     }
-    std::ranges::sort(times);
-    return times[batches / 2];
+    return median_of(times);
   }
 
  private:
