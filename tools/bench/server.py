@@ -29,6 +29,7 @@ HOST = "127.0.0.1"
 TIMEOUT = 60
 TEXTS = 64
 QUITTERS = 4
+HANG_UPS_IN_A_ROW = 8
 
 
 @contextmanager
@@ -75,8 +76,14 @@ def run_wrk(port: int, answers: dict[str, str], connections: int, seconds: int) 
     return dict(json.loads(output.splitlines()[-1]))
 
 
-def hang_up_until(stop: threading.Event, port: int, tokens: int, seed: int) -> int:
-    """Leaves during a request or after it, with a close or a reset. Returns how often."""
+def hang_up_until(
+    stop: threading.Event, port: int, answers: dict[str, str], tokens: int, seed: int
+) -> int:
+    """Leaves during a request or after it, with a close or a reset. Returns how often.
+
+    Now and then it waits for an answer. Otherwise abandoned requests would pile up in a slow
+    server, until it refused wrk's.
+    """
     chance = random.Random(seed)
     count = 0
     while not stop.is_set():
@@ -90,6 +97,10 @@ def hang_up_until(stop: threading.Event, port: int, tokens: int, seed: int) -> i
             if chance.random() < 0.5:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         count += 1
+        if count % HANG_UPS_IN_A_ROW == 0:
+            body = chance.choice(list(answers))
+            if ask(port, "/embed", body) != answers[body]:
+                sys.exit(f"the answer to {body} is wrong")
     return count
 
 
@@ -121,7 +132,8 @@ def measure(port: int, answers: dict[str, str], options: argparse.Namespace) -> 
     with ThreadPoolExecutor(QUITTERS + 1) as pool:
         memory = pool.submit(sample_until, stop, pids)
         quitters = [
-            pool.submit(hang_up_until, stop, port, options.tokens, seed) for seed in range(QUITTERS)
+            pool.submit(hang_up_until, stop, port, answers, options.tokens, seed)
+            for seed in range(QUITTERS)
         ]
         try:
             report = run_wrk(port, answers, options.connections, options.seconds)
