@@ -76,8 +76,8 @@ class WireTest(TappedHosts):
     def test_keys_are_updated_on_a_long_stream(self):
         for rank in self.pair("count=140000", "count=140000"):
             self.finish(rank)
-        longest = max(self.streams, key=len)
-        self.assertEqual(list(record_lengths(longest)).count(KEY_UPDATE_BYTES), 2)
+        for stream in sorted(self.streams, key=len)[-2:]:
+            self.assertEqual(list(record_lengths(stream)).count(KEY_UPDATE_BYTES), 2)
 
 
 class ContractTest(SwitchedHosts):

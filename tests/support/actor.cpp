@@ -173,10 +173,11 @@ asio::awaitable<void> take_step(convene::communicator world, std::string step, i
     co_await recover(world, number != 0);
   } else if (step == "transport") {
     say("transport " + world.transport(peer));
-  } else if (step == "count") {  // Many small messages from rank 0, each in a write of its own.
-    for (int i = 0; i < number; ++i) {
-      std::array value{world.rank() == 0 ? i : -1};
-      if (world.rank() == 0) {
+  } else if (step == "count") {  // Many small messages each way, each in a write of its own.
+    for (int i = 0; i < 2 * number; ++i) {
+      const bool sends = world.rank() == i / number;
+      std::array value{sends ? i : -1};
+      if (sends) {
         co_await world.send(value, peer);
       } else {
         co_await world.recv(value, peer);
