@@ -10,6 +10,11 @@
 namespace convene::bench {
 namespace {
 
+/// The caller times only joins, and the members only the rest. 0 leaves a figure to the others.
+double own_percentile(const std::vector<double>& samples, std::size_t percent) {
+  return samples.empty() ? 0 : percentile_of(samples, percent);
+}
+
 /// Runs 8-byte all-reduces back to back, until `is_over()` on every member.
 template <class Condition>
 asio::awaitable<void> reduce_until(communicator group, std::vector<double>& milliseconds,
@@ -72,14 +77,14 @@ asio::awaitable<void> time_joins(bool json, int rounds) {
     co_await both.close();
   }
 
-  figure_list figures{{"A join, median ms", median_of(joining)},
-                      {"A join, most ms", percentile_of(joining, 100)},
-                      {"An all_reduce with no join, median ms", median_of(usual)},
-                      {"An all_reduce with no join, p99 ms", percentile_of(usual, 99)},
-                      {"An all_reduce during a join, median ms", median_of(meanwhile)},
-                      {"An all_reduce during a join, p99 ms", percentile_of(meanwhile, 99)},
-                      {"An all_reduce during a join, most ms", percentile_of(meanwhile, 100)},
-                      {"An agree, median ms", median_of(agreeing)}};
+  figure_list figures{{"A join, median ms", own_percentile(joining, 50)},
+                      {"A join, most ms", own_percentile(joining, 100)},
+                      {"An all_reduce with no join, median ms", own_percentile(usual, 50)},
+                      {"An all_reduce with no join, p99 ms", own_percentile(usual, 99)},
+                      {"An all_reduce during a join, median ms", own_percentile(meanwhile, 50)},
+                      {"An all_reduce during a join, p99 ms", own_percentile(meanwhile, 99)},
+                      {"An all_reduce during a join, most ms", own_percentile(meanwhile, 100)},
+                      {"An agree, median ms", own_percentile(agreeing, 50)}};
   for (auto& [name, value] : figures) {
     const std::span one(&value, 1);
     co_await world.all_reduce(one, one, {.op = reduce_op::max});

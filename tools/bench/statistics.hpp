@@ -6,11 +6,11 @@
 
 namespace convene::bench {
 
-/// The sample that has `percent` of them below it: at 100 the greatest, and with no samples 0.
+/// The sample that has `percent` of them below it: at 100, the greatest. It throws if there is
+/// none.
 inline double percentile_of(std::vector<double> samples, std::size_t percent) {
-  if (samples.empty()) return 0;
   std::ranges::sort(samples);
-  return samples[std::min(samples.size() * percent / 100, samples.size() - 1)];
+  return samples.at(std::min(samples.size() * percent / 100, samples.size() - 1));
 }
 
 inline double median_of(const std::vector<double>& samples) { return percentile_of(samples, 50); }
