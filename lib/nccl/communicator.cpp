@@ -88,7 +88,8 @@ bool communicator::end_launch() {
 
 void communicator::check_health() {
   const std::unique_lock lock(use_, std::try_to_lock);  // A turn's holder may be inside NCCL.
-  if (!lock || handle_ == nullptr) return;
+  // During a launch the state is the launch's outcome, which `end_launch` reports as such.
+  if (!lock || handle_ == nullptr || is_launching()) return;
   if (const result state = nccl->state_of(handle_); is_error(state)) fail(state, "NCCL reports");
 }
 

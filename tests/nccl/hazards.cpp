@@ -52,6 +52,21 @@ STAND_IN_SCENARIO(a_failed_launch_fails_what_is_running) {
   co_await check_sum(co_await warm_pair());  // The launch thread still works.
 }
 
+/// Slow polls make the launch's poll and the periodic health check alternate. The error shows after
+/// 50 ms, which is during the second of them.
+STAND_IN_SCENARIO(a_failed_launch_is_not_taken_for_a_failed_kernel) {
+  const two_ranks ranks = co_await warm_pair();
+  const both running = co_await start_held_sum(ranks);
+  set_knob("fail_launch", second_gpu, 12);
+  set_knob("poll_delay_us", second_gpu, 35000);
+  co_await pause(20ms);  // From here on, a health check is always due.
+  const both next = start_sum(ranks);
+  co_await next.fail("launching: ");
+  co_await running.fail("launching: ");
+  for (const char* knob : {"poll_delay_us", "fail_launch", "hold_kernels"})
+    set_knob(knob, second_gpu, 0);
+}
+
 STAND_IN_SCENARIO(a_stuck_launch_can_be_aborted) {
   const two_ranks ranks = co_await warm_pair();
   const two_ranks others = co_await warm_pair();

@@ -16,6 +16,7 @@
 //   hold_launches    Launches stay in progress until cleared or aborted.
 //   hold_init        Inits do the same.
 //   launch_delay_us  Every launch takes this much longer to reach its stream.
+//   poll_delay_us    ncclCommGetAsyncError waits this long before it reads the state.
 //   fail_init        An ncclResult_t for inits. The handle stays unwritten, and the group open.
 //   fail_launch      An ncclResult_t for launches. In the background, the failure raises the abort
 //                    flag at once and shows in the state 50 ms later.

@@ -225,6 +225,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   call self(__func__, may_block::no);
   if (handle == nullptr) return complain(ncclInvalidArgument, "the communicator is null");
   const auto comm = claim(self, handle);
+  if (const std::chrono::microseconds delay(comm->owner.poll_delay_us); delay.count() != 0)
+    comm->owner.changed.wait_for(self.held, delay, [] { return false; });
   if (comm->owner.async_error != 0 && comm->unfinished != 0 && comm->kernel_error == ncclSuccess)
     comm->kernel_error = complain(injected(comm->owner.async_error), "async_error is set");
   *state = comm->status();

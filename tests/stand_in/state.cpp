@@ -34,6 +34,7 @@ constexpr std::array all_readings{
     READING(knob, buffered_sends), READING(knob, context_lock), READING(knob, sticky_error),
     READING(knob, memory_limit), READING(knob, allow_leaks), READING(knob, hold_destroys),
     READING(knob, hold_revokes), READING(knob, queue_depth), READING(knob, futile_revokes),
+    READING(knob, poll_delay_us),
     READING(counter, kernels), READING(counter, launches), READING(counter, most_queued),
     READING(counter, most_calls),
     READING(counter, queries_on_loop), READING(counter, queries_off_loop),

@@ -35,6 +35,7 @@ struct readings {
   long fail_launch = 0, async_error = 0, hold_aborts = 0, silent_death = 0, buffered_sends = 0;
   long context_lock = 0, sticky_error = 0, memory_limit = 1L << 32, allow_leaks = 0;
   long hold_destroys = 0, hold_revokes = 0, queue_depth = 1024, futile_revokes = 0;
+  long poll_delay_us = 0;
   long kernels = 0, launches = 0, most_queued = 0, most_calls = 0, queries_on_loop = 0,
        queries_off_loop = 0;
   long calls_on_loop = 0, events_created = 0, ids = 0, aborts = 0, destroys = 0, revokes = 0;
