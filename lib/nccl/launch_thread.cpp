@@ -81,7 +81,10 @@ void launch_thread::run() {
     progress |= retire_communicators();
     progress |= tasks_.finish_failed(now);
     tasks_.abort_blockers(now);
-    if (!progress && now >= time_to_free()) free_retired();
+    if (!progress && now >= time_to_free()) {
+      free_retired();
+      continue;  // That may have been the last of the work, and then nothing would end a wait.
+    }
     if (progress) {
       last_progress_ = now;
     } else if (const core::time_point next = next_poll(now); next <= now) {

@@ -1,9 +1,13 @@
 // When NCCL's communicators are made, stopped and destroyed, on the stand-in.
 
+#include <future>
+#include <thread>
+
 #include <asio/io_context.hpp>
 
 #include <convene/send_recv.hpp>
 
+#include "nccl/launch_thread.hpp"
 #include "nccl/two_ranks.hpp"
 
 namespace convene::test {
@@ -47,7 +51,7 @@ STAND_IN_SCENARIO(a_first_transfer_needs_only_its_two_ends) {
   parts.reserve(ranks.size());
   for (const communicator& rank : ranks) parts.push_back(rank.split(0, 0, eager));
   const std::vector<communicator> group = co_await wait_all(parts);
-  co_await until_counter("communicators", third_gpu, 1);
+  for (const device gpu : {second_gpu, third_gpu}) co_await until_counter("communicators", gpu, 1);
   const long inits = counter("inits", second_gpu);
   co_await group[1].close();
   co_await check_transfer(group[2], group[0]);
@@ -196,6 +200,31 @@ STAND_IN_SCENARIO(a_kernel_that_a_revoke_has_missed_is_aborted) {
   co_await sum.fail("aborted by rank 0");
   set_knob("futile_revokes", second_gpu, 0);
   set_knob("hold_kernels", second_gpu, 0);
+}
+
+/// Nothing wakes the thread once it has let an aborted communicator go, since that one has already
+/// freed everything. The task's deleter runs on the thread, and holds it up until it stops spinning.
+STAND_IN_SCENARIO(a_launch_thread_that_was_held_up_still_ends) {
+  static const backends::preparation plain;
+  backend::operation unmatched_send;  // It stays in the queue, waiting for this rank's receive.
+  unmatched_send.kind = operation_kind::send;
+  unmatched_send.peer = unmatched_send.rank;
+  std::promise<void> exiting;
+  const std::future<void> exited = exiting.get_future();
+  const auto delete_slowly = [&exiting](const nccl::task* finished) {
+    delete finished;
+    exiting.set_value_at_thread_exit();
+    std::this_thread::sleep_for(5ms);
+  };
+
+  auto thread = nccl::launch_thread::share(third_gpu.index());
+  const auto comm = thread->add_communicator({}, nullptr, 0, 1);
+  thread->submit(
+      {new nccl::task(unmatched_send, plain, comm, polling_kind::thread), delete_slowly});
+  thread.reset();
+  co_await pause(20ms);
+  comm->fail(error(errc::aborted, "by the test"));
+  EXPECT(exited.wait_for(30s) == std::future_status::ready);
 }
 
 /// The send fits in a buffer, so its kernel ends while the receiver's has yet to begin.
