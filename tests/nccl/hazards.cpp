@@ -317,6 +317,7 @@ STAND_IN_SCENARIO(initialisation_can_fail_time_out_or_be_cancelled) {
 }
 
 STAND_IN_SCENARIO(a_process_has_one_copy_of_each_library) {
+  co_await warm_pair();  // The suite's own world may still be loading NCCL.
   config settings = gpu_config(first_gpu.index());
   settings.nccl_library = "libm.so.6";
   const auto [e, none] = co_await connect(world.get_executor(), settings, asio::as_tuple);
