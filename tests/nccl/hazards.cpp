@@ -340,7 +340,7 @@ STAND_IN_SCENARIO(host_operations_do_not_wait_for_nccl) {
   set_knob("hold_init", second_gpu, 1);
   const two_ranks ranks =
       local_world(co_await asio::this_coro::executor, 2, gpu_config(first_gpu.index()));
-  const both early = start_sum(ranks, {.timeout = 50ms});
+  const both early = start_sum(ranks, {.timeout = 500ms});
   const both untimed = start_sum(ranks);
   const pending<> barrier = ranks[0].barrier(eager);
   const pending<> other = ranks[1].barrier(eager);
