@@ -203,7 +203,7 @@ STAND_IN_SCENARIO(a_kernel_that_a_revoke_has_missed_is_aborted) {
 }
 
 /// Nothing wakes the thread once it has let an aborted communicator go, since that one has already
-/// freed everything. The task's deleter runs on the thread, and holds it up until it stops spinning.
+/// freed everything. The task's deleter runs on the thread, and outlasts the thread's spinning.
 STAND_IN_SCENARIO(a_launch_thread_that_was_held_up_still_ends) {
   static const backends::preparation plain;
   backend::operation unmatched_send;  // It stays in the queue, waiting for this rank's receive.
