@@ -1,5 +1,7 @@
 // `send_keyed` and `recv_keyed`. Each rank sends to the next, round a ring.
 
+#include <asio/cancel_after.hpp>
+
 #include <convene/keyed.hpp>
 
 #include "transfer/samples.hpp"
@@ -57,6 +59,11 @@ SCENARIO(a_retry_with_the_same_key_works) {
   EXPECT(is_sample(world, got, sort::medium, 1));
 }
 
+step cancel_and_wait(const pending<>& send) {
+  const auto [e] = co_await send.wait(asio::cancel_after(0s, asio::as_tuple));
+  EXPECT_IN(e.message(), !e || e == errc::cancelled);
+}
+
 /// The receive meets the sends that have been given up, unless it reads their ends first.
 SCENARIO(a_waiting_receive_outlasts_the_sends_that_never_heard_of_it) {
   const pending<bundle> receiving = recv_keyed(world, "key", any_rank, eager);
@@ -64,13 +71,17 @@ SCENARIO(a_waiting_receive_outlasts_the_sends_that_never_heard_of_it) {
   const bundle value = sample(world, sort::tiny, 1);
   for (int i = 0; i < 20; ++i) {
     const pending<> given_up = send_keyed(world, "key", value, next_rank(world), eager);
+    // Another thread may have matched the send by now. Dropping it would then break the group, if
+    // the backend matches by order.
+    if (runs_on_several_threads) co_await cancel_and_wait(given_up);
   }
   co_await world.barrier();
-  // On several threads, a send may have been matched before it was dropped.
   const pending<> sending = send_keyed(world, "key", value, next_rank(world), eager);
   auto [e, got] = co_await receiving.wait(asio::as_tuple);
   EXPECT_IN(e.message(), !e || (runs_on_several_threads && e == errc::cancelled));
   EXPECT(e || is_sample(world, got, sort::tiny, 1));
+  co_await world.barrier();
+  co_await cancel_and_wait(sending);  // It is left over if the receive took an earlier one.
   co_await world.barrier();
 }
 
