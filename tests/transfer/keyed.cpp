@@ -73,7 +73,7 @@ SCENARIO(a_waiting_receive_outlasts_the_sends_that_never_heard_of_it) {
     const pending<> given_up = send_keyed(world, "key", value, next_rank(world), eager);
     // Another thread may have matched the send by now. Dropping it would then break the group, if
     // the backend matches by order.
-    if (runs_on_several_threads) co_await cancel_and_wait(given_up);
+    if (runs_on_several_threads && !may_time_out(world)) co_await cancel_and_wait(given_up);
   }
   co_await world.barrier();
   const pending<> sending = send_keyed(world, "key", value, next_rank(world), eager);
