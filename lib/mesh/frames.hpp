@@ -17,7 +17,7 @@ namespace convene::mesh {
 
 /// Ranks compare this version during bootstrap. Raise it with any change to what they exchange,
 /// including the choice and order of an algorithm's messages.
-inline constexpr std::uint32_t protocol_version = 12;
+inline constexpr std::uint32_t protocol_version = 13;
 
 enum class frame_type : std::uint8_t {
   // These hold an `envelope`.

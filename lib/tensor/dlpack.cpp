@@ -11,42 +11,10 @@
 
 #include "core/failure.hpp"
 #include "tensor/checks.hpp"
+#include "tensor/dlpack_types.hpp"
 
 namespace convene {
 namespace {
-
-struct type_code {
-  dtype type;
-  DLDataTypeCode code;
-};
-
-constexpr auto type_codes = std::to_array<type_code>({
-    {dtype::int8, kDLInt},
-    {dtype::int16, kDLInt},
-    {dtype::int32, kDLInt},
-    {dtype::int64, kDLInt},
-    {dtype::uint8, kDLUInt},
-    {dtype::uint32, kDLUInt},
-    {dtype::uint64, kDLUInt},
-    {dtype::float16, kDLFloat},
-    {dtype::float32, kDLFloat},
-    {dtype::float64, kDLFloat},
-    {dtype::bfloat16, kDLBfloat},
-    {dtype::boolean, kDLBool},
-    {dtype::float8_e4m3, kDLFloat8_e4m3fn},  // CUDA's and NCCL's format, which has no infinity.
-    {dtype::float8_e5m2, kDLFloat8_e5m2},
-});
-
-dtype import_dtype(DLDataType given) {
-  if (given.lanes != 1) {
-    core::raise(errc::unsupported, "an element has {} lanes, not 1", given.lanes);
-  }
-  for (const auto& [type, code] : type_codes) {
-    if (given.code == code && given.bits == 8 * size_of(type)) return type;
-  }
-  core::raise(errc::unsupported, "there is no dtype for DLPack's type code {} with {} bits",
-              given.code, given.bits);
-}
 
 device import_device(DLDevice given) {
   switch (given.device_type) {
@@ -101,7 +69,7 @@ void check_strides(const shape& extents, const std::int64_t* strides) {
 }
 
 tensor_view import_view(const DLTensor& given, std::string_view operation) try {
-  const dtype type = import_dtype(given.dtype);
+  const dtype type = kernels::import_dtype(given.dtype);
   const device where = import_device(given.device);
   const shape extents = import_shape(given);
   if (extents.elements() == 0) return {nullptr, type, extents, where};
@@ -144,7 +112,7 @@ Managed* export_tensor(tensor source, std::string_view operation) {
   if (const error e = kernels::check_memory(source.data(), source.size(), type, "tensor")) {
     throw exception(core::within(operation, e));
   }
-  const DLDataTypeCode code = std::ranges::find(type_codes, type, &type_code::type)->code;
+  const DLDataType element = kernels::export_dtype(type);
   auto* const held = new exported_tensor<Managed>;
   std::ranges::copy(source.shape(), held->extents.begin());
   held->strides = contiguous_strides(source.shape());
@@ -152,7 +120,7 @@ Managed* export_tensor(tensor source, std::string_view operation) {
       .data = source.empty() ? nullptr : source.data(),
       .device = {source.device().is_host() ? kDLCPU : kDLCUDA, source.device().index()},
       .ndim = static_cast<std::int32_t>(source.shape().dimensions()),
-      .dtype = {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1},
+      .dtype = element,
       .shape = held->extents.data(),
       .strides = held->strides.data(),
       .byte_offset = 0};

@@ -54,6 +54,9 @@ enum class op_kind : std::uint8_t {
   recv_keyed,
   admit,
   join,
+  reshard,
+  broadcast_value,
+  all_to_all_rows,
 };
 
 namespace op_trait {
@@ -139,6 +142,9 @@ inline constexpr auto table = std::to_array<row>({
     {op_kind::recv_keyed, "recv_keyed", paired | untimed},
     {op_kind::admit, "admit", has_prologue | rooted},
     {op_kind::join, "join", has_prologue},
+    {op_kind::reshard, "reshard", has_prologue},
+    {op_kind::broadcast_value, "broadcast_value", has_prologue | rooted},
+    {op_kind::all_to_all_rows, "all_to_all_rows", has_prologue},
 });
 
 /// The traits in `table`, indexed by kind. It covers every byte, since a peer may send any value.

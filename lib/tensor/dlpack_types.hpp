@@ -1,0 +1,14 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <convene/dtype.hpp>
+
+namespace convene::kernels {
+
+/// Throws `exception` (`unsupported`) if convene has no such dtype.
+dtype import_dtype(DLDataType given);
+/// Requires that `type` is one of the enumerators.
+DLDataType export_dtype(dtype type);
+
+}  // namespace convene::kernels
