@@ -16,7 +16,7 @@ class shape {
  public:
   static constexpr std::size_t max_dimensions = 8;
   /// Leaves room to count the bytes of any dtype in 63 bits.
-  static constexpr std::size_t max_elements = (std::size_t{1} << 60) - 1;
+  static constexpr std::size_t max_elements = (std::size_t{1} << 59) - 1;
 
   constexpr shape() noexcept = default;
 

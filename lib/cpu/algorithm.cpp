@@ -5,6 +5,7 @@
 #include "cpu/direct.hpp"
 #include "cpu/gloo_algorithms.hpp"
 #include "cpu/gloo_transport.hpp"
+#include "tensor/kernels.hpp"
 
 namespace convene::cpu {
 namespace {
@@ -78,7 +79,7 @@ bool gloo_is_better(const group_facts& group, const mesh::signature& sig,
                     std::size_t bytes) noexcept {
   const auto type = static_cast<dtype>(sig.type);
   // Gloo would have to carry 16-bit floats as float32, which doubles the traffic.
-  if (is_reduction(sig.kind) && size_of(type) == 2) return false;
+  if (is_reduction(sig.kind) && kernels::is_half(type)) return false;
   const bool small = bytes <= step_cost_on_network &&
                      bytes * static_cast<std::size_t>(group.size - 1) <= step_cost_on_network;
   if (group.size <= max_flat_size) return !small;  // `choose` has ruled out one host.

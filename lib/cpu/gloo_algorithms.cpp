@@ -4,6 +4,7 @@
 #include "cpu/gloo_algorithms.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "core/failure.hpp"
@@ -30,8 +31,10 @@ void set_elements(Options& opts, gloo_session& session, dtype type, const std::b
     opts.template setOutput<T>(session.buffer(out, bytes));
   };
   if (size_of(type) == 1) set(std::uint8_t());
+  if (size_of(type) == 2) set(std::uint16_t());
   if (size_of(type) == 4) set(std::uint32_t());
   if (size_of(type) == 8) set(std::uint64_t());
+  if (size_of(type) == 16) set(std::array<std::uint64_t, 2>());
 
   const auto fold = kernels::find_fold(type, session.operation().args.opts.op);
   opts.setReduceFunction([fold](void* result, const void* a, const void* b, std::size_t n) {

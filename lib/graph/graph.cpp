@@ -118,8 +118,7 @@ std::vector<std::vector<node>> bind_collective(graph& target, step::kind what,
     bind_list(g, lists[i],
               lists.size() == 1 ? whole : binding{fmt::format("{}: list {}", whole.what, i)}, s);
   }
-  if (const error fault = kernels::check_reduction(dtype::float32, s.op))
-    whole.reject("{}", fault.message());
+  if (const error fault = kernels::check_reduction(s.op)) whole.reject("{}", fault.message());
   if (group && group.size() != std::ssize(s.ranks)) {
     whole.reject("the communicator's size is {}, but the nodes are of {}", group.size(),
                  name_members(s.ranks));

@@ -4,6 +4,7 @@
 // tests/nccl/abi.cpp compares them with the real header.
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,7 @@
 
 #include "backend/device_backend.hpp"
 #include "cuda/runtime.hpp"
+#include "tensor/kernels.hpp"
 
 struct ncclComm;  // NOLINT(readability-identifier-naming): NCCL's name
 
@@ -23,6 +25,7 @@ using handle = ncclComm*;
 
 using result = int;
 inline constexpr result success = 0;
+inline constexpr result invalid_argument = 4;
 inline constexpr result remote_error = 6;
 inline constexpr result in_progress = 7;
 
@@ -42,14 +45,46 @@ struct init_config {
   const char* network = nullptr;
 };
 
-/// NCCL's numbers for a dtype that can be reduced, and for a reduction.
+/// The number of what NCCL does not have.
+inline constexpr int no_code = -1;
+
+/// NCCL's numbers for a dtype that it reduces, and for a reduction; or else `no_code`.
 constexpr int code_of(dtype type) noexcept {
   constexpr std::array codes{0, 1, 2, 3, 4, 5, 6, 9, 7, 8};
-  return codes[static_cast<std::size_t>(type)];
+  const auto index = static_cast<std::size_t>(type);
+  return index < codes.size() ? codes[index] : no_code;
 }
 constexpr int code_of(reduce_op op) noexcept {
   constexpr std::array codes{0, 1, 3, 2, 4};
-  return codes[static_cast<std::size_t>(op)];
+  const auto index = static_cast<std::size_t>(op);
+  return index < codes.size() ? codes[index] : no_code;
+}
+
+/// The dtype that NCCL is told for `type`. One element may be several of these.
+constexpr dtype part_of(dtype type) noexcept {
+  if (type == dtype::complex64) return dtype::float32;
+  if (type == dtype::complex128) return dtype::float64;
+  return type == dtype::boolean ? dtype::uint8 : type;
+}
+
+/// A reduction in NCCL's terms.
+struct reduction {
+  int type;
+  int op;
+  std::size_t parts;  ///< How many of NCCL's elements make one of ours.
+};
+
+/// Empty if NCCL cannot express `op` on `type` exactly.
+constexpr std::optional<reduction> reduction_for(dtype type, reduce_op op) noexcept {
+  if (!kernels::can_reduce(type, op)) return std::nullopt;
+  if (type == dtype::boolean) {
+    op = kernels::on_booleans(op);
+    if (op == reduce_op::bit_or) op = reduce_op::max;
+    if (op == reduce_op::bit_and) op = reduce_op::min;
+  }
+  const dtype part = part_of(type);
+  if (code_of(part) == no_code || code_of(op) == no_code) return std::nullopt;
+  return reduction{code_of(part), code_of(op), size_of(type) / size_of(part)};
 }
 
 #define CONVENE_NCCL_FUNCTIONS(X)                                                                 \

@@ -25,12 +25,9 @@ class caller {
     const std::size_t out_bytes = op_.out.size_bytes();
     switch (op_.kind) {
       case all_reduce:
-        return nccl_.all_reduce(in_, out_, op_.in.size(), type(), reduction(), comm_, stream_);
       case reduce:
-        return nccl_.reduce(in_, out_, op_.in.size(), type(), reduction(), op_.peer, comm_,
-                            stream_);
       case reduce_scatter:
-        return nccl_.reduce_scatter(in_, out_, op_.out.size(), type(), reduction(), comm_, stream_);
+        return run_reduction();
       case all_gather:
         return nccl_.all_gather(in_, out_, in_bytes, as_bytes, comm_, stream_);
       case broadcast:
@@ -51,11 +48,18 @@ class caller {
   }
 
  private:
-  int type() const noexcept { return code_of(op_.in.dtype()); }
-  /// Before 2.29.7, NCCL's average over one rank leaves the last elements unwritten.
-  int reduction() const noexcept {
+  result run_reduction() const {
+    // Before 2.29.7, NCCL's average over one rank leaves the last elements unwritten.
     const bool is_copy = op_.size == 1 && op_.opts.op == reduce_op::average;
-    return code_of(is_copy ? reduce_op::sum : op_.opts.op);
+    const auto way = reduction_for(op_.in.dtype(), is_copy ? reduce_op::sum : op_.opts.op);
+    if (!way) return invalid_argument;  // The checks of an operation or a turn have refused it.
+    const auto [type, op, parts] = *way;
+    if (op_.kind == operation_kind::reduce_scatter)
+      return nccl_.reduce_scatter(in_, out_, op_.out.size() * parts, type, op, comm_, stream_);
+    const std::size_t count = op_.in.size() * parts;
+    if (op_.kind == operation_kind::reduce)
+      return nccl_.reduce(in_, out_, count, type, op, op_.peer, comm_, stream_);
+    return nccl_.all_reduce(in_, out_, count, type, op, comm_, stream_);
   }
 
   std::size_t counted(std::span<const std::size_t> counts, int rank) const noexcept {

@@ -19,13 +19,17 @@ inline error check_memory(const void* data, std::size_t count, dtype type, const
                        count);
 }
 
+inline error check_reduction(reduce_op op) {
+  if (op >= reduce_op::sum && op <= reduce_op::bit_xor) return {};
+  return core::failure(errc::invalid_argument, "the reduction is {}, which is not one",
+                       static_cast<int>(op));
+}
+
 inline error check_reduction(dtype type, reduce_op op) {
-  if (op < reduce_op::sum || op > reduce_op::average) {
-    return core::failure(errc::invalid_argument, "the reduction is {}, which is not one",
-                         static_cast<int>(op));
-  }
-  if (is_reducible(type)) return {};
-  return core::failure(errc::unsupported, "{} cannot be reduced", to_string(type));
+  if (error e = check_reduction(op)) return e;
+  if (can_reduce(type, op)) return {};
+  return core::failure(errc::unsupported, "{} cannot be reduced with {}", to_string(type),
+                       to_string(op));
 }
 
 }  // namespace convene::kernels

@@ -12,6 +12,11 @@ namespace {
 struct type_code {
   dtype type;
   DLDataTypeCode code;
+  std::uint16_t lanes = 1;
+
+  constexpr std::uint8_t bits() const noexcept {
+    return static_cast<std::uint8_t>(8 * size_of(type) / lanes);
+  }
 };
 
 constexpr auto type_codes = std::to_array<type_code>({
@@ -20,6 +25,7 @@ constexpr auto type_codes = std::to_array<type_code>({
     {dtype::int32, kDLInt},
     {dtype::int64, kDLInt},
     {dtype::uint8, kDLUInt},
+    {dtype::uint16, kDLUInt},
     {dtype::uint32, kDLUInt},
     {dtype::uint64, kDLUInt},
     {dtype::float16, kDLFloat},
@@ -29,24 +35,31 @@ constexpr auto type_codes = std::to_array<type_code>({
     {dtype::boolean, kDLBool},
     {dtype::float8_e4m3, kDLFloat8_e4m3fn},  // CUDA's and NCCL's format, which has no infinity.
     {dtype::float8_e5m2, kDLFloat8_e5m2},
+    {dtype::float8_e4m3fnuz, kDLFloat8_e4m3fnuz},
+    {dtype::float8_e5m2fnuz, kDLFloat8_e5m2fnuz},
+    {dtype::float8_e8m0, kDLFloat8_e8m0fnu},
+    {dtype::float4_e2m1x2, kDLFloat4_e2m1fn, 2},
+    {dtype::complex64, kDLComplex},
+    {dtype::complex128, kDLComplex},
 });
 
 }  // namespace
 
 dtype import_dtype(DLDataType given) {
-  if (given.lanes != 1) {
-    core::raise(errc::unsupported, "an element has {} lanes, not 1", given.lanes);
-  }
-  for (const auto& [type, code] : type_codes) {
-    if (given.code == code && given.bits == 8 * size_of(type)) return type;
+  for (const type_code& known : type_codes) {
+    if (given.code != known.code || given.bits != known.bits()) continue;
+    if (given.lanes == known.lanes) return known.type;
+    core::raise(errc::unsupported, "an element has {} lanes, not {}", given.lanes, known.lanes);
   }
   core::raise(errc::unsupported, "there is no dtype for DLPack's type code {} with {} bits",
               given.code, given.bits);
 }
 
 DLDataType export_dtype(dtype type) {
-  const DLDataTypeCode code = std::ranges::find(type_codes, type, &type_code::type)->code;
-  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1};
+  const auto* const known = std::ranges::find(type_codes, type, &type_code::type);
+  if (known == type_codes.end())
+    core::raise(errc::unsupported, "DLPack has no type for {}", to_string(type));
+  return {static_cast<std::uint8_t>(known->code), known->bits(), known->lanes};
 }
 
 }  // namespace convene::kernels

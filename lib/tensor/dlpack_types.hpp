@@ -8,7 +8,7 @@ namespace convene::kernels {
 
 /// Throws `exception` (`unsupported`) if convene has no such dtype.
 dtype import_dtype(DLDataType given);
-/// Requires that `type` is one of the enumerators.
+/// Throws `exception` (`unsupported`) if DLPack has no such type.
 DLDataType export_dtype(dtype type);
 
 }  // namespace convene::kernels

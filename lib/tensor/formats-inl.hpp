@@ -35,6 +35,14 @@ struct plain {
   }
 };
 
+/// Any byte but 0 is loaded as 1, so that bitwise operations are logical ones.
+struct truth : plain<std::uint8_t> {
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const std::byte* from) {
+    return hn::Min(plain::load(d, from), hn::Set(d, 1));
+  }
+};
+
 /// The bits of a narrow type, each in the low end of a 32-bit lane.
 template <class Narrow>
 struct low_bits {

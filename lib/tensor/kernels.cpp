@@ -10,6 +10,7 @@
 
 #include "core/prefetch.hpp"
 #include "tensor/float_mode.hpp"
+#include "tensor/indexed_fold.hpp"
 
 // Highway compiles the rest of this file once for each instruction set.
 #define HWY_TARGET_INCLUDE "tensor/kernels.cpp"
@@ -35,6 +36,16 @@ struct product {
   template <class V>
   static HWY_INLINE V apply(V a, V b) {
     return hn::Mul(a, b);
+  }
+};
+
+template <reduce_op Op>
+struct bitwise {
+  template <class V>
+  static HWY_INLINE V apply(V a, V b) {
+    if constexpr (Op == reduce_op::bit_and) return hn::And(a, b);
+    if constexpr (Op == reduce_op::bit_or) return hn::Or(a, b);
+    return hn::Xor(a, b);
   }
 };
 
@@ -134,6 +145,27 @@ void fold_integer_average(std::byte* out, std::span<const std::byte* const> sour
   }
 }
 
+/// Folds elements that each consist of `Parts` elements of `Fold`, so that dtypes share a kernel.
+template <std::size_t Parts, fold_function Fold>
+void fold_parts(std::byte* out, std::span<const std::byte* const> sources, std::size_t count,
+                int divisor) {
+  Fold(out, sources, count * Parts, divisor);
+}
+
+/// `Format` is one of bytes, and an element has `Bytes` of them.
+template <class Format, std::size_t Bytes>
+fold_function select_bitwise(reduce_op op) {
+  using enum reduce_op;
+  if (op == bit_and) return fold_parts<Bytes, fold<Format, Format, bitwise<bit_and>>>;
+  if (op == bit_or) return fold_parts<Bytes, fold<Format, Format, bitwise<bit_or>>>;
+  return fold_parts<Bytes, fold<Format, Format, bitwise<bit_xor>>>;
+}
+
+template <class T>
+fold_function select_indexed(reduce_op op) {
+  return op == reduce_op::max ? fold_indexed<true, T> : fold_indexed<false, T>;
+}
+
 template <class Format>
 fold_function select_float(reduce_op op) {
   if (op == reduce_op::product) return fold<Format, Format, product>;
@@ -151,7 +183,8 @@ fold_function select_integer(reduce_op op) {
   if (op == reduce_op::min) return fold<plain<T>, plain<T>, extreme<false>>;
   if (op == reduce_op::max) return fold<plain<T>, plain<T>, extreme<true>>;
   if (op == reduce_op::average) return fold_integer_average<T>;
-  return fold<bits, bits, sum>;
+  if (op == reduce_op::sum) return fold<bits, bits, sum>;
+  return select_bitwise<plain<std::uint8_t>, sizeof(T)>(op);
 }
 
 fold_function select_fold(dtype type, reduce_op op) {
@@ -160,6 +193,10 @@ fold_function select_fold(dtype type, reduce_op op) {
       return select_integer<std::int8_t>(op);
     case dtype::uint8:
       return select_integer<std::uint8_t>(op);
+    case dtype::int16:
+      return select_integer<std::int16_t>(op);
+    case dtype::uint16:
+      return select_integer<std::uint16_t>(op);
     case dtype::int32:
       return select_integer<std::int32_t>(op);
     case dtype::uint32:
@@ -176,6 +213,20 @@ fold_function select_fold(dtype type, reduce_op op) {
       return select_float<plain<float>>(op);
     case dtype::float64:
       return select_float<plain<double>>(op);
+    case dtype::boolean:
+      return select_bitwise<truth, 1>(on_booleans(op));
+    case dtype::complex64:
+      return fold_parts<2, fold<plain<float>, plain<float>, sum>>;
+    case dtype::complex128:
+      return fold_parts<2, fold<plain<double>, plain<double>, sum>>;
+    case dtype::indexed_float32:
+      return select_indexed<float>(op);
+    case dtype::indexed_float64:
+      return select_indexed<double>(op);
+    case dtype::indexed_int32:
+      return select_indexed<std::int32_t>(op);
+    case dtype::indexed_int64:
+      return select_indexed<std::int64_t>(op);
     default:
       return nullptr;
   }

@@ -27,7 +27,44 @@ void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noe
 using fold_function = void (*)(std::byte* out, std::span<const std::byte* const> sources,
                                std::size_t count, int divisor);
 
-constexpr bool is_reducible(dtype type) noexcept { return type < dtype::int16; }
+/// Whether there is a kernel for `op` on `type`. Requires that `op` is one of the enumerators.
+constexpr bool can_reduce(dtype type, reduce_op op) noexcept {
+  switch (type) {
+    case dtype::int8:
+    case dtype::uint8:
+    case dtype::int16:
+    case dtype::uint16:
+    case dtype::int32:
+    case dtype::uint32:
+    case dtype::int64:
+    case dtype::uint64:
+      return true;
+    case dtype::float16:
+    case dtype::bfloat16:
+    case dtype::float32:
+    case dtype::float64:
+      return op <= reduce_op::average;
+    case dtype::boolean:
+      return op != reduce_op::average;
+    case dtype::complex64:
+    case dtype::complex128:
+      return op == reduce_op::sum || op == reduce_op::average;
+    case dtype::indexed_float32:
+    case dtype::indexed_float64:
+    case dtype::indexed_int32:
+    case dtype::indexed_int64:
+      return op == reduce_op::min || op == reduce_op::max;
+    default:
+      return false;
+  }
+}
+
+/// The bitwise reduction that `op` amounts to on values that are 0 or 1.
+constexpr reduce_op on_booleans(reduce_op op) noexcept {
+  if (op == reduce_op::sum || op == reduce_op::max) return reduce_op::bit_or;
+  if (op == reduce_op::product || op == reduce_op::min) return reduce_op::bit_and;
+  return op;
+}
 
 constexpr bool is_half(dtype type) noexcept {
   return type == dtype::float16 || type == dtype::bfloat16;
@@ -38,7 +75,7 @@ constexpr int divisor_of(reduce_op op, int ranks) noexcept {
   return op == reduce_op::average ? ranks : 1;
 }
 
-/// Returns the fastest kernel that this processor can run. `type` must be reducible. The kernel for
+/// Returns the fastest kernel that this processor can run. Requires `can_reduce`. The kernel for
 /// `average` is a sum, which the caller completes by passing `divisor_of`.
 fold_function find_fold(dtype type, reduce_op op) noexcept;
 

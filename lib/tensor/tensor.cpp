@@ -8,8 +8,19 @@ namespace convene {
 namespace {
 
 bool has_cpp_type(dtype type) noexcept {
-  return type != dtype::float16 && type != dtype::bfloat16 && type != dtype::float8_e4m3 &&
-         type != dtype::float8_e5m2;
+  switch (type) {
+    case dtype::float16:
+    case dtype::bfloat16:
+    case dtype::float8_e4m3:
+    case dtype::float8_e5m2:
+    case dtype::float8_e4m3fnuz:
+    case dtype::float8_e5m2fnuz:
+    case dtype::float8_e8m0:
+    case dtype::float4_e2m1x2:
+      return false;
+    default:
+      return true;
+  }
 }
 
 }  // namespace

@@ -57,16 +57,35 @@ SCENARIO(large_counts) {
 /// NCCL scales each input of an average, and rounds each step, where 3^6 has too many bits.
 bool nccl_rounds(dtype type, reduce_op op, int ranks) {
   if (op == reduce_op::product) return ranks > 5 && size_of(type) == 2;
-  return op == reduce_op::average && is_float(type) &&
+  return op == reduce_op::average && (is_float(type) || is_complex(type)) &&
          !std::has_single_bit(static_cast<unsigned>(ranks));
+}
+
+/// NCCL reduces booleans as bytes, and complex numbers as pairs of floats.
+bool nccl_has(dtype type, reduce_op op) {
+  if (type == dtype::boolean) return op != reduce_op::bit_xor;
+  return !is_bitwise(op) && !is_indexed(type) && type != dtype::int16 && type != dtype::uint16;
+}
+
+step expect_no_reduction(communicator world, dtype type, reduce_op op) {
+  const trial t(world, {.kind = op_kind::all_reduce, .count = 1, .type = type, .opts = {.op = op}});
+  const error e = co_await outcome_of(t.operation());
+  EXPECT_ERROR(e, errc::unsupported,
+               fmt::format("{} cannot be reduced with {}", to_string(type), to_string(op)));
 }
 
 SCENARIO(every_dtype_and_reduction) {
   std::uint64_t seed = 0;
   for (const dtype type : reducible_dtypes) {
     for (const reduce_op op : reductions) {
+      if (!has_reduction(type, op) || (staging_on_gpu && !nccl_has(type, op))) {
+        co_await expect_no_reduction(world, type, op);
+        continue;
+      }
       if (staging_on_gpu && nccl_rounds(type, op, world.size())) continue;
       for (const op_kind kind : reduction_kinds) {
+        // The integers share their bitwise kernels, so one kind is enough for each.
+        if (is_bitwise(op) && kind != reduction_kinds[static_cast<std::size_t>(type) % 3]) continue;
         ++seed;
         co_await run_trial(world, {.kind = kind,
                                    .count = seed % 2 == 0 ? 3U : 1021U,
@@ -81,6 +100,35 @@ SCENARIO(every_dtype_and_reduction) {
   }
 }
 
+/// The widest elements stay whole across frames and segments, and in both of Gloo's algorithms.
+SCENARIO(large_counts_of_wide_elements) {
+  const auto ranks = static_cast<std::size_t>(world.size());
+  for (std::uint64_t seed = 0; const op_kind kind : reduction_kinds) {
+    ++seed;
+    const bool picks = kind == op_kind::reduce && !staging_on_gpu;
+    const reduce_op adding = staging_on_gpu ? reduce_op::sum : reduce_op::average;
+    co_await run_trial(world, {.kind = kind,
+                               .count = kind == op_kind::reduce_scatter ? 20011 / ranks : 20011,
+                               .type = picks ? dtype::indexed_float64 : dtype::complex128,
+                               .opts = {.op = picks ? reduce_op::max : adding},
+                               .in_place = seed == 1,
+                               .misalignment = 4 * seed,
+                               .seed = seed});
+  }
+}
+
+HOST_SCENARIO(an_indexed_maximum_has_the_lowest_index_of_its_value) {
+  const int rank = world.rank();
+  const int last = world.size() - 1;
+  const std::array<indexed<float>, 3> own{
+      {{static_cast<float>(rank), 10 * rank}, {1, -rank}, {rank == last ? NAN : INFINITY, rank}}};
+  std::array<indexed<float>, 3> best{};
+  co_await world.all_reduce(own, best, {.op = reduce_op::max});
+  EXPECT(best[0].value == static_cast<float>(last) && best[0].index == 10 * last);
+  EXPECT(best[1].value == 1 && best[1].index == -last);
+  EXPECT(std::isnan(best[2].value) && best[2].index == last);
+}
+
 /// Whatever the stages of an algorithm, it divides once.
 HOST_SCENARIO(large_averages) {
   for (const dtype type : std::array{dtype::int8, dtype::int64, dtype::float32}) {
@@ -93,7 +141,8 @@ HOST_SCENARIO(large_averages) {
 
 SCENARIO(dtypes_that_only_move) {
   for (const dtype type :
-       std::array{dtype::int16, dtype::boolean, dtype::float8_e4m3, dtype::float8_e5m2}) {
+       std::array{dtype::float8_e4m3, dtype::float8_e5m2, dtype::float8_e4m3fnuz,
+                  dtype::float8_e5m2fnuz, dtype::float8_e8m0, dtype::float4_e2m1x2}) {
     for (const op_kind kind : data_collectives) {
       const trial t(world, {.kind = kind, .count = 33, .type = type});
       const error e = co_await outcome_of(t.operation());

@@ -83,6 +83,9 @@ static_assert(same(ncclSum, code_of(reduce_op::sum)) &&
               same(ncclProd, code_of(reduce_op::product)));
 static_assert(same(ncclMin, code_of(reduce_op::min)) && same(ncclMax, code_of(reduce_op::max)));
 static_assert(same(ncclAvg, code_of(reduce_op::average)));
+static_assert(same(ncclInvalidArgument, nccl::invalid_argument));
+static_assert(code_of(dtype::int16) == nccl::no_code &&
+              code_of(reduce_op::bit_and) == nccl::no_code);
 
 }  // namespace
 

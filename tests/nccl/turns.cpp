@@ -86,6 +86,24 @@ GPU_SCENARIO(every_call_of_a_turn) {
   EXPECT_ERROR(closed, errc::closed, "take_turn");
 }
 
+GPU_SCENARIO(a_turn_reduces_complex_numbers_and_booleans) {
+  const device gpu = gpu_of(world);
+  const device_queue queue = co_await open_test_queue(world);
+  std::vector<std::complex<float>> numbers(3, {1, -2});
+  std::array flags{true, is_last(world), false};
+  const tensor sums = upload(numbers, gpu);
+  const tensor any = upload(flags, gpu);
+  const test_stream stream(gpu);
+  turn held = co_await queue.take_turn({.stream = stream});
+  held.all_reduce(sums, sums);
+  held.all_reduce(any, any);
+  co_await held.finish();
+  download(numbers, sums);
+  download(flags, any);
+  EXPECT(numbers.back() == std::complex<float>(1, -2) * static_cast<float>(world.size()));
+  EXPECT(flags == (std::array{true, true, false}));
+}
+
 GPU_SCENARIO(a_turn_runs_in_the_order_of_its_stream) {
   const device gpu = gpu_of(world);
   const device_queue queue = co_await open_test_queue(world);
@@ -242,6 +260,10 @@ GPU_SCENARIO(a_bad_call_launches_nothing) {
   refuses(invalid, "the input is on host", [&] { held.all_reduce(host, host); });
   refuses(invalid, "root", [&] { held.broadcast(data, world.size()); });
   refuses(errc::limit_exceeded, "max_bytes is 32768", [&] { held.all_reduce(large, large); });
+  refuses(errc::unsupported, "int32 cannot be reduced with bit_xor on a GPU",
+          [&] { held.all_reduce(data, data, reduce_op::bit_xor); });
+  const tensor_view no_shorts(nullptr, dtype::int16, shape(0), gpu);
+  refuses(errc::unsupported, "int16", [&] { held.all_reduce({}, no_shorts); });
   refuses(invalid, "only a batch", [&] { held.send(data, world.rank()); });
   refuses(invalid, "do not match", [&] { held.send_recv(batch().send(data, world.rank())); });
   refuses(invalid, "not being captured", [&] { static_cast<void>(held.record([] {})); });

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <tuple>
 
 namespace convene::test {
 namespace {
@@ -84,11 +85,62 @@ void fold_integers(reduce_op op, const std::vector<bytes>& inputs, bytes& out) {
       if (op == reduce_op::product) __builtin_mul_overflow(result, value, &result);
       if (op == reduce_op::min) result = std::min(result, value);
       if (op == reduce_op::max) result = std::max(result, value);
+      if (op == reduce_op::bit_and) result &= value;
+      if (op == reduce_op::bit_or) result |= value;
+      if (op == reduce_op::bit_xor) result ^= value;
     }
     if (op == reduce_op::average)
       result = static_cast<T>(result / static_cast<wide>(inputs.size()));
     store(out, i, result);
   }
+}
+
+void fold_booleans(reduce_op op, const std::vector<bytes>& inputs, bytes& out) {
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    std::size_t trues = 0;
+    for (const bytes& input : inputs) trues += input[i] != std::byte{} ? 1U : 0U;
+    bool result = trues > 0;
+    if (op == reduce_op::product || op == reduce_op::min || op == reduce_op::bit_and)
+      result = trues == inputs.size();
+    if (op == reduce_op::bit_xor) result = trues % 2 == 1;
+    store(out, i, result);
+  }
+}
+
+template <class T>
+void fold_with_indices(reduce_op op, const std::vector<bytes>& inputs, bytes& out) {
+  // The least key wins. A long double holds every value exactly.
+  const auto key = [op](const indexed<T>& each) {
+    const long double value =
+        (op == reduce_op::max ? -1 : 1) * static_cast<long double>(each.value);
+    const bool is_number = !std::isnan(value);
+    return std::tuple(is_number, is_number ? value : 0, each.index, !std::signbit(value));
+  };
+  for (std::size_t i = 0; i < out.size() / sizeof(indexed<T>); ++i) {
+    auto best = load<indexed<T>>(inputs[0], i);
+    for (const bytes& input : inputs) {
+      if (const auto next = load<indexed<T>>(input, i); key(next) < key(best)) best = next;
+    }
+    if (std::isnan(best.value)) best.value = std::numeric_limits<T>::quiet_NaN();
+    store(out, i, best);
+  }
+}
+
+/// Few values and few indices, so that every kind of tie is common.
+template <class T>
+bytes tied_elements(std::size_t count, std::uint64_t seed) {
+  using limits = std::numeric_limits<T>;
+  const std::array<T, 6> values{limits::lowest(), -1, -T(0), 0, limits::max(), limits::quiet_NaN()};
+  bytes data(count * sizeof(indexed<T>));
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::uint64_t dice = mix(mix(seed) + i);
+    store(data, i, indexed<T>{values[dice % values.size()], static_cast<int>(dice >> 62U) - 1});
+  }
+  return data;
+}
+
+dtype component_of(dtype complex) {
+  return complex == dtype::complex64 ? dtype::float32 : dtype::float64;
 }
 
 }  // namespace
@@ -108,6 +160,16 @@ bytes random_bytes(std::size_t size, std::uint64_t seed) {
 }
 
 bytes orderless_elements(dtype type, std::size_t count, std::uint64_t seed) {
+  if (is_complex(type)) return orderless_elements(component_of(type), 2 * count, seed);
+  if (type == dtype::indexed_float32) return tied_elements<float>(count, seed);
+  if (type == dtype::indexed_float64) return tied_elements<double>(count, seed);
+  if (type == dtype::indexed_int32) return tied_elements<std::int32_t>(count, seed);
+  if (type == dtype::indexed_int64) return tied_elements<std::int64_t>(count, seed);
+  if (type == dtype::boolean) {
+    bytes flags = random_bytes(count, seed);
+    for (std::byte& flag : flags) flag &= std::byte{1};
+    return flags;
+  }
   if (!is_float(type)) return random_bytes(count * size_of(type), seed);
   constexpr std::array choices{-3.0, -2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0};
   bytes data(count * size_of(type));
@@ -138,7 +200,15 @@ double float_at(dtype type, const bytes& data, std::size_t index) {
 }
 
 bytes fold(dtype type, reduce_op op, const std::vector<bytes>& inputs) {
+  if (is_complex(type)) return fold(component_of(type), op, inputs);
   bytes out(inputs.at(0).size());
+  if (type == dtype::boolean) fold_booleans(op, inputs, out);
+  if (type == dtype::indexed_float32) fold_with_indices<float>(op, inputs, out);
+  if (type == dtype::indexed_float64) fold_with_indices<double>(op, inputs, out);
+  if (type == dtype::indexed_int32) fold_with_indices<std::int32_t>(op, inputs, out);
+  if (type == dtype::indexed_int64) fold_with_indices<std::int64_t>(op, inputs, out);
+  if (type == dtype::int16) fold_integers<std::int16_t>(op, inputs, out);
+  if (type == dtype::uint16) fold_integers<std::uint16_t>(op, inputs, out);
   if (type == dtype::int8) fold_integers<std::int8_t>(op, inputs, out);
   if (type == dtype::uint8) fold_integers<std::uint8_t>(op, inputs, out);
   if (type == dtype::int32) fold_integers<std::int32_t>(op, inputs, out);

@@ -13,13 +13,45 @@ namespace convene::test {
 
 using bytes = std::vector<std::byte>;
 
-inline constexpr std::array reducible_dtypes{
-    dtype::int8,   dtype::uint8,   dtype::int32,    dtype::uint32,  dtype::int64,
-    dtype::uint64, dtype::float16, dtype::bfloat16, dtype::float32, dtype::float64};
-inline constexpr std::array reductions{reduce_op::sum, reduce_op::product, reduce_op::min,
-                                       reduce_op::max, reduce_op::average};
+inline constexpr std::array reducible_dtypes{dtype::int8,
+                                             dtype::uint8,
+                                             dtype::int32,
+                                             dtype::uint32,
+                                             dtype::int64,
+                                             dtype::uint64,
+                                             dtype::float16,
+                                             dtype::bfloat16,
+                                             dtype::float32,
+                                             dtype::float64,
+                                             dtype::int16,
+                                             dtype::uint16,
+                                             dtype::boolean,
+                                             dtype::complex64,
+                                             dtype::complex128,
+                                             dtype::indexed_float32,
+                                             dtype::indexed_float64,
+                                             dtype::indexed_int32,
+                                             dtype::indexed_int64};
+inline constexpr std::array reductions{reduce_op::sum,    reduce_op::product, reduce_op::min,
+                                       reduce_op::max,    reduce_op::average, reduce_op::bit_and,
+                                       reduce_op::bit_or, reduce_op::bit_xor};
 
 constexpr bool is_float(dtype type) { return type >= dtype::float16 && type <= dtype::float64; }
+constexpr bool is_complex(dtype type) {
+  return type == dtype::complex64 || type == dtype::complex128;
+}
+constexpr bool is_indexed(dtype type) {
+  return type >= dtype::indexed_float32 && type <= dtype::indexed_int64;
+}
+constexpr bool is_bitwise(reduce_op op) { return op >= reduce_op::bit_and; }
+
+/// Whether one of the `reducible_dtypes` has the reduction `op`.
+constexpr bool has_reduction(dtype type, reduce_op op) {
+  if (is_complex(type)) return op == reduce_op::sum || op == reduce_op::average;
+  if (is_indexed(type)) return op == reduce_op::min || op == reduce_op::max;
+  if (type == dtype::boolean) return op != reduce_op::average;
+  return !is_float(type) || !is_bitwise(op);
+}
 
 std::uint64_t mix(std::uint64_t value);
 

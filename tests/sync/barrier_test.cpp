@@ -273,10 +273,12 @@ void reduce_backwards(one_loop& loop, const std::vector<bytes>& inputs, dtype ty
 TEST_CASE_METHOD(one_loop, "every dtype and reduction is the fold in party order") {
   for (const dtype type : reducible_dtypes) {
     for (const reduce_op op : reductions) {
+      if (!has_reduction(type, op)) continue;
       CAPTURE(to_string(type), to_string(op));
       const auto generate = is_float(type) ? rough_floats : orderless_elements;
-      // A sum takes several slices.
-      const std::size_t count = op == reduce_op::sum ? 70001 : 33;
+      // One reduction of each dtype takes several slices.
+      const std::size_t count =
+          op == (is_indexed(type) ? reduce_op::max : reduce_op::sum) ? 70001 : 33;
       std::vector<bytes> inputs;
       while (inputs.size() < 4) inputs.push_back(generate(type, count, inputs.size()));
       reduce_backwards(*this, inputs, type, op);
@@ -316,9 +318,10 @@ TEST_CASE_METHOD(one_loop, "inputs that differ or cannot be reduced fail every p
       {{data.data(), dtype::float32, shape(3, 2)}, sum, mismatch, but + "float32 [3, 2] for sum"},
       {{data.data(), dtype::int32, shape(2, 3)}, sum, mismatch, but + "int32 [2, 3] for sum"},
       {usual, max, mismatch, but + "float32 [2, 3] for max"},
-      {usual, static_cast<reduce_op>(5), invalid_argument, "party 1, the reduction is 5"},
+      {usual, static_cast<reduce_op>(8), invalid_argument, "party 1, the reduction is 8"},
       {{nullptr, dtype::float32, shape(2, 3)}, sum, invalid_argument, "at a null pointer"},
-      {{data.data(), dtype::int16, shape(2, 3)}, sum, unsupported, "int16 cannot be reduced"},
+      {{data.data(), dtype::float8_e8m0, shape(2, 3)}, sum, unsupported, "e8m0 cannot be reduced"},
+      {usual, bit_or, unsupported, "float32 cannot be reduced with bit_or"},
       {{data.data(), dtype::float32, shape(2, 3), device::cuda(0)}, sum, unsupported, "cuda:0"}};
   const reduce_barrier r(ex, 3);
   for (const odd_one& odd : cases) {

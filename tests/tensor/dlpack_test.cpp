@@ -139,21 +139,47 @@ TEST_CASE_METHOD(foreign_tensor, "DLPack's devices are the host, a GPU, or rejec
 }
 
 TEST_CASE_METHOD(foreign_tensor, "every dtype has its DLPack type, and others are rejected") {
-  constexpr std::array codes{kDLInt,  kDLUInt,  kDLInt,           kDLUInt,       kDLInt,
-                             kDLUInt, kDLFloat, kDLBfloat,        kDLFloat,      kDLFloat,
-                             kDLInt,  kDLBool,  kDLFloat8_e4m3fn, kDLFloat8_e5m2};
-  static_assert(size_of(static_cast<dtype>(codes.size())) == 0);
+  constexpr std::array codes{kDLInt,
+                             kDLUInt,
+                             kDLInt,
+                             kDLUInt,
+                             kDLInt,
+                             kDLUInt,
+                             kDLFloat,
+                             kDLBfloat,
+                             kDLFloat,
+                             kDLFloat,
+                             kDLInt,
+                             kDLBool,
+                             kDLFloat8_e4m3fn,
+                             kDLFloat8_e5m2,
+                             kDLUInt,
+                             kDLComplex,
+                             kDLComplex,
+                             kDLFloat8_e4m3fnuz,
+                             kDLFloat8_e5m2fnuz,
+                             kDLFloat8_e8m0fnu,
+                             kDLFloat4_e2m1fn};
+  static_assert(static_cast<dtype>(codes.size()) == dtype::indexed_float32);
   for (std::size_t i = 0; i < codes.size(); ++i) {
     const auto type = static_cast<dtype>(i);
     auto* const given = to_dlpack(tensor(type, shape(2)));
     CHECK(given->dl_tensor.dtype.code == codes[i]);
-    CHECK(given->dl_tensor.dtype.bits == 8 * size_of(type));
+    const std::size_t lanes = type == dtype::float4_e2m1x2 ? 2 : 1;
+    CHECK(given->dl_tensor.dtype.lanes == lanes);
+    CHECK(given->dl_tensor.dtype.bits == 8 * size_of(type) / lanes);
     CHECK(from_dlpack(given).dtype() == type);
   }
+  for (std::size_t i = codes.size(); size_of(static_cast<dtype>(i)) > 0; ++i) {
+    CHECK_THROWS_WITH(to_dlpack(tensor(static_cast<dtype>(i), shape(2))),
+                      Catch::Matchers::ContainsSubstring("DLPack has no type for indexed_"));
+  }
+  described.dtype = {kDLFloat4_e2m1fn, 4, 1};
+  check_rejected(errc::unsupported, "1 lanes, not 2");
   described.dtype = {kDLFloat, 32, 4};
   check_rejected(errc::unsupported, "4 lanes");
-  described.dtype = {kDLUInt, 16, 1};
-  check_rejected(errc::unsupported, "type code 1 with 16 bits");
+  described.dtype = {kDLComplex, 32, 1};
+  check_rejected(errc::unsupported, "type code 5 with 32 bits");
   described.dtype = {kDLFloat8_e4m3, 8, 1};
   check_rejected(errc::unsupported, "type code 8 with 8 bits");
 }
@@ -178,7 +204,7 @@ TEST_CASE_METHOD(foreign_tensor, "an export holds the memory until its deleter i
 }
 
 TEST_CASE("scalars and empty tensors are exported, and malformed ones are not") {
-  for (const shape& extents : {shape(), shape(0), shape(0, 1L << 59, 1L << 59)}) {
+  for (const shape& extents : {shape(), shape(0), shape(0, 1L << 58, 1L << 58)}) {
     auto* const given = to_dlpack(tensor(dtype::int8, extents));
     CHECK((given->dl_tensor.data == nullptr) == (extents.elements() == 0));
     CHECK(from_dlpack(given).shape() == extents);

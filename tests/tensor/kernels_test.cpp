@@ -49,6 +49,8 @@ TEST_CASE("every kernel equals the serial fold, bit for bit, on arbitrary bits")
     std::uint64_t seed = 0;
     for (const dtype type : reducible_dtypes) {
       for (const reduce_op op : reductions) {
+        REQUIRE(kernels::can_reduce(type, op) == has_reduction(type, op));
+        if (!has_reduction(type, op)) continue;
         for (const int ranks : {1, 2, 3, 7}) {
           for (const std::size_t count : {0U, 1U, 15U, 64U, 1031U}) {
             CAPTURE(to_string(type), to_string(op), ranks, count);
@@ -59,6 +61,25 @@ TEST_CASE("every kernel equals the serial fold, bit for bit, on arbitrary bits")
                                      kernels::divisor_of(op, ranks)) == fold(type, op, inputs);
             REQUIRE(equal);
           }
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("booleans and ties between indexed values fold alike in every order") {
+  constexpr std::size_t count = 1031;
+  on_every_target([] {
+    for (const dtype type : reducible_dtypes) {
+      for (const reduce_op op : reductions) {
+        if ((type != dtype::boolean && !is_indexed(type)) || !has_reduction(type, op)) continue;
+        CAPTURE(to_string(type), to_string(op));
+        std::vector inputs{orderless_elements(type, count, 1), orderless_elements(type, count, 2),
+                           orderless_elements(type, count, 3)};
+        const bytes expected = fold(type, op, inputs);
+        for (std::size_t order = 0; order < 6; ++order) {
+          std::swap(inputs[order % 2], inputs[order % 2 + 1]);
+          REQUIRE((apply(kernels::find_fold(type, op), inputs, count, type, 1) == expected));
         }
       }
     }
@@ -85,6 +106,7 @@ TEST_CASE("a thread's floating-point mode changes no result, and is left as it w
   constexpr std::size_t count = 8191;  // One in 256 random float32 is subnormal.
   for (const dtype type : reducible_dtypes) {
     for (const reduce_op op : reductions) {
+      if (!has_reduction(type, op)) continue;
       CAPTURE(to_string(type), to_string(op));
       std::vector inputs(3, random_bytes(count * size_of(type), 1));
       const bytes expected = fold(type, op, inputs);

@@ -34,6 +34,20 @@ static_assert(!readable<std::list<float>&> && !readable<std::vector<bool>&> &&
 static_assert(dtype_of<char> == dtype::uint8 && dtype_of<std::byte> == dtype::uint8);
 static_assert(dtype_of<signed char> == dtype::int8 && dtype_of<const long long> == dtype::int64);
 static_assert(dtype_of<bool> == dtype::boolean && dtype_of<short> == dtype::int16);
+static_assert(dtype_of<std::uint16_t> == dtype::uint16);
+static_assert(dtype_of<std::complex<float>> == dtype::complex64 &&
+              dtype_of<std::complex<double>> == dtype::complex128);
+
+template <class T>
+constexpr bool is_packed_as(dtype type) {
+  return dtype_of<indexed<T>> == type && size_of(type) == sizeof(indexed<T>) &&
+         sizeof(indexed<T>) == 2 * sizeof(T) && std::is_trivially_copyable_v<indexed<T>>;
+}
+static_assert(is_packed_as<float>(dtype::indexed_float32) &&
+              is_packed_as<double>(dtype::indexed_float64));
+static_assert(is_packed_as<std::int32_t>(dtype::indexed_int32) &&
+              is_packed_as<std::int64_t>(dtype::indexed_int64));
+static_assert(shape::max_elements <= INT64_MAX / size_of(dtype::complex128));
 
 TEST_CASE("a shape has up to eight extents") {
   CHECK(shape().elements() == 1);
@@ -71,6 +85,12 @@ TEST_CASE("typed access is checked") {
   const tensor halves(dtype::bfloat16, shape(4));
   CHECK(halves.as<std::uint16_t>().size() == 4);
   CHECK_THROWS_AS(halves.as<float>(), exception);
+  const tensor packed(dtype::float4_e2m1x2, shape(4));
+  CHECK(packed.as<std::uint8_t>().size() == 4);
+  const tensor waves(dtype::complex64, shape(4));
+  CHECK(waves.as<std::complex<float>>().size() == 4);
+  CHECK_THROWS_WITH(waves.as<indexed<float>>(),
+                    ContainsSubstring("complex64, not indexed_float32"));
   const tensor_view crooked(static_cast<char*>(floats.data()) + 1, dtype::float32, shape(2));
   CHECK_THROWS_WITH(crooked.as<float>(), ContainsSubstring("not aligned to 4"));
 }

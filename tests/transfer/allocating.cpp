@@ -110,6 +110,7 @@ std::vector<shaped_call> good_calls(int size) {
       {reduce_scatter_list, std::vector(pieces.size(), shape()), dtype::uint8, reduce_op::min},
       {all_reduce_list, uneven, dtype::float32},
       {all_reduce_list, {shape()}, dtype::int8, reduce_op::max},
+      {all_reduce_list, {shape(3), shape(2, 2)}, dtype::complex128},
       {all_reduce_list, {shape(0)}},
       {all_reduce_list, {}},
   };
@@ -163,7 +164,7 @@ std::vector<faulty_call> faulty_calls(int size) {
       {scattering, {reduce_scatter_tensor, {shape()}}, invalid, {"scalar"}},
       {listing, {reduce_scatter_list, {}}, invalid, {}},
       {listing, {reduce_scatter_list, std::vector(each.size() + 1, wide)}, invalid, {}},
-      {fusing, {all_reduce_list, fusing.shapes, dtype::int16}, errc::unsupported, {"int16"}},
+      {fusing, {all_reduce_list, fusing.shapes, dtype::float8_e5m2}, errc::unsupported, {"e5m2"}},
   };
   if (size == 1) return calls;
   const std::vector<faulty_call> more{
@@ -210,6 +211,20 @@ SCENARIO(allocating_collectives_shape_results_and_compare_shapes) {
   const error e = co_await error_of(all_reduce_list(world, mixed));
   EXPECT_ERROR(e, errc::invalid_argument, "float32");
   co_await expect_usable(world);
+}
+
+GPU_SCENARIO(allocating_collectives_refuse_what_nccl_cannot_reduce) {
+  const auto ranks = static_cast<std::size_t>(world.size());
+  const std::vector in(ranks, tensor(dtype::int16, shape(ranks), gpu_of(world)));
+  const error fused = co_await error_of(all_reduce_list(world, in));
+  EXPECT_ERROR(fused, errc::unsupported, "int16");
+  const error listed = co_await error_of(reduce_scatter_list(world, in));
+  EXPECT_ERROR(listed, errc::unsupported, "int16");
+  const tensor masks(dtype::int32, shape(ranks), gpu_of(world));
+  const error scattered =
+      co_await error_of(reduce_scatter_tensor(world, masks, {.op = reduce_op::bit_or}));
+  EXPECT_ERROR(scattered, errc::unsupported, "bit_or");
+  co_await expect_gpus_usable(world);
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ inline bundle sample(sort kind, int seed) {
   if (kind == sort::packed)
     add_sizes({32767, 32767, 32767, 32768, 32767, 32767, 32767, 32767, 32767, 8, 1, 32769, 7});
   if (kind == sort::mixed) {
-    for (int i = 0; i <= static_cast<int>(dtype::float8_e5m2); ++i)
+    for (int i = 0; size_of(static_cast<dtype>(i)) > 0; ++i)
       add(static_cast<dtype>(i), shape(2 * i + 1));
     add(dtype::float64, shape(), "");
     add(dtype::int64, shape(3, 0, 2), std::string("a\0\xff", 3));
