@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <ratio>
 #include <type_traits>
@@ -37,4 +38,15 @@ class saturating_duration : public std::chrono::nanoseconds {
   }
 };
 
+namespace detail {
+
+/// `timeout`, or the time from `now` until `deadline` if that is shorter.
+constexpr std::chrono::nanoseconds limited_by(std::chrono::steady_clock::time_point deadline,
+                                              std::chrono::nanoseconds timeout,
+                                              std::chrono::steady_clock::time_point now) noexcept {
+  if (deadline == std::chrono::steady_clock::time_point::max()) return timeout;
+  return std::min<std::chrono::nanoseconds>(timeout, std::max(deadline, now) - now);
+}
+
+}  // namespace detail
 }  // namespace convene

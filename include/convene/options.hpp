@@ -67,9 +67,23 @@ struct options {
   /// completion. If it throws, the transfer fails:
   /// with the code of an `exception`, `limit_exceeded` for `bad_alloc`, or else `invalid_argument`.
   progress_hook progress = {};
+
+  /// When the operation times out. Like `timeout`, it takes the place of the default; if both are
+  /// set, the earlier wins. One that has passed is a timeout of 0, and `time_point::max()` is
+  /// `forever`.
+  std::optional<std::chrono::steady_clock::time_point> deadline = std::nullopt;
 };
 
 // g++ 12 destroys an aggregate temporary of a co_await expression twice.
 static_assert(std::is_trivially_destructible_v<options>);
 
+namespace detail {
+
+/// Replaces the deadline of `opts`, which must be set, with a timeout that counts from `now`.
+inline void convert_deadline(options& opts, std::chrono::steady_clock::time_point now) noexcept {
+  opts.timeout = limited_by(*opts.deadline, opts.timeout.value_or(forever), now);
+  opts.deadline.reset();
+}
+
+}  // namespace detail
 }  // namespace convene

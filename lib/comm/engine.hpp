@@ -84,7 +84,10 @@ class engine final : public async::progress_loop {
         if (call.observed != nullptr && !comm.closing) [[unlikely]]
           call.observed->operation.sequence = comm.next_sequence(call.args.kind);
         if (is_in_batch() && suits_batch(call)) cork_until_batch_ends();
-        begin(op_start{*this, comm, call, std::move(cancellation)});
+        op_start begun{*this, comm, call, std::move(cancellation)};
+        if (call.args.opts.deadline) [[unlikely]]
+          begun.convert_deadline();
+        begin(std::move(begun));
       });
     });
   }

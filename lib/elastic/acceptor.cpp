@@ -98,6 +98,7 @@ asio::any_io_executor detail::initiate_accept::get_executor() const noexcept {
 
 void detail::initiate_accept::operator()(asio::any_completion_handler<accept_signature> handler,
                                          options opts) const {
+  if (opts.deadline) convert_deadline(opts, core::clock::now());
   const auto to_result = [](const std::exception_ptr& thrown, join_request request) {
     return asio::deferred_t::values(
         thrown ? core::within("accept", core::to_error(thrown)) : error(), std::move(request));

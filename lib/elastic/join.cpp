@@ -115,7 +115,7 @@ join_args join_args_of(config where, std::string_view note, const options& opts)
                  nullptr,
                  std::move(where),
                  std::string(note.substr(0, join_request::max_note_bytes + 1))};
-  if (!opts.timeout) args.opts.timeout = args.where.connect_timeout;
+  if (!opts.timeout && !opts.deadline) args.opts.timeout = args.where.connect_timeout;
   return args;
 }
 

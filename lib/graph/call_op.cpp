@@ -6,6 +6,10 @@ namespace convene::graphs {
 namespace {
 
 std::chrono::nanoseconds timeout_of(const detail::plan_call& call, const comm::engine& engine) {
+  if (call.opts.deadline) {
+    return detail::limited_by(*call.opts.deadline, call.opts.timeout.value_or(forever),
+                              core::clock::now());
+  }
   const bool untimed = call.verb == detail::plan_verb::serve;
   return call.opts.timeout.value_or(untimed ? forever : engine.settings.timeout);
 }

@@ -20,7 +20,9 @@ namespace sync {
 
 void monitor::begin(detail::wait_limits& limits, asio::cancellation_slot slot) {
   if (std::exchange(limits.begun, true)) return;
-  limits.began = limits.timeout == forever ? core::never : core::clock::now();
+  const bool is_timed = limits.timeout != forever || limits.deadline != core::never;
+  limits.began = is_timed ? core::clock::now() : core::never;
+  limits.timeout = detail::limited_by(limits.deadline, limits.timeout, limits.began);
   limits.cancellation = connect(slot, cancellable_by_);
 }
 

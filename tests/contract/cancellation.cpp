@@ -81,6 +81,44 @@ SCENARIO(a_timeout_names_the_absent_rank) {
   }
 }
 
+/// The default timeout and the other limit are so long that a wrong choice would hang the test.
+SCENARIO(the_earlier_of_a_deadline_and_a_timeout_ends_a_wait) {
+  using clock = std::chrono::steady_clock;
+  std::array value{0};
+  const auto receive = [&](const options& opts) {
+    return outcome_of(world.recv(value, previous_rank(world), opts));
+  };
+  const clock::time_point soon = clock::now() + 2ms;
+  const error at_deadline = co_await receive({.timeout = 1h, .deadline = soon});
+  EXPECT_ERROR(at_deadline, errc::timed_out, "recv: ");
+  EXPECT(clock::now() >= soon);
+  const error at_timeout = co_await receive({.timeout = 1ms, .deadline = soon + 1h});
+  EXPECT_ERROR(at_timeout, errc::timed_out, "timed out after 1 ms");
+  const error long_ago = co_await receive({.deadline = clock::time_point::min()});
+  EXPECT_ERROR(long_ago, errc::timed_out, "timed out after 0 ");
+
+  // A deferred operation has only what is left when it starts.
+  auto deferred = world.recv(value, previous_rank(world), {.deadline = clock::now() + 1ms});
+  co_await pause(1ms);
+  const error late = co_await outcome_of(std::move(deferred));
+  EXPECT_ERROR(late, errc::timed_out, "timed out after 0 ");
+  co_await world.barrier({.deadline = clock::time_point::max()});
+}
+
+SCENARIO(a_deadline_ends_a_collective_on_every_rank) {
+  if (world.size() == 1) co_return;
+  const int absent = world.size() - 1;
+  co_await world.barrier();  // Otherwise it may be NCCL that is late.
+  options opts;
+  if (world.rank() == 0) opts.deadline = std::chrono::steady_clock::now() + 2ms;
+  const trial t(world, {.kind = op_kind::all_reduce, .count = 1, .opts = opts});
+  if (world.rank() == absent) co_await world.recv({}, 0);
+  const error e = co_await outcome_of(t.operation());
+  if (world.rank() == 0) co_await world.send({}, absent);
+  EXPECT_ERROR(e, errc::timed_out, "all_reduce: rank 0 timed out");
+  co_await expect_usable(world);
+}
+
 /// Whatever the moment, a rank has the right result or an error, and its buffers are its own again.
 SCENARIO(cancelling_races_completion) {
   std::deque<trial> ended;

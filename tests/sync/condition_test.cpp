@@ -115,6 +115,31 @@ TEST_CASE_METHOD(with_condition, "waiting for a lock can time out") {
   CHECK(late.message() == "mutex: timed out after 1 ms");
 }
 
+TEST_CASE_METHOD(with_condition, "the earlier of a deadline and a timeout ends a wait") {
+  using clock = std::chrono::steady_clock;
+  mutex::guard held = take();
+  std::array<locking, 4> calls;
+  const clock::time_point soon = clock::now() + 3ms;
+  m.lock({.timeout = 1h, .deadline = soon}, calls[0].token());
+  m.lock({.timeout = 1ms, .deadline = soon + 1h}, calls[1].token());
+  m.lock({.deadline = clock::time_point::min()}, calls[2].token());
+  m.lock({.deadline = clock::time_point::max()}, calls[3].token());
+  run_until_end_of(calls[0]);
+  CHECK((calls[0].failed(errc::timed_out) && clock::now() >= soon));
+  run_until_end_of(calls[1]);
+  CHECK(calls[1].message() == "mutex: timed out after 1 ms");
+  CHECK(calls[2].failed(errc::timed_out));
+  CHECK(calls[3].waits());
+  held.unlock();
+  settle();
+  REQUIRE(calls[3].succeeded());
+
+  observed<> waiting;
+  c.wait(calls[3].value, [] { return false; }, {.deadline = clock::now() + 1ms}, waiting.token());
+  run_until_end_of(waiting);
+  CHECK(waiting.failed(errc::timed_out));
+}
+
 TEST_CASE_METHOD(with_condition, "a lock that nobody takes delivery of is released") {
   static_cast<void>(m.lock(eager));
   settle();

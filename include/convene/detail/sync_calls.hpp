@@ -28,9 +28,12 @@ struct cancel_state;    // Lets a cancellation slot reach a call.
 
 /// A call's timeout and cancellation state. All the waits for one predicate share the same limits.
 struct wait_limits {
-  explicit wait_limits(const options& opts) noexcept : timeout(opts.timeout.value_or(forever)) {}
+  explicit wait_limits(const options& opts) noexcept
+      : timeout(opts.timeout.value_or(forever)),
+        deadline(opts.deadline.value_or(std::chrono::steady_clock::time_point::max())) {}
 
   std::chrono::nanoseconds timeout;
+  std::chrono::steady_clock::time_point deadline;  ///< `monitor::begin` shortens `timeout` to it.
 
   // Set by `monitor::begin`.
   bool begun = false;
