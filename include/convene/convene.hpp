@@ -12,6 +12,7 @@
 #include <convene/barrier.hpp>
 #include <convene/barrier_backend.hpp>
 #include <convene/batch.hpp>
+#include <convene/broadcast_value.hpp>
 #include <convene/bundle.hpp>
 #include <convene/channel.hpp>
 #include <convene/communicator.hpp>

@@ -24,6 +24,7 @@ offers_sources = files(
 collectives_sources = files(
   'allocating.cpp',
   'broadcast.cpp',
+  'broadcast_value.cpp',
   'group_registry.cpp',
   'prologue.cpp',
   'send_recv.cpp',

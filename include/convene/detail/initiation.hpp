@@ -48,7 +48,7 @@ Result& result_of(Base& op) noexcept {
   return std::get<0>(static_cast<yielding<Base, Result>&>(op).values);
 }
 
-/// The size of the tensors in a result, for an observer's record; 0 if it has none.
+/// The size of the tensors or elements in a result, for an observer's record; 0 if it has none.
 template <class Result>
 std::size_t bytes_in(const Result& value) noexcept {
   std::size_t bytes = 0;
@@ -56,6 +56,8 @@ std::size_t bytes_in(const Result& value) noexcept {
     bytes = value.size_bytes();
   } else if constexpr (requires { value.begin()->size_bytes(); }) {
     for (const auto& entry : value) bytes += entry.size_bytes();
+  } else if constexpr (requires { sizeof(*value.data()) * value.size(); }) {
+    bytes = sizeof(*value.data()) * value.size();
   }
   return bytes;
 }
