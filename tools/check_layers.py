@@ -33,7 +33,7 @@ PUBLIC = {
     "observe": "observer",
     "backend": "backend barrier_backend",
     "comm": "communicator config connect join_request detail/comm_call detail/join_calls",
-    "transfer": "broadcast_value "
+    "transfer": "all_to_all_rows broadcast_value "
     "allocating bundle channel group_registry intake keyed manifest object_store "
     "send_recv transfer detail/copy_on_write detail/transfer_calls",
     "queue": "device_queue queue_options detail/queue_calls",

@@ -7,6 +7,7 @@
 #include <asio/experimental/parallel_group.hpp>
 
 #include <convene/acceptor.hpp>
+#include <convene/all_to_all_rows.hpp>
 #include <convene/allocating.hpp>
 #include <convene/backend.hpp>
 #include <convene/barrier.hpp>

@@ -22,6 +22,7 @@ offers_sources = files(
 )
 
 collectives_sources = files(
+  'all_to_all_rows.cpp',
   'allocating.cpp',
   'broadcast.cpp',
   'broadcast_value.cpp',

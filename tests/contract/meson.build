@@ -20,6 +20,7 @@ light_scenarios = static_library(
   '../transfer/bundles.cpp',
   '../transfer/channels.cpp',
   '../transfer/keyed.cpp',
+  '../transfer/rows.cpp',
   '../transfer/values.cpp',
   '../transfer/store.cpp',
   '../transfer/streams.cpp',
