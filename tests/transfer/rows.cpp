@@ -65,6 +65,19 @@ SCENARIO(rows_go_to_their_ranks_and_back) {
   for (const routing& way : ways) co_await expect_round_trip(world, way);
 }
 
+GPU_SCENARIO(rows_wait_for_their_producer) {
+  const device gpu = gpu_of(world);
+  const row_counts counts(static_cast<std::size_t>(world.size()), 10);
+  const tensor produced = filled(7, gpu, 10 * counts.size());
+  const tensor in = filled(0, gpu, produced.size());
+  co_await expect_gpus_usable(world);  // Otherwise NCCL's setup would outlast the stall.
+  test_stream stream(gpu);
+  stream.stall(10ms);
+  stream.copy(in, produced);
+  const received_rows got = co_await all_to_all_rows(world, in, counts, {.stream = stream});
+  EXPECT(got.counts == counts && value_of(got.rows) == 7);
+}
+
 struct faulty_rows {
   shape extents;
   dtype type;
