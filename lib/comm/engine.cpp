@@ -242,6 +242,12 @@ void engine::fail(const error& cause) noexcept {
   if (upcalls_ == 0) discard();
 }
 
+core::time_point engine::start_clock(detail::comm_call& call) noexcept {
+  const core::time_point now = core::clock::now();
+  detail::convert_deadline(call.args.opts, now);
+  return now;
+}
+
 /// For a call on a failed engine, or one whose initiation ran out of memory. The latter fails the
 /// engine: a collective that cannot start takes no sequence number, so no later one may run.
 void engine::fail_at_start(detail::comm_call& call) noexcept {

@@ -84,10 +84,8 @@ class engine final : public async::progress_loop {
         if (call.observed != nullptr && !comm.closing) [[unlikely]]
           call.observed->operation.sequence = comm.next_sequence(call.args.kind);
         if (is_in_batch() && suits_batch(call)) cork_until_batch_ends();
-        op_start begun{*this, comm, call, std::move(cancellation)};
-        if (call.args.opts.deadline) [[unlikely]]
-          begun.convert_deadline();
-        begin(std::move(begun));
+        const core::time_point began = call.args.opts.deadline ? start_clock(call) : core::never;
+        begin(op_start{*this, comm, call, std::move(cancellation), nullptr, began});
       });
     });
   }
@@ -203,6 +201,11 @@ class engine final : public async::progress_loop {
   /// runs out, it leaves the error in `call.result`.
   std::shared_ptr<detail::cancel_state> initiate(const comm_state& comm, detail::comm_call& call,
                                                  asio::cancellation_slot& slot) noexcept;
+
+  /// Replaces the deadline of `call` with a timeout, and returns the time from which that counts.
+  /// Its operation, and the sub-operations that copy its options, then know only of timeouts.
+  [[gnu::cold, gnu::noinline]] static core::time_point start_clock(
+      detail::comm_call& call) noexcept;
 
   bool is_idle() const noexcept { return comms.operations() == 0 && !fast.is_taken(); }
   bool advance_runnable();

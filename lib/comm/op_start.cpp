@@ -10,11 +10,6 @@ void op_start::complete(const error& failure) const {
   engine.calls.conclude(call);
 }
 
-void op_start::convert_deadline() noexcept {
-  began = core::clock::now();
-  detail::convert_deadline(call.args.opts, began);
-}
-
 void op_start::reject(const error& cause) const {
   const error failure = core::on_rank(comm.ranks->rank(), cause);
   if (is_collective(call.args.kind)) {

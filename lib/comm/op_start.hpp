@@ -44,10 +44,6 @@ struct op_start {
   /// dropped. The call's buffers may then be gone.
   bool was_dropped() const noexcept { return cancellation && detail::was_dropped(call); }
 
-  /// Replaces the call's deadline with a timeout that starts now. Everything that follows, and the
-  /// sub-operations that copy the options, then need to know only of timeouts.
-  void convert_deadline() noexcept;
-
   /// Sets `began` if the call has a timeout of its own. To save a read of the clock, the default
   /// timeout starts at the next time slice, and a long one then or within 50 ms.
   void start_own_timeout() noexcept {
