@@ -26,7 +26,8 @@ class initiate_connect {
 
   executor_type get_executor() const noexcept { return executor_; }
 
-  void operator()(asio::any_completion_handler<connect_signature> handler, config settings) const;
+  void operator()(asio::any_completion_handler<connect_signature> handler, config settings,
+                  options opts) const;
 
  private:
   executor_type executor_;
@@ -51,9 +52,8 @@ class initiate_connect {
 template <asio::completion_token_for<detail::connect_signature> Token = asio::deferred_t>
 auto connect(asio::any_io_executor executor, config settings, const options& opts = {},
              Token&& token = {}) {
-  if (opts.timeout) settings.connect_timeout = *opts.timeout;
   return asio::async_initiate<Token, detail::connect_signature>(
-      detail::initiate_connect(std::move(executor)), token, std::move(settings));
+      detail::initiate_connect(std::move(executor)), token, std::move(settings), opts);
 }
 template <asio::completion_token_for<detail::connect_signature> Token>
 auto connect(asio::any_io_executor executor, config settings, Token&& token) {

@@ -165,7 +165,13 @@ asio::awaitable<communicator> connect_on_strand(asio::any_io_executor executor, 
 }  // namespace
 
 void detail::initiate_connect::operator()(asio::any_completion_handler<connect_signature> handler,
-                                          config settings) const {
+                                          config settings, options opts) const {
+  if (opts.deadline) {
+    convert_deadline(opts, core::clock::now());
+    // `connect_timeout` must be positive, but a deadline that has passed is no bad argument.
+    if (opts.timeout->count() == 0) opts.timeout = std::chrono::nanoseconds(1);
+  }
+  if (opts.timeout) settings.connect_timeout = *opts.timeout;
   const auto to_result = [](const std::exception_ptr& thrown, communicator world) {
     return asio::deferred_t::values(
         thrown ? core::within("connect", core::to_error(thrown)) : error(), std::move(world));

@@ -91,7 +91,7 @@ class transport {
   virtual std::string_view name(int peer) const noexcept = 0;
 
   /// The size of the largest element that is reduced, so that a full frame holds whole elements.
-  static constexpr std::size_t payload_multiple = 8;
+  static constexpr std::size_t payload_multiple = 16;
 
   /// The largest payload of a frame: a multiple of `payload_multiple`, and the same at both ends.
   /// It must be at least 16 KiB, which a stream's inline messages rely on.

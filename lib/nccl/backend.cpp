@@ -19,9 +19,11 @@ class nccl_backend final : public backends::device_backend {
 
   std::string_view name() const override { return "nccl"; }
 
-  /// Refuses a `reproducible` reduction, since NCCL folds in whatever order suits the topology.
+  /// Refuses a reduction that NCCL lacks, and a `reproducible` one, since NCCL folds in whatever
+  /// order suits the topology.
   bool supports(const arguments& args) const override {
-    return !args.opts.reproducible || !is_reduction(backends::op_kind_of(args.kind));
+    return !is_reduction(backends::op_kind_of(args.kind)) ||
+           (!args.opts.reproducible && reduction_for(args.in.dtype(), args.opts.op));
   }
 
   void open(const group& joined) override {

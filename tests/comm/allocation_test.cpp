@@ -52,6 +52,7 @@ struct part {
   tensor out;
   bundle value = bundle().add("x", in);
   channel values{world, 0, 0, {1}};
+  std::vector<int> numbers = std::vector(is_first ? 5 : 0, 1);
   plan compiled;
   asio::cancellation_signal signal;
   error outcome;
@@ -102,6 +103,18 @@ void start_uneven_gather(part& p) {
   const std::array counts{p.in.size(), std::size_t{0}};
   const const_tensor_view own(p.in.data(), dtype::int32, shape(p.is_first ? p.in.size() : 0));
   p.world.all_gather_v(own, p.out, counts, p.ending([&p] { return is_all(p.out, 1); }));
+}
+
+void start_value(part& p) {
+  const auto is_right = [](const std::vector<int>& got) { return std::ranges::count(got, 1) == 5; };
+  broadcast_value(p.world, std::move(p.numbers), 0, p.ending(is_right));
+}
+
+void start_rows(part& p) {
+  const std::array counts{p.is_first ? 0 : p.in.size(), p.is_first ? p.in.size() : 0};
+  all_to_all_rows(p.world, p.in, counts, p.ending([&p](const received_rows& got) {
+    return is_all(got.rows, p.is_first ? 2 : 1);
+  }));
 }
 
 void start_split(part& p) {
@@ -200,6 +213,10 @@ TEST_CASE("any allocation may fail in a broadcast") { fail_each_allocation(start
 TEST_CASE("any allocation may fail in a gather") {
   fail_each_allocation(GENERATE(&start_gather, &start_uneven_gather));
 }
+TEST_CASE("any allocation may fail in a broadcast of a value") {
+  fail_each_allocation(start_value);
+}
+TEST_CASE("any allocation may fail in an exchange of rows") { fail_each_allocation(start_rows); }
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
 TEST_CASE("any allocation may fail in a graph") { fail_each_allocation(start_execution); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }

@@ -12,6 +12,27 @@ TEST_CASE_METHOD(with_a_door, "an acceptor alone leaves its executor no work") {
   CHECK(io.run() == 0);
 }
 
+TEST_CASE_METHOD(with_a_door, "a deadline ends an accept, a join and a connect") {
+  const auto soon = std::chrono::steady_clock::now() + 2ms;
+  awaited<join_request> accepted;
+  door.accept({.deadline = soon}, accepted.handler());
+  wait_for(accepted);
+  CHECK(*accepted.failure == errc::timed_out);
+  CHECK(std::chrono::steady_clock::now() >= soon);
+
+  door.close();
+  awaited<communicator> joined;
+  join(io.get_executor(), where, "", {.deadline = soon}, joined.handler());
+  config pair = where;
+  pair.rank = 1;
+  pair.size = 2;
+  awaited<communicator> connected;
+  connect(io.get_executor(), pair, {.deadline = soon}, connected.handler());
+  wait_for(joined, connected);
+  CHECK(*joined.failure == errc::timed_out);
+  CHECK(*connected.failure == errc::timed_out);
+}
+
 TEST_CASE_METHOD(with_a_door, "an accept ends on a timeout, a cancellation or a close") {
   std::array<awaited<join_request>, 5> accepts;
   door.accept({.timeout = 0s}, accepts[0].handler());

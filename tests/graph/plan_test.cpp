@@ -109,11 +109,21 @@ TEST_CASE("executions overlap up to the limit, and further ones wait") {
   r.settle();
   CHECK(begun == 3);
   CHECK(r.execute(0, {.timeout = 1ms}).is(errc::timed_out, "its turn with 3 in flight"));
+  CHECK(r.execute(0, {.deadline = std::chrono::steady_clock::now() + 1ms}).is(errc::timed_out));
   slow.release();
   r.settle();
   CHECK((results[0].is(0) && !results[1].failure && begun == 4));
   while (slow.release() > 0) r.settle();
   for (int i = 0; const call_result& a : results) REQUIRE(a.is(i++));
+}
+
+TEST_CASE("a graph's reduction may be bitwise") {
+  ranks r(2);
+  graph g;
+  const node x = g.input();
+  g.output(g.all_reduce({g.task(0, same, x), g.task(1, add_one, x)}, {.op = reduce_op::bit_xor}));
+  r.start(g);
+  CHECK(r.value_for(5) == (5 ^ 6));
 }
 
 TEST_CASE("transfers and collectives go on while a task computes") {

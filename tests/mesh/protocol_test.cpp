@@ -217,17 +217,17 @@ TEST_CASE_METHOD(lone_rank, "a consumer is given only whole elements") {
     }
     std::vector<std::pair<std::size_t, std::size_t>> parts;
   } sink;
-  bytes target(28);
+  bytes target(52);
   const std::uint64_t size = target.size();
   mesh::operation op;
   protocol.operations.begin_point_to_point(op, world, a_send, 1, 0);
   protocol.matching.receive(op, op.own, 1, target, &sink);
   REQUIRE(receive({frame_type::rts, envelope{.rts_id = 1, .sig = a_send}, 8}, &size));
-  const bytes ones(8, std::byte{1});
-  for (const std::size_t length : {8U, 3U, 8U, 5U, 4U})
+  const bytes ones(16, std::byte{1});
+  for (const std::size_t length : {16U, 8U, 16U, 8U, 4U})
     REQUIRE(receive({frames::data{1}, length}, ones.data()));
-  CHECK(sink.parts == decltype(sink.parts){{0, 8}, {24, 4}});
-  CHECK(std::ranges::count(target, std::byte{1}) == 16);
+  CHECK(sink.parts == decltype(sink.parts){{0, 16}, {48, 4}});
+  CHECK(std::ranges::count(target, std::byte{1}) == 32);
   CHECK(op.own.done());
 }
 

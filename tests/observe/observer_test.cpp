@@ -81,6 +81,21 @@ struct watched_ranks {
   std::array<std::array<float, 6>, 3> data{};
 };
 
+TEST_CASE_METHOD(watched_ranks, "a value's and rows' records count what arrives") {
+  const std::array<std::size_t, 3> all_to_first{6, 0, 0};
+  for (std::size_t rank = 0; rank < 3; ++rank) {
+    broadcast_value(world[rank], std::string(rank == 2 ? 100 : 7, 'x'), 2, asio::detached);
+    all_to_all_rows(world[rank], data[rank], all_to_first, asio::detached);
+  }
+  CHECK(world[0].pending_operations().size() == 2);
+  run();
+  const operation_record& value = seen->end_of("broadcast_value", 0);
+  CHECK((value.bytes == 100 && value.peer == 2 && value.sequence == 0U));
+  CHECK(seen->end_of("all_to_all_rows", 0).bytes == 3 * sizeof data[0]);
+  CHECK(seen->end_of("all_to_all_rows", 1).bytes == sizeof data[1]);
+  CHECK((seen->balances() && world[0].counters().succeeded == 2));
+}
+
 TEST_CASE_METHOD(watched_ranks,
                  "an observer sees a start in the call and an end before the handler") {
   for (const communicator& rank : world) rank.barrier(asio::detached);

@@ -70,10 +70,10 @@ TEST_CASE("a bundle that rejects a tensor stays as it was") {
   CHECK((value.size() == 1 && value.manifest().size() == 1 && value.size_bytes() == 1));
   CHECK((!value.contains("y") && value.metadata() == "kept"));
 
-  for (const char* name : {"a", "b", "c", "d"})
+  for (const char* name : {"a", "b", "c", "d", "f", "g", "h", "i"})
     value.add(name, claimed(&memory, shape::max_elements));
-  CHECK_REJECTED(limit_exceeded, value.add("e", claimed(&memory, 4)));
-  CHECK(value.add("e", claimed(&memory, 3)).size_bytes() == manifest::max_data_bytes);
+  CHECK_REJECTED(limit_exceeded, value.add("e", claimed(&memory, 8)));
+  CHECK(value.add("e", claimed(&memory, 7)).size_bytes() == manifest::max_data_bytes);
 }
 
 TEST_CASE("the entries of a bundle are limited as they travel") {

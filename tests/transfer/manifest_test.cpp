@@ -76,7 +76,7 @@ TEST_CASE("malformed entries of a manifest are a mismatch that says why") {
       {1, entry_bytes("a", {shape::max_elements + 1}, dtype::uint8), "is more than"},
       {1, entry_bytes("a", {1ULL << 32U, 1ULL << 32U}), "is more than"},
       {1, entry_bytes("a", {0, UINT64_MAX}), "negative"},
-      {1, entry_bytes("a", {shape::max_elements}), "bytes of elements"},
+      {1, entry_bytes("a", {shape::max_elements}, dtype::complex128), "bytes of elements"},
       {2, all_data, ""},
       {3, all_data + entry_bytes("c", {1}, dtype::uint8), "bytes of elements"},
       {2, entry_bytes("a", {2}), "cut short"},
