@@ -1,5 +1,5 @@
 examples = []
-foreach name : ['buckets', 'custom_backend', 'hello', 'mlp', 'poll_loop', 'replicas', 'requests', 'train']
+foreach name : ['buckets', 'custom_backend', 'hello', 'mlp', 'paged_cache', 'poll_loop', 'replicas', 'requests', 'train']
   # The others compute next to nothing, and take twice as long to compile if optimised.
   level = name in ['buckets', 'mlp', 'train'] ? light_work : ['optimization=0']
   examples += executable(name, name + '.cpp', dependencies: convene_dep, cpp_args: warnings, override_options: level)

@@ -82,10 +82,11 @@ foreach name, sources : {
   # What `connect` needs, which is most of the library's Asio coroutines.
   'bootstrap': bootstrap_sources,
   'services': services_sources,
-  # The transfer layer is three small units, so that an edit there is tested within seconds.
+  # The transfer layer is four small units, so that an edit there is tested within seconds.
   'channels': channels_sources,
   'offers': offers_sources,
   'collectives': collectives_sources,
+  'reshard': reshard_sources,
   'elastic': elastic_sources,
   'graph': graph_sources,
   'nccl': nccl_sources,

@@ -8,6 +8,7 @@ test_includes = [include_directories('.'), private_includes]
 # The oracle does far more work than the tests around it, and touches only memory of its own.
 oracle = static_library(
   'oracle',
+  'support/layouts.cpp',
   'support/oracle.cpp',
   include_directories: test_includes,
   dependencies: convene_dep,
@@ -40,7 +41,7 @@ endif
 unit_tests = {
   'mesh': ['mesh', test_target, ['mesh/agree_simulation.cpp', 'mesh/loss_test.cpp', 'mesh/partition_simulation.cpp', 'mesh/protocol_test.cpp', 'mesh/shrink_simulation.cpp', 'mesh/shrink_test.cpp', 'mesh/status_queries_test.cpp', 'mesh/stream_simulation.cpp', 'mesh/traffic_simulation.cpp']],
   'agreement': ['backend', test_target, ['backend/agreement_simulation.cpp', 'backend/shared_order_simulation.cpp']],
-  'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/tensor_test.cpp']],
+  'tensor': ['tensor', test_target, ['tensor/dlpack_test.cpp', 'tensor/kernels_test.cpp', 'tensor/strided_test.cpp', 'tensor/tensor_test.cpp']],
   'core': ['core', light_test_target, ['core/core_test.cpp', 'core/spin_policy_test.cpp', 'core/strand_test.cpp']],
   'async': ['async', light_test_target, ['async/poller_test.cpp', 'async/progress_loop_test.cpp']],
   'sync': ['sync', light_test_target, ['sync/barrier_test.cpp', 'sync/condition_test.cpp', 'sync/threads_test.cpp']],
@@ -50,7 +51,7 @@ unit_tests = {
   'observe': ['observe', unoptimised_test_target, ['observe/observer_test.cpp', 'observe/trace_test.cpp']],
   'backend': ['backend', unoptimised_test_target, ['backend/backend_test.cpp', 'backend/barrier_backend_test.cpp']],
   'comm': ['comm', unoptimised_test_target, ['comm/arguments_test.cpp', 'comm/ending_test.cpp', 'comm/groups_test.cpp', 'comm/batch_test.cpp', 'comm/call_log_test.cpp', 'comm/large_group_test.cpp', 'comm/loop_test.cpp', 'comm/tokens_test.cpp']],
-  'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/fast_path_test.cpp', 'transfer/keyed_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp']],
+  'transfer': ['transfer', light_test_target, ['transfer/bundle_test.cpp', 'transfer/fast_path_test.cpp', 'transfer/keyed_test.cpp', 'transfer/lifetime_test.cpp', 'transfer/manifest_test.cpp', 'transfer/registry_test.cpp', 'transfer/reshard_plan_test.cpp']],
   'elastic': ['elastic', unoptimised_test_target, ['elastic/acceptor_test.cpp', 'elastic/join_test.cpp']],
   'graph': ['graph', unoptimised_test_target, ['graph/graph_test.cpp', 'graph/plan_test.cpp']],
 }

@@ -26,11 +26,11 @@ class rows_call : public comm_call {
  public:
   std::size_t bytes() const noexcept override { return in.size_bytes(); }
 
-  const const_tensor_view in;
+  const const_strided_view in;
 
  protected:
-  rows_call(op_args&& arguments, const const_tensor_view& input) noexcept
-      : comm_call(std::move(arguments)), in(input) {}
+  rows_call(op_args&& arguments, const_strided_view&& input) noexcept
+      : comm_call(std::move(arguments)), in(std::move(input)) {}
   ~rows_call() = default;
 };
 
@@ -53,7 +53,7 @@ void start(comm_handle& target, rows_call& call, const asio::cancellation_slot& 
 ///   count for each rank and they add up to the rows; `limit_exceeded` if a rank has no memory for
 ///   its rows. The other errors, and **cancellation**, are those of any collective.
 template <detail::completion_token<received_rows> Token = asio::deferred_t>
-auto all_to_all_rows(const communicator& comm, const_tensor_view in,
+auto all_to_all_rows(const communicator& comm, const const_strided_view& in,
                      std::span<const std::size_t> send_counts, const options& opts = {},
                      Token&& token = {}) {
   constexpr detail::op_kind kind = detail::op_kind::all_to_all_rows;
@@ -64,7 +64,7 @@ auto all_to_all_rows(const communicator& comm, const_tensor_view in,
       detail::op_args(kind, {}, {}, 0, opts).with_counts(send_counts, {}), in);
 }
 template <detail::completion_token<received_rows> Token>
-auto all_to_all_rows(const communicator& comm, const_tensor_view in,
+auto all_to_all_rows(const communicator& comm, const const_strided_view& in,
                      std::span<const std::size_t> send_counts, Token&& token) {
   return all_to_all_rows(comm, in, send_counts, options(), std::forward<Token>(token));
 }

@@ -21,7 +21,7 @@ namespace convene {
 class tensor_list {
  public:
   template <std::ranges::input_range Range>
-    requires std::convertible_to<std::ranges::range_reference_t<Range>, const_tensor_view> &&
+    requires std::convertible_to<std::ranges::range_reference_t<Range>, const_strided_view> &&
              (std::ranges::borrowed_range<Range> ||
               std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>)
   tensor_list(Range&& range) {
@@ -31,12 +31,12 @@ class tensor_list {
   }
 
   // Not an `initializer_list`, which g++ 12 cannot keep across a `co_await`.
-  template <std::convertible_to<const_tensor_view>... Views>
+  template <std::convertible_to<const_strided_view>... Views>
   tensor_list(Views&&... given) {
-    keep([&](auto& views) { views = {const_tensor_view(std::forward<Views>(given))...}; });
+    keep([&](auto& views) { views = {const_strided_view(std::forward<Views>(given))...}; });
   }
 
-  std::vector<const_tensor_view> views() && noexcept { return std::move(views_); }
+  std::vector<const_strided_view> views() && noexcept { return std::move(views_); }
 
   /// False if there was no memory for the views. An operation then fails with `limit_exceeded`.
   bool is_whole() const noexcept { return is_whole_; }
@@ -49,7 +49,7 @@ class tensor_list {
     is_whole_ = false;
   }
 
-  std::vector<const_tensor_view> views_;
+  std::vector<const_strided_view> views_;
   bool is_whole_ = true;
 };
 
@@ -69,26 +69,26 @@ auto initiate_allocating(const communicator& comm, op_kind kind, tensor_list inp
 /// Concatenates the ranks' `in` along dimension 0, in rank order. **Completion** is
 /// `void(error, tensor)`. A scalar is `invalid_argument`.
 template <detail::completion_token<tensor> Token = asio::deferred_t>
-auto all_gather_tensor(const communicator& comm, const_tensor_view in, const options& opts = {},
-                       Token&& token = {}) {
+auto all_gather_tensor(const communicator& comm, const const_strided_view& in,
+                       const options& opts = {}, Token&& token = {}) {
   return detail::initiate_allocating<tensor>(comm, detail::op_kind::all_gather_tensor, in, opts,
                                              std::forward<Token>(token));
 }
 template <detail::completion_token<tensor> Token>
-auto all_gather_tensor(const communicator& comm, const_tensor_view in, Token&& token) {
+auto all_gather_tensor(const communicator& comm, const const_strided_view& in, Token&& token) {
   return all_gather_tensor(comm, in, options(), std::forward<Token>(token));
 }
 
 /// Gives every rank's `in`, by rank. **Completion** is `void(error, std::vector<tensor>)`, and the
 /// results share one allocation.
 template <detail::completion_token<std::vector<tensor>> Token = asio::deferred_t>
-auto all_gather_list(const communicator& comm, const_tensor_view in, const options& opts = {},
-                     Token&& token = {}) {
+auto all_gather_list(const communicator& comm, const const_strided_view& in,
+                     const options& opts = {}, Token&& token = {}) {
   return detail::initiate_allocating<std::vector<tensor>>(comm, detail::op_kind::all_gather_list,
                                                           in, opts, std::forward<Token>(token));
 }
 template <detail::completion_token<std::vector<tensor>> Token>
-auto all_gather_list(const communicator& comm, const_tensor_view in, Token&& token) {
+auto all_gather_list(const communicator& comm, const const_strided_view& in, Token&& token) {
   return all_gather_list(comm, in, options(), std::forward<Token>(token));
 }
 
@@ -96,13 +96,13 @@ auto all_gather_list(const communicator& comm, const_tensor_view in, Token&& tok
 /// **Completion** is `void(error, tensor)`. A scalar, or a first extent that the number of ranks
 /// does not divide, is `invalid_argument`.
 template <detail::completion_token<tensor> Token = asio::deferred_t>
-auto reduce_scatter_tensor(const communicator& comm, const_tensor_view in, const options& opts = {},
-                           Token&& token = {}) {
+auto reduce_scatter_tensor(const communicator& comm, const const_strided_view& in,
+                           const options& opts = {}, Token&& token = {}) {
   return detail::initiate_allocating<tensor>(comm, detail::op_kind::reduce_scatter_tensor, in, opts,
                                              std::forward<Token>(token));
 }
 template <detail::completion_token<tensor> Token>
-auto reduce_scatter_tensor(const communicator& comm, const_tensor_view in, Token&& token) {
+auto reduce_scatter_tensor(const communicator& comm, const const_strided_view& in, Token&& token) {
   return reduce_scatter_tensor(comm, in, options(), std::forward<Token>(token));
 }
 

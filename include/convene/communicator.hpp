@@ -19,6 +19,7 @@
 #include <convene/join_request.hpp>
 #include <convene/observer.hpp>
 #include <convene/options.hpp>
+#include <convene/strided_view.hpp>
 #include <convene/tensor.hpp>
 #include <convene/tensor_view.hpp>
 
@@ -35,11 +36,12 @@ namespace convene {
 ///   initiating call. Collectives match in the order in which each rank initiates them, and may
 ///   complete in any order. With `deferred`, initiation is the `co_await`.
 /// - **Buffers** belong to the operation until it completes; everything else is copied by the call.
-///   Only their dtype and size matter, not their shape or alignment. An input is not changed unless
+///   They may be contiguous or strided. Only their dtype and size matter, not
+///   their shape or alignment. An input is not changed unless
 ///   it is also the output ("in place"); any other overlap is rejected. After an error, outputs are
 ///   unspecified.
 /// - **Errors** that end one collective, on every rank that has not finished it, are `cancelled`,
-///   `timed_out`, `backend_failure`, `unsupported` for a dtype that cannot be reduced, a device
+///   `timed_out`, `backend_failure`, `unsupported` for a reduction that the dtype lacks, a device
 ///   tensor with no `config::cuda_device`, or whatever the backend lacks, and `invalid_argument`
 ///   for a wrong size, dtype, root, peer or overlap, found before any buffer is written. Those that
 ///   also fail later operations are `mismatch` if ranks differ in a collective, `aborted`,
@@ -123,49 +125,51 @@ class communicator {
   /// Reduces `in` across the ranks, element by element, into every rank's `out`.
   /// `in` and `out` have the same size. In place: they are the same memory.
   template <detail::completion_token Token = asio::deferred_t>
-  auto all_reduce(const_tensor_view in, tensor_view out, const options& opts = {},
+  auto all_reduce(const const_strided_view& in, const strided_view& out, const options& opts = {},
                   Token&& token = {}) const {
     return initiate(detail::op_args(kind::all_reduce, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto all_reduce(const_tensor_view in, tensor_view out, Token&& token) const {
+  auto all_reduce(const const_strided_view& in, const strided_view& out, Token&& token) const {
     return all_reduce(in, out, options(), std::forward<Token>(token));
   }
 
   /// Reduces `in` across the ranks into the root's `out`, which has the same size. Other ranks'
   /// `out` is left alone and may be `{}`. In place: they are the same memory.
   template <detail::completion_token Token = asio::deferred_t>
-  auto reduce(const_tensor_view in, tensor_view out, int root, const options& opts = {},
-              Token&& token = {}) const {
+  auto reduce(const const_strided_view& in, const strided_view& out, int root,
+              const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::reduce, in, out, root, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto reduce(const_tensor_view in, tensor_view out, int root, Token&& token) const {
+  auto reduce(const const_strided_view& in, const strided_view& out, int root,
+              Token&& token) const {
     return reduce(in, out, root, options(), std::forward<Token>(token));
   }
 
   /// Reduces `in`, which is `size()` pieces as large as `out`, and gives piece r to rank r.
   /// In place: `out` is this rank's piece of `in`.
   template <detail::completion_token Token = asio::deferred_t>
-  auto reduce_scatter(const_tensor_view in, tensor_view out, const options& opts = {},
-                      Token&& token = {}) const {
+  auto reduce_scatter(const const_strided_view& in, const strided_view& out,
+                      const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::reduce_scatter, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto reduce_scatter(const_tensor_view in, tensor_view out, Token&& token) const {
+  auto reduce_scatter(const const_strided_view& in, const strided_view& out, Token&& token) const {
     return reduce_scatter(in, out, options(), std::forward<Token>(token));
   }
 
   /// Copies the root's `data` into every other rank's.
   template <detail::completion_token Token = asio::deferred_t>
-  auto broadcast(tensor_view data, int root, const options& opts = {}, Token&& token = {}) const {
+  auto broadcast(const strided_view& data, int root, const options& opts = {},
+                 Token&& token = {}) const {
     return initiate(detail::op_args(kind::broadcast, {}, data, root, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto broadcast(tensor_view data, int root, Token&& token) const {
+  auto broadcast(const strided_view& data, int root, Token&& token) const {
     return broadcast(data, root, options(), std::forward<Token>(token));
   }
 
@@ -183,71 +187,75 @@ class communicator {
   /// Concatenates the ranks' `in`, in rank order, in every rank's `out`, which is `size()` times as
   /// large. In place: `in` is this rank's piece of `out`.
   template <detail::completion_token Token = asio::deferred_t>
-  auto all_gather(const_tensor_view in, tensor_view out, const options& opts = {},
+  auto all_gather(const const_strided_view& in, const strided_view& out, const options& opts = {},
                   Token&& token = {}) const {
     return initiate(detail::op_args(kind::all_gather, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto all_gather(const_tensor_view in, tensor_view out, Token&& token) const {
+  auto all_gather(const const_strided_view& in, const strided_view& out, Token&& token) const {
     return all_gather(in, out, options(), std::forward<Token>(token));
   }
 
   /// As `all_gather`, where rank r gives `counts[r]` elements. All ranks pass the same `counts`.
   template <detail::completion_token Token = asio::deferred_t>
-  auto all_gather_v(const_tensor_view in, tensor_view out, std::span<const std::size_t> counts,
-                    const options& opts = {}, Token&& token = {}) const {
+  auto all_gather_v(const const_strided_view& in, const strided_view& out,
+                    std::span<const std::size_t> counts, const options& opts = {},
+                    Token&& token = {}) const {
     return initiate(detail::op_args(kind::all_gather_v, in, out, 0, opts).with_counts({}, counts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto all_gather_v(const_tensor_view in, tensor_view out, std::span<const std::size_t> counts,
-                    Token&& token) const {
+  auto all_gather_v(const const_strided_view& in, const strided_view& out,
+                    std::span<const std::size_t> counts, Token&& token) const {
     return all_gather_v(in, out, counts, options(), std::forward<Token>(token));
   }
 
   /// Concatenates the ranks' `in`, in rank order, in the root's `out`. Other ranks' `out` is left
   /// alone and may be `{}`. In place: the root's `in` is its piece of `out`.
   template <detail::completion_token Token = asio::deferred_t>
-  auto gather(const_tensor_view in, tensor_view out, int root, const options& opts = {},
-              Token&& token = {}) const {
+  auto gather(const const_strided_view& in, const strided_view& out, int root,
+              const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::gather, in, out, root, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto gather(const_tensor_view in, tensor_view out, int root, Token&& token) const {
+  auto gather(const const_strided_view& in, const strided_view& out, int root,
+              Token&& token) const {
     return gather(in, out, root, options(), std::forward<Token>(token));
   }
 
   /// Gives piece r of the root's `in` to rank r's `out`. Other ranks' `in` is not read and may be
   /// `{}`. In place: the root's `out` is its piece of `in`.
   template <detail::completion_token Token = asio::deferred_t>
-  auto scatter(const_tensor_view in, tensor_view out, int root, const options& opts = {},
-               Token&& token = {}) const {
+  auto scatter(const const_strided_view& in, const strided_view& out, int root,
+               const options& opts = {}, Token&& token = {}) const {
     return initiate(detail::op_args(kind::scatter, in, out, root, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto scatter(const_tensor_view in, tensor_view out, int root, Token&& token) const {
+  auto scatter(const const_strided_view& in, const strided_view& out, int root,
+               Token&& token) const {
     return scatter(in, out, root, options(), std::forward<Token>(token));
   }
 
   /// Sends piece r of `in` to rank r, and receives piece r of `out` from it. `in` and `out` have
   /// the same size, a multiple of `size()`, and do not overlap.
   template <detail::completion_token Token = asio::deferred_t>
-  auto all_to_all(const_tensor_view in, tensor_view out, const options& opts = {},
+  auto all_to_all(const const_strided_view& in, const strided_view& out, const options& opts = {},
                   Token&& token = {}) const {
     return initiate(detail::op_args(kind::all_to_all, in, out, 0, opts),
                     std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto all_to_all(const_tensor_view in, tensor_view out, Token&& token) const {
+  auto all_to_all(const const_strided_view& in, const strided_view& out, Token&& token) const {
     return all_to_all(in, out, options(), std::forward<Token>(token));
   }
 
   /// As `all_to_all`, where piece r has `send_counts[r]` elements in `in` and `recv_counts[r]` in
   /// `out`. The counts add up to the sizes of the buffers.
   template <detail::completion_token Token = asio::deferred_t>
-  auto all_to_all_v(const_tensor_view in, tensor_view out, std::span<const std::size_t> send_counts,
+  auto all_to_all_v(const const_strided_view& in, const strided_view& out,
+                    std::span<const std::size_t> send_counts,
                     std::span<const std::size_t> recv_counts, const options& opts = {},
                     Token&& token = {}) const {
     return initiate(
@@ -255,7 +263,8 @@ class communicator {
         std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto all_to_all_v(const_tensor_view in, tensor_view out, std::span<const std::size_t> send_counts,
+  auto all_to_all_v(const const_strided_view& in, const strided_view& out,
+                    std::span<const std::size_t> send_counts,
                     std::span<const std::size_t> recv_counts, Token&& token) const {
     return all_to_all_v(in, out, send_counts, recv_counts, options(), std::forward<Token>(token));
   }
@@ -264,23 +273,29 @@ class communicator {
   /// and `options::tag`. It may complete before its receive starts, or only afterwards.
   /// Cancelling it fails the receive that matches it.
   template <detail::completion_token Token = asio::deferred_t>
-  auto send(const_tensor_view data, int peer, const options& opts = {}, Token&& token = {}) const {
+  auto send(const const_strided_view& data, int peer, const options& opts = {},
+            Token&& token = {}) const {
     return initiate(detail::op_args(kind::send, data, {}, peer, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto send(const_tensor_view data, int peer, Token&& token) const {
+  auto send(const const_strided_view& data, int peer, Token&& token) const {
     return send(data, peer, options(), std::forward<Token>(token));
   }
 
   /// Receives from `peer` into `data`, which has the dtype and size that were sent: otherwise it
   /// fails with `mismatch`, and the communicator goes on. Cancelled before it has matched, it
   /// leaves the message for the next receive.
+  ///
+  /// From `any_rank`, it takes the oldest message with its tag that no earlier receive takes, and
+  /// `recv_any` also tells whose that is. A rank that is lost or has left is then an error only if
+  /// its message has matched, or if it was the last of the others.
   template <detail::completion_token Token = asio::deferred_t>
-  auto recv(tensor_view data, int peer, const options& opts = {}, Token&& token = {}) const {
+  auto recv(const strided_view& data, int peer, const options& opts = {},
+            Token&& token = {}) const {
     return initiate(detail::op_args(kind::recv, {}, data, peer, opts), std::forward<Token>(token));
   }
   template <detail::completion_token Token>
-  auto recv(tensor_view data, int peer, Token&& token) const {
+  auto recv(const strided_view& data, int peer, Token&& token) const {
     return recv(data, peer, options(), std::forward<Token>(token));
   }
 

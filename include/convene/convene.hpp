@@ -40,10 +40,13 @@
 #include <convene/pending.hpp>
 #include <convene/plan.hpp>
 #include <convene/queue_options.hpp>
+#include <convene/recv_any.hpp>
 #include <convene/reduce_barrier.hpp>
+#include <convene/reshard.hpp>
 #include <convene/send_recv.hpp>
 #include <convene/settings.hpp>
 #include <convene/shape.hpp>
+#include <convene/strided_view.hpp>
 #include <convene/tensor.hpp>
 #include <convene/tensor_view.hpp>
 #include <convene/transfer.hpp>

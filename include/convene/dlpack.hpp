@@ -3,6 +3,7 @@
 // Tensors from and to PyTorch, NumPy, JAX and others, with no copy. Only a program that looks
 // inside DLPack's structs needs its header, in any version and before or after this one.
 
+#include <convene/strided_view.hpp>
 #include <convene/tensor.hpp>
 #include <convene/tensor_view.hpp>
 
@@ -20,6 +21,7 @@ concept dl_tensor = requires(T described) {
 };
 
 tensor_view view_dl_tensor(const void* described);
+strided_view view_strided_dl_tensor(const void* described);
 
 }  // namespace detail
 
@@ -49,9 +51,21 @@ tensor_view view_dlpack(const Described& described) {
   return detail::view_dl_tensor(&described);
 }
 
+/// As `from_dlpack` and `view_dlpack`, for a tensor with any strides, negative and zero included.
+/// The result of `from_dlpack_strided` keeps the memory alive, as do the views that are made of it.
+strided_view from_dlpack_strided(DLManagedTensorVersioned* managed,
+                                 dlpack_access access = dlpack_access::read_write);
+strided_view from_dlpack_strided(DLManagedTensor* managed);
+
+template <detail::dl_tensor Described>
+strided_view view_dlpack_strided(const Described& described) {
+  return detail::view_strided_dl_tensor(&described);
+}
+
 /// Shares the memory of `source` until the result's deleter is called, which its consumer must do
 /// once, on any thread. It does not wait for work on a GPU. Throws `exception` (`invalid_argument`)
-/// if `source` wraps a null pointer or a dtype that is not one.
+/// if `source` wraps a null pointer or a dtype that is not one, and `unsupported` for an indexed
+/// one.
 [[nodiscard]] DLManagedTensorVersioned* to_dlpack(tensor source,
                                                   dlpack_access access = dlpack_access::read_write);
 

@@ -38,7 +38,7 @@ class intake {
   /// Each tensor goes into the target with its name. Without `only`, every tensor needs a target
   /// and every target a tensor. Several names may have the very same tensor, as tied weights do;
   /// the sender's must then be equal too. Throws `exception` (`invalid_argument`) for any other
-  /// overlap.
+  /// overlap, also within one target, and for a target that is read-only.
   static intake into(bundle targets);
 
   /// Takes just these, each of which must be offered. The others do not move.

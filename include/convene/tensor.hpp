@@ -6,6 +6,11 @@
 #include <convene/tensor_view.hpp>
 
 namespace convene {
+namespace detail {
+
+struct view_access;
+
+}  // namespace detail
 
 /// Contiguous elements with shared ownership: a copy refers to the same memory. It has the
 /// accessors of `tensor_view`. An lvalue converts to a view; a temporary does not, since the view
@@ -47,6 +52,8 @@ class tensor : public detail::tensor_base<void> {
   operator const_tensor_view() const&& = delete;
 
  private:
+  friend struct detail::view_access;
+
   void swap(tensor& other) noexcept {
     std::swap<tensor_base>(*this, other);
     owner_.swap(other.owner_);

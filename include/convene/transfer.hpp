@@ -4,7 +4,6 @@
 // collectives, are like a communicator's in all that they do not mention: their completion, their
 // buffers, which are the tensors' elements, their cancellation, and their GPU streams.
 
-#include <limits>
 #include <memory>
 #include <string>
 #include <utility>
@@ -12,9 +11,6 @@
 #include <convene/detail/transfer_calls.hpp>
 
 namespace convene {
-
-/// As the peer of `recv_bundle` or `recv_offer`: whichever rank's bundle has come first.
-inline constexpr int any_rank = std::numeric_limits<int>::min();
 
 /// Offers `value` to `peer`, which may be this rank, and sends what that accepts. Bundles match in
 /// the order in which they are started, per peer and `options::tag`, and never a plain receive.

@@ -47,11 +47,14 @@ struct preparation {
     const void* in;
     void* out;
     std::size_t count;
+    /// If set, the layout of `in`, or of `out` if the operation has no input.
+    const detail::strided_layout* layout = nullptr;
   };
 
   const device_action action;
   std::vector<piece> pieces;            ///< If there are any, they replace the operation's buffers.
   std::vector<batch::entry> transfers;  ///< A batch, whose operation is a barrier.
+  detail::buffer_layouts layouts;       ///< Those of the operation's buffers.
   error failure;                        ///< What `prepare` threw.
   std::shared_ptr<CUevent_st> input;    ///< Marks the input as ready. Null if `opts.after` does.
   std::weak_ptr<detail::pending_state> pending;  ///< Notified once the kernel is on its stream.
@@ -90,7 +93,7 @@ class device_backend : public backend {
 
   /// Checks a composed operation's tensors as `prepare` does. Returns an event for what is now on
   /// the CUDA stream, or null if `opts.after` is set and no tensor has just been `allocated`.
-  virtual std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
+  virtual std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_strided_view> tensors,
                                                       const options& opts, bool reduced,
                                                       bool allocated) = 0;
 

@@ -24,7 +24,8 @@ void backend_op::advance() {
   if (ctx == nullptr) return end_once_released();
   if (!work_) {
     if (is_admitted()) hand_over();
-  } else if (is_set_up() && !(work_->prepared && work_->prepared->is_deferred)) {
+  } else if (knows_peer() && is_set_up() &&
+             (work_->prepared ? !work_->prepared->is_deferred : is_packed())) {
     engine.offloader.dispatcher().advance(*work_);
   }
 }
@@ -40,14 +41,17 @@ void backend_op::fail(const error& cause, fail_mode mode) {
   if (mode == fail_mode::abort_and_wait) {
     dispatcher.cancel_and_release(*work_, true);
     dispatcher.collect_finished();
+    while (!failure && !is_unpacked()) continue;
   }
   end_once_released();
 }
 
-/// Ends the operation, unless the backend still holds the buffers. The operation then waits with no
-/// deadline, and is made runnable when the backend releases them.
+/// Ends the operation, unless the backend still holds the buffers or the output has yet to be
+/// unpacked. The operation then waits with no deadline, and is made runnable when it can go on.
 void backend_op::end_once_released() {
-  if (!work_ || engine.offloader.dispatcher().cancel_and_release(*work_, false)) return end();
+  const bool is_released =
+      !work_ || engine.offloader.dispatcher().cancel_and_release(*work_, false);
+  if (is_released && (failure || is_unpacked())) return end();
   engine.operations.set_deadline(*this, core::never);
 }
 

@@ -3,7 +3,7 @@
 namespace convene::comm {
 
 void collective_op::run() {
-  if (!is_set_up()) return;
+  if (!is_set_up() || !is_packed()) return;
   const bool may_use_rings = protocol.peers[ctx->ranks->next()].rings != nullptr;
   const bool has_started = may_use_rings &&
                            one_step_.plan(comm.facts, algorithm_args(), sig, rank) &&
@@ -44,7 +44,7 @@ void collective_op::advance() {
       if (algorithm_.thrown()) return fail_with(algorithm_.thrown());
       break;
   }
-  if (failure || !checked()) return;
+  if (failure || !checked() || !is_unpacked()) return;
   protocol.operations.finish(*this);
   end();
 }

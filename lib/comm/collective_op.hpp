@@ -35,7 +35,7 @@ class collective_op : public data_op {
   void start_coroutine();
   void fail_with(const std::exception_ptr& thrown);
 
-  stage stage_ = stage::waiting;  // It waits until it is admitted and set up.
+  stage stage_ = stage::waiting;  // It waits until it is admitted, set up and packed.
   cpu::one_step one_step_;
   std::optional<cpu::call> cpu_call_;
   cpu::task algorithm_;

@@ -177,7 +177,7 @@ sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
   comm_state* const elsewhere = extra.awaiting_setup_of;
-  comm_state& usual = on_own_stream || extra.prologue ? comm : *lane_;
+  comm_state& usual = on_own_stream || extra.prologue ? comm : *root_->lane_;
   op_start begun{engine, elsewhere != nullptr ? *elsewhere : usual, sub, nullptr, &sub};
   mesh::signature signature = signature_of(sub.args, rank);
   if (extra.prologue) {
@@ -203,6 +203,7 @@ sub_op& composed_op::start(detail::op_args args, std::shared_ptr<CUevent_st> inp
     auto prepared = std::make_shared<backends::preparation>();
     prepared->input = std::move(input);
     prepared->pieces = std::move(pieces);
+    prepared->layouts = args.layouts;
     extra.prepared = std::move(prepared);
   }
   return start(std::move(args), std::move(extra));

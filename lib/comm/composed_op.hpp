@@ -144,6 +144,7 @@ class composed_op final : public comm_op {
                       cuda_event after);
 
   /// Starts a composed sub-operation, with the parent's options but no timeout or progress hook.
+  /// It shares the private lane of the user's operation.
   sub_op& fork(const body_maker& make, bool tolerated = false);
 
   /// Starts an independent composed operation on the communicator, which nobody waits for.
@@ -230,7 +231,7 @@ class composed_op final : public comm_op {
   bool awaits_outcome(const error& cause, fail_mode mode);
   void require_memory() const;
 
-  const composed_op* root_ = this;  // The operation that has the user's cancellation slot.
+  const composed_op* root_ = this;  // The operation that has the user's slot, and the lane.
   std::shared_ptr<comm_state> lane_;
   core::list<sub_op, composed_op> running_;
   core::list<sub_op, composed_op> ended_;

@@ -1,6 +1,7 @@
 #include "comm/data_op.hpp"
 
 #include "comm/device_group.hpp"
+#include "core/failure.hpp"
 #include "tensor/kernels.hpp"
 
 namespace convene::comm {
@@ -39,11 +40,48 @@ bool data_op::begin_collective(const mesh::signature& signature) {
 void data_op::begin_point_to_point(const mesh::signature& signature) {
   if (on_stream != nullptr)
     return protocol.operations.begin_on_stream(*this, *on_stream, signature);
+  // With no other rank left, the receive fails unless it finds a message. One that this rank has
+  // sent to itself may still be on its link.
+  if (call.args.peer == any_rank && protocol.losses.absence_of_all(own_context())) {
+    engine.links.write();
+    engine.links.drain();
+  }
   protocol.operations.begin_point_to_point(*this, own_context(), signature, call.args.peer,
                                            call.args.opts.tag);
 }
 
+bool data_op::packs_the_rest() {
+  try {
+    if (!staging_) staging_ = std::make_unique<staging>(engine.pool, call.args, rank);
+  } catch (const std::bad_alloc&) {
+    protocol.operations.fail(*this, core::on_rank(rank, core::out_of_memory()));
+    return false;
+  }
+  if (staging_->pack_some()) return true;
+  protocol.operations.make_runnable(*this);
+  return false;
+}
+
+bool data_op::unpacks_the_rest() noexcept {
+  if (staging_->unpack_some()) return true;
+  protocol.operations.make_runnable(*this);
+  return false;
+}
+
+bool data_op::knows_peer() noexcept {
+  if (call.args.peer == any_rank && peer != mesh::any_peer)
+    call.args.peer = comm.ranks->rank_of(peer);
+  return call.args.peer != any_rank;
+}
+
+/// A receive that has yet to unpack its data, or to give its sender, has nothing to report.
+bool data_op::has_taken_effect() const noexcept {
+  return comm_op::has_taken_effect() &&
+         (kind() != detail::op_kind::recv || (!staging_ && !call.args.flag));
+}
+
 void data_op::on_end() {
+  if (call.args.flag && knows_peer()) result_of<int>(call) = call.args.peer;
   if (setup_ != nullptr) wait_for(nullptr);
   if (!admitted_) return;
   if (comm.unadmitted.empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/comm_op.hpp"
+#include "comm/staging.hpp"
 
 namespace convene::comm {
 
@@ -45,6 +46,15 @@ class data_op : public comm_op {
   /// operation has failed with the setup's error, or `advance` is called after the next step.
   bool is_set_up() { return !needs_setup_ || passes_setup(); }
 
+  /// For what needs contiguous host buffers: `is_packed` must be true before the data moves, and
+  /// `is_unpacked` before the operation succeeds. Each copies a bounded part. If it returns false,
+  /// `advance` is called again.
+  bool is_packed() { return (!staging_ && !call.args.layouts.any()) || packs_the_rest(); }
+  bool is_unpacked() noexcept { return !staging_ || unpacks_the_rest(); }
+
+  /// Replaces `any_rank` in the arguments with the sender. Returns false if none has matched yet.
+  bool knows_peer() noexcept;
+
   /// Admits the next queued collective in this one's place. An override must call it.
   void on_end() override;
 
@@ -52,12 +62,16 @@ class data_op : public comm_op {
   mesh::context& own_context() const noexcept {
     return context_ != nullptr ? *context_ : *comm.ctx;
   }
+  bool has_taken_effect() const noexcept override;
+  bool packs_the_rest();
+  bool unpacks_the_rest() noexcept;
   bool passes_setup();
   void wait_for(backend_setup* setup);
   bool awaits_nccl() const noexcept;
 
   mesh::context* const context_;
   backend_setup* setup_ = nullptr;  // The one that counts this operation as a waiter.
+  std::unique_ptr<staging> staging_;
   bool needs_setup_;
   const bool via_backend_;
   bool admitted_ = false;

@@ -19,6 +19,7 @@ engine_sources += files(
   'op_start.cpp',
   'op_stream.cpp',
   'split_op.cpp',
+  'staging.cpp',
   'start.cpp',
   'validate.cpp',
 )

@@ -3,6 +3,7 @@
 #include "comm/device_group.hpp"
 #include "comm/engine.hpp"
 #include "comm/validate.hpp"
+#include "tensor/copies_2d.hpp"
 
 namespace convene::comm {
 
@@ -25,6 +26,7 @@ std::shared_ptr<const backends::preparation> offloader::prepare(
   const bool empty = sig.count == 0 && sig.kind != detail::op_kind::all_to_all_v;
   if (empty || (sig.flags & mesh::signature::on_gpu) == 0) return nullptr;
   auto prepared = std::make_shared<backends::preparation>();
+  prepared->layouts = call.args.layouts;
   if (const auto link = call.eager(); link.is_last_step) prepared->pending = link.state;
   try {
     gpu_->prepare(call.args, comm.ranks->rank(), *prepared);
@@ -35,6 +37,14 @@ std::shared_ptr<const backends::preparation> offloader::prepare(
 } catch (const std::bad_alloc&) {
   call.result = core::out_of_memory();
   return nullptr;
+}
+
+error offloader::check_on_gpu(const detail::strided_layout& layout, std::string_view name) const {
+  if (!users_backend_) return kernels::check_2d_copies(layout, name);
+  return core::failure(errc::unsupported,
+                       "{} is strided and on a GPU, which the backend \"{}\" cannot be given; make "
+                       "it contiguous first",
+                       name, *users_backend_);
 }
 
 /// The ranks have already agreed on the group, so if the backend refuses it, the group is aborted.

@@ -47,11 +47,15 @@ class offloader {
                                                        detail::comm_call& call) const noexcept;
 
   /// As `device_backend::prepare_tensors`, for a composed operation. Requires `has_gpu`.
-  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
+  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_strided_view> tensors,
                                               const options& opts, bool reduced,
                                               bool allocated) const {
     return gpu_->prepare_tensors(tensors, opts, reduced, allocated);
   }
+
+  /// Returns `unsupported` if the backend cannot move a view on a GPU that has this layout. `name`
+  /// describes the view.
+  error check_on_gpu(const detail::strided_layout& layout, std::string_view name) const;
 
   // The rest is for use under the engine's lock.
 

@@ -13,9 +13,13 @@ class p2p_op final : public data_op {
     begin_point_to_point(signature);
     const detail::op_args& args = call.args;
     if (kind() == detail::op_kind::send) {
-      protocol.sends.send(*this, own, args.peer, {args.in.data, args.in.bytes()});
+      protocol.sends.send_from(
+          *this, own, args.peer,
+          {args.in.data, args.layouts.in.get(), args.in.bytes(), args.layouts.skipped});
     } else {
-      protocol.matching.receive(*this, own, args.peer, {args.out.data, args.out.bytes()});
+      protocol.matching.receive_into(
+          *this, own, args.peer,
+          {args.out.data, args.layouts.out.get(), args.out.bytes(), args.layouts.skipped});
     }
   }
 };

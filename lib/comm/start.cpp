@@ -16,8 +16,15 @@ namespace {
 
 using detail::op_kind;
 
+/// The results of the checks that the initiating thread makes, since they must not hold the lock.
+struct checked_ahead {
+  std::shared_ptr<const backends::preparation> prepared;  // Set for data on a GPU.
+  error of_layouts;
+};
+
 /// Checks a user's collective, send or receive, and chooses its path.
-void check_and_start(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
+void check_and_start(op_start&& start, checked_ahead&& ahead) {
+  auto& prepared = ahead.prepared;
   const offloader& backend = start.engine.offloader;
   const detail::op_args& args = start.call.args;
   const int rank = start.comm.ranks->rank();
@@ -28,6 +35,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
   const bool host_only = !offloadable || !backend.is_open();
   if (const error cause = validate(args, rank, start.comm.ranks->size(), host_only))
     return start.reject(cause);
+  if (ahead.of_layouts) return start.reject(ahead.of_layouts);
   if (prepared && prepared->failure) return start.reject(prepared->failure);
   const mesh::signature sig = signature_of(args, rank);
   if (backend.takes(offloadable, prepared.get()))
@@ -39,7 +47,7 @@ void check_and_start(op_start&& start, std::shared_ptr<const backends::preparati
 }
 
 /// Starts any user's call but `close` and the composed ones. A new `comm_op` needs a line here.
-void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&& prepared) {
+void start_plain(op_start&& start, checked_ahead&& ahead) {
   core::pool& pool = start.engine.pool;
   const op_kind kind = start.call.args.kind;
   if (kind == op_kind::failed) return (new (pool) watch_op(std::move(start)))->start();
@@ -48,7 +56,20 @@ void start_plain(op_start&& start, std::shared_ptr<const backends::preparation>&
     return start.complete(start.comm.has_been_closed());
   if (kind == op_kind::shrink) return (new (pool) shrink_op(std::move(start)))->start();
   if (kind == op_kind::agree) return (new (pool) agree_op(std::move(start)))->start();
-  check_and_start(std::move(start), std::move(prepared));
+  check_and_start(std::move(start), std::move(ahead));
+}
+
+error check_layouts(const offloader& backend, const detail::op_args& args,
+                    const mesh::group& ranks) try {
+  if (!args.layouts.any()) return {};
+  if (error e = validate_layouts(args, ranks.rank(), ranks.size())) return e;
+  if (args.layouts.in && args.reads_input(ranks.rank()) && args.in.where.is_cuda()) {
+    if (error e = backend.check_on_gpu(*args.layouts.in, "the input")) return e;
+  }
+  if (!args.layouts.out || !args.uses_output(ranks.rank()) || args.out.where.is_host()) return {};
+  return backend.check_on_gpu(*args.layouts.out, "the output");
+} catch (const std::bad_alloc&) {
+  return core::out_of_memory();
 }
 
 }  // namespace
@@ -94,14 +115,14 @@ void convene::detail::start(comm_handle& comm, comm_call& op, const asio::cancel
       (new (pool) comm::close_op(std::move(start), closed))->start();
     });
   }
-  if (!engine.offloader.has_gpu()) {
-    return engine.start(*comm.state, op, slot, [](comm::op_start&& start) {
-      comm::start_plain(std::move(start), nullptr);
-    });
+  if (!engine.offloader.has_gpu() && !op.args.layouts.any()) {
+    return engine.start(*comm.state, op, slot,
+                        [](comm::op_start&& start) { comm::start_plain(std::move(start), {}); });
   }
-  engine.start(
-      *comm.state, op, slot,
-      [prepared = engine.offloader.prepare(*comm.state, op)](comm::op_start&& start) mutable {
-        comm::start_plain(std::move(start), std::move(prepared));
-      });
+  comm::checked_ahead checked{
+      engine.offloader.has_gpu() ? engine.offloader.prepare(*comm.state, op) : nullptr,
+      comm::check_layouts(engine.offloader, op.args, *comm.state->ranks)};
+  engine.start(*comm.state, op, slot, [ahead = std::move(checked)](comm::op_start&& start) mutable {
+    comm::start_plain(std::move(start), std::move(ahead));
+  });
 }

@@ -7,6 +7,7 @@
 #include "comm/identity.hpp"
 #include "core/failure.hpp"
 #include "tensor/checks.hpp"
+#include "tensor/overlap.hpp"
 
 namespace convene::comm {
 namespace {
@@ -133,6 +134,23 @@ error check_overlap(const op_args& args, std::size_t rank) {
       allowed ? fmt::format("in place, the offset is {}", *allowed) : "it cannot be done in place");
 }
 
+error overlapping_entries(std::size_t one, std::size_t other) {
+  return invalid("entries {} and {} of the batch overlap, and one of them is a receive",
+                 std::min(one, other), std::max(one, other));
+}
+
+error check_strided_entries(std::span<const batch::entry> entries) {
+  std::vector<kernels::region> regions;
+  regions.reserve(entries.size());
+  for (const batch::entry& each : entries) {
+    regions.push_back({each.data, each.layout, each.view().size_bytes(), !each.is_send});
+    if (!each.is_send && kernels::overlaps_itself(each.layout))
+      return invalid("entry {} of the batch has elements that share memory", regions.size());
+  }
+  const auto clash = kernels::find_overlap(regions);
+  return clash ? overlapping_entries(clash->first + 1, clash->second + 1) : error();
+}
+
 std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
   std::uint64_t hash = 1;
   for (const std::size_t count : counts) hash = scramble(hash + count);
@@ -144,7 +162,8 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 error validate(const op_args& args, int rank, int size, bool host_only) {
   if (!moves_data(args.kind)) return {};
   if (args.lacks_counts) return core::out_of_memory();
-  if (args.peer < 0 || args.peer >= size) {
+  if ((args.peer < 0 || args.peer >= size) &&
+      (args.peer != any_rank || args.kind != op_kind::recv)) {
     return invalid("the {} is {}, but the ranks are 0 to {}",
                    is_rooted(args.kind) ? "root" : "peer", args.peer, size - 1);
   }
@@ -163,9 +182,27 @@ error validate(const op_args& args, int rank, int size, bool host_only) {
     }
     const auto own = static_cast<std::size_t>(rank);
     if (error e = check_sizes(args, own, static_cast<std::size_t>(size))) return e;
-    if (error e = check_overlap(args, own)) return e;
+    if (error e = args.layouts.any() ? error() : check_overlap(args, own)) return e;
   }
   return is_reduction(args.kind) ? kernels::check_reduction(args.in.type, args.opts.op) : error();
+}
+
+error validate_layouts(const op_args& args, int rank, int size) {
+  if (error e = validate(args, rank, size, false)) return e;
+  if (!args.uses_output(rank) || (args.kind == op_kind::broadcast && rank == args.peer)) return {};
+  if (kernels::overlaps_itself(args.layouts.out.get()))
+    return invalid("the output has elements that share memory, as when a block is listed twice");
+  if (!args.reads_input(rank) || args.in.count == 0 || args.out.count == 0) return {};
+
+  const kernels::region in{args.in.data, args.layouts.in.get(), args.in.bytes(), false};
+  const kernels::region out{args.out.data, args.layouts.out.get(), args.out.bytes(), true};
+  if (const auto offset = in_place_offset(args, static_cast<std::size_t>(rank))) {
+    const auto distance = static_cast<std::size_t>(std::abs(*offset));
+    if (in.bytes <= out.bytes ? is_part_of(in, out, distance) : is_part_of(out, in, distance))
+      return {};
+  }
+  if (!kernels::find_overlap(std::array{in, out})) return {};
+  return invalid("the input overlaps the output, and they are not in place");
 }
 
 error validate(const batch& transfers, int size) {
@@ -188,13 +225,13 @@ error validate(const batch& transfers, int size) {
     ++number;
   }
 
+  if (std::ranges::any_of(entries, &batch::entry::layout)) return check_strided_entries(entries);
   const std::span sorted(extents.data(), used);
   std::ranges::sort(sorted, {}, &extent::begin);
   for (auto one = sorted.begin(); one != sorted.end(); ++one) {
     for (auto other = one + 1; other != sorted.end() && other->begin < one->end; ++other) {
       if (entries[one->number - 1].is_send && entries[other->number - 1].is_send) continue;
-      return invalid("entries {} and {} of the batch overlap, and one of them is a receive",
-                     std::min(one->number, other->number), std::max(one->number, other->number));
+      return overlapping_entries(one->number, other->number);
     }
   }
   return {};

@@ -12,7 +12,11 @@ namespace convene::comm {
 /// the first error, if any. `host_only` is true if there is no backend to take device buffers.
 error validate(const detail::op_args& args, int rank, int size, bool host_only);
 
-/// Checks a batch's buffers and peers, in a group of `size`. It allocates only to report an error.
+/// The checks for overlaps that `validate` leaves out if a buffer is strided. They may take long.
+error validate_layouts(const detail::op_args& args, int rank, int size);
+
+/// Checks a batch's buffers and peers, in a group of `size`. It allocates only to report an error,
+/// or if a buffer is strided.
 error validate(const batch& transfers, int size);
 
 /// Returns the call's signature, which the other ranks' calls must match.

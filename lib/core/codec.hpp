@@ -45,6 +45,12 @@ class encoder {
     return *this;
   }
 
+  /// Appends `size` bytes for the caller to fill in.
+  char* extend(std::size_t size) {
+    bytes_.resize(bytes_.size() + size);
+    return bytes_.data() + bytes_.size() - size;
+  }
+
   void reserve(std::size_t size) { bytes_.reserve(size); }
   void clear() noexcept { bytes_.clear(); }
 

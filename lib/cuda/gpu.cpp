@@ -122,6 +122,12 @@ void gpu::wait_on(cuda_stream stream, cuda_event event) const {
   check(api.wait_for_event(stream, event, 0), "cudaStreamWaitEvent");
 }
 
+void gpu::copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
+                    std::size_t width, std::size_t rows, cuda_stream stream) const {
+  check(api.copy_2d(to, to_pitch, from, from_pitch, width, rows, inferred_direction, stream),
+        "cudaMemcpy2DAsync");
+}
+
 void gpu::trim_events(std::size_t keep) {
   std::vector<cuda_event> surplus;
   if (const std::lock_guard lock(mutex_); spare_.size() > keep) {

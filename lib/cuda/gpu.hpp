@@ -67,6 +67,11 @@ class gpu {
   /// As `wait_on`, but returns false if it cannot, as for a stream that is being captured.
   bool try_wait_on(cuda_stream stream, cuda_event event) const;
 
+  /// Queues a copy of `rows` runs of `width` bytes, each a pitch after the last. Throws
+  /// `exception`.
+  void copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
+                 std::size_t width, std::size_t rows, cuda_stream stream) const;
+
   bool is_pending(cuda_event event) const { return api.query(event) == not_ready; }
 
   /// Destroys all but `keep` of the spare events. It can block.

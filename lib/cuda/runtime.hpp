@@ -32,6 +32,7 @@ inline constexpr std::uintptr_t per_thread_stream = 2;
 inline constexpr unsigned untimed_event = 2;
 inline constexpr int not_capturing = 0;
 inline constexpr int relaxed_capture = 2;
+inline constexpr int inferred_direction = 4;
 
 struct pointer_attributes {
   static constexpr int on_device = 2;
@@ -79,6 +80,9 @@ struct pool_properties {
   X(trim_pool, cudaMemPoolTrimTo, status(memory_pool, std::size_t))                           \
   X(allocate, cudaMallocFromPoolAsync, status(void**, std::size_t, memory_pool, cuda_stream)) \
   X(deallocate, cudaFreeAsync, status(void*, cuda_stream))                                    \
+  X(copy_2d, cudaMemcpy2DAsync,                                                               \
+    status(void*, std::size_t, const void*, std::size_t, std::size_t, std::size_t, int,       \
+           cuda_stream))                                                                      \
   X(fill, cudaMemsetAsync, status(void*, int, std::size_t, cuda_stream))
 
 #define CONVENE_DECLARE_FUNCTION(member, symbol, ...) \

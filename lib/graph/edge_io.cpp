@@ -60,7 +60,7 @@ bundle out_edge::pack(tensor&& value) {
   }
   std::vector<tensor> tensors;
   tensors.push_back(std::move(value));
-  return transfer::access::assemble(last, std::move(tensors), -1);
+  return transfer::access::assemble(last, detail::buffer_list(std::move(tensors)), -1);
 }
 
 void edge_io::open(const communicator& traffic) {

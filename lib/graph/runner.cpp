@@ -16,8 +16,8 @@ error check_input(const comm::engine& engine, const detail::plan_call& user,
                   cuda_stream stream) try {
   const tensor& input = user.input;
   if (error e = kernels::check_memory(input.data(), input.size(), input.dtype(), "input")) return e;
-  const transfer::readiness ready =
-      transfer::prepare_tensors(engine, std::span(&input, 1), user.opts);
+  const const_strided_view view = input;
+  const transfer::readiness ready = transfer::prepare_tensors(engine, {&view, 1}, user.opts);
   if (!ready.failure && input.device().is_cuda() && engine.offloader.has_gpu())
     transfer::order_after(engine, ready, {.stream = stream});
   return ready.failure;

@@ -36,6 +36,12 @@ struct mailbox {
     frames.insert(frames.end(), bytes, bytes + size);
   }
 
+  void append(const kernels::buffer_cursor& payload) {
+    if (payload.is_contiguous()) return append(payload.data(), payload.size());
+    frames.resize(frames.size() + payload.size());
+    payload.pack(frames.data() + frames.size() - payload.size(), payload.size());
+  }
+
   std::mutex mutex;
   std::vector<std::byte> frames;
   std::vector<int> waiting_for_room;  // The ranks to signal when the owner takes the frames.
@@ -187,7 +193,7 @@ class local_transport final : public transport {
     const std::lock_guard lock(box.mutex);
     if (box.closed) return true;  // `read` is about to report the peer's departure.
     const bool full = box.frames.size() >= mailbox_capacity;
-    if (full && frames[0].payload.empty()) {
+    if (full && frames[0].payload.size() == 0) {
       // A frame with no payload may overfill the mailbox, so a `leave` need not wait for room.
       count = 1;
     } else if (full) {
@@ -201,7 +207,7 @@ class local_transport final : public transport {
       envelope header{.head = {}, .sender = rank_};
       std::memcpy(&header.head, f.head.data(), sizeof header.head);
       box.append(&header, sizeof header);
-      box.append(f.payload.data(), f.payload.size());
+      box.append(f.payload);
       bytes += f.size();
     }
     box.signal();

@@ -115,17 +115,28 @@ class ring_writer : public ring_end {
   /// been made would wait for its fields to reach the cache.
   template <class MakeHead>
   void emplace(std::span<const std::byte> payload, MakeHead make_head) noexcept {
-    const std::size_t length = payload.size();
-    ring::slot& slot = next_slot();
-    if (length > 0) std::memcpy(payload_of(length), payload.data(), length);
-    make_head(&slot.head);
-    position_ = end_of(length);
-    slot.sequence.store(++frames_, std::memory_order_release);  // Pairs with `has_frame`.
-    if (!is_small(length) && length <= max_claim && fits(length)) claim(length);
+    if (!payload.empty()) std::memcpy(payload_of(payload.size()), payload.data(), payload.size());
+    make_head(&next_slot().head);
+    publish(payload.size());
+  }
+
+  /// As the other `push`, for a whole frame, whose payload may be strided.
+  void push(const frame& whole) noexcept {
+    const std::size_t length = whole.payload.size();
+    whole.payload.pack(payload_of(length), length);
+    std::memcpy(&next_slot().head, whole.head.data(), sizeof(frame_head));
+    publish(length);
   }
 
  private:
   static constexpr std::size_t max_claim = 4096;
+
+  void publish(std::size_t length) noexcept {
+    ring::slot& slot = next_slot();
+    position_ = end_of(length);
+    slot.sequence.store(++frames_, std::memory_order_release);  // Pairs with `has_frame`.
+    if (!is_small(length) && length <= max_claim && fits(length)) claim(length);
+  }
 
   /// Prefetches the cache lines for another payload of `length`, while no frame waits for them.
   void claim(std::size_t length) const noexcept {

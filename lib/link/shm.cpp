@@ -64,12 +64,12 @@ struct shm_peer : ring_pair {
 
   /// Times some large frames for the `copy_chooser`, once the ring's pages have all been touched.
   void push(const frame& f) noexcept {
-    if (f.payload.size() < smallest_timed_frame || !out.has_wrapped() ||
-        large_frames++ % frames_per_timing != 0) {
-      return out.push(f.head.data(), f.payload);
+    if (f.payload.size() < smallest_timed_frame || !f.payload.is_contiguous() ||
+        !out.has_wrapped() || large_frames++ % frames_per_timing != 0) {
+      return out.push(f);
     }
     const core::time_point start = core::clock::now();
-    out.push(f.head.data(), f.payload);
+    out.push(f);
     memory->ring_writes.add(f.payload.size(), core::clock::now() - start);
   }
 

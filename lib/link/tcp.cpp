@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "link/frame_reader.hpp"
+#include "link/frame_writer.hpp"
 #include "link/socket_driver.hpp"
 #include "link/tls_stream.hpp"
 #include "net/tcp_state.hpp"
@@ -18,6 +19,9 @@ namespace {
 
 constexpr std::size_t payload_limit = std::size_t{256} << 10;
 constexpr std::size_t frames_per_call = 32;
+// One call has under two full payloads, and each frame adds its head and two partial runs.
+static_assert(2 * payload_limit / kernels::buffer_cursor::long_run + 3 * frames_per_call <=
+              UIO_MAXIOV);
 // For TCP_NOTSENT_LOWAT. An urgent frame cannot overtake bytes that the kernel has queued, and by
 // default it queues megabytes. Bytes in flight do not count, so the TCP window is not reduced.
 constexpr int max_unsent = 128 << 10;
@@ -47,7 +51,7 @@ struct tcp_peer {
   tcp_connection connection;
   frame_reader reader;
   std::optional<tls_stream> tls = {};
-  std::array<iovec, 2 * frames_per_call> parts{};  // The buffers of the `sendmsg` being prepared.
+  frame_writer writer = {};
   unsigned reads_awake = 0;
   bool readable = false;
   bool writable = true;
@@ -232,13 +236,7 @@ class tcp_transport final : public transport {
 
   std::span<iovec> gather_frames(tcp_peer& c) {
     const std::size_t count = owner_.outgoing(c.connection.peer, frames_, payload_limit);
-    std::size_t used = 0;
-    for (const frame& f : std::span(frames_).first(count)) {
-      for (const std::span<const std::byte> part : {f.head, f.payload}) {
-        if (!part.empty()) c.parts[used++] = {const_cast<std::byte*>(part.data()), part.size()};
-      }
-    }
-    return std::span(c.parts).first(used);
+    return c.writer.prepare(std::span(frames_).first(count));
   }
 
   bool finish_write(tcp_peer& c, const socket_call& call) {

@@ -35,9 +35,10 @@ void tls_stream::encrypt_batch() {
   session_->output().prepare(std::min(total, batch_bytes) + max_packed_part);
   std::size_t room = batch_bytes;
   for (const frame& f : std::span(frames).first(count)) {
-    const std::span<const std::byte> payload = f.payload.first(std::min(f.payload.size(), room));
+    const kernels::buffer_cursor payload =
+        f.payload.part(std::min<std::size_t>(f.payload.size(), room));
     add(f.head);
-    add(payload);
+    payload.is_contiguous() ? add(payload.peek(payload.size())) : add_strided(payload);
     is_in_frame_ = payload.size() < f.payload.size();
     if (is_in_frame_) break;
     room -= payload.size();
@@ -51,6 +52,17 @@ void tls_stream::add(std::span<const std::byte> part) {
     encrypt_packed();
   if (!is_short) return encrypt(part);
   packed_.insert(packed_.end(), part.begin(), part.end());
+}
+
+void tls_stream::add_strided(kernels::buffer_cursor payload) {
+  constexpr std::size_t record = net::tls_session::max_record_payload;
+  while (payload.remaining() > 0) {
+    if (packed_.size() == record) encrypt_packed();
+    const std::size_t size = std::min(record - packed_.size(), payload.remaining());
+    packed_.resize(packed_.size() + size);
+    payload.pack(packed_.data() + packed_.size() - size, size);
+    payload.advance(size);
+  }
 }
 
 void tls_stream::encrypt_packed() {

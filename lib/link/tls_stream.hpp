@@ -47,6 +47,7 @@ class tls_stream {
 
   void encrypt_batch();
   void add(std::span<const std::byte> part);
+  void add_strided(kernels::buffer_cursor payload);
   void encrypt_packed();
   void encrypt(std::span<const std::byte> text);
   std::span<iovec> unwritten() noexcept;

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "core/disconnection.hpp"
+#include "tensor/buffer_cursor.hpp"
 
 namespace convene::link {
 
@@ -33,7 +34,7 @@ struct alignas(8) frame_head {
 /// The unwritten part of a frame. Until some is written, `head` is a whole `frame_head`.
 struct frame {
   std::span<const std::byte> head;
-  std::span<const std::byte> payload;
+  kernels::buffer_cursor payload;  ///< It is at its start, and may be strided.
 
   std::size_t size() const noexcept { return head.size() + payload.size(); }
 };

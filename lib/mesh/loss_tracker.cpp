@@ -47,6 +47,16 @@ error loss_tracker::absence(const operation& op, int peer) const {
   return op.point_to_point() ? absence(*op.ctx, peer) : first_loss(*op.ctx);
 }
 
+error loss_tracker::absence_of_all(const context& ctx) const {
+  int last = any_peer;
+  for (const int peer : ctx.ranks->peers()) {
+    if (peer == protocol_.rank()) continue;
+    if (!protocol_.peers.is_absent(ctx, peer)) return {};
+    if (last == any_peer || !ctx.of(peer).left) last = peer;
+  }
+  return last == any_peer ? error() : absence(ctx, last);
+}
+
 error loss_tracker::first_loss(const context& ctx) const {
   for (const int peer : lost_peers_) {
     if (error cause = loss_of(ctx, peer)) return cause;

@@ -27,6 +27,9 @@ class loss_tracker {
     return cause_of_leaving_ ? deaths_[*cause_of_leaving_] : core::no_peer;
   }
 
+  /// The error for needing any other member of `ctx`, if there are some and all are absent.
+  error absence_of_all(const context& ctx) const;
+
   // For the other parts only.
 
   /// The error for needing `peer`, which has left `ctx` or whose link has ended.

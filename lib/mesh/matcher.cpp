@@ -17,6 +17,18 @@ T* first_from(int peer, list<T, in_queue>& queue) noexcept {
   return found == queue.end() ? nullptr : &*found;
 }
 
+/// The peer whose unexpected message with `tag` came first, or `any_peer` if there is none.
+int oldest_sender(const context& ctx, std::uint64_t tag) noexcept {
+  const unexpected_frame* oldest = nullptr;
+  for (const int peer : ctx.ranks->peers()) {
+    const auto queues = ctx.tags.find(context::tag_key(peer, tag));
+    if (queues == ctx.tags.end() || queues->second.unexpected.empty()) continue;
+    const unexpected_frame& first = queues->second.unexpected.front();
+    if (oldest == nullptr || first.arrival < oldest->arrival) oldest = &first;
+  }
+  return oldest != nullptr ? oldest->peer : any_peer;
+}
+
 error mismatch_between(int a, std::string_view a_did, int b, std::string_view b_did) {
   if (b < a) {
     std::swap(a, b);
@@ -34,6 +46,11 @@ void matcher::receive_into(operation& op, request& req, int rank, const buffer_c
   req.sink = sink;
   if (op.ctx == nullptr) return;
   context& ctx = *op.ctx;
+  if (rank == any_rank) [[unlikely]] {
+    op.peer = oldest_sender(ctx, op.sequence);
+    if (op.peer == any_peer) return post_for_any(op, req, data);
+    rank = req.rank = ctx.ranks->rank_of(op.peer);
+  }
   const int peer = ctx.ranks->peer_of(rank);
   op.track(req, peer, data, request::phase::posted);
 
@@ -48,7 +65,31 @@ void matcher::receive_into(operation& op, request& req, int rank, const buffer_c
     return;
   }
   queues.posted.push_back(req);
+  op.posted_order = ++last_posted_;
   if (protocol_.peers.is_absent(ctx, peer)) protocol_.operations.fail_for_absent(op, peer);
+}
+
+void matcher::post_for_any(operation& op, request& req, const buffer_cursor& data) {
+  op.track(req, any_peer, data, request::phase::posted);
+  op.ctx->tags[context::tag_key(any_peer, op.sequence)].posted.push_back(req);
+  op.posted_order = ++last_posted_;
+  protocol_.operations.fail_if_all_absent(op);
+}
+
+/// Moves the first receive from `any_peer` to the front of `queues`, which are for `peer` and
+/// `tag`, unless a receive there is older.
+void matcher::promote_any(context& ctx, match_queues& queues, int peer,
+                          std::uint64_t tag) noexcept {
+  const auto for_any = ctx.tags.find(context::tag_key(any_peer, tag));
+  if (for_any == ctx.tags.end() || for_any->second.posted.empty()) return;
+  request& req = for_any->second.posted.front();
+  if (!queues.posted.empty() && queues.posted.front().owner->posted_order < req.owner->posted_order)
+    return;
+  unlink<in_queue>(req);
+  ctx.erase_if_empty(any_peer, tag);
+  req.peer = req.owner->peer = peer;
+  req.rank = ctx.ranks->rank_of(peer);
+  queues.posted.push_front(req);
 }
 
 request* matcher::find_posted(int peer, const envelope& to) noexcept {
@@ -90,7 +131,9 @@ void matcher::route(context& ctx, const incoming& frame) {
                                           : protocol_.peers.return_credit(peer, frame.head);
   }
   if (to.point_to_point()) {
-    match_or_queue(ctx.tags[context::tag_key(peer, to.sequence)], frame);
+    match_queues& queues = ctx.tags[context::tag_key(peer, to.sequence)];
+    if (ctx.tags.size() > 1) promote_any(ctx, queues, peer, to.sequence);
+    match_or_queue(queues, frame);
     return ctx.erase_if_empty(peer, to.sequence);
   }
 

@@ -14,6 +14,7 @@ class matcher {
   // For the layers above.
 
   /// Posts a receive, which must have the size of its send. Does nothing if `op` has failed.
+  /// A user's receive may be from `any_rank`, and then gets its peer when it matches.
   void receive_into(operation& op, request& req, int rank, const buffer_cursor& data,
                     consumer* sink = nullptr);
   void receive(operation& op, request& req, int rank, std::span<std::byte> data,
@@ -33,6 +34,8 @@ class matcher {
   bool on(int peer, const header& head, const std::byte* payload, const error& cause);
 
  private:
+  void post_for_any(operation& op, request& req, const buffer_cursor& data);
+  static void promote_any(context& ctx, match_queues& queues, int peer, std::uint64_t tag) noexcept;
   void route(context& ctx, const incoming& frame);
   bool check_signature(operation& op, int peer, const header& head);
   void match_or_queue(match_queues& queues, const incoming& frame);
@@ -41,6 +44,7 @@ class matcher {
 
   protocol& protocol_;
   per_peer<std::uint64_t> last_rts_ids_;
+  std::uint64_t last_posted_ = 0;
 };
 
 }  // namespace convene::mesh

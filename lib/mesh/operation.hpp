@@ -10,9 +10,9 @@
 
 #include "core/list.hpp"
 #include "link/remote_memory.hpp"
-#include "mesh/buffer_cursor.hpp"
 #include "mesh/frames.hpp"
 #include "mesh/quota_charge.hpp"
+#include "tensor/buffer_cursor.hpp"
 
 namespace convene::mesh {
 
@@ -21,12 +21,16 @@ using core::is_linked;
 using core::list;
 using core::sweep_list;
 using core::unlink;
+using kernels::buffer_cursor;
 
 // Tags for the intrusive hooks, so that an object can be in one list of each kind at once.
 struct in_mesh;   // The list of all such objects, which owns them.
 struct in_queue;  // The queue in which the object waits.
 struct in_owner;  // A list in the context, operation or stream that the object belongs to.
 struct in_sweep;  // The sweeper's lists of contexts.
+
+/// In place of a peer or a rank: whichever comes first.
+inline constexpr int any_peer = -1;
 
 class one_step_receive;
 class protocol;
@@ -39,7 +43,7 @@ struct request;
 /// A frame waiting to be written.
 struct outgoing : hook<in_queue> {
   header head;
-  const std::byte* payload = nullptr;
+  const std::byte* payload = nullptr;  ///< Null if it is the next bytes of a request's `buffer`.
   bool is_control = false;  ///< True if the send queue owns the frame, false if it is a `request`.
 };
 
@@ -77,6 +81,11 @@ struct request : outgoing, hook<in_owner> {
     return state == phase::reading ? remote.view : nullptr;
   }
 
+  /// The payload of a send's frame.
+  buffer_cursor frame_payload() const noexcept {
+    return payload != nullptr ? buffer_cursor(payload, head.length) : buffer.part(head.length);
+  }
+
   phase state = phase::idle;
   int rank = 0;  ///< The other end, in the context's group.
   int peer = 0;  ///< The other end, in the mesh.
@@ -107,7 +116,8 @@ struct unexpected_frame : hook<in_mesh>, hook<in_queue> {
   header head;
   int peer = 0;
   std::uint64_t size = 0;
-  error failure;  ///< Set if the send has failed.
+  std::uint64_t arrival = 0;  ///< Greater than that of any frame that came before it.
+  error failure;              ///< Set if the send has failed.
   quota_charge charge;
 };
 
@@ -152,8 +162,11 @@ struct operation : hook<in_queue>, hook<in_owner> {
   signature sig;
   context* ctx = nullptr;  ///< Null before the operation has begun and after it has ended.
   std::uint64_t sequence = 0;
-  int peer = 0;                 ///< For a send or receive, whose `sequence` is its tag.
-  stream* on_stream = nullptr;  ///< Its stream, if any; valid only until its request is posted.
+  /// For a send or receive, whose `sequence` is its tag. `matcher` replaces `any_peer` at the
+  /// match.
+  int peer = 0;
+  std::uint64_t posted_order = 0;  ///< `matcher` numbers the receives that have to wait.
+  stream* on_stream = nullptr;     ///< Its stream, if any; valid only until its request is posted.
   error failure;
 
   list<request, in_owner> requests;  ///< The requests that are not done.

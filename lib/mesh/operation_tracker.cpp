@@ -31,7 +31,7 @@ void operation_tracker::begin_point_to_point(operation& op, context& ctx, const 
   op.sig = sig;
   op.ctx = &ctx;
   op.sequence = tag;
-  op.peer = ctx.ranks->peer_of(rank);
+  op.peer = rank == any_rank ? any_peer : ctx.ranks->peer_of(rank);
   op.check_sent = op.check_received = true;
   ctx.point_to_point.push_back(op);
   if (ctx.health.broken()) fail_now(op, ctx.health.broken(), false);
@@ -58,7 +58,7 @@ std::vector<int> operation_tracker::awaited(const operation& op) const {
   std::vector<int> ranks;
   const auto add = [&](int peer) { ranks.push_back(ctx.ranks->rank_of(peer)); };
   if (op.point_to_point()) {
-    if (!peer_has_proposed(op)) add(op.peer);
+    if (op.peer != any_peer && !peer_has_proposed(op)) add(op.peer);
     return ranks;
   }
   if (!op.collective()) return protocol_.votes.awaited(op);
@@ -125,7 +125,7 @@ void operation_tracker::fail(operation& op, const error& cause) {
   }
   context& ctx = *op.ctx;
   fail_now(op, cause, true);
-  if (op.point_to_point()) protocol_.quotas.bound_controls(ctx, op.peer);
+  if (op.point_to_point() && op.peer != any_peer) protocol_.quotas.bound_controls(ctx, op.peer);
   if (!op.collective()) return;
   for (const int peer : ctx.ranks->peers()) protocol_.quotas.bound_controls(ctx, peer);
 }
@@ -155,6 +155,10 @@ void operation_tracker::fail_now(operation& op, const error& cause, bool notify)
 void operation_tracker::fail_for_absent(operation& op, int peer) {
   if (op.point_to_point() || !op.ctx->of(peer).left)
     fail_now(op, protocol_.losses.absence(op, peer), true);
+}
+
+void operation_tracker::fail_if_all_absent(operation& op) {
+  if (const error cause = protocol_.losses.absence_of_all(*op.ctx)) fail_now(op, cause, false);
 }
 
 void operation_tracker::fail_with_peer(request& req, const error& cause) {

@@ -63,6 +63,9 @@ class operation_tracker {
   /// Called when `op` needs an absent peer. Fails it, unless it is a collective and the peer left.
   void fail_for_absent(operation& op, int peer);
 
+  /// Fails a receive from `any_peer` if no other member is left to send.
+  void fail_if_all_absent(operation& op);
+
   /// Fails the operation of `req`, because the other end has reported a failure.
   void fail_with_peer(request& req, const error& cause);
 

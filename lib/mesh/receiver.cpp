@@ -1,5 +1,4 @@
 #include "mesh/protocol.hpp"
-#include "tensor/kernels.hpp"
 
 namespace convene::mesh {
 namespace {
@@ -22,14 +21,10 @@ void receiver::deliver(request& req, std::span<const std::byte> bytes) {
       req.sink->consume(req, bytes)) {
     return req.buffer.advance(bytes.size());
   }
-  const bool bypass_cache = req.owner->bypass_cache && req.sink == nullptr;
-  while (!bytes.empty()) {
-    const std::span<std::byte> place = req.buffer.peek(bytes.size());
-    if (place.data() != bytes.data())
-      kernels::copy(place.data(), bytes.first(place.size()), bypass_cache);
-    req.buffer.advance(place.size());
-    bytes = bytes.subspan(place.size());
-  }
+  // A link may have read the bytes straight into their place.
+  if (req.buffer.peek(bytes.size()).data() != bytes.data())
+    req.buffer.unpack(bytes, req.owner->bypass_cache && req.sink == nullptr);
+  req.buffer.advance(bytes.size());
 }
 
 void receiver::answer_rts(request& req, const header& rts) {
@@ -60,11 +55,12 @@ bool receiver::on(int peer, frames::data frame, std::span<const std::byte> paylo
   return true;
 }
 
-/// Returns false if the sender's region is no longer exposed, or cannot be mapped.
+/// Returns false if the sender's region is no longer exposed, or cannot be mapped. So it does if a
+/// strided buffer would take a system call for each run.
 bool receiver::begin_read(request& req) {
   link::remote_memory* const remote = protocol_.peers[req.peer].remote();
   const auto found = remote != nullptr ? remote->find(req.rts_id, req.buffer.size()) : std::nullopt;
-  if (!found) return false;
+  if (!found || (found->view == nullptr && !req.buffer.is_contiguous())) return false;
   req.state = request::phase::reading;
   req.remote = *found;
   remote_reads_.push_back(req);
@@ -79,7 +75,9 @@ void receiver::read_remote() {
   // A sender that has cancelled the exposure ignores the CTS, and its error is on its way.
   if (!remote.is_exposed(req.rts_id)) return send_cts(req);
 
-  const std::size_t size = std::min(frames_per_slice * p.max_payload, req.buffer.remaining());
+  const std::size_t most =
+      req.buffer.has_short_runs() ? req.buffer.step_bytes() : frames_per_slice * p.max_payload;
+  const std::size_t size = std::min(most, req.buffer.remaining());
   if (req.remote.view != nullptr) {
     deliver(req, {req.remote.view + req.buffer.offset(), size});
   } else {

@@ -20,9 +20,9 @@ send_queue::control_frame::control_frame(const header& h, std::string text, bool
 }
 
 void send_queue::push_data(request& send, std::size_t max_payload) noexcept {
-  const std::span<const std::byte> next = send.buffer.peek(max_payload);
-  send.head = header(frames::data{send.rts_id}, next.size());
-  send.payload = next.data();
+  max_payload = std::min(max_payload, send.buffer.step_bytes());
+  send.head = header(frames::data{send.rts_id}, std::min(max_payload, send.buffer.remaining()));
+  send.payload = nullptr;
   if (send.buffer.offset() % quantum_bytes < max_payload) {
     bulk_.push_back(send);
   } else {
@@ -82,15 +82,18 @@ std::size_t send_queue::gather(std::span<link::frame> frames, std::size_t bytes)
   bytes += begun_bytes_;
   for (list<outgoing, in_queue>* queue : {&urgent_, &bulk_}) {
     for (auto it = queue->begin(); it != queue->end() && count < most && total < bytes; ++it) {
-      frames[count] = {std::as_bytes(std::span(&it->head, 1)), {it->payload, it->head.length}};
+      frames[count] = {std::as_bytes(std::span(&it->head, 1)),
+                       it->is_control ? buffer_cursor(it->payload, it->head.length)
+                                      : static_cast<request&>(*it).frame_payload()};
       total += frames[count].size();
       gathered_[count++] = &*it;
     }
   }
   if (begun_bytes_ > 0) {
     const std::size_t of_head = std::min(begun_bytes_, sizeof(header));
+    const std::size_t of_payload = begun_bytes_ - of_head;
     frames[0] = {frames[0].head.subspan(of_head),
-                 frames[0].payload.subspan(begun_bytes_ - of_head)};
+                 frames[0].payload.part(frames[0].payload.size() - of_payload, of_payload)};
   }
   return count;
 }

@@ -28,14 +28,15 @@ void sender::send_from(operation& op, request& req, int rank, const buffer_curso
   const std::size_t eager_limit =
       op.point_to_point() ? std::min(p.max_payload, max_eager_send) : p.max_payload;
   const bool exposed = expose(peer, op, data);
-  if (exposed || data.peek(eager_limit).size() < data.size() || !p.credit.covers(data.size())) {
+  if (exposed || data.size() > std::min(eager_limit, data.step_bytes()) ||
+      !p.credit.covers(data.size())) {
     op.track(req, peer, data, request::phase::queued);
     return start_rts(op, req, exposed ? frame_type::single_copy_rts : frame_type::rts);
   }
   p.credit.spend(data.size());
   req.head = header(frame_type::eager, envelope_of(op), data.size());
-  req.payload = data.peek(data.size()).data();
-  if (!protocol_.peers.write_now(p, req.head, req.payload)) {
+  req.payload = nullptr;
+  if (!data.is_contiguous() || !protocol_.peers.write_now(p, req.head, data.data())) {
     op.track(req, peer, data, request::phase::queued);
     enqueue(req);
   } else if (op.point_to_point()) {
@@ -158,6 +159,7 @@ bool sender::cancel_exposure(request& req) noexcept {
 
 /// A frame that has begun must be finished, so it is too late once the last frame has begun.
 bool sender::try_withhold(request& req) noexcept {
+  if (req.state == request::phase::posted) return true;
   const bool is_last_frame = !is_rts(req.head.type) && req.head.length == req.buffer.remaining();
   return !(is_last_frame && protocol_.peers[req.peer].out.has_begun(req)) && cancel_exposure(req);
 }
@@ -167,7 +169,9 @@ void sender::cancel(request& req, const error& cause, bool notify) {
   cancel_exposure(req);
   if (p.out.has_begun(req)) {
     // The frame must be finished, so the queue takes a copy, which frees the caller's buffer.
-    p.out.replace(req, req.head, {reinterpret_cast<const char*>(req.payload), req.head.length});
+    std::string payload(req.head.length, '\0');
+    req.frame_payload().pack(payload.data(), payload.size());
+    p.out.replace(req, req.head, std::move(payload));
   } else if (req.state == request::phase::queued) {
     // The peer has seen nothing of the message. A tombstone keeps later sends matching in order.
     if (req.head.type == frame_type::eager) p.credit.refund(req.head.length);

@@ -33,9 +33,6 @@ struct stream_topic {
   friend auto operator<=>(const stream_topic&, const stream_topic&) = default;
 };
 
-/// As an acceptor's peer, accepts a stream from any rank.
-inline constexpr int any_peer = -1;
-
 /// Waits until a stream's inline messages so far are written, or the stream ends. If it has had to
 /// wait, it is then unlinked and `user` is made runnable. The caller owns it and sets `user`.
 struct flush_watch : hook<in_queue>, hook<in_owner> {

@@ -142,13 +142,7 @@ error stream_mux::why_unacceptable(const stream_acceptor& acceptor, const contex
     return protocol_.peers.is_absent(ctx, acceptor.peer)
                ? protocol_.losses.absence(ctx, acceptor.peer)
                : error();
-  int last = any_peer;
-  for (const int peer : ctx.ranks->peers()) {
-    if (peer == protocol_.rank()) continue;
-    if (acceptor.outlasts_peers || !protocol_.peers.is_absent(ctx, peer)) return {};
-    if (last == any_peer || !ctx.of(peer).left) last = peer;
-  }
-  return last == any_peer ? error() : protocol_.losses.absence(ctx, last);
+  return acceptor.outlasts_peers ? error() : protocol_.losses.absence_of_all(ctx);
 }
 
 void stream_mux::cancel_accept(stream_acceptor& acceptor, context& ctx) noexcept {

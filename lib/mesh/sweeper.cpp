@@ -135,6 +135,7 @@ void sweeper::check_point_to_point(operation& op) {
   const bool is_queued =
       !op.requests.empty() && op.requests.front().state == request::phase::queued;
   if (ctx.health.broken()) return protocol_.operations.fail_now(op, ctx.health.broken(), is_queued);
+  if (op.peer == any_peer) return protocol_.operations.fail_if_all_absent(op);
   // A peer that proposed a timestamp and then left has done its part, or it would have said so.
   if (ctx.of(op.peer).left ? !peer_has_proposed(op) : protocol_.peers[op.peer].disconnected)
     protocol_.operations.fail_now(op, protocol_.losses.absence(ctx, op.peer), false);

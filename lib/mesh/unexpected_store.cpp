@@ -9,6 +9,7 @@ void unexpected_store::add(queue& in, const incoming& frame) {
   waiting->head = frame.head;
   waiting->peer = frame.peer;
   waiting->size = frame.size;
+  waiting->arrival = ++arrivals_;
   waiting->failure = frame.failure;
   // Credit already bounds the bytes of the frames that took any.
   const std::size_t bulk = frame.head.credit() > 0 ? 0 : stored / quota_charge::bytes;

@@ -44,6 +44,7 @@ class unexpected_store {
   core::pool& pool_;
   list<unexpected_frame, in_mesh> all_;
   id_map<unexpected_frame> rts_;
+  std::uint64_t arrivals_ = 0;
 };
 
 }  // namespace convene::mesh

@@ -46,17 +46,17 @@ class nccl_backend final : public backends::device_backend {
     result.input = device.record(args.opts.stream);
   }
 
-  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_tensor_view> tensors,
+  std::shared_ptr<CUevent_st> prepare_tensors(std::span<const const_strided_view> tensors,
                                               const options& opts, bool reduced,
                                               bool allocated) override {
-    for (const const_tensor_view& t : tensors)
+    for (const const_strided_view& t : tensors)
       check_view(detail::buffer<const std::byte>(t), reduced, "tensor", where());
     if (opts.after != nullptr && !allocated) return nullptr;
 
     cuda::gpu& device = gpu();
     const cuda::gpu::device_guard here(device);
     device.require_live(opts.stream);
-    for (const const_tensor_view& t : tensors) {
+    for (const const_strided_view& t : tensors) {
       if (!t.empty()) device.require_own(t.data(), "tensor");
     }
     return device.record(opts.stream);

@@ -130,6 +130,7 @@ void communicator::run_lifecycle() {
   // A task that destroys the communicator is the last to use it, and comes before `retire`.
   sleep_until([this] { return retired() || may_free_.load(); });
   if (stream != nullptr) {
+    staging.reset();
     // With several ranks in a process, only the last to abort waits for the kernels to end.
     gpu->api.synchronize(stream);
     gpu->api.destroy_stream(stream);

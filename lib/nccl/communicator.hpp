@@ -135,6 +135,9 @@ class communicator : public std::enable_shared_from_this<communicator> {
   const api* nccl = nullptr;
   cuda_stream stream = nullptr;
   unique_id id;
+  /// The memory of the strided launch that is in progress. It is freed in the order of `stream`:
+  /// by the launch thread, or after a failure by the lifecycle thread, when NCCL has let go.
+  std::shared_ptr<void> staging;
 
  private:
   void fail(result code, std::string_view action);

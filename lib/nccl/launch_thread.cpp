@@ -172,6 +172,12 @@ void launch_thread::launch() {
   if (const task_ptr last = tasks_.last_launched(); last && last->comm.get() != &comm)
     gpu_->wait_on(comm.stream, last->event());
 
+  if (std::ranges::any_of(tasks_.current(), &task::is_strided)) {
+    for (const task_ptr& t : tasks_.current()) t->in_doubt = true;  // The copies use the buffers.
+    strided_.emplace(comm, tasks_.current());
+    comm.begin_launch([this](handle raw) { return strided_->make_calls(raw); });
+    return;
+  }
   const bool begun = comm.begin_launch([&](handle raw) {
     result code = success;
     for (const task_ptr& t : tasks_.current()) {
@@ -210,7 +216,9 @@ bool launch_thread::advance_current() {
 }
 
 bool launch_thread::advance_launch(communicator& comm) {
-  if (!comm.end_launch()) return false;  // An event recorded now could precede the kernel.
+  // An event that was recorded before this could precede the kernel.
+  if (!(strided_ ? strided_->advance() : comm.end_launch())) return false;
+  strided_.reset();
   mark_launched(gpu_->record(comm.stream));
   return true;
 }
@@ -224,6 +232,7 @@ void launch_thread::mark_launched(const cuda::pooled_event& done) {
 bool launch_thread::retire_communicators() {
   const auto retire = [this](const std::shared_ptr<communicator>& comm) {
     if ((!comm->failed() && !comm->closed()) || comm->is_launching()) return false;
+    if (strided_ && strided_->is_on(*comm)) strided_.reset();
     tasks_.fail_tasks(*comm);
     comm->retire();
     unfreed_.push_back(comm);

@@ -6,6 +6,7 @@
 
 #include "backend/shared_order.hpp"
 #include "core/spin_policy.hpp"
+#include "nccl/strided_launch.hpp"
 #include "nccl/task_queue.hpp"
 
 namespace convene::nccl {
@@ -75,6 +76,7 @@ class launch_thread {
   std::vector<std::shared_ptr<communicator>> comms_;    // Until they are retired.
   std::vector<std::shared_ptr<communicator>> unfreed_;  // Retired, and not yet allowed to free.
   task_queue tasks_;
+  std::optional<strided_launch> strided_;  // Set while the current tasks are strided.
   core::spin_policy spin_;
   std::shared_ptr<void> exit_delay_;
   core::time_point last_progress_;

@@ -4,6 +4,7 @@ nccl_sources = files(
   'bootstrap.cpp',
   'calls.cpp',
   'communicator.cpp',
+  'device_staging.cpp',
   'group_communicators.cpp',
   'launch_thread.cpp',
   'task.cpp',

@@ -7,6 +7,7 @@
 #include <convene/backend.hpp>
 
 #include "backend/device_backend.hpp"
+#include "nccl/device_staging.hpp"
 #include "nccl/turn.hpp"
 
 namespace convene::nccl {
@@ -26,7 +27,11 @@ class task {
   /// task.
   task(backend::operation started, const backends::preparation& how,
        std::shared_ptr<communicator> in, polling_kind poller) noexcept
-      : op(std::move(started)), prepared(how), comm(std::move(in)), polling(poller) {}
+      : op(std::move(started)),
+        prepared(how),
+        comm(std::move(in)),
+        polling(poller),
+        is_strided(device_staging::is_needed(how)) {}
 
   /// The task's preparation if the task is a turn, and otherwise null.
   const turn* as_turn() const noexcept {
@@ -73,6 +78,7 @@ class task {
   const backends::preparation& prepared;
   const std::shared_ptr<communicator> comm;
   const polling_kind polling;
+  const bool is_strided;
 
   /// NCCL has been given the buffers, and there is no event yet to say when it releases them. Only
   /// the launch thread uses this.

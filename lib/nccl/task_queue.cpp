@@ -24,6 +24,8 @@ bool is_to_self(const backend::operation& op) noexcept {
 bool task_queue::is_full() const {
   if (queued_.empty() || launched_.empty()) return false;
   if (queued_.front()->frees_memory()) return true;
+  // The copies of a strided task may fill CUDA's queue, which blocks, so it runs alone.
+  if (queued_.front()->is_strided) return true;
   // A turn's stream is not made to wait, since that would not cover another library's streams. One
   // earlier turn on that stream may be running, so that the host can prepare a step ahead.
   if (const turn* next = queued_.front()->as_turn()) {
@@ -102,6 +104,9 @@ void task_queue::check_health(core::time_point now) {
   };
   for (const task_ptr& t : launched_) check(*t);
   if (task* const open = open_turn()) check(*open);
+  for (const task_ptr& t : current_) {
+    if (t->is_strided) check(*t);
+  }
 }
 
 void task_queue::fail_tasks(const communicator& failed) {

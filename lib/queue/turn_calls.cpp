@@ -49,6 +49,9 @@ void turn_calls::send_recv(const batch& transfers) {
   if (const error e = comm::validate(transfers, size_)) throw exception(e);
   for (const batch::entry& each : transfers.entries()) {
     require_peer(each.peer);
+    if (each.layout != nullptr)
+      core::raise(errc::unsupported,
+                  "a turn's calls go straight to NCCL, which takes no strided buffer");
     if (each.count > 0)
       nccl::check_view(detail::buffer<std::byte>(each.view()), false, "buffer", launcher_.device());
   }

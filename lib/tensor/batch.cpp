@@ -4,11 +4,19 @@
 
 namespace convene {
 
-batch& batch::add(const_tensor_view data, int peer, bool is_send) {
+batch& batch::add(const const_strided_view& data, int peer, bool is_send) {
   if (size_ == max_size)
     core::raise(errc::limit_exceeded, "a batch holds at most {} sends and receives", max_size);
-  entries_[size_++] = {
-      const_cast<void*>(data.data()), data.size(), peer, data.device(), data.dtype(), is_send};
+  const auto& layout = detail::view_access::layout_of(data);
+  using owner = std::shared_ptr<const void>;
+  if (layout) layouts_ = std::make_shared<std::pair<owner, owner>>(layout, layouts_);
+  entries_[size_++] = {const_cast<void*>(data.data()),
+                       data.size(),
+                       peer,
+                       data.device(),
+                       data.dtype(),
+                       is_send,
+                       layout.get()};
   return *this;
 }
 

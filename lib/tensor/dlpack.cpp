@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
+#include <vector>
 
 #include <dlpack/dlpack.h>
 #include <fmt/format.h>
@@ -12,6 +12,7 @@
 #include "core/failure.hpp"
 #include "tensor/checks.hpp"
 #include "tensor/dlpack_types.hpp"
+#include "tensor/layout.hpp"
 
 namespace convene {
 namespace {
@@ -57,44 +58,85 @@ std::array<std::int64_t, shape::max_dimensions> contiguous_strides(const shape& 
   return strides;
 }
 
-void check_strides(const shape& extents, const std::int64_t* strides) {
-  if (strides == nullptr) return;  // How DLPack said "contiguous" before 1.2.
-  const auto wanted = contiguous_strides(extents);
-  for (std::size_t i = 0; i < extents.dimensions(); ++i) {
-    if (extents[i] == 1 || strides[i] == wanted[i]) continue;
-    core::raise(errc::unsupported,
-                "the tensor is strided, with shape {} and strides [{}]; make it contiguous first",
-                to_string(extents), fmt::join(strides, strides + extents.dimensions(), ", "));
+/// The axes of a tensor that is not empty. Throws `exception` if they leave the address space.
+std::vector<kernels::axis> import_axes(const DLTensor& given, const shape& extents,
+                                       std::size_t element) {
+  const auto contiguous = contiguous_strides(extents);
+  // Null is how DLPack said "contiguous" before 1.2.
+  const std::int64_t* const strides = given.strides != nullptr ? given.strides : contiguous.data();
+  std::vector<kernels::axis> axes(extents.dimensions());
+  std::ptrdiff_t lowest = 0;
+  bool overflows = __builtin_add_overflow(reinterpret_cast<std::uintptr_t>(given.data),
+                                          given.byte_offset, &lowest);
+  std::ptrdiff_t highest = lowest;
+  for (std::size_t d = 0; d < axes.size(); ++d) {
+    axes[d].extent = extents[d];
+    if (extents[d] == 1) continue;
+    std::ptrdiff_t reach = 0;
+    overflows |= __builtin_mul_overflow(strides[d], element, &axes[d].stride);
+    overflows |= __builtin_mul_overflow(axes[d].stride, extents[d] - 1, &reach);
+    std::ptrdiff_t& bound = reach < 0 ? lowest : highest;
+    overflows |= __builtin_add_overflow(bound, reach, &bound);
   }
+  if (overflows || lowest <= 0 || __builtin_add_overflow(highest, element, &highest)) {
+    core::raise(errc::invalid_argument,
+                "shape {} with strides [{}], at offset {} from {}, overflows the address space",
+                to_string(extents), fmt::join(strides, strides + axes.size(), ", "),
+                given.byte_offset, given.data);
+  }
+  return axes;
 }
 
-tensor_view import_view(const DLTensor& given, std::string_view operation) try {
+strided_view import_strided(const DLTensor& given, std::shared_ptr<void> owner,
+                            std::string_view operation) try {
   const dtype type = kernels::import_dtype(given.dtype);
   const device where = import_device(given.device);
   const shape extents = import_shape(given);
-  if (extents.elements() == 0) return {nullptr, type, extents, where};
-  check_strides(extents, given.strides);
+  if (extents.elements() == 0)
+    return {tensor_view(nullptr, type, extents, where), std::move(owner)};
+
   if (const error e = kernels::check_memory(given.data, extents.elements(), type, "tensor")) {
     throw exception(e);
   }
-  const std::size_t bytes = extents.elements() * size_of(type);
-  const std::uintptr_t room =
-      std::numeric_limits<std::uintptr_t>::max() - reinterpret_cast<std::uintptr_t>(given.data);
-  if (given.byte_offset > room || bytes > room - given.byte_offset) {
-    core::raise(errc::invalid_argument, "{} bytes at offset {} from {} overflow the address space",
-                bytes, given.byte_offset, given.data);
-  }
-  return {static_cast<std::byte*>(given.data) + given.byte_offset, type, extents, where};
+  std::vector<kernels::axis> axes = import_axes(given, extents, size_of(type));
+  const std::byte* const first = static_cast<std::byte*>(given.data) + given.byte_offset;
+  return kernels::make_view({first, type, extents, where}, std::move(axes), std::move(owner));
 } catch (const exception& e) {
   throw exception(core::within(operation, e.error()));
 }
 
+tensor_view import_view(const DLTensor& given, std::string_view operation) {
+  const strided_view view = import_strided(given, nullptr, operation);
+  if (view.is_contiguous()) return {view.data(), view.dtype(), view.shape(), view.device()};
+  core::raise(errc::unsupported,
+              "{0}: the tensor is strided, with shape {1} and strides [{2}]; use {0}_strided",
+              operation, to_string(view.shape()),
+              fmt::join(given.strides, given.strides + given.ndim, ", "));
+}
+
 template <class Managed>
-std::shared_ptr<void> take_over(Managed* managed) {
-  if (managed == nullptr) core::raise(errc::invalid_argument, "from_dlpack: the pointer is null");
+std::shared_ptr<void> take_over(Managed* managed, std::string_view operation) {
+  if (managed == nullptr) core::raise(errc::invalid_argument, "{}: the pointer is null", operation);
   return {managed, [](Managed* self) {
             if (self->deleter != nullptr) self->deleter(self);
           }};
+}
+
+std::shared_ptr<void> take_over(DLManagedTensorVersioned* managed, dlpack_access access,
+                                std::string_view operation) {
+  std::shared_ptr<void> owner = take_over(managed, operation);
+  // In another major version, only the version and the deleter are where we expect them.
+  if (const DLPackVersion version = managed->version; version.major != DLPACK_MAJOR_VERSION) {
+    core::raise(errc::unsupported, "{}: the tensor is of DLPack {}.{}, not {}.x", operation,
+                version.major, version.minor, DLPACK_MAJOR_VERSION);
+  }
+  if ((managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 && access != dlpack_access::read_only) {
+    core::raise(
+        errc::invalid_argument,
+        "{}: the tensor is read-only; pass dlpack_access::read_only if nothing will write it",
+        operation);
+  }
+  return owner;
 }
 
 /// An exported DLPack struct and all that it points to. The struct's deleter frees it.
@@ -107,10 +149,10 @@ struct exported_tensor {
 };
 
 template <class Managed>
-Managed* export_tensor(tensor source, std::string_view operation) {
+Managed* export_tensor(tensor source, std::string_view operation) try {
   const dtype type = source.dtype();
   if (const error e = kernels::check_memory(source.data(), source.size(), type, "tensor")) {
-    throw exception(core::within(operation, e));
+    throw exception(e);
   }
   const DLDataType element = kernels::export_dtype(type);
   auto* const held = new exported_tensor<Managed>;
@@ -130,28 +172,34 @@ Managed* export_tensor(tensor source, std::string_view operation) {
     delete static_cast<exported_tensor<Managed>*>(self->manager_ctx);
   };
   return &held->managed;
+} catch (const exception& e) {
+  throw exception(core::within(operation, e.error()));
 }
 
 }  // namespace
 
 tensor from_dlpack(DLManagedTensorVersioned* managed, dlpack_access access) {
-  std::shared_ptr<void> owner = take_over(managed);
-  // In another major version, only the version and the deleter are where we expect them.
-  if (const DLPackVersion version = managed->version; version.major != DLPACK_MAJOR_VERSION) {
-    core::raise(errc::unsupported, "from_dlpack: the tensor is of DLPack {}.{}, not {}.x",
-                version.major, version.minor, DLPACK_MAJOR_VERSION);
-  }
-  if ((managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 && access != dlpack_access::read_only) {
-    core::raise(errc::invalid_argument,
-                "from_dlpack: the tensor is read-only; pass dlpack_access::read_only if nothing "
-                "will write it");
-  }
+  std::shared_ptr<void> owner = take_over(managed, access, "from_dlpack");
   return {import_view(managed->dl_tensor, "from_dlpack"), std::move(owner)};
 }
 
 tensor from_dlpack(DLManagedTensor* managed) {
-  std::shared_ptr<void> owner = take_over(managed);
+  std::shared_ptr<void> owner = take_over(managed, "from_dlpack");
   return {import_view(managed->dl_tensor, "from_dlpack"), std::move(owner)};
+}
+
+strided_view from_dlpack_strided(DLManagedTensorVersioned* managed, dlpack_access access) {
+  std::shared_ptr<void> owner = take_over(managed, access, "from_dlpack_strided");
+  return import_strided(managed->dl_tensor, std::move(owner), "from_dlpack_strided");
+}
+
+strided_view from_dlpack_strided(DLManagedTensor* managed) {
+  std::shared_ptr<void> owner = take_over(managed, "from_dlpack_strided");
+  return import_strided(managed->dl_tensor, std::move(owner), "from_dlpack_strided");
+}
+
+strided_view detail::view_strided_dl_tensor(const void* described) {
+  return import_strided(*static_cast<const DLTensor*>(described), nullptr, "view_dlpack_strided");
 }
 
 tensor_view detail::view_dl_tensor(const void* described) {

@@ -5,9 +5,11 @@
 #include <convene/error.hpp>
 #include <convene/intake.hpp>
 
+#include "tensor/buffer_cursor.hpp"
+
 namespace convene::detail {
 
-/// The library's access to the private state of manifests, bundles and intakes.
+/// The library's access to the private state of manifests, bundles, intakes and shards.
 struct bundle_access {
   using terms = intake::terms;
 
@@ -53,6 +55,14 @@ struct bundle_access {
     set_metadata(to, from.metadata_, from.metadata_bytes_);
   }
 
+  static const buffer_list& buffers_of(const bundle& b) noexcept { return *b.buffers_; }
+
+  /// A template only so that this header need not include that of `shards`.
+  template <class Shards>
+  static const auto& boxes_of(const Shards& s) noexcept {
+    return *s.boxes_;
+  }
+
   static void set_sender(bundle& b, int sender) noexcept { b.sender_ = sender; }
 
   static void copy_metadata(bundle& to, const manifest& from) noexcept {
@@ -60,10 +70,10 @@ struct bundle_access {
   }
 
   /// Makes a bundle without any check: `tensors` must match the entries of `m`.
-  static bundle assemble(manifest m, std::vector<tensor> tensors, int sender) {
+  static bundle assemble(manifest m, buffer_list tensors, int sender) {
     bundle made;
     made.manifest_ = std::move(m);
-    if (!tensors.empty()) made.tensors_.edit() = std::move(tensors);
+    if (!tensors.empty()) made.buffers_.edit() = std::move(tensors);
     made.sender_ = sender;
     return made;
   }
@@ -74,6 +84,11 @@ struct bundle_access {
 namespace convene::transfer {
 
 using access = detail::bundle_access;
+
+inline kernels::buffer_cursor cursor_at(const detail::buffer_list& list,
+                                        std::size_t index) noexcept {
+  return {list[index].data(), list.layout(index), list[index].size_bytes()};
+}
 
 /// Quotes and escapes a user's text for an error message, and truncates it if it is long.
 std::string quote(std::string_view name);

@@ -48,7 +48,7 @@ void check_row_counts(std::span<const std::size_t> counts, const shape& extents,
 
 row_exchange prepare_rows(const detail::comm_handle& comm, const detail::rows_call& call) try {
   if (call.args.lacks_counts) throw std::bad_alloc();
-  const const_tensor_view& in = call.in;
+  const const_strided_view& in = call.in;
   if (const error e = kernels::check_memory(in.data(), in.size(), in.dtype(), "input"))
     throw exception(e);
   check_row_counts(call.args.send_counts, in.shape(), comm.state->ranks->size());
@@ -85,7 +85,8 @@ task allocate_rows(composed_op& op, row_exchange& x) {
     const std::function<void()> on_gpu = [&] {
       rows = allocate(op.engine, x.type, extents, true, op.opts);
       if (rows.empty()) return;
-      x.ready = prepare_tensors(op.engine, std::span(&rows, 1), op.opts, {.just_allocated = true});
+      const const_strided_view view = rows;
+      x.ready = prepare_tensors(op.engine, std::span(&view, 1), op.opts, {.just_allocated = true});
     };
     co_await op.upcall("allocating the rows", on_gpu);
     x.ready.require(op);

@@ -17,7 +17,7 @@
 namespace convene::transfer {
 namespace {
 
-using inputs = std::span<const const_tensor_view>;
+using inputs = std::span<const const_strided_view>;
 
 /// What the initiating thread hands to the composed operation.
 struct prepared_call {
@@ -93,7 +93,7 @@ shape shape_of_output(op_kind kind, inputs in, std::size_t rank, std::size_t ran
   if (kind == op_kind::reduce_scatter_list) return in[rank].shape();
   if (kind != op_kind::all_reduce_list) return rescaled(in[0].shape(), ranks, is_reduction(kind));
   shape total(0);
-  for (const const_tensor_view& t : in) total = shape(total[0] + t.size());
+  for (const const_strided_view& t : in) total = shape(total[0] + t.size());
   return total;
 }
 
@@ -134,7 +134,7 @@ void fill_in(prepared_call& p, const detail::comm_handle& comm,
 /// `all_reduce_list` on the host: copies the inputs into the output, and reduces that in place.
 task reduce_fused(composed_op& op, inputs in, const prepared_call& p) {
   for (std::size_t i = 0; i < in.size(); ++i) {
-    co_await copy_bytes(op, p.parts[i].data(), in[i].data(), in[i].size_bytes());
+    co_await copy_elements(op, kernels::buffer_cursor(p.parts[i]), kernels::buffer_cursor(in[i]));
     co_await op.yield_if_due(cost_per_tensor / 4);
   }
   co_await finish(op,
@@ -149,7 +149,9 @@ task reduce_in_batches(composed_op& op, inputs in, const prepared_call& p) {
     std::vector<comm::piece> pieces;
     std::size_t elements = 0;
     for (std::size_t i = first; i < std::min(first + max_nccl_calls, in.size()); ++i) {
-      if (!in[i].empty()) pieces.push_back({in[i].data(), p.parts[i].data(), in[i].size()});
+      if (!in[i].empty())
+        pieces.push_back(
+            {in[i].data(), p.parts[i].data(), in[i].size(), kernels::layout_of(in[i])});
       elements += in[i].size();
     }
     const tensor_view batch(p.parts[first].data(), p.output.dtype(), shape(elements),
@@ -168,7 +170,7 @@ task reduce_in_batches(composed_op& op, inputs in, const prepared_call& p) {
 task reduce_each_to_its_rank(composed_op& op, inputs in, const prepared_call& p) {
   std::vector<comm::sub_op*> sub_ops;
   for (int root = 0; root < op.size; ++root) {
-    const const_tensor_view& entry = in[static_cast<std::size_t>(root)];
+    const const_strided_view& entry = in[static_cast<std::size_t>(root)];
     if (entry.empty()) continue;
     const tensor_view out = root == op.rank ? tensor_view(p.output) : tensor_view();
     sub_ops.push_back(&start_moving(op, {op_kind::reduce, entry, out, root, op.opts}, p.ready));

@@ -34,8 +34,8 @@ task fill_gaps(composed_op& op, const manifest& offered, const intake& terms,
   all.ready = rest.ready;
   all.tensors.reserve(offered.size());
   for (std::size_t i = 0, wanted = 0; i < offered.size(); ++i) {
-    all.tensors.push_back(buffers.wanted.has(i) ? buffers.tensors[wanted++]
-                                                : rest.tensors[i - wanted]);
+    buffers.wanted.has(i) ? all.tensors.push_back(buffers.tensors, wanted++)
+                          : all.tensors.push_back(rest.tensors, i - wanted);
     co_await op.yield_if_due(cost_per_tensor / 4);
   }
 }
@@ -71,7 +71,7 @@ task run_broadcast(composed_op& op, detail::transfer_call& call, readiness ready
   }
   co_await send_body(op, value.manifest(), own.head, way);
   co_await run_barrier(op);
-  co_await move_elements(op, value.tensors(), way, ready);
+  co_await move_elements(op, access::buffers_of(value), way, ready);
   access::set_sender(result_of<bundle>(call) = value, op.rank);
 }
 
@@ -81,7 +81,7 @@ void start_broadcast(detail::comm_handle& comm, detail::transfer_call& call,
                      const asio::cancellation_slot& slot) {
   const detail::transfer_args& given = call.given;
   const readiness ready = given.peer == comm.state->ranks->rank()
-                              ? prepare_tensors(*comm.engine, given.value.tensors(), given.opts)
+                              ? prepare_tensors(*comm.engine, given.value, given.opts)
                               : prepare_tensors(*comm.engine, given.terms, given.opts);
   comm::start_composed(*comm.engine, *comm.state, call, slot,
                        [&call, ready](composed_op& op) { return run_broadcast(op, call, ready); });

@@ -88,9 +88,8 @@ void detail::start(channel_handle& target, transfer_call& call,
   comm::engine& engine = *target.comm->engine;
   const transfer_args& given = call.given;
   const bool writes = given.kind == op_kind::write;
-  transfer::readiness ready =
-      writes ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
-             : transfer::prepare_tensors(engine, given.terms, given.opts);
+  transfer::readiness ready = writes ? transfer::prepare_tensors(engine, given.value, given.opts)
+                                     : transfer::prepare_tensors(engine, given.terms, given.opts);
   // Only the coroutine can call a progress hook or report an error.
   const bool ordinary = !given.opts.progress && !ready.failure;
   // The raw pointer `end` is safe: the next lambda owns `end`, and is stored with `fast_path`.

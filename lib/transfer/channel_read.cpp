@@ -36,7 +36,7 @@ bundle allocate_together(manifest m) {
     place = static_cast<std::byte*>(place) + entry.size_bytes();
     space -= entry.size_bytes();
   }
-  return access::assemble(std::move(m), std::move(tensors), -1);
+  return access::assemble(std::move(m), detail::buffer_list(std::move(tensors)), -1);
 }
 
 /// Whether `terms` have no names or caps, and have targets that match `m` entry for entry.
@@ -56,8 +56,15 @@ bool unpack_small(core::decoder& message, channel_end& end, const intake* terms,
   } else {
     value = allocate_together(m);
   }
-  for (const tensor& t : value.tensors())
-    message.take(t.size_bytes()).copy(static_cast<char*>(t.data()), t.size_bytes());
+  const detail::buffer_list& buffers = access::buffers_of(value);
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const std::string_view bytes = message.take(buffers[i].size_bytes());
+    if (buffers.layout(i) == nullptr) {
+      bytes.copy(static_cast<char*>(buffers[i].data()), bytes.size());
+    } else {
+      cursor_at(buffers, i).unpack(std::as_bytes(std::span(bytes)));
+    }
+  }
   access::set_sender(value, end.writer);
   return in_place || (terms != nullptr && access::is_plain(*terms));
 }
@@ -124,7 +131,8 @@ found poll_value(int rank, channel_end& end, const intake* terms, bundle& result
       return what;
   }
   bundle& next = end.local_values.front().value;
-  if (terms == nullptr || !access::is_plain(*terms) || next.manifest().on_gpu())
+  if (terms == nullptr || !access::is_plain(*terms) || next.manifest().on_gpu() ||
+      !access::buffers_of(next).is_plain())
     return found::local;
   access::set_sender(result = std::move(next), end.writer);
   pop_local(end);

@@ -90,11 +90,20 @@ void write_small(channel_end& end, const bundle& value) {
   const manifest& m = value.manifest();
   const bool known = readers_have_entries(end, m);
   const bool bare = known && m.metadata().empty();
-  const bool as_it_is = bare && m.size() == 1;  // The tensor's own bytes are the whole message.
+  const detail::buffer_list& buffers = access::buffers_of(value);
+  // Whether the tensor's own bytes are the whole message.
+  const bool as_it_is = bare && m.size() == 1 && buffers.layout(0) == nullptr;
   end.message.clear();
   if (!bare) put_whole(end.message, m, manifest_head::of(m, known));
-  for (const tensor& t : value.tensors().subspan(as_it_is ? 1 : 0)) end.message.append(bytes_of(t));
-  const std::string_view message = as_it_is ? bytes_of(value.tensors()[0]) : end.message.bytes();
+  for (std::size_t i = as_it_is ? 1 : 0; i < buffers.size(); ++i) {
+    const std::size_t size = buffers[i].size_bytes();
+    if (buffers.layout(i) == nullptr) {
+      end.message.append(bytes_of(buffers[i]));
+    } else {
+      cursor_at(buffers, i).pack(end.message.extend(size), size);
+    }
+  }
+  const std::string_view message = as_it_is ? bytes_of(buffers[0]) : end.message.bytes();
   for (channel_end::remote_end& l : end.remote_ends) {
     l.stream.send_on_credit(message, bare ? bare_label : small_label);
     ++l.small;

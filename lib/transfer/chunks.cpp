@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "tensor/kernels.hpp"
+#include "transfer/access.hpp"
 
 namespace convene::transfer {
 namespace {
@@ -39,8 +40,13 @@ struct chunk {
 
 class chunker {
  public:
-  chunker(std::span<const tensor> tensors, const chunk_limits& rules) noexcept
-      : rules_(rules), unpacked_(tensors), unsplit_(tensors) {}
+  chunker(const detail::buffer_list& buffers, const chunk_limits& rules) noexcept
+      : buffers_(buffers), rules_(rules), unpacked_(buffers.tensors()), unsplit_(unpacked_) {}
+
+  /// `t` is in the range of a chunk.
+  const kernels::layout* layout_of(const tensor& t) const noexcept {
+    return buffers_.layout(static_cast<std::size_t>(&t - buffers_.tensors().data()));
+  }
 
   bool is_small(const tensor& t) const noexcept {
     return !t.empty() && t.size_bytes() < rules_.small;
@@ -79,6 +85,7 @@ class chunker {
     return {unsplit_.first(1), 1, bytes, std::exchange(offset_, offset_ + bytes)};
   }
 
+  const detail::buffer_list& buffers_;
   const chunk_limits rules_;
   std::span<const tensor> unpacked_;
   std::span<const tensor> unsplit_;
@@ -102,8 +109,8 @@ std::size_t pack_or_unpack(const window_slot& entry, const chunker& chunks, bool
   std::byte* place = entry.staging.data();
   for (const tensor& t : entry.data.range) {
     if (!chunks.is_small(t)) continue;
-    outward ? std::memcpy(place, t.data(), t.size_bytes())
-            : std::memcpy(t.data(), place, t.size_bytes());
+    const kernels::buffer_cursor member(t.data(), chunks.layout_of(t), t.size_bytes());
+    outward ? member.pack(place, t.size_bytes()) : member.unpack({place, t.size_bytes()});
     place += t.size_bytes();
   }
   return entry.data.bytes + 64 * entry.data.members;
@@ -112,24 +119,29 @@ std::size_t pack_or_unpack(const window_slot& entry, const chunker& chunks, bool
 comm::sub_op& launch(composed_op& op, const window_slot& entry, const chunker& chunks,
                      const route& way, const readiness& ready, std::size_t total) {
   const tensor& first = entry.data.range.front();
-  const std::byte* data = is_staged(entry.data)
-                              ? entry.staging.data()
-                              : static_cast<std::byte*>(first.data()) + entry.data.offset;
+  const kernels::layout* const layout = entry.data.members == 1 ? chunks.layout_of(first) : nullptr;
+  const std::byte* data = is_staged(entry.data) ? entry.staging.data()
+                                                : static_cast<std::byte*>(first.data()) +
+                                                      (layout != nullptr ? 0 : entry.data.offset);
   std::vector<comm::piece> pieces;
   if (entry.data.members > 1 && !is_staged(entry.data)) {
     for (const tensor& t : entry.data.range) {
-      if (chunks.is_small(t)) pieces.push_back({t.data(), t.data(), t.size_bytes()});
+      if (chunks.is_small(t))
+        pieces.push_back({t.data(), t.data(), t.size_bytes(), chunks.layout_of(t)});
     }
   }
-  return start_moving(op, way.carrying(bytes_at(data, entry.data.bytes, first.device()), op.opts),
-                      ready, std::move(pieces),
-                      {.bypass_cache = total > kernels::cached_bytes && !is_staged(entry.data)});
+  detail::op_args args = way.carrying(bytes_at(data, entry.data.bytes, first.device()), op.opts);
+  if (layout != nullptr) borrow_layout(args, layout, entry.data.offset);
+  return start_moving(op, std::move(args), ready, std::move(pieces),
+                      {.on_lane = way.is_on_lane,
+                       .bypass_cache = total > kernels::cached_bytes && !is_staged(entry.data)});
 }
 
 }  // namespace
 
-task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
+task move_elements(composed_op& op, const detail::buffer_list& buffers, route way,
                    const readiness& ready) {
+  const std::span<const tensor> tensors = buffers.tensors();
   const bool on_host = tensors.empty() || tensors.front().device().is_host();
   const chunk_limits& rules =
       on_host ? host_chunks : (op.engine.offloader.has_gpu() ? nccl_chunks : foreign_chunks);
@@ -140,7 +152,7 @@ task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
     co_await op.yield_if_due(sizeof t);
   }
 
-  chunker chunks(tensors, rules);
+  chunker chunks(buffers, rules);
   std::array<window_slot, window> slots;
   std::size_t launched = 0;
   std::size_t finished = 0;
@@ -162,19 +174,22 @@ task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
     const std::size_t cost = outward ? pack_or_unpack(entry, chunks, true) : 0;
     entry.sub = &launch(op, entry, chunks, way, ready, total);
     // With a progress hook the receiver waits for a confirmation, so it cannot succeed yet.
-    op.has_sent_all = launched == total && way.kind == op_kind::send && !op.opts.progress;
+    op.has_sent_all =
+        launched == total && way.kind == op_kind::send && !way.is_on_lane && !op.opts.progress;
     co_await op.yield_if_due(cost + 8 * cost_per_tensor);
   }
   co_await report_progress(op, total, total);
 }
 
-task copy_bytes(composed_op& op, void* to, const void* from, std::size_t size) {
-  constexpr std::size_t slice = 256 * kib;
-  for (std::size_t done = 0; done < size; done += slice) {
-    const std::size_t now = std::min(slice, size - done);
-    std::memmove(static_cast<std::byte*>(to) + done, static_cast<const std::byte*>(from) + done,
-                 now);
-    co_await op.yield_if_due(now);
+task copy_elements(composed_op& op, kernels::buffer_cursor to, kernels::buffer_cursor from) {
+  if (to.is_contiguous() && to.data() == from.data()) co_return;
+  const std::size_t step = std::min(to.step_bytes(), from.step_bytes());
+  while (from.remaining() > 0) {
+    const std::size_t size = std::min(step, from.remaining());
+    from.copy_to(to, size);
+    from.advance(size);
+    to.advance(size);
+    co_await op.yield_if_due(size * (kernels::slice_bytes / step));
   }
 }
 

@@ -2,15 +2,18 @@
 
 #include <span>
 
+#include "tensor/buffer_cursor.hpp"
 #include "transfer/devices.hpp"
 
 namespace convene::transfer {
 
-/// How bytes travel: by a send or a receive on the operation's stream, or a broadcast on its lane.
+/// How bytes travel: by a send or a receive on the operation's stream or lane, or by a broadcast.
 struct route {
   op_kind kind;
-  int peer;  ///< The rank at the other end, or a broadcast's root.
+  int peer;                 ///< The rank at the other end, or a broadcast's root.
+  bool is_on_lane = false;  ///< For a send or a receive.
 
+  static route on_lane(op_kind kind, int peer) noexcept { return {kind, peer, true}; }
   static route on_stream(const composed_op& op, op_kind kind) noexcept {
     return {kind, op.stream.peer()};
   }
@@ -27,13 +30,13 @@ struct route {
   }
 };
 
-/// Sends or receives the elements of `tensors`, and reports progress. The tensors must have the
+/// Sends or receives the elements of `buffers`, and reports progress. The entries must have the
 /// same sizes on every rank, and must last as long as `op`.
-task move_elements(composed_op& op, std::span<const tensor> tensors, route way,
+task move_elements(composed_op& op, const detail::buffer_list& buffers, route way,
                    const readiness& ready);
 
-/// Copies host memory, yielding to the loop as it goes.
-task copy_bytes(composed_op& op, void* to, const void* from, std::size_t size);
+/// Copies a message in host memory, yielding to the loop as it goes. The two may be the very same.
+task copy_elements(composed_op& op, kernels::buffer_cursor to, kernels::buffer_cursor from);
 
 /// Calls the user's progress hook, if there is one, in an upcall.
 task report_progress(composed_op& op, std::size_t done, std::size_t total);

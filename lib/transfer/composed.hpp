@@ -61,6 +61,15 @@ struct waiter : core::hook<waiter> {
   composed_op& who;
 };
 
+/// Gives the one buffer of a send, a receive or a broadcast a layout that outlives the
+/// sub-operation. The buffer begins `skipped` bytes into the view.
+inline void borrow_layout(detail::op_args& args, const detail::strided_layout* layout,
+                          std::size_t skipped = 0) noexcept {
+  (args.kind == op_kind::send ? args.layouts.in : args.layouts.out) = {std::shared_ptr<void>(),
+                                                                       layout};
+  args.layouts.skipped = skipped;
+}
+
 inline tensor_view bytes_at(const void* data, std::size_t size, device where = {}) noexcept {
   return {const_cast<void*>(data), dtype::uint8, shape(size), where};
 }

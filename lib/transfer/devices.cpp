@@ -6,34 +6,41 @@
 
 namespace convene::transfer {
 
-readiness prepare_tensors(const comm::engine& engine, std::span<const const_tensor_view> tensors,
+readiness prepare_tensors(const comm::engine& engine, std::span<const const_strided_view> tensors,
                           const options& opts, tensor_use use) {
   readiness result;
   if (tensors.empty() || tensors.front().device().is_host()) return result;
   result.after = opts.after;
-  if (engine.offloader.users_backend()) {
-    result.gpu_stream = opts.stream;
-    return result;
-  }
   try {
-    if (!engine.offloader.has_gpu()) {
+    const comm::offloader& offloader = engine.offloader;
+    if (!offloader.has_gpu() && !offloader.users_backend()) {
       core::raise(errc::unsupported, "the tensors are on {}, but config::cuda_device is not set",
                   to_string(tensors.front().device()));
     }
-    result.recorded =
-        engine.offloader.prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
+    for (const const_strided_view& t : tensors) {
+      if (t.is_contiguous()) continue;
+      const std::string name = "a view of shape " + to_string(t.shape());
+      if (const error e = offloader.check_on_gpu(*kernels::layout_of(t), name)) throw exception(e);
+    }
+    if (offloader.users_backend()) {
+      result.gpu_stream = opts.stream;
+    } else {
+      result.recorded = offloader.prepare_tensors(tensors, opts, use.reduced, use.just_allocated);
+    }
   } catch (const std::exception&) {
     result.failure = core::to_error(std::current_exception());
   }
   return result;
 }
 
-readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> tensors,
-                          const options& opts, tensor_use use) {
-  if (tensors.empty() || tensors.front().device().is_host()) return {};
+readiness prepare_tensors(const comm::engine& engine, const detail::buffer_list& buffers,
+                          const options& opts, tensor_use use, std::size_t first) {
+  if (first == buffers.size() || buffers[first].device().is_host()) return {};
   try {
-    return prepare_tensors(engine, std::vector<const_tensor_view>(tensors.begin(), tensors.end()),
-                           opts, use);
+    std::vector<const_strided_view> views;
+    views.reserve(buffers.size() - first);
+    for (std::size_t i = first; i < buffers.size(); ++i) views.emplace_back(buffers.view(i));
+    return prepare_tensors(engine, views, opts, use);
   } catch (const std::bad_alloc&) {
     readiness failed;
     failed.failure = core::out_of_memory();
@@ -41,9 +48,13 @@ readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> te
   }
 }
 
+readiness prepare_tensors(const comm::engine& engine, const bundle& value, const options& opts) {
+  return prepare_tensors(engine, access::buffers_of(value), opts);
+}
+
 readiness prepare_tensors(const comm::engine& engine, const intake& terms, const options& opts) {
   const std::optional<bundle>& targets = access::terms_of(terms).targets;
-  return targets ? prepare_tensors(engine, targets->tensors(), opts) : readiness();
+  return targets ? prepare_tensors(engine, *targets, opts) : readiness();
 }
 
 void order_after(const comm::engine& engine, const readiness& ready, const options& opts) {

@@ -40,10 +40,12 @@ struct tensor_use {
 
 // These check tensors that are all on one kind of device, and record their event. They may call
 // CUDA, so use them on the initiating thread or in an upcall, never under the lock.
-readiness prepare_tensors(const comm::engine& engine, std::span<const const_tensor_view> tensors,
+readiness prepare_tensors(const comm::engine& engine, std::span<const const_strided_view> tensors,
                           const options& opts, tensor_use use = {});
-readiness prepare_tensors(const comm::engine& engine, std::span<const tensor> tensors,
-                          const options& opts, tensor_use use = {});
+/// Prepares the entries from `first` on.
+readiness prepare_tensors(const comm::engine& engine, const detail::buffer_list& buffers,
+                          const options& opts, tensor_use use = {}, std::size_t first = 0);
+readiness prepare_tensors(const comm::engine& engine, const bundle& value, const options& opts);
 
 /// Prepares the targets of `terms`, if it has any.
 readiness prepare_tensors(const comm::engine& engine, const intake& terms, const options& opts);

@@ -1,31 +1,33 @@
-#include <algorithm>
-#include <cstdint>
+#include <vector>
 
 #include <convene/intake.hpp>
 
 #include "core/failure.hpp"
+#include "tensor/overlap.hpp"
 #include "transfer/access.hpp"
 
 namespace convene {
 namespace {
 
-/// Throws if two targets overlap, unless they are exactly the same memory, as tied weights are.
-void require_apart(const bundle& targets) {
-  std::vector<std::pair<std::uintptr_t, std::size_t>> starts;
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    if (const tensor& t = targets.at(i); !t.empty())
-      starts.emplace_back(reinterpret_cast<std::uintptr_t>(t.data()), i);
+/// Throws unless the targets can all be written. They may overlap only if they are exactly the same
+/// memory, as tied weights are.
+void require_writable_targets(const bundle& targets) {
+  const detail::buffer_list& buffers = transfer::access::buffers_of(targets);
+  std::vector<kernels::region> regions;
+  regions.reserve(buffers.size());
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers.is_read_only(i) || kernels::overlaps_itself(buffers.layout(i))) {
+      core::raise(errc::invalid_argument, "into: the target {} {}",
+                  transfer::quote(targets.name(i)),
+                  buffers.is_read_only(i) ? "is read-only" : "has elements that share memory");
+    }
+    regions.push_back({buffers[i].data(), buffers.layout(i), buffers[i].size_bytes(), true});
   }
-  std::ranges::sort(starts);
-  const auto clash = std::ranges::adjacent_find(starts, [&](const auto& a, const auto& b) {
-    const std::size_t bytes = targets.at(a.second).size_bytes();
-    const bool are_tied = a.first == b.first && bytes == targets.at(b.second).size_bytes();
-    return !are_tied && b.first - a.first < bytes;
-  });
-  if (clash == starts.end()) return;
+  const auto clash = kernels::find_overlap(regions, kernels::ties::allowed);
+  if (!clash) return;
   core::raise(errc::invalid_argument, "into: the targets {} and {} overlap",
-              transfer::quote(targets.name(clash[0].second)),
-              transfer::quote(targets.name(clash[1].second)));
+              transfer::quote(targets.name(clash->first)),
+              transfer::quote(targets.name(clash->second)));
 }
 
 }  // namespace
@@ -38,7 +40,7 @@ intake intake::allocated_by(allocator allocate) {
 }
 
 intake intake::into(bundle targets) {
-  require_apart(targets);
+  require_writable_targets(targets);
   intake made = allocated();
   made.terms_.edit().targets = std::move(targets);
   return made;

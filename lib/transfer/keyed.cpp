@@ -76,7 +76,7 @@ void convene::detail::start(comm_handle& target, keyed_call& call,
   comm::engine& engine = *target.engine;
   const bool sends = given.kind == op_kind::send_keyed;
   const transfer::readiness ready =
-      sends ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
+      sends ? transfer::prepare_tensors(engine, given.value, given.opts)
             : transfer::prepare_tensors(engine, given.terms, given.opts);
   comm::start_composed(engine, *target.state, call, slot,
                        [&call, sends, ready](comm::composed_op& op) {

@@ -1,6 +1,7 @@
 # Bundles and manifests are in the channels' unit, since a small value takes a fifth longer to cross a
 # channel if their functions are not inlined.
 channels_sources = files(
+  'buffer_list.cpp',
   'bundle.cpp',
   'channel.cpp',
   'channel_end.cpp',
@@ -29,4 +30,12 @@ collectives_sources = files(
   'group_registry.cpp',
   'prologue.cpp',
   'send_recv.cpp',
+)
+
+reshard_sources = files(
+  'box.cpp',
+  'reshard.cpp',
+  'reshard_messages.cpp',
+  'reshard_plan.cpp',
+  'shards.cpp',
 )

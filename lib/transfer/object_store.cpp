@@ -195,7 +195,7 @@ object_store::object_store(const communicator& comm) {
 
 object_ref object_store::put(bundle value, const options& opts) const {
   const detail::store_handle& store = transfer::require_store(store_, "put");
-  transfer::readiness ready = transfer::prepare_tensors(*store.comm->engine, value.tensors(), opts);
+  transfer::readiness ready = transfer::prepare_tensors(*store.comm->engine, value, opts);
   if (ready.failure) throw exception(core::within("put", ready.failure));
   const comm::comm_state& comm = *store.comm->state;
   return {comm.id, store.objects->put({std::move(value), std::move(ready)}), comm.ranks->rank()};

@@ -147,21 +147,21 @@ task offer_and_send(composed_op& op, send_source src) {
   auto& wanted = op.keep<selection>();
   co_await receive_reply(op, m.size(), wanted);
   if (src.accepted != nullptr) *src.accepted = true;
-  std::span<const tensor> tensors = src.value.tensors();
+  const detail::buffer_list* tensors = &access::buffers_of(src.value);
   if (!wanted.has_all()) {
-    auto& some = op.keep<std::vector<tensor>>();
-    some.reserve(tensors.size());
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (wanted.has(i)) some.push_back(tensors[i]);
+    auto& some = op.keep<detail::buffer_list>();
+    some.reserve(tensors->size());
+    for (std::size_t i = 0; i < tensors->size(); ++i) {
+      if (wanted.has(i)) some.push_back(*tensors, i);
       co_await op.yield_if_due(cost_per_tensor / 4);
     }
-    tensors = some;
+    tensors = &some;
   }
   // The receiver waits for a confirmation in two cases. A progress hook may yet fail the transfer.
   // And with no elements, the receiver could succeed before the sender has seen its reply.
-  const bool confirms = op.opts.progress || std::ranges::all_of(tensors, &tensor::empty);
+  const bool confirms = op.opts.progress || std::ranges::all_of(tensors->tensors(), &tensor::empty);
   if (op.opts.progress) op.stream->send({}, hold_label);
-  co_await move_elements(op, tensors, way, src.ready);
+  co_await move_elements(op, *tensors, way, src.ready);
   if (confirms) op.stream->send({});
   op.has_sent_all = true;
   while (!op.stream->finished()) co_await op.event();
@@ -208,7 +208,9 @@ task accept_and_receive(composed_op& op, const manifest& offered, const intake& 
 task receive_local(composed_op& op, send_source src, const intake& terms, const readiness& targets,
                    int sender, bundle& result) {
   const manifest& offered = src.value.manifest();
-  const bool shares = !access::terms_of(terms).targets && !access::terms_of(terms).allocate;
+  const detail::buffer_list& sources = access::buffers_of(src.value);
+  const bool shares =
+      sources.is_plain() && !access::terms_of(terms).targets && !access::terms_of(terms).allocate;
   if (!shares && offered.on_gpu()) {
     co_await receive_through_backend(op, src, terms, targets, result);
     co_return;
@@ -222,10 +224,11 @@ task receive_local(composed_op& op, send_source src, const intake& terms, const 
   for (std::size_t i = 0, next = 0; i < offered.size(); ++i) {
     co_await op.yield_if_due(cost_per_tensor / 4);
     if (!buffers.wanted.has(i)) continue;
-    const tensor& source = src.value.at(i);
-    if (shares) buffers.tensors.push_back(source);
-    if (void* to = buffers.tensors[next++].data(); to != source.data())
-      co_await copy_bytes(op, to, source.data(), source.size_bytes());
+    if (shares) {
+      buffers.tensors.push_back(sources[i]);
+    } else {
+      co_await copy_elements(op, cursor_at(buffers.tensors, next++), cursor_at(sources, i));
+    }
   }
   if (offered.on_gpu() && op.engine.offloader.has_gpu()) {
     const std::function<void()> order = [&] { order_after(op.engine, src.ready, op.opts); };

@@ -32,7 +32,7 @@ task accept_and_receive(composed_op& op, const manifest& offered, const intake& 
                         const readiness& targets, bundle& result);
 
 /// As `accept_and_receive`, for a bundle that is on this rank already. The result shares its
-/// tensors, unless `terms` have targets or a user's allocator.
+/// tensors, unless some are strided or read-only, or `terms` have targets or a user's allocator.
 task receive_local(composed_op& op, send_source src, const intake& terms, const readiness& targets,
                    int sender, bundle& result);
 

@@ -123,7 +123,7 @@ void detail::start(comm_handle& target, transfer_call& call, const asio::cancell
   comm::engine& engine = *target.engine;
   const bool sends = given.kind == op_kind::send_bundle;
   const transfer::readiness ready =
-      sends ? transfer::prepare_tensors(engine, given.value.tensors(), given.opts)
+      sends ? transfer::prepare_tensors(engine, given.value, given.opts)
             : transfer::prepare_tensors(engine, given.terms, given.opts);
   comm::start_composed(engine, *target.state, call, slot,
                        [&call, sends, ready](comm::composed_op& op) {

@@ -48,8 +48,9 @@ task find_targets(composed_op& op, const bundle& targets, bool all_of_them,
     const bool in_order = i < theirs.size() && theirs.at(i).name == entry.name;
     const auto index = in_order ? i : theirs.find(entry.name);
     if (!index) fail(op, errc::mismatch, "the offer has {}, which has no target", describe(entry));
-    require_fit(op, entry, buffers.taken.on_gpu(), targets.at(*index), "its target");
-    buffers.tensors.push_back(targets.at(*index));
+    require_fit(op, entry, buffers.taken.on_gpu(), access::buffers_of(targets)[*index],
+                "its target");
+    buffers.tensors.push_back(access::buffers_of(targets), *index);
     co_await op.yield_if_due(cost_per_tensor);
   }
   if (!all_of_them || theirs.size() == buffers.taken.size()) co_return;
@@ -88,8 +89,8 @@ task allocate_in_upcall(composed_op& op, const intake::allocator* users, receive
                            : allocate(op.engine, entry.dtype, entry.shape, on_gpu, op.opts));
     }
     if (on_gpu)
-      buffers.ready = prepare_tensors(op.engine, std::span(buffers.tensors).subspan(first), op.opts,
-                                      {.just_allocated = true});
+      buffers.ready =
+          prepare_tensors(op.engine, buffers.tensors, op.opts, {.just_allocated = true}, first);
   };
   for (std::size_t checked = 0; checked < buffers.taken.size();) {
     co_await op.upcall(users != nullptr ? "the allocator" : "allocating", allocate_some);

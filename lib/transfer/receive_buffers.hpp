@@ -31,7 +31,7 @@ struct receive_buffers {
 
   selection wanted;
   manifest taken;               ///< The wanted entries of the offer, with its metadata.
-  std::vector<tensor> tensors;  ///< A buffer for each entry of `taken`.
+  detail::buffer_list tensors;  ///< A buffer for each entry of `taken`.
   readiness ready;
 };
 

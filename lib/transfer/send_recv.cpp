@@ -26,11 +26,15 @@ checked_batch check_batch(const detail::comm_handle& comm, const detail::send_re
   const auto& ranks = *comm.state->ranks;
   if (const error e = comm::validate(call.transfers, ranks.size())) throw exception(e);
   checked_batch checked;
-  std::vector<const_tensor_view> on_gpu;
+  std::vector<const_strided_view> on_gpu;
   for (const batch::entry& each : call.transfers.entries()) {
     checked.log.add(each);
     if (each.where.is_host() || each.count == 0) continue;
     on_gpu.emplace_back(each.view());
+    if (each.layout != nullptr) {
+      if (const error e = engine.offloader.check_on_gpu(*each.layout, "an entry of the batch"))
+        throw exception(e);
+    }
     if (engine.offloader.has_gpu()) checked.for_nccl.push_back(each);
   }
   checked.ready = prepare_tensors(engine, on_gpu, call.args.opts);
@@ -62,6 +66,7 @@ task run_send_recv(composed_op& op, const batch& transfers, checked_batch& own) 
     detail::op_args args = each.is_send
                                ? detail::op_args(op_kind::send, each.view(), {}, each.peer, opts)
                                : detail::op_args(op_kind::recv, {}, each.view(), each.peer, opts);
+    borrow_layout(args, each.layout);
     sub_ops.push_back(&op.start(std::move(args), {.on_lane = true}));
     co_await op.yield_if_due(8 * cost_per_tensor);
   }

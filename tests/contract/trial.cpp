@@ -104,29 +104,29 @@ trial::trial(communicator world, const trial_settings& settings)
   if (settings.omit_unused && ((kind == op_kind::scatter && !is_root) || in_.empty())) in_ = {};
 }
 
-trial::call trial::operation() const {
+trial::call trial::operation(const const_strided_view& in, const strided_view& out) const {
   const options& opts = settings_.opts;
   switch (settings_.kind) {
     case op_kind::all_reduce:
-      return world_.all_reduce(in_, out_, opts);
+      return world_.all_reduce(in, out, opts);
     case op_kind::reduce:
-      return world_.reduce(in_, out_, settings_.root, opts);
+      return world_.reduce(in, out, settings_.root, opts);
     case op_kind::reduce_scatter:
-      return world_.reduce_scatter(in_, out_, opts);
+      return world_.reduce_scatter(in, out, opts);
     case op_kind::broadcast:
-      return world_.broadcast(out_, settings_.root, opts);
+      return world_.broadcast(out, settings_.root, opts);
     case op_kind::all_gather:
-      return world_.all_gather(in_, out_, opts);
+      return world_.all_gather(in, out, opts);
     case op_kind::all_gather_v:
-      return world_.all_gather_v(in_, out_, recv_counts_, opts);
+      return world_.all_gather_v(in, out, recv_counts_, opts);
     case op_kind::gather:
-      return world_.gather(in_, out_, settings_.root, opts);
+      return world_.gather(in, out, settings_.root, opts);
     case op_kind::scatter:
-      return world_.scatter(in_, out_, settings_.root, opts);
+      return world_.scatter(in, out, settings_.root, opts);
     case op_kind::all_to_all:
-      return world_.all_to_all(in_, out_, opts);
+      return world_.all_to_all(in, out, opts);
     default:
-      return world_.all_to_all_v(in_, out_, send_counts_, recv_counts_, opts);
+      return world_.all_to_all_v(in, out, send_counts_, recv_counts_, opts);
   }
 }
 

@@ -30,7 +30,11 @@ class trial {
   trial(communicator world, const trial_settings& settings);
 
   using call = decltype(communicator().barrier());
-  call operation() const;
+  call operation() const { return operation(in_, out_); }
+  /// The same on other buffers, for which `input` and `expected_output` give the elements.
+  call operation(const const_strided_view& in, const strided_view& out) const;
+  bytes input() const;
+  bytes expected_output() const;
 
   /// Called after success. Checks that the output is right, and that nothing else has been written.
   void verify() const;
@@ -43,8 +47,6 @@ class trial {
  private:
   std::size_t piece(int from, int to) const;
   bytes piece_data(int from, int to) const;
-  bytes input() const;
-  bytes expected_output() const;
 
   communicator world_;
   trial_settings settings_;

@@ -27,6 +27,22 @@ class ExampleTest(ProcessTest):
         for line, pattern in zip(lines, expected, strict=True):
             self.assertRegex(line, pattern)
 
+    def test_paged_caches_are_handed_over_and_cancelled_requests_free_their_blocks(self):
+        for link in LINKS:
+            job = self.start(RUN, "-n", 2, BUILD / "examples/paged_cache", **link)
+            self.assertEqual(
+                sorted(self.finish(job)[0].splitlines()),
+                [
+                    "decode: 256 of 256 blocks are free",
+                    "prefill: 256 of 256 blocks are free",
+                    "request 1: 40 blocks, handed over",
+                    "request 2: 25 blocks, cancelled",
+                    "request 3: 60 blocks, handed over",
+                    "request 4: 10 blocks, cancelled",
+                    "request 5: 33 blocks, handed over",
+                ],
+            )
+
     def test_replicas_are_killed_replaced_and_added_and_all_get_the_current_weights(self):
         for link in LINKS:
             output = self.finish(self.start(BUILD / "examples/replicas", **link))[0]

@@ -47,7 +47,7 @@ struct operation : mesh::operation {
   reading_receive all_at_once;
   std::vector<std::byte> in;
   std::vector<std::byte> out;
-  std::array<std::span<std::byte>, 4> segments;  // Two of `in`, and two of `out`.
+  std::array<std::optional<kernels::layout>, 2> layouts;  // Of `in`, and of `out`.
   std::optional<detail::op_args> args;
   std::optional<backends::agreement::entry> entry;  // If a backend is to carry it out.
   const mesh::stream* stream = nullptr;
@@ -288,8 +288,8 @@ class rank_under_test {
     if (peer == neighbour) shared_.take_frame();
     std::array<link::frame, 1> frame;
     if (protocol_.outgoing(peer, frame, 1) == 0) return;
-    const std::vector<std::byte> read_as_a_link_would(frame[0].payload.begin(),
-                                                      frame[0].payload.end());
+    std::vector<std::byte> read_as_a_link_would(frame[0].payload.size());
+    frame[0].payload.pack(read_as_a_link_would.data(), read_as_a_link_would.size());
     require(read_as_a_link_would.size() <= core::encoder::max_error_bytes);
     protocol_.written(peer, peer == neighbour ? frame[0].size() : std::min(most, frame[0].size()));
   }
@@ -367,14 +367,13 @@ class rank_under_test {
     feed(neighbour, {reinterpret_cast<const char*>(&head), sizeof head});
   }
 
-  /// `memory` as it is, or else as two segments in the other order.
-  mesh::buffer_cursor lay_out(std::span<std::byte> memory,
-                              std::span<std::span<std::byte>> segments) {
-    if (below(3) < 2) return {memory.data(), memory.size()};
-    const std::size_t cut = std::min(memory.size(), below(256));
-    segments[0] = memory.subspan(cut);
-    segments[1] = memory.first(cut);
-    return mesh::buffer_cursor(segments);
+  /// `memory` as it is, or else as its two halves in the other order.
+  mesh::buffer_cursor lay_out(std::span<std::byte> memory, std::optional<kernels::layout>& layout) {
+    const std::size_t half = memory.size() / 2;
+    if (below(3) < 2 || half == 0 || memory.size() % 2 != 0) return {memory.data(), memory.size()};
+    layout.emplace(1,
+                   std::vector<kernels::axis>{{2, -static_cast<std::ptrdiff_t>(half)}, {half, 1}});
+    return {&memory[half], &*layout, memory.size()};
   }
 
   void begin_accept(stream_slot& slot, mesh::context& ctx) {
@@ -473,11 +472,10 @@ class rank_under_test {
       op.all_at_once.collective = {.sig = sig, .size = 8 * below(2)};
       return require(protocol_.one_steps.start(op, op.all_at_once));
     }
-    const std::span segments(op.segments);
     if (collective || sends)
-      protocol_.sends.send_from(op, op.sending, rank, lay_out(op.in, segments.first(2)));
+      protocol_.sends.send_from(op, op.sending, rank, lay_out(op.in, op.layouts[0]));
     if (collective || !sends)
-      protocol_.matching.receive_into(op, op.receiving, rank, lay_out(op.out, segments.last(2)));
+      protocol_.matching.receive_into(op, op.receiving, rank, lay_out(op.out, op.layouts[1]));
     protocol_.sends.send_check(op);
     protocol_.queries.query(op, 1);
   }

@@ -17,7 +17,7 @@ if fuzzing
     'net': ['handshake', 'hmac'],
     'link': ['frame_reader', 'peer_address'],
     'bootstrap': ['messages', 'store_protocol', 'store_table'],
-    'tensor': ['names', 'tensor'],
+    'tensor': ['buffer_cursor', 'layout', 'names', 'tensor'],
     'transfer': ['manifest', 'manifest_codec'],
   }
     foreach name : names

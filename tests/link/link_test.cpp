@@ -129,7 +129,7 @@ TEST_CASE("a frame reader stops writing to a buffer that is no longer wanted") {
 struct firehose final : recorder {
   std::size_t outgoing(int /*peer*/, std::span<link::frame> frames,
                        std::size_t /*bytes*/) override {
-    frames[0] = {{}, payload};
+    frames[0] = {{}, {payload.data(), payload.size()}};
     return 1;
   }
 

@@ -52,6 +52,11 @@ extern std::vector<convene::bundle> cache;
 convene::tensor from_pool(const convene::manifest::entry& entry);
 }  // namespace transfers_md
 
+namespace views_md {
+extern convene::tensor x, pool, local;
+extern std::vector<std::int64_t> block_ids;
+}  // namespace views_md
+
 namespace graphs_md {
 extern convene::graph g;
 extern convene::node x;

@@ -194,21 +194,6 @@ TEST_CASE_METHOD(lone_rank, "a small message overtakes a large one") {
   CHECK(rest.size() == 98);
 }
 
-TEST_CASE("a cursor steps over segments, empty ones too") {
-  bytes memory(8);
-  const std::span all(memory);
-  const std::array<std::span<std::byte>, 5> segments{{{}, all.subspan(5), {}, all.first(2), {}}};
-  mesh::buffer_cursor cursor(segments);
-  for (int pass = 0; pass < 2; ++pass, cursor.rewind()) {
-    CHECK((cursor.size() == 5 && cursor.offset() == 0));
-    CHECK((cursor.peek(9).data() == &memory[5] && cursor.peek(9).size() == 3));
-    cursor.advance(4);
-    CHECK((cursor.peek(9).data() == &memory[1] && cursor.peek(9).size() == 1));
-    cursor.advance(1);
-    CHECK((cursor.remaining() == 0 && cursor.peek(9).empty()));
-  }
-}
-
 TEST_CASE_METHOD(lone_rank, "a consumer is given only whole elements") {
   struct recorder final : mesh::consumer {
     bool consume(const mesh::request& receive, std::span<const std::byte> part) override {

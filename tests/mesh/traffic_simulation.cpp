@@ -6,6 +6,7 @@
 #include "mesh/fast_path.hpp"
 #include "mesh/network.hpp"
 #include "mesh/simulation.hpp"
+#include "support/layouts.hpp"
 #include "support/oracle.hpp"
 
 namespace convene::test {
@@ -65,14 +66,17 @@ struct queue {
 /// A send or a receive, with its memory.
 struct part {
   bytes contents() const {
-    bytes all;
-    for (const auto& segment : segments) all.insert(all.end(), segment.begin(), segment.end());
+    if (!layout) return memory;
+    const std::vector<std::size_t> places = layout->indices();
+    bytes all(places.size());
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = memory[places[i]];
     return all;
   }
 
   mesh::request req;
   bytes memory;
-  std::vector<std::span<std::byte>> segments;
+  std::optional<random_layout> layout;
+  strided_view view;
 };
 
 /// Keeps a copy of each rank's message.
@@ -439,21 +443,17 @@ class simulation {
     return true;
   }
 
-  /// Gives `p` memory that holds `contents`. If it is scattered, its segments lie in reverse order.
+  /// Gives `p` memory that holds `contents`, and is sometimes strided.
   mesh::buffer_cursor lay_out(part& p, const bytes& contents) {
     p.memory = contents;
-    p.segments = {p.memory};
     if (!takes_all_paths_ || !dice_.one_in(3)) return {p.memory.data(), p.memory.size()};
-    ++seen_.scattered_buffers;
-    p.segments.clear();
-    for (std::size_t done = 0; done < contents.size();) {
-      const std::size_t left = contents.size() - done;
-      const std::size_t size = std::min(left, dice_.amount(contents.size()));
-      p.segments.push_back(std::span(p.memory).first(left).last(size));
-      std::ranges::copy(std::span(contents).subspan(done, size), p.segments.back().begin());
-      done += size;
-    }
-    return mesh::buffer_cursor(p.segments);
+    const std::size_t seed = dice_.below(1 << 30);
+    p.layout.emplace(dtype::uint8, random_shape(contents.size(), seed), seed + 1);
+    p.memory = p.layout->image(contents);
+    p.view = p.layout->cut_from(
+        {tensor_view(p.memory.data(), dtype::uint8, p.layout->storage_shape()), nullptr});
+    if (!p.view.is_contiguous()) ++seen_.scattered_buffers;
+    return mesh::buffer_cursor(p.view);
   }
 
   void post_step(rank_state& r, operation& op) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "link/frame_reader.hpp"
+#include "link/frame_writer.hpp"
 #include "link/ring.hpp"
 
 namespace convene::test {
@@ -100,15 +101,16 @@ class wire {
     for (const link::frame& f : std::span(frames).first(count)) {
       if (rings_) {
         if (!rings_->out.has_room(f.payload.size())) break;
-        rings_->out.push(f.head.data(), f.payload);
+        rings_->out.push(f);
         bytes += f.size();
         continue;
       }
-      for (std::span<const std::byte> part : {f.head, f.payload}) {
-        part = part.first(std::min(room, part.size()));
-        stream_.insert(stream_.end(), part.begin(), part.end());
-        room -= part.size();
-        bytes += part.size();
+      for (const iovec& part : writer_.prepare({&f, 1})) {
+        const auto* const first = static_cast<const std::byte*>(part.iov_base);
+        const std::size_t size = std::min(room, part.iov_len);
+        stream_.insert(stream_.end(), first, first + size);
+        room -= size;
+        bytes += size;
       }
     }
     if (bytes > 0) sender_.written(to_, bytes);
@@ -153,7 +155,9 @@ class wire {
     if (is_new) {
       for (const link::frame& f : frames.first(count)) {
         buffered_.insert(buffered_.end(), f.head.begin(), f.head.end());
-        buffered_.insert(buffered_.end(), f.payload.begin(), f.payload.end());
+        f.payload.for_each_run(f.payload.size(), [this](std::span<const std::byte> run) {
+          buffered_.insert(buffered_.end(), run.begin(), run.end());
+        });
       }
       if (d.one_in(2)) buffered_.resize(1 + d.below(buffered_.size()));
       sender_.buffered(to_, buffered_.size());
@@ -182,6 +186,7 @@ class wire {
   int from_;
   int to_;
   link::frame_reader reader_;
+  link::frame_writer writer_;
   std::vector<std::byte> stream_;
   std::vector<std::byte> buffered_;
   std::unique_ptr<ring_memory> memory_;

@@ -50,6 +50,7 @@ static_assert(same(cudaStreamNonBlocking, cuda::non_blocking_stream));
 static_assert(same(cudaEventDisableTiming, cuda::untimed_event));
 static_assert(same(cudaStreamCaptureStatusNone, cuda::not_capturing));
 static_assert(same(cudaStreamCaptureModeRelaxed, cuda::relaxed_capture));
+static_assert(same(cudaMemcpyDefault, cuda::inferred_direction));
 static_assert(same(cudaMemoryTypeDevice, cuda::pointer_attributes::on_device));
 static_assert(same(cudaMemoryTypeManaged, cuda::pointer_attributes::managed));
 static_assert(sizeof(cudaPointerAttributes) <= sizeof(cuda::pointer_attributes));

@@ -1,5 +1,6 @@
 // Runs the contract suite on device tensors without rewriting it. The linker sends every operation
-// that a scenario initiates here, where its host buffers are copied to the GPU and back.
+// that a scenario initiates here, where its host buffers are copied to the GPU and back. An
+// operation whose buffers are on a GPU already is left as it is.
 
 #include <cstring>
 #include <mutex>
@@ -94,7 +95,7 @@ void staged_start(detail::comm_handle& comm, detail::comm_call& op,
                   const asio::cancellation_slot& slot) {
   const detail::op_kind kind = op.args.kind;
   if (!staging_on_gpu || !suits_backend(kind) || op.args.internal ||
-      kind == detail::op_kind::barrier)
+      kind == detail::op_kind::barrier || op.args.in.where.is_cuda() || op.args.out.where.is_cuda())
     return real_start(comm, op, slot);
   const mesh::group& ranks = *comm.state->ranks;
   auto* proxy =

@@ -158,6 +158,25 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMe
                    [&](call& self) { copy_in_order(self, to, from, size, kind, handle, false); });
 }
 
+cudaError_t cudaMemcpy2DAsync(void* to, std::size_t to_pitch, const void* from,
+                              std::size_t from_pitch, std::size_t width, std::size_t rows,
+                              cudaMemcpyKind kind, cudaStream_t handle) {
+  return cuda_call(__func__, may_block::yes, [&](call& self) {
+    const auto on = self.enter_to_queue(handle);
+    require(width <= std::min(to_pitch, from_pitch), cudaErrorInvalidPitchValue);
+    require(kind == cudaMemcpyDefault && rows > 0 && is_device_address(to) &&
+            is_device_address(from));
+    on->push({[=](lock& held) {
+      const auto target = pin(to, (rows - 1) * to_pitch + width, "cudaMemcpy2DAsync");
+      const auto source = pin(from, (rows - 1) * from_pitch + width, "cudaMemcpy2DAsync");
+      held.unlock();
+      for (std::size_t row = 0; row < rows; ++row)
+        std::memcpy(target.get() + row * to_pitch, source.get() + row * from_pitch, width);
+      held.lock();
+    }});
+  });
+}
+
 cudaError_t cudaMemcpy(void* to, const void* from, std::size_t size, cudaMemcpyKind kind) {
   return cuda_call(__func__, may_block::yes,
                    [&](call& self) { copy_in_order(self, to, from, size, kind, nullptr, true); });

@@ -103,6 +103,17 @@ class BenchTest(ProcessTest):
             self.assertRegex(table, label + r"( +[\d.]+){5}")
         self.assertIn("needs two ranks", self.finish(self.start(BENCH, "--transfers"), 1)[1])
 
+    def test_views_and_resharding_are_compared_with_contiguous_sends(self):
+        for flag, ranks, rows in (("--views", 2, 6), ("--reshard", 5, 1)):
+            command = (RUN, "-n", ranks, BENCH, flag, "-t", 0)
+            report = json.loads(self.finish(self.start(*command, "--json", CONVENE_LINK="tcp"))[0])
+            self.assertEqual((report["wrong"], len(report["comparisons"])), (0, rows))
+            table, _ = self.finish(self.start(*command, CONVENE_LINK="shm"))
+            self.assertRegex(table, "Over shm, .* 0 wrong elements")
+            for label in report["comparisons"]:
+                self.assertRegex(table, label + r"( +[\d.]+){5}")
+            self.assertIn(f"{flag} needs", self.finish(self.start(BENCH, flag), 1)[1])
+
     def test_graphs_are_timed_and_weighed(self):
         command = (RUN, "-n", 2, BENCH, "--graphs", "-t", 0)
         report = json.loads(self.finish(self.start(*command, "--json", CONVENE_LINK="tcp"))[0])

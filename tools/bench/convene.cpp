@@ -13,10 +13,12 @@
 #include "joining.hpp"
 #include "latency.hpp"
 #include "overlap.hpp"
+#include "resharding.hpp"
 #include "responsiveness.hpp"
 #include "stalls.hpp"
 #include "sync.hpp"
 #include "transfers.hpp"
+#include "views.hpp"
 
 namespace convene::bench {
 namespace {
@@ -128,6 +130,10 @@ int main(int argc, char** argv) {
         return measure_growth(p.json, p.local_ranks);
       case study::joining:
         return measure_joining(p.json, trying);
+      case study::views:
+        return measure_views(p.json, trying);
+      case study::resharding:
+        return measure_resharding(p.json, trying);
       case study::none:
         break;
     }

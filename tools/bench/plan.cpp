@@ -65,6 +65,12 @@ void add_studies(CLI::App& app, plan& p) {
   add("--transfers", study::transfers,
       "Compare bundles and channels with plain sends, on two ranks that take 1 GB of memory each. "
       "With --time 0, only try them out, on little data");
+  add("--views", study::views,
+      "Compare lists of blocks, slices and a transpose with contiguous memory, on two ranks. With "
+      "--time 0, only try them out");
+  add("--reshard", study::resharding,
+      "Compare resharding GPT-2 from three ranks to two others with plain sends of as many bytes. "
+      "With --time 0, only try it out");
   add("--graphs", study::graphs,
       "Measure compiled graphs on two ranks: round trips, pipelines, and memory over a million "
       "executions. With --time 0, only try them out");

@@ -48,7 +48,9 @@ enum class study {
   latency,
   overlap,
   growth,
-  joining
+  joining,
+  views,
+  resharding
 };
 
 /// What to measure.

@@ -11,6 +11,7 @@
 
 #include "blocking.hpp"
 #include "comparison.hpp"
+#include "gpt2.hpp"
 #include "harness.hpp"
 #include "responsiveness.hpp"
 
@@ -48,24 +49,10 @@ std::size_t count_right(const bundle& data) {
   return right;
 }
 
-/// With a width of 768, these are the parameters of GPT-2 small.
 bundle gpt2_weights(int width) {
   bundle weights;
-  const auto add_layer = [&](const std::string& name, const shape& extents) {
-    weights.add(name + ".weight", tensor(dtype::float32, extents));
-    weights.add(name + ".bias", tensor(dtype::float32, extents[extents.dimensions() - 1]));
-  };
-  weights.add("wte.weight", tensor(dtype::float32, shape(50'257, width)));
-  weights.add("wpe.weight", tensor(dtype::float32, shape(1024, width)));
-  for (int block = 0; block < 12; ++block) {
-    add_layer(fmt::format("h.{}.ln_1", block), shape(width));
-    add_layer(fmt::format("h.{}.attn.c_attn", block), shape(width, 3 * width));
-    add_layer(fmt::format("h.{}.attn.c_proj", block), shape(width, width));
-    add_layer(fmt::format("h.{}.ln_2", block), shape(width));
-    add_layer(fmt::format("h.{}.mlp.c_fc", block), shape(width, 4 * width));
-    add_layer(fmt::format("h.{}.mlp.c_proj", block), shape(4 * width, width));
-  }
-  add_layer("ln_f", shape(width));
+  for (const auto& [name, extents] : gpt2_shapes(width))
+    weights.add(name, tensor(dtype::float32, extents));
   return weights;
 }
 

@@ -1,13 +1,22 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
+#include <memory>
 #include <new>
 #include <span>
 #include <vector>
 
 #include <convene/detail/op_kind.hpp>
 #include <convene/options.hpp>
-#include <convene/tensor_view.hpp>
+#include <convene/strided_view.hpp>
+
+namespace convene {
+
+/// As the peer of a receive: whichever rank's message has come first.
+inline constexpr int any_rank = std::numeric_limits<int>::min();
+
+}  // namespace convene
 
 namespace convene::detail {
 
@@ -17,8 +26,8 @@ struct buffer {
   buffer(Byte* bytes, std::size_t elements, dtype element) noexcept
       : data(bytes), count(elements), type(element) {}
 
-  template <class Void>
-  explicit buffer(const tensor_base<Void>& view) noexcept
+  template <class View>
+  explicit buffer(const View& view) noexcept
       : data(static_cast<Byte*>(view.data())),
         count(view.size()),
         type(view.dtype()),
@@ -35,11 +44,25 @@ struct buffer {
   device where;
 };
 
+/// How the elements of an operation's buffers lie. A layout is null if its buffer is contiguous.
+struct buffer_layouts {
+  bool any() const noexcept { return in != nullptr || out != nullptr; }
+
+  std::shared_ptr<const strided_layout> in;
+  std::shared_ptr<const strided_layout> out;
+  std::size_t skipped = 0;  ///< A sub-operation's buffer begins so many bytes into its view.
+};
+
 /// A copy of the arguments of one call on a communicator. Each kind uses only some of them.
 struct op_args {
-  op_args(op_kind what, const const_tensor_view& input, const tensor_view& output, int root_or_peer,
-          const options& settings) noexcept
-      : kind(what), peer(root_or_peer), in(input), out(output), opts(settings) {}
+  op_args(op_kind what, const const_strided_view& input, const strided_view& output,
+          int root_or_peer, const options& settings) noexcept
+      : kind(what),
+        peer(root_or_peer),
+        in(input),
+        out(output),
+        layouts{view_access::layout_of(input), view_access::layout_of(output)},
+        opts(settings) {}
 
   op_args&& with_counts(std::span<const std::size_t> sent,
                         std::span<const std::size_t> received) && noexcept {
@@ -76,12 +99,13 @@ struct op_args {
   op_kind kind;
   bool internal = false;      ///< The library's own: not counted, observed or offloaded.
   bool lacks_counts = false;  ///< Copying the counts ran out of memory, so the call fails.
-  bool flag = false;          ///< The argument of `agree`.
+  bool flag = false;          ///< The argument of `agree`, or whether a `recv` yields its sender.
   int peer;                   ///< The root or the other end, as a rank of the communicator.
   int color = 0;              ///< `color` and `key` are the arguments of `split`.
   int key = 0;
   buffer<const std::byte> in;
   buffer<std::byte> out;
+  buffer_layouts layouts;
   options opts;
   std::vector<std::size_t> send_counts;
   std::vector<std::size_t> recv_counts;

@@ -35,9 +35,9 @@ struct transfer_args {
   op_kind kind;
   int peer;
   options opts;
-  bundle value;                           ///< What a sender sends.
-  intake terms;                           ///< What a receiver takes, and where it puts it.
-  std::vector<const_tensor_view> inputs;  ///< The inputs of an allocating collective.
+  bundle value;                            ///< What a sender sends.
+  intake terms;                            ///< What a receiver takes, and where it puts it.
+  std::vector<const_strided_view> inputs;  ///< The inputs of an allocating collective.
   bool lacks_inputs = false;  ///< Copying `inputs` ran out of memory, so the call fails.
   std::uint64_t store = 0;    ///< `store` and `object` are from an `object_ref`.
   std::uint64_t object = 0;
@@ -47,7 +47,7 @@ class transfer_call : public comm_call {
  public:
   std::size_t bytes() const noexcept override {
     std::size_t total = given.value.size_bytes();
-    for (const const_tensor_view& input : given.inputs) total += input.size_bytes();
+    for (const const_strided_view& input : given.inputs) total += input.size_bytes();
     return total;
   }
 

@@ -1,0 +1,39 @@
+#include "comm/staging.hpp"
+
+namespace convene::comm {
+
+staging::staging(core::pool& pool, detail::op_args& args, int rank) : layouts_(args.layouts) {
+  const auto cursor_for = [this](const auto& buffer, const auto& layout) {
+    return layout
+               ? kernels::buffer_cursor(buffer.data, layout.get(), buffer.bytes(), layouts_.skipped)
+               : kernels::buffer_cursor();
+  };
+  if (args.reads_input(rank)) input_ = cursor_for(args.in, layouts_.in);
+  if (args.uses_output(rank)) output_ = cursor_for(args.out, layouts_.out);
+  // Validation lets two buffers of one size begin at one address only if they are the same view.
+  const bool is_in_place = args.in.data == args.out.data && input_.size() == output_.size();
+  const std::size_t output_at = is_in_place ? 0 : input_.size();
+  memory_.emplace(pool, output_at + output_.size());
+  packed_output_ = memory_->data() + output_at;
+
+  if (input_.size() > 0) args.in.data = memory_->data();
+  if (output_.size() > 0) args.out.data = packed_output_;
+  if (args.kind == detail::op_kind::broadcast && rank == args.peer) std::swap(input_, output_);
+  args.layouts = {};
+}
+
+bool staging::pack_some() noexcept {
+  const std::size_t size = std::min(input_.step_bytes(), input_.remaining());
+  input_.pack(memory_->data() + input_.offset(), size);
+  input_.advance(size);
+  return input_.remaining() == 0;
+}
+
+bool staging::unpack_some() noexcept {
+  const std::size_t size = std::min(output_.step_bytes(), output_.remaining());
+  output_.unpack({packed_output_ + output_.offset(), size}, output_.size() > kernels::cached_bytes);
+  output_.advance(size);
+  return output_.remaining() == 0;
+}
+
+}  // namespace convene::comm
