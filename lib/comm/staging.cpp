@@ -1,6 +1,21 @@
 #include "comm/staging.hpp"
 
+#include <sys/mman.h>
+
 namespace convene::comm {
+namespace {
+
+/// A large block comes fresh from the kernel, and faulting it in by small pages would take several
+/// times as long as the copies do.
+void prefer_huge_pages(std::span<std::byte> memory) noexcept {
+  constexpr std::size_t huge_page = std::size_t{2} << 20;
+  void* first = memory.data();
+  std::size_t size = memory.size();
+  if (size > 2 * huge_page && std::align(huge_page, huge_page, first, size) != nullptr)
+    madvise(first, size / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 staging::staging(core::pool& pool, detail::op_args& args, int rank) : layouts_(args.layouts) {
   const auto cursor_for = [this](const auto& buffer, const auto& layout) {
@@ -14,6 +29,7 @@ staging::staging(core::pool& pool, detail::op_args& args, int rank) : layouts_(a
   const bool is_in_place = args.in.data == args.out.data && input_.size() == output_.size();
   const std::size_t output_at = is_in_place ? 0 : input_.size();
   memory_.emplace(pool, output_at + output_.size());
+  prefer_huge_pages(*memory_);
   packed_output_ = memory_->data() + output_at;
 
   if (input_.size() > 0) args.in.data = memory_->data();

@@ -4,13 +4,17 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/prefetch.hpp"
+
 namespace convene::kernels {
 namespace {
 
-/// Calls `copy(run, width)` for each run. The width of a single element is passed as a constant, so
-/// that its `memcpy` is one instruction.
+constexpr std::size_t line_bytes = 64;
+
+/// Calls `copy(run, width)` for each run of less than a cache line. The width of a single element
+/// is passed as a constant, so that its `memcpy` is one instruction.
 template <class Copy>
-void copy_runs(const strip& runs, Copy copy) noexcept {
+void copy_tiny_runs(const strip& runs, Copy copy) noexcept {
   const auto each = [&](auto width) {
     for (std::size_t run = 0; run < runs.count; ++run) copy(run, width);
   };
@@ -28,28 +32,57 @@ void copy_runs(const strip& runs, Copy copy) noexcept {
   }
 }
 
+/// Calls `copy(run, upcoming)` for each run, with the offset of a later one to prefetch. The
+/// processor cannot guess where that is, and its misses would add a quarter to a paged cache's
+/// time.
+template <class Copy>
+void copy_runs(const strip& runs, Copy copy) noexcept {
+  const std::size_t ahead = 1 + 4095 / runs.width;
+  const std::size_t last = runs.count + runs.more - 1;
+  for (std::size_t run = 0; run < runs.count; ++run)
+    copy(run, runs.at(std::min(run + ahead, last)));
+}
+
+void prefetch_target(const std::byte* run, std::size_t width, bool bypass_cache) noexcept {
+  if (bypass_cache && width >= smallest_bypassing_copy) {
+    // Such stores need no cache line, but they do wait for the address of each page.
+    for (std::size_t at = 0; at < width; at += 4096) __builtin_prefetch(run + at, 0, 0);
+    return;
+  }
+  for (std::size_t at = 0; at < std::min(width, 8 * line_bytes); at += line_bytes)
+    core::prefetch_to_write(run + at);
+}
+
 }  // namespace
 
 void buffer_cursor::pack_runs(std::byte* to, std::size_t bytes) const noexcept {
   for_each_strip(bytes, [&to](const std::byte* first, const strip runs) {
-    copy_runs(runs, [packed = to, first, runs](std::size_t run, auto width) {
-      std::memcpy(packed + run * width, first + runs.at(run), width);
+    std::byte* const packed = std::exchange(to, to + runs.bytes());
+    if (runs.width < line_bytes) {
+      return copy_tiny_runs(runs, [=](std::size_t run, auto width) {
+        std::memcpy(packed + run * width, first + runs.at(run), width);
+      });
+    }
+    copy_runs(runs, [=](std::size_t run, std::ptrdiff_t upcoming) {
+      copy_and_prefetch(packed + run * runs.width, {first + runs.at(run), runs.width},
+                        first + upcoming);
     });
-    to += runs.bytes();
   });
 }
 
 void buffer_cursor::unpack_runs(std::span<const std::byte> from, bool bypass_cache) const noexcept {
   const std::byte* next = from.data();
   for_each_strip(from.size(), [&next, bypass_cache](std::byte* first, const strip runs) {
-    copy_runs(runs, [packed = next, first, runs, bypass_cache](std::size_t run, auto width) {
-      if (width < long_run) {
+    const std::byte* const packed = std::exchange(next, next + runs.bytes());
+    if (runs.width < line_bytes) {
+      return copy_tiny_runs(runs, [=](std::size_t run, auto width) {
         std::memcpy(first + runs.at(run), packed + run * width, width);
-      } else {
-        copy(first + runs.at(run), {packed + run * width, width}, bypass_cache);
-      }
+      });
+    }
+    copy_runs(runs, [=](std::size_t run, std::ptrdiff_t upcoming) {
+      if (upcoming != runs.at(run)) prefetch_target(first + upcoming, runs.width, bypass_cache);
+      copy(first + runs.at(run), {packed + run * runs.width, runs.width}, bypass_cache);
     });
-    next += runs.bytes();
   });
 }
 

@@ -266,6 +266,19 @@ void copy_whole_lines(std::byte* to, const std::byte* from, std::size_t size, bo
   bypass_cache ? copy_lines<true>(to, from, size) : copy_lines<false>(to, from, size);
 }
 
+void copy_prefetching(std::byte* to, const std::byte* from, std::size_t size,
+                      const std::byte* upcoming) {
+  using words = plain<std::uint64_t>;
+  const hn::CappedTag<std::uint64_t, line_bytes / 8> d;
+  std::size_t line = 0;
+  for (; line + line_bytes <= size; line += line_bytes) {
+    __builtin_prefetch(upcoming + line, 0, 2);
+    for (std::size_t at = 0; at < line_bytes; at += 8 * hn::Lanes(d))
+      words::store(d, words::load(d, from + line + at), to + line + at);
+  }
+  if (line < size) std::memcpy(to + line, from + line, size - line);
+}
+
 }  // namespace convene::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -276,6 +289,7 @@ HWY_EXPORT(select_fold);
 HWY_EXPORT(select_widen);
 HWY_EXPORT(select_narrow);
 HWY_EXPORT(copy_whole_lines);
+HWY_EXPORT(copy_prefetching);
 
 namespace {
 
@@ -293,7 +307,7 @@ bool memcpy_is_faster() noexcept {
 void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept {
   using HWY_NAMESPACE::line_bytes;
   std::size_t done = 0;
-  if (from.size() >= 128 * line_bytes && (bypass_cache || !memcpy_is_faster())) {
+  if (from.size() >= smallest_bypassing_copy && (bypass_cache || !memcpy_is_faster())) {
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line_bytes;
     const std::size_t body = (from.size() - head) / line_bytes * line_bytes;
     std::memcpy(to, from.data(), head);
@@ -301,6 +315,11 @@ void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noe
     done = head + body;
   }
   std::memcpy(to + done, from.data() + done, from.size() - done);
+}
+
+void copy_and_prefetch(std::byte* to, std::span<const std::byte> from,
+                       const std::byte* upcoming) noexcept {
+  HWY_DYNAMIC_DISPATCH(copy_prefetching)(to, from.data(), from.size(), upcoming);
 }
 
 fold_function find_fold(dtype type, reduce_op op) noexcept {

@@ -17,6 +17,11 @@ inline constexpr std::size_t cached_bytes = std::size_t{16} << 20;
 /// A `memcpy` for buffers that another core may have used last. They must not overlap. With
 /// `bypass_cache`, a large copy uses non-temporal stores.
 void copy(std::byte* to, std::span<const std::byte> from, bool bypass_cache) noexcept;
+inline constexpr std::size_t smallest_bypassing_copy = std::size_t{8} << 10;
+
+/// A `memcpy` that meanwhile prefetches as many bytes at `upcoming`.
+void copy_and_prefetch(std::byte* to, std::span<const std::byte> from,
+                       const std::byte* upcoming) noexcept;
 
 /// Folds `count` elements of `sources` into `out`, from left to right, and divides the result by
 /// `divisor`. `out` may be one of the sources; nothing need be aligned.

@@ -65,8 +65,13 @@ kernels::strip detail::strided_layout::strip_at(std::size_t offset,
   }
   if (within > 0 || most < run_bytes_)
     return {start, std::min(most, run_bytes_ - within), 1, 0, nullptr};
-  return {start, run_bytes_, std::min(innermost.extent - index, most / run_bytes_),
-          innermost.stride, innermost.list ? innermost.list.get() + index : nullptr};
+  const std::size_t count = std::min(innermost.extent - index, most / run_bytes_);
+  return {start,
+          run_bytes_,
+          count,
+          innermost.stride,
+          innermost.list ? innermost.list.get() + index : nullptr,
+          innermost.extent - index - count};
 }
 
 }  // namespace convene

@@ -38,6 +38,7 @@ struct strip {
   std::size_t count;
   std::ptrdiff_t pitch;
   const std::ptrdiff_t* list;  ///< If set, it replaces `pitch`.
+  std::size_t more = 0;        ///< How many runs follow in that axis. `at` can find those too.
 };
 
 }  // namespace convene::kernels

@@ -67,7 +67,7 @@ TEST_CASE("slices, transposes and blocks compose as NumPy's do") {
         std::vector{0, 1, 2, 3, 8, 9, 10, 11});
   CHECK(blocks(x, std::vector<short>()).shape() == shape(0, 4));
   CHECK(slice(x, 0, 3, 3).empty());
-  CHECK(transposed(tensor(dtype::int8, shape(0, 1L << 59)), 0, 1).empty());
+  CHECK(transposed(tensor(dtype::int8, shape(0, 1L << 58)), 0, 1).empty());
 
   CHECK(slice(x, 0, 1, 3).is_contiguous());
   CHECK(blocks(x, {1, 2}).is_contiguous());

@@ -101,8 +101,9 @@ SCENARIO(any_layout_of_boxes_becomes_any_other) {
 }
 
 HOST_SCENARIO(each_wanted_element_crosses_once_and_replicas_share_the_load) {
-  if (world.size() < 3 || world.transport(next_rank(world)).ends_with("r") || !may_time_out(world))
-    co_return;
+  // What a backend moves is not counted.
+  const std::string link = world.transport(next_rank(world));
+  if (world.size() < 3 || link == "barrier" || link == "ordered") co_return;
   const tensor weights(dtype::uint8, shape(1200, 1000));
   shards have;
   shards want;
