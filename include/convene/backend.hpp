@@ -68,7 +68,9 @@ class backend {
     const_tensor_view in;
     tensor_view out;
 
-    int peer = 0;  ///< The root, or the other end of a send or receive, which may be this rank.
+    /// The root, or the other end of a send or receive, which may be this rank. `supports` may see
+    /// `any_rank` here, but `start` is given the sender.
+    int peer = 0;
     options opts;
 
     /// In elements, by rank. `all_to_all_v` has both, and `all_gather_v` the second.

@@ -10,8 +10,8 @@
 namespace convene {
 
 /// One rank's sends and receives that run together, so that none has to wait for another: see
-/// `send_recv`. It borrows the buffers, allocates only for a strided one, and can be used many
-/// times.
+/// `send_recv`. It borrows the buffers as their views do, and can be used many times. It allocates
+/// only for the results of `slice` and the like.
 class batch {
  public:
   static constexpr std::size_t max_size = 128;
@@ -29,7 +29,7 @@ class batch {
   };
 
   batch() noexcept = default;
-  // Declared so that a move copies, and leaves no entry without its layout.
+  // Declared so that a move copies, and leaves no entry without its owner.
   batch(const batch&) noexcept = default;
   batch& operator=(const batch&) noexcept = default;
   ~batch() = default;
@@ -41,7 +41,7 @@ class batch {
 
   void clear() noexcept {
     size_ = 0;
-    layouts_.reset();
+    owners_.reset();
   }
 
   /// In the order in which they were added.
@@ -52,7 +52,7 @@ class batch {
 
   std::array<entry, max_size> entries_;
   std::size_t size_ = 0;
-  std::shared_ptr<const void> layouts_;  // Owns the entries' layouts, as a linked list.
+  std::shared_ptr<const void> owners_;  // What the entries' views own, as a linked list.
 };
 
 }  // namespace convene

@@ -29,7 +29,8 @@ class strided_layout;
 /// which two elements share memory is `invalid_argument`.
 ///
 /// Whatever converts to a `tensor_view` converts to one, which then borrows the memory. The result
-/// of `slice`, `transposed` or `blocks` keeps alive the `tensor` that it comes from, if any.
+/// of `slice`, `transposed` or `blocks` keeps alive the `tensor` that it comes from, if any,
+/// and so does an operation or a batch that is given that result.
 template <class Void>
 class basic_strided_view : detail::tensor_base<Void> {
   using base = detail::tensor_base<Void>;
@@ -78,8 +79,8 @@ class basic_strided_view : detail::tensor_base<Void> {
 
   static dense_view as_dense(dense_view dense) noexcept { return dense; }
 
-  std::shared_ptr<const detail::strided_layout> layout_;
-  std::shared_ptr<const void> owner_;
+  const detail::strided_layout* layout_ = nullptr;
+  std::shared_ptr<const void> owner_;  // Keeps the layout alive, and the memory if that is owned.
 };
 
 using strided_view = basic_strided_view<void>;
@@ -91,7 +92,7 @@ namespace detail {
 struct view_access {
   /// Null if the view is contiguous.
   template <class Void>
-  static const auto& layout_of(const basic_strided_view<Void>& view) noexcept {
+  static const strided_layout* layout_of(const basic_strided_view<Void>& view) noexcept {
     return view.layout_;
   }
 
@@ -100,12 +101,11 @@ struct view_access {
     return view.owner_;
   }
 
-  /// `first` has the view's shape, and the address of its first element.
-  static strided_view assemble(const tensor_view& first,
-                               std::shared_ptr<const strided_layout> layout,
+  /// `first` has the view's shape, and the address of its first element. `owner` owns `layout`.
+  static strided_view assemble(const tensor_view& first, const strided_layout* layout,
                                std::shared_ptr<const void> owner) noexcept {
     strided_view made(first, std::move(owner));
-    made.layout_ = std::move(layout);
+    made.layout_ = layout;
     return made;
   }
 };

@@ -17,14 +17,14 @@ void prefer_huge_pages(std::span<std::byte> memory) noexcept {
 
 }  // namespace
 
-staging::staging(core::pool& pool, detail::op_args& args, int rank) : layouts_(args.layouts) {
-  const auto cursor_for = [this](const auto& buffer, const auto& layout) {
-    return layout
-               ? kernels::buffer_cursor(buffer.data, layout.get(), buffer.bytes(), layouts_.skipped)
+staging::staging(core::pool& pool, detail::op_args& args, int rank) {
+  const auto cursor_for = [&args](const auto& buffer, const kernels::layout* layout) {
+    return layout != nullptr
+               ? kernels::buffer_cursor(buffer.data, layout, buffer.bytes(), args.layouts.skipped)
                : kernels::buffer_cursor();
   };
-  if (args.reads_input(rank)) input_ = cursor_for(args.in, layouts_.in);
-  if (args.uses_output(rank)) output_ = cursor_for(args.out, layouts_.out);
+  if (args.reads_input(rank)) input_ = cursor_for(args.in, args.layouts.in);
+  if (args.uses_output(rank)) output_ = cursor_for(args.out, args.layouts.out);
   // Validation lets two buffers of one size begin at one address only if they are the same view.
   const bool is_in_place = args.in.data == args.out.data && input_.size() == output_.size();
   const std::size_t output_at = is_in_place ? 0 : input_.size();

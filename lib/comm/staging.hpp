@@ -14,7 +14,7 @@ namespace convene::comm {
 /// Each rank's messages are then the same however its buffers lie.
 class staging {
  public:
-  /// Points the buffers of `args` at the copies, and takes its layouts. If it throws `bad_alloc`,
+  /// Points the buffers of `args` at the copies, and clears its layouts. If it throws `bad_alloc`,
   /// `args` are as they were.
   staging(core::pool& pool, detail::op_args& args, int rank);
 
@@ -23,7 +23,6 @@ class staging {
   bool unpack_some() noexcept;
 
  private:
-  detail::buffer_layouts layouts_;
   kernels::buffer_cursor input_;
   kernels::buffer_cursor output_;
   std::optional<core::pooled_array<std::byte>> memory_;

@@ -59,17 +59,21 @@ void start_plain(op_start&& start, checked_ahead&& ahead) {
   check_and_start(std::move(start), std::move(ahead));
 }
 
-error check_layouts(const offloader& backend, const detail::op_args& args,
+/// If memory runs out, it sets `call.result`, which fails the engine.
+error check_layouts(const offloader& backend, detail::comm_call& call,
                     const mesh::group& ranks) try {
+  const detail::op_args& args = call.args;
   if (!args.layouts.any()) return {};
   if (error e = validate_layouts(args, ranks.rank(), ranks.size())) return e;
-  if (args.layouts.in && args.reads_input(ranks.rank()) && args.in.where.is_cuda()) {
+  if (args.layouts.in != nullptr && args.reads_input(ranks.rank()) && args.in.where.is_cuda()) {
     if (error e = backend.check_on_gpu(*args.layouts.in, "the input")) return e;
   }
-  if (!args.layouts.out || !args.uses_output(ranks.rank()) || args.out.where.is_host()) return {};
+  if (args.layouts.out == nullptr || !args.uses_output(ranks.rank()) || args.out.where.is_host())
+    return {};
   return backend.check_on_gpu(*args.layouts.out, "the output");
 } catch (const std::bad_alloc&) {
-  return core::out_of_memory();
+  call.result = core::out_of_memory();
+  return {};
 }
 
 }  // namespace
@@ -121,7 +125,7 @@ void convene::detail::start(comm_handle& comm, comm_call& op, const asio::cancel
   }
   comm::checked_ahead checked{
       engine.offloader.has_gpu() ? engine.offloader.prepare(*comm.state, op) : nullptr,
-      comm::check_layouts(engine.offloader, op.args, *comm.state->ranks)};
+      comm::check_layouts(engine.offloader, op, *comm.state->ranks)};
   engine.start(*comm.state, op, slot, [ahead = std::move(checked)](comm::op_start&& start) mutable {
     comm::start_plain(std::move(start), std::move(ahead));
   });

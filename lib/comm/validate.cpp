@@ -190,12 +190,12 @@ error validate(const op_args& args, int rank, int size, bool host_only) {
 error validate_layouts(const op_args& args, int rank, int size) {
   if (error e = validate(args, rank, size, false)) return e;
   if (!args.uses_output(rank) || (args.kind == op_kind::broadcast && rank == args.peer)) return {};
-  if (kernels::overlaps_itself(args.layouts.out.get()))
+  if (kernels::overlaps_itself(args.layouts.out))
     return invalid("the output has elements that share memory, as when a block is listed twice");
   if (!args.reads_input(rank) || args.in.count == 0 || args.out.count == 0) return {};
 
-  const kernels::region in{args.in.data, args.layouts.in.get(), args.in.bytes(), false};
-  const kernels::region out{args.out.data, args.layouts.out.get(), args.out.bytes(), true};
+  const kernels::region in{args.in.data, args.layouts.in, args.in.bytes(), false};
+  const kernels::region out{args.out.data, args.layouts.out, args.out.bytes(), true};
   if (const auto offset = in_place_offset(args, static_cast<std::size_t>(rank))) {
     const auto distance = static_cast<std::size_t>(std::abs(*offset));
     if (in.bytes <= out.bytes ? is_part_of(in, out, distance) : is_part_of(out, in, distance))

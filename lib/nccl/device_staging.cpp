@@ -22,15 +22,14 @@ template <class Replace>
 void device_staging::replace_each(Replace replace) {
   const detail::buffer_layouts& layouts = prepared.layouts;
   // The root of a broadcast is given its one buffer as the input.
-  const auto& of_input = op.kind == operation_kind::broadcast ? layouts.out : layouts.in;
-  if (of_input && !op.in.empty()) {
-    op.in = {replace({op.in.data(), of_input.get(), op.in.size_bytes(), layouts.skipped}, false),
+  const auto* const of_input = op.kind == operation_kind::broadcast ? layouts.out : layouts.in;
+  if (of_input != nullptr && !op.in.empty()) {
+    op.in = {replace({op.in.data(), of_input, op.in.size_bytes(), layouts.skipped}, false),
              op.in.dtype(), op.in.shape(), op.in.device()};
   }
-  if (layouts.out && !op.out.empty()) {
-    op.out = {
-        replace({op.out.data(), layouts.out.get(), op.out.size_bytes(), layouts.skipped}, true),
-        op.out.dtype(), op.out.shape(), op.out.device()};
+  if (layouts.out != nullptr && !op.out.empty()) {
+    op.out = {replace({op.out.data(), layouts.out, op.out.size_bytes(), layouts.skipped}, true),
+              op.out.dtype(), op.out.shape(), op.out.device()};
   }
   for (backends::preparation::piece& p : prepared.pieces) {
     if (p.layout == nullptr) continue;

@@ -60,8 +60,10 @@ void launch_thread::submit(const task_ptr& next) {
 bool launch_thread::awaits_producer() {
   std::unique_lock lock(mutex_);
   const task_ptr last = last_launched_.lock();
+  const std::array unlaunched{strided_tasks_[0].lock(), strided_tasks_[1].lock()};
   lock.unlock();
-  return last && last->awaits_producer();
+  return (last && last->awaits_producer()) ||
+         std::ranges::any_of(unlaunched, [](const task_ptr& t) { return t && t->awaits_input(); });
 }
 
 void launch_thread::abort_blockers_later(std::shared_ptr<communicator> stuck, bool serves_world) {
@@ -174,6 +176,10 @@ void launch_thread::launch() {
 
   if (std::ranges::any_of(tasks_.current(), &task::is_strided)) {
     for (const task_ptr& t : tasks_.current()) t->in_doubt = true;  // The copies use the buffers.
+    {
+      const std::lock_guard lock(mutex_);
+      strided_tasks_ = {tasks_.current().front(), tasks_.current().back()};
+    }
     strided_.emplace(comm, tasks_.current());
     comm.begin_launch([this](handle raw) { return strided_->make_calls(raw); });
     return;
@@ -232,7 +238,12 @@ void launch_thread::mark_launched(const cuda::pooled_event& done) {
 bool launch_thread::retire_communicators() {
   const auto retire = [this](const std::shared_ptr<communicator>& comm) {
     if ((!comm->failed() && !comm->closed()) || comm->is_launching()) return false;
-    if (strided_ && strided_->is_on(*comm)) strided_.reset();
+    if (strided_ && strided_->is_on(*comm)) {
+      // With no event, its tasks would wait for the communicator to be freed, and so for an idle
+      // GPU.
+      if (strided_->has_kernel()) return false;
+      strided_.reset();
+    }
     tasks_.fail_tasks(*comm);
     comm->retire();
     unfreed_.push_back(comm);

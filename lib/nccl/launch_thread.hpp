@@ -66,8 +66,10 @@ class launch_thread {
     std::vector<blocked_thread> stuck;
     std::shared_ptr<void> exit_delay;  // Set once the last copy from `share` has gone.
   };
-  std::mutex mutex_;  // Guards the next three members.
+  std::mutex mutex_;  // Guards the next four members.
   std::weak_ptr<task> last_launched_;
+  // The one or two tasks of the last strided launch, which count as launched only after the kernel.
+  std::array<std::weak_ptr<task>, 2> strided_tasks_;
   std::weak_ptr<void> hold_;  // The `preparation::hold` of the last task that freed memory.
   submissions submissions_;
 

@@ -31,6 +31,10 @@ class strided_launch {
 
   bool is_on(const communicator& comm) const noexcept { return &comm == &comm_; }
 
+  /// Whether `advance` has yet to give the tasks their event, which it does at once after a
+  /// failure.
+  bool has_kernel() const noexcept { return kernel_ != nullptr; }
+
   result make_calls(handle raw) const {
     result code = success;
     for (const device_staging& part : parts_) {

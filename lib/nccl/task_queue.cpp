@@ -25,7 +25,8 @@ bool task_queue::is_full() const {
   if (queued_.empty() || launched_.empty()) return false;
   if (queued_.front()->frees_memory()) return true;
   // The copies of a strided task may fill CUDA's queue, which blocks, so it runs alone.
-  if (queued_.front()->is_strided) return true;
+  const bool is_pair = is_to_self(queued_.front()->op) && queued_.size() > 1;
+  if (queued_.front()->is_strided || (is_pair && queued_[1]->is_strided)) return true;
   // A turn's stream is not made to wait, since that would not cover another library's streams. One
   // earlier turn on that stream may be running, so that the host can prepare a step ahead.
   if (const turn* next = queued_.front()->as_turn()) {

@@ -80,7 +80,7 @@ using layout = detail::strided_layout;
 /// The layout of a view, or null if it is contiguous.
 template <class Void>
 const layout* layout_of(const basic_strided_view<Void>& view) noexcept {
-  return detail::view_access::layout_of(view).get();
+  return detail::view_access::layout_of(view);
 }
 
 /// A view whose first element, dtype and device are those of `first`.

@@ -11,6 +11,18 @@ namespace {
 
 using kernels::axis;
 
+/// What a strided view owns.
+struct layout_and_memory {
+  kernels::layout layout;
+  std::shared_ptr<const void> memory;
+};
+
+/// Leaves out the view's layout, so that views of views form no chain.
+std::shared_ptr<const void> memory_owner_of(const const_strided_view& view) noexcept {
+  const std::shared_ptr<const void>& owner = detail::view_access::owner_of(view);
+  return view.is_contiguous() ? owner : static_cast<const layout_and_memory*>(owner.get())->memory;
+}
+
 /// A view while it is being cut and turned.
 class view_builder {
  public:
@@ -54,7 +66,7 @@ class view_builder {
     return kernels::make_view({first_, whole_.dtype(), shape(), whole_.device()}, std::move(axes_),
                               std::move(owner));
   }
-  strided_view finish() { return finish(detail::view_access::owner_of(whole_)); }
+  strided_view finish() { return finish(memory_owner_of(whole_)); }
 
  private:
   const const_strided_view& whole_;
@@ -72,9 +84,11 @@ strided_view kernels::make_view(const const_tensor_view& first, std::vector<axis
   const tensor_view dense(const_cast<void*>(first.data()), first.dtype(),
                           shape(std::span(extents).first(axes.size())), first.device());
   if (dense.empty()) return {dense, std::move(owner)};
-  auto made = std::make_shared<const layout>(size_of(first.dtype()), std::move(axes));
-  if (made->is_contiguous()) made.reset();
-  return detail::view_access::assemble(dense, std::move(made), std::move(owner));
+  layout lie(size_of(first.dtype()), std::move(axes));
+  if (lie.is_contiguous()) return {dense, std::move(owner)};
+  const auto made = std::make_shared<const layout_and_memory>(
+      layout_and_memory{std::move(lie), std::move(owner)});
+  return detail::view_access::assemble(dense, &made->layout, made);
 }
 
 strided_view kernels::box_of(const const_strided_view& whole, const shape& offset,

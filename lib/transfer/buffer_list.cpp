@@ -19,7 +19,7 @@ void buffer_list::push_back(const const_strided_view& view, bool is_read_only) {
 void buffer_list::pop_back() noexcept {
   tensors_.pop_back();
   while (forms_.size() > tensors_.size() ||
-         (!forms_.empty() && !forms_.back().layout && !forms_.back().is_read_only)) {
+         (!forms_.empty() && forms_.back().layout == nullptr && !forms_.back().is_read_only)) {
     forms_.pop_back();
   }
 }

@@ -65,8 +65,7 @@ struct waiter : core::hook<waiter> {
 /// sub-operation. The buffer begins `skipped` bytes into the view.
 inline void borrow_layout(detail::op_args& args, const detail::strided_layout* layout,
                           std::size_t skipped = 0) noexcept {
-  (args.kind == op_kind::send ? args.layouts.in : args.layouts.out) = {std::shared_ptr<void>(),
-                                                                       layout};
+  (args.kind == op_kind::send ? args.layouts.in : args.layouts.out) = layout;
   args.layouts.skipped = skipped;
 }
 

@@ -145,6 +145,7 @@ class catalogue {
   }
 
   std::unordered_map<std::string_view, entry> entries;
+  bool is_any_held_on_gpu = false;
 };
 
 /// For each rank, the parts that go to it or come from it, in the order of the receiver's requests.
@@ -177,6 +178,7 @@ task announce_boxes(composed_op& op, shard_span have, shard_span want, catalogue
     for (std::uint32_t index = 0; message.remaining() > 0; ++index) {
       const announced_box said = get_announcement(message);
       catalogue::entry& known = tensors.note(said.name, said.facts, rank, false);
+      tensors.is_any_held_on_gpu |= said.facts.on_gpu;
       if (known.is_wanted && said.place.elements() > 0) known.held.add({said.place, rank, index});
       co_await op.yield_if_due(cost_per_tensor);
     }
@@ -298,6 +300,8 @@ task run_reshard(composed_op& op, const detail::reshard_call& call, checked_shar
                       incoming);
   }
   co_await exchange_requests(op, requests, have, outgoing);
+  // A source learns only from the requests whether its GPU can copy the parts.
+  if (tensors.is_any_held_on_gpu) co_await run_barrier(op);
   co_await move_parts(op, outgoing, incoming, checked);
 }
 

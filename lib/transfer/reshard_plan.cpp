@@ -1,7 +1,9 @@
 #include "transfer/reshard_plan.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <tuple>
+#include <utility>
 
 #include "core/sorted_set.hpp"
 
@@ -46,28 +48,49 @@ std::optional<box> reshard_planner::plan(const holdings& all, const box& wanted,
   missing_.clear();
   if (wanted.elements() > 0) missing_.push_back(wanted);
   const std::span<const held_box> near = all.near(wanted);
-  for (const held_box& own : near) {
-    if (own.rank == rank_) take({&own, 1}, element_bytes, parts);
-  }
-  for (auto first = near.begin(); first != near.end() && !missing_.empty();) {
-    const auto last =
-        std::find_if(first, near.end(), [&](const held_box& b) { return b.place != first->place; });
-    take({first, last}, element_bytes, parts);
-    first = last;
-  }
+  std::vector<held_box> own;
+  std::ranges::copy_if(near, std::back_inserter(own),
+                       [this](const held_box& b) { return b.rank == rank_; });
+  sweep(own, all.dimension(), element_bytes, parts);
+  sweep(near, all.dimension(), element_bytes, parts);
   return missing_.empty() ? std::nullopt : std::optional(missing_.front());
+}
+
+/// Takes what it can from each of `held`, which are in order along `dimension`. Each is compared
+/// only with the missing boxes that are beside it there, so that the time is not quadratic.
+void reshard_planner::sweep(std::span<const held_box> held, std::size_t dimension,
+                            std::size_t element_bytes, std::vector<held_box>& parts) {
+  std::vector<box> ahead = std::exchange(missing_, {});
+  std::ranges::sort(ahead, std::greater(),
+                    [dimension](const box& b) { return b.begin[dimension]; });
+  while (!held.empty() && !(ahead.empty() && in_reach_.empty())) {
+    const box& place = held.front().place;
+    for (; !ahead.empty() && ahead.back().begin[dimension] <= place.end[dimension];
+         ahead.pop_back())
+      in_reach_.push_back(ahead.back());
+    const auto last =
+        std::ranges::find_if(held, [&](const held_box& b) { return b.place != place; });
+    take({held.begin(), last}, element_bytes, parts);
+    const auto passed = std::ranges::partition(
+        in_reach_, [&](const box& b) { return b.end[dimension] > place.begin[dimension]; });
+    missing_.insert(missing_.end(), passed.begin(), passed.end());
+    in_reach_.erase(passed.begin(), passed.end());
+    held = {last, held.end()};
+  }
+  missing_.insert(missing_.end(), in_reach_.begin(), in_reach_.end());
+  missing_.insert(missing_.end(), ahead.begin(), ahead.end());
+  in_reach_.clear();
 }
 
 /// Takes from `replicas`, which hold one box, all that it has of what is missing.
 void reshard_planner::take(std::span<const held_box> replicas, std::size_t element_bytes,
                            std::vector<held_box>& parts) {
-  for (std::size_t i = missing_.size(); i-- > 0;) {
-    const box lack = missing_[i];
-    const std::optional<box> part = intersection(lack, replicas.front().place);
+  for (std::size_t i = in_reach_.size(); i-- > 0;) {
+    const std::optional<box> part = intersection(in_reach_[i], replicas.front().place);
     if (!part) continue;
-    missing_[i] = missing_.back();
-    missing_.pop_back();
-    append_difference(lack, *part, missing_);
+    const box lack = std::exchange(in_reach_[i], in_reach_.back());
+    in_reach_.pop_back();
+    append_difference(lack, *part, in_reach_);
     share_out(*part, replicas, element_bytes, parts);
   }
 }

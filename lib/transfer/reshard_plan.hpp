@@ -29,12 +29,15 @@ class holdings {
   /// Call it after the last `add`.
   void sort();
 
+  /// The boxes are in order of where they begin in this dimension.
+  std::size_t dimension() const noexcept { return dimension_; }
+
   /// A range that includes every box that meets `wanted`. Equal boxes are adjacent in it.
   std::span<const held_box> near(const box& wanted) const noexcept;
 
  private:
   std::vector<held_box> boxes_;
-  std::size_t dimension_ = 0;       // The boxes are in order of where they begin in it.
+  std::size_t dimension_ = 0;
   std::vector<std::size_t> reach_;  // For each box, the greatest end there of it and those before.
 };
 
@@ -49,6 +52,8 @@ class reshard_planner {
                           std::vector<held_box>& parts);
 
  private:
+  void sweep(std::span<const held_box> held, std::size_t dimension, std::size_t element_bytes,
+             std::vector<held_box>& parts);
   void take(std::span<const held_box> replicas, std::size_t element_bytes,
             std::vector<held_box>& parts);
   void share_out(const box& part, std::span<const held_box> replicas, std::size_t element_bytes,
@@ -57,6 +62,7 @@ class reshard_planner {
   int rank_;
   std::vector<std::size_t> load_;  // The bytes that each rank has been given to send so far.
   std::vector<box> missing_;       // What has no source yet, of the box that is being planned.
+  std::vector<box> in_reach_;      // During a sweep, what the present held box may have of that.
 };
 
 }  // namespace convene::transfer

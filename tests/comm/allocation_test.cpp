@@ -25,6 +25,10 @@ bool is_all(const tensor& data, int value) {
   return !data.empty() && holds_only(data.as<int>(), value);
 }
 
+strided_view halves_swapped(const tensor& t) {
+  return blocks(tensor_view(t.data(), t.dtype(), shape(2, t.size() / 2)), {1, 0});
+}
+
 /// One rank's part. It is made in advance, so that only the library allocates during the shortage.
 struct part {
   part(communicator own, std::size_t count)
@@ -53,6 +57,10 @@ struct part {
   bundle value = bundle().add("x", in);
   channel values{world, 0, 0, {1}};
   std::vector<int> numbers = std::vector(is_first ? 5 : 0, 1);
+  strided_view scattered_in = halves_swapped(in);
+  strided_view scattered_out = halves_swapped(out);
+  shards have = is_first ? shards().add("x", scattered_in) : shards();
+  shards want = shards().add("x", scattered_out);
   plan compiled;
   asio::cancellation_signal signal;
   error outcome;
@@ -115,6 +123,20 @@ void start_rows(part& p) {
   all_to_all_rows(p.world, p.in, counts, p.ending([&p](const received_rows& got) {
     return is_all(got.rows, p.is_first ? 2 : 1);
   }));
+}
+
+void start_strided_sum(part& p) {
+  p.world.all_reduce(p.scattered_in, p.scattered_out, p.ending([&p] { return is_all(p.out, 3); }));
+}
+
+void start_receive_from_any(part& p) {
+  p.is_first ? p.world.send(p.scattered_in, 1, p.ending())
+             : recv_any(p.world, p.scattered_out,
+                        p.ending([&p](int sender) { return sender == 0 && is_all(p.out, 1); }));
+}
+
+void start_reshard(part& p) {
+  reshard(p.world, p.have, p.want, p.ending([&p] { return is_all(p.out, 1); }));
 }
 
 void start_split(part& p) {
@@ -217,6 +239,9 @@ TEST_CASE("any allocation may fail in a broadcast of a value") {
   fail_each_allocation(start_value);
 }
 TEST_CASE("any allocation may fail in an exchange of rows") { fail_each_allocation(start_rows); }
+TEST_CASE("any allocation may fail with strided views") {
+  fail_each_allocation(GENERATE(&start_strided_sum, &start_receive_from_any, &start_reshard));
+}
 TEST_CASE("any allocation may fail in a split") { fail_each_allocation(start_split); }
 TEST_CASE("any allocation may fail in a graph") { fail_each_allocation(start_execution); }
 TEST_CASE("any allocation may fail in a shrink") { fail_each_allocation(start_shrink); }

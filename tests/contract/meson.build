@@ -13,6 +13,7 @@ light_scenarios = static_library(
   '../nccl/hazards.cpp',
   '../nccl/setups.cpp',
   '../nccl/streams.cpp',
+  '../nccl/strided_hazards.cpp',
   '../nccl/turn_hazards.cpp',
   '../nccl/turns.cpp',
   '../transfer/allocating.cpp',

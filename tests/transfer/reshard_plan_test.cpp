@@ -99,6 +99,18 @@ TEST_CASE("planning looks at the boxes near a wanted one, and never at rows") {
   CHECK(parts.size() == 3);
 }
 
+TEST_CASE("rows that are dealt to two ranks in turn are planned in one sweep") {
+  constexpr std::uint32_t rows = 200'000;  // Comparing every pair would outlast the test's timeout.
+  std::vector<held_box> dealt;
+  dealt.reserve(rows);
+  for (std::uint32_t i = 0; i < rows; ++i)
+    dealt.push_back({box(shape(i, 0), shape(1, 4)), static_cast<int>(i % 2), i / 2});
+  std::vector<held_box> parts;
+  CHECK(!transfer::reshard_planner(0, 2).plan(holdings_of(dealt), box(shape(0, 0), shape(rows, 4)),
+                                              1, parts));
+  CHECK(parts.size() == rows);
+}
+
 TEST_CASE("a peer's boxes are checked before they are used") {
   std::array<float, 6> memory{};
   const detail::shard held{

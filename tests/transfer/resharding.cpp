@@ -94,7 +94,7 @@ SCENARIO(any_layout_of_boxes_becomes_any_other) {
     std::vector<shape> globals{shape(9, 7), shape(), shape(4, 5, 6), shape(30), shape(3, 0)};
     if (seed == 0) globals.emplace_back(12, 3000);
     const random_resharding r(world, seed + 10 * static_cast<std::uint64_t>(world.size()), globals);
-    co_await reshard(world, r.have, r.want);
+    co_await reshard(world, r.have, r.want, {.tag = static_cast<std::uint32_t>(world.rank())});
     EXPECT_IN(std::to_string(seed), r.is_done());
   }
   co_await reshard(world, shards(), shards());
@@ -169,6 +169,21 @@ SCENARIO(a_bad_resharding_fails_every_rank_before_any_write) {
   const error flat = thrown_by([&] { shards().add("w", extra.view(), shape(3, 6), shape(0)); });
   EXPECT_ERROR(flat, errc::invalid_argument, "is not within the global shape [3, 6]");
   co_await expect_usable(world);
+}
+
+GPU_SCENARIO(a_source_that_cannot_copy_its_part_fails_every_rank_before_any_write) {
+  const shape global(70'000, 3, 2);
+  const tensor small = filled(world.rank() == 0 ? 7 : 0, gpu_of(world), 4);
+  shards have;
+  shards want;
+  (world.rank() == 0 ? have : want).add("small", small);
+  if (world.rank() == last_rank(world)) have.add("w", tensor(dtype::uint8, global, gpu_of(world)));
+  if (world.rank() == 0)
+    want.add("w", tensor(dtype::uint8, shape(70'000, 2, 1), gpu_of(world)), global, shape(0, 0, 0));
+  const error e = co_await outcome_of(reshard(world, have, want));
+  EXPECT_ERROR(e, errc::unsupported, "a part of \"w\" is on a GPU");
+  EXPECT(value_of(small) == (world.rank() == 0 ? 7 : 0));
+  co_await expect_gpus_usable(world);
 }
 
 SCENARIO(a_cancelled_resharding_spares_the_gaps) {

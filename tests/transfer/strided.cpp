@@ -213,6 +213,25 @@ SCENARIO(channels_and_the_store_take_views) {
   co_await world.barrier();
 }
 
+HOST_SCENARIO(an_operation_keeps_the_tensor_of_a_view_alive) {
+  const auto temporary = [](std::weak_ptr<void>& alive, std::size_t dimension) {
+    const auto numbers = std::make_shared<std::array<int, 4>>(std::array{1, 2, 3, 4});
+    alive = numbers;
+    return slice(tensor({numbers->data(), dtype::int32, shape(2, 2)}, numbers), dimension, 1, 2);
+  };
+  std::array<std::weak_ptr<void>, 2> alive;
+  std::array<int, 2> got{};
+  const pending<> receiving = world.recv(temporary(alive[0], 1), previous_rank(world), eager);
+  batch transfers;
+  transfers.send(temporary(alive[1], 0), next_rank(world)).recv(got, previous_rank(world));
+  EXPECT(!alive[0].expired() && !alive[1].expired());
+  co_await send_recv(world, transfers);
+  EXPECT(got[0] == 3 && got[1] == 4);
+  co_await world.send(got, next_rank(world));
+  co_await receiving.wait();
+  EXPECT(alive[0].expired());
+}
+
 HOST_SCENARIO(a_bundle_borrows_memory_that_is_read_only) {
   const std::vector<float> numbers{1, 2, 3, 4};
   const tensor matrix(dtype::int8, shape(2, 3));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -30,13 +29,12 @@ class buffer_list {
   }
   /// Null for a contiguous entry.
   const strided_layout* layout(std::size_t index) const noexcept {
-    return index < forms_.size() ? forms_[index].layout.get() : nullptr;
+    return index < forms_.size() ? forms_[index].layout : nullptr;
   }
 
   /// It is writable only in name if the entry `is_read_only`.
   strided_view view(std::size_t index) const noexcept {
-    return view_access::assemble(tensors_[index],
-                                 index < forms_.size() ? forms_[index].layout : nullptr,
+    return view_access::assemble(tensors_[index], layout(index),
                                  view_access::owner_of(tensors_[index]));
   }
 
@@ -54,7 +52,7 @@ class buffer_list {
 
  private:
   struct form {
-    std::shared_ptr<const strided_layout> layout;
+    const strided_layout* layout = nullptr;  // The entry's tensor keeps it alive.
     bool is_read_only = false;
   };
 

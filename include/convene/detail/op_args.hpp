@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <limits>
 #include <memory>
@@ -48,8 +49,8 @@ struct buffer {
 struct buffer_layouts {
   bool any() const noexcept { return in != nullptr || out != nullptr; }
 
-  std::shared_ptr<const strided_layout> in;
-  std::shared_ptr<const strided_layout> out;
+  const strided_layout* in = nullptr;
+  const strided_layout* out = nullptr;
   std::size_t skipped = 0;  ///< A sub-operation's buffer begins so many bytes into its view.
 };
 
@@ -62,7 +63,8 @@ struct op_args {
         in(input),
         out(output),
         layouts{view_access::layout_of(input), view_access::layout_of(output)},
-        opts(settings) {}
+        opts(settings),
+        owners{view_access::owner_of(input), view_access::owner_of(output)} {}
 
   op_args&& with_counts(std::span<const std::size_t> sent,
                         std::span<const std::size_t> received) && noexcept {
@@ -109,6 +111,7 @@ struct op_args {
   options opts;
   std::vector<std::size_t> send_counts;
   std::vector<std::size_t> recv_counts;
+  std::array<std::shared_ptr<const void>, 2> owners;  ///< Those of the two views.
 };
 
 }  // namespace convene::detail
