@@ -110,10 +110,10 @@ void reshard_planner::share_out(const box& part, std::span<const held_box> repli
   box share = part;
   for (std::size_t s = 0; s < shares; ++s) {
     share.end[d] = share.begin[d] + rows / shares + (s < rows % shares ? 1 : 0);
-    const held_box* source = nullptr;
-    for (std::size_t i = 0; i < replicas.size(); ++i) {
+    const held_box* source = &replicas[static_cast<std::size_t>(rank_) % replicas.size()];
+    for (std::size_t i = 1; i < replicas.size(); ++i) {
       const held_box& next = replicas[(static_cast<std::size_t>(rank_) + i) % replicas.size()];
-      if (source == nullptr || load_of(next) < load_of(*source)) source = &next;
+      if (load_of(next) < load_of(*source)) source = &next;
     }
     load_of(*source) += share.elements() * element_bytes;
     parts.push_back({share, source->rank, source->index});

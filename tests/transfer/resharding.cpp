@@ -29,9 +29,8 @@ bytes elements_in(const corner_and_shape& box, const shape& global, std::size_t 
 /// One rank's part of a random resharding. All ranks draw the same numbers.
 class random_resharding {
  public:
-  random_resharding(const communicator& world, std::uint64_t seed,
-                    const std::vector<shape>& globals)
-      : world_(world), random_(seed) {
+  random_resharding(communicator world, std::uint64_t seed, const std::vector<shape>& globals)
+      : world_(std::move(world)), random_(seed) {
     for (std::size_t t = 0; t < globals.size(); ++t) {
       const shape& global = globals[t];
       const corner_and_shape whole{std::vector<std::size_t>(global.dimensions()),
@@ -155,7 +154,7 @@ SCENARIO(a_bad_resharding_fails_every_rank_before_any_write) {
           const_strided_view(extra.view()), global, shape(0, 0));
   on_last(add(errc::invalid_argument, "\"v\" has elements that share").want, "v",
           blocks(extra.view(), {0, 0}), global, shape(0, 0));
-  on_last(add(errc::invalid_argument, "\"v\" overlaps the held box of \"w\"").want, "v",
+  on_last(add(errc::invalid_argument, R"("v" overlaps the held box of "w")").want, "v",
           slice(row.view(), 1, 2, 4), global, shape(0, 0));
   for (const fault& f : faults) {
     const error e = co_await outcome_of(reshard(world, f.have, f.want));

@@ -315,7 +315,7 @@ SCENARIO(a_view_that_is_cancelled_spares_its_gaps) {
 }
 
 SCENARIO(views_that_overlap_are_refused_before_any_write) {
-  const bytes before = random_bytes(4 * 24, 1);
+  const bytes before = random_bytes(96, 1);
   const scattered x(world, dtype::int32, shape(4, 6), 3, before);
   const scattered y(world, dtype::int32, shape(3, 6), 4);
   const strided_view twice = blocks(x.view(), {1, 3, 1});

@@ -35,7 +35,8 @@ struct matrix_part {
 
   std::size_t common_elements(const matrix_part& other) const {
     const auto common = [](std::size_t a, std::size_t a_count, std::size_t b, std::size_t b_count) {
-      return std::max(std::min(a + a_count, b + b_count), std::max(a, b)) - std::max(a, b);
+      const std::size_t first = std::max(a, b);
+      return std::max(std::min(a + a_count, b + b_count), first) - first;
     };
     return common(row, rows, other.row, other.rows) *
            common(column, columns, other.column, other.columns);

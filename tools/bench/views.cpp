@@ -34,7 +34,7 @@ struct sample_view {
     std::size_t wrong = 0;
     for (std::size_t r = 0; r < row_starts.size(); ++r) {
       for (std::size_t c = 0; c < columns; ++c)
-        wrong += all[row_starts[r] + c * step] != static_cast<int>(r * columns + c) ? 1U : 0U;
+        wrong += std::cmp_not_equal(all[row_starts[r] + c * step], r * columns + c) ? 1U : 0U;
     }
     return wrong;
   }
