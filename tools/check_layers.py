@@ -28,7 +28,7 @@ PUBLIC = {
     "core": "device duration error settings pending version detail/asio_guard detail/completion "
     "detail/associated_eager detail/pending_state detail/initiation",
     "tensor": "batch dlpack dtype options shape strided_view tensor tensor_view "
-    "detail/op_args detail/op_kind",
+    "detail/copy_on_write detail/op_args detail/op_kind",
     "sync": "mutex condition barrier keyed_barrier reduce_barrier "
     "detail/barrier_base detail/predicate_wait detail/sync_calls",
     "observe": "observer",
@@ -36,7 +36,7 @@ PUBLIC = {
     "comm": "communicator config connect join_request detail/comm_call detail/join_calls",
     "transfer": "all_to_all_rows allocating broadcast_value bundle channel group_registry intake "
     "keyed manifest object_store recv_any reshard send_recv transfer "
-    "detail/buffer_list detail/copy_on_write detail/transfer_calls",
+    "detail/buffer_list detail/transfer_calls",
     "queue": "device_queue queue_options detail/queue_calls",
     "elastic": "acceptor",
     "graph": "convene graph plan detail/plan_calls detail/task_function",

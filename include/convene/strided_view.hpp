@@ -45,7 +45,8 @@ class basic_strided_view : detail::tensor_base<Void> {
       : base(data, type, extents, where) {}
 
   template <std::convertible_to<dense_view> Dense>
-  basic_strided_view(Dense&& dense) : base(as_dense(std::forward<Dense>(dense))) {}
+  [[gnu::always_inline]] basic_strided_view(Dense&& dense)
+      : base(as_dense(std::forward<Dense>(dense))) {}
 
   /// Contiguous elements, which `owner` keeps alive.
   basic_strided_view(const dense_view& dense, std::shared_ptr<const void> owner) noexcept

@@ -53,9 +53,9 @@ void agreement::entry::post_requests(mesh::offload_tracker& offloads) {
   for (std::size_t i = 0; i < sends_.size(); ++i) {
     const int other = (ranks.rank() + 1 + static_cast<int>(i)) % ranks.size();
     offloads.post_send(mesh_op, sends_[i], other,
-                       piece_for(args, args.send_counts, other, args.in.type));
+                       piece_for(args, args.extras->send_counts, other, args.in.type));
     offloads.post_receive(mesh_op, receives_[i], other,
-                          piece_for(args, args.recv_counts, other, args.out.type));
+                          piece_for(args, args.extras->recv_counts, other, args.out.type));
   }
 }
 

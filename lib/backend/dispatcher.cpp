@@ -61,8 +61,8 @@ backend::arguments arguments_of(const detail::op_args& args, const mesh::signatu
                           .out = {nullptr, type, shape(0), where},
                           .peer = args.peer,
                           .opts = args.opts,
-                          .send_counts = args.send_counts,
-                          .recv_counts = args.recv_counts};
+                          .send_counts = args.extras->send_counts,
+                          .recv_counts = args.extras->recv_counts};
   if (has_input) view.in = {args.in.data, type, shape(args.in.count), where};
   if (is_source) {
     view.in = {args.out.data, type, shape(args.out.count), where};

@@ -26,7 +26,7 @@ composed_op::task find_difference(composed_op& op, const call_log& own, std::spa
   const std::span<const logged_call> calls(op.keep<std::vector<logged_call>>(total));
   detail::op_args args(detail::op_kind::all_gather_v, bytes_of(own.calls()), bytes_of(calls), 0,
                        {});
-  args.recv_counts = std::move(sizes);
+  args.extras.edit().recv_counts = std::move(sizes);
   co_await finish(op, op.start(std::move(args), {.via_mesh = true}));
 
   std::vector<std::span<const logged_call>> logs;

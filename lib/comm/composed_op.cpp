@@ -173,6 +173,7 @@ composed_op::awaiter composed_op::upcall(std::string_view name, std::function<vo
 sub_op& composed_op::start(detail::op_args args, sub_op_options extra) {
   const bool on_own_stream = !is_collective(args.kind) && !extra.on_lane;
   if (on_own_stream && stream->ended()) throw exception(stream->ended());
+  if (args.lacks_extras) throw std::bad_alloc();
   args.opts.timeout = forever;
   auto& sub = pool.make<sub_op>(*this, std::move(args));
   running_.push_back(sub);
@@ -203,7 +204,7 @@ sub_op& composed_op::start(detail::op_args args, std::shared_ptr<CUevent_st> inp
     auto prepared = std::make_shared<backends::preparation>();
     prepared->input = std::move(input);
     prepared->pieces = std::move(pieces);
-    prepared->layouts = args.layouts;
+    prepared->layouts = args.extras->layouts;
     extra.prepared = std::move(prepared);
   }
   return start(std::move(args), std::move(extra));

@@ -49,7 +49,7 @@ class data_op : public comm_op {
   /// For what needs contiguous host buffers: `is_packed` must be true before the data moves, and
   /// `is_unpacked` before the operation succeeds. Each copies a bounded part. If it returns false,
   /// `advance` is called again.
-  bool is_packed() { return (!staging_ && !call.args.layouts.any()) || packs_the_rest(); }
+  bool is_packed() { return (!staging_ && !call.args.extras->layouts.any()) || packs_the_rest(); }
   bool is_unpacked() noexcept { return !staging_ || unpacks_the_rest(); }
 
   /// Replaces `any_rank` in the arguments with the sender. Returns false if none has matched yet.

@@ -14,7 +14,7 @@ constexpr auto longest_stay = std::chrono::milliseconds(1);
 
 bool fast_slot::try_take(op_start& start, const mesh::signature& sig) {
   const detail::op_args& args = start.call.args;
-  if (args.layouts.any() || args.peer == any_rank) return false;
+  if (args.extras->layouts.any() || args.peer == any_rank) return false;
   mesh::context& ctx = *start.comm.ctx;
   if (args.kind == detail::op_kind::send && direct_.send(ctx, args, sig)) {
     start.engine.calls.conclude(start.call);

@@ -26,7 +26,7 @@ std::shared_ptr<const backends::preparation> offloader::prepare(
   const bool empty = sig.count == 0 && sig.kind != detail::op_kind::all_to_all_v;
   if (empty || (sig.flags & mesh::signature::on_gpu) == 0) return nullptr;
   auto prepared = std::make_shared<backends::preparation>();
-  prepared->layouts = call.args.layouts;
+  prepared->layouts = call.args.extras->layouts;
   if (const auto link = call.eager(); link.is_last_step) prepared->pending = link.state;
   try {
     gpu_->prepare(call.args, comm.ranks->rank(), *prepared);

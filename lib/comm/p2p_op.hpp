@@ -15,11 +15,11 @@ class p2p_op final : public data_op {
     if (kind() == detail::op_kind::send) {
       protocol.sends.send_from(
           *this, own, args.peer,
-          {args.in.data, args.layouts.in, args.in.bytes(), args.layouts.skipped});
+          {args.in.data, args.extras->layouts.in, args.in.bytes(), args.extras->layouts.skipped});
     } else {
-      protocol.matching.receive_into(
-          *this, own, args.peer,
-          {args.out.data, args.layouts.out, args.out.bytes(), args.layouts.skipped});
+      protocol.matching.receive_into(*this, own, args.peer,
+                                     {args.out.data, args.extras->layouts.out, args.out.bytes(),
+                                      args.extras->layouts.skipped});
     }
   }
 };

@@ -18,13 +18,14 @@ void prefer_huge_pages(std::span<std::byte> memory) noexcept {
 }  // namespace
 
 staging::staging(core::pool& pool, detail::op_args& args, int rank) {
-  const auto cursor_for = [&args](const auto& buffer, const kernels::layout* layout) {
+  detail::op_extras& extras = args.extras.edit();
+  const auto cursor_for = [&extras](const auto& buffer, const kernels::layout* layout) {
     return layout != nullptr
-               ? kernels::buffer_cursor(buffer.data, layout, buffer.bytes(), args.layouts.skipped)
+               ? kernels::buffer_cursor(buffer.data, layout, buffer.bytes(), extras.layouts.skipped)
                : kernels::buffer_cursor();
   };
-  if (args.reads_input(rank)) input_ = cursor_for(args.in, args.layouts.in);
-  if (args.uses_output(rank)) output_ = cursor_for(args.out, args.layouts.out);
+  if (args.reads_input(rank)) input_ = cursor_for(args.in, extras.layouts.in);
+  if (args.uses_output(rank)) output_ = cursor_for(args.out, extras.layouts.out);
   // Validation lets two buffers of one size begin at one address only if they are the same view.
   const bool is_in_place = args.in.data == args.out.data && input_.size() == output_.size();
   const std::size_t output_at = is_in_place ? 0 : input_.size();
@@ -35,7 +36,7 @@ staging::staging(core::pool& pool, detail::op_args& args, int rank) {
   if (input_.size() > 0) args.in.data = memory_->data();
   if (output_.size() > 0) args.out.data = packed_output_;
   if (args.kind == detail::op_kind::broadcast && rank == args.peer) std::swap(input_, output_);
-  args.layouts = {};
+  extras.layouts = {};
 }
 
 bool staging::pack_some() noexcept {

@@ -63,14 +63,16 @@ void start_plain(op_start&& start, checked_ahead&& ahead) {
 error check_layouts(const offloader& backend, detail::comm_call& call,
                     const mesh::group& ranks) try {
   const detail::op_args& args = call.args;
-  if (!args.layouts.any()) return {};
+  if (!args.extras->layouts.any()) return {};
   if (error e = validate_layouts(args, ranks.rank(), ranks.size())) return e;
-  if (args.layouts.in != nullptr && args.reads_input(ranks.rank()) && args.in.where.is_cuda()) {
-    if (error e = backend.check_on_gpu(*args.layouts.in, "the input")) return e;
+  if (args.extras->layouts.in != nullptr && args.reads_input(ranks.rank()) &&
+      args.in.where.is_cuda()) {
+    if (error e = backend.check_on_gpu(*args.extras->layouts.in, "the input")) return e;
   }
-  if (args.layouts.out == nullptr || !args.uses_output(ranks.rank()) || args.out.where.is_host())
+  if (args.extras->layouts.out == nullptr || !args.uses_output(ranks.rank()) ||
+      args.out.where.is_host())
     return {};
-  return backend.check_on_gpu(*args.layouts.out, "the output");
+  return backend.check_on_gpu(*args.extras->layouts.out, "the output");
 } catch (const std::bad_alloc&) {
   call.result = core::out_of_memory();
   return {};
@@ -119,7 +121,11 @@ void convene::detail::start(comm_handle& comm, comm_call& op, const asio::cancel
       (new (pool) comm::close_op(std::move(start), closed))->start();
     });
   }
-  if (!engine.offloader.has_gpu() && !op.args.layouts.any()) {
+  // A collective can tell its peers of this failure. The other end of a transfer would wait for
+  // ever.
+  if (op.args.lacks_extras && !is_collective(op.args.kind)) [[unlikely]]
+    op.result = core::out_of_memory();
+  if (!engine.offloader.has_gpu() && !op.args.extras->layouts.any()) {
     return engine.start(*comm.state, op, slot,
                         [](comm::op_start&& start) { comm::start_plain(std::move(start), {}); });
   }

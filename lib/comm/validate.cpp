@@ -74,16 +74,18 @@ error check_sizes(const op_args& args, std::size_t rank, std::size_t size) {
     case op_kind::scatter:
       return check_pieces(in, "input", out, "output", size);
     case op_kind::all_gather_v:
-      if (error e = check_counts(args.recv_counts, "counts", size, out, "output")) return e;
-      if (args.recv_counts[rank] == in) return {};
+      if (error e = check_counts(args.extras->recv_counts, "counts", size, out, "output")) return e;
+      if (args.extras->recv_counts[rank] == in) return {};
       return invalid("counts[{}] is {}, but the input has {} elements", rank,
-                     args.recv_counts[rank], in);
+                     args.extras->recv_counts[rank], in);
     case op_kind::all_to_all_v:
-      if (error e = check_counts(args.send_counts, "send_counts", size, in, "input")) return e;
-      if (error e = check_counts(args.recv_counts, "recv_counts", size, out, "output")) return e;
-      if (args.send_counts[rank] == args.recv_counts[rank]) return {};
+      if (error e = check_counts(args.extras->send_counts, "send_counts", size, in, "input"))
+        return e;
+      if (error e = check_counts(args.extras->recv_counts, "recv_counts", size, out, "output"))
+        return e;
+      if (args.extras->send_counts[rank] == args.extras->recv_counts[rank]) return {};
       return invalid("rank {} sends itself {} elements, but expects {}", rank,
-                     args.send_counts[rank], args.recv_counts[rank]);
+                     args.extras->send_counts[rank], args.extras->recv_counts[rank]);
     case op_kind::all_reduce:
     case op_kind::reduce:
     case op_kind::all_to_all:
@@ -110,7 +112,7 @@ std::optional<std::int64_t> in_place_offset(const op_args& args, std::size_t ran
       return -static_cast<std::int64_t>(rank * args.out.bytes());
     case op_kind::all_gather_v: {
       std::size_t before = 0;
-      for (std::size_t r = 0; r < rank; ++r) before += args.recv_counts[r];
+      for (std::size_t r = 0; r < rank; ++r) before += args.extras->recv_counts[r];
       return static_cast<std::int64_t>(before * size_of(args.out.type));
     }
     default:
@@ -161,7 +163,7 @@ std::uint32_t digest(const std::vector<std::size_t>& counts) noexcept {
 
 error validate(const op_args& args, int rank, int size, bool host_only) {
   if (!moves_data(args.kind)) return {};
-  if (args.lacks_counts) return core::out_of_memory();
+  if (args.lacks_extras) return core::out_of_memory();
   if ((args.peer < 0 || args.peer >= size) &&
       (args.peer != any_rank || args.kind != op_kind::recv)) {
     return invalid("the {} is {}, but the ranks are 0 to {}",
@@ -182,7 +184,7 @@ error validate(const op_args& args, int rank, int size, bool host_only) {
     }
     const auto own = static_cast<std::size_t>(rank);
     if (error e = check_sizes(args, own, static_cast<std::size_t>(size))) return e;
-    if (error e = args.layouts.any() ? error() : check_overlap(args, own)) return e;
+    if (error e = args.extras->layouts.any() ? error() : check_overlap(args, own)) return e;
   }
   return is_reduction(args.kind) ? kernels::check_reduction(args.in.type, args.opts.op) : error();
 }
@@ -190,12 +192,12 @@ error validate(const op_args& args, int rank, int size, bool host_only) {
 error validate_layouts(const op_args& args, int rank, int size) {
   if (error e = validate(args, rank, size, false)) return e;
   if (!args.uses_output(rank) || (args.kind == op_kind::broadcast && rank == args.peer)) return {};
-  if (kernels::overlaps_itself(args.layouts.out))
+  if (kernels::overlaps_itself(args.extras->layouts.out))
     return invalid("the output has elements that share memory, as when a block is listed twice");
   if (!args.reads_input(rank) || args.in.count == 0 || args.out.count == 0) return {};
 
-  const kernels::region in{args.in.data, args.layouts.in, args.in.bytes(), false};
-  const kernels::region out{args.out.data, args.layouts.out, args.out.bytes(), true};
+  const kernels::region in{args.in.data, args.extras->layouts.in, args.in.bytes(), false};
+  const kernels::region out{args.out.data, args.extras->layouts.out, args.out.bytes(), true};
   if (const auto offset = in_place_offset(args, static_cast<std::size_t>(rank))) {
     const auto distance = static_cast<std::size_t>(std::abs(*offset));
     if (in.bytes <= out.bytes ? is_part_of(in, out, distance) : is_part_of(out, in, distance))
@@ -254,7 +256,7 @@ mesh::signature signature_of(const op_args& args, int rank) noexcept {
     sig.count = args.in.count;
   }
   if (is_rooted(kind)) sig.extra = static_cast<std::uint32_t>(args.peer);
-  if (kind == op_kind::all_gather_v) sig.extra = digest(args.recv_counts);
+  if (kind == op_kind::all_gather_v) sig.extra = digest(args.extras->recv_counts);
   if (is_reduction(kind)) {
     sig.op = static_cast<std::uint8_t>(args.opts.op);
     if (args.opts.reproducible) sig.flags |= mesh::signature::reproducible;

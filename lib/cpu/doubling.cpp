@@ -14,7 +14,7 @@ using detail::op_kind;
 std::size_t block_size(const call& c, int rank) noexcept {
   const detail::op_args& args = c.args;
   if (args.kind == op_kind::all_gather_v)
-    return args.recv_counts[static_cast<std::size_t>(rank)] * size_of(c.type);
+    return args.extras->recv_counts[static_cast<std::size_t>(rank)] * size_of(c.type);
   return args.kind == op_kind::scatter ? args.out.bytes() : args.in.bytes();
 }
 

@@ -124,7 +124,7 @@ void all_gather(gloo_session& session) {
 
 void all_gather_v(gloo_session& session) {
   const call& c = session.operation();
-  std::vector<std::size_t> sizes = c.args.recv_counts;
+  std::vector<std::size_t> sizes = c.args.extras->recv_counts;
   for (std::size_t& size : sizes) size *= size_of(c.type);
   gloo::AllgathervOptions opts(session.context());
   opts.setOutput<std::byte>(session.buffer(c.args.out.data, c.args.out.bytes()), std::move(sizes));

@@ -55,8 +55,8 @@ routes::routes(call& c) : pooled_array(c.pool, static_cast<std::size_t>(c.size))
   const detail::op_args& args = c.args;
   const std::span in(args.in.data, args.in.bytes());
   const std::span out(args.out.data, args.out.bytes());
-  splitter ins(c, args.in, args.send_counts);
-  splitter outs(c, args.out, args.recv_counts);
+  splitter ins(c, args.in, args.extras->send_counts);
+  splitter outs(c, args.out, args.extras->recv_counts);
   const bool is_root = c.rank == args.peer;
 
   for (std::size_t peer = 0; peer < size(); ++peer) {

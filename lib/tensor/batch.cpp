@@ -8,7 +8,7 @@ batch& batch::add(const const_strided_view& data, int peer, bool is_send) {
   if (size_ == max_size)
     core::raise(errc::limit_exceeded, "a batch holds at most {} sends and receives", max_size);
   using owner = std::shared_ptr<const void>;
-  if (const owner& added = detail::view_access::owner_of(data); added.use_count() > 0)
+  if (const owner& added = detail::view_access::owner_of(data))
     owners_ = std::make_shared<std::pair<owner, owner>>(added, owners_);
   entries_[size_++] = {
       const_cast<void*>(data.data()),      data.size(), peer, data.device(), data.dtype(), is_send,

@@ -7,6 +7,7 @@ services_sources += files(
   'layout.cpp',
   'memory.cpp',
   'names.cpp',
+  'op_args.cpp',
   'overlap.cpp',
   'recycler.cpp',
   'strided_view.cpp',

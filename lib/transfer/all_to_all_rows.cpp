@@ -47,11 +47,11 @@ void check_row_counts(std::span<const std::size_t> counts, const shape& extents,
 }
 
 row_exchange prepare_rows(const detail::comm_handle& comm, const detail::rows_call& call) try {
-  if (call.args.lacks_counts) throw std::bad_alloc();
+  if (call.args.lacks_extras) throw std::bad_alloc();
   const const_strided_view& in = call.in;
   if (const error e = kernels::check_memory(in.data(), in.size(), in.dtype(), "input"))
     throw exception(e);
-  check_row_counts(call.args.send_counts, in.shape(), comm.state->ranks->size());
+  check_row_counts(call.args.extras->send_counts, in.shape(), comm.state->ranks->size());
   row_exchange x;
   x.type = in.dtype();
   x.row = shape(std::span(in.shape().begin() + 1, in.shape().end()));
@@ -60,7 +60,7 @@ row_exchange prepare_rows(const detail::comm_handle& comm, const detail::rows_ca
                                     name_place(x.on_gpu), to_string(x.row)));
   x.ready = prepare_tensors(*comm.engine, std::span(&in, 1), call.args.opts);
   x.own.failure = x.ready.failure;
-  x.result.counts.resize(call.args.send_counts.size());
+  x.result.counts.resize(call.args.extras->send_counts.size());
   return x;
 } catch (const std::exception&) {
   row_exchange failed;
@@ -104,10 +104,10 @@ task allocate_rows(composed_op& op, row_exchange& x) {
 detail::op_args moving_rows(const composed_op& op, const detail::rows_call& call,
                             const row_exchange& x) {
   detail::op_args args(op_kind::all_to_all_v, call.in, x.result.rows, 0, op.opts);
-  args.send_counts = call.args.send_counts;
-  args.recv_counts = x.result.counts;
-  for (std::size_t& count : args.send_counts) count *= x.row.elements();
-  for (std::size_t& count : args.recv_counts) count *= x.row.elements();
+  args.extras.edit().send_counts = call.args.extras->send_counts;
+  args.extras.edit().recv_counts = x.result.counts;
+  for (std::size_t& count : args.extras.edit().send_counts) count *= x.row.elements();
+  for (std::size_t& count : args.extras.edit().recv_counts) count *= x.row.elements();
   // An empty buffer of uint8 would pass for `{}`, which counts as being on the host.
   if (x.type == dtype::uint8) args.in.type = args.out.type = dtype::int8;
   return args;
@@ -115,8 +115,9 @@ detail::op_args moving_rows(const composed_op& op, const detail::rows_call& call
 
 task run_all_to_all_rows(composed_op& op, detail::rows_call& call, row_exchange& x) {
   co_await run_prologue(op, x.own);
-  co_await finish(op, op.start({op_kind::all_to_all, call.args.send_counts, x.result.counts, 0, {}},
-                               {.via_mesh = true}));
+  co_await finish(
+      op, op.start({op_kind::all_to_all, call.args.extras->send_counts, x.result.counts, 0, {}},
+                   {.via_mesh = true}));
   co_await allocate_rows(op, x);
   comm::sub_op& moving = start_moving(op, moving_rows(op, call, x), x.ready);
   co_await finish(op, moving);

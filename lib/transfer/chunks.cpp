@@ -132,7 +132,7 @@ comm::sub_op& launch(composed_op& op, const window_slot& entry, const chunker& c
   }
   detail::op_args args = way.carrying(bytes_at(data, entry.data.bytes, first.device()), op.opts);
   if (way.is_on_lane) args.opts.tag = 0;  // A collective's ranks need not agree on their tags.
-  if (layout != nullptr) borrow_layout(args, layout, entry.data.offset);
+  borrow_layout(args, layout, entry.data.offset);
   return start_moving(op, std::move(args), ready, std::move(pieces),
                       {.on_lane = way.is_on_lane,
                        .bypass_cache = total > kernels::cached_bytes && !is_staged(entry.data)});

@@ -64,9 +64,11 @@ struct waiter : core::hook<waiter> {
 /// Gives the one buffer of a send, a receive or a broadcast a layout that outlives the
 /// sub-operation. The buffer begins `skipped` bytes into the view.
 inline void borrow_layout(detail::op_args& args, const detail::strided_layout* layout,
-                          std::size_t skipped = 0) noexcept {
-  (args.kind == op_kind::send ? args.layouts.in : args.layouts.out) = layout;
-  args.layouts.skipped = skipped;
+                          std::size_t skipped = 0) {
+  if (layout == nullptr) return;
+  detail::buffer_layouts& layouts = args.extras.edit().layouts;
+  (args.kind == op_kind::send ? layouts.in : layouts.out) = layout;
+  layouts.skipped = skipped;
 }
 
 inline tensor_view bytes_at(const void* data, std::size_t size, device where = {}) noexcept {

@@ -112,8 +112,8 @@ task exchange_messages(composed_op& op, std::string_view own, std::vector<std::s
   const std::span<std::byte> all = op.scratch(std::reduce(heard.begin(), heard.end()));
   detail::op_args args(to_all ? op_kind::all_gather_v : op_kind::all_to_all_v,
                        bytes_at(own.data(), own.size()), bytes_at(all.data(), all.size()), 0, {});
-  args.send_counts = std::move(sizes);
-  args.recv_counts = heard;
+  args.extras.edit().send_counts = std::move(sizes);
+  args.extras.edit().recv_counts = heard;
   co_await finish(op, op.start(std::move(args), {.via_mesh = true}));
   std::string_view rest(reinterpret_cast<const char*>(all.data()), all.size());
   for (const std::size_t size : heard) {

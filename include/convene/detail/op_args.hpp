@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include <convene/detail/copy_on_write.hpp>
 #include <convene/detail/op_kind.hpp>
 #include <convene/options.hpp>
 #include <convene/strided_view.hpp>
@@ -54,25 +55,32 @@ struct buffer_layouts {
   std::size_t skipped = 0;  ///< A sub-operation's buffer begins so many bytes into its view.
 };
 
+/// The arguments that most calls lack. They are kept apart, since Asio moves the others many times.
+struct op_extras {
+  std::vector<std::size_t> send_counts;
+  std::vector<std::size_t> recv_counts;
+  buffer_layouts layouts;
+  std::array<std::shared_ptr<const void>, 2> owners;  ///< Those of the two views.
+};
+
 /// A copy of the arguments of one call on a communicator. Each kind uses only some of them.
 struct op_args {
   op_args(op_kind what, const const_strided_view& input, const strided_view& output,
           int root_or_peer, const options& settings) noexcept
-      : kind(what),
-        peer(root_or_peer),
-        in(input),
-        out(output),
-        layouts{view_access::layout_of(input), view_access::layout_of(output)},
-        opts(settings),
-        owners{view_access::owner_of(input), view_access::owner_of(output)} {}
+      : kind(what), peer(root_or_peer), in(input), out(output), opts(settings) {
+    if (view_access::owner_of(input) || view_access::owner_of(output)) [[unlikely]]
+      keep_views(input, output);
+  }
+
+  void keep_views(const const_strided_view& input, const strided_view& output) noexcept;
 
   op_args&& with_counts(std::span<const std::size_t> sent,
                         std::span<const std::size_t> received) && noexcept {
     try {
-      send_counts.assign(sent.begin(), sent.end());
-      recv_counts.assign(received.begin(), received.end());
+      extras.edit().send_counts.assign(sent.begin(), sent.end());
+      extras.edit().recv_counts.assign(received.begin(), received.end());
     } catch (const std::bad_alloc&) {
-      lacks_counts = true;
+      lacks_extras = true;
     }
     return std::move(*this);
   }
@@ -100,18 +108,15 @@ struct op_args {
 
   op_kind kind;
   bool internal = false;      ///< The library's own: not counted, observed or offloaded.
-  bool lacks_counts = false;  ///< Copying the counts ran out of memory, so the call fails.
+  bool lacks_extras = false;  ///< Copying the extras ran out of memory, so the call fails.
   bool flag = false;          ///< The argument of `agree`, or whether a `recv` yields its sender.
   int peer;                   ///< The root or the other end, as a rank of the communicator.
   int color = 0;              ///< `color` and `key` are the arguments of `split`.
   int key = 0;
   buffer<const std::byte> in;
   buffer<std::byte> out;
-  buffer_layouts layouts;
   options opts;
-  std::vector<std::size_t> send_counts;
-  std::vector<std::size_t> recv_counts;
-  std::array<std::shared_ptr<const void>, 2> owners;  ///< Those of the two views.
+  copy_on_write<op_extras> extras;
 };
 
 }  // namespace convene::detail
