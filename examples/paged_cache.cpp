@@ -5,10 +5,12 @@
 //   convene-run -n 2 paged_cache
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <convene/convene.hpp>
@@ -145,6 +147,7 @@ asio::awaitable<void> rank_main() {
   co_await (one(0) && one(1) && one(2) && one(3) && one(4));
   std::printf("%s: %zu of %zu blocks are free\n",
               world.rank() == prefill_rank ? "prefill" : "decode", pool.free_blocks(), pool_blocks);
+  co_await world.barrier();  // A service that left now would fail the other's last requests.
   co_await world.close();
 }
 

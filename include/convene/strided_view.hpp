@@ -40,9 +40,9 @@ class basic_strided_view : detail::tensor_base<Void> {
   /// An empty view.
   basic_strided_view() noexcept = default;
 
-  basic_strided_view(Void* data, convene::dtype type, const convene::shape& extents,
+  basic_strided_view(Void* first, convene::dtype type, const convene::shape& extents,
                      convene::device where = {}) noexcept
-      : base(data, type, extents, where) {}
+      : base(first, type, extents, where) {}
 
   template <std::convertible_to<dense_view> Dense>
   [[gnu::always_inline]] basic_strided_view(Dense&& dense)

@@ -18,10 +18,13 @@ box get_box(core::decoder& in) {
   box b;
   b.dimensions = in.get<std::uint8_t>();
   if (b.dimensions > shape::max_dimensions) raise_malformed("a box has too many dimensions");
-  for (std::size_t d = 0; d < b.dimensions; ++d) {
+  for (std::size_t d = 0, elements = 1; d < b.dimensions; ++d) {
     b.begin[d] = in.get<std::uint64_t>();
     b.end[d] = in.get<std::uint64_t>();
     if (b.begin[d] > b.end[d]) raise_malformed("a box ends before it begins");
+    if (b.end[d] > shape::max_elements || __builtin_mul_overflow(elements, b.end[d], &elements) ||
+        elements > shape::max_elements)
+      raise_malformed("a box is beyond the largest tensor");
   }
   if (!in.ok()) raise_malformed("a box is cut short");
   return b;
@@ -52,7 +55,7 @@ announced_box get_announcement(core::decoder& in) {
   said.facts.on_gpu = in.get<std::uint8_t>() != 0;
   const box whole = get_box(in);
   said.place = get_box(in);
-  if (size_of(said.facts.type) == 0 || !whole.contains(said.place))
+  if (size_of(said.facts.type) == 0 || whole.begin != box().begin || !whole.contains(said.place))
     raise_malformed("a box does not fit its tensor");
   said.facts.global = whole.extents();
   return said;

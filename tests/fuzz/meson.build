@@ -18,7 +18,7 @@ if fuzzing
     'link': ['frame_reader', 'peer_address'],
     'bootstrap': ['messages', 'store_protocol', 'store_table'],
     'tensor': ['buffer_cursor', 'layout', 'names', 'tensor'],
-    'transfer': ['manifest', 'manifest_codec'],
+    'transfer': ['box', 'manifest', 'manifest_codec', 'reshard_messages', 'reshard_plan'],
   }
     foreach name : names
       sources += meson.project_source_root() / 'lib' / layer / name + '.cpp'
@@ -36,7 +36,7 @@ if fuzzing
   instrumented = static_library('instrumented', sources, link_with: kernels, kwargs: fuzz_target)
 endif
 
-foreach name : ['bootstrap', 'frames', 'handshake', 'manifest', 'store']
+foreach name : ['bootstrap', 'frames', 'handshake', 'manifest', 'reshard', 'store']
   fuzzer = executable(
     name + '_fuzzer',
     name + '.cpp',

@@ -25,6 +25,12 @@ STAND_IN_SCENARIO(a_strided_operation_fails_without_waiting_for_an_idle_gpu) {
   set_knob("hold_kernels", second_gpu, 1);
   const both sum = start_strided_sum(ranks);
   co_await until_counter("kernels", second_gpu, kernels + 1);
+  // The launch has ended once the launch thread asks whether the kernel has.
+  const long queries = counter("queries_off_loop", second_gpu);
+  for (int tries = 0; counter("queries_off_loop", second_gpu) == queries; ++tries) {
+    EXPECT_IN("while the kernel is not polled", tries < 30000);
+    co_await pause(1ms);
+  }
   set_knob("async_error", second_gpu, 3);
   co_await until_counter("stops", second_gpu, stops + 1);
   set_knob("async_error", second_gpu, 0);

@@ -38,7 +38,8 @@ TEST_CASE("a plan takes each wanted element once, from this rank if it can, or n
       return b;
     };
     std::vector<held_box> held;
-    for (std::uint32_t i = 0, count = random() % 12; i < count; ++i)
+    const std::size_t count = random() % 12;
+    for (std::uint32_t i = 0; i < count; ++i)
       held.push_back(
           {i % 3 == 2 ? held.back().place : random_box(), static_cast<int>(random() % 4), i});
     const box wanted = random_box();
