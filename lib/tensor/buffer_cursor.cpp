@@ -10,6 +10,7 @@ namespace convene::kernels {
 namespace {
 
 constexpr std::size_t line_bytes = 64;
+constexpr std::size_t page_bytes = 4096;
 
 /// Calls `copy(run, width)` for each run of less than a cache line. The width of a single element
 /// is passed as a constant, so that its `memcpy` is one instruction.
@@ -46,27 +47,49 @@ void copy_runs(const strip& runs, Copy copy) noexcept {
 void prefetch_target(const std::byte* run, std::size_t width, bool bypass_cache) noexcept {
   if (bypass_cache && width >= smallest_bypassing_copy) {
     // Such stores need no cache line, but they do wait for the address of each page.
-    for (std::size_t at = 0; at < width; at += 4096) __builtin_prefetch(run + at, 0, 0);
+    for (std::size_t at = 0; at < width; at += page_bytes) __builtin_prefetch(run + at, 0, 0);
     return;
   }
   for (std::size_t at = 0; at < std::min(width, 8 * line_bytes); at += line_bytes)
     core::prefetch_to_write(run + at);
 }
 
+void prefetch_source(const std::byte* run, std::size_t width) noexcept {
+  for (std::size_t at = 0; at < width; at += page_bytes) __builtin_prefetch(run + at, 0, 2);
+}
+
+void gather(std::byte* to, const std::byte* first, const strip runs) noexcept {
+  if (runs.width < line_bytes) {
+    return copy_tiny_runs(runs, [=](std::size_t run, auto width) {
+      std::memcpy(to + run * width, first + runs.at(run), width);
+    });
+  }
+  copy_runs(runs, [=](std::size_t run, std::ptrdiff_t upcoming) {
+    copy_and_prefetch(to + run * runs.width, {first + runs.at(run), runs.width}, first + upcoming);
+  });
+}
+
 }  // namespace
 
+/// `to` is often a ring that another core has just read. A large `memcpy` overwrites such lines
+/// without fetching them, and smaller stores take twice as long if the cores share no cache. So
+/// short runs are first gathered on the stack.
 void buffer_cursor::pack_runs(std::byte* to, std::size_t bytes) const noexcept {
-  for_each_strip(bytes, [&to](const std::byte* first, const strip runs) {
+  alignas(line_bytes) std::array<std::byte, 16384> gathered;
+  for_each_strip(bytes, [&to, &gathered](const std::byte* first, const strip runs) {
     std::byte* const packed = std::exchange(to, to + runs.bytes());
-    if (runs.width < line_bytes) {
-      return copy_tiny_runs(runs, [=](std::size_t run, auto width) {
-        std::memcpy(packed + run * width, first + runs.at(run), width);
+    const std::size_t at_once = gathered.size() / runs.width;
+    if (at_once < 2) {
+      return copy_runs(runs, [=](std::size_t run, std::ptrdiff_t upcoming) {
+        prefetch_source(first + upcoming, runs.width);
+        std::memcpy(packed + run * runs.width, first + runs.at(run), runs.width);
       });
     }
-    copy_runs(runs, [=](std::size_t run, std::ptrdiff_t upcoming) {
-      copy_and_prefetch(packed + run * runs.width, {first + runs.at(run), runs.width},
-                        first + upcoming);
-    });
+    for (std::size_t run = 0; run < runs.count; run += at_once) {
+      const strip some = runs.part(run, at_once);
+      gather(gathered.data(), first, some);
+      std::memcpy(packed + run * runs.width, gathered.data(), some.bytes());
+    }
   });
 }
 

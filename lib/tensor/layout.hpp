@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -32,6 +33,13 @@ struct strip {
   }
 
   std::size_t bytes() const noexcept { return width * count; }
+
+  /// Up to `most` runs, from `run` on. Requires `run < count`.
+  strip part(std::size_t run, std::size_t most) const noexcept {
+    const std::size_t taken = std::min(most, count - run);
+    const std::ptrdiff_t* const rest = list != nullptr ? list + run : nullptr;
+    return {at(run), width, taken, pitch, rest, more + count - run - taken};
+  }
 
   std::ptrdiff_t start;
   std::size_t width;

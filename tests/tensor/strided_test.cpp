@@ -138,6 +138,28 @@ TEST_CASE("a cursor moves a view's elements in pieces of any size, and touches n
   }
 }
 
+TEST_CASE("runs of every width are packed, many batches at a time") {
+  for (const std::size_t width : {1U, 3U, 16U, 250U, 2048U, 2049U, 4096U, 5000U}) {
+    CAPTURE(width);
+    const std::size_t rows = 3 + 20000 / width;
+    const tensor x = counting(shape(rows, width + 1));
+    std::vector<std::size_t> picks(rows);
+    std::iota(picks.begin(), picks.end(), 0);
+    std::ranges::shuffle(picks, std::mt19937_64(width));
+    const strided_view columns = slice(x, 1, 0, width);
+    const std::vector<int> regular = values_of(columns);
+    const std::vector<int> listed = values_of(blocks(columns, picks));
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < rows * width; ++i) {
+      const auto at = [&](std::size_t row) { return row * (width + 1) + i % width; };
+      if (std::cmp_not_equal(regular[i], at(i / width)) ||
+          std::cmp_not_equal(listed[i], at(picks[i / width])))
+        ++wrong;
+    }
+    CHECK(wrong == 0);
+  }
+}
+
 TEST_CASE("DLPack's strides may be negative or zero, but must stay in the address space") {
   const tensor x = counting(shape(12));
   CHECK(values_of(with_strides(x, {2, 3}, {-4, -1}, 11)) == std::vector{11, 10, 9, 7, 6, 5});
