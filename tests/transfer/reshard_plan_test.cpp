@@ -39,6 +39,7 @@ TEST_CASE("a plan takes each wanted element once, from this rank if it can, or n
     };
     std::vector<held_box> held;
     const std::size_t count = random() % 12;
+    held.reserve(count);
     for (std::uint32_t i = 0; i < count; ++i)
       held.push_back(
           {i % 3 == 2 ? held.back().place : random_box(), static_cast<int>(random() % 4), i});
