@@ -17,7 +17,7 @@ if fuzzing
     'net': ['handshake', 'hmac'],
     'link': ['frame_reader', 'peer_address'],
     'bootstrap': ['messages', 'store_protocol', 'store_table'],
-    'tensor': ['buffer_cursor', 'layout', 'names', 'tensor'],
+    'tensor': ['buffer_cursor', 'layout', 'names', 'op_args', 'tensor'],
     'transfer': ['box', 'manifest', 'manifest_codec', 'reshard_messages', 'reshard_plan'],
   }
     foreach name : names
