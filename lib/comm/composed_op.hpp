@@ -176,8 +176,9 @@ class composed_op final : public comm_op {
   std::uint64_t unique_lane_id() const noexcept { return id_of_group(0, *lane_->ctx); }
 
   /// Makes a `T` that lasts until the sub-operations have ended, and is destroyed outside the lock.
+  /// With `T&` as its type, an instance for a public `T` would match a pattern in exports.map.
   template <class T, class... Args>
-  T& keep(Args&&... args) {
+  auto& keep(Args&&... args) {
     if (!kept_) kept_ = std::make_unique<disposal>();
     const auto made = std::make_shared<T>(std::forward<Args>(args)...);
     kept_->things.push_back(made);
