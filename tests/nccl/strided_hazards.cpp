@@ -17,29 +17,52 @@ both start_strided_sum(const two_ranks& ranks, const options& on_second = {}) {
   return sum;
 }
 
-STAND_IN_SCENARIO(a_strided_operation_fails_without_waiting_for_an_idle_gpu) {
-  const two_ranks ranks = co_await warm_pair();
-  const two_ranks others = co_await warm_pair();
+/// Returns once the second GPU's launch thread waits for the sum's stalled kernel, to unpack it.
+asio::awaitable<both> start_held_strided_sum(two_ranks ranks) {
   const long kernels = counter("kernels", second_gpu);
-  const long stops = counter("stops", second_gpu);
   set_knob("hold_kernels", second_gpu, 1);
-  const both sum = start_strided_sum(ranks);
+  both sum = start_strided_sum(ranks);
   co_await until_counter("kernels", second_gpu, kernels + 1);
-  // The launch has ended once the launch thread asks whether the kernel has.
   const long queries = counter("queries_off_loop", second_gpu);
   for (int tries = 0; counter("queries_off_loop", second_gpu) == queries; ++tries) {
     EXPECT_IN("while the kernel is not polled", tries < 30000);
     co_await pause(1ms);
   }
+  co_return sum;
+}
+
+STAND_IN_SCENARIO(an_error_is_noticed_while_a_strided_operation_waits_to_unpack) {
+  const two_ranks ranks = co_await warm_pair();
+  const long stops = counter("stops", second_gpu);
+  const both sum = co_await start_held_strided_sum(ranks);
   set_knob("async_error", second_gpu, 3);
   co_await until_counter("stops", second_gpu, stops + 1);
+  co_await sum.fail("NCCL reports");
   set_knob("async_error", second_gpu, 0);
   set_knob("hold_kernels", second_gpu, 0);
-  for (int sums = 0; !sum.parts[1].ready(); ++sums) {
-    EXPECT_IN("beside another group's traffic", sums < 5000);
-    co_await check_sum(others);
+}
+
+STAND_IN_SCENARIO(a_strided_operation_fails_without_waiting_for_an_idle_gpu) {
+  const two_ranks ranks = co_await warm_pair();
+  const two_ranks others = co_await warm_pair();
+  const long stops = counter("stops", second_gpu);
+  const both sum = co_await start_held_strided_sum(ranks);
+  // The abort is to come during a health check, which is just before failed groups are retired.
+  set_knob("poll_delay_us", second_gpu, 30000);
+  co_await pause(20ms);
+  const both behind = start_sum(others);
+  ranks[1].abort();
+  set_knob("poll_delay_us", second_gpu, 0);
+  co_await until_counter("stops", second_gpu, stops + 1);
+  // The other group's kernel is stalled too, so the GPU is not idle.
+  for (int tries = 0; !sum.parts[1].ready(); ++tries) {
+    EXPECT_IN("beside another group's kernel", tries < 30000);
+    co_await pause(1ms);
   }
-  co_await sum.fail("NCCL reports");
+  EXPECT(!behind.parts[1].ready());
+  set_knob("hold_kernels", second_gpu, 0);
+  co_await sum.fail("aborted by rank 1");
+  co_await behind.succeed();
 }
 
 STAND_IN_SCENARIO(a_drop_behind_a_strided_operation_waits_for_its_producer) {
