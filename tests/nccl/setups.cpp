@@ -1,6 +1,6 @@
 // When NCCL's communicators are made, stopped and destroyed, on the stand-in.
 
-#include <future>
+#include <memory>
 #include <thread>
 
 #include <asio/io_context.hpp>
@@ -209,22 +209,27 @@ STAND_IN_SCENARIO(a_launch_thread_that_was_held_up_still_ends) {
   backend::operation unmatched_send;  // It stays in the queue, waiting for this rank's receive.
   unmatched_send.kind = operation_kind::send;
   unmatched_send.peer = unmatched_send.rank;
-  std::promise<void> exiting;
-  const std::future<void> exited = exiting.get_future();
-  const auto delete_slowly = [&exiting](const nccl::task* finished) {
+  // A promise's `set_value_at_thread_exit` would do, but it drops its reference inside libstdc++,
+  // where ThreadSanitizer cannot see it.
+  auto token = std::make_shared<int>();
+  const std::weak_ptr<int> thread_lives = token;
+  auto delete_slowly = [token = std::move(token)](const nccl::task* finished) mutable {
     delete finished;
-    exiting.set_value_at_thread_exit();
+    thread_local const auto held_until_exit = std::move(token);
     std::this_thread::sleep_for(5ms);
   };
 
   auto thread = nccl::launch_thread::share(third_gpu.index());
   const auto comm = thread->add_communicator({}, nullptr, 0, 1);
-  thread->submit(
-      {new nccl::task(unmatched_send, plain, comm, polling_kind::thread), delete_slowly});
+  thread->submit({new nccl::task(unmatched_send, plain, comm, polling_kind::thread),
+                  std::move(delete_slowly)});
   thread.reset();
   co_await pause(20ms);
   comm->fail(error(errc::aborted, "by the test"));
-  EXPECT(exited.wait_for(30s) == std::future_status::ready);
+  for (int tries = 0; !thread_lives.expired(); ++tries) {
+    EXPECT_IN("while the launch thread lives", tries < 30000);
+    co_await pause(1ms);
+  }
 }
 
 /// The send fits in a buffer, so its kernel ends while the receiver's has yet to begin.
