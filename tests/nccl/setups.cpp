@@ -226,10 +226,7 @@ STAND_IN_SCENARIO(a_launch_thread_that_was_held_up_still_ends) {
   thread.reset();
   co_await pause(20ms);
   comm->fail(error(errc::aborted, "by the test"));
-  for (int tries = 0; !thread_lives.expired(); ++tries) {
-    EXPECT_IN("while the launch thread lives", tries < 30000);
-    co_await pause(1ms);
-  }
+  co_await until("while the launch thread lives", [&] { return thread_lives.expired(); });
 }
 
 /// The send fits in a buffer, so its kernel ends while the receiver's has yet to begin.

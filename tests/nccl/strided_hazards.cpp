@@ -24,10 +24,8 @@ asio::awaitable<both> start_held_strided_sum(two_ranks ranks) {
   both sum = start_strided_sum(ranks);
   co_await until_counter("kernels", second_gpu, kernels + 1);
   const long queries = counter("queries_off_loop", second_gpu);
-  for (int tries = 0; counter("queries_off_loop", second_gpu) == queries; ++tries) {
-    EXPECT_IN("while the kernel is not polled", tries < 30000);
-    co_await pause(1ms);
-  }
+  co_await until("while the kernel is not polled",
+                 [&] { return counter("queries_off_loop", second_gpu) != queries; });
   co_return sum;
 }
 
@@ -55,10 +53,7 @@ STAND_IN_SCENARIO(a_strided_operation_fails_without_waiting_for_an_idle_gpu) {
   set_knob("poll_delay_us", second_gpu, 0);
   co_await until_counter("stops", second_gpu, stops + 1);
   // The other group's kernel is stalled too, so the GPU is not idle.
-  for (int tries = 0; !sum.parts[1].ready(); ++tries) {
-    EXPECT_IN("beside another group's kernel", tries < 30000);
-    co_await pause(1ms);
-  }
+  co_await until("beside another group's kernel", [&] { return sum.parts[1].ready(); });
   EXPECT(!behind.parts[1].ready());
   set_knob("hold_kernels", second_gpu, 0);
   co_await sum.fail("aborted by rank 1");

@@ -61,11 +61,18 @@ inline asio::awaitable<two_ranks> warm_pair(polling_kind polling = polling_kind:
   co_return ranks;
 }
 
-inline step until_counter(const char* name, device where, long value) {
-  for (int tries = 0; counter(name, where) != value; ++tries) {
-    EXPECT_IN(fmt::format("while {} is not {}", name, value), tries < 30000);
+/// Polls `holds`, and fails with `context` after 30 seconds or more.
+template <class Condition>
+step until(std::string_view context, Condition holds) {
+  for (int tries = 0; !holds(); ++tries) {
+    EXPECT_IN(context, tries < 30000);
     co_await pause(1ms);
   }
+}
+
+inline step until_counter(const char* name, device where, long value) {
+  const std::string context = fmt::format("while {} is not {}", name, value);
+  co_await until(context, [&] { return counter(name, where) == value; });
 }
 
 /// Starts a sum, and returns once its kernel is stalled on the second GPU.
